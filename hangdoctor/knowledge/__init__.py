@@ -1,0 +1,1 @@
+"""What hangdoctor knows about other people's code and hardware, as data."""

@@ -1,0 +1,16 @@
+"""What the name of a variable says about it."""
+
+import re
+
+STEP = re.compile(r"(?:^|[._])(?:global_step|steps?|batch_idx|iter|iteration|epoch|batch_index|num_yielded)$", re.I)
+# Counters and clocks that move while a loop only waits.
+WAITING = re.compile(
+    r"attempt|retr(?:y|ie)|(?:^|[._])tries|wait|elapsed|poll|spins|remaining|timeout|delay|backoff|deadline|beat"
+    r"|(?:^|[._])(?:now|ticks?|t[01]?|dt|time|start_time|last_\w+|idle\w*|fail\w*|errors?|misses|checks|seconds)$",
+    re.I,
+)
+WAITING_WORDS = re.compile(r"retry|waiting|attempt|still |alive|heartbeat|not (?:ready|found|yet)|refused|timed out", re.I)
+SECRET = re.compile(
+    r"(?:^|[^a-z])(?:key|token|secret|password|passwd|pwd|passphrase|credentials?|pin|auth)$|apikey|secret|password",
+    re.I,
+)

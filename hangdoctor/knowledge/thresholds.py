@@ -1,0 +1,30 @@
+"""Every number that a judgement rests on, with its source. None of the GPU figures has been calibrated on hardware."""
+
+from hangdoctor.model.phrases import MIB
+
+# A GPU that waits in a kernel reads about 100% at 14-29% of its power limit: NVIDIA-NeMo/Speech#9291 (100 of 700 W),
+# nccl#1550 (152 of 700), GLM-130B#32 (66 of 300), and forum reports of an A100 (76-103 of 400) and a V100S (73 of 250).
+# Healthy load in the same reports is above 70%.
+GPU_BUSY_PERCENT = 90
+GPU_WAITING_POWER_SHARE = 0.35
+# Thinner evidence: comments in public code on NCCL barriers and stuck kernels report 0% memory traffic.
+GPU_WAITING_MEMORY_PERCENT = 2
+# Cards such as the T4 (70 W) and L4 (72 W) may pass that power share while waiting, so there memory traffic decides.
+GPU_SMALL_LIMIT_W = 100
+GPU_IDLE_PERCENT = 5
+# A bare CUDA context takes from about 300 MB with lazy loading to over 1000 MB without (pytorch#107667).
+GPU_CONTEXT_BYTES = 1200 * MIB
+# torch 2.13's idle DataLoader workers notice their parent's death within 5 s.
+ORPHAN_GRACE_S = 10
+
+# The rest is judgement. A healthy fetch or checkpoint can look dead for tens of seconds.
+LONG_STALL_S = 60
+# The share of samples in one wait from which a thread is said to be mostly waiting.
+MOSTLY = 0.6
+# The share of the window, on a CPU or queued for one, from which a thread is busy.
+BUSY_SHARE = 0.5
+# A sched_yield spin spends about three quarters of its time in the kernel; computation next to none.
+YIELD_SYSTEM_SHARE = 0.3
+# Heartbeats between ranks move a few hundred bytes a second; a collective under way moves far more.
+TRANSFER_BYTES_PER_S = 16 * 1024
+SHM_FULL_BYTES = 4 * MIB

@@ -1,0 +1,128 @@
+"""A capture: all that was observed, on one host or many. The verdict is a pure function of it."""
+
+from typing import Literal
+
+from hangdoctor.model.gpu import Driver, FlightRecord, RasCommunicator, Xid
+from hangdoctor.model.process import Process, Stack
+from hangdoctor.model.record import Record
+
+CAPTURE_FORMAT = 1
+
+LoopKind = Literal["for", "while", "until", "endless"]
+GapKind = Literal["denied", "stalled", "failed", "unsupported", "skipped", "unreachable", "abandoned", "mismatch"]
+
+
+class Gap(Record, frozen=True, omit_defaults=False):
+    """Something that could not be read. Gaps are evidence: the unreadable process is often the culprit."""
+
+    kind: GapKind
+    what: str
+    why: str
+    host: str | None = None
+    pid: int | None = None
+    remedy: str | None = None
+
+
+class Loop(Record, frozen=True):
+    kind: LoopKind
+    """`until` is `while not ...`; `endless` is `while True` or a `for` over itertools.count()."""
+    first: int
+    last: int
+    exits: bool = False
+    """Its body has a break, return or raise."""
+    bare: bool = False
+    """Its body is one simple statement."""
+    calls: bool = True
+
+
+class SourceLine(Record, frozen=True):
+    """A line that some frame stands on, and what the code around it says."""
+
+    file: str
+    line: int
+    text: str | None = None
+    loop: Loop | None = None
+    """The innermost loop around it in its function."""
+    takes: tuple[str, ...] = ()
+    """Expressions that this line enters with `with`, or calls acquire() on."""
+    holds: tuple[str, ...] = ()
+    """Expressions entered or acquired on the way to this line, and not yet released."""
+
+
+class Log(Record, frozen=True):
+    name: str
+    lines: tuple[str, ...] = ()
+    pids: tuple[int, ...] = ()
+    rank: int | None = None
+    new_lines: int | None = None
+    """How many of the last lines were written while the job was observed."""
+    trimmed: bool = False
+
+
+class Machine(Record, frozen=True):
+    kernel: str | None = None
+    processor: str | None = None
+    libc: str | None = None
+    in_container: bool | None = None
+    addresses: tuple[str, ...] = ()
+    py_spy: str | None = None
+
+
+class Snapshot(Record, frozen=True):
+    """One host over one window."""
+
+    host: str | None = None
+    live: bool = False
+    started_at: float | None = None
+    machine: Machine = Machine()
+    targets: tuple[int, ...] = ()
+    processes: tuple[Process, ...] = ()
+    stacks: tuple[Stack, ...] = ()
+    sources: tuple[SourceLine, ...] = ()
+    logs: tuple[Log, ...] = ()
+    packages: dict[str, str] = {}
+    driver: Driver | None = None
+    xids: tuple[Xid, ...] | None = None
+    flight_records: tuple[FlightRecord, ...] = ()
+    ras: tuple[RasCommunicator, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+
+
+class Input(Record, frozen=True):
+    """What was made of one pasted file."""
+
+    name: str
+    read: tuple[str, ...] = ()
+    skipped: str | None = None
+
+
+class Silence(Record, frozen=True):
+    """A sign of progress that the job's owner declared, and for how long it has been missing."""
+
+    what: str
+    seconds: float
+
+
+class Capture(Record, frozen=True):
+    format: int
+    snapshots: tuple[Snapshot, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    inputs: tuple[Input, ...] = ()
+    silence: Silence | None = None
+    rules: tuple[str, ...] = ()
+    """The text of the user's own rule files, so that the bundle alone gives the same verdict."""
+    removed: dict[str, int] = {}
+    """How much redaction and trimming took out, by kind."""
+
+
+class StackTable:
+    """Numbers each distinct stack once, while a snapshot is being built."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Stack, int] = {}
+
+    def add(self, stack: Stack | None) -> int | None:
+        return None if stack is None else self._numbers.setdefault(stack, len(self._numbers))
+
+    def stacks(self) -> tuple[Stack, ...]:
+        return tuple(self._numbers)

@@ -1,0 +1,115 @@
+"""What was seen of the GPUs, their driver and NCCL."""
+
+from typing import Literal
+
+from hangdoctor.model.record import Record
+
+HolderKind = Literal["compute", "graphics", "mps"]
+
+
+class GpuSample(Record, frozen=True):
+    at_s: float | None = None
+    utilization: int | None = None
+    memory_utilization: int | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
+    used_bytes: int | None = None
+    nvlink_bytes: int | None = None
+    clock_events: int | None = None
+    temperature_c: int | None = None
+
+
+class GpuHolder(Record, frozen=True):
+    """A row of the driver's process list."""
+
+    reported_id: int
+    """May be a PID of the host, a thread id, or a process that is gone."""
+    pid: int | None = None
+    gone: bool = False
+    """Only where the id can be trusted to be ours and names no process."""
+    kind: HolderKind = "compute"
+    name: str | None = None
+    used_bytes: int | None = None
+    utilization: int | None = None
+    mig_uuid: str | None = None
+
+
+class Gpu(Record, frozen=True):
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    bus_id: str | None = None
+    minor: int | None = None
+    total_bytes: int | None = None
+    power_limit_w: float | None = None
+    compute_mode: Literal["default", "exclusive", "prohibited"] | None = None
+    mig: bool | None = None
+    uncorrected_ecc: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    recovery_action: int | None = None
+    fault: str | None = None
+    """The driver's own word for a GPU that it cannot reach."""
+    samples: tuple[GpuSample, ...] = ()
+    holders: tuple[GpuHolder, ...] | None = None
+    missing: dict[str, str] = {}
+    """For each reading that is None, why."""
+
+
+class Xid(Record, frozen=True):
+    text: str
+    code: int | None = None
+    bus_id: str | None = None
+    pid: int | None = None
+    switch: bool = False
+    """An NVSwitch SXid, whose numbers are a series of their own."""
+
+
+class Driver(Record, frozen=True):
+    version: str | None = None
+    cuda: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    absent: str | None = None
+    """Why there is nothing to ask: no library, or no driver loaded."""
+    stalled_call: str | None = None
+    stalled_gpu: int | None = None
+
+
+class Collective(Record, frozen=True):
+    """An entry of torch's Flight Recorder."""
+
+    group: str
+    sequence: int
+    operation: str
+    sizes: str = ""
+    dtypes: str = ""
+    finished: bool = False
+    point_to_point: bool = False
+    stack: tuple[tuple[str, str, int], ...] = ()
+    """Function, file and line, innermost first."""
+
+
+class FlightRecord(Record, frozen=True):
+    source: str
+    rank: int | None = None
+    groups: dict[str, tuple[int, ...]] = {}
+    entries: tuple[Collective, ...] = ()
+
+
+class RasRank(Record, frozen=True):
+    rank: int
+    host: str | None = None
+    pid: int | None = None
+    launched: int | None = None
+    missing: bool = False
+    error: bool = False
+
+
+class RasCommunicator(Record, frozen=True):
+    """One communicator in a reply of NCCL's RAS service. The text form lists only the ranks that stand out."""
+
+    name: str
+    query: int = 0
+    size: int | None = None
+    most_launched: int | None = None
+    ranks: tuple[RasRank, ...] = ()

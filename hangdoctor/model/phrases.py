@@ -1,0 +1,68 @@
+"""Durations, sizes and sets of ranks, as people write them."""
+
+import signal
+from collections.abc import Iterable
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def duration(seconds: float) -> str:
+    whole = int(seconds + 0.05)
+    if whole < 1:
+        return f"{seconds:.1f} s"
+    if whole < 60:
+        return f"{whole} s"
+    if whole < 3600:
+        return f"{whole // 60}m {whole % 60:02d}s"
+    if whole < 86400:
+        return f"{whole // 3600}h {whole % 3600 // 60:02d}m"
+    return f"{whole // 86400}d {whole % 86400 // 3600}h"
+
+
+def size(count: int) -> str:
+    if count >= GIB:
+        return f"{count / GIB:.{0 if count >= 10 * GIB else 1}f} GiB"
+    if count >= MIB:
+        return f"{count // MIB} MiB"
+    return f"{count >> 10} KiB" if count >= 10240 else f"{count} bytes"
+
+
+def ranges(numbers: Iterable[int], most: int = 6) -> str:
+    """0,2-7. Past `most` runs the rest are counted, so that a report stays one screen at any size."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    text = ",".join(str(low) if low == high else f"{low}-{high}" for low, high in runs[:most])
+    rest = sum(high - low + 1 for low, high in runs[most:])
+    return f"{text} and {rest} more" if rest else text
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    distinct = set(numbers)
+    return f"{noun}{'' if len(distinct) == 1 else 's'} {ranges(distinct)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"was killed by signal {-status}"

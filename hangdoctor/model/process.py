@@ -1,0 +1,169 @@
+"""What was seen of one process and its threads."""
+
+from typing import Literal
+
+from hangdoctor.model.record import Record
+
+FileKind = Literal["file", "pipe", "fifo", "socket", "terminal", "device", "other"]
+LockKind = Literal["lock", "rlock", "mutex", "rwlock", "semaphore", "join", "gil"]
+
+
+class Frame(Record, frozen=True):
+    """A Python frame has a file; a native or kernel frame has a library or module, where that is known."""
+
+    function: str
+    file: str | None = None
+    line: int | None = None
+    library: str | None = None
+
+
+Stack = tuple[Frame, ...]
+"""Innermost frame first."""
+
+
+class Value(Record, frozen=True):
+    """A local, a global that the frame uses, or an attribute of either. Text is never kept."""
+
+    depth: int
+    """Which frame, counted from the outermost, so that it stays the same while inner calls come and go."""
+    name: str
+    type: str | None = None
+    address: int | None = None
+    number: int | float | None = None
+    digest: int | None = None
+    """Tells whether the content changed. Keyed with a secret that is thrown away."""
+    shared: bool = False
+    """A global or an attribute, which another thread may be the one to change."""
+
+
+class Socket(Record, frozen=True):
+    protocol: Literal["tcp", "udp", "unix"]
+    state: str | None = None
+    local: str | None = None
+    peer: str | None = None
+    peer_inode: int | None = None
+    """0 for a connection that its listener has not accepted."""
+    received: int | None = None
+    sent: int | None = None
+    unsent: int | None = None
+    silent_s: float | None = None
+    retransmits: int | None = None
+
+
+class OpenFile(Record, frozen=True):
+    kind: FileKind
+    path: str
+    fd: int | None = None
+    inode: int | None = None
+    readable: bool = False
+    writable: bool = False
+    filesystem: str | None = None
+    locked: bool = False
+    socket: Socket | None = None
+
+
+class SystemCall(Record, frozen=True):
+    name: str
+    files: tuple[OpenFile, ...] = ()
+    writing: bool = False
+    child: int | None = None
+    timed: bool | None = None
+    expires_s: float | None = None
+
+
+class LockWait(Record, frozen=True):
+    """The lock that a thread is blocked on, as read from the job's memory."""
+
+    kind: LockKind
+    address: int
+    """For a semaphore shared between processes, its inode."""
+    holder: int | None = None
+    holder_depth: int | None = None
+    """The holder's frame whose `with` took the lock."""
+    holder_gone: bool = False
+    """An owner is recorded, and it is no thread of this process."""
+
+
+class ThreadSample(Record, frozen=True):
+    """A thread at one instant. `stack`, `native` and `kernel` index `Snapshot.stacks`."""
+
+    index: int = 0
+    state: str | None = None
+    cpu_s: float | None = None
+    system_s: float | None = None
+    queued_s: float | None = None
+    runs: int | None = None
+    io_bytes: int | None = None
+    asleep_s: float | None = None
+    wchan: str | None = None
+    call: SystemCall | None = None
+    stack: int | None = None
+    native: int | None = None
+    kernel: int | None = None
+    values: tuple[Value, ...] = ()
+    has_gil: bool | None = None
+    lock: LockWait | None = None
+    serves: tuple[int, ...] | None = None
+    """Of the queues, events and locks that other threads wait on, those that this thread's code can wake."""
+
+
+class Thread(Record, frozen=True):
+    samples: tuple[ThreadSample, ...]
+    tid: int | None = None
+    ident: int | None = None
+    name: str | None = None
+    os_name: str | None = None
+    main: bool = False
+
+
+class Exit(Record, frozen=True):
+    """How a process ended: its exit code, or minus the signal."""
+
+    status: int
+    pid: int | None = None
+
+
+class HeldSemaphore(Record, frozen=True):
+    inode: int
+    holder: int | None = None
+    """None where the whole process was searched and does not hold it."""
+
+
+class ProcessSample(Record, frozen=True):
+    index: int = 0
+    at_s: float | None = None
+    state: str | None = None
+    resident_bytes: int | None = None
+    socket_bytes: int | None = None
+    tracer: int | None = None
+    frozen: bool = False
+    children: tuple[int, ...] | None = None
+    semaphores: tuple[HeldSemaphore, ...] = ()
+    awaited_file: OpenFile | None = None
+    """A lock file that a library polls, which no system call would show."""
+
+
+class Process(Record, frozen=True):
+    pid: int | None = None
+    parent: int | None = None
+    name: str | None = None
+    command: tuple[str, ...] = ()
+    user: str | None = None
+    age_s: float | None = None
+    in_job: bool = True
+    forked: bool = False
+    """Forked, and has not run a new program since."""
+    python: str | None = None
+    rank: int | None = None
+    """Only where pasted text names it; a live rank is worked out from the environment and the stacks."""
+    environment: dict[str, str] | None = None
+    libraries: tuple[str, ...] = ()
+    files: tuple[OpenFile, ...] = ()
+    exit: Exit | None = None
+    ended_children: tuple[Exit, ...] = ()
+    vanished: bool = False
+    """It ended while it was observed."""
+    oom_kills: int | None = None
+    shm_free_bytes: int | None = None
+    samples: tuple[ProcessSample, ...] = ()
+    threads: tuple[Thread, ...] = ()

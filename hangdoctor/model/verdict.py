@@ -1,0 +1,125 @@
+"""The verdict. Its JSON form is a public contract: keys may be added, never changed."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hangdoctor.model.capture import Gap
+
+VERDICT_FORMAT = 1
+
+State = Literal["hung", "slow", "progressing", "idle", "unknown"]
+WaitsIn = Literal["collective", "dataloader", "threading", "subprocess", "io", "gpu", "none"]
+Confidence = Literal["high", "medium", "low"]
+Cause = Literal[
+    "rank_mismatch", "rank_exited", "rendezvous", "transport",
+    "lock_cycle", "lock_abandoned", "gil_held", "queue_starved",
+    "pipe_full", "child_died", "exit_blocked", "stopped", "prompt",
+    "file_lock", "socket_wait", "storage_stall", "busy_loop", "sleeping", "zombie",
+    "gpu_kernel", "gpu_exclusive", "gpu_fault", "driver_stall", "gpu_context", "unknown",
+]  # fmt: skip
+HolderStatus = Literal["working", "waiting", "context", "zombie", "orphan", "unknown"]
+
+EXIT_CODES: dict[State, int] = {"progressing": 0, "idle": 0, "hung": 3, "slow": 4, "unknown": 5}
+
+
+class Culprit(Struct, frozen=True):
+    host: str | None = None
+    rank: int | None = None
+    pid: int | None = None
+    tid: int | None = None
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+
+
+class Link(Struct, frozen=True):
+    """A row of the chain of waits: a thread, a group of like ranks, or the thing at the end."""
+
+    who: str
+    relation: str | None = None
+    """How the row above stands to this one: "waits for", "while", ..."""
+    observed: bool = True
+    doing: str | None = None
+    ranks: tuple[int, ...] = ()
+    host: str | None = None
+    pid: int | None = None
+    tid: int | None = None
+    step: str | None = None
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    gpu: str | None = None
+
+
+class Evidence(Struct, frozen=True):
+    kind: Literal["seen", "inferred", "note"]
+    text: str
+
+
+class Advice(Struct, frozen=True):
+    kind: Literal["now", "fix", "next"]
+    text: str
+
+
+class RankGroup(Struct, frozen=True):
+    """Ranks that wait in the same place."""
+
+    ranks: tuple[int, ...]
+    doing: str
+    place: str | None = None
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    format: int = VERDICT_FORMAT
+    state: State
+    proven: bool = False
+    stalled_s: float | None = None
+    waits_in: WaitsIn = "none"
+    cause: Cause | None = None
+    confidence: Confidence = "low"
+    culprit: Culprit = Culprit()
+    summary: str
+    chain: tuple[Link, ...] = ()
+    ranks: tuple[RankGroup, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    advice: tuple[Advice, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    bundle: str | None = None
+
+
+class HolderReport(Struct, frozen=True, kw_only=True):
+    pid: int | None
+    reported_id: int
+    status: HolderStatus
+    user: str | None = None
+    command: str | None = None
+    age_s: float | None = None
+    used_bytes: int | None = None
+    held_by: tuple[int, ...] = ()
+    detail: str
+    next: str | None = None
+
+
+class GpuReport(Struct, frozen=True, kw_only=True):
+    index: int
+    uuid: str | None
+    name: str | None
+    utilization: int | None
+    power_w: float | None
+    power_limit_w: float | None
+    used_bytes: int | None
+    total_bytes: int | None
+    holders: tuple[HolderReport, ...]
+    notes: tuple[str, ...]
+
+
+class Scan(Struct, frozen=True, kw_only=True):
+    """The answer of `hangdoctor scan`."""
+
+    format: int = VERDICT_FORMAT
+    host: str | None
+    driver: str | None
+    gpus: tuple[GpuReport, ...]
+    notes: tuple[str, ...]
+    gaps: tuple[Gap, ...]

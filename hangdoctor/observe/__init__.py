@@ -1,0 +1,1 @@
+"""Reading live processes and GPUs. Nothing else in hangdoctor touches a job."""

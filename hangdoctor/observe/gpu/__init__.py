@@ -1,0 +1,1 @@
+"""Reading the GPUs, their driver and NCCL."""

@@ -1,0 +1,198 @@
+"""NVML, inside a worker. Each call is announced first, since any of them may never return."""
+
+import functools
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
+
+import pynvml
+from msgspec.structs import replace
+
+from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample
+from hangdoctor.observe.gpu.nvml_holders import LISTS, resolved, running_processes
+from hangdoctor.observe.worker_main import Step
+
+T = TypeVar("T")
+Asking = Generator[Step, None, T]
+
+# Newer than the oldest binding that is supported.
+_NVLINK_SENT, _NVLINK_RECEIVED, _RECOVERY_ACTION = 138, 139, 230
+_ALL_LINKS = 0xFFFFFFFF
+_NOT_FOUND, _UNKNOWN_ERROR = 6, 999
+_FAULTS = {15: "GPU is lost", 16: "GPU requires a reset"}
+_REASONS = {3: "not supported", 4: "no permission", 9: "the driver is not loaded", 12: "no NVIDIA driver is installed"}
+_MODES: dict[int | None, Any] = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
+_UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
+# Without persistence mode the driver starts up for each first client, which takes seconds a GPU.
+_SLOW_START = 4
+
+_handles: dict[int, object] = {}
+
+
+class _Calls:
+    """The calls about one GPU. A reading that fails is None, with its reason kept: it never becomes 0."""
+
+    def __init__(self, index: int | None) -> None:
+        self.index = index
+        self.missing: dict[str, str] = {}
+        self.codes: dict[str, int | None] = {}
+
+    def attempt(self, reading: str, name: str, call: Callable[[], T], patience: float = 1) -> Asking[T | None]:
+        yield Step(name if self.index is None else f"{name} on GPU {self.index}", patience)
+        try:
+            result = call()
+        except Exception as error:  # the binding also raises errors that are not NVMLError
+            code = self.codes[reading] = getattr(error, "value", None)
+            self.missing[reading] = _FAULTS.get(code or 0) or _REASONS.get(code or 0) or str(error)
+            return None
+        self.missing.pop(reading, None)
+        return result
+
+    def get(self, reading: str, name: str, *arguments: object, patience: float = 1) -> Asking[Any]:
+        return (yield from self.attempt(reading, name, lambda: getattr(pynvml, name)(*arguments), patience))
+
+    def device(self, reading: str, *names: str, arguments: tuple[object, ...] = ()) -> Asking[Any]:
+        """The first of these calls that works: drivers differ in what they export."""
+        for name in names:
+            if (result := (yield from self.get(reading, f"nvmlDeviceGet{name}", self.handle, *arguments))) is not None:
+                return result
+        return None
+
+    @property
+    def handle(self) -> object:
+        return _handles[self.index or 0]
+
+    def field(self, reading: str, number: int, scope: int = 0) -> Asking[int | None]:
+        def call() -> int:
+            # The call succeeds although a field fails, and the field then reads 0.
+            (result,) = pynvml.nvmlDeviceGetFieldValues(self.handle, [(number, scope)])
+            pynvml._nvmlCheckReturn(result.nvmlReturn)
+            return int(getattr(result.value, _UNION_MEMBERS[result.valueType]))
+
+        return (yield from self.attempt(reading, "nvmlDeviceGetFieldValues", call))
+
+    def memory(self, handle: object) -> Asking[Any]:
+        """The first version counts the driver's own reserve as used."""
+        newer = yield from self.get("memory", "nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
+        return newer or (yield from self.get("memory", "nvmlDeviceGetMemoryInfo", handle))
+
+
+def _text(value: Any) -> str | None:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _scaled(value: int | None) -> float | None:
+    return None if value is None else value / 1000
+
+
+def _sample(calls: _Calls, began: float) -> Asking[GpuSample]:
+    rates = yield from calls.device("utilization", "UtilizationRates")
+    memory = yield from calls.memory(calls.handle)
+    sent = yield from calls.field("nvlink_bytes", _NVLINK_SENT, _ALL_LINKS)
+    received = yield from calls.field("nvlink_bytes", _NVLINK_RECEIVED, _ALL_LINKS)
+    return GpuSample(
+        utilization=rates.gpu if rates else None,
+        memory_utilization=rates.memory if rates else None,
+        used_bytes=memory.used if memory else None,
+        nvlink_bytes=None if sent is None or received is None else 1024 * (sent + received),
+        power_w=_scaled((yield from calls.device("power_w", "PowerUsage"))),
+        energy_j=_scaled((yield from calls.device("energy_j", "TotalEnergyConsumption"))),
+        at_s=round(time.monotonic() - began, 3),
+        clock_events=(yield from calls.device("clock_events", "CurrentClocksEventReasons", "CurrentClocksThrottleReasons")),
+        temperature_c=(yield from calls.device("temperature_c", "Temperature", "TemperatureV", arguments=(0,))),
+    )
+
+
+def _holders(calls: _Calls, mig: bool) -> Asking[tuple[GpuHolder, ...] | None]:
+    places: list[tuple[object, str | None]] = [] if mig else [(calls.handle, None)]
+    # Under MIG an ordinary user may ask about each slice, but not about the whole.
+    for slot in range((yield from calls.device("mig", "MaxMigDeviceCount")) or 0 if mig else 0):
+        if part := (yield from calls.device("mig_slot", "MigDeviceHandleByIndex", arguments=(slot,))):
+            places.append((part, _text((yield from calls.get("mig_uuid", "nvmlDeviceGetUUID", part)))))
+    calls.missing.pop("mig_slot", None)
+    since_us = int((time.time() - 1) * 1e6)
+    rates = yield from calls.device("process_utilization", "ProcessUtilization", arguments=(since_us,))
+    # Idle processes are left out, so no samples at all means that every one is idle.
+    if calls.codes.get("process_utilization") in (0, _NOT_FOUND):
+        rates = []
+        del calls.missing["process_utilization"]
+    busy = {rate.pid: rate.smUtil for rate in rates or ()}
+    holders: dict[int, GpuHolder] = {}
+    for handle, uuid in places:
+        for kind, name in LISTS.items():
+            rows = yield from calls.attempt(
+                f"{kind}_holders",
+                f"nvmlDeviceGet{name}RunningProcesses",
+                functools.partial(running_processes, pynvml, handle, kind),
+            )
+            for pid, used in rows or ():
+                holders.setdefault(pid, GpuHolder(pid, kind=kind, used_bytes=used, mig_uuid=uuid))
+    # In a container the two calls may number the same process differently, and then neither may be read as idle.
+    comparable = rates is not None and busy.keys() <= holders.keys()
+    yield Step("matching the driver's PIDs")
+    found = (replace(each, utilization=busy.get(pid, 0 if comparable else None)) for pid, each in holders.items())
+    return None if "compute_holders" in calls.missing else tuple(map(resolved, found))
+
+
+def _describe(index: int, began: float) -> Iterator[Gpu | Step]:
+    calls = _Calls(index)
+    handle = yield from calls.get("handle", "nvmlDeviceGetHandleByIndex", index, patience=_SLOW_START)
+    if handle is None:
+        # A dead GPU often answers "unknown error" here rather than "lost".
+        dead = calls.codes["handle"] in (*_FAULTS, _UNKNOWN_ERROR)
+        yield Gpu(index, fault=calls.missing["handle"] if dead else None, missing=calls.missing)
+        return
+    _handles[index] = handle
+    bus = yield from calls.device("bus_id", "PciInfo")
+    memory = yield from calls.memory(handle)
+    modes = yield from calls.device("mig", "MigMode")
+    gpu = Gpu(
+        index,
+        uuid=_text((yield from calls.device("uuid", "UUID"))),
+        name=_text((yield from calls.device("name", "Name"))),
+        bus_id=_text(bus.busId) if bus else None,
+        minor=(yield from calls.device("minor", "MinorNumber")),
+        total_bytes=memory.total if memory else None,
+        power_limit_w=_scaled((yield from calls.device("power_limit_w", "EnforcedPowerLimit"))),
+        compute_mode=_MODES.get((yield from calls.device("compute_mode", "ComputeMode"))),
+        mig=bool(modes[0]) if modes else None,
+    )
+    yield gpu
+    gpu = replace(gpu, holders=(yield from _holders(calls, bool(gpu.mig))))
+    yield gpu
+    rows = yield from calls.device("remapped_rows", "RemappedRows")
+    yield replace(
+        gpu,
+        samples=((yield from _sample(calls, began)),),
+        uncorrected_ecc=(yield from calls.device("uncorrected_ecc", "TotalEccErrors", arguments=(1, 0))),
+        remap_pending=bool(rows[2]) if rows else None,
+        remap_failed=bool(rows[3]) if rows else None,
+        recovery_action=(yield from calls.field("recovery_action", _RECOVERY_ACTION)),
+        fault=_fault(calls),
+        missing=calls.missing,
+    )
+
+
+def _fault(calls: _Calls) -> str | None:
+    return next((_FAULTS[code] for code in calls.codes.values() if code in _FAULTS), None)
+
+
+def read_driver(began: float) -> Iterator[Driver | Gpu | Step]:
+    """A later record of a GPU replaces the earlier one."""
+    calls = _Calls(None)
+    yield from calls.get("driver", "nvmlInit", patience=_SLOW_START)
+    if calls.missing:
+        yield Driver(absent=calls.missing["driver"])
+        return
+    cuda = yield from calls.get("cuda", "nvmlSystemGetCudaDriverVersion_v2")
+    version = _text((yield from calls.get("version", "nvmlSystemGetDriverVersion")))
+    yield Driver(version, f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None)
+    for index in range((yield from calls.get("count", "nvmlDeviceGetCount")) or 0):
+        yield from _describe(index, began)
+
+
+def read_samples(began: float) -> Iterator[Gpu | Step]:
+    for index in _handles:
+        calls = _Calls(index)
+        sample = yield from _sample(calls, began)
+        yield Gpu(index, samples=(sample,), fault=_fault(calls))

@@ -1,0 +1,61 @@
+"""The host, and the versions that a maintainer would ask for."""
+
+import contextlib
+import os
+import platform
+import re
+import socket
+from collections.abc import Iterator
+
+from hangdoctor.knowledge.paths import ML_PACKAGES
+from hangdoctor.model import Machine
+from hangdoctor.observe import procfs, pyspy
+from hangdoctor.observe.job_files import listing
+from hangdoctor.observe.worker_main import Step
+
+_INITIAL_PID_NAMESPACE = "pid:[4026531836]"
+
+
+def sees_every_process() -> bool:
+    return procfs.link("/proc/self/ns/pid") == _INITIAL_PID_NAMESPACE
+
+
+def in_container() -> bool:
+    return not sees_every_process() or os.path.exists("/.dockerenv") or "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def read_machine(py_spy: str | None) -> Iterator[Machine | Step]:
+    import psutil
+
+    yield Step("the machine's versions")
+    addresses = [
+        each.address
+        for interface in psutil.net_if_addrs().values()
+        for each in interface
+        if each.family in (socket.AF_INET, socket.AF_INET6) and not each.address.startswith(("127.", "::1", "fe80"))
+    ]
+    version = None
+    with contextlib.suppress(pyspy.PySpyFailed):
+        found = re.search(rb"\d+\.\d+\.\d+", pyspy.run(py_spy, "--version")) if py_spy else None
+        version = found[0].decode() if found else None
+    libc = " ".join(platform.libc_ver()).strip()
+    yield Machine(platform.release(), platform.machine(), libc or None, in_container(), tuple(addresses[:32]), version)
+
+
+def read_packages(pid: int, files: list[str]) -> Iterator[dict[str, str] | Step]:
+    """From the names of the .dist-info folders in the environments that the job's frames come from."""
+    yield Step("the job's package versions")
+    packages = {}
+    for folder in {found[0] for file in files if (found := re.match(r".*/(site|dist)-packages(?=/)", file))}:
+        for entry in listing(pid, folder):
+            if (found := re.fullmatch(r"(\w+)-([\w.+!]+)\.dist-info", entry, re.A)) and ML_PACKAGES.fullmatch(found[1]):
+                packages[found[1]] = found[2]
+    yield packages
+
+
+def read_shared_memory(pid: int) -> Iterator[int | Step]:
+    yield Step("free space in /dev/shm")
+    with contextlib.suppress(OSError):
+        space = os.statvfs(f"/proc/{procfs.live_task(pid)}/root/dev/shm")
+        if space.f_blocks:
+            yield space.f_bavail * space.f_frsize

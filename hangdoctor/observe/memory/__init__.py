@@ -1,0 +1,1 @@
+"""Reading a job's memory without stopping it: native stacks, lock holders, counters."""

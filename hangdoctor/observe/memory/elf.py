@@ -1,0 +1,103 @@
+"""Exported symbols and unwind tables of a loaded ELF module, read from memory so that no file is opened."""
+
+import ctypes
+import functools
+import os
+import struct
+
+from hangdoctor.observe.memory.reader import Mapping, Memory, Unreadable
+
+_PT_DYNAMIC, _PT_GNU_EH_FRAME = 2, 0x6474E550
+_DT_STRTAB, _DT_SYMTAB, _DT_GNU_HASH = 5, 6, 0x6FFFFEF5
+_SYMBOL_SIZE = 24
+_MOST_CHAIN = 4096
+
+# Ranks load the same libraries, so tables are shared between processes, by device and inode.
+_symbol_tables: dict[tuple[str, int], bytes] = {}
+
+
+class Module:
+    def __init__(self, memory: Memory, base: Mapping) -> None:
+        header = memory.read(base.start, 64)
+        if header[:6] != b"\x7fELF\x02\x01":
+            raise Unreadable(base.start)
+        self.key = (base.device, base.inode)
+        self.name = os.path.basename(base.path.removesuffix(" (deleted)"))
+        self.bias = base.start if header[16] == 3 else 0
+        table, count = struct.unpack_from("<Q16xH", header, 32)
+        rows = struct.iter_unpack("<I12xQ32x", memory.read(base.start + table, 56 * min(count, 64)))
+        segments = {kind: address + self.bias for kind, address in rows}
+        self.unwind_table = segments.get(_PT_GNU_EH_FRAME)
+        self._dynamic: dict[int, int] = {}
+        entries = memory.read_some(segments.get(_PT_DYNAMIC, 0), 16 * 256)
+        for tag, value in struct.iter_unpack("<QQ", entries[: len(entries) // 16 * 16]):
+            if tag == 0:
+                break
+            # glibc relocates these in place; musl does not.
+            self._dynamic[tag] = value if value >= self.bias else value + self.bias
+
+    def _tables(self, memory: Memory) -> tuple[int, int, int, int]:
+        """The GNU hash table: number of buckets, first hashed symbol, and where the buckets and chains start."""
+        if not {_DT_GNU_HASH, _DT_SYMTAB, _DT_STRTAB} <= self._dynamic.keys():
+            raise Unreadable(self.bias)
+        table = self._dynamic[_DT_GNU_HASH]
+        count, first, bloom_words = struct.unpack("<3I", memory.read(table, 12))
+        if count == 0:
+            raise Unreadable(table)
+        buckets = table + 16 + 8 * bloom_words
+        return count, first, buckets, buckets + 4 * count
+
+    def symbol(self, memory: Memory, name: str) -> tuple[int, int] | None:
+        """The address and size of an exported symbol."""
+        count, first, buckets, chains = self._tables(memory)
+        hashed = functools.reduce(lambda total, byte: (total * 33 + byte) & 0xFFFFFFFF, name.encode(), 5381)
+        start = memory.integer(buckets + 4 * (hashed % count))
+        for index in range(start, start + _MOST_CHAIN if start > 0 else 0):
+            entry = memory.read(self._dynamic[_DT_SYMTAB] + _SYMBOL_SIZE * index, _SYMBOL_SIZE)
+            name_at, section, value, size = struct.unpack("<I2xHQQ", entry)
+            if section and memory.text(self._dynamic[_DT_STRTAB] + name_at, len(name) + 1) == name:
+                return value + self.bias, size
+            if memory.integer(chains + 4 * (index - first)) & 1:
+                break
+        return None
+
+    def name_at(self, memory: Memory, address: int) -> str | None:
+        """The exported function that starts exactly there. A nearer guess would name the wrong one."""
+        if self.key not in _symbol_tables:
+            count, first, buckets, chains = self._tables(memory)
+            last = max(memoryview(memory.read(buckets, 4 * count)).cast("I"))
+            for _ in range(_MOST_CHAIN):
+                if last < first or memory.integer(chains + 4 * (last - first)) & 1:
+                    break
+                last += 1
+            _symbol_tables[self.key] = memory.read(self._dynamic[_DT_SYMTAB], _SYMBOL_SIZE * (last + 1))
+        table, wanted = _symbol_tables[self.key], struct.pack("<Q", address - self.bias)
+        found = table.find(wanted)
+        while found >= 0 and found % _SYMBOL_SIZE != 8:
+            found = table.find(wanted, found + 1)
+        if found < 0:
+            return None
+        name_at = int.from_bytes(table[found - 8 : found - 4], "little")
+        return _demangle(memory.text(self._dynamic[_DT_STRTAB] + name_at, 1024))
+
+
+@functools.cache
+def _cxx_runtime() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libstdc++.so.6")
+    except OSError:
+        return None
+
+
+def _demangle(name: str) -> str:
+    library = _cxx_runtime() if name.startswith("_Z") else None
+    if library is None:
+        return name
+    demangle = library["__cxa_demangle"]
+    demangle.restype = ctypes.c_void_p
+    result = demangle(name.encode(), None, None, None)
+    if not result:
+        return name
+    text = ctypes.string_at(result).decode(errors="backslashreplace")
+    library["free"](ctypes.c_void_p(result))
+    return text.replace("(anonymous namespace)::", "").partition("(")[0][:200]

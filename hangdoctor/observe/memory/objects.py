@@ -1,0 +1,143 @@
+"""CPython objects in another process. Every length is bounded, since the memory may hold anything."""
+
+import struct
+from typing import NamedTuple
+
+from hangdoctor.observe.memory.reader import Memory, Unreadable
+
+Layout = dict[str, int]
+
+_MOST_ITEMS = 1024
+_INLINE_VALUES, _MANAGED_DICT, _HEAP_TYPE = 1 << 2, 1 << 4, 1 << 9
+
+
+class TypeInfo(NamedTuple):
+    name: str
+    flags: int
+    dict_offset: int
+    size: int
+
+
+class Objects:
+    def __init__(self, memory: Memory, layout: Layout) -> None:
+        self.memory = memory
+        self.at = layout
+        self.header = layout["header"]
+        self.minor = layout["minor"]
+        self._types: dict[int, TypeInfo] = {}
+        self._texts: dict[int, str] = {}
+
+    def field(self, address: int, name: str) -> int:
+        return self.memory.word(address + self.at[name])
+
+    def type_of(self, address: int) -> TypeInfo:
+        kind = self.field(address, "ob_type")
+        if kind not in self._types:
+            self._types[kind] = TypeInfo(
+                self.memory.text(self.field(kind, "tp_name"), 64),
+                self.field(kind, "tp_flags"),
+                self.memory.integer(kind + self.at["tp_dictoffset"], 8),
+                self.field(kind, "tp_basicsize"),
+            )
+        return self._types[kind]
+
+    def type_name(self, address: int) -> str:
+        """Empty for anything that is not an object."""
+        try:
+            return self.type_of(address).name
+        except Unreadable:
+            return ""
+
+    def length(self, address: int) -> int:
+        """Of a list, tuple, deque, bytes, dict or str."""
+        return self.memory.integer(address + self.header, 8)
+
+    def text(self, address: int) -> str:
+        if address not in self._texts:
+            if self.type_name(address) != "str":
+                return ""
+            state = self.memory.integer(address + self.at["text_state"])
+            # A free-threaded build gives `interned` a whole byte; the others give it two bits.
+            state >>= 8 if "code_copies" in self.at else 2
+            width, is_ascii = state & 7, state & 16
+            start = address + self.at["ascii_header" if is_ascii else "compact_header"]
+            data = self.memory.read(start, min(self.length(address), _MOST_ITEMS) * width)
+            self._texts[address] = data.decode({2: "utf-16-le", 4: "utf-32-le"}.get(width, "latin-1"), "replace")
+        return self._texts[address]
+
+    def number(self, address: int) -> int | float | None:
+        kind = self.type_name(address)
+        if kind == "float":
+            value: float = struct.unpack("<d", self.memory.read(address + self.header, 8))[0]
+            return value if abs(value) < float("inf") else None
+        if kind not in ("int", "bool"):
+            return None
+        size = self.length(address)
+        count, negative = (size >> 3, size & 3 == 2) if self.minor >= 12 else (abs(size), size < 0)
+        if not 0 <= count <= 2:
+            return None
+        digits = struct.unpack(f"<{count}I", self.memory.read(address + self.header + 8, 4 * count))
+        return sum(digit << 30 * place for place, digit in enumerate(digits)) * (-1 if negative else 1)
+
+    def items(self, address: int) -> tuple[int, ...]:
+        """Of a tuple or list."""
+        count = min(self.length(address), _MOST_ITEMS)
+        is_list = self.type_name(address) == "list"
+        return self.memory.words(self.field(address, "list_items") if is_list else address + self.at["tuple_items"], count)
+
+    def _entries(self, keys: int, values: int) -> list[tuple[int, int]]:
+        if self.minor >= 11:
+            width = 3 if self.memory.integer(keys + self.at["keys_kind"], 1) == 0 else 2
+            count = self.field(keys, "keys_count")
+            index_bytes = 1 << self.memory.read(keys + self.at["keys_index_bytes"], 1)[0]
+            start = keys + self.at["keys_indices"] + index_bytes
+        else:
+            # Objects/dict-common.h, the same from 3.6 to 3.10, is not installed with the headers.
+            _, size, _, _, count = self.memory.words(keys, 5)
+            width, start = 3, keys + 40 + size * (1 if size <= 0xFF else 2 if size <= 0xFFFF else 4)
+        count = min(count, _MOST_ITEMS)
+        words = self.memory.words(start, count * width)
+        found = self.memory.words(values + self.at.get("values_items", 0), count) if values else words[width - 1 :: width]
+        return [(key, value) for key, value in zip(words[width - 2 :: width], found, strict=True) if key and value]
+
+    def entries(self, dictionary: int) -> list[tuple[int, int]]:
+        return self._entries(self.field(dictionary, "dict_keys"), self.field(dictionary, "dict_values"))
+
+    def named(self, dictionary: int) -> dict[str, int]:
+        return {self.text(key): value for key, value in self.entries(dictionary)}
+
+    def attributes(self, address: int) -> dict[str, int]:
+        """An instance's own attributes, wherever this version keeps them."""
+        kind = self.type_of(address)
+        if not kind.flags & _HEAP_TYPE:
+            return {}
+        values = 0
+        if self.minor >= 11 and kind.flags & _MANAGED_DICT:
+            dictionary = self.memory.word(address - (8 if "code_copies" in self.at else 24))
+            if self.minor == 11:
+                values = self.memory.word(address - 32)
+            elif self.minor == 12 and dictionary & 1:
+                dictionary, values = 0, dictionary + 1
+            elif self.minor >= 13 and kind.flags & _INLINE_VALUES:
+                values = address + (kind.size if self.minor >= 14 else self.header)
+        else:
+            dictionary = self.memory.word(address + kind.dict_offset) if kind.dict_offset > 0 else 0
+        if dictionary:
+            return self.named(dictionary)
+        if not values:
+            return {}
+        keys = self.field(self.field(address, "ob_type"), "cached_keys")
+        return {self.text(key): value for key, value in self._entries(keys, values)}
+
+    def follow(self, address: int, path: str) -> int | None:
+        """The object at a dotted path of attributes."""
+        try:
+            for name in path.split("."):
+                address = self.attributes(address)[name]
+        except (KeyError, Unreadable):
+            return None
+        return address
+
+    def unboxed(self, address: int) -> int:
+        """A variable that a closure shares is kept in a cell."""
+        return self.memory.word(address + self.header) if self.type_name(address) == "cell" else address

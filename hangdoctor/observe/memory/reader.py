@@ -1,0 +1,118 @@
+"""Bounded reads of another process's memory, and its map."""
+
+import bisect
+import ctypes
+import struct
+from typing import NamedTuple
+
+PAGE = 4096
+_MOST_BYTES = 32 << 20
+_MOST_CACHED_PAGES = 4096
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.process_vm_readv.restype = ctypes.c_ssize_t
+_Vector = ctypes.c_size_t * 2
+_WORD = struct.Struct("<Q")
+
+
+class Unreadable(Exception):
+    """The address is not mapped, or what is there is not what it should be."""
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    device: str
+    inode: int
+    path: str
+
+
+class Memory:
+    """One instant's view: small reads are served from cached pages.
+
+    process_vm_readv, unlike /proc/PID/mem, refuses device mappings, so no read ever enters a GPU driver.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._pages: dict[int, bytes] = {}
+
+    def read_fresh(self, address: int, size: int) -> bytes:
+        if not (PAGE <= address < 1 << 63 and 0 <= size <= _MOST_BYTES):
+            raise Unreadable(address)
+        buffer = ctypes.create_string_buffer(size)
+        one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+        local, remote = _Vector(ctypes.addressof(buffer), size), _Vector(address, size)
+        if _libc.process_vm_readv(self.pid, local, one, remote, one, no_flags) != size:
+            raise Unreadable(address)
+        return buffer.raw
+
+    def _page(self, number: int) -> bytes:
+        page = self._pages.get(number)
+        if page is None:
+            if len(self._pages) >= _MOST_CACHED_PAGES:
+                self._pages.clear()
+            page = self._pages[number] = self.read_fresh(number * PAGE, PAGE)
+        return page
+
+    def read(self, address: int, size: int) -> bytes:
+        number, offset = divmod(address, PAGE)
+        if not 0 <= size <= PAGE:
+            return self.read_fresh(address, size)
+        data = self._page(number)[offset : offset + size]
+        return data if len(data) == size else data + self._page(number + 1)[: size - len(data)]
+
+    def read_some(self, address: int, size: int) -> bytes:
+        """Up to `size` bytes: as many as are mapped."""
+        parts = []
+        end = address + size
+        try:
+            while address < end:
+                parts.append(self.read(address, min(end - address, PAGE - address % PAGE)))
+                address += len(parts[-1])
+        except Unreadable:
+            pass
+        return b"".join(parts)
+
+    def word(self, address: int) -> int:
+        value: int = _WORD.unpack(self.read(address, 8))[0]
+        return value
+
+    def words(self, address: int, count: int) -> tuple[int, ...]:
+        return struct.unpack(f"<{count}Q", self.read(address, 8 * count)) if count > 0 else ()
+
+    def integer(self, address: int, size: int = 4) -> int:
+        return int.from_bytes(self.read(address, size), "little", signed=True)
+
+    def text(self, address: int, most: int = 256) -> str:
+        return self.read_some(address, most).partition(b"\0")[0].decode(errors="backslashreplace")
+
+
+class Maps:
+    """/proc/PID/maps. A torch process has about a thousand lines, so each is parsed only when it is asked for."""
+
+    def __init__(self, text: str) -> None:
+        self._lines = text.split("\n")[:-1]
+
+    def at(self, address: int) -> Mapping | None:
+        index = bisect.bisect_right(self._lines, address, key=lambda line: int(line[: line.index("-")], 16)) - 1
+        if index < 0:
+            return None
+        mapping = _parse(self._lines[index])
+        return mapping if address < mapping.end else None
+
+    def containing(self, *words: str) -> list[Mapping]:
+        return [_parse(line) for word in words for line in self._lines if word in line]
+
+    def base_of(self, mapping: Mapping) -> Mapping | None:
+        """The mapping that holds the start of the same file."""
+        starts = self.containing(f" 00000000 {mapping.device} {mapping.inode} ")
+        return max((start for start in starts if start.start <= mapping.start), default=None)
+
+
+def _parse(line: str) -> Mapping:
+    span, permissions, offset, device, inode, *path = line.split(None, 5)
+    start, _, end = span.partition("-")
+    return Mapping(int(start, 16), int(end, 16), permissions, int(offset, 16), device, int(inode), "".join(path))

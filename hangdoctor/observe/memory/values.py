@@ -1,0 +1,129 @@
+"""Counters and named locks that py-spy does not show: globals, attributes and closures."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from hangdoctor.knowledge.names import STEP
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import Exit, Stack, Value
+from hangdoctor.observe.memory.interpreter import PythonFrame, names_used, variables
+from hangdoctor.observe.memory.objects import Objects
+from hangdoctor.observe.memory.reader import Unreadable
+
+_MOST_VALUES = 200
+_SIZED = {"list", "dict", "collections.deque", "bytearray", "bytes", "collections.defaultdict", "Counter"}
+_AWAITED = {"_thread.lock", "_thread.RLock", "Lock", "RLock", "Queue", "Event", "Condition", "Semaphore"}
+# Attributes of `self` in library frames that say whom a wait is for (CPython 3.8 to 3.15, torch 2.13).
+_LIBRARY_ATTRIBUTES = {
+    ("threading.py", "_bootstrap"): ("_daemonic",),
+    ("futures/thread.py", "run"): ("future",),
+    ("popen_fork.py", "wait"): ("pid",),
+    ("subprocess.py", "_wait"): ("pid",),
+    ("subprocess.py", "communicate"): ("pid",),
+    ("<frozen importlib._bootstrap>", "acquire"): ("owner",),
+    ("dataloader.py", "__next__"): ("_num_yielded",),
+    ("tqdm/std.py", "update"): ("n",),
+}
+
+
+def _describe(objects: Objects, depth: int, name: str, address: int) -> Value | None:
+    kind = objects.type_name(address)
+    if kind in ("int", "float", "bool"):
+        return Value(depth, name, kind, number=objects.number(address), shared=True)
+    if kind in _SIZED:
+        return Value(depth, f"len({name})", "int", number=objects.length(address), shared=True)
+    return Value(depth, name, kind, address, shared=True) if kind in _AWAITED else None
+
+
+def _with_attributes(objects: Objects, depth: int, name: str, address: int, used: set[str]) -> Iterator[Value | None]:
+    yield _describe(objects, depth, name, address)
+    for attribute, value in objects.attributes(address).items():
+        if attribute in used or STEP.search(attribute):
+            yield _describe(objects, depth, f"{name}.{attribute}", value)
+
+
+def _of_own_frames(
+    objects: Objects, frames: list[PythonFrame], stack: Stack, known: Iterable[Value]
+) -> Iterator[Value | None]:
+    own = [
+        (depth, frame)
+        for depth, (frame, seen) in enumerate(zip(frames, reversed(stack), strict=False))
+        if frame.function == seen.function.rpartition(".")[2] and not is_library(frame.file)
+    ]
+    for depth, frame in own[:-9:-1]:
+        with contextlib.suppress(Unreadable):
+            used = names_used(objects, frame.code)
+            for local in known:
+                if local.depth == depth and local.address:
+                    with contextlib.suppress(Unreadable):
+                        target = objects.unboxed(local.address)
+                        yield from _with_attributes(objects, depth, local.name, target, used)
+            for name, address in objects.named(objects.field(frame.address, "frame_globals")).items():
+                if name in used:
+                    with contextlib.suppress(Unreadable):
+                        yield from _with_attributes(objects, depth, name, address, used)
+
+
+def _of_library_frames(objects: Objects, frames: list[PythonFrame]) -> Iterator[Value]:
+    for depth, frame in enumerate(frames):
+        for (file, function), names in _LIBRARY_ATTRIBUTES.items():
+            if frame.function == function and frame.file.endswith(file):
+                with contextlib.suppress(Unreadable, IndexError):
+                    attributes = objects.attributes(variables(objects, frame)[0])
+                    for name in names:
+                        if address := attributes.get(name):
+                            number = objects.number(address)
+                            place = address if number is None else None
+                            yield Value(depth, f"self.{name}", None, place, number, shared=True)
+
+
+def read_values(objects: Objects, frames: list[PythonFrame], stack: Stack, known: tuple[Value, ...]) -> list[Value]:
+    have = {(value.depth, value.name) for value in known if value.type != "cell"}
+    own = [value for value in _of_own_frames(objects, frames, stack, known) if value]
+    return [value for value in own if (value.depth, value.name) not in have][:_MOST_VALUES] + list(
+        _of_library_frames(objects, frames)
+    )
+
+
+def awaited_lock_file(objects: Objects, frames: list[PythonFrame]) -> str | None:
+    """The file that torch's FileBaton (2.13) or filelock (3.x, 4.7) polls for."""
+    for frame in frames[-4:]:
+        if frame.file.endswith("file_baton.py") or "/filelock" in frame.file:
+            with contextlib.suppress(Unreadable, IndexError):
+                lock = variables(objects, frame)[0]
+                for path in ("lock_file_path", "_lock_file", "_context.lock_file"):
+                    if address := objects.follow(lock, path):
+                        return objects.text(address)
+                # filelock keeps its context in a thread-local, but names the file in a local.
+                texts = (objects.text(address) for address in variables(objects, frame))
+                if text := next((text for text in texts if text), None):
+                    return text
+    return None
+
+
+def ended_children(objects: Objects, frames: list[PythonFrame]) -> set[Exit]:
+    """Children that were collected already, and whose Process or Popen objects the job's code still has."""
+    near: list[int] = []
+    for frame in frames:
+        if not is_library(frame.file):
+            with contextlib.suppress(Unreadable):
+                near += variables(objects, frame)
+                if frame.function == "<module>":
+                    near += objects.named(objects.field(frame.address, "frame_globals")).values()
+    ended = set()
+    for _ in range(3):
+        following: list[int] = []
+        for address in near[:500]:
+            with contextlib.suppress(Unreadable):
+                kind = objects.type_name(address)
+                attributes = objects.attributes(address)
+                if kind == "Popen":
+                    status, pid = (objects.number(attributes.get(name, 0)) for name in ("returncode", "pid"))
+                    if isinstance(status, int) and isinstance(pid, int):
+                        ended.add(Exit(status, pid))
+                elif "_popen" in attributes:
+                    following.insert(0, attributes["_popen"])
+                else:
+                    following += objects.items(address)[:64] if kind in ("list", "tuple") else attributes.values()
+        near = following
+    return ended

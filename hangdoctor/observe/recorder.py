@@ -1,0 +1,243 @@
+"""Watches a job on this host for a window, and returns the snapshot."""
+
+import contextlib
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from hangdoctor.errors import TargetError, UsageError
+from hangdoctor.model import Gap, Process, Snapshot, StackTable
+from hangdoctor.observe import discovery, logs, procfs, surroundings
+from hangdoctor.observe.assembly import History
+from hangdoctor.observe.discovery import Member
+from hangdoctor.observe.gpu.watcher import GpuWatcher
+from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
+from hangdoctor.observe.pausing import paused_native_stacks
+from hangdoctor.observe.permissions import ptrace_remedy
+from hangdoctor.observe.process_probe import Request, sample_process
+from hangdoctor.observe.pyspy import find_py_spy
+from hangdoctor.observe.worker import Outcome, Worker, unkillable_probes
+from hangdoctor.observe.worker_main import Step
+
+T = TypeVar("T")
+
+_STEP_LIMIT_S = 4.0
+_MOST_WORKERS = 8
+# A step that stalls on this many processes is not tried on the rest.
+_MOST_STALLS = 3
+# The second sample comes early, so that a deadlock is confirmed at once. The others are uneven, so that no
+# steady rhythm of the job's is always caught in the same phase.
+_CONFIRM_AFTER_S = 0.25
+_SHARES_OF_WINDOW = (0.23, 0.41, 0.62, 0.79, 1.0)
+
+
+@dataclass(frozen=True)
+class Options:
+    window_s: float = 3.0
+    deadline_s: float | None = None
+    pause: bool = False
+    ask_nccl: bool = False
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.window_s < float("inf"):
+            raise UsageError(f"The window cannot be {self.window_s:g} s.", "Give 0 for one sample, or more seconds.")
+        if not self.window_s < self.limit_s < float("inf"):
+            raise UsageError(
+                f"A window of {self.window_s:g} s does not fit a deadline of {self.limit_s:g} s.",
+                "Give a longer deadline or a shorter window.",
+            )
+
+    @property
+    def limit_s(self) -> float:
+        return max(30.0, self.window_s + 20) if self.deadline_s is None else self.deadline_s
+
+    def sample_times(self) -> list[float]:
+        later = [self.window_s * share for share in _SHARES_OF_WINDOW]
+        return sorted({0.0, min(_CONFIRM_AFTER_S, self.window_s), *(at for at in later if at > 2 * _CONFIRM_AFTER_S), self.window_s})
+
+
+def probe_worker(limit_s: float = _STEP_LIMIT_S, deadline: float = float("inf")) -> Worker:
+    return Worker("hangdoctor-read", "hangdoctor.observe.process_probe", limit_s, deadline)
+
+
+def resolve_targets(pids: Sequence[int]) -> list[int]:
+    targets = []
+    for pid in pids:
+        if (process := procfs.process_of(pid)) is None:
+            raise TargetError(
+                f"There is no process {pid}.",
+                "If nvidia-smi lists it, it has ended or belongs to another container: try `hangdoctor scan`.",
+            )
+        targets.append(process)
+    return list(dict.fromkeys(targets))
+
+
+class Recorder:
+    def __init__(self, options: Options, cleanup: contextlib.ExitStack) -> None:
+        self.options = options
+        self.began, self.started_at = time.monotonic(), time.time()
+        # Time is kept back for source lines and logs, and after that for the verdict and the bundle.
+        spare_s = options.limit_s - options.window_s
+        self.deadline = self.began + options.limit_s - min(2.0, spare_s / 4)
+        self.sampling_deadline = self.deadline - min(4.0, spare_s / 4)
+        limit_s = min(_STEP_LIMIT_S, max(1.0, spare_s / 5))
+        count = options.workers or max(2, min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
+        self.workers = [
+            cleanup.enter_context(contextlib.closing(probe_worker(limit_s, self.sampling_deadline))) for _ in range(count)
+        ]
+        self.gpus = cleanup.enter_context(contextlib.closing(GpuWatcher(limit_s, self.deadline)))
+        self.py_spy, self.salt = find_py_spy(), os.urandom(16)
+        self.histories: dict[Member, History] = {}
+        self.peers: list[Process] = []
+        self.log_positions: dict[logs.LogFile, int | None] = {}
+        self.gaps: dict[Gap, None] = {}
+        self.stalls = Counter(dict.fromkeys(unkillable_probes().values(), _MOST_STALLS))
+        self.targets: list[int] = []
+
+    def note(self, outcome: Outcome[T], pid: int | None = None) -> list[T]:
+        if gap := outcome.gap(pid):
+            self.gaps[gap] = None
+        return outcome.values
+
+    def ask(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> list[T]:
+        return self.note(self.workers[0].call(probe, *arguments))
+
+    def find(self, targets: list[int]) -> None:
+        self.targets = targets
+        found = self.ask(discovery.find_job, targets, os.getpid())
+        self.histories = {each: History() for each in (found[-1] if found else self._members(procfs.Table(), targets))}
+
+    def _members(self, table: procfs.Table, roots: list[int]) -> list[Member]:
+        return discovery.members(table, roots, os.getpid())
+
+    def sample(self, index: int) -> None:
+        table = procfs.Table()
+        alive = [
+            each.pid
+            for each, history in self.histories.items()
+            if history.in_job and each.pid in table.stats and table.stats[each.pid].started == each.started
+        ]
+        family = self._members(table, alive)
+        for member in family:
+            self.histories.setdefault(member, History())
+        self._sample_all([each for each, history in self.histories.items() if not history.vanished], index)
+        in_family = {member.pid for member in family}
+        for member, history in self.histories.items():
+            if history.in_job and history.readings and (last := history.readings[-1]).sample.index == index:
+                children = tuple(child for child in table.children.get(member.pid, ()) if child in in_family)
+                last.sample = replace(last.sample, children=children)
+        if index == 0:
+            first = [history.readings[0] for history in self.histories.values() if history.readings]
+            if self.options.window_s:
+                self.log_positions = {log: logs.write_position(log) for log in logs.log_files(r.process for r in first)}
+            if wanted := wanted_ends(first):
+                found = self.ask(find_outsiders, wanted, {each.pid for each in self.histories})
+                self.peers = [each for each in found if isinstance(each, Process)]
+                outsiders = [each for each in found if isinstance(each, Member)]
+                self.histories |= {each: History(in_job=False) for each in outsiders}
+                self._sample_all(outsiders, index)
+
+    def _sample_all(self, members: list[Member], index: int) -> None:
+        # A process stays with one worker, which remembers its last sample.
+        lanes = {member: self.workers[at % len(self.workers)] for at, member in enumerate(self.histories)}
+        for work in [lanes[each].submit(self._sample_one, lanes[each], each, index) for each in members]:
+            work.result()
+
+    def _sample_one(self, worker: Worker, member: Member, index: int) -> None:
+        history = self.histories[member]
+        given_up = {step for step, count in list(self.stalls.items()) if count >= _MOST_STALLS}
+        for step in given_up - history.skipped_steps:
+            self.gaps[Gap("skipped", step, "that step had stalled before", pid=member.pid)] = None
+        skip = frozenset(history.skipped_steps | given_up)
+        outcome = worker.run(sample_process, Request(member, index, self.began, history.in_job, skip, self.py_spy, self.salt))
+        reading = outcome.last()
+        if reading:
+            history.readings.append(reading)
+        if not outcome.gap() and not reading:
+            history.vanished = True
+        elif (now := procfs.stat(member.pid)) and now.started == member.started and not now.ended:
+            self.note(outcome, member.pid)
+            self.gaps |= dict.fromkeys(reading.gaps if reading else ())
+            if outcome.stalled or outcome.error:
+                history.skipped_steps.add(outcome.step)
+                self.stalls[outcome.step] += outcome.stalled
+
+    def add_paused_stacks(self) -> None:
+        for member, history in self.histories.items():
+            last = history.readings[-1] if history.readings and not history.vanished else None
+            if not (last and self.py_spy and history.in_job and last.process.python):
+                continue
+            # With one thread stuck in the kernel, a pause would freeze all the others for as long.
+            if any(each.sample.state in "DTtZ" or "request_wait" in (each.sample.wchan or "") for each in last.threads):
+                self.gaps[Gap("skipped", "py-spy --native", "a thread is stopped or in the kernel", pid=member.pid)] = None
+                continue
+            for stacks in self.note(self.workers[0].call(paused_native_stacks, self.py_spy, member.pid), member.pid):
+                for thread in last.threads:
+                    thread.native = stacks.get(thread.ident or 0) or thread.native
+
+    def snapshot(self) -> Snapshot:
+        stacks = StackTable()
+        processes = [history.process(stacks) for history in self.histories.values() if history.readings]
+        return Snapshot(
+            host=procfs.decode(os.fsencode(socket.gethostname())),
+            live=True,
+            started_at=self.started_at,
+            targets=tuple(self.targets),
+            processes=(*processes, *self.peers),
+            stacks=stacks.stacks(),
+        )
+
+    def finish(self) -> Snapshot:
+        for worker in self.workers:
+            worker.deadline = self.deadline
+        self.gpus.stop()
+        if self.options.pause:
+            self.add_paused_stacks()
+        snapshot = self.snapshot()
+        snapshot, gaps = surroundings.complete(snapshot, self.workers, self.log_positions, self.py_spy, self.options.ask_nccl)
+        driver, gpu_gaps = self.gpus.result()
+        gaps = [*self.gaps, *gaps, *gpu_gaps]
+        if driver.absent:
+            gaps = [gap for gap in gaps if gap.what != surroundings.KERNEL_LOG]
+        for pid, step in unkillable_probes().items():
+            gaps.append(Gap("abandoned", f"hangdoctor's probe {pid}", f"it is stuck in the kernel ({step}), and ends when that does"))
+        remedy = ptrace_remedy() if any(gap.kind == "denied" and gap.pid for gap in gaps) else None
+        gaps = [replace(gap, remedy=remedy) if gap.kind == "denied" and gap.pid else gap for gap in gaps]
+        return replace(snapshot, driver=driver, gaps=tuple(replace(gap, host=snapshot.host) for gap in gaps))
+
+
+def record(
+    pids: Sequence[int],
+    options: Options,
+    settled: Callable[[Snapshot], bool] = lambda snapshot: False,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Snapshot:
+    """`settled` may end the window early, from the second sample on."""
+    targets = resolve_targets(pids)
+    with contextlib.ExitStack() as cleanup:
+        recorder = Recorder(options, cleanup)
+        recorder.find(targets)
+        times, first_at = options.sample_times(), time.monotonic()
+        for index, at in enumerate(times):
+            # On a large job a round of samples may outlast its slot. The last one is always taken.
+            if 1 < index < len(times) - 1 and time.monotonic() > first_at + times[index + 1]:
+                continue
+            time.sleep(max(0, min(first_at + at, recorder.sampling_deadline - 0.5) - time.monotonic()))
+            if index and time.monotonic() > recorder.sampling_deadline:
+                break
+            recorder.sample(index)
+            on_progress(index + 1, len(times))
+            everyone_gone = all(history.vanished for history in recorder.histories.values() if history.in_job)
+            if everyone_gone or (0 < index < min(3, len(times) - 1) and settled(recorder.snapshot())):
+                break
+        snapshot = recorder.finish()
+    if not snapshot.processes and not snapshot.gaps:
+        raise TargetError(f"Process {targets[0]} ended before it could be read.", "There is nothing left to look at.")
+    return snapshot

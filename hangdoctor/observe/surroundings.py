@@ -1,0 +1,81 @@
+"""What lies around a job's processes: source lines, logs, versions, the kernel's log and NCCL's own records."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from itertools import cycle
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import FlightRecord, Gap, Log, Machine, RasCommunicator, Snapshot
+from hangdoctor.observe import logs, machine
+from hangdoctor.observe.gpu import flight_recorder, kernel_log, ras
+from hangdoctor.observe.sources import read_sources
+from hangdoctor.observe.worker import Outcome, Worker
+from hangdoctor.observe.worker_main import Step
+
+T = TypeVar("T")
+KERNEL_LOG = kernel_log.NAME
+
+
+def _lines_in_use(snapshot: Snapshot) -> dict[str, tuple[int, set[int]]]:
+    wanted: dict[str, tuple[int, set[int]]] = {}
+    for process in snapshot.processes:
+        numbers = {sample.stack for thread in process.threads for sample in thread.samples if sample.stack is not None}
+        for frame in (frame for number in numbers for frame in snapshot.stacks[number]):
+            if process.pid and not process.vanished and frame.file and frame.line and frame.file[0] != "<":
+                wanted.setdefault(frame.file, (process.pid, set()))[1].add(frame.line)
+    return dict(sorted(wanted.items()))
+
+
+def complete(
+    snapshot: Snapshot,
+    workers: list[Worker],
+    log_positions: dict[logs.LogFile, int | None],
+    py_spy: str | None,
+    ask_nccl: bool,
+) -> tuple[Snapshot, list[Gap]]:
+    """Each kind is a probe of its own, so that one hung mount costs only what lies on it."""
+    lanes = cycle(workers)
+    started: list[Future[Outcome[Any]]] = []
+
+    def start(probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Callable[[], list[T]]:
+        worker = next(lanes)
+        work = worker.submit(worker.run, probe, *arguments)
+        started.append(work)
+        return lambda: work.result().values
+
+    job = [process for process in snapshot.processes if process.in_job and not process.vanished and not process.exit]
+    first = job[0].pid if job else None
+    oldest_s = max((process.age_s or 0 for process in snapshot.processes if process.in_job), default=0)
+    files = _lines_in_use(snapshot)
+    own = start(read_sources, {file: lines for file, lines in files.items() if not is_library(file)})
+    library = start(read_sources, {file: lines for file, lines in files.items() if is_library(file)})
+    tails = start(logs.read_logs, log_positions or dict.fromkeys(logs.log_files(job)))
+    host = start(machine.read_machine, py_spy)
+    kernel = start(kernel_log.read_kernel_log, oldest_s)
+    installed = next((pid for file, (pid, _) in files.items() if "-packages/" in file), None)
+    packages = start(machine.read_packages, installed, list(files))
+    shared_memory = start(machine.read_shared_memory, first) if first else list
+    # The map of who is who, without the samples, is all that these two need.
+    outlines = [replace(process, threads=(), samples=()) for process in job]
+    dumps = start(flight_recorder.read_dumps, outlines, ask_nccl)
+    versions = next(iter(packages()), {})
+    replies = start(ras.ask, outlines, versions, ras.is_initialising(snapshot)) if ask_nccl else list
+
+    said: list[object] = [*kernel(), *dumps(), *replies()]
+    free = next(iter(shared_memory()), None)
+    snapshot = replace(
+        snapshot,
+        processes=tuple(replace(each, shm_free_bytes=free) if each.pid == first else each for each in snapshot.processes),
+        sources=tuple(line for lines in (*own(), *library()) for line in lines),
+        logs=(*tails(), *(each for each in said if isinstance(each, Log))),
+        machine=next(iter(host()), Machine()),
+        packages=versions,
+        xids=next((each.xids for each in said if isinstance(each, kernel_log.Xids)), None),
+        flight_records=tuple(each for each in said if isinstance(each, FlightRecord)),
+        ras=tuple(each for each in said if isinstance(each, RasCommunicator)),
+    )
+    gaps = [gap for work in started if (gap := work.result().gap())]
+    return snapshot, list(dict.fromkeys([*gaps, *(each for each in said if isinstance(each, Gap))]))

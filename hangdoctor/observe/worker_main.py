@@ -1,0 +1,50 @@
+"""The child that runs probes. It announces each step, so that the parent knows which one never came back."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+from typing import NamedTuple
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_libc = ctypes.CDLL(None)
+
+
+class Step(NamedTuple):
+    name: str
+    patience: float = 1.0
+    """A multiple of the usual time limit."""
+
+
+class Done(NamedTuple):
+    error: str | None = None
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def serve(parent: int, name: str) -> None:
+    die_with_parent()
+    if os.getppid() != parent:
+        return
+    _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+    # A driver library may print, so the replies move off standard output.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+
+    def send(message: object) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        replies.write(len(data).to_bytes(4, "little") + data)
+        replies.flush()
+
+    while sys.stdin.buffer.peek(1):
+        probe, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            for message in probe(*arguments):
+                send(message)
+        except Exception as error:  # whatever a sick process provokes costs this probe alone
+            send(Done(f"{type(error).__name__}: {error}"))
+        else:
+            send(Done())
