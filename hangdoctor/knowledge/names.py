@@ -14,3 +14,4 @@ SECRET = re.compile(
     r"(?:^|[^a-z])(?:key|token|secret|password|passwd|pwd|passphrase|credentials?|pin|auth)$|apikey|secret|password",
     re.I,
 )
+HEARTBEAT = re.compile(r"heart_?beat|keep_?alive|monitor|watchdog|health|telemetry|metrics|stats|report|ticker", re.I)

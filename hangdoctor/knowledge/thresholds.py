@@ -28,3 +28,4 @@ YIELD_SYSTEM_SHARE = 0.3
 # Heartbeats between ranks move a few hundred bytes a second; a collective under way moves far more.
 TRANSFER_BYTES_PER_S = 16 * 1024
 SHM_FULL_BYTES = 4 * MIB
+NVLINK_BYTES_PER_S = 8 * MIB

@@ -32,7 +32,11 @@ class Loop(Record, frozen=True):
     """Its body has a break, return or raise."""
     bare: bool = False
     """Its body is one simple statement."""
-    calls: bool = True
+    retries: bool = False
+    """It leaves when a `try` succeeds, and goes round when that fails."""
+    until_stopped: bool = False
+    """It runs until a flag such as `stop` is set, which is how workers are written as well as waits."""
+    takes_lock_file: bool = False
 
 
 class SourceLine(Record, frozen=True):
@@ -47,6 +51,8 @@ class SourceLine(Record, frozen=True):
     """Expressions that this line enters with `with`, or calls acquire() on."""
     holds: tuple[str, ...] = ()
     """Expressions entered or acquired on the way to this line, and not yet released."""
+    on_rank: bool = False
+    """It stands under a condition on the rank."""
 
 
 class Log(Record, frozen=True):

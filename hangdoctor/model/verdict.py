@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hangdoctor.model.capture import Gap
+from hangdoctor.model.process import Stack
 
 VERDICT_FORMAT = 1
 
@@ -86,6 +87,19 @@ class Verdict(Struct, frozen=True, kw_only=True):
     advice: tuple[Advice, ...] = ()
     gaps: tuple[Gap, ...] = ()
     bundle: str | None = None
+
+
+class StackGroup(Struct, frozen=True):
+    """Threads with the same stack."""
+
+    who: str
+    count: int
+    doing: str
+    motion: str
+    python: Stack
+    sources: tuple[str | None, ...]
+    native: Stack
+    kernel: Stack
 
 
 class HolderReport(Struct, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """Processes outside the job that hold the other end of what it waits on."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -31,8 +32,11 @@ class Wanted(NamedTuple):
 def wanted_ends(readings: Iterable[Reading]) -> set[Wanted]:
     """The ends that no process of the job holds."""
     wanted, held = set(), []
+    locked = {int(inode) for inode in re.findall(r":(\d+) \d+ \w+$", procfs.read("/proc/locks"), re.M)}
     for reading in readings:
         held += reading.process.files
+        # A loop that polls for a lock is asleep nearly always, but keeps the file open.
+        wanted |= {Wanted(f.path, "locker", f.inode) for f in reading.process.files if f.kind == "file" and f.inode in locked}
         if file := reading.sample.awaited_file:
             wanted.add(Wanted(file.path, "opener"))
         for thread in reading.threads:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import io
+import re
 import tokenize
 import warnings
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ from hangdoctor.observe.worker_main import Step
 _MOST_BYTES = 2 << 20
 _MOST_CHARACTERS = 240
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_RANK_TEST = re.compile(r"rank|is_(main|master|global_zero|local_main|world_process_zero)|process_index", re.I)
+_STOP_FLAG = re.compile(r"stop|shutdown|quit|exit|closed|closing|cancel", re.I)
+_LOCK_FILE = re.compile(r"LOCK_NB|O_EXCL|FileExistsError|^while (?!not )[^\n]*(lock[^\n]*exists|exists[^\n]*lock)", re.I)
 
 
 def read_sources(wanted: dict[str, tuple[int, set[int]]]) -> Iterator[list[SourceLine] | Step]:
@@ -66,7 +70,9 @@ def _describe(found: SourceLine, tree: ast.AST | None) -> SourceLine:
         elif call_line < line and name in holds:
             holds.remove(name)
     loops = [node for node in around if isinstance(node, ast.While | ast.For | ast.AsyncFor)]
-    return SourceLine(found.file, line, found.text, _loop(loops[-1]) if loops else None, tuple(takes), tuple(holds))
+    on_rank = any(isinstance(node, ast.If) and _RANK_TEST.search(ast.unparse(node.test)) for node in around)
+    loop = _loop(loops[-1]) if loops else None
+    return SourceLine(found.file, line, found.text, loop, tuple(takes), tuple(holds), on_rank)
 
 
 def _statements(node: ast.AST) -> Iterator[ast.AST]:
@@ -119,5 +125,14 @@ def _loop(node: ast.While | ast.For | ast.AsyncFor) -> Loop:
         node.end_lineno or node.lineno,
         exits=any(isinstance(each, ast.Break | ast.Return | ast.Raise) for each in inside),
         bare=len(node.body) == 1 and isinstance(node.body[0], ast.Expr | ast.Pass | ast.Continue),
-        calls=any(isinstance(each, ast.Call | ast.BinOp) for each in inside),
+        retries=any(isinstance(each, ast.Try) and _is_retry(each) for each in inside),
+        until_stopped=kind == "until" and isinstance(node, ast.While) and bool(_STOP_FLAG.search(ast.unparse(node.test))),
+        takes_lock_file=bool(_LOCK_FILE.search(ast.unparse(node))) and kind != "for",
     )
+
+
+def _is_retry(attempt: ast.Try) -> bool:
+    def leaves(statements: list[ast.stmt]) -> bool:
+        return any(isinstance(each, ast.Break | ast.Return | ast.Raise) for each in statements)
+
+    return leaves(attempt.body + attempt.orelse) and any(not leaves(handler.body) for handler in attempt.handlers)

@@ -1,0 +1,117 @@
+"""Runs the steps of the analysis in order, up to the end of the chain of waits."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from hangdoctor.analysis import findings, gpu_load, progress, recognition, topology
+from hangdoctor.analysis.findings import Finding
+from hangdoctor.analysis.graph import Edge, End, Graph, Kind, Node
+from hangdoctor.analysis.resolve import cycle_end, resolve
+from hangdoctor.analysis.scene import COMMUNICATION, Scene, Task
+from hangdoctor.knowledge import thresholds
+from hangdoctor.model import Capture
+
+_SLOW_CAUSES = ("socket_wait", "storage_stall", "sleeping")
+# Waits for the outside world, which a program may well make while its other threads do the work.
+_HARMLESS_BESIDE_WORK = ("socket_wait", "prompt", "sleeping", "queue_starved", "storage_stall", "exit_blocked", "unknown")
+
+
+@dataclass
+class Case:
+    scene: Scene
+    end: End
+    path: list[tuple[Node, Edge | None]]
+    findings: list[Finding]
+    deciding: Finding | None = None
+    slow: bool = False
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [node for node, _ in self.path if isinstance(node, Task)]
+
+
+def survey(capture: Capture) -> Scene:
+    scene = Scene(capture)
+    for host in scene.hosts:
+        gpu_load.assign_gpus(host)
+    recognition.recognise(scene)
+    topology.arrange(scene)
+    progress.judge_progress(scene)
+    return scene
+
+
+def _follow(scene: Scene, moving: Callable[[Task], bool]) -> tuple[End, list[tuple[Node, Edge | None]]]:
+    if not scene.entries:
+        return End(Kind.DOUBT, "unknown", "no process of the job was seen", guess=True), []
+    graph = Graph(scene.entries, functools.partial(resolve, scene, moving), cycle_end)
+
+    def telling(task: Task) -> tuple[object, ...]:
+        end = graph.outcomes[task].end
+        # In a paste a rank that could not be read says less than one whose wait is known.
+        kind = Kind.WAITING if end.kind == Kind.DOUBT and not scene.live else end.kind
+        return kind, end.cause == "unknown", task.mechanism not in COMMUNICATION, task is end.blame
+
+    entry = min(scene.entries, key=telling)
+    return graph.outcomes[entry].end, list(graph.path(entry))
+
+
+def _computes(task: Task) -> bool:
+    waiting = sum(wait.mechanism not in ("running", "gil", "spin", "unseen") for wait in task.waits)
+    burns = (task.cpu_share or 0) >= thresholds.BUSY_SHARE and task.mechanism not in COMMUNICATION
+    return burns or waiting < thresholds.MOSTLY * len(task.waits)
+
+
+def _bottleneck(case: Case) -> Case:
+    """The same graph, over what each thread mostly waits in."""
+    end, path = _follow(case.scene, _computes)
+    root = path[-1][0]
+    if end.cause not in _SLOW_CAUSES or not isinstance(root, Task):
+        return case
+    what = {"socket_wait": "on the network", "storage_stall": "on storage"}.get(end.cause or "", "in sleep")
+    seen = f"{root.label} was in that wait in {sum(w.mechanism == root.mechanism for w in root.waits)} of {len(root.waits)} samples"
+    slow = End(Kind.MOVING, end.cause, f"it advances, but {root.label} mostly waits {what}", end.thing, seen=f"{case.end.summary}; {seen}")
+    return replace(case, end=slow, path=path, slow=True)
+
+
+def _doubted(case: Case) -> End:
+    """A stall that is not certain is no hang while something else in the job moves."""
+    end, root = case.end, case.tasks[-1]
+    if end.kind not in (Kind.STUCK, Kind.WAITING) or end.cause not in _HARMLESS_BESIDE_WORK:
+        return end
+    parks = root in case.scene.entries and (end.cause == "sleeping" or "Event" in root.wait.doing)
+    for task in (task for proc in case.scene.job if "helper" not in proc.roles for task in proc.tasks):
+        lively = parks and task.motion in ("advancing", "ticking") and task.wait.stack and not progress.is_heartbeat(task)
+        if (task.working or lively) and task not in case.tasks:
+            return replace(end, kind=Kind.DOUBT, summary=f"{end.summary}, but {task.label} advances")
+    return end
+
+
+def _deciding(case: Case) -> Finding | None:
+    end = case.end
+    if end.kind == Kind.MOVING or (end.kind == Kind.IDLE and case.scene.live):
+        return None
+    cause = "unknown" if end.guess and end.kind >= Kind.IDLE and not case.scene.live else end.cause or "unknown"
+    able = [each for each in case.findings if cause in each.replaces]
+    if end.kind == Kind.IDLE:
+        able = [each for each in able if each.stalled]
+    # A chain that ends in a thread already says more than a finding that names no cause.
+    named = [each for each in able if each.cause != "unknown" or (each.blame and not _names_a_rank(case))]
+    return next(iter(named or (able if not case.path or end.kind == Kind.IDLE else ())), None)
+
+
+def _names_a_rank(case: Case) -> bool:
+    return bool(case.path) and isinstance(root := case.path[-1][0], Task) and root.proc.rank is not None
+
+
+def investigate(capture: Capture) -> Case:
+    scene = survey(capture)
+    # Where its owner has declared what progress is, nothing else counts.
+    end, path = _follow(scene, lambda task: task.motion == "advancing" and capture.silence is None)
+    case = Case(scene, end, path, findings.collect(scene))
+    if end.kind == Kind.MOVING:
+        return _bottleneck(case) if scene.live else case
+    if path and capture.silence is None:
+        case.end = _doubted(case)
+    case.deciding = _deciding(case)
+    return case

@@ -1,0 +1,24 @@
+"""Evidence that is not a thread's wait."""
+
+from typing import NamedTuple
+
+from hangdoctor.model import Cause, Culprit, WaitsIn
+
+
+class Finding(NamedTuple):
+    text: str
+    cause: Cause = "unknown"
+    waits_in: WaitsIn = "none"
+    blame: Culprit | None = None
+    stalled: bool = False
+    """It shows by itself that something has stalled."""
+    seconds: float | None = None
+    replaces: frozenset[Cause] = frozenset({"unknown"})
+    """The ends of a chain of waits that it explains better."""
+    observed: bool = True
+    now: str | None = None
+    rule: str | None = None
+
+
+GPU_SYMPTOMS: frozenset[Cause] = frozenset({"unknown", "transport", "gpu_kernel"})
+"""What the chain of waits comes to when the trouble is out of the stacks' sight."""

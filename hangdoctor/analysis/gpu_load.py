@@ -1,0 +1,89 @@
+"""What a GPU's readings say, and which process is on which GPU."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from hangdoctor.analysis.scene import Host, Proc
+from hangdoctor.knowledge import thresholds
+from hangdoctor.model import Gpu, GpuHolder
+from hangdoctor.model.phrases import size
+
+Load = Literal["waiting", "working", "idle"]
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def utilization(gpu: Gpu) -> float | None:
+    return mean(sample.utilization for sample in gpu.samples)
+
+
+def power_share(gpu: Gpu) -> float | None:
+    watts = mean(sample.power_w for sample in gpu.samples)
+    return watts / gpu.power_limit_w if watts is not None and gpu.power_limit_w else None
+
+
+def load(gpu: Gpu | None) -> Load | None:
+    """`waiting` is busy but cold: a kernel is resident and does next to nothing."""
+    if gpu is None or (busy := utilization(gpu)) is None:
+        return None
+    if busy <= thresholds.GPU_IDLE_PERCENT:
+        return "idle"
+    if busy < thresholds.GPU_BUSY_PERCENT or nvlink_moves(gpu):
+        return "working"
+    traffic, share = mean(sample.memory_utilization for sample in gpu.samples), power_share(gpu)
+    quiet = None if traffic is None else traffic <= thresholds.GPU_WAITING_MEMORY_PERCENT
+    if share is None or (gpu.power_limit_w or 0) < thresholds.GPU_SMALL_LIMIT_W:
+        return None if quiet is None else "waiting" if quiet else "working"
+    return "waiting" if share <= thresholds.GPU_WAITING_POWER_SHARE and quiet is not False else "working"
+
+
+def nvlink_moves(gpu: Gpu) -> bool:
+    counted = [(each.at_s, each.nvlink_bytes) for each in gpu.samples if each.at_s is not None and each.nvlink_bytes is not None]
+    if len(counted) < 2:
+        return False
+    (began, before), (ended, after) = counted[0], counted[-1]
+    return after - before > thresholds.NVLINK_BYTES_PER_S * (ended - began)
+
+
+def used_bytes(gpu: Gpu) -> int | None:
+    return next((sample.used_bytes for sample in reversed(gpu.samples) if sample.used_bytes is not None), None)
+
+
+def is_bare_context(gpu: Gpu, holder: GpuHolder) -> bool:
+    unused = holder.utilization == 0 or load(gpu) == "idle"
+    return unused and holder.used_bytes is not None and 0 < holder.used_bytes <= thresholds.GPU_CONTEXT_BYTES
+
+
+def holder_of(proc: Proc) -> GpuHolder | None:
+    holders = proc.gpu.holders or () if proc.gpu else ()
+    return next((holder for holder in holders if holder.pid is not None and holder.pid == proc.record.pid), None)
+
+
+def readings(gpu: Gpu) -> str:
+    """100%, 24% of power; or 0%, 37 GiB held."""
+    busy, share, used = utilization(gpu), power_share(gpu), used_bytes(gpu)
+    if gpu.fault or busy is None:
+        return gpu.fault or (f"{size(used)} held" if used else "no readings")
+    if load(gpu) == "idle":
+        return f"{busy:.0f}%" + (f", {size(used)} held" if used else "")
+    return f"{busy:.0f}%" + (f", {share:.0%} of power" if share is not None else "")
+
+
+def assign_gpus(host: Host) -> None:
+    """Ranks often keep a small context on GPU 0 as well, so a process's GPU is the one where it holds most."""
+    rows = sorted(((gpu, holder) for gpu in host.gpus for holder in gpu.holders or ()), key=lambda row: row[1].used_bytes or 0)
+    for gpu, holder in rows:
+        if proc := host.by_pid.get(holder.pid):
+            proc.gpu = gpu
+
+
+def gpu_by_environment(proc: Proc, local_rank: int) -> Gpu | None:
+    """For a process that the driver does not list under a PID of ours: in a container, or on a lost GPU."""
+    gpus = proc.host.gpus
+    visible = proc.variables.get("CUDA_VISIBLE_DEVICES")
+    names = [str(gpu.index) for gpu in gpus] if visible is None else [name.strip() for name in visible.split(",")]
+    name = names[0] if len(names) == 1 else names[local_rank] if 0 <= local_rank < len(names) else ""
+    return next((gpu for gpu in gpus if name and (name == str(gpu.index) or (gpu.uuid or "").startswith(name))), None)

@@ -1,0 +1,179 @@
+"""Recognises each thread's wait and role, from its system call and the rule rows."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+
+from hangdoctor.analysis.scene import Host, Proc, Scene, Task, Wait, bare_name
+from hangdoctor.knowledge.paths import owner
+from hangdoctor.knowledge.rules import Mechanism, Role, Rules, WaitRow, pattern
+from hangdoctor.model import Frame, OpenFile, Stack, SystemCall, ThreadSample
+
+_BY_CALL: dict[str, tuple[Mechanism, str]] = {
+    "futex": ("futex", "a native wait"),
+    "sched_yield": ("running", "running"),
+    **dict.fromkeys(("nanosleep", "clock_nanosleep", "sleep"), ("sleep", "sleep")),
+    **dict.fromkeys(("pause", "sigsuspend", "sigtimedwait"), ("sleep", "a signal")),
+    **dict.fromkeys(("wait4", "waitid", "vfork", "clone"), ("child", "a child process")),
+    **dict.fromkeys(("flock", "fcntl"), ("file_lock", "a file lock")),
+    **dict.fromkeys(("accept", "accept4"), ("idle", "a connection")),
+}
+_BY_LOCK: dict[str, tuple[Mechanism, str]] = {
+    "join": ("join", "a thread to end"),
+    "mutex": ("lock", "a native mutex"),
+    "rwlock": ("lock", "a native read-write lock"),
+}
+_PROCESS_ROLES: frozenset[Role] = frozenset({"launcher", "loader_worker", "pool_worker", "helper", "child_start"})
+_Found = tuple[Mechanism, str, tuple[str, ...]]
+
+
+def is_listener(file: OpenFile) -> bool:
+    socket = file.socket
+    return socket is not None and (socket.state == "LISTEN" or (socket.protocol == "udp" and not socket.peer))
+
+
+def _by_file(call: SystemCall, file: OpenFile) -> tuple[Mechanism, str]:
+    if is_listener(file):
+        return "idle", "a request"
+    if file.kind == "socket":
+        return "socket", "connect" if call.name == "connect" else "send" if call.writing else "recv"
+    if file.kind in ("pipe", "fifo") or (file.kind == "terminal" and call.writing):
+        return ("pipe_write", "a write to a pipe") if call.writing else ("pipe_read", "a read from a pipe")
+    if file.kind == "terminal":
+        return "prompt", "the keyboard"
+    if file.path.startswith("/dev/nvidia"):
+        return ("gpu", "the GPU") if "poll" in call.name else ("driver", "a call into the NVIDIA driver")
+    return ("storage", call.name) if file.kind == "file" else ("event_loop", "an event")
+
+
+def _by_system_call(sample: ThreadSample, live: bool) -> tuple[Mechanism, str]:
+    call = sample.call
+    if call is None:
+        # In a paste, "active" is py-spy's opinion, which it also holds of some blocked reads.
+        return ("running", "running") if live and sample.state == "R" else ("unseen", "not known")
+    if call.name in _BY_CALL:
+        return _BY_CALL[call.name]
+    if call.name.startswith("epoll") or len(call.files) > 1:
+        return "event_loop", "an event"
+    if call.files:
+        return _by_file(call, call.files[0])
+    if "poll" in call.name or "select" in call.name:
+        return "sleep", "sleep"
+    return ("storage" if sample.state == "D" else "unseen"), call.name
+
+
+class Recogniser:
+    """Remembers its answers, since thousands of ranks share a few stacks."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self._rows = functools.cache(self._rows_for)
+        self._fold = functools.cache(self._fold_rows)
+        self._frame_roles = functools.cache(self._roles_of_frame)
+        self._named_roles = functools.cache(self._roles_of_name)
+        self._own_part = functools.cache(self._split_at_fork)
+        self._numbered = functools.cache(self._by_numbers)
+
+    def _rows_for(self, key: str, subject: Frame | str) -> list[WaitRow]:
+        if isinstance(subject, Frame):
+            return [row for row in self.rules.wait if row.matches(subject)]
+        return [row for row in self.rules.wait if (text := getattr(row, key)) and pattern(text).search(subject)]
+
+    def _roles_of_frame(self, frame: Frame) -> frozenset[Role]:
+        return frozenset(row.role for row in self.rules.role if row.matches(frame))
+
+    def _roles_of_name(self, key: str, name: str) -> frozenset[Role]:
+        return frozenset(row.role for row in self.rules.role if (text := getattr(row, key)) and pattern(text).search(name))
+
+    def _split_at_fork(self, host: Host, number: int | None) -> tuple[Stack, frozenset[Role]]:
+        stack = host.stack(number)
+        start = next((at for at, frame in enumerate(stack) if "child_start" in self._frame_roles(frame)), len(stack))
+        own = stack[: start + 1]
+        roles = frozenset[Role]().union(*map(self._frame_roles, own))
+        # The user's own loop may pass through a monitor's code, as when it logs to one.
+        if any(owner(frame.file or "") == "user" and not self._frame_roles(frame) for frame in own):
+            roles -= {"background"}
+        return own, roles
+
+    def _fold_rows(self, found: _Found, kernel: Stack, native: Stack, stack: Stack, line: str | None) -> _Found:
+        def apply(rows: Iterable[WaitRow], frame: Frame, outer: bool = False) -> bool:
+            nonlocal found
+            for row in rows:
+                if (not row.over or found[0] in row.over) and not (outer and row.innermost):
+                    kind = frame.function.rpartition(".")[0].rpartition(".")[2]
+                    doing = row.doing.replace("{function}", bare_name(frame))
+                    doing = doing.replace("{type}", kind) if kind else doing.replace("{type}.", "").replace("{type}", "wait")
+                    found = row.mechanism, doing, (*found[2], row.name)
+                    return True
+            return False
+
+        for key, frames in (("kernel", kernel), ("native", native)):
+            for frame in frames:
+                apply(self._rows(key, f"{frame.function} [{frame.library or ''}]"), frame)
+        for position, frame in enumerate(stack):
+            if not apply(self._rows("file", frame), frame, position > 0) and position == 0 and line:
+                apply(self._rows("source", line), frame)
+            if owner(frame.file or "") == "user":
+                break
+        return found
+
+    def _by_numbers(
+        self, host: Host, start: tuple[Mechanism, str], wchan: str | None, kernel: int | None, native: int | None, python: int | None
+    ) -> _Found:  # fmt: skip
+        stack = self._own_part(host, python)[0]
+        source = host.source(stack[0]) if stack else None
+        in_kernel = host.stack(kernel) or ((Frame(wchan),) if wchan else ())
+        return self._fold((*start, ()), in_kernel, host.stack(native), stack, source.text if source else None)
+
+    def wait(self, proc: Proc, sample: ThreadSample, halted: tuple[Mechanism, str] | None) -> Wait:
+        host, lock = proc.host, sample.lock
+        stack = self._own_part(host, sample.stack)[0]
+        start = _by_system_call(sample, proc.live)
+        mechanism, doing, rules = self._numbered(host, start, sample.wchan, sample.kernel, sample.native, sample.stack)
+        if halted or sample.state in ("Z", "X"):
+            mechanism, doing = halted or ("dead", "ended")
+        elif lock and lock.kind == "gil":
+            mechanism, doing = "gil", "the GIL"
+        elif lock and mechanism == "futex":
+            mechanism, doing = _BY_LOCK.get(lock.kind, ("lock", "a lock"))
+        elif mechanism == "gpu" and rules[-1:] == ("line.gpu",) and proc.live and not proc.uses_cuda:
+            mechanism, doing = start
+        elif mechanism == "unseen" and sample.state == "R":
+            mechanism, doing = "running", "running"
+        return Wait(mechanism, doing, sample, stack, len(host.stack(sample.stack)) - len(stack), rules)
+
+    def describe(self, proc: Proc) -> None:
+        halted = _halted(proc)
+        for task in proc.tasks:
+            task.waits = [self.wait(proc, sample, halted) for sample in task.record.samples]
+            task.wait = _commonest(task)
+            task.roles = self._own_part(proc.host, task.wait.sample.stack)[1]
+            task.roles |= self._named_roles("thread", task.record.name or "")
+            if any("computing" in self._own_part(proc.host, sample.stack)[1] for sample in task.record.samples):
+                task.roles |= {"computing"}
+        proc.main.roles -= {"background"}
+        proc.roles = set(proc.main.roles & _PROCESS_ROLES)
+        for name in (proc.record.name or "", " ".join(proc.record.command)):
+            proc.roles |= self._named_roles("command", name)
+
+
+def _halted(proc: Proc) -> tuple[Mechanism, str] | None:
+    samples = proc.record.samples[-2:]
+    if proc.dead:
+        return "dead", "ended"
+    if samples and all(sample.frozen for sample in samples):
+        return "stopped", "frozen"
+    return ("stopped", "stopped") if samples and all(sample.state in ("T", "t") for sample in samples) else None
+
+
+def _commonest(task: Task) -> Wait:
+    if len(task.waits) == 1:
+        return task.waits[0]
+    counts = Counter(wait.mechanism for wait in task.waits)
+    return max(reversed(task.waits), key=lambda wait: (counts[wait.mechanism], bool(wait.stack)))
+
+
+def recognise(scene: Scene) -> None:
+    recogniser = Recogniser(scene.rules)
+    for proc in scene.procs:
+        recogniser.describe(proc)

@@ -1,0 +1,68 @@
+"""Whom each wait needs: one small function per mechanism."""
+
+from collections.abc import Callable
+
+from hangdoctor.analysis.graph import Edge, End, Kind, Need, Node
+from hangdoctor.analysis.resolve import collectives, files, gpu, locks, processes, threads, unwaiting
+from hangdoctor.analysis.scene import Scene, Task, World
+from hangdoctor.knowledge.rules import Mechanism
+from hangdoctor.model.phrases import counted
+
+_RESOLVERS: dict[Mechanism, Callable[[Scene, Task], Need]] = {
+    "collective": collectives.joins,
+    "rendezvous": collectives.joins,
+    "backward": gpu.backward,
+    "gpu": gpu.device,
+    "driver": gpu.driver,
+    "dataloader": processes.loader,
+    "child": processes.child,
+    "pool": processes.pool,
+    "channel": processes.channel,
+    "lock": locks.lock,
+    "gil": locks.gil,
+    "openmp": locks.thread_pool,
+    "join": threads.join,
+    "queue": threads.queue,
+    "future": threads.future,
+    "futex": threads.native,
+    "pipe_read": files.pipe_read,
+    "pipe_write": files.pipe_write,
+    "socket": files.socket,
+    "event_loop": files.event_loop,
+    "storage": files.storage,
+    "file_lock": files.file_lock,
+    "prompt": files.prompt,
+    "sleep": unwaiting.sleep,
+    "idle": unwaiting.idle,
+    "stopped": unwaiting.stopped,
+    "dead": unwaiting.dead,
+    "spin": unwaiting.running,
+    "running": unwaiting.running,
+    "unseen": threads.native,
+}
+
+
+def resolve(scene: Scene, moving: Callable[[Task], bool], node: Node) -> Need:
+    if isinstance(node, World):
+        return collectives.meeting(scene, node, moving)
+    if moving(node):
+        return Need(End(Kind.MOVING, None, f"{node.label} advances" + (f": {node.moved}" if node.moved else "")))
+    need = _RESOLVERS[node.mechanism](scene, node)
+    if not any(edge.strength == "firm" and not edge.inferred for edge in need.edges):
+        need = locks.keeps_the_gil(node) or need
+    return need
+
+
+def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
+    tasks = [node for node, _ in cycle if isinstance(node, Task)]
+    if writer := next((task for task in tasks if task.mechanism == "pipe_write"), None):
+        return End(Kind.STUCK, "pipe_full", f"{writer.label} writes to a full pipe whose reader waits for it", blame=writer)
+    holding = [task for task in tasks if task.mechanism in ("lock", "gil", "file_lock")]
+    if not holding and not any(task.mechanism in ("join", "future") for task in tasks):
+        return End(Kind.WAITING, "queue_starved", "each side waits for the other to send something")
+    certain = all(edge.strength == "firm" and not edge.inferred for _, edge in cycle) and all(map(locks.is_fixed, tasks))
+    if len(cycle) == 1:
+        summary = f"{tasks[0].label} waits for {'a lock that it holds itself' if holding else 'work that only it can do'}"
+    else:
+        summary = f"{counted(len(tasks), 'thread')} wait for each other in a cycle"
+    return End(Kind.PROVEN if certain else Kind.STUCK, "lock_cycle", summary, blame=(holding or tasks)[0])

@@ -1,0 +1,168 @@
+"""Locks and the GIL: the holder as read from memory, or failing that as the source and the frames suggest."""
+
+import re
+from collections import Counter
+
+from hangdoctor.analysis.graph import Edge, End, Kind, Need
+from hangdoctor.analysis.resolve import company, processes
+from hangdoctor.analysis.scene import Scene, Task, bare_name
+from hangdoctor.model import LockWait
+from hangdoctor.model.phrases import counted, ending
+
+_TAKES_A_LOCK = {"put", "get", "handle", "emit", "flush", "callHandlers"}
+
+
+def is_fixed(task: Task) -> bool:
+    """It was in the same wait, with no timeout, in the last two samples, and has not run since."""
+    last = task.waits[-2:]
+    if len(last) < 2 or last[0].sample.lock != last[1].sample.lock or last[0].stack != last[1].stack:
+        return False
+    # A wait for the GIL has a timeout, after which it only waits again.
+    return task.mechanism == "gil" or (task.wait.timed is False and last[0].sample.runs == last[1].sample.runs)
+
+
+def _keys(task: Task, position: int, names: tuple[str, ...]) -> set[object]:
+    """What each expression stands for: an address where one was read, else its text with the locals filled in."""
+
+    def filled(found: re.Match[str]) -> str:
+        value = task.wait.value(position, found[0])
+        return str(found[0] if value is None else value.number if value.number is not None else value.address or found[0])
+
+    keys: set[object] = set()
+    for name in names:
+        value = task.wait.value(position, name)
+        keys.add(value.address if value and value.address else re.sub(r"(?<![\w.])[A-Za-z_]\w*", filled, name))
+    return keys
+
+
+def _held(task: Task) -> set[object]:
+    sources = ((at, task.proc.host.source(frame)) for at, frame in enumerate(task.wait.stack))
+    return {key for at, source in sources if source and source.holds for key in _keys(task, at, source.holds)}
+
+
+def _wanted(task: Task) -> tuple[str | None, set[object]]:
+    for position, frame in enumerate(task.wait.stack[:3]):
+        if (source := task.proc.host.source(frame)) and source.takes:
+            return source.takes[-1], _keys(task, position, source.takes)
+    return None, set()
+
+
+def _reenters(task: Task) -> bool:
+    """The same lock-taking call twice in one stack, on the same object if that shows: a signal handler or __del__."""
+    wait = task.wait
+    calls = Counter(
+        (frame.file, frame.function, value.address if (value := wait.value(at, "self")) else None)
+        for at, frame in enumerate(wait.stack)
+        if bare_name(frame) in _TAKES_A_LOCK and (frame.file or "").endswith("queue.py")
+    )
+    return any(count > 1 for count in calls.values()) or (len(wait.stack) > 1 and not task.proc.live and any(
+        (frame.file, frame.function) == (wait.stack[0].file, wait.stack[0].function) for frame in wait.stack[1:]
+    ))  # fmt: skip
+
+
+def _abandoned(task: Task, thing: str, seen: str | None = None, inferred: str | None = None) -> End:
+    forked = task.proc.record.forked or "child_start" in task.proc.roles
+    how = "that was held when its process was forked" if forked else "whose holder is gone"
+    kind = Kind.PROVEN if seen and is_fixed(task) else Kind.STUCK
+    return End(kind, "lock_abandoned", f"{task.label} waits for a lock {how}", f"{thing}, which nobody is left to release", seen=seen, inferred=inferred)
+
+
+def _shared_lock(scene: Scene, task: Task, awaited: LockWait, thing: str) -> Need:
+    states = [
+        (proc, each.holder)
+        for proc in task.proc.host.procs
+        for each in (proc.record.samples[-1].semaphores if proc.record.samples and not proc.dead else ())
+        if each.inode == awaited.address
+    ]
+    if not states:
+        return processes.channel(scene, task)
+    holders = [each for proc, tid in states for each in proc.tasks if tid and each.record.tid == tid]
+    if holders:
+        return Need(company.unexplained(task, "its holder is known"), (Edge(holders[0], relation=f"waits for {thing}, held by"),))
+    failed = [each for proc in (task.proc.parent, task.proc) if proc for each in company.failed_children(proc)]
+    why = f"none of the {counted(len(states), 'process')} that share the lock holds it"
+    why += f"; pid {failed[-1].pid} {ending(failed[-1].status)}" if failed else ""
+    end = End(Kind.STUCK, "lock_abandoned", f"{task.label} waits for a lock whose holder is gone", f"{thing}, which nobody is left to release", inferred=why)
+    return Need(end)
+
+
+def _recorded_holder(task: Task) -> Task | None:
+    awaited, tasks = task.wait.sample.lock, task.proc.tasks
+    if awaited and awaited.holder:
+        return next((each for each in tasks if each.record.tid == awaited.holder), None)
+    owners = {value.number for value in task.wait.values_in("acquire", "self.owner") if value.number}
+    return next((each for each in tasks if each.record.ident in owners), None) if owners else None
+
+
+def lock(scene: Scene, task: Task) -> Need:
+    awaited, proc = task.wait.sample.lock, task.proc
+    name, keys = _wanted(task)
+    thing = name or task.wait.doing
+    if awaited and awaited.kind == "semaphore":
+        return _shared_lock(scene, task, awaited, thing)
+    relation, unknown = f"waits for {thing}, held by", company.unexplained(task, "its holder was not seen")
+    if holder := _recorded_holder(task):
+        if awaited and awaited.holder_depth is not None and awaited.holder_depth < holder.wait.inherited:
+            return Need(_abandoned(task, thing, seen="the `with` block that took the lock belongs to the parent process"))
+        return Need(unknown, (Edge(holder, relation=relation),))
+    if awaited and awaited.holder_gone:
+        return Need(_abandoned(task, thing, seen="the lock's recorded owner is no thread of this process"))
+    keys |= {awaited.address} if awaited else set()
+    if holders := [each for each in proc.python_tasks if keys & _held(each)] if keys else []:
+        holder = next((each for each in holders if each is not task), task)
+        return Need(unknown, (Edge(holder, "firm", f"by its source, {holder.label} has taken {thing} and not released it", relation),))
+    if _reenters(task):
+        return Need(unknown, (Edge(task, "firm", "the same call that takes the lock is twice in its stack", relation),))
+    return _without_holder(task, thing, unknown)
+
+
+def _without_holder(task: Task, thing: str, unknown: End) -> Need:
+    awaited, proc = task.wait.sample.lock, task.proc
+
+    def could_hold(other: Task) -> bool:
+        theirs, serves = other.wait.sample.lock, other.wait.sample.serves
+        if other is task or other.parked or (other.mechanism == "lock" and other.wait.stack[:1] == task.wait.stack[:1] != () and theirs == awaited):
+            return False
+        return not awaited or ((serves is None or awaited.address in serves) and not (theirs and theirs.address == awaited.address))
+
+    others = list(filter(could_hold, proc.python_tasks if proc.live else proc.tasks))
+    blocked = [each for each in others if each.mechanism in ("lock", "gil")]
+    edges = company.guesses(blocked, "likely", "also waits for a lock, and may hold this one")
+    edges += company.guesses((each for each in others if each not in blocked), "possible", "may hold the lock")
+    if (proc.live and task.wait.stack) or (not others and proc.roles & {"loader_worker", "child_start"}):
+        end = _abandoned(task, thing, inferred="no living thread stands where it would hold the lock")
+        if awaited is None and others:
+            end = End(Kind.WAITING, end.cause, end.summary, end.thing, inferred=end.inferred, guess=True)
+        return Need(end, edges)
+    return Need(unknown, edges)
+
+
+def gil(scene: Scene, task: Task) -> Need:
+    others = [each for each in task.proc.tasks if each is not task and each.mechanism != "gil"]
+    unknown = company.unexplained(task, "its owner was not seen")
+    if owners := [each for each in others if each.wait.sample.has_gil]:
+        return Need(unknown, (Edge(owners[0], relation="waits for the GIL, held by"),))
+    suspects = [each for each in others if each.mechanism in ("lock", "running", "spin") and (each.wait.stack or not each.proc.live)]
+    return Need(unknown, company.guesses(suspects, "likely", "may have kept the GIL"))
+
+
+def keeps_the_gil(task: Task) -> Need | None:
+    if not all(wait.sample.has_gil for wait in task.waits) or len({wait.stack for wait in task.waits}) > 1:
+        return None
+    starved = [each for each in task.proc.tasks if each is not task and all(w.mechanism == "gil" for w in each.waits[-3:])]
+    if not starved or any(each.motion == "advancing" for each in starved):
+        return None
+    # A long computation that keeps the GIL may yet end.
+    kind = Kind.DOUBT if task.motion == "busy" else Kind.STUCK
+    seen = f"{task.label} had the GIL in every sample, and {counted(len(starved), 'other thread')} waited for it"
+    return Need(End(kind, "gil_held", f"{task.label} keeps the GIL in one call, and starves the other threads", seen=seen))
+
+
+def thread_pool(scene: Scene, task: Task) -> Need:
+    proc = task.proc
+    if helper := company.busy_native_thread(proc):
+        return Need(End(Kind.DOUBT, "unknown", f"{task.label} waits for OpenMP, whose {helper.label} computes"))
+    if not (proc.record.forked or proc.roles & {"loader_worker", "child_start"}):
+        return Need(company.unexplained(task, "none of its threads runs"))
+    summary = f"{task.label} waits for OpenMP threads that stayed behind at the fork"
+    return Need(End(Kind.STUCK, "lock_abandoned", summary, "OpenMP's pool, which fork did not copy", inferred="the process was forked, and no thread of the pool runs in it"))
