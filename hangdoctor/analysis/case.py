@@ -14,7 +14,15 @@ from hangdoctor.model import Capture
 
 _SLOW_CAUSES = ("socket_wait", "storage_stall", "sleeping")
 # Waits for the outside world, which a program may well make while its other threads do the work.
-_HARMLESS_BESIDE_WORK = ("socket_wait", "prompt", "sleeping", "queue_starved", "storage_stall", "exit_blocked", "unknown")
+_HARMLESS_BESIDE_WORK = (
+    "socket_wait",
+    "prompt",
+    "sleeping",
+    "queue_starved",
+    "storage_stall",
+    "exit_blocked",
+    "unknown",
+)
 
 
 @dataclass
@@ -70,7 +78,13 @@ def _bottleneck(case: Case) -> Case:
         return case
     what = {"socket_wait": "on the network", "storage_stall": "on storage"}.get(end.cause or "", "in sleep")
     seen = f"{root.label} was in that wait in {sum(w.mechanism == root.mechanism for w in root.waits)} of {len(root.waits)} samples"
-    slow = End(Kind.MOVING, end.cause, f"it advances, but {root.label} mostly waits {what}", end.thing, seen=f"{case.end.summary}; {seen}")
+    slow = End(
+        Kind.MOVING,
+        end.cause,
+        f"it advances, but {root.label} mostly waits {what}",
+        end.thing,
+        seen=f"{case.end.summary}; {seen}",
+    )
     return replace(case, end=slow, path=path, slow=True)
 
 
@@ -81,7 +95,9 @@ def _doubted(case: Case) -> End:
         return end
     parks = root in case.scene.entries and (end.cause == "sleeping" or "Event" in root.wait.doing)
     for task in (task for proc in case.scene.job if "helper" not in proc.roles for task in proc.tasks):
-        lively = parks and task.motion in ("advancing", "ticking") and task.wait.stack and not progress.is_heartbeat(task)
+        lively = (
+            parks and task.motion in ("advancing", "ticking") and task.wait.stack and not progress.is_heartbeat(task)
+        )
         if (task.working or lively) and task not in case.tasks:
             return replace(end, kind=Kind.DOUBT, summary=f"{end.summary}, but {task.label} advances")
     return end

@@ -78,7 +78,10 @@ def links(case: Case) -> tuple[Link, ...]:
     for at, (node, edge) in enumerate(case.path):
         if isinstance(node, World):
             # The entry is one of the ranks that wait there.
-            rows = [*(rows[:-1] if at > 1 and case.tasks[0].mechanism != "backward" else ()), *_meeting_links(case, node, many_hosts)]
+            rows = [
+                *(rows[:-1] if at > 1 and case.tasks[0].mechanism != "backward" else ()),
+                *_meeting_links(case, node, many_hosts),
+            ]
         else:
             rows.append(_link(node, entering, many_hosts))
         entering = edge
@@ -87,8 +90,18 @@ def links(case: Case) -> tuple[Link, ...]:
     blame = case.end.blame
     if entering:
         target = entering.target
-        rows.append(Link(f"{target.label if isinstance(target, Task) else 'the other ranks'}, above", entering.relation, not entering.inferred))
-    elif isinstance(blame, Task) and not any(row.pid == blame.proc.record.pid and row.tid == blame.record.tid for row in rows) and blame.proc.rank not in {r for row in rows for r in row.ranks if blame is blame.proc.main}:
+        rows.append(
+            Link(
+                f"{target.label if isinstance(target, Task) else 'the other ranks'}, above",
+                entering.relation,
+                not entering.inferred,
+            )
+        )
+    elif (
+        isinstance(blame, Task)
+        and not any(row.pid == blame.proc.record.pid and row.tid == blame.record.tid for row in rows)
+        and blame.proc.rank not in {r for row in rows for r in row.ranks if blame is blame.proc.main}
+    ):
         rows.append(_link(blame, Edge(blame), many_hosts))
     if case.end.thing and not entering and not case.deciding:
         rows.append(Link(case.end.thing, "waits for", not case.end.inferred))
@@ -96,7 +109,9 @@ def links(case: Case) -> tuple[Link, ...]:
 
 
 def rank_groups(scene: Scene) -> tuple[RankGroup, ...]:
-    ranks = [communicating(proc) or proc.main for world in scene.worlds for proc in world.members if proc.rank is not None]
+    ranks = [
+        communicating(proc) or proc.main for world in scene.worlds for proc in world.members if proc.rank is not None
+    ]
     return tuple(
         RankGroup(tuple(task.proc.rank or 0 for task in tasks), tasks[0].wait.doing, place and short_place(place))
         for tasks in _alike(ranks)

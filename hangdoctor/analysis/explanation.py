@@ -25,7 +25,9 @@ def _watching(case: Case, verdict: Verdict) -> Iterator[Evidence]:
     if silence := scene.capture.silence:
         yield Evidence("seen", f"{silence.what} for {duration(silence.seconds)}")
     elif verdict.state == "hung" and scene.window_s:
-        yield Evidence("seen", f"{counted(scene.samples, 'sample')} in {duration(scene.window_s)}: no stack, counter or byte moved")
+        yield Evidence(
+            "seen", f"{counted(scene.samples, 'sample')} in {duration(scene.window_s)}: no stack, counter or byte moved"
+        )
     elif scene.samples > 1 and not scene.live and verdict.state != "progressing":
         yield Evidence("seen", f"it stands in the same place in {scene.samples} dumps")
     elif scene.samples == 1 and verdict.state == "unknown":
@@ -35,13 +37,17 @@ def _watching(case: Case, verdict: Verdict) -> Iterator[Evidence]:
 def _mixed_bundles(scene: Scene) -> Iterator[Evidence]:
     starts = [host.snapshot.started_at for host in scene.hosts if host.snapshot.started_at]
     if starts and max(starts) - min(starts) > thresholds.LONG_STALL_S:
-        yield Evidence("note", f"these captures were made {duration(max(starts) - min(starts))} apart, and may not show one moment")
+        yield Evidence(
+            "note", f"these captures were made {duration(max(starts) - min(starts))} apart, and may not show one moment"
+        )
     names = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_PORT", "WORLD_SIZE")
     by_host = [[proc for proc in host.procs if proc.world] for host in scene.hosts]
     jobs = {tuple(procs[0].variables.get(name) for name in names) for procs in by_host if procs}
     hosts = [host.snapshot.host for host in scene.hosts if host.snapshot.live]
     if len(jobs) > 1 or len(set(hosts)) < len(hosts):
-        yield Evidence("note", "these captures may be of different jobs: their job ids or ports differ, or a host appears twice")
+        yield Evidence(
+            "note", "these captures may be of different jobs: their job ids or ports differ, or a host appears twice"
+        )
 
 
 def _gpu_notes(scene: Scene, verdict: Verdict) -> Iterator[Evidence]:
@@ -67,12 +73,19 @@ def evidence(case: Case, verdict: Verdict) -> Iterator[Evidence]:
         call = case.tasks[-1].wait.sample.call if case.path and verdict.state != "slow" else None
         if call and call.expires_s and call.expires_s > 5 and end.cause != "sleeping":
             yield Evidence("note", f"that wait times out in {duration(call.expires_s)}")
-    others = [each for each in case.findings if each is not case.deciding and (each.observed or verdict.state != "progressing")]
+    others = [
+        each
+        for each in case.findings
+        if each is not case.deciding and (each.observed or verdict.state != "progressing")
+    ]
     for finding in others[:_MOST_FINDINGS]:
         yield Evidence("seen" if finding.observed or finding.rule else "inferred", finding.text)
     for world in scene.worlds:
         if (missing := unseen_ranks(world)) and verdict.cause not in ("rank_exited", "rendezvous"):
-            yield Evidence("note", f"{numbered('rank', missing)} of {world.size or 'this job'} {'was' if len(missing) == 1 else 'were'} not seen")
+            yield Evidence(
+                "note",
+                f"{numbered('rank', missing)} of {world.size or 'this job'} {'was' if len(missing) == 1 else 'were'} not seen",
+            )
     yield from _mixed_bundles(scene)
     yield from _gpu_notes(scene, verdict)
 
@@ -93,10 +106,16 @@ def _next(case: Case, verdict: Verdict) -> str | None:
     scene = case.scene
     if not scene.live:
         settled = verdict.state == "progressing" or verdict.cause == "gpu_context"
-        return None if settled else "to settle it, run this while the job is stuck: hangdoctor attach PID (or --slurm JOBID)"
+        return (
+            None
+            if settled
+            else "to settle it, run this while the job is stuck: hangdoctor attach PID (or --slurm JOBID)"
+        )
     if reach := _reach_the_rest(scene):
         return reach
-    if verdict.cause == "transport" and not any(host.snapshot.ras or host.snapshot.flight_records for host in scene.hosts):
+    if verdict.cause == "transport" and not any(
+        host.snapshot.ras or host.snapshot.flight_records for host in scene.hosts
+    ):
         return "with NCCL, `hangdoctor attach PID --ask-nccl` shows each rank's last collective"
     short = verdict.state == "hung" and not verdict.proven and (verdict.stalled_s or 0) <= thresholds.LONG_STALL_S
     if (short and verdict.cause not in ("stopped", "zombie")) or verdict.state == "unknown":

@@ -41,7 +41,11 @@ def load(gpu: Gpu | None) -> Load | None:
 
 
 def nvlink_moves(gpu: Gpu) -> bool:
-    counted = [(each.at_s, each.nvlink_bytes) for each in gpu.samples if each.at_s is not None and each.nvlink_bytes is not None]
+    counted = [
+        (each.at_s, each.nvlink_bytes)
+        for each in gpu.samples
+        if each.at_s is not None and each.nvlink_bytes is not None
+    ]
     if len(counted) < 2:
         return False
     (began, before), (ended, after) = counted[0], counted[-1]
@@ -74,7 +78,9 @@ def readings(gpu: Gpu) -> str:
 
 def assign_gpus(host: Host) -> None:
     """Ranks often keep a small context on GPU 0 as well, so a process's GPU is the one where it holds most."""
-    rows = sorted(((gpu, holder) for gpu in host.gpus for holder in gpu.holders or ()), key=lambda row: row[1].used_bytes or 0)
+    rows = sorted(
+        ((gpu, holder) for gpu in host.gpus for holder in gpu.holders or ()), key=lambda row: row[1].used_bytes or 0
+    )
     for gpu, holder in rows:
         if proc := host.by_pid.get(holder.pid):
             proc.gpu = gpu

@@ -71,7 +71,12 @@ def idles(end: End) -> bool:
 
 
 class Graph:
-    def __init__(self, starts: Iterable[Node], resolve: Callable[[Node], Need], cycle_end: Callable[[list[tuple[Node, Edge]]], End]) -> None:
+    def __init__(
+        self,
+        starts: Iterable[Node],
+        resolve: Callable[[Node], Need],
+        cycle_end: Callable[[list[tuple[Node, Edge]]], End],
+    ) -> None:
         self.needs: dict[Node, Need] = {}
         self.outcomes: dict[Node, Outcome] = {}
         self._cycle_end = cycle_end
@@ -117,7 +122,9 @@ class Graph:
 
     def _explains(self, node: Node, edge: Edge, beyond: Outcome) -> bool:
         if beyond.root is node:
-            return any(isinstance(each, Task) and each.mechanism in ("lock", "gil") for each, _ in self.path(edge.target))
+            return any(
+                isinstance(each, Task) and each.mechanism in ("lock", "gil") for each, _ in self.path(edge.target)
+            )
         if beyond.end.kind in (Kind.PROVEN, Kind.STOPPED, Kind.STUCK):
             return True
         return edge.strength == "likely" and (beyond.end.kind < Kind.STUCK or self.needs[node].end.kind == Kind.WAITING)
@@ -142,7 +149,9 @@ class Graph:
                 options.append(Outcome(beyond.end, beyond.root, edge))
         if need.any_of:
             options = [each for each in options if each.end.kind in (Kind.MOVING, Kind.DOUBT)] or options
-        return min(options, key=lambda each: (each.end.kind, each.end.cause == "unknown"), default=Outcome(need.end, node))
+        return min(
+            options, key=lambda each: (each.end.kind, each.end.cause == "unknown"), default=Outcome(need.end, node)
+        )
 
     def _settle_cycle(self, component: list[Node], members: set[Node]) -> None:
         inner = {node: [edge for edge in self._followed[node] if edge.target in members] for node in component}

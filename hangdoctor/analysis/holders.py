@@ -22,7 +22,10 @@ def _freeing(gpu: Gpu, procs: list[Proc]) -> tuple[str, str]:
         return "a kill frees it", "kill -9 " + " ".join(str(proc.record.pid) for proc in procs)
     if gpu.fault or gpu.recovery_action == 2:
         return "a thread is stuck in the driver and the GPU has a fault, so only a reboot frees it", "sudo reboot"
-    return "a thread is stuck in the kernel, so no kill frees it; if a reset is refused, only a reboot does", f"sudo nvidia-smi -r -i {gpu.index}"
+    return (
+        "a thread is stuck in the kernel, so no kill frees it; if a reset is refused, only a reboot does",
+        f"sudo nvidia-smi -r -i {gpu.index}",
+    )
 
 
 def _orphans(host: Host, gpu: Gpu) -> list[Proc]:
@@ -43,9 +46,16 @@ def _of_absent(host: Host, gpu: Gpu, holder: GpuHolder) -> _Judgement:
         idle = all(proc.main.parked for proc in orphans) and all("loader_worker" in proc.roles for proc in orphans)
         wait = f" (idle ones leave by themselves within {thresholds.ORPHAN_GRACE_S} s)" if idle else ""
         pids = listed(str(proc.record.pid) for proc in orphans)
-        return "orphan", f"the process is gone, but its forked workers (pid {pids}) keep the device open{wait}; {how}", command, orphans
+        return (
+            "orphan",
+            f"the process is gone, but its forked workers (pid {pids}) keep the device open{wait}; {how}",
+            command,
+            orphans,
+        )
     if holder.gone:
-        detail = "the process is gone, and no process seen has the device open: look as root, and failing that reset the GPU"
+        detail = (
+            "the process is gone, and no process seen has the device open: look as root, and failing that reset the GPU"
+        )
         return "zombie", detail, f"sudo fuser -v /dev/nvidia{'*' if gpu.minor is None else gpu.minor}", []
     return "unknown", "that PID is not one of this container's; look from the host, or with --pid=host", None, []
 
@@ -54,7 +64,12 @@ def _judge(host: Host, gpu: Gpu, holder: GpuHolder, proc: Proc | None) -> _Judge
     if proc is None or (proc.dead and _orphans(host, gpu)):
         return _of_absent(host, gpu, holder)
     if proc.dead:
-        return "zombie", "it has exited, and nothing seen keeps its memory; if that stays, reset the GPU", f"sudo nvidia-smi -r -i {gpu.index}", []
+        return (
+            "zombie",
+            "it has exited, and nothing seen keeps its memory; if that stays, reset the GPU",
+            f"sudo nvidia-smi -r -i {gpu.index}",
+            [],
+        )
     attach = f"hangdoctor attach {proc.record.pid}"
     if proc.main.mechanism == "dead":
         living = [task for task in proc.tasks if task.mechanism != "dead"]
@@ -72,8 +87,17 @@ def _judge(host: Host, gpu: Gpu, holder: GpuHolder, proc: Proc | None) -> _Judge
         return "working", f"GPU {gpu_load.readings(gpu)}", None, []
     if load is None:
         return "unknown", f"no utilisation reading: {gpu.missing.get('utilization', 'none was taken')}", attach, []
-    what = "its GPU is busy but cold" if load == "waiting" and holder.utilization != 0 else "it holds memory and does not use the GPU"
-    return "waiting", what + (f"; it is in {proc.main.wait.doing}" if proc.main.mechanism != "unseen" else ""), attach, []
+    what = (
+        "its GPU is busy but cold"
+        if load == "waiting" and holder.utilization != 0
+        else "it holds memory and does not use the GPU"
+    )
+    return (
+        "waiting",
+        what + (f"; it is in {proc.main.wait.doing}" if proc.main.mechanism != "unseen" else ""),
+        attach,
+        [],
+    )
 
 
 def _holder(host: Host, gpu: Gpu, holder: GpuHolder) -> HolderReport:
@@ -100,10 +124,14 @@ def _report(host: Host, gpu: Gpu) -> GpuReport:
     if gpu.compute_mode == "exclusive":
         notes.append("exclusive-process mode: a second process is refused as `busy or unavailable`")
     if gpu.holders is None and not gpu.fault:
-        notes.append(f"its processes could not be listed: {gpu.missing.get('compute_holders', 'the driver did not answer')}")
+        notes.append(
+            f"its processes could not be listed: {gpu.missing.get('compute_holders', 'the driver did not answer')}"
+        )
     if not holders and (used or 0) > thresholds.GPU_CONTEXT_BYTES:
         if _orphans(host, gpu):
-            holders.append(_holder(host, gpu, GpuHolder(_orphans(host, gpu)[0].record.pid or 0, gone=True, used_bytes=used)))
+            holders.append(
+                _holder(host, gpu, GpuHolder(_orphans(host, gpu)[0].record.pid or 0, gone=True, used_bytes=used))
+            )
         else:
             notes.append(f"{size(used or 0)} is in use by no listed process; its holder may be in another container")
     busy, watts = gpu_load.utilization(gpu), gpu_load.mean(sample.power_w for sample in gpu.samples)

@@ -28,16 +28,22 @@ def counters(wait: Wait) -> Iterator[tuple[Frame, Value]]:
         position = wait.depth(0) - value.depth
         if 0 <= position < len(wait.stack) and (value.number is not None or value.digest is not None):
             frame = wait.stack[position]
-            if STEP.search(value.name) or (is_library(frame.file or "") and value.name == "self.n"):
-                yield frame, value
-            elif not is_library(frame.file or "") and not WAITING.search(value.name):
+            if STEP.search(value.name) or (is_library(frame.file or "") and value.name == "self.n") or (not is_library(frame.file or "") and not WAITING.search(value.name)):
                 yield frame, value
 
 
 def step_of(wait: Wait) -> Value | None:
     """The counter that people would call the step."""
-    steps = [(frame, value) for frame, value in counters(wait) if STEP.search(value.name) and isinstance(value.number, int)]
-    steps.sort(key=lambda found: (is_library(found[0].file or ""), not found[1].name.endswith("step"), "epoch" in found[1].name))
+    steps = [
+        (frame, value) for frame, value in counters(wait) if STEP.search(value.name) and isinstance(value.number, int)
+    ]
+    steps.sort(
+        key=lambda found: (
+            is_library(found[0].file or ""),
+            not found[1].name.endswith("step"),
+            "epoch" in found[1].name,
+        )
+    )
     return steps[0][1] if steps else None
 
 
@@ -50,7 +56,9 @@ def _changes(task: Task) -> list[tuple[Value, Value]]:
             before = first.setdefault(key, value)
             if (before.number, before.digest) != (value.number, value.digest):
                 changed[key] = before, value
-    return sorted(changed.values(), key=lambda pair: (not STEP.search(pair[0].name), not isinstance(pair[0].number, int)))
+    return sorted(
+        changed.values(), key=lambda pair: (not STEP.search(pair[0].name), not isinstance(pair[0].number, int))
+    )
 
 
 def circled_loop(task: Task) -> Loop | None:
@@ -70,7 +78,9 @@ def circled_loop(task: Task) -> Loop | None:
 def pauses(task: Task) -> bool:
     """It sleeps between rounds, or does what amounts to that."""
     wait = task.wait
-    on_a_timer = bool(wait.timed) and (wait.mechanism == "event_loop" or "Event" in wait.doing or wait.doing == "wait()")
+    on_a_timer = bool(wait.timed) and (
+        wait.mechanism == "event_loop" or "Event" in wait.doing or wait.doing == "wait()"
+    )
     return wait.mechanism in ("sleep", "file_lock") or on_a_timer
 
 
@@ -101,14 +111,25 @@ def _only_says_it_waits(proc: Proc) -> bool:
 def _is_fed(task: Task) -> bool:
     waits = [wait for wait in task.waits if wait.mechanism in _FED and not wait.timed]
     rounds = sum(before.sample.runs != after.sample.runs for before, after in pairwise(waits))
-    return rounds >= _LEAST_FEEDS and task.mechanism in _FED and not task.wait.timed and task.wait.sample.call is not None
+    return (
+        rounds >= _LEAST_FEEDS and task.mechanism in _FED and not task.wait.timed and task.wait.sample.call is not None
+    )
 
 
-def _paused_motion(task: Task, loop: Loop | None, changes: list[tuple[Value, Value]], moved: str | None) -> tuple[Motion, str | None]:
+def _paused_motion(
+    task: Task, loop: Loop | None, changes: list[tuple[Value, Value]], moved: str | None
+) -> tuple[Motion, str | None]:
     if changes and STEP.search(changes[0][0].name):
         return "advancing", moved
     # What changes in a frame outside the polling loop shows that the loop was left.
-    innermost = max((task.wait.depth(at) for at, frame in enumerate(task.wait.stack) if (source := task.proc.host.source(frame)) and source.loop == loop), default=0)
+    innermost = max(
+        (
+            task.wait.depth(at)
+            for at, frame in enumerate(task.wait.stack)
+            if (source := task.proc.host.source(frame)) and source.loop == loop
+        ),
+        default=0,
+    )
     if not moved or _only_says_it_waits(task.proc):
         return "still", None
     if polls(loop) and all(before.depth >= innermost for before, _ in changes):
@@ -120,7 +141,9 @@ def _paused_motion(task: Task, loop: Loop | None, changes: list[tuple[Value, Val
 
 def _busy_motion(task: Task, loop: Loop | None, moves: bool, whole_stack_moves: bool) -> tuple[Motion, str | None]:
     circles = loop is not None and loop.kind != "for"
-    holds_gil = sum(wait.sample.has_gil is not False or wait.mechanism == "gil" for wait in task.waits) >= len(task.waits) / 2
+    holds_gil = (
+        sum(wait.sample.has_gil is not False or wait.mechanism == "gil" for wait in task.waits) >= len(task.waits) / 2
+    )
     if task.mechanism == "spin":
         return "spinning", None
     if loop and circles and "computing" not in task.roles and (holds_gil or polls(loop)):
@@ -148,7 +171,11 @@ def _motion(task: Task, window_s: float) -> tuple[Motion, str | None]:
     moved = None
     if changes:
         before, after = changes[0]
-        moved = f"{before.name} changed" if before.number is None else f"{before.name} went from {before.number:g} to {after.number or 0:g}"
+        moved = (
+            f"{before.name} changed"
+            if before.number is None
+            else f"{before.name} went from {before.number:g} to {after.number or 0:g}"
+        )
     elif received:
         moved = f"{size(received)} crossed its socket"
     elif read and not (loop and loop.retries) and task.mechanism not in COMMUNICATION | {"dataloader", "idle", "gil"}:
@@ -177,14 +204,20 @@ def _share(task: Task, window_s: float, *names: str) -> float:
 
 def _infer_gpu_wait(task: Task, window_s: float) -> None:
     """Where perf events are denied, a spin in libcuda has no native stack to show it."""
-    if task.motion not in ("busy", "spinning") or not task.proc.uses_cuda or any(w.sample.native is not None for w in task.waits):
+    if (
+        task.motion not in ("busy", "spinning")
+        or not task.proc.uses_cuda
+        or any(w.sample.native is not None for w in task.waits)
+    ):
         return
     if len({wait.stack for wait in task.waits}) > 1 or task.wait.sample.has_gil:
         return
     yields = _share(task, window_s, "system_s") >= thresholds.YIELD_SYSTEM_SHARE * _share(task, window_s, "cpu_s") > 0
     if yields or gpu_load.load(task.proc.gpu) == "waiting":
         sign = "mostly in the kernel, as CUDA's wait does" if yields else "while its GPU is busy but cold"
-        task.wait = task.wait._replace(mechanism="gpu", doing="the GPU", inferred=f"{task.label} spins on one line {sign}")
+        task.wait = task.wait._replace(
+            mechanism="gpu", doing="the GPU", inferred=f"{task.label} spins on one line {sign}"
+        )
         task.motion = "still"
 
 
@@ -197,7 +230,9 @@ def _is_work(task: Task, window_s: float) -> bool:
     if not task.wait.stack:
         # A program such as tee moves whenever a heartbeat is printed.
         moved = _grew([sample.io_bytes for sample in task.record.samples]) + _socket_bytes(task)
-        return not task.proc.record.python and (moved > thresholds.TRANSFER_BYTES_PER_S * window_s or (task.cpu_share or 0) > 0.1)
+        return not task.proc.record.python and (
+            moved > thresholds.TRANSFER_BYTES_PER_S * window_s or (task.cpu_share or 0) > 0.1
+        )
     if is_heartbeat(task):
         return False
     loop, changes = circled_loop(task), _changes(task)

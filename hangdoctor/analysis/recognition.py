@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable
 
-from hangdoctor.analysis.scene import Host, Proc, Scene, Task, Wait, bare_name
+from hangdoctor.analysis.scene import COMMUNICATION, Host, Proc, Scene, Task, Wait, bare_name
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import Mechanism, Role, Rules, WaitRow, pattern
 from hangdoctor.model import Frame, OpenFile, Stack, SystemCall, ThreadSample
@@ -83,7 +83,9 @@ class Recogniser:
         return frozenset(row.role for row in self.rules.role if row.matches(frame))
 
     def _roles_of_name(self, key: str, name: str) -> frozenset[Role]:
-        return frozenset(row.role for row in self.rules.role if (text := getattr(row, key)) and pattern(text).search(name))
+        return frozenset(
+            row.role for row in self.rules.role if (text := getattr(row, key)) and pattern(text).search(name)
+        )
 
     def _split_at_fork(self, host: Host, number: int | None) -> tuple[Stack, frozenset[Role]]:
         stack = host.stack(number)
@@ -102,7 +104,11 @@ class Recogniser:
                 if (not row.over or found[0] in row.over) and not (outer and row.innermost):
                     kind = frame.function.rpartition(".")[0].rpartition(".")[2]
                     doing = row.doing.replace("{function}", bare_name(frame))
-                    doing = doing.replace("{type}", kind) if kind else doing.replace("{type}.", "").replace("{type}", "wait")
+                    doing = (
+                        doing.replace("{type}", kind)
+                        if kind
+                        else doing.replace("{type}.", "").replace("{type}", "wait")
+                    )
                     found = row.mechanism, doing, (*found[2], row.name)
                     return True
             return False
@@ -151,6 +157,15 @@ class Recogniser:
             task.roles |= self._named_roles("thread", task.record.name or "")
             if any("computing" in self._own_part(proc.host, sample.stack)[1] for sample in task.record.samples):
                 task.roles |= {"computing"}
+        if not proc.live and not proc.main.record.main:
+            # A paste without its main thread: the one whose wait is known stands for the process.
+            proc.tasks.sort(
+                key=lambda task: (
+                    task.mechanism not in COMMUNICATION,
+                    task.parked,
+                    task.mechanism in ("unseen", "futex"),
+                )
+            )
         proc.main.roles -= {"background"}
         proc.roles = set(proc.main.roles & _PROCESS_ROLES)
         for name in (proc.record.name or "", " ".join(proc.record.command)):

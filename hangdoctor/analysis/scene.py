@@ -8,7 +8,19 @@ from typing import Literal, NamedTuple
 
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import Mechanism, Role, Rules, load_rules
-from hangdoctor.model import Capture, Frame, Gpu, OpenFile, Process, Snapshot, SourceLine, Stack, Thread, ThreadSample, Value
+from hangdoctor.model import (
+    Capture,
+    Frame,
+    Gpu,
+    OpenFile,
+    Process,
+    Snapshot,
+    SourceLine,
+    Stack,
+    Thread,
+    ThreadSample,
+    Value,
+)
 
 COMMUNICATION: frozenset[Mechanism] = frozenset({"collective", "rendezvous", "backward", "gpu"})
 
@@ -233,7 +245,9 @@ def _host(snapshot: Snapshot) -> Host:
     host = Host(snapshot)
     for record in sorted(snapshot.processes, key=lambda each: (each.pid or 0, each.rank or 0, not each.vanished)):
         proc = Proc(record, host)
-        threads = sorted((each for each in record.threads if each.samples), key=lambda each: (not each.main, each.tid or 0))
+        threads = sorted(
+            (each for each in record.threads if each.samples), key=lambda each: (not each.main, each.tid or 0)
+        )
         state = record.samples[-1].state if record.samples else None
         proc.tasks = [Task(each, proc) for each in threads or [Thread((ThreadSample(state=state),), main=True)]]
         host.procs.append(proc)

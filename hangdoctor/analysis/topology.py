@@ -52,7 +52,11 @@ def _claim(proc: Proc, titles: dict[tuple[int, ...], int]) -> Claim | None:
     size = _argument(proc, "init_process_group", "world_size") or number(proc, "WORLD_SIZE")
     spawned = _argument(proc, "_wrap", "i")
     inherited = spawned is not None and proc.parent is not None and number(proc.parent, "RANK") == number(proc, "RANK")
-    for rank in (proc.record.rank, _argument(proc, "init_process_group", "rank"), None if inherited else number(proc, "RANK")):
+    for rank in (
+        proc.record.rank,
+        _argument(proc, "init_process_group", "rank"),
+        None if inherited else number(proc, "RANK"),
+    ):
         if rank is not None:
             return rank, size
     if parts := _title_parts(proc):
@@ -63,7 +67,9 @@ def _claim(proc: Proc, titles: dict[tuple[int, ...], int]) -> Claim | None:
         return spawned if named is None else named, size
     if (local := number(proc, "LOCAL_RANK")) is not None:
         family = [*proc.parent.children, proc.parent] if proc.parent else [proc]
-        here = number(proc, "LOCAL_WORLD_SIZE") or len({number(each, "LOCAL_RANK") for each in family + proc.children} - {None})
+        here = number(proc, "LOCAL_WORLD_SIZE") or len(
+            {number(each, "LOCAL_RANK") for each in family + proc.children} - {None}
+        )
         return (number(proc, "NODE_RANK") or 0) * here + local, size
     for rank_name, size_name in _BY_LAUNCHER:
         if (rank := number(proc, rank_name)) is not None and (number(proc, size_name) or 0) > 1:
@@ -82,7 +88,9 @@ def _wraps(proc: Proc) -> bool:
 
 
 def _numbered_ranks(scene: Scene) -> dict[Proc, Claim]:
-    titles = {parts: at for at, parts in enumerate(sorted({parts for proc in scene.job if (parts := _title_parts(proc))}))}
+    titles = {
+        parts: at for at, parts in enumerate(sorted(set(filter(None, map(_title_parts, scene.job)))))
+    }
     ranks: dict[Proc, Claim] = {}
     for root in (proc for proc in scene.job if proc.parent is None):
         for proc in (root, *root.descendants()):
@@ -106,7 +114,11 @@ def _unnumbered_ranks(scene: Scene, numbered: dict[Proc, Claim]) -> list[Proc]:
     if not waiting and (len(on_gpus) < 2 or scene.live):
         return launched if len(launched) > 1 else []
     parents = {proc.parent for proc in waiting + on_gpus}
-    return [proc for proc in others if proc.parent in parents and proc not in parents and (proc.python_tasks or proc in waiting or not proc.live)]
+    return [
+        proc
+        for proc in others
+        if proc.parent in parents and proc not in parents and (proc.python_tasks or proc in waiting or not proc.live)
+    ]
 
 
 def _worlds(numbered: dict[Proc, Claim], unnumbered: list[Proc]) -> list[World]:

@@ -3,12 +3,12 @@
 from msgspec.structs import replace
 
 from hangdoctor.analysis import chain, explanation
-from hangdoctor.analysis.case import Case, investigate
+from hangdoctor.analysis.case import Case
 from hangdoctor.analysis.graph import Kind
 from hangdoctor.analysis.scene import Proc, Task, World
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.rules import Mechanism
-from hangdoctor.model import Capture, Cause, Confidence, Culprit, State, Verdict, WaitsIn
+from hangdoctor.model import Cause, Confidence, Culprit, State, Verdict, WaitsIn
 
 _WAITS_IN: dict[Mechanism, WaitsIn] = {
     **dict.fromkeys(("collective", "rendezvous"), "collective"),
@@ -31,7 +31,11 @@ def _state(case: Case) -> State:
     if kind == Kind.IDLE and not finding:
         return "idle"
     if scene.live:
-        return "hung" if scene.samples > 1 and (kind != Kind.DOUBT or (finding and finding.stalled and finding.observed)) else "unknown"
+        return (
+            "hung"
+            if scene.samples > 1 and (kind != Kind.DOUBT or (finding and finding.stalled and finding.observed))
+            else "unknown"
+        )
     return "hung" if any(each.stalled for each in case.findings) else "unknown"
 
 
@@ -60,7 +64,11 @@ def _is_with_a_child(task: Task, following: Task | World | None) -> bool:
     if isinstance(following, Task):
         return following.proc.parent is task.proc
     ends = (proc for file in task.wait.files for proc, _ in task.proc.host.open_files.get(file.path, ()))
-    return task.mechanism == "pipe_write" and any(proc.parent is task.proc for proc in ends) and task.wait.files[0].fd not in (1, 2)
+    return (
+        task.mechanism == "pipe_write"
+        and any(proc.parent is task.proc for proc in ends)
+        and task.wait.files[0].fd not in (1, 2)
+    )
 
 
 def _at(who: Task | Proc) -> Culprit:
@@ -75,7 +83,14 @@ def _culprit(case: Case) -> Culprit:
         ranks = (proc for world in case.scene.worlds for proc in world.members)
         seen = next((proc for proc in ranks if blame.rank is not None and proc.rank == blame.rank), None)
         if seen is None and blame.pid and blame.rank is None:
-            seen = next((proc for proc in case.scene.job if proc.record.pid == blame.pid and proc.host.snapshot.host == blame.host), None)
+            seen = next(
+                (
+                    proc
+                    for proc in case.scene.job
+                    if proc.record.pid == blame.pid and proc.host.snapshot.host == blame.host
+                ),
+                None,
+            )
         return _at(seen) if seen and not blame.file else blame
     if isinstance(case.end.blame, Culprit):
         return case.end.blame
@@ -85,7 +100,11 @@ def _culprit(case: Case) -> Culprit:
 
 
 def _still_for_s(task: Task) -> float | None:
-    silences = [file.socket.silent_s for file in task.wait.files if file.socket and file.socket.silent_s and task.mechanism == "socket"]
+    silences = [
+        file.socket.silent_s
+        for file in task.wait.files
+        if file.socket and file.socket.silent_s and task.mechanism == "socket"
+    ]
     call = task.wait.sample.call
     wakes = call is not None and bool(call.timed) and (call.expires_s or 0) < thresholds.LONG_STALL_S
     return min(silences) if silences else None if wakes or task.motion != "still" else task.wait.sample.asleep_s
@@ -110,14 +129,18 @@ def _confidence(case: Case, state: State, cause: Cause | None, proven: bool, sta
     if state == "unknown" or cause == "unknown" or (case.end.guess and not case.deciding):
         return "low"
     ends_observed = case.deciding.observed if case.deciding else not case.end.inferred and case.end.kind != Kind.WAITING
-    observed = case.scene.live and ends_observed and all(edge.strength == "firm" and not edge.inferred for edge in edges)
+    observed = (
+        case.scene.live and ends_observed and all(edge.strength == "firm" and not edge.inferred for edge in edges)
+    )
     return "high" if observed and (proven or (stalled_s or 0) > thresholds.LONG_STALL_S) else "medium"
 
 
-def _is_proven(case: Case) -> bool:
+def is_proven(case: Case) -> bool:
     """The root is certain, and so is every link up to it."""
     edges = [edge for _, edge in case.path if edge]
-    untimed = all(task.wait.timed is not True or task.mechanism in ("gil", "dataloader") or _is_long(task) for task in case.tasks)
+    untimed = all(
+        task.wait.timed is not True or task.mechanism in ("gil", "dataloader") or _is_long(task) for task in case.tasks
+    )
     certain = case.end.kind == Kind.PROVEN and case.scene.samples > 1 and not case.deciding
     return certain and untimed and all(edge.strength == "firm" and not edge.inferred for edge in edges)
 
@@ -128,7 +151,7 @@ def _is_long(task: Task) -> bool:
 
 
 def conclude(case: Case) -> Verdict:
-    state, proven = _state(case), _is_proven(case)
+    state, proven = _state(case), is_proven(case)
     healthy = state in ("progressing", "idle")
     cause = case.deciding.cause if case.deciding else case.end.cause
     if not healthy and cause is None:
@@ -147,8 +170,6 @@ def conclude(case: Case) -> Verdict:
         ranks=chain.rank_groups(case.scene),
         gaps=case.scene.gaps,
     )
-    return replace(verdict, evidence=tuple(explanation.evidence(case, verdict)), advice=tuple(explanation.advice(case, verdict)))
-
-
-def diagnose(capture: Capture) -> Verdict:
-    return conclude(investigate(capture))
+    return replace(
+        verdict, evidence=tuple(explanation.evidence(case, verdict)), advice=tuple(explanation.advice(case, verdict))
+    )

@@ -87,8 +87,15 @@ def parse_flight_record(name: str, data: bytes) -> FlightRecord | None:
             )
         )
     rank = _RANK_IN_NAME.search(name)
-    groups = {key: tuple(map(int, re.findall(r"\d{1,7}", str(group.ranks)))) for key, group in dump.pg_config.items() if key}
-    return FlightRecord(name, int(rank[1]) if rank else None, groups, tuple(e for each in by_group.values() for e in _worth_keeping(each)))
+    groups = {
+        key: tuple(map(int, re.findall(r"\d{1,7}", str(group.ranks)))) for key, group in dump.pg_config.items() if key
+    }
+    return FlightRecord(
+        name,
+        int(rank[1]) if rank else None,
+        groups,
+        tuple(e for each in by_group.values() for e in _worth_keeping(each)),
+    )
 
 
 def _worth_keeping(entries: list[Collective]) -> list[Collective]:

@@ -26,7 +26,10 @@ def parse_timeouts(lines: Iterable[tuple[int | None, str]]) -> Timeouts:
     groups: dict[int, str] = {}
     idle = set()
     for writer, line in lines:
-        work, counts = _WORK.search(line) if "WorkNCCL" in line else None, _COUNTS.search(line) if "enqueued" in line else None
+        work, counts = (
+            _WORK.search(line) if "WorkNCCL" in line else None,
+            _COUNTS.search(line) if "enqueued" in line else None,
+        )
         if not (work or counts):
             continue
         named = _GLOBAL_RANK.search(line) or (_GROUP_RANK.search(line) if writer is None else None)
@@ -39,7 +42,13 @@ def parse_timeouts(lines: Iterable[tuple[int | None, str]]) -> Timeouts:
         elif group := _GROUP.search(line):
             groups.setdefault(rank, group[1])
     pending = {
-        rank: Collective(groups.get(rank, ""), int(work[1]), work[2], f"{work[3]} elements" if work[3] else "", point_to_point=work[2] in ("SEND", "RECV", "COALESCED"))
+        rank: Collective(
+            groups.get(rank, ""),
+            int(work[1]),
+            work[2],
+            f"{work[3]} elements" if work[3] else "",
+            point_to_point=work[2] in ("SEND", "RECV", "COALESCED"),
+        )
         for rank, work in works.items()
     }
     return Timeouts(pending, idle - pending.keys())

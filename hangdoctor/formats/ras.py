@@ -61,7 +61,9 @@ def _from_json(text: str, query: int) -> list[RasCommunicator]:
         ]  # fmt: skip
         missing = [RasRank(rank.rank, rank.host, rank.pid, missing=True) for rank in each.missing_ranks]
         most = max((rank.launched or 0 for rank in ranks), default=None)
-        found.append(RasCommunicator(f"{each.hash} {each.secondary_hash}".strip(), query, each.size, most, (*ranks, *missing)))
+        found.append(
+            RasCommunicator(f"{each.hash} {each.secondary_hash}".strip(), query, each.size, most, (*ranks, *missing))
+        )
     return found
 
 

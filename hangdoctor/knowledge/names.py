@@ -9,7 +9,9 @@ WAITING = re.compile(
     r"|(?:^|[._])(?:now|ticks?|t[01]?|dt|time|start_time|last_\w+|idle\w*|fail\w*|errors?|misses|checks|seconds)$",
     re.I,
 )
-WAITING_WORDS = re.compile(r"retry|waiting|attempt|still |alive|heartbeat|not (?:ready|found|yet)|refused|timed out", re.I)
+WAITING_WORDS = re.compile(
+    r"retry|waiting|attempt|still |alive|heartbeat|not (?:ready|found|yet)|refused|timed out", re.I
+)
 SECRET = re.compile(
     r"(?:^|[^a-z])(?:key|token|secret|password|passwd|pwd|passphrase|credentials?|pin|auth)$|apikey|secret|password",
     re.I,

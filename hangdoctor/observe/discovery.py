@@ -1,6 +1,7 @@
 """From any PID of a job to all of it: descendants, sibling ranks and the launcher."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,15 +10,22 @@ from hangdoctor.observe import procfs
 from hangdoctor.observe.environment import allowed_environment, command_of, maps_of
 from hangdoctor.observe.worker_main import Step
 
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK")
+_RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "JSM_NAMESPACE_RANK",
+)
 # A parent of these kinds has other children than the job.
 _NOT_A_LAUNCHER = re.compile(
     r"-?(ba|da|z|k|c|tc|fi)?sh|sshd.*|tmux.*|screen|SCREEN|systemd|init|tini|docker-init|dumb-init|su|sudo|cron"
-    r"|slurmd|slurmstepd|raylet|containerd.*|supervisord|jupyter.*|node|code.*"
+    r"|slurmd|slurmstepd|raylet|containerd.*|supervisord|jupyter.*|node|code.*|hangdoctor.*"
 )
 _WORKER_TITLE = re.compile(r"pt_data_worker|VLLM::|sglang::")
 _WORKER_COMMAND = re.compile(r"multiprocess(ing)?\.(spawn|forkserver|resource_tracker)|loky\.backend")
-_OWN_PROCESS = re.compile(r"hangdoctor-\w+")
+_OWN_PROCESS = re.compile(r"hangdoctor-(?!run)\w+")
 
 
 class Member(NamedTuple):
@@ -97,6 +105,40 @@ def find_job(targets: list[int], observer: int) -> Iterator[list[Member] | Step]
     yield members(search.table, [*tops, *targets], observer)
     fellows = [other for top in dict.fromkeys(tops) for other in search.fellows(top) if other != observer]
     yield members(search.table, [*tops, *targets, *fellows], observer)
+
+
+def find_tops(targets: list[int]) -> Iterator[list[Member] | Step]:
+    yield Step("looking for the job's launcher")
+    yield list(by_job(targets))
+
+
+def descendants(roots: list[int], observer: int) -> list[procfs.Stat]:
+    """As `members`, and only the living. A watchdog asks often, so the whole process table is read only if need be."""
+    if not os.path.exists(f"/proc/{observer}/task/{observer}/children"):
+        table = procfs.Table()
+        return [stat for member in members(table, roots, observer) if not (stat := table.stats[member.pid]).ended]
+    pids, found = dict.fromkeys(roots), []
+    pending = list(pids)
+    for pid in pending:
+        if (stat := procfs.stat(pid)) and pid != observer and not stat.ended and not _OWN_PROCESS.fullmatch(stat.name):
+            found.append(stat)
+            for tid in procfs.numbered_entries(f"/proc/{pid}/task") if stat.threads > 1 else (pid,):
+                children = [
+                    child
+                    for word in procfs.read(f"/proc/{pid}/task/{tid}/children").split()
+                    if (child := int(word)) not in pids
+                ]
+                pids.update(dict.fromkeys(children))
+                pending += children
+    return found
+
+
+def by_job(pids: list[int]) -> dict[Member, list[int]]:
+    search, jobs = _Search(), dict[object, tuple[Member, list[int]]]()
+    for pid in (pid for pid in pids if pid in search.table.stats):
+        top = search.top(pid)
+        jobs.setdefault(search.identity(top) or top, (Member(top, search.table.stats[top].started), []))[1].append(pid)
+    return dict(jobs.values())
 
 
 def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Step]:

@@ -50,4 +50,6 @@ def read_logs(logs: dict[LogFile, int | None]) -> Iterator[Log | Step]:
             lines = screen_lines(procfs.decode(data))[1 if start else 0 :][-_TAIL_LINES:]
             grown = began_at is not None and write_position(log) != began_at
             new_lines = len(screen_lines(procfs.decode(data[max(0, (began_at or 0) - start) :]))) if grown else 0
-            yield Log(log.path, tuple(lines), log.pids, new_lines=None if began_at is None else min(new_lines, len(lines)))
+            yield Log(
+                log.path, tuple(lines), log.pids, new_lines=None if began_at is None else min(new_lines, len(lines))
+            )

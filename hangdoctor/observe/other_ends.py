@@ -36,7 +36,9 @@ def wanted_ends(readings: Iterable[Reading]) -> set[Wanted]:
     for reading in readings:
         held += reading.process.files
         # A loop that polls for a lock is asleep nearly always, but keeps the file open.
-        wanted |= {Wanted(f.path, "locker", f.inode) for f in reading.process.files if f.kind == "file" and f.inode in locked}
+        wanted |= {
+            Wanted(f.path, "locker", f.inode) for f in reading.process.files if f.kind == "file" and f.inode in locked
+        }
         if file := reading.sample.awaited_file:
             wanted.add(Wanted(file.path, "opener"))
         for thread in reading.threads:
@@ -64,7 +66,9 @@ def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Member | Pr
             continue
         descriptors = Descriptors(pid)
         fds = procfs.numbered_entries(f"/proc/{pid}/fd")[:MOST_FILES]
-        files = (descriptors.describe(fd) for fd in fds if os.path.basename(procfs.link(f"/proc/{pid}/fd/{fd}")) in names)
+        files = (
+            descriptors.describe(fd) for fd in fds if os.path.basename(procfs.link(f"/proc/{pid}/fd/{fd}")) in names
+        )
         met = [(end, file) for file in files if file for end in wanted if end.met_by(file)]
         if met and (stat := procfs.stat(pid)) and not stat.name.startswith("hangdoctor"):
             found += 1

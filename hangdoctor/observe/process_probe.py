@@ -26,6 +26,7 @@ from hangdoctor.observe.threads import ThreadReading, read_thread
 from hangdoctor.observe.worker_main import Step
 
 MEMORY, NATIVE, PYTHON, LOCKS = "command line and memory", "native stacks", "Python stacks", "lock holders"
+RUNNING_NATIVE = "the native stack of a running thread"
 _NOTABLE = ("/libcuda.so", "/libnccl", "/libgomp", "/libiomp", "/libmpi", "/libtorch_cuda.", "/dev/nvidia")
 _MOST_SAMPLED_RUNNERS = 3
 _MOST_REACH_WALKS = 32
@@ -154,7 +155,7 @@ class _Probe:
                 except ProcessLookupError:
                     continue
                 except OSError as error:
-                    self.gap("unsupported", "the native stack of a running thread", f"perf events: {error.strerror}")
+                    self.gap("unsupported", RUNNING_NATIVE, f"perf events: {error.strerror}")
                     continue
                 thread.native = self.unwinder.unwind(memory, registers) if registers else None
 
@@ -203,7 +204,9 @@ class _Probe:
                 # Without py-spy there are no line numbers, but the waits can still be told.
                 thread.python = tuple(Frame(frame.function, frame.file) for frame in reversed(frames))
             known = tuple(value for value in thread.sample.values if not value.shared)
-            thread.sample = replace(thread.sample, values=known + tuple(values.read_values(objects, frames, thread.python, known)))
+            thread.sample = replace(
+                thread.sample, values=known + tuple(values.read_values(objects, frames, thread.python, known))
+            )
             lock_file = lock_file or values.awaited_lock_file(objects, frames)
             if tid == self.pid and thread.ran:
                 ended |= values.ended_children(objects, frames)

@@ -37,7 +37,11 @@ def find_py_spy() -> str | None:
 def run(program: str, *arguments: str) -> bytes:
     try:
         done = subprocess.run(
-            [program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, preexec_fn=die_with_parent, check=False
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            preexec_fn=die_with_parent,
+            check=False,
         )
     except OSError as error:
         raise PySpyFailed(f"py-spy did not start: {error.strerror}") from None

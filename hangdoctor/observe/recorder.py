@@ -6,7 +6,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -27,7 +27,7 @@ from hangdoctor.observe.worker_main import Step
 
 T = TypeVar("T")
 
-_STEP_LIMIT_S = 4.0
+STEP_LIMIT_S = 4.0
 _MOST_WORKERS = 8
 # A step that stalls on this many processes is not tried on the rest.
 _MOST_STALLS = 3
@@ -44,6 +44,10 @@ class Options:
     pause: bool = False
     ask_nccl: bool = False
     workers: int | None = None
+    whole_job: bool = True
+    """Otherwise only the processes that are named, and no GPU: a watchdog's cheap glance."""
+    salt: bytes = field(default_factory=lambda: os.urandom(16))
+    """Keys the digests of locals. Captures that are to be compared share it; it is never stored."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.window_s < float("inf"):
@@ -60,10 +64,17 @@ class Options:
 
     def sample_times(self) -> list[float]:
         later = [self.window_s * share for share in _SHARES_OF_WINDOW]
-        return sorted({0.0, min(_CONFIRM_AFTER_S, self.window_s), *(at for at in later if at > 2 * _CONFIRM_AFTER_S), self.window_s})
+        return sorted(
+            {
+                0.0,
+                min(_CONFIRM_AFTER_S, self.window_s),
+                *(at for at in later if at > 2 * _CONFIRM_AFTER_S),
+                self.window_s,
+            }
+        )
 
 
-def probe_worker(limit_s: float = _STEP_LIMIT_S, deadline: float = float("inf")) -> Worker:
+def probe_worker(limit_s: float = STEP_LIMIT_S, deadline: float = float("inf")) -> Worker:
     return Worker("hangdoctor-read", "hangdoctor.observe.process_probe", limit_s, deadline)
 
 
@@ -87,13 +98,16 @@ class Recorder:
         spare_s = options.limit_s - options.window_s
         self.deadline = self.began + options.limit_s - min(2.0, spare_s / 4)
         self.sampling_deadline = self.deadline - min(4.0, spare_s / 4)
-        limit_s = min(_STEP_LIMIT_S, max(1.0, spare_s / 5))
+        limit_s = min(STEP_LIMIT_S, max(1.0, spare_s / 5))
         count = options.workers or max(2, min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
         self.workers = [
-            cleanup.enter_context(contextlib.closing(probe_worker(limit_s, self.sampling_deadline))) for _ in range(count)
+            cleanup.enter_context(contextlib.closing(probe_worker(limit_s, self.sampling_deadline)))
+            for _ in range(count)
         ]
-        self.gpus = cleanup.enter_context(contextlib.closing(GpuWatcher(limit_s, self.deadline)))
-        self.py_spy, self.salt = find_py_spy(), os.urandom(16)
+        self.gpus = (
+            cleanup.enter_context(contextlib.closing(GpuWatcher(limit_s, self.deadline))) if options.whole_job else None
+        )
+        self.py_spy = find_py_spy()
         self.histories: dict[Member, History] = {}
         self.peers: list[Process] = []
         self.log_positions: dict[logs.LogFile, int | None] = {}
@@ -111,11 +125,12 @@ class Recorder:
 
     def find(self, targets: list[int]) -> None:
         self.targets = targets
-        found = self.ask(discovery.find_job, targets, os.getpid())
+        found = self.ask(discovery.find_job, targets, os.getpid()) if self.options.whole_job else []
         self.histories = {each: History() for each in (found[-1] if found else self._members(procfs.Table(), targets))}
 
     def _members(self, table: procfs.Table, roots: list[int]) -> list[Member]:
-        return discovery.members(table, roots, os.getpid())
+        found = discovery.members(table, roots, os.getpid())
+        return found if self.options.whole_job else [each for each in found if each.pid in roots]
 
     def sample(self, index: int) -> None:
         table = procfs.Table()
@@ -137,7 +152,7 @@ class Recorder:
             first = [history.readings[0] for history in self.histories.values() if history.readings]
             if self.options.window_s:
                 self.log_positions = {log: logs.write_position(log) for log in logs.log_files(r.process for r in first)}
-            if wanted := wanted_ends(first):
+            if self.options.whole_job and (wanted := wanted_ends(first)):
                 found = self.ask(find_outsiders, wanted, {each.pid for each in self.histories})
                 self.peers = [each for each in found if isinstance(each, Process)]
                 outsiders = [each for each in found if isinstance(each, Member)]
@@ -156,7 +171,9 @@ class Recorder:
         for step in given_up - history.skipped_steps:
             self.gaps[Gap("skipped", step, "that step had stalled before", pid=member.pid)] = None
         skip = frozenset(history.skipped_steps | given_up)
-        outcome = worker.run(sample_process, Request(member, index, self.began, history.in_job, skip, self.py_spy, self.salt))
+        outcome = worker.run(
+            sample_process, Request(member, index, self.began, history.in_job, skip, self.py_spy, self.options.salt)
+        )
         reading = outcome.last()
         if reading:
             history.readings.append(reading)
@@ -176,7 +193,9 @@ class Recorder:
                 continue
             # With one thread stuck in the kernel, a pause would freeze all the others for as long.
             if any(each.sample.state in "DTtZ" or "request_wait" in (each.sample.wchan or "") for each in last.threads):
-                self.gaps[Gap("skipped", "py-spy --native", "a thread is stopped or in the kernel", pid=member.pid)] = None
+                self.gaps[Gap("skipped", "py-spy --native", "a thread is stopped or in the kernel", pid=member.pid)] = (
+                    None
+                )
                 continue
             for stacks in self.note(self.workers[0].call(paused_native_stacks, self.py_spy, member.pid), member.pid):
                 for thread in last.threads:
@@ -197,17 +216,27 @@ class Recorder:
     def finish(self) -> Snapshot:
         for worker in self.workers:
             worker.deadline = self.deadline
+        if self.gpus is None:
+            return surroundings.with_own_sources(self.snapshot(), self.workers[0])
         self.gpus.stop()
         if self.options.pause:
             self.add_paused_stacks()
         snapshot = self.snapshot()
-        snapshot, gaps = surroundings.complete(snapshot, self.workers, self.log_positions, self.py_spy, self.options.ask_nccl)
+        snapshot, gaps = surroundings.complete(
+            snapshot, self.workers, self.log_positions, self.py_spy, self.options.ask_nccl
+        )
         driver, gpu_gaps = self.gpus.result()
         gaps = [*self.gaps, *gaps, *gpu_gaps]
         if driver.absent:
             gaps = [gap for gap in gaps if gap.what != surroundings.KERNEL_LOG]
         for pid, step in unkillable_probes().items():
-            gaps.append(Gap("abandoned", f"hangdoctor's probe {pid}", f"it is stuck in the kernel ({step}), and ends when that does"))
+            gaps.append(
+                Gap(
+                    "abandoned",
+                    f"hangdoctor's probe {pid}",
+                    f"it is stuck in the kernel ({step}), and ends when that does",
+                )
+            )
         remedy = ptrace_remedy() if any(gap.kind == "denied" and gap.pid for gap in gaps) else None
         gaps = [replace(gap, remedy=remedy) if gap.kind == "denied" and gap.pid else gap for gap in gaps]
         return replace(snapshot, driver=driver, gaps=tuple(replace(gap, host=snapshot.host) for gap in gaps))

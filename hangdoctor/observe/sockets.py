@@ -100,7 +100,12 @@ def _internet_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
                     sent, received = struct.unpack_from("=QQ", info, 120)
                     silent_s = min(since_sent, since_received) / 1000 if found.state != "connecting" else None
                     found = replace(
-                        found, received=received, sent=sent, unsent=unsent, silent_s=silent_s, retransmits=max(info[2:4])
+                        found,
+                        received=received,
+                        sent=sent,
+                        unsent=unsent,
+                        silent_s=silent_s,
+                        retransmits=max(info[2:4]),
                     )
                 yield inode, found
 

@@ -18,7 +18,9 @@ _MOST_CHARACTERS = 240
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _RANK_TEST = re.compile(r"rank|is_(main|master|global_zero|local_main|world_process_zero)|process_index", re.I)
 _STOP_FLAG = re.compile(r"stop|shutdown|quit|exit|closed|closing|cancel", re.I)
-_LOCK_FILE = re.compile(r"LOCK_NB|O_EXCL|FileExistsError|^while (?!not )[^\n]*(lock[^\n]*exists|exists[^\n]*lock)", re.I)
+_LOCK_FILE = re.compile(
+    r"LOCK_NB|O_EXCL|FileExistsError|^while (?!not )[^\n]*(lock[^\n]*exists|exists[^\n]*lock)", re.I
+)
 
 
 def read_sources(wanted: dict[str, tuple[int, set[int]]]) -> Iterator[list[SourceLine] | Step]:
@@ -126,7 +128,9 @@ def _loop(node: ast.While | ast.For | ast.AsyncFor) -> Loop:
         exits=any(isinstance(each, ast.Break | ast.Return | ast.Raise) for each in inside),
         bare=len(node.body) == 1 and isinstance(node.body[0], ast.Expr | ast.Pass | ast.Continue),
         retries=any(isinstance(each, ast.Try) and _is_retry(each) for each in inside),
-        until_stopped=kind == "until" and isinstance(node, ast.While) and bool(_STOP_FLAG.search(ast.unparse(node.test))),
+        until_stopped=kind == "until"
+        and isinstance(node, ast.While)
+        and bool(_STOP_FLAG.search(ast.unparse(node.test))),
         takes_lock_file=bool(_LOCK_FILE.search(ast.unparse(node))) and kind != "for",
     )
 

@@ -29,6 +29,13 @@ def _lines_in_use(snapshot: Snapshot) -> dict[str, tuple[int, set[int]]]:
     return dict(sorted(wanted.items()))
 
 
+def with_own_sources(snapshot: Snapshot, worker: Worker) -> Snapshot:
+    wanted = {file: lines for file, lines in _lines_in_use(snapshot).items() if not is_library(file)}
+    return replace(
+        snapshot, sources=tuple(line for lines in worker.call(read_sources, wanted).values for line in lines)
+    )
+
+
 def complete(
     snapshot: Snapshot,
     workers: list[Worker],
@@ -68,7 +75,9 @@ def complete(
     free = next(iter(shared_memory()), None)
     snapshot = replace(
         snapshot,
-        processes=tuple(replace(each, shm_free_bytes=free) if each.pid == first else each for each in snapshot.processes),
+        processes=tuple(
+            replace(each, shm_free_bytes=free) if each.pid == first else each for each in snapshot.processes
+        ),
         sources=tuple(line for lines in (*own(), *library()) for line in lines),
         logs=(*tails(), *(each for each in said if isinstance(each, Log))),
         machine=next(iter(host()), Machine()),

@@ -116,7 +116,9 @@ def describe(call: RawCall, memory: Memory, descriptors: Descriptors, wchan: str
     found = SystemCall(name, writing=name in _WRITES)
     with contextlib.suppress(Unreadable):
         if name in _ON_A_DESCRIPTOR and (file := descriptors.describe(_signed(arguments[0]))):
-            found = replace(found, files=(replace(file, kind="fifo") if file.kind == "file" and "pipe" in wchan else file,))
+            found = replace(
+                found, files=(replace(file, kind="fifo") if file.kind == "file" and "pipe" in wchan else file,)
+            )
         elif name in _ON_A_PATH | _ON_A_RELATIVE_PATH:
             path = memory.text(arguments[name in _ON_A_RELATIVE_PATH], 1024)
             base = descriptors.describe(_signed(arguments[0])) if name in _ON_A_RELATIVE_PATH else None
@@ -125,7 +127,9 @@ def describe(call: RawCall, memory: Memory, descriptors: Descriptors, wchan: str
             found = replace(found, files=(descriptors.at_path(path),) if path else ())
         elif "poll" in name or "select" in name:
             fds, writing = _watched(call, memory, descriptors)
-            found = replace(found, files=tuple(filter(None, map(descriptors.describe, fds[:_MOST_WATCHED]))), writing=writing)
+            found = replace(
+                found, files=tuple(filter(None, map(descriptors.describe, fds[:_MOST_WATCHED]))), writing=writing
+            )
         elif name == "wait4" or (name == "waitid" and arguments[0] == 1):
             child = _signed(arguments[name == "waitid"])
             found = replace(found, child=child if child > 0 else None)

@@ -25,11 +25,21 @@ def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
+def end_with_parent() -> None:
+    """For a launcher, which must be given the chance to end what it has started."""
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+
+
+def name_process(name: str) -> None:
+    """By this name hangdoctor's processes are told from the job's."""
+    _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
 def serve(parent: int, name: str) -> None:
     die_with_parent()
     if os.getppid() != parent:
         return
-    _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+    name_process(name)
     # A driver library may print, so the replies move off standard output.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

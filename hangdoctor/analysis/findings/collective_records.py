@@ -33,11 +33,21 @@ def _mismatch(source: str, entries: dict[int, Collective]) -> Finding | None:
     function, file, line = next((frame for frame in odd.stack if not is_library(frame[1])), (None, None, None))
     calls = "; ".join(f"{numbered('rank', ranks)}: {shape}" for shape, ranks in ordered[:4])
     text = f"by {source}, collective {odd.sequence} of group {odd.group or '?'} differs between ranks ({calls})"
-    return Finding(text, "rank_mismatch", "collective", Culprit(rank=rank, file=file, line=line, function=function), True, replaces=_BETTER_THAN_STACKS)
+    return Finding(
+        text,
+        "rank_mismatch",
+        "collective",
+        Culprit(rank=rank, file=file, line=line, function=function),
+        True,
+        replaces=_BETTER_THAN_STACKS,
+    )
 
 
 def _first_pending(name: str, records: dict[int, FlightRecord]) -> Finding | None:
-    calls = {rank: {e.sequence: e for e in record.entries if e.group == name and not e.point_to_point} for rank, record in records.items()}
+    calls = {
+        rank: {e.sequence: e for e in record.entries if e.group == name and not e.point_to_point}
+        for rank, record in records.items()
+    }
     pending = [sequence for own in calls.values() for sequence, entry in own.items() if not entry.finished]
     if not pending:
         return None
@@ -54,25 +64,37 @@ def _first_pending(name: str, records: dict[int, FlightRecord]) -> Finding | Non
         text += f", and waits in {elsewhere[0].operation} of group {elsewhere[0].group}" if elsewhere else ""
         return Finding(text, "unknown", "collective", Culprit(rank=behind[0]), replaces=GPU_SYMPTOMS)
     if absent := members - records.keys():
-        return Finding(f"{call} is pending; there is no Flight Recorder dump of {numbered('rank', absent)}", "unknown", "collective")
+        return Finding(
+            f"{call} is pending; there is no Flight Recorder dump of {numbered('rank', absent)}",
+            "unknown",
+            "collective",
+        )
     text = f"by the Flight Recorder, {numbered('rank', entries)} started {call}, and it did not end"
     return Finding(text, "transport" if listed_members else "unknown", "collective")
 
 
 def _of_flight_records(scene: Scene) -> Iterator[Finding]:
-    records = {each.rank: each for host in scene.hosts for each in host.snapshot.flight_records if each.rank is not None}
+    records = {
+        each.rank: each for host in scene.hosts for each in host.snapshot.flight_records if each.rank is not None
+    }
     names = sorted({entry.group for record in records.values() for entry in record.entries if not entry.finished})
     found = [finding for name in names[:256] if (finding := _first_pending(name, records))]
     # A rank that is behind in one group because it waits in another is a victim, unless all who are behind wait.
-    outside = [each for each in found if each.blame and not any(not e.finished for e in records[each.blame.rank or 0].entries)]
+    outside = [
+        each for each in found if each.blame and not any(not e.finished for e in records[each.blame.rank or 0].entries)
+    ]
     crossed = [each for each in found if each.blame and each.cause == "unknown"]
     if not outside and len(crossed) > 1:
         found.insert(0, crossed[0]._replace(cause="rank_mismatch", replaces=_BETTER_THAN_STACKS))
-    yield from sorted(found, key=lambda each: (each.cause != "rank_mismatch", each not in outside, each.blame is None))[:3]
+    yield from sorted(found, key=lambda each: (each.cause != "rank_mismatch", each not in outside, each.blame is None))[
+        :3
+    ]
 
 
 def _of_timeouts(scene: Scene) -> Iterator[Finding]:
-    pending, idle = parse_timeouts((log.rank, line) for host in scene.hosts for log in host.snapshot.logs for line in log.lines)
+    pending, idle = parse_timeouts(
+        (log.rank, line) for host in scene.hosts for log in host.snapshot.logs for line in log.lines
+    )
     by_number: dict[tuple[str, int], dict[int, Collective]] = defaultdict(dict)
     for rank, entry in pending.items():
         if not entry.point_to_point:
@@ -89,9 +111,22 @@ def _of_ras(replies: list[RasCommunicator]) -> Iterator[Finding]:
     for rank in last.ranks:
         blame = Culprit(rank.host, rank.rank, rank.pid)
         if rank.missing:
-            yield Finding(f"NCCL's RAS service gets no answer from rank {rank.rank} (pid {rank.pid} on {rank.host})", "rank_exited", "collective", blame, replaces=GPU_SYMPTOMS, observed=False)
+            yield Finding(
+                f"NCCL's RAS service gets no answer from rank {rank.rank} (pid {rank.pid} on {rank.host})",
+                "rank_exited",
+                "collective",
+                blame,
+                replaces=GPU_SYMPTOMS,
+                observed=False,
+            )
         elif rank.error:
-            yield Finding(f"NCCL's RAS service reports an error on rank {rank.rank} ({rank.host})", "transport", "collective", blame, replaces=GPU_SYMPTOMS)
+            yield Finding(
+                f"NCCL's RAS service reports an error on rank {rank.rank} ({rank.host})",
+                "transport",
+                "collective",
+                blame,
+                replaces=GPU_SYMPTOMS,
+            )
     behind = [rank for rank in last.ranks if rank.launched is not None and rank.launched < (last.most_launched or 0)]
     if behind and (len(replies) == 1 or replies[0].ranks == last.ranks):
         first = min(behind, key=lambda rank: rank.launched or 0)

@@ -33,7 +33,10 @@ def troubles(gpu: Gpu) -> list[str]:
         text
         for text, applies in (
             (f"the driver says: {gpu.fault}", gpu.fault),
-            (f"it needs {_RECOVERY.get(gpu.recovery_action or 0, f'recovery action {gpu.recovery_action}')}", gpu.recovery_action),
+            (
+                f"it needs {_RECOVERY.get(gpu.recovery_action or 0, f'recovery action {gpu.recovery_action}')}",
+                gpu.recovery_action,
+            ),
             (f"it has had {counted(gpu.uncorrected_ecc or 0, 'uncorrected ECC error')}", gpu.uncorrected_ecc),
             ("a bad memory row could not be remapped", gpu.remap_failed),
         )
@@ -51,7 +54,9 @@ def _of_xid(host: Host, xid: Xid, count: int) -> Finding:
     if not fatal or not _concerns_job(host, gpu):
         return Finding(text + (f"; {known.action}" if known else ""), replaces=frozenset())
     # The process that an Xid names is often a victim, such as nvidia-smi.
-    return Finding(text, "gpu_fault", "gpu", _blame(host, gpu), True, replaces=_AFTERMATH, now=known.action if known else None)
+    return Finding(
+        text, "gpu_fault", "gpu", _blame(host, gpu), True, replaces=_AFTERMATH, now=known.action if known else None
+    )
 
 
 def _exclusive(host: Host, refused: bool) -> Iterator[Finding]:
@@ -60,11 +65,23 @@ def _exclusive(host: Host, refused: bool) -> Iterator[Finding]:
     if gpu is None:
         return
     holders = [holder for holder in gpu.holders or () if holder.kind != "graphics"]
-    held = f", and its one context is held by pid {listed(str(each.pid or each.reported_id) for each in holders)}" if holders else ""
-    text = f"GPU {gpu.index} is in {'exclusive-process' if gpu.compute_mode == 'exclusive' else 'prohibited'} mode{held}"
+    held = (
+        f", and its one context is held by pid {listed(str(each.pid or each.reported_id) for each in holders)}"
+        if holders
+        else ""
+    )
+    text = (
+        f"GPU {gpu.index} is in {'exclusive-process' if gpu.compute_mode == 'exclusive' else 'prohibited'} mode{held}"
+    )
     if refused:
         blame = Culprit(host.snapshot.host, pid=holders[0].pid if holders else None)
-        yield Finding(f"{text}, so a second context was refused", "gpu_exclusive", "gpu", blame, replaces=_AFTERMATH | {"rendezvous"})
+        yield Finding(
+            f"{text}, so a second context was refused",
+            "gpu_exclusive",
+            "gpu",
+            blame,
+            replaces=_AFTERMATH | {"rendezvous"},
+        )
     else:
         yield Finding(text, replaces=frozenset())
 
@@ -86,7 +103,9 @@ def find(scene: Scene, logged: list[Finding]) -> Iterator[Finding]:
                     yield Finding(f"{text}; the job does not use it", replaces=frozenset())
         if driver and driver.stalled_call:
             stalled = next((each for each in host.gpus if each.index == driver.stalled_gpu), None)
-            text = f"the NVIDIA driver does not answer: {driver.stalled_call} never returned" + (f" for GPU {stalled.index}" if stalled else "")
+            text = f"the NVIDIA driver does not answer: {driver.stalled_call} never returned" + (
+                f" for GPU {stalled.index}" if stalled else ""
+            )
             replaces = GPU_SYMPTOMS if _concerns_job(host, None) else frozenset()
             yield Finding(text, "driver_stall", "gpu", _blame(host, stalled), True, replaces=replaces)
         yield from _exclusive(host, any(each.cause == "gpu_exclusive" for each in logged))

@@ -22,7 +22,11 @@ def _like_ranks(gpus: list[Gpu]) -> bool:
     """One process of one program on each. Processes that each span the GPUs are separate jobs."""
     mains = [max(_computing(gpu), key=lambda each: each.used_bytes or 0) for gpu in gpus if _computing(gpu)]
     shared = any(len(_heavy(gpu)) > 1 for gpu in gpus)
-    return not shared and len({each.reported_id for each in mains}) == len(mains) and len({each.name for each in mains}) <= 1
+    return (
+        not shared
+        and len({each.reported_id for each in mains}) == len(mains)
+        and len({(each.name or "").rpartition("/")[2].rstrip("0123456789.") for each in mains}) <= 1
+    )
 
 
 def _of_table(host: Host) -> Iterator[Finding]:
@@ -31,14 +35,24 @@ def _of_table(host: Host) -> Iterator[Finding]:
         now = "run `hangdoctor scan` on that host: it finds who really holds the memory, and whether a kill frees it"
         yield Finding(text, "zombie", "none", Culprit(pid=gone[0][1].reported_id), observed=False, now=now)
     waiting = [gpu for gpu in host.gpus if load(gpu) == "waiting"]
-    holding = [gpu for gpu in host.gpus if load(gpu) == "idle" and (used_bytes(gpu) or 0) > thresholds.GPU_CONTEXT_BYTES]
+    holding = [
+        gpu for gpu in host.gpus if load(gpu) == "idle" and (used_bytes(gpu) or 0) > thresholds.GPU_CONTEXT_BYTES
+    ]
     group = sorted([*waiting, *holding], key=lambda gpu: gpu.index)
-    busy = f"{numbered('GPU', (gpu.index for gpu in waiting))}: busy but cold ({readings(waiting[0])})" if waiting else ""
+    busy = (
+        f"{numbered('GPU', (gpu.index for gpu in waiting))}: busy but cold ({readings(waiting[0])})" if waiting else ""
+    )
     if waiting and holding and len(holding) <= len(waiting) and _like_ranks(group):
         odd = holding[0]
         holder = max(_computing(odd), key=lambda each: each.used_bytes or 0, default=None)
         text = f"{busy}, which is how ranks wait; GPU {odd.index} ({readings(odd)}) is the one that they wait for"
-        yield Finding(text, "unknown", "collective", Culprit(rank=group.index(odd), pid=holder.reported_id if holder else None), observed=False)
+        yield Finding(
+            text,
+            "unknown",
+            "collective",
+            Culprit(rank=group.index(odd), pid=holder.reported_id if holder else None),
+            observed=False,
+        )
     elif len(waiting) > 1 and _like_ranks(waiting):
         yield Finding(f"{busy}, which is how ranks wait for each other", "unknown", "collective", observed=False)
     elif waiting:
@@ -49,7 +63,10 @@ def _of_table(host: Host) -> Iterator[Finding]:
         text = f"the {size(holder.used_bytes or 0)} that pid {holder.reported_id} holds on GPU {gpu.index} is only its CUDA context"
         yield Finding(text, "gpu_context", "none", Culprit(pid=holder.reported_id), observed=False)
     elif holding and not waiting:
-        yield Finding(f"{numbered('GPU', (gpu.index for gpu in holding))}: {readings(holding[0])}, so any wait is on the host", observed=False)
+        yield Finding(
+            f"{numbered('GPU', (gpu.index for gpu in holding))}: {readings(holding[0])}, so any wait is on the host",
+            observed=False,
+        )
 
 
 def find(scene: Scene) -> Iterator[Finding]:

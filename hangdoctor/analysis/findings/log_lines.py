@@ -12,7 +12,11 @@ from hangdoctor.model.phrases import shortened
 def _finding(row: LogRow, text: str) -> Finding | None:
     if not (found := pattern(f"(?m){row.pattern}" if not row.pattern.startswith("(?") else row.pattern).search(text)):
         return None
-    groups = {name.rstrip("2"): value for name, value in found.groupdict().items() if value and value.isdecimal() and len(value) < 10}
+    groups = {
+        name.rstrip("2"): value
+        for name, value in found.groupdict().items()
+        if value and value.isdecimal() and len(value) < 10
+    }
     line = text[text.rfind("\n", 0, found.start()) + 1 : found.end() + 200].partition("\n")[0]
     excerpt = line[max(0, line.find(found[0].partition("\n")[0]) - 30) :].strip()
     return Finding(

@@ -56,13 +56,19 @@ def resolve(scene: Scene, moving: Callable[[Task], bool], node: Node) -> Need:
 def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
     tasks = [node for node, _ in cycle if isinstance(node, Task)]
     if writer := next((task for task in tasks if task.mechanism == "pipe_write"), None):
-        return End(Kind.STUCK, "pipe_full", f"{writer.label} writes to a full pipe whose reader waits for it", blame=writer)
+        return End(
+            Kind.STUCK, "pipe_full", f"{writer.label} writes to a full pipe whose reader waits for it", blame=writer
+        )
     holding = [task for task in tasks if task.mechanism in ("lock", "gil", "file_lock")]
     if not holding and not any(task.mechanism in ("join", "future") for task in tasks):
         return End(Kind.WAITING, "queue_starved", "each side waits for the other to send something")
-    certain = all(edge.strength == "firm" and not edge.inferred for _, edge in cycle) and all(map(locks.is_fixed, tasks))
+    certain = all(edge.strength == "firm" and not edge.inferred for _, edge in cycle) and all(
+        map(locks.is_fixed, tasks)
+    )
     if len(cycle) == 1:
-        summary = f"{tasks[0].label} waits for {'a lock that it holds itself' if holding else 'work that only it can do'}"
+        summary = (
+            f"{tasks[0].label} waits for {'a lock that it holds itself' if holding else 'work that only it can do'}"
+        )
     else:
         summary = f"{counted(len(tasks), 'thread')} wait for each other in a cycle"
     return End(Kind.PROVEN if certain else Kind.STUCK, "lock_cycle", summary, blame=(holding or tasks)[0])

@@ -45,7 +45,9 @@ def worker_below(task: Task) -> Task | None:
 def listens(task: Task) -> bool:
     if "background" in task.roles or (task.proc.record.python and not task.wait.stack):
         return False
-    return any(map(is_listener, task.wait.files)) or (not task.proc.live and task.wait.doing in ("a request", "a connection"))
+    return any(map(is_listener, task.wait.files)) or (
+        not task.proc.live and task.wait.doing in ("a request", "a connection")
+    )
 
 
 def listeners(proc: Proc) -> list[Task]:
@@ -81,11 +83,22 @@ def died(task: Task) -> End | None:
     logged = logged_failure(proc, r"^Process [\w:-]+:$")
     if failed := failed_children(proc):
         last = failed[-1]
-        how = ending(last.status) + (", and this control group has had an OOM kill" if last.status == -9 and proc.record.oom_kills else "")
+        how = ending(last.status) + (
+            ", and this control group has had an OOM kill" if last.status == -9 and proc.record.oom_kills else ""
+        )
         blame = proc.host.by_pid.get(last.pid) or Culprit(proc.host.snapshot.host, proc.rank, last.pid)
-        return End(Kind.STUCK, "child_died", f"{task.label} waits for a child that {how}", f"pid {last.pid}, which {how}", blame, logged)
+        return End(
+            Kind.STUCK,
+            "child_died",
+            f"{task.label} waits for a child that {how}",
+            f"pid {last.pid}, which {how}",
+            blame,
+            logged,
+        )
     if logged:
-        return End(Kind.STUCK, "child_died", f"{task.label} waits for a child that failed", "a child that is gone", seen=logged)
+        return End(
+            Kind.STUCK, "child_died", f"{task.label} waits for a child that failed", "a child that is gone", seen=logged
+        )
     return None
 
 

@@ -33,8 +33,12 @@ def pipe_read(scene: Scene, task: Task) -> Need:
         return storage(scene, task)
     end = End(Kind.WAITING, "queue_starved", f"{task.label} reads a pipe that nobody writes to", file.path)
     # A child that reads from its parent while the parent waits for it is starved, which is no deadlock of locks.
-    edges = tuple(Edge(each.main, "likely" if each is proc.parent else "firm", relation="reads a pipe from") for each in writers)
-    return Need(end, edges or company.guesses(company.other_threads(task), "possible", "may be the writer"), any_of=True)
+    edges = tuple(
+        Edge(each.main, "likely" if each is proc.parent else "firm", relation="reads a pipe from") for each in writers
+    )
+    return Need(
+        end, edges or company.guesses(company.other_threads(task), "possible", "may be the writer"), any_of=True
+    )
 
 
 def pipe_write(scene: Scene, task: Task) -> Need:
@@ -45,7 +49,11 @@ def pipe_write(scene: Scene, task: Task) -> Need:
     thing += f"; its reader is {listed(each.label for each in readers)}" if readers else ""
     end = End(Kind.STUCK, "pipe_full", f"{task.label} writes to {stream}, which nobody drains", thing)
     # After a fork its siblings hold the reading end too, and are stuck for the same reason.
-    draining = [each.main for each in readers if each.parent is None or each.parent is not task.proc.parent or not each.record.forked]
+    draining = [
+        each.main
+        for each in readers
+        if each.parent is None or each.parent is not task.proc.parent or not each.record.forked
+    ]
     return Need(end, company.guesses(draining, "possible", "holds the reading end"), any_of=True)
 
 
@@ -77,12 +85,18 @@ def _silent(scene: Scene, task: Task, file: OpenFile | None) -> Need:
     peer = _peer(scene, task, file, link)
     facts = [
         f"{link.peer or 'a Unix socket'}" + (f" ({peer.label.rstrip(',')})" if peer else ""),
-        "connected" if link.state == "ESTABLISHED" else "not answering the connection" if link.state == "SYN_SENT" else None,
+        "connected"
+        if link.state == "ESTABLISHED"
+        else "not answering the connection"
+        if link.state == "SYN_SENT"
+        else None,
         "not accepted by its listener" if link.peer_inode == 0 else None,
         f"silent for {duration(link.silent_s)}" if (link.silent_s or 0) >= 1 else None,
         f"{size(link.unsent)} unsent" if link.unsent else None,
     ]
-    serving = [each for each in peer.python_tasks or [peer.main] if each is not task and not each.parked] if peer else []
+    serving = (
+        [each for each in peer.python_tasks or [peer.main] if each is not task and not each.parked] if peer else []
+    )
     serving = [each for each in serving if each.proc.record.in_job or each.mechanism == "stopped"]
     edges = company.guesses(serving, "possible", "is at the other end of the socket")
     return Need(End(Kind.STUCK, "socket_wait", summary, ", ".join(filter(None, facts))), edges, any_of=True)
@@ -114,13 +128,32 @@ def event_loop(scene: Scene, task: Task) -> Need:
     if remote:
         return _silent(scene, task, max(remote, key=lambda file: (file.socket and file.socket.silent_s) or 0))
     if writers := [each for file in task.wait.files if file.kind == "pipe" for each in far_ends(proc, file)]:
-        return Need(company.unexplained(task, "it reads pipes"), tuple(Edge(each.main, relation="reads a pipe from") for each in writers), any_of=True)
+        return Need(
+            company.unexplained(task, "it reads pipes"),
+            tuple(Edge(each.main, relation="reads a pipe from") for each in writers),
+            any_of=True,
+        )
     if company.listeners(proc):
         return Need(End(Kind.IDLE, None, f"{task.label} waits for a request"), edges)
     if task.wait.timed is False and "event_loop" in task.roles:
         why = "the loop has no timer, connection or pipe that could wake it"
-        return Need(End(Kind.WAITING, "queue_starved", f"every coroutine of {task.label} awaits something that nobody will set", inferred=why), edges)
-    return Need(End(Kind.DOUBT, "sleeping" if task.wait.timed else "unknown", f"{task.label} waits in an event loop, where its tasks cannot be seen"), edges)
+        return Need(
+            End(
+                Kind.WAITING,
+                "queue_starved",
+                f"every coroutine of {task.label} awaits something that nobody will set",
+                inferred=why,
+            ),
+            edges,
+        )
+    return Need(
+        End(
+            Kind.DOUBT,
+            "sleeping" if task.wait.timed else "unknown",
+            f"{task.label} waits in an event loop, where its tasks cannot be seen",
+        ),
+        edges,
+    )
 
 
 def storage(scene: Scene, task: Task) -> Need:
@@ -128,32 +161,70 @@ def storage(scene: Scene, task: Task) -> Need:
     named_pipe = "named pipe" in task.wait.doing or (file is not None and file.kind == "fifo")
     where = "a named pipe" if named_pipe else f"on {file.filesystem}" if file and file.filesystem else None
     summary = f"{task.label} waits for {'the other end of a named pipe' if named_pipe else 'a file system call that does not return'}"
-    return Need(End(Kind.STUCK, "storage_stall", summary, ", ".join(filter(None, (file.path, where))) if file else None))
+    return Need(
+        End(Kind.STUCK, "storage_stall", summary, ", ".join(filter(None, (file.path, where))) if file else None)
+    )
 
 
 def contested_file(proc: Proc) -> OpenFile | None:
     """A file that this process has open and another has locked."""
     unlocked = (file for file in proc.record.files if file.kind == "file" and not file.locked)
-    return next((f for f in unlocked if any(end.locked and each is not proc for each, end in proc.host.open_files[f.path])), None)
+    return next(
+        (f for f in unlocked if any(end.locked and each is not proc for each, end in proc.host.open_files[f.path])),
+        None,
+    )
 
 
 def file_lock(scene: Scene, task: Task) -> Need:
     proc = task.proc
     polled = next((sample.awaited_file for sample in reversed(proc.record.samples) if sample.awaited_file), None)
     call = task.wait.sample.call
-    file = (call.files[0] if call and call.files and call.name in ("flock", "fcntl") else polled) or contested_file(proc)
+    file = (call.files[0] if call and call.files and call.name in ("flock", "fcntl") else polled) or contested_file(
+        proc
+    )
     if file is None:
-        return Need(End(Kind.STUCK, "file_lock", f"{task.label} waits for a file lock", inferred="its holder was not seen"))
-    ends = [(each, end) for each in proc.host.procs for end in each.record.files if end.path == file.path or (file.inode and end.inode == file.inode and end.kind == "file")]
+        return Need(
+            End(Kind.STUCK, "file_lock", f"{task.label} waits for a file lock", inferred="its holder was not seen")
+        )
+    ends = [
+        (each, end)
+        for each in proc.host.procs
+        for end in each.record.files
+        if end.path == file.path or (file.inode and end.inode == file.inode and end.kind == "file")
+    ]
     # A lock that is only the file's existence is held by whoever has it open and is not waiting too.
-    holders = [each for each, end in ends if end.locked] or [each for each, _ in ends if all(t.mechanism != "file_lock" for t in each.tasks)]
+    holders = [each for each, end in ends if end.locked] or [
+        each for each, _ in ends if all(t.mechanism != "file_lock" for t in each.tasks)
+    ]
     others = [each for each in dict.fromkeys(holders) if each is not proc]
     if not others:
-        how = "which its own process holds through another descriptor" if holders else "which no process seen holds: it may be stale"
+        how = (
+            "which its own process holds through another descriptor"
+            if holders
+            else "which no process seen holds: it may be stale"
+        )
         edges = company.guesses(company.other_threads(task) if holders else (), "possible", "may hold the lock")
-        return Need(End(Kind.STUCK, "file_lock", f"{task.label} waits for a file lock {how.partition(':')[0]}", f"{file.path}, {how}"), edges)
+        return Need(
+            End(
+                Kind.STUCK,
+                "file_lock",
+                f"{task.label} waits for a file lock {how.partition(':')[0]}",
+                f"{file.path}, {how}",
+            ),
+            edges,
+        )
     holder = others[0]
-    held = End(Kind.STUCK, "file_lock", f"{task.label} waits for a file lock that {holder.label} keeps", blame=holder.main, seen=f"the lock is {file.path}")
-    if not holder.record.in_job and holder.main.mechanism != "stopped" and not any(each.working for each in holder.tasks):
+    held = End(
+        Kind.STUCK,
+        "file_lock",
+        f"{task.label} waits for a file lock that {holder.label} keeps",
+        blame=holder.main,
+        seen=f"the lock is {file.path}",
+    )
+    if (
+        not holder.record.in_job
+        and holder.main.mechanism != "stopped"
+        and not any(each.working for each in holder.tasks)
+    ):
         return Need(held)
     return Need(held, (Edge(holder.main, relation=f"waits for {file.path}, held by", unless_stuck=held),))

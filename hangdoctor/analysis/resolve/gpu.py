@@ -16,32 +16,61 @@ def autograd_thread(task: Task) -> Task | None:
     if task.mechanism != "backward":
         return None
     started_by_torch = (each for each in task.proc.python_tasks if each is not task and not each.parked)
-    return next((each for each in started_by_torch if bare_name(each.wait.stack[-1]) not in ("_bootstrap", "<module>")), None)
+    return next(
+        (each for each in started_by_torch if bare_name(each.wait.stack[-1]) not in ("_bootstrap", "<module>")), None
+    )
 
 
 def backward(scene: Scene, task: Task) -> Need:
     if worker := autograd_thread(task):
-        return Need(company.unexplained(task, "autograd runs it"), (Edge(worker, inferred="backward() runs on autograd's own thread"),))
+        return Need(
+            company.unexplained(task, "autograd runs it"),
+            (Edge(worker, inferred="backward() runs on autograd's own thread"),),
+        )
     return device(scene, task)
 
 
 def device(scene: Scene, task: Task) -> Need:
     proc, load = task.proc, gpu_load.load(task.proc.gpu)
     if helper := company.busy_native_thread(proc):
-        return Need(End(Kind.DOUBT, "unknown", f"{task.label} waits for {task.wait.doing} while {helper.label} computes"))
+        return Need(
+            End(Kind.DOUBT, "unknown", f"{task.label} waits for {task.wait.doing} while {helper.label} computes")
+        )
     unit = f"GPU {proc.gpu.index}: {gpu_load.readings(proc.gpu)}" if proc.gpu else None
     if load == "working":
-        return Need(End(Kind.DOUBT, "gpu_kernel", f"{task.label} waits for a GPU that is working: a long kernel, or an endless one", unit))
+        return Need(
+            End(
+                Kind.DOUBT,
+                "gpu_kernel",
+                f"{task.label} waits for a GPU that is working: a long kernel, or an endless one",
+                unit,
+            )
+        )
     if has_peers(task) and proc.world:
         why = None if task.mechanism == "backward" else "a rank's wait for its GPU stands for a collective"
         return Need(company.unexplained(task, "it has peers"), (Edge(proc.world, inferred=why),))
-    beside_nccl = any("nccl" in frame.function.lower() for each in proc.tasks for frame in proc.host.stack(each.wait.sample.native))
+    beside_nccl = any(
+        "nccl" in frame.function.lower() for each in proc.tasks for frame in proc.host.stack(each.wait.sample.native)
+    )
     if load == "idle" or beside_nccl or (load is None and task.wait.doing != "the GPU"):
-        why = "the GPU is idle" if load else "it uses NCCL, and its peers were not seen" if beside_nccl else "nothing shows why that does not end"
-        return Need(company.unexplained(task, why), company.guesses(company.other_threads(task), "possible", "may owe it some input"))
+        why = (
+            "the GPU is idle"
+            if load
+            else "it uses NCCL, and its peers were not seen"
+            if beside_nccl
+            else "nothing shows why that does not end"
+        )
+        return Need(
+            company.unexplained(task, why),
+            company.guesses(company.other_threads(task), "possible", "may owe it some input"),
+        )
     inferred = None if load else "there are no readings of its GPU"
-    return Need(End(Kind.STUCK, "gpu_kernel", f"{task.label} waits for GPU work that does not end", unit, inferred=inferred))
+    return Need(
+        End(Kind.STUCK, "gpu_kernel", f"{task.label} waits for GPU work that does not end", unit, inferred=inferred)
+    )
 
 
 def driver(scene: Scene, task: Task) -> Need:
-    return Need(End(Kind.STUCK, "driver_stall", f"{task.label} is stuck {task.wait.doing.replace('a call into', 'in')}"))
+    return Need(
+        End(Kind.STUCK, "driver_stall", f"{task.label} is stuck {task.wait.doing.replace('a call into', 'in')}")
+    )

@@ -26,7 +26,9 @@ def _keys(task: Task, position: int, names: tuple[str, ...]) -> set[object]:
 
     def filled(found: re.Match[str]) -> str:
         value = task.wait.value(position, found[0])
-        return str(found[0] if value is None else value.number if value.number is not None else value.address or found[0])
+        return str(
+            found[0] if value is None else value.number if value.number is not None else value.address or found[0]
+        )
 
     keys: set[object] = set()
     for name in names:
@@ -64,7 +66,14 @@ def _abandoned(task: Task, thing: str, seen: str | None = None, inferred: str | 
     forked = task.proc.record.forked or "child_start" in task.proc.roles
     how = "that was held when its process was forked" if forked else "whose holder is gone"
     kind = Kind.PROVEN if seen and is_fixed(task) else Kind.STUCK
-    return End(kind, "lock_abandoned", f"{task.label} waits for a lock {how}", f"{thing}, which nobody is left to release", seen=seen, inferred=inferred)
+    return End(
+        kind,
+        "lock_abandoned",
+        f"{task.label} waits for a lock {how}",
+        f"{thing}, which nobody is left to release",
+        seen=seen,
+        inferred=inferred,
+    )
 
 
 def _shared_lock(scene: Scene, task: Task, awaited: LockWait, thing: str) -> Need:
@@ -78,11 +87,20 @@ def _shared_lock(scene: Scene, task: Task, awaited: LockWait, thing: str) -> Nee
         return processes.channel(scene, task)
     holders = [each for proc, tid in states for each in proc.tasks if tid and each.record.tid == tid]
     if holders:
-        return Need(company.unexplained(task, "its holder is known"), (Edge(holders[0], relation=f"waits for {thing}, held by"),))
+        return Need(
+            company.unexplained(task, "its holder is known"),
+            (Edge(holders[0], relation=f"waits for {thing}, held by"),),
+        )
     failed = [each for proc in (task.proc.parent, task.proc) if proc for each in company.failed_children(proc)]
     why = f"none of the {counted(len(states), 'process')} that share the lock holds it"
     why += f"; pid {failed[-1].pid} {ending(failed[-1].status)}" if failed else ""
-    end = End(Kind.STUCK, "lock_abandoned", f"{task.label} waits for a lock whose holder is gone", f"{thing}, which nobody is left to release", inferred=why)
+    end = End(
+        Kind.STUCK,
+        "lock_abandoned",
+        f"{task.label} waits for a lock whose holder is gone",
+        f"{thing}, which nobody is left to release",
+        inferred=why,
+    )
     return Need(end)
 
 
@@ -103,14 +121,19 @@ def lock(scene: Scene, task: Task) -> Need:
     relation, unknown = f"waits for {thing}, held by", company.unexplained(task, "its holder was not seen")
     if holder := _recorded_holder(task):
         if awaited and awaited.holder_depth is not None and awaited.holder_depth < holder.wait.inherited:
-            return Need(_abandoned(task, thing, seen="the `with` block that took the lock belongs to the parent process"))
+            return Need(
+                _abandoned(task, thing, seen="the `with` block that took the lock belongs to the parent process")
+            )
         return Need(unknown, (Edge(holder, relation=relation),))
     if awaited and awaited.holder_gone:
         return Need(_abandoned(task, thing, seen="the lock's recorded owner is no thread of this process"))
     keys |= {awaited.address} if awaited else set()
     if holders := [each for each in proc.python_tasks if keys & _held(each)] if keys else []:
         holder = next((each for each in holders if each is not task), task)
-        return Need(unknown, (Edge(holder, "firm", f"by its source, {holder.label} has taken {thing} and not released it", relation),))
+        return Need(
+            unknown,
+            (Edge(holder, "firm", f"by its source, {holder.label} has taken {thing} and not released it", relation),),
+        )
     if _reenters(task):
         return Need(unknown, (Edge(task, "firm", "the same call that takes the lock is twice in its stack", relation),))
     return _without_holder(task, thing, unknown)
@@ -121,9 +144,15 @@ def _without_holder(task: Task, thing: str, unknown: End) -> Need:
 
     def could_hold(other: Task) -> bool:
         theirs, serves = other.wait.sample.lock, other.wait.sample.serves
-        if other is task or other.parked or (other.mechanism == "lock" and other.wait.stack[:1] == task.wait.stack[:1] != () and theirs == awaited):
+        if (
+            other is task
+            or other.parked
+            or (other.mechanism == "lock" and other.wait.stack[:1] == task.wait.stack[:1] != () and theirs == awaited)
+        ):
             return False
-        return not awaited or ((serves is None or awaited.address in serves) and not (theirs and theirs.address == awaited.address))
+        return not awaited or (
+            (serves is None or awaited.address in serves) and not (theirs and theirs.address == awaited.address)
+        )
 
     others = list(filter(could_hold, proc.python_tasks if proc.live else proc.tasks))
     blocked = [each for each in others if each.mechanism in ("lock", "gil")]
@@ -142,20 +171,28 @@ def gil(scene: Scene, task: Task) -> Need:
     unknown = company.unexplained(task, "its owner was not seen")
     if owners := [each for each in others if each.wait.sample.has_gil]:
         return Need(unknown, (Edge(owners[0], relation="waits for the GIL, held by"),))
-    suspects = [each for each in others if each.mechanism in ("lock", "running", "spin") and (each.wait.stack or not each.proc.live)]
+    suspects = [
+        each
+        for each in others
+        if each.mechanism in ("lock", "running", "spin") and (each.wait.stack or not each.proc.live)
+    ]
     return Need(unknown, company.guesses(suspects, "likely", "may have kept the GIL"))
 
 
 def keeps_the_gil(task: Task) -> Need | None:
     if not all(wait.sample.has_gil for wait in task.waits) or len({wait.stack for wait in task.waits}) > 1:
         return None
-    starved = [each for each in task.proc.tasks if each is not task and all(w.mechanism == "gil" for w in each.waits[-3:])]
+    starved = [
+        each for each in task.proc.tasks if each is not task and all(w.mechanism == "gil" for w in each.waits[-3:])
+    ]
     if not starved or any(each.motion == "advancing" for each in starved):
         return None
     # A long computation that keeps the GIL may yet end.
     kind = Kind.DOUBT if task.motion == "busy" else Kind.STUCK
     seen = f"{task.label} had the GIL in every sample, and {counted(len(starved), 'other thread')} waited for it"
-    return Need(End(kind, "gil_held", f"{task.label} keeps the GIL in one call, and starves the other threads", seen=seen))
+    return Need(
+        End(kind, "gil_held", f"{task.label} keeps the GIL in one call, and starves the other threads", seen=seen)
+    )
 
 
 def thread_pool(scene: Scene, task: Task) -> Need:
@@ -165,4 +202,12 @@ def thread_pool(scene: Scene, task: Task) -> Need:
     if not (proc.record.forked or proc.roles & {"loader_worker", "child_start"}):
         return Need(company.unexplained(task, "none of its threads runs"))
     summary = f"{task.label} waits for OpenMP threads that stayed behind at the fork"
-    return Need(End(Kind.STUCK, "lock_abandoned", summary, "OpenMP's pool, which fork did not copy", inferred="the process was forked, and no thread of the pool runs in it"))
+    return Need(
+        End(
+            Kind.STUCK,
+            "lock_abandoned",
+            summary,
+            "OpenMP's pool, which fork did not copy",
+            inferred="the process was forked, and no thread of the pool runs in it",
+        )
+    )

@@ -19,13 +19,25 @@ def far_ends(proc: Proc, file: OpenFile, writing: bool = False) -> list[Proc]:
 
 def child(scene: Scene, task: Task) -> Need:
     proc, call = task.proc, task.wait.sample.call
-    named = {call.child if call else None} | {v.number for f in ("wait", "_wait", "communicate") for v in task.wait.values_in(f, "self.pid")}
+    named = {call.child if call else None} | {
+        v.number for f in ("wait", "_wait", "communicate") for v in task.wait.values_in(f, "self.pid")
+    }
     children = company.live_children(proc)
-    exact = [each for each in children if each.record.pid in named] or [e for file in task.wait.files for e in far_ends(proc, file)]
+    exact = [each for each in children if each.record.pid in named] or [
+        e for file in task.wait.files for e in far_ends(proc, file)
+    ]
     why = None if exact or len(children) == 1 else "it may be waiting for any of its children"
-    edges = (Edge(each.main, "firm", why, unless_stuck=threads.blocks_exit(task, each.main)) for each in dict.fromkeys(exact or children))
+    edges = (
+        Edge(each.main, "firm", why, unless_stuck=threads.blocks_exit(task, each.main))
+        for each in dict.fromkeys(exact or children)
+    )
     if "exiting" in task.roles:
-        end = End(Kind.STUCK, "exit_blocked", f"{task.label} has ended, and its shutdown waits for a child", inferred="that child was not seen")
+        end = End(
+            Kind.STUCK,
+            "exit_blocked",
+            f"{task.label} has ended, and its shutdown waits for a child",
+            inferred="that child was not seen",
+        )
     else:
         end = End(Kind.DOUBT, "unknown", f"{task.label} waits for a child process, which was not seen")
     return Need(end, tuple(edges))
@@ -34,7 +46,11 @@ def child(scene: Scene, task: Task) -> Need:
 def _workers(task: Task, role: Role) -> list[Proc]:
     """A paste seldom says whose child a worker is."""
     proc = task.proc
-    loose = () if proc.live else (each for each in proc.host.procs if each.parent is None and each.rank in (None, proc.rank))
+    loose = (
+        ()
+        if proc.live
+        else (each for each in proc.host.procs if each.parent is None and each.rank in (None, proc.rank))
+    )
     return [each for each in (*company.live_children(proc), *loose) if role in each.roles and each is not proc]
 
 
@@ -46,7 +62,12 @@ def _owing(workers: list[Task], noun: str) -> tuple[Edge, ...]:
 
 def _carriers(task: Task, workers: list[Proc]) -> tuple[Edge, ...]:
     """Feeder, handler and pin-memory threads, which a result passes through."""
-    helpers = (each for proc in (task.proc, *workers) for each in proc.python_tasks if each is not task and each is not proc.main)
+    helpers = (
+        each
+        for proc in (task.proc, *workers)
+        for each in proc.python_tasks
+        if each is not task and each is not proc.main
+    )
     return company.guesses((each for each in helpers if not each.parked), "possible", "may carry the result")
 
 
@@ -60,10 +81,24 @@ def pool(scene: Scene, task: Task) -> Need:
     if not workers and not pooled:
         return Need(company.died(task) or company.unexplained(task, "no worker was seen"), edges)
     if failure := company.logged_failure(proc, "^Exception in thread"):
-        return Need(End(Kind.WAITING, "queue_starved", f"{task.label} waits for a pool whose own thread has failed", seen=failure), edges)
+        return Need(
+            End(
+                Kind.WAITING,
+                "queue_starved",
+                f"{task.label} waits for a pool whose own thread has failed",
+                seen=failure,
+            ),
+            edges,
+        )
     why = "every worker is idle, so the task was lost with a worker that the pool has replaced"
     oom = "; this control group has had an OOM kill" if proc.record.oom_kills else ""
-    lost = End(Kind.STUCK, "child_died", f"{task.label} waits for a result that no worker is computing", "a task whose worker is gone", inferred=why + oom)
+    lost = End(
+        Kind.STUCK,
+        "child_died",
+        f"{task.label} waits for a result that no worker is computing",
+        "a task whose worker is gone",
+        inferred=why + oom,
+    )
     return Need(company.died(task) or lost, edges)
 
 
@@ -72,10 +107,14 @@ def loader(scene: Scene, task: Task) -> Need:
     if edges := _owing([each.main for each in workers], "workers"):
         return Need(company.unexplained(task, "its workers are busy"), edges)
     starting = [each.main for each in company.live_children(proc) if each not in workers]
-    edges = _carriers(task, workers) + company.guesses(starting, "likely" if not workers else "possible", "may be a worker that is starting")
+    edges = _carriers(task, workers) + company.guesses(
+        starting, "likely" if not workers else "possible", "may be a worker that is starting"
+    )
     if not workers:
         return Need(company.died(task) or company.unexplained(task, "its DataLoader workers were not seen"), edges)
-    free = min((each.record.shm_free_bytes for each in proc.host.procs if each.record.shm_free_bytes is not None), default=None)
+    free = min(
+        (each.record.shm_free_bytes for each in proc.host.procs if each.record.shm_free_bytes is not None), default=None
+    )
     seen = f"/dev/shm is full: {size(free)} is free" if free is not None and free < thresholds.SHM_FULL_BYTES else None
     lost = End(
         Kind.WAITING, "queue_starved", f"{task.label} waits for a batch that no DataLoader worker is making",
@@ -90,16 +129,23 @@ def channel(scene: Scene, task: Task) -> Need:
     proc = task.proc
     peers = [each for file in task.wait.files for each in far_ends(proc, file)]
     if not task.wait.files:
-        peers = [*company.live_children(proc), *((proc.parent, *company.live_children(proc.parent)) if proc.parent else ())]
+        peers = [
+            *company.live_children(proc),
+            *((proc.parent, *company.live_children(proc.parent)) if proc.parent else ()),
+        ]
         peers += [each for each in proc.host.procs if each.world] if not proc.live and not proc.world else []
-    senders = [each.main for each in peers if each is not proc and "launcher" not in each.roles and not each.main.parked]
+    senders = [
+        each.main for each in peers if each is not proc and "launcher" not in each.roles and not each.main.parked
+    ]
     edges = company.guesses(senders, "likely", "could send what it waits for")
     edges += _carriers(task, [each for each in peers if each is not proc])
     top = proc.parent or proc
     if (servers := company.listeners(top)) and not company.failed_children(proc):
         return Need(End(Kind.IDLE, None, f"{servers[0].label} waits for a request"), edges, any_of=True)
     why = "the processes that could send wait as well" if senders else "no living process would send it"
-    starved = End(Kind.WAITING, "queue_starved", f"{task.label} waits for {task.wait.doing}, which nobody will feed", inferred=why)
+    starved = End(
+        Kind.WAITING, "queue_starved", f"{task.label} waits for {task.wait.doing}, which nobody will feed", inferred=why
+    )
     if not proc.live and not senders:
         starved = company.unexplained(task, "the other side was not seen")
     return Need(company.died(task) or starved, edges, any_of=True)

@@ -13,7 +13,9 @@ def _joined(task: Task) -> list[Task]:
     if threads := {value.address for value in task.wait.values_in("join", "self")} - {None}:
         return [each for each in others if any(v.address in threads for v in each.wait.values_in("_bootstrap", "self"))]
     if "exiting" in task.roles:
-        return [each for each in others if any(v.number == 0 for v in each.wait.values_in("_bootstrap", "self._daemonic"))]
+        return [
+            each for each in others if any(v.number == 0 for v in each.wait.values_in("_bootstrap", "self._daemonic"))
+        ]
     return []
 
 
@@ -21,7 +23,9 @@ def blocks_exit(task: Task, other: Task) -> End | None:
     if "exiting" not in task.roles:
         return None
     summary = f"{task.label} has ended, and its shutdown waits for {other.label}"
-    return End(Kind.STUCK, "exit_blocked", summary, blame=other, seen=company.logged_failure(task.proc, r"^Traceback \(most"))
+    return End(
+        Kind.STUCK, "exit_blocked", summary, blame=other, seen=company.logged_failure(task.proc, r"^Traceback \(most")
+    )
 
 
 def join(scene: Scene, task: Task) -> Need:
@@ -30,9 +34,23 @@ def join(scene: Scene, task: Task) -> Need:
         return Need(end, tuple(Edge(each, unless_stuck=blocks_exit(task, each)) for each in targets))
     others = company.other_threads(task)
     if "exiting" in task.roles and not others:
-        return Need(End(Kind.STUCK, "exit_blocked", f"{task.label} has ended, and its shutdown waits for a thread", inferred="that thread was not seen"))
+        return Need(
+            End(
+                Kind.STUCK,
+                "exit_blocked",
+                f"{task.label} has ended, and its shutdown waits for a thread",
+                inferred="that thread was not seen",
+            )
+        )
     edges = company.guesses(others, "likely", "may be the thread that is joined")
-    return Need(end, tuple(edge._replace(strength="firm", unless_stuck=blocks_exit(task, edge.target)) for edge in edges if isinstance(edge.target, Task)))
+    return Need(
+        end,
+        tuple(
+            edge._replace(strength="firm", unless_stuck=blocks_exit(task, edge.target))
+            for edge in edges
+            if isinstance(edge.target, Task)
+        ),
+    )
 
 
 def _awaited_object(task: Task) -> tuple[int | None, str | None]:
@@ -53,8 +71,16 @@ def queue(scene: Scene, task: Task) -> Need:
     worker, failure = company.worker_below(task), company.logged_failure(proc, "^Exception in thread")
     if worker and parks:
         return Need(company.unexplained(task, "others work"), (Edge(worker, relation="waits, while there works"),))
-    waiting = f"{task.label} waits in {task.wait.doing}" if task.wait.doing.endswith(")") else f"{task.label} waits for {task.wait.doing}"
-    servers = [each for each in company.listeners(proc) if parks or not address or each.wait.sample.serves is None or address in each.wait.sample.serves]
+    waiting = (
+        f"{task.label} waits in {task.wait.doing}"
+        if task.wait.doing.endswith(")")
+        else f"{task.label} waits for {task.wait.doing}"
+    )
+    servers = [
+        each
+        for each in company.listeners(proc)
+        if parks or not address or each.wait.sample.serves is None or address in each.wait.sample.serves
+    ]
     if worker and worker not in feeders:
         end = End(Kind.DOUBT, "queue_starved", f"{waiting}, while {worker.label} works")
     elif servers and not failure:
@@ -62,21 +88,40 @@ def queue(scene: Scene, task: Task) -> Need:
     elif "manager" in task.wait.doing and (dead := company.died(task)):
         end = dead
     else:
-        why = "the threads that could feed it wait as well" if feeders else "no living thread's code can feed it" if address else "no thread was seen that would feed it"
-        end = End(Kind.WAITING, "queue_starved", f"{waiting}, which nobody will feed", seen=failure, inferred=why, guess=not proc.live)
+        why = (
+            "the threads that could feed it wait as well"
+            if feeders
+            else "no living thread's code can feed it"
+            if address
+            else "no thread was seen that would feed it"
+        )
+        end = End(
+            Kind.WAITING,
+            "queue_starved",
+            f"{waiting}, which nobody will feed",
+            seen=failure,
+            inferred=why,
+            guess=not proc.live,
+        )
     edges = company.guesses(feeders, "likely", "has code that can feed it")
-    edges += company.guesses([*unknown, *(child.main for child in company.live_children(proc))], "possible", "may be what feeds it")
+    edges += company.guesses(
+        [*unknown, *(child.main for child in company.live_children(proc))], "possible", "may be what feeds it"
+    )
     return Need(end, edges, any_of=True)
 
 
 def future(scene: Scene, task: Task) -> Need:
     proc = task.proc
-    futures = {value.address for name in ("result", "exception") for value in task.wait.values_in(name, "self")} - {None}
+    futures = {value.address for name in ("result", "exception") for value in task.wait.values_in(name, "self")} - {
+        None
+    }
     end = company.unexplained(task, "whoever computes it was not seen")
     for each in proc.python_tasks if futures else ():
         if any(value.address in futures for value in each.wait.values_in("run", "self.future")):
             return Need(end, (Edge(each, relation="waits for a future run by"),))
-    runners = [each for each in proc.python_tasks if each.roles & {"executor", "event_loop"} or each.mechanism == "pool"]
+    runners = [
+        each for each in proc.python_tasks if each.roles & {"executor", "event_loop"} or each.mechanism == "pool"
+    ]
     if busy := [each for each in runners if not each.parked]:
         edges = company.guesses(busy, "likely", "would have to run that future")
         return Need(end, tuple(edge._replace(strength="firm") for edge in edges), any_of=True)
@@ -84,7 +129,9 @@ def future(scene: Scene, task: Task) -> Need:
         return Need(End(Kind.DOUBT, "unknown", end.summary))
     if proc.live and proc.record.forked and not runners:
         summary = f"{task.label} waits for a thread pool that stayed behind at the fork"
-        return Need(End(Kind.STUCK, "lock_abandoned", summary, inferred="the process was forked, and has no thread of the pool"))
+        return Need(
+            End(Kind.STUCK, "lock_abandoned", summary, inferred="the process was forked, and has no thread of the pool")
+        )
     return queue(scene, task)
 
 
@@ -95,11 +142,25 @@ def native(scene: Scene, task: Task) -> Need:
         return Need(End(Kind.DOUBT, "unknown", f"{task.label} waits in native code while {helper.label} computes"))
     if worker := company.worker_below(task):
         return Need(company.unexplained(task, "others work"), (Edge(worker, relation="waits, while there works"),))
-    others = [each for each in proc.tasks if each is not task and not each.parked and (each.wait.stack or each.mechanism in ("lock", "gil") or not proc.live)]
+    others = [
+        each
+        for each in proc.tasks
+        if each is not task
+        and not each.parked
+        and (each.wait.stack or each.mechanism in ("lock", "gil") or not proc.live)
+    ]
     telling = [each for each in others if each.mechanism in COMMUNICATION | {"driver"}]
-    edges = company.guesses(telling, "likely", "does its waiting") + company.guesses((e for e in others if e not in telling), "possible", "may be what it waits for")
+    edges = company.guesses(telling, "likely", "does its waiting") + company.guesses(
+        (e for e in others if e not in telling), "possible", "may be what it waits for"
+    )
     if task.mechanism == "futex":
         return Need(company.unexplained(task, "nothing says for whom"), edges)
-    state = "is in uninterruptible sleep, in storage or a driver" if task.wait.sample.state == "D" else "waits, but what for could not be read"
-    edges += company.guesses((child.main for child in company.live_children(proc)), "possible", "may be what it waits for")
+    state = (
+        "is in uninterruptible sleep, in storage or a driver"
+        if task.wait.sample.state == "D"
+        else "waits, but what for could not be read"
+    )
+    edges += company.guesses(
+        (child.main for child in company.live_children(proc)), "possible", "may be what it waits for"
+    )
     return Need(End(Kind.DOUBT, "unknown", f"{task.label} {state}"), edges)

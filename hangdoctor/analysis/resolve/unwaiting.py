@@ -23,15 +23,23 @@ def _sleeper(scene: Scene, task: Task) -> End:
         return End(Kind.WAITING, "sleeping", f"{task.label} sleeps in a loop that has no way out")
     left_s = call.expires_s if call else None
     if call and (call.timed is False or (left_s or 0) > thresholds.LONG_STALL_S):
-        return End(Kind.WAITING, "sleeping", f"{task.label} sleeps" + (f" for another {duration(left_s)}" if left_s else " until a signal comes"))
-    return End(Kind.DOUBT, "sleeping", f"{task.label} sleeps" + (f", for at most {duration(left_s)} more" if left_s else ""))
+        return End(
+            Kind.WAITING,
+            "sleeping",
+            f"{task.label} sleeps" + (f" for another {duration(left_s)}" if left_s else " until a signal comes"),
+        )
+    return End(
+        Kind.DOUBT, "sleeping", f"{task.label} sleeps" + (f", for at most {duration(left_s)} more" if left_s else "")
+    )
 
 
 def _bare_context(task: Task) -> End | None:
     proc, holder = task.proc, gpu_load.holder_of(task.proc)
     if proc.gpu and holder and holder.used_bytes and gpu_load.is_bare_context(proc.gpu, holder) and not proc.world:
         summary = f"the {size(holder.used_bytes)} that pid {proc.record.pid} holds on GPU {proc.gpu.index} is only its CUDA context"
-        return End(Kind.IDLE, "gpu_context", summary, inferred="the GPU is idle, and a context alone takes about that much")
+        return End(
+            Kind.IDLE, "gpu_context", summary, inferred="the GPU is idle, and a context alone takes about that much"
+        )
     return None
 
 
@@ -44,7 +52,11 @@ def sleep(scene: Scene, task: Task) -> Need:
     if worker := company.worker_below(task) if task is proc.main else None:
         return Need(company.unexplained(task, "others work"), (Edge(worker, relation="sleeps, while there works"),))
     context = _bare_context(task) if task in scene.entries and not progress.polls(loop) else None
-    others = [*company.other_threads(task), *(each.main for each in company.live_children(proc))] if task is proc.main else []
+    others = (
+        [*company.other_threads(task), *(each.main for each in company.live_children(proc))]
+        if task is proc.main
+        else []
+    )
     return Need(context or _sleeper(scene, task), company.guesses(others, "possible", "may be what it polls for"))
 
 
@@ -54,12 +66,28 @@ def idle(scene: Scene, task: Task) -> Need:
         return Need(company.unexplained(task, "others work"), (Edge(worker, relation="waits, while there works"),))
     if proc.live and proc.parent is None and proc.roles & {"pool_worker", "loader_worker"} and task is proc.main:
         summary = f"{task.label} is a worker whose parent is gone"
-        return Need(End(Kind.WAITING, "queue_starved", summary, "a queue that nobody is left to feed", now="end the orphaned workers; nothing will reach them"))
+        return Need(
+            End(
+                Kind.WAITING,
+                "queue_starved",
+                summary,
+                "a queue that nobody is left to feed",
+                now="end the orphaned workers; nothing will reach them",
+            )
+        )
     if task not in scene.entries and not company.listens(task):
-        return Need(End(Kind.WAITING, "queue_starved", f"{task.label} waits for {task.wait.doing}, which nobody will send"))
+        return Need(
+            End(Kind.WAITING, "queue_starved", f"{task.label} waits for {task.wait.doing}, which nobody will send")
+        )
     # A server whose handlers are stuck still accepts. Its other threads may wait on the network by design.
-    others = [each for each in company.other_threads(task) if each.mechanism != "socket" or each.roles & {"request", "executor"}]
-    others += [each.main for each in company.live_children(proc) if not each.main.parked and each.main.mechanism != "socket"]
+    others = [
+        each
+        for each in company.other_threads(task)
+        if each.mechanism != "socket" or each.roles & {"request", "executor"}
+    ]
+    others += [
+        each.main for each in company.live_children(proc) if not each.main.parked and each.main.mechanism != "socket"
+    ]
     end = _bare_context(task) or End(Kind.IDLE, None, f"{task.label} waits for {task.wait.doing}")
     return Need(end, company.guesses(others, "possible", "is stuck while the server goes on accepting"))
 
@@ -67,9 +95,25 @@ def idle(scene: Scene, task: Task) -> Need:
 def stopped(scene: Scene, task: Task) -> Need:
     proc, last = task.proc, task.proc.record.samples[-1]
     if last.frozen:
-        return Need(End(Kind.STOPPED, "stopped", f"{proc.label} is in a frozen control group", blame=proc.main, now="thaw it (docker unpause, scontrol resume) and the job goes on"))
+        return Need(
+            End(
+                Kind.STOPPED,
+                "stopped",
+                f"{proc.label} is in a frozen control group",
+                blame=proc.main,
+                now="thaw it (docker unpause, scontrol resume) and the job goes on",
+            )
+        )
     if last.tracer:
-        return Need(End(Kind.STOPPED, "stopped", f"{proc.label} is held by a debugger, pid {last.tracer}", blame=proc.main, now="continue or detach that debugger, and the job goes on"))
+        return Need(
+            End(
+                Kind.STOPPED,
+                "stopped",
+                f"{proc.label} is held by a debugger, pid {last.tracer}",
+                blame=proc.main,
+                now="continue or detach that debugger, and the job goes on",
+            )
+        )
     return Need(End(Kind.STOPPED, "stopped", f"{proc.label} was stopped by a signal", blame=proc.main))
 
 
@@ -80,25 +124,52 @@ def dead(scene: Scene, task: Task) -> Need:
         holder = gpu_load.holder_of(proc)
         held = f", and {size(holder.used_bytes)} of GPU memory" if holder and holder.used_bytes else ""
         in_kernel = any(each.mechanism == "driver" or each.wait.sample.state == "D" for each in living)
-        now = "a thread is stuck in the kernel, so no kill frees it: reset the GPU, or reboot the host" if in_kernel else None
+        now = (
+            "a thread is stuck in the kernel, so no kill frees it: reset the GPU, or reboot the host"
+            if in_kernel
+            else None
+        )
         summary = f"pid {proc.record.pid} shows as defunct, but still has {counted(len(living), 'live thread')}{held}"
         return Need(End(Kind.STUCK, "zombie", summary, blame=living[0], now=now))
     how = ending(proc.record.exit.status) if proc.record.exit and proc.live else "has ended"
     if proc.record.vanished:
-        return Need(End(Kind.DOUBT if task in scene.entries else Kind.MOVING, None, f"{proc.label} ended while it was observed"))
+        return Need(
+            End(Kind.DOUBT if task in scene.entries else Kind.MOVING, None, f"{proc.label} ended while it was observed")
+        )
     if task in scene.entries:
         summary = f"{proc.label} {how}, and holds nothing; its parent has not collected it"
-        return Need(End(Kind.DOUBT, "zombie", summary, now="nothing is lost by leaving it; it goes when its parent waits for it or ends"))
+        return Need(
+            End(
+                Kind.DOUBT,
+                "zombie",
+                summary,
+                now="nothing is lost by leaving it; it goes when its parent waits for it or ends",
+            )
+        )
     return Need(End(Kind.STUCK, "child_died", f"{proc.label} {how}"))
 
 
 def running(scene: Scene, task: Task) -> Need:
     if task.motion == "spinning":
-        what = "in one regular expression" if "regular" in task.wait.doing else "in one loop" if task.mechanism == "running" else f"on {task.wait.doing}"
+        what = (
+            "in one regular expression"
+            if "regular" in task.wait.doing
+            else "in one loop"
+            if task.mechanism == "running"
+            else f"on {task.wait.doing}"
+        )
         why = "no counter, text or file changed while it burned CPU"
         # A spin that waits for a flag is over when another thread has done its work.
-        edges = company.guesses(company.other_threads(task), "possible", "may be what it spins for") if progress.polls(progress.circled_loop(task)) else ()
-        return Need(End(Kind.STUCK, "busy_loop", f"{task.label} spins {what}, and nothing advances", inferred=why), edges)
+        edges = (
+            company.guesses(company.other_threads(task), "possible", "may be what it spins for")
+            if progress.polls(progress.circled_loop(task))
+            else ()
+        )
+        return Need(
+            End(Kind.STUCK, "busy_loop", f"{task.label} spins {what}, and nothing advances", inferred=why), edges
+        )
     if task.motion == "busy":
-        return Need(End(Kind.DOUBT, "unknown", f"{task.label} computes in one long call, where progress cannot be seen"))
+        return Need(
+            End(Kind.DOUBT, "unknown", f"{task.label} computes in one long call, where progress cannot be seen")
+        )
     return Need(End(Kind.DOUBT, "unknown", f"{task.label} was running"))

@@ -30,8 +30,13 @@ def _poke(process: Process) -> int | None:
     """Only a pipe that the process itself has open, under the name that torch gives it. Returns the rank."""
     stem = (process.environment or {}).get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")
     for file in process.files if stem and process.pid else ():
-        if file.readable and (found := re.fullmatch(rf".*{re.escape(os.path.basename(stem or ''))}(\d+)\.pipe", file.path)):
-            with contextlib.suppress(OSError), job_files.opened(process.pid or 0, file.path, stat.S_IFIFO, os.O_WRONLY) as fd:
+        if file.readable and (
+            found := re.fullmatch(rf".*{re.escape(os.path.basename(stem or ''))}(\d+)\.pipe", file.path)
+        ):
+            with (
+                contextlib.suppress(OSError),
+                job_files.opened(process.pid or 0, file.path, stat.S_IFIFO, os.O_WRONLY) as fd,
+            ):
                 os.write(fd, b"1")
                 return int(found[1])
     return None
@@ -52,7 +57,9 @@ def _written_since(places: dict[str, int], since: float, have: set[str]) -> Iter
 
 def read_dumps(job: list[Process], poke: bool) -> Iterator[FlightRecord | Gap | Step]:
     yield Step("Flight Recorder dumps", 2)
-    ranks = [each for each in job if each.pid and (each.environment or {}).keys() & {"RANK", "LOCAL_RANK", "MASTER_PORT"}]
+    ranks = [
+        each for each in job if each.pid and (each.environment or {}).keys() & {"RANK", "LOCAL_RANK", "MASTER_PORT"}
+    ]
     places = {prefix: each.pid or 0 for each in ranks for prefix in _prefixes(each)}
     have: set[str] = set()
     if poke:

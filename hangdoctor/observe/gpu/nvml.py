@@ -98,7 +98,9 @@ def _sample(calls: _Calls, began: float) -> Asking[GpuSample]:
         power_w=_scaled((yield from calls.device("power_w", "PowerUsage"))),
         energy_j=_scaled((yield from calls.device("energy_j", "TotalEnergyConsumption"))),
         at_s=round(time.monotonic() - began, 3),
-        clock_events=(yield from calls.device("clock_events", "CurrentClocksEventReasons", "CurrentClocksThrottleReasons")),
+        clock_events=(
+            yield from calls.device("clock_events", "CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
+        ),
         temperature_c=(yield from calls.device("temperature_c", "Temperature", "TemperatureV", arguments=(0,))),
     )
 

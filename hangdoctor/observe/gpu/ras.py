@@ -24,7 +24,10 @@ _MOST_BYTES = 32 << 20
 def is_initialising(snapshot: Snapshot) -> bool:
     """True too where a stack is unread, and so nothing shows that it is not."""
     unread = any(
-        process.in_job and process.python and not process.exit and all(s.stack is None for t in process.threads for s in t.samples)
+        process.in_job
+        and process.python
+        and not process.exit
+        and all(s.stack is None for t in process.threads for s in t.samples)
         for process in snapshot.processes
     )
     return unread or any(_INITIALISING.search(frame.function) for stack in snapshot.stacks for frame in stack)
@@ -34,7 +37,9 @@ def _version(job: list[Process], packages: dict[str, str]) -> tuple[int, ...] | 
     """The loaded library's name decides, since LD_PRELOAD may have replaced the package's."""
     names = [name for process in job for name in process.libraries if name.startswith("libnccl.so")]
     texts = [name.removeprefix("libnccl.so.") for name in names] + [v for k, v in packages.items() if "nccl" in k]
-    return next((tuple(map(int, found.groups())) for text in texts if (found := re.match(r"(\d+)\.(\d+)\.(\d+)", text))), None)
+    return next(
+        (tuple(map(int, found.groups())) for text in texts if (found := re.match(r"(\d+)\.(\d+)\.(\d+)", text))), None
+    )
 
 
 def _listener(job: list[Process]) -> tuple[int, str] | str:
@@ -43,10 +48,16 @@ def _listener(job: list[Process]) -> tuple[int, str] | str:
     for process in job:
         port = (process.environment or {}).get("NCCL_RAS_ADDR", "28028").rpartition(":")[2]
         for file in process.files:
-            if file.socket and file.socket.state == "listening" and (address := file.socket.local or "").endswith(f":{port}"):
+            if (
+                file.socket
+                and file.socket.state == "listening"
+                and (address := file.socket.local or "").endswith(f":{port}")
+            ):
                 # NCCL shares the port among all of a user's processes, and any of them may be the one to answer.
                 sharing = sockets_of(process.pid or 0, fresh=True).items()
-                if any(inode not in own and each.state == "listening" and each.local == address for inode, each in sharing):
+                if any(
+                    inode not in own and each.state == "listening" and each.local == address for inode, each in sharing
+                ):
                     return "another job listens on the same port"
                 return process.pid or 0, address
     return "no process of the job listens on its port"

@@ -72,7 +72,9 @@ class GpuWatcher:
             outcome = self._worker.run(_next_reading, self._began)
             for value in outcome.values:
                 gpu = self._gpus[value.index]
-                self._gpus[gpu.index] = replace(gpu, samples=gpu.samples + value.samples, fault=gpu.fault or value.fault)
+                self._gpus[gpu.index] = replace(
+                    gpu, samples=gpu.samples + value.samples, fault=gpu.fault or value.fault
+                )
             period_s = max(_PERIOD_S, (time.monotonic() - self._began) / _MOST_SAMPLES * 4)
 
     def _went_well(self, outcome: Outcome[Any]) -> bool:

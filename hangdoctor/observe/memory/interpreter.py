@@ -128,7 +128,9 @@ def _frame(objects: Objects, address: int) -> PythonFrame | None:
 def _stack_start(objects: Objects, frame: PythonFrame) -> int:
     if objects.minor < 11:
         return objects.field(frame.address, "frame_stack")
-    return frame.address + objects.at["frame_locals"] + 8 * objects.memory.integer(frame.code + objects.at["code_slots"])
+    return (
+        frame.address + objects.at["frame_locals"] + 8 * objects.memory.integer(frame.code + objects.at["code_slots"])
+    )
 
 
 def variables(objects: Objects, frame: PythonFrame) -> list[int]:

@@ -73,7 +73,9 @@ class LockReader:
         else:
             stack = memory.read_some(futex.sp & ~7, 1024)
             wanted = struct.pack("<Q", futex.address)
-            words = dict.fromkeys(word for (word,) in struct.iter_unpack("<Q", stack) if word > 0xFFFF and word % 8 == 0)
+            words = dict.fromkeys(
+                word for (word,) in struct.iter_unpack("<Q", stack) if word > 0xFFFF and word % 8 == 0
+            )
             candidates = [word for word in words if memory.read_some(word + header, 8) == wanted]
         for lock in candidates:
             kind = objects.type_name(lock)

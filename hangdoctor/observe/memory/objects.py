@@ -83,7 +83,9 @@ class Objects:
         """Of a tuple or list."""
         count = min(self.length(address), _MOST_ITEMS)
         is_list = self.type_name(address) == "list"
-        return self.memory.words(self.field(address, "list_items") if is_list else address + self.at["tuple_items"], count)
+        return self.memory.words(
+            self.field(address, "list_items") if is_list else address + self.at["tuple_items"], count
+        )
 
     def _entries(self, keys: int, values: int) -> list[tuple[int, int]]:
         if self.minor >= 11:
@@ -97,7 +99,9 @@ class Objects:
             width, start = 3, keys + 40 + size * (1 if size <= 0xFF else 2 if size <= 0xFFFF else 4)
         count = min(count, _MOST_ITEMS)
         words = self.memory.words(start, count * width)
-        found = self.memory.words(values + self.at.get("values_items", 0), count) if values else words[width - 1 :: width]
+        found = (
+            self.memory.words(values + self.at.get("values_items", 0), count) if values else words[width - 1 :: width]
+        )
         return [(key, value) for key, value in zip(words[width - 2 :: width], found, strict=True) if key and value]
 
     def entries(self, dictionary: int) -> list[tuple[int, int]]:

@@ -135,5 +135,7 @@ def served(objects: Objects, frames: list[PythonFrame], awaited: set[Awaited]) -
             walk.seen.add(address)
             with contextlib.suppress(Unreadable):
                 walk.visit(address, hops)
-    found = {each.address for each in awaited if each.address in walk.seen and (not each.fed_by or each.fed_by & walk.names)}
+    found = {
+        each.address for each in awaited if each.address in walk.seen and (not each.fed_by or each.fed_by & walk.names)
+    }
     return None if walk.pending and not found else tuple(sorted(found))

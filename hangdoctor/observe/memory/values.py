@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from hangdoctor.knowledge.names import STEP
+from hangdoctor.knowledge.names import SECRET, STEP
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Exit, Stack, Value
 from hangdoctor.observe.memory.interpreter import PythonFrame, names_used, variables
@@ -28,7 +28,7 @@ _LIBRARY_ATTRIBUTES = {
 
 def _describe(objects: Objects, depth: int, name: str, address: int) -> Value | None:
     kind = objects.type_name(address)
-    if kind in ("int", "float", "bool"):
+    if kind in ("int", "float", "bool") and not SECRET.search(name):
         return Value(depth, name, kind, number=objects.number(address), shared=True)
     if kind in _SIZED:
         return Value(depth, f"len({name})", "int", number=objects.length(address), shared=True)

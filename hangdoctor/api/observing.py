@@ -1,0 +1,59 @@
+"""Captures of this host."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from hangdoctor import analysis
+from hangdoctor.errors import TargetError, UsageError
+from hangdoctor.model import CAPTURE_FORMAT, Capture, Scan, Snapshot
+from hangdoctor.model.phrases import shortened
+from hangdoctor.observe import gpu_jobs
+from hangdoctor.observe.recorder import Options, record
+from hangdoctor.redact import Privacy, redacted
+
+_SCAN_WINDOW_S = 1.0
+
+
+def observe(
+    pids: Sequence[int],
+    options: Options,
+    rules: tuple[str, ...] = (),
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Capture:
+    def is_proven(snapshot: Snapshot) -> bool:
+        return analysis.is_proven(Capture(CAPTURE_FORMAT, (snapshot,), rules=rules))
+
+    return Capture(CAPTURE_FORMAT, (record(pids, options, is_proven, on_progress),), rules=rules)
+
+
+def capture(
+    *pids: int, window: float = 3.0, deadline: float | None = None, pause: bool = False, ask_nccl: bool = False
+) -> Capture:
+    """Watch the job that these processes belong to for `window` seconds. Secrets of known forms are removed."""
+    if not pids or not all(isinstance(pid, int) for pid in pids):
+        raise UsageError("capture() needs the PID of at least one of the job's processes.", "Call it as capture(1234).")
+    return redacted(observe(pids, Options(window, deadline, pause, ask_nccl)), Privacy())
+
+
+def scan() -> Scan:
+    return analysis.scan(
+        redacted(Capture(CAPTURE_FORMAT, (gpu_jobs.record_holders(Options(_SCAN_WINDOW_S)),)), Privacy())
+    )
+
+
+def only_gpu_job() -> list[int]:
+    """The caller's own; root's are everybody's."""
+    driver, jobs = gpu_jobs.find()
+    user = int(os.environ.get("SUDO_UID") or os.getuid())
+    own = [job for job in jobs if job.user == user] or (jobs if os.geteuid() == 0 else [])
+    if len(own) == 1:
+        return own[0].pids
+    if own:
+        rows = "".join(f"\n  hangdoctor attach {job.pids[0]}    # {shortened(job.command, 80)}" for job in own[:32])
+        raise UsageError(f"There are {len(own)} GPU jobs.", f"Name one:{rows}")
+    why = driver.absent or (
+        f"{driver.stalled_call} did not return" if driver.stalled_call else "none of your processes is on a GPU"
+    )
+    raise (TargetError if driver.stalled_call else UsageError)(
+        f"No GPU job was found: {why}.", "Name the job: hangdoctor attach PID."
+    )

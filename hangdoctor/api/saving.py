@@ -1,0 +1,83 @@
+"""Bundles from captures."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hangdoctor import analysis
+from hangdoctor.bundle import archive, placing, trimming
+from hangdoctor.errors import HangdoctorError, OutputError
+from hangdoctor.model import Capture, Verdict
+from hangdoctor.redact import Privacy, redacted
+from hangdoctor.render import markdown, page, screen, stacks, wording
+
+_MOST_STACK_GROUPS = 5000
+
+
+class Packed(NamedTuple):
+    capture: Capture
+    verdict: Verdict
+    data: bytes
+
+
+def _default_name(capture: Capture) -> str:
+    pid = next((f"-{each.targets[0]}" for each in capture.snapshots if each.targets), "")
+    return f"hangdoctor-{time.strftime('%Y%m%d-%H%M%S')}{pid}.zip"
+
+
+def _pack(capture: Capture) -> Packed:
+    for fitted in trimming.smaller(capture):
+        verdict, groups = analysis.diagnose_with_stacks(fitted)
+        reports = {
+            "report.md": markdown.markdown(verdict, fitted, groups),
+            "report.html": page.page(verdict, fitted, groups),
+            "verdict.json": wording.as_json(verdict, indent=1),
+            "stacks.txt": screen.plain(stacks.stack_lines(groups[:_MOST_STACK_GROUPS])),
+        }
+        if len(data := archive.pack(fitted, reports)) <= trimming.MOST_BUNDLE_BYTES:
+            break
+    return Packed(fitted, verdict, data)
+
+
+def save(
+    capture: Capture,
+    path: str | os.PathLike[str] = ".",
+    *,
+    anonymize: bool = False,
+    logs: bool = True,
+    source: bool = True,
+) -> Path:
+    """Write a bundle at `path`, or under a dated name if that is a folder. No file is ever replaced."""
+    data = _pack(redacted(capture, Privacy(anonymize, logs, source))).data
+    return Path(placing.place(data, os.fspath(path), _default_name(capture)))
+
+
+def _place_somewhere(data: bytes, target: str, name: str, warn: Callable[[str], None]) -> str | None:
+    try:
+        return placing.place(data, target, name)
+    except OutputError as error:
+        warn(f"{error.problem} Trying the temporary folder.")
+    try:
+        return placing.place(data, tempfile.gettempdir(), name)
+    except (OutputError, OSError) as error:
+        warn(f"No bundle was written. {error}")
+    return None
+
+
+def keep(capture: Capture, target: str, warn: Callable[[str], None]) -> tuple[Capture, Verdict]:
+    """Saves a redacted capture, elsewhere if need be: a hang may never come again."""
+    try:
+        packed = _pack(capture)
+    except Exception as error:
+        path = _place_somewhere(archive.pack(capture, {}), target, _default_name(capture), warn)
+        raise HangdoctorError(
+            f"The analysis failed: {error!r}.", f"The capture is safe in {path}; please attach it to a bug report."
+        ) from error
+    return packed.capture, replace(
+        packed.verdict, bundle=_place_somewhere(packed.data, target, _default_name(capture), warn)
+    )

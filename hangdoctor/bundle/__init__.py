@@ -1,0 +1,1 @@
+"""The zip file that holds a capture and its reports."""

@@ -1,0 +1,98 @@
+"""Packs and unpacks a bundle, in memory."""
+
+import io
+import time
+import zipfile
+import zlib
+
+import msgspec
+
+from hangdoctor.errors import InputError
+from hangdoctor.model import CAPTURE_FORMAT, Capture
+from hangdoctor.model.phrases import MIB, size
+from hangdoctor.version import __version__
+
+MANIFEST, CAPTURE = "manifest.json", "capture.json"
+MOST_CAPTURE_BYTES = 768 * MIB
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def pack(capture: Capture, reports: dict[str, str]) -> bytes:
+    members = {name: text.encode(errors="backslashreplace") for name, text in reports.items()}
+    members[CAPTURE] = msgspec.json.encode(capture)
+    manifest = {
+        "format": capture.format,
+        "hangdoctor": __version__,
+        "py_spy": next((each.machine.py_spy for each in capture.snapshots if each.machine.py_spy), None),
+        "written": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "members": {name: len(data) for name, data in members.items()},
+        "removed": capture.removed,
+    }
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=4) as archive:
+        for name, data in {MANIFEST: msgspec.json.format(msgspec.json.encode(manifest)), **members}.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def is_zip(data: bytes) -> bool:
+    return data.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+
+
+def is_capture(data: bytes) -> bool:
+    """capture.json, from a bundle that a browser has unpacked."""
+    return data.startswith(b'{"format":') and b'"snapshots":' in data[:40]
+
+
+def decode_capture(name: str, data: bytes) -> Capture:
+    try:
+        _check_format(name, data)
+        return msgspec.json.decode(data, type=Capture)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"The capture in {name} is damaged: {error}.", "Ask for the bundle again.") from None
+
+
+def _check_format(name: str, data: bytes) -> None:
+    if (found := msgspec.json.decode(data, type=_Versioned).format) > CAPTURE_FORMAT:
+        raise InputError(
+            f"{name} has format {found}, from a newer hangdoctor; version {__version__} reads up to {CAPTURE_FORMAT}.",
+            "Upgrade hangdoctor.",
+        )
+
+
+def _member(name: str, archive: zipfile.ZipFile, member: str, limit: int) -> bytes:
+    # A bundle that was unpacked and zipped again has its members in a folder.
+    info = next((each for each in archive.infolist() if each.filename.rpartition("/")[2] == member), None)
+    if info is None:
+        raise InputError(
+            f"{name} is a zip file, but not a bundle: it has no {member}.",
+            "If it holds dumps, unzip it and give the folder.",
+        )
+    # zipfile bounds what it inflates at a time for deflate alone.
+    if info.file_size > limit or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise InputError(
+            f"{member} in {name} would be larger than {size(limit)}, or is packed in an unknown way.",
+            "No real bundle is; ask for it again.",
+        )
+    with archive.open(info) as file:
+        return file.read(info.file_size + 1)
+
+
+def unpack(name: str, data: bytes) -> Capture:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            _check_format(name, _member(name, archive, MANIFEST, MIB))
+            return decode_capture(name, _member(name, archive, CAPTURE, MOST_CAPTURE_BYTES))
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        RuntimeError,
+        ValueError,
+        OverflowError,
+        msgspec.DecodeError,
+    ) as error:
+        raise InputError(f"{name} is damaged or cut short: {error}.", "Fetch it again.") from None

@@ -1,0 +1,79 @@
+"""The child that writes a bundle, since the folder may be on the very mount that hangs. Standard library only.
+
+The file gets its name by link(), once it is whole. That never replaces a file and never follows a symlink.
+"""
+
+import errno
+import os
+import sys
+
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
+_MOST_NAMESAKES = 100
+
+
+def _fill(fd: int, data: bytes) -> None:
+    if os.geteuid() == 0 and os.environ.get("SUDO_UID", "").isdecimal():
+        try:  # noqa: SIM105
+            os.fchown(fd, int(os.environ["SUDO_UID"]), int(os.environ.get("SUDO_GID") or -1))
+        except OSError:  # root is nobody on many NFS mounts
+            pass
+    with open(fd, "wb", closefd=False) as file:
+        file.write(data)
+    os.fsync(fd)
+
+
+def _name(folder: int, source: str, name: str) -> None:
+    try:
+        os.link(source, name, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=source.startswith("/proc/"))
+    except OSError as error:
+        if error.errno not in _NO_LINKS or source.startswith("/proc/"):
+            raise
+        # Object stores have no links: the name is claimed first, so that the rename replaces only our own file.
+        os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder))
+        os.rename(source, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def place(target: str, default_name: str, data: bytes) -> str:
+    """`target` is a file, or a folder to which a free name is added."""
+    if target.endswith("/"):
+        os.makedirs(target, exist_ok=True)
+    where, names = os.path.dirname(target), [os.path.basename(target)]
+    if os.path.isdir(target):
+        where, names = (
+            target,
+            [default_name, *(default_name.replace(".zip", f"-{n}.zip") for n in range(2, _MOST_NAMESAKES))],
+        )
+    folder, hidden = os.open(where or ".", os.O_PATH | os.O_DIRECTORY), None
+    try:
+        fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder)
+    except OSError:
+        hidden = f".hangdoctor-{os.urandom(6).hex()}.part"
+        fd = os.open(hidden, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+    try:
+        _fill(fd, data)
+        for name in names:
+            try:
+                _name(folder, hidden or f"/proc/self/fd/{fd}", name)
+            except FileExistsError:
+                continue
+            return os.path.normpath(os.path.join(where, name))
+        raise FileExistsError(errno.EEXIST, "a file of that name exists")
+    finally:
+        if hidden and os.access(hidden, os.F_OK, dir_fd=folder):
+            os.unlink(hidden, dir_fd=folder)
+
+
+def main() -> None:
+    target, default_name, length = sys.argv[1:]
+    data = sys.stdin.buffer.read()
+    if len(data) != int(length):
+        sys.exit(1)
+    try:
+        sys.stdout.buffer.write(os.fsencode(place(target, default_name, data)))
+    except OSError as error:
+        sys.stdout.write(error.strerror or "it failed")
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""The commands, and the one place where errors become messages."""
+
+import contextlib
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from hangdoctor.cli import diagnosing, first_steps, watching
+from hangdoctor.cli.output import warn
+from hangdoctor.errors import HangdoctorError, UsageError
+from hangdoctor.version import __version__
+
+app = typer.Typer(
+    help="Find out why a GPU job is stuck, without disturbing it.",
+    epilog="Example: hangdoctor attach 21090\n\nExit codes: 0 progressing or idle, 3 hung, 4 slow, 5 unknown, 1 hangdoctor failed, 2 wrong usage.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    diagnosing.attach,
+    diagnosing.analyze,
+    diagnosing.scan,
+    watching.watch,
+    first_steps.demo,
+    first_steps.check,
+):
+    app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(watching.run)
+app.command(hidden=True)(diagnosing.collect)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hangdoctor {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _mend_streams() -> None:
+    """With a standard descriptor closed, the next file that is opened would take its place."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.open(os.devnull, os.O_RDWR), "w" if fd else "r"))  # noqa: SIM115
+        elif fd:
+            with contextlib.suppress(AttributeError):
+                getattr(sys, name).reconfigure(errors="backslashreplace")
+
+
+def main() -> None:
+    _mend_streams()
+    try:
+        app(prog_name="hangdoctor")
+    except HangdoctorError as error:
+        warn(str(error))
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get("HANGDOCTOR_DEBUG"):
+            raise
+        warn(f"An unexpected error: {error!r}. Please report it, with what HANGDOCTOR_DEBUG=1 prints.")
+        sys.exit(1)

@@ -1,0 +1,145 @@
+"""attach, analyze and scan."""
+
+import sys
+import time
+from typing import Annotated
+
+from msgspec.structs import replace
+from typer import Argument, Exit, Option
+
+from hangdoctor import api
+from hangdoctor.api import loading, observing, saving
+from hangdoctor.cli import options
+from hangdoctor.cli.output import Form, show, show_text, warn
+from hangdoctor.cluster import collector, gathering, hosts
+from hangdoctor.errors import UsageError
+from hangdoctor.model import EXIT_CODES
+from hangdoctor.observe.recorder import Options
+from hangdoctor.redact import Privacy, redacted
+from hangdoctor.render import screen, terminal, wording
+
+
+def _remote_target(
+    pids: list[int] | None,
+    slurm: str | None,
+    names: list[str],
+    match: str | None,
+    via: str | None,
+    remote_command: str | None,
+    limit_s: float,
+) -> gathering.Target | None:
+    if sum(map(bool, (pids, slurm is not None, names))) > 1:
+        raise UsageError("A PID, --slurm and --hosts each name the job.", "Give one of them.")
+    if bool(names) != (match is not None) or (via is not None and not names):
+        raise UsageError(
+            "--hosts (or --hostfile) and --match go together, and --via with them.",
+            "For example: --hosts 'gpu[01-16]' --match train.py.",
+        )
+    if slurm is not None:
+        return gathering.in_slurm(slurm, remote_command, min(10, limit_s / 2))
+    return gathering.on_hosts(hosts.expand(names), match, via, remote_command) if match is not None else None
+
+
+def attach(
+    pids: Annotated[
+        list[int] | None, Argument(metavar="[PID]...", help="Any of the job's processes. Default: your only GPU job.")
+    ] = None,
+    window: Annotated[float, Option(metavar="SECONDS", help="How long to watch. 0 takes one sample.")] = 3,
+    deadline: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="Give the verdict by then, whatever hangs. Default: 30, or the window and 20."),
+    ] = None,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The bundle, or a folder for it.")] = ".",
+    json: options.Json = False,
+    markdown: options.Markdown = False,
+    all: options.All = False,
+    explain: options.Explain = False,
+    rules: options.Rules = None,
+    pause: Annotated[
+        bool, Option("--pause", help="Add py-spy's own native stacks, which stop each process for a moment.")
+    ] = False,
+    ask_nccl: options.AskNccl = False,
+    anonymize: options.Anonymize = False,
+    no_logs: options.NoLogs = False,
+    no_source: options.NoSource = False,
+    slurm: options.Slurm = None,
+    host_list: Annotated[
+        list[str] | None, Option("--hosts", metavar="HOSTS", help="Reach these over ssh: gpu01,gpu02 or 'gpu[01-16]'.")
+    ] = None,
+    hostfile: Annotated[str | None, Option(metavar="FILE", help="The same, with one host on each line.")] = None,
+    match: Annotated[
+        str | None, Option(metavar="REGEX", help="Finds the job on those hosts by its command line.")
+    ] = None,
+    via: Annotated[
+        str | None, Option(metavar="TEMPLATE", help="In place of ssh, such as 'kubectl exec -i {host} --'.")
+    ] = None,
+    remote_command: options.RemoteCommand = None,
+) -> None:
+    """Diagnose a running job, and write a bundle.
+
+    Example: hangdoctor attach 21090
+    """
+    began, form, watching = (
+        time.monotonic(),
+        Form(json, markdown, all, explain),
+        Options(window, deadline, pause, ask_nccl),
+    )
+    own_rules = loading.read_rules(rules or ())
+    names = [*(host_list or ()), *(hosts.read_hostfile(hostfile) or [""] if hostfile else ())]
+    target = _remote_target(pids, slurm, names, match, via, remote_command, watching.limit_s)
+    if pause:
+        warn("--pause stops each process for a moment, which can make a blocked system call return early.")
+    with terminal.progress_bar("hosts" if target else "sampling") as on_progress:
+        if target:
+            capture = replace(
+                gathering.gather(target, watching, on_progress, time.monotonic() - began), rules=own_rules
+            )
+        else:
+            capture = observing.observe(pids or observing.only_gpu_job(), watching, own_rules, on_progress)
+    capture, verdict = saving.keep(redacted(capture, Privacy(anonymize, not no_logs, not no_source)), output, warn)
+    form.print(capture, verdict)
+    raise Exit(EXIT_CODES[verdict.state])
+
+
+def analyze(
+    paths: Annotated[
+        list[str], Argument(metavar="FILE|FOLDER|-...", help="Bundles, or pasted dumps, tables and logs.")
+    ],
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Also write a new bundle.")] = None,
+    json: options.Json = False,
+    markdown: options.Markdown = False,
+    all: options.All = False,
+    explain: options.Explain = False,
+    rules: options.Rules = None,
+    anonymize: options.Anonymize = False,
+    no_logs: options.NoLogs = False,
+    no_source: options.NoSource = False,
+) -> None:
+    """Diagnose from bundles, or from whatever was pasted.
+
+    Example: hangdoctor analyze rank0.txt rank1.txt nvidia-smi.txt
+    """
+    form = Form(json, markdown, all, explain)
+    capture = redacted(
+        loading.gather(paths, loading.read_rules(rules or ())), Privacy(anonymize, not no_logs, not no_source)
+    )
+    capture, verdict = (capture, api.diagnose(capture)) if output is None else saving.keep(capture, output, warn)
+    form.print(capture, verdict)
+    raise Exit(EXIT_CODES[verdict.state])
+
+
+def scan(json: options.Json = False) -> None:
+    """List who holds each GPU, and what would free it. It ends nothing.
+
+    Example: sudo hangdoctor scan
+    """
+    found = observing.scan()
+    if json:
+        show_text(wording.as_json(found))
+    else:
+        show(screen.scan_report(found, terminal.width(sys.stdout)))
+
+
+def collect(request: str) -> None:
+    """The part of `attach --slurm` and `attach --hosts` that runs on each host."""
+    collector.collect(request)

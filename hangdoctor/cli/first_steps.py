@@ -1,0 +1,47 @@
+"""demo and check."""
+
+import json as json_module
+import sys
+
+from typer import Exit
+
+from hangdoctor.api import observing, saving
+from hangdoctor.cli import options
+from hangdoctor.cli.output import Form, show, show_text, warn
+from hangdoctor.observe.recorder import Options
+from hangdoctor.redact import Privacy, redacted
+from hangdoctor.render import screen, terminal
+
+
+def demo() -> None:
+    """Start a small job that really hangs, diagnose it, and leave its bundle here.
+
+    Example: hangdoctor demo
+    """
+    from hangdoctor.demo import hung_job
+
+    with hung_job() as pid, terminal.progress_bar("sampling") as on_progress:
+        warn(f"Started a job that hangs. Running: hangdoctor attach {pid}\n")
+        capture = observing.observe([pid], Options(), on_progress=on_progress)
+    Form().print(*saving.keep(redacted(capture, Privacy()), ".", warn))
+
+
+def check(json: options.Json = False) -> None:
+    """Test what attach needs, and say how to get what is missing. Exits 1 if stacks cannot be read.
+
+    Example: hangdoctor check
+    """
+    from hangdoctor.observe.readiness import checks
+
+    results = list(checks())
+    ready = all(each.passed for each in results if each.needed)
+    if json:
+        show_text(json_module.dumps({"ready": ready, "checks": [each._asdict() for each in results]}))
+    for each in () if json else results:
+        label, style = (
+            ("ok", "green") if each.passed else ("MISSING", "bold red") if each.needed else ("limited", "yellow")
+        )
+        show(screen.labelled(label, f"{each.name}: {each.detail}", terminal.width(sys.stdout), style))
+        if each.remedy:
+            show([[(" " * 10 + each.remedy, "cyan")]])
+    raise Exit(0 if ready else 1)

@@ -1,0 +1,58 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Markdown = Annotated[bool, Option("--markdown", help="Print a report to paste in an issue.")]
+All = Annotated[bool, Option("--all", help="Also show every thread, with like stacks grouped.")]
+Explain = Annotated[bool, Option("--explain", help="Also show each step of the analysis, and the rules that fired.")]
+Rules = Annotated[list[str] | None, Option("--rules", metavar="FILE", help="Add your own TOML rows. May be repeated.")]
+Anonymize = Annotated[bool, Option("--anonymize", help="Give hosts, users, addresses and home paths aliases.")]
+NoLogs = Annotated[bool, Option("--no-logs", help="Leave the job's logs out.")]
+NoSource = Annotated[bool, Option("--no-source", help="Leave source lines out.")]
+AskNccl = Annotated[
+    bool,
+    Option(
+        "--ask-nccl", help="Query NCCL's RAS service and the Flight Recorder. A query has crashed some NCCL versions."
+    ),
+]
+Slurm = Annotated[str | None, Option("--slurm", metavar="JOBID", help="A Slurm job, on all of its nodes.")]
+RemoteCommand = Annotated[
+    str | None,
+    Option(
+        "--remote-command",
+        metavar="COMMAND",
+        help="How hangdoctor starts on the other hosts. Default: as here, or else from PATH.",
+    ),
+]
+
+Timeout = Annotated[
+    str, Option("--timeout", metavar="DURATION", help="Fire after this long with no progress: 90, 90s, 5m.")
+]
+Grace = Annotated[
+    str, Option("--grace", metavar="DURATION", help="Allow this long for start-up. It ends at the first progress.")
+]
+Heartbeat = Annotated[str | None, Option("--heartbeat", metavar="FILE", help="Progress is this file being touched.")]
+Log = Annotated[
+    str | None, Option("--log", metavar="FILE", help="Progress is a new line here that matches --progress.")
+]
+Progress = Annotated[
+    str | None, Option("--progress", metavar="REGEX", help="With a group, only a change of that group counts.")
+]
+OutputDir = Annotated[str, Option("--output-dir", metavar="FOLDER", help="Where bundles go.")]
+Exec = Annotated[
+    str | None,
+    Option(
+        "--exec",
+        metavar="COMMAND",
+        help="A shell command to run after each bundle. It gets $HANGDOCTOR_BUNDLE, $HANGDOCTOR_SUMMARY and more.",
+    ),
+]
+ExecTimeout = Annotated[str, Option("--exec-timeout", metavar="DURATION", help="End that command after this long.")]
+Kill = Annotated[bool, Option("--kill", help="End a hung job once its bundle is on disk, and exit 124.")]
+Once = Annotated[bool, Option("--once", help="Stop watching after the first bundle.")]
+Keep = Annotated[
+    int | None, Option("--keep", metavar="N", help="Keep only the newest N of the bundles that this watchdog writes.")
+]

@@ -1,0 +1,56 @@
+"""Prints a verdict in the form that was asked for."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hangdoctor import analysis
+from hangdoctor.errors import UsageError
+from hangdoctor.model import Capture, Verdict
+from hangdoctor.render import markdown, screen, stacks, terminal, wording
+
+
+def warn(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print("hangdoctor:", "\n".join(map(wording.visible, text.split("\n"))), file=sys.stderr, flush=True)
+
+
+def show(lines: Iterable[screen.Line]) -> None:
+    try:
+        terminal.show(lines, sys.stdout)
+    except OSError as error:
+        # The exit code still tells the state. Python would try to flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            warn(f"Cannot print the report: {error.strerror}.")
+
+
+def show_text(text: str) -> None:
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    show([[(text.rstrip("\n"), "")]])
+
+
+@dataclass(frozen=True)
+class Form:
+    json: bool = False
+    markdown: bool = False
+    all: bool = False
+    explain: bool = False
+
+    def __post_init__(self) -> None:
+        if self.json and self.markdown:
+            raise UsageError("--json and --markdown both want standard output.", "Give one; the bundle holds both.")
+
+    def print(self, capture: Capture, verdict: Verdict) -> None:
+        groups = analysis.diagnose_with_stacks(capture)[1] if self.all or self.markdown else []
+        more = list(stacks.stack_lines(groups)) if self.all else []
+        more += [[(wording.visible(line), "")] for line in (analysis.explain(capture) if self.explain else ())]
+        if self.json or self.markdown:
+            with contextlib.suppress(OSError):
+                terminal.show(more, sys.stderr)
+            show_text(wording.as_json(verdict) if self.json else markdown.markdown(verdict, capture, groups))
+        else:
+            show([*screen.report(verdict, capture, terminal.width(sys.stdout)), *([[]] if more else []), *more])

@@ -1,0 +1,112 @@
+"""watch and run."""
+
+import os
+from typing import Annotated
+
+import msgspec
+from typer import Argument, Exit, Option
+
+from hangdoctor.api.loading import read_rules
+from hangdoctor.cli import options
+from hangdoctor.errors import UsageError
+from hangdoctor.model.phrases import duration
+from hangdoctor.watch.settings import Settings, seconds
+
+
+def _settings(given: dict[str, object], json: bool = False) -> Settings:
+    """From the options that both commands have."""
+    chosen = {
+        name: given[name]
+        for name in ("heartbeat", "log", "progress", "output_dir", "kill", "once", "keep", "ask_nccl", "anonymize")
+    }
+    durations = {"timeout_s": "timeout", "grace_s": "grace", "command_limit_s": "exec_timeout"}
+    chosen |= {key: seconds(str(given[name]), f"--{name.replace('_', '-')}") for key, name in durations.items()}
+    chosen |= {"command": given["exec"], "logs": not given["no_logs"], "source": not given["no_source"], "json": json}
+    return msgspec.convert(chosen | {"rules": read_rules(msgspec.convert(given["rules"] or [], list[str]))}, Settings)
+
+
+def watch(
+    pids: Annotated[list[int] | None, Argument(metavar="[PID]...", help="Any of the job's processes.")] = None,
+    gpus: Annotated[bool, Option("--gpus", help="Every GPU job on this machine, new ones included.")] = False,
+    slurm: options.Slurm = None,
+    timeout: options.Timeout = "5m",
+    grace: options.Grace = "0",
+    heartbeat: options.Heartbeat = None,
+    log: options.Log = None,
+    progress: options.Progress = None,
+    output_dir: options.OutputDir = ".",
+    exec: options.Exec = None,
+    exec_timeout: options.ExecTimeout = "60s",
+    kill: options.Kill = False,
+    once: options.Once = False,
+    keep: options.Keep = None,
+    json: Annotated[bool, Option("--json", help="Print each verdict as one line of JSON.")] = False,
+    rules: options.Rules = None,
+    ask_nccl: options.AskNccl = False,
+    anonymize: options.Anonymize = False,
+    no_logs: options.NoLogs = False,
+    no_source: options.NoSource = False,
+    remote_command: options.RemoteCommand = None,
+) -> None:
+    """Follow a running job, and write a bundle when it hangs.
+
+    Example: hangdoctor watch 21090 --timeout 5m --output-dir hangs
+    """
+    settings = _settings(locals(), json)
+    from hangdoctor.cluster.watched_job import WatchedSlurmJob
+    from hangdoctor.observe.worker_main import name_process
+    from hangdoctor.watch import all_gpus, declared, follower, local_job, response
+
+    if sum(map(bool, (pids, gpus, slurm is not None))) != 1:
+        raise UsageError("watch needs one of a PID, --gpus and --slurm.", "For example: hangdoctor watch 21090.")
+    if gpus and (heartbeat or log):
+        raise UsageError("--heartbeat and --log speak for one job, and --gpus watches many.", "Name that job's PID.")
+    name_process("hangdoctor-dog")
+    if gpus:
+        raise Exit(all_gpus.follow_gpus(settings))
+    job = (
+        local_job.LocalJob(pids or ()) if slurm is None else WatchedSlurmJob(slurm, remote_command, settings.timeout_s)
+    )
+    signs = declared.signs(settings, follower.tick_s(settings))
+    response.say(f"watching {job.name}, with a timeout of {duration(settings.timeout_s)}")
+    status = follower.follow(follower.Follower(job, settings, response.Responder(settings), signs), settings)
+    if not status:
+        response.say(f"{job.name} has ended")
+    raise Exit(status)
+
+
+def run(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The job.")],
+    timeout: options.Timeout = "5m",
+    grace: options.Grace = "0",
+    heartbeat: options.Heartbeat = None,
+    log: options.Log = None,
+    progress: options.Progress = None,
+    output_dir: options.OutputDir = ".",
+    exec: options.Exec = None,
+    exec_timeout: options.ExecTimeout = "60s",
+    kill: options.Kill = False,
+    once: options.Once = False,
+    keep: options.Keep = None,
+    rules: options.Rules = None,
+    ask_nccl: options.AskNccl = False,
+    anonymize: options.Anonymize = False,
+    no_logs: options.NoLogs = False,
+    no_source: options.NoSource = False,
+    no_prepare: Annotated[
+        bool,
+        Option(
+            "--no-prepare", help="Leave the job's environment as it is: no Flight Recorder pipe, no consent under Yama."
+        ),
+    ] = False,
+) -> None:
+    """Start a job under watch. Its input, output, signals and exit code stay its own.
+
+    Example: hangdoctor run --timeout 5m --kill -- torchrun --nproc-per-node 8 train.py
+    """
+    settings = msgspec.json.encode(_settings(locals())).decode()
+    from hangdoctor.watch import spawning, supervisor_main
+
+    # A fresh interpreter, so that this one's libraries do not stay in memory for the length of the job.
+    words = spawning.python_command(supervisor_main.__name__, settings, "plain" if no_prepare else "prepare", *command)
+    os.execve(words[0], words, supervisor_main.original_environment())

@@ -1,0 +1,58 @@
+"""The part that runs on each host. It always exits 0: Slurm would make any other status the job's own."""
+
+import contextlib
+import os
+import select
+import threading
+import time
+
+import msgspec
+
+from hangdoctor.cluster import protocol
+from hangdoctor.errors import HangdoctorError, TargetError
+from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
+from hangdoctor.observe import discovery
+from hangdoctor.observe.recorder import Options, probe_worker, record
+from hangdoctor.observe.worker_main import name_process
+from hangdoctor.redact import Privacy, redacted
+
+# Clocks may be far apart, so no host waits longer than this for the common start.
+MOST_WAIT_S = 2.0
+
+
+def _end_with_the_caller(deadline_s: float) -> None:
+    """A dropped ssh connection sends no signal, but closes our output. The probes die with this process."""
+    poller = select.poll()
+    poller.register(1, select.POLLERR | select.POLLHUP)
+    poller.poll((deadline_s + 1) * 1000)
+    os._exit(0)
+
+
+def _snapshot(request: protocol.Request) -> Snapshot:
+    began = time.monotonic()
+    with contextlib.closing(probe_worker(deadline=began + request.deadline_s / 2)) as worker:
+        if request.slurm_job:
+            found = worker.call(discovery.find_slurm_job, request.slurm_job, os.getpid())
+        else:
+            found = worker.call(discovery.find_matching, request.match, os.getpid())
+    if not (pids := found.last()):
+        gap = found.gap()
+        raise TargetError(f"{gap.what}: {gap.why}" if gap else "no process of the job runs there", "")
+    time.sleep(min(MOST_WAIT_S, max(0, request.start_at - time.time())))
+    left_s = max(1.5, request.deadline_s - (time.monotonic() - began))
+    options = Options(min(request.window_s, left_s - 1), left_s, request.pause, request.ask_nccl, salt=request.salt)
+    # Secrets do not leave the host.
+    return redacted(Capture(CAPTURE_FORMAT, (record(pids, options),)), Privacy()).snapshots[0]
+
+
+def collect(word: str) -> None:
+    name_process("hangdoctor-node")
+    with contextlib.suppress(OSError):
+        print(protocol.hello_line(os.environ.get("SLURMD_NODENAME"), os.environ.get("SLURM_STEP_ID")), flush=True)
+        try:
+            request = msgspec.json.decode(bytes.fromhex(word), type=protocol.Request)
+            threading.Thread(target=_end_with_the_caller, args=(request.deadline_s,), daemon=True).start()
+            lines = list(protocol.snapshot_lines(_snapshot(request))) if request.protocol == protocol.PROTOCOL else []
+        except Exception as error:
+            lines = [protocol.error_line(error.problem if isinstance(error, HangdoctorError) else repr(error))]
+        print("\n".join(lines), flush=True)

@@ -1,0 +1,121 @@
+"""Joins a running Slurm job with an overlapping step (Slurm 22.05)."""
+
+import contextlib
+import os
+import re
+import subprocess
+from typing import NamedTuple
+
+from hangdoctor.cluster import hosts, launchers
+from hangdoctor.cluster.protocol import Reply
+from hangdoctor.errors import TargetError, UsageError
+
+_ASKING_S = 10
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+
+
+class SlurmJob(NamedTuple):
+    number: str
+    state: str
+    nodes: list[str]
+    owner: str
+
+
+def _environment() -> dict[str, str]:
+    """Inside an allocation, these would describe the caller's step and not ours."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT or not name.startswith(("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_"))
+    }
+
+
+def _ask(*command: str, limit_s: float = _ASKING_S) -> "subprocess.CompletedProcess[str]":
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=limit_s,
+            env=_environment(),
+            check=False,
+        )
+    except OSError as error:
+        raise TargetError(
+            f"Cannot run {command[0]}: {error.strerror}.", "Run this on a login node, or use --hosts."
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise TargetError(f"Slurm's controller did not answer {command[0]}.", "Try again, or use --hosts.") from None
+
+
+def look_up(job: str, limit_s: float = _ASKING_S) -> SlurmJob | None:
+    """None for a job that Slurm does not know, or no longer."""
+    if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job):
+        raise UsageError(
+            f"{job!r} is not a Slurm job id.", "Give the number that squeue shows, such as 48211 or 48211_3."
+        )
+    done = _ask("squeue", "--noheader", "--jobs", job, "--format", "%A|%T|%N|%u", limit_s=limit_s)
+    if done.returncode and "Invalid job id" not in done.stderr:
+        raise TargetError(f"squeue failed: {done.stderr.strip()[:200]}.", "Try again, or use --hosts.")
+    rows = [line.split("|") for line in done.stdout.split() if line.count("|") == 3]
+    if not rows:
+        return None
+    number, state, nodes, owner = next((row for row in rows if row[0] == job), rows[0])
+    return SlurmJob(number, state, hosts.expand([nodes]) if nodes else [], owner)
+
+
+class _Labelled:
+    """srun marks each line with its task's number, and the task's first line names its node."""
+
+    def __init__(self, listener: launchers.Listener, nodes: list[str]) -> None:
+        self.listener, self.nodes = listener, nodes
+        self.node_of: dict[str, str] = {}
+        self.step: str | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.listener.done
+
+    def line(self, source: str, text: str) -> None:
+        label, _, rest = text.strip().partition(": ")
+        if label.isdecimal() and "hangdoctor:hello" in rest:
+            (greeting := Reply()).feed(rest)
+            if greeting.hello and greeting.hello.slurm_node in self.nodes:
+                self.node_of[label], self.step = greeting.hello.slurm_node or "", greeting.hello.slurm_step
+        if label in self.node_of:
+            self.listener.line(self.node_of[label], rest)
+        elif "hangdoctor:" not in text:
+            for node in set(self.nodes) - set(self.node_of.values()):
+                self.listener.line(node, rest or text)
+
+    def ended(self, source: str, status: int) -> None:
+        for node in self.nodes:
+            self.listener.ended(node, status)
+
+
+def joining(job: SlurmJob) -> launchers.Launch:
+    def launch(nodes: list[str], words: list[str], listener: launchers.Listener, until: float) -> None:
+        count, labelled = str(len(nodes)), _Labelled(listener, nodes)
+        # Without both -N and -n it runs on one node only. The shell hides a missing program's status from Slurm.
+        command = [
+            "srun", f"--jobid={job.number}", "--overlap", "-N", count, "-n", count, "--ntasks-per-node=1", "--nodelist", ",".join(nodes),
+            "--mpi=none", "-K0", "-W0", "--immediate=10", "--job-name=hangdoctor", "--label", "--chdir=/", "--input=none",
+            "/bin/sh", "-c", '"$@"; exit 0', "hangdoctor", *words,
+        ]  # fmt: skip
+        try:
+            launchers.run_commands({"srun": command}, labelled, until, _environment())
+        finally:
+            # Never without the step's number, which would cancel the job.
+            if not listener.done and labelled.step and labelled.step.isdecimal():
+                with contextlib.suppress(TargetError):
+                    _ask("scancel", f"{job.number}.{labelled.step}", limit_s=0.5)
+
+    return launch
+
+
+def kill_steps(job: SlurmJob) -> None:
+    """The batch script lives on, so that it can requeue the job."""
+    if (done := _ask("scancel", "--signal=KILL", job.number)).returncode:
+        raise TargetError(f"scancel failed: {done.stderr.strip()[:200]}.", f"End job {job.number} by hand.")

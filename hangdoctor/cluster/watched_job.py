@@ -1,0 +1,53 @@
+"""A Slurm job, as the watchdog sees it."""
+
+import time
+
+from hangdoctor.cluster import gathering, slurm
+from hangdoctor.errors import TargetError
+from hangdoctor.model import Capture
+from hangdoctor.observe.recorder import Options
+
+# The controller is shared by the whole cluster.
+_ASK_EVERY_S = 15
+
+
+class WatchedSlurmJob:
+    def __init__(self, job_id: str, remote_command: str | None, timeout_s: float) -> None:
+        if (job := slurm.look_up(job_id)) is None:
+            raise TargetError(f"Slurm has no job {job_id}.", "`squeue --me` lists yours.")
+        self.name = f"Slurm job {job_id}"
+        self._id, self._remote_command = job_id, remote_command
+        self._job: slurm.SlurmJob | None = job
+        self._asked_at, self._every_s = time.monotonic(), min(_ASK_EVERY_S, timeout_s / 4)
+
+    def is_alive(self) -> bool:
+        if time.monotonic() - self._asked_at > self._every_s:
+            self._asked_at = time.monotonic()
+            try:
+                self._job = slurm.look_up(self._id)
+            except TargetError:
+                return True
+        return self._job is not None and self._job.state in (
+            "RUNNING",
+            "PENDING",
+            "CONFIGURING",
+            "SUSPENDED",
+            "STOPPED",
+            "REQUEUED",
+        )
+
+    def is_held(self) -> bool:
+        return self._job is None or self._job.state != "RUNNING"
+
+    def look(self, options: Options) -> Capture:
+        return gathering.gather(gathering.in_slurm(self._id, self._remote_command), options)
+
+    def glance(self, options: Options) -> Capture | None:
+        return None
+
+    def suspicion(self, options: Options) -> Capture | None:
+        return None
+
+    def kill(self) -> None:
+        if self._job:
+            slurm.kill_steps(self._job)

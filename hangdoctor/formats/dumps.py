@@ -1,0 +1,177 @@
+"""Puts one writer's lines together into dumps: a process's threads at one moment."""
+
+import re
+from dataclasses import dataclass, field
+
+from hangdoctor.formats.stack_lines import FrameLine, OtherLine, ProcessLine, ThreadLine, classify
+from hangdoctor.formats.text import MOST_LINE_CHARACTERS
+from hangdoctor.model import Frame
+
+_LOCAL = re.compile(r"(\w{1,80}): (.*)")
+_NOTEBOOK_ARROW = re.compile(r"(?:-{1,6}>|│ \u2771) +(\d{1,7}) (.*)")
+# A traceback shows a wait only if it was interrupted or timed out. Any other is a crash.
+_INTERRUPTED = re.compile(r"KeyboardInterrupt|SignalException|SystemExit|[Tt]ime[d ]{0,2}out")
+_MOST_FRAMES = 1000
+
+
+@dataclass
+class DumpedThread:
+    header: ThreadLine
+    frames: list[FrameLine] = field(default_factory=list)
+    """As they were written."""
+    sources: dict[Frame, str] = field(default_factory=dict)
+    locals: list[tuple[int, str, str]] = field(default_factory=list)
+    """The position in `frames`, the name and the value's text."""
+    ended_by: str | None = None
+
+    def has(self, kind: str) -> bool:
+        return any(each.kind == kind for each in self.frames)
+
+    @property
+    def shows_a_wait(self) -> bool:
+        return bool(self.frames) and (self.ended_by is None or bool(_INTERRUPTED.search(self.ended_by)))
+
+
+@dataclass
+class Dump:
+    pid: int | None = None
+    command: str = ""
+    parent: int | None = None
+    python: str | None = None
+    rank: int | None = None
+    unreadable: str | None = None
+    threads: list[DumpedThread] = field(default_factory=list)
+    by_id: dict[int, DumpedThread] = field(default_factory=dict)
+    has_main: bool = False
+
+
+class DumpReader:
+    def __init__(self) -> None:
+        self.dumps: list[Dump] = []
+        self.forms: dict[str, None] = {}
+        self._dump: Dump | None = None
+        self._thread: DumpedThread | None = None
+        self._rank: int | None = None
+        self._in_locals = self._after_frame = self._chained = False
+
+    def feed(self, text: str) -> bool:
+        """False for a line that is not part of a dump, and so belongs to the log."""
+        text = text[:MOST_LINE_CHARACTERS].strip()
+        line, after_frame, thread = classify(text), self._after_frame, self._thread
+        self._after_frame = False
+        if (
+            self._in_locals
+            and thread
+            and not isinstance(line, ProcessLine | ThreadLine)
+            and (local := _LOCAL.match(text))
+        ):
+            thread.locals.append((len(thread.frames) - 1, local[1], local[2]))
+        elif isinstance(line, FrameLine):
+            self._add_frame(line)
+        elif isinstance(line, ThreadLine):
+            self._add_thread(line)
+            return line.form != "traceback"
+        elif isinstance(line, ProcessLine):
+            self._begin(line.pid).command = line.command
+        elif isinstance(line, OtherLine):
+            return self._add_other(line)
+        elif thread and thread.frames and thread.frames[-1].kind == "python" and not thread.ended_by:
+            return self._add_source(thread, text, after_frame)
+        else:
+            return self._in_locals
+        return True
+
+    def _begin(self, pid: int | None = None) -> Dump:
+        self._dump, self._thread, self._in_locals = Dump(pid, rank=self._rank), None, False
+        self.dumps.append(self._dump)
+        return self._dump
+
+    def _add_source(self, thread: DumpedThread, text: str, after_frame: bool) -> bool:
+        last = thread.frames[-1]
+        if arrow := _NOTEBOOK_ARROW.match(text):
+            thread.frames[-1] = last._replace(frame=Frame(last.frame.function, last.frame.file, int(arrow[1])))
+            thread.sources[thread.frames[-1].frame] = arrow[2].strip("│ ")[:240]
+        elif after_frame and last.form in ("traceback", "py-bt") and not text[0].isdigit():
+            thread.sources[last.frame] = text[:240]
+        else:
+            return self._in_locals
+        return True
+
+    def _add_thread(self, header: ThreadLine) -> None:
+        dump, current, number = self._dump, self._thread, header.tid or header.ident
+        self._in_locals = False
+        self.forms[header.form] = None
+        if header.form == "py-bt" and current and current.header.form in ("gdb", "lldb") and not current.has("python"):
+            current.header = current.header._replace(form="py-bt")
+            return
+        if (
+            header.form == "gdb"
+            and dump
+            and (earlier := dump.by_id.get(number or 0))
+            and not earlier.has("python")
+            and not header.main
+        ):
+            # `thread apply all py-bt` goes over the same threads again; a second `bt` starts anew at its #0.
+            self._thread = earlier
+            return
+        if header.form == "traceback" and self._chained and current and current.shows_a_wait:
+            self._thread = DumpedThread(header)
+            return
+        self._chained = False
+        alone = header.form in ("traceback", "dmesg", "py-bt")
+        other_kind = dump and dump.threads and dump.threads[0].header.form in ("traceback", "dmesg")
+        if (
+            dump is None
+            or (alone and dump.threads)
+            or other_kind
+            or (header.main and dump.has_main)
+            or number in dump.by_id
+        ):
+            shared = current.frames if current and not current.frames and current.header.main and header.main else None
+            dump = self._begin()
+            self._thread = DumpedThread(header) if shared is None else DumpedThread(header, shared)
+        else:
+            self._thread = DumpedThread(header)
+        dump.threads.append(self._thread)
+        dump.has_main |= header.main
+        if number:
+            dump.by_id[number] = self._thread
+
+    def _add_frame(self, line: FrameLine) -> None:
+        thread = self._thread
+        if thread and line.first and thread.has("native"):
+            self._begin()
+            self._add_thread(thread.header._replace(form=line.form))
+        elif (
+            thread is None
+            or thread.ended_by
+            or (thread.frames and (line.kind == "kernel") != (thread.frames[-1].kind == "kernel"))
+        ):
+            self._add_thread(ThreadLine(line.form))
+        assert self._thread
+        form = self._thread.header.form
+        if len(self._thread.frames) < _MOST_FRAMES:
+            self._thread.frames.append(line._replace(form=form, outermost_first=False) if form == "py-bt" else line)
+        self._in_locals, self._after_frame = False, True
+
+    def _add_other(self, line: OtherLine) -> bool:
+        dump, thread = self._dump, self._thread
+        if line.kind == "locals":
+            self._in_locals = True
+        elif line.kind == "library" and thread and thread.frames and (last := thread.frames[-1]).kind == "native":
+            thread.frames[-1] = last._replace(frame=Frame(last.frame.function, library=line.text.rpartition("/")[2]))
+        elif line.kind == "parent" and dump:
+            dump.parent = int(line.text)
+        elif line.kind == "version" and dump:
+            dump.python = line.text
+        elif line.kind == "unreadable" and dump and not dump.threads:
+            dump.unreadable = line.text
+            self.forms["py-spy"] = None
+        elif line.kind == "exception" and thread and thread.header.form == "traceback" and thread.frames:
+            thread.ended_by = thread.ended_by or line.text
+        elif line.kind == "chained":
+            self._chained = True
+        elif line.kind in ("restart", "rank"):
+            self._rank = int(line.text) if line.kind == "rank" else self._rank
+            self._dump, self._thread, self._in_locals = None, None, False
+        return line.kind in ("locals", "parent", "version", "filler")

@@ -1,0 +1,65 @@
+"""The jobs on this host's GPUs, for commands that are given no PID."""
+
+import contextlib
+import os
+import shlex
+import socket
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangdoctor.errors import TargetError
+from hangdoctor.model import Driver, Gap, Snapshot
+from hangdoctor.observe import discovery, procfs
+from hangdoctor.observe.environment import command_of
+from hangdoctor.observe.gpu.watcher import GpuWatcher
+from hangdoctor.observe.recorder import STEP_LIMIT_S, Options, probe_worker, record
+from hangdoctor.observe.worker_main import Step
+
+
+class GpuJob(NamedTuple):
+    top: discovery.Member
+    pids: list[int]
+    user: int | None
+    command: str
+
+
+def _read_driver() -> tuple[Driver, list[Gap], list[int]]:
+    with contextlib.closing(GpuWatcher(STEP_LIMIT_S, time.monotonic() + 25)) as watcher:
+        driver, gaps = watcher.result()
+    holders = (each for gpu in driver.gpus for each in gpu.holders or () if each.kind != "graphics")
+    return driver, gaps, list(dict.fromkeys(each.pid for each in holders if each.pid))
+
+
+def _jobs(pids: list[int]) -> Iterator[GpuJob | Step]:
+    yield Step("sorting the GPUs' processes into jobs")
+    for top, members in discovery.by_job(pids).items():
+        yield GpuJob(top, members, procfs.owner(members[0]), shlex.join(command_of(procfs.live_task(members[0]))))
+
+
+def _forked_users() -> Iterator[int | Step]:
+    yield Step("looking for other processes with a GPU open")
+    for pid, stat in procfs.Table().stats.items():
+        fds = procfs.numbered_entries(f"/proc/{pid}/fd") if stat.forked and stat.resident_bytes else ()
+        if any(procfs.link(f"/proc/{pid}/fd/{fd}").startswith("/dev/nvidia") for fd in fds):
+            yield pid
+
+
+def find() -> tuple[Driver, list[GpuJob]]:
+    driver, _, pids = _read_driver()
+    if not pids:
+        return driver, []
+    with contextlib.closing(probe_worker()) as worker:
+        return driver, worker.call(_jobs, pids).values
+
+
+def record_holders(options: Options) -> Snapshot:
+    driver, gaps, pids = _read_driver()
+    if driver.gpus:
+        with contextlib.closing(probe_worker()) as worker:
+            pids += worker.call(_forked_users).values
+    # Whoever has ended since is left out; the driver's row for it still gets its answer.
+    if alive := [pid for pid in pids if procfs.process_of(pid) and pid != os.getpid()]:
+        with contextlib.suppress(TargetError):
+            return record(alive, options)
+    return Snapshot(socket.gethostname(), live=True, driver=driver, gaps=tuple(gaps))

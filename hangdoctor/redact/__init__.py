@@ -1,0 +1,34 @@
+"""Takes out of a capture what should not be posted, and counts it."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Capture
+from hangdoctor.redact.aliases import anonymized
+from hangdoctor.redact.secrets import without_secrets
+
+
+class Privacy(NamedTuple):
+    anonymize: bool = False
+    logs: bool = True
+    source: bool = True
+
+
+def redacted(capture: Capture, privacy: Privacy) -> Capture:
+    """Doing it again changes nothing."""
+    removed = Counter(capture.removed)
+    snapshots = capture.snapshots
+    if not privacy.logs:
+        removed["log lines"] += sum(len(log.lines) for each in snapshots for log in each.logs)
+        snapshots = tuple(replace(each, logs=()) for each in snapshots)
+    if not privacy.source:
+        removed["source lines"] += sum(line.text is not None for each in snapshots for line in each.sources)
+        snapshots = tuple(
+            replace(each, sources=tuple(replace(line, text=None) for line in each.sources)) for each in snapshots
+        )
+    capture = without_secrets(replace(capture, snapshots=snapshots), removed)
+    if privacy.anonymize:
+        capture = anonymized(capture, removed)
+    return replace(capture, removed=dict(+removed))

@@ -1,0 +1,76 @@
+"""Secrets of known forms."""
+
+import re
+from collections import Counter
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Capture, Process
+from hangdoctor.redact.texts import rewritten
+
+REMOVED = "[removed]"
+
+_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|private|secret|auth|account)[-_]?key|(?<![a-z])(?:key|pwd|pass|auth))"
+_NAME = re.compile(rf"{_WORD}(?:[-_]\w{{1,40}})?$", re.I)
+_VALUE = r"""(?P<secret>"[^"]{1,4000}"?|'[^']{1,4000}'?|[^\s"'&,;]{1,4000})"""
+# Code that fetches a secret is not one, and the analysis reads it: token = queue.get().
+_NOT_CODE = r"(?![\w.]{1,80}[(\[]|\[removed\]|(?:None|True|False|null|true|false|str)\b|[=:{$])"
+_FORMS = {
+    kind: re.compile(pattern)
+    for kind, pattern in {
+        "tokens": r"(?<![A-Za-z0-9])(?P<secret>hf_[A-Za-z0-9]{20,}|api_org_\w{20,}|wandb_v1_\w{20,}|(?:AKIA|ASIA)[A-Z0-9]{16}"
+        r"|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|sk-[\w-]{20,}|xox[abprs]-[\w-]{10,}|AIza[\w-]{30,}"
+        r"|eyJ[\w-]{8,4000}\.[\w-]{8,4000}\.[\w-]*|nvapi-[\w-]{20,})",
+        # A W&B key is forty hex digits, like a git commit; only the latter is found inside a path.
+        "forty hex digits": r"(?<![\w/.@-])(?P<secret>(?:local-)?[0-9a-f]{40})(?![\w/-])",
+        "credentials in URLs": r"://(?!\[removed\]@)(?P<secret>[^\s/@:]{0,400}:[^\s/]{1,400}|[\w-]{20,400})@",
+        "signatures in URLs": r"(?i)[?&](?:sig|[\w-]{0,20}signature)=(?!\[removed\])(?P<secret>[^\s&\"']{1,4000})",
+        "authorization headers": r"(?i)(?:\bbearer|authorization[\"']?[:=] ?[\"']?(?:basic|token)) +(?P<secret>[\w.~+/=-]{6,4000})",
+        "named secrets": rf"(?i){_WORD}(?:[-_]\w{{1,40}}(?![\"']?\]? ?[=:] ?\d{{1,6}}\b))?[\"']?\]?(?:: ?str)? {{0,8}}[=:] {{0,8}}(?![\"']\[removed){_NOT_CODE}[bfr]?{_VALUE}",
+        "secret arguments": rf"(?i)(?<!\S)(?:--?[\w-]{{0,40}}?{_WORD}|wandb login) +(?!-){_NOT_CODE}{_VALUE}",
+        "private keys": r"(?P<secret>(?<=PRIVATE KEY-----)(?:\\n|\s)[\w+/=\s\\]{40,8000}|^(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9+/]{64,76}={0,2}$)",
+    }.items()
+}
+
+
+def scrubbed(text: str, removed: Counter[str]) -> str:
+    for kind, form in _FORMS.items() if len(text) > 5 else ():
+        text, count = form.subn(
+            lambda found: (
+                found.string[found.start() : found.start("secret")]
+                + REMOVED
+                + found.string[found.end("secret") : found.end()]
+            ),
+            text,
+        )
+        removed[kind] += count
+    return text
+
+
+def _by_name(process: Process, removed: Counter[str]) -> Process:
+    """Here the name and the value are separate texts."""
+    words, variables = process.command, process.environment or {}
+    secret_words = {
+        at
+        for at in range(1, len(words))
+        if _NAME.search(words[at - 1]) and words[at - 1][0] == "-" != words[at][:1] and words[at] != REMOVED
+    }
+    secret_names = {name for name, value in variables.items() if _NAME.search(name) and value != REMOVED}
+    if not secret_words and not secret_names:
+        return process
+    removed["secret arguments"] += len(secret_words)
+    removed["named secrets"] += len(secret_names)
+    return replace(
+        process,
+        command=tuple(REMOVED if at in secret_words else word for at, word in enumerate(words)),
+        environment=process.environment
+        and {name: REMOVED if name in secret_names else value for name, value in variables.items()},
+    )
+
+
+def without_secrets(capture: Capture, removed: Counter[str]) -> Capture:
+    snapshots = tuple(
+        replace(each, processes=tuple(_by_name(process, removed) for process in each.processes))
+        for each in capture.snapshots
+    )
+    return rewritten(replace(capture, snapshots=snapshots), lambda text: scrubbed(text, removed))

@@ -1,0 +1,1 @@
+"""Shows a verdict. In every form, the job's text stays text."""

@@ -1,0 +1,55 @@
+"""report.md, ready to paste in an issue. All of the job's text is inside fences, where nothing is markup."""
+
+import re
+
+from hangdoctor.model import Capture, StackGroup, Verdict
+from hangdoctor.model.phrases import ranges, shortened
+from hangdoctor.render import screen, wording
+from hangdoctor.render.stacks import stack_lines
+from hangdoctor.render.terminal import PIPED_WIDTH
+from hangdoctor.render.wording import visible
+
+# A GitHub issue takes 65,536 characters. These add up to less, with room for the fences and the sender's own words.
+_REPORT_ROOM, _TABLE_ROOM, _LOG_ROOM, _STACK_ROOM = 12_000, 3_000, 7_000, 32_000
+_LOG_LINES = 30
+
+
+def _fenced(text: str, room: int) -> str:
+    if len(text) > room:
+        text = text[:room].rpartition("\n")[0] + "\n... cut here; the bundle has the rest\n"
+    text = re.sub("`{9,}", "`" * 8, text)
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}text\n{text}{fence}\n"
+
+
+def _folded(title: str, text: str, room: int) -> str:
+    return f"<details><summary>{title}</summary>\n\n{_fenced(text, room)}\n</details>\n" if text else ""
+
+
+def _table(rows: dict[str, str]) -> str:
+    room = max(map(len, rows), default=0)
+    return "".join(visible(f"{name:{room}}  {shortened(value, 200)}") + "\n" for name, value in rows.items())
+
+
+def _log_tails(capture: Capture) -> str:
+    logs = [log for each in capture.snapshots for log in each.logs if log.lines][:8]
+    return "".join(
+        visible(shortened(line, 300)) + "\n"
+        for log in logs
+        for line in (f"==> {log.name} <==", *log.lines[-_LOG_LINES:])
+    )
+
+
+def markdown(verdict: Verdict, capture: Capture, groups: list[StackGroup]) -> str:
+    cause = f" (`{verdict.cause}`)" if verdict.cause else ""
+    ranks = {ranges(group.ranks): f"{group.doing}  {group.place or ''}" for group in verdict.ranks}
+    parts = (
+        f"## hangdoctor: {verdict.state}{cause}\n",
+        _fenced(screen.plain(screen.report(verdict, capture, PIPED_WIDTH)), _REPORT_ROOM),
+        _folded("Ranks", _table(ranks), _TABLE_ROOM),
+        _folded("Versions", _table(wording.versions(capture)), _TABLE_ROOM),
+        _folded("NCCL, CUDA and torch settings", _table(wording.settings(capture)), _TABLE_ROOM),
+        _folded("Stacks", screen.plain(stack_lines(groups[:500])), _STACK_ROOM),
+        _folded("The end of the logs", _log_tails(capture), _LOG_ROOM),
+    )
+    return "\n".join(filter(None, parts))

@@ -1,0 +1,136 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+import html
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import Capture, Gpu, StackGroup, Verdict
+from hangdoctor.model.phrases import counted, ranges, size
+from hangdoctor.render import wording
+
+_COLOURS = 8
+_MOST_GPUS, _MOST_GROUPS, _MOST_DEPTH = 32, 400, 120
+_MOST_NUMBERED_RANKS = 256
+
+
+def _text(text: object) -> str:
+    return html.escape(wording.visible(str(text or "")))
+
+
+def _chain(verdict: Verdict) -> Iterator[str]:
+    for at, link in enumerate(verdict.chain):
+        if link.relation:
+            yield f'<div class="arrow{"" if link.observed else " inferred"}">{_text(link.relation)}{"" if link.observed else " (inferred)"}</div>'
+        facts = " · ".join(_text(each) for each in (link.doing, wording.identity(link), link.gpu) if each)
+        code = f"<pre><span>{_text(wording.place(link))}</span>  {_text(link.source)}</pre>" if link.file else ""
+        yield f'<div class="link{" root" if at == len(verdict.chain) - 1 else ""}"><b>{_text(link.who)}</b> <span>{facts}</span>{code}</div>'
+
+
+def _rank_grid(verdict: Verdict) -> Iterator[str]:
+    colours = {rank: min(at, _COLOURS - 1) for at, group in enumerate(verdict.ranks) for rank in group.ranks}
+    numbered = len(colours) <= _MOST_NUMBERED_RANKS
+    yield f'<div class="grid{"" if numbered else " dense"}">'
+    for rank, colour in sorted(colours.items()):
+        yield f'<i class="c{colour}{" odd" if rank == verdict.culprit.rank else ""}" title="rank {rank}">{rank if numbered else ""}</i>'
+    yield '</div><ul class="legend">'
+    for at, group in enumerate(verdict.ranks[:_MOST_GROUPS]):
+        yield f'<li><i class="c{min(at, _COLOURS - 1)}"></i>{ranges(group.ranks)}: {_text(group.doing)} <span>{_text(group.place)}</span></li>'
+    yield "</ul>"
+
+
+def _curve(shares: list[float], name: str) -> str:
+    points = shares * 2 if len(shares) == 1 else shares
+    path = " ".join(
+        f"{200 * at / (len(points) - 1):.0f},{58 - 56 * min(1, max(0, share)):.0f}" for at, share in enumerate(points)
+    )
+    return f'<polyline class="{name}" points="{path}"/>' if points else ""
+
+
+def _gpu(host: str | None, gpu: Gpu) -> str:
+    busy = [each.utilization / 100 for each in gpu.samples if each.utilization is not None]
+    power = [each.power_w / gpu.power_limit_w for each in gpu.samples if each.power_w is not None and gpu.power_limit_w]
+    used = gpu.samples[-1].used_bytes if gpu.samples else None
+    facts = (
+        f'<span class="busy">{busy[-1]:.0%} busy</span>' if busy else "",
+        f'<span class="power">{power[-1]:.0%} of power</span>' if power else "",
+        size(used) if used else "",
+        _text(gpu.fault),
+    )
+    chart = f'<svg viewBox="0 0 200 60" role="img" aria-label="readings over the window">{_curve(busy, "busy")}{_curve(power, "power")}</svg>'
+    return f"<figure><b>GPU {gpu.index}</b> <span>{_text(host)}</span>{chart}<figcaption>{' · '.join(filter(None, facts))}</figcaption></figure>"
+
+
+@dataclass
+class _Branch:
+    count: int = 0
+    below: dict[str, "_Branch"] = field(default_factory=dict)
+
+
+def _merged(groups: list[StackGroup]) -> _Branch:
+    root = _Branch()
+    for group in groups[:_MOST_GROUPS]:
+        rows = [
+            f'<div class="{"library" if is_library(frame.file or "") else "own"}">{_text(frame.function)} <span>{_text(frame.file)}:{frame.line or ""}</span>'
+            + (f"<code>{_text(source)}</code>" if source and not is_library(frame.file or "") else "") + "</div>"
+            for frame, source in zip(group.python[:_MOST_DEPTH], group.sources, strict=False)
+        ][::-1] or ['<div class="library">threads with no Python frames</div>']  # fmt: skip
+        rows += [
+            f'<div class="library">{_text(frame.function[:120])} <span>{_text(frame.library)}</span></div>'
+            for frame in group.native[:6][::-1]
+        ]
+        branch = root
+        for row in (*rows, f'<div class="leaf">{_text(group.doing)}: {_text(group.who)}</div>'):
+            branch = branch.below.setdefault(row, _Branch())
+            branch.count += group.count
+    return root
+
+
+def _tree(branch: _Branch) -> Iterator[str]:
+    while len(branch.below) == 1:
+        ((row, branch),) = branch.below.items()
+        yield row
+    for row, child in branch.below.items():
+        inner = "".join(_tree(child))
+        is_open = " open" if 'class="own"' in row + inner else ""
+        yield f"<details{is_open}><summary><em>{counted(child.count, 'thread')}</em>{row}</summary>{inner}</details>"
+
+
+def _rows(rows: list[tuple[str, str]]) -> str:
+    return (
+        "<table>"
+        + "".join(f"<tr><th>{_text(name)}</th><td>{_text(value)}</td></tr>" for name, value in rows)
+        + "</table>"
+        if rows
+        else ""
+    )
+
+
+def page(verdict: Verdict, capture: Capture, groups: list[StackGroup]) -> str:
+    gpus = [(each.host, gpu) for each in capture.snapshots for gpu in (each.driver.gpus if each.driver else ())]
+    gpus.sort(key=lambda found: found[0] != verdict.culprit.host)
+    notes = [(each.kind, each.text) for each in verdict.evidence] + [(each.kind, each.text) for each in verdict.advice]
+    sections = {
+        "The chain of waits": "".join(_chain(verdict)),
+        "Evidence and advice": _rows(
+            [(kind.capitalize(), text) for kind, text in notes]
+            + [("Not read", text) for text in wording.gap_lines(verdict.gaps)[:50]]
+        ),
+        "Ranks": "".join(_rank_grid(verdict)) if verdict.ranks else "",
+        "GPUs over the window": '<div class="gpus">' + "".join(_gpu(*each) for each in gpus[:_MOST_GPUS]) + "</div>"
+        if gpus
+        else "",
+        "Stacks, outermost first": '<div class="tree">' + "".join(_tree(_merged(groups))) + "</div>" if groups else "",
+        "Versions and settings": _rows([*wording.versions(capture).items(), *wording.settings(capture).items()]),
+    }
+    cause = f"{verdict.cause}, with {verdict.confidence} confidence. " if verdict.cause else ""
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>hangdoctor: {verdict.state}</title><style>{Path(__file__).with_name('page.css').read_text()}</style>"
+        f'<h1><mark class="{verdict.state}">{wording.headline(verdict)}</mark> {_text(verdict.summary)}</h1>'
+        f"<p><span>{cause}{_text(wording.coverage(capture))}</span></p>\n"
+        + "".join(f"<h2>{title}</h2>\n{body}\n" for title, body in sections.items() if body)
+        + "</html>\n"
+    )

@@ -1,0 +1,122 @@
+"""The sentences that every form of the report shares."""
+
+import json
+import os
+import re
+from collections import Counter
+
+import msgspec
+
+from hangdoctor.knowledge import thresholds
+from hangdoctor.model import Capture, Gap, Link, Verdict
+from hangdoctor.model.phrases import counted, duration, listed
+from hangdoctor.version import __version__
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SETTING = re.compile(r"(NCCL|CUDA|TORCH|PYTORCH|GLOO|OMP|XLA|UCX|FI)_")
+
+
+def visible(text: str) -> str:
+    """Control characters could move the cursor, set the title or reorder the line."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\t", " "))
+
+
+def as_json(value: msgspec.Struct, indent: int | None = None) -> str:
+    return json.dumps(msgspec.to_builtins(value), indent=indent)
+
+
+def headline(verdict: Verdict) -> str:
+    stalled_s = verdict.stalled_s or 0
+    if verdict.state != "hung":
+        return (
+            "UNKNOWN, but if it is hung"
+            if verdict.state == "unknown" and verdict.cause not in ("unknown", "gpu_context")
+            else verdict.state.upper()
+        )
+    if verdict.proven:
+        return "DEADLOCKED" if verdict.cause == "lock_cycle" else "HUNG for good"
+    if stalled_s > thresholds.LONG_STALL_S:
+        return f"HUNG, no progress for at least {duration(stalled_s)}"
+    return f"No progress for {duration(stalled_s)}" if stalled_s else "STALLED"
+
+
+def place(link: Link) -> str:
+    return os.path.basename(link.file or "") + (f":{link.line}" if link.line else "")
+
+
+def identity(link: Link) -> str:
+    """What the row's name leaves out."""
+    pid = (
+        f"pid {link.pid}"
+        if link.pid and f"pid {link.pid}" not in link.who and not link.who.startswith("thread")
+        else None
+    )
+    return " ".join(filter(None, (link.host, link.step or pid)))
+
+
+def gap_lines(gaps: tuple[Gap, ...]) -> list[str]:
+    """Like gaps are folded, and each remedy is said once."""
+    alike: dict[tuple[str, str], list[Gap]] = {}
+    for gap in sorted(gaps, key=lambda each: each.kind == "unsupported"):
+        alike.setdefault((gap.what, gap.why), []).append(gap)
+    lines, said = [], set()
+    for (what, why), group in alike.items():
+        who = listed(f"pid {gap.pid}" for gap in group if gap.pid)
+        remedy = group[0].remedy if group[0].remedy not in said else None
+        said.add(remedy)
+        lines.append(f"{what}{f' of {who}' if who else ''}: {why}" + (f"; {remedy}" if remedy else ""))
+    return lines
+
+
+def coverage(capture: Capture) -> str:
+    job = [
+        (each.host, process) for each in capture.snapshots if each.live for process in each.processes if process.in_job
+    ]
+    unread = {(gap.host, gap.pid) for each in capture.snapshots for gap in each.gaps if gap.kind != "unsupported"}
+    hosts = (
+        f" on {counted(len(capture.snapshots), 'host')}" if len(capture.snapshots) > 1 and not capture.inputs else ""
+    )
+    parts = (
+        [f"Read {sum((host, each.pid) not in unread for host, each in job)} of {counted(len(job), 'process')}{hosts}."]
+        if job
+        else []
+    )
+    forms = Counter(form for each in capture.inputs for form in each.read)
+    if read := [each for each in capture.inputs if each.read]:
+        parts.append(f"Read {listed((each.name for each in read), 3)} as {', '.join(forms)}.")
+    if skipped := [each for each in capture.inputs if each.skipped]:
+        parts.append(f"Skipped {listed((f'{each.name} ({each.skipped})' for each in skipped), 3)}.")
+    if trimmed := [
+        f"{count} {kind.partition(',')[0]}" for kind, count in capture.removed.items() if kind.endswith("for size")
+    ]:
+        parts.append(f"Trimmed {', '.join(trimmed)} to fit 25 MB.")
+    return " ".join(parts)
+
+
+def versions(capture: Capture) -> dict[str, str]:
+    found: dict[str, list[str | None]] = {"hangdoctor": [__version__]}
+    for each in capture.snapshots:
+        rows = {"driver": each.driver.version, "CUDA (driver)": each.driver.cuda} if each.driver else {}
+        rows |= {
+            "kernel": each.machine.kernel,
+            "processor": each.machine.processor,
+            "libc": each.machine.libc,
+            "py-spy": each.machine.py_spy,
+        }
+        for name, value in (rows | each.packages).items():
+            found.setdefault("NCCL" if name.startswith("nvidia_nccl") else name, []).append(value)
+        found.setdefault("GPU", []).extend(gpu.name for gpu in (each.driver.gpus if each.driver else ()))
+        found.setdefault("Python", []).extend(process.python for process in each.processes if process.in_job)
+        libraries = (name for process in each.processes for name in process.libraries)
+        found.setdefault("NCCL", []).extend(
+            name.partition(".so.")[2] for name in libraries if name.startswith("libnccl.so.2.")
+        )
+    return {name: listed(filter(None, values)) for name, values in found.items() if any(values)}
+
+
+def settings(capture: Capture) -> dict[str, str]:
+    found: dict[str, dict[str, None]] = {}
+    for process in (process for each in capture.snapshots for process in each.processes):
+        for name, value in (process.environment or {}).items():
+            found.setdefault(name, {})[value] = None
+    return {name: listed(values) for name, values in sorted(found.items()) if _SETTING.match(name)}

@@ -1,0 +1,1 @@
+"""The watchdog: when to capture, and what to do about a hang."""

@@ -1,0 +1,37 @@
+"""`watch --gpus`: every GPU job on the machine, new ones included."""
+
+import contextlib
+import time
+
+from hangdoctor.errors import TargetError
+from hangdoctor.observe import gpu_jobs
+from hangdoctor.observe.discovery import Member
+from hangdoctor.watch.follower import Follower, overslept, tick_s
+from hangdoctor.watch.local_job import LocalJob
+from hangdoctor.watch.response import Responder, say
+from hangdoctor.watch.settings import Settings
+
+_LIST_EVERY_S = 30
+
+
+def follow_gpus(settings: Settings) -> int:
+    responder, followers, list_at = Responder(settings), dict[Member, Follower](), 0.0
+    while True:
+        if time.monotonic() >= list_at:
+            driver, jobs = gpu_jobs.find()
+            if driver.absent and not list_at:
+                raise TargetError(
+                    f"There are no GPUs to watch: {driver.absent}.", "Name the job: hangdoctor watch PID."
+                )
+            list_at = time.monotonic() + min(_LIST_EVERY_S, settings.timeout_s / 4)
+            for job in (each for each in jobs if each.top not in followers):
+                with contextlib.suppress(TargetError):
+                    followers[job.top] = Follower(LocalJob([job.top.pid, *job.pids]), settings, responder)
+                    say(f"watching pid {job.top.pid}")
+        followers = {top: each for top, each in followers.items() if each.job.is_alive()}
+        for follower in followers.values():
+            if (status := follower.tick()) is not None and settings.once:
+                return status
+        if overslept(tick_s(settings)):
+            for follower in followers.values():
+                follower.hold()

@@ -1,0 +1,97 @@
+"""Progress that the job's owner declares: a heartbeat file, lines of a log, or beat() from Python."""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from hangdoctor.watch.settings import Settings
+
+_MOST_NEW_BYTES = 4 << 20
+
+
+class Sign(Protocol):
+    what: str
+    """Completes "... for 5 minutes"."""
+
+    def count(self) -> int | None:
+        """Grows with each sign of progress. None where the job has declared nothing yet."""
+
+
+class _FileSign:
+    """The file is read on a thread of its own, since its mount may be what hangs."""
+
+    def __init__(self, what: str, has_moved: Callable[[], bool], period_s: float) -> None:
+        self.what, self._count = what, 0
+        threading.Thread(target=self._follow, args=(has_moved, period_s), daemon=True).start()
+
+    def _follow(self, has_moved: Callable[[], bool], period_s: float) -> None:
+        # What is there at the start is not news.
+        weight = 0
+        while True:
+            with contextlib.suppress(OSError):
+                self._count += weight * has_moved()
+            weight = 1
+            time.sleep(period_s)
+
+    def count(self) -> int:
+        return self._count
+
+
+class _Heartbeat:
+    def __init__(self, path: str) -> None:
+        self._path, self._last = path, (0, 0, 0)
+
+    def has_moved(self) -> bool:
+        # NFS refreshes a file's times when it is opened, and otherwise only once a minute.
+        fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            found = os.fstat(fd)
+        finally:
+            os.close(fd)
+        before, self._last = self._last, (found.st_ino, found.st_mtime_ns, found.st_size)
+        return before != self._last
+
+
+class _LogLines:
+    def __init__(self, path: str, progress: str) -> None:
+        self._path, self._pattern = path, re.compile(progress)
+        self._inode, self._position, self._partial = 0, 0, b""
+        self._captured: tuple[str, ...] = ()
+
+    def has_moved(self) -> bool:
+        with open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            found = os.fstat(file.fileno())
+            if found.st_ino != self._inode or found.st_size < self._position:
+                self._inode, self._position, self._partial = found.st_ino, 0, b""
+            file.seek(max(self._position, found.st_size - _MOST_NEW_BYTES))
+            data = file.read(_MOST_NEW_BYTES)
+            self._position = file.tell()
+        *lines, partial = re.split(rb"[\r\n]", self._partial + data)
+        self._partial, moved = partial[-4096:], False
+        for line in lines:
+            if match := self._pattern.search(line[:4096].decode(errors="replace")):
+                # With a group, a line that repeats the same step is not progress.
+                moved |= not match.groups() or match.groups() != self._captured
+                self._captured = match.groups()
+        return moved
+
+
+def signs(settings: Settings, period_s: float) -> list[Sign]:
+    found: list[Sign] = []
+    if settings.heartbeat:
+        found.append(
+            _FileSign(f"{settings.heartbeat} was not touched", _Heartbeat(settings.heartbeat).has_moved, period_s)
+        )
+    if settings.log and settings.progress:
+        found.append(
+            _FileSign(
+                f"{settings.log} had no new line of progress",
+                _LogLines(settings.log, settings.progress).has_moved,
+                period_s,
+            )
+        )
+    return found

@@ -1,0 +1,104 @@
+"""The watchdog, started from the job's own code."""
+
+import contextlib
+import os
+import subprocess
+import threading
+from collections.abc import Iterator
+
+import msgspec
+
+from hangdoctor.errors import UsageError
+from hangdoctor.watch import spawning
+from hangdoctor.watch.settings import Settings, seconds
+from hangdoctor.watch.spawning import BEATS, JOB, KILLING, PAUSES
+
+
+class Watchdog:
+    """Watches this job from a process of its own, and writes a bundle if it makes no progress for `timeout`.
+
+    Until the first `beat()`, progress is judged as `hangdoctor attach` does; from then on, by the beats alone.
+    """
+
+    def __init__(
+        self,
+        timeout: float | str = 300,
+        *,
+        grace: float | str = 0,
+        output_dir: str | os.PathLike[str] = ".",
+        kill: bool = False,
+        exec: str | None = None,
+        keep: int | None = None,
+    ) -> None:
+        self._settings = Settings(
+            timeout_s=seconds(timeout, "timeout"),
+            grace_s=seconds(grace, "grace"),
+            output_dir=os.path.abspath(output_dir),
+            kill=kill,
+            command=exec,
+            keep=keep,
+        )
+        self._reset()
+
+    def _reset(self) -> None:
+        self._cells = memoryview(bytearray(spawning.CELL_BYTES)).cast("q")
+        self._watcher: subprocess.Popen[bytes] | None = None
+        self._pausing = threading.Lock()
+
+    # Trainers pickle their callbacks to send them to other ranks. A copy is a watchdog that has not been started.
+    def __getstate__(self) -> Settings:
+        return self._settings
+
+    def __setstate__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._reset()
+
+    def start(self) -> None:
+        if self._watcher:
+            raise UsageError("This Watchdog has been started already.", "Call stop() first, or make another.")
+        fd, cells = spawning.shared_cells()
+        cells[JOB], cells[PAUSES] = os.getpid(), self._cells[PAUSES]
+        command = spawning.python_command(
+            "hangdoctor.watch.watcher_main", str(fd), msgspec.json.encode(self._settings).decode()
+        )
+        try:
+            self._watcher = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, pass_fds=[fd], start_new_session=True
+            )
+        finally:
+            os.close(fd)
+        self._cells = cells
+        if spawning.needs_consent():
+            from hangdoctor.watch.consent import allow_reading_by
+
+            allow_reading_by(self._watcher.pid)
+
+    def stop(self) -> None:
+        # A forked worker has a copy of this object, and a watcher that is ending the job must finish.
+        if self._watcher and self._cells[JOB] == os.getpid() and not self._cells[KILLING]:
+            self._watcher.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._watcher.wait(2)
+        self._watcher = None
+
+    def __enter__(self) -> "Watchdog":
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def beat(self) -> None:
+        """Say that the job has advanced. It makes no system call."""
+        self._cells[BEATS] += 1
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a long phase with no beats. The timeout starts anew after it."""
+        with self._pausing:
+            self._cells[PAUSES] += 1
+        try:
+            yield
+        finally:
+            with self._pausing:
+                self._cells[PAUSES] -= 1

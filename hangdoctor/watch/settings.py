@@ -1,0 +1,56 @@
+"""What a watchdog is told to do. It travels as JSON to the watcher's own process."""
+
+import re
+
+import msgspec
+
+from hangdoctor.errors import UsageError
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_PART = r"(\d{1,9}(?:\.\d{1,9})?|\.\d{1,9}) ?(ms|s|min|m|h|d)"
+
+
+def seconds(value: str | float, name: str) -> float:
+    text = str(value).strip().lower()
+    text += "s" if text[-1:].isdigit() else ""
+    if not re.fullmatch(f"(?:{_PART} ?)+", text):
+        raise UsageError(f"{name} cannot be {value!r}.", "Give a duration such as 90, 90s, 5m or 1h30m.")
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    timeout_s: float = 300
+    grace_s: float = 0
+    heartbeat: str | None = None
+    log: str | None = None
+    progress: str | None = None
+    output_dir: str = "."
+    command: str | None = None
+    command_limit_s: float = 60
+    kill: bool = False
+    once: bool = False
+    keep: int | None = None
+    json: bool = False
+    ask_nccl: bool = False
+    anonymize: bool = False
+    logs: bool = True
+    source: bool = True
+    rules: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.timeout_s <= 0:
+            raise UsageError(
+                "The timeout must be more than 0.", "Give one longer than the job's longest quiet phase, such as 5m."
+            )
+        if self.keep is not None and self.keep < 1:
+            raise UsageError("--keep must be at least 1.", "Leave it out to keep every bundle.")
+        if (self.log is None) != (self.progress is None):
+            raise UsageError(
+                "--log and --progress go together.", "For example: --log train.log --progress 'step (\\d+)'."
+            )
+        try:
+            re.compile(self.progress or "")
+        except re.error as error:
+            raise UsageError(
+                f"--progress is not a regular expression: {error}.", "For example: --progress 'step (\\d+)'."
+            ) from None

@@ -1,0 +1,33 @@
+"""Starts the watcher's own process, and lets it read a job under Yama."""
+
+import os
+import sys
+from pathlib import Path
+
+BEATS, PAUSES, KILLING, JOB = range(4)
+"""The 64-bit cells of the memory that a watcher shares with whoever started it."""
+CELL_BYTES = 32
+KILLED_STATUS = 124
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Whatever the job has put in PYTHONPATH or its folder is kept out."""
+    paths = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)]
+    program = f"import sys; sys.path[:] = {paths!r}; from {module} import main; main()"
+    return [sys.executable, "-I", "-S", "-c", program, *arguments]
+
+
+def shared_cells() -> tuple[int, "memoryview[int]"]:
+    import mmap
+
+    fd = os.memfd_create("hangdoctor")
+    os.ftruncate(fd, CELL_BYTES)
+    return fd, memoryview(mmap.mmap(fd, CELL_BYTES)).cast("q")
+
+
+def needs_consent() -> bool:
+    """At scope 0 none is needed, and at 2 and 3 none helps."""
+    try:
+        return Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() == "1"
+    except OSError:
+        return False

@@ -1,0 +1,148 @@
+"""`hangdoctor run`: stands between the caller and the job, and changes as little as it can.
+
+It stays only because a job that the watcher has killed cannot itself exit with 124.
+"""
+
+import contextlib
+import os
+import resource
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from hangdoctor.watch import spawning
+from hangdoctor.watch.spawning import JOB, KILLED_STATUS, KILLING
+
+# Job control reaches the whole process group anyway, and must stop this process as well.
+_PASSED_ON = signal.valid_signals() - {
+    signal.SIGKILL,
+    signal.SIGSTOP,
+    signal.SIGTSTP,
+    signal.SIGTTIN,
+    signal.SIGTTOU,
+    signal.SIGCHLD,
+    signal.SIGCONT,
+}
+_GROUP_SIGNAL_S = 0.05
+
+
+def original_environment() -> dict[str, str]:
+    """Python adds LC_CTYPE to its own under the C locale."""
+    entries = (os.fsdecode(entry).partition("=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}
+
+
+def _rename(name: str) -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
+
+
+class _Witness:
+    """An idle process beside the job. A signal that reaches it too was sent to all, so the job has it already."""
+
+    def __init__(self) -> None:
+        until_we_end, self._kept_open = os.pipe()
+        self.pid = os.fork()
+        if not self.pid:
+            _rename("hangdoctor-sig")
+            os.closerange(0, until_we_end)
+            os.closerange(until_we_end + 1, 1024)
+            os.read(until_we_end, 1)
+            os._exit(0)
+        os.close(until_we_end)
+
+    def has(self, number: int) -> bool:
+        with contextlib.suppress(OSError):
+            pending = Path(f"/proc/{self.pid}/status").read_text().partition("ShdPnd:")[2].split()[0]
+            return bool(int(pending, 16) >> (number - 1) & 1)
+        return False
+
+    def end(self) -> None:
+        os.close(self._kept_open)
+        os.kill(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)
+
+
+def _prepared(environment: dict[str, str], watcher: int, folder: str) -> dict[str, str]:
+    added = {}
+    if "TORCH_NCCL_DEBUG_INFO_PIPE_FILE" not in environment:
+        # Not in `folder`: ranks that are started on other hosts inherit the name, and torch fails if it cannot make it.
+        added["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = f"/tmp/{os.path.basename(folder)}-rank"
+    if not environment.keys() & {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}:
+        added["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
+    if spawning.needs_consent():
+        shutil.copy(Path(__file__).with_name("consent.py"), Path(folder, "sitecustomize.py"))
+        added["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, environment.get("PYTHONPATH"))))
+        added["HANGDOCTOR_WATCHER"] = str(watcher)
+    return environment | added
+
+
+def _wait_for(job: int) -> int:
+    witness = _Witness()
+    while not (ended := os.waitpid(job, os.WNOHANG))[0]:
+        received = signal.sigwaitinfo(_PASSED_ON | {signal.SIGCHLD})
+        if received.si_signo != signal.SIGCHLD:
+            if not witness.has(received.si_signo):
+                time.sleep(_GROUP_SIGNAL_S)
+            if witness.has(received.si_signo):
+                witness.end()
+                witness = _Witness()
+            elif received.si_pid != job:
+                os.kill(job, received.si_signo)
+    witness.end()
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _exit_as(status: int) -> NoReturn:
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        os.kill(os.getpid(), -status)
+    os._exit(status if status >= 0 else 128 - status)
+
+
+def main() -> NoReturn:
+    settings, prepare, *command = sys.argv[1:]
+    _rename("hangdoctor-run")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
+    environment, (fd, cells) = original_environment(), spawning.shared_cells()
+    quiet = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in (0, 1) if number != fd]
+    os.set_inheritable(fd, True)
+    watching = spawning.python_command("hangdoctor.watch.watcher_main", str(fd), settings)
+    watcher = os.posix_spawn(watching[0], watching, environment, file_actions=quiet, setsigmask=mask, setsid=True)
+    os.close(fd)
+    with contextlib.ExitStack() as cleanup:
+        if prepare == "prepare":
+            with contextlib.suppress(OSError):
+                folder = tempfile.mkdtemp(prefix="hangdoctor-run-")
+                cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+                cleanup.callback(
+                    lambda: [
+                        each.unlink(missing_ok=True) for each in Path("/tmp").glob(f"{os.path.basename(folder)}-rank*")
+                    ]
+                )
+                environment = _prepared(environment, watcher, folder)
+        try:
+            # Python ignores these two for itself.
+            cells[JOB] = os.posix_spawnp(
+                command[0], command, environment, setsigmask=mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
+            )
+            status = _wait_for(cells[JOB])
+        except OSError as error:
+            print(
+                f"hangdoctor: Cannot run {command[0]!r}: {error.strerror}. Check the command after `--`.",
+                file=sys.stderr,
+                flush=True,
+            )
+            status = 127 if isinstance(error, FileNotFoundError) else 126
+        if not cells[KILLING]:
+            os.kill(watcher, signal.SIGKILL)
+        os.waitpid(watcher, 0)
+    _exit_as(KILLED_STATUS if cells[KILLING] else status)
