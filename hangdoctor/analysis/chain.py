@@ -113,7 +113,7 @@ def rank_groups(scene: Scene) -> tuple[RankGroup, ...]:
         communicating(proc) or proc.main for world in scene.worlds for proc in world.members if proc.rank is not None
     ]
     return tuple(
-        RankGroup(tuple(task.proc.rank or 0 for task in tasks), tasks[0].wait.doing, place and short_place(place))
+        RankGroup(tuple(task.proc.rank or 0 for task in tasks), tasks[0].wait.doing, short_place(place) if place else None)
         for tasks in _alike(ranks)
         for place in (tasks[0].wait.place,)
     )

@@ -146,10 +146,10 @@ def _busy_motion(task: Task, loop: Loop | None, moves: bool, whole_stack_moves: 
     )
     if task.mechanism == "spin":
         return "spinning", None
-    if loop and circles and "computing" not in task.roles and (holds_gil or polls(loop)):
-        # One long call from inside a loop looks the same in every sample; a spin shows more than one line.
-        if whole_stack_moves or loop.bare or polls(loop) or _in_the_interpreter(task):
-            return "spinning", None
+    # One long call from inside a loop looks the same in every sample; a spin shows more than one line.
+    goes_round = whole_stack_moves or (loop is not None and loop.bare) or _in_the_interpreter(task)
+    if "computing" not in task.roles and (polls(loop) or (circles and holds_gil and goes_round)):
+        return "spinning", None
     if moves or (whole_stack_moves and "computing" in task.roles):
         return "advancing", "its stack moved"
     return "busy", None
@@ -197,12 +197,7 @@ def _motion(task: Task, window_s: float) -> tuple[Motion, str | None]:
     return ("busy" if task.mechanism == "running" else "still"), None
 
 
-def _share(task: Task, window_s: float, *names: str) -> float:
-    first, last = task.record.samples[0], task.record.samples[-1]
-    return float(sum((getattr(last, name) or 0) - (getattr(first, name) or 0) for name in names)) / window_s
-
-
-def _infer_gpu_wait(task: Task, window_s: float) -> None:
+def _infer_gpu_wait(task: Task) -> None:
     """Where perf events are denied, a spin in libcuda has no native stack to show it."""
     if (
         task.motion not in ("busy", "spinning")
@@ -212,7 +207,7 @@ def _infer_gpu_wait(task: Task, window_s: float) -> None:
         return
     if len({wait.stack for wait in task.waits}) > 1 or task.wait.sample.has_gil:
         return
-    yields = _share(task, window_s, "system_s") >= thresholds.YIELD_SYSTEM_SHARE * _share(task, window_s, "cpu_s") > 0
+    yields = (task.share("system_s") or 0) >= thresholds.YIELD_SYSTEM_SHARE * (task.share("cpu_s") or 0) > 0
     if yields or gpu_load.load(task.proc.gpu) == "waiting":
         sign = "mostly in the kernel, as CUDA's wait does" if yields else "while its GPU is busy but cold"
         task.wait = task.wait._replace(
@@ -246,9 +241,8 @@ def judge_progress(scene: Scene) -> None:
         for task in proc.tasks:
             if len(task.waits) < 2 or task.mechanism in ("stopped", "dead"):
                 continue
-            task.cpu_share = _share(task, window_s, "cpu_s", "queued_s") if proc.live else None
             task.motion, task.moved = _motion(task, window_s)
-            _infer_gpu_wait(task, window_s)
+            _infer_gpu_wait(task)
             task.working = task.motion == "advancing" and _is_work(task, window_s)
         children = {sample.children for sample in proc.record.samples if sample.children is not None}
         if len(children) > 1 and proc.main.motion == "still" and proc.main.mechanism in ("child", "pipe_read"):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from hangdoctor.analysis.scene import COMMUNICATION, Host, Proc, Scene, Task, Wait, bare_name
+from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import Mechanism, Role, Rules, WaitRow, pattern
 from hangdoctor.model import Frame, OpenFile, Stack, SystemCall, ThreadSample
@@ -29,7 +30,7 @@ _Found = tuple[Mechanism, str, tuple[str, ...]]
 
 def is_listener(file: OpenFile) -> bool:
     socket = file.socket
-    return socket is not None and (socket.state == "LISTEN" or (socket.protocol == "udp" and not socket.peer))
+    return socket is not None and (socket.state == "listening" or (socket.protocol == "udp" and not socket.peer))
 
 
 def _by_file(call: SystemCall, file: OpenFile) -> tuple[Mechanism, str]:
@@ -46,11 +47,10 @@ def _by_file(call: SystemCall, file: OpenFile) -> tuple[Mechanism, str]:
     return ("storage", call.name) if file.kind == "file" else ("event_loop", "an event")
 
 
-def _by_system_call(sample: ThreadSample, live: bool) -> tuple[Mechanism, str]:
+def _by_system_call(sample: ThreadSample, busy: bool) -> tuple[Mechanism, str]:
     call = sample.call
     if call is None:
-        # In a paste, "active" is py-spy's opinion, which it also holds of some blocked reads.
-        return ("running", "running") if live and sample.state == "R" else ("unseen", "not known")
+        return ("running", "running") if busy and sample.state == "R" else ("unseen", "not known")
     if call.name in _BY_CALL:
         return _BY_CALL[call.name]
     if call.name.startswith("epoll") or len(call.files) > 1:
@@ -101,7 +101,7 @@ class Recogniser:
         def apply(rows: Iterable[WaitRow], frame: Frame, outer: bool = False) -> bool:
             nonlocal found
             for row in rows:
-                if (not row.over or found[0] in row.over) and not (outer and row.innermost):
+                if (not row.over or found[0] in row.over) and not (row.innermost if outer else row.enclosing):
                     kind = frame.function.rpartition(".")[0].rpartition(".")[2]
                     doing = row.doing.replace("{function}", bare_name(frame))
                     doing = (
@@ -131,10 +131,10 @@ class Recogniser:
         in_kernel = host.stack(kernel) or ((Frame(wchan),) if wchan else ())
         return self._fold((*start, ()), in_kernel, host.stack(native), stack, source.text if source else None)
 
-    def wait(self, proc: Proc, sample: ThreadSample, halted: tuple[Mechanism, str] | None) -> Wait:
+    def wait(self, proc: Proc, sample: ThreadSample, halted: tuple[Mechanism, str] | None, busy: bool) -> Wait:
         host, lock = proc.host, sample.lock
         stack = self._own_part(host, sample.stack)[0]
-        start = _by_system_call(sample, proc.live)
+        start = _by_system_call(sample, busy)
         mechanism, doing, rules = self._numbered(host, start, sample.wchan, sample.kernel, sample.native, sample.stack)
         if halted or sample.state in ("Z", "X"):
             mechanism, doing = halted or ("dead", "ended")
@@ -144,14 +144,17 @@ class Recogniser:
             mechanism, doing = _BY_LOCK.get(lock.kind, ("lock", "a lock"))
         elif mechanism == "gpu" and rules[-1:] == ("line.gpu",) and proc.live and not proc.uses_cuda:
             mechanism, doing = start
-        elif mechanism == "unseen" and sample.state == "R":
+        if mechanism == "unseen" and sample.state == "R":
             mechanism, doing = "running", "running"
         return Wait(mechanism, doing, sample, stack, len(host.stack(sample.stack)) - len(stack), rules)
 
     def describe(self, proc: Proc) -> None:
         halted = _halted(proc)
         for task in proc.tasks:
-            task.waits = [self.wait(proc, sample, halted) for sample in task.record.samples]
+            # A thread that uses little CPU and is caught running has only just woken, so its frames tell more.
+            # In a paste, "active" is py-spy's opinion, which it also holds of some blocked reads.
+            busy = proc.live and (task.cpu_share is None or task.cpu_share >= thresholds.BUSY_SHARE)
+            task.waits = [self.wait(proc, sample, halted, busy) for sample in task.record.samples]
             task.wait = _commonest(task)
             task.roles = self._own_part(proc.host, task.wait.sample.stack)[1]
             task.roles |= self._named_roles("thread", task.record.name or "")

@@ -186,7 +186,18 @@ class Task:
     """What showed that motion."""
     working: bool = False
     """It advances, and is more than a heartbeat."""
-    cpu_share: float | None = None
+
+    def share(self, *names: str) -> float | None:
+        """How much of the window these clocks of the thread's took."""
+        first, last, window_s = self.record.samples[0], self.record.samples[-1], watched_s(self.proc)
+        if window_s is None or first is last:
+            return None
+        return float(sum((getattr(last, name) or 0) - (getattr(first, name) or 0) for name in names)) / window_s
+
+    @functools.cached_property
+    def cpu_share(self) -> float | None:
+        """On a CPU, or queued for one."""
+        return self.share("cpu_s", "queued_s")
 
     @property
     def mechanism(self) -> Mechanism:
@@ -204,9 +215,18 @@ class Task:
         return "background" in self.roles or (self.mechanism == "idle" and self.motion != "advancing")
 
     @property
+    def waiting(self) -> str:
+        """For a sentence: waits for a lock, waits in all_reduce."""
+        doing = self.wait.doing
+        is_a_thing = doing.startswith(("a ", "an ", "the ", "its ", "one ", "something")) or "'s " in doing
+        return f"{self.label} waits {'for' if is_a_thing else 'in'} {doing}"
+
+    @property
     def label(self) -> str:
-        if self is self.proc.main:
-            return "the main thread" if self.proc.alone and (self.record.main or self.proc.live) else self.proc.label
+        if self is self.proc.main and not self.proc.alone:
+            return self.proc.label
+        if self.record.main and self.proc.alone:
+            return "the main thread"
         name = self.record.name or self.record.tid
         thread = f"thread {name}" if name else "a thread"
         return thread if self.proc.alone else f"{thread} of {self.proc.label}"

@@ -110,7 +110,7 @@ def _unnumbered_ranks(scene: Scene, numbered: dict[Proc, Claim]) -> list[Proc]:
     on_gpus = [proc for proc in others if proc.main.mechanism in COMMUNICATION]
     launched = [proc for proc in others if proc.parent and "launcher" in proc.parent.roles and not proc.dead]
     if numbered:
-        return [*waiting, *(proc for proc in launched if proc.record.environment is None)]
+        return [*waiting, *(() if scene.live else on_gpus), *(proc for proc in launched if proc.record.environment is None)]
     if not waiting and (len(on_gpus) < 2 or scene.live):
         return launched if len(launched) > 1 else []
     parents = {proc.parent for proc in waiting + on_gpus}

@@ -57,7 +57,7 @@ def _subjects(readings: list[Reading]) -> dict[str | None, list[Subject]]:
 
 def capture_of(readings: list[Reading]) -> Capture:
     machines = _machines([driver for each in readings for driver in each.drivers])
-    snapshots = []
+    snapshots: list[Snapshot] = []
     for host, subjects in (_subjects(readings) or {None: []}).items():
         table, first = StackTable(), not snapshots
         driver = machines[0] if machines and first else None

@@ -50,6 +50,7 @@ class WaitRow(FrameRow, frozen=True, kw_only=True):
     source: str | None = None
     over: tuple[Mechanism, ...] = ()
     innermost: bool = False
+    enclosing: bool = False
 
 
 class RoleRow(FrameRow, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from typing import Literal
 from hangdoctor.model.record import Record
 
 FileKind = Literal["file", "pipe", "fifo", "socket", "terminal", "device", "other"]
+SocketState = Literal["listening", "connecting", "connected", "closed by its peer", "closing", "closed"]
 LockKind = Literal["lock", "rlock", "mutex", "rwlock", "semaphore", "join", "gil"]
 
 
@@ -38,7 +39,7 @@ class Value(Record, frozen=True):
 
 class Socket(Record, frozen=True):
     protocol: Literal["tcp", "udp", "unix"]
-    state: str | None = None
+    state: SocketState | None = None
     local: str | None = None
     peer: str | None = None
     peer_inode: int | None = None

@@ -116,7 +116,7 @@ def descendants(roots: list[int], observer: int) -> list[procfs.Stat]:
     """As `members`, and only the living. A watchdog asks often, so the whole process table is read only if need be."""
     if not os.path.exists(f"/proc/{observer}/task/{observer}/children"):
         table = procfs.Table()
-        return [stat for member in members(table, roots, observer) if not (stat := table.stats[member.pid]).ended]
+        return [table.stats[pid] for pid, _ in members(table, roots, observer) if not table.stats[pid].ended]
     pids, found = dict.fromkeys(roots), []
     pending = list(pids)
     for pid in pending:

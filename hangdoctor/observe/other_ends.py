@@ -31,7 +31,7 @@ class Wanted(NamedTuple):
 
 def wanted_ends(readings: Iterable[Reading]) -> set[Wanted]:
     """The ends that no process of the job holds."""
-    wanted, held = set(), []
+    wanted, held = set[Wanted](), list[OpenFile]()
     locked = {int(inode) for inode in re.findall(r":(\d+) \d+ \w+$", procfs.read("/proc/locks"), re.M)}
     for reading in readings:
         held += reading.process.files

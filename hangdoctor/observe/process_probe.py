@@ -34,7 +34,7 @@ _MOST_REACH_WALKS = 32
 
 class Request(NamedTuple):
     member: Member
-    index: int
+    number: int
     began: float
     in_job: bool
     skip: frozenset[str]
@@ -72,7 +72,7 @@ class _Probe:
     def read_proc(self, stat: procfs.Stat, request: Request) -> ProcessSample:
         status = procfs.fields(f"/proc/{self.pid}/status")
         tids = procfs.numbered_entries(f"/proc/{self.pid}/task")
-        found = (read_thread(self.pid, tid, request.index, self.threads.get(tid)) for tid in tids)
+        found = (read_thread(self.pid, tid, request.number, self.threads.get(tid)) for tid in tids)
         self.threads = {thread.tid: thread for thread in found if thread}
         self.task = procfs.live_task(self.pid) if stat.state == "Z" else self.pid
         self.own_tids = {tid: tid for tid in self.threads}
@@ -88,10 +88,10 @@ class _Probe:
             in_job=request.in_job,
             forked=stat.forked,
             exit=Exit(_exit_status(stat.wait_status), self.pid) if stat.ended else None,
-            oom_kills=control_groups.oom_kills(self.pid) if request.index == 0 else self.process.oom_kills,
+            oom_kills=control_groups.oom_kills(self.pid) if request.number == 0 else self.process.oom_kills,
         )
         return ProcessSample(
-            request.index,
+            request.number,
             round(time.monotonic() - request.began, 3),
             stat.state,
             stat.resident_bytes,

@@ -48,8 +48,7 @@ def complete(
     started: list[Future[Outcome[Any]]] = []
 
     def start(probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Callable[[], list[T]]:
-        worker = next(lanes)
-        work = worker.submit(worker.run, probe, *arguments)
+        work = next(lanes).begin(probe, *arguments)
         started.append(work)
         return lambda: work.result().values
 

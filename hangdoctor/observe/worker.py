@@ -84,8 +84,11 @@ class Worker:
         """Do `work`, which may call `run`, on this worker's thread."""
         return self._thread.submit(work, *arguments, **keywords)
 
+    def begin(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Future[Outcome[T]]:
+        return self._thread.submit(lambda: self.run(probe, *arguments))
+
     def call(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Outcome[T]:
-        return self.submit(self.run, probe, *arguments).result()
+        return self.begin(probe, *arguments).result()
 
     def _start(self) -> "subprocess.Popen[bytes]":
         paths = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)]

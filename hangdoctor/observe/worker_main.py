@@ -49,8 +49,9 @@ def serve(parent: int, name: str) -> None:
         replies.write(len(data).to_bytes(4, "little") + data)
         replies.flush()
 
-    while sys.stdin.buffer.peek(1):
-        probe, arguments = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        probe, arguments = pickle.load(requests)
         try:
             for message in probe(*arguments):
                 send(message)

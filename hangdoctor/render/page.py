@@ -110,7 +110,7 @@ def _rows(rows: list[tuple[str, str]]) -> str:
 def page(verdict: Verdict, capture: Capture, groups: list[StackGroup]) -> str:
     gpus = [(each.host, gpu) for each in capture.snapshots for gpu in (each.driver.gpus if each.driver else ())]
     gpus.sort(key=lambda found: found[0] != verdict.culprit.host)
-    notes = [(each.kind, each.text) for each in verdict.evidence] + [(each.kind, each.text) for each in verdict.advice]
+    notes = wording.notes(verdict)
     sections = {
         "The chain of waits": "".join(_chain(verdict)),
         "Evidence and advice": _rows(

@@ -86,7 +86,7 @@ def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     if verdict.chain:
         yield []
         yield from _chain(verdict.chain, width)
-    notes = [(each.kind, each.text) for each in verdict.evidence] + [(each.kind, each.text) for each in verdict.advice]
+    notes = wording.notes(verdict)
     gaps = wording.gap_lines(
         verdict.gaps
         if verdict.cause

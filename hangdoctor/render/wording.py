@@ -40,6 +40,10 @@ def headline(verdict: Verdict) -> str:
     return f"No progress for {duration(stalled_s)}" if stalled_s else "STALLED"
 
 
+def notes(verdict: Verdict) -> list[tuple[str, str]]:
+    return [*((each.kind, each.text) for each in verdict.evidence), *((each.kind, each.text) for each in verdict.advice)]
+
+
 def place(link: Link) -> str:
     return os.path.basename(link.file or "") + (f":{link.line}" if link.line else "")
 

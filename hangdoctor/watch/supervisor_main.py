@@ -81,6 +81,12 @@ def _prepared(environment: dict[str, str], watcher: int, folder: str) -> dict[st
     return environment | added
 
 
+def _remove_pipes(folder: str) -> None:
+    for pipe in Path("/tmp").glob(f"{os.path.basename(folder)}-rank*"):
+        with contextlib.suppress(OSError):
+            pipe.unlink()
+
+
 def _wait_for(job: int) -> int:
     witness = _Witness()
     while not (ended := os.waitpid(job, os.WNOHANG))[0]:
@@ -123,11 +129,7 @@ def main() -> NoReturn:
             with contextlib.suppress(OSError):
                 folder = tempfile.mkdtemp(prefix="hangdoctor-run-")
                 cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-                cleanup.callback(
-                    lambda: [
-                        each.unlink(missing_ok=True) for each in Path("/tmp").glob(f"{os.path.basename(folder)}-rank*")
-                    ]
-                )
+                cleanup.callback(_remove_pipes, folder)
                 environment = _prepared(environment, watcher, folder)
         try:
             # Python ignores these two for itself.

@@ -7,12 +7,12 @@ from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.scene import Scene
 from hangdoctor.formats.nccl_log import parse_timeouts
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Collective, Culprit, FlightRecord, RasCommunicator
+from hangdoctor.model import Cause, Collective, Culprit, FlightRecord, RasCommunicator
 from hangdoctor.model.phrases import numbered
 
 # Sizes may differ between ranks for the rest, as for all_to_all and scatter.
 _EQUAL_SIZES = ("allreduce", "broadcast", "reducescatter", "reduce")
-_BETTER_THAN_STACKS = GPU_SYMPTOMS | {"rank_mismatch"}
+_BETTER_THAN_STACKS: frozenset[Cause] = GPU_SYMPTOMS | {"rank_mismatch"}
 
 
 def _shape(entry: Collective) -> str:

@@ -18,7 +18,8 @@ def _finding(row: LogRow, text: str) -> Finding | None:
         if value and value.isdecimal() and len(value) < 10
     }
     line = text[text.rfind("\n", 0, found.start()) + 1 : found.end() + 200].partition("\n")[0]
-    excerpt = line[max(0, line.find(found[0].partition("\n")[0]) - 30) :].strip()
+    start = line.find(found[0].partition("\n")[0])
+    excerpt = line[line.rfind(" ", 0, max(0, start - 20)) + 1 :].strip()
     return Finding(
         f"{row.says}: `{shortened(excerpt, 140)}`",
         row.cause,

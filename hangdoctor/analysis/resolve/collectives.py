@@ -95,7 +95,7 @@ def _rendezvous(world: World, inside: dict[Proc, Task], missing: list[int]) -> E
             key=lambda proc: (
                 counts[doors[proc]],
                 inside[proc].mechanism != "rendezvous",
-                any(f.socket and f.socket.state == "LISTEN" for f in proc.record.files),
+                any(f.socket and f.socket.state == "listening" for f in proc.record.files),
             ),
         )
         usual = next(door for door, _ in counts.most_common() if door != doors[odd])

@@ -103,4 +103,4 @@ def died(task: Task) -> End | None:
 
 
 def unexplained(task: Task, why: str) -> End:
-    return End(Kind.WAITING, "unknown", f"{task.label} waits for {task.wait.doing}; {why}", guess=True)
+    return End(Kind.WAITING, "unknown", f"{task.waiting}; {why}", guess=True)

@@ -85,13 +85,9 @@ def _silent(scene: Scene, task: Task, file: OpenFile | None) -> Need:
     peer = _peer(scene, task, file, link)
     facts = [
         f"{link.peer or 'a Unix socket'}" + (f" ({peer.label.rstrip(',')})" if peer else ""),
-        "connected"
-        if link.state == "ESTABLISHED"
-        else "not answering the connection"
-        if link.state == "SYN_SENT"
-        else None,
+        link.state,
         "not accepted by its listener" if link.peer_inode == 0 else None,
-        f"silent for {duration(link.silent_s)}" if (link.silent_s or 0) >= 1 else None,
+        f"silent for {duration(link.silent_s)}" if link.silent_s and link.silent_s >= 1 else None,
         f"{size(link.unsent)} unsent" if link.unsent else None,
     ]
     serving = (
@@ -104,7 +100,7 @@ def _silent(scene: Scene, task: Task, file: OpenFile | None) -> Need:
 
 def _is_accepted(proc: Proc, file: OpenFile) -> bool:
     port = (file.socket.local or "").rpartition(":")[2] if file.socket else ""
-    sockets = (each.socket for each in proc.record.files if each.socket and each.socket.state == "LISTEN")
+    sockets = (each.socket for each in proc.record.files if each.socket and each.socket.state == "listening")
     return bool(port) and any((each.local or "").rpartition(":")[2] == port for each in sockets)
 
 

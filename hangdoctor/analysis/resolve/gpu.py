@@ -8,7 +8,7 @@ from hangdoctor.analysis.scene import Scene, Task, bare_name
 
 def has_peers(task: Task) -> bool:
     world = task.proc.world
-    return world is not None and (len(world.members) > 1 or (world.size or 1) > 1)
+    return world is not None and (len(world.members) > 1 or (world.size or 1) > 1 or bool(task.proc.rank))
 
 
 def autograd_thread(task: Task) -> Task | None:
@@ -34,7 +34,7 @@ def device(scene: Scene, task: Task) -> Need:
     proc, load = task.proc, gpu_load.load(task.proc.gpu)
     if helper := company.busy_native_thread(proc):
         return Need(
-            End(Kind.DOUBT, "unknown", f"{task.label} waits for {task.wait.doing} while {helper.label} computes")
+            End(Kind.DOUBT, "unknown", f"{task.waiting} while {helper.label} computes")
         )
     unit = f"GPU {proc.gpu.index}: {gpu_load.readings(proc.gpu)}" if proc.gpu else None
     if load == "working":

@@ -71,18 +71,13 @@ def queue(scene: Scene, task: Task) -> Need:
     worker, failure = company.worker_below(task), company.logged_failure(proc, "^Exception in thread")
     if worker and parks:
         return Need(company.unexplained(task, "others work"), (Edge(worker, relation="waits, while there works"),))
-    waiting = (
-        f"{task.label} waits in {task.wait.doing}"
-        if task.wait.doing.endswith(")")
-        else f"{task.label} waits for {task.wait.doing}"
-    )
     servers = [
         each
         for each in company.listeners(proc)
         if parks or not address or each.wait.sample.serves is None or address in each.wait.sample.serves
     ]
     if worker and worker not in feeders:
-        end = End(Kind.DOUBT, "queue_starved", f"{waiting}, while {worker.label} works")
+        end = End(Kind.DOUBT, "queue_starved", f"{task.waiting}, while {worker.label} works")
     elif servers and not failure:
         end = End(Kind.IDLE, None, f"{servers[0].label} waits for a request")
     elif "manager" in task.wait.doing and (dead := company.died(task)):
@@ -98,7 +93,7 @@ def queue(scene: Scene, task: Task) -> Need:
         end = End(
             Kind.WAITING,
             "queue_starved",
-            f"{waiting}, which nobody will feed",
+            f"{task.waiting}, which nobody will feed",
             seen=failure,
             inferred=why,
             guess=not proc.live,

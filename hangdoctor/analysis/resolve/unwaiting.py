@@ -77,7 +77,7 @@ def idle(scene: Scene, task: Task) -> Need:
         )
     if task not in scene.entries and not company.listens(task):
         return Need(
-            End(Kind.WAITING, "queue_starved", f"{task.label} waits for {task.wait.doing}, which nobody will send")
+            End(Kind.WAITING, "queue_starved", f"{task.waiting}, which nobody will send")
         )
     # A server whose handlers are stuck still accepts. Its other threads may wait on the network by design.
     others = [
@@ -88,7 +88,7 @@ def idle(scene: Scene, task: Task) -> Need:
     others += [
         each.main for each in company.live_children(proc) if not each.main.parked and each.main.mechanism != "socket"
     ]
-    end = _bare_context(task) or End(Kind.IDLE, None, f"{task.label} waits for {task.wait.doing}")
+    end = _bare_context(task) or End(Kind.IDLE, None, f"{task.waiting}")
     return Need(end, company.guesses(others, "possible", "is stuck while the server goes on accepting"))
 
 
@@ -172,4 +172,5 @@ def running(scene: Scene, task: Task) -> Need:
         return Need(
             End(Kind.DOUBT, "unknown", f"{task.label} computes in one long call, where progress cannot be seen")
         )
-    return Need(End(Kind.DOUBT, "unknown", f"{task.label} was running"))
+    unclear = "" if task.wait.sample.has_gil else " in native code, which is also how a wait for the GPU looks"
+    return Need(End(Kind.DOUBT, "unknown", f"{task.label} was running{unclear}"))

@@ -90,7 +90,7 @@ def tid_of(memory: Memory, ident: int) -> int:
 def thread_frames(objects: Objects, runtime: Runtime) -> dict[int, list[PythonFrame]]:
     """Each thread's frames by its ident, outermost first."""
     threads: dict[int, list[PythonFrame]] = {}
-    seen = set()
+    seen: set[int] = set()
     with contextlib.suppress(Unreadable):
         state = objects.field(objects.field(runtime.start, "interpreters"), "threads")
         while state and state not in seen and len(seen) < _MOST_THREADS:

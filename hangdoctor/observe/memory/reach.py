@@ -67,7 +67,7 @@ class _Walk:
             self.add(self.unnamed.pop(name, []))
 
     def _own_methods(self, kind: int) -> dict[str, int]:
-        objects, methods = self.objects, {}
+        objects, methods = self.objects, dict[str, int]()
         for base in objects.items(objects.field(kind, "tp_mro"))[-2::-1]:
             with contextlib.suppress(Unreadable):
                 functions = {

@@ -40,7 +40,7 @@ class SemaphoreReader:
         found = []
         for handle, inode in contended.items():
             with contextlib.suppress(Unreadable):
-                if semlock := self._semlocks.get(handle) or self._scan(objects, maps, handle):
+                if semlock := self._semlocks.get(handle, 0) or self._scan(objects, maps, handle):
                     self._semlocks[handle] = semlock
                     recorded, ident, count, most = struct.unpack("<QQii", memory.read(semlock + objects.header, 24))
                     # Only a lock has a holder; counting semaphores also serve as events and as a queue's bound.
@@ -48,7 +48,7 @@ class SemaphoreReader:
                         found.append(HeldSemaphore(inode, tids.get(tid_of(memory, ident)) if count > 0 else None))
         return tuple(found)
 
-    def _scan(self, objects: Objects, maps: Maps, handle: int) -> int | None:
+    def _scan(self, objects: Objects, maps: Maps, handle: int) -> int:
         wanted = struct.pack("<Q", handle)
         # Python's arenas are small mappings, and tensors large ones.
         for mapping in sorted(maps.containing(" rw-p 00000000 00:00 0"), key=lambda each: each.end - each.start):
@@ -56,7 +56,7 @@ class SemaphoreReader:
                 continue
             for start in range(mapping.start, mapping.end, _CHUNK):
                 if self._budget <= 0:
-                    return None
+                    return 0
                 size = min(_CHUNK, mapping.end - start)
                 self._budget -= size
                 with contextlib.suppress(Unreadable):
@@ -66,7 +66,7 @@ class SemaphoreReader:
                             break
                         if objects.type_name(start + position - objects.header) == _SEMLOCK:
                             return start + position - objects.header
-        return None
+        return 0
 
 
 def _near_frames(python: Python) -> Iterator[int]:

@@ -1,0 +1,197 @@
+"""torch: DataLoaders, and ranks that talk through gloo."""
+
+import os
+import queue
+import signal
+import socket
+import sys
+import time
+
+from scenario import compute, free_port, launch, main, ready, scenario, store
+
+
+def join(size):
+    rank = launch(size)
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    return rank, dist
+
+
+def ones():
+    import torch
+
+    return torch.ones(4)
+
+
+class Records:
+    """Record 5 goes wrong."""
+
+    def __init__(self, fault=None, *arguments):
+        self.fault, self.arguments = fault, arguments
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        return self.fault(*self.arguments) if self.fault and index == 5 else ones()
+
+
+def fetch(port):
+    with socket.create_connection(("127.0.0.1", port)) as server:
+        ready()
+        return server.recv(1)  # here
+
+
+def train(records, workers=1):
+    import torch
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    for step, batch in enumerate(torch.utils.data.DataLoader(records, num_workers=workers)):
+        if step == 4:
+            ready()
+        model(batch).sum().backward()
+
+
+def under_torchrun(size):
+    if "RANK" not in os.environ:
+        options = ["--nproc-per-node", str(size), "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+        os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *options, *sys.argv])
+
+
+def loader_of_one_rank(stuck, workers):
+    rank, _ = join(0)
+    train(Records(fetch, store()) if rank == stuck else Records(), workers)
+
+
+@scenario(cause="socket_wait", waits_in="collective", rank=1, ready=3, says="step 5")
+def torchrun_worker_on_a_socket():
+    under_torchrun(2)
+    loader_of_one_rank(1, 2)
+
+
+def eight_ranks():
+    """The benchmarks' hung job: 25 processes."""
+    under_torchrun(8)
+    loader_of_one_rank(5, 2)
+
+
+def eight_healthy_ranks():
+    under_torchrun(8)
+    rank, _ = join(0)
+    import torch
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    for step, batch in enumerate(torch.utils.data.DataLoader(Records(), num_workers=2)):
+        model(batch).sum().backward()
+        if step == 4:
+            ready()
+        if rank == 0 and step % 10 == 0:
+            print("step", step, time.time(), flush=True)
+
+
+def second_node_is_stuck():
+    loader_of_one_rank(1, 1)
+
+
+def healthy_on_two_nodes():
+    join(0)
+    train(Records(), 0)
+
+
+@scenario(cause="rank_mismatch", waits_in="collective", rank=1, ready=2)
+def barrier_on_one_of_two():
+    rank, dist = join(2)
+    ready()
+    if rank == 1:
+        dist.barrier()  # here
+    dist.broadcast(ones(), 1)
+
+
+@scenario(cause="rank_exited", rank=1, ready=2)
+def rank_leaves_early():
+    from scenario import thread
+
+    rank, dist = join(2)
+    ready()
+    if rank == 1:
+        thread(queue.Queue().get, daemon=False)
+        return
+    dist.barrier()
+
+
+@scenario(cause="rendezvous", rank=2, ready=3, says="knocks at")
+def one_rank_at_the_wrong_port():
+    rank = launch(3)
+    import torch.distributed as dist
+
+    if rank == 2:
+        os.environ["MASTER_PORT"] = str(free_port())
+    ready()
+    dist.init_process_group("gloo")  # here
+
+
+def spawned(index, port):
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=index, world_size=2)
+    ready()
+    while index == 1 and not os.path.exists("checkpoint"):  # here
+        time.sleep(0.2)  # here
+    dist.barrier()
+
+
+@scenario(cause="sleeping", waits_in="collective", rank=1, ready=2)
+def spawned_rank_polls():
+    import torch
+
+    torch.multiprocessing.spawn(spawned, (free_port(),), nprocs=2)
+
+
+@scenario("progressing", ready=2)
+def one_rank_evaluates():
+    rank, dist = join(2)
+    ready()
+    if rank == 0:
+        compute(1e6)
+    dist.barrier()
+
+
+@scenario("idle", ready=2)
+def ranks_wait_for_a_request():
+    rank, dist = join(2)
+    ready()
+    if rank == 0:
+        socket.create_server(("127.0.0.1", 0)).accept()
+    dist.broadcast(ones(), 0)
+
+
+def load(records, **options):
+    import torch
+
+    for batch in torch.utils.data.DataLoader(records, num_workers=2, **options):  # here
+        pass
+
+
+def stop():
+    ready()
+    os.kill(os.getpid(), signal.SIGSTOP)  # here
+
+
+def unpicklable():
+    ready()
+    return lambda: None
+
+
+@scenario(cause="stopped", waits_in="dataloader")
+def loader_worker_stopped():
+    load(Records(stop))
+
+
+@scenario(cause="queue_starved", waits_in="dataloader", says="pickle")
+def batch_that_cannot_be_sent():
+    load(Records(unpicklable), batch_size=None)
+
+
+if __name__ == "__main__":
+    main(globals())

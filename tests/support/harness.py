@@ -1,0 +1,164 @@
+"""Starts real jobs, runs the real command on them, and ends only what it started."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+import zipfile
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+JOBS = ROOT / "tests/jobs"
+HANGDOCTOR = str(Path(sys.executable).with_name("hangdoctor"))
+EXIT_CODES = {"progressing": 0, "idle": 0, "hung": 3, "slow": 4, "unknown": 5}
+_MARK = "STARTED_BY_TEST"
+
+
+def wait_for(condition, what, limit_s=90):
+    until = time.monotonic() + limit_s
+    while not (result := condition()):
+        assert time.monotonic() < until, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.02)
+    return result
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE or psutil.Process(pid).num_threads() > 1
+    except psutil.NoSuchProcess:
+        return False
+
+
+def members(bundle):
+    with zipfile.ZipFile(bundle) as archive:
+        return {name: archive.read(name).decode() for name in archive.namelist()}
+
+
+class Lab:
+    """A folder, and every process started from it. They are known by a variable, so that orphans are found too."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.mark = uuid.uuid4().hex
+        self.env = {**os.environ, _MARK: self.mark, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder / "tmp")}
+        self.env["HANGDOCTOR_DEBUG"] = "1"
+        (self.folder / "tmp").mkdir()
+        self._started = []
+
+    def start(self, *command, env=None, log="job.log", **options):
+        with open(self.folder / log, "ab") as output:
+            defaults = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output, "cwd": self.folder, "start_new_session": True}
+            process = subprocess.Popen(list(map(os.fsdecode, map(_word, command))), env=self.env | (env or {}), **defaults | options)
+        self._started.append(process)
+        return process
+
+    def text(self, name="job.log"):
+        path = self.folder / name
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def wait_for_text(self, text, name="job.log", count=1):
+        wait_for(lambda: self.text(name).count(text) >= count, lambda: f"{text!r} in {name}:\n{self.text(name)[-3000:]}")
+
+    def wait_until_ready(self, count=1, still=True):
+        wait_for(lambda: len(list(self.folder.glob("ready.*"))) >= count, lambda: f"the job:\n{self.text()[-2000:]}", 180)
+        if still:
+            self.wait_until_still()
+
+    def wait_until_still(self):
+        def states():
+            found = []
+            for pid in self.pids():
+                with contextlib.suppress(OSError):
+                    found += [(pid, (each / "stat").read_bytes().rpartition(b")")[2][1:2]) for each in Path(f"/proc/{pid}/task").iterdir()]
+            return found
+
+        wait_for(lambda: all(state != b"R" for _ in range(3) for _, state in states()), "the job to stop running")
+
+    def scenario(self, name, python=sys.executable, ready=1, still=True, before=(), **options):
+        module, function = name.split(".")
+        process = self.start(*before, python, JOBS / f"{module}.py", function, **options)
+        self.wait_until_ready(ready, still)
+        return process
+
+    def script(self, code, *arguments, name="train.py", before=(), still=True, **options):
+        """The code calls ready() just before it gets into its state."""
+        self.write(code, name)
+        process = self.start(*before, sys.executable, name, *arguments, **options)
+        self.wait_until_ready(still=still)
+        return process
+
+    def write(self, code, name="train.py"):
+        (self.folder / name).write_text("ready = lambda: open('ready.0', 'w').close()\n" + code)
+        return [sys.executable, "-u", name]
+
+    def run(self, *arguments, env=None, before=(), **options):
+        command = [*map(_word, before), HANGDOCTOR, *map(_word, arguments)]
+        defaults = {"capture_output": True, "text": True, "errors": "replace", "cwd": self.folder, "timeout": 90}
+        done = subprocess.run(command, env=self.env | (env or {}), **defaults | ({} if "input" in options else {"stdin": subprocess.DEVNULL}) | options)
+        assert "\nTraceback (most" not in f"\n{done.stderr or ''}", done.stderr
+        return done
+
+    def verdict(self, *arguments, **options):
+        done = self.run(*arguments, "--json", **options)
+        assert done.stdout, done.stderr
+        verdict = json.loads(done.stdout)
+        assert done.returncode == EXIT_CODES[verdict["state"]]
+        return verdict
+
+    def attach(self, process, *arguments, window=1, **options):
+        return self.verdict("attach", getattr(process, "pid", process), "--window", window, *arguments, **options)
+
+    def bundles(self, folder="."):
+        return sorted((self.folder / folder).glob("*.zip"))
+
+    def pids(self):
+        wanted, found = f"{_MARK}={self.mark}".encode(), []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError):
+                # A zombie leader's own entry is empty.
+                task = max(os.listdir(f"/proc/{pid}/task"), key=int, default=pid)
+                if wanted in Path(f"/proc/{pid}/task/{task}/environ").read_bytes():
+                    found.append(pid)
+        return found
+
+    def own_processes(self):
+        """hangdoctor's, of this test."""
+        names = {}
+        for pid in self.pids():
+            with contextlib.suppress(psutil.Error):
+                names[pid] = psutil.Process(pid).name()
+        return {pid: name for pid, name in names.items() if name.startswith(("hangdoctor", "py-spy"))}
+
+    def close(self):
+        def end_all():
+            pids = [*self.pids(), *(each.pid for each in self._started if each.poll() is None)]
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, 9)
+            return not pids
+
+        wait_for(end_all, "the test's processes to end", 20)
+        for process in self._started:
+            for stream in (process.stdin, process.stdout, process.stderr):
+                if stream:
+                    with contextlib.suppress(OSError):
+                        stream.close()
+
+
+def _word(value):
+    return value if isinstance(value, bytes) else str(value)
+
+
+def build_standin(folder):
+    for source, name in (("nvml.c", "libnvidia-ml.so.1"), ("cuda.c", "libcuda.so.1")):
+        subprocess.run(["cc", "-O1", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name, ROOT / "tests/standin" / source], check=True)
+    return folder
+
+
+def marked_lines(file):
+    return [number for number, line in enumerate(Path(file).read_text().splitlines(), 1) if line.endswith("# here")]

@@ -1,0 +1,52 @@
+"""Lock holders on each supported CPython, and across namespaces."""
+
+import glob
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import needs, scenarios
+from tests.support.harness import JOBS, marked_lines
+
+
+def find_python(version):
+    """TEST_PYTHONS lists further prefixes, separated by colons."""
+    prefixes = [*os.environ.get("TEST_PYTHONS", "").split(":"), *glob.glob(os.path.expanduser("~/.pyenv/versions/*"))]
+    for path in (*(f"{prefix}/bin/python{version}" for prefix in prefixes), shutil.which(f"python{version}")):
+        if path and os.path.exists(path) and subprocess.run([path, "-c", ""], capture_output=True).returncode == 0:
+            return path
+    pytest.skip(f"needs Python {version}")
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"])
+@pytest.mark.parametrize("name", ["locks.two_locks", "locks.two_rlocks", "locks.joins_while_holding", "locks.two_process_locks"])
+def test_cycle_is_proved(lab, version, name):
+    verdict = lab.attach(scenarios.start(lab, name, python=find_python(version)))
+    assert (verdict["cause"], verdict["proven"]) == ("lock_cycle", True), verdict
+    assert verdict["culprit"]["line"] in marked_lines(JOBS / "locks.py")
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.12", "3.14"])
+@pytest.mark.parametrize("name", ["threads.counts_in_an_attribute", "threads.producer_waits_on_a_socket", "threads.exit_waits_for_a_thread", "locks.native_wait_keeps_the_gil"])
+def test_other_readings_of_memory(lab, version, name):
+    verdict, expected = lab.attach(scenarios.start(lab, name, python=find_python(version))), scenarios.EXPECTED[name]
+    assert (verdict["state"], verdict["cause"]) == (expected["state"], expected.get("cause")), verdict
+
+
+@needs.root
+def test_job_in_other_namespaces(lab):
+    (lab.folder / "inside").mkdir()
+    enter = f'mount -t tmpfs none inside && cp {JOBS}/*.py inside && exec "$0" inside/locks.py "$2"'
+    job = scenarios.start(lab, "locks.two_rlocks", before=["unshare", "-pmnf", "--mount-proc", "sh", "-c", enter])
+    verdict = lab.attach(job)
+    assert (verdict["cause"], verdict["proven"]) == ("lock_cycle", True), verdict
+    assert verdict["chain"][0]["source"].startswith("with inner:")
+
+
+def test_an_unknown_processor_falls_back_to_the_source_and_says_so(lab):
+    """Under setarch, uname gives hangdoctor a processor for which it has no tables."""
+    verdict = lab.attach(scenarios.start(lab, "locks.two_locks"), before=["setarch", "linux32"])
+    assert (verdict["cause"], verdict["proven"]) == ("lock_cycle", False), verdict
+    assert "inferred from the source" in str(verdict["gaps"]) and not verdict["chain"][1]["observed"]

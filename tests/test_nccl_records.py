@@ -1,0 +1,67 @@
+"""The Flight Recorder, on real dumps from gloo, and --ask-nccl against a pipe and a server of the tests' own."""
+
+import os
+import pickle
+import socket
+import subprocess
+
+import pytest
+
+
+def test_flight_recorder_names_the_collective_that_differs(lab):
+    job = lab.scenario("recorded.one_rank_broadcasts", ready=3)
+    lab.attach(job, window=0)
+    assert not list(lab.folder.glob("trace_*")), "the pipe is poked only when asked"
+    verdicts = [lab.attach(job, "--ask-nccl"), lab.attach(job)]
+    verdicts += [lab.verdict("analyze", *sorted(lab.folder.glob(pattern))) for pattern in ("trace_?", "trace_?.json")]
+    for verdict in verdicts:
+        assert (verdict["cause"], verdict["culprit"]["rank"]) == ("rank_mismatch", 1), verdict
+        assert "collective 2 of group 0" in verdict["summary"] and "rank 1: broadcast of [4]" in verdict["summary"]
+
+
+def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
+    lab.attach(lab.scenario("recorded.one_rank_stays_away", ready=3), "--ask-nccl", window=0)
+    whole, partial = lab.verdict("analyze", "trace_0", "trace_1", "trace_2"), lab.verdict("analyze", "trace_0", "trace_1")
+    assert whole["culprit"]["rank"] == 2 and "never started" in whole["summary"]
+    assert (partial["cause"], partial["culprit"]["rank"]) == ("unknown", None)
+
+
+def test_a_pickle_that_names_a_class_is_not_run(desk):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(desk.folder / "ran"),)
+
+    (desk.folder / "trace_0").write_bytes(pickle.dumps({"version": "2.10", "pg_config": {}, "entries": [Marker()]}))
+    done = desk.run("analyze", "trace_0")
+    assert done.returncode == 1 and "pickle" in done.stderr and not (desk.folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "refusal"),
+    [
+        ("2.28.9", {}, None),
+        ("2.26.2", {}, "can crash NCCL 2.26.2"),
+        ("2", {}, "version is unknown"),
+        ("2.28.9", {"STILL_STARTING": "1"}, "starting up"),
+        ("2.28.9", {"SERVED_ELSEWHERE": "1"}, "no process of the job listens"),
+    ],
+)
+def test_ras_is_asked_only_where_that_is_safe(gpu_lab, version, variables, refusal):
+    library = gpu_lab.folder / f"libnccl.so.{version}"
+    subprocess.run(["cc", "-shared", "-x", "c", os.devnull, "-o", library], check=True)
+    with socket.create_server(("127.0.0.1", 0)) as elsewhere:
+        elsewhere.setblocking(False)
+        variables = variables | {"NCCL_LIBRARY": str(library), "NCCL_RAS_ADDR": f"localhost:{elsewhere.getsockname()[1]}"}
+        if "SERVED_ELSEWHERE" not in variables:
+            elsewhere.close()
+        job = gpu_lab.scenario("recorded.with_ras", ready=2, env=variables)
+        gpu_lab.attach(job, window=0)
+        assert gpu_lab.text("asked") == ""
+        verdict = gpu_lab.attach(job, "--ask-nccl")
+        if "SERVED_ELSEWHERE" in variables:
+            with pytest.raises(BlockingIOError):
+                elsewhere.accept()
+    if refusal:
+        assert gpu_lab.text("asked") == "" and refusal in str(verdict["gaps"])
+    else:
+        assert verdict["culprit"]["rank"] == 1 and "launched 40 collectives" in verdict["summary"]

@@ -1,0 +1,68 @@
+"""The watchdog's policy, which is a pure function."""
+
+import pytest
+
+from hangdoctor.errors import UsageError
+from hangdoctor.model import Verdict
+from hangdoctor.watch import policy
+from hangdoctor.watch.settings import Settings, seconds
+
+
+def verdict(state="hung", cause="socket_wait", confidence="medium", proven=False):
+    return Verdict(state=state, cause=cause, confidence=confidence, proven=proven, summary="")
+
+
+HUNG, MOVING, IDLE, STOPPED = verdict(), verdict("progressing", None), verdict("idle", None), verdict(cause="stopped")
+
+
+def actions(events, **settings):
+    memory, found = policy.Memory(0, 0), []
+    for now, seen in events:
+        memory, action = policy.on_verdict(Settings(timeout_s=100, **settings), memory, now, seen)
+        found.append(action)
+    return found
+
+
+def test_one_stall_is_one_report_and_recovery_arms_it_again():
+    events = [(50, HUNG), (100, HUNG), (500, HUNG), (600, MOVING), (650, HUNG), (700, HUNG)]
+    assert actions(events) == ["none", "report", "none", "recovered", "none", "report"]
+
+
+def test_an_idle_server_never_fires_and_its_idle_time_does_not_count():
+    assert actions([(1000, IDLE), (1050, HUNG)]) == ["none", "none"]
+
+
+def test_grace_ends_at_the_first_progress():
+    assert actions([(500, HUNG), (1000, HUNG)], grace_s=1000) == ["none", "report"]
+    assert actions([(10, MOVING), (110, HUNG)], grace_s=1000) == ["none", "report"]
+
+
+def test_a_proven_deadlock_fires_at_once_but_a_dead_rank_waits():
+    assert actions([(1, verdict(cause="lock_cycle", proven=True))], grace_s=1000) == ["report"]
+    assert actions([(1, verdict(cause="rank_exited", proven=True))]) == ["none"]
+
+
+@pytest.mark.parametrize("spared", [STOPPED, verdict(confidence="low"), verdict("unknown")])
+def test_what_is_reported_but_never_killed(spared):
+    assert actions([(100, spared), (200, spared)], kill=True) == ["report", "none"]
+
+
+def test_a_prompt_is_killed_only_where_nobody_can_answer():
+    assert policy.may_kill(verdict(cause="prompt"), at_a_terminal=False)
+    assert not policy.may_kill(verdict(cause="prompt"), at_a_terminal=True)
+
+
+def test_time_spent_stopped_does_not_count():
+    assert actions([(90, STOPPED), (1000, HUNG), (1100, HUNG)], kill=True) == ["none", "none", "report and kill"]
+
+
+def test_looks_are_spread_and_one_falls_on_the_timeout():
+    settings, memory = Settings(timeout_s=100), policy.Memory(0, 0)
+    assert [policy.next_look(settings, memory, now) for now in (0, 90, 100)] == [25, 100, 125]
+
+
+def test_durations():
+    assert [seconds(text, "x") for text in ("90", "90s", "5m", "1h30m", "0.5", " 2 MIN", 3)] == [90, 90, 300, 5400, 0.5, 120, 3]
+    for text in ("", "-1", "5 parsecs", "nan", "m"):
+        with pytest.raises(UsageError):
+            seconds(text, "x")
