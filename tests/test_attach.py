@@ -78,7 +78,10 @@ def test_any_pid_of_a_job_finds_all_of_it(lab):
 
 def test_wakes_no_thread_and_leaves_a_stopped_job_stopped(lab, deadlock):
     def switches():
-        return [re.findall(r"ctxt_switches:\s+(\d+)", (task / "status").read_text()) for task in sorted(Path(f"/proc/{deadlock.pid}/task").iterdir())]
+        return [
+            re.findall(r"ctxt_switches:\s+(\d+)", (task / "status").read_text())
+            for task in sorted(Path(f"/proc/{deadlock.pid}/task").iterdir())
+        ]
 
     before = switches()
     assert lab.attach(deadlock)["proven"]
@@ -110,7 +113,9 @@ def test_pause_warns_and_the_job_goes_on(lab):
 
 def test_own_rules_decide_and_travel_in_the_bundle(lab):
     job = lab.script("import time\ndef next_ticket():\n    ready()\n    time.sleep(1e6)\nnext_ticket()")
-    rules = '\ufeff[[wait]]\r\nname = "tickets"\r\nfunction = "next_ticket"\r\nmechanism = "idle"\r\ndoing = "a ticket"\r\n'
+    rules = (
+        '\ufeff[[wait]]\r\nname = "tickets"\r\nfunction = "next_ticket"\r\nmechanism = "idle"\r\ndoing = "a ticket"\r\n'
+    )
     (lab.folder / "own.toml").write_text(rules)
     assert lab.attach(job, "--rules", "own.toml", "-o", "b.zip")["state"] == "idle"
     assert lab.verdict("analyze", "b.zip")["state"] == "idle"
@@ -181,7 +186,14 @@ def test_under_sudo_the_bundle_is_the_callers(lab, deadlock):
 @pytest.mark.parametrize(("variables", "coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])
 def test_colour_on_a_terminal(lab, deadlock, variables, coloured):
     ours, theirs = pty.openpty()
-    attach = lab.start(HANGDOCTOR, "attach", deadlock.pid, env={"TERM": "xterm", "NO_COLOR": ""} | variables, stdout=theirs, stderr=theirs)
+    attach = lab.start(
+        HANGDOCTOR,
+        "attach",
+        deadlock.pid,
+        env={"TERM": "xterm", "NO_COLOR": ""} | variables,
+        stdout=theirs,
+        stderr=theirs,
+    )
     os.close(theirs)
     shown = b""
     with pytest.raises(OSError):
@@ -226,7 +238,9 @@ def test_stall_is_dated_from_before_the_window(lab):
 def test_a_frozen_control_group(lab):
     job = lab.script("import time\nready()\ntime.sleep(1e6)")
     old = Path("/sys/fs/cgroup/freezer")
-    group, (file, frozen, thawed) = (old, ("freezer.state", "FROZEN", "THAWED")) if old.exists() else (old.parent, ("cgroup.freeze", "1", "0"))
+    group, (file, frozen, thawed) = (
+        (old, ("freezer.state", "FROZEN", "THAWED")) if old.exists() else (old.parent, ("cgroup.freeze", "1", "0"))
+    )
     (group := group / f"test-{lab.mark}").mkdir()
     try:
         (group / "cgroup.procs").write_text(str(job.pid))
@@ -254,6 +268,8 @@ for batch in torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _
 
 
 def test_imports_stay_light(desk):
-    code = "import sys, hangdoctor; hangdoctor.Watchdog; print({'typer', 'rich', 'pynvml', 'torch'} & sys.modules.keys())"
+    code = (
+        "import sys, hangdoctor; hangdoctor.Watchdog; print({'typer', 'rich', 'pynvml', 'torch'} & sys.modules.keys())"
+    )
     desk.start(sys.executable, "-c", code).wait()
     assert desk.text() == "set()\n"

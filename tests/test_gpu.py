@@ -63,10 +63,18 @@ def test_record_sizes_and_thread_ids(gpu_lab, version):
     code = "import ctypes, threading, time\nctypes.CDLL('libcuda.so.1')\nthreading.Thread(target=time.sleep, args=(1e6,)).start()\nready()"
     job = gpu_lab.script(code)
     tid = max(map(int, os.listdir(f"/proc/{job.pid}/task")))
-    rows = "".join(f"process pid={pid} gpu=0 used={used}\n" for pid, used in ((4194001, 100), (tid, 200), (4194002, 300)))
-    (gpu_lab.folder / "devices").write_text(f"driver version={version}\ngpu name=A100 util=0 limit=400 total=81920\n{rows}")
+    rows = "".join(
+        f"process pid={pid} gpu=0 used={used}\n" for pid, used in ((4194001, 100), (tid, 200), (4194002, 300))
+    )
+    (gpu_lab.folder / "devices").write_text(
+        f"driver version={version}\ngpu name=A100 util=0 limit=400 total=81920\n{rows}"
+    )
     holders = scan(gpu_lab)["gpus"][0]["holders"]
-    assert [(each["reported_id"], each["used_bytes"] >> 20) for each in holders] == [(4194001, 100), (tid, 200), (4194002, 300)]
+    assert [(each["reported_id"], each["used_bytes"] >> 20) for each in holders] == [
+        (4194001, 100),
+        (tid, 200),
+        (4194002, 300),
+    ]
     assert holders[1]["pid"] == job.pid
 
 
@@ -81,7 +89,9 @@ def test_scan_without_a_driver_is_a_note(desk):
 
 
 def test_scan_names_a_stalled_driver(gpu_lab):
-    (gpu_lab.folder / "devices").write_text("driver version=570.86.15 block=nvmlDeviceGetUtilizationRates\ngpu name=A100\n")
+    (gpu_lab.folder / "devices").write_text(
+        "driver version=570.86.15 block=nvmlDeviceGetUtilizationRates\ngpu name=A100\n"
+    )
     assert "nvmlDeviceGetUtilizationRates never returned" in scan(gpu_lab)["notes"][0]
     assert gpu_lab.own_processes() == {}
 
@@ -97,7 +107,10 @@ def test_bare_attach_takes_the_only_job_or_lists_them(gpu_lab):
 @pytest.mark.parametrize("name", ["gpus.endless_kernel", "gpus.all_ranks_wait", "gpus.under_mig", "gpus.healthy"])
 def test_without_perf_events_the_wait_is_inferred(gpu_lab, name):
     verdict = gpu_lab.attach(scenarios.start(gpu_lab, name), before=[sys.executable, "-c", WITHOUT_PERF])
-    assert (verdict["state"], verdict["cause"]) == (scenarios.EXPECTED[name]["state"], scenarios.EXPECTED[name].get("cause"))
+    assert (verdict["state"], verdict["cause"]) == (
+        scenarios.EXPECTED[name]["state"],
+        scenarios.EXPECTED[name].get("cause"),
+    )
     assert "perf events" in str(verdict["gaps"])
 
 
@@ -106,9 +119,13 @@ def test_without_perf_events_the_wait_is_inferred(gpu_lab, name):
 def test_only_xids_since_the_job_began_count(gpu_lab, seconds_ago, cause):
     job = scenarios.start(gpu_lab, "gpus.endless_kernel")
     gpu_lab.attach(job, "-o", "b.zip", window=0)
-    bus = json.loads(members(gpu_lab.folder / "b.zip")["capture.json"])["snapshots"][0]["driver"]["gpus"][0]["bus_id"][4:-2]
+    bus = json.loads(members(gpu_lab.folder / "b.zip")["capture.json"])["snapshots"][0]["driver"]["gpus"][0]["bus_id"][
+        4:-2
+    ]
     at = max(0, int((time.monotonic() - seconds_ago) * 1e6))
     (gpu_lab.folder / "kmsg").write_text(f"4,900,{at},-;NVRM: Xid (PCI:{bus}): 119, pid=77, name=nvidia-smi, Timeout\n")
-    verdict = gpu_lab.attach(job, before=["unshare", "-m", "sh", "-c", 'mount --bind kmsg /dev/kmsg && exec "$@"', "sh"])
+    verdict = gpu_lab.attach(
+        job, before=["unshare", "-m", "sh", "-c", 'mount --bind kmsg /dev/kmsg && exec "$@"', "sh"]
+    )
     assert (verdict["cause"], verdict["culprit"]["pid"]) == (cause, job.pid)
     assert ("firmware" in verdict["summary"]) == (cause == "gpu_fault")

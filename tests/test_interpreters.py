@@ -21,7 +21,9 @@ def find_python(version):
 
 
 @pytest.mark.parametrize("version", ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"])
-@pytest.mark.parametrize("name", ["locks.two_locks", "locks.two_rlocks", "locks.joins_while_holding", "locks.two_process_locks"])
+@pytest.mark.parametrize(
+    "name", ["locks.two_locks", "locks.two_rlocks", "locks.joins_while_holding", "locks.two_process_locks"]
+)
 def test_cycle_is_proved(lab, version, name):
     verdict = lab.attach(scenarios.start(lab, name, python=find_python(version)))
     assert (verdict["cause"], verdict["proven"]) == ("lock_cycle", True), verdict
@@ -29,7 +31,15 @@ def test_cycle_is_proved(lab, version, name):
 
 
 @pytest.mark.parametrize("version", ["3.8", "3.12", "3.14"])
-@pytest.mark.parametrize("name", ["threads.counts_in_an_attribute", "threads.producer_waits_on_a_socket", "threads.exit_waits_for_a_thread", "locks.native_wait_keeps_the_gil"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "threads.counts_in_an_attribute",
+        "threads.producer_waits_on_a_socket",
+        "threads.exit_waits_for_a_thread",
+        "locks.native_wait_keeps_the_gil",
+    ],
+)
 def test_other_readings_of_memory(lab, version, name):
     verdict, expected = lab.attach(scenarios.start(lab, name, python=find_python(version))), scenarios.EXPECTED[name]
     assert (verdict["state"], verdict["cause"]) == (expected["state"], expected.get("cause")), verdict

@@ -21,7 +21,10 @@ def test_flight_recorder_names_the_collective_that_differs(lab):
 
 def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
     lab.attach(lab.scenario("recorded.one_rank_stays_away", ready=3), "--ask-nccl", window=0)
-    whole, partial = lab.verdict("analyze", "trace_0", "trace_1", "trace_2"), lab.verdict("analyze", "trace_0", "trace_1")
+    whole, partial = (
+        lab.verdict("analyze", "trace_0", "trace_1", "trace_2"),
+        lab.verdict("analyze", "trace_0", "trace_1"),
+    )
     assert whole["culprit"]["rank"] == 2 and "never started" in whole["summary"]
     assert (partial["cause"], partial["culprit"]["rank"]) == ("unknown", None)
 
@@ -51,7 +54,10 @@ def test_ras_is_asked_only_where_that_is_safe(gpu_lab, version, variables, refus
     subprocess.run(["cc", "-shared", "-x", "c", os.devnull, "-o", library], check=True)
     with socket.create_server(("127.0.0.1", 0)) as elsewhere:
         elsewhere.setblocking(False)
-        variables = variables | {"NCCL_LIBRARY": str(library), "NCCL_RAS_ADDR": f"localhost:{elsewhere.getsockname()[1]}"}
+        variables = variables | {
+            "NCCL_LIBRARY": str(library),
+            "NCCL_RAS_ADDR": f"localhost:{elsewhere.getsockname()[1]}",
+        }
         if "SERVED_ELSEWHERE" not in variables:
             elsewhere.close()
         job = gpu_lab.scenario("recorded.with_ras", ready=2, env=variables)

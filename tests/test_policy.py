@@ -62,7 +62,15 @@ def test_looks_are_spread_and_one_falls_on_the_timeout():
 
 
 def test_durations():
-    assert [seconds(text, "x") for text in ("90", "90s", "5m", "1h30m", "0.5", " 2 MIN", 3)] == [90, 90, 300, 5400, 0.5, 120, 3]
+    assert [seconds(text, "x") for text in ("90", "90s", "5m", "1h30m", "0.5", " 2 MIN", 3)] == [
+        90,
+        90,
+        300,
+        5400,
+        0.5,
+        120,
+        3,
+    ]
     for text in ("", "-1", "5 parsecs", "nan", "m"):
         with pytest.raises(UsageError):
             seconds(text, "x")

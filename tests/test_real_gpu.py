@@ -35,8 +35,14 @@ extern "C" int work() { stir<<<4096, 256>>>(data, count); return cudaDeviceSynch
 )
 def test_on_real_cuda(lab, code, state, cause, status):
     (lab.folder / "kernels.cu").write_text(KERNELS)
-    subprocess.run(["nvcc", "-arch=native", "-shared", "-Xcompiler", "-fPIC", "-o", "kernels.so", "kernels.cu"], cwd=lab.folder, check=True)
-    job = lab.script(f"import ctypes, time\ncuda = ctypes.CDLL('./kernels.so')\nassert not cuda.context()\n{code}", still=False)
+    subprocess.run(
+        ["nvcc", "-arch=native", "-shared", "-Xcompiler", "-fPIC", "-o", "kernels.so", "kernels.cu"],
+        cwd=lab.folder,
+        check=True,
+    )
+    job = lab.script(
+        f"import ctypes, time\ncuda = ctypes.CDLL('./kernels.so')\nassert not cuda.context()\n{code}", still=False
+    )
     verdict = lab.attach(job, window=10)
     assert (verdict["state"], verdict["cause"]) == (state, cause), verdict
     gpus = json.loads(lab.run("scan", "--json").stdout)["gpus"]

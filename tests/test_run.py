@@ -19,7 +19,9 @@ while True: signal.pause()
 
 
 def test_a_hang_leaves_one_bundle_and_exits_124(lab):
-    job = lab.write("import threading, time\nfor step in range(10):\n    print(step)\n    time.sleep(0.1)\nthreading.Event().wait()")
+    job = lab.write(
+        "import threading, time\nfor step in range(10):\n    print(step)\n    time.sleep(0.1)\nthreading.Event().wait()"
+    )
     done = lab.run("run", "--timeout", 4, "--kill", "--output-dir", "D", "--", *job)
     assert (done.returncode, done.stdout.split(), len(lab.bundles("D"))) == (124, list("0123456789"), 1)
     assert "queue_starved" in done.stderr
@@ -34,7 +36,16 @@ def test_a_healthy_job_leaves_none_and_keeps_its_exit_code(lab):
 
 
 def test_arguments_streams_environment_and_signal_state_are_as_without_it(desk):
-    job = ["sh", "-c", 'cat; printf "[%s]" "$@"; env | sort; ls /proc/$$/fd; grep "^Sig[BI]" /proc/$$/status; echo oops >&2', "sh", "--kill", "", "a b", b"\xff"]
+    job = [
+        "sh",
+        "-c",
+        'cat; printf "[%s]" "$@"; env | sort; ls /proc/$$/fd; grep "^Sig[BI]" /proc/$$/status; echo oops >&2',
+        "sh",
+        "--kill",
+        "",
+        "a b",
+        b"\xff",
+    ]
     locale = {"LC_ALL": "", "LANG": "C", "LC_CTYPE": ""}
     watched = desk.run("run", "--no-prepare", *job, input="typed\n", env=locale)
     direct = desk.start(*job, env=locale, stdout=-1, stderr=-1).communicate(b"typed\n")
@@ -118,6 +129,13 @@ print(json.dumps([sitecustomize.OWN, os.environ.get("HANGDOCTOR_WATCHER")]))
 """
     yama = f'mount -t tmpfs none /proc/sys/kernel; mkdir /proc/sys/kernel/yama; echo {scope} > /proc/sys/kernel/yama/ptrace_scope; exec "$@"'
     traced = ["strace", "-fqq", "-e", "trace=prctl", "-o", "calls", *desk.write(code)]
-    done = desk.run("run", *flags, "--", *traced, before=["unshare", "-m", "sh", "-c", yama, "sh"], env={"PYTHONPATH": "site"})
+    done = desk.run(
+        "run", *flags, "--", *traced, before=["unshare", "-m", "sh", "-c", yama, "sh"], env={"PYTHONPATH": "site"}
+    )
     own, watcher = json.loads(done.stdout)
-    assert own and desk.text("calls").count("PR_SET_PTRACER") == desk.text("calls").count(f"PR_SET_PTRACER, {watcher})") == consents
+    assert (
+        own
+        and desk.text("calls").count("PR_SET_PTRACER")
+        == desk.text("calls").count(f"PR_SET_PTRACER, {watcher})")
+        == consents
+    )

@@ -24,7 +24,11 @@ def test_verdict(request, name):
     assert expected.get("says", "") in " ".join(report.partition("<details>")[0].split()), report
     if blamed := lab.text("blamed"):
         assert culprit["pid"] == int(blamed), report
-    elif "cause" in expected and expected["cause"] not in ("zombie", "gpu_context", "gpu_exclusive", "child_died") and os.path.isfile(culprit["file"] or ""):
+    elif (
+        "cause" in expected
+        and expected["cause"] not in ("zombie", "gpu_context", "gpu_exclusive", "child_died")
+        and os.path.isfile(culprit["file"] or "")
+    ):
         assert Path(culprit["file"]).stem == name.partition(".")[0], report
         assert culprit["line"] in marked_lines(culprit["file"]), report
 

@@ -22,12 +22,24 @@ for step in range(10**9):
     open("alive", "w").close()
     time.sleep(0.05)
 """
-MOVES_WITHOUT_STEPS = "import time\nready()\nfor line in range(10**9):\n    print('step 7', flush=True)\n    time.sleep(0.05)"
+MOVES_WITHOUT_STEPS = (
+    "import time\nready()\nfor line in range(10**9):\n    print('step 7', flush=True)\n    time.sleep(0.05)"
+)
 
 
 def watch(lab, *arguments, **options):
     with open(lab.folder / "verdicts", "ab") as verdicts:
-        return lab.start(HANGDOCTOR, "watch", *arguments, "--json", "--output-dir", "out", log="watch.log", stdout=verdicts, **options)
+        return lab.start(
+            HANGDOCTOR,
+            "watch",
+            *arguments,
+            "--json",
+            "--output-dir",
+            "out",
+            log="watch.log",
+            stdout=verdicts,
+            **options,
+        )
 
 
 def verdicts(lab):
@@ -39,7 +51,10 @@ def outlast(lab, seconds):
     lab.start("sleep", seconds).wait()
 
 
-@pytest.mark.parametrize("name", ["files.request_with_no_answer", "threads.search_that_never_narrows", "gpus.endless_kernel", "gpus.straggler"])
+@pytest.mark.parametrize(
+    "name",
+    ["files.request_with_no_answer", "threads.search_that_never_narrows", "gpus.endless_kernel", "gpus.straggler"],
+)
 def test_fires_with_the_cause(gpu_lab, name):
     job = scenarios.start(gpu_lab, name)
     assert watch(gpu_lab, job.pid, "--timeout", 3, "--once").wait(60) == 3
@@ -98,12 +113,18 @@ def test_one_bundle_a_stall_with_recovery_and_keep(lab, declared):
         (lab.folder / "hold").unlink()
         lab.wait_for_text("recovered", "watch.log", stall)
     assert [each["cause"] for each in verdicts(lab)] == ["sleeping", "sleeping"]
-    assert {path.name for path in lab.bundles("out")} == {"hangdoctor-older.zip", os.path.basename(verdicts(lab)[1]["bundle"])}
+    assert {path.name for path in lab.bundles("out")} == {
+        "hangdoctor-older.zip",
+        os.path.basename(verdicts(lab)[1]["bundle"]),
+    }
 
 
 @pytest.mark.parametrize("declared", [["--heartbeat", "never"], ["--log", "job.log", "--progress", r"step (\d+)"]])
 def test_declared_progress_outweighs_a_moving_log(lab, declared):
-    assert watch(lab, lab.script(MOVES_WITHOUT_STEPS, still=False).pid, "--timeout", 1.5, "--once", *declared).wait(30) == 3
+    assert (
+        watch(lab, lab.script(MOVES_WITHOUT_STEPS, still=False).pid, "--timeout", 1.5, "--once", *declared).wait(30)
+        == 3
+    )
 
 
 def test_exec_gets_variables_and_a_time_limit(lab):
@@ -138,8 +159,27 @@ def test_kill_spares_a_prompt_at_a_terminal(lab):
 @needs.root
 def test_with_every_disk_full_it_kills_nothing_until_there_is_room(lab):
     job = scenarios.start(lab, "threads.sleeps_for_days")
-    fill = 'mkdir out; mount -t tmpfs -o size=256k none out; head -c 1m /dev/zero > out/filler; TMPDIR=$PWD/out exec "$@"'
-    watcher = lab.start("unshare", "-m", "sh", "-c", fill, "sh", HANGDOCTOR, "watch", job.pid, "--timeout", 1, "--kill", "--output-dir", "out", log="watch.log", env={"TEMP": "", "TMP": ""})
+    fill = (
+        'mkdir out; mount -t tmpfs -o size=256k none out; head -c 1m /dev/zero > out/filler; TMPDIR=$PWD/out exec "$@"'
+    )
+    watcher = lab.start(
+        "unshare",
+        "-m",
+        "sh",
+        "-c",
+        fill,
+        "sh",
+        HANGDOCTOR,
+        "watch",
+        job.pid,
+        "--timeout",
+        1,
+        "--kill",
+        "--output-dir",
+        "out",
+        log="watch.log",
+        env={"TEMP": "", "TMP": ""},
+    )
     lab.wait_for_text("No space left", "watch.log")
     assert watcher.wait(60) == 124 or is_running(job.pid)
     assert "Bundle: " in lab.text("watch.log").partition("ending pid")[0]
@@ -158,11 +198,34 @@ print("restarted", flush=True)
 time.sleep(1e6)
 """
     lab.write(code)
-    job = lab.start(sys.executable, "-m", "torch.distributed.run", "--max-restarts", 1, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "train.py")
+    job = lab.start(
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--max-restarts",
+        1,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+        "train.py",
+    )
     lab.wait_until_ready(still=False)
-    (rank,) = (pid for pid in lab.pids() if pid != job.pid and os.path.exists(f"/proc/{pid}/task/{pid}") and f"PPid:\t{job.pid}\n" in open(f"/proc/{pid}/status").read())
+    (rank,) = (
+        pid
+        for pid in lab.pids()
+        if pid != job.pid
+        and os.path.exists(f"/proc/{pid}/task/{pid}")
+        and f"PPid:\t{job.pid}\n" in open(f"/proc/{pid}/status").read()
+    )
     assert watch(lab, rank, "--timeout", 3, "--once").wait(60) == 3
-    assert "restarted" in lab.text() and verdicts(lab)[0]["culprit"]["pid"] != rank and verdicts(lab)[0]["cause"] == "sleeping"
+    assert (
+        "restarted" in lab.text()
+        and verdicts(lab)[0]["culprit"]["pid"] != rank
+        and verdicts(lab)[0]["cause"] == "sleeping"
+    )
 
 
 def test_gpus_follows_a_job_that_starts_later(gpu_lab):
@@ -187,7 +250,18 @@ def test_a_stalled_driver_is_asked_once(gpu_lab):
     assert len(probes) == 1 and verdicts(gpu_lab)[0]["cause"] == "driver_stall"
 
 
-@pytest.mark.parametrize("arguments", [[], ["1", "--gpus"], ["1", "--timeout", "soon"], ["1", "--timeout", "0"], ["1", "--log", "x"], ["1", "--log", "x", "--progress", "("], ["1", "--keep", "0"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["1", "--gpus"],
+        ["1", "--timeout", "soon"],
+        ["1", "--timeout", "0"],
+        ["1", "--log", "x"],
+        ["1", "--log", "x", "--progress", "("],
+        ["1", "--keep", "0"],
+    ],
+)
 def test_bad_arguments(desk, arguments):
     assert desk.run("watch", *arguments).returncode == 2
 
@@ -207,12 +281,17 @@ with hangdoctor.Watchdog(timeout=1, output_dir="out", kill=True) as dog:
     job = lab.script(code, still=False)
     assert job.wait(30) == -signal.SIGTERM
     verdict = lab.verdict("analyze", *lab.bundles("out"))
-    assert (verdict["state"], verdict["culprit"]["line"]) == ("hung", 11) and "beat() was not called" in str(verdict["evidence"])
+    assert (verdict["state"], verdict["culprit"]["line"]) == ("hung", 11) and "beat() was not called" in str(
+        verdict["evidence"]
+    )
 
 
 @pytest.mark.parametrize("ending", ["pass", "import os; os._exit(0)"])
 def test_watchdog_leaves_nothing_behind(lab, ending):
-    assert lab.script(f"import hangdoctor\nwith hangdoctor.Watchdog():\n    ready()\n    {ending}", still=False).wait(30) == 0
+    assert (
+        lab.script(f"import hangdoctor\nwith hangdoctor.Watchdog():\n    ready()\n    {ending}", still=False).wait(30)
+        == 0
+    )
     wait_for(lambda: not lab.pids(), "the watcher to end")
     assert lab.text() == ""
 
@@ -245,7 +324,11 @@ class Data(torch.utils.data.IterableDataset):
 
 @pytest.mark.parametrize("library", TRAINERS)
 def test_the_callbacks_in_the_manual(lab, library):
-    (callback,) = (block for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/watchdog.md").read_text(), re.S) if f"import {library}" in block)
+    (callback,) = (
+        block
+        for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/watchdog.md").read_text(), re.S)
+        if f"import {library}" in block
+    )
     lab.script(callback + DATA + TRAINERS[library], env={"HF_HUB_OFFLINE": "1"}, still=False)
     verdict = lab.verdict("analyze", *wait_for(lab.bundles, "a bundle"))
     assert verdict["cause"] == "queue_starved" and "beat() was not called" in str(verdict["evidence"])

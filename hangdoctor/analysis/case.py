@@ -113,7 +113,11 @@ def _deciding(case: Case) -> Finding | None:
         able = [each for each in able if each.stalled]
     # A chain that ends in a thread already says more than a finding that names no cause.
     named = [each for each in able if each.cause != "unknown" or (each.blame and not _names_a_rank(case))]
-    silent = not case.path or end.kind == Kind.IDLE or (len(case.path) == 1 and case.tasks[0].mechanism in ("running", "unseen"))
+    silent = (
+        not case.path
+        or end.kind == Kind.IDLE
+        or (len(case.path) == 1 and case.tasks[0].mechanism in ("running", "unseen"))
+    )
     return next(iter(named or (able if silent and not case.scene.live else ())), None)
 
 

@@ -24,7 +24,7 @@ def _link(task: Task, edge: Edge | None, many_hosts: bool) -> Link:
     proc, place, step = task.proc, task.wait.place, step_of(task.wait)
     source = proc.host.source(place)
     return Link(
-        task.label.rstrip(","),
+        task.label,
         edge.relation if edge else None,
         observed=not (edge and edge.inferred),
         doing=doing(task),
@@ -113,7 +113,9 @@ def rank_groups(scene: Scene) -> tuple[RankGroup, ...]:
         communicating(proc) or proc.main for world in scene.worlds for proc in world.members if proc.rank is not None
     ]
     return tuple(
-        RankGroup(tuple(task.proc.rank or 0 for task in tasks), tasks[0].wait.doing, short_place(place) if place else None)
+        RankGroup(
+            tuple(task.proc.rank or 0 for task in tasks), tasks[0].wait.doing, short_place(place) if place else None
+        )
         for tasks in _alike(ranks)
         for place in (tasks[0].wait.place,)
     )

@@ -1,8 +1,9 @@
 """Whether each thread advances. Wake-ups, heartbeats and a loop that only circles do not count."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.scene import COMMUNICATION, Motion, Proc, Scene, Task, Wait, watched_s
@@ -15,6 +16,7 @@ from hangdoctor.model.phrases import size
 # A thread that wakes again and again from one of these, with no timeout, has been given something each time.
 _FED = {"queue", "future", "channel", "pipe_read", "pipe_write", "socket", "storage", "lock", "collective", "backward", "pool", "join", "child"}  # fmt: skip
 _LEAST_FEEDS = 3
+_MOST_FLICKERS = 3
 
 
 def own_frames(wait: Wait) -> list[Frame]:
@@ -28,7 +30,9 @@ def counters(wait: Wait) -> Iterator[tuple[Frame, Value]]:
         position = wait.depth(0) - value.depth
         if 0 <= position < len(wait.stack) and (value.number is not None or value.digest is not None):
             frame = wait.stack[position]
-            if STEP.search(value.name) or (is_library(frame.file or "") and value.name == "self.n") or (not is_library(frame.file or "") and not WAITING.search(value.name)):
+            # Of a library's values, only steps and tqdm's count.
+            counts = value.name == "self.n" if is_library(frame.file or "") else not WAITING.search(value.name)
+            if counts or STEP.search(value.name):
                 yield frame, value
 
 
@@ -47,18 +51,40 @@ def step_of(wait: Wait) -> Value | None:
     return steps[0][1] if steps else None
 
 
+def _content(value: Value) -> tuple[float | None, int | None]:
+    return value.number, value.digest
+
+
+def _only_flickers(history: list[tuple[Frame, Value]], in_python: bool) -> bool:
+    """A spin frees and reuses its numbers while they are read, so a fixed one now and then shows a neighbour's value."""
+    counts = Counter(_content(value) for _, value in history)
+    if len(counts) > _MOST_FLICKERS or len(history) <= _MOST_FLICKERS or STEP.search(history[0][1].name):
+        return False
+    comes_back = len(list(groupby(_content(value) for _, value in history))) > len(counts)
+    seen_once = sum(count == 1 for count in counts.values()) == len(counts) - 1
+    return comes_back or (seen_once and in_python and len({frame.line for frame, _ in history}) > 1)
+
+
+def _holds_gil(task: Task) -> bool:
+    return (
+        sum(wait.sample.has_gil is not False or wait.mechanism == "gil" for wait in task.waits) >= len(task.waits) / 2
+    )
+
+
 def _changes(task: Task) -> list[tuple[Value, Value]]:
-    first: dict[tuple[int, str, str], Value] = {}
-    changed = {}
+    """The first and the last differing reading of each counter that moved, steps first."""
+    histories: dict[tuple[int, str, str], list[tuple[Frame, Value]]] = {}
     for wait in task.waits:
         for frame, value in counters(wait):
-            key = value.depth, frame.function, value.name
-            before = first.setdefault(key, value)
-            if (before.number, before.digest) != (value.number, value.digest):
-                changed[key] = before, value
-    return sorted(
-        changed.values(), key=lambda pair: (not STEP.search(pair[0].name), not isinstance(pair[0].number, int))
-    )
+            histories.setdefault((value.depth, frame.function, value.name), []).append((frame, value))
+    loop = circled_loop(task) if (task.cpu_share or 0) >= thresholds.BUSY_SHARE else None
+    may_spin, changed = loop is not None and loop.kind != "for", []
+    for history in histories.values():
+        first = history[0][1]
+        last = next((value for _, value in reversed(history) if _content(value) != _content(first)), None)
+        if last and not (may_spin and _only_flickers(history, _holds_gil(task))):
+            changed.append((first, last))
+    return sorted(changed, key=lambda pair: (not STEP.search(pair[0].name), not isinstance(pair[0].number, int)))
 
 
 def circled_loop(task: Task) -> Loop | None:
@@ -141,14 +167,11 @@ def _paused_motion(
 
 def _busy_motion(task: Task, loop: Loop | None, moves: bool, whole_stack_moves: bool) -> tuple[Motion, str | None]:
     circles = loop is not None and loop.kind != "for"
-    holds_gil = (
-        sum(wait.sample.has_gil is not False or wait.mechanism == "gil" for wait in task.waits) >= len(task.waits) / 2
-    )
     if task.mechanism == "spin":
         return "spinning", None
     # One long call from inside a loop looks the same in every sample; a spin shows more than one line.
     goes_round = whole_stack_moves or (loop is not None and loop.bare) or _in_the_interpreter(task)
-    if "computing" not in task.roles and (polls(loop) or (circles and holds_gil and goes_round)):
+    if "computing" not in task.roles and (polls(loop) or (circles and _holds_gil(task) and goes_round)):
         return "spinning", None
     if moves or (whole_stack_moves and "computing" in task.roles):
         return "advancing", "its stack moved"

@@ -169,8 +169,8 @@ class Proc:
             return "a DataLoader worker" if self.rank is None else f"rank {self.rank}'s DataLoader worker"
         named = f"{number} ({self.record.name})" if self.record.name else number
         if not self.record.in_job:
-            return f"{named}, outside the job,"
-        return named if self.rank is None else f"rank {self.rank}'s child, {named},"
+            return f"{named} outside the job"
+        return named if self.rank is None else f"{named} of rank {self.rank}"
 
 
 @dataclass(eq=False)

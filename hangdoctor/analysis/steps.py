@@ -20,7 +20,7 @@ def _steps(case: Case) -> Iterator[str]:
             *(["entry"] if proc.main in scene.entries else []),
             *([f"GPU {proc.gpu.index}"] if proc.gpu else []),
         ]
-        yield f"   pid {proc.record.pid}: {proc.label.rstrip(',')}" + (f" [{', '.join(facts)}]" if facts else "")
+        yield f"   pid {proc.record.pid}: {proc.label}" + (f" [{', '.join(facts)}]" if facts else "")
     shown = list(
         dict.fromkeys([*case.tasks, *(task for proc in scene.procs for task in proc.python_tasks or [proc.main])])
     )[:_MOST_LISTED]
@@ -65,7 +65,7 @@ def stack_groups(scene: Scene) -> list[StackGroup]:
     ):
         first = tasks[0]
         host, wait = first.proc.host, first.wait
-        names = listed((task.label.rstrip(",") for task in tasks[:_MOST_LISTED]), 3)
+        names = listed((task.label for task in tasks[:_MOST_LISTED]), 3)
         sources = (host.source(frame) for frame in wait.stack)
         found.append(
             StackGroup(

@@ -75,7 +75,11 @@ def _claim(proc: Proc, titles: dict[tuple[int, ...], int]) -> Claim | None:
         if (rank := number(proc, rank_name)) is not None and (number(proc, size_name) or 0) > 1:
             return rank, number(proc, size_name)
     communicates = proc.uses_cuda or any(_COMMUNICATOR_THREAD.search(task.record.os_name or "") for task in proc.tasks)
-    rank = _own_local(proc, "global_rank", "rank") if communicates else None
+    # A script that starts its own ranks is left with the variable of that loop.
+    starts_others = proc.main.mechanism in ("child", "sleep") and any(
+        not child.roles & _SERVANTS for child in proc.children
+    )
+    rank = _own_local(proc, "global_rank", "rank") if communicates and not starts_others else None
     return None if rank is None else (rank, size)
 
 
@@ -88,9 +92,7 @@ def _wraps(proc: Proc) -> bool:
 
 
 def _numbered_ranks(scene: Scene) -> dict[Proc, Claim]:
-    titles = {
-        parts: at for at, parts in enumerate(sorted(set(filter(None, map(_title_parts, scene.job)))))
-    }
+    titles = {parts: at for at, parts in enumerate(sorted(set(filter(None, map(_title_parts, scene.job)))))}
     ranks: dict[Proc, Claim] = {}
     for root in (proc for proc in scene.job if proc.parent is None):
         for proc in (root, *root.descendants()):
@@ -110,7 +112,11 @@ def _unnumbered_ranks(scene: Scene, numbered: dict[Proc, Claim]) -> list[Proc]:
     on_gpus = [proc for proc in others if proc.main.mechanism in COMMUNICATION]
     launched = [proc for proc in others if proc.parent and "launcher" in proc.parent.roles and not proc.dead]
     if numbered:
-        return [*waiting, *(() if scene.live else on_gpus), *(proc for proc in launched if proc.record.environment is None)]
+        return [
+            *waiting,
+            *(() if scene.live else on_gpus),
+            *(proc for proc in launched if proc.record.environment is None),
+        ]
     if not waiting and (len(on_gpus) < 2 or scene.live):
         return launched if len(launched) > 1 else []
     parents = {proc.parent for proc in waiting + on_gpus}

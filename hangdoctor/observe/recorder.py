@@ -192,7 +192,10 @@ class Recorder:
             if not (last and self.py_spy and history.in_job and last.process.python):
                 continue
             # With one thread stuck in the kernel, a pause would freeze all the others for as long.
-            if any(each.sample.state in ("D", "T", "t", "Z") or "request_wait" in (each.sample.wchan or "") for each in last.threads):
+            if any(
+                each.sample.state in ("D", "T", "t", "Z") or "request_wait" in (each.sample.wchan or "")
+                for each in last.threads
+            ):
                 self.gaps[Gap("skipped", "py-spy --native", "a thread is stopped or in the kernel", pid=member.pid)] = (
                     None
                 )

@@ -17,7 +17,13 @@ _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _CLONE_NEWNET = 0x40000000
 _TCP_INFO, _UNIX_NAME, _UNIX_PEER = 2, 0, 2
 _ALL_BUT_TIME_WAIT = 0xFFFFFFFF & ~(1 << 6)
-_STATES: dict[int, SocketState] = {1: "connected", 2: "connecting", 7: "closed", 8: "closed by its peer", 10: "listening"}
+_STATES: dict[int, SocketState] = {
+    1: "connected",
+    2: "connecting",
+    7: "closed",
+    8: "closed by its peer",
+    10: "listening",
+}
 _FRESH_S = 0.2
 
 _tables: dict[str, tuple[float, dict[int, Socket]]] = {}

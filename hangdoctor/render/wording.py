@@ -41,7 +41,10 @@ def headline(verdict: Verdict) -> str:
 
 
 def notes(verdict: Verdict) -> list[tuple[str, str]]:
-    return [*((each.kind, each.text) for each in verdict.evidence), *((each.kind, each.text) for each in verdict.advice)]
+    return [
+        *((each.kind, each.text) for each in verdict.evidence),
+        *((each.kind, each.text) for each in verdict.advice),
+    ]
 
 
 def place(link: Link) -> str:

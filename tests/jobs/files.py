@@ -11,7 +11,9 @@ from scenario import main, outside, ready, scenario, store
 
 
 def locked_by_another(call="flock"):
-    pid, _ = outside(f"import fcntl, time\nheld = open('cache.lock', 'w')\nfcntl.{call}(held, fcntl.LOCK_EX)\nprint()\ntime.sleep(1e6)")
+    pid, _ = outside(
+        f"import fcntl, time\nheld = open('cache.lock', 'w')\nfcntl.{call}(held, fcntl.LOCK_EX)\nprint()\ntime.sleep(1e6)"
+    )
     Path("blamed").write_text(str(pid))
 
 

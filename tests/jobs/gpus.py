@@ -20,7 +20,10 @@ def declare(*lines):
 
 def machine(*gpus, driver=""):
     if "RANK" not in os.environ:
-        declare(f"driver {driver} version=570.86.15 cuda=12080", *(f"gpu name=A100 {each} limit=400 total=81920" for each in gpus))
+        declare(
+            f"driver {driver} version=570.86.15 cuda=12080",
+            *(f"gpu name=A100 {each} limit=400 total=81920" for each in gpus),
+        )
 
 
 def context(gpu=0, used=30000, pid=None):

@@ -27,7 +27,9 @@ def dump_when_poked(rank):
 
 
 def diverge(last_call):
-    rank = launch(3, TORCH_FR_DUMP_TEMP_FILE=os.path.abspath("trace_"), TORCH_NCCL_DEBUG_INFO_PIPE_FILE=os.path.abspath("poke"))
+    rank = launch(
+        3, TORCH_FR_DUMP_TEMP_FILE=os.path.abspath("trace_"), TORCH_NCCL_DEBUG_INFO_PIPE_FILE=os.path.abspath("poke")
+    )
     import torch
     import torch.distributed as dist
 
@@ -39,7 +41,11 @@ def diverge(last_call):
 
 
 def one_rank_broadcasts():
-    diverge(lambda rank, dist, tensor: dist.broadcast(tensor, 0, async_op=True) if rank == 1 else dist.all_reduce(tensor, async_op=True))
+    diverge(
+        lambda rank, dist, tensor: (
+            dist.broadcast(tensor, 0, async_op=True) if rank == 1 else dist.all_reduce(tensor, async_op=True)
+        )
+    )
 
 
 def one_rank_stays_away():
@@ -48,7 +54,10 @@ def one_rank_stays_away():
 
 def serve_ras(server):
     counts = {0: 41, 1: 40}
-    ranks = [{"rank": rank, "host": "127.0.0.1", "pid": 1, "collective_counts": {"AllReduce": count}} for rank, count in counts.items()]
+    ranks = [
+        {"rank": rank, "host": "127.0.0.1", "pid": 1, "collective_counts": {"AllReduce": count}}
+        for rank, count in counts.items()
+    ]
     while True:
         with server.accept()[0] as client, client.makefile("rw") as stream, open("asked", "a") as asked:
             for line in stream:

@@ -70,7 +70,10 @@ def launch(size, **variables):
     if "RANK" in os.environ:
         return int(os.environ["RANK"])
     common = dict(os.environ, WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), **variables)
-    ranks = [subprocess.Popen([sys.executable, *sys.argv], env=dict(common, RANK=str(rank), LOCAL_RANK=str(rank))) for rank in range(size)]
+    ranks = [
+        subprocess.Popen([sys.executable, *sys.argv], env=dict(common, RANK=str(rank), LOCAL_RANK=str(rank)))
+        for rank in range(size)
+    ]
     for rank in ranks:
         rank.wait()
     sys.exit()

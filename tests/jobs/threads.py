@@ -216,6 +216,25 @@ def search_that_never_narrows():
 
 
 @scenario(cause="busy_loop", spins=True)
+def spin_that_makes_new_numbers_each_round():
+    offset, total = 0, 70001
+    ready()
+    while offset < total:  # here
+        stop = min(offset + 4096, total)  # here
+        offset = stop - 512  # here
+
+
+@scenario("progressing")
+def slow_rounds_until_converged():
+    converged, rounds = False, 0
+    ready()
+    while not converged:
+        sum(range(10**7))
+        sum(range(10**7))
+        rounds += 1
+
+
+@scenario(cause="busy_loop", spins=True)
 def backtracking_regex():
     ready()
     re.match(r"(a+)+$", "a" * 64 + "!")  # here

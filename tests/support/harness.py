@@ -45,15 +45,29 @@ class Lab:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.mark = uuid.uuid4().hex
-        self.env = {**os.environ, _MARK: self.mark, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder / "tmp")}
+        self.env = {
+            **os.environ,
+            _MARK: self.mark,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "TMPDIR": str(self.folder / "tmp"),
+        }
         self.env["HANGDOCTOR_DEBUG"] = "1"
         (self.folder / "tmp").mkdir()
         self._started = []
 
     def start(self, *command, env=None, log="job.log", **options):
         with open(self.folder / log, "ab") as output:
-            defaults = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output, "cwd": self.folder, "start_new_session": True}
-            process = subprocess.Popen(list(map(os.fsdecode, map(_word, command))), env=self.env | (env or {}), **defaults | options)
+            defaults = {
+                "stdin": subprocess.PIPE,
+                "stdout": output,
+                "stderr": output,
+                "cwd": self.folder,
+                "start_new_session": True,
+            }
+            process = subprocess.Popen(
+                list(map(os.fsdecode, map(_word, command))), env=self.env | (env or {}), **defaults | options
+            )
         self._started.append(process)
         return process
 
@@ -62,10 +76,14 @@ class Lab:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def wait_for_text(self, text, name="job.log", count=1):
-        wait_for(lambda: self.text(name).count(text) >= count, lambda: f"{text!r} in {name}:\n{self.text(name)[-3000:]}")
+        wait_for(
+            lambda: self.text(name).count(text) >= count, lambda: f"{text!r} in {name}:\n{self.text(name)[-3000:]}"
+        )
 
     def wait_until_ready(self, count=1, still=True):
-        wait_for(lambda: len(list(self.folder.glob("ready.*"))) >= count, lambda: f"the job:\n{self.text()[-2000:]}", 180)
+        wait_for(
+            lambda: len(list(self.folder.glob("ready.*"))) >= count, lambda: f"the job:\n{self.text()[-2000:]}", 180
+        )
         if still:
             self.wait_until_still()
 
@@ -74,7 +92,10 @@ class Lab:
             found = []
             for pid in self.pids():
                 with contextlib.suppress(OSError):
-                    found += [(pid, (each / "stat").read_bytes().rpartition(b")")[2][1:2]) for each in Path(f"/proc/{pid}/task").iterdir()]
+                    found += [
+                        (pid, (each / "stat").read_bytes().rpartition(b")")[2][1:2])
+                        for each in Path(f"/proc/{pid}/task").iterdir()
+                    ]
             return found
 
         wait_for(lambda: all(state != b"R" for _ in range(3) for _, state in states()), "the job to stop running")
@@ -99,7 +120,11 @@ class Lab:
     def run(self, *arguments, env=None, before=(), **options):
         command = [*map(_word, before), HANGDOCTOR, *map(_word, arguments)]
         defaults = {"capture_output": True, "text": True, "errors": "replace", "cwd": self.folder, "timeout": 90}
-        done = subprocess.run(command, env=self.env | (env or {}), **defaults | ({} if "input" in options else {"stdin": subprocess.DEVNULL}) | options)
+        done = subprocess.run(
+            command,
+            env=self.env | (env or {}),
+            **defaults | ({} if "input" in options else {"stdin": subprocess.DEVNULL}) | options,
+        )
         assert "\nTraceback (most" not in f"\n{done.stderr or ''}", done.stderr
         return done
 
@@ -156,7 +181,19 @@ def _word(value):
 
 def build_standin(folder):
     for source, name in (("nvml.c", "libnvidia-ml.so.1"), ("cuda.c", "libcuda.so.1")):
-        subprocess.run(["cc", "-O1", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name, ROOT / "tests/standin" / source], check=True)
+        subprocess.run(
+            [
+                "cc",
+                "-O1",
+                "-shared",
+                "-fPIC",
+                f"-Wl,-soname,{name}",
+                "-o",
+                folder / name,
+                ROOT / "tests/standin" / source,
+            ],
+            check=True,
+        )
     return folder
 
 

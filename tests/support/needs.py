@@ -11,7 +11,9 @@ def _works(*command):
     return bool(shutil.which(command[0])) and subprocess.run(command, capture_output=True).returncode == 0
 
 
-root = pytest.mark.skipif(not (os.geteuid() == 0 and _works("unshare", "-mnpf", "true")), reason="needs root, with namespaces")
+root = pytest.mark.skipif(
+    not (os.geteuid() == 0 and _works("unshare", "-mnpf", "true")), reason="needs root, with namespaces"
+)
 fuse = pytest.mark.skipif(not (os.geteuid() == 0 and os.path.exists("/dev/fuse")), reason="needs root and /dev/fuse")
 
 

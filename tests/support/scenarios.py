@@ -12,7 +12,9 @@ def _expectations():
         for name in ("locks", "threads", "processes", "files", "training", "gpus"):
             spec = importlib.util.spec_from_file_location(f"sample_{name}", JOBS / f"{name}.py")
             spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-            yield from ((f"{name}.{key}", each.expected) for key, each in vars(module).items() if hasattr(each, "expected"))
+            yield from (
+                (f"{name}.{key}", each.expected) for key, each in vars(module).items() if hasattr(each, "expected")
+            )
     finally:
         sys.path.remove(str(JOBS))
 

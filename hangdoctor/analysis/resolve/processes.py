@@ -143,9 +143,7 @@ def channel(scene: Scene, task: Task) -> Need:
     if (servers := company.listeners(top)) and not company.failed_children(proc):
         return Need(End(Kind.IDLE, None, f"{servers[0].label} waits for a request"), edges, any_of=True)
     why = "the processes that could send wait as well" if senders else "no living process would send it"
-    starved = End(
-        Kind.WAITING, "queue_starved", f"{task.waiting}, which nobody will feed", inferred=why
-    )
+    starved = End(Kind.WAITING, "queue_starved", f"{task.waiting}, which nobody will feed", inferred=why)
     if not proc.live and not senders:
         starved = company.unexplained(task, "the other side was not seen")
     return Need(company.died(task) or starved, edges, any_of=True)

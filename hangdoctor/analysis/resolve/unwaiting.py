@@ -76,9 +76,7 @@ def idle(scene: Scene, task: Task) -> Need:
             )
         )
     if task not in scene.entries and not company.listens(task):
-        return Need(
-            End(Kind.WAITING, "queue_starved", f"{task.waiting}, which nobody will send")
-        )
+        return Need(End(Kind.WAITING, "queue_starved", f"{task.waiting}, which nobody will send"))
     # A server whose handlers are stuck still accepts. Its other threads may wait on the network by design.
     others = [
         each
