@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # A shell starts a background command with Ctrl-C ignored, and the jobs would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")
     if os.geteuid() and scope.exists() and scope.read_text().strip() != "0":
         config.yama_in_the_way = True

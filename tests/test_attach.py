@@ -98,6 +98,18 @@ def test_takes_no_data_from_a_full_pipe(lab):
     assert len(job.stdout.read()) == 200000
 
 
+def test_the_code_of_python_dash_c_is_the_users_own(lab):
+    code = "import os, time\nopen('ready.0', 'w')\nwhile not os.path.exists('shard'):\n    time.sleep(0.5)"
+    job = lab.start(sys.executable, "-u", "-c", code)
+    lab.wait_until_ready()
+    verdict = lab.attach(job)
+    assert (verdict["state"], verdict["cause"], verdict["chain"][0]["source"]) == (
+        "hung",
+        "sleeping",
+        "time.sleep(0.5)",
+    )
+
+
 def test_all_and_explain(lab, deadlock):
     report = lab.run("attach", deadlock.pid, "--all", "--explain").stdout
     assert "_bootstrap" in report
@@ -142,7 +154,7 @@ def test_a_bad_rule_is_refused_with_its_file_and_key(desk, row, key):
     [
         (["4194303"], 1, "no process 4194303"),
         (["0"], 1, "no process 0"),
-        (["train.py"], 2, "not a valid integer"),
+        (["train.py"], 2, "PID"),
         (["1", "--window", "-1"], 2, "window"),
         (["1", "--window", "nan"], 2, "window"),
         (["1", "--window", "10", "--deadline", "5"], 2, "deadline"),

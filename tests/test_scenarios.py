@@ -26,7 +26,7 @@ def test_verdict(request, name):
         assert culprit["pid"] == int(blamed), report
     elif (
         "cause" in expected
-        and expected["cause"] not in ("zombie", "gpu_context", "gpu_exclusive", "child_died")
+        and expected["cause"] not in ("zombie", "gpu_context", "gpu_exclusive", "child_died", "rank_exited")
         and os.path.isfile(culprit["file"] or "")
     ):
         assert Path(culprit["file"]).stem == name.partition(".")[0], report

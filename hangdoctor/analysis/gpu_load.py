@@ -76,10 +76,19 @@ def readings(gpu: Gpu) -> str:
     return f"{busy:.0f}%" + (f", {share:.0%} of power" if share is not None else "")
 
 
+def heavy_holders(gpu: Gpu) -> list[GpuHolder]:
+    return [each for each in gpu.holders or () if (each.used_bytes or 0) > thresholds.GPU_CONTEXT_BYTES]
+
+
+def _keeps_busy(gpu: Gpu, holder: GpuHolder) -> bool:
+    return load(gpu) in ("waiting", "working") and bool(holder.utilization or heavy_holders(gpu) == [holder])
+
+
 def assign_gpus(host: Host) -> None:
-    """Ranks often keep a small context on GPU 0 as well, so a process's GPU is the one where it holds most."""
+    """Ranks often keep a context on GPU 0 as well, so a process's GPU is the one it keeps busy, or holds most of."""
     rows = sorted(
-        ((gpu, holder) for gpu in host.gpus for holder in gpu.holders or ()), key=lambda row: row[1].used_bytes or 0
+        ((gpu, holder) for gpu in host.gpus for holder in gpu.holders or ()),
+        key=lambda row: (_keeps_busy(*row), row[1].used_bytes or 0),
     )
     for gpu, holder in rows:
         if proc := host.by_pid.get(holder.pid):

@@ -111,9 +111,11 @@ class Graph:
                 if edge.target in followed:
                     continue
                 beyond = self.outcomes[edge.target]
-                if edge.strength == "possible" and beyond.end.kind == Kind.MOVING:
-                    if node not in self._doubts and isinstance(beyond.root, Task) and beyond.root.working:
-                        summary = f"{need.end.summary}, but {beyond.root.label} is working and may end that"
+                root = beyond.root if isinstance(beyond.root, Task) else None
+                computes = root is not None and root.motion == "busy" and beyond.end.kind == Kind.DOUBT
+                if edge.strength == "possible" and (beyond.end.kind == Kind.MOVING or computes):
+                    if node not in self._doubts and root and (root.working or computes):
+                        summary = f"{need.end.summary}, but {root.label} is working and may end that"
                         self._doubts[node], more = End(Kind.DOUBT, need.end.cause, summary, need.end.thing), True
                 elif self._explains(node, edge, beyond):
                     self._followed[node].append(edge)

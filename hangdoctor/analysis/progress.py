@@ -1,7 +1,6 @@
 """Whether each thread advances. Wake-ups, heartbeats and a loop that only circles do not count."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 
@@ -55,14 +54,10 @@ def _content(value: Value) -> tuple[float | None, int | None]:
     return value.number, value.digest
 
 
-def _only_flickers(history: list[tuple[Frame, Value]], in_python: bool) -> bool:
-    """A spin frees and reuses its numbers while they are read, so a fixed one now and then shows a neighbour's value."""
-    counts = Counter(_content(value) for _, value in history)
-    if len(counts) > _MOST_FLICKERS or len(history) <= _MOST_FLICKERS or STEP.search(history[0][1].name):
-        return False
-    comes_back = len(list(groupby(_content(value) for _, value in history))) > len(counts)
-    seen_once = sum(count == 1 for count in counts.values()) == len(counts) - 1
-    return comes_back or (seen_once and in_python and len({frame.line for frame, _ in history}) > 1)
+def _only_flickers(history: list[tuple[Frame, Value]]) -> bool:
+    """Within each round of a spin, a variable may go back and forth between a few values."""
+    contents = [content for content, _ in groupby(_content(value) for _, value in history)]
+    return len(set(contents)) < min(len(contents), _MOST_FLICKERS + 1) and not STEP.search(history[0][1].name)
 
 
 def _holds_gil(task: Task) -> bool:
@@ -82,7 +77,7 @@ def _changes(task: Task) -> list[tuple[Value, Value]]:
     for history in histories.values():
         first = history[0][1]
         last = next((value for _, value in reversed(history) if _content(value) != _content(first)), None)
-        if last and not (may_spin and _only_flickers(history, _holds_gil(task))):
+        if last and not (may_spin and _only_flickers(history)):
             changed.append((first, last))
     return sorted(changed, key=lambda pair: (not STEP.search(pair[0].name), not isinstance(pair[0].number, int)))
 

@@ -49,6 +49,8 @@ def _by_file(call: SystemCall, file: OpenFile) -> tuple[Mechanism, str]:
 
 def _by_system_call(sample: ThreadSample, busy: bool) -> tuple[Mechanism, str]:
     call = sample.call
+    if "futex" in (sample.wchan or "") and (call is None or call.name.startswith("system call")):
+        return _BY_CALL["futex"]
     if call is None:
         return ("running", "running") if busy and sample.state == "R" else ("unseen", "not known")
     if call.name in _BY_CALL:
@@ -129,7 +131,8 @@ class Recogniser:
         stack = self._own_part(host, python)[0]
         source = host.source(stack[0]) if stack else None
         in_kernel = host.stack(kernel) or ((Frame(wchan),) if wchan else ())
-        return self._fold((*start, ()), in_kernel, host.stack(native), stack, source.text if source else None)
+        found = self._fold((*start, ()), in_kernel, host.stack(native), stack, source.text if source else None)
+        return ("lock", "a lock", found[2]) if found[0] == "futex" and source and source.takes else found
 
     def wait(self, proc: Proc, sample: ThreadSample, halted: tuple[Mechanism, str] | None, busy: bool) -> Wait:
         host, lock = proc.host, sample.lock

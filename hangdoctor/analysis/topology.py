@@ -105,6 +105,21 @@ def _numbered_ranks(scene: Scene) -> dict[Proc, Claim]:
     return ranks
 
 
+def _dead_ranks(numbered: dict[Proc, Claim]) -> dict[Proc, Claim]:
+    """A zombie's environment is gone. Where the count fits, a launcher's dead children are its missing ranks."""
+    found: dict[Proc, Claim] = {}
+    for launcher in dict.fromkeys(proc.parent for proc in numbered if proc.live and proc.parent):
+        living = [child for child in launcher.children if child in numbered]
+        dead = [child for child in launcher.children if child.record.exit and child.rank is None]
+        rank, size = numbered[living[0]]
+        first, count = rank - (number(living[0], "LOCAL_RANK") or 0), number(living[0], "LOCAL_WORLD_SIZE") or size
+        if dead and count == len(living) + len(dead):
+            missing = sorted(set(range(first, first + count)) - {child.rank for child in living})
+            for child, rank in zip(dead, missing, strict=True) if len(missing) == len(dead) else ():
+                child.rank, found[child] = rank, (rank, size)
+    return found
+
+
 def _unnumbered_ranks(scene: Scene, numbered: dict[Proc, Claim]) -> list[Proc]:
     """Processes that wait for peers, and their like, although nothing gives their numbers."""
     others = [proc for proc in scene.job if proc.rank is None and not proc.roles & _SERVANTS and not _wraps(proc)]
@@ -158,6 +173,7 @@ def _programs(scene: Scene) -> list[Proc]:
 
 def arrange(scene: Scene) -> None:
     numbered = _numbered_ranks(scene)
+    numbered |= _dead_ranks(numbered)
     scene.worlds = _worlds(numbered, _unnumbered_ranks(scene, numbered))
     ranks = [proc for world in scene.worlds for proc in world.members if not proc.dead]
     for proc in scene.job:

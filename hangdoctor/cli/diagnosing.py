@@ -42,7 +42,7 @@ def _remote_target(
 
 def attach(
     pids: Annotated[
-        list[int] | None, Argument(metavar="[PID]...", help="Any of the job's processes. Default: your only GPU job.")
+        list[int] | None, Argument(metavar="PID", help="Any of the job's processes. Default: your only GPU job.")
     ] = None,
     window: Annotated[float, Option(metavar="SECONDS", help="How long to watch. 0 takes one sample.")] = 3,
     deadline: Annotated[
@@ -102,9 +102,7 @@ def attach(
 
 
 def analyze(
-    paths: Annotated[
-        list[str], Argument(metavar="FILE|FOLDER|-...", help="Bundles, or pasted dumps, tables and logs.")
-    ],
+    paths: Annotated[list[str], Argument(metavar="FILE|FOLDER|-", help="Bundles, or pasted dumps, tables and logs.")],
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Also write a new bundle.")] = None,
     json: options.Json = False,
     markdown: options.Markdown = False,

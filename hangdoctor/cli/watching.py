@@ -26,7 +26,7 @@ def _settings(given: dict[str, object], json: bool = False) -> Settings:
 
 
 def watch(
-    pids: Annotated[list[int] | None, Argument(metavar="[PID]...", help="Any of the job's processes.")] = None,
+    pids: Annotated[list[int] | None, Argument(metavar="PID", help="Any of the job's processes.")] = None,
     gpus: Annotated[bool, Option("--gpus", help="Every GPU job on this machine, new ones included.")] = False,
     slurm: options.Slurm = None,
     timeout: options.Timeout = "5m",
@@ -76,7 +76,7 @@ def watch(
 
 
 def run(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The job.")],
+    command: Annotated[list[str], Argument(metavar="COMMAND", help="The job.")],
     timeout: options.Timeout = "5m",
     grace: options.Grace = "0",
     heartbeat: options.Heartbeat = None,

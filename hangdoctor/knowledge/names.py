@@ -6,7 +6,7 @@ STEP = re.compile(r"(?:^|[._])(?:global_step|steps?|batch_idx|iter|iteration|epo
 # Counters and clocks that move while a loop only waits.
 WAITING = re.compile(
     r"attempt|retr(?:y|ie)|(?:^|[._])tries|wait|elapsed|poll|spins|remaining|timeout|delay|backoff|deadline|beat"
-    r"|(?:^|[._])(?:now|ticks?|t[01]?|dt|time|start_time|last_\w+|idle\w*|fail\w*|errors?|misses|checks|seconds)$",
+    r"|(?:^|[._])(?:now|ticks?|t[01]?|dt|time|start_time|last_\w+|idle\w*|fail\w*|errors|error_count|misses|checks|seconds)$",
     re.I,
 )
 WAITING_WORDS = re.compile(

@@ -2,6 +2,9 @@
 
 import contextlib
 import re
+import zlib
+from collections.abc import Sequence
+from itertools import pairwise
 
 from hangdoctor.observe import procfs
 from hangdoctor.observe.memory.elf import Module
@@ -15,6 +18,7 @@ ALLOWED = re.compile(
     r"|NVIDIA_VISIBLE_DEVICES|JAX_(COORDINATOR_ADDRESS|PLATFORMS)|VLLM_WORKER_MULTIPROC_METHOD"
     r"|TOKENIZERS_PARALLELISM|PYTHON(UNBUFFERED|BREAKPOINT|FAULTHANDLER)"
 )
+INLINE = "<string "
 _MOST_VARIABLES = 4096
 _MOST_CHARACTERS = 4096
 
@@ -22,6 +26,17 @@ _MOST_CHARACTERS = 4096
 def command_of(pid: int) -> tuple[str, ...]:
     words = procfs.read(f"/proc/{pid}/cmdline").rstrip("\0 ").split("\0")
     return tuple(word[:_MOST_CHARACTERS] for word in words[:256]) if words != [""] else ()
+
+
+def inline_program(command: Sequence[str]) -> tuple[str, str] | None:
+    """A file name for the code of `python -c`, and that code. Python's own name is shared by all generated code."""
+    for flag, code in pairwise(command[1:]):
+        if re.fullmatch(r"-[a-zA-Z]*c", flag):
+            is_bootstrap = re.match(r"from (multiprocess|joblib|loky)", code)
+            return None if is_bootstrap else (f"{INLINE}{zlib.crc32(code.encode()) & 0xFFFF:04x}>", code)
+        if not flag.startswith("-") or flag == "-m":
+            break
+    return None
 
 
 def full_environment(pid: int, maps: Maps | None = None) -> dict[str, str] | None:

@@ -15,7 +15,7 @@ from hangdoctor.model import Exit, Frame, Gap, GapKind, Process, ProcessSample
 from hangdoctor.observe import control_groups, procfs, pyspy, syscalls
 from hangdoctor.observe.descriptors import Descriptors
 from hangdoctor.observe.discovery import Member
-from hangdoctor.observe.environment import allowed_environment, command_of, maps_of
+from hangdoctor.observe.environment import allowed_environment, command_of, inline_program, maps_of
 from hangdoctor.observe.memory import interpreter, perf, reach, values
 from hangdoctor.observe.memory.locks import LockReader, Python
 from hangdoctor.observe.memory.objects import Objects
@@ -164,6 +164,10 @@ class _Probe:
         outside_python = bool(thread.native) and all("Py" not in frame.function for frame in thread.native or ())
         return outside_python and bool(self.python_tids) and thread.tid not in self.python_tids
 
+    def _file(self, name: str) -> str:
+        inline = inline_program(self.process.command) if name == "<string>" else None
+        return inline[0] if inline else name
+
     def read_python(self, memory: Memory, request: Request) -> None:
         changed = [each for each in self.threads.values() if each.ran and not self._stays_native(each)]
         if not changed:
@@ -177,6 +181,7 @@ class _Probe:
             self.gap("failed", PYTHON, str(error))
             return
         for spied in dump:
+            spied.frames[:] = [replace(each, filename=self._file(each.filename)) for each in spied.frames]
             # py-spy 0.4.4 gives no tid before 3.11 without pausing, and in a PID namespace gives that namespace's.
             own_tid = spied.os_thread_id or interpreter.tid_of(memory, spied.thread_id)
             if own_tid not in self.own_tids and interpreter.uses_known_libc(self.maps):
@@ -204,9 +209,10 @@ class _Probe:
                 # Without py-spy there are no line numbers, but the waits can still be told.
                 thread.python = tuple(Frame(frame.function, frame.file) for frame in reversed(frames))
             known = tuple(value for value in thread.sample.values if not value.shared)
-            thread.sample = replace(
-                thread.sample, values=known + tuple(values.read_values(objects, frames, thread.python, known))
-            )
+            known += tuple(values.read_values(objects, frames, thread.python, known))
+            if thread.sample.state == "R":
+                known = values.reread_numbers(objects, frames, thread.python, known)
+            thread.sample = replace(thread.sample, values=known)
             lock_file = lock_file or values.awaited_lock_file(objects, frames)
             if tid == self.pid and thread.ran:
                 ended |= values.ended_children(objects, frames)
@@ -229,7 +235,8 @@ class _Probe:
         frames = {}
         for ident, found in interpreter.thread_frames(objects, self.runtime).items():
             if tid := self.own_tids.get(interpreter.tid_of(memory, ident)):
-                self.threads[tid].ident, frames[tid] = ident, found
+                self.threads[tid].ident = ident
+                frames[tid] = [each._replace(file=self._file(each.file)) for each in found]
         return Python(objects, frames)
 
     def _read_reach(self, python: Python) -> None:

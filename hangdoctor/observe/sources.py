@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Loop, LoopKind, SourceLine
+from hangdoctor.observe.environment import INLINE, command_of, inline_program
 from hangdoctor.observe.job_files import regular_file
 from hangdoctor.observe.worker_main import Step
 
@@ -27,6 +28,9 @@ def read_sources(wanted: dict[str, tuple[int, set[int]]]) -> Iterator[list[Sourc
     """`wanted` has, for each file, a process that runs it and the line numbers."""
     for file, (pid, numbers) in wanted.items():
         yield Step(f"reading {file}")
+        if file.startswith(INLINE) and (inline := inline_program(command_of(pid))):
+            yield describe_lines(*inline, numbers)
+            continue
         with contextlib.suppress(OSError, SyntaxError, LookupError), regular_file(pid, file) as source:
             data = source.read(_MOST_BYTES)
             encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
@@ -108,8 +112,13 @@ def _name(node: ast.expr) -> str | None:
 
 def _lock_calls(scope: ast.AST) -> Iterator[tuple[int, str, str]]:
     for node in _own_nodes(scope):
-        if isinstance(node, ast.Attribute) and node.attr in ("acquire", "release") and (name := _name(node.value)):
-            yield node.lineno, node.attr, name
+        called = node.func if isinstance(node, ast.Call) else None
+        if (
+            isinstance(called, ast.Attribute)
+            and called.attr in ("acquire", "release")
+            and (name := _name(called.value))
+        ):
+            yield called.lineno, called.attr, name
 
 
 def _loop(node: ast.While | ast.For | ast.AsyncFor) -> Loop:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import FlightRecord, Gap, Log, Machine, RasCommunicator, Snapshot
 from hangdoctor.observe import logs, machine
+from hangdoctor.observe.environment import INLINE
 from hangdoctor.observe.gpu import flight_recorder, kernel_log, ras
 from hangdoctor.observe.sources import read_sources
 from hangdoctor.observe.worker import Outcome, Worker
@@ -24,7 +25,8 @@ def _lines_in_use(snapshot: Snapshot) -> dict[str, tuple[int, set[int]]]:
     for process in snapshot.processes:
         numbers = {sample.stack for thread in process.threads for sample in thread.samples if sample.stack is not None}
         for frame in (frame for number in numbers for frame in snapshot.stacks[number]):
-            if process.pid and not process.vanished and frame.file and frame.line and frame.file[0] != "<":
+            has_source = frame.file and (frame.file[0] != "<" or frame.file.startswith(INLINE))
+            if process.pid and not process.vanished and has_source and frame.file and frame.line:
                 wanted.setdefault(frame.file, (process.pid, set()))[1].add(frame.line)
     return dict(sorted(wanted.items()))
 

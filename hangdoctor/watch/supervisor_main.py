@@ -8,6 +8,7 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -132,11 +133,15 @@ def main() -> NoReturn:
                 cleanup.callback(_remove_pipes, folder)
                 environment = _prepared(environment, watcher, folder)
         try:
-            # Python ignores these two for itself.
-            cells[JOB] = os.posix_spawnp(
-                command[0], command, environment, setsigmask=mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
+            # Not posix_spawn, after which glibc 2.36 leaves its two internal signals ignored.
+            job = subprocess.Popen(
+                command,
+                env=environment,
+                close_fds=False,
+                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
             )
-            status = _wait_for(cells[JOB])
+            cells[JOB] = job.pid
+            status = _wait_for(job.pid)
         except OSError as error:
             print(
                 f"hangdoctor: Cannot run {command[0]!r}: {error.strerror}. Check the command after `--`.",

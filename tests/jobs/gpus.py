@@ -117,7 +117,7 @@ def straggler_on_slow_storage():
     seven_wait_for_one(10**6, 0.2)
 
 
-@scenario(cause="rank_exited", rank=1, ready=2, spins=True, proven=True)
+@scenario(cause="rank_exited", rank=1, ready=2, spins=True, says="exited with status 9")
 def rank_killed():
     machine(COLD, IDLE)
     if launch(2):

@@ -182,6 +182,14 @@ def parent_of_a_busy_pool():
         pool.map(compute, [1e6] * 2)
 
 
+@scenario("unknown")
+def polls_a_compiler():
+    child = subprocess.Popen(["sh", "-c", "while :; do :; done"])
+    ready()
+    while child.poll() is None:
+        time.sleep(0.5)
+
+
 @scenario("progressing")
 def polls_a_busy_child():
     child = subprocess.Popen([sys.executable, "-c", "for step in range(10**12): pass"])

@@ -158,14 +158,14 @@ def exit_waits_for_a_thread():
 
 @scenario(cause="exit_blocked")
 def exit_waits_for_a_counting_loop():
-    def sample():
+    def monitor_memory():
         readings = []
         ready()
         while True:
             readings.append(time.time())  # here
             time.sleep(0.1)  # here
 
-    thread(sample, daemon=False)
+    thread(monitor_memory, daemon=False)
 
 
 @scenario(cause="queue_starved")

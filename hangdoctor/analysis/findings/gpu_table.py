@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings.finding import Finding
-from hangdoctor.analysis.gpu_load import is_bare_context, load, readings, used_bytes
+from hangdoctor.analysis.gpu_load import heavy_holders, is_bare_context, load, readings, used_bytes
 from hangdoctor.analysis.scene import Host, Scene
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Culprit, Gpu, GpuHolder
@@ -14,14 +14,10 @@ def _computing(gpu: Gpu) -> list[GpuHolder]:
     return [holder for holder in gpu.holders or () if holder.kind != "graphics"]
 
 
-def _heavy(gpu: Gpu) -> list[GpuHolder]:
-    return [holder for holder in _computing(gpu) if (holder.used_bytes or 0) > thresholds.GPU_CONTEXT_BYTES]
-
-
 def _like_ranks(gpus: list[Gpu]) -> bool:
     """One process of one program on each. Processes that each span the GPUs are separate jobs."""
     mains = [max(_computing(gpu), key=lambda each: each.used_bytes or 0) for gpu in gpus if _computing(gpu)]
-    shared = any(len(_heavy(gpu)) > 1 for gpu in gpus)
+    shared = any(len(heavy_holders(gpu)) > 1 for gpu in gpus)
     return (
         not shared
         and len({each.reported_id for each in mains}) == len(mains)

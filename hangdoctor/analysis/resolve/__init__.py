@@ -61,7 +61,9 @@ def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
         )
     holding = [task for task in tasks if task.mechanism in ("lock", "gil", "file_lock")]
     if not holding and not any(task.mechanism in ("join", "future") for task in tasks):
-        return End(Kind.WAITING, "queue_starved", "each side waits for the other to send something")
+        waiter = min(tasks, key=lambda task: (task is not task.proc.main, task.proc.parent is not None))
+        starved = End(Kind.WAITING, "queue_starved", "each side waits for the other to send something", blame=waiter)
+        return next((edge.unless_stuck for _, edge in cycle if edge.unless_stuck), starved)
     certain = all(edge.strength == "firm" and not edge.inferred for _, edge in cycle) and all(
         map(locks.is_fixed, tasks)
     )

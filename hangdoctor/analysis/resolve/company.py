@@ -77,9 +77,9 @@ def failed_children(proc: Proc) -> list[Exit]:
     return [each for each in (*exits, *proc.record.ended_children) if each.status]
 
 
-def died(task: Task) -> End | None:
-    """The end of a wait for a result, where a child has failed."""
-    proc = task.proc
+def died(task: Task, parent: Proc | None = None) -> End | None:
+    """The end of a wait for a result, where a child has failed: its own, or else one of `parent`."""
+    proc, kin = parent or task.proc, "sibling" if parent else "child"
     logged = logged_failure(proc, r"^Process [\w:-]+:$")
     if failed := failed_children(proc):
         last = failed[-1]
@@ -90,14 +90,18 @@ def died(task: Task) -> End | None:
         return End(
             Kind.STUCK,
             "child_died",
-            f"{task.label} waits for a child that {how}",
+            f"{task.label} waits for a {kin} that {how}",
             f"pid {last.pid}, which {how}",
             blame,
             logged,
         )
     if logged:
         return End(
-            Kind.STUCK, "child_died", f"{task.label} waits for a child that failed", "a child that is gone", seen=logged
+            Kind.STUCK,
+            "child_died",
+            f"{task.label} waits for a {kin} that failed",
+            f"a {kin} that is gone",
+            seen=logged,
         )
     return None
 

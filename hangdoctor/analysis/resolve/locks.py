@@ -182,10 +182,11 @@ def gil(scene: Scene, task: Task) -> Need:
 def keeps_the_gil(task: Task) -> Need | None:
     if not all(wait.sample.has_gil for wait in task.waits) or len({wait.stack for wait in task.waits}) > 1:
         return None
-    starved = [
-        each for each in task.proc.tasks if each is not task and all(w.mechanism == "gil" for w in each.waits[-3:])
-    ]
-    if not starved or any(each.motion == "advancing" for each in starved):
+    # A thread that waits for the GIL wakes every 5 ms to ask for it, and is now and then caught running.
+    starved = [each for each in task.proc.tasks if each is not task and each.mechanism == "gil"]
+    if not starved or any(
+        each.motion == "advancing" or len({wait.stack for wait in each.waits[-3:]}) > 1 for each in starved
+    ):
         return None
     # A long computation that keeps the GIL may yet end.
     kind = Kind.DOUBT if task.motion == "busy" else Kind.STUCK

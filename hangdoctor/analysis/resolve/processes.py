@@ -146,4 +146,6 @@ def channel(scene: Scene, task: Task) -> Need:
     starved = End(Kind.WAITING, "queue_starved", f"{task.waiting}, which nobody will feed", inferred=why)
     if not proc.live and not senders:
         starved = company.unexplained(task, "the other side was not seen")
-    return Need(company.died(task) or starved, edges, any_of=True)
+    # A worker's peers are its siblings, as at a barrier.
+    failure = company.died(task) or (company.died(task, proc.parent) if proc.parent else None)
+    return Need(failure or starved, edges, any_of=True)

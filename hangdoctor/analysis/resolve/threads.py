@@ -1,5 +1,6 @@
 """Waits between the threads of one process: joins, queues, events and futures."""
 
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import company
 from hangdoctor.analysis.scene import COMMUNICATION, Scene, Task
@@ -31,6 +32,10 @@ def blocks_exit(task: Task, other: Task) -> End | None:
 def join(scene: Scene, task: Task) -> Need:
     end = company.unexplained(task, "that thread was not seen")
     if targets := _joined(task):
+        # A monitor that goes on counting is not the work that the shutdown waits for.
+        monitors = [each for each in targets if progress.is_heartbeat(each) and progress.pauses(each)]
+        if len(monitors) == len(targets) and (blocked := blocks_exit(task, monitors[0])):
+            return Need(blocked)
         return Need(end, tuple(Edge(each, unless_stuck=blocks_exit(task, each)) for each in targets))
     others = company.other_threads(task)
     if "exiting" in task.roles and not others:

@@ -5,7 +5,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
 
 from hangdoctor.formats.flight_recorder import parse_flight_record
 from hangdoctor.model import FlightRecord, Gap, Process
@@ -42,17 +43,28 @@ def _poke(process: Process) -> int | None:
     return None
 
 
-def _written_since(places: dict[str, int], since: float, have: set[str]) -> Iterator[FlightRecord]:
+def _dump_files(places: dict[str, int]) -> Iterator[tuple[str, float, BinaryIO]]:
+    """Each with the time when it was written."""
     for prefix, pid in places.items():
         folder, start = os.path.split(prefix)
         for name in job_files.listing(pid, folder or "."):
-            path = os.path.join(folder, name)
-            if path not in have and re.fullmatch(rf"{re.escape(start)}\d*", name):
+            if re.fullmatch(rf"{re.escape(start)}\d*", name):
+                path = os.path.join(folder, name)
                 with contextlib.suppress(OSError), job_files.regular_file(pid, path) as file:
-                    fresh = os.fstat(file.fileno()).st_mtime >= since
-                    if fresh and (record := parse_flight_record(path, file.read(_MOST_BYTES))):
-                        have.add(path)
-                        yield record
+                    yield path, os.fstat(file.fileno()).st_mtime, file
+
+
+def _new_records(
+    places: dict[str, int], is_new: Callable[[str, float], bool], have: set[str]
+) -> Iterator[FlightRecord]:
+    for path, written_at, file in _dump_files(places):
+        if (
+            path not in have
+            and is_new(path, written_at)
+            and (record := parse_flight_record(path, file.read(_MOST_BYTES)))
+        ):
+            have.add(path)
+            yield record
 
 
 def read_dumps(job: list[Process], poke: bool) -> Iterator[FlightRecord | Gap | Step]:
@@ -63,16 +75,19 @@ def read_dumps(job: list[Process], poke: bool) -> Iterator[FlightRecord | Gap | 
     places = {prefix: each.pid or 0 for each in ranks for prefix in _prefixes(each)}
     have: set[str] = set()
     if poke:
-        asked_at, until = time.time() - 0.02, time.monotonic() + _DUMP_WAIT_S
+        # A file system's clock lags ours, so a new dump is told by a change of its time.
+        before = {path: written_at for path, written_at, _ in _dump_files(places)}
+        until = time.monotonic() + _DUMP_WAIT_S
         owed = {rank for each in job if not each.forked and (rank := _poke(each)) is not None}
         if not owed:
             remedy = "start the job with `hangdoctor run`, or set TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
             yield Gap("skipped", "the Flight Recorder", "no rank has its pipe open", remedy=remedy)
         while owed and time.monotonic() < until:
             time.sleep(0.05)
-            for record in _written_since(places, asked_at, have):
+            for record in _new_records(places, lambda path, written_at: written_at != before.get(path), have):
                 owed.discard(record.rank or 0)
                 yield record
         for rank in sorted(owed):
             yield Gap("stalled", f"the Flight Recorder of rank {rank}", "no dump came; writing one needs the GIL")
-    yield from _written_since(places, time.time() - max((each.age_s or 0 for each in ranks), default=0), have)
+    job_began = time.time() - max((each.age_s or 0 for each in ranks), default=0)
+    yield from _new_records(places, lambda path, written_at: written_at >= job_began, have)

@@ -61,6 +61,7 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
         "code_file": ("PyCodeObject", "co_filename"),
         "code_name": ("PyCodeObject", "co_name"),
         "code_names": ("PyCodeObject", "co_names"),
+        "code_variables": ("PyCodeObject", "co_localsplusnames" if minor >= 11 else "co_varnames"),
         "generator_frame": ("PyGenObject", "gi_iframe" if minor >= 11 else "gi_frame"),
     }
     if minor >= 11:

@@ -8,6 +8,7 @@ from hangdoctor.observe.memory.reader import Memory, Unreadable
 Layout = dict[str, int]
 
 _MOST_ITEMS = 1024
+_NUMBERS = ("int", "bool", "float")
 _INLINE_VALUES, _MANAGED_DICT, _HEAP_TYPE = 1 << 2, 1 << 4, 1 << 9
 
 
@@ -31,7 +32,9 @@ class Objects:
         return self.memory.word(address + self.at[name])
 
     def type_of(self, address: int) -> TypeInfo:
-        kind = self.field(address, "ob_type")
+        return self._type_at(self.field(address, "ob_type"))
+
+    def _type_at(self, kind: int) -> TypeInfo:
         if kind not in self._types:
             self._types[kind] = TypeInfo(
                 self.memory.text(self.field(kind, "tp_name"), 64),
@@ -67,17 +70,24 @@ class Objects:
 
     def number(self, address: int) -> int | float | None:
         kind = self.type_name(address)
+        return self._number(kind, self.memory.read_some(address + self.header, 16)) if kind in _NUMBERS else None
+
+    def number_now(self, slot: int) -> int | float | None:
+        """The number that a variable holds, past the cache and in as few reads as can be."""
+        address = int.from_bytes(self.memory.read_fresh(slot, 8), "little") & ~3
+        data = self.memory.read_fresh(address, self.header + 16)
+        kind = self._type_at(int.from_bytes(data[self.at["ob_type"] :][:8], "little")).name
+        return self._number(kind, data[self.header :]) if kind in ("int", "float") else None
+
+    def _number(self, kind: str, body: bytes) -> int | float | None:
+        size, *digits = struct.unpack("<q2I", body.ljust(16, b"\0"))
         if kind == "float":
-            value: float = struct.unpack("<d", self.memory.read(address + self.header, 8))[0]
+            value: float = struct.unpack("<d", struct.pack("<q", size))[0]
             return value if abs(value) < float("inf") else None
-        if kind not in ("int", "bool"):
-            return None
-        size = self.length(address)
         count, negative = (size >> 3, size & 3 == 2) if self.minor >= 12 else (abs(size), size < 0)
         if not 0 <= count <= 2:
             return None
-        digits = struct.unpack(f"<{count}I", self.memory.read(address + self.header + 8, 4 * count))
-        return sum(digit << 30 * place for place, digit in enumerate(digits)) * (-1 if negative else 1)
+        return int(sum(digit << 30 * place for place, digit in enumerate(digits[:count]))) * (-1 if negative else 1)
 
     def items(self, address: int) -> tuple[int, ...]:
         """Of a tuple or list."""
@@ -87,7 +97,8 @@ class Objects:
             self.field(address, "list_items") if is_list else address + self.at["tuple_items"], count
         )
 
-    def _entries(self, keys: int, values: int) -> list[tuple[int, int]]:
+    def _places(self, keys: int, values: int) -> list[tuple[int, int, int]]:
+        """Each key and value, and where that value is stored."""
         if self.minor >= 11:
             width = 3 if self.memory.integer(keys + self.at["keys_kind"], 1) == 0 else 2
             count = self.field(keys, "keys_count")
@@ -99,13 +110,19 @@ class Objects:
             width, start = 3, keys + 40 + size * (1 if size <= 0xFF else 2 if size <= 0xFFFF else 4)
         count = min(count, _MOST_ITEMS)
         words = self.memory.words(start, count * width)
-        found = (
-            self.memory.words(values + self.at.get("values_items", 0), count) if values else words[width - 1 :: width]
-        )
-        return [(key, value) for key, value in zip(words[width - 2 :: width], found, strict=True) if key and value]
+        first, step = (values + self.at.get("values_items", 0), 8) if values else (start + 8 * (width - 1), 8 * width)
+        found = self.memory.words(first, count) if values else words[width - 1 :: width]
+        pairs = enumerate(zip(words[width - 2 :: width], found, strict=True))
+        return [(key, value, first + step * at) for at, (key, value) in pairs if key and value]
+
+    def _dictionary(self, address: int) -> list[tuple[int, int, int]]:
+        return self._places(self.field(address, "dict_keys"), self.field(address, "dict_values"))
+
+    def slots(self, dictionary: int) -> dict[str, int]:
+        return {self.text(key): slot for key, _, slot in self._dictionary(dictionary)}
 
     def entries(self, dictionary: int) -> list[tuple[int, int]]:
-        return self._entries(self.field(dictionary, "dict_keys"), self.field(dictionary, "dict_values"))
+        return [(key, value) for key, value, _ in self._dictionary(dictionary)]
 
     def named(self, dictionary: int) -> dict[str, int]:
         return {self.text(key): value for key, value in self.entries(dictionary)}
@@ -131,7 +148,7 @@ class Objects:
         if not values:
             return {}
         keys = self.field(self.field(address, "ob_type"), "cached_keys")
-        return {self.text(key): value for key, value in self._entries(keys, values)}
+        return {self.text(key): value for key, value, _ in self._places(keys, values)}
 
     def follow(self, address: int, path: str) -> int | None:
         """The object at a dotted path of attributes."""

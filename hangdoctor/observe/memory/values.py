@@ -9,8 +9,10 @@ from hangdoctor.model import Exit, Stack, Value
 from hangdoctor.observe.memory.interpreter import PythonFrame, names_used, variables
 from hangdoctor.observe.memory.objects import Objects
 from hangdoctor.observe.memory.reader import Unreadable
+from hangdoctor.observe.memory.running_numbers import running_numbers
 
 _MOST_VALUES = 200
+_MOST_FRAMES = 8
 _SIZED = {"list", "dict", "collections.deque", "bytearray", "bytes", "collections.defaultdict", "Counter"}
 _AWAITED = {"_thread.lock", "_thread.RLock", "Lock", "RLock", "Queue", "Event", "Condition", "Semaphore"}
 # Attributes of `self` in library frames that say whom a wait is for (CPython 3.8 to 3.15, torch 2.13).
@@ -42,15 +44,19 @@ def _with_attributes(objects: Objects, depth: int, name: str, address: int, used
             yield _describe(objects, depth, f"{name}.{attribute}", value)
 
 
-def _of_own_frames(
-    objects: Objects, frames: list[PythonFrame], stack: Stack, known: Iterable[Value]
-) -> Iterator[Value | None]:
-    own = [
+def _own_frames(frames: list[PythonFrame], stack: Stack) -> list[tuple[int, PythonFrame]]:
+    """With their depths, innermost first, and only those that py-spy saw too."""
+    return [
         (depth, frame)
         for depth, (frame, seen) in enumerate(zip(frames, reversed(stack), strict=False))
         if frame.function == seen.function.rpartition(".")[2] and not is_library(frame.file)
-    ]
-    for depth, frame in own[:-9:-1]:
+    ][: -_MOST_FRAMES - 1 : -1]
+
+
+def _of_own_frames(
+    objects: Objects, frames: list[PythonFrame], stack: Stack, known: Iterable[Value]
+) -> Iterator[Value | None]:
+    for depth, frame in _own_frames(frames, stack):
         with contextlib.suppress(Unreadable):
             used = names_used(objects, frame.code)
             for local in known:
@@ -83,6 +89,25 @@ def read_values(objects: Objects, frames: list[PythonFrame], stack: Stack, known
     return [value for value in own if (value.depth, value.name) not in have][:_MOST_VALUES] + list(
         _of_library_frames(objects, frames)
     )
+
+
+def reread_numbers(
+    objects: Objects, frames: list[PythonFrame], stack: Stack, values: tuple[Value, ...]
+) -> tuple[Value, ...]:
+    """Corrects the values of a running thread's innermost frame, for which one read gives garbage half the time."""
+    for depth, frame in _own_frames(frames, stack)[:1]:
+        with contextlib.suppress(Unreadable):
+            numbers = {name: each for name, each in running_numbers(objects, frame).items() if not SECRET.search(name)}
+            shared = {value.name for value in values if value.depth == depth and value.shared}
+            return (
+                *(value for value in values if value.depth != depth or value.name not in numbers),
+                *(
+                    Value(depth, name, type(each).__name__, number=each, shared=name in shared)
+                    for name, each in numbers.items()
+                    if each is not None
+                ),
+            )
+    return values
 
 
 def awaited_lock_file(objects: Objects, frames: list[PythonFrame]) -> str | None:
