@@ -54,5 +54,5 @@ def standin(tmp_path_factory):
 
 @pytest.fixture
 def gpu_lab(lab, standin):
-    lab.env |= {"LD_LIBRARY_PATH": str(standin), "STANDIN_STATE": str(lab.folder / "devices")}
+    lab.use_standin(standin)
     return lab

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from hangdoctor.analysis.scene import Host, Proc
+
+from hangdoctor.analysis.scene import Host, Proc, Task
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Gpu, GpuHolder
 from hangdoctor.model.phrases import size
@@ -38,6 +39,14 @@ def load(gpu: Gpu | None) -> Load | None:
     if share is None or (gpu.power_limit_w or 0) < thresholds.GPU_SMALL_LIMIT_W:
         return None if quiet is None else "waiting" if quiet else "working"
     return "waiting" if share <= thresholds.GPU_WAITING_POWER_SHARE and quiet is not False else "working"
+
+
+def load_under(task: Task) -> Load | None:
+    """A thread that advances does some work in each step. The question is then whether its GPU is mostly cold."""
+    gpu = task.proc.gpu
+    if gpu and task.motion == "advancing" and (power_share(gpu) or 1) <= thresholds.GPU_WAITING_POWER_SHARE:
+        return "waiting"
+    return load(gpu)
 
 
 def nvlink_moves(gpu: Gpu) -> bool:

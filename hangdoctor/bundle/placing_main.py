@@ -3,20 +3,21 @@
 The file gets its name by link(), once it is whole. That never replaces a file and never follows a symlink.
 """
 
+import contextlib
 import errno
 import os
+import stat
 import sys
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 _MOST_NAMESAKES = 100
+_MOST_STEPS = 256
 
 
 def _fill(fd: int, data: bytes) -> None:
     if os.geteuid() == 0 and os.environ.get("SUDO_UID", "").isdecimal():
-        try:  # noqa: SIM105
+        with contextlib.suppress(OSError):  # root is nobody on many NFS mounts
             os.fchown(fd, int(os.environ["SUDO_UID"]), int(os.environ.get("SUDO_GID") or -1))
-        except OSError:  # root is nobody on many NFS mounts
-            pass
     with open(fd, "wb", closefd=False) as file:
         file.write(data)
     os.fsync(fd)
@@ -33,17 +34,46 @@ def _name(folder: int, source: str, name: str) -> None:
         os.rename(source, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 
+def _open_folder(path: str) -> int:
+    """Root follows no symlink that another user has made: it could lead anywhere."""
+    if os.geteuid():
+        return os.open(path or ".", os.O_PATH | os.O_DIRECTORY)
+    trusted = (0, int(os.environ["SUDO_UID"]) if os.environ.get("SUDO_UID", "").isdecimal() else 0)
+    folder, parts = os.open("/" if path.startswith("/") else ".", os.O_PATH), path.split("/")
+    for _ in range(_MOST_STEPS):
+        if not parts:
+            return folder
+        entry = os.open(parts.pop(0) or ".", os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        found = os.fstat(entry)
+        if not stat.S_ISLNK(found.st_mode):
+            folder = entry
+        elif found.st_uid not in trusted:
+            raise PermissionError(errno.EPERM, "the way to it leads through another user's symlink")
+        else:
+            target = os.readlink("", dir_fd=entry)
+            folder, parts = os.open("/", os.O_PATH) if target.startswith("/") else folder, target.split("/") + parts
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+
+
+def _make_folder(path: str) -> None:
+    parent, name = os.path.split(path.rstrip("/"))
+    if name and not os.path.isdir(path):
+        _make_folder(parent)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, dir_fd=_open_folder(parent))
+
+
 def place(target: str, default_name: str, data: bytes) -> str:
     """`target` is a file, or a folder to which a free name is added."""
     if target.endswith("/"):
-        os.makedirs(target, exist_ok=True)
+        _make_folder(target)
     where, names = os.path.dirname(target), [os.path.basename(target)]
     if os.path.isdir(target):
         where, names = (
             target,
             [default_name, *(default_name.replace(".zip", f"-{n}.zip") for n in range(2, _MOST_NAMESAKES))],
         )
-    folder, hidden = os.open(where or ".", os.O_PATH | os.O_DIRECTORY), None
+    folder, hidden = _open_folder(where), None
     try:
         fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder)
     except OSError:

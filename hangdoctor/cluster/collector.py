@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import threading
 import time
 
@@ -18,13 +17,26 @@ from hangdoctor.redact import Privacy, redacted
 
 # Clocks may be far apart, so no host waits longer than this for the common start.
 MOST_WAIT_S = 2.0
+_PULSE_S = 0.5
+_saying = threading.Lock()
+
+
+def _say(text: str) -> None:
+    """A write that blocks must not keep the deadline from being seen."""
+    if _saying.acquire(blocking=bool(text)):
+        try:
+            print(text, flush=True)
+        finally:
+            _saying.release()
 
 
 def _end_with_the_caller(deadline_s: float) -> None:
-    """A dropped ssh connection sends no signal, but closes our output. The probes die with this process."""
-    poller = select.poll()
-    poller.register(1, select.POLLERR | select.POLLHUP)
-    poller.poll((deadline_s + 1) * 1000)
+    """A caller's end sends no signal, and ssh notices it only when it has a line to pass on. The probes die with us."""
+    until = time.monotonic() + deadline_s + 1
+    with contextlib.suppress(OSError):
+        while time.monotonic() < until:
+            time.sleep(_PULSE_S)
+            _say("")
     os._exit(0)
 
 
@@ -55,4 +67,4 @@ def collect(word: str) -> None:
             lines = list(protocol.snapshot_lines(_snapshot(request))) if request.protocol == protocol.PROTOCOL else []
         except Exception as error:
             lines = [protocol.error_line(error.problem if isinstance(error, HangdoctorError) else repr(error))]
-        print("\n".join(lines), flush=True)
+        _say("\n".join(lines))

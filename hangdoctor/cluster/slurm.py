@@ -102,7 +102,7 @@ def joining(job: SlurmJob) -> launchers.Launch:
         command = [
             "srun", f"--jobid={job.number}", "--overlap", "-N", count, "-n", count, "--ntasks-per-node=1", "--nodelist", ",".join(nodes),
             "--mpi=none", "-K0", "-W0", "--immediate=10", "--job-name=hangdoctor", "--label", "--chdir=/", "--input=none",
-            "/bin/sh", "-c", '"$@"; exit 0', "hangdoctor", *words,
+            "/bin/sh", "-c", '"$@"; exit 0', "sh", *words,
         ]  # fmt: skip
         try:
             launchers.run_commands({"srun": command}, labelled, until, _environment())
@@ -116,6 +116,8 @@ def joining(job: SlurmJob) -> launchers.Launch:
 
 
 def kill_steps(job: SlurmJob) -> None:
-    """The batch script lives on, so that it can requeue the job."""
-    if (done := _ask("scancel", "--signal=KILL", job.number)).returncode:
+    """The batch script lives on, so that it can requeue the job; unless it runs the program with no step."""
+    rows = _ask("squeue", "--noheader", "--steps", "--jobs", job.number, "--format", "%i|%j").stdout
+    steps = re.findall(r"^[\d_]+\.(\d+)\|(?!hangdoctor$)", rows, re.M)
+    if (done := _ask("scancel", *([f"{job.number}.{step}" for step in steps] or [job.number]))).returncode:
         raise TargetError(f"scancel failed: {done.stderr.strip()[:200]}.", f"End job {job.number} by hand.")

@@ -1,8 +1,10 @@
 """Python stacks, from py-spy."""
 
+import contextlib
 import hashlib
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -13,11 +15,13 @@ from hangdoctor.formats.values import local_value
 from hangdoctor.knowledge.names import SECRET
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Value
+from hangdoctor.model.phrases import ending
 from hangdoctor.observe import procfs
 from hangdoctor.observe.worker_main import die_with_parent
 
 INSTALL = "install it beside hangdoctor: pip install py-spy"
 _TRIES = 3
+_MOST_OUTPUT_BYTES = 64 << 20
 _OUTERMOST = re.compile(r".*(<module>|_bootstrap|_run_module_as_main|_shutdown|_exit_function)")
 _KEPT_IN_LIBRARIES = {"self", "group"}
 
@@ -34,21 +38,25 @@ def find_py_spy() -> str | None:
     return shutil.which("py-spy", path=os.pathsep.join(filter(os.path.isabs, folders))) or shutil.which("py-spy")
 
 
+def _confine() -> None:
+    die_with_parent()
+    for limit, most in ((resource.RLIMIT_FSIZE, _MOST_OUTPUT_BYTES), (resource.RLIMIT_CORE, 0)):
+        with contextlib.suppress(ValueError):  # a lower limit is in force already
+            resource.setrlimit(limit, (most, most))
+
+
 def run(program: str, *arguments: str) -> bytes:
-    try:
-        done = subprocess.run(
-            [program, *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            preexec_fn=die_with_parent,
-            check=False,
-        )
-    except OSError as error:
-        raise PySpyFailed(f"py-spy did not start: {error.strerror}") from None
-    if done.returncode:
-        said = procfs.decode(done.stderr).strip().partition("\n")[0][:200]
-        raise PySpyFailed(said or f"py-spy ended with status {done.returncode}")
-    return done.stdout
+    with open(os.memfd_create("out"), "rb") as output, open(os.memfd_create("err"), "rb") as errors:
+        try:
+            status = subprocess.call(
+                [program, *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=errors, preexec_fn=_confine
+            )
+        except OSError as error:
+            raise PySpyFailed(f"py-spy did not start: {error.strerror}") from None
+        if status:
+            said = procfs.decode(os.pread(errors.fileno(), 1024, 0)).strip().partition("\n")[0][:200]
+            raise PySpyFailed(said or f"py-spy {ending(status)}")
+        return os.pread(output.fileno(), output.tell(), 0)
 
 
 def _dump(program: str, pid: int, *flags: str) -> list[SpyThread]:

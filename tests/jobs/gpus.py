@@ -92,7 +92,7 @@ def driver_does_not_answer():
 
 
 def seven_wait_for_one(answers, delay_s):
-    machine(IDLE, *[COLD] * 7)
+    machine(IDLE, *["util=100 memutil=6 watts=100" if answers else COLD] * 7)
     rank = launch(8)
     cuda = context(rank)
     if rank:

@@ -20,7 +20,7 @@ def scenario(state="hung", **expected):
 
 
 def ready():
-    Path(f"ready.{os.getpid()}.{threading.get_ident()}").touch()
+    Path(f"ready.{os.urandom(8).hex()}").touch()
 
 
 def thread(target, *arguments, daemon=True, name=None):

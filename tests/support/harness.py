@@ -56,6 +56,9 @@ class Lab:
         (self.folder / "tmp").mkdir()
         self._started = []
 
+    def use_standin(self, libraries):
+        self.env |= {"LD_LIBRARY_PATH": str(libraries), "STANDIN_STATE": str(self.folder / "devices")}
+
     def start(self, *command, env=None, log="job.log", **options):
         with open(self.folder / log, "ab") as output:
             defaults = {

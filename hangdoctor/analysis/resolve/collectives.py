@@ -17,7 +17,7 @@ _IMPLICIT = _UNNAMED | {"gradient all-reduce"}
 
 
 def joins(scene: Scene, task: Task) -> Need:
-    if gpu_load.load(task.proc.gpu) == "working":
+    if gpu_load.load_under(task) == "working":
         return device(scene, task)
     if task.proc.world:
         return Need(company.unexplained(task, "it has peers"), (Edge(task.proc.world),))
@@ -232,7 +232,7 @@ def meeting(scene: Scene, world: World, moving: Callable[[Task], bool]) -> Need:
     inside = {
         proc: task
         for proc in world.members
-        if (task := communicating(proc)) and not moving(task) and gpu_load.load(proc.gpu) != "working"
+        if (task := communicating(proc)) and not moving(task) and gpu_load.load_under(task) != "working"
     }
     outside = [proc for proc in world.members if proc not in inside and not proc.dead]
     for proc in outside if inside else ():

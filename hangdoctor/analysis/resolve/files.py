@@ -84,7 +84,8 @@ def _silent(scene: Scene, task: Task, file: OpenFile | None) -> Need:
         return Need(End(Kind.STUCK, "socket_wait", summary))
     peer = _peer(scene, task, file, link)
     facts = [
-        f"{link.peer or 'a Unix socket'}" + (f" ({peer.label})" if peer else ""),
+        link.peer or "a Unix socket",
+        peer.label if peer else None,
         link.state,
         "not accepted by its listener" if link.peer_inode == 0 else None,
         f"silent for {duration(link.silent_s)}" if link.silent_s and link.silent_s >= 1 else None,

@@ -31,7 +31,7 @@ def backward(scene: Scene, task: Task) -> Need:
 
 
 def device(scene: Scene, task: Task) -> Need:
-    proc, load = task.proc, gpu_load.load(task.proc.gpu)
+    proc, load = task.proc, gpu_load.load_under(task)
     if helper := company.busy_native_thread(proc):
         return Need(End(Kind.DOUBT, "unknown", f"{task.waiting} while {helper.label} computes"))
     unit = f"GPU {proc.gpu.index}: {gpu_load.readings(proc.gpu)}" if proc.gpu else None

@@ -1,0 +1,139 @@
+"""A real two-node torchrun job, reached through real Slurm and a real sshd."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.support import needs
+from tests.support.harness import HANGDOCTOR, JOBS, marked_lines, wait_for
+from tests.support.two_nodes import PROGRAMS, TwoNodes
+
+pytestmark = [needs.root, needs.programs(*PROGRAMS)]
+OVER_SSH = ["--hosts", "n[1-2]", "--match", "training.py"]
+
+
+@pytest.fixture
+def nodes(tmp_path_factory):
+    # A short path, since munge's socket is in it.
+    cluster = TwoNodes(tmp_path_factory.mktemp("n"))
+    try:
+        cluster.boot()
+        yield cluster
+    finally:
+        cluster.close()
+
+
+def torchrun(nodes, name, ready):
+    options = "--nnodes 2 --nproc-per-node 1 --node-rank $SLURM_NODEID --master-addr 10.78.0.1 --master-port 29500"
+    job = nodes.submit(
+        f"srun sh -c 'exec {sys.executable} -m torch.distributed.run {options} {JOBS}/training.py {name}'"
+    )
+    wait_for(lambda: len(list(nodes.folder.glob("ready.*"))) >= ready, nodes.text, 180)
+    return job
+
+
+def attach(nodes, *arguments, node="n1"):
+    return nodes.verdict("attach", *arguments, "--window", 1, before=nodes.enter(node))
+
+
+def test_a_stuck_worker_on_the_second_node(nodes):
+    job = torchrun(nodes, "second_node_is_stuck", ready=3)
+    nodes.wait_until_still()
+    verdicts = [attach(nodes, "--slurm", job), attach(nodes, *OVER_SSH)]
+    assert nodes.leftovers() == []
+
+    alone = {}
+    for node in ("n1", "n2"):
+        pid = nodes.on(node, "pgrep", "--newest", "--full", "training.py").strip()
+        alone[node] = attach(nodes, pid, "-o", f"{node}.zip", node=node)
+    assert alone["n1"]["cause"] == "unknown" and f"attach --slurm {job}" in str(alone["n1"]["advice"])
+    verdicts.append(nodes.verdict("analyze", "n1.zip", "n2.zip"))
+
+    watch = nodes.run("watch", "--slurm", job, "--timeout", 2, "--once", "--json", before=nodes.enter("n1"))
+    verdicts.append(json.loads(watch.stdout))
+    for verdict in verdicts:
+        culprit = verdict["culprit"]
+        assert (verdict["state"], verdict["waits_in"], verdict["cause"]) == ("hung", "collective", "socket_wait"), (
+            verdict
+        )
+        assert (culprit["host"], culprit["rank"], culprit["function"]) == ("n2", 1, "fetch")
+        assert culprit["line"] in marked_lines(culprit["file"]) and "different jobs" not in str(verdict["evidence"])
+
+    assert nodes.verdict("analyze", verdicts[0]["bundle"], "--anonymize")["culprit"]["host"] == "host-2"
+    failed = nodes.run("attach", "--slurm", job, "--remote-command", "no-such-program", before=nodes.enter("n1"))
+    assert failed.returncode == 1 and "--remote-command" in failed.stderr
+    facts = nodes.on("n1", "scontrol", "--details", "show", "job", job)
+    assert "JobState=RUNNING" in facts and "DerivedExitCode=0:0" in facts
+
+
+def test_a_frozen_node_is_a_gap_and_the_suspect(nodes):
+    job = torchrun(nodes, "healthy_on_two_nodes", ready=2)
+    assert attach(nodes, "--slurm", job)["state"] == "progressing"
+    for pid in nodes.names_on("n2"):
+        os.kill(pid, signal.SIGSTOP)
+    for engine in (["--slurm", job], OVER_SSH):
+        verdict = attach(nodes, *engine, "--deadline", 12)
+        assert (verdict["state"], verdict["waits_in"], verdict["culprit"]["host"]) == ("hung", "collective", "n2"), (
+            verdict
+        )
+        assert [gap["kind"] for gap in verdict["gaps"] if gap["host"] == "n2"] == ["unreachable"]
+        assert verdict["confidence"] == "low" and nodes.leftovers() == []
+
+
+def test_a_cut_link_is_transport(nodes):
+    job = torchrun(nodes, "healthy_on_two_nodes", ready=2)
+    nodes.on("n2", "ip", "link", "set", "data", "down")
+    nodes.wait_until_still()
+    for engine in (["--slurm", job], OVER_SSH):
+        verdict = attach(nodes, *engine)
+        assert (verdict["state"], verdict["cause"]) == ("hung", "transport"), verdict
+
+
+PEERS = """
+import os, socket, threading, time
+if socket.gethostname() == "n2":
+    client, _ = socket.create_server(("10.78.0.2", 9000)).accept()
+    lock = threading.Lock()
+    ready()
+    with lock, lock:
+        client.send(b"x")
+while (server := socket.socket()).connect_ex(("10.78.0.2", 9000)):
+    time.sleep(0.05)
+server.recv(1)
+"""
+
+
+def test_a_chain_crosses_hosts_through_a_socket_and_watch_ends_the_step(nodes):
+    job = nodes.submit(f"srun {' '.join(nodes.write(PEERS))}; echo step ended")
+    nodes.wait_until_ready()
+    verdict = attach(nodes, "--slurm", job)
+    assert (verdict["cause"], verdict["culprit"]["host"]) == ("lock_cycle", "n2"), verdict
+    assert [link["host"] for link in verdict["chain"][:2]] == ["n1", "n2"]
+    assert nodes.run("watch", "--slurm", job, "--timeout", 2, "--kill", before=nodes.enter("n1")).returncode == 124
+    nodes.wait_for_text("step ended")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_attach_leaves_nothing_running(nodes, number):
+    job = nodes.submit(f"srun {' '.join(nodes.write('import time; ready(); time.sleep(1e6)'))}")
+    nodes.wait_until_ready()
+    for engine in (["--slurm", job], ["--hosts", "n1,n2", "--match", "train.py"]):
+        nodes.start(*nodes.enter("n1"), HANGDOCTOR, "attach", *engine, "--window", 600, log="attach.log")
+        wait_for(lambda: "hangdoctor-nvml" in nodes.names_on("n2").values(), lambda: nodes.text("attach.log"))
+        (caller,) = (pid for pid, name in nodes.names_on("n1").items() if name == "hangdoctor")
+        os.kill(caller, number)
+        wait_for(lambda: not nodes.leftovers(), nodes.leftovers, 30)
+    assert nodes.on("n1", "squeue", "-ho", "%T").strip() == "RUNNING" and "Traceback" not in nodes.text("attach.log")
+
+
+def test_jobs_and_hosts_that_are_not_there(nodes):
+    for arguments, says in (
+        (["--slurm", "999"], "no job 999"),
+        (["--hosts", "n1,n2", "--match", "nothing.py"], "no process of the job"),
+        (["--hosts", "10.77.0.9", "--match", "x", "--deadline", "15"], "10.77.0.9"),
+    ):
+        done = nodes.run("attach", *arguments, before=nodes.enter("n1"))
+        assert done.returncode == 1 and says in done.stderr, done.stderr
