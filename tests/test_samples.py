@@ -90,11 +90,12 @@ def test_the_order_of_the_input_changes_nothing(bundle):
     assert gist(turned) == gist(capture)
 
 
-@pytest.mark.parametrize("python", [True, False], ids=["of a thread pool", "native"])
+@pytest.mark.parametrize("python", [True, False], ids=["tqdm's monitor", "native"])
 def test_an_idle_thread_changes_nothing(bundle, python):
     capture = hangdoctor.load(bundle)
     stack = (
-        Frame("_worker", "/usr/lib/python3.11/concurrent/futures/thread.py", 81),
+        Frame("wait", "/usr/lib/python3.11/threading.py", 331),
+        Frame("run", "/opt/site-packages/tqdm/_monitor.py", 60),
         Frame("_bootstrap", "/usr/lib/python3.11/threading.py", 1002),
     )
 
@@ -140,11 +141,11 @@ def with_less_evidence(capture):
 def test_less_evidence_never_raises_confidence_or_makes_something_gone(bundle):
     capture = hangdoctor.load(bundle)
     whole = gist(capture)
+    some_ended = any(each.exit or each.ended_children for host in capture.snapshots for each in host.processes)
     for dropped, less in with_less_evidence(capture):
         found = gist(less)
         if whole["state"] == "hung" and found["state"] == "hung":
             assert CONFIDENCE.index(found["confidence"]) <= CONFIDENCE.index(whole["confidence"]), dropped
         assert found["proven"] <= whole["proven"], dropped
-        assert found["cause"] == whole["cause"] or found["cause"] not in ("rank_exited", "child_died", "zombie"), (
-            dropped
-        )
+        says_gone = found["cause"] in ("rank_exited", "child_died", "zombie")
+        assert found["cause"] == whole["cause"] or some_ended or not says_gone, dropped

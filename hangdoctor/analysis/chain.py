@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.case import Case
 from hangdoctor.analysis.graph import Edge
@@ -52,7 +54,7 @@ def _alike(tasks: list[Task]) -> list[list[Task]]:
 def _group_link(tasks: list[Task], relation: str | None, many_hosts: bool) -> Link:
     first = _link(tasks[0], None, many_hosts)
     if len(tasks) == 1:
-        return Link(**{**{name: getattr(first, name) for name in first.__struct_fields__}, "relation": relation})
+        return replace(first, relation=relation)
     ranks = tuple(task.proc.rank for task in tasks if task.proc.rank is not None)
     steps = {step.number if (step := step_of(task.wait)) else None for task in tasks[:1024]}
     return Link(
@@ -82,6 +84,7 @@ def links(case: Case) -> tuple[Link, ...]:
                 *(rows[:-1] if at > 1 and case.tasks[0].mechanism != "backward" else ()),
                 *_meeting_links(case, node, many_hosts),
             ]
+            edge = edge and edge._replace(inferred=edge.inferred or (entering.inferred if entering else None))
         else:
             rows.append(_link(node, entering, many_hosts))
         entering = edge

@@ -123,7 +123,7 @@ class Graph:
         return more
 
     def _explains(self, node: Node, edge: Edge, beyond: Outcome) -> bool:
-        if beyond.root is node:
+        if beyond.root is node or (beyond.end.cause == "exit_blocked" and beyond.end.blame is node):
             return any(
                 isinstance(each, Task) and each.mechanism in ("lock", "gil") for each, _ in self.path(edge.target)
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from hangdoctor.analysis.case import Case, investigate
 from hangdoctor.analysis.scene import Scene, Task, World, short_place
 from hangdoctor.model import Capture, StackGroup
-from hangdoctor.model.phrases import counted, listed
+from hangdoctor.model.phrases import counted, numbered
 
 _MOST_LISTED = 64
 
@@ -54,6 +54,14 @@ def explain(capture: Capture) -> list[str]:
     return list(_steps(investigate(capture)))
 
 
+def _names(tasks: list[Task]) -> str:
+    ranks = [task.proc.rank for task in tasks if task is task.proc.main and task.proc.world]
+    if len(ranks) == len(tasks) and None not in ranks:
+        return numbered("rank", (rank or 0 for rank in ranks))
+    names = ", ".join(dict.fromkeys(task.label for task in tasks[:3])) + (", ..." if len(tasks) > 3 else "")
+    return names if len(tasks) == 1 else f"{counted(len(tasks), 'thread')}: {names}"
+
+
 def stack_groups(scene: Scene) -> list[StackGroup]:
     groups: dict[object, list[Task]] = defaultdict(list)
     for task in (task for proc in scene.procs for task in proc.tasks):
@@ -65,11 +73,10 @@ def stack_groups(scene: Scene) -> list[StackGroup]:
     ):
         first = tasks[0]
         host, wait = first.proc.host, first.wait
-        names = listed((task.label for task in tasks[:_MOST_LISTED]), 3)
         sources = (host.source(frame) for frame in wait.stack)
         found.append(
             StackGroup(
-                names if len(tasks) == 1 else f"{counted(len(tasks), 'thread')}: {names}",
+                _names(tasks),
                 len(tasks),
                 wait.doing,
                 first.motion,

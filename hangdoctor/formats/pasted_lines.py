@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS, without_escapes
 
 _DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d[-/]\d\d(?:[-/]\d{2,4})?|(?:[A-Z][a-z]{2} )?[A-Z][a-z]{2} [ \d]?\d)"
-_TIME = rf"(?:{_DATE}[T ])?\d\d:\d\d:\d\d(?:[.,]\d{{1,9}})?(?:Z|[+-]\d\d:?\d\d| UTC| [AP]M)?(?: \d{{4}}\b)?"
+_TIME = rf"(?:{_DATE}[T ])?\d\d:\d\d:\d\d(?:[.,]\d{{1,9}})?(?:Z|[+-]\d\d:?\d\d| UTC| [AP]M)?(?:(?<=\d) 20[0-4]\d\b)?"
 _LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 _PREFIX = re.compile(
     "|".join(
@@ -27,7 +27,7 @@ _PREFIX = re.compile(
             r"(?P<host4>[a-z][a-z-]{0,30}\d[\w.-]{0,60}|\d{1,3}(?:\.\d{1,3}){3}):(?: |$)",
             rf"{_TIME} [\w.-]{{1,80}} (?:kernel|[\w.-]{{1,40}}\[\d{{1,7}}\]): ?",
             rf"[\[【]{_TIME}(?: [\w ]{{1,24}})?[\]】]:? ?",
-            rf"(?:{_LEVEL} )?{_TIME}(?: \[[\w./]{{1,60}}:\d{{1,6}}\]| [\w.]{{1,60}}:\d{{1,6}}\])?(?: [|-](?= ))?(?: |$)",
+            rf"(?:{_LEVEL} )?{_TIME}(?: \[[\w./]{{1,60}}:\d{{1,6}}\]| [\w.]{{1,60}}:\d{{1,6}}\])?(?: [|-](?= )(?!.{{0,4000}}\|$))?(?: |$)",
             r"[EWIF]\d{4} [\d:.]{8,18} {1,8}\d{1,20} [\w./]{1,200}:\d{1,6}\] ?",
             r"\[ {0,8}\+?\d{1,9}\.\d{3,9}\](?:\[ {0,8}[TC]\d{1,7}\])? ?",
             r"[^|]{0,80}\d%\|[^|]{0,200}\| {0,8}\d{1,12}/\d{1,12} \[[^\]]{0,200}\]",
@@ -56,7 +56,7 @@ class Origin(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def _unprefixed(line: str) -> tuple[Origin, str]:
-    origin = Origin()
+    origin, line = Origin(), line.rstrip()
     for _ in range(_MOST_PREFIXES):
         if len(line) > 2 and line[0] == "`" == line[-1] and line[1] != "`":
             line = line[1:-1]
@@ -70,7 +70,7 @@ def _unprefixed(line: str) -> tuple[Origin, str]:
         origin = Origin(
             parts.get("host", origin.host), int(rank) if rank else origin.rank, int(pid) if pid else origin.pid
         )
-    return origin, line.removesuffix("```").rstrip()
+    return origin, line.removesuffix("</pre>").removesuffix("</code>").removesuffix("```").rstrip()
 
 
 def _is_collapsed(line: str) -> bool:
@@ -83,7 +83,7 @@ def _is_collapsed(line: str) -> bool:
 
 def pasted_lines(text: str) -> Iterator[tuple[Origin, str]]:
     text = without_escapes(text)
-    if "&lt;" in text or "&quot;" in text:
+    if "&lt;" in text or "&gt;" in text or "&quot;" in text:
         text = html.unescape(text)
     if "m" in text and "[" in text:
         text = _BROKEN_COLOUR.sub("", text)

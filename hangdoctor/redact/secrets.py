@@ -1,5 +1,6 @@
 """Secrets of known forms."""
 
+import functools
 import re
 from collections import Counter
 
@@ -47,30 +48,30 @@ def scrubbed(text: str, removed: Counter[str]) -> str:
     return text
 
 
-def _by_name(process: Process, removed: Counter[str]) -> Process:
-    """Here the name and the value are separate texts."""
-    words, variables = process.command, process.environment or {}
-    secret_words = {
-        at
-        for at in range(1, len(words))
-        if _NAME.search(words[at - 1]) and words[at - 1][0] == "-" != words[at][:1] and words[at] != REMOVED
+def _scrubbed_command(words: tuple[str, ...], removed: Counter[str]) -> tuple[str, ...]:
+    """A secret's name may be in one word and its value in the next, spaces and all."""
+    values = {
+        at for at in range(1, len(words)) if words[at - 1][:1] == "-" != words[at][:1] and _NAME.search(words[at - 1])
     }
-    secret_names = {name for name, value in variables.items() if _NAME.search(name) and value != REMOVED}
-    if not secret_words and not secret_names:
-        return process
-    removed["secret arguments"] += len(secret_words)
-    removed["named secrets"] += len(secret_names)
-    return replace(
-        process,
-        command=tuple(REMOVED if at in secret_words else word for at, word in enumerate(words)),
-        environment=process.environment
-        and {name: REMOVED if name in secret_names else value for name, value in variables.items()},
-    )
+    removed["secret arguments"] += sum(words[at] != REMOVED for at in values)
+    words = tuple(REMOVED if at in values else scrubbed(word, removed) for at, word in enumerate(words))
+    line = scrubbed(" ".join(words), removed)
+    return words if line == " ".join(words) else tuple(line.split(" "))
+
+
+def _scrubbed_variables(variables: dict[str, str], removed: Counter[str]) -> dict[str, str]:
+    names = {name for name, value in variables.items() if _NAME.search(name) and value != REMOVED}
+    removed["named secrets"] += len(names)
+    return variables | dict.fromkeys(names, REMOVED) if names else variables
 
 
 def without_secrets(capture: Capture, removed: Counter[str]) -> Capture:
-    snapshots = tuple(
-        replace(each, processes=tuple(_by_name(process, removed) for process in each.processes))
-        for each in capture.snapshots
-    )
+    # Thousands of ranks have one command line.
+    command = functools.cache(lambda words: _scrubbed_command(words, removed))
+
+    def process(each: Process) -> Process:
+        variables = each.environment and _scrubbed_variables(each.environment, removed)
+        return replace(each, command=command(each.command), environment=variables)
+
+    snapshots = tuple(replace(each, processes=tuple(map(process, each.processes))) for each in capture.snapshots)
     return rewritten(replace(capture, snapshots=snapshots), lambda text: scrubbed(text, removed))

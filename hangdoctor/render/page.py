@@ -55,11 +55,11 @@ def _gpu(host: str | None, gpu: Gpu) -> str:
     facts = (
         f'<span class="busy">{busy[-1]:.0%} busy</span>' if busy else "",
         f'<span class="power">{power[-1]:.0%} of power</span>' if power else "",
-        size(used) if used else "",
         _text(gpu.fault),
     )
     chart = f'<svg viewBox="0 0 200 60" role="img" aria-label="readings over the window">{_curve(busy, "busy")}{_curve(power, "power")}</svg>'
-    return f"<figure><b>GPU {gpu.index}</b> <span>{_text(host)}</span>{chart}<figcaption>{' · '.join(filter(None, facts))}</figcaption></figure>"
+    title = f"<b>GPU {gpu.index}</b> <span>{_text(host)} {size(used) if used else ''}</span>"
+    return f"<figure>{title}{chart}<figcaption>{' · '.join(filter(None, facts))}</figcaption></figure>"
 
 
 @dataclass

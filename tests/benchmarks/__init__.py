@@ -1,0 +1,1 @@
+"""Speed and memory. Each module runs by itself, as `python -m tests.benchmarks.speed`; docs/figures.md has results."""

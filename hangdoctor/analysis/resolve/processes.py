@@ -78,8 +78,8 @@ def pool(scene: Scene, task: Task) -> Need:
         return Need(company.unexplained(task, "its workers are busy"), edges)
     starting = [each.main for each in company.live_children(proc) if each not in workers]
     edges = _carriers(task, workers) + company.guesses(starting, "possible", "may be a worker that is starting")
-    if not workers and not pooled:
-        return Need(company.died(task) or company.unexplained(task, "no worker was seen"), edges)
+    if not (workers or pooled) or any(each.mechanism == "unseen" for each in starting):
+        return Need(company.died(task) or company.unexplained(task, "not every worker was seen"), edges)
     if failure := company.logged_failure(proc, "^Exception in thread"):
         return Need(
             End(
@@ -110,7 +110,7 @@ def loader(scene: Scene, task: Task) -> Need:
     edges = _carriers(task, workers) + company.guesses(
         starting, "likely" if not workers else "possible", "may be a worker that is starting"
     )
-    if not workers:
+    if not workers or any(each.mechanism == "unseen" for each in starting):
         return Need(company.died(task) or company.unexplained(task, "its DataLoader workers were not seen"), edges)
     free = min(
         (each.record.shm_free_bytes for each in proc.host.procs if each.record.shm_free_bytes is not None), default=None

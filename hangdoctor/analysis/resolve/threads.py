@@ -29,15 +29,20 @@ def blocks_exit(task: Task, other: Task) -> End | None:
     )
 
 
+def _leads_nowhere(task: Task) -> bool:
+    """A monitor that goes on counting is not work; and a paste does not show a sleep, which has no frame."""
+    return (progress.is_heartbeat(task) and progress.pauses(task)) or (
+        not task.proc.live and task.mechanism == "unseen"
+    )
+
+
 def join(scene: Scene, task: Task) -> Need:
-    end = company.unexplained(task, "that thread was not seen")
-    if targets := _joined(task):
-        # A monitor that goes on counting is not the work that the shutdown waits for.
-        monitors = [each for each in targets if progress.is_heartbeat(each) and progress.pauses(each)]
-        if len(monitors) == len(targets) and (blocked := blocks_exit(task, monitors[0])):
-            return Need(blocked)
+    end, targets = company.unexplained(task, "that thread was not seen"), _joined(task)
+    others = targets or company.other_threads(task)
+    if others and all(map(_leads_nowhere, others)) and (blocked := blocks_exit(task, others[0])):
+        return Need(blocked)
+    if targets:
         return Need(end, tuple(Edge(each, unless_stuck=blocks_exit(task, each)) for each in targets))
-    others = company.other_threads(task)
     if "exiting" in task.roles and not others:
         return Need(
             End(

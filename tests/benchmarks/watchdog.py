@@ -1,0 +1,57 @@
+"""What `watch` costs a healthy job of eight ranks at its default settings. The argument is the minutes to watch."""
+
+import contextlib
+import statistics
+import sys
+import time
+import timeit
+
+import psutil
+
+import hangdoctor
+from tests.benchmarks.measuring import family_mb, scratch_lab
+from tests.support.harness import HANGDOCTOR
+
+BASELINE_S = 60
+
+
+def step_ms(lab, began, ended):
+    """The mean and standard deviation over stretches of ten steps."""
+    times = [
+        at
+        for line in lab.text().splitlines()
+        if line.startswith("step") and began < (at := float(line.split()[2])) < ended
+    ]
+    steps = [100 * (after - before) for before, after in zip(times, times[1:], strict=False)]
+    return f"{statistics.mean(steps):.1f} +- {statistics.stdev(steps):.1f} ms"
+
+
+def unwatched(lab):
+    began = time.time()
+    time.sleep(BASELINE_S)
+    return step_ms(lab, began, time.time())
+
+
+def main(minutes):
+    with scratch_lab() as lab, hangdoctor.Watchdog(output_dir=lab.folder) as dog:
+        print(f"beat(): {min(timeit.repeat(dog.beat, number=10**6)) * 1000:.0f} ns", flush=True)
+    with scratch_lab() as lab:
+        job = lab.scenario("training.eight_healthy_ranks", ready=8, still=False)
+        before, began = unwatched(lab), time.time()
+        watcher = psutil.Process(lab.start(HANGDOCTOR, "watch", job.pid, log="watch.log").pid)
+        for minute in range(1, minutes + 1):
+            readings = []
+            while time.time() < began + 60 * minute:
+                readings.append(family_mb(watcher.pid))
+                time.sleep(0.2)
+            share = sum(watcher.cpu_times()[:4]) / (time.time() - began)
+            memory = f"{statistics.median(readings):.0f} MB, at most {max(readings):.0f} MB"
+            print(f"minute {minute:2}: {memory}; {share:.2%} of a core so far", flush=True)
+        during = step_ms(lab, began, time.time())
+        with contextlib.suppress(psutil.Error):
+            watcher.kill()
+        print(f"a step: {before} before, {during} watched, {unwatched(lab)} after; {len(lab.bundles())} bundles")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 10)

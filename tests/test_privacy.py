@@ -1,0 +1,154 @@
+"""What a bundle leaves out, and that the job's text stays text."""
+
+import getpass
+import json
+import random
+import re
+import socket
+import string
+
+import pytest
+from msgspec.structs import replace
+
+import hangdoctor
+from hangdoctor.model import Log
+from tests.support.harness import ROOT, members
+from tests.support.pastes import IN_A_READ, py_spy
+
+chance = random.Random(7)
+
+
+def made_up(length, letters=string.ascii_letters + string.digits):
+    return "".join(chance.choices(letters, k=length))
+
+
+TOKENS = [
+    "hf_" + made_up(34),
+    "AKIA" + made_up(16, string.ascii_uppercase),
+    "ghp_" + made_up(36),
+    "sk-proj-" + made_up(48),
+    made_up(40, "0123456789abcdef"),
+]
+FORMS = [
+    "https://maria:{}@store.example/bucket",
+    "https://store.example/x?X-Amz-Signature={}&part=1",
+    "Authorization: Bearer {}",
+    "password={}",
+    "AWS_SECRET_ACCESS_KEY={}",
+    "{{'api_key': '{}'}}",
+    "db_password: {}",
+    "--hub-token {}",
+]
+PLAIN = [made_up(18) for _ in FORMS]
+PLANTED = [*TOKENS, *(form.format(secret) for form, secret in zip(FORMS, PLAIN, strict=True))]
+
+
+def all_output(lab, *arguments, **options):
+    shown = [
+        lab.run(*arguments, "-o", ".", *form, **options)
+        for form in (["--all", "--explain"], ["--json"], ["--markdown"])
+    ]
+    assert len(lab.bundles()) == 3
+    return "".join(
+        [
+            *(each.stdout + each.stderr for each in shown),
+            *(text for each in lab.bundles() for text in members(each).values()),
+        ]
+    )
+
+
+def test_no_planted_secret_reaches_a_bundle_or_the_screen(lab):
+    local, unlisted, by_name, number = made_up(20), made_up(20), made_up(20), "8675309123"
+    calls = "\n".join(f"def f{at}(): f{at + 1}()  # {text}" for at, text in enumerate(PLANTED))
+    code = f"""import sys, threading
+print(*sys.argv, sep="\\n", flush=True)
+{calls}
+def f{len(PLANTED)}():
+    note, pin = "{local}", {number}
+    ready()
+    threading.Event().wait()
+f0()
+"""
+    variables = {f"NCCL_X{at}": text for at, text in enumerate(PLANTED)} | {
+        "NOTE": unlisted,
+        "TORCH_HUB_TOKEN": by_name,
+    }
+    job = lab.script(code, *PLANTED, env=variables)
+    said = all_output(lab, "attach", job.pid, "--window", 0)
+    assert [secret for secret in (*TOKENS, *PLAIN, local, unlisted, by_name, number) if secret in said] == []
+    assert "store.example" in said and "def f0(): f1()" in said
+    assert sum(json.loads(members(lab.bundles()[0])["manifest.json"])["removed"].values()) >= len(PLANTED)
+
+
+def test_nor_does_one_in_a_paste(desk):
+    dump = py_spy(7100, *IN_A_READ).replace("-u train.py", " ".join(["train.py", *PLANTED]))
+    (desk.folder / "paste.txt").write_text("\n".join([dump, *PLANTED]))
+    said = all_output(desk, "analyze", "paste.txt")
+    assert [secret for secret in (*TOKENS, *PLAIN) if secret in said] == [] and "store.example" in said
+
+
+def test_anonymize_now_or_afterwards(lab):
+    host, home = "gpu-node-417", "/home/mgarcia/runs"
+    code = (
+        f"print('{host}.lab.example:51:51 [0] NCCL INFO via 10.20.30.40<0>, in {home}', flush=True)\nready()\ninput()"
+    )
+    job = lab.script(code, f"--out={home}", env={"MASTER_ADDR": host, "RANK": "3"})
+    plain = lab.attach(job, "-o", "plain.zip")
+    verdicts = [
+        lab.attach(job, "--anonymize", "-o", "now.zip"),
+        lab.verdict("analyze", "plain.zip", "--anonymize", "-o", "later.zip"),
+    ]
+    for verdict in verdicts:
+        said = json.dumps(verdict) + "".join(members(lab.folder / verdict["bundle"]).values())
+        assert not re.search(
+            rf'{host}|lab\.example|mgarcia|10\.20\.30\.40|"({socket.gethostname()}|{getpass.getuser()})"', said
+        )
+        assert (verdict["cause"], verdict["culprit"]["rank"], verdict["culprit"]["host"]) == (
+            plain["cause"],
+            3,
+            "host-1",
+        )
+
+
+@pytest.mark.parametrize(
+    ("flag", "gone", "kept"), [("--no-logs", "LOSS", "input()  # asks"), ("--no-source", "# asks", "LOSS")]
+)
+def test_leaving_out_logs_or_source(lab, flag, gone, kept):
+    job = lab.script("print('loss'.upper(), flush=True)\nready()\ninput()  # asks")
+    assert lab.attach(job, flag)["cause"] == "prompt"
+    said = "".join(members(*lab.bundles()).values())
+    assert gone not in said and kept in said
+
+
+HOSTILE = "\x1b]0;title\x07\x1b[2J [bold red]x[/] </pre><script>alert(1)</script> ``` </details> \u202e"
+
+
+def test_the_jobs_text_stays_text(lab):
+    code = f"""import os, threading
+os.write(1, {HOSTILE.encode()!r} + b"\\xff\\n```\\n# heading\\n")
+def wait():
+    threading.Event().wait()  # {HOSTILE}
+(thread := threading.Thread(target=wait, name={HOSTILE!r})).start()
+ready()
+thread.join()
+"""
+    job = lab.script(code, HOSTILE, env={"NCCL_X": HOSTILE})
+    screen = lab.run("attach", job.pid, "--all", "--explain", "--window", 0).stdout
+    inside = members(*lab.bundles())
+    for text in (screen, inside["report.md"], inside["report.html"], inside["stacks.txt"]):
+        assert "[bold red]x[/]" in text and not re.search("[\x1b\x07\u202e]", text)
+    assert "<script" not in inside["report.html"]
+    unfenced = re.sub(r"(?ms)^(`{3,})text\n.*?^\1`*$", "", inside["report.md"])
+    assert "alert" not in unfenced and "heading" not in unfenced
+
+
+def test_a_large_capture_is_trimmed_to_fit_and_says_so(tmp_path):
+    capture = hangdoctor.load(ROOT / "sample_dumps/locks-two-locks.zip")
+    noise = random.Random(1)
+    logs = tuple(Log(f"{at}.log", tuple(noise.randbytes(1900).hex(" ", 4) for _ in range(200))) for at in range(60))
+    bundle = hangdoctor.save(replace(capture, snapshots=(replace(capture.snapshots[0], logs=logs),)), tmp_path)
+    inside = members(bundle)
+    assert bundle.stat().st_size < 25_000_000 and len(inside["report.md"]) < 65_536
+    assert (
+        "Trimmed 9000 log lines" in inside["report.md"] and json.loads(inside["verdict.json"])["cause"] == "lock_cycle"
+    )
