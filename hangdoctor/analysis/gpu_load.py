@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Literal
 
-
 from hangdoctor.analysis.scene import Host, Proc, Task
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Gpu, GpuHolder

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from hangdoctor.bundle import archive
 from hangdoctor.errors import InputError, UsageError
 from hangdoctor.formats.text import decode
-from hangdoctor.importers import paste, reading
 from hangdoctor.importers.files import read_files
 from hangdoctor.knowledge.rules import load_rules, parse_rules
 from hangdoctor.model import CAPTURE_FORMAT, Capture
@@ -42,6 +41,8 @@ def merged(captures: Sequence[Capture], rules: tuple[str, ...] = ()) -> Capture:
 
 
 def gather(paths: Sequence[str], rules: tuple[str, ...] = ()) -> Capture:
+    from hangdoctor.importers import paste, reading  # their patterns take a while to compile
+
     captures, readings, rows = [], [], load_rules(rules)
     for name, data in read_files(paths):
         if archive.is_zip(data):

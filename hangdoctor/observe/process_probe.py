@@ -199,7 +199,7 @@ class _Probe:
             locks = LockReader(memory, self.maps, self.own_tids, self.runtime, python)
             for thread in self.threads.values():
                 if thread.raw_call and (futex := thread.raw_call.futex()):
-                    thread.sample = replace(thread.sample, lock=locks.awaited(futex))
+                    thread.sample = replace(thread.sample, lock=locks.awaited(thread.tid, futex))
         if python is None:
             return sample
         objects, lock_file, ended = python.objects, None, set(self.process.ended_children)

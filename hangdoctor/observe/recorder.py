@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model import Gap, Process, Snapshot, StackTable
-from hangdoctor.observe import discovery, logs, procfs, surroundings
+from hangdoctor.observe import discovery, logs, probe_child, procfs, surroundings
 from hangdoctor.observe.assembly import History
 from hangdoctor.observe.discovery import Member
 from hangdoctor.observe.gpu.watcher import GpuWatcher
@@ -75,7 +75,7 @@ class Options:
 
 
 def probe_worker(limit_s: float = STEP_LIMIT_S, deadline: float = float("inf")) -> Worker:
-    return Worker("hangdoctor-read", "hangdoctor.observe.process_probe", limit_s, deadline)
+    return Worker(*probe_child.READER, limit_s, deadline)
 
 
 def resolve_targets(pids: Sequence[int]) -> list[int]:

@@ -9,7 +9,6 @@ import pickle
 import select
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from hangdoctor.model import Gap
+from hangdoctor.observe import probe_child
 from hangdoctor.observe.worker_main import Done, Step
 
 T = TypeVar("T")
@@ -91,17 +91,7 @@ class Worker:
         return self.begin(probe, *arguments).result()
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        paths = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)]
-        program = (
-            f"import sys; sys.path[:] = {paths!r}; import {self._module}; "
-            f"from hangdoctor.observe.worker_main import serve; serve({os.getpid()}, {self._name!r})"
-        )
-        # Its own session keeps Ctrl-Z away from it. It has none of our output, for which ssh and srun would wait.
-        self._child = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-X", "utf8", "-c", program],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
-            bufsize=0, cwd="/", start_new_session=True,
-        )  # fmt: skip
+        self._child = probe_child.start(self._name, self._module)
         self._received.clear()
         return self._child
 

@@ -1,10 +1,10 @@
 """The child that runs probes. It announces each step, so that the parent knows which one never came back."""
 
 import ctypes
+import gc
 import os
 import pickle
 import signal
-import sys
 from typing import NamedTuple
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -40,6 +40,7 @@ def serve(parent: int, name: str) -> None:
     if os.getppid() != parent:
         return
     name_process(name)
+    gc.freeze()
     # A driver library may print, so the replies move off standard output.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

@@ -1,8 +1,9 @@
 """Starts the watcher's own process, and lets it read a job under Yama."""
 
 import os
-import sys
 from pathlib import Path
+
+from hangdoctor.observe import probe_child
 
 BEATS, PAUSES, KILLING, JOB = range(4)
 """The 64-bit cells of the memory that a watcher shares with whoever started it."""
@@ -11,10 +12,7 @@ KILLED_STATUS = 124
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Whatever the job has put in PYTHONPATH or its folder is kept out."""
-    paths = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)]
-    program = f"import sys; sys.path[:] = {paths!r}; from {module} import main; main()"
-    return [sys.executable, "-I", "-S", "-c", program, *arguments]
+    return [*probe_child.python_command(f"from {module} import main; main()"), *arguments]
 
 
 def shared_cells() -> tuple[int, "memoryview[int]"]:

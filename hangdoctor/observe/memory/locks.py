@@ -36,15 +36,15 @@ class LockReader:
         """`tids` turns the ids that the process knows, which differ in a PID namespace, into ours."""
         self.memory, self.maps, self.tids, self.runtime, self.python = memory, maps, tids, runtime, python
 
-    def awaited(self, futex: Futex) -> LockWait | None:
+    def awaited(self, tid: int, futex: Futex) -> LockWait | None:
         with contextlib.suppress(Unreadable):
-            return self._classify(futex)
+            return self._classify(tid, futex)
         return None
 
     def _owned(self, kind: LockKind, address: int, owner: int) -> LockWait:
         return LockWait(kind, address, self.tids.get(owner), holder_gone=owner not in self.tids)
 
-    def _classify(self, futex: Futex) -> LockWait | None:
+    def _classify(self, tid: int, futex: Futex) -> LockWait | None:
         memory, address = self.memory, futex.address
         mapping = self.maps.at(address)
         if mapping and "/sem." in mapping.path:
@@ -53,7 +53,7 @@ class LockReader:
             return LockWait("gil", address)
         if futex.value > 3 and futex.value in self.tids and memory.integer(address) == futex.value:
             return self._owned("join", address, futex.value)
-        if self.python and (lock := self._python_lock(self.python.objects, futex)):
+        if self.python and tid in self.python.frames and (lock := self._python_lock(self.python.objects, futex)):
             return lock
         if futex.command in (_WAIT, _WAIT_BITSET) and futex.value == 2:
             state, _, owner, users = struct.unpack("<4i", memory.read(address, 16))
