@@ -17,7 +17,10 @@ import hangdoctor
 from tests.support import needs, scenarios
 from tests.support.harness import HANGDOCTOR, members, wait_for
 
-VERDICT_KEYS = {"format", "state", "proven", "stalled_s", "waits_in", "cause", "confidence", "culprit", "summary", "chain", "ranks", "evidence", "advice", "gaps", "bundle"}  # fmt: skip
+VERDICT_KEYS = {
+    "format", "state", "proven", "stalled_s", "waits_in", "cause", "confidence", "culprit",
+    "summary", "chain", "ranks", "evidence", "advice", "gaps", "bundle",
+}  # fmt: skip
 
 
 @pytest.fixture

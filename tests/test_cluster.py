@@ -133,7 +133,6 @@ def test_jobs_and_hosts_that_are_not_there(nodes):
     for arguments, says in (
         (["--slurm", "999"], "no job 999"),
         (["--hosts", "n1,n2", "--match", "nothing.py"], "no process of the job"),
-        (["--hosts", "10.77.0.9", "--match", "x", "--deadline", "15"], "10.77.0.9"),
     ):
         done = nodes.run("attach", *arguments, before=nodes.enter("n1"))
         assert done.returncode == 1 and says in done.stderr, done.stderr

@@ -251,7 +251,8 @@ import gc; gc.disable()
 places = [id(each) for each in (*victims, shared, work.__code__, work.__code__.co_names)]
 for place in places:
     at = place + 8 * chance.randrange(1, 4)
-    ctypes.c_uint64.from_address(at).value = chance.choice([0, 1, 2**63, 2**64 - 1, chance.getrandbits(47), place, chance.choice(places)])
+    garbage = [0, 1, 2**63, 2**64 - 1, chance.getrandbits(47), place, chance.choice(places)]
+    ctypes.c_uint64.from_address(at).value = chance.choice(garbage)
 ready()
 stuck.acquire()
 """

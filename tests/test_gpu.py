@@ -60,7 +60,10 @@ def test_scan_suggests_no_kill_for_a_pid_that_it_cannot_resolve(gpu_lab):
 
 @pytest.mark.parametrize("version", ["535.54.03", "570.86.15"])
 def test_record_sizes_and_thread_ids(gpu_lab, version):
-    code = "import ctypes, threading, time\nctypes.CDLL('libcuda.so.1')\nthreading.Thread(target=time.sleep, args=(1e6,)).start()\nready()"
+    code = (
+        "import ctypes, threading, time\nctypes.CDLL('libcuda.so.1')\n"
+        "threading.Thread(target=time.sleep, args=(1e6,)).start()\nready()"
+    )
     job = gpu_lab.script(code)
     tid = max(map(int, os.listdir(f"/proc/{job.pid}/task")))
     rows = "".join(

@@ -1,23 +1,10 @@
 """Lock holders on each supported CPython, and across namespaces."""
 
-import glob
-import os
-import shutil
-import subprocess
-
 import pytest
 
 from tests.support import needs, scenarios
 from tests.support.harness import JOBS, marked_lines
-
-
-def find_python(version):
-    """TEST_PYTHONS lists further prefixes, separated by colons."""
-    prefixes = [*os.environ.get("TEST_PYTHONS", "").split(":"), *glob.glob(os.path.expanduser("~/.pyenv/versions/*"))]
-    for path in (*(f"{prefix}/bin/python{version}" for prefix in prefixes), shutil.which(f"python{version}")):
-        if path and os.path.exists(path) and subprocess.run([path, "-c", ""], capture_output=True).returncode == 0:
-            return path
-    pytest.skip(f"needs Python {version}")
+from tests.support.pythons import find_python
 
 
 @pytest.mark.parametrize("version", ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"])

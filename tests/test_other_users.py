@@ -64,7 +64,8 @@ def test_what_the_user_may_read_is_read(lab, private):
         "os.symlink('private', 'model.py'); hang_in('model.py')",
         "hang_in(f'/proc/{os.getppid()}/root' + os.path.abspath('private'))",
         "hang_in(f'/proc/{os.getppid()}/environ')",
-        "os.dup2(os.open('out', os.O_WRONLY | os.O_CREAT), 1); os.unlink('out'); os.symlink('private', 'out (deleted)'); hang_in('x')",
+        "os.dup2(os.open('out', os.O_WRONLY | os.O_CREAT), 1); os.unlink('out'); os.symlink('private', 'out "
+        "(deleted)'); hang_in('x')",
         "os.dup2(os.open('private', os.O_PATH), 1); hang_in('x')",
     ],
     ids=[

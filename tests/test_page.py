@@ -26,7 +26,10 @@ document.body.textContent = JSON.stringify({{
     curves: all('polyline').map(each => each.getBoundingClientRect().width),
     fetched: this.contentWindow.performance.getEntriesByType('resource').length + page.scripts.length,
 }})"></iframe>"""
-QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+QUIET = (
+    "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update "
+    "--disable-sync"
+)
 
 
 @pytest.mark.parametrize(("dark", "width"), [(False, 1200), (True, 420)])

@@ -7,7 +7,8 @@ import pytest
 RANKS = """
 import ctypes, math, os, subprocess, sys, time
 if len(sys.argv) == 1:
-    children = [subprocess.Popen([sys.executable, __file__, str(n)], env=dict(os.environ, **{{k: str(v) for k, v in ({before}).items()}})) for n in range(3)]
+    variables = [dict(os.environ, **{{k: str(v) for k, v in ({before}).items()}}) for n in range(3)]
+    children = [subprocess.Popen([sys.executable, __file__, str(n)], env=variables[n]) for n in range(3)]
     children[0].wait()
 n = int(sys.argv[1])
 os.environ.update({{k: str(v) for k, v in ({after}).items()}})

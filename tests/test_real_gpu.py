@@ -18,7 +18,9 @@ __global__ void stir(float *data, size_t count) {
 static float *data;
 static const size_t count = 1 << 29;
 extern "C" int context() { return cudaFree(0); }
-extern "C" int allocate() { return cudaMalloc(&data, count * sizeof(float)) || cudaMemset(data, 0, count * sizeof(float)); }
+extern "C" int allocate() {
+    return cudaMalloc(&data, count * sizeof(float)) || cudaMemset(data, 0, count * sizeof(float));
+}
 extern "C" int endless() { wait_for<<<1, 1>>>((int *)data); return cudaDeviceSynchronize(); }
 extern "C" int work() { stir<<<4096, 256>>>(data, count); return cudaDeviceSynchronize(); }
 """

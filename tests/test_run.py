@@ -127,7 +127,10 @@ os.wait()
 subprocess.run([sys.executable, "-c", ""])
 print(json.dumps([sitecustomize.OWN, os.environ.get("HANGDOCTOR_WATCHER")]))
 """
-    yama = f'mount -t tmpfs none /proc/sys/kernel; mkdir /proc/sys/kernel/yama; echo {scope} > /proc/sys/kernel/yama/ptrace_scope; exec "$@"'
+    yama = (
+        f"mount -t tmpfs none /proc/sys/kernel; mkdir /proc/sys/kernel/yama; echo {scope} > "
+        f'/proc/sys/kernel/yama/ptrace_scope; exec "$@"'
+    )
     traced = ["strace", "-fqq", "-e", "trace=prctl", "-o", "calls", *desk.write(code)]
     done = desk.run(
         "run", *flags, "--", *traced, before=["unshare", "-m", "sh", "-c", yama, "sh"], env={"PYTHONPATH": "site"}

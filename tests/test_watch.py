@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 
+import psutil
 import pytest
 
 from tests.support import needs, scenarios
@@ -137,7 +138,10 @@ def test_exec_gets_variables_and_a_time_limit(lab):
 
 
 def test_kill_ends_the_whole_tree_even_if_it_ignores_sigterm(lab):
-    code = "import signal, subprocess\nsignal.signal(15, signal.SIG_IGN)\nchild = subprocess.Popen(['sleep', '99999'], start_new_session=True)\nready()\nchild.wait()"
+    code = (
+        "import signal, subprocess\nsignal.signal(15, signal.SIG_IGN)\n"
+        "child = subprocess.Popen(['sleep', '99999'], start_new_session=True)\nready()\nchild.wait()"
+    )
     assert watch(lab, lab.script(code).pid, "--timeout", 1, "--kill").wait(60) == 124
     assert lab.pids() == [] and len(lab.bundles("out")) == 1
 
@@ -213,13 +217,7 @@ time.sleep(1e6)
         "train.py",
     )
     lab.wait_until_ready(still=False)
-    (rank,) = (
-        pid
-        for pid in lab.pids()
-        if pid != job.pid
-        and os.path.exists(f"/proc/{pid}/task/{pid}")
-        and f"PPid:\t{job.pid}\n" in open(f"/proc/{pid}/status").read()
-    )
+    (rank,) = (child.pid for child in psutil.Process(job.pid).children())
     assert watch(lab, rank, "--timeout", 3, "--once").wait(60) == 3
     assert (
         "restarted" in lab.text()
@@ -303,7 +301,8 @@ class Model(lightning.LightningModule):
     def setup(self, stage): self.layer = torch.nn.Linear(1, 1)
     def training_step(self, batch, index): return self.layer(batch["x"]).sum()
     def configure_optimizers(self): return torch.optim.SGD(self.parameters())
-lightning.Trainer(callbacks=[HangWatch(timeout=2)], logger=False, max_epochs=1).fit(Model(), torch.utils.data.DataLoader(Data()))
+trainer = lightning.Trainer(callbacks=[HangWatch(timeout=2)], logger=False, max_epochs=1)
+trainer.fit(Model(), torch.utils.data.DataLoader(Data()))
 """,
     "transformers": """
 class Model(torch.nn.Linear):

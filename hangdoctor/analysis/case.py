@@ -77,7 +77,8 @@ def _bottleneck(case: Case) -> Case:
     if end.cause not in _SLOW_CAUSES or not isinstance(root, Task):
         return case
     what = {"socket_wait": "on the network", "storage_stall": "on storage"}.get(end.cause or "", "in sleep")
-    seen = f"{root.label} was in that wait in {sum(w.mechanism == root.mechanism for w in root.waits)} of {len(root.waits)} samples"
+    times = sum(wait.mechanism == root.mechanism for wait in root.waits)
+    seen = f"{root.label} was in that wait in {times} of {len(root.waits)} samples"
     slow = End(
         Kind.MOVING,
         end.cause,

@@ -59,9 +59,15 @@ def _group_link(tasks: list[Task], relation: str | None, many_hosts: bool) -> Li
     steps = {step.number if (step := step_of(task.wait)) else None for task in tasks[:1024]}
     return Link(
         numbered("rank", ranks) if len(ranks) == len(tasks) else counted(len(tasks), "process"),
-        relation, doing=first.doing, ranks=ranks, step=first.step if len(steps) == 1 else None,
-        file=first.file, line=first.line, source=first.source, gpu=first.gpu and first.gpu.replace("GPU", "GPUs", 1),
-    )  # fmt: skip
+        relation,
+        doing=first.doing,
+        ranks=ranks,
+        step=first.step if len(steps) == 1 else None,
+        file=first.file,
+        line=first.line,
+        source=first.source,
+        gpu=first.gpu and first.gpu.replace("GPU", "GPUs", 1),
+    )
 
 
 def _meeting_links(case: Case, world: World, many_hosts: bool) -> list[Link]:

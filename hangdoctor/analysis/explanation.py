@@ -82,10 +82,7 @@ def evidence(case: Case, verdict: Verdict) -> Iterator[Evidence]:
         yield Evidence("seen" if finding.observed or finding.rule else "inferred", finding.text)
     for world in scene.worlds:
         if (missing := unseen_ranks(world)) and verdict.cause not in ("rank_exited", "rendezvous"):
-            yield Evidence(
-                "note",
-                f"{numbered('rank', missing)} of {world.size or 'this job'} {'was' if len(missing) == 1 else 'were'} not seen",
-            )
+            yield Evidence("note", f"not seen: {numbered('rank', missing)} of {world.size or 'this job'}")
     yield from _mixed_bundles(scene)
     yield from _gpu_notes(scene, verdict)
 

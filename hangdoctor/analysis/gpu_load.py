@@ -69,6 +69,11 @@ def is_bare_context(gpu: Gpu, holder: GpuHolder) -> bool:
     return unused and holder.used_bytes is not None and 0 < holder.used_bytes <= thresholds.GPU_CONTEXT_BYTES
 
 
+def only_a_context(gpu: Gpu, holder: GpuHolder) -> str:
+    used, pid = size(holder.used_bytes or 0), holder.pid or holder.reported_id
+    return f"the {used} that pid {pid} holds on GPU {gpu.index} is only its CUDA context"
+
+
 def holder_of(proc: Proc) -> GpuHolder | None:
     holders = proc.gpu.holders or () if proc.gpu else ()
     return next((holder for holder in holders if holder.pid is not None and holder.pid == proc.record.pid), None)

@@ -136,10 +136,17 @@ def _report(host: Host, gpu: Gpu) -> GpuReport:
             notes.append(f"{size(used or 0)} is in use by no listed process; its holder may be in another container")
     busy, watts = gpu_load.utilization(gpu), gpu_load.mean(sample.power_w for sample in gpu.samples)
     return GpuReport(
-        index=gpu.index, uuid=gpu.uuid, name=gpu.name, utilization=None if busy is None else round(busy),
-        power_w=None if watts is None else round(watts, 1), power_limit_w=gpu.power_limit_w, used_bytes=used,
-        total_bytes=gpu.total_bytes, holders=tuple(holders), notes=tuple(notes),
-    )  # fmt: skip
+        index=gpu.index,
+        uuid=gpu.uuid,
+        name=gpu.name,
+        utilization=None if busy is None else round(busy),
+        power_w=None if watts is None else round(watts, 1),
+        power_limit_w=gpu.power_limit_w,
+        used_bytes=used,
+        total_bytes=gpu.total_bytes,
+        holders=tuple(holders),
+        notes=tuple(notes),
+    )
 
 
 def scan(capture: Capture) -> Scan:

@@ -13,7 +13,10 @@ from hangdoctor.model import Frame, Loop, Value
 from hangdoctor.model.phrases import size
 
 # A thread that wakes again and again from one of these, with no timeout, has been given something each time.
-_FED = {"queue", "future", "channel", "pipe_read", "pipe_write", "socket", "storage", "lock", "collective", "backward", "pool", "join", "child"}  # fmt: skip
+_FED = {
+    "queue", "future", "lock", "join", "channel", "pool", "child",
+    "pipe_read", "pipe_write", "socket", "storage", "collective", "backward",
+}  # fmt: skip
 _LEAST_FEEDS = 3
 _MOST_FLICKERS = 3
 

@@ -126,8 +126,14 @@ class Recogniser:
         return found
 
     def _by_numbers(
-        self, host: Host, start: tuple[Mechanism, str], wchan: str | None, kernel: int | None, native: int | None, python: int | None
-    ) -> _Found:  # fmt: skip
+        self,
+        host: Host,
+        start: tuple[Mechanism, str],
+        wchan: str | None,
+        kernel: int | None,
+        native: int | None,
+        python: int | None,
+    ) -> _Found:
         stack = self._own_part(host, python)[0]
         source = host.source(stack[0]) if stack else None
         in_kernel = host.stack(kernel) or ((Frame(wchan),) if wchan else ())

@@ -47,7 +47,8 @@ def _steps(case: Case) -> Iterator[str]:
     yield "6. Cause"
     yield f"   {case.end.kind.name.lower()}: {case.end.cause or 'none'}: {case.end.summary}"
     for finding in case.findings:
-        yield f"   {'decided by' if finding is case.deciding else 'also found'} {finding.rule or finding.cause}: {finding.text}"
+        how = "decided by" if finding is case.deciding else "also found"
+        yield f"   {how} {finding.rule or finding.cause}: {finding.text}"
 
 
 def explain(capture: Capture) -> list[str]:

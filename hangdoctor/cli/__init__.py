@@ -14,7 +14,10 @@ from hangdoctor.version import __version__
 
 app = typer.Typer(
     help="Find out why a GPU job is stuck, without disturbing it.",
-    epilog="Example: hangdoctor attach 21090\n\nExit codes: 0 progressing or idle, 3 hung, 4 slow, 5 unknown, 1 hangdoctor failed, 2 wrong usage.",
+    epilog=(
+        "Example: hangdoctor attach 21090\n\n"
+        "Exit codes: 0 progressing or idle, 3 hung, 4 slow, 5 unknown, 1 hangdoctor failed, 2 wrong usage."
+    ),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

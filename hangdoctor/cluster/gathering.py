@@ -143,9 +143,14 @@ def gather(
     start_at = time.time() + min(MOST_WAIT_S, spare_s / 6) * bool(options.window_s)
     for command in _commands(target.remote_command):
         request = replace(
-            target.request, start_at=start_at, window_s=options.window_s, pause=options.pause, ask_nccl=options.ask_nccl,
-            deadline_s=max(1.0, until - time.monotonic() - min(3, spare_s / 5)), salt=options.salt,
-        )  # fmt: skip
+            target.request,
+            start_at=start_at,
+            window_s=options.window_s,
+            pause=options.pause,
+            ask_nccl=options.ask_nccl,
+            deadline_s=max(1.0, until - time.monotonic() - min(3, spare_s / 5)),
+            salt=options.salt,
+        )
         listener = _Replies(asked, lambda waiting: on_progress(total - waiting, total))
         target.launch(asked, [*command, "collect", request.word()], listener, until)
         replies |= listener.by_host

@@ -68,9 +68,14 @@ def run_commands(
             for source, command in commands.items():
                 try:
                     child = subprocess.Popen(
-                        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-                        env=environment, start_new_session=True, preexec_fn=end_with_parent,
-                    )  # fmt: skip
+                        command,
+                        stdin=subprocess.DEVNULL,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.STDOUT,
+                        env=environment,
+                        start_new_session=True,
+                        preexec_fn=end_with_parent,
+                    )
                 except OSError as error:
                     raise TargetError(
                         f"Cannot run {command[0]}: {error.strerror}.", "Check that it is installed and on PATH."

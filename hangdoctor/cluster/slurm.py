@@ -100,8 +100,9 @@ def joining(job: SlurmJob) -> launchers.Launch:
         count, labelled = str(len(nodes)), _Labelled(listener, nodes)
         # Without both -N and -n it runs on one node only. The shell hides a missing program's status from Slurm.
         command = [
-            "srun", f"--jobid={job.number}", "--overlap", "-N", count, "-n", count, "--ntasks-per-node=1", "--nodelist", ",".join(nodes),
-            "--mpi=none", "-K0", "-W0", "--immediate=10", "--job-name=hangdoctor", "--label", "--chdir=/", "--input=none",
+            "srun", f"--jobid={job.number}", "--overlap", "--immediate=10", "--job-name=hangdoctor",
+            "-N", count, "-n", count, "--ntasks-per-node=1", "--nodelist", ",".join(nodes),
+            "--mpi=none", "-K0", "-W0", "--label", "--chdir=/", "--input=none",
             "/bin/sh", "-c", '"$@"; exit 0', "sh", *words,
         ]  # fmt: skip
         try:

@@ -9,11 +9,13 @@ from hangdoctor.model.phrases import MIB
 
 _VERSIONS = re.compile(r"Driver Version: (\d[\d.]{1,12})(?: CUDA Version: (\d[\d.]{1,6}))?")
 _GPU = re.compile(
-    r"\| (?P<index>\d{1,3}) (?P<name>[^|]{1,60}?)(?: (?:On|Off))? ?\| ?(?P<bus>[0-9A-Fa-f]{4,8}:[0-9A-Fa-f:.]{7})[^|]{0,12}\|(?P<ecc>[^|]{0,24})\|"
+    r"\| (?P<index>\d{1,3}) (?P<name>[^|]{1,60}?)(?: (?:On|Off))? ?\| ?"
+    r"(?P<bus>[0-9A-Fa-f]{4,8}:[0-9A-Fa-f:.]{7})[^|]{0,12}\|(?P<ecc>[^|]{0,24})\|"
     r" ?\|(?P<cooling>[^|]{0,60})\|(?P<memory>[^|]{0,50})\|(?P<use>[^|]{0,40})\|"
 )
 _HOLDER = re.compile(
-    r"\| (\d{1,3}) (?:(?:N/A|\d{1,3}) (?:N/A|\d{1,3}) )?(\d{1,8}) ([CGM](?:\+[CG]){0,2}) ([^|]{0,120}?) ?(?:(\d{1,7})MiB|N/A) ?\|"
+    r"\| (\d{1,3}) (?:(?:N/A|\d{1,3}) (?:N/A|\d{1,3}) )?(\d{1,8}) ([CGM](?:\+[CG]){0,2}) ([^|]{0,120}?) ?(?:"
+    r"(\d{1,7})MiB|N/A) ?\|"
 )
 _WATTS = re.compile(r"(?:(\d{1,4})W|N/A|ERR!) ?/ ?(\d{1,4})W")
 _MEBIBYTES = re.compile(r"(\d{1,7})MiB ?/ ?(\d{1,7})MiB")
@@ -28,20 +30,24 @@ def _gpu(found: re.Match[str], holders: tuple[GpuHolder, ...] | None) -> Gpu:
         _MEBIBYTES.search(found["memory"]),
         _PERCENT.search(found["use"]),
     )
-    ecc = found["ecc"].strip()
+    ecc, use = found["ecc"].strip(), found["use"]
     sample = GpuSample(
         utilization=int(busy[1]) if busy else None,
         power_w=float(watts[1]) if watts and watts[1] else None,
         used_bytes=int(memory[1]) * MIB if memory else None,
     )
     return Gpu(
-        int(found["index"]), name=found["name"], bus_id=found["bus"], total_bytes=int(memory[2]) * MIB if memory else None,
+        int(found["index"]),
+        name=found["name"],
+        bus_id=found["bus"],
+        total_bytes=int(memory[2]) * MIB if memory else None,
         power_limit_w=float(watts[2]) if watts else None,
-        compute_mode="exclusive" if "E. " in found["use"] else "prohibited" if "Prohibited" in found["use"] else "default",
+        compute_mode="exclusive" if "E. " in use else "prohibited" if "Prohibited" in use else "default",
         uncorrected_ecc=int(ecc) if ecc.isdecimal() else None,
-        fault="ERR!" if "ERR!" in found["use"] + ecc or found["cooling"].count("ERR!") > 1 else None,
-        samples=(sample,), holders=holders,
-    )  # fmt: skip
+        fault="ERR!" if "ERR!" in use + ecc or found["cooling"].count("ERR!") > 1 else None,
+        samples=(sample,),
+        holders=holders,
+    )
 
 
 def parse_tables(text: str) -> list[Driver]:
@@ -91,9 +97,11 @@ def parse_csv(lines: list[str]) -> Driver | None:
                 _reading(row, name) for name in ("index", "utilization.gpu", "utilization.memory", "memory.used")
             )
             sample = GpuSample(
-                utilization=None if busy is None else int(busy), memory_utilization=None if traffic is None else int(traffic),
-                power_w=_reading(row, "power.draw"), used_bytes=None if used is None else int(used * MIB),
-            )  # fmt: skip
+                utilization=None if busy is None else int(busy),
+                memory_utilization=None if traffic is None else int(traffic),
+                power_w=_reading(row, "power.draw"),
+                used_bytes=None if used is None else int(used * MIB),
+            )
             number = position if index is None else int(index)
             if sample != GpuSample():
                 gpu = gpus.get(number) or Gpu(

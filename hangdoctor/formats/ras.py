@@ -10,7 +10,8 @@ _READY, _IN_PROGRESS = 0, 7
 _BLOCK = re.compile(r"#\d+-\d+ \(([0-9a-f]{16})\) (\w+)")
 _GROUP = re.compile(r"\d+ ranks have launched up to operation (\d{1,18})")
 _RANK = re.compile(
-    r"Rank (\d{1,7}) (?:has launched up to operation (\d{1,18}) )?[^\n]{0,80}?-- GPU \S+ managed by process (\d{1,8}) on node (\S+)"
+    r"Rank (\d{1,7}) (?:has launched up to operation (\d{1,18}) )?[^\n]{0,80}?-- GPU \S+ managed by process "
+    r"(\d{1,8}) on node (\S+)"
 )
 
 

@@ -48,15 +48,18 @@ _HANDLER_THREAD = re.compile(
     r"(?:Current thread|Thread|Stack)(?: (0x[0-9a-fA-F]{1,16}))?(?: \[([^\]]{0,80})\])? \(most recent call first\)"
 )
 _GDB_THREAD = re.compile(
-    r"Thread (?:\d{1,4}\.)?(\d{1,6}) \((?:Thread (0x[0-9a-f]{1,16}) \()?(?:LWP|process) (\d{1,8})\)?(?: \"([^\"]{0,80})\")?"
+    r"Thread (?:\d{1,4}\.)?(\d{1,6}) \((?:Thread (0x[0-9a-f]{1,16}) \()?(?:LWP|process) (\d{1,8})\)?(?: \""
+    r"([^\"]{0,80})\")?"
 )
 _LLDB_THREAD = re.compile(r"(?:\* )?thread #(\d{1,6})\b")
 _PYSTACK_THREAD = re.compile(r"Traceback for thread (\d{1,8}) ")
 _PRINTED_THREAD = re.compile(
-    rf"(?:[~+=-]{{2,200}} )?Stack of (.{{1,120}}?) \(({_ID})\)|# ?Thread(?:ID)?:? ?([^(\d][^(]{{0,120}})?\(?({_ID})|TID (\d{{1,8}}):"
+    rf"(?:[~+=-]{{2,200}} )?Stack of (.{{1,120}}?) \(({_ID})\)"
+    rf"|# ?Thread(?:ID)?:? ?([^(\d][^(]{{0,120}})?\(?({_ID})|TID (\d{{1,8}}):"
 )
 _KERNEL_TASK = re.compile(
-    r"task:(.{1,20}?) +state:(\w)\b.{0,60}? pid: ?(\d{1,8})\b(?:.{0,30}?ppid: ?(\d{1,8}))?|(\S{1,16}) +([DR]) +(?:[0-9a-f]{16} +)?\d{1,8} +(\d{1,8}) +(\d{1,8}) 0x[0-9a-f]{8}"
+    r"task:(.{1,20}?) +state:(\w)\b.{0,60}? pid: ?(\d{1,8})\b(?:.{0,30}?ppid: ?(\d{1,8}))?"
+    r"|(\S{1,16}) +([DR]) +(?:[0-9a-f]{16} +)?\d{1,8} +(\d{1,8}) +(\d{1,8}) 0x[0-9a-f]{8}"
 )
 
 _FILE = re.compile(r"(?:\((Python|C)\) )?File:? \"([^\"]{1,500})\", line (\d{1,7}|\?\?\?)(,?)(?: in ?(.*))?$")
@@ -67,7 +70,8 @@ _SPY_PLACE = re.compile(
     r"([^():]{0,400}\.pyx?|<[^>]{1,80}>)(?::(\d{1,7}))?|([\w.+/-]{1,300}\.(?:so[\w.]{0,24}|[ch]|cc|cpp|hpp|cu|S|rs)|python[\d.]{0,6})(?::\d{1,7})?"
 )
 _NOTEBOOK_FRAME = re.compile(
-    r"(?:File |│ )?((?:[~/]|[A-Z]:\\)\S{1,400}\.py|<ipython-input[\w-]{1,40}>)(?::(\d{1,7}),?)? in ([\w.<>]{1,200})|(Cell In ?\[\d{1,6}\]), line (\d{1,7})"
+    r"(?:File |│ )?((?:[~/]|[A-Z]:\\)\S{1,400}\.py|<ipython-input[\w-]{1,40}>)(?::(\d{1,7}),?)? in "
+    r"([\w.<>]{1,200})|(Cell In ?\[\d{1,6}\]), line (\d{1,7})"
 )
 
 _OTHERS: tuple[tuple[re.Pattern[str], OtherLine], ...] = tuple(
@@ -86,11 +90,13 @@ _OTHERS: tuple[tuple[re.Pattern[str], OtherLine], ...] = tuple(
         ("exception", r"((?:[\w.]{1,120}(?:Error|Exception|Exit|Timeout|Empty)|KeyboardInterrupt|Failed)(?::.*)?)$"),
         (
             "rank",
-            r"[\W_]{0,80}(?:(?:on|for|from|of|py-spy|dump|stack|trace|global)\W){0,4}[Rr](?:ank|ANK)[ _=:-]{0,2}(\d{1,7})(?:\W[^\d]{0,80}|\W{1,3}(?:pid|PID)\W{1,2}\d{1,8}\W{0,80})?$",
+            r"[\W_]{0,80}(?:(?:on|for|from|of|py-spy|dump|stack|trace|global)\W){0,4}[Rr](?:ank|ANK)[ _=:-]{0,2}"
+            r"(\d{1,7})(?:\W[^\d]{0,80}|\W{1,3}(?:pid|PID)\W{1,2}\d{1,8}\W{0,80})?$",
         ),
         (
             "filler",
-            r"(No locals|No symbol table|<built-in |<no Python frame>|[~^]{1,400}$|at \S{1,500}$|</?TASK>|\? \w{1,120}[.+])",
+            r"(No locals|No symbol table|<built-in |<no Python frame>|[~^]{1,400}$|at \S{1,500}$|</?TASK>"
+            r"|\? \w{1,120}[.+])",
         ),
     )
 )

@@ -35,6 +35,10 @@ def _spawn(name: str, module: str) -> "subprocess.Popen[bytes]":
     # Its own session keeps Ctrl-Z away from it. It has none of our output, for which ssh and srun would wait.
     return subprocess.Popen(
         python_command(program, "-X", "utf8"),
-        stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
-        bufsize=0, cwd="/", start_new_session=True,
-    )  # fmt: skip
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        cwd="/",
+        start_new_session=True,
+    )

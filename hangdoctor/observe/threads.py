@@ -79,11 +79,16 @@ def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) ->
     blocked = stat.state not in "RZX"
     wchan = procfs.read(f"{folder}/wchan").strip("0") if blocked else ""
     sample = ThreadSample(
-        index, stat.state, cpu_s, stat.system_s, queued_s, runs,
+        index,
+        stat.state,
+        cpu_s,
+        stat.system_s,
+        queued_s,
+        runs,
         io_bytes=procfs.written_and_read(pid, tid),
         asleep_s=_asleep_s(pid, stat) if stat.state != "R" else None,
         wchan=wchan or None,
-    )  # fmt: skip
+    )
     reading = ThreadReading(tid, stat.name, sample, now)
     if blocked:
         reading.raw_call = syscalls.parse(procfs.read(f"{folder}/syscall"), wchan)

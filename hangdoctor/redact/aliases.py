@@ -21,9 +21,11 @@ _GPU_ID = re.compile(r"(?:GPU|MIG)-[0-9a-f]{8}[0-9a-f-]{0,28}")
 _WORD = re.compile(r"[A-Za-z0-9_][\w.-]{0,120}")
 _ALIAS = re.compile(r"(?:host|user)-\d+")
 # They identify nobody, and the analysis reads some of them in paths and log lines.
-_COMMON = frozenset(
-    {"root", "user", "admin", "ubuntu", "nobody", "localhost", "worker", "master", "main", "node", "gpu", "python", "torch", "ray", "server", "train", "test", "app", "data", "lib", "file", "pipe", "socket", "lock", "default", "other", "device", "compute", "queue", "futex", "sleep", "read", "write"}
-)  # fmt: skip
+_COMMON = {
+    "root", "user", "admin", "ubuntu", "nobody", "localhost", "worker", "master", "main", "node", "gpu", "python",
+    "torch", "ray", "server", "train", "test", "app", "data", "lib", "file", "pipe", "socket", "lock", "default",
+    "other", "device", "compute", "queue", "futex", "sleep", "read", "write",
+}  # fmt: skip
 
 
 class _Aliases:
@@ -105,11 +107,13 @@ def anonymized(capture: Capture, removed: Counter[str]) -> Capture:
 
     snapshots = tuple(
         replace(
-            each, host=named(each.host), gaps=tuple(replace(gap, host=named(gap.host)) for gap in each.gaps),
+            each,
+            host=named(each.host),
+            gaps=tuple(replace(gap, host=named(gap.host)) for gap in each.gaps),
             processes=tuple(replace(process, user=named(process.user)) for process in each.processes),
         )
         for each in capture.snapshots
-    )  # fmt: skip
+    )
     capture = replace(
         capture, snapshots=snapshots, gaps=tuple(replace(gap, host=named(gap.host)) for gap in capture.gaps)
     )

@@ -11,7 +11,10 @@ from hangdoctor.redact.texts import rewritten
 
 REMOVED = "[removed]"
 
-_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|private|secret|auth|account)[-_]?key|(?<![a-z])(?:key|pwd|pass|auth))"
+_WORD = (
+    r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|private|secret|auth|account)[-_]?key|"
+    r"(?<![a-z])(?:key|pwd|pass|auth))"
+)
 _NAME = re.compile(rf"{_WORD}(?:[-_]\w{{1,40}})?$", re.I)
 _VALUE = r"""(?P<secret>"[^"]{1,4000}"?|'[^']{1,4000}'?|[^\s"'&,;]{1,4000})"""
 # Code that fetches a secret is not one, and the analysis reads it: token = queue.get().
@@ -19,17 +22,27 @@ _NOT_CODE = r"(?![\w.]{1,80}[(\[]|\[removed\]|(?:None|True|False|null|true|false
 _FORMS = {
     kind: re.compile(pattern)
     for kind, pattern in {
-        "tokens": r"(?<![A-Za-z0-9])(?P<secret>hf_[A-Za-z0-9]{20,}|api_org_\w{20,}|wandb_v1_\w{20,}|(?:AKIA|ASIA)[A-Z0-9]{16}"
+        "tokens": r"(?<![A-Za-z0-9])(?P<secret>hf_[A-Za-z0-9]{20,}|api_org_\w{20,}|wandb_v1_\w{20,}"
+        r"|(?:AKIA|ASIA)[A-Z0-9]{16}"
         r"|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|sk-[\w-]{20,}|xox[abprs]-[\w-]{10,}|AIza[\w-]{30,}"
         r"|eyJ[\w-]{8,4000}\.[\w-]{8,4000}\.[\w-]*|nvapi-[\w-]{20,})",
         # A W&B key is forty hex digits, like a git commit; only the latter is found inside a path.
         "forty hex digits": r"(?<![\w/.@-])(?P<secret>(?:local-)?[0-9a-f]{40})(?![\w/-])",
         "credentials in URLs": r"://(?!\[removed\]@)(?P<secret>[^\s/@:]{0,400}:[^\s/]{1,400}|[\w-]{20,400})@",
         "signatures in URLs": r"(?i)[?&](?:sig|[\w-]{0,20}signature)=(?!\[removed\])(?P<secret>[^\s&\"']{1,4000})",
-        "authorization headers": r"(?i)(?:\bbearer|authorization[\"']?[:=] ?[\"']?(?:basic|token)) +(?P<secret>[\w.~+/=-]{6,4000})",
-        "named secrets": rf"(?i){_WORD}(?:[-_]\w{{1,40}}(?![\"']?\]? ?[=:] ?\d{{1,6}}\b))?[\"']?\]?(?:: ?str)? {{0,8}}[=:] {{0,8}}(?![\"']\[removed){_NOT_CODE}[bfr]?{_VALUE}",
+        "authorization headers": (
+            r"(?i)(?:\bbearer|authorization[\"']?[:=] ?[\"']?(?:basic|token)) +"
+            r"(?P<secret>[\w.~+/=-]{6,4000})"
+        ),
+        "named secrets": (
+            rf"(?i){_WORD}(?:[-_]\w{{1,40}}(?![\"']?\]? ?[=:] ?\d{{1,6}}\b))?[\"']?\]?"
+            rf"(?:: ?str)? {{0,8}}[=:] {{0,8}}(?![\"']\[removed){_NOT_CODE}[bfr]?{_VALUE}"
+        ),
         "secret arguments": rf"(?i)(?<!\S)(?:--?[\w-]{{0,40}}?{_WORD}|wandb login) +(?!-){_NOT_CODE}{_VALUE}",
-        "private keys": r"(?P<secret>(?<=PRIVATE KEY-----)(?:\\n|\s)[\w+/=\s\\]{40,8000}|^(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9+/]{64,76}={0,2}$)",
+        "private keys": (
+            r"(?P<secret>(?<=PRIVATE KEY-----)(?:\\n|\s)[\w+/=\s\\]{40,8000}|^(?=.*[a-z])"
+            r"(?=.*[A-Z])[A-Za-z0-9+/]{64,76}={0,2}$)"
+        ),
     }.items()
 }
 

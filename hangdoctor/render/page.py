@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Capture, Gpu, StackGroup, Verdict
+from hangdoctor.model import Capture, Frame, Gpu, StackGroup, Verdict
 from hangdoctor.model.phrases import counted, ranges, size
 from hangdoctor.render import wording
 
@@ -19,24 +19,38 @@ def _text(text: object) -> str:
     return html.escape(wording.visible(str(text or "")))
 
 
+def _tag(name: str, inner: str, *classes: str | bool) -> str:
+    """`inner` is HTML already."""
+    names = " ".join(each for each in classes if isinstance(each, str))
+    return f'<{name} class="{names}">{inner}</{name}>' if names else f"<{name}>{inner}</{name}>"
+
+
+def _aside(text: object) -> str:
+    return _tag("span", _text(text))
+
+
 def _chain(verdict: Verdict) -> Iterator[str]:
-    for at, link in enumerate(verdict.chain):
+    for link in verdict.chain:
         if link.relation:
-            yield f'<div class="arrow{"" if link.observed else " inferred"}">{_text(link.relation)}{"" if link.observed else " (inferred)"}</div>'
-        facts = " · ".join(_text(each) for each in (link.doing, wording.identity(link), link.gpu) if each)
-        code = f"<pre><span>{_text(wording.place(link))}</span>  {_text(link.source)}</pre>" if link.file else ""
-        yield f'<div class="link{" root" if at == len(verdict.chain) - 1 else ""}"><b>{_text(link.who)}</b> <span>{facts}</span>{code}</div>'
+            relation = _text(link.relation + ("" if link.observed else " (inferred)"))
+            yield _tag("div", relation, "arrow", not link.observed and "inferred")
+        facts = _aside(" · ".join(filter(None, (link.doing, wording.identity(link), link.gpu))))
+        code = _tag("pre", f"{_aside(wording.place(link))}  {_text(link.source)}") if link.file else ""
+        yield _tag("div", f"<b>{_text(link.who)}</b> {facts}{code}", "link", link is verdict.chain[-1] and "root")
 
 
 def _rank_grid(verdict: Verdict) -> Iterator[str]:
-    colours = {rank: min(at, _COLOURS - 1) for at, group in enumerate(verdict.ranks) for rank in group.ranks}
-    numbered = len(colours) <= _MOST_NUMBERED_RANKS
+    colours = [f"c{min(at, _COLOURS - 1)}" for at in range(len(verdict.ranks))]
+    groups = list(zip(colours, verdict.ranks, strict=True))
+    ranks = sorted((rank, colour) for colour, group in groups for rank in group.ranks)
+    numbered = len(ranks) <= _MOST_NUMBERED_RANKS
     yield f'<div class="grid{"" if numbered else " dense"}">'
-    for rank, colour in sorted(colours.items()):
-        yield f'<i class="c{colour}{" odd" if rank == verdict.culprit.rank else ""}" title="rank {rank}">{rank if numbered else ""}</i>'
+    for rank, colour in ranks:
+        odd = " odd" if rank == verdict.culprit.rank else ""
+        yield f'<i class="{colour}{odd}" title="rank {rank}">{rank if numbered else ""}</i>'
     yield '</div><ul class="legend">'
-    for at, group in enumerate(verdict.ranks[:_MOST_GROUPS]):
-        yield f'<li><i class="c{min(at, _COLOURS - 1)}"></i>{ranges(group.ranks)}: {_text(group.doing)} <span>{_text(group.place)}</span></li>'
+    for colour, group in groups[:_MOST_GROUPS]:
+        yield _tag("li", f"{_tag('i', '', colour)}{ranges(group.ranks)}: {_text(group.doing)} {_aside(group.place)}")
     yield "</ul>"
 
 
@@ -57,7 +71,8 @@ def _gpu(host: str | None, gpu: Gpu) -> str:
         f'<span class="power">{power[-1]:.0%} of power</span>' if power else "",
         _text(gpu.fault),
     )
-    chart = f'<svg viewBox="0 0 200 60" role="img" aria-label="readings over the window">{_curve(busy, "busy")}{_curve(power, "power")}</svg>'
+    curves = _curve(busy, "busy") + _curve(power, "power")
+    chart = f'<svg viewBox="0 0 200 60" role="img" aria-label="readings over the window">{curves}</svg>'
     title = f"<b>GPU {gpu.index}</b> <span>{_text(host)} {size(used) if used else ''}</span>"
     return f"<figure>{title}{chart}<figcaption>{' · '.join(filter(None, facts))}</figcaption></figure>"
 
@@ -68,16 +83,20 @@ class _Branch:
     below: dict[str, "_Branch"] = field(default_factory=dict)
 
 
+def _python_row(frame: Frame, source: str | None) -> str:
+    row = f"{_text(frame.function)} " + _aside(f"{frame.file}:{frame.line or ''}")
+    if is_library(frame.file or ""):
+        return _tag("div", row, "library")
+    return _tag("div", row + (_tag("code", _text(source)) if source else ""), "own")
+
+
 def _merged(groups: list[StackGroup]) -> _Branch:
     root = _Branch()
     for group in groups[:_MOST_GROUPS]:
-        rows = [
-            f'<div class="{"library" if is_library(frame.file or "") else "own"}">{_text(frame.function)} <span>{_text(frame.file)}:{frame.line or ""}</span>'
-            + (f"<code>{_text(source)}</code>" if source and not is_library(frame.file or "") else "") + "</div>"
-            for frame, source in zip(group.python[:_MOST_DEPTH], group.sources, strict=False)
-        ][::-1] or ['<div class="library">threads with no Python frames</div>']  # fmt: skip
+        rows = list(map(_python_row, group.python[:_MOST_DEPTH], group.sources))[::-1]
+        rows = rows or [_tag("div", "threads with no Python frames", "library")]
         rows += [
-            f'<div class="library">{_text(frame.function[:120])} <span>{_text(frame.library)}</span></div>'
+            _tag("div", f"{_text(frame.function[:120])} {_aside(frame.library)}", "library")
             for frame in group.native[:6][::-1]
         ]
         branch = root

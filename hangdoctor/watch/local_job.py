@@ -80,8 +80,13 @@ class LocalJob:
 
     def glance(self, options: Options) -> Capture | None:
         """One rank that advances shows that the job does, at a small part of the cost."""
-        pid = next((each.pid for each in self._members if each.pid in self._mains[:1] and _lives(each)), None)
+        if self._first_main() is None:
+            self.look(dataclasses.replace(options, window_s=0))
+        pid = self._first_main()
         return self._narrowly(pid, options) if pid else None
+
+    def _first_main(self) -> int | None:
+        return next((each.pid for each in self._members if each.pid in self._mains[:1] and _lives(each)), None)
 
     def _blocked(self, pid: int, tid: int, now: float) -> object:
         """The thread's counts, if it has not run for a while and no timeout will wake it."""

@@ -63,11 +63,17 @@ class Responder:
         )
         whole = wording.as_json(verdict)
         facts = {
-            "BUNDLE": verdict.bundle and os.path.abspath(verdict.bundle), "STATE": verdict.state, "CAUSE": verdict.cause,
-            "CONFIDENCE": verdict.confidence, "SUMMARY": brief.summary, "HOST": culprit.host, "RANK": culprit.rank, "PID": culprit.pid,
+            "BUNDLE": verdict.bundle and os.path.abspath(verdict.bundle),
+            "STATE": verdict.state,
+            "CAUSE": verdict.cause,
+            "CONFIDENCE": verdict.confidence,
+            "SUMMARY": brief.summary,
+            "HOST": culprit.host,
+            "RANK": culprit.rank,
+            "PID": culprit.pid,
             # Linux takes at most 128 KiB in one variable.
             "VERDICT": whole if len(whole) < 100_000 else wording.as_json(brief),
-        }  # fmt: skip
+        }
         variables = {
             f"HANGDOCTOR_{name}": "" if value is None else wording.visible(str(value)) for name, value in facts.items()
         }

@@ -1,6 +1,7 @@
 """What `watch` costs a healthy job of eight ranks at its default settings. The argument is the minutes to watch."""
 
 import contextlib
+import itertools
 import statistics
 import sys
 import time
@@ -22,7 +23,7 @@ def step_ms(lab, began, ended):
         for line in lab.text().splitlines()
         if line.startswith("step") and began < (at := float(line.split()[2])) < ended
     ]
-    steps = [100 * (after - before) for before, after in zip(times, times[1:], strict=False)]
+    steps = [100 * (after - before) for before, after in itertools.pairwise(times)]
     return f"{statistics.mean(steps):.1f} +- {statistics.stdev(steps):.1f} ms"
 
 

@@ -12,7 +12,8 @@ from scenario import main, outside, ready, scenario, store
 
 def locked_by_another(call="flock"):
     pid, _ = outside(
-        f"import fcntl, time\nheld = open('cache.lock', 'w')\nfcntl.{call}(held, fcntl.LOCK_EX)\nprint()\ntime.sleep(1e6)"
+        f"import fcntl, time\nheld = open('cache.lock', 'w')\nfcntl.{call}(held, fcntl.LOCK_EX)\nprint()\n"
+        f"time.sleep(1e6)"
     )
     Path("blamed").write_text(str(pid))
 
@@ -40,7 +41,10 @@ def upload_that_nobody_reads():
 
 @scenario(cause="socket_wait")
 def connects_to_a_full_backlog():
-    code = "import socket, time\ns = socket.create_server(('127.0.0.1', 0), backlog=0)\nprint(s.getsockname()[1])\ntime.sleep(1e6)"
+    code = (
+        "import socket, time\ns = socket.create_server(('127.0.0.1', 0), backlog=0)\nprint(s.getsockname()[1])\n"
+        "time.sleep(1e6)"
+    )
     address = "127.0.0.1", int(outside(code)[1])
     first = socket.create_connection(address)
     ready()

@@ -35,7 +35,8 @@ def gpu_table(*gpus):
     rows = ["| NVIDIA-SMI 550.54.15              Driver Version: 550.54.15      CUDA Version: 12.4     |"]
     for index, (watts, used, busy, _) in enumerate(gpus):
         rows += [
-            f"|   {index}  NVIDIA A100-SXM4-80GB          On  |   00000000:{index + 1}7:00.0 Off |                    0 |",
+            f"|   {index}  NVIDIA A100-SXM4-80GB          On  |   00000000:{index + 1}7:00.0 Off |              "
+            f"      0 |",
             f"| N/A   34C    P0             {watts}W /  400W |   {used}MiB /  81920MiB |    {busy}%      Default |",
             "|                                         |                        |             Disabled |",
             "+-----------------------------------------+------------------------+----------------------+",
@@ -50,7 +51,10 @@ def gpu_table(*gpus):
 
 def timeout_line(rank, operation):
     work = f"WorkNCCL(SeqNum=812, OpType={operation}, NumelIn=1, NumelOut=1, Timeout(ms)=600000)"
-    return f"[rank{rank}]:[E ProcessGroupNCCL.cpp:616] [Rank {rank}] Watchdog caught collective operation timeout: {work} ran for 600041 milliseconds before timing out.\n"
+    return (
+        f"[rank{rank}]:[E ProcessGroupNCCL.cpp:616] [Rank {rank}] Watchdog caught collective operation timeout: "
+        f"{work} ran for 600041 milliseconds before timing out.\n"
+    )
 
 
 WAITING = (88, 40200, 100, "python")
@@ -131,7 +135,10 @@ KeyboardInterrupt
     "nvidia-smi, a bare context": ({"smi.txt": gpu_table((60, 471, 0, "python"))}, {"cause": "gpu_context"}),
     "nvidia-smi CSV": (
         {
-            "smi.csv": "index, utilization.gpu [%], power.draw [W], power.limit [W], memory.used [MiB]\n0, 100 %, 71.50 W, 400.00 W, 30100 MiB\n"
+            "smi.csv": (
+                "index, utilization.gpu [%], power.draw [W], power.limit [W], memory.used [MiB]\n"
+                "0, 100 %, 71.50 W, 400.00 W, 30100 MiB\n"
+            )
         },
         {"cause": "gpu_kernel"},
     ),
@@ -139,7 +146,9 @@ KeyboardInterrupt
         {
             "rank0.txt": py_spy(7100, *IN_ALL_REDUCE),
             "rank1.txt": py_spy(7101, "step (train.py:28)", "<module> (train.py:90)", state="idle"),
-            "ps.txt": "  PID  PPID STAT COMMAND\n 7100  7000 Rl   python -u train.py\n 7101  7000 Tl   python -u train.py\n",
+            "ps.txt": (
+                "  PID  PPID STAT COMMAND\n 7100  7000 Rl   python -u train.py\n 7101  7000 Tl   python -u train.py\n"
+            ),
         },
         {"cause": "stopped", "rank": 1},
     ),
@@ -149,7 +158,9 @@ KeyboardInterrupt
     ),
     "dmesg": (
         {
-            "dmesg.txt": "[81234.551201] NVRM: Xid (PCI:0000:17:00): 79, pid=7100, name=python, GPU has fallen off the bus.\n"
+            "dmesg.txt": (
+                "[81234.551201] NVRM: Xid (PCI:0000:17:00): 79, pid=7100, name=python, GPU has fallen off the bus.\n"
+            )
         },
         {"cause": "gpu_fault"},
     ),

@@ -48,7 +48,8 @@ HostKeyAlias lab
 UserKnownHostsFile {top}/known_hosts
 """
 INIT = """hostname "$0" && mount --bind hosts /etc/hosts && mount --bind ssh_config /etc/ssh/ssh_config &&
-mount -t tmpfs none /run && mkdir /run/sshd && ip link set lo up && touch "$0.up" && while :; do sleep 1000 & wait; done"""
+mount -t tmpfs none /run && mkdir /run/sshd && ip link set lo up && touch "$0.up" &&
+while :; do sleep 1000 & wait; done"""
 
 
 class TwoNodes(Lab):

@@ -130,7 +130,8 @@ def _of_ras(replies: list[RasCommunicator]) -> Iterator[Finding]:
     behind = [rank for rank in last.ranks if rank.launched is not None and rank.launched < (last.most_launched or 0)]
     if behind and (len(replies) == 1 or replies[0].ranks == last.ranks):
         first = min(behind, key=lambda rank: rank.launched or 0)
-        text = f"by NCCL's RAS service, {numbered('rank', (each.rank for each in behind))} launched {first.launched} collectives, and the others {last.most_launched}"
+        who = numbered("rank", (each.rank for each in behind))
+        text = f"by NCCL RAS, {who} launched {first.launched} collectives, and the others {last.most_launched}"
         yield Finding(text, "unknown", "collective", Culprit(first.host, first.rank, first.pid), replaces=GPU_SYMPTOMS)
 
 

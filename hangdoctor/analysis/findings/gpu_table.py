@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings.finding import Finding
-from hangdoctor.analysis.gpu_load import heavy_holders, is_bare_context, load, readings, used_bytes
+from hangdoctor.analysis.gpu_load import heavy_holders, is_bare_context, load, only_a_context, readings, used_bytes
 from hangdoctor.analysis.scene import Host, Scene
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Culprit, Gpu, GpuHolder
-from hangdoctor.model.phrases import listed, numbered, size
+from hangdoctor.model.phrases import listed, numbered
 
 
 def _computing(gpu: Gpu) -> list[GpuHolder]:
@@ -27,7 +27,9 @@ def _like_ranks(gpus: list[Gpu]) -> bool:
 
 def _of_table(host: Host) -> Iterator[Finding]:
     if gone := [(gpu, holder) for gpu in host.gpus for holder in gpu.holders or () if holder.gone]:
-        text = f"{numbered('GPU', (gpu.index for gpu, _ in gone))}: memory is booked to pid {listed(str(each.reported_id) for _, each in gone)}, which has no name any more"
+        where = numbered("GPU", (gpu.index for gpu, _ in gone))
+        pids = listed(str(each.reported_id) for _, each in gone)
+        text = f"{where}: memory is booked to pid {pids}, which has no name any more"
         now = "run `hangdoctor scan` on that host: it finds who really holds the memory, and whether a kill frees it"
         yield Finding(text, "zombie", "none", Culprit(pid=gone[0][1].reported_id), observed=False, now=now)
     waiting = [gpu for gpu in host.gpus if load(gpu) == "waiting"]
@@ -56,7 +58,7 @@ def _of_table(host: Host) -> Iterator[Finding]:
     holders = [(gpu, holder) for gpu in host.gpus for holder in _computing(gpu)]
     if holders and all(is_bare_context(gpu, holder) for gpu, holder in holders):
         gpu, holder = holders[0]
-        text = f"the {size(holder.used_bytes or 0)} that pid {holder.reported_id} holds on GPU {gpu.index} is only its CUDA context"
+        text = only_a_context(gpu, holder)
         yield Finding(text, "gpu_context", "none", Culprit(pid=holder.reported_id), observed=False)
     elif holding and not waiting:
         yield Finding(

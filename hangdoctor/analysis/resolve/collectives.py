@@ -45,6 +45,10 @@ def _names(procs: list[Proc]) -> str:
     return numbered("rank", ranks) if len(ranks) == len(procs) else listed(proc.label for proc in procs)
 
 
+def _who_waits(tasks: list[Task]) -> str:
+    return f"{_names([task.proc for task in tasks])} {'waits' if len(tasks) == 1 else 'wait'}"
+
+
 def _left(world: World) -> End | None:
     gone = [proc for proc in world.members if proc.main.mechanism == "dead" or "exiting" in proc.main.roles]
     if not gone or len(gone) == len(world.members):
@@ -171,7 +175,7 @@ def _mismatch(inside: dict[Proc, Task]) -> End | None:
     odd, *_, usual = (groups[call] for call in sorted(groups, key=oddness))
     differs = odd[0].wait.doing != usual[0].wait.doing
     what = f"in {odd[0].wait.doing}" if differs else f"in {odd[0].wait.doing} from another place"
-    summary = f"{_names([t.proc for t in odd])} {'is' if len(odd) == 1 else 'are'} {what}, while {_names([t.proc for t in usual])} {'waits' if len(usual) == 1 else 'wait'} in {usual[0].wait.doing}"
+    summary = f"{_who_waits(odd)} {what}, while {_who_waits(usual)} in {usual[0].wait.doing}"
     hidden = any(task.wait.doing in _UNNAMED for task in (odd[0], usual[0]))
     why = (
         "their calls differ, but a wait for the GPU does not show which collective it is for"
@@ -212,7 +216,8 @@ def _all_inside(scene: Scene, world: World, inside: dict[Proc, Task]) -> End:
         return mismatch
     if missing or not first.proc.live or len(inside) < 2:
         others = numbered("rank", missing) if missing else "any other ranks"
-        summary = f"{_names(list(inside))} {'waits' if len(inside) == 1 else 'wait'} in {first.wait.doing}; the cause may lie with {others}, not seen here"
+        who = _who_waits(list(inside.values()))
+        summary = f"{who} in {first.wait.doing}; the cause may lie with {others}, not seen here"
         return End(Kind.WAITING, "unknown", summary, blame=first, guess=True)
     why = (
         "no rank is elsewhere, so the data is not getting through, or the calls differ in a way that stacks do not show"

@@ -157,7 +157,8 @@ def storage(scene: Scene, task: Task) -> Need:
     file = next(iter(task.wait.files), None)
     named_pipe = "named pipe" in task.wait.doing or (file is not None and file.kind == "fifo")
     where = "a named pipe" if named_pipe else f"on {file.filesystem}" if file and file.filesystem else None
-    summary = f"{task.label} waits for {'the other end of a named pipe' if named_pipe else 'a file system call that does not return'}"
+    what = "the other end of a named pipe" if named_pipe else "a file system call that does not return"
+    summary = f"{task.label} waits for {what}"
     return Need(
         End(Kind.STUCK, "storage_stall", summary, ", ".join(filter(None, (file.path, where))) if file else None)
     )

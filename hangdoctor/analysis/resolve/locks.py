@@ -57,9 +57,13 @@ def _reenters(task: Task) -> bool:
         for at, frame in enumerate(wait.stack)
         if bare_name(frame) in _TAKES_A_LOCK and (frame.file or "").endswith("queue.py")
     )
-    return any(count > 1 for count in calls.values()) or (len(wait.stack) > 1 and not task.proc.live and any(
-        (frame.file, frame.function) == (wait.stack[0].file, wait.stack[0].function) for frame in wait.stack[1:]
-    ))  # fmt: skip
+    return any(count > 1 for count in calls.values()) or (
+        len(wait.stack) > 1
+        and not task.proc.live
+        and any(
+            (frame.file, frame.function) == (wait.stack[0].file, wait.stack[0].function) for frame in wait.stack[1:]
+        )
+    )
 
 
 def _abandoned(task: Task, thing: str, seen: str | None = None, inferred: str | None = None) -> End:

@@ -117,10 +117,14 @@ def loader(scene: Scene, task: Task) -> Need:
     )
     seen = f"/dev/shm is full: {size(free)} is free" if free is not None and free < thresholds.SHM_FULL_BYTES else None
     lost = End(
-        Kind.WAITING, "queue_starved", f"{task.label} waits for a batch that no DataLoader worker is making",
-        seen=seen or company.logged_failure(proc, r"^Traceback \(most"), inferred="every worker is idle, so the batch was lost on its way",
-        now="restart with a larger /dev/shm (docker run --shm-size)" if seen else None, guess=not proc.live,
-    )  # fmt: skip
+        Kind.WAITING,
+        "queue_starved",
+        f"{task.label} waits for a batch that no DataLoader worker is making",
+        seen=seen or company.logged_failure(proc, r"^Traceback \(most"),
+        inferred="every worker is idle, so the batch was lost on its way",
+        now="restart with a larger /dev/shm (docker run --shm-size)" if seen else None,
+        guess=not proc.live,
+    )
     return Need(company.died(task) or lost, edges)
 
 

@@ -35,8 +35,8 @@ def _sleeper(scene: Scene, task: Task) -> End:
 
 def _bare_context(task: Task) -> End | None:
     proc, holder = task.proc, gpu_load.holder_of(task.proc)
-    if proc.gpu and holder and holder.used_bytes and gpu_load.is_bare_context(proc.gpu, holder) and not proc.world:
-        summary = f"the {size(holder.used_bytes)} that pid {proc.record.pid} holds on GPU {proc.gpu.index} is only its CUDA context"
+    if proc.gpu and holder and gpu_load.is_bare_context(proc.gpu, holder) and not proc.world:
+        summary = gpu_load.only_a_context(proc.gpu, holder)
         return End(
             Kind.IDLE, "gpu_context", summary, inferred="the GPU is idle, and a context alone takes about that much"
         )

@@ -26,8 +26,17 @@ def sample_registers(tid: int) -> Registers | None:
     """None if the thread did not run in user space in time. Raises OSError where perf events are denied."""
     attributes = struct.pack(
         "<IIQQQQQI28xQI36x",
-        _SOFTWARE, 128, _CPU_CLOCK, _PERIOD_NS, _USER_REGISTERS | _USER_STACK, 0, _USER_ONLY, 1, _BP_SP_IP, _STACK_BYTES,
-    )  # fmt: skip
+        _SOFTWARE,
+        128,
+        _CPU_CLOCK,
+        _PERIOD_NS,
+        _USER_REGISTERS | _USER_STACK,
+        0,
+        _USER_ONLY,
+        1,
+        _BP_SP_IP,
+        _STACK_BYTES,
+    )
     arguments = map(ctypes.c_long, (tid, -1, -1, 0))
     event = _libc.syscall(ctypes.c_long(_PERF_EVENT_OPEN), ctypes.create_string_buffer(attributes), *arguments)
     if event < 0:

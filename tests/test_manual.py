@@ -1,0 +1,130 @@
+"""What the README and docs/ tell people to type works."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from hangdoctor import __version__
+from hangdoctor.knowledge.catalog import remedies
+from tests.support import needs, scenarios
+from tests.support.harness import HANGDOCTOR, ROOT
+from tests.support.pythons import find_python
+
+README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", ROOT / "sample_dumps/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = ["attach", "analyze", "scan", "watch", "run", "check", "demo"]
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
+
+
+def shell(lab, script, folder=None, **variables):
+    options = {
+        "cwd": folder or lab.folder,
+        "env": lab.env | variables,
+        "capture_output": True,
+        "text": True,
+        "timeout": 600,
+    }
+    return subprocess.run(["bash", "-ec", script], stdin=subprocess.DEVNULL, **options)
+
+
+@pytest.fixture
+def clone(desk):
+    """The working tree, as a repository of its own."""
+    copy = desk.folder / "clone"
+    shutil.copytree(ROOT / "hangdoctor", copy / "hangdoctor", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, copy)
+    assert (
+        shell(
+            desk, "git init -q; git add .; git -c user.name=t -c user.email=t@localhost commit -qm t", copy
+        ).returncode
+        == 0
+    )
+    return copy
+
+
+@needs.programs("git")
+def test_the_readmes_install_runs_the_demo(desk, clone):
+    """On the oldest Python that is supported. pip builds a wheel, and the demo runs from that."""
+    path = f"{os.path.dirname(find_python('3.10'))}:/usr/bin:/bin"
+    done = shell(desk, blocks(README, "sh")[0].partition("\n")[0], clone, PATH=path)
+    assert done.returncode == 0 and "DEADLOCKED" in done.stdout, done.stderr
+
+
+@needs.programs("git")
+def test_installed_from_a_git_url_on_the_newest_python(desk, clone):
+    install = f"{find_python('3.14')} -m venv env && env/bin/pip install -q git+{clone.as_uri()}"
+    done = shell(desk, f"{install} && rm -rf clone && env/bin/hangdoctor demo")
+    assert done.returncode == 0 and "DEADLOCKED" in done.stdout, done.stderr
+
+
+def test_the_readmes_other_commands(lab):
+    job = scenarios.start(lab, "locks.two_locks")
+    (lab.folder / "sample_dumps").symlink_to(ROOT / "sample_dumps")
+    lab.write("print('trained')")
+    lines = [line for block in blocks(README, "sh") for line in block.splitlines() if line.startswith("hangdoctor")]
+    statuses = {"attach": 3, "analyze": 3, "run": 0, "scan": 0}
+    for line in (each for each in lines if "--slurm" not in each):
+        done = shell(lab, line.replace("PID", str(job.pid)), PATH=f"{os.path.dirname(HANGDOCTOR)}:/usr/bin:/bin")
+        assert done.returncode == statuses[line.split()[1]] and done.stdout, (line, done.stderr)
+    assert {line.split()[1] for line in lines} == statuses.keys()
+
+
+def test_the_readmes_report_is_what_its_bundle_gives(desk):
+    bundle = re.search(r"sample_dumps/[\w-]+\.zip", README)[0]
+    assert blocks(README, "text")[0] == desk.run("analyze", ROOT / bundle).stdout
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert blocks(README, "sh")[-1].strip().rpartition("/")[2] in (ROOT / ".ci/run").read_text().splitlines()
+
+
+def test_the_python_example(lab):
+    job = scenarios.start(lab, "locks.two_locks")
+    lab.start(
+        sys.executable,
+        "-c",
+        f"pid = {job.pid}\n" + blocks((ROOT / "docs/python.md").read_text(), "python")[0],
+        log="out",
+    ).wait()
+    assert lab.text("out").startswith("hung lock_cycle") and len(lab.bundles("hangs")) == 1
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example_and_the_manual_has_every_option(desk, command):
+    text, manual = desk.run(command, "--help").stdout, "".join(page.read_text() for page in PAGES)
+    assert re.search(rf"Example: (sudo )?hangdoctor {command}", text)
+    options = set(re.findall(r"--[a-z-]+", text.partition("Options:")[2]))
+    assert [each for each in options - {"--help", "--output"} if each not in manual] == []
+    for line in re.findall(rf"(?m)hangdoctor {command} ([^`#\n]*)", "".join(blocks(manual, "(?:sh|ini)"))):
+        assert {
+            word
+            for word in shlex.split(line.partition(" -- ")[0] if command == "run" else line)
+            if word.startswith("--")
+        } <= options
+
+
+def test_version_and_completion(desk):
+    assert desk.run("--version").stdout == f"hangdoctor {__version__}\n"
+    asking = {"_HANGDOCTOR_COMPLETE": "complete_bash", "COMP_WORDS": "hangdoctor attach --wi", "COMP_CWORD": "2"}
+    assert desk.run(env=asking).stdout.split() == ["--window"]
+
+
+def test_every_cause_is_in_the_manual():
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs/causes.md").read_text())) == remedies().keys()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
