@@ -218,10 +218,7 @@ def test_odd_names_paths_and_arguments(lab, name, locale):
     variables = {"LC_ALL": locale, "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     verdict = lab.attach(job, "-o", folder, env=variables)
     assert (verdict["cause"], verdict["proven"]) == ("lock_cycle", True), verdict
-    # py-spy 0.4.4, which gives the line numbers, fails on a path that is not UTF-8.
-    assert verdict["chain"][0]["source"] == "with lock:" or (
-        b"\xff" in name and "Python stacks" in str(verdict["gaps"])
-    )
+    assert (verdict["culprit"]["line"], verdict["chain"][0]["source"]) == (9, "with lock:")
     assert lab.run("analyze", *lab.bundles(folder), "--all", env=variables).returncode == 3
 
 

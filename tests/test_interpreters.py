@@ -2,6 +2,7 @@
 
 import pytest
 
+import hangdoctor
 from tests.support import needs, scenarios
 from tests.support.harness import JOBS, marked_lines
 from tests.support.pythons import find_python
@@ -30,6 +31,17 @@ def test_cycle_is_proved(lab, version, name):
 def test_other_readings_of_memory(lab, version, name):
     verdict, expected = lab.attach(scenarios.start(lab, name, python=find_python(version))), scenarios.EXPECTED[name]
     assert (verdict["state"], verdict["cause"]) == (expected["state"], expected.get("cause")), verdict
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"])
+def test_without_py_spy_the_frames_are_the_same(lab, version):
+    job = scenarios.start(lab, "threads.producer_waits_on_a_socket", python=find_python(version))
+
+    def places(**variables):
+        (snapshot,) = hangdoctor.load(lab.folder / lab.attach(job, window=0, env=variables)["bundle"]).snapshots
+        return {(frame.file, frame.line) for stack in snapshot.stacks for frame in stack if frame.file}
+
+    assert places(HANGDOCTOR_PY_SPY="/nowhere") == places()
 
 
 @needs.root

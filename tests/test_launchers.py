@@ -19,7 +19,7 @@ if host == "newer":
     time.sleep(1e6)
 print("Welcome to", host, flush=True)
 if host in ("halfway", "garbled"):
-    lines = subprocess.check_output(command, text=True).splitlines()
+    lines = list(filter(None, subprocess.check_output(command, text=True).splitlines()))
     print(*lines[:2], *(lines[-1:] if host == "garbled" else ()), sep="\\n", flush=True)
     time.sleep(1e6)
 os.execv(command[0], command)

@@ -39,7 +39,7 @@ def test_arguments_streams_environment_and_signal_state_are_as_without_it(desk):
     job = [
         "sh",
         "-c",
-        'cat; printf "[%s]" "$@"; env | sort; ls /proc/$$/fd; grep "^Sig[BI]" /proc/$$/status; echo oops >&2',
+        'cat; printf "[%s]" "$@"; env | sort; ls /proc/$$/fd; echo oops >&2; exec grep "^Sig[BI]" /proc/self/status',
         "sh",
         "--kill",
         "",

@@ -297,7 +297,6 @@ def test_watchdog_leaves_nothing_behind(lab, ending):
 TRAINERS = {
     "lightning": """
 class Model(lightning.LightningModule):
-    layer = None
     def setup(self, stage): self.layer = torch.nn.Linear(1, 1)
     def training_step(self, batch, index): return self.layer(batch["x"]).sum()
     def configure_optimizers(self): return torch.optim.SGD(self.parameters())

@@ -85,10 +85,16 @@ def _changes(task: Task) -> list[tuple[Value, Value]]:
     return sorted(changed, key=lambda pair: (not STEP.search(pair[0].name), not isinstance(pair[0].number, int)))
 
 
+def _own_places(task: Task) -> list[tuple[Frame, ...]]:
+    """For each sample. One that caught a frame between two lines says nothing of where it is."""
+    places = [tuple(own_frames(wait)) for wait in task.waits if wait.stack]
+    return [frames for frames in places if all(frame.line for frame in frames)] or places
+
+
 def circled_loop(task: Task) -> Loop | None:
     """The innermost loop of the job's own that holds every sample."""
     found = None
-    for frames in zip(*(own_frames(wait) for wait in task.waits if wait.stack), strict=False):
+    for frames in zip(*_own_places(task), strict=False):
         if len({(frame.file, frame.function) for frame in frames}) > 1:
             break
         loops = {source.loop for frame in frames if (source := task.proc.host.source(frame)) and source.loop}
@@ -187,7 +193,7 @@ def _motion(task: Task, window_s: float) -> tuple[Motion, str | None]:
         return "still", None
     loop, changes = circled_loop(task), _changes(task)
     stacks = {wait.stack for wait in task.waits if wait.stack}
-    moves = len({tuple(own_frames(wait)) for wait in task.waits if wait.stack}) > 1
+    moves = len(set(_own_places(task))) > 1
     read, received = _grew([sample.io_bytes for sample in samples]), _socket_bytes(task)
     moved = None
     if changes:

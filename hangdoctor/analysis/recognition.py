@@ -196,8 +196,11 @@ def _halted(proc: Proc) -> tuple[Mechanism, str] | None:
 def _commonest(task: Task) -> Wait:
     if len(task.waits) == 1:
         return task.waits[0]
-    counts = Counter(wait.mechanism for wait in task.waits)
-    return max(reversed(task.waits), key=lambda wait: (counts[wait.mechanism], bool(wait.stack)))
+    # A thread that uses next to no CPU and is caught awake is only queued for one, between two sleeps.
+    asleep = [wait for wait in task.waits if wait.sample.state != "R"]
+    waits = asleep if asleep and (task.share("cpu_s") or 1) < thresholds.ASLEEP_SHARE else task.waits
+    counts = Counter(wait.mechanism for wait in waits)
+    return max(reversed(waits), key=lambda wait: (counts[wait.mechanism], bool(wait.stack)))
 
 
 def recognise(scene: Scene) -> None:

@@ -23,6 +23,8 @@ LONG_STALL_S = 60
 MOSTLY = 0.6
 # The share of the window, on a CPU or queued for one, from which a thread is busy.
 BUSY_SHARE = 0.5
+# The share on a CPU below which a thread only wakes to sleep again.
+ASLEEP_SHARE = 0.02
 # A sched_yield spin spends about three quarters of its time in the kernel; computation next to none.
 YIELD_SYSTEM_SHARE = 0.3
 # Heartbeats between ranks move a few hundred bytes a second; a collective under way moves far more.

@@ -58,7 +58,7 @@ def opened(pid: int, path: str, kind: int, flags: int) -> Iterator[int]:
     status = procfs.fields(f"/proc/{task}/status")
     if "Uid" not in status or "\0" in path:
         raise FileNotFoundError(errno.ENOENT, "the process has ended")
-    path = os.path.join(os.readlink(f"/proc/{task}/cwd"), path)
+    path = os.path.join(os.readlink(f"/proc/{task}/cwd"), os.fsdecode(procfs.encode(path)))
     with contextlib.ExitStack() as cleanup:
         root = os.open(f"/proc/{task}/root", os.O_PATH)
         cleanup.callback(os.close, root)

@@ -17,6 +17,7 @@ from hangdoctor.observe.descriptors import Descriptors
 from hangdoctor.observe.discovery import Member
 from hangdoctor.observe.environment import allowed_environment, command_of, inline_program, maps_of
 from hangdoctor.observe.memory import interpreter, perf, reach, values
+from hangdoctor.observe.memory.line_numbers import line_of
 from hangdoctor.observe.memory.locks import LockReader, Python
 from hangdoctor.observe.memory.objects import Objects
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
@@ -206,8 +207,7 @@ class _Probe:
         for tid, frames in python.frames.items():
             thread = self.threads[tid]
             if thread.python is None:
-                # Without py-spy there are no line numbers, but the waits can still be told.
-                thread.python = tuple(Frame(frame.function, frame.file) for frame in reversed(frames))
+                thread.python = tuple(Frame(each.function, each.file, line_of(objects, each)) for each in frames[::-1])
             known = tuple(value for value in thread.sample.values if not value.shared)
             known += tuple(values.read_values(objects, frames, thread.python, known))
             if thread.sample.state == "R":

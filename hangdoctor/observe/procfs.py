@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -26,6 +27,12 @@ def read_bytes(path: str, most: int = 1 << 26) -> bytes:
 def decode(data: bytes) -> str:
     """Bytes that are not UTF-8 stay visible as \\xNN; the usual surrogates would crash the JSON encoder."""
     return data.decode(errors="backslashreplace")
+
+
+def encode(text: str) -> bytes:
+    """The inverse of `decode`."""
+    escaped = re.compile(rb"\\x([89a-f][0-9a-f])")
+    return escaped.sub(lambda found: bytes.fromhex(found[1].decode()), text.encode(errors="surrogateescape"))
 
 
 def read(path: str) -> str:

@@ -47,8 +47,22 @@ _FORMS = {
 }
 
 
+# A search for these takes a tenth of the time, and most text has none.
+_ONLY_WITH = {
+    "credentials in URLs": ("://",),
+    "signatures in URLs": ("sig",),
+    "authorization headers": ("bearer", "authorization"),
+    **dict.fromkeys(
+        ("named secrets", "secret arguments"), ("token", "secret", "pass", "cred", "key", "pwd", "auth", "login")
+    ),
+}
+
+
 def scrubbed(text: str, removed: Counter[str]) -> str:
+    lowered = text.lower()
     for kind, form in _FORMS.items() if len(text) > 5 else ():
+        if not any(word in lowered for word in _ONLY_WITH.get(kind, ("",))):
+            continue
         text, count = form.subn(
             lambda found: (
                 found.string[found.start() : found.start("secret")]

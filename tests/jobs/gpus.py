@@ -98,8 +98,9 @@ def seven_wait_for_one(answers, delay_s):
     if rank:
         cuda.cuCtxSetFlags(BLOCKING_SYNC)
         ready()
-        cuda.standinLaunch(math.inf)
-        cuda.cuStreamSynchronize(None)
+        for step in range(10**6):
+            cuda.standinLaunch(delay_s or math.inf)
+            cuda.cuStreamSynchronize(None)
     with socket.create_connection(("127.0.0.1", store(answers, delay_s))) as server:
         ready()
         for step in range(10**6):

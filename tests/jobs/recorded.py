@@ -5,6 +5,7 @@ import json
 import math
 import os
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -21,6 +22,7 @@ def dump(rank):
 def dump_when_poked(rank):
     os.mkfifo(name := f"{os.environ['TORCH_NCCL_DEBUG_INFO_PIPE_FILE']}{rank}.pipe")
     pipe = os.open(name, os.O_RDWR)
+    sys.modules["torch"]._C._distributed_c10d._dump_fr_trace()  # the first is slow
     ready()
     while os.read(pipe, 1):
         dump(rank)

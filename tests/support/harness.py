@@ -163,6 +163,12 @@ class Lab:
         return {pid: name for pid, name in names.items() if name.startswith(("hangdoctor", "py-spy"))}
 
     def close(self):
+        # A process that sets its title overwrites its environment, but stays in its group.
+        for process in self._started:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, 9)
+
         def end_all():
             pids = [*self.pids(), *(each.pid for each in self._started if each.poll() is None)]
             for pid in pids:

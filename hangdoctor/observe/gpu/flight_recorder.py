@@ -14,9 +14,10 @@ from hangdoctor.observe import job_files, procfs
 from hangdoctor.observe.environment import full_environment
 from hangdoctor.observe.worker_main import Step
 
+_WHAT = "Flight Recorder dumps"
 _MOST_BYTES = 64 << 20
-# The monitor thread polls its pipe once a second.
-_DUMP_WAIT_S = 3.0
+# The monitor thread polls its pipe once a second, and a first dump takes a second or more.
+_DUMP_WAIT_S = 6.0
 
 
 def _prefixes(process: Process) -> list[str]:
@@ -68,7 +69,7 @@ def _new_records(
 
 
 def read_dumps(job: list[Process], poke: bool) -> Iterator[FlightRecord | Gap | Step]:
-    yield Step("Flight Recorder dumps", 2)
+    yield Step(_WHAT, 2)
     ranks = [
         each for each in job if each.pid and (each.environment or {}).keys() & {"RANK", "LOCAL_RANK", "MASTER_PORT"}
     ]
@@ -83,6 +84,7 @@ def read_dumps(job: list[Process], poke: bool) -> Iterator[FlightRecord | Gap | 
             remedy = "start the job with `hangdoctor run`, or set TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
             yield Gap("skipped", "the Flight Recorder", "no rank has its pipe open", remedy=remedy)
         while owed and time.monotonic() < until:
+            yield Step(_WHAT, 2)
             time.sleep(0.05)
             for record in _new_records(places, lambda path, written_at: written_at != before.get(path), have):
                 owed.discard(record.rank or 0)

@@ -62,6 +62,8 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
         "code_name": ("PyCodeObject", "co_name"),
         "code_names": ("PyCodeObject", "co_names"),
         "code_variables": ("PyCodeObject", "co_localsplusnames" if minor >= 11 else "co_varnames"),
+        "code_lines": ("PyCodeObject", "co_linetable" if minor >= 10 else "co_lnotab"),
+        "code_first_line": ("PyCodeObject", "co_firstlineno"),
         "generator_frame": ("PyGenObject", "gi_iframe" if minor >= 11 else "gi_frame"),
     }
     if minor >= 11:
@@ -78,6 +80,7 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
         }
     else:
         fields |= {
+            "frame_instruction": (frame, "f_lasti"),
             "frame_stack": (frame, "f_valuestack"),
             "frame_block_count": (frame, "f_iblock"),
             "frame_blocks": (frame, "f_blockstack"),

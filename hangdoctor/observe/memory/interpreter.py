@@ -16,6 +16,7 @@ from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
 _MOST_THREADS = 20_000
 _MOST_FRAMES = 1_000
 _MOST_SLOTS = 256
+_MOST_TABLE_BYTES = 1 << 18
 # glibc 2.17 to 2.41 on x86-64: `tid` in struct pthread, which a thread's ident points to.
 _TID_OFFSET = 0x2D0
 
@@ -144,20 +145,31 @@ def names_used(objects: Objects, code: int) -> set[str]:
     return {objects.text(name) for name in objects.items(objects.field(code, "code_names"))}
 
 
+def instruction_of(objects: Objects, frame: PythonFrame) -> int:
+    memory, at = objects.memory, objects.at
+    if objects.minor < 11:
+        # Before 3.10 it is counted in bytes.
+        return memory.integer(frame.address + at["frame_instruction"]) // (2 if objects.minor < 10 else 1)
+    start = frame.code + at["code_bytes"]
+    if "code_copies" in at:
+        copy = memory.integer(frame.address + at["frame_copy_index"])
+        start = memory.word(objects.field(frame.code, "code_copies") + 8 + 8 * copy)
+    return (objects.field(frame.address, "frame_instruction") - start) // 2
+
+
+def table_of(objects: Objects, code: int, name: str) -> bytes:
+    table = objects.field(code, name)
+    return objects.memory.read(table + objects.at["bytes_data"], min(objects.length(table), _MOST_TABLE_BYTES))
+
+
 def _handler_depth(objects: Objects, frame: PythonFrame) -> int:
     """How many slots of the value stack are certainly live. Above them may lie the lock that is being waited for."""
     memory, at = objects.memory, objects.at
     if objects.minor < 11:
         blocks = memory.integer(frame.address + at["frame_block_count"])
         return memory.integer(frame.address + at["frame_blocks"] + 12 * blocks - 4) if 0 < blocks <= 20 else 0
-    start = frame.code + at["code_bytes"]
-    if "code_copies" in at:
-        copy = memory.integer(frame.address + at["frame_copy_index"])
-        start = memory.word(objects.field(frame.code, "code_copies") + 8 + 8 * copy)
-    instruction = (objects.field(frame.address, "frame_instruction") - start) // 2
-    table = objects.field(frame.code, "code_handlers")
-    numbers, number = [], 0
-    for byte in memory.read(table + at["bytes_data"], min(objects.length(table), 1 << 16)):
+    instruction, numbers, number = instruction_of(objects, frame), [], 0
+    for byte in table_of(objects, frame.code, "code_handlers"):
         number = (number << 6 | byte & 0x3F) & 0xFFFFFFFF
         if not byte & 0x40:
             numbers.append(number)

@@ -19,6 +19,15 @@ class TypeInfo(NamedTuple):
     size: int
 
 
+def _decoded(data: bytes, width: int) -> str:
+    """The bytes of a path that are not UTF-8 are held as surrogates, and become \\xNN as they do in /proc's text."""
+    encoding = {2: "utf-16-le", 4: "utf-32-le"}.get(width, "latin-1")
+    try:
+        return data.decode(encoding, "surrogatepass").encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeError:
+        return data.decode(encoding, "replace")
+
+
 class Objects:
     def __init__(self, memory: Memory, layout: Layout) -> None:
         self.memory = memory
@@ -65,7 +74,7 @@ class Objects:
             width, is_ascii = state & 7, state & 16
             start = address + self.at["ascii_header" if is_ascii else "compact_header"]
             data = self.memory.read(start, min(self.length(address), _MOST_ITEMS) * width)
-            self._texts[address] = data.decode({2: "utf-16-le", 4: "utf-32-le"}.get(width, "latin-1"), "replace")
+            self._texts[address] = _decoded(data, width)
         return self._texts[address]
 
     def number(self, address: int) -> int | float | None:
