@@ -58,7 +58,14 @@ def _follow(scene: Scene, moving: Callable[[Task], bool]) -> tuple[End, list[tup
         end = graph.outcomes[task].end
         # In a paste a rank that could not be read says less than one whose wait is known.
         kind = Kind.WAITING if end.kind == Kind.DOUBT and not scene.live else end.kind
-        return kind, end.cause == "unknown", task.mechanism not in COMMUNICATION, task is end.blame
+        # Nor does one process that is seen to be idle show that the job is.
+        return (
+            kind == Kind.IDLE and not scene.live,
+            kind,
+            end.cause == "unknown",
+            task.mechanism not in COMMUNICATION,
+            task is end.blame,
+        )
 
     entry = min(scene.entries, key=telling)
     return graph.outcomes[entry].end, list(graph.path(entry))

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.scene import COMMUNICATION, Motion, Proc, Scene, Task, Wait, watched_s
 from hangdoctor.knowledge import thresholds
-from hangdoctor.knowledge.names import HEARTBEAT, STEP, WAITING, WAITING_WORDS
+from hangdoctor.knowledge.names import HEARTBEAT, NUMERICAL, STEP, WAITING, WAITING_WORDS
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame, Loop, Value
 from hangdoctor.model.phrases import size
@@ -26,6 +26,10 @@ def own_frames(wait: Wait) -> list[Frame]:
     return [frame for frame in reversed(wait.stack) if not is_library(frame.file or "")]
 
 
+def _bare(value: Value) -> str:
+    return value.name.rpartition("(")[2].rstrip(")")
+
+
 def counters(wait: Wait) -> Iterator[tuple[Frame, Value]]:
     """The values whose change would mean progress."""
     for value in wait.sample.values:
@@ -33,7 +37,7 @@ def counters(wait: Wait) -> Iterator[tuple[Frame, Value]]:
         if 0 <= position < len(wait.stack) and (value.number is not None or value.digest is not None):
             frame = wait.stack[position]
             # Of a library's values, only steps and tqdm's count.
-            counts = value.name == "self.n" if is_library(frame.file or "") else not WAITING.search(value.name)
+            counts = value.name == "self.n" if is_library(frame.file or "") else not WAITING.search(_bare(value))
             if counts or STEP.search(value.name):
                 yield frame, value
 
@@ -61,12 +65,6 @@ def _only_flickers(history: list[tuple[Frame, Value]]) -> bool:
     """Within each round of a spin, a variable may go back and forth between a few values."""
     contents = [content for content, _ in groupby(_content(value) for _, value in history)]
     return len(set(contents)) < min(len(contents), _MOST_FLICKERS + 1) and not STEP.search(history[0][1].name)
-
-
-def _holds_gil(task: Task) -> bool:
-    return (
-        sum(wait.sample.has_gil is not False or wait.mechanism == "gil" for wait in task.waits) >= len(task.waits) / 2
-    )
 
 
 def _changes(task: Task) -> list[tuple[Value, Value]]:
@@ -138,12 +136,16 @@ def _only_says_it_waits(proc: Proc) -> bool:
     return bool(lines) and all(WAITING_WORDS.search(line) for line in lines)
 
 
+def _wakes_only_if_fed(wait: Wait) -> bool:
+    call = wait.sample.call
+    untimed = call is not None and (not call.timed or (call.expires_s or 0) > thresholds.LONG_STALL_S)
+    return wait.mechanism in _FED and untimed
+
+
 def _is_fed(task: Task) -> bool:
-    waits = [wait for wait in task.waits if wait.mechanism in _FED and not wait.timed]
+    waits = list(filter(_wakes_only_if_fed, task.waits))
     rounds = sum(before.sample.runs != after.sample.runs for before, after in pairwise(waits))
-    return (
-        rounds >= _LEAST_FEEDS and task.mechanism in _FED and not task.wait.timed and task.wait.sample.call is not None
-    )
+    return rounds >= _LEAST_FEEDS and _wakes_only_if_fed(task.wait) and "exiting" not in task.roles
 
 
 def _paused_motion(
@@ -170,21 +172,27 @@ def _paused_motion(
 
 
 def _busy_motion(task: Task, loop: Loop | None, moves: bool, whole_stack_moves: bool) -> tuple[Motion, str | None]:
-    circles = loop is not None and loop.kind != "for"
-    if task.mechanism == "spin":
-        return "spinning", None
-    # One long call from inside a loop looks the same in every sample; a spin shows more than one line.
-    goes_round = whole_stack_moves or (loop is not None and loop.bare) or _in_the_interpreter(task)
-    if "computing" not in task.roles and (polls(loop) or (circles and _holds_gil(task) and goes_round)):
+    if task.mechanism == "spin" or (loop and "computing" not in task.roles and _spins(task, loop, whole_stack_moves)):
         return "spinning", None
     if moves or (whole_stack_moves and "computing" in task.roles):
         return "advancing", "its stack moved"
     return "busy", None
 
 
-def _in_the_interpreter(task: Task) -> bool:
+def _spins(task: Task, loop: Loop, whole_stack_moves: bool) -> bool:
+    if loop.retries or loop.takes_lock_file:
+        return True
     natives = [stack for wait in task.waits if (stack := task.proc.host.stack(wait.sample.native))]
-    return any(re.match(r"_?PyEval_EvalFrame", stack[0].function) for stack in natives)
+    gil = [wait.sample.has_gil is not False or wait.mechanism == "gil" for wait in task.waits]
+    in_the_kernel = (task.share("system_s") or 0) >= thresholds.YIELD_SYSTEM_SHARE * (task.share("cpu_s") or 0)
+    # The content of an array is not read, so a loop that computes on arrays may well advance.
+    if any(NUMERICAL.search(frame.library or "") for stack in natives for frame in stack):
+        return False
+    if loop.kind == "for" or not (sum(gil) >= len(gil) / 2 or in_the_kernel):
+        return False
+    # One long call from inside a loop looks the same in every sample; a spin shows more than one moment of a round.
+    in_the_interpreter = any(re.match(r"_?PyEval_EvalFrame", stack[0].function) for stack in natives)
+    return loop.kind == "until" or loop.bare or whole_stack_moves or in_the_interpreter or len(set(gil)) > 1
 
 
 def _motion(task: Task, window_s: float) -> tuple[Motion, str | None]:

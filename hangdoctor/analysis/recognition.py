@@ -11,7 +11,7 @@ from hangdoctor.knowledge.rules import Mechanism, Role, Rules, WaitRow, pattern
 from hangdoctor.model import Frame, OpenFile, Stack, SystemCall, ThreadSample
 
 _BY_CALL: dict[str, tuple[Mechanism, str]] = {
-    "futex": ("futex", "a native wait"),
+    "futex": ("futex", "something in native code"),
     "sched_yield": ("running", "running"),
     **dict.fromkeys(("nanosleep", "clock_nanosleep", "sleep"), ("sleep", "sleep")),
     **dict.fromkeys(("pause", "sigsuspend", "sigtimedwait"), ("sleep", "a signal")),
@@ -25,6 +25,7 @@ _BY_LOCK: dict[str, tuple[Mechanism, str]] = {
     "rwlock": ("lock", "a native read-write lock"),
 }
 _PROCESS_ROLES: frozenset[Role] = frozenset({"launcher", "loader_worker", "pool_worker", "helper", "child_start"})
+_STARTS_A_PROGRAM = ("<module>", "_run_module_as_main", "_find_and_load")
 _Found = tuple[Mechanism, str, tuple[str, ...]]
 
 
@@ -179,9 +180,18 @@ class Recogniser:
                 )
             )
         proc.main.roles -= {"background"}
+        if _runs_an_exit_handler(proc):
+            proc.main.roles |= {"exiting"}
         proc.roles = set(proc.main.roles & _PROCESS_ROLES)
         for name in (proc.record.name or "", " ".join(proc.record.command)):
             proc.roles |= self._named_roles("command", name)
+
+
+def _runs_an_exit_handler(proc: Proc) -> bool:
+    """atexit calls it from C, so no module is at the bottom of the main thread's stack. A running one may be cut."""
+    wait, program = proc.main.wait, "".join(proc.record.command[:1]).rpartition("/")[2]
+    whole = proc.live and program.startswith("python") and not proc.record.forked and wait.sample.state == "S"
+    return whole and bool(wait.stack) and not any(bare_name(frame) in _STARTS_A_PROGRAM for frame in wait.stack)
 
 
 def _halted(proc: Proc) -> tuple[Mechanism, str] | None:

@@ -7,6 +7,7 @@ from hangdoctor.analysis.case import Case
 from hangdoctor.analysis.graph import Kind
 from hangdoctor.analysis.scene import Proc, Task, World
 from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import Mechanism
 from hangdoctor.model import Cause, Confidence, Culprit, State, Verdict, WaitsIn
 
@@ -99,6 +100,15 @@ def _culprit(case: Case) -> Culprit:
     return _at(case.tasks[-1]) if case.path else Culprit()
 
 
+def _with_own_line(case: Case, culprit: Culprit) -> Culprit:
+    """A tool or a dead child has no line of the user's, so it gets the one on which its own rank waits for it."""
+    if (culprit.file and owner(culprit.file) == "user") or not culprit.pid or not case.scene.live:
+        return culprit
+    places = (task.wait.place for task in reversed(case.tasks) if task.proc.rank == culprit.rank)
+    place = next((each for each in places if each and owner(each.file or "") == "user"), None)
+    return replace(culprit, file=place.file, line=place.line, function=place.function) if place else culprit
+
+
 def _still_for_s(task: Task) -> float | None:
     silences = [
         file.socket.silent_s
@@ -164,7 +174,7 @@ def conclude(case: Case) -> Verdict:
         waits_in="none" if healthy else _waits_in(case),
         cause=cause,
         confidence=_confidence(case, state, cause, proven, stalled_s),
-        culprit=_culprit(case) if cause else Culprit(),
+        culprit=_with_own_line(case, _culprit(case)) if cause else Culprit(),
         summary=case.deciding.text if case.deciding else case.end.summary,
         chain=() if healthy else chain.links(case),
         ranks=chain.rank_groups(case.scene),

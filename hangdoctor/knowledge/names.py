@@ -1,4 +1,4 @@
-"""What the name of a variable says about it."""
+"""What the name of a variable, thread or library says about it."""
 
 import re
 
@@ -16,4 +16,7 @@ SECRET = re.compile(
     r"(?:^|[^a-z])(?:key|token|secret|password|passwd|pwd|passphrase|credentials?|pin|auth)$|apikey|secret|password",
     re.I,
 )
-HEARTBEAT = re.compile(r"heart_?beat|keep_?alive|monitor|watchdog|health|telemetry|metrics|stats|report|ticker", re.I)
+HEARTBEAT = re.compile(
+    r"heart_?beat|keep_?alive|monitor|watchdog|health|telemetry|metrics|stats|report|ticker|spinner", re.I
+)
+NUMERICAL = re.compile(r"blas|lapack|mkl|gomp|libtorch|libc10|_multiarray|_umath|cv2|xla|jax|tensorflow|arrow|faiss")

@@ -129,7 +129,9 @@ def _loop(node: ast.While | ast.For | ast.AsyncFor) -> Loop:
         negated = isinstance(test, ast.UnaryOp) or (isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is))
         kind = "endless" if isinstance(test, ast.Constant) else "until" if negated else "while"
     else:
-        kind = "endless" if ast.unparse(node.iter).removeprefix("itertools.").startswith("count(") else "for"
+        kind = (
+            "endless" if ast.unparse(node.iter).removeprefix("itertools.").startswith(("count(", "cycle(")) else "for"
+        )
     return Loop(
         kind,
         node.lineno,

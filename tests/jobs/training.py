@@ -157,6 +157,15 @@ def one_rank_evaluates():
     dist.barrier()
 
 
+@scenario(["progressing", "slow"], ready=2)
+def pipeline_with_no_counter():
+    rank, dist = join(2)
+    ready()
+    while True:
+        time.sleep(0 if rank else 0.1)
+        dist.recv(ones(), 0) if rank else dist.send(ones(), 1)
+
+
 @scenario("idle", ready=2)
 def ranks_wait_for_a_request():
     rank, dist = join(2)

@@ -75,6 +75,26 @@ REPORTS = {
         },
         {"state": "progressing"},
     ),
+    "py-spy, a queue whose feeder's wait cannot be told": (
+        {
+            "dump.txt": py_spy(
+                7100, "wait (threading.py:320)", "get (queue.py:171)", "<module> (train.py:9)", state="idle"
+            )
+            + 'Thread 7101 (idle): "Thread-1"\n    produce (train.py:4)\n    _bootstrap (threading.py:973)\n'
+        },
+        {"waits_in": "threading", "cause": "unknown", "line": 4},
+    ),
+    "py-spy, an idle server beside a stuck process": (
+        {
+            "server.txt": py_spy(
+                7100, "select (selectors.py:416)", "serve_forever (socketserver.py:232)", state="idle"
+            ),
+            "worker.txt": py_spy(
+                7200, "wait (threading.py:320)", "get (queue.py:171)", "<module> (work.py:9)", state="idle"
+            ),
+        },
+        {"state": "unknown", "cause": "queue_starved"},
+    ),
     "pystack": (
         {
             "stack.txt": f"""Traceback for thread 7100 (python) [] (most recent call last):

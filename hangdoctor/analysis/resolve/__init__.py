@@ -1,7 +1,9 @@
 """Whom each wait needs: one small function per mechanism."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need, Node
 from hangdoctor.analysis.resolve import collectives, files, gpu, locks, processes, threads, unwaiting
 from hangdoctor.analysis.scene import Scene, Task, World
@@ -42,14 +44,23 @@ _RESOLVERS: dict[Mechanism, Callable[[Scene, Task], Need]] = {
 }
 
 
+def _only_pauses(task: Task) -> bool:
+    """`stop.wait(1)` between the rounds of a loop is a sleep."""
+    loop = progress.circled_loop(task) if task.mechanism == "queue" and progress.pauses(task) else None
+    return loop is not None and (loop.until_stopped or task.motion == "ticking")
+
+
 def resolve(scene: Scene, moving: Callable[[Task], bool], node: Node) -> Need:
     if isinstance(node, World):
         return collectives.meeting(scene, node, moving)
     if moving(node):
         return Need(End(Kind.MOVING, None, f"{node.label} advances" + (f": {node.moved}" if node.moved else "")))
-    need = _RESOLVERS[node.mechanism](scene, node)
+    need = _RESOLVERS["sleep" if _only_pauses(node) else node.mechanism](scene, node)
     if not any(edge.strength == "firm" and not edge.inferred for edge in need.edges):
         need = locks.keeps_the_gil(node) or need
+    if "exiting" in node.roles and need.end.kind == Kind.WAITING and need.end.cause in ("queue_starved", "sleeping"):
+        summary = f"the main code has ended, and in its shutdown {need.end.summary}"
+        need = need._replace(end=replace(need.end, cause="exit_blocked", summary=summary))
     return need
 
 
@@ -60,7 +71,7 @@ def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
             Kind.STUCK, "pipe_full", f"{writer.label} writes to a full pipe whose reader waits for it", blame=writer
         )
     holding = [task for task in tasks if task.mechanism in ("lock", "gil", "file_lock")]
-    if not holding and not any(task.mechanism in ("join", "future") for task in tasks):
+    if not holding and not any(task.mechanism in ("join", "future", "pool") for task in tasks):
         waiter = min(tasks, key=lambda task: (task is not task.proc.main, task.proc.parent is not None))
         starved = End(Kind.WAITING, "queue_starved", "each side waits for the other to send something", blame=waiter)
         return next((edge.unless_stuck for _, edge in cycle if edge.unless_stuck), starved)

@@ -119,7 +119,7 @@ def event_loop(scene: Scene, task: Task) -> Need:
         return Need(company.unexplained(task, "others work"), (Edge(worker, relation="waits, while there works"),))
     others = [*company.other_threads(task), *(each.main for each in company.live_children(proc))]
     edges = company.guesses(others, "possible", "may be what the loop waits for")
-    if company.listens(task) or (not proc.live and task in scene.entries):
+    if company.listens(task):
         return Need(End(Kind.IDLE, None, f"{task.label} waits for a request"), edges)
     remote = [file for file in task.wait.files if file.socket and file.socket.protocol == "tcp"]
     if remote:

@@ -162,7 +162,8 @@ def _without_holder(task: Task, thing: str, unknown: End) -> Need:
     blocked = [each for each in others if each.mechanism in ("lock", "gil")]
     edges = company.guesses(blocked, "likely", "also waits for a lock, and may hold this one")
     edges += company.guesses((each for each in others if each not in blocked), "possible", "may hold the lock")
-    if (proc.live and task.wait.stack) or (not others and proc.roles & {"loader_worker", "child_start"}):
+    inherited = not others and proc.roles & {"loader_worker", "child_start"} and "mp.lock" not in task.wait.rules
+    if (proc.live and task.wait.stack) or inherited:
         end = _abandoned(task, thing, inferred="no living thread stands where it would hold the lock")
         if awaited is None and others:
             end = End(Kind.WAITING, end.cause, end.summary, end.thing, inferred=end.inferred, guess=True)

@@ -2,7 +2,7 @@
 
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import company, threads
-from hangdoctor.analysis.scene import Proc, Scene, Task
+from hangdoctor.analysis.scene import Proc, Scene, Task, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.rules import Role
 from hangdoctor.model import OpenFile
@@ -76,6 +76,9 @@ def pool(scene: Scene, task: Task) -> Need:
     pooled = [each for each in proc.python_tasks if "pool_worker" in each.roles and each is not proc.main]
     if edges := _owing([*(each.main for each in workers), *pooled], "workers"):
         return Need(company.unexplained(task, "its workers are busy"), edges)
+    for each in proc.python_tasks:
+        if not each.parked and any(bare_name(frame) == "_handle_results" for frame in each.wait.stack):
+            return Need(company.unexplained(task, "a callback runs"), (Edge(each, relation="waits for a callback of"),))
     starting = [each.main for each in company.live_children(proc) if each not in workers]
     edges = _carriers(task, workers) + company.guesses(starting, "possible", "may be a worker that is starting")
     if not (workers or pooled) or any(each.mechanism == "unseen" for each in starting):

@@ -109,6 +109,9 @@ def queue(scene: Scene, task: Task) -> Need:
             guess=not proc.live,
         )
     edges = company.guesses(feeders, "likely", "has code that can feed it")
+    # A paste does not show what these wait for, so nothing says that they have given up.
+    unread = [each for each in unknown if each.mechanism in ("unseen", "running") and not progress.is_heartbeat(each)]
+    edges += company.guesses(() if proc.live else unread, "likely", "may be what feeds it")
     edges += company.guesses(
         [*unknown, *(child.main for child in company.live_children(proc))], "possible", "may be what feeds it"
     )
@@ -158,6 +161,10 @@ def native(scene: Scene, task: Task) -> Need:
     edges = company.guesses(telling, "likely", "does its waiting") + company.guesses(
         (e for e in others if e not in telling), "possible", "may be what it waits for"
     )
+    if task.mechanism == "futex" and proc.record.forked and len(proc.tasks) == 1 and task.wait.timed is False:
+        summary = f"{task.label} waits for a native lock that was held when its process was forked"
+        why = "the process was forked, and has no other thread that could wake it"
+        return Need(End(Kind.STUCK, "lock_abandoned", summary, inferred=why))
     if task.mechanism == "futex":
         return Need(company.unexplained(task, "nothing says for whom"), edges)
     state = (

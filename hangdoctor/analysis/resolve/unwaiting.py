@@ -5,7 +5,17 @@ from hangdoctor.analysis.graph import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import company, files, processes
 from hangdoctor.analysis.scene import Scene, Task
 from hangdoctor.knowledge import thresholds
+from hangdoctor.model import Loop
 from hangdoctor.model.phrases import counted, duration, ending, size
+
+
+_LEAST_POLLS = 2
+
+
+def _polls_out_of_sight(task: Task, loop: Loop | None) -> bool:
+    """It wakes and sleeps again, in a loop that is a library's."""
+    source = task.proc.host.source(task.wait.place)
+    return loop is None and source is not None and len({wait.sample.runs for wait in task.waits}) > _LEAST_POLLS
 
 
 def _sleeper(scene: Scene, task: Task) -> End:
@@ -15,6 +25,8 @@ def _sleeper(scene: Scene, task: Task) -> End:
         return End(Kind.IDLE, None, f"{servers[0].label} waits for a request")
     if task.motion == "ticking":
         return End(Kind.DOUBT, "sleeping", f"{task.label} sleeps in a loop that may only be waiting: {task.moved}")
+    if _polls_out_of_sight(task, loop):
+        return End(Kind.WAITING, "sleeping", f"{task.label} polls inside one call, and nothing changes")
     if loop and (progress.polls(loop) or loop.kind == "while" or (loop.kind == "endless" and loop.exits)):
         return company.died(task) or End(Kind.WAITING, "sleeping", f"{task.label} polls in a loop, and nothing changes")
     if loop and loop.kind == "endless":
@@ -47,11 +59,12 @@ def sleep(scene: Scene, task: Task) -> Need:
     proc, loop = task.proc, progress.circled_loop(task)
     if "launcher" in proc.roles and task is proc.main:
         return processes.child(scene, task)
-    if (loop and loop.takes_lock_file) or (progress.polls(loop) and files.contested_file(proc)):
+    polls = progress.polls(loop) or _polls_out_of_sight(task, loop)
+    if (loop and loop.takes_lock_file) or (polls and files.contested_file(proc)):
         return files.file_lock(scene, task)
     if worker := company.worker_below(task) if task is proc.main else None:
         return Need(company.unexplained(task, "others work"), (Edge(worker, relation="sleeps, while there works"),))
-    context = _bare_context(task) if task in scene.entries and not progress.polls(loop) else None
+    context = _bare_context(task) if task in scene.entries and not polls else None
     others = (
         [*company.other_threads(task), *(each.main for each in company.live_children(proc))]
         if task is proc.main

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from hangdoctor.knowledge.names import SECRET, STEP
+from hangdoctor.knowledge.names import SECRET, STEP, WAITING
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Exit, Stack, Value
 from hangdoctor.observe.memory.interpreter import PythonFrame, names_used, variables
@@ -13,6 +13,7 @@ from hangdoctor.observe.memory.running_numbers import running_numbers
 
 _MOST_VALUES = 200
 _MOST_FRAMES = 8
+_MOST_TALLIED = 16
 _SIZED = {"list", "dict", "collections.deque", "bytearray", "bytes", "collections.defaultdict", "Counter"}
 _AWAITED = {"_thread.lock", "_thread.RLock", "Lock", "RLock", "Queue", "Event", "Condition", "Semaphore"}
 # Attributes of `self` in library frames that say whom a wait is for (CPython 3.8 to 3.15, torch 2.13).
@@ -37,11 +38,26 @@ def _describe(objects: Objects, depth: int, name: str, address: int) -> Value | 
     return Value(depth, name, kind, address, shared=True) if kind in _AWAITED else None
 
 
+def _tally(objects: Objects, depth: int, name: str, address: int) -> Value | None:
+    """Counters are often kept in a small dict or list, whose length does not show that they move."""
+    kind = objects.type_name(address)
+    if kind not in ("dict", "list", "collections.defaultdict", "Counter") or SECRET.search(name):
+        return None
+    if not 0 < objects.length(address) <= _MOST_TALLIED:
+        return None
+    named = dict(enumerate(objects.items(address))) if kind == "list" else objects.named(address)
+    counters = (each for key, each in named.items() if not (WAITING.search(str(key)) or SECRET.search(str(key))))
+    total = sum(number for each in counters if isinstance(number := objects.number(each), int))
+    return Value(depth, f"sum({name})", "int", number=total % 2**31, shared=True) if total else None
+
+
 def _with_attributes(objects: Objects, depth: int, name: str, address: int, used: set[str]) -> Iterator[Value | None]:
     yield _describe(objects, depth, name, address)
+    yield _tally(objects, depth, name, address)
     for attribute, value in objects.attributes(address).items():
         if attribute in used or STEP.search(attribute):
             yield _describe(objects, depth, f"{name}.{attribute}", value)
+            yield _tally(objects, depth, f"{name}.{attribute}", value)
 
 
 def _own_frames(frames: list[PythonFrame], stack: Stack) -> list[tuple[int, PythonFrame]]:
