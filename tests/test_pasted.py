@@ -119,6 +119,14 @@ def test_ranks_come_from_prefixes_in_one_interleaved_log(scratch, name, prefix):
     assert diagnosed(scratch, {"log": "\n".join(line for _, line in sorted(lines))}) == diagnosed(scratch, files)
 
 
+@pytest.mark.parametrize("width", [64, 72, 80])
+@pytest.mark.parametrize("name", ["pystack", "Ctrl-C"])
+def test_frames_that_a_terminal_has_wrapped(scratch, name, width):
+    files = REPORTS[name][0]
+    wrapped = {file: re.sub(rf"(.{{{width}}})(?=.)", "\\1\n", text) for file, text in files.items()}
+    assert wrapped != files and diagnosed(scratch, wrapped) == diagnosed(scratch, files)
+
+
 LINES = [line for files, _ in REPORTS.values() for text in files.values() for line in text.splitlines()]
 PIECES = st.one_of(
     st.sampled_from(LINES),

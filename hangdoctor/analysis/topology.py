@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Collection
 
 from hangdoctor.analysis.gpu_load import gpu_by_environment
 from hangdoctor.analysis.scene import COMMUNICATION, Proc, Scene, World
@@ -120,6 +121,14 @@ def _dead_ranks(numbered: dict[Proc, Claim]) -> dict[Proc, Claim]:
     return found
 
 
+def _stands_among(proc: Proc, ranks: Collection[Proc]) -> bool:
+    """For a row of ps. Ranks have one parent, and are started together, before any of their workers."""
+    parents, pids = {each.record.parent for each in ranks}, [each.record.pid for each in ranks if each.record.pid]
+    if proc.record.parent and None not in parents:
+        return proc.record.parent in parents
+    return len(pids) > 0 and proc.record.parent not in pids and min(pids) - 1 <= (proc.record.pid or 0) <= max(pids) + 1
+
+
 def _unnumbered_ranks(scene: Scene, numbered: dict[Proc, Claim]) -> list[Proc]:
     """Processes that wait for peers, and their like, although nothing gives their numbers."""
     others = [proc for proc in scene.job if proc.rank is None and not proc.roles & _SERVANTS and not _wraps(proc)]
@@ -127,7 +136,9 @@ def _unnumbered_ranks(scene: Scene, numbered: dict[Proc, Claim]) -> list[Proc]:
     on_gpus = [proc for proc in others if proc.main.mechanism in COMMUNICATION]
     launched = [proc for proc in others if proc.parent and "launcher" in proc.parent.roles and not proc.dead]
     if numbered:
+        beside = [proc for proc in others if proc.dead and not proc.live and _stands_among(proc, numbered)]
         return [
+            *beside,
             *waiting,
             *(() if scene.live else on_gpus),
             *(proc for proc in launched if proc.record.environment is None),

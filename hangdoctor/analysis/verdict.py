@@ -14,7 +14,7 @@ from hangdoctor.model import Cause, Confidence, Culprit, State, Verdict, WaitsIn
 _WAITS_IN: dict[Mechanism, WaitsIn] = {
     **dict.fromkeys(("collective", "rendezvous"), "collective"),
     **dict.fromkeys(("gpu", "backward", "driver"), "gpu"),
-    **dict.fromkeys(("lock", "gil", "join", "queue", "future", "openmp", "futex"), "threading"),
+    **dict.fromkeys(("lock", "gil", "join", "queue", "future", "fork_unsafe", "futex"), "threading"),
     **dict.fromkeys(("child", "pool", "channel"), "subprocess"),
     **dict.fromkeys(("pipe_read", "pipe_write", "socket", "event_loop", "storage", "file_lock", "prompt"), "io"),
     "dataloader": "dataloader",
@@ -48,6 +48,8 @@ def _waits_in(case: Case) -> WaitsIn:
         following = case.path[1][0] if len(case.path) > 1 else None
         if any(isinstance(node, World) for node, _ in case.path):
             return "collective"
+        if "loader_worker" in first.proc.roles and not case.scene.live:
+            return "dataloader"
         if delegates and isinstance(following, Task) and following.proc is first.proc:
             first = following if following.mechanism in ("collective", "rendezvous", "gpu", "driver") else first
         found = _WAITS_IN.get(first.mechanism, "none")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hangdoctor.formats.stack_lines import FrameLine, classify
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS, without_escapes
 
 _DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d[-/]\d\d(?:[-/]\d{2,4})?|(?:[A-Z][a-z]{2} )?[A-Z][a-z]{2} [ \d]?\d)"
@@ -45,6 +46,7 @@ _STARTS = re.compile(
 )
 _SPY_FRAME_ENDS = re.compile(r"(\.(?:py|so)[\w.]{0,20}(?::\d{1,7})?\)|\"MainThread\"|>:\d{1,7}\)) (?=\S)")
 _MOST_PREFIXES = 8
+_NARROWEST, _WIDEST, _MOST_PIECES = 60, 320, 6
 
 
 class Origin(NamedTuple):
@@ -82,6 +84,28 @@ def _is_collapsed(line: str) -> bool:
     )
 
 
+def _is_frame(line: str) -> bool:
+    return isinstance(classify(_unprefixed(line)[1].strip()), FrameLine)
+
+
+def _unwrapped(lines: list[str]) -> Iterator[str]:
+    """A terminal breaks long lines in mid-word, all at its own width. Only frames are put together again."""
+    width = max(map(len, lines))
+    full = {line for line in lines if len(line) == width} if _NARROWEST <= width <= _WIDEST else set()
+    # Whole lines may happen to be the longest, but not several different ones, or one that makes no sense.
+    if len(full) < 3 and all(map(_is_frame, full)):
+        yield from lines
+        return
+    start = 0
+    while start < len(lines):
+        end = start + 1
+        while end < min(len(lines), start + _MOST_PIECES) and lines[end - 1] in full and not _is_frame(lines[end]):
+            end += 1
+        end = end if end > start + 1 and _is_frame("".join(lines[start:end])) else start + 1
+        yield "".join(lines[start:end])
+        start = end
+
+
 def pasted_lines(text: str) -> Iterator[tuple[Origin, str]]:
     text = without_escapes(text)
     if "&lt;" in text or "&gt;" in text or "&quot;" in text:
@@ -90,7 +114,7 @@ def pasted_lines(text: str) -> Iterator[tuple[Origin, str]]:
         text = _BROKEN_COLOUR.sub("", text)
     if not text.isascii():
         text = text.translate(_TYPOGRAPHY)
-    for raw in re.split(r"\r*\n|\r", text) if "\r" in text else text.split("\n"):
+    for raw in _unwrapped(re.split(r"\r*\n|\r", text) if "\r" in text else text.split("\n")):
         origin, line = _unprefixed(raw) if len(raw) <= MOST_LINE_CHARACTERS else _unprefixed.__wrapped__(raw)
         if len(line) > 60 and _is_collapsed(line):
             yield from (

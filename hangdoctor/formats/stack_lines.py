@@ -69,6 +69,8 @@ _LLDB_FRAME = re.compile(r"(?:\* )?frame #(\d{1,5}): 0x[0-9a-f]{1,16} ([^`\s]{1,
 _SPY_PLACE = re.compile(
     r"([^():]{0,400}\.pyx?|<[^>]{1,80}>)(?::(\d{1,7}))?|([\w.+/-]{1,300}\.(?:so[\w.]{0,24}|[ch]|cc|cpp|hpp|cu|S|rs)|python[\d.]{0,6})(?::\d{1,7})?"
 )
+_SPY_TOP = re.compile(r"[\d.]{1,7}% +(\d{1,3})\.\d\d% +[\d.]{1,9}s +[\d.]{1,9}s +")
+_ALWAYS_PERCENT = 95
 _NOTEBOOK_FRAME = re.compile(
     r"(?:File |│ )?((?:[~/]|[A-Z]:\\)\S{1,400}\.py|<ipython-input[\w-]{1,40}>)(?::(\d{1,7}),?)? in "
     r"([\w.<>]{1,200})|(Cell In ?\[\d{1,6}\]), line (\d{1,7})"
@@ -184,6 +186,9 @@ def _frame(line: str) -> FrameLine | None:
         return FrameLine("dmesg", "kernel", frame)
     if found := _NOTEBOOK_FRAME.match(line):
         return FrameLine("traceback", "python", _python(found[3], found[1] or found[4], found[2] or found[5]), True)
+    if found := _SPY_TOP.match(line):
+        # Its rows are sorted innermost first, and those that are in every sample make one stack.
+        line = line[found.end() :] if int(found[1]) >= _ALWAYS_PERCENT else ""
     head, _, place = line.rpartition("(")
     if place.endswith(")") and (not head or head[-1] in " \t") and (found := _SPY_PLACE.fullmatch(place[:-1])):
         if found[3]:

@@ -13,7 +13,7 @@ from hangdoctor.model import Cause, Frame, WaitsIn
 
 Mechanism = Literal[
     "collective", "rendezvous", "backward", "gpu", "driver", "dataloader",
-    "lock", "gil", "join", "queue", "future", "openmp", "futex",
+    "lock", "gil", "join", "queue", "future", "fork_unsafe", "futex",
     "child", "pool", "channel", "pipe_read", "pipe_write",
     "socket", "event_loop", "storage", "file_lock", "prompt", "sleep",
     "idle", "stopped", "dead", "spin", "running", "unseen",

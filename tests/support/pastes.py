@@ -147,6 +147,36 @@ KeyboardInterrupt
         },
         {"waits_in": "gpu", "cause": "gpu_kernel"},
     ),
+    "gdb, OpenMP after a fork": (
+        {
+            "bt.txt": """#0  0x00007f3b1d3a1c9b in do_wait (val=8, addr=0x55d0c9a1) at wait.h:67
+#1  0x00007f3a9a2f10d5 in gomp_team_barrier_wait_end (bar=0x55d0c9a0, state=8) at bar.c:112
+#2  0x00007f3b0c64a0d8 in at::native::add_kernel() () from /opt/env/lib/libtorch_cpu.so
+"""
+        },
+        {"cause": "lock_abandoned"},
+    ),
+    "py-spy top": (
+        {
+            "top.txt": """  %Own   %Total  OwnTime  TotalTime  Function (filename:line)
+100.00% 100.00%   12.00s    12.00s   read (ssl.py:1130)
+  0.00% 100.00%   0.000s    12.00s   fetch (data.py:58)
+  0.00%   2.00%   0.000s    0.200s   report (log.py:5)
+"""
+        },
+        {"cause": "socket_wait", "line": 58},
+    ),
+    "ps, a defunct rank": (
+        {
+            "rank0.txt": py_spy(7100, *IN_ALL_REDUCE),
+            "ps.txt": "  PID  PPID STAT COMMAND\n 7100  7000 Rl   python train.py\n 7101  7000 Z    [python] <defunct>\n",
+        },
+        {"cause": "rank_exited"},
+    ),
+    "a question in the log": (
+        {"slurm.out": "wandb: Enter your choice: " + timeout_line(1, "ALLREDUCE")},
+        {"state": "hung", "cause": "prompt"},
+    ),
     "nvidia-smi, one GPU idle": (
         {"smi.txt": gpu_table(WAITING, WAITING, (61, 40100, 0, "python"), WAITING)},
         {"waits_in": "collective", "rank": 2},

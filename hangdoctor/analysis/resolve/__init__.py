@@ -22,7 +22,7 @@ _RESOLVERS: dict[Mechanism, Callable[[Scene, Task], Need]] = {
     "channel": processes.channel,
     "lock": locks.lock,
     "gil": locks.gil,
-    "openmp": locks.thread_pool,
+    "fork_unsafe": locks.fork_unsafe,
     "join": threads.join,
     "queue": threads.queue,
     "future": threads.future,

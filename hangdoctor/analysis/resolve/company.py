@@ -74,7 +74,8 @@ def logged_failure(proc: Proc, opening: str) -> str | None:
 
 def failed_children(proc: Proc) -> list[Exit]:
     exits = [child.record.exit for child in proc.children if child.record.exit and "helper" not in child.roles]
-    return [each for each in (*exits, *proc.record.ended_children) if each.status]
+    # ps does not show how a zombie ended.
+    return [each for each in (*exits, *proc.record.ended_children) if each.status or not proc.live]
 
 
 def died(task: Task, parent: Proc | None = None) -> End | None:
@@ -83,7 +84,7 @@ def died(task: Task, parent: Proc | None = None) -> End | None:
     logged = logged_failure(proc, r"^Process [\w:-]+:$")
     if failed := failed_children(proc):
         last = failed[-1]
-        how = ending(last.status) + (
+        how = (ending(last.status) if proc.live else "has ended") + (
             ", and this control group has had an OOM kill" if last.status == -9 and proc.record.oom_kills else ""
         )
         blame = proc.host.by_pid.get(last.pid) or Culprit(proc.host.snapshot.host, proc.rank, last.pid)

@@ -201,19 +201,16 @@ def keeps_the_gil(task: Task) -> Need | None:
     )
 
 
-def thread_pool(scene: Scene, task: Task) -> Need:
+def fork_unsafe(scene: Scene, task: Task) -> Need:
+    """A library's pool or lock, which is known to be left broken by a fork."""
     proc = task.proc
     if helper := company.busy_native_thread(proc):
-        return Need(End(Kind.DOUBT, "unknown", f"{task.label} waits for OpenMP, whose {helper.label} computes"))
-    if not (proc.record.forked or proc.roles & {"loader_worker", "child_start"}):
-        return Need(company.unexplained(task, "none of its threads runs"))
-    summary = f"{task.label} waits for OpenMP threads that stayed behind at the fork"
-    return Need(
-        End(
-            Kind.STUCK,
-            "lock_abandoned",
-            summary,
-            "OpenMP's pool, which fork did not copy",
-            inferred="the process was forked, and no thread of the pool runs in it",
-        )
+        return Need(End(Kind.DOUBT, "unknown", f"{task.waiting}, while {helper.label} computes"))
+    forked = proc.record.forked or proc.roles & {"loader_worker", "child_start"}
+    if not forked and (proc.live or len(proc.tasks) > 1):
+        return Need(company.unexplained(task, "no thread runs that would end that"))
+    why = (
+        "the process was forked, which copies no other thread" if forked else "such a wait nearly always follows a fork"
     )
+    summary = f"{task.waiting}, which a fork left broken"
+    return Need(End(Kind.STUCK, "lock_abandoned", summary, "threads that stayed behind at the fork", inferred=why))

@@ -135,7 +135,7 @@ def future(scene: Scene, task: Task) -> Need:
         return Need(end, tuple(edge._replace(strength="firm") for edge in edges), any_of=True)
     if "Ray" in task.wait.doing:
         return Need(End(Kind.DOUBT, "unknown", end.summary))
-    if proc.live and proc.record.forked and not runners:
+    if (proc.record.forked or "child_start" in proc.roles) and not runners:
         summary = f"{task.label} waits for a thread pool that stayed behind at the fork"
         return Need(
             End(Kind.STUCK, "lock_abandoned", summary, inferred="the process was forked, and has no thread of the pool")
