@@ -8,8 +8,8 @@ from hangdoctor.watch import policy
 from hangdoctor.watch.settings import Settings, seconds
 
 
-def verdict(state="hung", cause="socket_wait", confidence="medium", proven=False):
-    return Verdict(state=state, cause=cause, confidence=confidence, proven=proven, summary="")
+def verdict(state="hung", cause="socket_wait", confidence="medium", proven=False, stalled_s=1e6):
+    return Verdict(state=state, cause=cause, confidence=confidence, proven=proven, stalled_s=stalled_s, summary="")
 
 
 HUNG, MOVING, IDLE, STOPPED = verdict(), verdict("progressing", None), verdict("idle", None), verdict(cause="stopped")
@@ -26,6 +26,11 @@ def actions(events, **settings):
 def test_one_stall_is_one_report_and_recovery_arms_it_again():
     events = [(50, HUNG), (100, HUNG), (500, HUNG), (600, MOVING), (650, HUNG), (700, HUNG)]
     assert actions(events) == ["none", "report", "none", "recovered", "none", "report"]
+
+
+def test_the_timeout_runs_from_when_the_stall_is_known_to_have_begun():
+    events = [(10, MOVING), (35, verdict(stalled_s=5)), (110, HUNG), (130, HUNG)]
+    assert actions(events) == ["none", "none", "none", "report"]
 
 
 def test_an_idle_server_never_fires_and_its_idle_time_does_not_count():

@@ -17,6 +17,8 @@ class Memory(NamedTuple):
     reported: bool = False
     """This stall has its bundle."""
     was_stopped: bool = False
+    stalled_at: float | None = None
+    """Since when nothing is known to have moved. The job may have gone on for a while after it was last seen to."""
 
 
 def may_kill(verdict: Verdict, at_a_terminal: bool) -> bool:
@@ -27,7 +29,7 @@ def may_kill(verdict: Verdict, at_a_terminal: bool) -> bool:
 
 def due_at(settings: Settings, memory: Memory) -> float:
     grace_ends = memory.began + (0 if memory.has_progressed else settings.grace_s)
-    return max(memory.progress_at + settings.timeout_s, grace_ends)
+    return max((memory.stalled_at or memory.progress_at) + settings.timeout_s, grace_ends)
 
 
 def next_look(settings: Settings, memory: Memory, now: float) -> float:
@@ -41,7 +43,7 @@ def on_progress(memory: Memory, now: float) -> tuple[Memory, Action]:
 
 def on_hold(memory: Memory, now: float) -> Memory:
     """Time in which the job was paused, suspended or out of sight does not count against it."""
-    return memory._replace(progress_at=now)
+    return memory._replace(progress_at=now, stalled_at=None)
 
 
 def on_verdict(
@@ -54,7 +56,8 @@ def on_verdict(
     stopped = verdict.cause == "stopped"
     if memory.was_stopped and not stopped:
         memory = on_hold(memory, now)
-    memory = memory._replace(was_stopped=stopped)
+    stalled_at = memory.stalled_at or max(memory.progress_at, now - (verdict.stalled_s or 0))
+    memory = memory._replace(was_stopped=stopped, stalled_at=stalled_at)
     # A rank that has died is the launcher's to deal with first.
     deadlocked = verdict.proven and verdict.cause in ("lock_cycle", "lock_abandoned")
     if now < due_at(settings, memory) and not deadlocked:

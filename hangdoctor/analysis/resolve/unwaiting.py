@@ -8,7 +8,6 @@ from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Loop
 from hangdoctor.model.phrases import counted, duration, ending, size
 
-
 _LEAST_POLLS = 2
 
 
