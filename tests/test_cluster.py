@@ -60,6 +60,7 @@ def test_a_stuck_worker_on_the_second_node(nodes):
             verdict
         )
         assert (culprit["host"], culprit["rank"], culprit["function"]) == ("n2", 1, "fetch")
+        assert sorted(rank for group in verdict["ranks"] for rank in group["ranks"]) == [0, 1]
         assert culprit["line"] in marked_lines(culprit["file"]) and "different jobs" not in str(verdict["evidence"])
 
     assert nodes.verdict("analyze", verdicts[0]["bundle"], "--anonymize")["culprit"]["host"] == "host-2"

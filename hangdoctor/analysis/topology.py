@@ -103,6 +103,11 @@ def _numbered_ranks(scene: Scene) -> dict[Proc, Claim]:
                 proc.rank = claim[0]
                 if not proc.roles & _SERVANTS:
                     ranks[proc] = claim
+    # Under srun and torchrun, a daemon that the job has started is left with the number of its node's launcher.
+    taken = {claim[0] for proc, claim in ranks.items() if "RANK" in proc.variables}
+    for proc in [each for each in ranks if each.live and "RANK" not in each.variables and each.rank in taken]:
+        proc.rank = None
+        del ranks[proc]
     return ranks
 
 

@@ -5,8 +5,9 @@ from tests.support import pastes
 from tests.support.harness import HANGDOCTOR
 
 PIECES = [
-    "a", " ", "1", "(", "[", '"', "> ", "| 0 ", "a.py:1) ", 'File "', "#0 ", "Thread 1 ", "token=", "://a:", "1: ", "0%|",
-    "\x1b[", "NVIDIA-SMI 1MiB | 0 a ", "NCCL WARN gloo ", "WorkNCCL(", "sk-", "a@", "1.1:", "Rank 1 ", "\u6f22",
+    "a", " ", "1", "(", "[", '"', "> ", "| 0 ", "a.py:1) ", 'File "', "#0 ", "Thread 1 ", "token=", "://a:",
+    "1: ", "0%|", "\x1b[", "NVIDIA-SMI 1MiB | 0 a ", "NCCL WARN gloo ", "WorkNCCL(", "sk-", "a@", "1.1:",
+    "Rank 1 ", "\u6f22",
 ]  # fmt: skip
 SHAPES = {
     "one line": lambda piece, size: piece * (size // len(piece)),
@@ -25,9 +26,8 @@ def main():
 
         for name, shape in SHAPES.items():
             large, piece = max((seconds(shape(piece, 10**7)), piece) for piece in PIECES)
-            print(
-                f"{name}: slowest with {piece!r}: {seconds(shape(piece, 10**6)):.1f} s for 1 MB, {large:.1f} s for 10 MB"
-            )
+            small = seconds(shape(piece, 10**6))
+            print(f"{name}: slowest with {piece!r}: {small:.1f} s for 1 MB, {large:.1f} s for 10 MB")
 
 
 if __name__ == "__main__":

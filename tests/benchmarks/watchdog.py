@@ -33,9 +33,22 @@ def unwatched(lab):
     return step_ms(lab, began, time.time())
 
 
+def deadlock_noticed_s(lab):
+    code = "import os, threading\nlock = threading.Lock()\nready()\nos.read(0, 1)\nwith lock, lock: pass"
+    job = lab.script(code)
+    watcher = lab.start(HANGDOCTOR, "watch", job.pid, "--once", log="watch.log")
+    time.sleep(10)
+    began = time.monotonic()
+    job.stdin.close()
+    watcher.wait()
+    return time.monotonic() - began
+
+
 def main(minutes):
     with scratch_lab() as lab, hangdoctor.Watchdog(output_dir=lab.folder) as dog:
         print(f"beat(): {min(timeit.repeat(dog.beat, number=10**6)) * 1000:.0f} ns", flush=True)
+    with scratch_lab() as lab:
+        print(f"a deadlock has its bundle after {deadlock_noticed_s(lab):.1f} s", flush=True)
     with scratch_lab() as lab:
         job = lab.scenario("training.eight_healthy_ranks", ready=8, still=False)
         before, began = unwatched(lab), time.time()

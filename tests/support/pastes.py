@@ -169,7 +169,7 @@ KeyboardInterrupt
     "ps, a defunct rank": (
         {
             "rank0.txt": py_spy(7100, *IN_ALL_REDUCE),
-            "ps.txt": "  PID  PPID STAT COMMAND\n 7100  7000 Rl   python train.py\n 7101  7000 Z    [python] <defunct>\n",
+            "ps.txt": "  PID  PPID STAT COMMAND\n 7100  7000 Rl python train.py\n 7101  7000 Z  [python] <defunct>\n",
         },
         {"cause": "rank_exited"},
     ),
