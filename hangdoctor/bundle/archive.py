@@ -49,7 +49,8 @@ def is_capture(data: bytes) -> bool:
 
 def decode_capture(name: str, data: bytes) -> Capture:
     try:
-        _check_format(name, data)
+        # The number comes first, so that a large capture need not be parsed twice.
+        _check_format(name, data[:40].partition(b",")[0] + b"}" if is_capture(data) else data)
         return msgspec.json.decode(data, type=Capture)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"The capture in {name} is damaged: {error}.", "Ask for the bundle again.") from None

@@ -12,17 +12,20 @@ _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*":?')
 
 
 def distinct_texts(encoded: bytes) -> dict[bytes, str]:
-    """Values alone: a string that a colon follows is a key."""
-    tokens: dict[bytes, None] = {}
-    # In pieces, since a list of all the strings of 16,384 ranks would be larger than the capture. Within a string
-    # a quote has a backslash before it, so this mark cannot be inside one.
+    """Each string of a JSON text, by its encoded form."""
+    found: dict[bytes, None] = {}
     start = 0
     while start < len(encoded):
-        end = encoded.find(b'},{"pid":', start + (1 << 20))
+        # In pieces, since a list of all the strings of 16,384 ranks would be larger than the capture. Within a string
+        # a quote has a backslash before it, so this mark cannot be inside one.
+        end = encoded.find(b'},{"pid":', start + (1 << 18))
         end = len(encoded) if end < 0 else end
-        tokens.update(dict.fromkeys(_STRING.findall(encoded, start, end)))
+        # JSON has no raw control bytes, so two of them can stand in for the escapes while the quotes are counted.
+        piece = encoded[start:end].replace(b"\\\\", b"\0").replace(b'\\"', b"\1")
+        found.update(dict.fromkeys(piece.split(b'"')[1::2]))
         start = end
-    return {token: msgspec.json.decode(token, type=str) for token in tokens if not token.endswith(b":")}
+    tokens = (b'"%s"' % each.replace(b"\0", b"\\\\").replace(b"\1", b'\\"') for each in found)
+    return {token: msgspec.json.decode(token, type=str) for token in tokens}
 
 
 def rewritten(capture: Capture, rewrite: Callable[[str], str]) -> Capture:
@@ -35,5 +38,6 @@ def rewritten(capture: Capture, rewrite: Callable[[str], str]) -> Capture:
     }
     if not changes:
         return capture
+    # A key is matched with its colon, and so is never changed.
     encoded = _STRING.sub(lambda found: changes.get(found[0], found[0]), encoded)
     return replace(msgspec.json.decode(encoded, type=Capture), rules=capture.rules)
