@@ -3,19 +3,20 @@
 import gc
 import sys
 
+from hangdoctor.observe.probe_child import spare_readers
+
 
 def main() -> None:
     if sys.argv[1:2] in (["attach"], ["analyze"]):
         # They end soon and free next to nothing before; on a large capture, collecting takes a third of the time.
         gc.disable()
-    if sys.argv[1:2] == ["attach"]:
-        from hangdoctor.observe import probe_child
-
-        probe_child.start_spares(2)
-    from hangdoctor import cli
-
     try:
-        cli.main()
+        with spare_readers(2 if sys.argv[1:2] == ["attach"] else 0):
+            from hangdoctor import cli
+
+            cli.main()
+    except KeyboardInterrupt:
+        sys.exit(130)
     finally:
         gc.freeze()
 

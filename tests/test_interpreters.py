@@ -23,6 +23,7 @@ def test_cycle_is_proved(lab, version, name):
     "name",
     [
         "threads.counts_in_an_attribute",
+        "loops.worker_counts_in_a_dict",
         "threads.producer_waits_on_a_socket",
         "threads.exit_waits_for_a_thread",
         "locks.native_wait_keeps_the_gil",

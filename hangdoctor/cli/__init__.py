@@ -68,8 +68,6 @@ def main() -> None:
     except HangdoctorError as error:
         warn(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except KeyboardInterrupt:
-        sys.exit(130)
     except Exception as error:
         if os.environ.get("HANGDOCTOR_DEBUG"):
             raise

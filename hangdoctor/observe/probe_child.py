@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 
 READER = ("hangdoctor-read", "hangdoctor.observe.process_probe")
 """The name of the child that reads processes, and the module that it loads first."""
@@ -18,10 +19,18 @@ def start(name: str, module: str) -> "subprocess.Popen[bytes]":
     return _spawn(name, module)
 
 
-def start_spares(count: int) -> None:
-    """Readers that start up while the caller does. One that is never used ends with the caller."""
+@contextlib.contextmanager
+def spare_readers(count: int) -> Iterator[None]:
+    """They start up while the caller does."""
     with contextlib.suppress(OSError):
         _spares.extend(_spawn(*READER) for _ in range(count))
+    try:
+        yield
+    finally:
+        while _spares:
+            (unused := _spares.pop()).kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                unused.wait(1)
 
 
 def python_command(program: str, *flags: str) -> list[str]:

@@ -27,7 +27,7 @@ def iterates_on_arrays():
         vectors /= vectors.max()
 
 
-@scenario("unknown", says="sum(")
+@scenario("unknown", cause="sleeping", says="sum(")
 def worker_counts_in_a_dict():
     stop, counts = threading.Event(), {"done": 0}
 
@@ -35,7 +35,7 @@ def worker_counts_in_a_dict():
         ready()
         while not stop.is_set():
             counts["done"] += 1
-            stop.wait(0.1)
+            stop.wait(0.1)  # here
 
     thread(work).join()
 
@@ -50,7 +50,7 @@ def reads_a_closed_socket():
         data += ours.recv(10)  # here
 
 
-@scenario(cause="sleeping")
+@scenario("unknown", cause="sleeping")
 def polls_beside_an_animation():
     def animate():
         for stroke in itertools.cycle("|/-"):
@@ -79,7 +79,7 @@ def tool_with_no_line_of_its_own():
     tool.wait()  # here
 
 
-@scenario(cause="lock_cycle")
+@scenario(cause="lock_cycle", spins=True)
 def callback_waits_for_its_pool():
     pool = multiprocessing.get_context("fork").Pool(1)
 

@@ -32,7 +32,7 @@ def crash(number):
 def waits_before_reading():
     child = subprocess.Popen(["head", "-c", "1000000", "/dev/zero"], stdout=subprocess.PIPE)
     ready()
-    child.wait()
+    child.wait()  # here
 
 
 @scenario(cause="pipe_full")
@@ -67,13 +67,13 @@ def nobody_reads_its_output():
 def child_input_left_open():
     child = subprocess.Popen(["sort"], stdin=subprocess.PIPE)
     ready()
-    child.wait()
+    child.wait()  # here
 
 
 @scenario(cause="sleeping", waits_in="subprocess")
 def daemon_keeps_the_pipe():
     ready()
-    subprocess.run(["sh", "-c", "sleep 100000 & echo started"], capture_output=True)
+    subprocess.run(["sh", "-c", "sleep 100000 & echo started"], capture_output=True)  # here
 
 
 @scenario(cause="child_died", waits_in="subprocess", says="SIGKILL")
@@ -165,7 +165,7 @@ def child_stopped():
     child.send_signal(signal.SIGSTOP)
     ready()
     while child.poll() is None:
-        time.sleep(0.1)
+        time.sleep(0.1)  # here
 
 
 @scenario(cause="zombie")

@@ -81,6 +81,8 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
     else:
         fields |= {
             "frame_instruction": (frame, "f_lasti"),
+            "code_cells": ("PyCodeObject", "co_cellvars"),
+            "code_free": ("PyCodeObject", "co_freevars"),
             "frame_stack": (frame, "f_valuestack"),
             "frame_block_count": (frame, "f_iblock"),
             "frame_blocks": (frame, "f_blockstack"),

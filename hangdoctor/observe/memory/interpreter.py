@@ -140,6 +140,15 @@ def variables(objects: Objects, frame: PythonFrame) -> list[int]:
     return [objects.unboxed(slot & ~3) for slot in objects.memory.words(start, count) if slot > 3]
 
 
+def variable_slots(objects: Objects, frame: PythonFrame) -> dict[str, int]:
+    """Where each variable is stored, those of a closure included."""
+    tables = (
+        objects.field(frame.code, name) for name in ("code_variables", "code_cells", "code_free") if name in objects.at
+    )
+    names = [objects.text(name) for table in tables for name in objects.items(table)][:_MOST_SLOTS]
+    return {name: frame.address + objects.at["frame_locals"] + 8 * at for at, name in enumerate(names)}
+
+
 def names_used(objects: Objects, code: int) -> set[str]:
     """The globals and attributes that the code names."""
     return {objects.text(name) for name in objects.items(objects.field(code, "code_names"))}

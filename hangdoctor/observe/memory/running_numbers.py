@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from itertools import groupby
 
-from hangdoctor.observe.memory.interpreter import PythonFrame, names_used
+from hangdoctor.observe.memory.interpreter import PythonFrame, names_used, variable_slots
 from hangdoctor.observe.memory.objects import Objects
 from hangdoctor.observe.memory.reader import Unreadable
 
@@ -26,10 +26,8 @@ def settle(readings: list[Number]) -> Number | None:
 
 
 def _slots(objects: Objects, frame: PythonFrame) -> dict[str, int]:
-    names = objects.items(objects.field(frame.code, "code_variables"))
-    start, used = frame.address + objects.at["frame_locals"], names_used(objects, frame.code)
+    own, used = variable_slots(objects, frame), names_used(objects, frame.code)
     shared = objects.slots(objects.field(frame.address, "frame_globals"))
-    own = {objects.text(name): start + 8 * at for at, name in enumerate(names)}
     return own | {name: slot for name, slot in shared.items() if name in used and name not in own}
 
 

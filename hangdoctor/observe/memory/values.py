@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from hangdoctor.knowledge.names import SECRET, STEP, WAITING
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Exit, Stack, Value
-from hangdoctor.observe.memory.interpreter import PythonFrame, names_used, variables
+from hangdoctor.observe.memory.interpreter import PythonFrame, names_used, variable_slots, variables
 from hangdoctor.observe.memory.objects import Objects
 from hangdoctor.observe.memory.reader import Unreadable
 from hangdoctor.observe.memory.running_numbers import running_numbers
@@ -72,18 +72,18 @@ def _own_frames(frames: list[PythonFrame], stack: Stack) -> list[tuple[int, Pyth
 def _of_own_frames(
     objects: Objects, frames: list[PythonFrame], stack: Stack, known: Iterable[Value]
 ) -> Iterator[Value | None]:
-    for depth, frame in _own_frames(frames, stack):
+    for position, (depth, frame) in enumerate(_own_frames(frames, stack)):
         with contextlib.suppress(Unreadable):
             used = names_used(objects, frame.code)
-            for local in known:
-                if local.depth == depth and local.address:
-                    with contextlib.suppress(Unreadable):
-                        target = objects.unboxed(local.address)
-                        yield from _with_attributes(objects, depth, local.name, target, used)
-            for name, address in objects.named(objects.field(frame.address, "frame_globals")).items():
-                if name in used:
-                    with contextlib.suppress(Unreadable):
-                        yield from _with_attributes(objects, depth, name, address, used)
+            found = {local.name: local.address for local in known if local.depth == depth and local.address}
+            # py-spy 0.4.4 leaves a closure's variables out. Those of an outer frame may be another thread's doing.
+            for name, slot in variable_slots(objects, frame).items() if position == 0 else ():
+                if objects.type_name(cell := objects.memory.word(slot) & ~3) == "cell":
+                    found[name] = cell
+            shared = objects.named(objects.field(frame.address, "frame_globals"))
+            for name, address in (*found.items(), *(each for each in shared.items() if each[0] in used)):
+                with contextlib.suppress(Unreadable):
+                    yield from _with_attributes(objects, depth, name, objects.unboxed(address), used)
 
 
 def _of_library_frames(objects: Objects, frames: list[PythonFrame]) -> Iterator[Value]:
