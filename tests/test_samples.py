@@ -113,6 +113,23 @@ def test_an_idle_thread_changes_nothing(bundle, python):
     assert gist(each_snapshot(capture, snapshot)) == gist(capture)
 
 
+def test_a_running_stack_that_is_cut_or_has_bare_names_is_not_movement(bundle):
+    capture = hangdoctor.load(bundle)
+
+    def snapshot(old):
+        torn = (tuple(replace(each, function=f"Other.{each.function}") for each in stack) for stack in old.stacks)
+        return replace(old, stacks=(*old.stacks, *torn, (Frame("loads", "/usr/lib/python3.11/json/__init__.py", 346),)))
+
+    def sample(old):
+        spoiled = {1: len(capture.snapshots[0].stacks) + (old.stack or 0), 2: 2 * len(capture.snapshots[0].stacks)}
+        running = old.state == "R" and old.stack is not None and len(capture.snapshots) == 1
+        return replace(old, stack=spoiled.get(old.index, old.stack)) if running else old
+
+    if (before := gist(capture))["cause"] == "busy_loop":
+        assert gist(each_sample(each_snapshot(capture, snapshot), sample)) == before
+    assert gist(each_snapshot(capture, snapshot)) == before
+
+
 def with_less_evidence(capture):
     for name, nothing in {
         "lock": None,

@@ -102,7 +102,7 @@ def _doubted(case: Case) -> End:
     if end.kind not in (Kind.STUCK, Kind.WAITING) or end.cause not in _HARMLESS_BESIDE_WORK:
         return end
     parks = root in case.scene.entries and (end.cause == "sleeping" or "Event" in root.wait.doing)
-    for task in (task for proc in case.scene.job if "helper" not in proc.roles for task in proc.tasks):
+    for task in (task for proc in case.scene.job if not proc.roles & {"helper", "launcher"} for task in proc.tasks):
         lively = (
             parks and task.motion in ("advancing", "ticking") and task.wait.stack and not progress.is_heartbeat(task)
         )

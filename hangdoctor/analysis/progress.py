@@ -1,11 +1,12 @@
 """Whether each thread advances. Wake-ups, heartbeats and a loop that only circles do not count."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 
 from hangdoctor.analysis import gpu_load
-from hangdoctor.analysis.scene import COMMUNICATION, Motion, Proc, Scene, Task, Wait, watched_s
+from hangdoctor.analysis.scene import COMMUNICATION, Motion, Proc, Scene, Task, Wait, bare_name, watched_s
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.names import HEARTBEAT, NUMERICAL, STEP, WAITING, WAITING_WORDS
 from hangdoctor.knowledge.paths import is_library
@@ -84,8 +85,14 @@ def _changes(task: Task) -> list[tuple[Value, Value]]:
 
 
 def _own_places(task: Task) -> list[tuple[Frame, ...]]:
-    """For each sample. One that caught a frame between two lines says nothing of where it is."""
-    places = [tuple(own_frames(wait)) for wait in task.waits if wait.stack]
+    """For each sample, less those that were cut short or caught between two lines, as a running thread's can be."""
+    stacks = [wait for wait in task.waits if wait.stack]
+    bottoms = Counter(wait.stack[-1].file for wait in stacks)
+    whole = (
+        wait for wait in stacks if wait.sample.state != "R" or bottoms[wait.stack[-1].file] == max(bottoms.values())
+    )
+    # py-spy's names are qualified, and those read from memory are not.
+    places = [tuple(Frame(bare_name(each), each.file, each.line) for each in own_frames(wait)) for wait in whole]
     return [frames for frames in places if all(frame.line for frame in frames)] or places
 
 

@@ -207,6 +207,8 @@ class _Probe:
         for tid, frames in python.frames.items():
             thread = self.threads[tid]
             if thread.python is None:
+                if thread.sample.state == "R" and tid in self.python_tids:
+                    continue  # its frames change too fast for py-spy, and so for us
                 thread.python = tuple(Frame(each.function, each.file, line_of(objects, each)) for each in frames[::-1])
             known = tuple(value for value in thread.sample.values if not value.shared)
             known += tuple(values.read_values(objects, frames, thread.python, known))
