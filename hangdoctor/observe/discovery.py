@@ -79,14 +79,18 @@ class _Search:
     def fellows(self, pid: int) -> Iterator[int]:
         """Ranks that a shell, Slurm or Ray started, and workers orphaned together."""
         stat, identity, user = self.table.stats[pid], self.identity(pid), procfs.owner(pid)
-        for other in self.table.stats.values() if identity or stat.forked else ():
-            if other.pid == pid or not other.resident_bytes or procfs.owner(other.pid) != user:
+        for candidate in self.table.stats.values() if identity or stat.forked else ():
+            if candidate.pid == pid or not candidate.resident_bytes or procfs.owner(candidate.pid) != user:
                 continue
-            twin = stat.forked and other.forked and (other.parent, other.session) == (stat.parent, stat.session)
-            if twin and self.command(other.pid) == self.command(pid):
-                yield other.pid
-            elif identity and self.identity(other.pid) == identity:
-                yield self.top(other.pid)
+            twin = (
+                stat.forked
+                and candidate.forked
+                and (candidate.parent, candidate.session) == (stat.parent, stat.session)
+            )
+            if twin and self.command(candidate.pid) == self.command(pid):
+                yield candidate.pid
+            elif identity and self.identity(candidate.pid) == identity:
+                yield self.top(candidate.pid)
 
 
 def members(table: procfs.Table, roots: list[int], observer: int) -> list[Member]:

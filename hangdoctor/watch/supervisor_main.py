@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from hangdoctor.observe.worker_main import name_process
 from hangdoctor.watch import spawning
 from hangdoctor.watch.spawning import JOB, KILLED_STATUS, KILLING
 
@@ -37,11 +38,6 @@ def original_environment() -> dict[str, str]:
     return {name: value for name, equals, value in entries if name and equals}
 
 
-def _rename(name: str) -> None:
-    with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text(name)
-
-
 class _Witness:
     """An idle process beside the job. A signal that reaches it too was sent to all, so the job has it already."""
 
@@ -49,7 +45,7 @@ class _Witness:
         until_we_end, self._kept_open = os.pipe()
         self.pid = os.fork()
         if not self.pid:
-            _rename("hangdoctor-sig")
+            name_process("hangdoctor-sig")
             os.closerange(0, until_we_end)
             os.closerange(until_we_end + 1, 1024)
             os.read(until_we_end, 1)
@@ -116,7 +112,7 @@ def _exit_as(status: int) -> NoReturn:
 
 def main() -> NoReturn:
     settings, prepare, *command = sys.argv[1:]
-    _rename("hangdoctor-run")
+    name_process("hangdoctor-run")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
     environment, (fd, cells) = original_environment(), spawning.shared_cells()
