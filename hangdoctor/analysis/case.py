@@ -8,7 +8,7 @@ from hangdoctor.analysis import findings, gpu_load, progress, recognition, topol
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.graph import Edge, End, Graph, Kind, Node
 from hangdoctor.analysis.resolve import cycle_end, resolve
-from hangdoctor.analysis.scene import COMMUNICATION, Scene, Task
+from hangdoctor.analysis.scene import COMMUNICATION, Proc, Scene, Task
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Capture
 
@@ -23,6 +23,8 @@ _HARMLESS_BESIDE_WORK = (
     "exit_blocked",
     "unknown",
 )
+# These rest on nobody being left who could help.
+_NEED_A_WHOLE_READ = ("unknown", "lock_abandoned", "queue_starved", "sleeping", "busy_loop", "exit_blocked")
 
 
 @dataclass
@@ -46,6 +48,7 @@ def survey(capture: Capture) -> Scene:
     recognition.recognise(scene)
     topology.arrange(scene)
     progress.judge_progress(scene)
+    topology.choose_entries(scene)
     return scene
 
 
@@ -96,18 +99,38 @@ def _bottleneck(case: Case) -> Case:
     return replace(case, end=slow, path=path, slow=True)
 
 
+def _may_be_the_work(task: Task, parks: bool) -> bool:
+    if not parks:
+        return task.lively and not progress.is_chatter(task)
+    loop = progress.circled_loop(task) if progress.pauses(task) and progress.runs_user_code(task) else None
+    # It sleeps out the whole window between two rounds.
+    return task.lively or (task.motion == "still" and loop is not None and task.wait.timed is True and not loop.parties)
+
+
+def _threads_come_and_go(proc: Proc) -> bool:
+    """As when each timer starts the next."""
+    brief = [each for each in proc.tasks if len(each.waits) < len(proc.record.samples) and each.wait.stack]
+    return proc.live and len(brief) > 1
+
+
 def _doubted(case: Case) -> End:
-    """A stall that is not certain is no hang while something else in the job moves."""
+    """A stall that is not certain is no hang while something else in the job may be at work."""
     end, root = case.end, case.tasks[-1]
-    if end.kind not in (Kind.STUCK, Kind.WAITING) or end.cause not in _HARMLESS_BESIDE_WORK:
+    if end.kind not in (Kind.STUCK, Kind.WAITING):
+        return end
+    if root.proc.read_in_part and root.proc.live and end.cause in _NEED_A_WHOLE_READ:
+        return replace(end, kind=Kind.DOUBT, summary=f"{root.waiting}, but not all of its process could be read")
+    if end.cause not in _HARMLESS_BESIDE_WORK:
         return end
     parks = root in case.scene.entries and (end.cause == "sleeping" or "Event" in root.wait.doing)
-    for task in (task for proc in case.scene.job if not proc.roles & {"helper", "launcher"} for task in proc.tasks):
-        lively = (
-            parks and task.motion in ("advancing", "ticking") and task.wait.stack and not progress.is_heartbeat(task)
-        )
-        if (task.working or lively) and task not in case.tasks:
-            return replace(end, kind=Kind.DOUBT, summary=f"{end.summary}, but {task.label} advances")
+    procs = [proc for proc in case.scene.job if not proc.roles & {"helper", "launcher"}]
+    # Another rank that cannot be read takes nothing from a stall that is known.
+    for task in (task for proc in procs for task in proc.tasks if task.working or proc.rank == root.proc.rank):
+        if task not in case.tasks and _may_be_the_work(task, parks):
+            does = "advances" if task.motion == "advancing" else "may be at work"
+            return replace(end, kind=Kind.DOUBT, summary=f"{end.summary}, but {task.label} {does}")
+    if _threads_come_and_go(root.proc):
+        return replace(end, kind=Kind.DOUBT, summary=f"{end.summary}, but threads come and go beside it")
     return end
 
 

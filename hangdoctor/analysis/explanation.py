@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from hangdoctor.analysis.case import Case
 from hangdoctor.analysis.resolve.collectives import unseen_ranks
 from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.seen import samples_showed
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.catalog import remedies
 from hangdoctor.model import Advice, Evidence, Verdict
-from hangdoctor.model.phrases import counted, duration, numbered
+from hangdoctor.model.phrases import duration, numbered
 
 _MOST_FINDINGS = 3
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
@@ -25,9 +26,7 @@ def _watching(case: Case, verdict: Verdict) -> Iterator[Evidence]:
     if silence := scene.capture.silence:
         yield Evidence("seen", f"{silence.what} for {duration(silence.seconds)}")
     elif verdict.state == "hung" and scene.window_s:
-        yield Evidence(
-            "seen", f"{counted(scene.samples, 'sample')} in {duration(scene.window_s)}: no stack, counter or byte moved"
-        )
+        yield Evidence("seen", samples_showed(case))
     elif scene.samples > 1 and not scene.live and verdict.state != "progressing":
         yield Evidence("seen", f"it stands in the same place in {scene.samples} dumps")
     elif scene.samples == 1 and verdict.state == "unknown":

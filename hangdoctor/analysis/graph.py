@@ -112,10 +112,11 @@ class Graph:
                     continue
                 beyond = self.outcomes[edge.target]
                 root = beyond.root if isinstance(beyond.root, Task) else None
-                computes = root is not None and root.motion == "busy" and beyond.end.kind == Kind.DOUBT
+                computes = root is not None and (root.motion == "busy" or root.lively) and beyond.end.kind == Kind.DOUBT
                 if edge.strength == "possible" and (beyond.end.kind == Kind.MOVING or computes):
                     if node not in self._doubts and root and (root.working or computes):
-                        summary = f"{need.end.summary}, but {root.label} is working and may end that"
+                        does = "is working" if root.working else "runs"
+                        summary = f"{need.end.summary}, but {root.label} {does} and may end that"
                         self._doubts[node], more = End(Kind.DOUBT, need.end.cause, summary, need.end.thing), True
                 elif self._explains(node, edge, beyond):
                     self._followed[node].append(edge)
@@ -145,7 +146,7 @@ class Graph:
         options = [Outcome(self._doubts[node], node)] if node in self._doubts else []
         for edge in edges:
             beyond = self.outcomes[edge.target]
-            if edge.unless_stuck and idles(beyond.end):
+            if edge.unless_stuck and idles(beyond.end) and not (isinstance(beyond.root, Task) and beyond.root.lively):
                 options.append(Outcome(edge.unless_stuck, node))
             else:
                 options.append(Outcome(beyond.end, beyond.root, edge))

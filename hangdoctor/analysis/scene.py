@@ -24,8 +24,12 @@ from hangdoctor.model import (
 
 COMMUNICATION: frozenset[Mechanism] = frozenset({"collective", "rendezvous", "backward", "gpu"})
 
-Motion = Literal["advancing", "ticking", "spinning", "busy", "still", "unknown"]
-"""`ticking`: a counter moves in a loop that may only be waiting. `busy`: it burns CPU where nothing can be seen."""
+Motion = Literal["advancing", "ticking", "busy", "unread", "repeating", "spinning", "still", "unknown"]
+"""Only the threads that are `still`, `repeating` or `spinning` can be part of a hang.
+
+`ticking`: something changes, in a loop that may only be waiting. `busy` and `unread`: it runs, at full speed or between
+pauses, where a change could have been missed. `spinning` and `repeating`: it runs, and nothing changes.
+"""
 
 
 class Wait(NamedTuple):
@@ -87,6 +91,10 @@ class Host:
     def _sources(self) -> dict[tuple[str | None, int | None], SourceLine]:
         return {(each.file, each.line): each for each in self.snapshot.sources}
 
+    @functools.cached_property
+    def read_in_part(self) -> set[int]:
+        return {gap.pid for gap in self.snapshot.gaps if gap.pid and gap.kind != "unsupported"}
+
     def source(self, frame: Frame | None) -> SourceLine | None:
         return self._sources.get((frame.file, frame.line)) if frame else None
 
@@ -146,6 +154,10 @@ class Proc:
     def python_tasks(self) -> list["Task"]:
         return [task for task in self.tasks if task.present and task.wait.stack]
 
+    @functools.cached_property
+    def read_in_part(self) -> bool:
+        return self.record.pid in self.host.read_in_part
+
     @property
     def variables(self) -> dict[str, str]:
         return self.record.environment or {}
@@ -186,6 +198,8 @@ class Task:
     """What showed that motion."""
     working: bool = False
     """It advances, and is more than a heartbeat."""
+    lively: bool = False
+    """It may be doing the job's work, for all that was seen."""
 
     def share(self, *names: str) -> float | None:
         """How much of the window these clocks of the thread's took."""

@@ -174,14 +174,30 @@ def _worlds(numbered: dict[Proc, Claim], unnumbered: list[Proc]) -> list[World]:
     return worlds
 
 
+def _has_python(proc: Proc) -> bool:
+    return any(each.record.python and not each.dead for each in (proc, *proc.descendants()))
+
+
+def _runs_steps(shell: Proc) -> bool:
+    """One program after another, none of which lasted the window."""
+    lasting = (each for each in shell.descendants() if len(each.record.samples) >= len(shell.record.samples))
+    return shell.main.working and not any(each.record.python and not each.dead for each in lasting)
+
+
 def _programs(scene: Scene) -> list[Proc]:
     """The job's top processes, looking through launchers and shells."""
     tops = [proc for proc in scene.job if proc.parent is None]
     found, pending = [], [proc for proc in tops if not proc.roles & _SERVANTS] or tops
     for proc in pending:
         below = [child for child in proc.children if not child.dead and "helper" not in child.roles]
-        if _wraps(proc) and below and proc.main.mechanism not in ("stopped", "pipe_write", "prompt"):
-            pending += below
+        if (
+            _wraps(proc)
+            and below
+            and proc.main.mechanism not in ("stopped", "pipe_write", "prompt")
+            and not _runs_steps(proc)
+        ):
+            # Beside a Python program, a shell's other children are sidecars.
+            pending += list(filter(_has_python, below)) or below
         else:
             found.append(proc)
     return found
@@ -191,11 +207,14 @@ def arrange(scene: Scene) -> None:
     numbered = _numbered_ranks(scene)
     numbered |= _dead_ranks(numbered)
     scene.worlds = _worlds(numbered, _unnumbered_ranks(scene, numbered))
-    ranks = [proc for world in scene.worlds for proc in world.members if not proc.dead]
     for proc in scene.job:
         if proc.gpu is None and proc.uses_cuda and (proc.world or proc.alone):
             local = next((found for name in _LOCAL_RANKS if (found := number(proc, name)) is not None), proc.rank or 0)
             proc.gpu = gpu_by_environment(proc, local)
+
+
+def choose_entries(scene: Scene) -> None:
+    ranks = [proc for world in scene.worlds for proc in world.members if not proc.dead]
     # Ranks with no work are a server's, whose own process then tells more.
     programs = _programs(scene) if all(proc.main.mechanism == "idle" for proc in ranks) else []
     scene.entries = dict.fromkeys(proc.main for proc in (*ranks, *programs))

@@ -1,4 +1,4 @@
-"""What the name of a variable, thread or library says about it."""
+"""What the name of a variable, thread or library says about it. A name can raise a doubt, but never shows a hang."""
 
 import re
 

@@ -19,6 +19,8 @@ ORPHAN_GRACE_S = 10
 
 # The rest is judgement. A healthy fetch or checkpoint can look dead for tens of seconds.
 LONG_STALL_S = 60
+# A loop that sleeps in every round may be a daily job.
+LONGEST_PACE_S = 24 * 3600
 # The share of samples in one wait from which a thread is said to be mostly waiting.
 MOSTLY = 0.6
 # The share of the window, on a CPU or queued for one, from which a thread is busy.

@@ -37,6 +37,22 @@ class Loop(Record, frozen=True):
     until_stopped: bool = False
     """It runs until a flag such as `stop` is set, which is how workers are written as well as waits."""
     takes_lock_file: bool = False
+    calls: tuple[str, ...] | None = None
+    """What a round that does not leave calls, apart from a retry's attempt. None in the first release's captures."""
+    tests: tuple[str, ...] = ()
+    """The calls and attributes on which leaving depends."""
+    stores: bool = False
+    """Such a round assigns to an attribute, an item or a global, or yields."""
+    tallies: tuple[str, ...] = ()
+    """Variables that it assigns, and on which neither leaving nor a retry's attempt depends."""
+    reported: tuple[str, ...] = ()
+    """Those of them that it passes to a call or checks against a limit."""
+    clocks: tuple[str, ...] = ()
+    """What it assigns from a clock."""
+    attempt: tuple[int, int] | None = None
+    """The lines of a retry's `try` body."""
+    nested: bool = False
+    """It lies within another loop of its function, and that one is no `for`."""
 
 
 class SourceLine(Record, frozen=True):
@@ -53,6 +69,10 @@ class SourceLine(Record, frozen=True):
     """Expressions entered or acquired on the way to this line, and not yet released."""
     on_rank: bool = False
     """It stands under a condition on the rank."""
+    conditional: bool = False
+    """It stands under an `if` or `except` within its loop, or within its function if there is no loop."""
+    rearmed: bool = False
+    """When it raises, as a wait does at its timeout, its loop only pauses or logs before it comes back to it."""
 
 
 class Log(Record, frozen=True):

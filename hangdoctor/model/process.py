@@ -6,6 +6,7 @@ from hangdoctor.model.record import Record
 
 FileKind = Literal["file", "pipe", "fifo", "socket", "terminal", "device", "other"]
 SocketState = Literal["listening", "connecting", "connected", "closed by its peer", "closing", "closed"]
+PartyKind = Literal["thread", "process", "pool", "future"]
 LockKind = Literal["lock", "rlock", "mutex", "rwlock", "semaphore", "join", "gil"]
 
 
@@ -35,6 +36,45 @@ class Value(Record, frozen=True):
     """Tells whether the content changed. Keyed with a secret that is thrown away."""
     shared: bool = False
     """A global or an attribute, which another thread may be the one to change."""
+
+
+class Part(Record, frozen=True):
+    """One variable or attribute that a frame can reach, with all that it contains."""
+
+    name: str
+    digests: tuple[int, ...]
+    """Keyed like a value's. A running thread is read several times, and each different reading is kept."""
+    place: int | None = None
+    """The same in every thread that reaches the same thing. None for a number or text in a local."""
+    opaque: bool = False
+    """A library's object, whose bytes can change without any work being done."""
+
+
+def iterator_name(line: int) -> str:
+    """That of the part which is the iterator of the `for` on this line."""
+    return f"the `for` on line {line}"
+
+
+class Party(Record, frozen=True):
+    """A thread, process or result that a frame's loop has a handle on."""
+
+    kind: PartyKind
+    number: int | None = None
+    """A thread's ident, a process's PID, or a future's address."""
+
+
+class FrameState(Record, frozen=True):
+    """All that one frame of the job's own code can reach from the loop or statement that it stands in."""
+
+    depth: int
+    function: str
+    parts: tuple[Part, ...] = ()
+    parties: tuple[Party, ...] = ()
+    unread: str | None = None
+    """What kept the read from being whole."""
+    calls_own_code: bool = False
+    instructions: tuple[int, ...] = ()
+    """Where the frame stood, each time that it was seen to have moved during the read."""
 
 
 class Socket(Record, frozen=True):
@@ -106,6 +146,9 @@ class ThreadSample(Record, frozen=True):
     lock: LockWait | None = None
     serves: tuple[int, ...] | None = None
     """Of the queues, events and locks that other threads wait on, those that this thread's code can wake."""
+    written_bytes: int | None = None
+    frame_states: tuple[FrameState, ...] | None = None
+    """Innermost first. None where they were not read."""
 
 
 class Thread(Record, frozen=True):
@@ -128,6 +171,8 @@ class HeldSemaphore(Record, frozen=True):
     inode: int
     holder: int | None = None
     """None where the whole process was searched and does not hold it."""
+    bare: bool = False
+    """Taken with acquire() and not by `with`, so that any process that shares it may be meant to release it."""
 
 
 class ProcessSample(Record, frozen=True):

@@ -23,10 +23,12 @@ from hangdoctor.observe.memory.objects import Objects
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
 from hangdoctor.observe.memory.semaphores import SemaphoreReader
 from hangdoctor.observe.memory.unwind import Registers, Unwinder
+from hangdoctor.observe.state_probe import StateProbe
 from hangdoctor.observe.threads import ThreadReading, read_thread
 from hangdoctor.observe.worker_main import Step
 
 MEMORY, NATIVE, PYTHON, LOCKS = "command line and memory", "native stacks", "Python stacks", "lock holders"
+STATE = "the state of its loops"
 RUNNING_NATIVE = "the native stack of a running thread"
 _NOTABLE = ("/libcuda.so", "/libnccl", "/libgomp", "/libiomp", "/libmpi", "/libtorch_cuda.", "/dev/nvidia")
 _MOST_SAMPLED_RUNNERS = 3
@@ -41,6 +43,8 @@ class Request(NamedTuple):
     skip: frozenset[str]
     py_spy: str | None
     salt: bytes
+    compared: bool
+    """Whether there will be another sample to compare this one with."""
 
 
 @dataclass
@@ -58,6 +62,7 @@ class _Probe:
         self.threads: dict[int, ThreadReading] = {}
         self.own_tids: dict[int, int] = {}
         self.semaphores = SemaphoreReader()
+        self.states = StateProbe(self.pid)
         self.maps = Maps("")
         self.unwinder = Unwinder(self.maps)
         self.runtime: interpreter.Runtime | None = None
@@ -75,6 +80,8 @@ class _Probe:
         tids = procfs.numbered_entries(f"/proc/{self.pid}/task")
         found = (read_thread(self.pid, tid, request.number, self.threads.get(tid)) for tid in tids)
         self.threads = {thread.tid: thread for thread in found if thread}
+        if all(thread.sample.runs is None for thread in self.threads.values()) and not stat.ended:
+            self.gap("unsupported", "scheduler counts", "this kernel has no schedstat, so any thread may have run")
         self.task = procfs.live_task(self.pid) if stat.state == "Z" else self.pid
         self.own_tids = {tid: tid for tid in self.threads}
         if len(status.get("NSpid", "").split()) > 1:
@@ -127,6 +134,10 @@ class _Probe:
             self.gap("denied", "stacks and memory", "there is no right to trace it")
         except OSError:
             pass
+        stack = next(iter(self.maps.containing("[stack]")), None)
+        if self.readable and stack and (why := memory.refusal(stack.end - 1)):
+            remedy = "allow that call: with Docker, --cap-add SYS_PTRACE"
+            self.gap("denied", "its memory", f"process_vm_readv is refused ({why})", remedy)
         self.runtime = interpreter.find_runtime(memory, self.maps, executable)
         looks_like_python = "python" in os.path.basename(executable) or self.maps.containing("/libpython")
         self.process = replace(
@@ -194,8 +205,7 @@ class _Probe:
                 thread.sample = replace(thread.sample, values=found, has_gil=spied.owns_gil)
                 self.python_tids.add(tid)
 
-    def read_locks(self, memory: Memory, sample: ProcessSample) -> ProcessSample:
-        python = self._python(memory)
+    def read_locks(self, memory: Memory, python: Python | None, sample: ProcessSample) -> ProcessSample:
         if interpreter.uses_known_libc(self.maps):
             locks = LockReader(memory, self.maps, self.own_tids, self.runtime, python)
             for thread in self.threads.values():
@@ -226,13 +236,14 @@ class _Probe:
             awaited_file=Descriptors(self.task).at_path(lock_file) if lock_file else None,
         )
 
-    def _python(self, memory: Memory) -> Python | None:
+    def read_frames(self, memory: Memory) -> Python | None:
         if self.runtime is None:
             return None
         try:
             objects = Objects(memory, interpreter.layout_for(self.runtime, self.maps))
         except interpreter.Unsupported as reason:
             self.gap("unsupported", LOCKS, f"{reason}, so they are inferred from the source")
+            self.gap("unsupported", STATE, f"{reason}, so no loop can be shown to be stuck")
             return None
         frames = {}
         for ident, found in interpreter.thread_frames(objects, self.runtime).items():
@@ -292,8 +303,14 @@ def sample_process(request: Request) -> Iterator[Reading | Step]:
         yield reading()
     if LOCKS not in request.skip:
         yield Step(LOCKS)
-        sample = probe.read_locks(Memory(probe.task), sample)
+        memory = Memory(probe.task)
+        python = probe.read_frames(memory)
+        sample = probe.read_locks(memory, python, sample)
         yield reading()
+        if python and request.compared and STATE not in request.skip:
+            yield Step(STATE)
+            probe.states.read(probe.task, python, probe.threads, request.salt)
+            yield reading()
 
 
 def _user_name(ids: str) -> str | None:

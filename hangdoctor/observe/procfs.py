@@ -118,10 +118,10 @@ def owner(pid: int) -> int | None:
     return int(ids.split()[0]) if ids else None
 
 
-def written_and_read(pid: int, tid: int) -> int | None:
+def read_and_written(pid: int, tid: int) -> tuple[int, int] | None:
     with contextlib.suppress(IndexError):
         words = read(f"/proc/{pid}/task/{tid}/io").split()
-        return int(words[1]) + int(words[3])
+        return int(words[1]), int(words[3])
     return None
 
 

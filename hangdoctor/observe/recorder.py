@@ -171,9 +171,9 @@ class Recorder:
         for step in given_up - history.skipped_steps:
             self.gaps[Gap("skipped", step, "that step had stalled before", pid=member.pid)] = None
         skip = frozenset(history.skipped_steps | given_up)
-        outcome = worker.run(
-            sample_process, Request(member, index, self.began, history.in_job, skip, self.py_spy, self.options.salt)
-        )
+        salt, compared = self.options.salt, self.options.window_s > 0
+        request = Request(member, index, self.began, history.in_job, skip, self.py_spy, salt, compared)
+        outcome = worker.run(sample_process, request)
         reading = outcome.last()
         if reading:
             history.readings.append(reading)
@@ -241,7 +241,7 @@ class Recorder:
                 )
             )
         remedy = ptrace_remedy() if any(gap.kind == "denied" and gap.pid for gap in gaps) else None
-        gaps = [replace(gap, remedy=remedy) if gap.kind == "denied" and gap.pid else gap for gap in gaps]
+        gaps = [replace(gap, remedy=gap.remedy or remedy) if gap.kind == "denied" and gap.pid else gap for gap in gaps]
         return replace(snapshot, driver=driver, gaps=tuple(replace(gap, host=snapshot.host) for gap in gaps))
 
 

@@ -3,48 +3,75 @@
 import ast
 import contextlib
 import io
+import os
 import re
+import time
 import tokenize
 import warnings
 from collections.abc import Iterator
 
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Loop, LoopKind, SourceLine
+from hangdoctor.model import Gap, SourceLine
+from hangdoctor.observe import procfs
 from hangdoctor.observe.environment import INLINE, command_of, inline_program
 from hangdoctor.observe.job_files import regular_file
+from hangdoctor.observe.loops import describe_loop, is_rearmed
+from hangdoctor.observe.syntax import LoopNode, enclosing, own_nodes
 from hangdoctor.observe.worker_main import Step
 
 _MOST_BYTES = 2 << 20
 _MOST_CHARACTERS = 240
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+# A process's start is rounded down to a tick of the kernel's clock.
+_START_ERROR_S = 0.03
 _RANK_TEST = re.compile(r"rank|is_(main|master|global_zero|local_main|world_process_zero)|process_index", re.I)
-_STOP_FLAG = re.compile(r"stop|shutdown|quit|exit|closed|closing|cancel", re.I)
-_LOCK_FILE = re.compile(
-    r"LOCK_NB|O_EXCL|FileExistsError|^while (?!not )[^\n]*(lock[^\n]*exists|exists[^\n]*lock)", re.I
-)
 
 
-def read_sources(wanted: dict[str, tuple[int, set[int]]]) -> Iterator[list[SourceLine] | Step]:
+class Edited(Exception):
+    """The file is newer than the process, which may still run what it said before."""
+
+
+def _program_age_s(pid: int) -> float:
+    """A forked child runs the code that its parent had read."""
+    stat = procfs.stat(pid)
+    while stat and stat.forked and stat.parent > 1 and (parent := procfs.stat(stat.parent)):
+        stat = parent
+    return stat.age_s if stat else 0
+
+
+def source_text(pid: int, file: str) -> str | None:
+    if file.startswith(INLINE) and (inline := inline_program(command_of(pid))):
+        return inline[1]
+    with contextlib.suppress(OSError, SyntaxError, LookupError), regular_file(pid, file) as source:
+        if time.time() - os.fstat(source.fileno()).st_mtime + _START_ERROR_S < _program_age_s(pid):
+            raise Edited
+        data = source.read(_MOST_BYTES)
+        return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0], "backslashreplace")
+    return None
+
+
+def parsed(text: str) -> ast.AST | None:
+    # The job may run a newer Python than ours.
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+    return None
+
+
+def read_sources(wanted: dict[str, tuple[int, set[int]]]) -> Iterator[SourceLine | Gap | Step]:
     """`wanted` has, for each file, a process that runs it and the line numbers."""
     for file, (pid, numbers) in wanted.items():
         yield Step(f"reading {file}")
-        if file.startswith(INLINE) and (inline := inline_program(command_of(pid))):
-            yield describe_lines(*inline, numbers)
-            continue
-        with contextlib.suppress(OSError, SyntaxError, LookupError), regular_file(pid, file) as source:
-            data = source.read(_MOST_BYTES)
-            encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-            yield describe_lines(file, data.decode(encoding, "backslashreplace"), numbers)
+        try:
+            text = source_text(pid, file)
+        except Edited:
+            yield Gap("mismatch", f"the lines of {file}", "the file was changed after the job started")
+        else:
+            yield from describe_lines(file, text, numbers) if text else ()
 
 
 def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
     lines = text.replace("\r\n", "\n").split("\n")
-    tree = None
-    if not is_library(file):
-        # The job may run a newer Python than ours.
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(text)
+    tree = None if is_library(file) else parsed(text)
     return [
         _describe(SourceLine(file, number, lines[number - 1].strip()[:_MOST_CHARACTERS]), tree)
         for number in sorted(numbers)
@@ -55,13 +82,8 @@ def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
 def _describe(found: SourceLine, tree: ast.AST | None) -> SourceLine:
     if tree is None:
         return found
-    line, scope = found.line, tree
-    around: list[ast.AST] = []
-    while inner := next((child for child in _statements(around[-1] if around else scope) if _spans(child, line)), None):
-        if isinstance(inner, _FUNCTIONS) and inner.lineno < line:
-            scope, around = inner, []
-        else:
-            around.append(inner)
+    line = found.line
+    scope, around = enclosing(tree, line)
     takes: list[str] = []
     holds: list[str] = []
     for node in around:
@@ -75,31 +97,13 @@ def _describe(found: SourceLine, tree: ast.AST | None) -> SourceLine:
             holds.append(name)
         elif call_line < line and name in holds:
             holds.remove(name)
-    loops = [node for node in around if isinstance(node, ast.While | ast.For | ast.AsyncFor)]
+    loops = [node for node in around if isinstance(node, LoopNode)]
     on_rank = any(isinstance(node, ast.If) and _RANK_TEST.search(ast.unparse(node.test)) for node in around)
-    loop = _loop(loops[-1]) if loops else None
-    return SourceLine(found.file, line, found.text, loop, tuple(takes), tuple(holds), on_rank)
-
-
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt | ast.ExceptHandler):
-            yield child
-        elif isinstance(child, ast.match_case):
-            yield from child.body
-
-
-def _spans(node: ast.AST, line: int) -> bool:
-    return getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0)
-
-
-def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Everything below, less the bodies of inner functions."""
-    pending = list(ast.iter_child_nodes(node))
-    while pending:
-        yield (child := pending.pop())
-        if not isinstance(child, _FUNCTIONS):
-            pending += ast.iter_child_nodes(child)
+    within = around[around.index(loops[-1]) :] if loops else around
+    conditional = any(isinstance(node, ast.If | ast.ExceptHandler | ast.Match) for node in within)
+    loop = describe_loop(loops, tree) if loops else None
+    rearmed = bool(loops) and is_rearmed(loops[-1], line)
+    return SourceLine(found.file, line, found.text, loop, tuple(takes), tuple(holds), on_rank, conditional, rearmed)
 
 
 def _name(node: ast.expr) -> str | None:
@@ -111,7 +115,7 @@ def _name(node: ast.expr) -> str | None:
 
 
 def _lock_calls(scope: ast.AST) -> Iterator[tuple[int, str, str]]:
-    for node in _own_nodes(scope):
+    for node in own_nodes(scope):
         called = node.func if isinstance(node, ast.Call) else None
         if (
             isinstance(called, ast.Attribute)
@@ -119,35 +123,3 @@ def _lock_calls(scope: ast.AST) -> Iterator[tuple[int, str, str]]:
             and (name := _name(called.value))
         ):
             yield called.lineno, called.attr, name
-
-
-def _loop(node: ast.While | ast.For | ast.AsyncFor) -> Loop:
-    inside = list(_own_nodes(node))
-    kind: LoopKind
-    if isinstance(node, ast.While):
-        test = node.test
-        negated = isinstance(test, ast.UnaryOp) or (isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is))
-        kind = "endless" if isinstance(test, ast.Constant) else "until" if negated else "while"
-    else:
-        kind = (
-            "endless" if ast.unparse(node.iter).removeprefix("itertools.").startswith(("count(", "cycle(")) else "for"
-        )
-    return Loop(
-        kind,
-        node.lineno,
-        node.end_lineno or node.lineno,
-        exits=any(isinstance(each, ast.Break | ast.Return | ast.Raise) for each in inside),
-        bare=len(node.body) == 1 and isinstance(node.body[0], ast.Expr | ast.Pass | ast.Continue),
-        retries=any(isinstance(each, ast.Try) and _is_retry(each) for each in inside),
-        until_stopped=kind == "until"
-        and isinstance(node, ast.While)
-        and bool(_STOP_FLAG.search(ast.unparse(node.test))),
-        takes_lock_file=bool(_LOCK_FILE.search(ast.unparse(node))) and kind != "for",
-    )
-
-
-def _is_retry(attempt: ast.Try) -> bool:
-    def leaves(statements: list[ast.stmt]) -> bool:
-        return any(isinstance(each, ast.Break | ast.Return | ast.Raise) for each in statements)
-
-    return leaves(attempt.body + attempt.orelse) and any(not leaves(handler.body) for handler in attempt.handlers)

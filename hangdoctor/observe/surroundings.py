@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import FlightRecord, Gap, Log, Machine, RasCommunicator, Snapshot
+from hangdoctor.model import FlightRecord, Gap, Log, Machine, RasCommunicator, Snapshot, SourceLine
 from hangdoctor.observe import logs, machine
 from hangdoctor.observe.environment import INLINE
 from hangdoctor.observe.gpu import flight_recorder, kernel_log, ras
@@ -33,9 +33,8 @@ def _lines_in_use(snapshot: Snapshot) -> dict[str, tuple[int, set[int]]]:
 
 def with_own_sources(snapshot: Snapshot, worker: Worker) -> Snapshot:
     wanted = {file: lines for file, lines in _lines_in_use(snapshot).items() if not is_library(file)}
-    return replace(
-        snapshot, sources=tuple(line for lines in worker.call(read_sources, wanted).values for line in lines)
-    )
+    found = worker.call(read_sources, wanted).values
+    return replace(snapshot, sources=tuple(each for each in found if isinstance(each, SourceLine)))
 
 
 def complete(
@@ -72,14 +71,14 @@ def complete(
     versions = next(iter(packages()), {})
     replies = start(ras.ask, outlines, versions, ras.is_initialising(snapshot)) if ask_nccl else list
 
-    said: list[object] = [*kernel(), *dumps(), *replies()]
+    said: list[object] = [*own(), *library(), *kernel(), *dumps(), *replies()]
     free = next(iter(shared_memory()), None)
     snapshot = replace(
         snapshot,
         processes=tuple(
             replace(each, shm_free_bytes=free) if each.pid == first else each for each in snapshot.processes
         ),
-        sources=tuple(line for lines in (*own(), *library()) for line in lines),
+        sources=tuple(each for each in said if isinstance(each, SourceLine)),
         logs=(*tails(), *(each for each in said if isinstance(each, Log))),
         machine=next(iter(host()), Machine()),
         packages=versions,

@@ -78,6 +78,7 @@ def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) ->
             return before
     blocked = stat.state not in "RZX"
     wchan = procfs.read(f"{folder}/wchan").strip("0") if blocked else ""
+    io = procfs.read_and_written(pid, tid)
     sample = ThreadSample(
         index,
         stat.state,
@@ -85,7 +86,8 @@ def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) ->
         stat.system_s,
         queued_s,
         runs,
-        io_bytes=procfs.written_and_read(pid, tid),
+        io_bytes=sum(io) if io else None,
+        written_bytes=io[1] if io else None,
         asleep_s=_asleep_s(pid, stat) if stat.state != "R" else None,
         wchan=wchan or None,
     )

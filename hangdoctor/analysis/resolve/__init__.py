@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need, Node
-from hangdoctor.analysis.resolve import collectives, files, gpu, locks, processes, threads, unwaiting
-from hangdoctor.analysis.scene import Scene, Task, World
+from hangdoctor.analysis.resolve import collectives, company, files, gpu, locks, polling, processes, threads, unwaiting
+from hangdoctor.analysis.scene import COMMUNICATION, Scene, Task, World, short_place
 from hangdoctor.knowledge.rules import Mechanism
 from hangdoctor.model.phrases import counted
 
@@ -34,7 +34,7 @@ _RESOLVERS: dict[Mechanism, Callable[[Scene, Task], Need]] = {
     "storage": files.storage,
     "file_lock": files.file_lock,
     "prompt": files.prompt,
-    "sleep": unwaiting.sleep,
+    "sleep": polling.sleep,
     "idle": unwaiting.idle,
     "stopped": unwaiting.stopped,
     "dead": unwaiting.dead,
@@ -45,17 +45,34 @@ _RESOLVERS: dict[Mechanism, Callable[[Scene, Task], Need]] = {
 
 
 def _only_pauses(task: Task) -> bool:
-    """`stop.wait(1)` between the rounds of a loop is a sleep."""
+    """`stop.wait(1)` between the rounds of a loop is a sleep, unless the loop is there to wait for that event."""
     loop = progress.circled_loop(task) if task.mechanism == "queue" and progress.pauses(task) else None
-    return loop is not None and (loop.until_stopped or task.motion == "ticking")
+    if loop is None:
+        return False
+    return task.lively or bool(loop.parties) or not loop.only_waits or bool(loop.source.tallies) or loop.is_endless
+
+
+def _advances(task: Task) -> End:
+    place = f" at {short_place(task.wait.place)}" if task.wait.place else ""
+    return End(Kind.MOVING, None, f"{task.label} advances{place}" + (f": {task.moved}" if task.moved else ""))
+
+
+def _may_be_at_work(task: Task, need: Need) -> Need:
+    """It wakes, and may do more than wait again. Only a party that it certainly waits for can make that a hang."""
+    if task.motion not in ("ticking", "unread") or need.end.kind <= Kind.DOUBT or need.end.kind == Kind.IDLE:
+        return need
+    end = End(Kind.DOUBT, need.end.cause, f"{task.waiting}, but may do work in between: {task.moved}", need.end.thing)
+    is_certain = task.mechanism in COMMUNICATION | {"dataloader", "gil"} or task.wait.timed is False
+    return need._replace(end=end, edges=need.edges if is_certain else company.without_stalls(need.edges))
 
 
 def resolve(scene: Scene, moving: Callable[[Task], bool], node: Node) -> Need:
     if isinstance(node, World):
         return collectives.meeting(scene, node, moving)
     if moving(node):
-        return Need(End(Kind.MOVING, None, f"{node.label} advances" + (f": {node.moved}" if node.moved else "")))
+        return Need(_advances(node))
     need = _RESOLVERS["sleep" if _only_pauses(node) else node.mechanism](scene, node)
+    need = _may_be_at_work(node, need)
     if not any(edge.strength == "firm" and not edge.inferred for edge in need.edges):
         need = locks.keeps_the_gil(node) or need
     if "exiting" in node.roles and need.end.kind == Kind.WAITING and need.end.cause in ("queue_starved", "sleeping"):
@@ -78,6 +95,7 @@ def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
     certain = all(edge.strength == "firm" and not edge.inferred for _, edge in cycle) and all(
         map(locks.is_fixed, tasks)
     )
+    certain &= all(collectives.awaits_every_rank(node) for node, _ in cycle if isinstance(node, World))
     if len(cycle) == 1:
         summary = (
             f"{tasks[0].label} waits for {'a lock that it holds itself' if holding else 'work that only it can do'}"

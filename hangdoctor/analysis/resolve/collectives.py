@@ -1,5 +1,6 @@
 """The collective as a node: it needs every rank, so it leads to those that are not in it."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 
@@ -49,11 +50,28 @@ def _who_waits(tasks: list[Task]) -> str:
     return f"{_names([task.proc for task in tasks])} {'waits' if len(tasks) == 1 else 'wait'}"
 
 
+def _uses_default_group(task: Task) -> bool:
+    line = task.proc.host.source(task.wait.place)
+    no_group = any(value.name == "group" and value.type == "NoneType" for value in task.wait.sample.values)
+    return no_group or bool(line and re.search(r"\.barrier\(\)", line.text or ""))
+
+
+def awaits_every_rank(world: World) -> bool:
+    """Otherwise the call may be a subgroup's, whose members were not seen."""
+    waiting = (task for proc in world.members if not proc.dead and (task := communicating(proc)))
+    return (world.size or len(world.members)) == 2 or any(map(_uses_default_group, waiting))
+
+
 def _left(world: World) -> End | None:
     gone = [proc for proc in world.members if proc.main.mechanism == "dead" or "exiting" in proc.main.roles]
     if not gone or len(gone) == len(world.members):
         return None
     proc = min(gone, key=lambda each: not (each.record.exit and each.record.exit.status))
+    is_needed = awaits_every_rank(world)
+    elsewhere = [each.main for each in world.members if each not in gone and not communicating(each)]
+    has_failed = bool(proc.record.exit and proc.record.exit.status)
+    if proc.live and not is_needed and any(each.lively or not has_failed for each in elsewhere):
+        return None
     how = (
         ending(proc.record.exit.status)
         if proc.record.exit and proc.live
@@ -61,9 +79,20 @@ def _left(world: World) -> End | None:
         if proc.dead
         else "has left its main function"
     )
-    kind = Kind.PROVEN if proc.record.exit and proc.live else Kind.DOUBT if proc.record.vanished else Kind.STUCK
+    is_certain = is_needed and proc.record.exit and proc.live
+    kind = Kind.PROVEN if is_certain else Kind.DOUBT if proc.record.vanished else Kind.STUCK
+    why = (
+        None if is_needed or not proc.live else "the group of that call was not seen, and is taken to include that rank"
+    )
     seen = company.logged_failure(proc, r"Traceback \(most")
-    return End(kind, "rank_exited", f"{proc.label} {how}, while the others wait for it", blame=proc.main, seen=seen)
+    return End(
+        kind,
+        "rank_exited",
+        f"{proc.label} {how}, while the others wait for it",
+        blame=proc.main,
+        seen=seen,
+        inferred=why,
+    )
 
 
 def unseen_ranks(world: World) -> list[int]:
@@ -240,6 +269,7 @@ def meeting(scene: Scene, world: World, moving: Callable[[Task], bool]) -> Need:
         if (task := communicating(proc)) and not moving(task) and gpu_load.load_under(task) != "working"
     }
     outside = [proc for proc in world.members if proc not in inside and not proc.dead]
+    outside = [proc for proc in outside if "exiting" not in proc.main.roles] or outside
     for proc in outside if inside else ():
         if proc.main.parked and not company.listeners(proc):
             summary = f"{proc.label} has gone back to waiting for work, while the others wait in a collective"

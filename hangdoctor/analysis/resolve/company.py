@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.graph import Edge, End, Kind
 from hangdoctor.analysis.recognition import is_listener
 from hangdoctor.analysis.scene import Proc, Task
@@ -17,8 +18,14 @@ _EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?([\w.]*(?:Error|Exception|Exit|Interru
 
 
 def guesses(tasks: Iterable[Task], strength: Literal["likely", "possible"], why: str) -> tuple[Edge, ...]:
-    telling = sorted(dict.fromkeys(tasks), key=lambda task: (not task.working, task.mechanism in ("queue", "sleep")))
+    telling = sorted(
+        dict.fromkeys(tasks), key=lambda task: (not task.working, not task.lively, task.mechanism in ("queue", "sleep"))
+    )
     return tuple(Edge(task, strength, f"{task.label} {why}") for task in telling[:_MOST_GUESSES])
+
+
+def without_stalls(edges: Iterable[Edge]) -> tuple[Edge, ...]:
+    return tuple(each for each in edges if isinstance(each.target, Task) and each.target.working)
 
 
 def other_threads(task: Task) -> list[Task]:
@@ -36,10 +43,22 @@ def live_children(proc: Proc) -> list[Proc]:
     return found
 
 
-def worker_below(task: Task) -> Task | None:
-    """A thread of this process, or of one below it, that does real work."""
+def worker_below(task: Task, periodic: bool = False) -> Task | None:
+    """A thread of this process, or of one below it, that does real work. `periodic`: also in an endless, paced loop."""
+
+    def works(other: Task) -> bool:
+        advances = periodic and other.lively and other.motion == "advancing"
+        return other.working or (advances and not (progress.is_heartbeat(other) or progress.is_chatter(other)))
+
     procs = (proc for proc in (task.proc, *task.proc.descendants()) if "helper" not in proc.roles)
-    return next((each for proc in procs for each in proc.tasks if each.working and each is not task), None)
+    return next((each for proc in procs for each in proc.tasks if each is not task and works(each)), None)
+
+
+def busy_helpers(proc: Proc) -> list[Task]:
+    """Threads that compute in a helper such as a compile pool, or in the compilers that it has started."""
+    helpers = (each for each in proc.descendants() if "helper" in each.roles)
+    below = dict.fromkeys(each for helper in helpers for each in (helper, *helper.descendants()))
+    return [task for each in below for task in each.tasks if (task.cpu_share or 0) >= thresholds.BUSY_SHARE]
 
 
 def listens(task: Task) -> bool:

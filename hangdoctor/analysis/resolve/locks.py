@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import company, processes
 from hangdoctor.analysis.scene import Scene, Task, bare_name
@@ -80,21 +81,34 @@ def _abandoned(task: Task, thing: str, seen: str | None = None, inferred: str | 
     )
 
 
+def _held_by(holder: Task, releasers: list[Task], unknown: End, relation: str, inferred: str | None = None) -> Need:
+    """A lock that was taken with a bare acquire() may be meant for another party to release."""
+    if not releasers:
+        return Need(unknown, (Edge(holder, "firm", inferred, relation),))
+    why = inferred or "it was taken with acquire(), and others that live could release it"
+    # One that is stuck itself is no way out, but neither is it shown to be the cause.
+    able = [each for each in releasers if each.lively or (progress.pauses(each) and each.motion == "still")]
+    edges = company.guesses(able, "likely", "can reach the lock, and may release it")
+    return Need(unknown, (Edge(holder, "firm", why, relation), *edges), any_of=True)
+
+
 def _shared_lock(scene: Scene, task: Task, awaited: LockWait, thing: str) -> Need:
     states = [
-        (proc, each.holder)
+        (proc, each)
         for proc in task.proc.host.procs
         for each in (proc.record.samples[-1].semaphores if proc.record.samples and not proc.dead else ())
         if each.inode == awaited.address
     ]
     if not states:
         return processes.channel(scene, task)
-    holders = [each for proc, tid in states for each in proc.tasks if tid and each.record.tid == tid]
+    holders = [
+        (each, held) for proc, held in states for each in proc.tasks if held.holder and each.record.tid == held.holder
+    ]
     if holders:
-        return Need(
-            company.unexplained(task, "its holder is known"),
-            (Edge(holders[0], relation=f"waits for {thing}, held by"),),
-        )
+        (holder, held), unknown = holders[0], company.unexplained(task, "its holder is known")
+        sharers = (each for proc, _ in states for each in proc.python_tasks if each is not holder and not each.parked)
+        releasers = [each for each in sharers if held.bare and each is not task and each.wait.sample.lock != awaited]
+        return _held_by(holder, releasers, unknown, f"waits for {thing}, held by")
     failed = [each for proc in (task.proc.parent, task.proc) if proc for each in company.failed_children(proc)]
     why = f"none of the {counted(len(states), 'process')} that share the lock holds it"
     why += f"; pid {failed[-1].pid} {ending(failed[-1].status)}" if failed else ""
@@ -134,34 +148,37 @@ def lock(scene: Scene, task: Task) -> Need:
     keys |= {awaited.address} if awaited else set()
     if holders := [each for each in proc.python_tasks if keys & _held(each)] if keys else []:
         holder = next((each for each in holders if each is not task), task)
-        return Need(
-            unknown,
-            (Edge(holder, "firm", f"by its source, {holder.label} has taken {thing} and not released it", relation),),
-        )
+        why = f"by its source, {holder.label} has taken {thing} and not released it"
+        releasers = [each for each in proc.python_tasks if each is not holder and _can_release(each, task)]
+        return _held_by(holder, releasers, unknown, relation, why)
     if _reenters(task):
         return Need(unknown, (Edge(task, "firm", "the same call that takes the lock is twice in its stack", relation),))
     return _without_holder(task, thing, unknown)
 
 
+def _can_release(other: Task, task: Task) -> bool:
+    awaited, theirs, serves = task.wait.sample.lock, other.wait.sample.lock, other.wait.sample.serves
+    if (
+        other is task
+        or other.parked
+        or (other.mechanism == "lock" and other.wait.stack[:1] == task.wait.stack[:1] != () and theirs == awaited)
+    ):
+        return False
+    return not awaited or (
+        (serves is None or awaited.address in serves) and not (theirs and theirs.address == awaited.address)
+    )
+
+
 def _without_holder(task: Task, thing: str, unknown: End) -> Need:
     awaited, proc = task.wait.sample.lock, task.proc
-
-    def could_hold(other: Task) -> bool:
-        theirs, serves = other.wait.sample.lock, other.wait.sample.serves
-        if (
-            other is task
-            or other.parked
-            or (other.mechanism == "lock" and other.wait.stack[:1] == task.wait.stack[:1] != () and theirs == awaited)
-        ):
-            return False
-        return not awaited or (
-            (serves is None or awaited.address in serves) and not (theirs and theirs.address == awaited.address)
-        )
-
-    others = list(filter(could_hold, proc.python_tasks if proc.live else proc.tasks))
+    others = [each for each in (proc.python_tasks if proc.live else proc.tasks) if _can_release(each, task)]
     blocked = [each for each in others if each.mechanism in ("lock", "gil")]
     edges = company.guesses(blocked, "likely", "also waits for a lock, and may hold this one")
-    edges += company.guesses((each for each in others if each not in blocked), "possible", "may hold the lock")
+    reaching = [each for each in others if each not in blocked and awaited and each.wait.sample.serves]
+    edges += company.guesses(reaching, "likely", "can reach the lock, and may release it")
+    edges += company.guesses(
+        (each for each in others if each not in blocked + reaching), "possible", "may hold the lock"
+    )
     inherited = not others and proc.roles & {"loader_worker", "child_start"} and "mp.lock" not in task.wait.rules
     if (proc.live and task.wait.stack) or inherited:
         end = _abandoned(task, thing, inferred="no living thread stands where it would hold the lock")

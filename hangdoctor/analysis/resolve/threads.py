@@ -1,9 +1,12 @@
 """Waits between the threads of one process: joins, queues, events and futures."""
 
+from collections.abc import Collection
+
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import company
-from hangdoctor.analysis.scene import COMMUNICATION, Scene, Task
+from hangdoctor.analysis.scene import COMMUNICATION, Proc, Scene, Task
+from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import is_library
 
 
@@ -20,8 +23,18 @@ def _joined(task: Task) -> list[Task]:
     return []
 
 
+def _ends_by_itself(task: Task) -> bool:
+    """It only pauses, and not in a loop that needs to be told to stop."""
+    if not (task.proc.live and progress.pauses(task) and task.wait.timed and task.motion == "still"):
+        return False
+    loop = progress.circled_loop(task)
+    if loop is None:
+        return ((task.wait.sample.call and task.wait.sample.call.expires_s) or 0) <= thresholds.LONG_STALL_S
+    return not (loop.is_endless or loop.only_waits or loop.source.until_stopped or loop.tested == {"pause"})
+
+
 def blocks_exit(task: Task, other: Task) -> End | None:
-    if "exiting" not in task.roles:
+    if "exiting" not in task.roles or other.lively or _ends_by_itself(other):
         return None
     summary = f"{task.label} has ended, and its shutdown waits for {other.label}"
     return End(
@@ -29,18 +42,26 @@ def blocks_exit(task: Task, other: Task) -> End | None:
     )
 
 
-def _leads_nowhere(task: Task) -> bool:
-    """A monitor that goes on counting is not work; and a paste does not show a sleep, which has no frame."""
-    return (progress.is_heartbeat(task) and progress.pauses(task)) or (
-        not task.proc.live and task.mechanism == "unseen"
-    )
+def _outlives_the_main_code(task: Task, other: Task) -> End | None:
+    """A monitor that goes on counting looks like a worker that was left to run."""
+    loop = progress.circled_loop(other) if "exiting" in task.roles and other.lively and progress.pauses(other) else None
+    if loop is None or not (loop.is_endless or loop.source.until_stopped or loop.tested == {"pause"}):
+        return None
+    summary = f"{task.label} has ended, and its shutdown waits for {other.label}, which may be work or a monitor"
+    failure = company.logged_failure(task.proc, r"^Traceback \(most")
+    is_doubted = failure or progress.is_heartbeat(other)
+    return End(Kind.DOUBT, "exit_blocked", summary, blame=other, seen=failure) if is_doubted else None
 
 
 def join(scene: Scene, task: Task) -> Need:
     end, targets = company.unexplained(task, "that thread was not seen"), _joined(task)
     others = targets or company.other_threads(task)
-    if others and all(map(_leads_nowhere, others)) and (blocked := blocks_exit(task, others[0])):
+    # A paste does not show a sleep, which has no frame.
+    unseen = others and not task.proc.live and all(each.mechanism == "unseen" for each in others)
+    if unseen and (blocked := blocks_exit(task, others[0])):
         return Need(blocked)
+    if (leftovers := [_outlives_the_main_code(task, each) for each in others]) and all(leftovers) and leftovers[0]:
+        return Need(leftovers[0])
     if targets:
         return Need(end, tuple(Edge(each, unless_stuck=blocks_exit(task, each)) for each in targets))
     if "exiting" in task.roles and not others:
@@ -79,7 +100,7 @@ def queue(scene: Scene, task: Task) -> Need:
     # A main thread often parks on an event while the others do the work.
     parks = "Event" in task.wait.doing or task.wait.doing == "wait()"
     worker, failure = company.worker_below(task), company.logged_failure(proc, "^Exception in thread")
-    if worker and parks:
+    if worker and parks and not feeders:
         return Need(company.unexplained(task, "others work"), (Edge(worker, relation="waits, while there works"),))
     servers = [
         each
@@ -118,24 +139,38 @@ def queue(scene: Scene, task: Task) -> Need:
     return Need(end, edges, any_of=True)
 
 
+def runners_of(proc: Proc, futures: Collection[int | None]) -> list[Task]:
+    return [
+        each
+        for each in (proc.python_tasks if futures else ())
+        if any(value.address in futures for value in each.wait.values_in("run", "self.future"))
+    ]
+
+
+def _pool_threads(proc: Proc) -> list[Task]:
+    return [each for each in proc.python_tasks if each.roles & {"executor", "event_loop"} or each.mechanism == "pool"]
+
+
+def pooled_future(task: Task) -> Need | None:
+    """For a future that no thread was seen to run."""
+    end = company.unexplained(task, "whoever computes it was not seen")
+    busy = [each for each in _pool_threads(task.proc) if not each.parked]
+    edges = company.guesses(busy, "likely", "would have to run that future")
+    edges += company.guesses(company.busy_helpers(task.proc), "likely", "computes for the job, and may owe that future")
+    return Need(end, tuple(edge._replace(strength="firm") for edge in edges), any_of=True) if edges else None
+
+
 def future(scene: Scene, task: Task) -> Need:
     proc = task.proc
-    futures = {value.address for name in ("result", "exception") for value in task.wait.values_in(name, "self")} - {
-        None
-    }
+    futures = {value.address for name in ("result", "exception") for value in task.wait.values_in(name, "self")}
     end = company.unexplained(task, "whoever computes it was not seen")
-    for each in proc.python_tasks if futures else ():
-        if any(value.address in futures for value in each.wait.values_in("run", "self.future")):
-            return Need(end, (Edge(each, relation="waits for a future run by"),))
-    runners = [
-        each for each in proc.python_tasks if each.roles & {"executor", "event_loop"} or each.mechanism == "pool"
-    ]
-    if busy := [each for each in runners if not each.parked]:
-        edges = company.guesses(busy, "likely", "would have to run that future")
-        return Need(end, tuple(edge._replace(strength="firm") for edge in edges), any_of=True)
+    if runners := runners_of(proc, futures - {None}):
+        return Need(end, (Edge(runners[0], relation="waits for a future run by"),))
+    if pooled := pooled_future(task):
+        return pooled
     if "Ray" in task.wait.doing:
         return Need(End(Kind.DOUBT, "unknown", end.summary))
-    if (proc.record.forked or "child_start" in proc.roles) and not runners:
+    if (proc.record.forked or "child_start" in proc.roles) and not _pool_threads(proc):
         summary = f"{task.label} waits for a thread pool that stayed behind at the fork"
         return Need(
             End(Kind.STUCK, "lock_abandoned", summary, inferred="the process was forked, and has no thread of the pool")

@@ -1,75 +1,10 @@
-"""Threads that name nobody: they sleep, idle, run, or are stopped or dead."""
+"""Threads that name nobody: they idle, run, or are stopped or dead."""
 
 from hangdoctor.analysis import gpu_load, progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
-from hangdoctor.analysis.resolve import company, files, processes
+from hangdoctor.analysis.resolve import company, polling
 from hangdoctor.analysis.scene import Scene, Task
-from hangdoctor.knowledge import thresholds
-from hangdoctor.model import Loop
-from hangdoctor.model.phrases import counted, duration, ending, size
-
-_LEAST_POLLS = 2
-
-
-def _polls_out_of_sight(task: Task, loop: Loop | None) -> bool:
-    """It wakes and sleeps again, in a loop that is a library's."""
-    source = task.proc.host.source(task.wait.place)
-    return loop is None and source is not None and len({wait.sample.runs for wait in task.waits}) > _LEAST_POLLS
-
-
-def _sleeper(scene: Scene, task: Task) -> End:
-    proc, loop, call = task.proc, progress.circled_loop(task), task.wait.sample.call
-    unneeded = task in scene.entries and not (proc.world and len(proc.world.members) > 1)
-    if (servers := company.listeners(proc)) and not proc.world:
-        return End(Kind.IDLE, None, f"{servers[0].label} waits for a request")
-    if task.motion == "ticking":
-        return End(Kind.DOUBT, "sleeping", f"{task.label} sleeps in a loop that may only be waiting: {task.moved}")
-    if _polls_out_of_sight(task, loop):
-        return End(Kind.WAITING, "sleeping", f"{task.label} polls inside one call, and nothing changes")
-    if loop and (progress.polls(loop) or loop.kind == "while" or (loop.kind == "endless" and loop.exits)):
-        return company.died(task) or End(Kind.WAITING, "sleeping", f"{task.label} polls in a loop, and nothing changes")
-    if loop and loop.kind == "endless":
-        if unneeded and not loop.bare:
-            return End(Kind.IDLE, None, f"{task.label} sleeps between the rounds of an endless loop")
-        return End(Kind.WAITING, "sleeping", f"{task.label} sleeps in a loop that has no way out")
-    left_s = call.expires_s if call else None
-    if call and (call.timed is False or (left_s or 0) > thresholds.LONG_STALL_S):
-        return End(
-            Kind.WAITING,
-            "sleeping",
-            f"{task.label} sleeps" + (f" for another {duration(left_s)}" if left_s else " until a signal comes"),
-        )
-    return End(
-        Kind.DOUBT, "sleeping", f"{task.label} sleeps" + (f", for at most {duration(left_s)} more" if left_s else "")
-    )
-
-
-def _bare_context(task: Task) -> End | None:
-    proc, holder = task.proc, gpu_load.holder_of(task.proc)
-    if proc.gpu and holder and gpu_load.is_bare_context(proc.gpu, holder) and not proc.world:
-        summary = gpu_load.only_a_context(proc.gpu, holder)
-        return End(
-            Kind.IDLE, "gpu_context", summary, inferred="the GPU is idle, and a context alone takes about that much"
-        )
-    return None
-
-
-def sleep(scene: Scene, task: Task) -> Need:
-    proc, loop = task.proc, progress.circled_loop(task)
-    if "launcher" in proc.roles and task is proc.main:
-        return processes.child(scene, task)
-    polls = progress.polls(loop) or _polls_out_of_sight(task, loop)
-    if (loop and loop.takes_lock_file) or (polls and files.contested_file(proc)):
-        return files.file_lock(scene, task)
-    if worker := company.worker_below(task) if task is proc.main else None:
-        return Need(company.unexplained(task, "others work"), (Edge(worker, relation="sleeps, while there works"),))
-    context = _bare_context(task) if task in scene.entries and not polls else None
-    others = (
-        [*company.other_threads(task), *(each.main for each in company.live_children(proc))]
-        if task is proc.main
-        else []
-    )
-    return Need(context or _sleeper(scene, task), company.guesses(others, "possible", "may be what it polls for"))
+from hangdoctor.model.phrases import counted, ending, size
 
 
 def idle(scene: Scene, task: Task) -> Need:
@@ -98,7 +33,7 @@ def idle(scene: Scene, task: Task) -> Need:
     others += [
         each.main for each in company.live_children(proc) if not each.main.parked and each.main.mechanism != "socket"
     ]
-    end = _bare_context(task) or End(Kind.IDLE, None, f"{task.waiting}")
+    end = polling.bare_context(task) or End(Kind.IDLE, None, f"{task.waiting}")
     return Need(end, company.guesses(others, "possible", "is stuck while the server goes on accepting"))
 
 
@@ -168,19 +103,24 @@ def running(scene: Scene, task: Task) -> Need:
             if task.mechanism == "running"
             else f"on {task.wait.doing}"
         )
-        why = "no counter, text or file changed while it burned CPU"
+        why, loop = f"it burns CPU, and {task.moved}", progress.circled_loop(task)
+        if loop and loop.only_waits and (awaited := polling.tested_parties(scene, task, loop)):
+            return awaited
         # A spin that waits for a flag is over when another thread has done its work.
         edges = (
             company.guesses(company.other_threads(task), "possible", "may be what it spins for")
-            if progress.polls(progress.circled_loop(task))
+            if loop and (loop.only_waits or loop.source.kind == "until")
             else ()
         )
         return Need(
             End(Kind.STUCK, "busy_loop", f"{task.label} spins {what}, and nothing advances", inferred=why), edges
         )
     if task.motion == "busy":
-        return Need(
-            End(Kind.DOUBT, "unknown", f"{task.label} computes in one long call, where progress cannot be seen")
+        how = (
+            f"in a loop that may be stuck: {task.moved}"
+            if task.moved
+            else "in one long call, where progress cannot be seen"
         )
+        return Need(End(Kind.DOUBT, "unknown", f"{task.label} computes {how}"))
     unclear = "" if task.wait.sample.has_gil else " in native code, which is also how a wait for the GPU looks"
     return Need(End(Kind.DOUBT, "unknown", f"{task.label} was running{unclear}"))

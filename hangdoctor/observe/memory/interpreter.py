@@ -208,10 +208,20 @@ def entered(objects: Objects, frame: PythonFrame, nesting: int = 3) -> Iterator[
         if name != "__exit__":
             continue
         yield target
-        if nesting and (generator := objects.follow(target, "gen")) and objects.type_name(generator) == "generator":
-            embedded = generator + objects.at["generator_frame"]
-            if inner := _frame(objects, embedded if objects.minor >= 11 else memory.word(embedded)):
-                yield from entered(objects, inner, nesting - 1)
+        generator = objects.follow(target, "gen") if nesting else None
+        if generator and objects.type_name(generator) == "generator" and (inner := frame_of(objects, generator)):
+            yield from entered(objects, inner, nesting - 1)
+
+
+def frame_of(objects: Objects, generator: int) -> PythonFrame | None:
+    embedded = generator + objects.at["generator_frame"]
+    address = embedded if objects.minor >= 11 else objects.memory.word(embedded)
+    return _frame(objects, address) if address else None
+
+
+def stack_slots(objects: Objects, frame: PythonFrame, count: int) -> tuple[int, ...]:
+    """The bottom of the value stack, where `for` keeps its iterators. Slots above the live ones hold stale pointers."""
+    return objects.memory.words(_stack_start(objects, frame), count)
 
 
 def function_name(objects: Objects, function: int) -> str:

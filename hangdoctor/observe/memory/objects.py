@@ -7,9 +7,9 @@ from hangdoctor.observe.memory.reader import Memory, Unreadable
 
 Layout = dict[str, int]
 
-_MOST_ITEMS = 1024
+MOST_ITEMS = 1024
 _NUMBERS = ("int", "bool", "float")
-_INLINE_VALUES, _MANAGED_DICT, _HEAP_TYPE = 1 << 2, 1 << 4, 1 << 9
+_INLINE_VALUES, _MANAGED_DICT, HEAP_TYPE = 1 << 2, 1 << 4, 1 << 9
 
 
 class TypeInfo(NamedTuple):
@@ -41,9 +41,9 @@ class Objects:
         return self.memory.word(address + self.at[name])
 
     def type_of(self, address: int) -> TypeInfo:
-        return self._type_at(self.field(address, "ob_type"))
+        return self.type_at(self.field(address, "ob_type"))
 
-    def _type_at(self, kind: int) -> TypeInfo:
+    def type_at(self, kind: int) -> TypeInfo:
         if kind not in self._types:
             self._types[kind] = TypeInfo(
                 self.memory.text(self.field(kind, "tp_name"), 64),
@@ -64,16 +64,19 @@ class Objects:
         """Of a list, tuple, deque, bytes, dict or str."""
         return self.memory.integer(address + self.header, 8)
 
+    def characters(self, address: int) -> tuple[int, int]:
+        """Where those of an exact str begin, and the width of each."""
+        state = self.memory.integer(address + self.at["text_state"])
+        # A free-threaded build gives `interned` a whole byte; the others give it two bits.
+        state >>= 8 if "code_copies" in self.at else 2
+        return address + self.at["ascii_header" if state & 16 else "compact_header"], state & 7
+
     def text(self, address: int) -> str:
         if address not in self._texts:
             if self.type_name(address) != "str":
                 return ""
-            state = self.memory.integer(address + self.at["text_state"])
-            # A free-threaded build gives `interned` a whole byte; the others give it two bits.
-            state >>= 8 if "code_copies" in self.at else 2
-            width, is_ascii = state & 7, state & 16
-            start = address + self.at["ascii_header" if is_ascii else "compact_header"]
-            data = self.memory.read(start, min(self.length(address), _MOST_ITEMS) * width)
+            start, width = self.characters(address)
+            data = self.memory.read(start, min(self.length(address), MOST_ITEMS) * width)
             self._texts[address] = _decoded(data, width)
         return self._texts[address]
 
@@ -85,7 +88,7 @@ class Objects:
         """The number that a variable holds, past the cache and in as few reads as can be."""
         address = int.from_bytes(self.memory.read_fresh(slot, 8), "little") & ~3
         data = self.memory.read_fresh(address, self.header + 16)
-        kind = self._type_at(int.from_bytes(data[self.at["ob_type"] :][:8], "little")).name
+        kind = self.type_at(int.from_bytes(data[self.at["ob_type"] :][:8], "little")).name
         return self._number(kind, data[self.header :]) if kind in ("int", "float") else None
 
     def _number(self, kind: str, body: bytes) -> int | float | None:
@@ -100,14 +103,14 @@ class Objects:
 
     def items(self, address: int) -> tuple[int, ...]:
         """Of a tuple or list."""
-        count = min(self.length(address), _MOST_ITEMS)
+        count = min(self.length(address), MOST_ITEMS)
         is_list = self.type_name(address) == "list"
         return self.memory.words(
             self.field(address, "list_items") if is_list else address + self.at["tuple_items"], count
         )
 
-    def _places(self, keys: int, values: int) -> list[tuple[int, int, int]]:
-        """Each key and value, and where that value is stored."""
+    def table(self, keys: int) -> tuple[int, int, int]:
+        """Where a dict's entries begin, how many there are, deleted ones included, and the words in each."""
         if self.minor >= 11:
             width = 3 if self.memory.integer(keys + self.at["keys_kind"], 1) == 0 else 2
             count = self.field(keys, "keys_count")
@@ -117,7 +120,12 @@ class Objects:
             # Objects/dict-common.h, the same from 3.6 to 3.10, is not installed with the headers.
             _, size, _, _, count = self.memory.words(keys, 5)
             width, start = 3, keys + 40 + size * (1 if size <= 0xFF else 2 if size <= 0xFFFF else 4)
-        count = min(count, _MOST_ITEMS)
+        return start, count, width
+
+    def _places(self, keys: int, values: int) -> list[tuple[int, int, int]]:
+        """Each key and value, and where that value is stored."""
+        start, count, width = self.table(keys)
+        count = min(count, MOST_ITEMS)
         words = self.memory.words(start, count * width)
         first, step = (values + self.at.get("values_items", 0), 8) if values else (start + 8 * (width - 1), 8 * width)
         found = self.memory.words(first, count) if values else words[width - 1 :: width]
@@ -139,7 +147,7 @@ class Objects:
     def attributes(self, address: int) -> dict[str, int]:
         """An instance's own attributes, wherever this version keeps them."""
         kind = self.type_of(address)
-        if not kind.flags & _HEAP_TYPE:
+        if not kind.flags & HEAP_TYPE:
             return {}
         values = 0
         if self.minor >= 11 and kind.flags & _MANAGED_DICT:

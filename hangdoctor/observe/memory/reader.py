@@ -1,7 +1,10 @@
 """Bounded reads of another process's memory, and its map."""
 
 import bisect
+import contextlib
 import ctypes
+import errno
+import os
 import struct
 from typing import NamedTuple
 
@@ -48,6 +51,18 @@ class Memory:
         if _libc.process_vm_readv(self.pid, local, one, remote, one, no_flags) != size:
             raise Unreadable(address)
         return buffer.raw
+
+    def refusal(self, address: int) -> str | None:
+        """Why the kernel lets nothing be read, as under a seccomp profile. `address` must be mapped."""
+        ctypes.set_errno(0)
+        with contextlib.suppress(Unreadable):
+            self.read_fresh(address, 1)
+        code = ctypes.get_errno()
+        return os.strerror(code) if code in (errno.EPERM, errno.EACCES, errno.ENOSYS) else None
+
+    def forget(self) -> None:
+        """Begins a new instant."""
+        self._pages.clear()
 
     def _page(self, number: int) -> bytes:
         page = self._pages.get(number)

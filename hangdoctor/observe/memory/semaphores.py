@@ -11,6 +11,7 @@ from hangdoctor.observe.memory.objects import Objects
 from hangdoctor.observe.memory.reader import Maps, Unreadable
 
 _SEMLOCK = "_multiprocessing.SemLock"
+_RECURSIVE = 0
 _SCAN_BUDGET = 128 << 20
 _CHUNK = 4 << 20
 _THREAD_STACK = 8 << 20
@@ -45,7 +46,9 @@ class SemaphoreReader:
                     recorded, ident, count, most = struct.unpack("<QQii", memory.read(semlock + objects.header, 24))
                     # Only a lock has a holder; counting semaphores also serve as events and as a queue's bound.
                     if recorded == handle and most == 1:
-                        found.append(HeldSemaphore(inode, tids.get(tid_of(memory, ident)) if count > 0 else None))
+                        holder = tids.get(tid_of(memory, ident)) if count > 0 else None
+                        bare = bool(holder) and _is_bare(python, holder or 0, semlock)
+                        found.append(HeldSemaphore(inode, holder, bare))
         return tuple(found)
 
     def _scan(self, objects: Objects, maps: Maps, handle: int) -> int:
@@ -67,6 +70,19 @@ class SemaphoreReader:
                         if objects.type_name(start + position - objects.header) == _SEMLOCK:
                             return start + position - objects.header
         return 0
+
+
+def _is_bare(python: Python, holder: int, semlock: int) -> bool:
+    """Only its owner can release a recursive lock, and only its `with` block is meant to release any other."""
+    objects = python.objects
+    if objects.memory.integer(semlock + objects.header + 24) == _RECURSIVE:
+        return False
+    for frame in python.frames.get(holder, ()):
+        with contextlib.suppress(Unreadable):
+            for each in entered(objects, frame):
+                if semlock in (each, objects.follow(each, "_semlock"), objects.follow(each, "_lock._semlock")):
+                    return False
+    return True
 
 
 def _near_frames(python: Python) -> Iterator[int]:

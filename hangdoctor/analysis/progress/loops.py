@@ -1,0 +1,176 @@
+"""The loop that a thread stays in, and what its source and its samples say of it."""
+
+import functools
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+from hangdoctor.analysis.scene import Task, Wait, bare_name
+from hangdoctor.knowledge.calls import Effect, effect_of
+from hangdoctor.knowledge.names import NUMERICAL
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import Frame, FrameState, Loop, Party
+
+_Place = tuple[tuple[int, Frame], ...]
+"""The job's own frames of one sample with their depths, outermost first."""
+
+
+def own_frames(wait: Wait) -> list[Frame]:
+    """Outermost first."""
+    return [frame for frame in reversed(wait.stack) if not is_library(frame.file or "")]
+
+
+def _place(wait: Wait) -> _Place:
+    # py-spy's names are qualified, and those read from memory are not.
+    frames = ((wait.depth(at), Frame(bare_name(each), each.file, each.line)) for at, each in enumerate(wait.stack))
+    return tuple(each for each in frames if not is_library(each[1].file or ""))[::-1]
+
+
+def own_places(task: Task) -> list[_Place]:
+    """For each sample, less those that were cut short or caught between two lines, as a running thread's can be."""
+    stacks = [wait for wait in task.waits if wait.stack]
+    bottoms = Counter(wait.stack[-1].file for wait in stacks)
+    whole = (
+        wait for wait in stacks if wait.sample.state != "R" or bottoms[wait.stack[-1].file] == max(bottoms.values())
+    )
+    places = list(map(_place, whole))
+    return [place for place in places if all(frame.line for _, frame in place)] or places
+
+
+def changes_place(task: Task) -> bool:
+    return len({tuple(frame for _, frame in place) for place in own_places(task)}) > 1
+
+
+def pauses(task: Task) -> bool:
+    """It sleeps between rounds, or does what amounts to that."""
+    wait = task.wait
+    on_a_timer = bool(wait.timed) and (
+        wait.mechanism == "event_loop" or "Event" in wait.doing or wait.doing == "wait()"
+    )
+    return wait.mechanism in ("sleep", "file_lock") or on_a_timer
+
+
+@dataclass
+class CircledLoop:
+    """The innermost loop of the job's own that holds every sample of a thread."""
+
+    task: Task
+    source: Loop
+    depth: int
+    lines: list[int]
+    """On which its frame stood."""
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """Those captures have no frame states, and of a loop only its form. They are judged by the values they have."""
+        return self.source.calls is None
+
+    @functools.cached_property
+    def states(self) -> list[FrameState]:
+        samples = self.task.record.samples
+        return [state for sample in samples for state in sample.frame_states or () if state.depth == self.depth]
+
+    @functools.cached_property
+    def effects(self) -> set[Effect]:
+        return set(map(effect_of, self.source.calls or ()))
+
+    @functools.cached_property
+    def tested(self) -> set[Effect]:
+        return set(map(effect_of, self.source.tests))
+
+    @property
+    def is_endless(self) -> bool:
+        return self.source.kind == "endless" and not self.source.exits
+
+    @property
+    def unread(self) -> str | None:
+        """What kept all that it can reach from being read, in most samples."""
+        if self.is_from_first_release:
+            return None
+        if len(self.states) < 2:
+            return "its state"
+        missed = Counter(state.unread for state in self.states)
+        return None if 2 * missed[None] > len(self.states) else max(filter(None, missed), key=missed.__getitem__)
+
+    @functools.cached_property
+    def spins_round(self) -> bool:
+        """It went round within one read of it."""
+        return any(after < before for state in self.states for before, after in pairwise(state.instructions))
+
+    @functools.cached_property
+    def goes_round(self) -> bool:
+        """It was seen to come back to a place. One long round looks still too."""
+        steps = [at for state in self.states for at in state.instructions]
+        if any(after < before for before, after in pairwise(steps)):
+            return True
+        if self.is_from_first_release and self.task.mechanism == "running":
+            return self._looked_like_a_spin()
+        wakes: dict[_Place, set[int | None]] = {}
+        for wait in self.task.waits:
+            if wait.sample.state != "R":
+                wakes.setdefault(_place(wait), set()).add(wait.sample.runs)
+        return any(len(each) > 1 for each in wakes.values())
+
+    def _looked_like_a_spin(self) -> bool:
+        natives = [self.task.proc.host.stack(wait.sample.native) for wait in self.task.waits]
+        if any(NUMERICAL.search(frame.library or "") for stack in natives for frame in stack):
+            return False
+        interprets = any(re.match(r"_?PyEval_EvalFrame", frame.function) for stack in natives for frame in stack[:1])
+        return interprets or self.source.bare or len({wait.stack for wait in self.task.waits}) > 1
+
+    @functools.cached_property
+    def fails(self) -> bool:
+        """It is a retry, and was seen after an attempt had failed. A whole job can run within one attempt."""
+        if not self.source.retries:
+            return False
+        first, last = self.source.attempt or (0, 0)
+        return self.spins_round or any(not first <= line <= last for line in self.lines)
+
+    @functools.cached_property
+    def only_waits(self) -> bool:
+        """A round is nothing but a test or a failed attempt, a pause, a message and perhaps a count."""
+        loop = self.source
+        if self.is_from_first_release:
+            return loop.kind == "until" or loop.retries or loop.takes_lock_file
+        # A loop that a clock ends is a sleep.
+        if loop.stores or "unknown" in self.effects or "clock" in self.tested or not self.states:
+            return False
+        # The job's own function may do anything, whatever it is called.
+        return self.fails if loop.retries else not (self.unread and any(each.calls_own_code for each in self.states))
+
+    @functools.cached_property
+    def parties(self) -> list[Party]:
+        """Those whose end it tests for. A worker may well run for as long as the main thread does."""
+        if "party" not in self.tested and not any(test.endswith(".wait") for test in self.source.tests):
+            return []
+        proc = self.task.proc
+        own = (Party("thread", proc.main.record.ident), Party("thread", self.task.record.ident))
+        return [each for each in dict.fromkeys(p for state in self.states for p in state.parties) if each not in own]
+
+    @functools.cached_property
+    def may_be_reentered(self) -> bool:
+        """A loop around it may go round without a trace, and so begin it anew."""
+        wait = self.task.wait
+        outer = (
+            wait.depth(at)
+            for at, frame in enumerate(wait.stack)
+            if (line := self.task.proc.host.source(frame)) and line.loop and line.loop.kind in ("endless", "until")
+        )
+        depths = {depth for depth in outer if depth < self.depth} | ({self.depth} if self.source.nested else set())
+        return any(state.unread for state in wait.sample.frame_states or () if state.depth in depths)
+
+
+def circled_loop(task: Task) -> CircledLoop | None:
+    found = None
+    for level in zip(*own_places(task), strict=False):
+        depths, frames = zip(*level, strict=True)
+        if len({(frame.file, frame.function) for frame in frames}) > 1:
+            break
+        lines = [frame.line or 0 for frame in frames]
+        loops = {source.loop for frame in frames if (source := task.proc.host.source(frame)) and source.loop}
+        if around := [loop for loop in loops if loop.first <= min(lines) and max(lines) <= loop.last]:
+            found = CircledLoop(task, max(around, key=lambda loop: loop.first), max(depths), lines)
+        if len(set(lines)) > 1:
+            break
+    return found

@@ -1,0 +1,38 @@
+"""What calls into the standard library do. A call that is not here may do anything, and so never makes a job hung."""
+
+import re
+from typing import Literal
+
+Effect = Literal["pause", "message", "party", "outside", "clock", "pure", "unknown"]
+"""`party` asks whether a thread, process or result is finished; `outside` asks the file system."""
+
+_PURE_BUILTINS = (
+    "abs all any bool bytes dict divmod enumerate float format frozenset getattr hasattr int isinstance len list max "
+    "min pow range repr reversed round set sorted str sum tuple type zip"
+)
+# The first match decides. Each is matched against the whole dotted name.
+_EFFECTS: tuple[tuple[Effect, str], ...] = (
+    ("pause", r"(.*\.)?sleep|.*\.(wait|join)|(select\.)?select|os\.sched_yield"),
+    (
+        "message",
+        r"p?print|.*std(out|err)\.(write|flush)|.*\.(debug|info|warn|warning|error|exception|critical)"
+        r"|traceback\.\w+|tqdm\.write|.*\.(refresh|set_description|set_postfix\w*)",
+    ),
+    ("party", r".*\.(is_alive|poll|ready|done|running|exitcode|returncode)"),
+    (
+        "outside",
+        r"(.*\.)?(exists|lexists|isfile|isdir|is_file|is_dir|getsize|listdir|i?glob|iterdir|read_text|read_bytes)"
+        r"|os\.(access|stat)",
+    ),
+    ("clock", r"(.*\.)?(time|monotonic|perf_counter|process_time|thread_time)(_ns)?|.*\.(utc)?now"),
+    (
+        "pure",
+        rf"{'|'.join(_PURE_BUILTINS.split())}|(math|itertools)\.\w+|(pathlib\.)?Path|count|cycle|.*\.(is_set|empty|full"
+        r"|qsize|locked|format|strip|startswith|endswith|keys|values|items|strftime|ctime)|random\.(random|uniform)",
+    ),
+)
+_MATCHERS = [(effect, re.compile(names)) for effect, names in _EFFECTS]
+
+
+def effect_of(call: str) -> Effect:
+    return next((effect for effect, names in _MATCHERS if names.fullmatch(call)), "unknown")

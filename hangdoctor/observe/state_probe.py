@@ -1,0 +1,63 @@
+"""Reads the frame states of one process's threads, those most likely to be at work first."""
+
+import ast
+import functools
+import time
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from hangdoctor.observe import procfs, sources, syntax
+from hangdoctor.observe.descriptors import Descriptors
+from hangdoctor.observe.environment import maps_of
+from hangdoctor.observe.memory.classes import Classes
+from hangdoctor.observe.memory.contents import Target
+from hangdoctor.observe.memory.frame_state import Source, read_frame_states
+from hangdoctor.observe.memory.locks import Python
+from hangdoctor.observe.threads import ThreadReading
+
+# Of our own CPU time, for one sample of one process. A thread that is left out counts as unread.
+_BUDGET_S = 0.25
+
+
+class StateProbe:
+    """Parses each of the job's files once."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._tree = functools.cache(self._parse)
+        self._functions = functools.cache(self._find_functions)
+        self._source = Source(functools.cache(self._find_line), lambda file, line: self._functions(file).get(line))
+
+    def _parse(self, file: str) -> ast.AST | None:
+        try:
+            return sources.parsed(text) if (text := sources.source_text(self._pid, file)) else None
+        except sources.Edited:
+            return None
+
+    def _find_line(self, file: str, line: int) -> syntax.Footing | None:
+        return syntax.footing_of_line(tree, line) if (tree := self._tree(file)) else None
+
+    def _find_functions(self, file: str) -> dict[int, syntax.Footing]:
+        return syntax.footings_of_functions(tree) if (tree := self._tree(file)) else {}
+
+    def read(self, task: int, python: Python, threads: Mapping[int, ThreadReading], salt: bytes) -> None:
+        def offset(fd: int) -> int | None:
+            position = procfs.fields(f"/proc/{task}/fdinfo/{fd}").get("pos")
+            return int(position) if position else None
+
+        def idleness(thread: ThreadReading) -> tuple[bool, bool, float]:
+            call = thread.sample.call
+            return thread.tid != self._pid, call is not None and call.timed is False, thread.sample.asleep_s or 0
+
+        if not (changed := [threads[tid] for tid in python.frames if threads[tid].ran]):
+            return
+        target = Target(python.objects, Classes(python.objects), maps_of(task), Descriptors(task).describe, offset)
+        until = time.thread_time() + _BUDGET_S
+        for thread in sorted(changed, key=idleness):
+            if time.thread_time() > until:
+                break
+            states = read_frame_states(
+                target, python.frames[thread.tid], thread.sample.state == "R", self._source, salt
+            )
+            thread.sample = replace(thread.sample, frame_states=states)
