@@ -47,6 +47,13 @@ def is_stateless(module: str, name: str) -> bool:
     return bool(_STATELESS.fullmatch(f"{module}.{name}"))
 
 
+def counts_its_items(iterator: str) -> bool:
+    """Whether an iterator of this type is different after each item."""
+    return iterator in ("enumerate", "itertools.count") or (
+        iterator.endswith("iterator") and "callable" not in iterator
+    )
+
+
 def has_no_state(base: str, inherited: Iterable[str]) -> bool:
     return any(map(_NO_STATE.fullmatch, (base, *inherited)))
 

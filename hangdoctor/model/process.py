@@ -72,7 +72,8 @@ class FrameState(Record, frozen=True):
     parties: tuple[Party, ...] = ()
     unread: str | None = None
     """What kept the read from being whole."""
-    calls_own_code: bool = False
+    own_functions: tuple[str, ...] = ()
+    """Of the names that it uses, those of the job's own functions."""
     instructions: tuple[int, ...] = ()
     """Where the frame stood, each time that it was seen to have moved during the read."""
 

@@ -15,7 +15,8 @@ from hangdoctor.observe import procfs
 
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _CLONE_NEWNET = 0x40000000
-_TCP_INFO, _UNIX_NAME, _UNIX_PEER = 2, 0, 2
+_TCP_INFO, _UNIX_NAME, _UNIX_PEER, _UNIX_SHUTDOWN = 2, 0, 2, 6
+_BOTH_WAYS = b"\x03"
 _ALL_BUT_TIME_WAIT = 0xFFFFFFFF & ~(1 << 6)
 _STATES: dict[int, SocketState] = {
     1: "connected",
@@ -123,7 +124,7 @@ def _unix_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
             int.from_bytes(row[4:8], "little"),
             Socket(
                 "unix",
-                _STATES.get(row[2]),
+                "closed by its peer" if attributes.get(_UNIX_SHUTDOWN) == _BOTH_WAYS else _STATES.get(row[2]),
                 procfs.decode(name.rstrip(b"\0").replace(b"\0", b"@")) if name else None,
                 peer_inode=int.from_bytes(peer, "little") if peer else None,
             ),

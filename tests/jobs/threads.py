@@ -94,7 +94,7 @@ def barrier_one_short():
         each.join()
 
 
-@scenario(cause="queue_starved")
+@scenario("unknown", cause="queue_starved")  # a main thread also parks like this beside its only worker
 def event_beside_a_heartbeat():
     def heartbeat():
         count = 0
@@ -156,7 +156,7 @@ def exit_waits_for_a_thread():
     thread(upload, daemon=False)
 
 
-@scenario(cause="exit_blocked")
+@scenario("unknown", cause="exit_blocked")  # only its name tells it from a worker that was left to run
 def exit_waits_for_a_counting_loop():
     def monitor_memory():
         readings = []

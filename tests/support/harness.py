@@ -116,6 +116,13 @@ class Lab:
         self.wait_until_ready(still=still)
         return process
 
+    def program(self, source, python=sys.executable, before=()):
+        """A whole script that creates ready.0 itself, and may never stop running."""
+        (self.folder / "job.py").write_text(source)
+        process = self.start(*before, python, "job.py")
+        self.wait_until_ready(still=False)
+        return process
+
     def write(self, code, name="train.py"):
         (self.folder / name).write_text("ready = lambda: open('ready.0', 'w').close()\n" + code)
         return [sys.executable, "-u", name]

@@ -39,7 +39,9 @@ def is_heartbeat(task: Task) -> bool:
 def is_chatter(task: Task) -> bool:
     """It can only count, log and pause, for ever, so nothing that the job waits for can come of it."""
     loop = circled_loop(task) if pauses(task) else None
-    return loop is not None and loop.is_endless and loop.only_waits and "message" in loop.effects
+    if loop is None or not loop.only_waits or "message" not in loop.effects:
+        return False
+    return loop.is_endless or (loop.source.nested and not loop.source.exits)
 
 
 def _infer_gpu_wait(task: Task) -> None:
@@ -72,7 +74,7 @@ def _is_work(task: Task, loop: CircledLoop | None, changes: list[Change]) -> boo
         return False
     if not pauses(task) and not (task.wait.timed and task.mechanism == "queue"):
         return True
-    if is_heartbeat(task) or not changes:
+    if is_heartbeat(task) or not changes or (is_chatter(task) and task is not task.proc.main):
         return False
     if loop is None or not loop.is_endless or any(each.depth < loop.depth for each in changes):
         return True

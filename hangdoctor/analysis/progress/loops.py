@@ -137,7 +137,10 @@ class CircledLoop:
         if loop.stores or "unknown" in self.effects or "clock" in self.tested or not self.states:
             return False
         # The job's own function may do anything, whatever it is called.
-        return self.fails if loop.retries else not (self.unread and any(each.calls_own_code for each in self.states))
+        own = {name for state in self.states for name in state.own_functions}
+        if self.unread and any(call.rpartition(".")[2] in own for call in loop.calls or ()):
+            return False
+        return self.fails or not loop.retries
 
     @functools.cached_property
     def parties(self) -> list[Party]:
@@ -151,11 +154,11 @@ class CircledLoop:
     @functools.cached_property
     def may_be_reentered(self) -> bool:
         """A loop around it may go round without a trace, and so begin it anew."""
-        wait = self.task.wait
+        wait, kinds = self.task.wait, ("endless", "until", *(("while",) if self.spins_round else ()))
         outer = (
             wait.depth(at)
             for at, frame in enumerate(wait.stack)
-            if (line := self.task.proc.host.source(frame)) and line.loop and line.loop.kind in ("endless", "until")
+            if (line := self.task.proc.host.source(frame)) and line.loop and line.loop.kind in kinds
         )
         depths = {depth for depth in outer if depth < self.depth} | ({self.depth} if self.source.nested else set())
         return any(state.unread for state in wait.sample.frame_states or () if state.depth in depths)

@@ -27,10 +27,13 @@ def has_not_run(task: Task) -> bool:
 
 
 def _sounds_like_waiting(task: Task, loop: CircledLoop | None, work: list[Change]) -> bool:
-    if task.mechanism == "running" or (loop and loop.source.kind == "for" and not loop.source.tests):
-        return False
+    """Only in a loop that has something to wait for."""
     if loop and any(each.depth < loop.depth for each in work):
         return False
+    if loop and not loop.tested - {"pure", "clock"} and pauses(task):
+        only_counts = loop.only_waits and all(is_tally(each, loop) or loop.source.kind == "while" for each in work)
+        if not only_counts or (loop.source.kind == "for" and not loop.source.tests):
+            return False
     lines = traffic.new_log_lines(task.proc)
     names = [each.name.rpartition("(")[2].rstrip(")") for each in work if " " not in each.name]
     return any(texts and all(map(words.search, texts)) for words, texts in ((WAITING, names), (WAITING_WORDS, lines)))

@@ -42,6 +42,7 @@ _RESOLVERS: dict[Mechanism, Callable[[Scene, Task], Need]] = {
     "running": unwaiting.running,
     "unseen": threads.native,
 }
+_NAMES_ITS_PARTY = COMMUNICATION | {"dataloader", "gil", "child", "pool", "future", "join"}
 
 
 def _only_pauses(task: Task) -> bool:
@@ -62,7 +63,7 @@ def _may_be_at_work(task: Task, need: Need) -> Need:
     if task.motion not in ("ticking", "unread") or need.end.kind <= Kind.DOUBT or need.end.kind == Kind.IDLE:
         return need
     end = End(Kind.DOUBT, need.end.cause, f"{task.waiting}, but may do work in between: {task.moved}", need.end.thing)
-    is_certain = task.mechanism in COMMUNICATION | {"dataloader", "gil"} or task.wait.timed is False
+    is_certain = task.mechanism in _NAMES_ITS_PARTY or task.wait.timed is False
     return need._replace(end=end, edges=need.edges if is_certain else company.without_stalls(need.edges))
 
 

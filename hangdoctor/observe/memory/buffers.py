@@ -27,6 +27,12 @@ def _ndarray(objects: Objects, address: int) -> Span:
     return data + sum(min(0, each) for each in reaches), sum(map(abs, reaches)) + last_item if all(lengths) else 0
 
 
+def holds_objects(objects: Objects, array: int) -> bool:
+    """After its strides an array has its base and its dtype, and a dtype begins with a class and the kind's letter."""
+    dtype = objects.memory.word(array + objects.header + 40)
+    return objects.memory.read(dtype + objects.header + 8, 1) not in b"biufcmMSU"
+
+
 def span_of(objects: Objects, address: int, base: str) -> Span | None:
     """The structures that CPython keeps out of its headers are as its source has them from 3.8 to 3.14."""
     memory, body = objects.memory, address + objects.header

@@ -14,6 +14,8 @@ from hangdoctor.observe.memory.objects import MOST_ITEMS, Objects
 from hangdoctor.observe.memory.reader import Maps, Unreadable
 
 SCALARS = frozenset({"NoneType", "bool", "int", "float", "complex", "str", "bytes"})
+CHANGING = "an object that was being replaced"
+_TOO_MANY = "the rest of its many objects"
 _MOST_OBJECTS = 4000
 _MOST_OBJECTS_IN_ONE = 2500
 _MOST_OBJECTS_IN_OPAQUE = 120
@@ -77,7 +79,7 @@ class Contents:
             found = fingerprint(self._content(address))
         except Unreadable:
             found = 0
-            self.cannot_read("memory that changed as it was read")
+            self.cannot_read(CHANGING)
         self._nesting -= 1
         self._hashes[address] = found, self._opaque
         self._opaque |= outer
@@ -87,7 +89,7 @@ class Contents:
         found = []
         for address in addresses:
             if self._visits >= self._limit or self._nesting > _MOST_NESTING:
-                self.cannot_read("more objects than are read")
+                self.cannot_read(_TOO_MANY)
                 break
             found.append(self._hash(address) if address else 0)
         return tuple(found)
@@ -175,15 +177,15 @@ class Contents:
     def _bytes_at(self, start: int, size: int) -> bytes:
         self._bytes += min(size, buffers.MOST_BYTES) if size > 256 else 0
         if size > buffers.MOST_BYTES or self._bytes > _MOST_BUFFER_BYTES:
-            self.cannot_read("more bytes than are read")
+            self.cannot_read("the rest of a large buffer")
         within = self._bytes <= _MOST_BUFFER_BYTES
         return buffers.read_span(self._memory, start, size if within else min(size, 256))
 
     def _buffer(self, address: int, base: str) -> tuple[int, int] | None:
         if (span := buffers.span_of(self._objects, address, base)) is None:
             return None
-        if base == "numpy.ndarray":
-            self.cannot_read("an array, which may hold objects")
+        if base == "numpy.ndarray" and buffers.holds_objects(self._objects, address):
+            self.cannot_read("the objects in an array")
         if base not in SCALARS and span[1] and not self._is_in_memory(span[0]):
             self.cannot_read("a mapped file")
             return span[1], 0
@@ -197,7 +199,7 @@ class Contents:
         """Where not every item is read, their addresses show that one was replaced."""
         if count <= max(self._limit - self._visits, 0):
             return self._all(self._memory.words(start, count))
-        self.cannot_read("more objects than are read")
+        self.cannot_read(_TOO_MANY)
         ends = (self._memory.words(at, min(count, 16)) for at in (start, start + 8 * max(count - 16, 0)))
         return count, fingerprint(self._bytes_at(start, 8 * count)), tuple(map(self._all, ends))
 
@@ -207,7 +209,7 @@ class Contents:
         entries = objects.entries(address)
         if count <= MOST_ITEMS and 2 * count <= self._limit - self._visits:
             return self._all(each for entry in entries for each in entry)
-        self.cannot_read("more objects than are read")
+        self.cannot_read(_TOO_MANY)
         values = self._all(value for _, value in entries[:64])
         return objects.length(address), fingerprint(self._bytes_at(start, 8 * width * count)), values
 
@@ -219,7 +221,7 @@ class Contents:
             *slots, block = self._memory.words(block + 8, _DEQUE_BLOCK + 1)
             items, index = items + slots[index:], 0
         if length > MOST_ITEMS:
-            self.cannot_read("more objects than are read")
+            self.cannot_read(_TOO_MANY)
             return length, changes
         return self._all(items[:length])
 

@@ -14,7 +14,7 @@ from hangdoctor.knowledge import library_state
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import FrameState, Part, iterator_name
 from hangdoctor.observe.memory.classes import is_library_module
-from hangdoctor.observe.memory.contents import SCALARS, Contents, Target, fingerprint
+from hangdoctor.observe.memory.contents import CHANGING, SCALARS, Contents, Target, fingerprint
 from hangdoctor.observe.memory.interpreter import (
     PythonFrame,
     frame_of,
@@ -56,7 +56,7 @@ class _Walk:
         self._names: set[str] = set()
         self._seen: set[object] = set()
         self._reached: set[int] = set()
-        self._functions = 0
+        self._functions: list[str] = []
         # Each has the name of a part, the address of what holds it (0 for a local) and that of its value.
         self._pending: deque[tuple[str, int, int]] = deque()
         self._unnamed: dict[str, list[tuple[str, int, int]]] = {}
@@ -76,7 +76,8 @@ class _Walk:
         iterators = contents.iterators(frame, len(footing.iterators))
         for line, (iterator, index) in zip(footing.iterators, iterators, strict=False):
             content, opaque = contents.read(iterator)
-            self._record(iterator_name(line), fingerprint((content, index)), None, opaque)
+            counts = index or library_state.counts_its_items(objects.type_name(iterator))
+            self._record(iterator_name(line), fingerprint((content, index)), None, opaque or not counts)
         if len(iterators) < len(footing.iterators):
             contents.cannot_read("the iterator of a `for`")
         # Python compiles `self.__x` with the name of the class in front.
@@ -87,11 +88,12 @@ class _Walk:
             try:
                 self._visit(*self._pending.popleft()) if self._pending else self._visit_code(self._code.popleft())
             except Unreadable:
-                contents.cannot_read("memory that changed as it was read")
+                contents.cannot_read(CHANGING)
         if "pathlib" in contents.modules and self._names & library_state.UNSEEN_EFFECTS:
-            contents.cannot_read("files that it creates or moves")
+            contents.cannot_read("the files that it creates or moves")
         parts, parties = tuple(self._parts.values()), tuple(contents.parties)
-        return FrameState(depth, frame.function, parts, parties, contents.unread, self._functions > 0)
+        called = tuple(sorted((footing.variables | footing.attributes).intersection(self._functions)))
+        return FrameState(depth, frame.function, parts, parties, contents.unread, called)
 
     def _add_variable(self, name: str, address: int, used: bool) -> None:
         value = self._objects.unboxed(address)
@@ -122,7 +124,7 @@ class _Walk:
             return None
         self._seen.add((holder, last))
         if len(self._parts) >= _MOST_PARTS:
-            return self._contents.cannot_read("more variables than are read")
+            return self._contents.cannot_read("the rest of its many variables")
         scalar = objects.type_name(value) in SCALARS
         kind = None if scalar else self._target.classes.of(value)
         if kind and kind.own and value not in self._seen:
@@ -167,7 +169,7 @@ class _Walk:
     def _uses_library(self, module: str, name: str) -> None:
         self._contents.modules.add(module.partition(".")[0])
         if not library_state.is_stateless(module, name):
-            self._contents.cannot_read(f"{module}.{name}".strip("."))
+            self._contents.cannot_read("the state of " + f"{module}.{name}".strip("."))
 
     def _visit_module(self, address: int) -> None:
         scope = self._objects.memory.word(address + self._objects.header)
@@ -195,9 +197,9 @@ class _Walk:
         footing = self._source.of_function(file, objects.memory.integer(line))
         only_variables = footing.variables - footing.attributes if footing else frozenset()
         for each in codes:
-            self._functions += 1
-            if self._functions > _MOST_FUNCTIONS:
-                return self._contents.cannot_read("more code than is followed")
+            self._functions.append(objects.text(objects.field(each, "code_name")))
+            if len(self._functions) > _MOST_FUNCTIONS:
+                return self._contents.cannot_read("the rest of the code that it calls")
             names = names_used(objects, each)
             self._use(names, names - only_variables, scope)
             constants = objects.items(objects.field(each, "code_constants"))
