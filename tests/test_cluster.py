@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -113,7 +114,10 @@ def test_a_chain_crosses_hosts_through_a_socket_and_watch_ends_the_step(nodes):
     verdict = attach(nodes, "--slurm", job)
     assert (verdict["cause"], verdict["culprit"]["host"]) == ("lock_cycle", "n2"), verdict
     assert [link["host"] for link in verdict["chain"][:2]] == ["n1", "n2"]
-    assert nodes.run("watch", "--slurm", job, "--timeout", 2, "--kill", before=nodes.enter("n1")).returncode == 124
+    tasks = {node: nodes.on(node, "pgrep", "--newest", "--full", "train.py").strip() for node in ("n1", "n2")}
+    done = nodes.run("watch", "--slurm", job, "--timeout", 2, "--kill", before=nodes.enter("n1"))
+    assert done.returncode == 124 and f"scancel {job}.0\n" in done.stderr
+    assert set(re.findall(r"scancel ends pid (\d+) .* on (\w+)", done.stderr)) >= {(tasks[n], n) for n in tasks}
     nodes.wait_for_text("step ended")
 
 

@@ -116,9 +116,15 @@ def joining(job: SlurmJob) -> launchers.Launch:
     return launch
 
 
-def kill_steps(job: SlurmJob) -> None:
-    """The batch script lives on, so that it can requeue the job; unless it runs the program with no step."""
-    rows = _ask("squeue", "--noheader", "--steps", "--jobs", job.number, "--format", "%i|%j").stdout
-    steps = re.findall(r"^[\d_]+\.(\d+)\|(?!hangdoctor$)", rows, re.M)
-    if (done := _ask("scancel", *([f"{job.number}.{step}" for step in steps] or [job.number]))).returncode:
+def running_steps(job: SlurmJob) -> list[str]:
+    """Their numbers, without the batch script and our own."""
+    done = _ask("squeue", "--noheader", "--steps", "--jobs", job.number, "--format", "%i|%j")
+    # No answer must not read as "no steps", which would cancel the whole job.
+    if done.returncode:
+        raise TargetError(f"squeue failed: {done.stderr.strip()[:200]}.", f"End job {job.number} by hand.")
+    return re.findall(r"^[\d_]+\.(\d+)\|(?!hangdoctor$)", done.stdout, re.M)
+
+
+def cancel(job: SlurmJob, names: list[str]) -> None:
+    if (done := _ask("scancel", *names)).returncode:
         raise TargetError(f"scancel failed: {done.stderr.strip()[:200]}.", f"End job {job.number} by hand.")

@@ -1,6 +1,7 @@
 """A Slurm job, as the watchdog sees it."""
 
 import time
+from collections.abc import Callable
 
 from hangdoctor.cluster import gathering, slurm
 from hangdoctor.errors import TargetError
@@ -18,6 +19,7 @@ class WatchedSlurmJob:
         self.name = f"Slurm job {job_id}"
         self._id, self._remote_command = job_id, remote_command
         self._job: slurm.SlurmJob | None = job
+        self._last_look: Capture | None = None
         self._asked_at, self._every_s = time.monotonic(), min(_ASK_EVERY_S, timeout_s / 4)
 
     def is_alive(self) -> bool:
@@ -40,7 +42,8 @@ class WatchedSlurmJob:
         return self._job is None or self._job.state != "RUNNING"
 
     def look(self, options: Options) -> Capture:
-        return gathering.gather(gathering.in_slurm(self._id, self._remote_command), options)
+        self._last_look = gathering.gather(gathering.in_slurm(self._id, self._remote_command), options)
+        return self._last_look
 
     def glance(self, options: Options) -> Capture | None:
         return None
@@ -48,6 +51,16 @@ class WatchedSlurmJob:
     def suspicion(self, options: Options) -> Capture | None:
         return None
 
-    def kill(self) -> None:
-        if self._job:
-            slurm.kill_steps(self._job)
+    def kill(self, say: Callable[[str], None]) -> None:
+        """The batch script lives on, so that it can requeue the job; unless it runs the program with no step."""
+        if self._job is None:
+            return
+        steps = slurm.running_steps(self._job)
+        names = [f"{self._job.number}.{step}" for step in steps] or [self._job.number]
+        say(f"scancel {' '.join(names)}")
+        for snapshot in self._last_look.snapshots if self._last_look else ():
+            for each in snapshot.processes:
+                in_steps = not steps or (each.environment or {}).get("SLURM_STEP_ID") in steps
+                if each.in_job and not each.vanished and in_steps:
+                    say(f"scancel ends pid {each.pid} ({each.name}) on {snapshot.host}")
+        slurm.cancel(self._job, names)

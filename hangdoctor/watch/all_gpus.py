@@ -24,10 +24,14 @@ def follow_gpus(settings: Settings) -> int:
                     f"There are no GPUs to watch: {driver.absent}.", "Name the job: hangdoctor watch PID."
                 )
             list_at = time.monotonic() + min(_LIST_EVERY_S, settings.timeout_s / 4)
+            for job in jobs:
+                # Ranks that were followed one by one until they connected are one job now.
+                followers = {top: each for top, each in followers.items() if top == job.top or top.pid not in job.pids}
             for job in (each for each in jobs if each.top not in followers):
                 with contextlib.suppress(TargetError):
-                    followers[job.top] = Follower(LocalJob([job.top.pid, *job.pids]), settings, responder)
-                    say(f"watching pid {job.top.pid}")
+                    # Only the GPUs' own processes count as named: the launcher must go on showing that it is one.
+                    followers[job.top] = Follower(LocalJob(job.pids), settings, responder)
+                    say(f"watching {followers[job.top].job.name}")
         followers = {top: each for top, each in followers.items() if each.job.is_alive()}
         for follower in followers.values():
             if (status := follower.tick()) is not None and settings.once:

@@ -30,7 +30,8 @@ class Job(Protocol):
     def look(self, options: Options) -> Capture: ...
     def glance(self, options: Options) -> Capture | None: ...
     def suspicion(self, options: Options) -> Capture | None: ...
-    def kill(self) -> None: ...
+    def kill(self, say: Callable[[str], None]) -> None:
+        """Says what it is about to end, and then does."""
 
 
 def tick_s(settings: Settings) -> float:
@@ -64,6 +65,7 @@ class Follower:
         responder: Responder,
         signs: Sequence[Sign] = (),
         before_kill: Callable[[], None] = lambda: None,
+        is_paused: Callable[[], bool] = lambda: False,
     ) -> None:
         self.job, self._settings, self._responder, self._signs, self._before_kill = (
             job,
@@ -72,6 +74,7 @@ class Follower:
             signs,
             before_kill,
         )
+        self._is_paused = is_paused
         self._options = Options(min(_WINDOW_S, settings.timeout_s / 4), workers=1)
         now = time.monotonic()
         self._memory = policy.Memory(now, now)
@@ -101,21 +104,31 @@ class Follower:
         if action == "recovered":
             say(f"{self.job.name} has recovered; watching on")
 
-    def _beats(self) -> bool:
+    def _is_excused(self) -> bool:
+        """Whether progress or a pause has been declared since this was last asked."""
         before, self._counts = self._counts, [sign.count() for sign in self._signs]
-        return before != self._counts
+        if before != self._counts:
+            self._progressed()
+            return True
+        if self._is_paused():
+            self.hold()
+            return True
+        return False
 
     def _tick(self) -> int | None:
         if self.job.is_held():
             self.hold()
             return None
-        if self._beats():
-            self._progressed()
+        if self._is_excused():
+            return None
         declared, now = any(count is not None for count in self._counts), time.monotonic()
-        suspicion = None if self._memory.reported else self.job.suspicion(self._options)
+        # Not even a proof counts here: only the timeout can show that declared progress has stopped.
+        if declared and now < policy.due_at(self._settings, self._memory):
+            return None
+        suspicion = None if declared or self._memory.reported else self.job.suspicion(self._options)
         if suspicion and analysis.is_proven(suspicion):
             return self._judge(declared)
-        if now < self._look_at or (declared and now < policy.due_at(self._settings, self._memory)):
+        if now < self._look_at:
             return None
         glance = None if declared or self._stall else self.job.glance(self._options)
         if glance and analysis.diagnose(replace(glance, rules=self._settings.rules)).state in ("progressing", "slow"):
@@ -134,11 +147,13 @@ class Follower:
             salt=self._options.salt,
         )
         fresh = replace(self.job.look(options), rules=settings.rules)
-        if self._beats():
-            self._progressed()
+        if self._is_excused():
+            return None
         if self._stall and not set(analysis.main_pids(fresh)) <= {pid for _, pid in _pids(self._stall)}:
             # The ranks were restarted.
             self._progressed()
+            if declared:
+                return None
         if not self.job.is_alive() or self.job.is_held():
             return None
         now = time.monotonic()
@@ -168,20 +183,22 @@ class Follower:
             self._memory = self._memory._replace(reported=False)
             return None
         if action == "report and kill":
+            # Writing the bundle and running --exec take time.
+            if self._is_excused():
+                say(f"{self.job.name} is left running, since it has moved on")
+                return EXIT_CODES[verdict.state] if self._settings.once else None
             say(f"ending {self.job.name}")
             self._before_kill()
-            self.job.kill()
+            self.job.kill(say)
             return KILLED_STATUS
         if self._settings.kill:
             say(f"{self.job.name} is left running: --kill does not act on this verdict")
         return EXIT_CODES[verdict.state] if self._settings.once else None
 
 
-def follow(follower: Follower, settings: Settings, is_paused: Callable[[], bool] = lambda: False) -> int:
+def follow(follower: Follower, settings: Settings) -> int:
     while follower.job.is_alive():
-        if is_paused():
-            follower.hold()
-        elif (status := follower.tick()) is not None:
+        if (status := follower.tick()) is not None:
             return status
         if overslept(tick_s(settings)):
             follower.hold()

@@ -1,29 +1,22 @@
 """A job on this host, as the watchdog sees it: cheap signs from /proc, and captures when they are called for."""
 
-import contextlib
 import dataclasses
-import os
-import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hangdoctor import analysis
 from hangdoctor.api.observing import observe
 from hangdoctor.errors import TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
-from hangdoctor.observe import discovery, procfs, syscalls
+from hangdoctor.observe import procfs, syscalls
 from hangdoctor.observe.discovery import Member
-from hangdoctor.observe.recorder import Options, probe_worker, record, resolve_targets
+from hangdoctor.observe.recorder import Options, record, resolve_targets
 from hangdoctor.observe.threads import scheduler_counts
+from hangdoctor.watch import ending
+from hangdoctor.watch.membership import Membership, lives
 
 _FAMILY_EVERY_S = 4
 _BLOCKED_FOR_S = 2.5
-_TERM_GRACE_S = 5
-
-
-def _lives(member: Member) -> bool:
-    stat = procfs.stat(member.pid)
-    return stat is not None and stat.started == member.started and not stat.ended
 
 
 def _waits_for_ever(pid: int, tid: int) -> bool:
@@ -37,34 +30,31 @@ class LocalJob:
         """`alone` follows these processes for as long as they live, and not the launcher above them."""
         targets = resolve_targets(pids)
         self.name = f"pid {targets[0]}"
-        self._roots = [Member(pid, stat.started) for pid in targets if (stat := procfs.stat(pid))]
+        self._membership, self._alone = Membership(targets), alone
         if not alone:
-            with contextlib.closing(probe_worker()) as worker:
-                self._roots = list(
-                    dict.fromkeys([*self._roots, *(worker.call(discovery.find_tops, targets).last() or ())])
-                )
-        self._members = set(self._roots)
+            self._membership.review()
+        self._members: list[Member] = []
         self._mains: list[int] = []
-        self._family_at = 0.0
+        self._family_at = float("-inf")
         self._last_ran: dict[int, tuple[object, float]] = {}
         self._cleared: dict[int, set[tuple[int, object]]] = {}
 
     def is_alive(self) -> bool:
-        return any(map(_lives, self._roots))
+        return any(map(lives, self._membership.named if self._alone else self._membership.roots))
 
     def is_held(self) -> bool:
         return False
 
     def _family(self) -> list[Member]:
         self._family_at = time.monotonic()
-        living = [each.pid for each in self._members if _lives(each)]
-        self._members = {Member(stat.pid, stat.started) for stat in discovery.descendants(living, os.getpid())}
-        return sorted(self._members)
+        self._members = [Member(stat.pid, stat.started) for stat in self._membership.processes()]
+        return self._members
 
     def look(self, options: Options) -> Capture:
-        capture = observe([each.pid for each in self._roots if _lives(each)] or [self._roots[0].pid], options)
-        pids = (each.pid for each in capture.snapshots[0].processes if each.in_job and each.pid and not each.vanished)
-        self._members |= {Member(pid, stat.started) for pid in pids if (stat := procfs.stat(pid))}
+        self._membership.review()
+        self._family()
+        roots = self._membership.roots
+        capture = observe([each.pid for each in roots if lives(each)] or [self._membership.named[0].pid], options)
         self._mains = analysis.main_pids(capture)
         return capture
 
@@ -86,7 +76,7 @@ class LocalJob:
         return self._narrowly(pid, options) if pid else None
 
     def _first_main(self) -> int | None:
-        return next((each.pid for each in self._members if each.pid in self._mains[:1] and _lives(each)), None)
+        return next((each.pid for each in self._members if each.pid in self._mains[:1] and lives(each)), None)
 
     def _blocked(self, pid: int, tid: int, now: float) -> object:
         """The thread's counts, if it has not run for a while and no timeout will wake it."""
@@ -104,7 +94,7 @@ class LocalJob:
     def suspicion(self, options: Options) -> Capture | None:
         """A glance at a process whose main thread is blocked, each time that another of its threads joins it."""
         now, seen, suspect = time.monotonic(), set(), None
-        for pid, _ in self._family() if now - self._family_at > _FAMILY_EVERY_S else sorted(self._members):
+        for pid, _ in self._family() if now - self._family_at > _FAMILY_EVERY_S else self._members:
             seen.add(pid)
             if self._blocked(pid, pid, now):
                 tids = procfs.numbered_entries(f"/proc/{pid}/task")
@@ -116,17 +106,6 @@ class LocalJob:
         self._cleared = {pid: threads for pid, threads in self._cleared.items() if pid in seen}
         return self._narrowly(suspect, options) if suspect else None
 
-    def kill(self) -> None:
-        for number, wait_s in ((signal.SIGTERM, _TERM_GRACE_S), (signal.SIGKILL, 1), (signal.SIGKILL, 1)):
-            for member in self._family():
-                with contextlib.suppress(ProcessLookupError):
-                    try:
-                        if _lives(member):
-                            os.kill(member.pid, number)
-                    except PermissionError:
-                        raise TargetError(
-                            f"There is no right to end pid {member.pid}.", "Run the watchdog as the job's owner."
-                        ) from None
-            until = time.monotonic() + wait_s
-            while self._family() and time.monotonic() < until:
-                time.sleep(0.05)
+    def kill(self, say: Callable[[str], None]) -> None:
+        self._membership.review()
+        ending.end(self._membership.processes, say)

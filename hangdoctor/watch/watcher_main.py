@@ -48,5 +48,5 @@ def main() -> None:
 
     signs = [*declared.signs(settings, follower.tick_s(settings)), _Beats(cells)]
     follower.follow(
-        follower.Follower(job, settings, Responder(settings), signs, before_kill), settings, lambda: cells[PAUSES] > 0
+        follower.Follower(job, settings, Responder(settings), signs, before_kill, lambda: cells[PAUSES] > 0), settings
     )
