@@ -63,6 +63,7 @@ class _Probe:
         self.own_tids: dict[int, int] = {}
         self.semaphores = SemaphoreReader()
         self.states = StateProbe(self.pid)
+        self.thread_states: dict[int, int] = {}
         self.maps = Maps("")
         self.unwinder = Unwinder(self.maps)
         self.runtime: interpreter.Runtime | None = None
@@ -246,11 +247,16 @@ class _Probe:
             self.gap("unsupported", STATE, f"{reason}, so no loop can be shown to be stuck")
             return None
         frames = {}
-        for ident, found in interpreter.thread_frames(objects, self.runtime).items():
-            if tid := self.own_tids.get(interpreter.tid_of(memory, ident)):
+        self.thread_states = interpreter.thread_states(objects, self.runtime)
+        for ident in self.thread_states:
+            if (tid := self.own_tids.get(interpreter.tid_of(memory, ident))) and (found := self.frames(objects, ident)):
                 self.threads[tid].ident = ident
-                frames[tid] = [each._replace(file=self._file(each.file)) for each in found]
+                frames[tid] = found
         return Python(objects, frames)
+
+    def frames(self, objects: Objects, ident: int) -> list[interpreter.PythonFrame]:
+        found = interpreter.frames_of_thread(objects, self.thread_states[ident]) if ident in self.thread_states else []
+        return [each._replace(file=self._file(each.file)) for each in found]
 
     def _read_reach(self, python: Python) -> None:
         awaited = set()
@@ -278,12 +284,12 @@ def sample_process(request: Request) -> Iterator[Reading | Step]:
     if (stat := procfs.stat(member.pid)) is None or stat.started != member.started:
         return
     probe = _probes.setdefault(member, _Probe(member))
+    probe.gaps = []
     sample = probe.read_proc(stat, request)
 
     def reading() -> Reading:
         return Reading(probe.process, sample, list(probe.threads.values()), probe.gaps)
 
-    probe.gaps = []
     yield reading()
     if stat.ended or MEMORY in request.skip:
         return
@@ -309,7 +315,8 @@ def sample_process(request: Request) -> Iterator[Reading | Step]:
         yield reading()
         if python and request.compared and STATE not in request.skip:
             yield Step(STATE)
-            probe.states.read(probe.task, python, probe.threads, request.salt)
+            changed = [probe.threads[tid] for tid in python.frames if probe.threads[tid].ran]
+            probe.states.read(probe.task, python.objects, changed, probe.frames, request.salt)
             yield reading()
 
 

@@ -3,7 +3,7 @@
 import ast
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -12,8 +12,10 @@ from hangdoctor.observe.descriptors import Descriptors
 from hangdoctor.observe.environment import maps_of
 from hangdoctor.observe.memory.classes import Classes
 from hangdoctor.observe.memory.contents import Target
-from hangdoctor.observe.memory.frame_state import Source, read_frame_states
-from hangdoctor.observe.memory.locks import Python
+from hangdoctor.observe.memory.frame_state import Source
+from hangdoctor.observe.memory.interpreter import PythonFrame
+from hangdoctor.observe.memory.objects import Objects
+from hangdoctor.observe.memory.thread_state import read_frame_states
 from hangdoctor.observe.threads import ThreadReading
 
 # Of our own CPU time, for one sample of one process. A thread that is left out counts as unread.
@@ -41,7 +43,14 @@ class StateProbe:
     def _find_functions(self, file: str) -> dict[int, syntax.Footing]:
         return syntax.footings_of_functions(tree) if (tree := self._tree(file)) else {}
 
-    def read(self, task: int, python: Python, threads: Mapping[int, ThreadReading], salt: bytes) -> None:
+    def read(
+        self,
+        task: int,
+        objects: Objects,
+        threads: list[ThreadReading],
+        frames_of: Callable[[Objects, int], list[PythonFrame]],
+        salt: bytes,
+    ) -> None:
         def offset(fd: int) -> int | None:
             position = procfs.fields(f"/proc/{task}/fdinfo/{fd}").get("pos")
             return int(position) if position else None
@@ -50,14 +59,13 @@ class StateProbe:
             call = thread.sample.call
             return thread.tid != self._pid, call is not None and call.timed is False, thread.sample.asleep_s or 0
 
-        if not (changed := [threads[tid] for tid in python.frames if threads[tid].ran]):
+        if not threads:
             return
-        target = Target(python.objects, Classes(python.objects), maps_of(task), Descriptors(task).describe, offset)
+        target = Target(objects, Classes(objects), maps_of(task), Descriptors(task).describe, offset)
         until = time.thread_time() + _BUDGET_S
-        for thread in sorted(changed, key=idleness):
+        for thread in sorted(threads, key=idleness):
             if time.thread_time() > until:
                 break
-            states = read_frame_states(
-                target, python.frames[thread.tid], thread.sample.state == "R", self._source, salt
-            )
+            frames = functools.partial(frames_of, objects, thread.ident or 0)
+            states = read_frame_states(target, frames, thread.sample.state == "R", self._source, salt)
             thread.sample = replace(thread.sample, frame_states=states)

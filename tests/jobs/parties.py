@@ -138,6 +138,13 @@ def stalls_beside_a_shell_sidecar():
     stall()
 
 
+@scenario(cause="socket_wait")
+def stalls_in_a_pipeline():
+    if not os.environ.get("BESIDE"):
+        os.execvp("bash", ["bash", "-c", 'BESIDE=1 timeout 1h "$@" | tee log', "bash", sys.executable, *sys.argv])
+    stall()
+
+
 @scenario(HEALTHY)
 def shell_runs_one_step_after_another():
     ready()

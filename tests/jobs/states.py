@@ -109,7 +109,7 @@ KINDS = {
     "iterator": (lambda items: AMOUNT and next(items), iter(range(10**9))),
     "BytesIO": (lambda stream: stream.write(bytes(AMOUNT)), io.BytesIO()),
     "file offset": (lambda file: file.read(AMOUNT), open("data", "rb", buffering=0)),
-    "buffered file": (lambda file: file.write("x" * AMOUNT), open("out", "w")),
+    "buffered file": (lambda file: AMOUNT and file.write("x"), open("out", "w")),
 }
 
 

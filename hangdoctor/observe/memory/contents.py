@@ -169,7 +169,8 @@ class Contents:
             case "_io.FileIO" | "_socket.socket":
                 return self._file(self._memory.integer(address + objects.header))
             case "_io.TextIOWrapper" | "_io.BufferedWriter" | "_io.BufferedReader" | "_io.BufferedRandom":
-                return self._fields(address, kind) if self._holds_data(address) else None
+                # Their buffers begin uninitialised, and so can look like any object.
+                return self._fields(address, kind, only="_io.") if self._holds_data(address) else None
         if (content := self._buffer(address, kind.base)) is not None:
             return content, self._fields(address, kind) if kind.base == "mmap.mmap" else None
         return self._fields(address, kind)
@@ -287,9 +288,10 @@ class Contents:
         except Unreadable:
             return False
 
-    def _fields(self, address: int, kind: Class) -> object:
+    def _fields(self, address: int, kind: Class, only: str = "") -> object:
         """Of a C structure: its numbers, and the objects that it points to."""
         count = min((kind.base_size - self._objects.header) // 8, _MOST_FIELDS)
         words = self._memory.words(address + self._objects.header, count)
         pointers = [each for each in words if self._target.maps.at(each)]
-        return tuple(each for each in words if each not in pointers), self._all(filter(self._is_object, pointers))
+        held = (each for each in pointers if self._is_object(each) and self._objects.type_name(each).startswith(only))
+        return tuple(each for each in words if each not in pointers), self._all(held)

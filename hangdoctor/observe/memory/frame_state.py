@@ -1,14 +1,9 @@
 """All that a frame's loop can reach, as keyed digests: its variables, and whatever they lead to that its code names."""
 
-import contextlib
 import hashlib
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from itertools import groupby
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from hangdoctor.knowledge import library_state
 from hangdoctor.knowledge.paths import is_library
@@ -18,7 +13,6 @@ from hangdoctor.observe.memory.contents import CHANGING, SCALARS, Contents, Targ
 from hangdoctor.observe.memory.interpreter import (
     PythonFrame,
     frame_of,
-    instruction_of,
     names_used,
     variable_slots,
 )
@@ -26,14 +20,8 @@ from hangdoctor.observe.memory.line_numbers import line_of
 from hangdoctor.observe.memory.reader import Unreadable
 from hangdoctor.observe.syntax import Footing
 
-_MOST_FRAMES = 8
 _MOST_PARTS = 150
 _MOST_FUNCTIONS = 200
-# A running frame frees and reuses its objects between two reads of ours, so up to half of all readings are garbage.
-_MOST_READS = 5
-_REREAD_S = 0.03
-_GLANCES = 30
-_GLANCE_PAUSE_S = 0.0002
 _GENERATORS = ("generator", "coroutine", "async_generator")
 _NEVER_IN_A_ROUND = frozenset({"__init__", "__post_init__", "__new__", "__del__", "__annotate_func__"})
 
@@ -45,7 +33,7 @@ class Source(NamedTuple):
     of_function: Callable[[str, int], Footing | None]
 
 
-class _Walk:
+class Walk:
     """Attributes and methods of the job's own objects are followed only once some code that was reached names them."""
 
     def __init__(self, target: Target, source: Source, salt: bytes) -> None:
@@ -224,59 +212,3 @@ class _Walk:
         return objects.type_name(address) == "function" and not is_library(
             objects.text(objects.field(objects.field(address, "function_code"), "code_file"))
         )
-
-
-def _read_once(target: Target, frames: dict[int, PythonFrame], source: Source, salt: bytes) -> list[FrameState]:
-    states = []
-    for depth, frame in frames.items():
-        with contextlib.suppress(Unreadable):
-            # Another call may have taken a running frame's place.
-            if target.objects.field(frame.address, "frame_code") & ~3 == frame.code:
-                states.append(_Walk(target, source, salt).read(depth, frame))
-    return states
-
-
-def _merged(readings: list[FrameState]) -> FrameState:
-    parts: dict[str, Part] = {}
-    for part in (part for reading in readings for part in reading.parts):
-        known = parts.get(part.name, part)
-        parts[part.name] = replace(known, digests=tuple(dict.fromkeys(known.digests + part.digests)))
-    # Garbage can look like anything, so what most readings found stands.
-    whole = [each for each in readings if not each.unread]
-    usual = whole[0] if 2 * len(whole) >= len(readings) else next(each for each in readings if each.unread)
-    return replace(usual, parts=tuple(parts.values()))
-
-
-def _instructions(target: Target, frames: dict[int, PythonFrame]) -> dict[int, tuple[int, ...]]:
-    """Glances at a running thread again and again: a frame that jumps back shows that its loop goes round."""
-    seen: dict[int, list[int]] = {depth: [] for depth in frames}
-    for _ in range(_GLANCES):
-        target.objects.memory.forget()
-        for depth, frame in frames.items():
-            with contextlib.suppress(Unreadable):
-                if target.objects.field(frame.address, "frame_code") & ~3 == frame.code:
-                    seen[depth].append(instruction_of(target.objects, frame))
-        time.sleep(_GLANCE_PAUSE_S)
-    return {depth: tuple(at for at, _ in groupby(each))[:8] for depth, each in seen.items()}
-
-
-def read_frame_states(
-    target: Target, frames: list[PythonFrame], running: bool, source: Source, salt: bytes
-) -> tuple[FrameState, ...]:
-    """`frames` is outermost first, and the result innermost first."""
-    own = dict(
-        [(depth, frame) for depth, frame in enumerate(frames) if not is_library(frame.file)][::-1][:_MOST_FRAMES]
-    )
-    if not (running and own):
-        return tuple(_read_once(target, own, source, salt))
-    readings: dict[int, list[FrameState]] = {depth: [] for depth in own}
-    until = time.thread_time() + _REREAD_S
-    for count in range(_MOST_READS):
-        if count > 1 and time.thread_time() > until:
-            break
-        time.sleep(_GLANCE_PAUSE_S)
-        target.objects.memory.forget()
-        for state in _read_once(target, own, source, salt):
-            readings[state.depth].append(state)
-    instructions = _instructions(target, own)
-    return tuple(replace(_merged(each), instructions=instructions[depth]) for depth, each in readings.items() if each)

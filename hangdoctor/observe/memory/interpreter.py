@@ -88,19 +88,27 @@ def tid_of(memory: Memory, ident: int) -> int:
         return 0
 
 
-def thread_frames(objects: Objects, runtime: Runtime) -> dict[int, list[PythonFrame]]:
-    """Each thread's frames by its ident, outermost first."""
-    threads: dict[int, list[PythonFrame]] = {}
+def thread_states(objects: Objects, runtime: Runtime) -> dict[int, int]:
+    """The address of each thread's PyThreadState, by its ident."""
+    threads: dict[int, int] = {}
     seen: set[int] = set()
     with contextlib.suppress(Unreadable):
         state = objects.field(objects.field(runtime.start, "interpreters"), "threads")
         while state and state not in seen and len(seen) < _MOST_THREADS:
             seen.add(state)
-            with contextlib.suppress(Unreadable):
-                if frames := _frames(objects, state):
-                    threads[objects.field(state, "thread_ident")] = frames[::-1]
+            # A thread that is being started has its creator's ident, and no frame.
+            if (ident := objects.field(state, "thread_ident")) not in threads or frames_of_thread(objects, state):
+                threads[ident] = state
             state = objects.field(state, "thread_next")
     return threads
+
+
+def frames_of_thread(objects: Objects, state: int) -> list[PythonFrame]:
+    """Outermost first."""
+    try:
+        return _frames(objects, state)[::-1]
+    except Unreadable:
+        return []
 
 
 def _frames(objects: Objects, state: int) -> list[PythonFrame]:
