@@ -102,9 +102,12 @@ def _bottleneck(case: Case) -> Case:
 def _may_be_the_work(task: Task, parks: bool) -> bool:
     if not parks:
         return task.lively and not progress.is_chatter(task)
-    loop = progress.circled_loop(task) if progress.pauses(task) and progress.runs_user_code(task) else None
-    # It sleeps out the whole window between two rounds.
-    return task.lively or (task.motion == "still" and loop is not None and task.wait.timed is True and not loop.parties)
+    if task.lively or task.motion != "still" or not (progress.pauses(task) and task.wait.timed):
+        return task.lively
+    # It sleeps out the whole window, and then goes on.
+    loop = progress.circled_loop(task)
+    is_timer = bool(task.wait.stack) and all((frame.file or "").endswith("threading.py") for frame in task.wait.stack)
+    return (progress.runs_user_code(task) or is_timer) and (not loop.parties if loop else progress.wakes_soon(task))
 
 
 def _threads_come_and_go(proc: Proc) -> bool:

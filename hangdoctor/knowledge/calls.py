@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-Effect = Literal["pause", "message", "party", "outside", "clock", "pure", "unknown"]
+Effect = Literal["pause", "message", "party", "outside", "clock", "chance", "pure", "unknown"]
 """`party` asks whether a thread, process or result is finished; `outside` asks the file system."""
 
 _PURE_BUILTINS = (
@@ -25,10 +25,11 @@ _EFFECTS: tuple[tuple[Effect, str], ...] = (
         r"|os\.(access|stat)",
     ),
     ("clock", r"(.*\.)?(time|monotonic|perf_counter|process_time|thread_time)(_ns)?|.*\.(utc)?now"),
+    ("chance", r"(random\.)?(random|uniform)"),
     (
         "pure",
         rf"{'|'.join(_PURE_BUILTINS.split())}|(math|itertools)\.\w+|(pathlib\.)?Path|count|cycle|.*\.(is_set|empty|full"
-        r"|qsize|locked|format|strip|startswith|endswith|keys|values|items|strftime|ctime)|random\.(random|uniform)",
+        r"|qsize|locked|format|strip|startswith|endswith|keys|values|items|strftime|ctime)",
     ),
 )
 _MATCHERS = [(effect, re.compile(names)) for effect, names in _EFFECTS]

@@ -17,6 +17,10 @@ PARTIES: dict[str, tuple[PartyKind, str | None]] = {
 PARTLY_STATELESS_MODULES = frozenset({"os", "time", "select"})
 # What these methods of a Path do shows neither in the job's memory nor in the bytes that it writes.
 UNSEEN_EFFECTS = frozenset({"touch", "mkdir", "rmdir", "unlink", "rename", "replace", "symlink_to", "hardlink_to"})
+# With these, code reaches variables and attributes that it does not name.
+LOOKUPS = frozenset(
+    {"getattr", "setattr", "vars", "globals", "locals", "eval", "exec", "__dict__", "attrgetter", "methodcaller"}
+)
 
 # These keep nothing between calls, and change nothing but their arguments and the job's log.
 _STATELESS = re.compile(

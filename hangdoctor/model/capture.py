@@ -40,11 +40,13 @@ class Loop(Record, frozen=True):
     calls: tuple[str, ...] | None = None
     """What a round that does not leave calls, apart from a retry's attempt. None in the first release's captures."""
     tests: tuple[str, ...] = ()
-    """The calls and attributes on which leaving depends."""
+    """The calls and attributes on which leaving depends, those of a retry's attempt included."""
     stores: bool = False
     """Such a round assigns to an attribute, an item or a global, or yields."""
+    assigns: tuple[str, ...] = ()
+    """The variables that it assigns."""
     tallies: tuple[str, ...] = ()
-    """Variables that it assigns, and on which neither leaving nor a retry's attempt depends."""
+    """Those on which neither leaving nor a retry's attempt depends."""
     reported: tuple[str, ...] = ()
     """Those of them that it passes to a call or checks against a limit."""
     clocks: tuple[str, ...] = ()

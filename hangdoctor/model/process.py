@@ -48,6 +48,8 @@ class Part(Record, frozen=True):
     """The same in every thread that reaches the same thing. None for a number or text in a local."""
     opaque: bool = False
     """A library's object, whose bytes can change without any work being done."""
+    mutable: bool = False
+    """Anything but a number or a text."""
 
 
 def iterator_name(line: int) -> str:
@@ -73,7 +75,7 @@ class FrameState(Record, frozen=True):
     unread: str | None = None
     """What kept the read from being whole."""
     own_functions: tuple[str, ...] = ()
-    """Of the names that it uses, those of the job's own functions."""
+    """Of the names that it uses, those of the job's own functions; and the special methods that it may call."""
     instructions: tuple[int, ...] = ()
     """Where the frame stood, each time that it was seen to have moved during the read."""
 

@@ -19,12 +19,14 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
     node = loops[-1]
     inside, retry = list(own_nodes(node)), _retry(node)
     kind, round_ = _kind(node), list(_round(node, retry))
+    attempt = retry.body if retry else []
     assigned = list(_assignments(round_))
     deciding = _with_sources([*_exit_tests(node, round_)], assigned)
-    needed = names_in(*_with_sources([*deciding, *(retry.body if retry else ())], assigned))
+    needed = names_in(*_with_sources([*deciding, *attempt], assigned))
     targets = [target for targets, _ in assigned for target in targets]
     declared = {name for each in ast.walk(module) if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
-    tallies = {each.id for each in targets if isinstance(each, ast.Name)} - needed - declared
+    assigns = {each.id for each in targets if isinstance(each, ast.Name)}
+    tallies = assigns - needed - declared
     used = [each if isinstance(each, ast.Call) else each.test for each in round_ if isinstance(each, ast.Call | ast.If)]
     return Loop(
         kind,
@@ -36,9 +38,10 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
         until_stopped=any(_STOP_FLAG.search(ast.unparse(each)) for each in _with_bindings(deciding, module)),
         takes_lock_file=kind != "for" and _takes_lock_file(node, retry),
         calls=_sorted(_dotted(each.func) for each in round_ if isinstance(each, ast.Call)),
-        tests=_sorted(name for each in deciding for name in _consulted(each)),
+        tests=_sorted(name for each in (*deciding, *attempt) for name in _consulted(each)),
         stores=any(not isinstance(each, ast.Name) or each.id in declared for each in targets)
         or any(isinstance(each, ast.Yield | ast.YieldFrom | ast.Await | ast.Delete) for each in round_),
+        assigns=_sorted(assigns),
         tallies=_sorted(tallies),
         reported=_sorted(tallies & names_in(*_with_sources(list(used), assigned))),
         clocks=_sorted(_clocks(assigned)),

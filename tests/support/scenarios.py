@@ -9,7 +9,7 @@ from tests.support.harness import JOBS
 def _expectations():
     sys.path.insert(0, str(JOBS))
     try:
-        for name in ("locks", "threads", "loops", "parties", "processes", "files", "training", "gpus"):
+        for name in ("locks", "threads", "loops", "disguised", "parties", "processes", "files", "training", "gpus"):
             spec = importlib.util.spec_from_file_location(f"sample_{name}", JOBS / f"{name}.py")
             spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
             yield from (

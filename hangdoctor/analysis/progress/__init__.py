@@ -6,7 +6,7 @@ from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import Change, changes_of
 from hangdoctor.analysis.progress.counters import step_of
-from hangdoctor.analysis.progress.loops import CircledLoop, circled_loop, own_frames, pauses
+from hangdoctor.analysis.progress.loops import CircledLoop, circled_loop, own_frames, pauses, wakes_soon
 from hangdoctor.analysis.progress.motion import has_not_run, motion_of
 from hangdoctor.analysis.progress.weighing import is_tally
 from hangdoctor.analysis.scene import Proc, Scene, Task, watched_s
@@ -24,6 +24,7 @@ __all__ = [
     "pauses",
     "runs_user_code",
     "step_of",
+    "wakes_soon",
 ]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from hangdoctor.analysis.scene import Task, Wait, bare_name
+from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.calls import Effect, effect_of
 from hangdoctor.knowledge.names import NUMERICAL
 from hangdoctor.knowledge.paths import is_library
@@ -49,6 +50,11 @@ def pauses(task: Task) -> bool:
         wait.mechanism == "event_loop" or "Event" in wait.doing or wait.doing == "wait()"
     )
     return wait.mechanism in ("sleep", "file_lock") or on_a_timer
+
+
+def wakes_soon(task: Task) -> bool:
+    call = task.wait.sample.call
+    return call is not None and bool(call.timed) and (call.expires_s or 0) <= thresholds.LONG_STALL_S
 
 
 @dataclass
@@ -133,14 +139,19 @@ class CircledLoop:
         loop = self.source
         if self.is_from_first_release:
             return loop.kind == "until" or loop.retries or loop.takes_lock_file
-        # A loop that a clock ends is a sleep.
-        if loop.stores or "unknown" in self.effects or "clock" in self.tested or not self.states:
+        # A loop that a clock or chance ends needs nobody.
+        if loop.stores or "unknown" in self.effects or self.tested & {"clock", "chance"} or not self.states:
             return False
-        # The job's own function may do anything, whatever it is called.
-        own = {name for state in self.states for name in state.own_functions}
-        if self.unread and any(call.rpartition(".")[2] in own for call in loop.calls or ()):
-            return False
-        return self.fails or not loop.retries
+        return (self.fails or not loop.retries) and not (self.unread and self._may_hide_work())
+
+    def _may_hide_work(self) -> bool:
+        """The job's own function may do anything, whatever it is called, and so may `+=` on a tensor."""
+        loop, own = self.source, {name for state in self.states for name in state.own_functions}
+        if any(call.rpartition(".")[2] in own for call in loop.calls or ()):
+            return True
+        if any(part.mutable and part.name in loop.assigns for state in self.states for part in state.parts):
+            return True
+        return not loop.retries and any(name.startswith("__") for name in own)
 
     @functools.cached_property
     def parties(self) -> list[Party]:

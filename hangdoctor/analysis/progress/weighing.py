@@ -53,7 +53,9 @@ def weigh(task: Task, change: Change, loop: CircledLoop | None, shared: Collecti
         return "doubt" if _is_a_clock(task, change) else "work"
     if is_tally(change, loop) and (loop.only_waits or loop.parties or loop.fails):
         return _tally_weight(change, loop)
-    if loop.only_waits and (loop.parties or (change.opaque and (loop.fails or "outside" in loop.tested))):
+    # A client counts its requests, and a pause draws its jitter.
+    is_polling = (loop.fails and not loop.spins_round) or "outside" in loop.tested
+    if loop.only_waits and (loop.parties or (change.opaque and is_polling)):
         return "nothing"
     if loop.parties or (loop.only_waits and is_shared) or (loop.fails and (change.places or change.depth > loop.depth)):
         return "doubt"

@@ -47,10 +47,11 @@ _NAMES_ITS_PARTY = COMMUNICATION | {"dataloader", "gil", "child", "pool", "futur
 
 def _only_pauses(task: Task) -> bool:
     """`stop.wait(1)` between the rounds of a loop is a sleep, unless the loop is there to wait for that event."""
-    loop = progress.circled_loop(task) if task.mechanism == "queue" and progress.pauses(task) else None
-    if loop is None:
+    if task.mechanism != "queue" or not progress.pauses(task):
         return False
-    return task.lively or bool(loop.parties) or not loop.only_waits or bool(loop.source.tallies) or loop.is_endless
+    if (loop := progress.circled_loop(task)) is None:
+        return progress.has_not_run(task) and progress.wakes_soon(task)
+    return task.lively or bool(loop.parties) or not loop.only_waits or bool(loop.source.assigns) or loop.is_endless
 
 
 def _advances(task: Task) -> End:

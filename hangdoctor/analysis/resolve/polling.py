@@ -23,7 +23,7 @@ def _polls(task: Task, loop: CircledLoop | None) -> bool:
     if task.motion == "repeating" or not loop.only_waits or loop.may_be_reentered:
         return task.motion == "repeating" and not loop.is_endless
     # It has not woken, so it may count something when it does.
-    counts = loop.source.tallies or loop.source.kind == "for"
+    counts = loop.source.assigns or loop.source.kind == "for"
     return loop.fails or bool(loop.parties) or not (counts or loop.is_endless)
 
 

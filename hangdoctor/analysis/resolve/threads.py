@@ -6,7 +6,6 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import company
 from hangdoctor.analysis.scene import COMMUNICATION, Proc, Scene, Task
-from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import is_library
 
 
@@ -29,8 +28,9 @@ def _ends_by_itself(task: Task) -> bool:
         return False
     loop = progress.circled_loop(task)
     if loop is None:
-        return ((task.wait.sample.call and task.wait.sample.call.expires_s) or 0) <= thresholds.LONG_STALL_S
-    return not (loop.is_endless or loop.only_waits or loop.source.until_stopped or loop.tested == {"pause"})
+        return progress.wakes_soon(task)
+    polls = loop.only_waits and not loop.source.assigns
+    return not (loop.is_endless or polls or loop.source.until_stopped or loop.tested == {"pause"})
 
 
 def blocks_exit(task: Task, other: Task) -> End | None:

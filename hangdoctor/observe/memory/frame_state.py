@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from hangdoctor.knowledge import library_state
@@ -80,7 +80,8 @@ class Walk:
         if "pathlib" in contents.modules and self._names & library_state.UNSEEN_EFFECTS:
             contents.cannot_read("the files that it creates or moves")
         parts, parties = tuple(self._parts.values()), tuple(contents.parties)
-        called = tuple(sorted((footing.variables | footing.attributes).intersection(self._functions)))
+        named = footing.variables | footing.attributes
+        called = tuple(sorted({name for name in self._functions if name in named or name.startswith("__")}))
         return FrameState(depth, frame.function, parts, parties, contents.unread, called)
 
     def _add_variable(self, name: str, address: int, used: bool) -> None:
@@ -90,12 +91,14 @@ class Walk:
         elif value:
             self._record(name, value, value, opaque=True)
 
-    def _record(self, name: str, content: int, place: int | None, opaque: bool) -> None:
+    def _record(self, name: str, content: int, place: int | None, opaque: bool, mutable: bool = True) -> None:
         digest = hashlib.blake2s(content.to_bytes(8, "little"), key=self._salt, digest_size=4).digest()
-        self._parts.setdefault(name, Part(name, (int.from_bytes(digest, "little"),), place, opaque))
+        self._parts.setdefault(name, Part(name, (int.from_bytes(digest, "little"),), place, opaque, mutable))
 
-    def _use(self, variables: Iterable[str], attributes: Iterable[str], scope: int) -> None:
+    def _use(self, variables: Collection[str], attributes: Collection[str], scope: int) -> None:
         shared = self._objects.named(scope)
+        if library_state.LOOKUPS.intersection((*variables, *attributes)):
+            self._contents.cannot_read("what it looks up by name")
         self._pending += ((name, scope, shared[name]) for name in sorted(variables) if name in shared)
         for name in sorted(attributes):
             self._names.add(name)
@@ -122,10 +125,12 @@ class Walk:
             self._offer(name, value, self._target.classes.attributes(value))
         if kind and kind.own and library_state.adds_no_state(kind.base, kind.inherited):
             return None
+        if kind and kind.base == "property":
+            self._functions.append("__get__")
         content, opaque = self._contents.read(value)
         if value not in self._reached or (kind and kind.base in _GENERATORS):
             place = (fingerprint((holder, last)) % 2**48 if holder else None) if scalar else value
-            self._record(name, content, place, opaque)
+            self._record(name, content, place, opaque, mutable=not scalar)
         return None
 
     def _reach(self, address: int) -> None:

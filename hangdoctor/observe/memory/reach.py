@@ -98,6 +98,10 @@ class _Walk:
             first, second = objects.memory.words(address + objects.header, 2)
             self.add([first, second])
             self.names.add(objects.text(objects.field(objects.field(first, "function_code"), "code_name")))
+        elif kind in ("builtin_function_or_method", "builtin_method"):
+            definition, owner = objects.memory.words(address + objects.header, 2)
+            self.add([owner])
+            self.names.add(objects.memory.text(objects.memory.word(definition), 64))
         elif kind == "function":
             if self._is_own(address):
                 self.add_code(objects.field(address, "function_code"), objects.field(address, "function_globals"))
@@ -124,8 +128,12 @@ def served(objects: Objects, frames: list[PythonFrame], awaited: set[Awaited]) -
     """None where the walk ran out of budget, and so rules nothing out."""
     walk = _Walk(objects)
     for frame in frames:
-        if not frame.file.endswith("threading.py"):
-            with contextlib.suppress(Unreadable):
+        with contextlib.suppress(Unreadable, IndexError):
+            if frame.file.endswith("threading.py"):
+                # A Timer has not called its function yet.
+                own = objects.attributes(variables(objects, frame)[0]) if frame.function == "run" else {}
+                walk.add([own[name] for name in ("function", "args") if name in own])
+            else:
                 walk.add(variables(objects, frame))
                 if not is_library(frame.file):
                     walk.add_code(frame.code, objects.field(frame.address, "frame_globals"))
