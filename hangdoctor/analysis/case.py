@@ -8,7 +8,7 @@ from hangdoctor.analysis import findings, gpu_load, progress, recognition, topol
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.graph import Edge, End, Graph, Kind, Node
 from hangdoctor.analysis.resolve import cycle_end, resolve
-from hangdoctor.analysis.scene import COMMUNICATION, Proc, Scene, Task
+from hangdoctor.analysis.scene import Proc, Scene, Task
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Capture
 
@@ -66,7 +66,7 @@ def _follow(scene: Scene, moving: Callable[[Task], bool]) -> tuple[End, list[tup
             kind == Kind.IDLE and not scene.live,
             kind,
             end.cause == "unknown",
-            task.mechanism not in COMMUNICATION,
+            not task.has("communicates"),
             task is end.blame,
         )
 
@@ -76,7 +76,7 @@ def _follow(scene: Scene, moving: Callable[[Task], bool]) -> tuple[End, list[tup
 
 def _computes(task: Task) -> bool:
     waiting = sum(wait.mechanism not in ("running", "gil", "spin", "unseen") for wait in task.waits)
-    burns = (task.cpu_share or 0) >= thresholds.BUSY_SHARE and task.mechanism not in COMMUNICATION
+    burns = (task.cpu_share or 0) >= thresholds.BUSY_SHARE and not task.has("communicates")
     return burns or waiting < thresholds.MOSTLY * len(task.waits)
 
 
@@ -125,7 +125,7 @@ def _doubted(case: Case) -> End:
         return replace(end, kind=Kind.DOUBT, summary=f"{root.waiting}, but not all of its process could be read")
     if end.cause not in _HARMLESS_BESIDE_WORK:
         return end
-    parks = root in case.scene.entries and (end.cause == "sleeping" or "Event" in root.wait.doing)
+    parks = root in case.scene.entries and (end.cause == "sleeping" or root.has("event"))
     procs = [proc for proc in case.scene.job if not proc.roles & {"helper", "launcher"}]
     # Another rank that cannot be read takes nothing from a stall that is known.
     for task in (task for proc in procs for task in proc.tasks if task.working or proc.rank == root.proc.rank):

@@ -125,9 +125,7 @@ class Graph:
 
     def _explains(self, node: Node, edge: Edge, beyond: Outcome) -> bool:
         if beyond.root is node or (beyond.end.cause == "exit_blocked" and beyond.end.blame is node):
-            return any(
-                isinstance(each, Task) and each.mechanism in ("lock", "gil") for each, _ in self.path(edge.target)
-            )
+            return any(isinstance(each, Task) and each.has("mutex") for each, _ in self.path(edge.target))
         if beyond.end.kind in (Kind.PROVEN, Kind.STOPPED, Kind.STUCK):
             return True
         return edge.strength == "likely" and (beyond.end.kind < Kind.STUCK or self.needs[node].end.kind == Kind.WAITING)

@@ -3,11 +3,13 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from hangdoctor.analysis.scene import COMMUNICATION, Host, Proc, Scene, Task, Wait, bare_name
+from hangdoctor.analysis.scene import Host, Proc, Scene, Task, Wait, bare_name
 from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.paths import owner
-from hangdoctor.knowledge.rules import Mechanism, Role, Rules, WaitRow, pattern
+from hangdoctor.knowledge.rules import Role, Rules, WaitRow, pattern, type_of
 from hangdoctor.model import Frame, OpenFile, Stack, SystemCall, ThreadSample
 
 _BY_CALL: dict[str, tuple[Mechanism, str]] = {
@@ -26,7 +28,14 @@ _BY_LOCK: dict[str, tuple[Mechanism, str]] = {
 }
 _PROCESS_ROLES: frozenset[Role] = frozenset({"launcher", "loader_worker", "pool_worker", "helper", "child_start"})
 _STARTS_A_PROGRAM = ("<module>", "_run_module_as_main", "_find_and_load")
-_Found = tuple[Mechanism, str, tuple[str, ...]]
+
+
+class _Found(NamedTuple):
+    mechanism: Mechanism
+    doing: str
+    traits: tuple[Trait, ...] = ()
+    operation: str = ""
+    rules: tuple[str, ...] = ()
 
 
 def is_listener(file: OpenFile) -> bool:
@@ -63,6 +72,11 @@ def _by_system_call(sample: ThreadSample, busy: bool) -> tuple[Mechanism, str]:
     if "poll" in call.name or "select" in call.name:
         return "sleep", "sleep"
     return ("storage" if sample.state == "D" else "unseen"), call.name
+
+
+def _start(mechanism: Mechanism, doing: str) -> _Found:
+    traits: dict[Mechanism, tuple[Trait, ...]] = {"gpu": ("cuda", "hidden"), "idle": ("listens",)}
+    return _Found(mechanism, doing, traits.get(mechanism, ()))
 
 
 class Recogniser:
@@ -104,15 +118,16 @@ class Recogniser:
         def apply(rows: Iterable[WaitRow], frame: Frame, outer: bool = False) -> bool:
             nonlocal found
             for row in rows:
-                if (not row.over or found[0] in row.over) and not (row.innermost if outer else row.enclosing):
-                    kind = frame.function.rpartition(".")[0].rpartition(".")[2]
+                if (not row.over or found.mechanism in row.over) and not (row.innermost if outer else row.enclosing):
+                    kind = type_of(frame)
                     doing = row.doing.replace("{function}", bare_name(frame))
                     doing = (
                         doing.replace("{type}", kind)
                         if kind
                         else doing.replace("{type}.", "").replace("{type}", "wait")
                     )
-                    found = row.mechanism, doing, (*found[2], row.name)
+                    operation = "" if "hidden" in row.traits else row.operation.replace("{function}", bare_name(frame))
+                    found = _Found(row.mechanism, doing, row.traits, operation, (*found.rules, row.name))
                     return True
             return False
 
@@ -138,25 +153,31 @@ class Recogniser:
         stack = self._own_part(host, python)[0]
         source = host.source(stack[0]) if stack else None
         in_kernel = host.stack(kernel) or ((Frame(wchan),) if wchan else ())
-        found = self._fold((*start, ()), in_kernel, host.stack(native), stack, source.text if source else None)
-        return ("lock", "a lock", found[2]) if found[0] == "futex" and source and source.takes else found
+        found = self._fold(_start(*start), in_kernel, host.stack(native), stack, source.text if source else None)
+        return (
+            _Found("lock", "a lock", rules=found.rules)
+            if found.mechanism == "futex" and source and source.takes
+            else found
+        )
 
     def wait(self, proc: Proc, sample: ThreadSample, halted: tuple[Mechanism, str] | None, busy: bool) -> Wait:
         host, lock = proc.host, sample.lock
         stack = self._own_part(host, sample.stack)[0]
         start = _by_system_call(sample, busy)
-        mechanism, doing, rules = self._numbered(host, start, sample.wchan, sample.kernel, sample.native, sample.stack)
+        found = self._numbered(host, start, sample.wchan, sample.kernel, sample.native, sample.stack)
+        rules = found.rules
         if halted or sample.state in ("Z", "X"):
-            mechanism, doing = halted or ("dead", "ended")
+            found = _Found(*halted or ("dead", "ended"))
         elif lock and lock.kind == "gil":
-            mechanism, doing = "gil", "the GIL"
-        elif lock and mechanism == "futex":
-            mechanism, doing = _BY_LOCK.get(lock.kind, ("lock", "a lock"))
-        elif mechanism == "gpu" and rules[-1:] == ("line.gpu",) and proc.live and not proc.uses_cuda:
-            mechanism, doing = start
-        if mechanism == "unseen" and sample.state == "R":
-            mechanism, doing = "running", "running"
-        return Wait(mechanism, doing, sample, stack, len(host.stack(sample.stack)) - len(stack), rules)
+            found = _Found("gil", "the GIL")
+        elif lock and found.mechanism == "futex":
+            found = _Found(*_BY_LOCK.get(lock.kind, ("lock", "a lock")))
+        elif "from_source" in found.traits and proc.live and not proc.uses_cuda:
+            found = _start(*start)
+        if found.mechanism == "unseen" and sample.state == "R":
+            found = _Found("running", "running")
+        inherited = len(host.stack(sample.stack)) - len(stack)
+        return Wait(found.mechanism, found.doing, sample, stack, inherited, rules, None, found.traits, found.operation)
 
     def describe(self, proc: Proc) -> None:
         halted = _halted(proc)
@@ -174,7 +195,7 @@ class Recogniser:
             # A paste without its main thread: the one whose wait is known stands for the process.
             proc.tasks.sort(
                 key=lambda task: (
-                    task.mechanism not in COMMUNICATION,
+                    not task.has("communicates"),
                     task.parked,
                     task.mechanism in ("unseen", "futex"),
                 )

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from hangdoctor.knowledge.mechanisms import MECHANISMS, Mechanism, Trait
 from hangdoctor.knowledge.paths import owner
-from hangdoctor.knowledge.rules import Mechanism, Role, Rules, load_rules
+from hangdoctor.knowledge.rules import Role, Rules, load_rules
 from hangdoctor.model import (
     Capture,
     Frame,
@@ -21,8 +22,6 @@ from hangdoctor.model import (
     ThreadSample,
     Value,
 )
-
-COMMUNICATION: frozenset[Mechanism] = frozenset({"collective", "rendezvous", "backward", "gpu"})
 
 Motion = Literal["advancing", "ticking", "busy", "unread", "repeating", "spinning", "still", "unknown"]
 """Only the threads that are `still`, `repeating` or `spinning` can be part of a hang.
@@ -43,6 +42,12 @@ class Wait(NamedTuple):
     inherited: int = 0
     rules: tuple[str, ...] = ()
     inferred: str | None = None
+    traits: tuple[Trait, ...] = ()
+    """Beyond those of its mechanism."""
+    operation: str = ""
+
+    def has(self, trait: Trait) -> bool:
+        return trait in self.traits or trait in MECHANISMS[self.mechanism].traits
 
     @property
     def files(self) -> tuple[OpenFile, ...]:
@@ -216,6 +221,9 @@ class Task:
     @property
     def mechanism(self) -> Mechanism:
         return self.wait.mechanism
+
+    def has(self, trait: Trait) -> bool:
+        return self.wait.has(trait)
 
     @property
     def present(self) -> bool:

@@ -9,7 +9,7 @@ _MOST_BYSTANDERS = 2
 
 
 def _of_thread(task: Task) -> str:
-    if task.mechanism in ("dead", "stopped") or progress.has_not_run(task):
+    if task.has("halted") or progress.has_not_run(task):
         return f"{task.label} did not run"
     if task.motion in ("repeating", "spinning"):
         return f"{task.label} ran, but {task.moved}"
@@ -21,7 +21,7 @@ def _of_thread(task: Task) -> str:
 
 def samples_showed(case: Case) -> str:
     scene, ends = case.scene, list(dict.fromkeys(case.tasks[:1] + case.tasks[-1:]))
-    still = [task for task in ends if task.mechanism in ("dead", "stopped") or progress.has_not_run(task)]
+    still = [task for task in ends if task.has("halted") or progress.has_not_run(task)]
     facts = [f"{' and '.join(task.label for task in still)} did not run"] if still else []
     facts += [_of_thread(task) for task in ends if task not in still]
     moving = [

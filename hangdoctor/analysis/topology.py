@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from hangdoctor.analysis.gpu_load import gpu_by_environment
-from hangdoctor.analysis.scene import COMMUNICATION, Proc, Scene, World
+from hangdoctor.analysis.scene import Proc, Scene, World
 from hangdoctor.knowledge.paths import is_library
 
 _BY_LAUNCHER = (
@@ -137,8 +137,8 @@ def _stands_among(proc: Proc, ranks: Collection[Proc]) -> bool:
 def _unnumbered_ranks(scene: Scene, numbered: dict[Proc, Claim]) -> list[Proc]:
     """Processes that wait for peers, and their like, although nothing gives their numbers."""
     others = [proc for proc in scene.job if proc.rank is None and not proc.roles & _SERVANTS and not _wraps(proc)]
-    waiting = [proc for proc in others if any(task.mechanism in ("collective", "rendezvous") for task in proc.tasks)]
-    on_gpus = [proc for proc in others if proc.main.mechanism in COMMUNICATION]
+    waiting = [proc for proc in others if any(task.has("collective") for task in proc.tasks)]
+    on_gpus = [proc for proc in others if proc.main.has("communicates")]
     launched = [proc for proc in others if proc.parent and "launcher" in proc.parent.roles and not proc.dead]
     if numbered:
         beside = [proc for proc in others if proc.dead and not proc.live and _stands_among(proc, numbered)]

@@ -7,18 +7,9 @@ from hangdoctor.analysis.case import Case
 from hangdoctor.analysis.graph import Kind
 from hangdoctor.analysis.scene import Proc, Task, World
 from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.mechanisms import MECHANISMS
 from hangdoctor.knowledge.paths import owner
-from hangdoctor.knowledge.rules import Mechanism
 from hangdoctor.model import Cause, Confidence, Culprit, State, Verdict, WaitsIn
-
-_WAITS_IN: dict[Mechanism, WaitsIn] = {
-    **dict.fromkeys(("collective", "rendezvous"), "collective"),
-    **dict.fromkeys(("gpu", "backward", "driver"), "gpu"),
-    **dict.fromkeys(("lock", "gil", "join", "queue", "future", "fork_unsafe", "futex"), "threading"),
-    **dict.fromkeys(("child", "pool", "channel"), "subprocess"),
-    **dict.fromkeys(("pipe_read", "pipe_write", "socket", "event_loop", "storage", "file_lock", "prompt"), "io"),
-    "dataloader": "dataloader",
-}
 
 
 def _state(case: Case) -> State:
@@ -52,11 +43,11 @@ def _waits_in(case: Case) -> WaitsIn:
             return "dataloader"
         if delegates and isinstance(following, Task) and following.proc is first.proc:
             first = following if following.mechanism in ("collective", "rendezvous", "gpu", "driver") else first
-        found = _WAITS_IN.get(first.mechanism, "none")
+        found = MECHANISMS[first.mechanism].waits_in
         if first.mechanism in ("pipe_read", "pipe_write", "event_loop", "sleep") and _is_with_a_child(first, following):
             return "subprocess"
         if first.mechanism == "idle" and case.end.kind != Kind.IDLE:
-            found = _WAITS_IN.get(following.mechanism, "none") if isinstance(following, Task) else "subprocess"
+            found = MECHANISMS[following.mechanism].waits_in if isinstance(following, Task) else "subprocess"
     telling = (each.waits_in for each in (case.deciding, *case.findings) if each and each.waits_in != "none")
     if found == "none" and not case.scene.live and case.end.cause in ("unknown", None):
         return case.deciding.waits_in if case.deciding and case.deciding.cause != "unknown" else next(telling, found)

@@ -9,15 +9,9 @@ import msgspec
 
 from hangdoctor.errors import InputError
 from hangdoctor.knowledge import toml
+from hangdoctor.knowledge.mechanisms import MECHANISMS, Mechanism, RowTrait
 from hangdoctor.model import Cause, Frame, WaitsIn
 
-Mechanism = Literal[
-    "collective", "rendezvous", "backward", "gpu", "driver", "dataloader",
-    "lock", "gil", "join", "queue", "future", "fork_unsafe", "futex",
-    "child", "pool", "channel", "pipe_read", "pipe_write",
-    "socket", "event_loop", "storage", "file_lock", "prompt", "sleep",
-    "idle", "stopped", "dead", "spin", "running", "unseen",
-]  # fmt: skip
 Role = Literal[
     "launcher", "loader_worker", "pool_worker", "helper", "child_start",
     "background", "executor", "event_loop", "request", "exiting", "computing",
@@ -51,6 +45,22 @@ class WaitRow(FrameRow, frozen=True, kw_only=True):
     over: tuple[Mechanism, ...] = ()
     innermost: bool = False
     enclosing: bool = False
+    type: str | None = None
+    """The class in a qualified function name, which is empty where only the bare name is known."""
+    traits: tuple[RowTrait, ...] = ()
+    operation: str = "{function}"
+    """Ranks in different operations do not match. Empty where it cannot be told."""
+
+    def __post_init__(self) -> None:
+        if unknown := [name for name in (self.mechanism, *self.over) if name not in MECHANISMS]:
+            raise ValueError(f"Invalid enum value {unknown[0]!r}; the mechanisms are {', '.join(MECHANISMS)}")
+
+    def matches(self, frame: Frame) -> bool:
+        return super().matches(frame) and (self.type is None or bool(pattern(self.type).fullmatch(type_of(frame))))
+
+
+def type_of(frame: Frame) -> str:
+    return frame.function.rpartition(".")[0].rpartition(".")[2]
 
 
 class RoleRow(FrameRow, frozen=True, kw_only=True):
@@ -97,7 +107,7 @@ def parse_rules(text: str, origin: str) -> Rules:
             given = [key for key in keys if getattr(row, key) is not None]
             if not given:
                 raise InputError(f"{origin}: `{table}[{number}]` needs one of {', '.join(keys)}.", remedy)
-            for key in given:
+            for key in given + ["type"] * bool(getattr(row, "type", None)):
                 try:
                     pattern(getattr(row, key))
                     if key == "file":

@@ -59,7 +59,11 @@ def _infer_gpu_wait(task: Task) -> None:
     if yields or gpu_load.load(task.proc.gpu) == "waiting":
         sign = "mostly in the kernel, as CUDA's wait does" if yields else "while its GPU is busy but cold"
         task.wait = task.wait._replace(
-            mechanism="gpu", doing="the GPU", inferred=f"{task.label} spins on one line {sign}"
+            mechanism="gpu",
+            doing="the GPU",
+            traits=("cuda", "hidden"),
+            operation="",
+            inferred=f"{task.label} spins on one line {sign}",
         )
         task.motion, task.moved = "still", None
 
@@ -83,7 +87,7 @@ def _is_work(task: Task, loop: CircledLoop | None, changes: list[Change]) -> boo
 
 
 def _judge_threads(proc: Proc) -> None:
-    tasks = [task for task in proc.tasks if len(task.waits) > 1 and task.mechanism not in ("stopped", "dead")]
+    tasks = [task for task in proc.tasks if len(task.waits) > 1 and not task.has("halted")]
     loops = {task: circled_loop(task) for task in tasks if not has_not_run(task)}
     changes = {task: changes_of(task, loop) for task, loop in loops.items()}
     seen_by = Counter(place for found in changes.values() for place in {p for each in found for p in each.places})

@@ -46,9 +46,7 @@ def changes_place(task: Task) -> bool:
 def pauses(task: Task) -> bool:
     """It sleeps between rounds, or does what amounts to that."""
     wait = task.wait
-    on_a_timer = bool(wait.timed) and (
-        wait.mechanism == "event_loop" or "Event" in wait.doing or wait.doing == "wait()"
-    )
+    on_a_timer = bool(wait.timed) and (wait.mechanism == "event_loop" or wait.has("event"))
     return wait.mechanism in ("sleep", "file_lock") or on_a_timer
 
 

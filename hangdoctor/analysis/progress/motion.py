@@ -7,7 +7,7 @@ from hangdoctor.analysis.progress.changes import Change
 from hangdoctor.analysis.progress.loops import CircledLoop, changes_place, own_frames, pauses
 from hangdoctor.analysis.progress.weighing import is_tally, weigh
 from hangdoctor.analysis.progress.wording import describe_change
-from hangdoctor.analysis.scene import COMMUNICATION, Motion, Task, watched_s
+from hangdoctor.analysis.scene import Motion, Task, watched_s
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.names import WAITING, WAITING_WORDS
 from hangdoctor.model import iterator_name
@@ -15,9 +15,6 @@ from hangdoctor.model.phrases import size
 
 Judgement = tuple[Motion, str | None]
 """With what showed it."""
-
-# These waits wake only to wait again, inside their library.
-_REARMED = COMMUNICATION | {"dataloader", "idle", "gil", "driver", "fork_unsafe", "futex", "unseen"}
 
 
 def has_not_run(task: Task) -> bool:
@@ -55,7 +52,7 @@ def _bytes_moved(task: Task, loop: CircledLoop | None) -> Judgement | None:
     if received := traffic.socket_bytes(task):
         return "advancing", f"{size(received)} crossed its socket"
     moved, written = traffic.file_bytes(task), traffic.written_bytes(task)
-    if not moved or task.mechanism in COMMUNICATION | {"dataloader", "idle", "gil"}:
+    if not moved or task.has("communicates") or task.mechanism in ("dataloader", "idle", "gil"):
         return None
     text, lines = f"it read or wrote {size(moved)}", traffic.new_log_lines(task.proc)
     if loop is None or loop.source.kind == "for":
@@ -122,20 +119,20 @@ def _held_up(task: Task, loop: CircledLoop | None) -> Judgement:
         return "advancing", "its stack moved"
     if not task.proc.live and len({wait.mechanism for wait in task.waits}) > 1:
         return "advancing", "its stack moved"
-    if task.mechanism in COMMUNICATION:
+    if task.has("communicates"):
         sent = traffic.growth(sample.socket_bytes for sample in task.proc.record.samples)
         if sent > thresholds.TRANSFER_BYTES_PER_S * (watched_s(task.proc) or 1):
             return "advancing", f"{size(sent)} arrived from its peers"
     # At each timeout the wait may return to a loop that does more than wait again.
     line = task.proc.host.source(task.wait.place)
-    may_return = task.mechanism not in _REARMED and (task.wait.timed or task.wait.sample.runs is None)
+    may_return = not task.has("rearms") and (task.wait.timed or task.wait.sample.runs is None)
     if loop and loop.unread and may_return and not (line and line.rearmed) and not _stayed_in_one_round(loop):
         return ("still", None) if loop.only_waits else ("unread", f"{loop.unread} could not be read")
     return "still", None
 
 
 def motion_of(task: Task, loop: CircledLoop | None, changes: list[Change], shared: Collection[int]) -> Judgement:
-    runs = task.mechanism in ("running", "spin")
+    runs = task.has("runs")
     held_up = not (runs or pauses(task) or task.mechanism == "gil")
     weights = [(each, weigh(task, each, loop, shared, held_up)) for each in changes]
     if work := [each for each, weight in weights if weight == "work"]:

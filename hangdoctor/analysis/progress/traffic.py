@@ -6,11 +6,6 @@ from itertools import pairwise
 from hangdoctor.analysis.scene import Proc, Task, Wait
 from hangdoctor.knowledge import thresholds
 
-# A thread that wakes again and again from one of these, with no timeout, has been given something each time.
-_FED = {
-    "queue", "future", "lock", "join", "channel", "pool", "child", "sleep",
-    "pipe_read", "pipe_write", "socket", "storage", "collective", "backward",
-}  # fmt: skip
 _LEAST_FEEDS = 3
 
 
@@ -43,7 +38,7 @@ def new_log_lines(proc: Proc) -> list[str]:
 
 def _wakes_only_if_fed(wait: Wait) -> bool:
     call = wait.sample.call
-    if call is None or wait.mechanism not in _FED:
+    if call is None or not wait.has("fed"):
         return False
     if wait.mechanism == "sleep":
         return call.timed is False

@@ -6,8 +6,8 @@ from dataclasses import replace
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need, Node
 from hangdoctor.analysis.resolve import collectives, company, files, gpu, locks, polling, processes, threads, unwaiting
-from hangdoctor.analysis.scene import COMMUNICATION, Scene, Task, World, short_place
-from hangdoctor.knowledge.rules import Mechanism
+from hangdoctor.analysis.scene import Scene, Task, World, short_place
+from hangdoctor.knowledge.mechanisms import Mechanism
 from hangdoctor.model.phrases import counted
 
 _RESOLVERS: dict[Mechanism, Callable[[Scene, Task], Need]] = {
@@ -42,7 +42,6 @@ _RESOLVERS: dict[Mechanism, Callable[[Scene, Task], Need]] = {
     "running": unwaiting.running,
     "unseen": threads.native,
 }
-_NAMES_ITS_PARTY = COMMUNICATION | {"dataloader", "gil", "child", "pool", "future", "join"}
 
 
 def _only_pauses(task: Task) -> bool:
@@ -64,7 +63,7 @@ def _may_be_at_work(task: Task, need: Need) -> Need:
     if task.motion not in ("ticking", "unread") or need.end.kind <= Kind.DOUBT or need.end.kind == Kind.IDLE:
         return need
     end = End(Kind.DOUBT, need.end.cause, f"{task.waiting}, but may do work in between: {task.moved}", need.end.thing)
-    is_certain = task.mechanism in _NAMES_ITS_PARTY or task.wait.timed is False
+    is_certain = task.has("names_party") or task.wait.timed is False
     return need._replace(end=end, edges=need.edges if is_certain else company.without_stalls(need.edges))
 
 
@@ -89,8 +88,8 @@ def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
         return End(
             Kind.STUCK, "pipe_full", f"{writer.label} writes to a full pipe whose reader waits for it", blame=writer
         )
-    holding = [task for task in tasks if task.mechanism in ("lock", "gil", "file_lock")]
-    if not holding and not any(task.mechanism in ("join", "future", "pool") for task in tasks):
+    holding = [task for task in tasks if task.has("has_holder")]
+    if not holding and not any(task.has("awaits_work") for task in tasks):
         waiter = min(tasks, key=lambda task: (task is not task.proc.main, task.proc.parent is not None))
         starved = End(Kind.WAITING, "queue_starved", "each side waits for the other to send something", blame=waiter)
         return next((edge.unless_stuck for _, edge in cycle if edge.unless_stuck), starved)

@@ -8,13 +8,10 @@ from hangdoctor.analysis import gpu_load, topology
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import company
 from hangdoctor.analysis.resolve.gpu import autograd_thread, device
-from hangdoctor.analysis.scene import COMMUNICATION, Proc, Scene, Task, World, short_place
+from hangdoctor.analysis.scene import Proc, Scene, Task, World, short_place
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Culprit, Frame
 from hangdoctor.model.phrases import ending, listed, numbered
-
-_UNNAMED = {"the GPU", "backward", "a collective", "the device", "the graph executor"}
-_IMPLICIT = _UNNAMED | {"gradient all-reduce"}
 
 
 def joins(scene: Scene, task: Task) -> Need:
@@ -32,12 +29,10 @@ def joins(scene: Scene, task: Task) -> Need:
 def communicating(proc: Proc) -> Task | None:
     """The thread through which a rank takes part."""
     main = autograd_thread(proc.main) or proc.main
-    if main.mechanism in COMMUNICATION:
+    if main.has("communicates"):
         return main
-    if main.mechanism in ("join", "future", "queue", "futex", "unseen", "event_loop"):
-        return next(
-            (task for task in proc.tasks if task.mechanism in ("collective", "rendezvous") and not task.parked), None
-        )
+    if main.has("delegates"):
+        return next((task for task in proc.tasks if task.has("collective") and not task.parked), None)
     return None
 
 
@@ -165,21 +160,21 @@ def _call(task: Task) -> tuple[str, tuple[Frame, ...]]:
         for frame in task.wait.stack
         if not is_library(frame.file or "")
     )
-    return "" if task.wait.doing in _IMPLICIT else task.wait.doing, tuple(path)
+    return task.wait.operation, tuple(path)
 
 
 def _mismatch(inside: dict[Proc, Task]) -> End | None:
     groups: dict[tuple[str, tuple[Frame, ...]], list[Task]] = {}
-    calls = {stack: _call(task) for task in inside.values() if (stack := (task.wait.doing, task.wait.stack))}
+    calls = {stack: _call(task) for task in inside.values() if (stack := (task.wait.operation, task.wait.stack))}
     for task in inside.values():
-        groups.setdefault(calls[task.wait.doing, task.wait.stack], []).append(task)
+        groups.setdefault(calls[task.wait.operation, task.wait.stack], []).append(task)
     first = next(iter(inside.values()))
     operations = {operation for operation, _ in groups}
     if (
         len(inside) > 1
         and len(operations) == 1
-        and (word := next((w for w in ("send", "recv") if w in first.wait.doing), None))
-        and "batch" not in first.wait.doing
+        and (word := next((w for w in ("send", "recv") if w in first.wait.operation), None))
+        and "batch" not in first.wait.operation
     ):
         return End(
             Kind.STUCK, "rank_mismatch", f"every rank is in {word}, and none makes the matching call", blame=first
@@ -202,10 +197,10 @@ def _mismatch(inside: dict[Proc, Task]) -> End | None:
         )
 
     odd, *_, usual = (groups[call] for call in sorted(groups, key=oddness))
-    differs = odd[0].wait.doing != usual[0].wait.doing
+    differs = len({(each.mechanism, each.wait.operation, each.wait.traits) for each in (odd[0], usual[0])}) > 1
     what = f"in {odd[0].wait.doing}" if differs else f"in {odd[0].wait.doing} from another place"
     summary = f"{_who_waits(odd)} {what}, while {_who_waits(usual)} in {usual[0].wait.doing}"
-    hidden = any(task.wait.doing in _UNNAMED for task in (odd[0], usual[0]))
+    hidden = any(task.has("hidden") for task in (odd[0], usual[0]))
     why = (
         "their calls differ, but a wait for the GPU does not show which collective it is for"
         if hidden

@@ -64,14 +64,12 @@ def busy_helpers(proc: Proc) -> list[Task]:
 def listens(task: Task) -> bool:
     if "background" in task.roles or (task.proc.record.python and not task.wait.stack):
         return False
-    return any(map(is_listener, task.wait.files)) or (
-        not task.proc.live and task.wait.doing in ("a request", "a connection")
-    )
+    return any(map(is_listener, task.wait.files)) or (not task.proc.live and task.has("listens"))
 
 
 def listeners(proc: Proc) -> list[Task]:
     procs = (each for each in (proc, *proc.descendants()) if "helper" not in each.roles)
-    return [task for each in procs for task in each.tasks if listens(task) and "mp.service" not in task.wait.rules]
+    return [task for each in procs for task in each.tasks if listens(task) and not task.has("internal")]
 
 
 def busy_native_thread(proc: Proc) -> Task | None:

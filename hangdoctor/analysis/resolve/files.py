@@ -155,7 +155,7 @@ def event_loop(scene: Scene, task: Task) -> Need:
 
 def storage(scene: Scene, task: Task) -> Need:
     file = next(iter(task.wait.files), None)
-    named_pipe = "named pipe" in task.wait.doing or (file is not None and file.kind == "fifo")
+    named_pipe = task.has("named_pipe") or (file is not None and file.kind == "fifo")
     where = "a named pipe" if named_pipe else f"on {file.filesystem}" if file and file.filesystem else None
     what = "the other end of a named pipe" if named_pipe else "a file system call that does not return"
     summary = f"{task.label} waits for {what}"

@@ -50,7 +50,7 @@ def device(scene: Scene, task: Task) -> Need:
     beside_nccl = any(
         "nccl" in frame.function.lower() for each in proc.tasks for frame in proc.host.stack(each.wait.sample.native)
     )
-    if load == "idle" or beside_nccl or (load is None and task.wait.doing != "the GPU"):
+    if load == "idle" or beside_nccl or (load is None and not task.has("cuda")):
         why = (
             "the GPU is idle"
             if load

@@ -172,14 +172,14 @@ def _can_release(other: Task, task: Task) -> bool:
 def _without_holder(task: Task, thing: str, unknown: End) -> Need:
     awaited, proc = task.wait.sample.lock, task.proc
     others = [each for each in (proc.python_tasks if proc.live else proc.tasks) if _can_release(each, task)]
-    blocked = [each for each in others if each.mechanism in ("lock", "gil")]
+    blocked = [each for each in others if each.has("mutex")]
     edges = company.guesses(blocked, "likely", "also waits for a lock, and may hold this one")
     reaching = [each for each in others if each not in blocked and awaited and each.wait.sample.serves]
     edges += company.guesses(reaching, "likely", "can reach the lock, and may release it")
     edges += company.guesses(
         (each for each in others if each not in blocked + reaching), "possible", "may hold the lock"
     )
-    inherited = not others and proc.roles & {"loader_worker", "child_start"} and "mp.lock" not in task.wait.rules
+    inherited = not others and proc.roles & {"loader_worker", "child_start"} and not task.has("shared")
     if (proc.live and task.wait.stack) or inherited:
         end = _abandoned(task, thing, inferred="no living thread stands where it would hold the lock")
         if awaited is None and others:

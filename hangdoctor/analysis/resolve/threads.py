@@ -5,7 +5,7 @@ from collections.abc import Collection
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import company
-from hangdoctor.analysis.scene import COMMUNICATION, Proc, Scene, Task
+from hangdoctor.analysis.scene import Proc, Scene, Task
 from hangdoctor.knowledge.paths import is_library
 
 
@@ -98,7 +98,7 @@ def queue(scene: Scene, task: Task) -> Need:
     feeders = [each for each in others if address in (each.wait.sample.serves or ())]
     unknown = [each for each in others if not address or each.wait.sample.serves is None]
     # A main thread often parks on an event while the others do the work.
-    parks = "Event" in task.wait.doing or task.wait.doing == "wait()"
+    parks = task.has("event")
     worker, failure = company.worker_below(task), company.logged_failure(proc, "^Exception in thread")
     if worker and parks and not feeders:
         return Need(company.unexplained(task, "others work"), (Edge(worker, relation="waits, while there works"),))
@@ -111,7 +111,7 @@ def queue(scene: Scene, task: Task) -> Need:
         end = End(Kind.DOUBT, "queue_starved", f"{task.waiting}, while {worker.label} works")
     elif servers and not failure:
         end = End(Kind.IDLE, None, f"{servers[0].label} waits for a request")
-    elif "manager" in task.wait.doing and (dead := company.died(task)):
+    elif task.has("proxy") and (dead := company.died(task)):
         end = dead
     else:
         why = (
@@ -168,7 +168,7 @@ def future(scene: Scene, task: Task) -> Need:
         return Need(end, (Edge(runners[0], relation="waits for a future run by"),))
     if pooled := pooled_future(task):
         return pooled
-    if "Ray" in task.wait.doing:
+    if task.has("remote"):
         return Need(End(Kind.DOUBT, "unknown", end.summary))
     if (proc.record.forked or "child_start" in proc.roles) and not _pool_threads(proc):
         summary = f"{task.label} waits for a thread pool that stayed behind at the fork"
@@ -188,11 +188,9 @@ def native(scene: Scene, task: Task) -> Need:
     others = [
         each
         for each in proc.tasks
-        if each is not task
-        and not each.parked
-        and (each.wait.stack or each.mechanism in ("lock", "gil") or not proc.live)
+        if each is not task and not each.parked and (each.wait.stack or each.has("mutex") or not proc.live)
     ]
-    telling = [each for each in others if each.mechanism in COMMUNICATION | {"driver"}]
+    telling = [each for each in others if each.has("communicates") or each.mechanism == "driver"]
     edges = company.guesses(telling, "likely", "does its waiting") + company.guesses(
         (e for e in others if e not in telling), "possible", "may be what it waits for"
     )

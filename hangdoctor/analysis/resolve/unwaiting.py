@@ -98,7 +98,7 @@ def running(scene: Scene, task: Task) -> Need:
     if task.motion == "spinning":
         what = (
             "in one regular expression"
-            if "regular" in task.wait.doing
+            if task.has("regex")
             else "in one loop"
             if task.mechanism == "running"
             else f"on {task.wait.doing}"

@@ -1,0 +1,76 @@
+"""The ways in which a thread can wait, and the traits that the analysis reasons from. Labels are for people only."""
+
+from typing import Literal, NamedTuple
+
+from hangdoctor.model import WaitsIn
+
+Mechanism = str
+"""A key of MECHANISMS."""
+
+MechanismTrait = Literal[
+    "communicates",  # in a rank, it may be a wait for the other ranks
+    "collective",  # it certainly is
+    "delegates",  # another thread may do the real waiting
+    "fed",  # with no timeout, it wakes only when it is given something
+    "has_holder",  # it waits for something that another party has taken
+    "mutex",  # the same, within one process
+    "awaits_work",  # it waits for another party to finish
+    "names_party",  # whom it waits for holds even if it has a timeout
+    "rearms",  # at a timeout it waits again, inside its library
+    "runs",  # it is on a CPU
+    "halted",  # it cannot run
+]
+RowTrait = Literal[
+    "cuda",  # a wait for the GPU itself, and not for a framework's executor
+    "event",  # an Event, on which a main thread may park and a loop may pause
+    "from_source",  # only the text of the line suggests it
+    "hidden",  # it may stand for any collective
+    "internal",  # it serves its own program, and not clients
+    "listens",  # it waits for clients
+    "named_pipe",
+    "proxy",  # the object lives in a manager's process
+    "regex",
+    "remote",  # the result may be computed on another host
+    "shared",  # the lock is shared between processes
+]
+Trait = MechanismTrait | RowTrait
+
+
+class Spec(NamedTuple):
+    waits_in: WaitsIn
+    traits: tuple[MechanismTrait, ...] = ()
+
+
+# Each has a resolver in analysis/resolve/.
+MECHANISMS: dict[Mechanism, Spec] = {
+    "collective": Spec("collective", ("communicates", "collective", "fed", "names_party", "rearms")),
+    "rendezvous": Spec("collective", ("communicates", "collective", "names_party", "rearms")),
+    "backward": Spec("gpu", ("communicates", "fed", "names_party", "rearms")),
+    "gpu": Spec("gpu", ("communicates", "names_party", "rearms")),
+    "driver": Spec("gpu", ("rearms",)),
+    "dataloader": Spec("dataloader", ("names_party", "rearms")),
+    "lock": Spec("threading", ("has_holder", "mutex", "fed")),
+    "gil": Spec("threading", ("has_holder", "mutex", "names_party", "rearms")),
+    "join": Spec("threading", ("awaits_work", "delegates", "fed", "names_party")),
+    "queue": Spec("threading", ("delegates", "fed")),
+    "future": Spec("threading", ("awaits_work", "delegates", "fed", "names_party")),
+    "fork_unsafe": Spec("threading", ("rearms",)),
+    "futex": Spec("threading", ("delegates", "rearms")),
+    "child": Spec("subprocess", ("fed", "names_party")),
+    "pool": Spec("subprocess", ("awaits_work", "fed", "names_party")),
+    "channel": Spec("subprocess", ("fed",)),
+    "pipe_read": Spec("io", ("fed",)),
+    "pipe_write": Spec("io", ("fed",)),
+    "socket": Spec("io", ("fed",)),
+    "event_loop": Spec("io", ("delegates",)),
+    "storage": Spec("io", ("fed",)),
+    "file_lock": Spec("io", ("has_holder",)),
+    "prompt": Spec("io"),
+    "sleep": Spec("none", ("fed",)),
+    "idle": Spec("none", ("rearms",)),
+    "stopped": Spec("none", ("halted",)),
+    "dead": Spec("none", ("halted",)),
+    "spin": Spec("none", ("runs",)),
+    "running": Spec("none", ("runs",)),
+    "unseen": Spec("none", ("delegates", "rearms")),
+}
