@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import hangdoctor
-from hangdoctor.analysis.case import survey
+from hangdoctor.analysis.pipeline import survey
 from tests.support import loop_programs, needs, scenarios
 from tests.support.harness import JOBS, ROOT, members
 from tests.support.pythons import find_python
@@ -56,9 +56,9 @@ def test_change_is_seen_wherever_it_lives(lab, version, amount, motion):
     job = lab.start(find_python(version), JOBS / "states.py", amount)
     lab.wait_until_ready(still=False)
     (proc,) = survey(hangdoctor.load(lab.folder / lab.attach(job, window=1.5)["bundle"])).procs
-    others = {task.record.name: (task.motion, task.moved) for task in proc.tasks[1:] if task.motion != motion}
+    others = {task.record.name: (task.motion, task.moved) for task in proc.threads[1:] if task.motion != motion}
     assert others == {}
-    assert {task.record.name for task in proc.tasks[1:]} == set(lab.text("kinds").split("\n"))
+    assert {task.record.name for task in proc.threads[1:]} == set(lab.text("kinds").split("\n"))
 
 
 @pytest.mark.parametrize("version", ["3.8", "3.10", "3.12", "3.14"])

@@ -1,9 +1,9 @@
 """From a capture to a verdict. Nothing here reads a clock, a file of the job's or a process."""
 
 from hangdoctor.analysis import verdict
-from hangdoctor.analysis.case import investigate, survey
+from hangdoctor.analysis.explain import explain, stack_groups
 from hangdoctor.analysis.holders import scan
-from hangdoctor.analysis.steps import explain, stack_groups
+from hangdoctor.analysis.pipeline import analyse, survey
 from hangdoctor.model import Capture, StackGroup, Verdict
 
 __all__ = ["diagnose", "diagnose_with_stacks", "explain", "is_proven", "main_pids", "scan"]
@@ -11,22 +11,22 @@ __all__ = ["diagnose", "diagnose_with_stacks", "explain", "is_proven", "main_pid
 
 def diagnose(capture: Capture) -> Verdict:
     """The same capture gives the same verdict on any machine."""
-    return verdict.conclude(investigate(capture))
+    return verdict.conclude(analyse(capture))
 
 
 def diagnose_with_stacks(capture: Capture) -> tuple[Verdict, list[StackGroup]]:
-    case = investigate(capture)
-    return verdict.conclude(case), stack_groups(case.scene)
+    analysis = analyse(capture)
+    return verdict.conclude(analysis), stack_groups(analysis.job)
 
 
 def is_proven(capture: Capture) -> bool:
     """Asked while sampling, where a fault of the analysis must not cost the capture."""
     try:
-        return verdict.is_proven(investigate(capture))
+        return verdict.is_proven(analyse(capture))
     except Exception:
         return False
 
 
 def main_pids(capture: Capture) -> list[int]:
     """The ranks, or the program itself."""
-    return [task.proc.record.pid for task in survey(capture).entries if task.proc.record.pid]
+    return [thread.proc.record.pid for thread in survey(capture).entries if thread.proc.record.pid]

@@ -5,11 +5,11 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from hangdoctor.analysis import gpu_load
-from hangdoctor.analysis.case import Case
 from hangdoctor.analysis.graph import Edge
+from hangdoctor.analysis.job import Group, Job, ThreadNode, short_place
+from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import step_of
 from hangdoctor.analysis.resolve.collectives import communicating
-from hangdoctor.analysis.scene import Scene, Task, World, short_place
 from hangdoctor.model import Link, RankGroup
 from hangdoctor.model.phrases import counted, numbered
 
@@ -17,48 +17,50 @@ _MOST_GROUPS = 4
 _MOST_ROWS = 10
 
 
-def doing(task: Task) -> str:
-    untimed = task.mechanism == "socket" and task.wait.sample.call is not None and not task.wait.timed
-    return task.wait.doing + (", no timeout" if untimed else "")
+def doing(thread: ThreadNode) -> str:
+    untimed = thread.mechanism == "socket" and thread.wait.sample.call is not None and not thread.wait.timed
+    return thread.wait.doing + (", no timeout" if untimed else "")
 
 
-def _link(task: Task, edge: Edge | None, many_hosts: bool) -> Link:
-    proc, place, step = task.proc, task.wait.place, step_of(task.wait)
+def _link(thread: ThreadNode, edge: Edge | None, many_hosts: bool) -> Link:
+    proc, place, step = thread.proc, thread.wait.place, step_of(thread.wait)
     source = proc.host.source(place)
     return Link(
-        task.label,
+        thread.label,
         edge.relation if edge else None,
         observed=not (edge and edge.inferred),
-        doing=doing(task),
-        ranks=(proc.rank,) if proc.world and proc.rank is not None else (),
+        doing=doing(thread),
+        ranks=(proc.rank,) if proc.group and proc.rank is not None else (),
         host=proc.host.snapshot.host if many_hosts else None,
         pid=proc.record.pid,
-        tid=task.record.tid,
+        tid=thread.record.tid,
         step=f"{step.name.rpartition('.')[2].strip('_')} {step.number}" if step else None,
         file=place.file if place else None,
         line=place.line if place else None,
         source=source.text if source else None,
-        gpu=f"GPU {gpu_load.readings(proc.gpu)}" if proc.gpu and task is proc.main else None,
+        gpu=f"GPU {gpu_load.readings(proc.gpu)}" if proc.gpu and thread is proc.main else None,
     )
 
 
-def _alike(tasks: list[Task]) -> list[list[Task]]:
+def _alike(threads: list[ThreadNode]) -> list[list[ThreadNode]]:
     """The largest group first."""
-    groups: dict[object, list[Task]] = defaultdict(list)
-    for task in tasks:
-        place = task.wait.place
-        groups[task.wait.doing, place and short_place(place), task.wait.stack and len(task.wait.stack)].append(task)
+    groups: dict[object, list[ThreadNode]] = defaultdict(list)
+    for thread in threads:
+        place = thread.wait.place
+        groups[thread.wait.doing, place and short_place(place), thread.wait.stack and len(thread.wait.stack)].append(
+            thread
+        )
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def _group_link(tasks: list[Task], relation: str | None, many_hosts: bool) -> Link:
-    first = _link(tasks[0], None, many_hosts)
-    if len(tasks) == 1:
+def _group_link(threads: list[ThreadNode], relation: str | None, many_hosts: bool) -> Link:
+    first = _link(threads[0], None, many_hosts)
+    if len(threads) == 1:
         return replace(first, relation=relation)
-    ranks = tuple(task.proc.rank for task in tasks if task.proc.rank is not None)
-    steps = {step.number if (step := step_of(task.wait)) else None for task in tasks[:1024]}
+    ranks = tuple(thread.proc.rank for thread in threads if thread.proc.rank is not None)
+    steps = {step.number if (step := step_of(thread.wait)) else None for thread in threads[:1024]}
     return Link(
-        numbered("rank", ranks) if len(ranks) == len(tasks) else counted(len(tasks), "process"),
+        numbered("rank", ranks) if len(ranks) == len(threads) else counted(len(threads), "process"),
         relation,
         doing=first.doing,
         ranks=ranks,
@@ -70,25 +72,25 @@ def _group_link(tasks: list[Task], relation: str | None, many_hosts: bool) -> Li
     )
 
 
-def _meeting_links(case: Case, world: World, many_hosts: bool) -> list[Link]:
-    beyond = {task.proc for task in case.tasks[1:]} - {case.tasks[0].proc}
-    groups = _alike([task for proc in world.members if proc not in beyond and (task := communicating(proc))])
+def _meeting_links(analysis: Analysis, group: Group, many_hosts: bool) -> list[Link]:
+    beyond = {thread.proc for thread in analysis.threads[1:]} - {analysis.threads[0].proc}
+    groups = _alike([thread for proc in group.members if proc not in beyond and (thread := communicating(proc))])
     # The odd ones are the point, so the middle is what gets left out.
     shown = groups if len(groups) <= _MOST_GROUPS else [*groups[: _MOST_GROUPS - 2], *groups[-2:]]
-    relation = "while" if case.end.cause == "rank_mismatch" else "and"
-    return [_group_link(tasks, relation if at else None, many_hosts) for at, tasks in enumerate(shown)]
+    relation = "while" if analysis.end.cause == "rank_mismatch" else "and"
+    return [_group_link(threads, relation if at else None, many_hosts) for at, threads in enumerate(shown)]
 
 
-def links(case: Case) -> tuple[Link, ...]:
-    many_hosts = len({host.snapshot.host for host in case.scene.hosts}) > 1
+def links(analysis: Analysis) -> tuple[Link, ...]:
+    many_hosts = len({host.snapshot.host for host in analysis.job.hosts}) > 1
     rows: list[Link] = []
     entering: Edge | None = None
-    for at, (node, edge) in enumerate(case.path):
-        if isinstance(node, World):
+    for at, (node, edge) in enumerate(analysis.path):
+        if isinstance(node, Group):
             # The entry is one of the ranks that wait there.
             rows = [
-                *(rows[:-1] if at > 1 and case.tasks[0].mechanism != "backward" else ()),
-                *_meeting_links(case, node, many_hosts),
+                *(rows[:-1] if at > 1 and analysis.threads[0].mechanism != "backward" else ()),
+                *_meeting_links(analysis, node, many_hosts),
             ]
             edge = edge and edge._replace(inferred=edge.inferred or (entering.inferred if entering else None))
         else:
@@ -96,35 +98,37 @@ def links(case: Case) -> tuple[Link, ...]:
         entering = edge
     if len(rows) > _MOST_ROWS:
         rows[_MOST_ROWS - 3 : -2] = [Link(f"{len(rows) - _MOST_ROWS + 1} more threads, one after another", "waits for")]
-    blame = case.end.blame
+    blame = analysis.end.blame
     if entering:
         target = entering.target
         rows.append(
             Link(
-                f"{target.label if isinstance(target, Task) else 'the other ranks'}, above",
+                f"{target.label if isinstance(target, ThreadNode) else 'the other ranks'}, above",
                 entering.relation,
                 not entering.inferred,
             )
         )
     elif (
-        isinstance(blame, Task)
+        isinstance(blame, ThreadNode)
         and not any(row.pid == blame.proc.record.pid and row.tid == blame.record.tid for row in rows)
         and blame.proc.rank not in {r for row in rows for r in row.ranks if blame is blame.proc.main}
     ):
         rows.append(_link(blame, Edge(blame), many_hosts))
-    if case.end.thing and not entering and not case.deciding:
-        rows.append(Link(case.end.thing, "waits for", not case.end.inferred))
+    if analysis.end.thing and not entering and not analysis.deciding:
+        rows.append(Link(analysis.end.thing, "waits for", not analysis.end.inferred))
     return tuple(rows)
 
 
-def rank_groups(scene: Scene) -> tuple[RankGroup, ...]:
+def rank_groups(job: Job) -> tuple[RankGroup, ...]:
     ranks = [
-        communicating(proc) or proc.main for world in scene.worlds for proc in world.members if proc.rank is not None
+        communicating(proc) or proc.main for group in job.groups for proc in group.members if proc.rank is not None
     ]
     return tuple(
         RankGroup(
-            tuple(task.proc.rank or 0 for task in tasks), tasks[0].wait.doing, short_place(place) if place else None
+            tuple(thread.proc.rank or 0 for thread in threads),
+            threads[0].wait.doing,
+            short_place(place) if place else None,
         )
-        for tasks in _alike(ranks)
-        for place in (tasks[0].wait.place,)
+        for threads in _alike(ranks)
+        for place in (threads[0].wait.place,)
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from hangdoctor.analysis.scene import Host, Proc, Task
+from hangdoctor.analysis.job import Host, ProcessNode, ThreadNode
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Gpu, GpuHolder
 from hangdoctor.model.phrases import size
@@ -40,10 +40,10 @@ def load(gpu: Gpu | None) -> Load | None:
     return "waiting" if share <= thresholds.GPU_WAITING_POWER_SHARE and quiet is not False else "working"
 
 
-def load_under(task: Task) -> Load | None:
+def load_under(thread: ThreadNode) -> Load | None:
     """A thread that advances does some work in each step. The question is then whether its GPU is mostly cold."""
-    gpu = task.proc.gpu
-    if gpu and task.motion == "advancing" and (power_share(gpu) or 1) <= thresholds.GPU_WAITING_POWER_SHARE:
+    gpu = thread.proc.gpu
+    if gpu and thread.motion == "advancing" and (power_share(gpu) or 1) <= thresholds.GPU_WAITING_POWER_SHARE:
         return "waiting"
     return load(gpu)
 
@@ -74,7 +74,7 @@ def only_a_context(gpu: Gpu, holder: GpuHolder) -> str:
     return f"the {used} that pid {pid} holds on GPU {gpu.index} is only its CUDA context"
 
 
-def holder_of(proc: Proc) -> GpuHolder | None:
+def holder_of(proc: ProcessNode) -> GpuHolder | None:
     holders = proc.gpu.holders or () if proc.gpu else ()
     return next((holder for holder in holders if holder.pid is not None and holder.pid == proc.record.pid), None)
 
@@ -108,7 +108,7 @@ def assign_gpus(host: Host) -> None:
             proc.gpu = gpu
 
 
-def gpu_by_environment(proc: Proc, local_rank: int) -> Gpu | None:
+def gpu_by_environment(proc: ProcessNode, local_rank: int) -> Gpu | None:
     """For a process that the driver does not list under a PID of ours: in a container, or on a lost GPU."""
     gpus = proc.host.gpus
     visible = proc.variables.get("CUDA_VISIBLE_DEVICES")

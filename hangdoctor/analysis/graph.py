@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from hangdoctor.analysis.scene import Proc, Task, World
+from hangdoctor.analysis.job import Group, ProcessNode, ThreadNode
 from hangdoctor.model import Cause, Culprit
 
-Node = Task | World
+Node = ThreadNode | Group
 _MOST_ROUNDS = 8
 
 
@@ -35,7 +35,7 @@ class End:
     summary: str
     thing: str | None = None
     """What is waited for, as the chain's last row."""
-    blame: Task | Proc | Culprit | None = None
+    blame: ThreadNode | ProcessNode | Culprit | None = None
     """The node itself, unless given."""
     seen: str | None = None
     inferred: str | None = None
@@ -111,7 +111,7 @@ class Graph:
                 if edge.target in followed:
                     continue
                 beyond = self.outcomes[edge.target]
-                root = beyond.root if isinstance(beyond.root, Task) else None
+                root = beyond.root if isinstance(beyond.root, ThreadNode) else None
                 computes = root is not None and (root.motion == "busy" or root.lively) and beyond.end.kind == Kind.DOUBT
                 if edge.strength == "possible" and (beyond.end.kind == Kind.MOVING or computes):
                     if node not in self._doubts and root and (root.working or computes):
@@ -125,7 +125,7 @@ class Graph:
 
     def _explains(self, node: Node, edge: Edge, beyond: Outcome) -> bool:
         if beyond.root is node or (beyond.end.cause == "exit_blocked" and beyond.end.blame is node):
-            return any(isinstance(each, Task) and each.has("mutex") for each, _ in self.path(edge.target))
+            return any(isinstance(each, ThreadNode) and each.has("mutex") for each, _ in self.path(edge.target))
         if beyond.end.kind in (Kind.PROVEN, Kind.STOPPED, Kind.STUCK):
             return True
         return edge.strength == "likely" and (beyond.end.kind < Kind.STUCK or self.needs[node].end.kind == Kind.WAITING)
@@ -144,7 +144,11 @@ class Graph:
         options = [Outcome(self._doubts[node], node)] if node in self._doubts else []
         for edge in edges:
             beyond = self.outcomes[edge.target]
-            if edge.unless_stuck and idles(beyond.end) and not (isinstance(beyond.root, Task) and beyond.root.lively):
+            if (
+                edge.unless_stuck
+                and idles(beyond.end)
+                and not (isinstance(beyond.root, ThreadNode) and beyond.root.lively)
+            ):
                 options.append(Outcome(edge.unless_stuck, node))
             else:
                 options.append(Outcome(beyond.end, beyond.root, edge))
@@ -164,7 +168,7 @@ class Graph:
             node = min(open_ends, key=lambda each: open_ends[each].end.kind not in (Kind.MOVING, Kind.DOUBT))
             self.outcomes[node] = open_ends[node]
         else:
-            start = min(component, key=lambda node: not (isinstance(node, Task) and node.mechanism == "lock"))
+            start = min(component, key=lambda node: not (isinstance(node, ThreadNode) and node.mechanism == "lock"))
             cycle = _shortest_cycle(start, inner)
             end = self._cycle_end(cycle)
             self.outcomes |= {node: Outcome(end, start, edge) for node, edge in cycle}

@@ -3,21 +3,21 @@
 import shlex
 
 from hangdoctor.analysis import gpu_load
-from hangdoctor.analysis.case import survey
 from hangdoctor.analysis.findings import gpu_faults
-from hangdoctor.analysis.scene import Host, Proc
+from hangdoctor.analysis.job import Host, ProcessNode
+from hangdoctor.analysis.pipeline import survey
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Capture, Gpu, GpuHolder, GpuReport, HolderReport, HolderStatus, Scan
 from hangdoctor.model.phrases import counted, listed, shortened, size
 
-_Judgement = tuple[HolderStatus, str, str | None, list[Proc]]
+_Judgement = tuple[HolderStatus, str, str | None, list[ProcessNode]]
 
 
-def _in_the_driver(proc: Proc) -> bool:
-    return any(task.mechanism == "driver" or task.wait.sample.state == "D" for task in proc.tasks)
+def _in_the_driver(proc: ProcessNode) -> bool:
+    return any(thread.mechanism == "driver" or thread.wait.sample.state == "D" for thread in proc.threads)
 
 
-def _freeing(gpu: Gpu, procs: list[Proc]) -> tuple[str, str]:
+def _freeing(gpu: Gpu, procs: list[ProcessNode]) -> tuple[str, str]:
     if not any(map(_in_the_driver, procs)):
         return "a kill frees it", "kill -9 " + " ".join(str(proc.record.pid) for proc in procs)
     if gpu.fault or gpu.recovery_action == 2:
@@ -28,7 +28,7 @@ def _freeing(gpu: Gpu, procs: list[Proc]) -> tuple[str, str]:
     )
 
 
-def _orphans(host: Host, gpu: Gpu) -> list[Proc]:
+def _orphans(host: Host, gpu: Gpu) -> list[ProcessNode]:
     """Forked workers keep their dead parent's device files, and with them its memory."""
     devices = {f"/dev/nvidia{gpu.minor}"} if gpu.minor is not None else {"/dev/nvidiactl"}
     listed_pids = {holder.pid for each in host.gpus for holder in each.holders or ()}
@@ -43,7 +43,7 @@ def _orphans(host: Host, gpu: Gpu) -> list[Proc]:
 def _of_absent(host: Host, gpu: Gpu, holder: GpuHolder) -> _Judgement:
     if orphans := _orphans(host, gpu):
         how, command = _freeing(gpu, orphans)
-        idle = all(proc.main.parked for proc in orphans) and all("loader_worker" in proc.roles for proc in orphans)
+        idle = all(proc.main.is_idle for proc in orphans) and all("loader_worker" in proc.roles for proc in orphans)
         wait = f" (idle ones leave by themselves within {thresholds.ORPHAN_GRACE_S} s)" if idle else ""
         pids = listed(str(proc.record.pid) for proc in orphans)
         return (
@@ -60,7 +60,7 @@ def _of_absent(host: Host, gpu: Gpu, holder: GpuHolder) -> _Judgement:
     return "unknown", "that PID is not one of this container's; look from the host, or with --pid=host", None, []
 
 
-def _judge(host: Host, gpu: Gpu, holder: GpuHolder, proc: Proc | None) -> _Judgement:
+def _judge(host: Host, gpu: Gpu, holder: GpuHolder, proc: ProcessNode | None) -> _Judgement:
     if proc is None or (proc.dead and _orphans(host, gpu)):
         return _of_absent(host, gpu, holder)
     if proc.dead:
@@ -72,7 +72,7 @@ def _judge(host: Host, gpu: Gpu, holder: GpuHolder, proc: Proc | None) -> _Judge
         )
     attach = f"hangdoctor attach {proc.record.pid}"
     if proc.main.mechanism == "dead":
-        living = [task for task in proc.tasks if task.mechanism != "dead"]
+        living = [thread for thread in proc.threads if thread.mechanism != "dead"]
         how, command = _freeing(gpu, [proc])
         return "zombie", f"it shows as defunct, but has {counted(len(living), 'live thread')}; {how}", command, [proc]
     if "mps-server" in " ".join(proc.record.command):
@@ -83,7 +83,7 @@ def _judge(host: Host, gpu: Gpu, holder: GpuHolder, proc: Proc | None) -> _Judge
     if gpu_load.is_bare_context(gpu, holder):
         return "context", "only the CUDA context, which is freed when the process exits; not a fault", None, []
     load = gpu_load.load(gpu)
-    if any(task.working for task in proc.tasks) or (load == "working" and holder.utilization != 0):
+    if any(thread.working for thread in proc.threads) or (load == "working" and holder.utilization != 0):
         return "working", f"GPU {gpu_load.readings(gpu)}", None, []
     if load is None:
         return "unknown", f"no utilisation reading: {gpu.missing.get('utilization', 'none was taken')}", attach, []
@@ -150,15 +150,15 @@ def _report(host: Host, gpu: Gpu) -> GpuReport:
 
 
 def scan(capture: Capture) -> Scan:
-    scene = survey(capture)
-    host = scene.hosts[0]
+    job = survey(capture)
+    host = job.hosts[0]
     driver = host.snapshot.driver
     notes = [f"no GPU: {driver.absent}"] if driver and driver.absent else []
-    notes += [each.text for each in gpu_faults.find(scene, []) if each.cause == "driver_stall" or "Xid" in each.text]
+    notes += [each.text for each in gpu_faults.find(job, []) if each.cause == "driver_stall" or "Xid" in each.text]
     return Scan(
         host=host.snapshot.host,
         driver=driver.version if driver else None,
         gpus=tuple(_report(host, gpu) for gpu in host.gpus),
         notes=tuple(notes),
-        gaps=tuple(gap for gap in scene.gaps if gap.kind != "unsupported"),
+        gaps=tuple(gap for gap in job.gaps if gap.kind != "unsupported"),
     )

@@ -14,7 +14,7 @@ from hangdoctor.bundle import archive, placing, trimming
 from hangdoctor.errors import HangdoctorError, OutputError
 from hangdoctor.model import Capture, Verdict
 from hangdoctor.redact import Privacy, redacted
-from hangdoctor.render import markdown, page, screen, stacks, wording
+from hangdoctor.report import markdown, page, screen, stacks, wording
 
 _MOST_STACK_GROUPS = 5000
 

@@ -16,7 +16,7 @@ from hangdoctor.errors import UsageError
 from hangdoctor.model import EXIT_CODES
 from hangdoctor.observe.recorder import Options
 from hangdoctor.redact import Privacy, redacted
-from hangdoctor.render import screen, terminal, wording
+from hangdoctor.report import screen, terminal, wording
 
 
 def _remote_target(

@@ -10,7 +10,7 @@ from hangdoctor.cli import options
 from hangdoctor.cli.output import Form, show, show_text, warn
 from hangdoctor.observe.recorder import Options
 from hangdoctor.redact import Privacy, redacted
-from hangdoctor.render import screen, terminal
+from hangdoctor.report import screen, terminal
 
 
 def demo() -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hangdoctor import analysis
 from hangdoctor.errors import UsageError
 from hangdoctor.model import Capture, Verdict
-from hangdoctor.render import markdown, screen, stacks, terminal, wording
+from hangdoctor.report import markdown, screen, stacks, terminal, wording
 
 
 def warn(text: str) -> None:

@@ -10,7 +10,7 @@ import time
 from hangdoctor.api import saving
 from hangdoctor.model import Capture, Verdict
 from hangdoctor.redact import Privacy, redacted
-from hangdoctor.render import screen, terminal, wording
+from hangdoctor.report import screen, terminal, wording
 from hangdoctor.watch.settings import Settings
 
 

@@ -2,11 +2,11 @@
 
 from hangdoctor.analysis.findings import collective_records, gpu_faults, gpu_table, log_lines
 from hangdoctor.analysis.findings.finding import Finding
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.job import Job
 
 __all__ = ["Finding", "collect"]
 
 
-def collect(scene: Scene) -> list[Finding]:
-    logged = list(log_lines.find(scene))
-    return [*gpu_faults.find(scene, logged), *collective_records.find(scene), *logged, *gpu_table.find(scene)]
+def collect(job: Job) -> list[Finding]:
+    logged = list(log_lines.find(job))
+    return [*gpu_faults.find(job, logged), *collective_records.find(job), *logged, *gpu_table.find(job)]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.job import Job
 from hangdoctor.formats.nccl_log import parse_timeouts
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Cause, Collective, Culprit, FlightRecord, RasCommunicator
@@ -73,10 +73,8 @@ def _first_pending(name: str, records: dict[int, FlightRecord]) -> Finding | Non
     return Finding(text, "transport" if listed_members else "unknown", "collective")
 
 
-def _of_flight_records(scene: Scene) -> Iterator[Finding]:
-    records = {
-        each.rank: each for host in scene.hosts for each in host.snapshot.flight_records if each.rank is not None
-    }
+def _of_flight_records(job: Job) -> Iterator[Finding]:
+    records = {each.rank: each for host in job.hosts for each in host.snapshot.flight_records if each.rank is not None}
     names = sorted({entry.group for record in records.values() for entry in record.entries if not entry.finished})
     found = [finding for name in names[:256] if (finding := _first_pending(name, records))]
     # A rank that is behind in one group because it waits in another is a victim, unless all who are behind wait.
@@ -91,9 +89,9 @@ def _of_flight_records(scene: Scene) -> Iterator[Finding]:
     ]
 
 
-def _of_timeouts(scene: Scene) -> Iterator[Finding]:
+def _of_timeouts(job: Job) -> Iterator[Finding]:
     pending, idle = parse_timeouts(
-        (log.rank, line) for host in scene.hosts for log in host.snapshot.logs for line in log.lines
+        (log.rank, line) for host in job.hosts for log in host.snapshot.logs for line in log.lines
     )
     by_number: dict[tuple[str, int], dict[int, Collective]] = defaultdict(dict)
     for rank, entry in pending.items():
@@ -135,11 +133,11 @@ def _of_ras(replies: list[RasCommunicator]) -> Iterator[Finding]:
         yield Finding(text, "unknown", "collective", Culprit(first.host, first.rank, first.pid), replaces=GPU_SYMPTOMS)
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    yield from _of_flight_records(scene)
-    yield from _of_timeouts(scene)
+def find(job: Job) -> Iterator[Finding]:
+    yield from _of_flight_records(job)
+    yield from _of_timeouts(job)
     replies: dict[str, list[RasCommunicator]] = defaultdict(list)
-    for reply in next((host.snapshot.ras for host in scene.hosts if host.snapshot.ras), ()):
+    for reply in next((host.snapshot.ras for host in job.hosts if host.snapshot.ras), ()):
         replies[reply.name].append(reply)
     # Ranks are numbered within a communicator, and only in the largest is that the job's own numbering.
     if largest := max(replies.values(), key=lambda each: each[-1].size or 0, default=None):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
-from hangdoctor.analysis.scene import Host, Scene
+from hangdoctor.analysis.job import Host, Job
 from hangdoctor.knowledge.catalog import xid_meanings
 from hangdoctor.model import Cause, Culprit, Gpu, Xid
 from hangdoctor.model.phrases import counted, listed
@@ -19,7 +19,7 @@ def _bus(address: str | None) -> str:
 
 def _blame(host: Host, gpu: Gpu | None) -> Culprit:
     users = [proc for proc in host.procs if gpu and proc.gpu is gpu and proc.record.in_job]
-    proc = min(users, key=lambda each: each.world is None, default=None)
+    proc = min(users, key=lambda each: each.group is None, default=None)
     return Culprit(host.snapshot.host, proc.rank if proc else None, proc.record.pid if proc else None)
 
 
@@ -86,8 +86,8 @@ def _exclusive(host: Host, refused: bool) -> Iterator[Finding]:
         yield Finding(text, replaces=frozenset())
 
 
-def find(scene: Scene, logged: list[Finding]) -> Iterator[Finding]:
-    for host in scene.hosts:
+def find(job: Job, logged: list[Finding]) -> Iterator[Finding]:
+    for host in job.hosts:
         driver, xids = host.snapshot.driver, dict[object, list[Xid]]()
         for xid in host.snapshot.xids or ():
             xids.setdefault((xid.code, xid.bus_id, xid.switch), []).append(xid)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.findings.finding import Finding
 from hangdoctor.analysis.gpu_load import heavy_holders, is_bare_context, load, only_a_context, readings, used_bytes
-from hangdoctor.analysis.scene import Host, Scene
+from hangdoctor.analysis.job import Host, Job
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Culprit, Gpu, GpuHolder
 from hangdoctor.model.phrases import listed, numbered
@@ -67,7 +67,7 @@ def _of_table(host: Host) -> Iterator[Finding]:
         )
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    for host in scene.hosts:
+def find(job: Job) -> Iterator[Finding]:
+    for host in job.hosts:
         if not host.snapshot.live:
             yield from _of_table(host)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.job import Job
 from hangdoctor.knowledge.rules import LogRow, pattern
 from hangdoctor.model import Culprit
 from hangdoctor.model.phrases import shortened
@@ -33,11 +33,11 @@ def _finding(row: LogRow, text: str) -> Finding | None:
     )
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    logs = [log for host in scene.hosts for log in host.snapshot.logs]
+def find(job: Job) -> Iterator[Finding]:
+    logs = [log for host in job.hosts for log in host.snapshot.logs]
     # Ranks repeat each other, and each row is one search over all that is distinct.
     whole = "\n".join(dict.fromkeys(line for log in logs for line in log.lines))
     ends = "\n".join(dict.fromkeys(next((line for line in reversed(log.lines) if line.strip()), "") for log in logs))
-    for row in scene.rules.log:
+    for row in job.rules.log:
         if finding := _finding(row, ends if row.last else whole):
             yield finding

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.progress.counters import counters
 from hangdoctor.analysis.progress.loops import CircledLoop
-from hangdoctor.analysis.scene import Task
 from hangdoctor.knowledge.names import STEP
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Part, Value
@@ -56,12 +56,12 @@ def trend(readings: list[set[object]], racing: bool) -> Trend:
     return "cyclic" if len(steady) > 1 or strays > _MOST_STRAYS else "same"
 
 
-def _of_parts(task: Task, loop: CircledLoop | None) -> Iterator[Change]:
+def _of_parts(thread: ThreadNode, loop: CircledLoop | None) -> Iterator[Change]:
     histories: dict[tuple[int, str, str], list[Part]] = {}
     racing = loop is not None and loop.spins_round
     # What lasts from one quick round to the next is within reach of the loop's own frame.
     deepest = loop.depth if loop and racing and (loop.fails or not loop.unread) else float("inf")
-    for wait in task.waits:
+    for wait in thread.waits:
         for state in wait.sample.frame_states or ():
             for part in state.parts if wait.inherited <= state.depth <= deepest else ():
                 histories.setdefault((state.depth, state.function, part.name), []).append(part)
@@ -73,25 +73,25 @@ def _of_parts(task: Task, loop: CircledLoop | None) -> Iterator[Change]:
             yield Change(name, depth, found == "cyclic", 2 * sum(part.opaque for part in parts) > len(parts), places)
 
 
-def value_histories(task: Task) -> dict[tuple[int, str, str], list[Value]]:
+def value_histories(thread: ThreadNode) -> dict[tuple[int, str, str], list[Value]]:
     """Each by its depth, file and name."""
     histories: dict[tuple[int, str, str, str], list[Value]] = {}
-    for wait in task.waits:
+    for wait in thread.waits:
         for frame, value in counters(wait):
             histories.setdefault((value.depth, frame.file or "", value.name, frame.function), []).append(value)
     return {key[:3]: each for key, each in sorted(histories.items(), key=lambda found: len(found[1]))}
 
 
-def _of_values(task: Task, loop: CircledLoop | None, only_libraries: bool) -> Iterator[Change]:
-    racing = loop is not None and loop.source.kind != "for" and task.mechanism == "running"
-    for (depth, file, name), values in value_histories(task).items():
+def _of_values(thread: ThreadNode, loop: CircledLoop | None, only_libraries: bool) -> Iterator[Change]:
+    racing = loop is not None and loop.source.kind != "for" and thread.mechanism == "running"
+    for (depth, file, name), values in value_histories(thread).items():
         if is_library(file) or not only_libraries:
             found = trend([{(each.number, each.digest)} for each in values], racing and not STEP.search(name))
             if found != "same":
                 yield Change(name, depth, found == "cyclic" and not STEP.search(name))
 
 
-def changes_of(task: Task, loop: CircledLoop | None) -> list[Change]:
+def changes_of(thread: ThreadNode, loop: CircledLoop | None) -> list[Change]:
     """py-spy's values stand in where the frames' states were not read."""
-    read = sum(bool(sample.frame_states) for sample in task.record.samples) > 1
-    return [*_of_parts(task, loop), *_of_values(task, loop, only_libraries=read)]
+    read = sum(bool(sample.frame_states) for sample in thread.record.samples) > 1
+    return [*_of_parts(thread, loop), *_of_values(thread, loop, only_libraries=read)]

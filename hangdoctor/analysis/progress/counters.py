@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.scene import Wait
+from hangdoctor.analysis.job import Wait
 from hangdoctor.knowledge.names import STEP
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame, Value

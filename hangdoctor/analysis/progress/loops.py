@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from hangdoctor.analysis.scene import Task, Wait, bare_name
+from hangdoctor.analysis.job import ThreadNode, Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.calls import Effect, effect_of
 from hangdoctor.knowledge.names import NUMERICAL
@@ -28,9 +28,9 @@ def _place(wait: Wait) -> _Place:
     return tuple(each for each in frames if not is_library(each[1].file or ""))[::-1]
 
 
-def own_places(task: Task) -> list[_Place]:
+def own_places(thread: ThreadNode) -> list[_Place]:
     """For each sample, less those that were cut short or caught between two lines, as a running thread's can be."""
-    stacks = [wait for wait in task.waits if wait.stack]
+    stacks = [wait for wait in thread.waits if wait.stack]
     bottoms = Counter(wait.stack[-1].file for wait in stacks)
     whole = (
         wait for wait in stacks if wait.sample.state != "R" or bottoms[wait.stack[-1].file] == max(bottoms.values())
@@ -39,19 +39,19 @@ def own_places(task: Task) -> list[_Place]:
     return [place for place in places if all(frame.line for _, frame in place)] or places
 
 
-def changes_place(task: Task) -> bool:
-    return len({tuple(frame for _, frame in place) for place in own_places(task)}) > 1
+def changes_place(thread: ThreadNode) -> bool:
+    return len({tuple(frame for _, frame in place) for place in own_places(thread)}) > 1
 
 
-def pauses(task: Task) -> bool:
+def pauses(thread: ThreadNode) -> bool:
     """It sleeps between rounds, or does what amounts to that."""
-    wait = task.wait
+    wait = thread.wait
     on_a_timer = bool(wait.timed) and (wait.mechanism == "event_loop" or wait.has("event"))
     return wait.mechanism in ("sleep", "file_lock") or on_a_timer
 
 
-def wakes_soon(task: Task) -> bool:
-    call = task.wait.sample.call
+def wakes_soon(thread: ThreadNode) -> bool:
+    call = thread.wait.sample.call
     return call is not None and bool(call.timed) and (call.expires_s or 0) <= thresholds.LONG_STALL_S
 
 
@@ -59,7 +59,7 @@ def wakes_soon(task: Task) -> bool:
 class CircledLoop:
     """The innermost loop of the job's own that holds every sample of a thread."""
 
-    task: Task
+    thread: ThreadNode
     source: Loop
     depth: int
     lines: list[int]
@@ -72,7 +72,7 @@ class CircledLoop:
 
     @functools.cached_property
     def states(self) -> list[FrameState]:
-        samples = self.task.record.samples
+        samples = self.thread.record.samples
         return [state for sample in samples for state in sample.frame_states or () if state.depth == self.depth]
 
     @functools.cached_property
@@ -108,20 +108,20 @@ class CircledLoop:
         steps = [at for state in self.states for at in state.instructions]
         if any(after < before for before, after in pairwise(steps)):
             return True
-        if self.is_from_first_release and self.task.mechanism == "running":
+        if self.is_from_first_release and self.thread.mechanism == "running":
             return self._looked_like_a_spin()
         wakes: dict[_Place, set[int | None]] = {}
-        for wait in self.task.waits:
+        for wait in self.thread.waits:
             if wait.sample.state != "R":
                 wakes.setdefault(_place(wait), set()).add(wait.sample.runs)
         return any(len(each) > 1 for each in wakes.values())
 
     def _looked_like_a_spin(self) -> bool:
-        natives = [self.task.proc.host.stack(wait.sample.native) for wait in self.task.waits]
+        natives = [self.thread.proc.host.stack(wait.sample.native) for wait in self.thread.waits]
         if any(NUMERICAL.search(frame.library or "") for stack in natives for frame in stack):
             return False
         interprets = any(re.match(r"_?PyEval_EvalFrame", frame.function) for stack in natives for frame in stack[:1])
-        return interprets or self.source.bare or len({wait.stack for wait in self.task.waits}) > 1
+        return interprets or self.source.bare or len({wait.stack for wait in self.thread.waits}) > 1
 
     @functools.cached_property
     def fails(self) -> bool:
@@ -156,33 +156,33 @@ class CircledLoop:
         """Those whose end it tests for. A worker may well run for as long as the main thread does."""
         if "party" not in self.tested and not any(test.endswith(".wait") for test in self.source.tests):
             return []
-        proc = self.task.proc
-        own = (Party("thread", proc.main.record.ident), Party("thread", self.task.record.ident))
+        proc = self.thread.proc
+        own = (Party("thread", proc.main.record.ident), Party("thread", self.thread.record.ident))
         return [each for each in dict.fromkeys(p for state in self.states for p in state.parties) if each not in own]
 
     @functools.cached_property
     def may_be_reentered(self) -> bool:
         """A loop around it may go round without a trace, and so begin it anew."""
-        wait, kinds = self.task.wait, ("endless", "until", *(("while",) if self.spins_round else ()))
+        wait, kinds = self.thread.wait, ("endless", "until", *(("while",) if self.spins_round else ()))
         outer = (
             wait.depth(at)
             for at, frame in enumerate(wait.stack)
-            if (line := self.task.proc.host.source(frame)) and line.loop and line.loop.kind in kinds
+            if (line := self.thread.proc.host.source(frame)) and line.loop and line.loop.kind in kinds
         )
         depths = {depth for depth in outer if depth < self.depth} | ({self.depth} if self.source.nested else set())
         return any(state.unread for state in wait.sample.frame_states or () if state.depth in depths)
 
 
-def circled_loop(task: Task) -> CircledLoop | None:
+def circled_loop(thread: ThreadNode) -> CircledLoop | None:
     found = None
-    for level in zip(*own_places(task), strict=False):
+    for level in zip(*own_places(thread), strict=False):
         depths, frames = zip(*level, strict=True)
         if len({(frame.file, frame.function) for frame in frames}) > 1:
             break
         lines = [frame.line or 0 for frame in frames]
-        loops = {source.loop for frame in frames if (source := task.proc.host.source(frame)) and source.loop}
+        loops = {source.loop for frame in frames if (source := thread.proc.host.source(frame)) and source.loop}
         if around := [loop for loop in loops if loop.first <= min(lines) and max(lines) <= loop.last]:
-            found = CircledLoop(task, max(around, key=lambda loop: loop.first), max(depths), lines)
+            found = CircledLoop(thread, max(around, key=lambda loop: loop.first), max(depths), lines)
         if len(set(lines)) > 1:
             break
     return found

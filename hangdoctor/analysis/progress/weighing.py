@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Literal
 
+from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.progress.changes import Change
 from hangdoctor.analysis.progress.loops import CircledLoop
-from hangdoctor.analysis.scene import Task
 from hangdoctor.knowledge.names import STEP
 from hangdoctor.model import iterator_name
 
@@ -35,12 +35,14 @@ def _tally_weight(change: Change, loop: CircledLoop) -> Weight:
     return "doubt" if change.cyclic or change.opaque or change.name in loop.source.clocks else "work"
 
 
-def _is_a_clock(task: Task, change: Change) -> bool:
-    lines = (task.proc.host.source(frame) for frame in task.wait.stack)
+def _is_a_clock(thread: ThreadNode, change: Change) -> bool:
+    lines = (thread.proc.host.source(frame) for frame in thread.wait.stack)
     return any(line and line.loop and change.name in line.loop.clocks for line in lines)
 
 
-def weigh(task: Task, change: Change, loop: CircledLoop | None, shared: Collection[int], held_up: bool) -> Weight:
+def weigh(
+    thread: ThreadNode, change: Change, loop: CircledLoop | None, shared: Collection[int], held_up: bool
+) -> Weight:
     """`shared` has what other threads saw change too. `held_up`: it waits for another party, and is not pausing."""
     is_shared = any(place in shared for place in change.places)
     if held_up and change.places and (is_shared or change.opaque):
@@ -50,7 +52,7 @@ def weigh(task: Task, change: Change, loop: CircledLoop | None, shared: Collecti
         # The frames around a loop stand still until it is left, but others may write to what they hold.
         if change.places and (is_shared or (change.opaque and len(change.places) == 1)) and loop and loop.only_waits:
             return "nothing"
-        return "doubt" if _is_a_clock(task, change) else "work"
+        return "doubt" if _is_a_clock(thread, change) else "work"
     if is_tally(change, loop) and (loop.only_waits or loop.parties or loop.fails):
         return _tally_weight(change, loop)
     # A client counts its requests, and a pause draws its jitter.
@@ -62,5 +64,5 @@ def weigh(task: Task, change: Change, loop: CircledLoop | None, shared: Collecti
     if loop.source.kind == "for":
         return "work"
     # A poll gets a new reply each round.
-    may_poll = change.opaque and task.mechanism != "running" and (loop.only_waits or not loop.is_endless)
-    return "doubt" if may_poll or change.cyclic or _is_a_clock(task, change) else "work"
+    may_poll = change.opaque and thread.mechanism != "running" and (loop.only_waits or not loop.is_endless)
+    return "doubt" if may_poll or change.cyclic or _is_a_clock(thread, change) else "work"

@@ -6,64 +6,64 @@ from collections.abc import Callable
 
 from hangdoctor.analysis import gpu_load, topology
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
-from hangdoctor.analysis.resolve import company
+from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, short_place
+from hangdoctor.analysis.resolve import candidates
 from hangdoctor.analysis.resolve.gpu import autograd_thread, device
-from hangdoctor.analysis.scene import Proc, Scene, Task, World, short_place
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Culprit, Frame
 from hangdoctor.model.phrases import ending, listed, numbered
 
 
-def joins(scene: Scene, task: Task) -> Need:
-    if gpu_load.load_under(task) == "working":
-        return device(scene, task)
-    if task.proc.world:
-        return Need(company.unexplained(task, "it has peers"), (Edge(task.proc.world),))
-    if task.mechanism == "rendezvous":
+def joins(job: Job, thread: ThreadNode) -> Need:
+    if gpu_load.load_under(thread) == "working":
+        return device(job, thread)
+    if thread.proc.group:
+        return Need(candidates.unexplained(thread, "it has peers"), (Edge(thread.proc.group),))
+    if thread.mechanism == "rendezvous":
         return Need(
-            End(Kind.STUCK, "rendezvous", f"{task.label} waits in {task.wait.doing} for peers that have not come")
+            End(Kind.STUCK, "rendezvous", f"{thread.label} waits in {thread.wait.doing} for peers that have not come")
         )
-    return Need(company.unexplained(task, "its peers were not seen"))
+    return Need(candidates.unexplained(thread, "its peers were not seen"))
 
 
-def communicating(proc: Proc) -> Task | None:
+def communicating(proc: ProcessNode) -> ThreadNode | None:
     """The thread through which a rank takes part."""
     main = autograd_thread(proc.main) or proc.main
     if main.has("communicates"):
         return main
     if main.has("delegates"):
-        return next((task for task in proc.tasks if task.has("collective") and not task.parked), None)
+        return next((thread for thread in proc.threads if thread.has("collective") and not thread.is_idle), None)
     return None
 
 
-def _names(procs: list[Proc]) -> str:
+def _names(procs: list[ProcessNode]) -> str:
     ranks = [proc.rank for proc in procs if proc.rank is not None]
     return numbered("rank", ranks) if len(ranks) == len(procs) else listed(proc.label for proc in procs)
 
 
-def _who_waits(tasks: list[Task]) -> str:
-    return f"{_names([task.proc for task in tasks])} {'waits' if len(tasks) == 1 else 'wait'}"
+def _who_waits(threads: list[ThreadNode]) -> str:
+    return f"{_names([thread.proc for thread in threads])} {'waits' if len(threads) == 1 else 'wait'}"
 
 
-def _uses_default_group(task: Task) -> bool:
-    line = task.proc.host.source(task.wait.place)
-    no_group = any(value.name == "group" and value.type == "NoneType" for value in task.wait.sample.values)
+def _uses_default_group(thread: ThreadNode) -> bool:
+    line = thread.proc.host.source(thread.wait.place)
+    no_group = any(value.name == "group" and value.type == "NoneType" for value in thread.wait.sample.values)
     return no_group or bool(line and re.search(r"\.barrier\(\)", line.text or ""))
 
 
-def awaits_every_rank(world: World) -> bool:
+def awaits_every_rank(group: Group) -> bool:
     """Otherwise the call may be a subgroup's, whose members were not seen."""
-    waiting = (task for proc in world.members if not proc.dead and (task := communicating(proc)))
-    return (world.size or len(world.members)) == 2 or any(map(_uses_default_group, waiting))
+    waiting = (thread for proc in group.members if not proc.dead and (thread := communicating(proc)))
+    return (group.size or len(group.members)) == 2 or any(map(_uses_default_group, waiting))
 
 
-def _left(world: World) -> End | None:
-    gone = [proc for proc in world.members if proc.main.mechanism == "dead" or "exiting" in proc.main.roles]
-    if not gone or len(gone) == len(world.members):
+def _left(group: Group) -> End | None:
+    gone = [proc for proc in group.members if proc.main.mechanism == "dead" or "exiting" in proc.main.roles]
+    if not gone or len(gone) == len(group.members):
         return None
     proc = min(gone, key=lambda each: not (each.record.exit and each.record.exit.status))
-    is_needed = awaits_every_rank(world)
-    elsewhere = [each.main for each in world.members if each not in gone and not communicating(each)]
+    is_needed = awaits_every_rank(group)
+    elsewhere = [each.main for each in group.members if each not in gone and not communicating(each)]
     has_failed = bool(proc.record.exit and proc.record.exit.status)
     if proc.live and not is_needed and any(each.lively or not has_failed for each in elsewhere):
         return None
@@ -79,7 +79,7 @@ def _left(world: World) -> End | None:
     why = (
         None if is_needed or not proc.live else "the group of that call was not seen, and is taken to include that rank"
     )
-    seen = company.logged_failure(proc, r"Traceback \(most")
+    seen = candidates.logged_failure(proc, r"Traceback \(most")
     return End(
         kind,
         "rank_exited",
@@ -90,52 +90,52 @@ def _left(world: World) -> End | None:
     )
 
 
-def unseen_ranks(world: World) -> list[int]:
-    seen = {proc.rank for proc in world.members}
+def unseen_ranks(group: Group) -> list[int]:
+    seen = {proc.rank for proc in group.members}
     if None in seen:
         return []
-    return [rank for rank in range(world.size or max(each or 0 for each in seen) + 1) if rank not in seen]
+    return [rank for rank in range(group.size or max(each or 0 for each in seen) + 1) if rank not in seen]
 
 
-def _all_local(scene: Scene, world: World) -> bool:
+def _all_local(job: Job, group: Group) -> bool:
     """Every rank was started by a launcher that was seen, and none of its children is unaccounted for."""
-    first = world.members[0]
-    launcher = first.parent if first.parent and not first.parent.world else None
-    if not first.live or launcher is None or any(gap.kind != "unsupported" and gap.pid for gap in scene.gaps):
+    first = group.members[0]
+    launcher = first.parent if first.parent and not first.parent.group else None
+    if not first.live or launcher is None or any(gap.kind != "unsupported" and gap.pid for gap in job.gaps):
         return False
     here = topology.number(first, "LOCAL_WORLD_SIZE")
-    accounted = all(child.rank is not None for child in company.live_children(launcher))
+    accounted = all(child.rank is not None for child in candidates.live_children(launcher))
     return accounted and (
-        here == world.size if here else first.variables.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
+        here == group.size if here else first.variables.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
     )
 
 
-def _rendezvous(world: World, inside: dict[Proc, Task], missing: list[int]) -> End:
-    doors = {
+def _rendezvous(group: Group, inside: dict[ProcessNode, ThreadNode], missing: list[int]) -> End:
+    addresses = {
         proc: f"{proc.variables.get('MASTER_ADDR')}:{proc.variables.get('MASTER_PORT')}"
         for proc in inside
         if "MASTER_PORT" in proc.variables
     }
-    counts = Counter(doors.values())
+    counts = Counter(addresses.values())
     if len(counts) > 1:
         odd = min(
-            doors,
+            addresses,
             key=lambda proc: (
-                counts[doors[proc]],
+                counts[addresses[proc]],
                 inside[proc].mechanism != "rendezvous",
                 any(f.socket and f.socket.state == "listening" for f in proc.record.files),
             ),
         )
-        usual = next(door for door, _ in counts.most_common() if door != doors[odd])
+        usual = next(door for door, _ in counts.most_common() if door != addresses[odd])
         return End(
             Kind.STUCK,
             "rendezvous",
-            f"{odd.label} knocks at {doors[odd]}, and the others at {usual}",
+            f"{odd.label} knocks at {addresses[odd]}, and the others at {usual}",
             blame=inside[odd],
         )
-    forming = [proc for proc, task in inside.items() if task.mechanism == "rendezvous"]
+    forming = [proc for proc, thread in inside.items() if thread.mechanism == "rendezvous"]
     if missing and forming[0].live:
-        summary = f"the process group of {world.size} never formed: {numbered('rank', missing)} did not come"
+        summary = f"the process group of {group.size} never formed: {numbered('rank', missing)} did not come"
         return End(
             Kind.STUCK,
             "rendezvous",
@@ -153,21 +153,23 @@ def _rendezvous(world: World, inside: dict[Proc, Task], missing: list[int]) -> E
     )
 
 
-def _call(task: Task) -> tuple[str, tuple[Frame, ...]]:
+def _call(thread: ThreadNode) -> tuple[str, tuple[Frame, ...]]:
     """Two ranks make the same call if the operation and the whole path through the job's own code agree."""
     path = (
         Frame(frame.function.rpartition(".")[2], short_place(frame))
-        for frame in task.wait.stack
+        for frame in thread.wait.stack
         if not is_library(frame.file or "")
     )
-    return task.wait.operation, tuple(path)
+    return thread.wait.operation, tuple(path)
 
 
-def _mismatch(inside: dict[Proc, Task]) -> End | None:
-    groups: dict[tuple[str, tuple[Frame, ...]], list[Task]] = {}
-    calls = {stack: _call(task) for task in inside.values() if (stack := (task.wait.operation, task.wait.stack))}
-    for task in inside.values():
-        groups.setdefault(calls[task.wait.operation, task.wait.stack], []).append(task)
+def _mismatch(inside: dict[ProcessNode, ThreadNode]) -> End | None:
+    groups: dict[tuple[str, tuple[Frame, ...]], list[ThreadNode]] = {}
+    calls = {
+        stack: _call(thread) for thread in inside.values() if (stack := (thread.wait.operation, thread.wait.stack))
+    }
+    for thread in inside.values():
+        groups.setdefault(calls[thread.wait.operation, thread.wait.stack], []).append(thread)
     first = next(iter(inside.values()))
     operations = {operation for operation, _ in groups}
     if (
@@ -185,8 +187,8 @@ def _mismatch(inside: dict[Proc, Task]) -> End | None:
         return None
 
     def oddness(call: tuple[str, tuple[Frame, ...]]) -> tuple[object, ...]:
-        task = groups[call][0]
-        on_rank = any(source.on_rank for frame in task.wait.stack if (source := task.proc.host.source(frame)))
+        thread = groups[call][0]
+        on_rank = any(source.on_rank for frame in thread.wait.stack if (source := thread.proc.host.source(frame)))
         return (
             len(groups[call]),
             not on_rank,
@@ -200,7 +202,7 @@ def _mismatch(inside: dict[Proc, Task]) -> End | None:
     differs = len({(each.mechanism, each.wait.operation, each.wait.traits) for each in (odd[0], usual[0])}) > 1
     what = f"in {odd[0].wait.doing}" if differs else f"in {odd[0].wait.doing} from another place"
     summary = f"{_who_waits(odd)} {what}, while {_who_waits(usual)} in {usual[0].wait.doing}"
-    hidden = any(task.has("hidden") for task in (odd[0], usual[0]))
+    hidden = any(thread.has("hidden") for thread in (odd[0], usual[0]))
     why = (
         "their calls differ, but a wait for the GPU does not show which collective it is for"
         if hidden
@@ -211,12 +213,12 @@ def _mismatch(inside: dict[Proc, Task]) -> End | None:
     return End(Kind.STUCK, "rank_mismatch", summary, blame=odd[0], inferred=why, guess=operations == {""})
 
 
-def _all_inside(scene: Scene, world: World, inside: dict[Proc, Task]) -> End:
-    missing, first = unseen_ranks(world), next(iter(inside.values()))
-    silent = next((gap.host for gap in scene.capture.gaps if gap.host and (missing or not world.size)), None)
-    if any(task.mechanism == "rendezvous" for task in inside.values()) and not silent:
-        return _rendezvous(world, inside, missing)
-    if missing and _all_local(scene, world):
+def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -> End:
+    missing, first = unseen_ranks(group), next(iter(inside.values()))
+    silent = next((gap.host for gap in job.capture.gaps if gap.host and (missing or not group.size)), None)
+    if any(thread.mechanism == "rendezvous" for thread in inside.values()) and not silent:
+        return _rendezvous(group, inside, missing)
+    if missing and _all_local(job, group):
         summary = f"{numbered('rank', missing)} {'is' if len(missing) == 1 else 'are'} gone, while the others wait"
         return End(
             Kind.STUCK,
@@ -255,18 +257,18 @@ def _all_inside(scene: Scene, world: World, inside: dict[Proc, Task]) -> End:
     )
 
 
-def meeting(scene: Scene, world: World, moving: Callable[[Task], bool]) -> Need:
-    if left := _left(world):
+def meeting(job: Job, group: Group, moving: Callable[[ThreadNode], bool]) -> Need:
+    if left := _left(group):
         return Need(left)
     inside = {
-        proc: task
-        for proc in world.members
-        if (task := communicating(proc)) and not moving(task) and gpu_load.load_under(task) != "working"
+        proc: thread
+        for proc in group.members
+        if (thread := communicating(proc)) and not moving(thread) and gpu_load.load_under(thread) != "working"
     }
-    outside = [proc for proc in world.members if proc not in inside and not proc.dead]
+    outside = [proc for proc in group.members if proc not in inside and not proc.dead]
     outside = [proc for proc in outside if "exiting" not in proc.main.roles] or outside
     for proc in outside if inside else ():
-        if proc.main.parked and not company.listeners(proc):
+        if proc.main.is_idle and not candidates.listeners(proc):
             summary = f"{proc.label} has gone back to waiting for work, while the others wait in a collective"
             return Need(
                 End(Kind.STUCK, "rank_mismatch", summary, blame=proc.main, inferred="it will not make their call")
@@ -275,8 +277,8 @@ def meeting(scene: Scene, world: World, moving: Callable[[Task], bool]) -> Need:
         return Need(
             End(Kind.DOUBT, "unknown", "the ranks wait for each other"), tuple(Edge(_outside(proc)) for proc in outside)
         )
-    return Need(_all_inside(scene, world, inside))
+    return Need(_all_inside(job, group, inside))
 
 
-def _outside(proc: Proc) -> Task:
+def _outside(proc: ProcessNode) -> ThreadNode:
     return communicating(proc) or proc.main

@@ -4,10 +4,10 @@ import re
 
 from hangdoctor.model import Capture, StackGroup, Verdict
 from hangdoctor.model.phrases import ranges, shortened
-from hangdoctor.render import screen, wording
-from hangdoctor.render.stacks import stack_lines
-from hangdoctor.render.terminal import PIPED_WIDTH
-from hangdoctor.render.wording import visible
+from hangdoctor.report import screen, wording
+from hangdoctor.report.stacks import stack_lines
+from hangdoctor.report.terminal import PIPED_WIDTH
+from hangdoctor.report.wording import visible
 
 # A GitHub issue takes 65,536 characters. These add up to less, with room for the fences and the sender's own words.
 _REPORT_ROOM, _TABLE_ROOM, _LOG_ROOM, _STACK_ROOM = 12_000, 3_000, 7_000, 32_000

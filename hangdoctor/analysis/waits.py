@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hangdoctor.analysis.scene import Host, Proc, Scene, Task, Wait, bare_name
+from hangdoctor.analysis.job import Host, Job, ProcessNode, ThreadNode, Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.paths import owner
@@ -160,7 +160,7 @@ class Recogniser:
             else found
         )
 
-    def wait(self, proc: Proc, sample: ThreadSample, halted: tuple[Mechanism, str] | None, busy: bool) -> Wait:
+    def wait(self, proc: ProcessNode, sample: ThreadSample, halted: tuple[Mechanism, str] | None, busy: bool) -> Wait:
         host, lock = proc.host, sample.lock
         stack = self._own_part(host, sample.stack)[0]
         start = _by_system_call(sample, busy)
@@ -179,25 +179,25 @@ class Recogniser:
         inherited = len(host.stack(sample.stack)) - len(stack)
         return Wait(found.mechanism, found.doing, sample, stack, inherited, rules, None, found.traits, found.operation)
 
-    def describe(self, proc: Proc) -> None:
+    def describe(self, proc: ProcessNode) -> None:
         halted = _halted(proc)
-        for task in proc.tasks:
+        for thread in proc.threads:
             # A thread that uses little CPU and is caught running has only just woken, so its frames tell more.
             # In a paste, "active" is py-spy's opinion, which it also holds of some blocked reads.
-            busy = proc.live and (task.cpu_share is None or task.cpu_share >= thresholds.BUSY_SHARE)
-            task.waits = [self.wait(proc, sample, halted, busy) for sample in task.record.samples]
-            task.wait = _commonest(task)
-            task.roles = self._own_part(proc.host, task.wait.sample.stack)[1]
-            task.roles |= self._named_roles("thread", task.record.name or "")
-            if any("computing" in self._own_part(proc.host, sample.stack)[1] for sample in task.record.samples):
-                task.roles |= {"computing"}
+            busy = proc.live and (thread.cpu_share is None or thread.cpu_share >= thresholds.BUSY_SHARE)
+            thread.waits = [self.wait(proc, sample, halted, busy) for sample in thread.record.samples]
+            thread.wait = _commonest(thread)
+            thread.roles = self._own_part(proc.host, thread.wait.sample.stack)[1]
+            thread.roles |= self._named_roles("thread", thread.record.name or "")
+            if any("computing" in self._own_part(proc.host, sample.stack)[1] for sample in thread.record.samples):
+                thread.roles |= {"computing"}
         if not proc.live and not proc.main.record.main:
             # A paste without its main thread: the one whose wait is known stands for the process.
-            proc.tasks.sort(
+            proc.threads.sort(
                 key=lambda task: (
-                    not task.has("communicates"),
-                    task.parked,
-                    task.mechanism in ("unseen", "futex"),
+                    not thread.has("communicates"),
+                    thread.is_idle,
+                    thread.mechanism in ("unseen", "futex"),
                 )
             )
         proc.main.roles -= {"background"}
@@ -208,14 +208,14 @@ class Recogniser:
             proc.roles |= self._named_roles("command", name)
 
 
-def _runs_an_exit_handler(proc: Proc) -> bool:
+def _runs_an_exit_handler(proc: ProcessNode) -> bool:
     """atexit calls it from C, so no module is at the bottom of the main thread's stack. A running one may be cut."""
     wait, program = proc.main.wait, "".join(proc.record.command[:1]).rpartition("/")[2]
     whole = proc.live and program.startswith("python") and not proc.record.forked and wait.sample.state == "S"
     return whole and bool(wait.stack) and not any(bare_name(frame) in _STARTS_A_PROGRAM for frame in wait.stack)
 
 
-def _halted(proc: Proc) -> tuple[Mechanism, str] | None:
+def _halted(proc: ProcessNode) -> tuple[Mechanism, str] | None:
     samples = proc.record.samples[-2:]
     if proc.dead:
         return "dead", "ended"
@@ -224,17 +224,17 @@ def _halted(proc: Proc) -> tuple[Mechanism, str] | None:
     return ("stopped", "stopped") if samples and all(sample.state in ("T", "t") for sample in samples) else None
 
 
-def _commonest(task: Task) -> Wait:
-    if len(task.waits) == 1:
-        return task.waits[0]
+def _commonest(thread: ThreadNode) -> Wait:
+    if len(thread.waits) == 1:
+        return thread.waits[0]
     # A thread that uses next to no CPU and is caught awake is only queued for one, between two sleeps.
-    asleep = [wait for wait in task.waits if wait.sample.state != "R"]
-    waits = asleep if asleep and (task.share("cpu_s") or 1) < thresholds.ASLEEP_SHARE else task.waits
+    asleep = [wait for wait in thread.waits if wait.sample.state != "R"]
+    waits = asleep if asleep and (thread.share("cpu_s") or 1) < thresholds.ASLEEP_SHARE else thread.waits
     counts = Counter(wait.mechanism for wait in waits)
     return max(reversed(waits), key=lambda wait: (counts[wait.mechanism], bool(wait.stack)))
 
 
-def recognise(scene: Scene) -> None:
-    recogniser = Recogniser(scene.rules)
-    for proc in scene.procs:
+def recognise(job: Job) -> None:
+    recogniser = Recogniser(job.rules)
+    for proc in job.procs:
         recogniser.describe(proc)

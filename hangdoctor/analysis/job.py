@@ -89,8 +89,8 @@ def short_place(frame: Frame) -> str:
 @dataclass(eq=False)
 class Host:
     snapshot: Snapshot
-    procs: list["Proc"] = field(default_factory=list)
-    by_pid: dict[int | None, "Proc"] = field(default_factory=dict)
+    procs: list["ProcessNode"] = field(default_factory=list)
+    by_pid: dict[int | None, "ProcessNode"] = field(default_factory=dict)
 
     @functools.cached_property
     def _sources(self) -> dict[tuple[str | None, int | None], SourceLine]:
@@ -107,9 +107,9 @@ class Host:
         return self.snapshot.stacks[number] if number is not None and 0 <= number < len(self.snapshot.stacks) else ()
 
     @functools.cached_property
-    def open_files(self) -> dict[str, list[tuple["Proc", OpenFile]]]:
+    def open_files(self) -> dict[str, list[tuple["ProcessNode", OpenFile]]]:
         """Who has each path, pipe or socket open."""
-        holders: dict[str, list[tuple[Proc, OpenFile]]] = {}
+        holders: dict[str, list[tuple[ProcessNode, OpenFile]]] = {}
         for proc in self.procs:
             for file in proc.record.files:
                 holders.setdefault(file.path, []).append((proc, file))
@@ -121,31 +121,31 @@ class Host:
 
 
 @dataclass(eq=False)
-class World:
+class Group:
     """The ranks that can wait for each other. As a node of the graph, it is their collective."""
 
-    members: list["Proc"]
+    members: list["ProcessNode"]
     size: int | None = None
 
 
 @dataclass(eq=False)
-class Proc:
+class ProcessNode:
     record: Process
     host: Host
-    tasks: list["Task"] = field(default_factory=list)
-    parent: "Proc | None" = None
-    children: list["Proc"] = field(default_factory=list)
+    threads: list["ThreadNode"] = field(default_factory=list)
+    parent: "ProcessNode | None" = None
+    children: list["ProcessNode"] = field(default_factory=list)
     roles: set[Role] = field(default_factory=set)
     rank: int | None = None
     """A worker has the rank that it serves."""
-    world: World | None = None
+    group: Group | None = None
     """Set for the ranks themselves."""
     gpu: Gpu | None = None
     alone: bool = False
 
     @property
-    def main(self) -> "Task":
-        return self.tasks[0]
+    def main(self) -> "ThreadNode":
+        return self.threads[0]
 
     @property
     def live(self) -> bool:
@@ -156,8 +156,8 @@ class Proc:
         return self.record.exit is not None or self.record.vanished
 
     @functools.cached_property
-    def python_tasks(self) -> list["Task"]:
-        return [task for task in self.tasks if task.present and task.wait.stack]
+    def python_threads(self) -> list["ThreadNode"]:
+        return [thread for thread in self.threads if thread.present and thread.wait.stack]
 
     @functools.cached_property
     def read_in_part(self) -> bool:
@@ -171,7 +171,7 @@ class Proc:
     def uses_cuda(self) -> bool:
         return self.gpu is not None or any(name.startswith("libcuda") for name in self.record.libraries)
 
-    def descendants(self) -> list["Proc"]:
+    def descendants(self) -> list["ProcessNode"]:
         found = list(self.children)
         for proc in found:
             found += proc.children
@@ -180,7 +180,7 @@ class Proc:
     @property
     def label(self) -> str:
         number = f"pid {self.record.pid}" if self.record.pid else "a process"
-        if self.world and self.rank is not None:
+        if self.group and self.rank is not None:
             return f"rank {self.rank}"
         if "loader_worker" in self.roles:
             return "a DataLoader worker" if self.rank is None else f"rank {self.rank}'s DataLoader worker"
@@ -191,9 +191,9 @@ class Proc:
 
 
 @dataclass(eq=False)
-class Task:
+class ThreadNode:
     record: Thread
-    proc: Proc
+    proc: ProcessNode
     waits: list[Wait] = field(default_factory=list)
     wait: Wait = field(init=False)
     """The last sample of the kind of wait that it was most often seen in."""
@@ -232,7 +232,7 @@ class Task:
         return not (samples and self.proc.live) or self.record.samples[-1].index == samples[-1].index
 
     @property
-    def parked(self) -> bool:
+    def is_idle(self) -> bool:
         """It has nothing to do, or nothing to do with the job's work."""
         return "background" in self.roles or (self.mechanism == "idle" and self.motion != "advancing")
 
@@ -254,31 +254,31 @@ class Task:
         return thread if self.proc.alone else f"{thread} of {self.proc.label}"
 
 
-class Scene:
+class Job:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.rules: Rules = load_rules(capture.rules)
         self.hosts = [_host(snapshot) for snapshot in sorted(capture.snapshots, key=lambda each: each.host or "")]
         self.procs = [proc for host in self.hosts for proc in host.procs]
-        self.job = [proc for proc in self.procs if proc.record.in_job]
-        if len(self.job) == 1:
-            self.job[0].alone = True
+        self.members = [proc for proc in self.procs if proc.record.in_job]
+        if len(self.members) == 1:
+            self.members[0].alone = True
         self.live = any(host.snapshot.live for host in self.hosts)
         self.gaps = (*capture.gaps, *(gap for host in self.hosts for gap in host.snapshot.gaps))
-        self.worlds: list[World] = []
-        self.entries: dict[Task, None] = {}
+        self.groups: list[Group] = []
+        self.entries: dict[ThreadNode, None] = {}
         """The threads whose waits are the job's: each rank's main thread, or the program's."""
 
     @functools.cached_property
     def samples(self) -> int:
-        return max((len(task.waits) for task in self.entries), default=0)
+        return max((len(thread.waits) for thread in self.entries), default=0)
 
     @functools.cached_property
     def window_s(self) -> float | None:
-        return max((span for proc in self.job if (span := watched_s(proc))), default=None)
+        return max((span for proc in self.members if (span := watched_s(proc))), default=None)
 
 
-def watched_s(proc: Proc) -> float | None:
+def watched_s(proc: ProcessNode) -> float | None:
     times = [sample.at_s for sample in proc.record.samples if sample.at_s is not None]
     return times[-1] - times[0] if len(times) > 1 and times[-1] > times[0] else None
 
@@ -286,12 +286,12 @@ def watched_s(proc: Proc) -> float | None:
 def _host(snapshot: Snapshot) -> Host:
     host = Host(snapshot)
     for record in sorted(snapshot.processes, key=lambda each: (each.pid or 0, each.rank or 0, not each.vanished)):
-        proc = Proc(record, host)
+        proc = ProcessNode(record, host)
         threads = sorted(
             (each for each in record.threads if each.samples), key=lambda each: (not each.main, each.tid or 0)
         )
         state = record.samples[-1].state if record.samples else None
-        proc.tasks = [Task(each, proc) for each in threads or [Thread((ThreadSample(state=state),), main=True)]]
+        proc.threads = [ThreadNode(each, proc) for each in threads or [Thread((ThreadSample(state=state),), main=True)]]
         host.procs.append(proc)
         if record.pid is not None:
             host.by_pid[record.pid] = proc

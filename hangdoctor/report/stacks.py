@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import StackGroup
-from hangdoctor.render.screen import Line
-from hangdoctor.render.wording import visible
+from hangdoctor.report.screen import Line
+from hangdoctor.report.wording import visible
 
 _MOST_NATIVE_FRAMES = 16
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Capture, Frame, Gpu, StackGroup, Verdict
 from hangdoctor.model.phrases import counted, ranges, size
-from hangdoctor.render import wording
+from hangdoctor.report import wording
 
 _COLOURS = 8
 _MOST_GPUS, _MOST_GROUPS, _MOST_DEPTH = 32, 400, 120

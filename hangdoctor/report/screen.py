@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from hangdoctor.model import Capture, Link, Scan, Verdict
 from hangdoctor.model.phrases import duration, shortened, size
-from hangdoctor.render import wording
-from hangdoctor.render.wording import visible
+from hangdoctor.report import wording
+from hangdoctor.report.wording import visible
 
 Line = list[tuple[str, str]]
 """Text, and its style in rich's words."""

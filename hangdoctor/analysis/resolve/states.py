@@ -2,17 +2,17 @@
 
 from hangdoctor.analysis import gpu_load, progress
 from hangdoctor.analysis.graph import Edge, End, Kind, Need
-from hangdoctor.analysis.resolve import company, polling
-from hangdoctor.analysis.scene import Scene, Task
+from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.resolve import candidates, polling
 from hangdoctor.model.phrases import counted, ending, size
 
 
-def idle(scene: Scene, task: Task) -> Need:
-    proc = task.proc
-    if worker := company.worker_below(task) if task is proc.main else None:
-        return Need(company.unexplained(task, "others work"), (Edge(worker, relation="waits, while there works"),))
-    if proc.live and proc.parent is None and proc.roles & {"pool_worker", "loader_worker"} and task is proc.main:
-        summary = f"{task.label} is a worker whose parent is gone"
+def idle(job: Job, thread: ThreadNode) -> Need:
+    proc = thread.proc
+    if worker := candidates.worker_below(thread) if thread is proc.main else None:
+        return Need(candidates.unexplained(thread, "others work"), (Edge(worker, relation="waits, while there works"),))
+    if proc.live and proc.parent is None and proc.roles & {"pool_worker", "loader_worker"} and thread is proc.main:
+        summary = f"{thread.label} is a worker whose parent is gone"
         return Need(
             End(
                 Kind.WAITING,
@@ -22,23 +22,25 @@ def idle(scene: Scene, task: Task) -> Need:
                 now="end the orphaned workers; nothing will reach them",
             )
         )
-    if task not in scene.entries and not company.listens(task):
-        return Need(End(Kind.WAITING, "queue_starved", f"{task.waiting}, which nobody will send"))
+    if thread not in job.entries and not candidates.listens(thread):
+        return Need(End(Kind.WAITING, "queue_starved", f"{thread.waiting}, which nobody will send"))
     # A server whose handlers are stuck still accepts. Its other threads may wait on the network by design.
     others = [
         each
-        for each in company.other_threads(task)
+        for each in candidates.other_threads(thread)
         if each.mechanism != "socket" or each.roles & {"request", "executor"}
     ]
     others += [
-        each.main for each in company.live_children(proc) if not each.main.parked and each.main.mechanism != "socket"
+        each.main
+        for each in candidates.live_children(proc)
+        if not each.main.is_idle and each.main.mechanism != "socket"
     ]
-    end = polling.bare_context(task) or End(Kind.IDLE, None, f"{task.waiting}")
-    return Need(end, company.guesses(others, "possible", "is stuck while the server goes on accepting"))
+    end = polling.bare_context(thread) or End(Kind.IDLE, None, f"{thread.waiting}")
+    return Need(end, candidates.guesses(others, "possible", "is stuck while the server goes on accepting"))
 
 
-def stopped(scene: Scene, task: Task) -> Need:
-    proc, last = task.proc, task.proc.record.samples[-1]
+def stopped(job: Job, thread: ThreadNode) -> Need:
+    proc, last = thread.proc, thread.proc.record.samples[-1]
     if last.frozen:
         return Need(
             End(
@@ -62,9 +64,9 @@ def stopped(scene: Scene, task: Task) -> Need:
     return Need(End(Kind.STOPPED, "stopped", f"{proc.label} was stopped by a signal", blame=proc.main))
 
 
-def dead(scene: Scene, task: Task) -> Need:
-    proc = task.proc
-    living = [each for each in proc.tasks if each.mechanism != "dead" and each.present]
+def dead(job: Job, thread: ThreadNode) -> Need:
+    proc = thread.proc
+    living = [each for each in proc.threads if each.mechanism != "dead" and each.present]
     if living:
         holder = gpu_load.holder_of(proc)
         held = f", and {size(holder.used_bytes)} of GPU memory" if holder and holder.used_bytes else ""
@@ -79,9 +81,9 @@ def dead(scene: Scene, task: Task) -> Need:
     how = ending(proc.record.exit.status) if proc.record.exit and proc.live else "has ended"
     if proc.record.vanished:
         return Need(
-            End(Kind.DOUBT if task in scene.entries else Kind.MOVING, None, f"{proc.label} ended while it was observed")
+            End(Kind.DOUBT if thread in job.entries else Kind.MOVING, None, f"{proc.label} ended while it was observed")
         )
-    if task in scene.entries:
+    if thread in job.entries:
         summary = f"{proc.label} {how}, and holds nothing; its parent has not collected it"
         return Need(
             End(
@@ -94,33 +96,33 @@ def dead(scene: Scene, task: Task) -> Need:
     return Need(End(Kind.STUCK, "child_died", f"{proc.label} {how}"))
 
 
-def running(scene: Scene, task: Task) -> Need:
-    if task.motion == "spinning":
+def running(job: Job, thread: ThreadNode) -> Need:
+    if thread.motion == "spinning":
         what = (
             "in one regular expression"
-            if task.has("regex")
+            if thread.has("regex")
             else "in one loop"
-            if task.mechanism == "running"
-            else f"on {task.wait.doing}"
+            if thread.mechanism == "running"
+            else f"on {thread.wait.doing}"
         )
-        why, loop = f"it burns CPU, and {task.moved}", progress.circled_loop(task)
-        if loop and loop.only_waits and (awaited := polling.tested_parties(scene, task, loop)):
+        why, loop = f"it burns CPU, and {thread.moved}", progress.circled_loop(thread)
+        if loop and loop.only_waits and (awaited := polling.tested_parties(job, thread, loop)):
             return awaited
         # A spin that waits for a flag is over when another thread has done its work.
         edges = (
-            company.guesses(company.other_threads(task), "possible", "may be what it spins for")
+            candidates.guesses(candidates.other_threads(thread), "possible", "may be what it spins for")
             if loop and (loop.only_waits or loop.source.kind == "until")
             else ()
         )
         return Need(
-            End(Kind.STUCK, "busy_loop", f"{task.label} spins {what}, and nothing advances", inferred=why), edges
+            End(Kind.STUCK, "busy_loop", f"{thread.label} spins {what}, and nothing advances", inferred=why), edges
         )
-    if task.motion == "busy":
+    if thread.motion == "busy":
         how = (
-            f"in a loop that may be stuck: {task.moved}"
-            if task.moved
+            f"in a loop that may be stuck: {thread.moved}"
+            if thread.moved
             else "in one long call, where progress cannot be seen"
         )
-        return Need(End(Kind.DOUBT, "unknown", f"{task.label} computes {how}"))
-    unclear = "" if task.wait.sample.has_gil else " in native code, which is also how a wait for the GPU looks"
-    return Need(End(Kind.DOUBT, "unknown", f"{task.label} was running{unclear}"))
+        return Need(End(Kind.DOUBT, "unknown", f"{thread.label} computes {how}"))
+    unclear = "" if thread.wait.sample.has_gil else " in native code, which is also how a wait for the GPU looks"
+    return Need(End(Kind.DOUBT, "unknown", f"{thread.label} was running{unclear}"))
