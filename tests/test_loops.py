@@ -56,7 +56,7 @@ def test_change_is_seen_wherever_it_lives(lab, version, amount, motion):
     job = lab.start(find_python(version), JOBS / "states.py", amount)
     lab.wait_until_ready(still=False)
     (proc,) = survey(hangdoctor.load(lab.folder / lab.attach(job, window=1.5)["bundle"])).procs
-    others = {task.record.name: (task.motion, task.moved) for task in proc.threads[1:] if task.motion != motion}
+    others = {task.record.name: task.progress for task in proc.threads[1:] if task.motion != motion}
     assert others == {}
     assert {task.record.name for task in proc.threads[1:]} == set(lab.text("kinds").split("\n"))
 

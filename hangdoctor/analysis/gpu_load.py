@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Host, ProcessNode, ThreadNode
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Gpu, GpuHolder
-from hangdoctor.model.phrases import size
 
 Load = Literal["waiting", "working", "idle"]
 
@@ -69,24 +69,13 @@ def is_bare_context(gpu: Gpu, holder: GpuHolder) -> bool:
     return unused and holder.used_bytes is not None and 0 < holder.used_bytes <= thresholds.GPU_CONTEXT_BYTES
 
 
-def only_a_context(gpu: Gpu, holder: GpuHolder) -> str:
-    used, pid = size(holder.used_bytes or 0), holder.pid or holder.reported_id
-    return f"the {used} that pid {pid} holds on GPU {gpu.index} is only its CUDA context"
+def only_a_context(gpu: Gpu, holder: GpuHolder) -> Fact:
+    return fact("end.only_a_context", used=holder.used_bytes or 0, pid=holder.pid or holder.reported_id, gpu=gpu.index)
 
 
 def holder_of(proc: ProcessNode) -> GpuHolder | None:
     holders = proc.gpu.holders or () if proc.gpu else ()
     return next((holder for holder in holders if holder.pid is not None and holder.pid == proc.record.pid), None)
-
-
-def readings(gpu: Gpu) -> str:
-    """100%, 24% of power; or 0%, 37 GiB held."""
-    busy, share, used = utilization(gpu), power_share(gpu), used_bytes(gpu)
-    if gpu.fault or busy is None:
-        return gpu.fault or (f"{size(used)} held" if used else "no readings")
-    if load(gpu) == "idle":
-        return f"{busy:.0f}%" + (f", {size(used)} held" if used else "")
-    return f"{busy:.0f}%" + (f", {share:.0%} of power" if share is not None else "")
 
 
 def heavy_holders(gpu: Gpu) -> list[GpuHolder]:
@@ -97,15 +86,13 @@ def _keeps_busy(gpu: Gpu, holder: GpuHolder) -> bool:
     return load(gpu) in ("waiting", "working") and bool(holder.utilization or heavy_holders(gpu) == [holder])
 
 
-def assign_gpus(host: Host) -> None:
+def held_gpus(host: Host) -> dict[ProcessNode, Gpu]:
     """Ranks often keep a context on GPU 0 as well, so a process's GPU is the one it keeps busy, or holds most of."""
     rows = sorted(
         ((gpu, holder) for gpu in host.gpus for holder in gpu.holders or ()),
         key=lambda row: (_keeps_busy(*row), row[1].used_bytes or 0),
     )
-    for gpu, holder in rows:
-        if proc := host.by_pid.get(holder.pid):
-            proc.gpu = gpu
+    return {proc: gpu for gpu, holder in rows if (proc := host.by_pid.get(holder.pid))}
 
 
 def gpu_by_environment(proc: ProcessNode, local_rank: int) -> Gpu | None:

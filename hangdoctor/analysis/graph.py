@@ -1,73 +1,19 @@
-"""The graph of waits, and what each node's wait comes to."""
+"""The graph of waits, and what each node's wait comes to. It knows no mechanism, cause or kind of node."""
 
-import enum
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from hangdoctor.analysis.job import Group, ProcessNode, ThreadNode
-from hangdoctor.model import Cause, Culprit
+from hangdoctor.analysis.job import Node
+from hangdoctor.analysis.needs import Edge, End, Kind, Need
 
-Node = ThreadNode | Group
 _MOST_ROUNDS = 8
-
-
-class Kind(enum.IntEnum):
-    """Of several parties that are all needed, the lowest decides: movement outweighs any stall that is not certain."""
-
-    PROVEN = 0
-    STOPPED = 1
-    MOVING = 2
-    DOUBT = 3
-    STUCK = 4
-    IDLE = 5
-    WAITING = 6
-    """Stuck, but in a way that any better explanation replaces."""
-
-
-@dataclass(frozen=True)
-class End:
-    """What a wait comes to when no edge leads further."""
-
-    kind: Kind
-    cause: Cause | None
-    summary: str
-    thing: str | None = None
-    """What is waited for, as the chain's last row."""
-    blame: ThreadNode | ProcessNode | Culprit | None = None
-    """The node itself, unless given."""
-    seen: str | None = None
-    inferred: str | None = None
-    guess: bool = False
-    now: str | None = None
-    """Advice that replaces the cause's own."""
-
-
-class Edge(NamedTuple):
-    target: Node
-    strength: Literal["firm", "likely", "possible"] = "firm"
-    inferred: str | None = None
-    relation: str = "waits for"
-    unless_stuck: End | None = None
-    """Ends the chain at the target, where that merely waits idly."""
-
-
-class Need(NamedTuple):
-    end: End
-    edges: tuple[Edge, ...] = ()
-    any_of: bool = False
-    """One of the targets is enough, as for a queue."""
 
 
 class Outcome(NamedTuple):
     end: End
     root: Node
     via: Edge | None = None
-
-
-def idles(end: End) -> bool:
-    return end.kind >= Kind.IDLE or (end.kind == Kind.DOUBT and end.cause in ("sleeping", "queue_starved"))
 
 
 class Graph:
@@ -111,21 +57,19 @@ class Graph:
                 if edge.target in followed:
                     continue
                 beyond = self.outcomes[edge.target]
-                root = beyond.root if isinstance(beyond.root, ThreadNode) else None
-                computes = root is not None and (root.motion == "busy" or root.lively) and beyond.end.kind == Kind.DOUBT
-                if edge.strength == "possible" and (beyond.end.kind == Kind.MOVING or computes):
-                    if node not in self._doubts and root and (root.working or computes):
-                        does = "is working" if root.working else "runs"
-                        summary = f"{need.end.summary}, but {root.label} {does} and may end that"
-                        self._doubts[node], more = End(Kind.DOUBT, need.end.cause, summary, need.end.thing), True
+                root = self.needs[beyond.root].activity
+                may_work = (root.computes or root.lively) and beyond.end.kind == Kind.DOUBT
+                if edge.strength == "possible" and (beyond.end.kind == Kind.MOVING or may_work):
+                    if node not in self._doubts and (root.working or may_work):
+                        self._doubts[node], more = need.end.doubted_by(beyond.root, root.working), True
                 elif self._explains(node, edge, beyond):
                     self._followed[node].append(edge)
                     more = True
         return more
 
     def _explains(self, node: Node, edge: Edge, beyond: Outcome) -> bool:
-        if beyond.root is node or (beyond.end.cause == "exit_blocked" and beyond.end.blame is node):
-            return any(isinstance(each, ThreadNode) and each.has("mutex") for each, _ in self.path(edge.target))
+        if beyond.root is node or beyond.end.awaits(node):
+            return any(self.needs[each].activity.awaits_mutex for each, _ in self.path(edge.target))
         if beyond.end.kind in (Kind.PROVEN, Kind.STOPPED, Kind.STUCK):
             return True
         return edge.strength == "likely" and (beyond.end.kind < Kind.STUCK or self.needs[node].end.kind == Kind.WAITING)
@@ -144,19 +88,13 @@ class Graph:
         options = [Outcome(self._doubts[node], node)] if node in self._doubts else []
         for edge in edges:
             beyond = self.outcomes[edge.target]
-            if (
-                edge.unless_stuck
-                and idles(beyond.end)
-                and not (isinstance(beyond.root, ThreadNode) and beyond.root.lively)
-            ):
+            if edge.unless_stuck and beyond.end.waits_idly and not self.needs[beyond.root].activity.lively:
                 options.append(Outcome(edge.unless_stuck, node))
             else:
                 options.append(Outcome(beyond.end, beyond.root, edge))
         if need.any_of:
             options = [each for each in options if each.end.kind in (Kind.MOVING, Kind.DOUBT)] or options
-        return min(
-            options, key=lambda each: (each.end.kind, each.end.cause == "unknown"), default=Outcome(need.end, node)
-        )
+        return min(options, key=lambda each: each.end.priority, default=Outcome(need.end, node))
 
     def _settle_cycle(self, component: list[Node], members: set[Node]) -> None:
         inner = {node: [edge for edge in self._followed[node] if edge.target in members] for node in component}
@@ -168,7 +106,7 @@ class Graph:
             node = min(open_ends, key=lambda each: open_ends[each].end.kind not in (Kind.MOVING, Kind.DOUBT))
             self.outcomes[node] = open_ends[node]
         else:
-            start = min(component, key=lambda node: not (isinstance(node, ThreadNode) and node.mechanism == "lock"))
+            start = min(component, key=lambda node: not self.needs[node].activity.starts_cycles)
             cycle = _shortest_cycle(start, inner)
             end = self._cycle_end(cycle)
             self.outcomes |= {node: Outcome(end, start, edge) for node, edge in cycle}

@@ -1,11 +1,11 @@
-"""The capture as linked objects: hosts, processes and threads, which the steps of the analysis annotate in turn."""
+"""The capture as linked nodes: hosts, processes and threads. The pipeline attaches each step's result to them once."""
 
 import functools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from hangdoctor.analysis.facts import Fact
 from hangdoctor.knowledge.mechanisms import MECHANISMS, Mechanism, Trait
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import Role, Rules, load_rules
@@ -31,20 +31,35 @@ pauses, where a change could have been missed. `spinning` and `repeating`: it ru
 """
 
 
+class Coverage(NamedTuple):
+    """What was read of a process. Where something was not, its absence from the capture shows nothing."""
+
+    clock: bool
+    """Its samples have times and scheduler counts, so that stillness can be seen."""
+    threads: bool
+    """Every thread is there, each with its system call."""
+    family: bool
+    """Its parent, children, environment and exit status are the real ones."""
+    gaps: bool
+    """Some read of it was refused, failed or was cut short."""
+
+
 class Wait(NamedTuple):
     """What a thread was doing in one sample."""
 
     mechanism: Mechanism
-    doing: str
+    label: str
+    """For people only."""
     sample: ThreadSample
     stack: Stack = ()
     """Less the frames that a forked child inherited."""
     inherited: int = 0
-    rules: tuple[str, ...] = ()
-    inferred: str | None = None
     traits: tuple[Trait, ...] = ()
     """Beyond those of its mechanism."""
     operation: str = ""
+    rules: tuple[str, ...] = ()
+    """The names of the rows that applied, for --explain."""
+    inferred: Fact | None = None
 
     def has(self, trait: Trait) -> bool:
         return trait in self.traits or trait in MECHANISMS[self.mechanism].traits
@@ -82,8 +97,44 @@ def bare_name(frame: Frame) -> str:
     return frame.function.rpartition(".")[2]
 
 
-def short_place(frame: Frame) -> str:
-    return os.path.basename(frame.file or "") + (f":{frame.line}" if frame.line else "")
+class ThreadWaits(NamedTuple):
+    """The result of step 1 for a thread."""
+
+    each: list[Wait]
+    usual: Wait
+    """The last sample of the kind of wait that it was most often seen in."""
+    roles: frozenset[Role]
+
+
+class ProcessWaits(NamedTuple):
+    """The result of step 1 for a process."""
+
+    threads: dict["ThreadNode", ThreadWaits]
+    """The first stands for the process: its main thread, if that was seen."""
+    roles: frozenset[Role]
+
+
+class Placement(NamedTuple):
+    """The result of step 2 for a process."""
+
+    rank: int | None = None
+    """A worker has the rank that it serves."""
+    group: "Group | None" = None
+    """Set for the ranks themselves."""
+    gpu: Gpu | None = None
+
+
+class Progress(NamedTuple):
+    """The result of step 3 for a thread."""
+
+    motion: Motion = "unknown"
+    shown_by: Fact | None = None
+    working: bool = False
+    """It advances, and is more than a heartbeat."""
+    lively: bool = False
+    """It may be doing the job's work, for all that was seen."""
+    disguised_wait: Wait | None = None
+    """The wait that its running stands for, as a spin in libcuda does."""
 
 
 @dataclass(eq=False)
@@ -95,10 +146,6 @@ class Host:
     @functools.cached_property
     def _sources(self) -> dict[tuple[str | None, int | None], SourceLine]:
         return {(each.file, each.line): each for each in self.snapshot.sources}
-
-    @functools.cached_property
-    def read_in_part(self) -> set[int]:
-        return {gap.pid for gap in self.snapshot.gaps if gap.pid and gap.kind != "unsupported"}
 
     def source(self, frame: Frame | None) -> SourceLine | None:
         return self._sources.get((frame.file, frame.line)) if frame else None
@@ -120,9 +167,13 @@ class Host:
         return self.snapshot.driver.gpus if self.snapshot.driver else ()
 
 
+class Node:
+    """Whatever can wait or be waited for. Each kind has its own case in `resolve`."""
+
+
 @dataclass(eq=False)
-class Group:
-    """The ranks that can wait for each other. As a node of the graph, it is their collective."""
+class Group(Node):
+    """Ranks that can wait for each other. As a node, it is their collective."""
 
     members: list["ProcessNode"]
     size: int | None = None
@@ -132,24 +183,32 @@ class Group:
 class ProcessNode:
     record: Process
     host: Host
+    coverage: Coverage
     threads: list["ThreadNode"] = field(default_factory=list)
     parent: "ProcessNode | None" = None
     children: list["ProcessNode"] = field(default_factory=list)
-    roles: set[Role] = field(default_factory=set)
-    rank: int | None = None
-    """A worker has the rank that it serves."""
-    group: Group | None = None
-    """Set for the ranks themselves."""
-    gpu: Gpu | None = None
     alone: bool = False
+    """It is the job's only process."""
+    held_gpu: Gpu | None = None
+    """Of those on which the driver lists it, the one that it works on."""
+    roles: frozenset[Role] = frozenset()
+    placement: Placement = Placement()  # noqa: RUF009 (immutable)
 
     @property
     def main(self) -> "ThreadNode":
         return self.threads[0]
 
     @property
-    def live(self) -> bool:
-        return self.host.snapshot.live
+    def rank(self) -> int | None:
+        return self.placement.rank
+
+    @property
+    def group(self) -> Group | None:
+        return self.placement.group
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.held_gpu or self.placement.gpu
 
     @property
     def dead(self) -> bool:
@@ -159,17 +218,18 @@ class ProcessNode:
     def python_threads(self) -> list["ThreadNode"]:
         return [thread for thread in self.threads if thread.present and thread.wait.stack]
 
-    @functools.cached_property
-    def read_in_part(self) -> bool:
-        return self.record.pid in self.host.read_in_part
-
     @property
     def variables(self) -> dict[str, str]:
         return self.record.environment or {}
 
     @property
     def uses_cuda(self) -> bool:
-        return self.gpu is not None or any(name.startswith("libcuda") for name in self.record.libraries)
+        return self.held_gpu is not None or any(name.startswith("libcuda") for name in self.record.libraries)
+
+    @property
+    def watched_s(self) -> float | None:
+        times = [sample.at_s for sample in self.record.samples if sample.at_s is not None]
+        return times[-1] - times[0] if len(times) > 1 and times[-1] > times[0] else None
 
     def descendants(self) -> list["ProcessNode"]:
         found = list(self.children)
@@ -177,38 +237,48 @@ class ProcessNode:
             found += proc.children
         return found
 
-    @property
-    def label(self) -> str:
-        number = f"pid {self.record.pid}" if self.record.pid else "a process"
-        if self.group and self.rank is not None:
-            return f"rank {self.rank}"
-        if "loader_worker" in self.roles:
-            return "a DataLoader worker" if self.rank is None else f"rank {self.rank}'s DataLoader worker"
-        named = f"{number} ({self.record.name})" if self.record.name else number
-        if not self.record.in_job:
-            return f"{named} outside the job"
-        return named if self.rank is None else f"{named} of rank {self.rank}"
-
 
 @dataclass(eq=False)
-class ThreadNode:
+class ThreadNode(Node):
     record: Thread
     proc: ProcessNode
-    waits: list[Wait] = field(default_factory=list)
-    wait: Wait = field(init=False)
-    """The last sample of the kind of wait that it was most often seen in."""
-    roles: frozenset[Role] = frozenset()
-    motion: Motion = "unknown"
-    moved: str | None = None
-    """What showed that motion."""
-    working: bool = False
-    """It advances, and is more than a heartbeat."""
-    lively: bool = False
-    """It may be doing the job's work, for all that was seen."""
+    recognised: ThreadWaits = field(init=False)
+    progress: Progress = Progress()  # noqa: RUF009 (immutable)
+
+    @property
+    def waits(self) -> list[Wait]:
+        return self.recognised.each
+
+    @property
+    def wait(self) -> Wait:
+        return self.progress.disguised_wait or self.recognised.usual
+
+    @property
+    def roles(self) -> frozenset[Role]:
+        return self.recognised.roles
+
+    @property
+    def mechanism(self) -> Mechanism:
+        return self.wait.mechanism
+
+    def has(self, trait: Trait) -> bool:
+        return self.wait.has(trait)
+
+    @property
+    def motion(self) -> Motion:
+        return self.progress.motion
+
+    @property
+    def working(self) -> bool:
+        return self.progress.working
+
+    @property
+    def lively(self) -> bool:
+        return self.progress.lively
 
     def share(self, *names: str) -> float | None:
         """How much of the window these clocks of the thread's took."""
-        first, last, window_s = self.record.samples[0], self.record.samples[-1], watched_s(self.proc)
+        first, last, window_s = self.record.samples[0], self.record.samples[-1], self.proc.watched_s
         if window_s is None or first is last:
             return None
         return float(sum((getattr(last, name) or 0) - (getattr(first, name) or 0) for name in names)) / window_s
@@ -219,39 +289,15 @@ class ThreadNode:
         return self.share("cpu_s", "queued_s")
 
     @property
-    def mechanism(self) -> Mechanism:
-        return self.wait.mechanism
-
-    def has(self, trait: Trait) -> bool:
-        return self.wait.has(trait)
-
-    @property
     def present(self) -> bool:
         """It was still there in the last sample."""
         samples = self.proc.record.samples
-        return not (samples and self.proc.live) or self.record.samples[-1].index == samples[-1].index
+        return not (samples and self.proc.coverage.threads) or self.record.samples[-1].index == samples[-1].index
 
     @property
     def is_idle(self) -> bool:
         """It has nothing to do, or nothing to do with the job's work."""
         return "background" in self.roles or (self.mechanism == "idle" and self.motion != "advancing")
-
-    @property
-    def waiting(self) -> str:
-        """For a sentence: waits for a lock, waits in all_reduce."""
-        doing = self.wait.doing
-        is_a_thing = doing.startswith(("a ", "an ", "the ", "its ", "one ", "something")) or "'s " in doing
-        return f"{self.label} waits {'for' if is_a_thing else 'in'} {doing}"
-
-    @property
-    def label(self) -> str:
-        if self is self.proc.main and not self.proc.alone:
-            return self.proc.label
-        if self.record.main and self.proc.alone:
-            return "the main thread"
-        name = self.record.name or self.record.tid
-        thread = f"thread {name}" if name else "a thread"
-        return thread if self.proc.alone else f"{thread} of {self.proc.label}"
 
 
 class Job:
@@ -263,7 +309,8 @@ class Job:
         self.members = [proc for proc in self.procs if proc.record.in_job]
         if len(self.members) == 1:
             self.members[0].alone = True
-        self.live = any(host.snapshot.live for host in self.hosts)
+        self.watched = any(host.snapshot.live for host in self.hosts)
+        """Some host was observed over time, and not only pasted."""
         self.gaps = (*capture.gaps, *(gap for host in self.hosts for gap in host.snapshot.gaps))
         self.groups: list[Group] = []
         self.entries: dict[ThreadNode, None] = {}
@@ -275,18 +322,29 @@ class Job:
 
     @functools.cached_property
     def window_s(self) -> float | None:
-        return max((span for proc in self.members if (span := watched_s(proc))), default=None)
+        return max((span for proc in self.members if (span := proc.watched_s)), default=None)
+
+    @functools.cached_property
+    def tcp_ends(self) -> dict[tuple[Host | None, str | None, str | None], ProcessNode]:
+        """By the scope of its address, that address, and the peer's."""
+        return {
+            (address_scope(proc, file.socket.local), file.socket.local, file.socket.peer): proc
+            for proc in self.procs
+            for file in proc.record.files
+            if file.socket and file.socket.protocol == "tcp"
+        }
 
 
-def watched_s(proc: ProcessNode) -> float | None:
-    times = [sample.at_s for sample in proc.record.samples if sample.at_s is not None]
-    return times[-1] - times[0] if len(times) > 1 and times[-1] > times[0] else None
+def address_scope(proc: ProcessNode, address: str | None) -> Host | None:
+    """Loopback addresses mean something else on each host."""
+    return proc.host if (address or "").startswith(("127.", "[::1]")) else None
 
 
 def _host(snapshot: Snapshot) -> Host:
-    host = Host(snapshot)
+    host, live = Host(snapshot), snapshot.live
+    with_gaps = {gap.pid for gap in snapshot.gaps if gap.pid and gap.kind != "unsupported"}
     for record in sorted(snapshot.processes, key=lambda each: (each.pid or 0, each.rank or 0, not each.vanished)):
-        proc = ProcessNode(record, host)
+        proc = ProcessNode(record, host, Coverage(live, live, live, gaps=record.pid in with_gaps))
         threads = sorted(
             (each for each in record.threads if each.samples), key=lambda each: (not each.main, each.tid or 0)
         )

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hangdoctor.analysis.job import Host, Job, ProcessNode, ThreadNode, Wait, bare_name
+from hangdoctor.analysis.channels import is_listener
+from hangdoctor.analysis.job import Host, Job, ProcessNode, ProcessWaits, ThreadNode, ThreadWaits, Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.paths import owner
@@ -32,15 +33,10 @@ _STARTS_A_PROGRAM = ("<module>", "_run_module_as_main", "_find_and_load")
 
 class _Found(NamedTuple):
     mechanism: Mechanism
-    doing: str
+    label: str
     traits: tuple[Trait, ...] = ()
     operation: str = ""
     rules: tuple[str, ...] = ()
-
-
-def is_listener(file: OpenFile) -> bool:
-    socket = file.socket
-    return socket is not None and (socket.state == "listening" or (socket.protocol == "udp" and not socket.peer))
 
 
 def _by_file(call: SystemCall, file: OpenFile) -> tuple[Mechanism, str]:
@@ -172,46 +168,50 @@ class Recogniser:
             found = _Found("gil", "the GIL")
         elif lock and found.mechanism == "futex":
             found = _Found(*_BY_LOCK.get(lock.kind, ("lock", "a lock")))
-        elif "from_source" in found.traits and proc.live and not proc.uses_cuda:
+        elif "from_source" in found.traits and proc.coverage.threads and not proc.uses_cuda:
             found = _start(*start)
         if found.mechanism == "unseen" and sample.state == "R":
             found = _Found("running", "running")
         inherited = len(host.stack(sample.stack)) - len(stack)
-        return Wait(found.mechanism, found.doing, sample, stack, inherited, rules, None, found.traits, found.operation)
+        return Wait(found.mechanism, found.label, sample, stack, inherited, found.traits, found.operation, rules)
 
-    def describe(self, proc: ProcessNode) -> None:
+    def _describe_thread(self, thread: ThreadNode, halted: tuple[Mechanism, str] | None) -> ThreadWaits:
+        proc, samples = thread.proc, thread.record.samples
+        # A thread that uses little CPU and is caught running has only just woken, so its frames tell more.
+        # In a paste, "active" is py-spy's opinion, which it also holds of some blocked reads.
+        busy = proc.coverage.clock and (thread.cpu_share is None or thread.cpu_share >= thresholds.BUSY_SHARE)
+        waits = [self.wait(proc, sample, halted, busy) for sample in samples]
+        usual = _commonest(thread, waits)
+        roles = self._own_part(proc.host, usual.sample.stack)[1] | self._named_roles("thread", thread.record.name or "")
+        if any("computing" in self._own_part(proc.host, sample.stack)[1] for sample in samples):
+            roles |= {"computing"}
+        return ThreadWaits(waits, usual, roles)
+
+    def describe(self, proc: ProcessNode) -> ProcessWaits:
         halted = _halted(proc)
-        for thread in proc.threads:
-            # A thread that uses little CPU and is caught running has only just woken, so its frames tell more.
-            # In a paste, "active" is py-spy's opinion, which it also holds of some blocked reads.
-            busy = proc.live and (thread.cpu_share is None or thread.cpu_share >= thresholds.BUSY_SHARE)
-            thread.waits = [self.wait(proc, sample, halted, busy) for sample in thread.record.samples]
-            thread.wait = _commonest(thread)
-            thread.roles = self._own_part(proc.host, thread.wait.sample.stack)[1]
-            thread.roles |= self._named_roles("thread", thread.record.name or "")
-            if any("computing" in self._own_part(proc.host, sample.stack)[1] for sample in thread.record.samples):
-                thread.roles |= {"computing"}
-        if not proc.live and not proc.main.record.main:
-            # A paste without its main thread: the one whose wait is known stands for the process.
-            proc.threads.sort(
-                key=lambda task: (
-                    not thread.has("communicates"),
-                    thread.is_idle,
-                    thread.mechanism in ("unseen", "futex"),
-                )
-            )
-        proc.main.roles -= {"background"}
-        if _runs_an_exit_handler(proc):
-            proc.main.roles |= {"exiting"}
-        proc.roles = set(proc.main.roles & _PROCESS_ROLES)
-        for name in (proc.record.name or "", " ".join(proc.record.command)):
-            proc.roles |= self._named_roles("command", name)
+        threads = {thread: self._describe_thread(thread, halted) for thread in proc.threads}
+        if not proc.coverage.threads and not proc.main.record.main:
+            threads = dict(sorted(threads.items(), key=lambda found: _obscurity(found[1])))
+        main, found = next(iter(threads.items()))
+        roles = found.roles - {"background"}
+        if _runs_an_exit_handler(proc, found.usual):
+            roles |= {"exiting"}
+        names = (proc.record.name or "", " ".join(proc.record.command))
+        own = (roles & _PROCESS_ROLES).union(*(self._named_roles("command", name) for name in names))
+        return ProcessWaits(threads | {main: found._replace(roles=roles)}, own)
 
 
-def _runs_an_exit_handler(proc: ProcessNode) -> bool:
+def _obscurity(thread: ThreadWaits) -> tuple[bool, ...]:
+    """In a paste without its main thread, the one whose wait says most stands for the process."""
+    wait = thread.usual
+    is_idle = "background" in thread.roles or wait.mechanism == "idle"
+    return not wait.has("communicates"), is_idle, wait.mechanism in ("unseen", "futex")
+
+
+def _runs_an_exit_handler(proc: ProcessNode, wait: Wait) -> bool:
     """atexit calls it from C, so no module is at the bottom of the main thread's stack. A running one may be cut."""
-    wait, program = proc.main.wait, "".join(proc.record.command[:1]).rpartition("/")[2]
-    whole = proc.live and program.startswith("python") and not proc.record.forked and wait.sample.state == "S"
+    is_python = "".join(proc.record.command[:1]).rpartition("/")[2].startswith("python")
+    whole = proc.coverage.threads and is_python and not proc.record.forked and wait.sample.state == "S"
     return whole and bool(wait.stack) and not any(bare_name(frame) in _STARTS_A_PROGRAM for frame in wait.stack)
 
 
@@ -224,17 +224,16 @@ def _halted(proc: ProcessNode) -> tuple[Mechanism, str] | None:
     return ("stopped", "stopped") if samples and all(sample.state in ("T", "t") for sample in samples) else None
 
 
-def _commonest(thread: ThreadNode) -> Wait:
-    if len(thread.waits) == 1:
-        return thread.waits[0]
+def _commonest(thread: ThreadNode, waits: list[Wait]) -> Wait:
+    if len(waits) == 1:
+        return waits[0]
     # A thread that uses next to no CPU and is caught awake is only queued for one, between two sleeps.
-    asleep = [wait for wait in thread.waits if wait.sample.state != "R"]
-    waits = asleep if asleep and (thread.share("cpu_s") or 1) < thresholds.ASLEEP_SHARE else thread.waits
+    asleep = [wait for wait in waits if wait.sample.state != "R"]
+    waits = asleep if asleep and (thread.share("cpu_s") or 1) < thresholds.ASLEEP_SHARE else waits
     counts = Counter(wait.mechanism for wait in waits)
     return max(reversed(waits), key=lambda wait: (counts[wait.mechanism], bool(wait.stack)))
 
 
-def recognise(job: Job) -> None:
+def recognise(job: Job) -> dict[ProcessNode, ProcessWaits]:
     recogniser = Recogniser(job.rules)
-    for proc in job.procs:
-        recogniser.describe(proc)
+    return {proc: recogniser.describe(proc) for proc in job.procs}

@@ -1,6 +1,6 @@
 """Capture, load, diagnose and save: all that a front end calls."""
 
-from hangdoctor.analysis import diagnose
+from hangdoctor.api.diagnosis import diagnose
 from hangdoctor.api.loading import load
 from hangdoctor.api.observing import capture
 from hangdoctor.api.saving import save

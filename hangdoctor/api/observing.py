@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
-from hangdoctor import analysis
+from hangdoctor.api import diagnosis
 from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Scan, Snapshot
 from hangdoctor.model.phrases import shortened
@@ -21,7 +21,7 @@ def observe(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Capture:
     def is_proven(snapshot: Snapshot) -> bool:
-        return analysis.is_proven(Capture(CAPTURE_FORMAT, (snapshot,), rules=rules))
+        return diagnosis.is_proven(Capture(CAPTURE_FORMAT, (snapshot,), rules=rules))
 
     return Capture(CAPTURE_FORMAT, (record(pids, options, is_proven, on_progress),), rules=rules)
 
@@ -36,7 +36,7 @@ def capture(
 
 
 def scan() -> Scan:
-    return analysis.scan(
+    return diagnosis.scan_of(
         redacted(Capture(CAPTURE_FORMAT, (gpu_jobs.record_holders(Options(_SCAN_WINDOW_S)),)), Privacy())
     )
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangdoctor import analysis
+from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.bundle import archive, placing, trimming
 from hangdoctor.errors import HangdoctorError, OutputError
-from hangdoctor.model import Capture, Verdict
+from hangdoctor.model import Capture
 from hangdoctor.redact import Privacy, redacted
 from hangdoctor.report import markdown, page, screen, stacks, wording
 
@@ -20,8 +20,7 @@ _MOST_STACK_GROUPS = 5000
 
 
 class Packed(NamedTuple):
-    capture: Capture
-    verdict: Verdict
+    diagnosis: Diagnosis
     data: bytes
 
 
@@ -32,7 +31,8 @@ def _default_name(capture: Capture) -> str:
 
 def _pack(capture: Capture) -> Packed:
     for fitted in trimming.smaller(capture):
-        verdict, groups = analysis.diagnose_with_stacks(fitted)
+        diagnosis = Diagnosis(fitted)
+        verdict, groups = diagnosis.verdict, diagnosis.stack_groups
         reports = {
             "report.md": markdown.markdown(verdict, fitted, groups),
             "report.html": page.page(verdict, fitted, groups),
@@ -41,7 +41,7 @@ def _pack(capture: Capture) -> Packed:
         }
         if len(data := archive.pack(fitted, reports)) <= trimming.MOST_BUNDLE_BYTES:
             break
-    return Packed(fitted, verdict, data)
+    return Packed(diagnosis, data)
 
 
 def save(
@@ -69,7 +69,7 @@ def _place_somewhere(data: bytes, target: str, name: str, warn: Callable[[str], 
     return None
 
 
-def keep(capture: Capture, target: str, warn: Callable[[str], None]) -> tuple[Capture, Verdict]:
+def diagnose_and_save(capture: Capture, target: str, warn: Callable[[str], None]) -> Diagnosis:
     """Saves a redacted capture, elsewhere if need be: a hang may never come again."""
     try:
         packed = _pack(capture)
@@ -78,6 +78,6 @@ def keep(capture: Capture, target: str, warn: Callable[[str], None]) -> tuple[Ca
         raise HangdoctorError(
             f"The analysis failed: {error!r}.", f"The capture is safe in {path}; please attach it to a bug report."
         ) from error
-    return packed.capture, replace(
-        packed.verdict, bundle=_place_somewhere(packed.data, target, _default_name(capture), warn)
-    )
+    diagnosis, path = packed.diagnosis, _place_somewhere(packed.data, target, _default_name(capture), warn)
+    diagnosis.verdict = replace(diagnosis.verdict, bundle=path)
+    return diagnosis

@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec.structs import replace
 from typer import Argument, Exit, Option
 
-from hangdoctor import api
 from hangdoctor.api import loading, observing, saving
+from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.cli import options
 from hangdoctor.cli.output import Form, show, show_text, warn
 from hangdoctor.cluster import collector, gathering, hosts
@@ -96,9 +96,11 @@ def attach(
             )
         else:
             capture = observing.observe(pids or observing.only_gpu_job(), watching, own_rules, on_progress)
-    capture, verdict = saving.keep(redacted(capture, Privacy(anonymize, not no_logs, not no_source)), output, warn)
-    form.print(capture, verdict)
-    raise Exit(EXIT_CODES[verdict.state])
+    diagnosis = saving.diagnose_and_save(
+        redacted(capture, Privacy(anonymize, not no_logs, not no_source)), output, warn
+    )
+    form.print(diagnosis)
+    raise Exit(EXIT_CODES[diagnosis.verdict.state])
 
 
 def analyze(
@@ -121,9 +123,9 @@ def analyze(
     capture = redacted(
         loading.gather(paths, loading.read_rules(rules or ())), Privacy(anonymize, not no_logs, not no_source)
     )
-    capture, verdict = (capture, api.diagnose(capture)) if output is None else saving.keep(capture, output, warn)
-    form.print(capture, verdict)
-    raise Exit(EXIT_CODES[verdict.state])
+    diagnosis = Diagnosis(capture) if output is None else saving.diagnose_and_save(capture, output, warn)
+    form.print(diagnosis)
+    raise Exit(EXIT_CODES[diagnosis.verdict.state])
 
 
 def scan(json: options.Json = False) -> None:

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hangdoctor import analysis
+from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.errors import UsageError
-from hangdoctor.model import Capture, Verdict
 from hangdoctor.report import markdown, screen, stacks, terminal, wording
 
 
@@ -44,10 +43,11 @@ class Form:
         if self.json and self.markdown:
             raise UsageError("--json and --markdown both want standard output.", "Give one; the bundle holds both.")
 
-    def print(self, capture: Capture, verdict: Verdict) -> None:
-        groups = analysis.diagnose_with_stacks(capture)[1] if self.all or self.markdown else []
+    def print(self, diagnosis: Diagnosis) -> None:
+        capture, verdict = diagnosis.capture, diagnosis.verdict
+        groups = diagnosis.stack_groups if self.all or self.markdown else []
         more = list(stacks.stack_lines(groups)) if self.all else []
-        more += [[(wording.visible(line), "")] for line in (analysis.explain(capture) if self.explain else ())]
+        more += [[(wording.visible(line), "")] for line in (diagnosis.explanation if self.explain else ())]
         if self.json or self.markdown:
             with contextlib.suppress(OSError):
                 terminal.show(more, sys.stderr)

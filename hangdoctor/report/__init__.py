@@ -1,1 +1,1 @@
-"""Shows a verdict. In every form, the job's text stays text."""
+"""Every sentence, and every form of the report: screen, Markdown, HTML and --explain."""

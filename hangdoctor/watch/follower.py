@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from hangdoctor import analysis
+from hangdoctor.api import diagnosis
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.model import EXIT_CODES, Capture, Silence, Verdict
 from hangdoctor.observe.recorder import Options
@@ -126,12 +126,12 @@ class Follower:
         if declared and now < policy.due_at(self._settings, self._memory):
             return None
         suspicion = None if declared or self._memory.reported else self.job.suspicion(self._options)
-        if suspicion and analysis.is_proven(suspicion):
+        if suspicion and diagnosis.is_proven(suspicion):
             return self._judge(declared)
         if now < self._look_at:
             return None
         glance = None if declared or self._stall else self.job.glance(self._options)
-        if glance and analysis.diagnose(replace(glance, rules=self._settings.rules)).state in ("progressing", "slow"):
+        if glance and diagnosis.diagnose(replace(glance, rules=self._settings.rules)).state in ("progressing", "slow"):
             self._progressed()
             self._look_at = policy.next_look(self._settings, self._memory, time.monotonic())
             return None
@@ -149,7 +149,7 @@ class Follower:
         fresh = replace(self.job.look(options), rules=settings.rules)
         if self._is_excused():
             return None
-        if self._stall and not set(analysis.main_pids(fresh)) <= {pid for _, pid in _pids(self._stall)}:
+        if self._stall and not set(diagnosis.main_pids(fresh)) <= {pid for _, pid in _pids(self._stall)}:
             # The ranks were restarted.
             self._progressed()
             if declared:
@@ -160,15 +160,15 @@ class Follower:
         silent_s = now - self._memory.progress_at
         what = next((sign.what for sign, count in zip(self._signs, self._counts, strict=True) if count is not None), "")
         fresh = replace(fresh, silence=Silence(what, silent_s) if declared and silent_s >= settings.timeout_s else None)
-        capture = fresh if analysis.is_proven(fresh) else stitched(self._stall, fresh)
-        verdict = analysis.diagnose(capture)
+        capture = fresh if diagnosis.is_proven(fresh) else stitched(self._stall, fresh)
+        verdict = diagnosis.diagnose(capture)
         before = self._memory
         self._memory, action = policy.on_verdict(settings, before, now, verdict, _is_at_a_terminal(capture, verdict))
         if self._memory.progress_at == before.progress_at:
             self._stall = capture
         else:
             # Where it moved only between the looks, this look is the start of whatever comes next.
-            self._stall = fresh if self._stall and analysis.diagnose(fresh).state in ("hung", "unknown") else None
+            self._stall = fresh if self._stall and diagnosis.diagnose(fresh).state in ("hung", "unknown") else None
         self._look_at = policy.next_look(settings, self._memory, time.monotonic())
         return self._act(action, capture)
 

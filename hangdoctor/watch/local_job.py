@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
-from hangdoctor import analysis
+from hangdoctor.api import diagnosis
 from hangdoctor.api.observing import observe
 from hangdoctor.errors import TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
@@ -55,12 +55,12 @@ class LocalJob:
         self._family()
         roots = self._membership.roots
         capture = observe([each.pid for each in roots if lives(each)] or [self._membership.named[0].pid], options)
-        self._mains = analysis.main_pids(capture)
+        self._mains = diagnosis.main_pids(capture)
         return capture
 
     def _narrowly(self, pid: int, options: Options) -> Capture | None:
         def has_answer(snapshot: Snapshot) -> bool:
-            verdict = analysis.diagnose(Capture(CAPTURE_FORMAT, (snapshot,)))
+            verdict = diagnosis.diagnose(Capture(CAPTURE_FORMAT, (snapshot,)))
             return verdict.proven or verdict.state in ("progressing", "slow")
 
         try:

@@ -34,7 +34,8 @@ class Responder:
     def report(self, capture: Capture) -> Verdict:
         settings = self._settings
         capture = redacted(capture, Privacy(settings.anonymize, settings.logs, settings.source))
-        capture, verdict = saving.keep(capture, os.path.join(settings.output_dir, ""), say)
+        diagnosis = saving.diagnose_and_save(capture, os.path.join(settings.output_dir, ""), say)
+        capture, verdict = diagnosis.capture, diagnosis.verdict
         _write(2, "\n" + screen.plain(screen.report(verdict, capture, terminal.width(sys.stderr))))
         if settings.json:
             _write(1, wording.as_json(verdict) + "\n")

@@ -3,26 +3,31 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.job import Job
 from hangdoctor.formats.nccl_log import parse_timeouts
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Cause, Collective, Culprit, FlightRecord, RasCommunicator
-from hangdoctor.model.phrases import numbered
 
 # Sizes may differ between ranks for the rest, as for all_to_all and scatter.
 _EQUAL_SIZES = ("allreduce", "broadcast", "reducescatter", "reduce")
 _BETTER_THAN_STACKS: frozenset[Cause] = GPU_SYMPTOMS | {"rank_mismatch"}
 
 
-def _shape(entry: Collective) -> str:
+def _shape(entry: Collective) -> tuple[str, ...]:
+    """What must be equal on every rank."""
     sized = entry.operation.lower().replace("_", "").startswith(_EQUAL_SIZES) and entry.sizes
-    return f"{entry.operation} of {entry.sizes} {entry.dtypes}".strip() if sized else entry.operation
+    return (entry.operation, entry.sizes, entry.dtypes) if sized else (entry.operation,)
 
 
-def _mismatch(source: str, entries: dict[int, Collective]) -> Finding | None:
+def _call(shape: tuple[str, ...]) -> Fact:
+    return fact("word.operation", operation=shape[0], shape=" ".join(shape[1:]).strip() or None)
+
+
+def _mismatch(source: Fact, entries: dict[int, Collective]) -> Finding | None:
     """`entries` has one group's one sequence number, by rank."""
-    shapes: dict[str, list[int]] = defaultdict(list)
+    shapes: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for rank, entry in sorted(entries.items()):
         shapes[_shape(entry)].append(rank)
     if len(shapes) < 2:
@@ -31,10 +36,9 @@ def _mismatch(source: str, entries: dict[int, Collective]) -> Finding | None:
     rank = ordered[0][1][0]
     odd = entries[rank]
     function, file, line = next((frame for frame in odd.stack if not is_library(frame[1])), (None, None, None))
-    calls = "; ".join(f"{numbered('rank', ranks)}: {shape}" for shape, ranks in ordered[:4])
-    text = f"by {source}, collective {odd.sequence} of group {odd.group or '?'} differs between ranks ({calls})"
+    calls = [fact("word.ranks_call", ranks=ranks, call=_call(shape)) for shape, ranks in ordered[:4]]
     return Finding(
-        text,
+        fact("finding.calls_differ", source=source, sequence=odd.sequence, group=odd.group or "?", calls=calls),
         "rank_mismatch",
         "collective",
         Culprit(rank=rank, file=file, line=line, function=function),
@@ -53,24 +57,20 @@ def _first_pending(name: str, records: dict[int, FlightRecord]) -> Finding | Non
         return None
     sequence = min(pending)
     entries = {rank: own[sequence] for rank, own in calls.items() if sequence in own}
-    if mismatch := _mismatch("the Flight Recorder", entries):
+    if mismatch := _mismatch(fact("word.flight_recorder"), entries):
         return mismatch
     listed_members = next((record.groups[name] for record in records.values() if record.groups.get(name)), ())
     members = set(listed_members) or {rank for rank, own in calls.items() if own}
-    call = f"collective {sequence} of group {name} ({_shape(next(iter(entries.values())))})"
+    call = fact("word.collective", sequence=sequence, group=name, call=_call(_shape(next(iter(entries.values())))))
     if behind := sorted(rank for rank in members & records.keys() if max(calls[rank], default=-1) < sequence):
-        elsewhere = [e for e in records[behind[0]].entries if not e.finished and e.group != name]
-        text = f"by the Flight Recorder, {numbered('rank', behind)} never started {call}"
-        text += f", and waits in {elsewhere[0].operation} of group {elsewhere[0].group}" if elsewhere else ""
-        return Finding(text, "unknown", "collective", Culprit(rank=behind[0]), replaces=GPU_SYMPTOMS)
+        other = next((e for e in records[behind[0]].entries if not e.finished and e.group != name), None)
+        elsewhere = other and fact("word.waits_elsewhere", operation=other.operation, group=other.group)
+        found = fact("finding.never_started", ranks=behind, call=call, elsewhere=elsewhere)
+        return Finding(found, "unknown", "collective", Culprit(rank=behind[0]), replaces=GPU_SYMPTOMS)
     if absent := members - records.keys():
-        return Finding(
-            f"{call} is pending; there is no Flight Recorder dump of {numbered('rank', absent)}",
-            "unknown",
-            "collective",
-        )
-    text = f"by the Flight Recorder, {numbered('rank', entries)} started {call}, and it did not end"
-    return Finding(text, "transport" if listed_members else "unknown", "collective")
+        return Finding(fact("finding.no_dump", call=call, ranks=absent), "unknown", "collective")
+    found = fact("finding.did_not_end", ranks=list(entries), call=call)
+    return Finding(found, "transport" if listed_members else "unknown", "collective")
 
 
 def _of_flight_records(job: Job) -> Iterator[Finding]:
@@ -97,10 +97,10 @@ def _of_timeouts(job: Job) -> Iterator[Finding]:
     for rank, entry in pending.items():
         if not entry.point_to_point:
             by_number[entry.group, entry.sequence][rank] = entry
-    yield from filter(None, (_mismatch("the watchdog's log", entries) for _, entries in sorted(by_number.items())))
+    yield from filter(None, (_mismatch(fact("word.watchdog_log"), entries) for _, entries in sorted(by_number.items())))
     if idle and pending:
-        text = f"{numbered('rank', idle)} had no collective pending when {numbered('rank', pending)} timed out"
-        yield Finding(text, "unknown", "collective", Culprit(rank=min(idle)), True, observed=False)
+        found = fact("finding.none_pending", idle=idle, pending=list(pending))
+        yield Finding(found, "unknown", "collective", Culprit(rank=min(idle)), True, observed=False)
 
 
 def _of_ras(replies: list[RasCommunicator]) -> Iterator[Finding]:
@@ -110,7 +110,7 @@ def _of_ras(replies: list[RasCommunicator]) -> Iterator[Finding]:
         blame = Culprit(rank.host, rank.rank, rank.pid)
         if rank.missing:
             yield Finding(
-                f"NCCL's RAS service gets no answer from rank {rank.rank} (pid {rank.pid} on {rank.host})",
+                fact("finding.ras_silent", rank=rank.rank, pid=rank.pid, host=str(rank.host)),
                 "rank_exited",
                 "collective",
                 blame,
@@ -119,7 +119,7 @@ def _of_ras(replies: list[RasCommunicator]) -> Iterator[Finding]:
             )
         elif rank.error:
             yield Finding(
-                f"NCCL's RAS service reports an error on rank {rank.rank} ({rank.host})",
+                fact("finding.ras_error", rank=rank.rank, host=str(rank.host)),
                 "transport",
                 "collective",
                 blame,
@@ -128,9 +128,9 @@ def _of_ras(replies: list[RasCommunicator]) -> Iterator[Finding]:
     behind = [rank for rank in last.ranks if rank.launched is not None and rank.launched < (last.most_launched or 0)]
     if behind and (len(replies) == 1 or replies[0].ranks == last.ranks):
         first = min(behind, key=lambda rank: rank.launched or 0)
-        who = numbered("rank", (each.rank for each in behind))
-        text = f"by NCCL RAS, {who} launched {first.launched} collectives, and the others {last.most_launched}"
-        yield Finding(text, "unknown", "collective", Culprit(first.host, first.rank, first.pid), replaces=GPU_SYMPTOMS)
+        ranks = [each.rank for each in behind]
+        found = fact("finding.ras_behind", ranks=ranks, launched=first.launched, most=last.most_launched)
+        yield Finding(found, "unknown", "collective", Culprit(first.host, first.rank, first.pid), replaces=GPU_SYMPTOMS)
 
 
 def find(job: Job) -> Iterator[Finding]:

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from hangdoctor.analysis.facts import Fact
 from hangdoctor.model import Cause, Culprit, WaitsIn
 
 
 class Finding(NamedTuple):
-    text: str
+    fact: Fact
     cause: Cause = "unknown"
     waits_in: WaitsIn = "none"
     blame: Culprit | None = None
@@ -16,7 +17,7 @@ class Finding(NamedTuple):
     replaces: frozenset[Cause] = frozenset({"unknown"})
     """The ends of a chain of waits that it explains better."""
     observed: bool = True
-    now: str | None = None
+    now: Fact | str | None = None
     rule: str | None = None
 
 

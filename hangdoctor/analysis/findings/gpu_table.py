@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.findings.finding import Finding
-from hangdoctor.analysis.gpu_load import heavy_holders, is_bare_context, load, only_a_context, readings, used_bytes
+from hangdoctor.analysis.gpu_load import heavy_holders, is_bare_context, load, only_a_context, used_bytes
 from hangdoctor.analysis.job import Host, Job
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Culprit, Gpu, GpuHolder
-from hangdoctor.model.phrases import listed, numbered
 
 
 def _computing(gpu: Gpu) -> list[GpuHolder]:
@@ -27,42 +27,38 @@ def _like_ranks(gpus: list[Gpu]) -> bool:
 
 def _of_table(host: Host) -> Iterator[Finding]:
     if gone := [(gpu, holder) for gpu in host.gpus for holder in gpu.holders or () if holder.gone]:
-        where = numbered("GPU", (gpu.index for gpu, _ in gone))
-        pids = listed(str(each.reported_id) for _, each in gone)
-        text = f"{where}: memory is booked to pid {pids}, which has no name any more"
-        now = "run `hangdoctor scan` on that host: it finds who really holds the memory, and whether a kill frees it"
-        yield Finding(text, "zombie", "none", Culprit(pid=gone[0][1].reported_id), observed=False, now=now)
+        found = fact("finding.nameless", gpus=[gpu.index for gpu, _ in gone], pids=[h.reported_id for _, h in gone])
+        blame = Culprit(pid=gone[0][1].reported_id)
+        yield Finding(found, "zombie", "none", blame, observed=False, now=fact("now.scan"))
     waiting = [gpu for gpu in host.gpus if load(gpu) == "waiting"]
     holding = [
         gpu for gpu in host.gpus if load(gpu) == "idle" and (used_bytes(gpu) or 0) > thresholds.GPU_CONTEXT_BYTES
     ]
     group = sorted([*waiting, *holding], key=lambda gpu: gpu.index)
-    busy = (
-        f"{numbered('GPU', (gpu.index for gpu in waiting))}: busy but cold ({readings(waiting[0])})" if waiting else ""
-    )
+    busy = fact("word.cold", gpus=[gpu.index for gpu in waiting], gpu=waiting[0]) if waiting else None
     if waiting and holding and len(holding) <= len(waiting) and _like_ranks(group):
         odd = holding[0]
         holder = max(_computing(odd), key=lambda each: each.used_bytes or 0, default=None)
-        text = f"{busy}, which is how ranks wait; GPU {odd.index} ({readings(odd)}) is the one that they wait for"
+        found = fact("finding.awaited_gpu", busy=busy, index=odd.index, gpu=odd)
         yield Finding(
-            text,
+            found,
             "unknown",
             "collective",
             Culprit(rank=group.index(odd), pid=holder.reported_id if holder else None),
             observed=False,
         )
     elif len(waiting) > 1 and _like_ranks(waiting):
-        yield Finding(f"{busy}, which is how ranks wait for each other", "unknown", "collective", observed=False)
+        yield Finding(fact("finding.gpus_wait", busy=busy), "unknown", "collective", observed=False)
     elif waiting:
-        yield Finding(f"{busy}: a kernel that waits, or does not end", "gpu_kernel", "gpu", observed=False)
+        yield Finding(fact("finding.cold_kernel", busy=busy), "gpu_kernel", "gpu", observed=False)
     holders = [(gpu, holder) for gpu in host.gpus for holder in _computing(gpu)]
     if holders and all(is_bare_context(gpu, holder) for gpu, holder in holders):
         gpu, holder = holders[0]
-        text = only_a_context(gpu, holder)
-        yield Finding(text, "gpu_context", "none", Culprit(pid=holder.reported_id), observed=False)
+        found = only_a_context(gpu, holder)
+        yield Finding(found, "gpu_context", "none", Culprit(pid=holder.reported_id), observed=False)
     elif holding and not waiting:
         yield Finding(
-            f"{numbered('GPU', (gpu.index for gpu in holding))}: {readings(holding[0])}, so any wait is on the host",
+            fact("finding.idle_gpus", gpus=[gpu.index for gpu in holding], gpu=holding[0]),
             observed=False,
         )
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.job import Job
 from hangdoctor.knowledge.rules import LogRow, pattern
 from hangdoctor.model import Culprit
-from hangdoctor.model.phrases import shortened
 
 
 def _finding(row: LogRow, text: str) -> Finding | None:
@@ -21,7 +21,7 @@ def _finding(row: LogRow, text: str) -> Finding | None:
     start = line.find(found[0].partition("\n")[0])
     excerpt = line[line.rfind(" ", 0, max(0, start - 20)) + 1 :].strip()
     return Finding(
-        f"{row.says}: `{shortened(excerpt, 140)}`",
+        fact("finding.log_line", says=row.says, excerpt=excerpt),
         row.cause,
         row.waits_in,
         Culprit(rank=int(groups["culprit"])) if "culprit" in groups else None,

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from hangdoctor.analysis import gpu_load
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode, watched_s
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Job, Motion, ProcessNode, Progress, ThreadNode, Wait
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import Change, changes_of
 from hangdoctor.analysis.progress.counters import step_of
@@ -45,34 +46,25 @@ def is_chatter(thread: ThreadNode) -> bool:
     return loop.is_endless or (loop.source.nested and not loop.source.exits)
 
 
-def _infer_gpu_wait(thread: ThreadNode) -> None:
+def _disguised_gpu_wait(thread: ThreadNode, motion: Motion) -> Wait | None:
     """Where perf events are denied, a spin in libcuda has no native stack to show it."""
-    if (
-        thread.motion not in ("busy", "spinning")
-        or not thread.proc.uses_cuda
-        or any(w.sample.native is not None for w in thread.waits)
-    ):
-        return
+    has_native = any(wait.sample.native is not None for wait in thread.waits)
+    if motion not in ("busy", "spinning") or not thread.proc.uses_cuda or has_native:
+        return None
     if len({wait.stack for wait in thread.waits}) > 1 or thread.wait.sample.has_gil:
-        return
+        return None
     yields = (thread.share("system_s") or 0) >= thresholds.YIELD_SYSTEM_SHARE * (thread.share("cpu_s") or 0) > 0
-    if yields or gpu_load.load(thread.proc.gpu) == "waiting":
-        sign = "mostly in the kernel, as CUDA's wait does" if yields else "while its GPU is busy but cold"
-        thread.wait = thread.wait._replace(
-            mechanism="gpu",
-            doing="the GPU",
-            traits=("cuda", "hidden"),
-            operation="",
-            inferred=f"{thread.label} spins on one line {sign}",
-        )
-        thread.motion, thread.moved = "still", None
+    if not yields and gpu_load.load(thread.proc.gpu) != "waiting":
+        return None
+    why = fact("inferred.spins_in_kernel" if yields else "inferred.spins_on_cold_gpu", who=thread)
+    return thread.wait._replace(mechanism="gpu", label="the GPU", traits=("cuda", "hidden"), operation="", inferred=why)
 
 
 def _is_work(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change]) -> bool:
     """Of a thread that advances. One that pauses in an endless loop may be a logger."""
     if not thread.wait.stack:
         # A program such as tee moves whenever a heartbeat is printed.
-        plenty = thresholds.TRANSFER_BYTES_PER_S * (watched_s(thread.proc) or 1)
+        plenty = thresholds.TRANSFER_BYTES_PER_S * (thread.proc.watched_s or 1)
         moved = traffic.file_bytes(thread) + traffic.socket_bytes(thread)
         return not thread.proc.record.python and (moved > plenty or (thread.cpu_share or 0) > 0.1)
     if "background" in thread.roles:
@@ -86,36 +78,45 @@ def _is_work(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change]
     return thread is thread.proc.main and any(STEP.search(each.name) or not is_tally(each, loop) for each in changes)
 
 
-def _judge_threads(proc: ProcessNode) -> None:
+def _judged(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change], shared: set[int]) -> Progress:
+    motion, shown_by = motion_of(thread, loop, changes, shared)
+    if wait := _disguised_gpu_wait(thread, motion):
+        return Progress("still", disguised_wait=wait)
+    working = motion == "advancing" and _is_work(thread, loop, changes)
+    may_work = motion in ("advancing", "ticking", "busy", "unread") and runs_user_code(thread)
+    return Progress(motion, shown_by, working, working or may_work)
+
+
+def _with_children(proc: ProcessNode, main: Progress) -> Progress:
+    """A main thread that waits for one child after another advances."""
+    if proc.main.mechanism not in ("child", "pipe_read"):
+        return main
+    children = {each.children for each in proc.record.samples if each.children is not None}
+    if len(children) > 1 and main.motion in ("still", "unread"):
+        main = Progress("advancing", fact("motion.children"), working=True, lively=True)
+    if main.motion != "advancing" or proc.record.python:
+        return main
+    # A shell's loop around `sleep` is a logger, or a poll.
+    works = any(child.record.name != "sleep" for child in proc.children if len(child.record.samples) > 1)
+    return main._replace(working=works, lively=works)
+
+
+def _judge_process(proc: ProcessNode) -> dict[ThreadNode, Progress]:
     threads = [thread for thread in proc.threads if len(thread.waits) > 1 and not thread.has("halted")]
     loops = {thread: circled_loop(thread) for thread in threads if not has_not_run(thread)}
     changes = {thread: changes_of(thread, loop) for thread, loop in loops.items()}
     seen_by = Counter(place for found in changes.values() for place in {p for each in found for p in each.places})
     shared = {place for place, count in seen_by.items() if count > 1}
     has_stacks = any(sum(bool(wait.stack) for wait in thread.waits) > 1 for thread in threads)
-    for thread in threads:
-        if thread not in loops:
-            thread.motion = "still"
-            continue
-        thread.motion, thread.moved = motion_of(thread, loops[thread], changes[thread], shared)
-        _infer_gpu_wait(thread)
-        thread.working = thread.motion == "advancing" and _is_work(thread, loops[thread], changes[thread])
-        thread.lively = thread.working or (
-            thread.motion in ("advancing", "ticking", "busy", "unread") and runs_user_code(thread)
-        )
-        if thread.motion == "still" and proc.record.python and proc.read_in_part and not has_stacks:
-            thread.motion, thread.moved, thread.lively = "unread", "its stack could not be read", True
+    found = dict.fromkeys(threads, Progress("still"))
+    for thread, loop in loops.items():
+        found[thread] = _judged(thread, loop, changes[thread], shared)
+        if found[thread].motion == "still" and proc.record.python and proc.coverage.gaps and not has_stacks:
+            found[thread] = Progress("unread", fact("motion.stack_unread"), lively=True)
+    if proc.main in found:
+        found[proc.main] = _with_children(proc, found[proc.main])
+    return found
 
 
-def judge_progress(job: Job) -> None:
-    for proc in job.procs:
-        _judge_threads(proc)
-        main, children = proc.main, {each.children for each in proc.record.samples if each.children is not None}
-        if len(children) > 1 and main.motion in ("still", "unread") and main.mechanism in ("child", "pipe_read"):
-            main.motion, main.moved = "advancing", "its children come and go"
-        # A shell's loop around `sleep` is a logger, or a poll.
-        if main.motion == "advancing" and not proc.record.python and main.mechanism in ("child", "pipe_read"):
-            main.working = any(child.record.name != "sleep" for child in proc.children if len(child.record.samples) > 1)
-            main.lively = main.working
-        elif main.moved == "its children come and go":
-            main.working = main.lively = True
+def judge_progress(job: Job) -> dict[ThreadNode, Progress]:
+    return {thread: found for proc in job.procs for thread, found in _judge_process(proc).items()}

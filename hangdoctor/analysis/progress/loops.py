@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
+from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ThreadNode, Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.calls import Effect, effect_of
@@ -88,14 +89,16 @@ class CircledLoop:
         return self.source.kind == "endless" and not self.source.exits
 
     @property
-    def unread(self) -> str | None:
+    def unread(self) -> Fact | None:
         """What kept all that it can reach from being read, in most samples."""
         if self.is_from_first_release:
             return None
         if len(self.states) < 2:
-            return "its state"
+            return fact("motion.state_unread")
         missed = Counter(state.unread for state in self.states)
-        return None if 2 * missed[None] > len(self.states) else max(filter(None, missed), key=missed.__getitem__)
+        if 2 * missed[None] > len(self.states):
+            return None
+        return fact("motion.unread", what=max(filter(None, missed), key=missed.__getitem__))
 
     @functools.cached_property
     def spins_round(self) -> bool:

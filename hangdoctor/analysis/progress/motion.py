@@ -2,25 +2,25 @@
 
 from collections.abc import Collection
 
-from hangdoctor.analysis.job import Motion, ThreadNode, watched_s
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.job import Motion, ThreadNode
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import Change
 from hangdoctor.analysis.progress.loops import CircledLoop, changes_place, own_frames, pauses
+from hangdoctor.analysis.progress.measures import clearest_change
 from hangdoctor.analysis.progress.weighing import is_tally, weigh
-from hangdoctor.analysis.progress.wording import describe_change
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.names import WAITING, WAITING_WORDS
 from hangdoctor.model import iterator_name
-from hangdoctor.model.phrases import size
 
-Judgement = tuple[Motion, str | None]
+Judgement = tuple[Motion, Fact | None]
 """With what showed it."""
 
 
 def has_not_run(thread: ThreadNode) -> bool:
     samples = thread.record.samples
     counts = {(sample.runs, sample.cpu_s) for sample in samples}
-    return thread.proc.live and len(counts) == 1 and samples[-1].runs is not None and samples[-1].state != "R"
+    return thread.proc.coverage.clock and len(counts) == 1 and samples[-1].runs is not None and samples[-1].state != "R"
 
 
 def _sounds_like_waiting(thread: ThreadNode, loop: CircledLoop | None, work: list[Change]) -> bool:
@@ -50,21 +50,21 @@ def _bytes_moved(thread: ThreadNode, loop: CircledLoop | None) -> Judgement | No
     if loop and (loop.only_waits or loop.fails or loop.parties):
         return None
     if received := traffic.socket_bytes(thread):
-        return "advancing", f"{size(received)} crossed its socket"
+        return "advancing", fact("motion.socket", bytes=received)
     moved, written = traffic.file_bytes(thread), traffic.written_bytes(thread)
     if not moved or thread.has("communicates") or thread.mechanism in ("dataloader", "idle", "gil"):
         return None
-    text, lines = f"it read or wrote {size(moved)}", traffic.new_log_lines(thread.proc)
+    shown, lines = fact("motion.files", bytes=moved), traffic.new_log_lines(thread.proc)
     if loop is None or loop.source.kind == "for":
-        return ("ticking" if lines and pauses(thread) and all(map(WAITING_WORDS.search, lines)) else "advancing"), text
+        return ("ticking" if lines and pauses(thread) and all(map(WAITING_WORDS.search, lines)) else "advancing"), shown
     if written and "message" not in loop.effects and not lines:
-        return "advancing", text
-    is_plenty = moved >= thresholds.TRANSFER_BYTES_PER_S * (watched_s(thread.proc) or 1)
+        return "advancing", shown
+    is_plenty = moved >= thresholds.TRANSFER_BYTES_PER_S * (thread.proc.watched_s or 1)
     is_paced = pauses(thread) or (thread.wait.timed and thread.mechanism != "running")
     if loop.unread and (is_plenty or not is_paced):
-        return "advancing", text
+        return "advancing", shown
     # It may print its results, or write a file as well.
-    return ("ticking", text) if written and len(set(lines)) != 1 and not loop.is_from_first_release else None
+    return ("ticking", shown) if written and len(set(lines)) != 1 and not loop.is_from_first_release else None
 
 
 def _stayed_in_one_round(loop: CircledLoop) -> bool:
@@ -76,17 +76,17 @@ def _stayed_in_one_round(loop: CircledLoop) -> bool:
 def _unchanged_loop(loop: CircledLoop, repeats: Motion, unread: Motion) -> Judgement:
     if loop.only_waits and not loop.may_be_reentered:
         is_failing = loop.source.retries and not loop.is_from_first_release
-        return repeats, "every attempt failed" if is_failing else "its loop only tests, pauses and logs"
+        return repeats, fact("motion.fails" if is_failing else "motion.only_waits")
     if loop.unread or loop.may_be_reentered:
-        return unread, f"{loop.unread or 'the loop around it'} could not be read"
+        return unread, loop.unread or fact("motion.outer_loop_unread")
     if loop.goes_round:
-        return repeats, "all that its loop can reach stayed the same"
-    return unread, "no round of its loop was seen to end"
+        return repeats, fact("motion.same")
+    return unread, fact("motion.no_round")
 
 
 def _running(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
     if thread.mechanism == "spin":
-        return "spinning", "it stayed in that one call"
+        return "spinning", fact("motion.one_call")
     varies = len({wait.stack for wait in thread.waits if wait.stack}) > 1
     is_open_ended = loop is not None and (loop.source.kind != "for" or loop.fails)
     if loop and is_open_ended and loop.goes_round:
@@ -94,42 +94,42 @@ def _running(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
         if found[0] == "spinning":
             return found
     if (changes_place(thread) and not is_open_ended) or (varies and "computing" in thread.roles):
-        return "advancing", "its stack moved"
-    return "busy", f"{loop.unread} could not be read" if loop and loop.unread and loop.goes_round else None
+        return "advancing", fact("motion.stack")
+    return "busy", loop.unread if loop and loop.goes_round else None
 
 
 def _pausing(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
     if loop is None or (loop.source.kind == "for" and not loop.only_waits):
         if changes_place(thread):
-            return "advancing", "its stack moved"
+            return "advancing", fact("motion.stack")
         if loop is None:
             unread = (
                 own_frames(thread.wait) and thread.wait.sample.written_bytes is not None and not _has_states(thread)
             )
-            return ("unread", "its state could not be read") if unread else ("still", None)
-        return ("still", None) if _stayed_in_one_round(loop) else ("unread", "its loop's iterator could not be read")
+            return ("unread", fact("motion.state_unread")) if unread else ("still", None)
+        return ("still", None) if _stayed_in_one_round(loop) else ("unread", fact("motion.iterator_unread"))
     return _unchanged_loop(loop, "repeating", "unread")
 
 
 def _has_states(thread: ThreadNode) -> bool:
     states = [each for sample in thread.record.samples for each in sample.frame_states or ()]
-    return len(states) > 1 and all(each.unread != "its source" for each in states)
+    return len(states) > 1 and bool(thread.proc.host.source(thread.wait.place))
 
 
 def _held_up(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
     if changes_place(thread) and not (loop and (loop.only_waits or not loop.unread)):
-        return "advancing", "its stack moved"
-    if not thread.proc.live and len({wait.mechanism for wait in thread.waits}) > 1:
-        return "advancing", "its stack moved"
+        return "advancing", fact("motion.stack")
+    if not thread.proc.coverage.clock and len({wait.mechanism for wait in thread.waits}) > 1:
+        return "advancing", fact("motion.stack")
     if thread.has("communicates"):
         sent = traffic.growth(sample.socket_bytes for sample in thread.proc.record.samples)
-        if sent > thresholds.TRANSFER_BYTES_PER_S * (watched_s(thread.proc) or 1):
-            return "advancing", f"{size(sent)} arrived from its peers"
+        if sent > thresholds.TRANSFER_BYTES_PER_S * (thread.proc.watched_s or 1):
+            return "advancing", fact("motion.peers", bytes=sent)
     # At each timeout the wait may return to a loop that does more than wait again.
     line = thread.proc.host.source(thread.wait.place)
     may_return = not thread.has("rearms") and (thread.wait.timed or thread.wait.sample.runs is None)
     if loop and loop.unread and may_return and not (line and line.rearmed) and not _stayed_in_one_round(loop):
-        return ("still", None) if loop.only_waits else ("unread", f"{loop.unread} could not be read")
+        return ("still", None) if loop.only_waits else ("unread", loop.unread)
     return "still", None
 
 
@@ -141,20 +141,20 @@ def motion_of(
     weights = [(each, weigh(thread, each, loop, shared, held_up)) for each in changes]
     if work := [each for each, weight in weights if weight == "work"]:
         doubted = _sounds_like_waiting(thread, loop, work) or _counts_beside_others(thread, loop, work)
-        return "ticking" if doubted and (pauses(thread) or thread.wait.timed) else "advancing", describe_change(
+        return "ticking" if doubted and (pauses(thread) or thread.wait.timed) else "advancing", clearest_change(
             thread, work
         )
     moved = _bytes_moved(thread, loop)
     if moved and moved[0] == "advancing":
         return moved
     if traffic.is_fed(thread) and not (loop and loop.parties):
-        return "advancing", "it is woken again and again"
+        return "advancing", fact("motion.fed")
     if runs:
         burns = (thread.cpu_share or 0) >= thresholds.BUSY_SHARE
         found = (
             _running(thread, loop)
             if burns
-            else ("advancing", "its stack moved")
+            else ("advancing", fact("motion.stack"))
             if changes_place(thread)
             else ("busy", None)
         )
@@ -164,5 +164,5 @@ def motion_of(
         return found
     doubts = [each for each, weight in weights if weight == "doubt"]
     if doubts or moved:
-        return "busy" if runs else "ticking", describe_change(thread, doubts) if doubts else moved and moved[1]
+        return "busy" if runs else "ticking", clearest_change(thread, doubts) if doubts else moved[1] if moved else None
     return found

@@ -1,28 +1,29 @@
 """The other threads and processes that a wait may be for, where nothing names one."""
 
-import re
 from collections.abc import Iterable
 from typing import Literal
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.graph import Edge, End, Kind
+from hangdoctor.analysis.channels import is_listener
+from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
-from hangdoctor.analysis.waits import is_listener
+from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.knowledge import thresholds
-from hangdoctor.model import Culprit, Exit
-from hangdoctor.model.phrases import ending, shortened
 
 # Guessed edges from each of a thousand threads to all the others would make the graph quadratic.
 _MOST_GUESSES = 32
-_EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?([\w.]*(?:Error|Exception|Exit|Interrupt)\b.*)")
 
 
-def guesses(threads: Iterable[ThreadNode], strength: Literal["likely", "possible"], why: str) -> tuple[Edge, ...]:
-    telling = sorted(
-        dict.fromkeys(threads),
-        key=lambda thread: (not thread.working, not thread.lively, thread.mechanism in ("queue", "sleep")),
-    )
-    return tuple(Edge(thread, strength, f"{thread.label} {why}") for thread in telling[:_MOST_GUESSES])
+def guesses(
+    threads: Iterable[ThreadNode], strength: Literal["firm", "likely", "possible"], why: str
+) -> tuple[Edge, ...]:
+    """`why` is the key of a sentence about each thread."""
+
+    def priority(thread: ThreadNode) -> tuple[bool, ...]:
+        return not thread.working, not thread.lively, thread.mechanism in ("queue", "sleep")
+
+    best = sorted(dict.fromkeys(threads), key=priority)[:_MOST_GUESSES]
+    return tuple(Edge(thread, strength, fact(why, who=thread)) for thread in best)
 
 
 def without_stalls(edges: Iterable[Edge]) -> tuple[Edge, ...]:
@@ -42,6 +43,10 @@ def live_children(proc: ProcessNode) -> list[ProcessNode]:
         elif not child.dead and "helper" not in child.roles:
             found.append(child)
     return found
+
+
+def main_threads_of_children(proc: ProcessNode) -> list[ThreadNode]:
+    return [child.main for child in live_children(proc)]
 
 
 def worker_below(thread: ThreadNode, periodic: bool = False) -> ThreadNode | None:
@@ -65,7 +70,7 @@ def busy_helpers(proc: ProcessNode) -> list[ThreadNode]:
 def listens(thread: ThreadNode) -> bool:
     if "background" in thread.roles or (thread.proc.record.python and not thread.wait.stack):
         return False
-    return any(map(is_listener, thread.wait.files)) or (not thread.proc.live and thread.has("listens"))
+    return any(map(is_listener, thread.wait.files)) or (not thread.proc.coverage.threads and thread.has("listens"))
 
 
 def listeners(proc: ProcessNode) -> list[ThreadNode]:
@@ -79,51 +84,18 @@ def busy_native_thread(proc: ProcessNode) -> ThreadNode | None:
     return next((thread for thread in native if (thread.cpu_share or 0) >= thresholds.BUSY_SHARE), None)
 
 
-def logged_failure(proc: ProcessNode, opening: str) -> str | None:
-    """The exception that ended a thread or child, from the traceback that begins with `opening`."""
-    for log in proc.host.snapshot.logs:
-        if proc.record.pid in log.pids or not proc.live:
-            starts = [at for at, line in enumerate(log.lines) if re.search(opening, line)]
-            for line in log.lines[starts[-1] + 1 :] if starts else ():
-                if found := _EXCEPTION.match(line):
-                    return f"the log has `{shortened(log.lines[starts[-1]], 60)}` ... `{shortened(found[1], 120)}`"
-    return None
+def unexplained(thread: ThreadNode, why: str | None = None) -> End:
+    """`why` is the key of a sentence. It is left out where an edge always leads further."""
+    return End(Kind.WAITING, "unknown", fact("end.unexplained", who=thread, why=why and fact(why)), guess=True)
 
 
-def failed_children(proc: ProcessNode) -> list[Exit]:
-    exits = [child.record.exit for child in proc.children if child.record.exit and "helper" not in child.roles]
-    # ps does not show how a zombie ended.
-    return [each for each in (*exits, *proc.record.ended_children) if each.status or not proc.live]
+def waits_for(thread: ThreadNode, other: ThreadNode, relation: Fact) -> Need:
+    return Need(unexplained(thread), (Edge(other, relation=relation),))
 
 
-def died(thread: ThreadNode, parent: ProcessNode | None = None) -> End | None:
-    """The end of a wait for a result, where a child has failed: its own, or else one of `parent`."""
-    proc, kin = parent or thread.proc, "sibling" if parent else "child"
-    logged = logged_failure(proc, r"^Process [\w:-]+:$")
-    if failed := failed_children(proc):
-        last = failed[-1]
-        how = (ending(last.status) if proc.live else "has ended") + (
-            ", and this control group has had an OOM kill" if last.status == -9 and proc.record.oom_kills else ""
-        )
-        blame = proc.host.by_pid.get(last.pid) or Culprit(proc.host.snapshot.host, proc.rank, last.pid)
-        return End(
-            Kind.STUCK,
-            "child_died",
-            f"{thread.label} waits for a {kin} that {how}",
-            f"pid {last.pid}, which {how}",
-            blame,
-            logged,
-        )
-    if logged:
-        return End(
-            Kind.STUCK,
-            "child_died",
-            f"{thread.label} waits for a {kin} that failed",
-            f"a {kin} that is gone",
-            seen=logged,
-        )
-    return None
+def waits_beside(thread: ThreadNode, worker: ThreadNode) -> Need:
+    return waits_for(thread, worker, fact("relation.waits_beside"))
 
 
-def unexplained(thread: ThreadNode, why: str) -> End:
-    return End(Kind.WAITING, "unknown", f"{thread.waiting}; {why}", guess=True)
+def awaits_request(server: ThreadNode) -> End:
+    return End(Kind.IDLE, None, fact("end.awaits_request", who=server))

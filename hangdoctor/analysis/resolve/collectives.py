@@ -1,29 +1,27 @@
-"""The collective as a node: it needs every rank, so it leads to those that are not in it."""
+"""The group as a node: its collective needs every rank, so it leads to those that are not in it."""
 
 import re
-from collections import Counter
-from collections.abc import Callable
 
 from hangdoctor.analysis import gpu_load, topology
-from hangdoctor.analysis.graph import Edge, End, Kind, Need
-from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, short_place
-from hangdoctor.analysis.resolve import candidates
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.resolve import candidates, failures, mismatches
+from hangdoctor.analysis.resolve.candidates import unexplained
 from hangdoctor.analysis.resolve.gpu import autograd_thread, device
-from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Culprit, Frame
-from hangdoctor.model.phrases import ending, listed, numbered
+from hangdoctor.analysis.resolve.registry import Moving, resolves
+from hangdoctor.model import Culprit
 
 
-def joins(job: Job, thread: ThreadNode) -> Need:
+@resolves("collective", "rendezvous")
+def resolve_collective(job: Job, thread: ThreadNode) -> Need:
     if gpu_load.load_under(thread) == "working":
         return device(job, thread)
     if thread.proc.group:
-        return Need(candidates.unexplained(thread, "it has peers"), (Edge(thread.proc.group),))
+        return Need(unexplained(thread), (Edge(thread.proc.group),))
     if thread.mechanism == "rendezvous":
-        return Need(
-            End(Kind.STUCK, "rendezvous", f"{thread.label} waits in {thread.wait.doing} for peers that have not come")
-        )
-    return Need(candidates.unexplained(thread, "its peers were not seen"))
+        return Need(End(Kind.STUCK, "rendezvous", fact("end.peers_not_come", who=thread)))
+    return Need(unexplained(thread, "why.peers_unseen"))
 
 
 def communicating(proc: ProcessNode) -> ThreadNode | None:
@@ -31,18 +29,8 @@ def communicating(proc: ProcessNode) -> ThreadNode | None:
     main = autograd_thread(proc.main) or proc.main
     if main.has("communicates"):
         return main
-    if main.has("delegates"):
-        return next((thread for thread in proc.threads if thread.has("collective") and not thread.is_idle), None)
-    return None
-
-
-def _names(procs: list[ProcessNode]) -> str:
-    ranks = [proc.rank for proc in procs if proc.rank is not None]
-    return numbered("rank", ranks) if len(ranks) == len(procs) else listed(proc.label for proc in procs)
-
-
-def _who_waits(threads: list[ThreadNode]) -> str:
-    return f"{_names([thread.proc for thread in threads])} {'waits' if len(threads) == 1 else 'wait'}"
+    others = proc.threads if main.has("delegates") else ()
+    return next((thread for thread in others if thread.has("collective") and not thread.is_idle), None)
 
 
 def _uses_default_group(thread: ThreadNode) -> bool:
@@ -52,41 +40,28 @@ def _uses_default_group(thread: ThreadNode) -> bool:
 
 
 def awaits_every_rank(group: Group) -> bool:
-    """Otherwise the call may be a subgroup's, whose members were not seen."""
+    """Otherwise its members are only assumed: the call may be a subgroup's."""
     waiting = (thread for proc in group.members if not proc.dead and (thread := communicating(proc)))
     return (group.size or len(group.members)) == 2 or any(map(_uses_default_group, waiting))
 
 
-def _left(group: Group) -> End | None:
+def _rank_left(group: Group) -> End | None:
     gone = [proc for proc in group.members if proc.main.mechanism == "dead" or "exiting" in proc.main.roles]
     if not gone or len(gone) == len(group.members):
         return None
     proc = min(gone, key=lambda each: not (each.record.exit and each.record.exit.status))
-    is_needed = awaits_every_rank(group)
+    status, is_assumed = failures.known_status(proc), proc.coverage.family and not awaits_every_rank(group)
     elsewhere = [each.main for each in group.members if each not in gone and not communicating(each)]
-    has_failed = bool(proc.record.exit and proc.record.exit.status)
-    if proc.live and not is_needed and any(each.lively or not has_failed for each in elsewhere):
+    if is_assumed and any(each.lively or not status for each in elsewhere):
         return None
-    how = (
-        ending(proc.record.exit.status)
-        if proc.record.exit and proc.live
-        else "has ended"
-        if proc.dead
-        else "has left its main function"
-    )
-    is_certain = is_needed and proc.record.exit and proc.live
-    kind = Kind.PROVEN if is_certain else Kind.DOUBT if proc.record.vanished else Kind.STUCK
-    why = (
-        None if is_needed or not proc.live else "the group of that call was not seen, and is taken to include that rank"
-    )
-    seen = candidates.logged_failure(proc, r"Traceback \(most")
+    kind = Kind.PROVEN if status is not None and not is_assumed else Kind.DOUBT if proc.record.vanished else Kind.STUCK
     return End(
         kind,
         "rank_exited",
-        f"{proc.label} {how}, while the others wait for it",
+        fact("end.rank_ended" if proc.dead else "end.rank_left", who=proc, status=status),
         blame=proc.main,
-        seen=seen,
-        inferred=why,
+        seen=failures.logged_failure(proc, r"Traceback \(most"),
+        inferred=fact("inferred.assumed_group") if is_assumed else None,
     )
 
 
@@ -101,7 +76,7 @@ def _all_local(job: Job, group: Group) -> bool:
     """Every rank was started by a launcher that was seen, and none of its children is unaccounted for."""
     first = group.members[0]
     launcher = first.parent if first.parent and not first.parent.group else None
-    if not first.live or launcher is None or any(gap.kind != "unsupported" and gap.pid for gap in job.gaps):
+    if not first.coverage.family or launcher is None or any(gap.kind != "unsupported" and gap.pid for gap in job.gaps):
         return False
     here = topology.number(first, "LOCAL_WORLD_SIZE")
     accounted = all(child.rank is not None for child in candidates.live_children(launcher))
@@ -111,154 +86,42 @@ def _all_local(job: Job, group: Group) -> bool:
 
 
 def _rendezvous(group: Group, inside: dict[ProcessNode, ThreadNode], missing: list[int]) -> End:
-    addresses = {
-        proc: f"{proc.variables.get('MASTER_ADDR')}:{proc.variables.get('MASTER_PORT')}"
-        for proc in inside
-        if "MASTER_PORT" in proc.variables
-    }
-    counts = Counter(addresses.values())
-    if len(counts) > 1:
-        odd = min(
-            addresses,
-            key=lambda proc: (
-                counts[addresses[proc]],
-                inside[proc].mechanism != "rendezvous",
-                any(f.socket and f.socket.state == "listening" for f in proc.record.files),
-            ),
-        )
-        usual = next(door for door, _ in counts.most_common() if door != addresses[odd])
-        return End(
-            Kind.STUCK,
-            "rendezvous",
-            f"{odd.label} knocks at {addresses[odd]}, and the others at {usual}",
-            blame=inside[odd],
-        )
+    if end := mismatches.of_addresses(inside):
+        return end
     forming = [proc for proc, thread in inside.items() if thread.mechanism == "rendezvous"]
-    if missing and forming[0].live:
-        summary = f"the process group of {group.size} never formed: {numbered('rank', missing)} did not come"
-        return End(
-            Kind.STUCK,
-            "rendezvous",
-            summary,
-            numbered("rank", missing),
-            Culprit(rank=missing[0]),
-            inferred="no such process was seen",
-        )
-    return End(
-        Kind.STUCK,
-        "rendezvous",
-        f"the process group is still forming on {_names(forming)}",
-        blame=inside[forming[0]],
-        inferred="nothing shows which peer is missing",
-    )
-
-
-def _call(thread: ThreadNode) -> tuple[str, tuple[Frame, ...]]:
-    """Two ranks make the same call if the operation and the whole path through the job's own code agree."""
-    path = (
-        Frame(frame.function.rpartition(".")[2], short_place(frame))
-        for frame in thread.wait.stack
-        if not is_library(frame.file or "")
-    )
-    return thread.wait.operation, tuple(path)
-
-
-def _mismatch(inside: dict[ProcessNode, ThreadNode]) -> End | None:
-    groups: dict[tuple[str, tuple[Frame, ...]], list[ThreadNode]] = {}
-    calls = {
-        stack: _call(thread) for thread in inside.values() if (stack := (thread.wait.operation, thread.wait.stack))
-    }
-    for thread in inside.values():
-        groups.setdefault(calls[thread.wait.operation, thread.wait.stack], []).append(thread)
-    first = next(iter(inside.values()))
-    operations = {operation for operation, _ in groups}
-    if (
-        len(inside) > 1
-        and len(operations) == 1
-        and (word := next((w for w in ("send", "recv") if w in first.wait.operation), None))
-        and "batch" not in first.wait.operation
-    ):
-        return End(
-            Kind.STUCK, "rank_mismatch", f"every rank is in {word}, and none makes the matching call", blame=first
-        )
-    if len(groups) == 1 or (
-        not first.proc.live and len(operations - {""}) < 2 and (operations == {""} or "" in operations)
-    ):
-        return None
-
-    def oddness(call: tuple[str, tuple[Frame, ...]]) -> tuple[object, ...]:
-        thread = groups[call][0]
-        on_rank = any(source.on_rank for frame in thread.wait.stack if (source := thread.proc.host.source(frame)))
-        return (
-            len(groups[call]),
-            not on_rank,
-            not call[0],
-            -len(call[1]),
-            call[0],
-            [frame.file or "" for frame in call[1]],
-        )
-
-    odd, *_, usual = (groups[call] for call in sorted(groups, key=oddness))
-    differs = len({(each.mechanism, each.wait.operation, each.wait.traits) for each in (odd[0], usual[0])}) > 1
-    what = f"in {odd[0].wait.doing}" if differs else f"in {odd[0].wait.doing} from another place"
-    summary = f"{_who_waits(odd)} {what}, while {_who_waits(usual)} in {usual[0].wait.doing}"
-    hidden = any(thread.has("hidden") for thread in (odd[0], usual[0]))
-    why = (
-        "their calls differ, but a wait for the GPU does not show which collective it is for"
-        if hidden
-        else None
-        if differs
-        else "the same operation is reached by different paths"
-    )
-    return End(Kind.STUCK, "rank_mismatch", summary, blame=odd[0], inferred=why, guess=operations == {""})
+    if missing and forming[0].coverage.family:
+        reason, thing = fact("end.never_formed", size=group.size, ranks=missing), fact("thing.ranks", ranks=missing)
+        why = fact("inferred.no_such_process")
+        return End(Kind.STUCK, "rendezvous", reason, thing, Culprit(rank=missing[0]), inferred=why)
+    reason = fact("end.still_forming", procs=forming)
+    return End(Kind.STUCK, "rendezvous", reason, blame=inside[forming[0]], inferred=fact("inferred.no_missing_peer"))
 
 
 def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -> End:
     missing, first = unseen_ranks(group), next(iter(inside.values()))
+    is_whole = first.proc.coverage.family
     silent = next((gap.host for gap in job.capture.gaps if gap.host and (missing or not group.size)), None)
     if any(thread.mechanism == "rendezvous" for thread in inside.values()) and not silent:
         return _rendezvous(group, inside, missing)
     if missing and _all_local(job, group):
-        summary = f"{numbered('rank', missing)} {'is' if len(missing) == 1 else 'are'} gone, while the others wait"
-        return End(
-            Kind.STUCK,
-            "rank_exited",
-            summary,
-            numbered("rank", missing),
-            Culprit(first.proc.host.snapshot.host, missing[0]),
-            inferred="the launcher has no such child any more",
-        )
+        reason, thing = fact("end.ranks_gone", ranks=missing), fact("thing.ranks", ranks=missing)
+        blame = Culprit(first.proc.host.snapshot.host, missing[0])
+        return End(Kind.STUCK, "rank_exited", reason, thing, blame, inferred=fact("inferred.no_such_child"))
     if silent:
-        summary = f"every rank that was seen waits in a collective, and {silent} did not answer"
-        return End(
-            Kind.WAITING,
-            "unknown",
-            summary,
-            f"{silent}, which could not be read",
-            Culprit(silent, missing[0] if len(missing) == 1 else None),
-            guess=True,
-        )
-    if not (missing and first.proc.live) and (mismatch := _mismatch(inside)):
+        reason, thing = fact("end.host_silent", host=silent), fact("thing.unread_host", host=silent)
+        blame = Culprit(silent, missing[0] if len(missing) == 1 else None)
+        return End(Kind.WAITING, "unknown", reason, thing, blame, guess=True)
+    if not (missing and is_whole) and (mismatch := mismatches.of_calls(list(inside.values()))):
         return mismatch
-    if missing or not first.proc.live or len(inside) < 2:
-        others = numbered("rank", missing) if missing else "any other ranks"
-        who = _who_waits(list(inside.values()))
-        summary = f"{who} in {first.wait.doing}; the cause may lie with {others}, not seen here"
-        return End(Kind.WAITING, "unknown", summary, blame=first, guess=True)
-    why = (
-        "no rank is elsewhere, so the data is not getting through, or the calls differ in a way that stacks do not show"
-    )
-    return End(
-        Kind.STUCK,
-        "transport",
-        "every rank is in the same collective, and it does not end",
-        blame=Culprit(),
-        inferred=why,
-    )
+    if missing or not is_whole or len(inside) < 2:
+        others = fact("thing.ranks", ranks=missing) if missing else fact("word.any_other_ranks")
+        reason = fact("end.ranks_unseen", procs=list(inside), first=first, others=others)
+        return End(Kind.WAITING, "unknown", reason, blame=first, guess=True)
+    return End(Kind.STUCK, "transport", fact("end.transport"), blame=Culprit(), inferred=fact("inferred.transport"))
 
 
-def meeting(job: Job, group: Group, moving: Callable[[ThreadNode], bool]) -> Need:
-    if left := _left(group):
+def resolve_group(group: Group, job: Job, moving: Moving) -> Need:
+    if left := _rank_left(group):
         return Need(left)
     inside = {
         proc: thread
@@ -269,16 +132,9 @@ def meeting(job: Job, group: Group, moving: Callable[[ThreadNode], bool]) -> Nee
     outside = [proc for proc in outside if "exiting" not in proc.main.roles] or outside
     for proc in outside if inside else ():
         if proc.main.is_idle and not candidates.listeners(proc):
-            summary = f"{proc.label} has gone back to waiting for work, while the others wait in a collective"
-            return Need(
-                End(Kind.STUCK, "rank_mismatch", summary, blame=proc.main, inferred="it will not make their call")
-            )
+            reason, why = fact("end.rank_idle", who=proc), fact("inferred.will_not_call")
+            return Need(End(Kind.STUCK, "rank_mismatch", reason, blame=proc.main, inferred=why))
     if outside or not inside:
-        return Need(
-            End(Kind.DOUBT, "unknown", "the ranks wait for each other"), tuple(Edge(_outside(proc)) for proc in outside)
-        )
+        edges = tuple(Edge(communicating(proc) or proc.main) for proc in outside)
+        return Need(End(Kind.DOUBT, "unknown", fact("end.ranks_wait")), edges)
     return Need(_all_inside(job, group, inside))
-
-
-def _outside(proc: ProcessNode) -> ThreadNode:
-    return communicating(proc) or proc.main

@@ -1,13 +1,13 @@
 """Waits on descriptors and paths: pipes, sockets, file systems, file locks and prompts."""
 
-import functools
-
-from hangdoctor.analysis.graph import Edge, End, Kind, Need
+from hangdoctor.analysis.channels import far_ends, is_accepted, socket_peer
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import candidates
-from hangdoctor.analysis.resolve.processes import far_ends
-from hangdoctor.model import OpenFile, Socket
-from hangdoctor.model.phrases import duration, listed, size
+from hangdoctor.analysis.resolve.candidates import guesses, unexplained
+from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.model import OpenFile
 
 
 def at_a_terminal(thread: ThreadNode) -> bool:
@@ -15,152 +15,111 @@ def at_a_terminal(thread: ThreadNode) -> bool:
     return any(file.kind == "terminal" for file in files)
 
 
+@resolves("prompt")
 def prompt(job: Job, thread: ThreadNode) -> Need:
-    source = next((file.path for file in thread.wait.files), "its standard input")
-    unseen = thread.proc.live and not at_a_terminal(thread)
-    now = "its input is not a terminal, so nobody can answer: restart without the prompt" if unseen else None
-    return Need(End(Kind.STUCK, "prompt", f"{thread.label} waits at a prompt", f"a line on {source}", now=now))
+    thing = fact("thing.line", source=next((file.path for file in thread.wait.files), fact("word.stdin")))
+    now = fact("now.no_terminal") if thread.proc.coverage.threads and not at_a_terminal(thread) else None
+    return Need(End(Kind.STUCK, "prompt", fact("end.prompt", who=thread), thing, now=now))
 
 
+@resolves("pipe_read")
 def pipe_read(job: Job, thread: ThreadNode) -> Need:
     if not thread.wait.files:
-        return Need(candidates.unexplained(thread, "its writer was not seen"))
+        return Need(unexplained(thread, "why.writer_unseen"))
     proc, file = thread.proc, thread.wait.files[0]
     writers = far_ends(proc, file)
     if file.fd == 0 and not writers:
         return prompt(job, thread)
     if file.kind == "fifo" and not any(each.record.in_job for each in writers):
         return storage(job, thread)
-    end = End(Kind.WAITING, "queue_starved", f"{thread.label} reads a pipe that nobody writes to", file.path)
+    end = End(Kind.WAITING, "queue_starved", fact("end.no_writer", who=thread), file.path)
     # A child that reads from its parent while the parent waits for it is starved, which is no deadlock of locks.
     edges = tuple(
-        Edge(each.main, "likely" if each is proc.parent else "firm", relation="reads a pipe from") for each in writers
+        Edge(each.main, "likely" if each is proc.parent else "firm", relation=fact("relation.reads"))
+        for each in writers
     )
-    return Need(
-        end, edges or candidates.guesses(candidates.other_threads(thread), "possible", "may be the writer"), any_of=True
-    )
+    return Need(end, edges or guesses(candidates.other_threads(thread), "possible", "inferred.may_write"), any_of=True)
 
 
+@resolves("pipe_write")
 def pipe_write(job: Job, thread: ThreadNode) -> Need:
     file = next(iter(thread.wait.files), None)
     readers = far_ends(thread.proc, file, writing=True) if file else []
-    stream = {1: "its standard output", 2: "its standard error"}.get(file.fd or 0, "a pipe") if file else "a pipe"
-    thing = f"{file.path}, full" if file else "a full pipe"
-    thing += f"; its reader is {listed(each.label for each in readers)}" if readers else ""
-    end = End(Kind.STUCK, "pipe_full", f"{thread.label} writes to {stream}, which nobody drains", thing)
+    stream = fact({1: "word.stdout", 2: "word.stderr"}.get((file and file.fd) or 0, "word.pipe"))
+    thing = fact("thing.full_pipe", path=file.path, readers=readers or None) if file else fact("thing.a_full_pipe")
+    end = End(Kind.STUCK, "pipe_full", fact("end.pipe_full", who=thread, stream=stream), thing)
     # After a fork its siblings hold the reading end too, and are stuck for the same reason.
     draining = [
         each.main
         for each in readers
         if each.parent is None or each.parent is not thread.proc.parent or not each.record.forked
     ]
-    return Need(end, candidates.guesses(draining, "possible", "holds the reading end"), any_of=True)
-
-
-@functools.lru_cache(maxsize=1)
-def _by_address(job: Job) -> dict[tuple[object, str | None, str | None], ProcessNode]:
-    """Loopback addresses mean something else on each host."""
-    return {
-        (proc.host if _is_loopback(file.socket.local) else None, file.socket.local, file.socket.peer): proc
-        for proc in job.procs
-        for file in proc.record.files
-        if file.socket and file.socket.protocol == "tcp"
-    }
-
-
-def _is_loopback(address: str | None) -> bool:
-    return (address or "").startswith(("127.", "[::1]"))
-
-
-def _peer(job: Job, thread: ThreadNode, file: OpenFile, link: Socket) -> ProcessNode | None:
-    if link.protocol == "unix":
-        return next(iter(far_ends(thread.proc, file)), None)
-    return _by_address(job).get((thread.proc.host if _is_loopback(link.peer) else None, link.peer, link.local))
+    return Need(end, guesses(draining, "possible", "inferred.holds_reading_end"), any_of=True)
 
 
 def _silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
-    summary = f"{thread.label} waits on a silent socket"
+    reason = fact("end.silent_socket", who=thread)
     if file is None or (link := file.socket) is None:
-        return Need(End(Kind.STUCK, "socket_wait", summary))
-    peer = _peer(job, thread, file, link)
-    facts = [
-        link.peer or "a Unix socket",
-        peer.label if peer else None,
-        link.state,
-        "not accepted by its listener" if link.peer_inode == 0 else None,
-        f"silent for {duration(link.silent_s)}" if link.silent_s and link.silent_s >= 1 else None,
-        f"{size(link.unsent)} unsent" if link.unsent else None,
-    ]
-    serving = (
-        [each for each in peer.python_threads or [peer.main] if each is not thread and not each.is_idle] if peer else []
+        return Need(End(Kind.STUCK, "socket_wait", reason))
+    peer = socket_peer(job, thread.proc, file)
+    thing = fact(
+        "thing.socket",
+        address=link.peer or fact("word.unix_socket"),
+        peer=peer,
+        state=link.state,
+        backlog=fact("word.not_accepted") if link.peer_inode == 0 else None,
+        silent_s=link.silent_s if (link.silent_s or 0) >= 1 else None,
+        unsent=fact("word.unsent", bytes=link.unsent) if link.unsent else None,
     )
-    serving = [each for each in serving if each.proc.record.in_job or each.mechanism == "stopped"]
-    edges = candidates.guesses(serving, "possible", "is at the other end of the socket")
-    return Need(End(Kind.STUCK, "socket_wait", summary, ", ".join(filter(None, facts))), edges, any_of=True)
+    serving = [
+        each
+        for each in (peer.python_threads or [peer.main] if peer else ())
+        if each is not thread and not each.is_idle and (each.proc.record.in_job or each.mechanism == "stopped")
+    ]
+    edges = guesses(serving, "possible", "inferred.socket_peer")
+    return Need(End(Kind.STUCK, "socket_wait", reason, thing), edges, any_of=True)
 
 
-def _is_accepted(proc: ProcessNode, file: OpenFile) -> bool:
-    port = (file.socket.local or "").rpartition(":")[2] if file.socket else ""
-    sockets = (each.socket for each in proc.record.files if each.socket and each.socket.state == "listening")
-    return bool(port) and any((each.local or "").rpartition(":")[2] == port for each in sockets)
-
-
+@resolves("socket")
 def socket(job: Job, thread: ThreadNode) -> Need:
     file, call = next(iter(thread.wait.files), None), thread.wait.sample.call
-    if file and call and thread is not thread.proc.main and not call.writing and _is_accepted(thread.proc, file):
-        return Need(End(Kind.IDLE, None, f"{thread.label} waits for its client's next request"))
+    if file and call and thread is not thread.proc.main and not call.writing and is_accepted(thread.proc, file):
+        return Need(End(Kind.IDLE, None, fact("end.awaits_next_request", who=thread)))
     return _silent(job, thread, file)
 
 
+@resolves("event_loop")
 def event_loop(job: Job, thread: ThreadNode) -> Need:
     """A suspended coroutine has no stack, so only what the loop watches says what it waits for."""
     proc = thread.proc
     if worker := candidates.worker_below(thread):
-        return Need(candidates.unexplained(thread, "others work"), (Edge(worker, relation="waits, while there works"),))
-    others = [*candidates.other_threads(thread), *(each.main for each in candidates.live_children(proc))]
-    edges = candidates.guesses(others, "possible", "may be what the loop waits for")
+        return candidates.waits_beside(thread, worker)
+    others = [*candidates.other_threads(thread), *candidates.main_threads_of_children(proc)]
+    edges = guesses(others, "possible", "inferred.may_be_awaited_by_loop")
     if candidates.listens(thread):
-        return Need(End(Kind.IDLE, None, f"{thread.label} waits for a request"), edges)
-    remote = [file for file in thread.wait.files if file.socket and file.socket.protocol == "tcp"]
-    if remote:
+        return Need(candidates.awaits_request(thread), edges)
+    if remote := [file for file in thread.wait.files if file.socket and file.socket.protocol == "tcp"]:
         return _silent(job, thread, max(remote, key=lambda file: (file.socket and file.socket.silent_s) or 0))
     if writers := [each for file in thread.wait.files if file.kind == "pipe" for each in far_ends(proc, file)]:
-        return Need(
-            candidates.unexplained(thread, "it reads pipes"),
-            tuple(Edge(each.main, relation="reads a pipe from") for each in writers),
-            any_of=True,
-        )
+        edges = tuple(Edge(each.main, relation=fact("relation.reads")) for each in writers)
+        return Need(unexplained(thread), edges, any_of=True)
     if candidates.listeners(proc):
-        return Need(End(Kind.IDLE, None, f"{thread.label} waits for a request"), edges)
+        return Need(candidates.awaits_request(thread), edges)
     if thread.wait.timed is False and "event_loop" in thread.roles:
-        why = "the loop has no timer, connection or pipe that could wake it"
-        return Need(
-            End(
-                Kind.WAITING,
-                "queue_starved",
-                f"every coroutine of {thread.label} awaits something that nobody will set",
-                inferred=why,
-            ),
-            edges,
-        )
+        reason = fact("end.coroutines_starved", who=thread)
+        return Need(End(Kind.WAITING, "queue_starved", reason, inferred=fact("inferred.nothing_wakes_loop")), edges)
     return Need(
-        End(
-            Kind.DOUBT,
-            "sleeping" if thread.wait.timed else "unknown",
-            f"{thread.label} waits in an event loop, where its tasks cannot be seen",
-        ),
-        edges,
+        End(Kind.DOUBT, "sleeping" if thread.wait.timed else "unknown", fact("end.event_loop", who=thread)), edges
     )
 
 
+@resolves("storage")
 def storage(job: Job, thread: ThreadNode) -> Need:
     file = next(iter(thread.wait.files), None)
-    named_pipe = thread.has("named_pipe") or (file is not None and file.kind == "fifo")
-    where = "a named pipe" if named_pipe else f"on {file.filesystem}" if file and file.filesystem else None
-    what = "the other end of a named pipe" if named_pipe else "a file system call that does not return"
-    summary = f"{thread.label} waits for {what}"
+    is_pipe = thread.has("named_pipe") or (file is not None and file.kind == "fifo")
+    thing = fact("thing.named_pipe" if is_pipe else "thing.file", path=file.path, on=file.filesystem) if file else None
     return Need(
-        End(Kind.STUCK, "storage_stall", summary, ", ".join(filter(None, (file.path, where))) if file else None)
+        End(Kind.STUCK, "storage_stall", fact("end.named_pipe" if is_pipe else "end.storage", who=thread), thing)
     )
 
 
@@ -173,17 +132,14 @@ def contested_file(proc: ProcessNode) -> OpenFile | None:
     )
 
 
-def file_lock(job: Job, thread: ThreadNode) -> Need:
-    proc = thread.proc
-    polled = next((sample.awaited_file for sample in reversed(proc.record.samples) if sample.awaited_file), None)
-    call = thread.wait.sample.call
-    file = (call.files[0] if call and call.files and call.name in ("flock", "fcntl") else polled) or contested_file(
-        proc
-    )
-    if file is None:
-        return Need(
-            End(Kind.STUCK, "file_lock", f"{thread.label} waits for a file lock", inferred="its holder was not seen")
-        )
+def _awaited_file(thread: ThreadNode) -> OpenFile | None:
+    call, samples = thread.wait.sample.call, thread.proc.record.samples
+    if call and call.files and call.name in ("flock", "fcntl"):
+        return call.files[0]
+    return next((each.awaited_file for each in reversed(samples) if each.awaited_file), contested_file(thread.proc))
+
+
+def _lock_holders(proc: ProcessNode, file: OpenFile) -> list[ProcessNode]:
     ends = [
         (each, end)
         for each in proc.host.procs
@@ -191,38 +147,25 @@ def file_lock(job: Job, thread: ThreadNode) -> Need:
         if end.path == file.path or (file.inode and end.inode == file.inode and end.kind == "file")
     ]
     # A lock that is only the file's existence is held by whoever has it open and is not waiting too.
-    holders = [each for each, end in ends if end.locked] or [
-        each for each, _ in ends if all(t.mechanism != "file_lock" for t in each.threads)
+    return [each for each, end in ends if end.locked] or [
+        each for each, _ in ends if all(thread.mechanism != "file_lock" for thread in each.threads)
     ]
-    others = [each for each in dict.fromkeys(holders) if each is not proc]
-    if not others:
-        how = (
-            "which its own process holds through another descriptor"
-            if holders
-            else "which no process seen holds: it may be stale"
-        )
-        edges = candidates.guesses(candidates.other_threads(thread) if holders else (), "possible", "may hold the lock")
-        return Need(
-            End(
-                Kind.STUCK,
-                "file_lock",
-                f"{thread.label} waits for a file lock {how.partition(':')[0]}",
-                f"{file.path}, {how}",
-            ),
-            edges,
-        )
-    holder = others[0]
-    held = End(
-        Kind.STUCK,
-        "file_lock",
-        f"{thread.label} waits for a file lock that {holder.label} keeps",
-        blame=holder.main,
-        seen=f"the lock is {file.path}",
-    )
-    if (
-        not holder.record.in_job
-        and holder.main.mechanism != "stopped"
-        and not any(each.working for each in holder.threads)
-    ):
-        return Need(held)
-    return Need(held, (Edge(holder.main, relation=f"waits for {file.path}, held by", unless_stuck=held),))
+
+
+@resolves("file_lock")
+def file_lock(job: Job, thread: ThreadNode) -> Need:
+    if (file := _awaited_file(thread)) is None:
+        return Need(End(Kind.STUCK, "file_lock", fact("end.file_lock", who=thread), inferred=fact("why.holder_unseen")))
+    holders = _lock_holders(thread.proc, file)
+    if not holders:
+        reason = fact("end.stale_file_lock", who=thread)
+        return Need(End(Kind.STUCK, "file_lock", reason, fact("thing.stale_file_lock", path=file.path)))
+    if (holder := next((each for each in holders if each is not thread.proc), None)) is None:
+        reason, thing = fact("end.own_file_lock", who=thread), fact("thing.own_file_lock", path=file.path)
+        edges = guesses(candidates.other_threads(thread), "possible", "inferred.may_hold")
+        return Need(End(Kind.STUCK, "file_lock", reason, thing), edges)
+    reason = fact("end.file_lock_kept", who=thread, holder=holder)
+    held = End(Kind.STUCK, "file_lock", reason, blame=holder.main, seen=fact("seen.lock_file", path=file.path))
+    if holder.record.in_job or holder.main.mechanism == "stopped" or any(each.working for each in holder.threads):
+        return Need(held, (Edge(holder.main, relation=fact("relation.held_by", lock=file.path), unless_stuck=held),))
+    return Need(held)

@@ -2,13 +2,16 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.graph import Edge, End, Kind, Need
+from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ThreadNode, bare_name
-from hangdoctor.analysis.resolve import candidates, processes
+from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.resolve import candidates, failures, processes
+from hangdoctor.analysis.resolve.candidates import guesses, unexplained
+from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.model import LockWait
-from hangdoctor.model.phrases import counted, ending
 
 _TAKES_A_LOCK = {"put", "get", "handle", "emit", "flush", "callHandlers"}
 
@@ -60,41 +63,32 @@ def _reenters(thread: ThreadNode) -> bool:
     )
     return any(count > 1 for count in calls.values()) or (
         len(wait.stack) > 1
-        and not thread.proc.live
+        and not thread.proc.coverage.threads
         and any(
             (frame.file, frame.function) == (wait.stack[0].file, wait.stack[0].function) for frame in wait.stack[1:]
         )
     )
 
 
-def _abandoned(thread: ThreadNode, thing: str, seen: str | None = None, inferred: str | None = None) -> End:
+def _abandoned(thread: ThreadNode, lock: str, seen: Fact | None = None, inferred: Fact | None = None) -> End:
     forked = thread.proc.record.forked or "child_start" in thread.proc.roles
-    how = "that was held when its process was forked" if forked else "whose holder is gone"
+    reason = fact("end.lock_held_at_fork" if forked else "end.holder_gone", who=thread)
     kind = Kind.PROVEN if seen and is_fixed(thread) else Kind.STUCK
-    return End(
-        kind,
-        "lock_abandoned",
-        f"{thread.label} waits for a lock {how}",
-        f"{thing}, which nobody is left to release",
-        seen=seen,
-        inferred=inferred,
-    )
+    return End(kind, "lock_abandoned", reason, fact("thing.abandoned", lock=lock), seen=seen, inferred=inferred)
 
 
 def _held_by(
-    holder: ThreadNode, releasers: list[ThreadNode], unknown: End, relation: str, inferred: str | None = None
+    thread: ThreadNode, lock: str, holder: ThreadNode, releasers: list[ThreadNode], inferred: Fact | None = None
 ) -> Need:
     """A lock that was taken with a bare acquire() may be meant for another party to release."""
-    if not releasers:
-        return Need(unknown, (Edge(holder, "firm", inferred, relation),))
-    why = inferred or "it was taken with acquire(), and others that live could release it"
+    why = inferred or (fact("inferred.bare_acquire") if releasers else None)
     # One that is stuck itself is no way out, but neither is it shown to be the cause.
     able = [each for each in releasers if each.lively or (progress.pauses(each) and each.motion == "still")]
-    edges = candidates.guesses(able, "likely", "can reach the lock, and may release it")
-    return Need(unknown, (Edge(holder, "firm", why, relation), *edges), any_of=True)
+    held = Edge(holder, "firm", why, fact("relation.held_by", lock=lock))
+    return Need(unexplained(thread), (held, *guesses(able, "likely", "inferred.may_release")), any_of=bool(releasers))
 
 
-def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, thing: str) -> Need:
+def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, lock: str) -> Need:
     states = [
         (proc, each)
         for proc in thread.proc.host.procs
@@ -103,27 +97,18 @@ def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, thing: str) ->
     ]
     if not states:
         return processes.channel(job, thread)
-    holders = [
-        (each, held) for proc, held in states for each in proc.threads if held.holder and each.record.tid == held.holder
-    ]
-    if holders:
-        (holder, held), unknown = holders[0], candidates.unexplained(thread, "its holder is known")
-        sharers = (
-            each for proc, _ in states for each in proc.python_threads if each is not holder and not each.is_idle
-        )
-        releasers = [each for each in sharers if held.bare and each is not thread and each.wait.sample.lock != awaited]
-        return _held_by(holder, releasers, unknown, f"waits for {thing}, held by")
-    failed = [each for proc in (thread.proc.parent, thread.proc) if proc for each in candidates.failed_children(proc)]
-    why = f"none of the {counted(len(states), 'process')} that share the lock holds it"
-    why += f"; pid {failed[-1].pid} {ending(failed[-1].status)}" if failed else ""
-    end = End(
-        Kind.STUCK,
-        "lock_abandoned",
-        f"{thread.label} waits for a lock whose holder is gone",
-        f"{thing}, which nobody is left to release",
-        inferred=why,
-    )
-    return Need(end)
+    for proc, held in states:
+        if holder := next((each for each in proc.threads if held.holder and each.record.tid == held.holder), None):
+            sharers = (each for other, _ in states for each in other.python_threads if each not in (holder, thread))
+            releasers = [
+                each for each in sharers if held.bare and not each.is_idle and each.wait.sample.lock != awaited
+            ]
+            return _held_by(thread, lock, holder, releasers)
+    failed = [each for proc in (thread.proc.parent, thread.proc) if proc for each in failures.failed_children(proc)]
+    death = fact("word.pid_ended", pid=failed[-1].pid, status=failed[-1].status) if failed else None
+    why = fact("inferred.no_sharer_holds", count=len(states), death=death)
+    reason, thing = fact("end.holder_gone", who=thread), fact("thing.abandoned", lock=lock)
+    return Need(End(Kind.STUCK, "lock_abandoned", reason, thing, inferred=why))
 
 
 def _recorded_holder(thread: ThreadNode) -> ThreadNode | None:
@@ -134,32 +119,27 @@ def _recorded_holder(thread: ThreadNode) -> ThreadNode | None:
     return next((each for each in threads if each.record.ident in owners), None) if owners else None
 
 
-def lock(job: Job, thread: ThreadNode) -> Need:
+@resolves("lock")
+def resolve_lock(job: Job, thread: ThreadNode) -> Need:
     awaited, proc = thread.wait.sample.lock, thread.proc
     name, keys = _wanted(thread)
-    thing = name or thread.wait.doing
+    lock = name or thread.wait.label
     if awaited and awaited.kind == "semaphore":
-        return _shared_lock(job, thread, awaited, thing)
-    relation, unknown = f"waits for {thing}, held by", candidates.unexplained(thread, "its holder was not seen")
+        return _shared_lock(job, thread, awaited, lock)
     if holder := _recorded_holder(thread):
         if awaited and awaited.holder_depth is not None and awaited.holder_depth < holder.wait.inherited:
-            return Need(
-                _abandoned(thread, thing, seen="the `with` block that took the lock belongs to the parent process")
-            )
-        return Need(unknown, (Edge(holder, relation=relation),))
+            return Need(_abandoned(thread, lock, seen=fact("seen.parents_with")))
+        return _held_by(thread, lock, holder, [])
     if awaited and awaited.holder_gone:
-        return Need(_abandoned(thread, thing, seen="the lock's recorded owner is no thread of this process"))
+        return Need(_abandoned(thread, lock, seen=fact("seen.owner_gone")))
     keys |= {awaited.address} if awaited else set()
     if holders := [each for each in proc.python_threads if keys & _held(each)] if keys else []:
         holder = next((each for each in holders if each is not thread), thread)
-        why = f"by its source, {holder.label} has taken {thing} and not released it"
         releasers = [each for each in proc.python_threads if each is not holder and _can_release(each, thread)]
-        return _held_by(holder, releasers, unknown, relation, why)
+        return _held_by(thread, lock, holder, releasers, fact("inferred.held_by_source", who=holder, lock=lock))
     if _reenters(thread):
-        return Need(
-            unknown, (Edge(thread, "firm", "the same call that takes the lock is twice in its stack", relation),)
-        )
-    return _without_holder(thread, thing, unknown)
+        return _held_by(thread, lock, thread, [], fact("inferred.reenters"))
+    return _without_holder(thread, lock)
 
 
 def _can_release(other: ThreadNode, thread: ThreadNode) -> bool:
@@ -175,36 +155,35 @@ def _can_release(other: ThreadNode, thread: ThreadNode) -> bool:
     )
 
 
-def _without_holder(thread: ThreadNode, thing: str, unknown: End) -> Need:
+def _without_holder(thread: ThreadNode, lock: str) -> Need:
     awaited, proc = thread.wait.sample.lock, thread.proc
-    others = [each for each in (proc.python_threads if proc.live else proc.threads) if _can_release(each, thread)]
+    seen = proc.python_threads if proc.coverage.threads else proc.threads
+    others = [each for each in seen if _can_release(each, thread)]
     blocked = [each for each in others if each.has("mutex")]
-    edges = candidates.guesses(blocked, "likely", "also waits for a lock, and may hold this one")
     reaching = [each for each in others if each not in blocked and awaited and each.wait.sample.serves]
-    edges += candidates.guesses(reaching, "likely", "can reach the lock, and may release it")
-    edges += candidates.guesses(
-        (each for each in others if each not in blocked + reaching), "possible", "may hold the lock"
+    edges = (
+        *guesses(blocked, "likely", "inferred.also_waits_for_lock"),
+        *guesses(reaching, "likely", "inferred.may_release"),
+        *guesses((each for each in others if each not in blocked + reaching), "possible", "inferred.may_hold"),
     )
     inherited = not others and proc.roles & {"loader_worker", "child_start"} and not thread.has("shared")
-    if (proc.live and thread.wait.stack) or inherited:
-        end = _abandoned(thread, thing, inferred="no living thread stands where it would hold the lock")
-        if awaited is None and others:
-            end = End(Kind.WAITING, end.cause, end.summary, end.thing, inferred=end.inferred, guess=True)
-        return Need(end, edges)
-    return Need(unknown, edges)
+    if not ((proc.coverage.threads and thread.wait.stack) or inherited):
+        return Need(unexplained(thread, "why.holder_unseen"), edges)
+    end = _abandoned(thread, lock, inferred=fact("inferred.no_holder"))
+    return Need(replace(end, kind=Kind.WAITING, guess=True) if awaited is None and others else end, edges)
 
 
+@resolves("gil")
 def gil(job: Job, thread: ThreadNode) -> Need:
     others = [each for each in thread.proc.threads if each is not thread and each.mechanism != "gil"]
-    unknown = candidates.unexplained(thread, "its owner was not seen")
     if owners := [each for each in others if each.wait.sample.has_gil]:
-        return Need(unknown, (Edge(owners[0], relation="waits for the GIL, held by"),))
+        return candidates.waits_for(thread, owners[0], fact("relation.gil"))
     suspects = [
         each
         for each in others
-        if each.mechanism in ("lock", "running", "spin") and (each.wait.stack or not each.proc.live)
+        if (each.mechanism == "lock" or each.has("runs")) and (each.wait.stack or not each.proc.coverage.threads)
     ]
-    return Need(unknown, candidates.guesses(suspects, "likely", "may have kept the GIL"))
+    return Need(unexplained(thread, "why.owner_unseen"), guesses(suspects, "likely", "inferred.may_keep_gil"))
 
 
 def keeps_the_gil(thread: ThreadNode) -> Need | None:
@@ -218,22 +197,19 @@ def keeps_the_gil(thread: ThreadNode) -> Need | None:
         return None
     # A long computation that keeps the GIL may yet end.
     kind = Kind.DOUBT if thread.motion == "busy" else Kind.STUCK
-    seen = f"{thread.label} had the GIL in every sample, and {counted(len(starved), 'other thread')} waited for it"
-    return Need(
-        End(kind, "gil_held", f"{thread.label} keeps the GIL in one call, and starves the other threads", seen=seen)
-    )
+    seen = fact("seen.gil", who=thread, count=len(starved))
+    return Need(End(kind, "gil_held", fact("end.gil_held", who=thread), seen=seen))
 
 
+@resolves("fork_unsafe")
 def fork_unsafe(job: Job, thread: ThreadNode) -> Need:
     """A library's pool or lock, which is known to be left broken by a fork."""
     proc = thread.proc
     if helper := candidates.busy_native_thread(proc):
-        return Need(End(Kind.DOUBT, "unknown", f"{thread.waiting}, while {helper.label} computes"))
+        return Need(End(Kind.DOUBT, "unknown", fact("end.pool_beside_computing", who=thread, other=helper)))
     forked = proc.record.forked or proc.roles & {"loader_worker", "child_start"}
-    if not forked and (proc.live or len(proc.threads) > 1):
-        return Need(candidates.unexplained(thread, "no thread runs that would end that"))
-    why = (
-        "the process was forked, which copies no other thread" if forked else "such a wait nearly always follows a fork"
-    )
-    summary = f"{thread.waiting}, which a fork left broken"
-    return Need(End(Kind.STUCK, "lock_abandoned", summary, "threads that stayed behind at the fork", inferred=why))
+    if not forked and (proc.coverage.family or len(proc.threads) > 1):
+        return Need(unexplained(thread, "why.no_thread_runs"))
+    why = fact("inferred.forked" if forked else "inferred.follows_a_fork")
+    reason = fact("end.broken_by_fork", who=thread)
+    return Need(End(Kind.STUCK, "lock_abandoned", reason, fact("thing.left_at_fork"), inferred=why))

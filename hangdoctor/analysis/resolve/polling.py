@@ -1,12 +1,14 @@
 """Threads that pause between rounds: a sleep, a poll for another party, or a loop that may be at work."""
 
 from hangdoctor.analysis import gpu_load, progress
-from hangdoctor.analysis.graph import Edge, End, Kind, Need
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.analysis.progress import CircledLoop
-from hangdoctor.analysis.resolve import candidates, files, processes, threads
+from hangdoctor.analysis.resolve import candidates, failures, files, processes, threads
+from hangdoctor.analysis.resolve.candidates import guesses, unexplained
+from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.knowledge import thresholds
-from hangdoctor.model.phrases import duration
 
 _LEAST_POLLS = 2
 
@@ -39,47 +41,40 @@ def _long_sleep(thread: ThreadNode, loop: CircledLoop | None) -> End:
     left_s = call.expires_s if call else None
     limit_s = thresholds.LONGEST_PACE_S if loop and _paces(thread, loop) else thresholds.LONG_STALL_S
     if call and (call.timed is False or (left_s or 0) > limit_s):
-        how = f"for another {duration(left_s)}" if left_s else "until a signal comes"
-        return End(Kind.WAITING, "sleeping", f"{thread.label} sleeps {how}")
-    more = f", for at most {duration(left_s)} more" if left_s else ""
-    return End(Kind.DOUBT, "sleeping", f"{thread.label} sleeps{more}")
+        key = "end.long_sleep" if left_s else "end.sleeps_until_signal"
+        return End(Kind.WAITING, "sleeping", fact(key, who=thread, left_s=left_s))
+    return End(Kind.DOUBT, "sleeping", fact("end.short_sleep" if left_s else "end.sleeps", who=thread, left_s=left_s))
 
 
 def _endless(job: Job, thread: ThreadNode, loop: CircledLoop) -> End:
-    proc = thread.proc
+    group, repeats = thread.proc.group, thread.motion == "repeating"
     does_nothing = loop.source.bare if loop.is_from_first_release else loop.effects <= {"pause"} and loop.only_waits
-    if (does_nothing and not loop.source.tallies) or (thread.motion == "repeating" and (proc.group or loop.only_waits)):
-        return End(Kind.WAITING, "sleeping", f"{thread.label} sleeps in a loop that has no way out")
-    if thread.motion == "repeating" and "outside" not in loop.effects:
-        return End(
-            Kind.DOUBT, "sleeping", f"{thread.label} goes round an endless loop that has nothing to do, or is stuck"
-        )
-    if thread in job.entries and not (proc.group and len(proc.group.members) > 1):
-        return End(Kind.IDLE, None, f"{thread.label} sleeps between the rounds of an endless loop")
+    if (does_nothing and not loop.source.tallies) or (repeats and (group or loop.only_waits)):
+        return End(Kind.WAITING, "sleeping", fact("end.no_way_out", who=thread))
+    if repeats and "outside" not in loop.effects:
+        return End(Kind.DOUBT, "sleeping", fact("end.idle_or_stuck", who=thread))
+    if thread in job.entries and not (group and len(group.members) > 1):
+        return End(Kind.IDLE, None, fact("end.between_rounds", who=thread))
     return _long_sleep(thread, loop)
 
 
 def _sleeper(job: Job, thread: ThreadNode, loop: CircledLoop | None) -> End:
     if (servers := candidates.listeners(thread.proc)) and not thread.proc.group:
-        return End(Kind.IDLE, None, f"{servers[0].label} waits for a request")
-    if thread.motion == "ticking":
-        return End(Kind.DOUBT, "sleeping", f"{thread.label} sleeps in a loop that may only be waiting: {thread.moved}")
-    if thread.motion == "unread":
-        return End(Kind.DOUBT, "sleeping", f"{thread.label} sleeps between rounds that may be work: {thread.moved}")
+        return candidates.awaits_request(servers[0])
+    if thread.motion in ("ticking", "unread"):
+        key = "end.may_only_wait" if thread.motion == "ticking" else "end.rounds_may_be_work"
+        return End(Kind.DOUBT, "sleeping", fact(key, who=thread, shown=thread.progress.shown_by))
     if _polls(thread, loop):
-        where = "in a loop" if loop else "inside one call"
-        polls = End(Kind.WAITING, "sleeping", f"{thread.label} polls {where}, and nothing changes")
-        return (candidates.died(thread) if loop else None) or polls
+        polls = End(Kind.WAITING, "sleeping", fact("end.polls" if loop else "end.polls_in_call", who=thread))
+        return (failures.died(thread) if loop else None) or polls
     return _endless(job, thread, loop) if loop and loop.is_endless else _long_sleep(thread, loop)
 
 
 def bare_context(thread: ThreadNode) -> End | None:
     proc, holder = thread.proc, gpu_load.holder_of(thread.proc)
     if proc.gpu and holder and gpu_load.is_bare_context(proc.gpu, holder) and not proc.group:
-        summary = gpu_load.only_a_context(proc.gpu, holder)
-        return End(
-            Kind.IDLE, "gpu_context", summary, inferred="the GPU is idle, and a context alone takes about that much"
-        )
+        reason = gpu_load.only_a_context(proc.gpu, holder)
+        return End(Kind.IDLE, "gpu_context", reason, inferred=fact("inferred.context_size"))
     return None
 
 
@@ -91,8 +86,7 @@ def tested_parties(job: Job, thread: ThreadNode, loop: CircledLoop) -> Need | No
     found += [each.main for each in proc.descendants() if ("process", each.record.pid) in numbers and not each.dead]
     found += threads.runners_of(proc, {number for kind, number in numbers if kind == "future"})
     if found:
-        edges = tuple(Edge(each, relation="polls") for each in found)
-        return Need(candidates.unexplained(thread, "it polls them"), edges)
+        return Need(unexplained(thread), tuple(Edge(each, relation=fact("relation.polls")) for each in found))
     if "pool" in kinds:
         return processes.pool(job, thread)
     return threads.pooled_future(thread) if "future" in kinds else None
@@ -103,6 +97,7 @@ def _parks(thread: ThreadNode, loop: CircledLoop | None) -> bool:
     return loop is not None and loop.is_endless and loop.only_waits
 
 
+@resolves("sleep")
 def sleep(job: Job, thread: ThreadNode) -> Need:
     proc, loop = thread.proc, progress.circled_loop(thread)
     if "launcher" in proc.roles and thread is proc.main:
@@ -116,11 +111,9 @@ def sleep(job: Job, thread: ThreadNode) -> Need:
         # It may be the one that works, while the party is only its helper.
         return Need(_sleeper(job, thread, loop), candidates.without_stalls(awaited.edges))
     if worker := candidates.worker_below(thread, periodic=_parks(thread, loop)) if thread is proc.main else None:
-        return Need(
-            candidates.unexplained(thread, "others work"), (Edge(worker, relation="sleeps, while there works"),)
-        )
+        return candidates.waits_for(thread, worker, fact("relation.sleeps_beside"))
     end = (bare_context(thread) if thread in job.entries and not polls else None) or _sleeper(job, thread, loop)
-    others = [*candidates.other_threads(thread), *(each.main for each in candidates.live_children(proc))]
-    edges = candidates.guesses(others if thread is proc.main else (), "possible", "may be what it polls for")
+    others = [*candidates.other_threads(thread), *candidates.main_threads_of_children(proc)]
+    edges = guesses(others if thread is proc.main else (), "possible", "inferred.may_be_polled")
     # A sleep that ends by itself needs nobody, so another's stall does not explain it.
     return Need(end, candidates.without_stalls(edges) if end.kind == Kind.DOUBT else edges)

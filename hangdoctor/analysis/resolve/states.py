@@ -1,29 +1,25 @@
 """Threads that name nobody: they idle, run, or are stopped or dead."""
 
 from hangdoctor.analysis import gpu_load, progress
-from hangdoctor.analysis.graph import Edge, End, Kind, Need
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode
-from hangdoctor.analysis.resolve import candidates, polling
-from hangdoctor.model.phrases import counted, ending, size
+from hangdoctor.analysis.needs import End, Kind, Need
+from hangdoctor.analysis.resolve import candidates, failures, polling
+from hangdoctor.analysis.resolve.candidates import guesses
+from hangdoctor.analysis.resolve.registry import resolves
 
 
+@resolves("idle")
 def idle(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
     if worker := candidates.worker_below(thread) if thread is proc.main else None:
-        return Need(candidates.unexplained(thread, "others work"), (Edge(worker, relation="waits, while there works"),))
-    if proc.live and proc.parent is None and proc.roles & {"pool_worker", "loader_worker"} and thread is proc.main:
-        summary = f"{thread.label} is a worker whose parent is gone"
-        return Need(
-            End(
-                Kind.WAITING,
-                "queue_starved",
-                summary,
-                "a queue that nobody is left to feed",
-                now="end the orphaned workers; nothing will reach them",
-            )
-        )
+        return candidates.waits_beside(thread, worker)
+    is_orphan = proc.coverage.family and proc.parent is None and proc.roles & {"pool_worker", "loader_worker"}
+    if is_orphan and thread is proc.main:
+        reason, thing = fact("end.orphan", who=thread), fact("thing.orphaned_queue")
+        return Need(End(Kind.WAITING, "queue_starved", reason, thing, now=fact("now.end_orphans")))
     if thread not in job.entries and not candidates.listens(thread):
-        return Need(End(Kind.WAITING, "queue_starved", f"{thread.waiting}, which nobody will send"))
+        return Need(End(Kind.WAITING, "queue_starved", fact("end.nobody_sends", who=thread)))
     # A server whose handlers are stuck still accepts. Its other threads may wait on the network by design.
     others = [
         each
@@ -31,98 +27,60 @@ def idle(job: Job, thread: ThreadNode) -> Need:
         if each.mechanism != "socket" or each.roles & {"request", "executor"}
     ]
     others += [
-        each.main
-        for each in candidates.live_children(proc)
-        if not each.main.is_idle and each.main.mechanism != "socket"
+        each for each in candidates.main_threads_of_children(proc) if not each.is_idle and each.mechanism != "socket"
     ]
-    end = polling.bare_context(thread) or End(Kind.IDLE, None, f"{thread.waiting}")
-    return Need(end, candidates.guesses(others, "possible", "is stuck while the server goes on accepting"))
+    end = polling.bare_context(thread) or End(Kind.IDLE, None, fact("end.idle", who=thread))
+    return Need(end, guesses(others, "possible", "inferred.stuck_handler"))
 
 
+@resolves("stopped")
 def stopped(job: Job, thread: ThreadNode) -> Need:
     proc, last = thread.proc, thread.proc.record.samples[-1]
     if last.frozen:
-        return Need(
-            End(
-                Kind.STOPPED,
-                "stopped",
-                f"{proc.label} is in a frozen control group",
-                blame=proc.main,
-                now="thaw it (docker unpause, scontrol resume) and the job goes on",
-            )
-        )
-    if last.tracer:
-        return Need(
-            End(
-                Kind.STOPPED,
-                "stopped",
-                f"{proc.label} is held by a debugger, pid {last.tracer}",
-                blame=proc.main,
-                now="continue or detach that debugger, and the job goes on",
-            )
-        )
-    return Need(End(Kind.STOPPED, "stopped", f"{proc.label} was stopped by a signal", blame=proc.main))
+        reason, now = fact("end.frozen", who=proc), fact("now.thaw")
+    elif last.tracer:
+        reason, now = fact("end.traced", who=proc, tracer=last.tracer), fact("now.detach")
+    else:
+        reason, now = fact("end.stopped", who=proc), None
+    return Need(End(Kind.STOPPED, "stopped", reason, blame=proc.main, now=now))
 
 
+@resolves("dead")
 def dead(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
-    living = [each for each in proc.threads if each.mechanism != "dead" and each.present]
-    if living:
+    if living := [each for each in proc.threads if each.mechanism != "dead" and each.present]:
         holder = gpu_load.holder_of(proc)
-        held = f", and {size(holder.used_bytes)} of GPU memory" if holder and holder.used_bytes else ""
+        held = fact("word.gpu_memory", used=holder.used_bytes) if holder and holder.used_bytes else None
         in_kernel = any(each.mechanism == "driver" or each.wait.sample.state == "D" for each in living)
-        now = (
-            "a thread is stuck in the kernel, so no kill frees it: reset the GPU, or reboot the host"
-            if in_kernel
-            else None
-        )
-        summary = f"pid {proc.record.pid} shows as defunct, but still has {counted(len(living), 'live thread')}{held}"
-        return Need(End(Kind.STUCK, "zombie", summary, blame=living[0], now=now))
-    how = ending(proc.record.exit.status) if proc.record.exit and proc.live else "has ended"
+        reason = fact("end.defunct", pid=proc.record.pid, count=len(living), held=held)
+        return Need(End(Kind.STUCK, "zombie", reason, blame=living[0], now=fact("now.reset") if in_kernel else None))
     if proc.record.vanished:
-        return Need(
-            End(Kind.DOUBT if thread in job.entries else Kind.MOVING, None, f"{proc.label} ended while it was observed")
-        )
+        return Need(End(Kind.DOUBT if thread in job.entries else Kind.MOVING, None, fact("end.vanished", who=proc)))
+    status = failures.known_status(proc)
     if thread in job.entries:
-        summary = f"{proc.label} {how}, and holds nothing; its parent has not collected it"
-        return Need(
-            End(
-                Kind.DOUBT,
-                "zombie",
-                summary,
-                now="nothing is lost by leaving it; it goes when its parent waits for it or ends",
-            )
-        )
-    return Need(End(Kind.STUCK, "child_died", f"{proc.label} {how}"))
+        reason = fact("end.uncollected", who=proc, status=status)
+        return Need(End(Kind.DOUBT, "zombie", reason, now=fact("now.leave_it")))
+    return Need(End(Kind.STUCK, "child_died", fact("end.ended", who=proc, status=status)))
 
 
+def _spinning(job: Job, thread: ThreadNode) -> Need:
+    loop = progress.circled_loop(thread)
+    if loop and loop.only_waits and (awaited := polling.tested_parties(job, thread, loop)):
+        return awaited
+    key = "end.regex" if thread.has("regex") else "end.spins" if thread.mechanism == "running" else "end.spins_on"
+    why = fact("inferred.spin", shown=thread.progress.shown_by)
+    # A spin that waits for a flag is over when another thread has done its work.
+    others = candidates.other_threads(thread) if loop and (loop.only_waits or loop.source.kind == "until") else ()
+    end = End(Kind.STUCK, "busy_loop", fact(key, who=thread), inferred=why)
+    return Need(end, guesses(others, "possible", "inferred.may_be_spun_for"))
+
+
+@resolves("running", "spin")
 def running(job: Job, thread: ThreadNode) -> Need:
     if thread.motion == "spinning":
-        what = (
-            "in one regular expression"
-            if thread.has("regex")
-            else "in one loop"
-            if thread.mechanism == "running"
-            else f"on {thread.wait.doing}"
-        )
-        why, loop = f"it burns CPU, and {thread.moved}", progress.circled_loop(thread)
-        if loop and loop.only_waits and (awaited := polling.tested_parties(job, thread, loop)):
-            return awaited
-        # A spin that waits for a flag is over when another thread has done its work.
-        edges = (
-            candidates.guesses(candidates.other_threads(thread), "possible", "may be what it spins for")
-            if loop and (loop.only_waits or loop.source.kind == "until")
-            else ()
-        )
-        return Need(
-            End(Kind.STUCK, "busy_loop", f"{thread.label} spins {what}, and nothing advances", inferred=why), edges
-        )
-    if thread.motion == "busy":
-        how = (
-            f"in a loop that may be stuck: {thread.moved}"
-            if thread.moved
-            else "in one long call, where progress cannot be seen"
-        )
-        return Need(End(Kind.DOUBT, "unknown", f"{thread.label} computes {how}"))
-    unclear = "" if thread.wait.sample.has_gil else " in native code, which is also how a wait for the GPU looks"
-    return Need(End(Kind.DOUBT, "unknown", f"{thread.label} was running{unclear}"))
+        return _spinning(job, thread)
+    if thread.motion != "busy":
+        key = "end.was_running" if thread.wait.sample.has_gil else "end.was_in_native_code"
+    else:
+        key = "end.computes_in_loop" if thread.progress.shown_by else "end.long_call"
+    return Need(End(Kind.DOUBT, "unknown", fact(key, who=thread, shown=thread.progress.shown_by)))

@@ -3,9 +3,12 @@
 from collections.abc import Collection
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.graph import Edge, End, Kind, Need
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.resolve import candidates
+from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.resolve import candidates, failures, shutdown
+from hangdoctor.analysis.resolve.candidates import guesses, unexplained
+from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.knowledge.paths import is_library
 
 
@@ -13,8 +16,8 @@ def _joined(thread: ThreadNode) -> list[ThreadNode]:
     awaited, others = thread.wait.sample.lock, [each for each in thread.proc.threads if each.present]
     if awaited and awaited.kind == "join":
         return [each for each in others if each.record.tid == awaited.holder]
-    if threads := {value.address for value in thread.wait.values_in("join", "self")} - {None}:
-        return [each for each in others if any(v.address in threads for v in each.wait.values_in("_bootstrap", "self"))]
+    if handles := {value.address for value in thread.wait.values_in("join", "self")} - {None}:
+        return [each for each in others if any(v.address in handles for v in each.wait.values_in("_bootstrap", "self"))]
     if "exiting" in thread.roles:
         return [
             each for each in others if any(v.number == 0 for v in each.wait.values_in("_bootstrap", "self._daemonic"))
@@ -22,68 +25,24 @@ def _joined(thread: ThreadNode) -> list[ThreadNode]:
     return []
 
 
-def _ends_by_itself(thread: ThreadNode) -> bool:
-    """It only pauses, and not in a loop that needs to be told to stop."""
-    if not (thread.proc.live and progress.pauses(thread) and thread.wait.timed and thread.motion == "still"):
-        return False
-    loop = progress.circled_loop(thread)
-    if loop is None:
-        return progress.wakes_soon(thread)
-    polls = loop.only_waits and not loop.source.assigns
-    return not (loop.is_endless or polls or loop.source.until_stopped or loop.tested == {"pause"})
-
-
-def blocks_exit(thread: ThreadNode, other: ThreadNode) -> End | None:
-    if "exiting" not in thread.roles or other.lively or _ends_by_itself(other):
-        return None
-    summary = f"{thread.label} has ended, and its shutdown waits for {other.label}"
-    return End(
-        Kind.STUCK,
-        "exit_blocked",
-        summary,
-        blame=other,
-        seen=candidates.logged_failure(thread.proc, r"^Traceback \(most"),
-    )
-
-
-def _outlives_the_main_code(thread: ThreadNode, other: ThreadNode) -> End | None:
-    """A monitor that goes on counting looks like a worker that was left to run."""
-    loop = (
-        progress.circled_loop(other) if "exiting" in thread.roles and other.lively and progress.pauses(other) else None
-    )
-    if loop is None or not (loop.is_endless or loop.source.until_stopped or loop.tested == {"pause"}):
-        return None
-    summary = f"{thread.label} has ended, and its shutdown waits for {other.label}, which may be work or a monitor"
-    failure = candidates.logged_failure(thread.proc, r"^Traceback \(most")
-    is_doubted = failure or progress.is_heartbeat(other)
-    return End(Kind.DOUBT, "exit_blocked", summary, blame=other, seen=failure) if is_doubted else None
-
-
+@resolves("join")
 def join(job: Job, thread: ThreadNode) -> Need:
-    end, targets = candidates.unexplained(thread, "that thread was not seen"), _joined(thread)
+    targets = _joined(thread)
     others = targets or candidates.other_threads(thread)
     # A paste does not show a sleep, which has no frame.
-    unseen = others and not thread.proc.live and all(each.mechanism == "unseen" for each in others)
-    if unseen and (blocked := blocks_exit(thread, others[0])):
+    unseen = others and not thread.proc.coverage.threads and all(each.mechanism == "unseen" for each in others)
+    if unseen and (blocked := shutdown.blocked_by(thread, others[0])):
         return Need(blocked)
-    if (leftovers := [_outlives_the_main_code(thread, each) for each in others]) and all(leftovers) and leftovers[0]:
+    if (leftovers := [shutdown.outlived_by(thread, each) for each in others]) and all(leftovers) and leftovers[0]:
         return Need(leftovers[0])
-    if targets:
-        return Need(end, tuple(Edge(each, unless_stuck=blocks_exit(thread, each)) for each in targets))
     if "exiting" in thread.roles and not others:
-        return Need(
-            End(
-                Kind.STUCK,
-                "exit_blocked",
-                f"{thread.label} has ended, and its shutdown waits for a thread",
-                inferred="that thread was not seen",
-            )
-        )
-    edges = candidates.guesses(others, "likely", "may be the thread that is joined")
+        reason = fact("end.exit_awaits_a_thread", who=thread)
+        return Need(End(Kind.STUCK, "exit_blocked", reason, inferred=fact("why.thread_unseen")))
+    edges = tuple(map(Edge, targets)) or guesses(others, "firm", "inferred.may_be_joined")
     return Need(
-        end,
+        unexplained(thread, "why.thread_unseen"),
         tuple(
-            edge._replace(strength="firm", unless_stuck=blocks_exit(thread, edge.target))
+            edge._replace(unless_stuck=shutdown.blocked_by(thread, edge.target))
             for edge in edges
             if isinstance(edge.target, ThreadNode)
         ),
@@ -98,6 +57,22 @@ def _awaited_object(thread: ThreadNode) -> tuple[int | None, str | None]:
     return (value.address, stack[own - 1].function) if value else (None, None)
 
 
+def _unfed(thread: ThreadNode, address: int | None, feeders: list[ThreadNode], worker: ThreadNode | None) -> End:
+    if worker and worker not in feeders:
+        return End(Kind.DOUBT, "queue_starved", fact("end.waits_beside_work", who=thread, other=worker))
+    failure = failures.logged_failure(thread.proc, failures.OF_A_THREAD)
+    for server in () if failure else candidates.listeners(thread.proc):
+        serves = server.wait.sample.serves
+        if thread.has("event") or not address or serves is None or address in serves:
+            return candidates.awaits_request(server)
+    if thread.has("proxy") and (dead := failures.died(thread)):
+        return dead
+    why = fact("inferred.feeders_wait" if feeders else "inferred.no_feeder" if address else "inferred.no_feeder_seen")
+    reason, guess = fact("end.starved", who=thread), not thread.proc.coverage.threads
+    return End(Kind.WAITING, "queue_starved", reason, seen=failure, inferred=why, guess=guess)
+
+
+@resolves("queue")
 def queue(job: Job, thread: ThreadNode) -> Need:
     proc, (address, call) = thread.proc, _awaited_object(thread)
     others = [
@@ -105,46 +80,18 @@ def queue(job: Job, thread: ThreadNode) -> Need:
     ]
     feeders = [each for each in others if address in (each.wait.sample.serves or ())]
     unknown = [each for each in others if not address or each.wait.sample.serves is None]
+    worker = candidates.worker_below(thread)
     # A main thread often parks on an event while the others do the work.
-    parks = thread.has("event")
-    worker, failure = candidates.worker_below(thread), candidates.logged_failure(proc, "^Exception in thread")
-    if worker and parks and not feeders:
-        return Need(candidates.unexplained(thread, "others work"), (Edge(worker, relation="waits, while there works"),))
-    servers = [
-        each
-        for each in candidates.listeners(proc)
-        if parks or not address or each.wait.sample.serves is None or address in each.wait.sample.serves
-    ]
-    if worker and worker not in feeders:
-        end = End(Kind.DOUBT, "queue_starved", f"{thread.waiting}, while {worker.label} works")
-    elif servers and not failure:
-        end = End(Kind.IDLE, None, f"{servers[0].label} waits for a request")
-    elif thread.has("proxy") and (dead := candidates.died(thread)):
-        end = dead
-    else:
-        why = (
-            "the threads that could feed it wait as well"
-            if feeders
-            else "no living thread's code can feed it"
-            if address
-            else "no thread was seen that would feed it"
-        )
-        end = End(
-            Kind.WAITING,
-            "queue_starved",
-            f"{thread.waiting}, which nobody will feed",
-            seen=failure,
-            inferred=why,
-            guess=not proc.live,
-        )
-    edges = candidates.guesses(feeders, "likely", "has code that can feed it")
+    if worker and thread.has("event") and not feeders:
+        return candidates.waits_beside(thread, worker)
     # A paste does not show what these wait for, so nothing says that they have given up.
     unread = [each for each in unknown if each.mechanism in ("unseen", "running") and not progress.is_heartbeat(each)]
-    edges += candidates.guesses(() if proc.live else unread, "likely", "may be what feeds it")
-    edges += candidates.guesses(
-        [*unknown, *(child.main for child in candidates.live_children(proc))], "possible", "may be what feeds it"
+    edges = (
+        *guesses(feeders, "likely", "inferred.can_feed"),
+        *guesses(() if proc.coverage.threads else unread, "likely", "inferred.may_feed"),
+        *guesses([*unknown, *candidates.main_threads_of_children(proc)], "possible", "inferred.may_feed"),
     )
-    return Need(end, edges, any_of=True)
+    return Need(_unfed(thread, address, feeders, worker), edges, any_of=True)
 
 
 def runners_of(proc: ProcessNode, futures: Collection[int | None]) -> list[ThreadNode]:
@@ -161,61 +108,51 @@ def _pool_threads(proc: ProcessNode) -> list[ThreadNode]:
 
 def pooled_future(thread: ThreadNode) -> Need | None:
     """For a future that no thread was seen to run."""
-    end = candidates.unexplained(thread, "whoever computes it was not seen")
     busy = [each for each in _pool_threads(thread.proc) if not each.is_idle]
-    edges = candidates.guesses(busy, "likely", "would have to run that future")
-    edges += candidates.guesses(
-        candidates.busy_helpers(thread.proc), "likely", "computes for the job, and may owe that future"
-    )
-    return Need(end, tuple(edge._replace(strength="firm") for edge in edges), any_of=True) if edges else None
+    edges = guesses(busy, "firm", "inferred.would_run_future")
+    edges += guesses(candidates.busy_helpers(thread.proc), "firm", "inferred.may_owe_future")
+    return Need(unexplained(thread, "why.runner_unseen"), edges, any_of=True) if edges else None
 
 
+@resolves("future")
 def future(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
     futures = {value.address for name in ("result", "exception") for value in thread.wait.values_in(name, "self")}
-    end = candidates.unexplained(thread, "whoever computes it was not seen")
     if runners := runners_of(proc, futures - {None}):
-        return Need(end, (Edge(runners[0], relation="waits for a future run by"),))
+        return candidates.waits_for(thread, runners[0], fact("relation.future"))
     if pooled := pooled_future(thread):
         return pooled
     if thread.has("remote"):
-        return Need(End(Kind.DOUBT, "unknown", end.summary))
+        return Need(End(Kind.DOUBT, "unknown", unexplained(thread, "why.runner_unseen").reason))
     if (proc.record.forked or "child_start" in proc.roles) and not _pool_threads(proc):
-        summary = f"{thread.label} waits for a thread pool that stayed behind at the fork"
-        return Need(
-            End(Kind.STUCK, "lock_abandoned", summary, inferred="the process was forked, and has no thread of the pool")
-        )
+        reason = fact("end.pool_left_at_fork", who=thread)
+        return Need(End(Kind.STUCK, "lock_abandoned", reason, inferred=fact("inferred.no_pool_thread")))
     return queue(job, thread)
 
 
+@resolves("futex", "unseen")
 def native(job: Job, thread: ThreadNode) -> Need:
     """A wait that no row knows, or one that could not be read."""
     proc = thread.proc
     if helper := candidates.busy_native_thread(proc):
-        return Need(End(Kind.DOUBT, "unknown", f"{thread.label} waits in native code while {helper.label} computes"))
+        return Need(End(Kind.DOUBT, "unknown", fact("end.native_beside_computing", who=thread, other=helper)))
     if worker := candidates.worker_below(thread):
-        return Need(candidates.unexplained(thread, "others work"), (Edge(worker, relation="waits, while there works"),))
+        return candidates.waits_beside(thread, worker)
     others = [
         each
         for each in proc.threads
-        if each is not thread and not each.is_idle and (each.wait.stack or each.has("mutex") or not proc.live)
+        if each is not thread
+        and not each.is_idle
+        and (each.wait.stack or each.has("mutex") or not proc.coverage.threads)
     ]
-    telling = [each for each in others if each.has("communicates") or each.mechanism == "driver"]
-    edges = candidates.guesses(telling, "likely", "does its waiting") + candidates.guesses(
-        (e for e in others if e not in telling), "possible", "may be what it waits for"
-    )
+    delegates = [each for each in others if each.has("communicates") or each.mechanism == "driver"]
+    edges = guesses(delegates, "likely", "inferred.does_its_waiting")
+    edges += guesses((each for each in others if each not in delegates), "possible", "inferred.may_be_awaited")
     if thread.mechanism == "futex" and proc.record.forked and len(proc.threads) == 1 and thread.wait.timed is False:
-        summary = f"{thread.label} waits for a native lock that was held when its process was forked"
-        why = "the process was forked, and has no other thread that could wake it"
-        return Need(End(Kind.STUCK, "lock_abandoned", summary, inferred=why))
+        reason = fact("end.native_lock_at_fork", who=thread)
+        return Need(End(Kind.STUCK, "lock_abandoned", reason, inferred=fact("inferred.no_other_thread")))
     if thread.mechanism == "futex":
-        return Need(candidates.unexplained(thread, "nothing says for whom"), edges)
-    state = (
-        "is in uninterruptible sleep, in storage or a driver"
-        if thread.wait.sample.state == "D"
-        else "waits, but what for could not be read"
-    )
-    edges += candidates.guesses(
-        (child.main for child in candidates.live_children(proc)), "possible", "may be what it waits for"
-    )
-    return Need(End(Kind.DOUBT, "unknown", f"{thread.label} {state}"), edges)
+        return Need(unexplained(thread, "why.nobody_named"), edges)
+    edges += guesses(candidates.main_threads_of_children(proc), "possible", "inferred.may_be_awaited")
+    key = "end.uninterruptible" if thread.wait.sample.state == "D" else "end.unread_wait"
+    return Need(End(Kind.DOUBT, "unknown", fact(key, who=thread)), edges)

@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hangdoctor.analysis.job import Group, Job, ThreadNode, short_place
-from hangdoctor.analysis.pipeline import Analysis, analyse
-from hangdoctor.model import Capture, StackGroup
+from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.pipeline import Analysis
+from hangdoctor.model import StackGroup
 from hangdoctor.model.phrases import counted, numbered
+from hangdoctor.report.names import label, short_place
+from hangdoctor.report.sentences import say
 
 _MOST_LISTED = 64
 
 
-def _steps(analysis: Analysis) -> Iterator[str]:
+def explain(analysis: Analysis) -> Iterator[str]:
     job = analysis.job
     yield "1. Topology"
     for proc in job.procs[:_MOST_LISTED]:
@@ -20,48 +22,47 @@ def _steps(analysis: Analysis) -> Iterator[str]:
             *(["entry"] if proc.main in job.entries else []),
             *([f"GPU {proc.gpu.index}"] if proc.gpu else []),
         ]
-        yield f"   pid {proc.record.pid}: {proc.label}" + (f" [{', '.join(facts)}]" if facts else "")
+        yield f"   pid {proc.record.pid}: {label(proc)}" + (f" [{', '.join(facts)}]" if facts else "")
     shown = list(
         dict.fromkeys(
-            [*analysis.threads, *(thread for proc in job.procs for thread in proc.python_threads or [proc.main])]
+            [*analysis.chain.threads, *(thread for proc in job.procs for thread in proc.python_threads or [proc.main])]
         )
     )[:_MOST_LISTED]
     yield "2. Progress"
     for thread in shown:
-        yield f"   {thread.label}: {thread.motion}" + (f" ({thread.moved})" if thread.moved else "")
+        yield f"   {label(thread)}: {thread.motion}" + (
+            f" ({say(thread.progress.shown_by)})" if say(thread.progress.shown_by) else ""
+        )
     yield "3. Waits, and the rules that fired"
     for thread in shown:
         call, place = thread.wait.sample.call, thread.wait.place
         because = ", ".join([*([f"system call {call.name}"] if call else []), *dict.fromkeys(thread.wait.rules)])
         yield (
-            f"   {thread.label}: {thread.mechanism} ({thread.wait.doing})"
+            f"   {label(thread)}: {thread.mechanism} ({thread.wait.label})"
             + (f" at {short_place(place)}" if place else "")
             + (f" <- {because}" if because else "")
         )
     yield "4. Whom each needs, and 5. the path through the graph"
-    for node, edge in analysis.path[:_MOST_LISTED]:
+    for node, edge in analysis.chain.path[:_MOST_LISTED]:
         how = (
-            f"{edge.relation} ({edge.strength}, {'inferred' if edge.inferred else 'observed'})"
+            f"{say(edge.relation)} ({edge.strength}, {'inferred' if edge.inferred else 'observed'})"
             if edge
             else "is the root"
         )
-        yield f"   {'the collective' if isinstance(node, Group) else node.label} {how}"
+        yield f"   {label(node) if isinstance(node, ThreadNode) else 'the collective'} {how}"
     yield "6. Cause"
-    yield f"   {analysis.end.kind.name.lower()}: {analysis.end.cause or 'none'}: {analysis.end.summary}"
+    end = analysis.chain.end
+    yield f"   {end.kind.name.lower()}: {end.cause or 'none'}: {say(end.reason)}"
     for finding in analysis.findings:
         how = "decided by" if finding is analysis.deciding else "also found"
-        yield f"   {how} {finding.rule or finding.cause}: {finding.text}"
-
-
-def explain(capture: Capture) -> list[str]:
-    return list(_steps(analyse(capture)))
+        yield f"   {how} {finding.rule or finding.cause}: {say(finding.fact)}"
 
 
 def _names(threads: list[ThreadNode]) -> str:
     ranks = [thread.proc.rank for thread in threads if thread is thread.proc.main and thread.proc.group]
     if len(ranks) == len(threads) and None not in ranks:
         return numbered("rank", (rank or 0 for rank in ranks))
-    names = ", ".join(dict.fromkeys(thread.label for thread in threads[:3])) + (", ..." if len(threads) > 3 else "")
+    names = ", ".join(dict.fromkeys(label(thread) for thread in threads[:3])) + (", ..." if len(threads) > 3 else "")
     return names if len(threads) == 1 else f"{counted(len(threads), 'thread')}: {names}"
 
 
@@ -69,7 +70,7 @@ def stack_groups(job: Job) -> list[StackGroup]:
     groups: dict[object, list[ThreadNode]] = defaultdict(list)
     for thread in (thread for proc in job.procs for thread in proc.threads):
         host, sample = thread.proc.host, thread.wait.sample
-        groups[thread.wait.stack, host.stack(sample.native), thread.wait.doing, host.stack(sample.kernel)[:1]].append(
+        groups[thread.wait.stack, host.stack(sample.native), thread.wait.label, host.stack(sample.kernel)[:1]].append(
             thread
         )
     found = []
@@ -84,7 +85,7 @@ def stack_groups(job: Job) -> list[StackGroup]:
             StackGroup(
                 _names(threads),
                 len(threads),
-                wait.doing,
+                wait.label,
                 first.motion,
                 wait.stack,
                 tuple(source.text if source else None for source in sources),

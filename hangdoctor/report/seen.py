@@ -4,31 +4,33 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model.phrases import counted, duration, listed
+from hangdoctor.report.names import label
+from hangdoctor.report.sentences import say
 
 _MOST_BYSTANDERS = 2
 
 
 def _of_thread(thread: ThreadNode) -> str:
     if thread.has("halted") or progress.has_not_run(thread):
-        return f"{thread.label} did not run"
+        return f"{label(thread)} did not run"
     if thread.motion in ("repeating", "spinning"):
-        return f"{thread.label} ran, but {thread.moved}"
-    if thread.moved:
-        return f"{thread.label} ran, and {thread.moved}"
+        return f"{label(thread)} ran, but {say(thread.progress.shown_by)}"
+    if say(thread.progress.shown_by):
+        return f"{label(thread)} ran, and {say(thread.progress.shown_by)}"
     alike = sum(wait.mechanism == thread.mechanism for wait in thread.waits)
-    return f"{thread.label} was in that wait in {'every sample' if alike == len(thread.waits) else f'{alike} of them'}"
+    return f"{label(thread)} was in that wait in {'every sample' if alike == len(thread.waits) else f'{alike} of them'}"
 
 
 def samples_showed(analysis: Analysis) -> str:
-    job, ends = analysis.job, list(dict.fromkeys(analysis.threads[:1] + analysis.threads[-1:]))
+    job, ends = analysis.job, list(dict.fromkeys(analysis.chain.threads[:1] + analysis.chain.threads[-1:]))
     still = [thread for thread in ends if thread.has("halted") or progress.has_not_run(thread)]
-    facts = [f"{' and '.join(thread.label for thread in still)} did not run"] if still else []
+    facts = [f"{' and '.join(label(thread) for thread in still)} did not run"] if still else []
     facts += [_of_thread(thread) for thread in ends if thread not in still]
     moving = [
-        thread.label
+        label(thread)
         for proc in job.members
         for thread in proc.python_threads
-        if thread.motion in ("advancing", "ticking") and thread not in analysis.threads
+        if thread.motion in ("advancing", "ticking") and thread not in analysis.chain.threads
     ]
     if moving:
         facts.append(f"{listed(moving, _MOST_BYSTANDERS)} moved, outside this chain")

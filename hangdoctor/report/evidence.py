@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.resolve.collectives import unseen_ranks
-from hangdoctor.analysis.seen import samples_showed
+from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.catalog import remedies
-from hangdoctor.model import Advice, Evidence, Verdict
+from hangdoctor.model import Advice, Evidence
 from hangdoctor.model.phrases import duration, numbered
+from hangdoctor.report.seen import samples_showed
+from hangdoctor.report.sentences import say
 
 _MOST_FINDINGS = 3
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
@@ -21,13 +23,13 @@ _IF_SLOW = {
 }
 
 
-def _watching(analysis: Analysis, verdict: Verdict) -> Iterator[Evidence]:
+def _watching(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
     job = analysis.job
     if silence := job.capture.silence:
         yield Evidence("seen", f"{silence.what} for {duration(silence.seconds)}")
     elif verdict.state == "hung" and job.window_s:
         yield Evidence("seen", samples_showed(analysis))
-    elif job.samples > 1 and not job.live and verdict.state != "progressing":
+    elif job.samples > 1 and not job.watched and verdict.state != "progressing":
         yield Evidence("seen", f"it stands in the same place in {job.samples} dumps")
     elif job.samples == 1 and verdict.state == "unknown":
         yield Evidence("note", "one sample cannot show a hang; this is what holds if the job is hung")
@@ -49,7 +51,7 @@ def _mixed_bundles(job: Job) -> Iterator[Evidence]:
         )
 
 
-def _gpu_notes(job: Job, verdict: Verdict) -> Iterator[Evidence]:
+def _gpu_notes(job: Job, verdict: Conclusion) -> Iterator[Evidence]:
     gpus = {id(proc.gpu): proc.gpu for proc in job.members if proc.gpu}.values()
     if slowed := [gpu.index for gpu in gpus if any((each.clock_events or 0) & _SLOWDOWNS for each in gpu.samples)]:
         yield Evidence("note", f"{numbered('GPU', slowed)}: clocks are held down by heat or the power supply")
@@ -58,21 +60,23 @@ def _gpu_notes(job: Job, verdict: Verdict) -> Iterator[Evidence]:
         yield Evidence("note", f"no GPU readings: {absent}")
 
 
-def evidence(analysis: Analysis, verdict: Verdict) -> Iterator[Evidence]:
-    job, end = analysis.job, analysis.end
+def evidence(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
+    job, end = analysis.job, analysis.chain.end
     yield from _watching(analysis, verdict)
-    if analysis.deciding and analysis.path:
-        yield Evidence("seen", end.summary)
+    if analysis.deciding and analysis.chain.path:
+        yield Evidence("seen", say(end.reason))
     if end.seen:
-        yield Evidence("seen", end.seen)
+        yield Evidence("seen", say(end.seen))
     if verdict.state not in ("progressing", "idle"):
         guesses = [
-            *(edge.inferred for _, edge in analysis.path if edge),
-            *(thread.wait.inferred for thread in analysis.threads),
+            *(edge.inferred for _, edge in analysis.chain.path if edge),
+            *(thread.wait.inferred for thread in analysis.chain.threads),
         ]
-        for text in list(dict.fromkeys(filter(None, [*guesses, None if analysis.deciding else end.inferred])))[:4]:
+        for text in list(
+            dict.fromkeys(map(say, filter(None, [*guesses, None if analysis.deciding else end.inferred])))
+        )[:4]:
             yield Evidence("inferred", text)
-        call = analysis.threads[-1].wait.sample.call if analysis.path and verdict.state != "slow" else None
+        call = analysis.chain.threads[-1].wait.sample.call if analysis.chain.path and verdict.state != "slow" else None
         if call and call.expires_s and call.expires_s > 5 and end.cause != "sleeping":
             yield Evidence("note", f"that wait times out in {duration(call.expires_s)}")
     others = [
@@ -81,7 +85,7 @@ def evidence(analysis: Analysis, verdict: Verdict) -> Iterator[Evidence]:
         if each is not analysis.deciding and (each.observed or verdict.state != "progressing")
     ]
     for finding in others[:_MOST_FINDINGS]:
-        yield Evidence("seen" if finding.observed or finding.rule else "inferred", finding.text)
+        yield Evidence("seen" if finding.observed or finding.rule else "inferred", say(finding.fact))
     for group in job.groups:
         if (missing := unseen_ranks(group)) and verdict.cause not in ("rank_exited", "rendezvous"):
             yield Evidence("note", f"not seen: {numbered('rank', missing)} of {group.size or 'this job'}")
@@ -101,9 +105,9 @@ def _reach_the_rest(job: Job) -> str | None:
     return None
 
 
-def _next(analysis: Analysis, verdict: Verdict) -> str | None:
+def _next(analysis: Analysis, verdict: Conclusion) -> str | None:
     job = analysis.job
-    if not job.live:
+    if not job.watched:
         settled = verdict.state == "progressing" or verdict.cause == "gpu_context"
         return (
             None
@@ -122,12 +126,12 @@ def _next(analysis: Analysis, verdict: Verdict) -> str | None:
     return None
 
 
-def advice(analysis: Analysis, verdict: Verdict) -> Iterator[Advice]:
+def advice(analysis: Analysis, verdict: Conclusion) -> Iterator[Advice]:
     if verdict.state == "slow":
         yield Advice("fix", _IF_SLOW[verdict.cause or ""])
     elif remedy := remedies().get(verdict.cause or "unknown"):
-        own = analysis.deciding.now if analysis.deciding else analysis.end.now
-        yield Advice("now", own or remedy.now.replace("{pid}", str(verdict.culprit.pid or "PID")))
+        own = analysis.deciding.now if analysis.deciding else analysis.chain.end.now
+        yield Advice("now", say(own) or remedy.now.replace("{pid}", str(verdict.culprit.pid or "PID")))
         yield Advice("fix", remedy.fix)
     if text := _next(analysis, verdict):
         yield Advice("next", text)

@@ -1,0 +1,50 @@
+"""A stall that is not certain is no hang while something outside its chain may be at work."""
+
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.chain import Chain
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.needs import Kind
+
+# Waits for the outside world, which a program may well make while its other threads do the work.
+_HARMLESS_BESIDE_WORK = {
+    "socket_wait", "prompt", "sleeping", "queue_starved", "storage_stall", "exit_blocked", "unknown",
+}  # fmt: skip
+# These rest on nobody being left who could help.
+_NEED_A_WHOLE_READ = {"unknown", "lock_abandoned", "queue_starved", "sleeping", "busy_loop", "exit_blocked"}
+
+
+def _may_be_the_work(thread: ThreadNode, main_is_parked: bool) -> bool:
+    if not main_is_parked:
+        return thread.lively and not progress.is_chatter(thread)
+    if thread.lively or thread.motion != "still" or not (progress.pauses(thread) and thread.wait.timed):
+        return thread.lively
+    # It sleeps out the whole window, and then goes on.
+    loop, stack = progress.circled_loop(thread), thread.wait.stack
+    is_timer = bool(stack) and all((frame.file or "").endswith("threading.py") for frame in stack)
+    return (progress.runs_user_code(thread) or is_timer) and (not loop.parties if loop else progress.wakes_soon(thread))
+
+
+def _threads_come_and_go(proc: ProcessNode) -> bool:
+    """As when each timer starts the next."""
+    brief = [each for each in proc.threads if len(each.waits) < len(proc.record.samples) and each.wait.stack]
+    return proc.coverage.threads and len(brief) > 1
+
+
+def find_doubt(job: Job, chain: Chain) -> Fact | None:
+    end, threads = chain.end, chain.threads
+    if not threads or job.capture.silence or end.kind not in (Kind.STUCK, Kind.WAITING):
+        return None
+    root = threads[-1]
+    if root.proc.coverage.gaps and root.proc.coverage.threads and end.cause in _NEED_A_WHOLE_READ:
+        return fact("end.read_in_part", who=root)
+    if end.cause not in _HARMLESS_BESIDE_WORK:
+        return None
+    is_parked = root in job.entries and (end.cause == "sleeping" or root.has("event"))
+    procs = [proc for proc in job.members if not proc.roles & {"helper", "launcher"}]
+    # Another rank that cannot be read takes nothing from a stall that is known.
+    for other in (each for proc in procs for each in proc.threads if each.working or proc.rank == root.proc.rank):
+        if other not in threads and _may_be_the_work(other, is_parked):
+            key = "end.bystander_advances" if other.motion == "advancing" else "end.bystander_may_work"
+            return fact(key, stall=end.reason, other=other)
+    return fact("end.threads_come_and_go", stall=end.reason) if _threads_come_and_go(root.proc) else None

@@ -1,0 +1,12 @@
+"""What the analysis has to say, without the words. Each key has its sentence in report/sentences.toml."""
+
+from typing import NamedTuple
+
+
+class Fact(NamedTuple):
+    key: str
+    values: dict[str, object]
+
+
+def fact(key: str, /, **values: object) -> Fact:
+    return Fact(key, values)

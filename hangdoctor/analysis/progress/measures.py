@@ -1,0 +1,40 @@
+"""Picks the change that shows progress best: the step and its rate where there is one."""
+
+from typing import NamedTuple
+
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.progress.changes import Change, value_histories
+from hangdoctor.knowledge.names import STEP
+
+
+class _Move(NamedTuple):
+    depth: int
+    name: str
+    first: float
+    last: float
+    counts: bool
+    """It is an integer that never fell."""
+
+
+def _span_s(thread: ThreadNode, move: _Move) -> float | None:
+    """From the first to the last sample that has the value."""
+    times, key = {sample.index: sample.at_s for sample in thread.proc.record.samples}, (move.depth, move.name)
+    having = (each for each in thread.record.samples if any((v.depth, v.name) == key for v in each.values))
+    known = [at for each in having if (at := times.get(each.index)) is not None]
+    return known[-1] - known[0] if known and thread.proc.watched_s else None
+
+
+def clearest_change(thread: ThreadNode, changes: list[Change]) -> Fact:
+    wanted, moves = {(each.depth, name) for each in changes for name in (each.name, f"len({each.name})")}, []
+    for (depth, _, name), values in value_histories(thread).items():
+        numbers = [each.number for each in values if each.number is not None]
+        if (depth, name) in wanted and numbers and numbers[0] != numbers[-1]:
+            counts = isinstance(numbers[0], int) and numbers == sorted(numbers)
+            moves.append(_Move(depth, name, numbers[0], numbers[-1], counts))
+    if not moves:
+        return fact("motion.changed", name=min(changes, key=lambda each: (each.opaque, " " in each.name)).name)
+    move = min(moves, key=lambda each: (not STEP.search(each.name), not each.counts, "epoch" in each.name))
+    span_s = _span_s(thread, move)
+    rate = int(move.last - move.first) / span_s if span_s and move.counts else None
+    return fact("motion.went", name=move.name, first=move.first, last=move.last, rate=rate or None)

@@ -1,0 +1,27 @@
+"""What a cycle of waits comes to."""
+
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Group, Node, ThreadNode
+from hangdoctor.analysis.needs import Edge, End, Kind
+from hangdoctor.analysis.resolve import collectives, locks
+
+
+def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
+    threads = [node for node, _ in cycle if isinstance(node, ThreadNode)]
+    if writer := next((thread for thread in threads if thread.mechanism == "pipe_write"), None):
+        return End(Kind.STUCK, "pipe_full", fact("end.pipe_cycle", who=writer), blame=writer)
+    holding = [thread for thread in threads if thread.has("has_holder")]
+    if not holding and not any(thread.has("awaits_work") for thread in threads):
+        waiter = min(threads, key=lambda thread: (thread is not thread.proc.main, thread.proc.parent is not None))
+        starved = End(Kind.WAITING, "queue_starved", fact("end.both_receive"), blame=waiter)
+        return next((edge.unless_stuck for _, edge in cycle if edge.unless_stuck), starved)
+    certain = (
+        all(edge.is_observed for _, edge in cycle)
+        and all(map(locks.is_fixed, threads))
+        and all(collectives.awaits_every_rank(node) for node, _ in cycle if isinstance(node, Group))
+    )
+    if len(cycle) == 1:
+        reason = fact("end.own_lock" if holding else "end.own_work", who=threads[0])
+    else:
+        reason = fact("end.cycle", count=len(threads))
+    return End(Kind.PROVEN if certain else Kind.STUCK, "lock_cycle", reason, blame=(holding or threads)[0])

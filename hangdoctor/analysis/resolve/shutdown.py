@@ -1,0 +1,38 @@
+"""A process whose main code has ended, and whose shutdown waits for a thread or a child."""
+
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.needs import End, Kind
+from hangdoctor.analysis.resolve import failures
+
+
+def _runs_until_told(loop: progress.CircledLoop) -> bool:
+    return loop.is_endless or loop.source.until_stopped or loop.tested == {"pause"}
+
+
+def _ends_by_itself(thread: ThreadNode) -> bool:
+    """It only pauses, and not in a loop that needs to be told to stop."""
+    if not (thread.proc.coverage.clock and progress.pauses(thread) and thread.wait.timed and thread.motion == "still"):
+        return False
+    if (loop := progress.circled_loop(thread)) is None:
+        return progress.wakes_soon(thread)
+    return not (_runs_until_told(loop) or (loop.only_waits and not loop.source.assigns))
+
+
+def blocked_by(thread: ThreadNode, other: ThreadNode) -> End | None:
+    if "exiting" not in thread.roles or other.lively or _ends_by_itself(other):
+        return None
+    failure = failures.logged_failure(thread.proc, failures.TRACEBACK)
+    return End(Kind.STUCK, "exit_blocked", fact("end.exit_awaits", who=thread, other=other), blame=other, seen=failure)
+
+
+def outlived_by(thread: ThreadNode, other: ThreadNode) -> End | None:
+    """A monitor that goes on counting looks like a worker that was left to run."""
+    goes_on = "exiting" in thread.roles and other.lively and progress.pauses(other)
+    if not (goes_on and (loop := progress.circled_loop(other)) and _runs_until_told(loop)):
+        return None
+    failure = failures.logged_failure(thread.proc, failures.TRACEBACK)
+    if not (failure or progress.is_heartbeat(other)):
+        return None
+    return End(Kind.DOUBT, "exit_blocked", fact("end.outlived", who=thread, other=other), blame=other, seen=failure)

@@ -1,0 +1,91 @@
+"""The rank that a process claims by its arguments, its environment or its title."""
+
+import re
+
+from hangdoctor.analysis.job import ProcessNode
+from hangdoctor.knowledge.paths import is_library
+
+_BY_LAUNCHER = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_SERVER_TITLE = re.compile(r"(?:VLLM::Worker|sglang::scheduler)((?:_[A-Z_]{2,7}\d{1,5})+)")
+_COMMUNICATOR_THREAD = re.compile(r"gloo|pt_nccl|NCCL|pt_tcpstore")
+HELPER_ROLES = {"loader_worker", "pool_worker", "helper"}
+
+Claim = tuple[int, int | None]
+"""A rank, and the size of its world."""
+
+
+def number(proc: ProcessNode, name: str) -> int | None:
+    text = proc.variables.get(name, "")
+    return int(text) if re.fullmatch(r"[0-9]{1,7}", text) else None
+
+
+def _argument(proc: ProcessNode, function: str, name: str) -> int | None:
+    found = (value.number for value in proc.main.wait.values_in(function, name))
+    return next((each for each in found if isinstance(each, int) and each >= 0), None)
+
+
+def _own_local(proc: ProcessNode, *names: str) -> int | None:
+    wait = proc.main.wait
+    for position, frame in enumerate(wait.stack if wait.sample.values else ()):
+        for name in () if is_library(frame.file or "") else names:
+            if (value := wait.value(position, name)) and isinstance(value.number, int) and value.number >= 0:
+                return value.number
+    return None
+
+
+def title_parts(proc: ProcessNode) -> tuple[int, ...] | None:
+    found = _SERVER_TITLE.match(" ".join(proc.record.command) or proc.record.name or "")
+    return tuple(map(int, re.findall(r"\d+", found[1]))) if found else None
+
+
+def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int]) -> Claim | None:
+    """The most direct evidence first: launchers nest, and each leaves its own numbers behind."""
+    size = _argument(proc, "init_process_group", "world_size") or number(proc, "WORLD_SIZE")
+    spawned = _argument(proc, "_wrap", "i")
+    inherited = spawned is not None and proc.parent is not None and number(proc.parent, "RANK") == number(proc, "RANK")
+    for rank in (
+        proc.record.rank,
+        _argument(proc, "init_process_group", "rank"),
+        None if inherited else number(proc, "RANK"),
+    ):
+        if rank is not None:
+            return rank, size
+    if parts := title_parts(proc):
+        return titles[parts], None
+    size = size or _own_local(proc, "world_size", "world")
+    if spawned is not None:
+        named = _own_local(proc, "global_rank", "rank")
+        return spawned if named is None else named, size
+    if (local := number(proc, "LOCAL_RANK")) is not None:
+        family = [*proc.parent.children, proc.parent] if proc.parent else [proc]
+        here = number(proc, "LOCAL_WORLD_SIZE") or len(
+            {number(each, "LOCAL_RANK") for each in family + proc.children} - {None}
+        )
+        return (number(proc, "NODE_RANK") or 0) * here + local, size
+    for rank_name, size_name in _BY_LAUNCHER:
+        if (rank := number(proc, rank_name)) is not None and (number(proc, size_name) or 0) > 1:
+            return rank, number(proc, size_name)
+    communicates = proc.uses_cuda or any(
+        _COMMUNICATOR_THREAD.search(thread.record.os_name or "") for thread in proc.threads
+    )
+    # A script that starts its own ranks is left with the variable of that loop.
+    starts_others = proc.main.mechanism in ("child", "sleep") and any(
+        not child.roles & HELPER_ROLES for child in proc.children
+    )
+    rank = _own_local(proc, "global_rank", "rank") if communicates and not starts_others else None
+    return None if rank is None else (rank, size)
+
+
+def is_wrapper(proc: ProcessNode) -> bool:
+    """A launcher, or a shell that stands between one and the program."""
+    if "launcher" in proc.roles:
+        return True
+    is_program = proc.record.python or proc.main.wait.stack or proc.main.mechanism in ("stopped", "dead", "running")
+    return not is_program and any("helper" not in child.roles for child in proc.children)

@@ -1,0 +1,40 @@
+"""Whose waits are the job's: its ranks', or those of its top programs."""
+
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.topology.claims import HELPER_ROLES, is_wrapper
+
+
+def _has_python(proc: ProcessNode) -> bool:
+    return any(each.record.python and not each.dead for each in (proc, *proc.descendants()))
+
+
+def _runs_steps(shell: ProcessNode) -> bool:
+    """One program after another, none of which lasted the window."""
+    lasting = (each for each in shell.descendants() if len(each.record.samples) >= len(shell.record.samples))
+    return shell.main.working and not any(each.record.python and not each.dead for each in lasting)
+
+
+def _programs(job: Job) -> list[ProcessNode]:
+    """The job's top processes, looking through launchers and shells."""
+    tops = [proc for proc in job.members if proc.parent is None]
+    found, pending = [], [proc for proc in tops if not proc.roles & HELPER_ROLES] or tops
+    for proc in pending:
+        below = [child for child in proc.children if not child.dead and "helper" not in child.roles]
+        if (
+            is_wrapper(proc)
+            and below
+            and proc.main.mechanism not in ("stopped", "pipe_write", "prompt")
+            and not _runs_steps(proc)
+        ):
+            # Beside a Python program, a shell's other children are sidecars.
+            pending += list(filter(_has_python, below)) or below
+        else:
+            found.append(proc)
+    return found
+
+
+def find_entries(job: Job) -> dict[ThreadNode, None]:
+    ranks = [proc for group in job.groups for proc in group.members if not proc.dead]
+    # Ranks with no work are a server's, whose own process then tells more.
+    programs = _programs(job) if all(proc.main.mechanism == "idle" for proc in ranks) else []
+    return dict.fromkeys(proc.main for proc in (*ranks, *programs))

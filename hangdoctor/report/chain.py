@@ -1,0 +1,135 @@
+"""The chain of waits as rows, with like ranks folded together."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from hangdoctor.analysis.job import Group, Job, ThreadNode
+from hangdoctor.analysis.needs import Edge
+from hangdoctor.analysis.pipeline import Analysis
+from hangdoctor.analysis.progress import step_of
+from hangdoctor.analysis.resolve.collectives import communicating
+from hangdoctor.model import Link, RankGroup
+from hangdoctor.model.phrases import counted, numbered
+from hangdoctor.report.names import gpu_readings, label, short_place
+from hangdoctor.report.sentences import say
+
+_MOST_GROUPS = 4
+_MOST_ROWS = 10
+
+
+def doing(thread: ThreadNode) -> str:
+    untimed = thread.mechanism == "socket" and thread.wait.sample.call is not None and not thread.wait.timed
+    return thread.wait.label + (", no timeout" if untimed else "")
+
+
+def _link(thread: ThreadNode, edge: Edge | None, many_hosts: bool) -> Link:
+    proc, place, step = thread.proc, thread.wait.place, step_of(thread.wait)
+    source = proc.host.source(place)
+    return Link(
+        label(thread),
+        say(edge.relation) if edge else None,
+        observed=not (edge and edge.inferred),
+        doing=doing(thread),
+        ranks=(proc.rank,) if proc.group and proc.rank is not None else (),
+        host=proc.host.snapshot.host if many_hosts else None,
+        pid=proc.record.pid,
+        tid=thread.record.tid,
+        step=f"{step.name.rpartition('.')[2].strip('_')} {step.number}" if step else None,
+        file=place.file if place else None,
+        line=place.line if place else None,
+        source=source.text if source else None,
+        gpu=f"GPU {gpu_readings(proc.gpu)}" if proc.gpu and thread is proc.main else None,
+    )
+
+
+def _alike(threads: list[ThreadNode]) -> list[list[ThreadNode]]:
+    """The largest group first."""
+    groups: dict[object, list[ThreadNode]] = defaultdict(list)
+    for thread in threads:
+        place = thread.wait.place
+        groups[thread.wait.label, place and short_place(place), thread.wait.stack and len(thread.wait.stack)].append(
+            thread
+        )
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _group_link(threads: list[ThreadNode], relation: str | None, many_hosts: bool) -> Link:
+    first = _link(threads[0], None, many_hosts)
+    if len(threads) == 1:
+        return replace(first, relation=relation)
+    ranks = tuple(thread.proc.rank for thread in threads if thread.proc.rank is not None)
+    steps = {step.number if (step := step_of(thread.wait)) else None for thread in threads[:1024]}
+    return Link(
+        numbered("rank", ranks) if len(ranks) == len(threads) else counted(len(threads), "process"),
+        relation,
+        doing=first.doing,
+        ranks=ranks,
+        step=first.step if len(steps) == 1 else None,
+        file=first.file,
+        line=first.line,
+        source=first.source,
+        gpu=first.gpu and first.gpu.replace("GPU", "GPUs", 1),
+    )
+
+
+def _meeting_links(analysis: Analysis, group: Group, many_hosts: bool) -> list[Link]:
+    beyond = {thread.proc for thread in analysis.chain.threads[1:]} - {analysis.chain.threads[0].proc}
+    groups = _alike([thread for proc in group.members if proc not in beyond and (thread := communicating(proc))])
+    # The odd ones are the point, so the middle is what gets left out.
+    shown = groups if len(groups) <= _MOST_GROUPS else [*groups[: _MOST_GROUPS - 2], *groups[-2:]]
+    relation = "while" if analysis.chain.end.cause == "rank_mismatch" else "and"
+    return [_group_link(threads, relation if at else None, many_hosts) for at, threads in enumerate(shown)]
+
+
+def links(analysis: Analysis) -> tuple[Link, ...]:
+    many_hosts = len({host.snapshot.host for host in analysis.job.hosts}) > 1
+    rows: list[Link] = []
+    entering: Edge | None = None
+    for at, (node, edge) in enumerate(analysis.chain.path):
+        if isinstance(node, Group):
+            # The entry is one of the ranks that wait there.
+            rows = [
+                *(rows[:-1] if at > 1 and analysis.chain.threads[0].mechanism != "backward" else ()),
+                *_meeting_links(analysis, node, many_hosts),
+            ]
+            edge = edge and edge._replace(inferred=edge.inferred or (entering.inferred if entering else None))
+        elif isinstance(node, ThreadNode):
+            rows.append(_link(node, entering, many_hosts))
+        entering = edge
+    if len(rows) > _MOST_ROWS:
+        rows[_MOST_ROWS - 3 : -2] = [Link(f"{len(rows) - _MOST_ROWS + 1} more threads, one after another", "waits for")]
+    blame = analysis.chain.end.blame
+    if entering:
+        target = entering.target
+        rows.append(
+            Link(
+                f"{label(target) if isinstance(target, ThreadNode) else 'the other ranks'}, above",
+                say(entering.relation),
+                not entering.inferred,
+            )
+        )
+    elif (
+        isinstance(blame, ThreadNode)
+        and not any(row.pid == blame.proc.record.pid and row.tid == blame.record.tid for row in rows)
+        and blame.proc.rank not in {r for row in rows for r in row.ranks if blame is blame.proc.main}
+    ):
+        rows.append(_link(blame, Edge(blame), many_hosts))
+    if analysis.chain.end.thing and not entering and not analysis.deciding:
+        rows.append(Link(say(analysis.chain.end.thing), "waits for", not analysis.chain.end.inferred))
+    return tuple(rows)
+
+
+def rank_groups(job: Job) -> tuple[RankGroup, ...]:
+    ranks = [
+        communicating(proc) or proc.main for group in job.groups for proc in group.members if proc.rank is not None
+    ]
+    return tuple(
+        RankGroup(
+            tuple(thread.proc.rank or 0 for thread in threads),
+            threads[0].wait.label,
+            short_place(place) if place else None,
+        )
+        for threads in _alike(ranks)
+        for place in (threads[0].wait.place,)
+    )

@@ -1,0 +1,58 @@
+"""What threads, processes, places and GPU readings are called."""
+
+import os
+
+from hangdoctor.analysis import gpu_load
+from hangdoctor.analysis.job import ProcessNode, ThreadNode
+from hangdoctor.model import Frame, Gpu
+from hangdoctor.model.phrases import listed, numbered, size
+
+
+def _process_label(proc: ProcessNode) -> str:
+    number = f"pid {proc.record.pid}" if proc.record.pid else "a process"
+    if proc.group and proc.rank is not None:
+        return f"rank {proc.rank}"
+    if "loader_worker" in proc.roles:
+        return "a DataLoader worker" if proc.rank is None else f"rank {proc.rank}'s DataLoader worker"
+    named = f"{number} ({proc.record.name})" if proc.record.name else number
+    if not proc.record.in_job:
+        return f"{named} outside the job"
+    return named if proc.rank is None else f"{named} of rank {proc.rank}"
+
+
+def label(who: ThreadNode | ProcessNode) -> str:
+    if isinstance(who, ProcessNode):
+        return _process_label(who)
+    proc, name = who.proc, who.record.name or who.record.tid
+    if who is proc.main and not proc.alone:
+        return _process_label(proc)
+    if who.record.main and proc.alone:
+        return "the main thread"
+    thread = f"thread {name}" if name else "a thread"
+    return thread if proc.alone else f"{thread} of {_process_label(proc)}"
+
+
+def labels(procs: list[ProcessNode]) -> str:
+    ranks = [proc.rank for proc in procs if proc.rank is not None]
+    return numbered("rank", ranks) if len(ranks) == len(procs) else listed(map(label, procs))
+
+
+def waiting(thread: ThreadNode) -> str:
+    """The main thread waits for a lock; rank 0 waits in all_reduce."""
+    what = thread.wait.label
+    is_a_thing = what.startswith(("a ", "an ", "the ", "its ", "one ", "something")) or "'s " in what
+    return f"{label(thread)} waits {'for' if is_a_thing else 'in'} {what}"
+
+
+def short_place(frame: Frame) -> str:
+    return os.path.basename(frame.file or "") + (f":{frame.line}" if frame.line else "")
+
+
+def gpu_readings(gpu: Gpu) -> str:
+    """100%, 24% of power; or 0%, 37 GiB held."""
+    busy, share, used = gpu_load.utilization(gpu), gpu_load.power_share(gpu), gpu_load.used_bytes(gpu)
+    if gpu.fault or busy is None:
+        return gpu.fault or (f"{size(used)} held" if used else "no readings")
+    if gpu_load.load(gpu) == "idle":
+        return f"{busy:.0f}%" + (f", {size(used)} held" if used else "")
+    return f"{busy:.0f}%" + (f", {share:.0%} of power" if share is not None else "")

@@ -1,0 +1,72 @@
+"""Words a fact with its template from sentences.toml, which says what a template may hold."""
+
+import functools
+import string
+from collections.abc import Callable
+from typing import Any
+
+from hangdoctor.analysis.facts import Fact
+from hangdoctor.analysis.job import ProcessNode, ThreadNode
+from hangdoctor.knowledge import toml
+from hangdoctor.model import Frame, Gpu
+from hangdoctor.model.phrases import counted, duration, ending, listed, numbered, shortened, size
+from hangdoctor.report.names import gpu_readings, label, labels, short_place, waiting
+
+
+def _rate(per_second: float) -> str:
+    if per_second < 1:
+        return f"one in {duration(1 / per_second)}"
+    return f"{per_second:,.{0 if per_second >= 10 else 1}f} a second"
+
+
+_FORMS: dict[str, Callable[[Any], str]] = {
+    "waiting": waiting,
+    "wait": lambda thread: thread.wait.label,
+    "inside": lambda thread: thread.wait.label.replace("a call into", "in"),
+    "who": labels,
+    "who_waits": lambda procs: f"{labels(procs)} {'waits' if len(procs) == 1 else 'wait'}",
+    "is": lambda items: "is" if len(items) == 1 else "are",
+    "ranks": functools.partial(numbered, "rank"),
+    "gpus": functools.partial(numbered, "GPU"),
+    "listed": lambda items: listed(map(say, items)),
+    "clauses": lambda items: "; ".join(map(say, items)),
+    "words": lambda items: " ".join(map(say, items)),
+    "duration": duration,
+    "size": size,
+    "rate": _rate,
+    "ending": lambda status: "has ended" if status is None else ending(status),
+}
+
+
+class _Formatter(string.Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        form, optional, before = format_spec.partition("?")
+        name, _, argument = form.partition(" ")
+        if optional and value is None:
+            return ""
+        if name == "count":
+            return before + counted(value, argument)
+        if name == "first":
+            return before + shortened(value, int(argument))
+        return before + (_FORMS[name](value) if name else say(value))
+
+
+@functools.cache
+def templates() -> dict[str, str]:
+    tables = toml.beside(__file__, "sentences.toml")
+    return {f"{table}.{key}": text for table, rows in tables.items() for key, text in rows.items()}
+
+
+def say(value: object) -> str:
+    match value:
+        case Fact(key, values):
+            return _Formatter().vformat(templates()[key], (), values)
+        case ThreadNode() | ProcessNode():
+            return label(value)
+        case Frame():
+            return short_place(value)
+        case Gpu():
+            return gpu_readings(value)
+        case float():
+            return f"{value:g}"
+    return "" if value is None else str(value)

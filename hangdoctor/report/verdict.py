@@ -1,0 +1,19 @@
+"""The verdict: the analysis's conclusion, with its words."""
+
+from hangdoctor.analysis.pipeline import Analysis
+from hangdoctor.model import Verdict
+from hangdoctor.report import chain, evidence
+from hangdoctor.report.sentences import say
+
+
+def verdict_of(analysis: Analysis) -> Verdict:
+    found = analysis.conclusion
+    return Verdict(
+        **found._asdict(),
+        summary=say(analysis.deciding.fact if analysis.deciding else analysis.chain.end.reason),
+        chain=() if found.state in ("progressing", "idle") else chain.links(analysis),
+        ranks=chain.rank_groups(analysis.job),
+        gaps=analysis.job.gaps,
+        evidence=tuple(evidence.evidence(analysis, found)),
+        advice=tuple(evidence.advice(analysis, found)),
+    )
