@@ -15,8 +15,8 @@ from hangdoctor.report.names import gpu_readings, label, labels, short_place, wa
 
 def _rate(per_second: float) -> str:
     if per_second < 1:
-        return f"one in {duration(1 / per_second)}"
-    return f"{per_second:,.{0 if per_second >= 10 else 1}f} a second"
+        return f"(one in {duration(1 / per_second)})"
+    return f"({per_second:,.{0 if per_second >= 10 else 1}f}/s)"
 
 
 _FORMS: dict[str, Callable[[Any], str]] = {
