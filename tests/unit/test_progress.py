@@ -136,7 +136,7 @@ def test_a_process_that_was_read_in_part_is_not_hung_for_want_of_a_helper():
 
 def test_a_healthy_job_gets_its_place_step_and_rate():
     found = verdict(working("while not done:"), thread([2], {"loss": RISING, "step": [0, 10, 20, 30, 40]}, "running"))
-    assert found.summary == "the main thread advances at train.py:2: step went from 0 to 40, 10 a second"
+    assert found.summary == "the main thread advances at train.py:2: step went from 0 to 40 (10/s)"
 
 
 def test_seen_owns_up_to_what_moved():

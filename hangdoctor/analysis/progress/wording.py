@@ -8,7 +8,7 @@ from hangdoctor.model.phrases import duration
 
 def _rate(count: int, seconds: float) -> str:
     return (
-        f"{count / seconds:,.{0 if count >= 10 * seconds else 1}f} a second"
+        f"{count / seconds:,.{0 if count >= 10 * seconds else 1}f}/s"
         if count >= seconds
         else f"one in {duration(seconds / count)}"
     )
@@ -36,4 +36,4 @@ def describe_change(task: Task, changes: list[Change]) -> str:
         f"{name} went from {first} to {last}" if isinstance(first, int) else f"{name} went from {first:g} to {last:g}"
     )
     span_s = _span_s(task, depth, name)
-    return f"{text}, {_rate(int(last - first), span_s)}" if span_s and not other and last - first >= 1 else text
+    return f"{text} ({_rate(int(last - first), span_s)})" if span_s and not other and last - first >= 1 else text
