@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from hangdoctor.observe.probe_child import spare_readers
+from hangdoctor.system.spawn import spare_readers
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hangdoctor import analysis
-from hangdoctor.bundle import archive, placing, trimming
+from hangdoctor.bundle import archive, atomic_write, trimming
 from hangdoctor.errors import HangdoctorError, OutputError
 from hangdoctor.model import Capture, Verdict
 from hangdoctor.redact import Privacy, redacted
@@ -54,16 +54,16 @@ def save(
 ) -> Path:
     """Write a bundle at `path`, or under a dated name if that is a folder. No file is ever replaced."""
     data = _pack(redacted(capture, Privacy(anonymize, logs, source))).data
-    return Path(placing.place(data, os.fspath(path), _default_name(capture)))
+    return Path(atomic_write.place(data, os.fspath(path), _default_name(capture)))
 
 
 def _place_somewhere(data: bytes, target: str, name: str, warn: Callable[[str], None]) -> str | None:
     try:
-        return placing.place(data, target, name)
+        return atomic_write.place(data, target, name)
     except OutputError as error:
         warn(f"{error.problem} Trying the temporary folder.")
     try:
-        return placing.place(data, tempfile.gettempdir(), name)
+        return atomic_write.place(data, tempfile.gettempdir(), name)
     except (OutputError, OSError) as error:
         warn(f"No bundle was written. {error}")
     return None

@@ -31,7 +31,7 @@ def check(json: options.Json = False) -> None:
 
     Example: hangdoctor check
     """
-    from hangdoctor.observe.readiness import checks
+    from hangdoctor.observe.preflight import checks
 
     results = list(checks())
     ready = all(each.passed for each in results if each.needed)

@@ -54,8 +54,8 @@ def watch(
     """
     settings = _settings(locals(), json)
     from hangdoctor.cluster.watched_job import WatchedSlurmJob
-    from hangdoctor.observe.worker_main import name_process
-    from hangdoctor.watch import all_gpus, declared, follower, local_job, response
+    from hangdoctor.system.child_main import name_process
+    from hangdoctor.watch import all_gpus, follower, heartbeats, local_job, response
 
     if sum(map(bool, (pids, gpus, slurm is not None))) != 1:
         raise UsageError("watch needs one of a PID, --gpus and --slurm.", "For example: hangdoctor watch 21090.")
@@ -67,7 +67,7 @@ def watch(
     job = (
         local_job.LocalJob(pids or ()) if slurm is None else WatchedSlurmJob(slurm, remote_command, settings.timeout_s)
     )
-    signs = declared.signs(settings, follower.tick_s(settings))
+    signs = heartbeats.signs(settings, follower.tick_s(settings))
     response.say(f"watching {job.name}, with a timeout of {duration(settings.timeout_s)}")
     status = follower.follow(follower.Follower(job, settings, response.Responder(settings), signs), settings)
     if not status:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from hangdoctor.errors import TargetError
-from hangdoctor.observe.worker_main import end_with_parent
+from hangdoctor.system.child_main import end_with_parent
 
 _MOST_LINE_BYTES = 1 << 16
 _GRACE_S = 0.4

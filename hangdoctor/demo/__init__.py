@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hangdoctor.errors import TargetError
-from hangdoctor.observe import procfs
-from hangdoctor.observe.threads import scheduler_counts
-from hangdoctor.observe.worker_main import die_with_parent
+from hangdoctor.observe.linux.threads import scheduler_counts
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import die_with_parent
 
 _START_LIMIT_S = 20
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from hangdoctor.errors import TargetError
 from hangdoctor.model import Driver, Gap, Snapshot
-from hangdoctor.observe import discovery, procfs
-from hangdoctor.observe.environment import command_of
 from hangdoctor.observe.gpu.watcher import GpuWatcher
+from hangdoctor.observe.job import discovery
+from hangdoctor.observe.linux.environment import command_of
 from hangdoctor.observe.recorder import STEP_LIMIT_S, Options, probe_worker, record
-from hangdoctor.observe.worker_main import Step
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
 
 
 class GpuJob(NamedTuple):

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 
 from hangdoctor.knowledge.paths import ML_PACKAGES
 from hangdoctor.model import Machine
-from hangdoctor.observe import procfs, pyspy
-from hangdoctor.observe.job_files import listing
-from hangdoctor.observe.worker_main import Step
+from hangdoctor.observe.cpython import pyspy
+from hangdoctor.observe.files.job_files import listing
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
 
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"
 

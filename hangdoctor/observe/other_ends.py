@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hangdoctor.model import OpenFile, Process, ProcessSample
-from hangdoctor.observe import procfs
-from hangdoctor.observe.descriptors import MOST_FILES, Descriptors
-from hangdoctor.observe.discovery import Member
-from hangdoctor.observe.process_probe import Reading
-from hangdoctor.observe.worker_main import Step
+from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.linux.descriptors import MOST_FILES, Descriptors
+from hangdoctor.observe.probe.sampling import Reading
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
 
 _MOST_OUTSIDERS = 16
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from hangdoctor.model import Stack
-from hangdoctor.observe import pyspy
-from hangdoctor.observe.worker_main import Step
+from hangdoctor.observe.cpython import pyspy
+from hangdoctor.system.child_main import Step
 
 
 def paused_native_stacks(py_spy: str, pid: int) -> Iterator[dict[int, Stack] | Step]:

@@ -13,17 +13,20 @@ from msgspec.structs import replace
 
 from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model import Gap, Process, Snapshot, StackTable
-from hangdoctor.observe import discovery, logs, probe_child, procfs, surroundings
-from hangdoctor.observe.assembly import History
-from hangdoctor.observe.discovery import Member
+from hangdoctor.observe import context
+from hangdoctor.observe.cpython.pyspy import find_py_spy
+from hangdoctor.observe.files import logs
 from hangdoctor.observe.gpu.watcher import GpuWatcher
+from hangdoctor.observe.history import History
+from hangdoctor.observe.job import discovery
+from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
 from hangdoctor.observe.pausing import paused_native_stacks
-from hangdoctor.observe.permissions import ptrace_remedy
-from hangdoctor.observe.process_probe import Request, sample_process
-from hangdoctor.observe.pyspy import find_py_spy
-from hangdoctor.observe.worker import Outcome, Worker, unkillable_probes
-from hangdoctor.observe.worker_main import Step
+from hangdoctor.observe.probe.sampling import Request, sample_process
+from hangdoctor.observe.workers import Outcome, Worker, unkillable_probes
+from hangdoctor.system import procfs, spawn
+from hangdoctor.system.child_main import Step
 
 T = TypeVar("T")
 
@@ -75,7 +78,7 @@ class Options:
 
 
 def probe_worker(limit_s: float = STEP_LIMIT_S, deadline: float = float("inf")) -> Worker:
-    return Worker(*probe_child.READER, limit_s, deadline)
+    return Worker(*spawn.READER, limit_s, deadline)
 
 
 def resolve_targets(pids: Sequence[int]) -> list[int]:
@@ -220,18 +223,18 @@ class Recorder:
         for worker in self.workers:
             worker.deadline = self.deadline
         if self.gpus is None:
-            return surroundings.with_own_sources(self.snapshot(), self.workers[0])
+            return context.with_own_sources(self.snapshot(), self.workers[0])
         self.gpus.stop()
         if self.options.pause:
             self.add_paused_stacks()
         snapshot = self.snapshot()
-        snapshot, gaps = surroundings.complete(
+        snapshot, gaps = context.complete(
             snapshot, self.workers, self.log_positions, self.py_spy, self.options.ask_nccl
         )
         driver, gpu_gaps = self.gpus.result()
         gaps = [*self.gaps, *gaps, *gpu_gaps]
         if driver.absent:
-            gaps = [gap for gap in gaps if gap.what != surroundings.KERNEL_LOG]
+            gaps = [gap for gap in gaps if gap.what != context.KERNEL_LOG]
         for pid, step in unkillable_probes().items():
             gaps.append(
                 Gap(

@@ -5,7 +5,7 @@ import time
 
 from hangdoctor.errors import TargetError
 from hangdoctor.observe import gpu_jobs
-from hangdoctor.observe.discovery import Member
+from hangdoctor.observe.job.discovery import Member
 from hangdoctor.watch.follower import Follower, overslept, tick_s
 from hangdoctor.watch.local_job import LocalJob
 from hangdoctor.watch.response import Responder, say

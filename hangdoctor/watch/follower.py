@@ -11,11 +11,11 @@ from hangdoctor.errors import HangdoctorError
 from hangdoctor.model import EXIT_CODES, Capture, Silence, Verdict
 from hangdoctor.observe.recorder import Options
 from hangdoctor.watch import policy
-from hangdoctor.watch.declared import Sign
+from hangdoctor.watch.heartbeats import Sign
+from hangdoctor.watch.merge_captures import stitched
 from hangdoctor.watch.response import Responder, say
 from hangdoctor.watch.settings import Settings
 from hangdoctor.watch.spawning import KILLED_STATUS
-from hangdoctor.watch.stitching import stitched
 
 _WINDOW_S = 1.0
 # A longer sleep than was asked for means that the watchdog was suspended, and the job with it.

@@ -69,7 +69,7 @@ class Watchdog:
             os.close(fd)
         self._cells = cells
         if spawning.needs_consent():
-            from hangdoctor.watch.consent import allow_reading_by
+            from hangdoctor.watch.allow_ptrace import allow_reading_by
 
             allow_reading_by(self._watcher.pid)
 

@@ -8,11 +8,12 @@ from hangdoctor import analysis
 from hangdoctor.api.observing import observe
 from hangdoctor.errors import TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
-from hangdoctor.observe import procfs, syscalls
-from hangdoctor.observe.discovery import Member
+from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.linux import syscalls
+from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.observe.recorder import Options, record, resolve_targets
-from hangdoctor.observe.threads import scheduler_counts
-from hangdoctor.watch import ending
+from hangdoctor.system import procfs
+from hangdoctor.watch import killing
 from hangdoctor.watch.membership import Membership, lives
 
 _FAMILY_EVERY_S = 4
@@ -108,4 +109,4 @@ class LocalJob:
 
     def kill(self, say: Callable[[str], None]) -> None:
         self._membership.review()
-        ending.end(self._membership.processes, say)
+        killing.end(self._membership.processes, say)

@@ -4,9 +4,10 @@ import contextlib
 import os
 
 from hangdoctor.errors import TargetError
-from hangdoctor.observe import discovery, procfs
-from hangdoctor.observe.discovery import Member
+from hangdoctor.observe.job import discovery
+from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.recorder import probe_worker
+from hangdoctor.system import procfs
 
 
 def lives(member: Member) -> bool:

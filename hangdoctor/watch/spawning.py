@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hangdoctor.observe import probe_child
+from hangdoctor.system import spawn
 
 BEATS, PAUSES, KILLING, JOB = range(4)
 """The 64-bit cells of the memory that a watcher shares with whoever started it."""
@@ -12,7 +12,7 @@ KILLED_STATUS = 124
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    return [*probe_child.python_command(f"from {module} import main; main()"), *arguments]
+    return [*spawn.python_command(f"from {module} import main; main()"), *arguments]
 
 
 def shared_cells() -> tuple[int, "memoryview[int]"]:

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from hangdoctor.observe.worker_main import name_process
+from hangdoctor.system.child_main import name_process
 from hangdoctor.watch import spawning
 from hangdoctor.watch.spawning import JOB, KILLED_STATUS, KILLING
 
@@ -72,7 +72,7 @@ def _prepared(environment: dict[str, str], watcher: int, folder: str) -> dict[st
     if not environment.keys() & {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}:
         added["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
     if spawning.needs_consent():
-        shutil.copy(Path(__file__).with_name("consent.py"), Path(folder, "sitecustomize.py"))
+        shutil.copy(Path(__file__).with_name("allow_ptrace.py"), Path(folder, "sitecustomize.py"))
         added["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, environment.get("PYTHONPATH"))))
         added["HANGDOCTOR_WATCHER"] = str(watcher)
     return environment | added

@@ -9,8 +9,8 @@ import time
 import msgspec
 
 from hangdoctor.errors import TargetError
-from hangdoctor.observe.worker_main import name_process
-from hangdoctor.watch import declared, follower
+from hangdoctor.system.child_main import name_process
+from hangdoctor.watch import follower, heartbeats
 from hangdoctor.watch.local_job import LocalJob
 from hangdoctor.watch.response import Responder
 from hangdoctor.watch.settings import Settings
@@ -46,7 +46,7 @@ def main() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         cells[KILLING] = 1
 
-    signs = [*declared.signs(settings, follower.tick_s(settings)), _Beats(cells)]
+    signs = [*heartbeats.signs(settings, follower.tick_s(settings)), _Beats(cells)]
     follower.follow(
         follower.Follower(job, settings, Responder(settings), signs, before_kill, lambda: cells[PAUSES] > 0), settings
     )

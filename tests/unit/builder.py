@@ -24,7 +24,7 @@ from hangdoctor.model import (
     ThreadSample,
     Value,
 )
-from hangdoctor.observe.sources import describe_lines
+from hangdoctor.observe.files.sources import describe_lines
 
 FILE, PID, SAMPLES = "/job/train.py", 100, 5
 RISING, SAME = [1, 2, 3, 4, 5], [7] * SAMPLES

@@ -1,1 +1,1 @@
-"""Reading the GPUs, their driver and NCCL."""
+"""The GPUs and their driver."""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from hangdoctor.formats.kernel import parse_xid
 from hangdoctor.model import Gap, Log, Xid
-from hangdoctor.observe import procfs
-from hangdoctor.observe.worker_main import Step
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
 
 NAME = "the kernel log"
 _RECORD = re.compile(r"^\d+,\d+,(\d+),[^;\n]*;(.*)$", re.M)

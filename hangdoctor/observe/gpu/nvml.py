@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample
 from hangdoctor.observe.gpu.nvml_holders import LISTS, resolved, running_processes
-from hangdoctor.observe.worker_main import Step
+from hangdoctor.system.child_main import Step
 
 T = TypeVar("T")
 Asking = Generator[Step, None, T]

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangdoctor.model import GpuHolder, HolderKind
-from hangdoctor.observe import procfs
 from hangdoctor.observe.machine import sees_every_process
+from hangdoctor.system import procfs
 
 LISTS: dict[HolderKind, str] = {"compute": "Compute", "graphics": "Graphics", "mps": "MPSCompute"}
 _ROOM = 1024

@@ -9,8 +9,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangdoctor.model import Driver, Gap, Gpu
-from hangdoctor.observe import procfs
-from hangdoctor.observe.worker import Outcome, Worker
+from hangdoctor.observe.workers import Outcome, Worker
+from hangdoctor.system import procfs
 
 _NAME = "hangdoctor-nvml"
 # NVML's own utilisation window is between a sixth of a second and one second.

@@ -1,1 +1,1 @@
-"""Reading a job's memory without stopping it: native stacks, lock holders, counters."""
+"""Another process's memory, and the ELF modules loaded in it."""

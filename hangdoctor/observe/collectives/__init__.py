@@ -1,0 +1,1 @@
+"""The records that torch and NCCL keep of their collectives."""

@@ -1,0 +1,105 @@
+"""--ask-nccl: the status that NCCL's RAS service keeps. A query has crashed some versions, so it is hedged about."""
+
+import contextlib
+import re
+import socket
+import time
+from collections.abc import Iterator
+
+from hangdoctor.formats.ras import parse_ras
+from hangdoctor.model import Gap, Process, RasCommunicator, Snapshot
+from hangdoctor.observe.linux.sockets import in_network_of, sockets_of
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
+
+_WHAT = "NCCL RAS"
+# RAS came in 2.24. A query could crash the job until 2.27.3 (nccl#1669, #1718), and has on 2.29.7 (nccl#2346).
+_FIRST_SAFE = (2, 27, 3)
+_UNSAFE = {(2, 29, 7)}
+_INITIALISING = re.compile(r"ncclCommInit|ncclCommSplit|initNCCLComm|bootstrap[A-Z]|init_process_group$|new_group$")
+_REPLY_S = 3
+_MOST_BYTES = 32 << 20
+
+
+def is_initialising(snapshot: Snapshot) -> bool:
+    """True too where a stack is unread, and so nothing shows that it is not."""
+    unread = any(
+        process.in_job
+        and process.python
+        and not process.exit
+        and all(s.stack is None for t in process.threads for s in t.samples)
+        for process in snapshot.processes
+    )
+    return unread or any(_INITIALISING.search(frame.function) for stack in snapshot.stacks for frame in stack)
+
+
+def _version(job: list[Process], packages: dict[str, str]) -> tuple[int, ...] | None:
+    """The loaded library's name decides, since LD_PRELOAD may have replaced the package's."""
+    names = [name for process in job for name in process.libraries if name.startswith("libnccl.so")]
+    texts = [name.removeprefix("libnccl.so.") for name in names] + [v for k, v in packages.items() if "nccl" in k]
+    return next(
+        (tuple(map(int, found.groups())) for text in texts if (found := re.match(r"(\d+)\.(\d+)\.(\d+)", text))), None
+    )
+
+
+def _listener(job: list[Process]) -> tuple[int, str] | str:
+    """A process of the job that listens on the RAS port, with the address; or why there is none to ask."""
+    own = {file.inode for process in job for file in process.files}
+    for process in job:
+        port = (process.environment or {}).get("NCCL_RAS_ADDR", "28028").rpartition(":")[2]
+        for file in process.files:
+            if (
+                file.socket
+                and file.socket.state == "listening"
+                and (address := file.socket.local or "").endswith(f":{port}")
+            ):
+                # NCCL shares the port among all of a user's processes, and any of them may be the one to answer.
+                sharing = sockets_of(process.pid or 0, fresh=True).items()
+                if any(
+                    inode not in own and each.state == "listening" and each.local == address for inode, each in sharing
+                ):
+                    return "another job listens on the same port"
+                return process.pid or 0, address
+    return "no process of the job listens on its port"
+
+
+def _query(pid: int, address: str) -> str:
+    host, _, port = address.rpartition(":")
+    host = {"0.0.0.0": "127.0.0.1", "[::]": "::1"}.get(host, host.strip("[]"))
+    elsewhere = procfs.link(f"/proc/{pid}/ns/net") != procfs.link("/proc/self/ns/net")
+    with in_network_of(pid) if elsewhere else contextlib.nullcontext():
+        connection = socket.create_connection((host, int(port)), timeout=_REPLY_S + 1)
+    with connection, connection.makefile("rwb") as stream:
+        # Before 2.28.7 the third is refused, and the status then comes as text.
+        for command in ("CLIENT PROTOCOL 2", f"TIMEOUT {_REPLY_S}", "SET FORMAT json"):
+            stream.write(f"{command}\n".encode())
+            stream.flush()
+            answer = stream.readline(256)
+            if command.startswith("CLIENT") and not answer.startswith(b"SERVER PROTOCOL"):
+                raise ConnectionError("what listens there is not RAS")
+        stream.write(b"VERBOSE STATUS\n")
+        stream.flush()
+        return procfs.decode(stream.read(_MOST_BYTES))
+
+
+def ask(job: list[Process], packages: dict[str, str], initialising: bool) -> Iterator[RasCommunicator | Gap | Step]:
+    yield Step(_WHAT)
+    version, listener = _version(job, packages), _listener(job)
+    if isinstance(listener, str):
+        yield Gap("skipped", _WHAT, listener)
+    elif version is None:
+        yield Gap("skipped", _WHAT, "NCCL's version is unknown, and a query crashes some")
+    elif version < _FIRST_SAFE or version in _UNSAFE:
+        yield Gap("skipped", _WHAT, f"a query can crash NCCL {'.'.join(map(str, version))}")
+    elif initialising:
+        yield Gap("skipped", _WHAT, "a communicator may be starting up, when a query can crash the job")
+    else:
+        # One difference in counts is normal; only one that stays means anything.
+        for query in range(2):
+            yield Step(_WHAT, 2)
+            time.sleep(0.5 * query)
+            try:
+                yield from parse_ras(_query(*listener), query)
+            except OSError as error:
+                yield Gap("failed", _WHAT, str(error))
+                return

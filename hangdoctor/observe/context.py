@@ -1,0 +1,92 @@
+"""What lies around a job's processes: source lines, logs, versions, the kernel's log and NCCL's own records."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from itertools import cycle
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import FlightRecord, Gap, Log, Machine, RasCommunicator, Snapshot, SourceLine
+from hangdoctor.observe import machine
+from hangdoctor.observe.collectives import flight_recorder, ras
+from hangdoctor.observe.files import logs
+from hangdoctor.observe.files.sources import read_sources
+from hangdoctor.observe.gpu import kernel_log
+from hangdoctor.observe.linux.environment import INLINE
+from hangdoctor.observe.workers import Outcome, Worker
+from hangdoctor.system.child_main import Step
+
+T = TypeVar("T")
+KERNEL_LOG = kernel_log.NAME
+
+
+def _lines_in_use(snapshot: Snapshot) -> dict[str, tuple[int, set[int]]]:
+    wanted: dict[str, tuple[int, set[int]]] = {}
+    for process in snapshot.processes:
+        numbers = {sample.stack for thread in process.threads for sample in thread.samples if sample.stack is not None}
+        for frame in (frame for number in numbers for frame in snapshot.stacks[number]):
+            has_source = frame.file and (frame.file[0] != "<" or frame.file.startswith(INLINE))
+            if process.pid and not process.vanished and has_source and frame.file and frame.line:
+                wanted.setdefault(frame.file, (process.pid, set()))[1].add(frame.line)
+    return dict(sorted(wanted.items()))
+
+
+def with_own_sources(snapshot: Snapshot, worker: Worker) -> Snapshot:
+    wanted = {file: lines for file, lines in _lines_in_use(snapshot).items() if not is_library(file)}
+    found = worker.call(read_sources, wanted).values
+    return replace(snapshot, sources=tuple(each for each in found if isinstance(each, SourceLine)))
+
+
+def complete(
+    snapshot: Snapshot,
+    workers: list[Worker],
+    log_positions: dict[logs.LogFile, int | None],
+    py_spy: str | None,
+    ask_nccl: bool,
+) -> tuple[Snapshot, list[Gap]]:
+    """Each kind is a probe of its own, so that one hung mount costs only what lies on it."""
+    lanes = cycle(workers)
+    started: list[Future[Outcome[Any]]] = []
+
+    def start(probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Callable[[], list[T]]:
+        work = next(lanes).begin(probe, *arguments)
+        started.append(work)
+        return lambda: work.result().values
+
+    job = [process for process in snapshot.processes if process.in_job and not process.vanished and not process.exit]
+    first = job[0].pid if job else None
+    oldest_s = max((process.age_s or 0 for process in snapshot.processes if process.in_job), default=0)
+    files = _lines_in_use(snapshot)
+    own = start(read_sources, {file: lines for file, lines in files.items() if not is_library(file)})
+    library = start(read_sources, {file: lines for file, lines in files.items() if is_library(file)})
+    tails = start(logs.read_logs, log_positions or dict.fromkeys(logs.log_files(job)))
+    host = start(machine.read_machine, py_spy)
+    kernel = start(kernel_log.read_kernel_log, oldest_s)
+    installed = next((pid for file, (pid, _) in files.items() if "-packages/" in file), None)
+    packages = start(machine.read_packages, installed, list(files))
+    shared_memory = start(machine.read_shared_memory, first) if first else list
+    # The map of who is who, without the samples, is all that these two need.
+    outlines = [replace(process, threads=(), samples=()) for process in job]
+    dumps = start(flight_recorder.read_dumps, outlines, ask_nccl)
+    versions = next(iter(packages()), {})
+    replies = start(ras.ask, outlines, versions, ras.is_initialising(snapshot)) if ask_nccl else list
+
+    said: list[object] = [*own(), *library(), *kernel(), *dumps(), *replies()]
+    free = next(iter(shared_memory()), None)
+    snapshot = replace(
+        snapshot,
+        processes=tuple(
+            replace(each, shm_free_bytes=free) if each.pid == first else each for each in snapshot.processes
+        ),
+        sources=tuple(each for each in said if isinstance(each, SourceLine)),
+        logs=(*tails(), *(each for each in said if isinstance(each, Log))),
+        machine=next(iter(host()), Machine()),
+        packages=versions,
+        xids=next((each.xids for each in said if isinstance(each, kernel_log.Xids)), None),
+        flight_records=tuple(each for each in said if isinstance(each, FlightRecord)),
+        ras=tuple(each for each in said if isinstance(each, RasCommunicator)),
+    )
+    gaps = [gap for work in started if (gap := work.result().gap())]
+    return snapshot, list(dict.fromkeys([*gaps, *(each for each in said if isinstance(each, Gap))]))

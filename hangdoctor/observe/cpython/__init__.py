@@ -1,0 +1,1 @@
+"""A running CPython: its stacks, objects and locks, read without a pause."""

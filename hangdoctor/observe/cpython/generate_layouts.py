@@ -1,0 +1,129 @@
+"""Print layouts.toml: `python -m hangdoctor.observe.cpython.generate_layouts python3.8 python3.9 ...`.
+
+Each interpreter's own headers are compiled, so no offset is typed by hand. Needs a C compiler.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+INCLUDES = """
+#define Py_BUILD_CORE
+#include <Python.h>
+#include <frameobject.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <internal/pycore_pystate.h>
+#if PY_MINOR_VERSION >= 9
+#include <internal/pycore_runtime.h>
+#include <internal/pycore_interp.h>
+#endif
+#if PY_MINOR_VERSION >= 11
+#include <internal/pycore_frame.h>
+#include <internal/pycore_dict.h>
+#endif
+#if PY_MINOR_VERSION >= 14
+#include <internal/pycore_interpframe.h>
+#endif
+"""
+
+
+def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
+    frame = "_PyInterpreterFrame" if minor >= 11 else "PyFrameObject"
+    fields = {
+        "ob_type": ("PyObject", "ob_type"),
+        "tp_name": ("PyTypeObject", "tp_name"),
+        "tp_basicsize": ("PyTypeObject", "tp_basicsize"),
+        "tp_flags": ("PyTypeObject", "tp_flags"),
+        "tp_dict": ("PyTypeObject", "tp_dict"),
+        "tp_dictoffset": ("PyTypeObject", "tp_dictoffset"),
+        "tp_iter": ("PyTypeObject", "tp_iter"),
+        "tp_iternext": ("PyTypeObject", "tp_iternext"),
+        "tp_mro": ("PyTypeObject", "tp_mro"),
+        "cached_keys": ("PyHeapTypeObject", "ht_cached_keys"),
+        "dict_keys": ("PyDictObject", "ma_keys"),
+        "dict_values": ("PyDictObject", "ma_values"),
+        "tuple_items": ("PyTupleObject", "ob_item"),
+        "list_items": ("PyListObject", "ob_item"),
+        "bytes_data": ("PyBytesObject", "ob_sval"),
+        "text_state": ("PyASCIIObject", "state"),
+        "function_code": ("PyFunctionObject", "func_code"),
+        "function_globals": ("PyFunctionObject", "func_globals"),
+        "function_closure": ("PyFunctionObject", "func_closure"),
+        "function_defaults": ("PyFunctionObject", "func_defaults"),
+        "function_dict": ("PyFunctionObject", "func_dict"),
+        "member_definition": ("PyMemberDescrObject", "d_member"),
+        "bytearray_data": ("PyByteArrayObject", "ob_start"),
+        "set_mask": ("PySetObject", "mask"),
+        "set_table": ("PySetObject", "table"),
+        "view_data": ("PyMemoryViewObject", "view.buf"),
+        "view_size": ("PyMemoryViewObject", "view.len"),
+        "interpreters": ("_PyRuntimeState", "interpreters.head"),
+        "threads": ("PyInterpreterState", "threads.head" if minor >= 11 else "tstate_head"),
+        "thread_next": ("PyThreadState", "next"),
+        "thread_ident": ("PyThreadState", "thread_id"),
+        "thread_frame": ("PyThreadState", "current_frame" if minor >= 13 else "cframe" if minor >= 11 else "frame"),
+        "frame_back": (frame, "previous" if minor >= 11 else "f_back"),
+        "frame_code": (frame, "f_executable" if minor >= 13 else "f_code"),
+        "frame_globals": (frame, "f_globals"),
+        "frame_locals": (frame, "localsplus" if minor >= 11 else "f_localsplus"),
+        "code_file": ("PyCodeObject", "co_filename"),
+        "code_name": ("PyCodeObject", "co_name"),
+        "code_names": ("PyCodeObject", "co_names"),
+        "code_constants": ("PyCodeObject", "co_consts"),
+        "code_variables": ("PyCodeObject", "co_localsplusnames" if minor >= 11 else "co_varnames"),
+        "code_lines": ("PyCodeObject", "co_linetable" if minor >= 10 else "co_lnotab"),
+        "code_first_line": ("PyCodeObject", "co_firstlineno"),
+        "generator_frame": ("PyGenObject", "gi_iframe" if minor >= 11 else "gi_frame"),
+    }
+    if minor >= 11:
+        fields |= {
+            "frame_instruction": (frame, "instr_ptr" if minor >= 13 else "prev_instr"),
+            "code_slots": ("PyCodeObject", "co_nlocalsplus"),
+            "code_handlers": ("PyCodeObject", "co_exceptiontable"),
+            "code_bytes": ("PyCodeObject", "co_code_adaptive"),
+            "keys_index_bytes": ("PyDictKeysObject", "dk_log2_index_bytes"),
+            "keys_kind": ("PyDictKeysObject", "dk_kind"),
+            "keys_count": ("PyDictKeysObject", "dk_nentries"),
+            "keys_indices": ("PyDictKeysObject", "dk_indices"),
+            "values_items": ("PyDictValues", "values"),
+        }
+    else:
+        fields |= {
+            "frame_instruction": (frame, "f_lasti"),
+            "code_cells": ("PyCodeObject", "co_cellvars"),
+            "code_free": ("PyCodeObject", "co_freevars"),
+            "frame_stack": (frame, "f_valuestack"),
+            "frame_block_count": (frame, "f_iblock"),
+            "frame_blocks": (frame, "f_blockstack"),
+        }
+    if minor in (11, 12):
+        fields["cframe_frame"] = ("_PyCFrame", "current_frame")
+    if free_threaded:
+        fields |= {"frame_copy_index": (frame, "tlbc_index"), "code_copies": ("PyCodeObject", "co_tlbc")}
+    sizes = {"header": "PyObject", "ascii_header": "PyASCIIObject", "compact_header": "PyCompactUnicodeObject"}
+    return {name: f"sizeof({kind})" for name, kind in sizes.items()} | {
+        name: f"offsetof({kind}, {field})" for name, (kind, field) in fields.items()
+    }
+
+
+def layout(python: str) -> str:
+    ask = "import sys, sysconfig as c; print(*sys.version_info[1:3], c.get_config_var('Py_GIL_DISABLED') or 0, c.get_path('include'))"  # noqa: E501
+    minor, micro, threaded, include = subprocess.check_output([python, "-c", ask], text=True).split(maxsplit=3)
+    free_threaded = threaded == "1"
+    prints = "".join(
+        f'printf("{name} = %zu\\n", {value});\n' for name, value in expressions(int(minor), free_threaded).items()
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(folder, "layout.c"), Path(folder, "layout")
+        source.write_text(f"{INCLUDES}\nint main(void) {{\n{prints}}}\n")
+        folders = [f"-I{include.strip()}{below}" for below in ("", "/internal", "/internal/mimalloc")]
+        subprocess.run(["cc", "-w", *folders, source, "-o", program], check=True)
+        offsets = subprocess.check_output([program], text=True)
+    return f'["3.{minor}{"t" if free_threaded else ""}"]  # from 3.{minor}.{micro}\nminor = {minor}\n{offsets}'
+
+
+if __name__ == "__main__":
+    print("# Offsets in CPython's structures on x86-64. Written by generate_layouts.py; do not edit.\n")
+    print("\n".join(map(layout, sys.argv[1:])), end="")

@@ -1,0 +1,106 @@
+"""Which lock a thread in a futex call waits for, and who holds it. glibc on x86-64."""
+
+import contextlib
+import functools
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hangdoctor.model import LockKind, LockWait
+from hangdoctor.observe.cpython.interpreter import PythonFrame, Runtime, entered, tid_of, variables
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
+
+_WAIT, _WAIT_BITSET = 0, 9
+_MOST_TID = 1 << 22
+
+
+class Futex(NamedTuple):
+    address: int
+    command: int
+    value: int
+    timed: bool
+    sp: int
+
+
+class Python(NamedTuple):
+    objects: Objects
+    frames: dict[int, list[PythonFrame]]
+    """By thread id."""
+
+
+class LockReader:
+    def __init__(
+        self, memory: Memory, maps: Maps, tids: Mapping[int, int], runtime: Runtime | None, python: Python | None
+    ) -> None:
+        """`tids` turns the ids that the process knows, which differ in a PID namespace, into ours."""
+        self.memory, self.maps, self.tids, self.runtime, self.python = memory, maps, tids, runtime, python
+
+    def awaited(self, tid: int, futex: Futex) -> LockWait | None:
+        with contextlib.suppress(Unreadable):
+            return self._classify(tid, futex)
+        return None
+
+    def _owned(self, kind: LockKind, address: int, owner: int) -> LockWait:
+        return LockWait(kind, address, self.tids.get(owner), holder_gone=owner not in self.tids)
+
+    def _classify(self, tid: int, futex: Futex) -> LockWait | None:
+        memory, address = self.memory, futex.address
+        mapping = self.maps.at(address)
+        if mapping and "/sem." in mapping.path:
+            return LockWait("semaphore", mapping.inode)
+        if self.runtime and futex.timed and 0 <= address - self.runtime.start < self.runtime.size:
+            return LockWait("gil", address)
+        if futex.value > 3 and futex.value in self.tids and memory.integer(address) == futex.value:
+            return self._owned("join", address, futex.value)
+        if self.python and tid in self.python.frames and (lock := self._python_lock(self.python.objects, futex)):
+            return lock
+        if futex.command in (_WAIT, _WAIT_BITSET) and futex.value == 2:
+            state, _, owner, users = struct.unpack("<4i", memory.read(address, 16))
+            if state == 2 and users == 1 and 0 < owner <= _MOST_TID:
+                return self._owned("mutex", address, owner)
+        if futex.command == _WAIT_BITSET and futex.value in (2, 3):
+            for start in (address - 8, address - 12):
+                if start % 8 == 0 and (writer := memory.integer(start + 24)) in self.tids:
+                    return self._owned("rwlock", start, writer)
+        return None
+
+    def _python_lock(self, objects: Objects, futex: Futex) -> LockWait | None:
+        memory, header = self.memory, objects.header
+        if 0 <= futex.address - futex.sp < 8192:
+            # The parking lot of 3.13 and later: the futex is on the waiter's own stack, after the lock's address.
+            candidates = [memory.word(futex.address - 8) - header]
+        else:
+            stack = memory.read_some(futex.sp & ~7, 1024)
+            wanted = struct.pack("<Q", futex.address)
+            words = dict.fromkeys(
+                word for (word,) in struct.iter_unpack("<Q", stack) if word > 0xFFFF and word % 8 == 0
+            )
+            candidates = [word for word in words if memory.read_some(word + header, 8) == wanted]
+        for lock in candidates:
+            kind = objects.type_name(lock)
+            if kind == "_thread.RLock" and (ident := memory.word(lock + header + 8)):
+                return self._owned("rlock", lock, tid_of(memory, ident))
+            if kind == "_thread.lock":
+                return LockWait("lock", lock, *self._inside_with.get(lock, (None, None)))
+        return None
+
+    @functools.cached_property
+    def _inside_with(self) -> dict[int, tuple[int, int]]:
+        """For each object that a `with` has entered, the thread and frame. A plain Lock records no owner."""
+        assert self.python
+        objects = self.python.objects
+        inside = {}
+        for tid, frames in self.python.frames.items():
+            with contextlib.suppress(Unreadable):
+                innermost = frames[-1]
+                # Condition.wait gives the lock up, although its `with` block has not been left.
+                released = None
+                if innermost.function in ("wait", "_acquire_restore") and innermost.file.endswith("threading.py"):
+                    released = objects.follow(variables(objects, innermost)[0], "_lock")
+                for depth, frame in enumerate(frames):
+                    for target in entered(objects, frame):
+                        lock = objects.follow(target, "_lock") if objects.type_name(target) == "Condition" else target
+                        if lock and lock != released:
+                            inside[lock] = tid, depth
+        return inside

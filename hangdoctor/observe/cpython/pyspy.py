@@ -1,0 +1,107 @@
+"""Python stacks, from py-spy."""
+
+import contextlib
+import hashlib
+import os
+import re
+import resource
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+from hangdoctor.formats.pyspy_json import SpyFrame, SpyThread, parse_dump
+from hangdoctor.formats.values import local_value
+from hangdoctor.knowledge.names import SECRET
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import Value
+from hangdoctor.model.phrases import ending
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import die_with_parent
+
+INSTALL = "install it beside hangdoctor: pip install py-spy"
+_TRIES = 3
+_MOST_OUTPUT_BYTES = 64 << 20
+_OUTERMOST = re.compile(r".*(<module>|_bootstrap|_run_module_as_main|_shutdown|_exit_function)")
+_KEPT_IN_LIBRARIES = {"self", "group"}
+
+
+class PySpyFailed(Exception):
+    pass
+
+
+def find_py_spy() -> str | None:
+    """Beside the interpreter first: under sudo the environment's bin folder is off PATH."""
+    if chosen := os.environ.get("HANGDOCTOR_PY_SPY"):
+        return shutil.which(os.path.abspath(chosen))
+    folders = (os.path.dirname(sys.executable), sysconfig.get_path("scripts"), os.path.dirname(sys.argv[0]))
+    return shutil.which("py-spy", path=os.pathsep.join(filter(os.path.isabs, folders))) or shutil.which("py-spy")
+
+
+def _confine() -> None:
+    die_with_parent()
+    for limit, most in ((resource.RLIMIT_FSIZE, _MOST_OUTPUT_BYTES), (resource.RLIMIT_CORE, 0)):
+        with contextlib.suppress(ValueError):  # a lower limit is in force already
+            resource.setrlimit(limit, (most, most))
+
+
+def run(program: str, *arguments: str) -> bytes:
+    with open(os.memfd_create("out"), "rb") as output, open(os.memfd_create("err"), "rb") as errors:
+        try:
+            status = subprocess.call(
+                [program, *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=errors, preexec_fn=_confine
+            )
+        except OSError as error:
+            raise PySpyFailed(f"py-spy did not start: {error.strerror}") from None
+        if status:
+            said = procfs.decode(os.pread(errors.fileno(), 1024, 0)).strip().partition("\n")[0][:200]
+            raise PySpyFailed(said or f"py-spy {ending(status)}")
+        return os.pread(output.fileno(), output.tell(), 0)
+
+
+def _dump(program: str, pid: int, *flags: str) -> list[SpyThread]:
+    threads = parse_dump(run(program, "dump", "--json", *flags, "--pid", str(pid)))
+    if threads is None:
+        raise PySpyFailed("py-spy printed something that is not a dump")
+    return threads
+
+
+def dump(program: str, pid: int, running: bool) -> list[SpyThread]:
+    """py-spy 0.4.4 can fail on a running thread, or cut its stack short and still exit 0, so those are read again."""
+    for _ in range(_TRIES - 1):
+        try:
+            threads = _dump(program, pid, "--nonblocking", "--locals")
+        except PySpyFailed:
+            continue
+        if not running or all(_OUTERMOST.match(each.frames[-1].name) for each in threads if each.frames):
+            return threads
+    try:
+        return _dump(program, pid, "--nonblocking", "--locals")
+    except PySpyFailed:
+        return _dump(program, pid, "--nonblocking")
+
+
+def dump_pausing(program: str, pid: int) -> list[SpyThread]:
+    return _dump(program, pid, "--native")
+
+
+def local_values(frames: list[SpyFrame], salt: bytes) -> tuple[Value, ...]:
+    """Numbers, types and addresses. Of any other content, only a keyed digest that shows whether it changed."""
+    values = []
+    for depth, frame in enumerate(reversed(frames)):
+        library = is_library(frame.filename)
+        for local in frame.locals or ():
+            if local.repr is None:
+                continue
+            value = local_value(depth, local.name, local.repr, local.addr)
+            if library:
+                if value.type == "int" or local.name in _KEPT_IN_LIBRARIES:
+                    values.append(value)
+            elif value.type in ("str", "list", "tuple", "dict") or SECRET.search(local.name):
+                # An object's address changes without its meaning changing.
+                content = re.sub(r" at 0x[0-9a-f]+", "", local.repr).encode(errors="replace")
+                digest = int.from_bytes(hashlib.blake2s(content, key=salt, digest_size=3).digest(), "little")
+                values.append(Value(depth, local.name, value.type, value.address, digest=digest))
+            else:
+                values.append(value)
+    return tuple(values)

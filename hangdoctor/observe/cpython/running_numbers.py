@@ -1,0 +1,49 @@
+"""The numbers of a frame that is running. Its objects are freed and reused between one read and the next."""
+
+import contextlib
+from collections import Counter
+from itertools import groupby
+
+from hangdoctor.observe.cpython.interpreter import PythonFrame, names_used, variable_slots
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.memory.reader import Unreadable
+
+_READS = 24
+_MOST_SLOTS = 32
+# A fixed variable shows no more values than a round has intermediate results.
+_MOST_NEIGHBOURS = 6
+
+Number = int | float
+
+
+def settle(readings: list[Number]) -> Number | None:
+    """One value that changes between samples if, and only if, the variable does. None where it cannot be told."""
+    counts = Counter(readings)
+    if len(counts) > _MOST_NEIGHBOURS:
+        return min(reversed(readings), key=counts.__getitem__)
+    flickers = len(list(groupby(readings))) > len(counts) + 2
+    return None if flickers or len(readings) < _READS // 4 else counts.most_common(1)[0][0]
+
+
+def _slots(objects: Objects, frame: PythonFrame) -> dict[str, int]:
+    own, used = variable_slots(objects, frame), names_used(objects, frame.code)
+    shared = objects.slots(objects.field(frame.address, "frame_globals"))
+    return own | {name: slot for name, slot in shared.items() if name in used and name not in own}
+
+
+def running_numbers(objects: Objects, frame: PythonFrame) -> dict[str, Number | None]:
+    """Of its locals and the globals that it uses, those that were seen to hold a number."""
+    found = {}
+    for name, slot in list(_slots(objects, frame).items())[:_MOST_SLOTS]:
+        readings: list[Number] = []
+        for attempt in range(_READS):
+            with contextlib.suppress(Unreadable):
+                if (number := objects.number_now(slot)) is not None:
+                    readings.append(number)
+            if attempt == _READS // 4 and not readings:
+                break
+        if readings:
+            found[name] = settle(readings)
+    # Another call may have taken the frame's place meanwhile.
+    code = objects.memory.read_fresh(frame.address + objects.at["frame_code"], 8)
+    return found if int.from_bytes(code, "little") & ~3 == frame.code else {}

@@ -1,0 +1,107 @@
+"""Whether a process holds a multiprocessing lock that somebody waits for."""
+
+import contextlib
+import struct
+from collections.abc import Iterator, Mapping
+
+from hangdoctor.model import HeldSemaphore
+from hangdoctor.observe.cpython.interpreter import entered, tid_of, variables
+from hangdoctor.observe.cpython.locks import Python
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.memory.reader import Maps, Unreadable
+
+_SEMLOCK = "_multiprocessing.SemLock"
+_RECURSIVE = 0
+_SCAN_BUDGET = 128 << 20
+_CHUNK = 4 << 20
+_THREAD_STACK = 8 << 20
+_MOST_HITS = 64
+
+
+class SemaphoreReader:
+    """Remembers where each SemLock is, so that the heap is scanned at most once in a process's life."""
+
+    def __init__(self) -> None:
+        self._semlocks: dict[int, int] = {}
+        self._budget = _SCAN_BUDGET
+
+    def held(self, python: Python, maps: Maps, tids: Mapping[int, int]) -> tuple[HeldSemaphore, ...]:
+        objects, memory = python.objects, python.objects.memory
+        contended = {}
+        for mapping in maps.containing("/sem."):
+            with contextlib.suppress(Unreadable):
+                # glibc 2.21 and later: the value, then the number of waiters.
+                value, waiters = struct.unpack("<II", memory.read(mapping.start, 8))
+                if value == 0 and waiters:
+                    contended[mapping.start] = mapping.inode
+        if contended.keys() - self._semlocks.keys():
+            for semlock in _near_frames(python):
+                with contextlib.suppress(Unreadable):
+                    self._semlocks[memory.word(semlock + objects.header)] = semlock
+        found = []
+        for handle, inode in contended.items():
+            with contextlib.suppress(Unreadable):
+                if semlock := self._semlocks.get(handle, 0) or self._scan(objects, maps, handle):
+                    self._semlocks[handle] = semlock
+                    recorded, ident, count, most = struct.unpack("<QQii", memory.read(semlock + objects.header, 24))
+                    # Only a lock has a holder; counting semaphores also serve as events and as a queue's bound.
+                    if recorded == handle and most == 1:
+                        holder = tids.get(tid_of(memory, ident)) if count > 0 else None
+                        bare = bool(holder) and _is_bare(python, holder or 0, semlock)
+                        found.append(HeldSemaphore(inode, holder, bare))
+        return tuple(found)
+
+    def _scan(self, objects: Objects, maps: Maps, handle: int) -> int:
+        wanted = struct.pack("<Q", handle)
+        # Python's arenas are small mappings, and tensors large ones.
+        for mapping in sorted(maps.containing(" rw-p 00000000 00:00 0"), key=lambda each: each.end - each.start):
+            if mapping.end - mapping.start == _THREAD_STACK:
+                continue
+            for start in range(mapping.start, mapping.end, _CHUNK):
+                if self._budget <= 0:
+                    return 0
+                size = min(_CHUNK, mapping.end - start)
+                self._budget -= size
+                with contextlib.suppress(Unreadable):
+                    data, position = objects.memory.read_fresh(start, size), -1
+                    for _ in range(_MOST_HITS):
+                        if (position := data.find(wanted, position + 1)) < 0:
+                            break
+                        if objects.type_name(start + position - objects.header) == _SEMLOCK:
+                            return start + position - objects.header
+        return 0
+
+
+def _is_bare(python: Python, holder: int, semlock: int) -> bool:
+    """Only its owner can release a recursive lock, and only its `with` block is meant to release any other."""
+    objects = python.objects
+    if objects.memory.integer(semlock + objects.header + 24) == _RECURSIVE:
+        return False
+    for frame in python.frames.get(holder, ()):
+        with contextlib.suppress(Unreadable):
+            for each in entered(objects, frame):
+                if semlock in (each, objects.follow(each, "_semlock"), objects.follow(each, "_lock._semlock")):
+                    return False
+    return True
+
+
+def _near_frames(python: Python) -> Iterator[int]:
+    """SemLocks within two attributes of a variable or a `with` block, which is nearly always where they are."""
+    objects = python.objects
+    level: set[int] = set()
+    for frames in python.frames.values():
+        for frame in frames[-8:]:
+            with contextlib.suppress(Unreadable):
+                level.update(entered(objects, frame), variables(objects, frame))
+    for _ in range(3):
+        following: set[int] = set()
+        for address in list(level)[:2000]:
+            with contextlib.suppress(Unreadable):
+                kind = objects.type_name(address)
+                if kind == _SEMLOCK:
+                    yield address
+                elif kind in ("builtin_function_or_method", "builtin_method"):
+                    following.add(objects.memory.word(address + objects.header + 8))
+                else:
+                    following.update(objects.attributes(address).values())
+        level = following

@@ -1,0 +1,76 @@
+"""Where the bytes of a text, number, buffer or array lie."""
+
+import struct
+
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.memory.reader import PAGE, Memory, Unreadable
+
+MOST_BYTES = 1 << 20
+_SPOT_CHECKS = 64
+_MOST_DIMENSIONS = 64
+
+Span = tuple[int, int]
+"""A start and a size."""
+
+
+def _ndarray(objects: Objects, address: int) -> Span:
+    """PyArrayObject begins with data, nd, dimensions and strides, in numpy 1 and 2."""
+    memory = objects.memory
+    data, count, dimensions, strides = struct.unpack("<Qi4xQQ", memory.read(address + objects.header, 32))
+    if not 0 <= count <= _MOST_DIMENSIONS:
+        raise Unreadable(address)
+    if not count:
+        return data, 8
+    lengths, steps = (struct.unpack(f"<{count}q", memory.read(at, 8 * count)) for at in (dimensions, strides))
+    reaches = [(length - 1) * step for length, step in zip(lengths, steps, strict=True)]
+    last_item = min(min(map(abs, steps)), 16)
+    return data + sum(min(0, each) for each in reaches), sum(map(abs, reaches)) + last_item if all(lengths) else 0
+
+
+def holds_objects(objects: Objects, array: int) -> bool:
+    """After its strides an array has its base and its dtype, and a dtype begins with a class and the kind's letter."""
+    dtype = objects.memory.word(array + objects.header + 40)
+    return objects.memory.read(dtype + objects.header + 8, 1) not in b"biufcmMSU"
+
+
+def span_of(objects: Objects, address: int, base: str) -> Span | None:
+    """The structures that CPython keeps out of its headers are as its source has them from 3.8 to 3.14."""
+    memory, body = objects.memory, address + objects.header
+    match base:
+        case "float":
+            return body, 8
+        case "complex":
+            return body, 16
+        case "int" | "bool":
+            size = objects.length(address)
+            return body, 8 + 4 * (size >> 3 if objects.minor >= 12 else abs(size))
+        case "str" if objects.type_name(address) == "str":
+            start, width = objects.characters(address)
+            return start, width * objects.length(address)
+        case "bytes":
+            return address + objects.at["bytes_data"], objects.length(address)
+        case "bytearray":
+            return objects.field(address, "bytearray_data"), objects.length(address)
+        case "memoryview":
+            return objects.field(address, "view_data"), objects.field(address, "view_size")
+        case "array.array":
+            length, items, _, description = memory.words(body, 4)
+            item_size = memory.integer(description + 4)
+            return items, length * (item_size if item_size in (1, 2, 4, 8, 16) else 1)
+        case "mmap.mmap":
+            start, size = memory.words(body, 2)
+            return start, size
+        case "_ctypes._SimpleCData" | "_ctypes.Array" | "_ctypes.Structure":
+            start, _, _, size = memory.words(body, 4)
+            return start, size
+        case "numpy.ndarray":
+            return _ndarray(objects, address)
+    return None
+
+
+def read_span(memory: Memory, start: int, size: int) -> bytes:
+    """All of it, or pages spread over it from the first to the last."""
+    if size <= MOST_BYTES:
+        return memory.read(start, size) if size else b""
+    offsets = ((size - PAGE) * at // (_SPOT_CHECKS - 1) for at in range(_SPOT_CHECKS))
+    return b"".join(memory.read_fresh(start + offset, PAGE) for offset in offsets)

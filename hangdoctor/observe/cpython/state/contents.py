@@ -1,0 +1,297 @@
+"""A hash of all that an object contains, which is the same for equal contents wherever they lie in memory."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+from hangdoctor.knowledge import library_state
+from hangdoctor.model import OpenFile, Party
+from hangdoctor.observe.cpython.interpreter import PythonFrame, frame_of, instruction_of, stack_slots, variables
+from hangdoctor.observe.cpython.objects import MOST_ITEMS, Objects
+from hangdoctor.observe.cpython.state import buffers
+from hangdoctor.observe.cpython.state.classes import Class, Classes
+from hangdoctor.observe.memory.reader import Maps, Unreadable
+
+SCALARS = frozenset({"NoneType", "bool", "int", "float", "complex", "str", "bytes"})
+CHANGING = "an object that was being replaced"
+_TOO_MANY = "the rest of its many objects"
+_MOST_OBJECTS = 4000
+_MOST_OBJECTS_IN_ONE = 2500
+_MOST_OBJECTS_IN_OPAQUE = 120
+_MOST_BUFFER_BYTES = 8 << 20
+_MOST_NESTING = 24
+_MOST_FIELDS = 512
+_STACK_SLOTS = 12
+_IS_A_TYPE = 1 << 31
+_DEQUE_BLOCK = 64
+# Reading any other mapping could wait for a file system, or enter a driver.
+_IN_MEMORY = ("[heap]", "[stack]", "[anon", "/dev/zero", "/dev/shm/", "/memfd:")
+
+
+class Target(NamedTuple):
+    """One process, as the readers of its state need it."""
+
+    objects: Objects
+    classes: Classes
+    maps: Maps
+    descriptor: Callable[[int], OpenFile | None]
+    offset: Callable[[int], int | None]
+
+
+def fingerprint(content: object) -> int:
+    """Unlike hash(), the same in every probe, so that a watchdog can compare its looks."""
+    data = content if isinstance(content, bytes) else repr(content).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+class Contents:
+    """For one frame. Code, classes and modules are no content: `reached` gets them, to find what they use."""
+
+    def __init__(self, target: Target, reached: Callable[[int], None]) -> None:
+        self._target, self._objects, self._memory = target, target.objects, target.objects.memory
+        self._reached = reached
+        self._hashes: dict[int, tuple[int, bool]] = {}
+        self._visits = self._limit = self._nesting = self._bytes = 0
+        self._opaque = self._in_opaque = False
+        self.unread: str | None = None
+        self.parties: dict[Party, None] = {}
+        self.modules: set[str] = set()
+
+    def read(self, address: int) -> tuple[int, bool]:
+        """The hash, and whether an opaque object went into it."""
+        self._opaque, self._limit = False, min(self._visits + _MOST_OBJECTS_IN_ONE, _MOST_OBJECTS)
+        return self._hash(address), self._opaque
+
+    def cannot_read(self, what: str) -> None:
+        self.unread = self.unread or what
+
+    def _hash(self, address: int) -> int:
+        if address in self._hashes:
+            found, opaque = self._hashes[address]
+            self._opaque |= opaque
+            return found
+        self._visits += 1
+        self._hashes[address] = 0, False  # what a cycle sees
+        outer, self._opaque = self._opaque, False
+        self._nesting += 1
+        try:
+            found = fingerprint(self._content(address))
+        except Unreadable:
+            found = 0
+            self.cannot_read(CHANGING)
+        self._nesting -= 1
+        self._hashes[address] = found, self._opaque
+        self._opaque |= outer
+        return found
+
+    def _all(self, addresses: Iterable[int]) -> tuple[int, ...]:
+        found = []
+        for address in addresses:
+            if self._visits >= self._limit or self._nesting > _MOST_NESTING:
+                self.cannot_read(_TOO_MANY)
+                break
+            found.append(self._hash(address) if address else 0)
+        return tuple(found)
+
+    def _content(self, address: int) -> object:
+        info = self._objects.type_of(address)
+        if info.name in SCALARS:
+            return info.name, self._buffer(address, info.name)
+        if info.flags & _IS_A_TYPE or info.name in ("function", "module"):
+            if not self._in_opaque:
+                self._reached(address)
+            return info.name
+        kind = self._target.classes.of(address)
+        if kind.own and not self._in_opaque:
+            self._reached(self._objects.field(address, "ob_type"))
+        if self.note_party(address, kind) and not kind.own:
+            return info.name
+        if library_state.has_no_state(kind.base, kind.inherited):
+            return info.name
+        self.modules.update(name.partition(".")[0] for name in kind.inherited)
+        if library_state.is_transparent(kind.base, kind.inherited):
+            return info.name, self._native(address, kind), self._all(self._target.classes.attributes(address).values())
+        return self._opaque_content(address, kind, info.name)
+
+    def _opaque_content(self, address: int, kind: Class, name: str) -> object:
+        """A little of it is read all the same, since a change in it still shows that something is going on."""
+        self.cannot_read(f"a {name.rpartition('.')[2]} object")
+        limit, inside = self._limit, self._in_opaque
+        self._limit, self._in_opaque = min(limit, self._visits + _MOST_OBJECTS_IN_OPAQUE), True
+        try:
+            size = min(kind.base_size - self._objects.header, 8 * _MOST_FIELDS)
+            fields = self._memory.read(address + self._objects.header, max(size, 0))
+            attributes = self._target.classes.attributes(address).values()
+            numbers_first = sorted(attributes, key=lambda each: self._objects.type_name(each) not in SCALARS)
+            return address, fields, self._buffer(address, kind.base), self._all(numbers_first)
+        finally:
+            self._limit, self._in_opaque, self._opaque = limit, inside, True
+
+    def note_party(self, address: int, kind: Class) -> bool:
+        for name in kind.inherited:
+            if found := library_state.PARTIES.get(name):
+                party, path = found
+                number = self._objects.number(self._objects.follow(address, path) or 0) if path else address
+                if not self._in_opaque and isinstance(number, int):
+                    self.parties[Party(party, number)] = None
+                return True
+        return False
+
+    def _native(self, address: int, kind: Class) -> object:
+        objects = self._objects
+        match kind.base:
+            case "object":
+                return None
+            case "list":
+                return self._sequence(objects.field(address, "list_items"), objects.length(address))
+            case "tuple":
+                return self._sequence(address + objects.at["tuple_items"], objects.length(address))
+            case "dict" | "collections.defaultdict" | "collections.OrderedDict":
+                return self._dictionary(address)
+            case "set" | "frozenset":
+                size = 16 * (objects.field(address, "set_mask") + 1)
+                entries = self._bytes_at(objects.field(address, "set_table"), size)
+                words = memoryview(entries).cast("Q")
+                # A deleted entry has the hash -1.
+                keys = [key for key, code in zip(words[::2], words[1::2], strict=True) if key and code != 2**64 - 1]
+                return (
+                    len(keys),
+                    fingerprint(bytes(words[1::2])) if len(keys) > MOST_ITEMS else 0,
+                    sorted(self._all(keys)),
+                )
+            case "collections.deque":
+                return self._deque(address)
+            case "generator" | "coroutine" | "async_generator":
+                return self._generator(address)
+            case "builtin_function_or_method" | "builtin_method":
+                return self._builtin(address)
+            case "_io.FileIO" | "_socket.socket":
+                return self._file(self._memory.integer(address + objects.header))
+            case "_io.TextIOWrapper" | "_io.BufferedWriter" | "_io.BufferedReader" | "_io.BufferedRandom":
+                # Their buffers begin uninitialised, and so can look like any object.
+                return self._fields(address, kind, only="_io.") if self._holds_data(address) else None
+        if (content := self._buffer(address, kind.base)) is not None:
+            return content, self._fields(address, kind) if kind.base == "mmap.mmap" else None
+        return self._fields(address, kind)
+
+    def _bytes_at(self, start: int, size: int) -> bytes:
+        self._bytes += min(size, buffers.MOST_BYTES) if size > 256 else 0
+        if size > buffers.MOST_BYTES or self._bytes > _MOST_BUFFER_BYTES:
+            self.cannot_read("the rest of a large buffer")
+        within = self._bytes <= _MOST_BUFFER_BYTES
+        return buffers.read_span(self._memory, start, size if within else min(size, 256))
+
+    def _buffer(self, address: int, base: str) -> tuple[int, int] | None:
+        if (span := buffers.span_of(self._objects, address, base)) is None:
+            return None
+        if base == "numpy.ndarray" and buffers.holds_objects(self._objects, address):
+            self.cannot_read("the objects in an array")
+        if base not in SCALARS and span[1] and not self._is_in_memory(span[0]):
+            self.cannot_read("a mapped file")
+            return span[1], 0
+        return span[1], fingerprint(self._bytes_at(*span))
+
+    def _is_in_memory(self, address: int) -> bool:
+        mapping = self._target.maps.at(address)
+        return mapping is not None and (not mapping.path or mapping.path.startswith(_IN_MEMORY))
+
+    def _sequence(self, start: int, count: int) -> object:
+        """Where not every item is read, their addresses show that one was replaced."""
+        if count <= max(self._limit - self._visits, 0):
+            return self._all(self._memory.words(start, count))
+        self.cannot_read(_TOO_MANY)
+        ends = (self._memory.words(at, min(count, 16)) for at in (start, start + 8 * max(count - 16, 0)))
+        return count, fingerprint(self._bytes_at(start, 8 * count)), tuple(map(self._all, ends))
+
+    def _dictionary(self, address: int) -> object:
+        objects = self._objects
+        start, count, width = objects.table(objects.field(address, "dict_keys"))
+        entries = objects.entries(address)
+        if count <= MOST_ITEMS and 2 * count <= self._limit - self._visits:
+            return self._all(each for entry in entries for each in entry)
+        self.cannot_read(_TOO_MANY)
+        values = self._all(value for _, value in entries[:64])
+        return objects.length(address), fingerprint(self._bytes_at(start, 8 * width * count)), values
+
+    def _deque(self, address: int) -> object:
+        """Blocks of a link, 64 items and a link, as in _collectionsmodule.c from 3.8 to 3.15."""
+        length, block, _, index, _, changes = self._memory.words(address + self._objects.header, 6)
+        items: list[int] = []
+        while len(items) < min(length, MOST_ITEMS) and index < _DEQUE_BLOCK:
+            *slots, block = self._memory.words(block + 8, _DEQUE_BLOCK + 1)
+            items, index = items + slots[index:], 0
+        if length > MOST_ITEMS:
+            self.cannot_read(_TOO_MANY)
+            return length, changes
+        return self._all(items[:length])
+
+    def iterators(self, frame: PythonFrame, count: int) -> list[tuple[int, int]]:
+        """Those of its `for` loops, each with the index that 3.15 keeps beside it."""
+        found: list[tuple[int, int]] = []
+        slots = stack_slots(self._objects, frame, _STACK_SLOTS + 1)
+        for slot, following in pairwise(slots):
+            index = following if self._objects.minor >= 15 and following & 3 == 3 else 0
+            if len(found) < count and self._is_object(slot & ~3) and (index or self._iterates(slot & ~3)):
+                found.append((slot & ~3, index))
+        return found
+
+    def _iterates(self, address: int) -> bool:
+        return bool(self._objects.field(self._objects.field(address, "ob_type"), "tp_iternext")) and bool(
+            self._objects.field(self._objects.field(address, "ob_type"), "tp_iter")
+            or self._target.classes.of(address).own
+        )
+
+    def _generator(self, address: int) -> object:
+        if (frame := frame_of(self._objects, address)) is None:
+            return None
+        self._reached(address)
+        # How many loops it is in is not known, so only its outermost iterator is certain to be alive.
+        self.cannot_read("a generator")
+        iterators = self.iterators(frame, 1)
+        held = [*variables(self._objects, frame), *(each for each, _ in iterators)]
+        return instruction_of(self._objects, frame), self._all(held), tuple(index for _, index in iterators)
+
+    def _builtin(self, address: int) -> object:
+        definition, owner = self._memory.words(address + self._objects.header, 2)
+        if self._objects.type_name(owner) not in ("module", ""):
+            return self._all([owner])
+        if not self._in_opaque:
+            self._reached(address)
+        return definition
+
+    def _holds_data(self, stream: int) -> bool:
+        """Whether a buffered stream leads to an open file other than the job's log."""
+        for _ in range(3):
+            if self._objects.type_name(stream) == "_io.FileIO":
+                return self._memory.integer(stream + self._objects.header) not in (-1, 1, 2)
+            inner = filter(self._is_object, self._memory.words(stream + self._objects.header, 4))
+            if not (stream := next((each for each in inner if self._objects.type_name(each).startswith("_io.")), 0)):
+                break
+        return True
+
+    def _file(self, fd: int) -> int | None:
+        file = self._target.descriptor(fd) if fd > 2 else None
+        # What is sent on a socket leaves no trace in the sender.
+        if file and file.kind == "socket" and not (file.socket and file.socket.state == "closed by its peer"):
+            self.cannot_read("a socket")
+        return self._target.offset(fd) if file and file.kind == "file" else None
+
+    def _is_object(self, address: int) -> bool:
+        try:
+            for _ in range(2):
+                mapping = self._target.maps.at(address)
+                if address % 8 or not mapping or mapping.permissions != "rw-p" or mapping.path.startswith("/dev/"):
+                    return False
+                address = self._objects.field(address, "ob_type")
+            return bool(self._objects.type_at(address).flags & _IS_A_TYPE)
+        except Unreadable:
+            return False
+
+    def _fields(self, address: int, kind: Class, only: str = "") -> object:
+        """Of a C structure: its numbers, and the objects that it points to."""
+        count = min((kind.base_size - self._objects.header) // 8, _MOST_FIELDS)
+        words = self._memory.words(address + self._objects.header, count)
+        pointers = [each for each in words if self._target.maps.at(each)]
+        held = (each for each in pointers if self._is_object(each) and self._objects.type_name(each).startswith(only))
+        return tuple(each for each in words if each not in pointers), self._all(held)

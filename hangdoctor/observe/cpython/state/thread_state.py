@@ -1,0 +1,88 @@
+"""Reads a thread's frames until the readings can be trusted, since the thread is not paused."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import FrameState, Part
+from hangdoctor.observe.cpython.interpreter import PythonFrame, instruction_of
+from hangdoctor.observe.cpython.state.contents import Target
+from hangdoctor.observe.cpython.state.frame_state import Source, Walk
+from hangdoctor.observe.memory.reader import Unreadable
+
+_MOST_FRAMES = 8
+# A running frame frees and reuses its objects between two reads of ours, so up to half of all readings are garbage.
+_MOST_READS = 5
+_REREAD_S = 0.03
+_GLANCES = 30
+_MOST_INSTRUCTIONS = 8
+# Lets the thread move on, where it shares a CPU with us.
+_PAUSE_S = 0.0002
+
+_Frames = dict[int, PythonFrame]
+"""By depth, innermost first."""
+
+
+def _own(frames: list[PythonFrame]) -> _Frames:
+    return dict([(depth, each) for depth, each in enumerate(frames) if not is_library(each.file)][::-1][:_MOST_FRAMES])
+
+
+def _read_once(target: Target, frames: _Frames, source: Source, salt: bytes) -> list[FrameState]:
+    states = []
+    for depth, frame in frames.items():
+        with contextlib.suppress(Unreadable):
+            states.append(Walk(target, source, salt).read(depth, frame))
+    return states
+
+
+def _merged(readings: list[FrameState]) -> FrameState:
+    parts: dict[str, Part] = {}
+    for part in (part for reading in readings for part in reading.parts):
+        known = parts.get(part.name, part)
+        parts[part.name] = replace(known, digests=tuple(dict.fromkeys(known.digests + part.digests)))
+    # Garbage can look like anything, so what most readings found stands.
+    whole = [each for each in readings if not each.unread]
+    usual = whole[0] if 2 * len(whole) >= len(readings) else next(each for each in readings if each.unread)
+    return replace(usual, parts=tuple(parts.values()))
+
+
+def _instructions(target: Target, frames: _Frames) -> dict[int, tuple[int, ...]]:
+    """Glances at a running thread again and again: a frame that jumps back shows that its loop goes round."""
+    seen: dict[int, list[int]] = {depth: [] for depth in frames}
+    for _ in range(_GLANCES):
+        target.objects.memory.forget()
+        for depth, frame in frames.items():
+            with contextlib.suppress(Unreadable):
+                if target.objects.field(frame.address, "frame_code") & ~3 == frame.code:
+                    seen[depth].append(instruction_of(target.objects, frame))
+        time.sleep(_PAUSE_S)
+    return {depth: tuple(at for at, _ in groupby(each))[:_MOST_INSTRUCTIONS] for depth, each in seen.items()}
+
+
+def read_frame_states(
+    target: Target, frames_now: Callable[[], list[PythonFrame]], running: bool, source: Source, salt: bytes
+) -> tuple[FrameState, ...]:
+    """Innermost first. A thread that sleeps may wake meanwhile, so it is read until two readings agree."""
+    reads: list[list[FrameState]] = []
+    frames: _Frames = {}
+    until = time.thread_time() + _REREAD_S
+    while len(reads) < _MOST_READS:
+        if len(reads) > 1 and (time.thread_time() > until or (not running and reads[-1] == reads[-2])):
+            break
+        if running:
+            time.sleep(_PAUSE_S)
+        target.objects.memory.forget()
+        now = _own(frames_now())
+        frames = max(frames, now, key=len)
+        reads.append(_read_once(target, now, source, salt))
+    by_frame: dict[tuple[int, str], list[FrameState]] = {}
+    for state in (state for read in reads for state in read):
+        by_frame.setdefault((state.depth, state.function), []).append(state)
+    instructions = _instructions(target, frames) if running and frames else {}
+    glanced = {(depth, frames[depth].function): each for depth, each in instructions.items()}
+    innermost_first = sorted(by_frame, reverse=True)
+    return tuple(replace(_merged(by_frame[key]), instructions=glanced.get(key, ())) for key in innermost_first)

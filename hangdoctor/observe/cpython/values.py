@@ -1,0 +1,170 @@
+"""Counters and named locks that py-spy does not show: globals, attributes and closures."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from hangdoctor.knowledge.names import SECRET, STEP, WAITING
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import Exit, Stack, Value
+from hangdoctor.observe.cpython.interpreter import PythonFrame, names_used, variable_slots, variables
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.running_numbers import running_numbers
+from hangdoctor.observe.memory.reader import Unreadable
+
+_MOST_VALUES = 200
+_MOST_FRAMES = 8
+_MOST_TALLIED = 16
+_SIZED = {"list", "dict", "collections.deque", "bytearray", "bytes", "collections.defaultdict", "Counter"}
+_AWAITED = {"_thread.lock", "_thread.RLock", "Lock", "RLock", "Queue", "Event", "Condition", "Semaphore"}
+# Attributes of `self` in library frames that say whom a wait is for (CPython 3.8 to 3.15, torch 2.13).
+_LIBRARY_ATTRIBUTES = {
+    ("threading.py", "_bootstrap"): ("_daemonic",),
+    ("futures/thread.py", "run"): ("future",),
+    ("popen_fork.py", "wait"): ("pid",),
+    ("subprocess.py", "_wait"): ("pid",),
+    ("subprocess.py", "communicate"): ("pid",),
+    ("<frozen importlib._bootstrap>", "acquire"): ("owner",),
+    ("dataloader.py", "__next__"): ("_num_yielded",),
+    ("tqdm/std.py", "update"): ("n",),
+}
+
+
+def _describe(objects: Objects, depth: int, name: str, address: int) -> Value | None:
+    kind = objects.type_name(address)
+    if kind in ("int", "float", "bool") and not SECRET.search(name):
+        return Value(depth, name, kind, number=objects.number(address), shared=True)
+    if kind in _SIZED:
+        return Value(depth, f"len({name})", "int", number=objects.length(address), shared=True)
+    return Value(depth, name, kind, address, shared=True) if kind in _AWAITED else None
+
+
+def _tally(objects: Objects, depth: int, name: str, address: int) -> Value | None:
+    """Counters are often kept in a small dict or list, whose length does not show that they move."""
+    kind = objects.type_name(address)
+    if kind not in ("dict", "list", "collections.defaultdict", "Counter") or SECRET.search(name):
+        return None
+    if not 0 < objects.length(address) <= _MOST_TALLIED:
+        return None
+    named = dict(enumerate(objects.items(address))) if kind == "list" else objects.named(address)
+    counters = (each for key, each in named.items() if not (WAITING.search(str(key)) or SECRET.search(str(key))))
+    total = sum(number for each in counters if isinstance(number := objects.number(each), int))
+    return Value(depth, f"sum({name})", "int", number=total % 2**31, shared=True) if total else None
+
+
+def _with_attributes(objects: Objects, depth: int, name: str, address: int, used: set[str]) -> Iterator[Value | None]:
+    yield _describe(objects, depth, name, address)
+    yield _tally(objects, depth, name, address)
+    for attribute, value in objects.attributes(address).items():
+        if attribute in used or STEP.search(attribute):
+            yield _describe(objects, depth, f"{name}.{attribute}", value)
+            yield _tally(objects, depth, f"{name}.{attribute}", value)
+
+
+def _own_frames(frames: list[PythonFrame], stack: Stack) -> list[tuple[int, PythonFrame]]:
+    """With their depths, innermost first, and only those that py-spy saw too."""
+    return [
+        (depth, frame)
+        for depth, (frame, seen) in enumerate(zip(frames, reversed(stack), strict=False))
+        if frame.function == seen.function.rpartition(".")[2] and not is_library(frame.file)
+    ][: -_MOST_FRAMES - 1 : -1]
+
+
+def _of_own_frames(
+    objects: Objects, frames: list[PythonFrame], stack: Stack, known: Iterable[Value]
+) -> Iterator[Value | None]:
+    for position, (depth, frame) in enumerate(_own_frames(frames, stack)):
+        with contextlib.suppress(Unreadable):
+            used = names_used(objects, frame.code)
+            found = {local.name: local.address for local in known if local.depth == depth and local.address}
+            # py-spy 0.4.4 leaves a closure's variables out. Those of an outer frame may be another thread's doing.
+            for name, slot in variable_slots(objects, frame).items() if position == 0 else ():
+                if objects.type_name(cell := objects.memory.word(slot) & ~3) == "cell":
+                    found[name] = cell
+            shared = objects.named(objects.field(frame.address, "frame_globals"))
+            for name, address in (*found.items(), *(each for each in shared.items() if each[0] in used)):
+                with contextlib.suppress(Unreadable):
+                    yield from _with_attributes(objects, depth, name, objects.unboxed(address), used)
+
+
+def _of_library_frames(objects: Objects, frames: list[PythonFrame]) -> Iterator[Value]:
+    for depth, frame in enumerate(frames):
+        for (file, function), names in _LIBRARY_ATTRIBUTES.items():
+            if frame.function == function and frame.file.endswith(file):
+                with contextlib.suppress(Unreadable, IndexError):
+                    attributes = objects.attributes(variables(objects, frame)[0])
+                    for name in names:
+                        if address := attributes.get(name):
+                            number = objects.number(address)
+                            place = address if number is None else None
+                            yield Value(depth, f"self.{name}", None, place, number, shared=True)
+
+
+def read_values(objects: Objects, frames: list[PythonFrame], stack: Stack, known: tuple[Value, ...]) -> list[Value]:
+    have = {(value.depth, value.name) for value in known if value.type != "cell"}
+    own = [value for value in _of_own_frames(objects, frames, stack, known) if value]
+    return [value for value in own if (value.depth, value.name) not in have][:_MOST_VALUES] + list(
+        _of_library_frames(objects, frames)
+    )
+
+
+def reread_numbers(
+    objects: Objects, frames: list[PythonFrame], stack: Stack, values: tuple[Value, ...]
+) -> tuple[Value, ...]:
+    """Corrects the values of a running thread's innermost frame, for which one read gives garbage half the time."""
+    for depth, frame in _own_frames(frames, stack)[:1]:
+        with contextlib.suppress(Unreadable):
+            numbers = {name: each for name, each in running_numbers(objects, frame).items() if not SECRET.search(name)}
+            shared = {value.name for value in values if value.depth == depth and value.shared}
+            return (
+                *(value for value in values if value.depth != depth or value.name not in numbers),
+                *(
+                    Value(depth, name, type(each).__name__, number=each, shared=name in shared)
+                    for name, each in numbers.items()
+                    if each is not None
+                ),
+            )
+    return values
+
+
+def awaited_lock_file(objects: Objects, frames: list[PythonFrame]) -> str | None:
+    """The file that torch's FileBaton (2.13) or filelock (3.x, 4.7) polls for."""
+    for frame in frames[-4:]:
+        if frame.file.endswith("file_baton.py") or "/filelock" in frame.file:
+            with contextlib.suppress(Unreadable, IndexError):
+                lock = variables(objects, frame)[0]
+                for path in ("lock_file_path", "_lock_file", "_context.lock_file"):
+                    if address := objects.follow(lock, path):
+                        return objects.text(address)
+                # filelock keeps its context in a thread-local, but names the file in a local.
+                texts = (objects.text(address) for address in variables(objects, frame))
+                if text := next((text for text in texts if text), None):
+                    return text
+    return None
+
+
+def ended_children(objects: Objects, frames: list[PythonFrame]) -> set[Exit]:
+    """Children that were collected already, and whose Process or Popen objects the job's code still has."""
+    near: list[int] = []
+    for frame in frames:
+        if not is_library(frame.file):
+            with contextlib.suppress(Unreadable):
+                near += variables(objects, frame)
+                if frame.function == "<module>":
+                    near += objects.named(objects.field(frame.address, "frame_globals")).values()
+    ended = set()
+    for _ in range(3):
+        following: list[int] = []
+        for address in near[:500]:
+            with contextlib.suppress(Unreadable):
+                kind = objects.type_name(address)
+                attributes = objects.attributes(address)
+                if kind == "Popen":
+                    status, pid = (objects.number(attributes.get(name, 0)) for name in ("returncode", "pid"))
+                    if isinstance(status, int) and isinstance(pid, int):
+                        ended.add(Exit(status, pid))
+                elif "_popen" in attributes:
+                    following.insert(0, attributes["_popen"])
+                else:
+                    following += objects.items(address)[:64] if kind in ("list", "tuple") else attributes.values()
+        near = following
+    return ended

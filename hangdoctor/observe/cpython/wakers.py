@@ -1,0 +1,149 @@
+"""Which threads could wake a waiter: those whose code can reach the awaited object and names a call that feeds it.
+
+A queue or event has no holder, so this is the best evidence of who owes it something.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.observe.cpython.interpreter import PythonFrame, names_used, variables
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.memory.reader import Unreadable
+
+_MOST_OBJECTS = 1500
+_MOST_LIBRARY_HOPS = 3
+_LEAVES = {"", "str", "int", "float", "bool", "bytes", "NoneType", "module", "code", "Logger", "Tensor", "Parameter"}
+_FED_BY = {
+    ("queue.py", "get"): {"put", "put_nowait"},
+    ("queue.py", "put"): {"get", "get_nowait"},
+    ("queue.py", "join"): {"task_done"},
+    ("_base.py", "result"): {"set_result", "set_exception", "cancel"},
+    ("threading.py", "wait"): {"set", "notify", "notify_all", "wait"},
+    ("threading.py", "wait_for"): {"notify", "notify_all"},
+    ("threading.py", "acquire"): {"release"},
+}
+
+
+class Awaited(NamedTuple):
+    address: int
+    fed_by: frozenset[str]
+    """Empty for a lock, which `with` releases without naming a call."""
+
+
+def awaited_object(objects: Objects, frames: list[PythonFrame]) -> Awaited | None:
+    """The queue, event or future on which the job's own code has called a wait."""
+    called = next((frames[at + 1] for at in range(len(frames) - 2, -1, -1) if not is_library(frames[at].file)), None)
+    if called is None or not is_library(frames[-1].file):
+        return None
+    with contextlib.suppress(Unreadable, IndexError):
+        for (file, function), calls in _FED_BY.items():
+            if called.function == function and called.file.endswith(file):
+                target = variables(objects, called)[0]
+                # Only at a barrier does waiting wake the others.
+                return Awaited(target, frozenset(calls if objects.type_name(target) == "Barrier" else calls - {"wait"}))
+    return None
+
+
+class _Walk:
+    def __init__(self, objects: Objects) -> None:
+        self.objects = objects
+        self.names: set[str] = set()
+        self.seen: set[int] = set()
+        self.pending: deque[tuple[int, int]] = deque()
+        # Attributes and methods of the job's own objects, followed only once some code names them.
+        self.unnamed: dict[str, list[int]] = {}
+
+    def add(self, addresses: Iterator[int] | list[int] | tuple[int, ...], hops: int = 0) -> None:
+        self.pending.extend((address, hops) for address in addresses)
+
+    def add_code(self, code: int, scope: int) -> None:
+        names = names_used(self.objects, code)
+        self.names |= names
+        self.add([value for name, value in self.objects.named(scope).items() if name in names])
+        for name in names:
+            self.add(self.unnamed.pop(name, []))
+
+    def _own_methods(self, kind: int) -> dict[str, int]:
+        objects, methods = self.objects, dict[str, int]()
+        for base in objects.items(objects.field(kind, "tp_mro"))[-2::-1]:
+            with contextlib.suppress(Unreadable):
+                functions = {
+                    name: value
+                    for name, value in objects.named(objects.field(base, "tp_dict")).items()
+                    if objects.type_name(value) == "function"
+                }
+                if functions and self._is_own(next(iter(functions.values()))):
+                    methods |= functions
+        return methods
+
+    def _is_own(self, function: int) -> bool:
+        objects = self.objects
+        return not is_library(objects.text(objects.field(objects.field(function, "function_code"), "code_file")))
+
+    def visit(self, address: int, hops: int) -> None:
+        objects = self.objects
+        kind = objects.type_name(address)
+        if kind in _LEAVES:
+            return
+        if kind in ("list", "tuple"):
+            self.add(objects.items(address)[:64], hops)
+        elif kind == "dict":
+            self.add([value for _, value in objects.entries(address)[:64]], hops)
+        elif kind == "cell":
+            self.add([objects.unboxed(address)], hops)
+        elif kind in ("method", "functools.partial"):
+            first, second = objects.memory.words(address + objects.header, 2)
+            self.add([first, second])
+            self.names.add(objects.text(objects.field(objects.field(first, "function_code"), "code_name")))
+        elif kind in ("builtin_function_or_method", "builtin_method"):
+            definition, owner = objects.memory.words(address + objects.header, 2)
+            self.add([owner])
+            self.names.add(objects.memory.text(objects.memory.word(definition), 64))
+        elif kind == "function":
+            if self._is_own(address):
+                self.add_code(objects.field(address, "function_code"), objects.field(address, "function_globals"))
+                self.add([objects.field(address, "function_closure")])
+        elif kind in ("type", "ABCMeta"):
+            self.add(list(self._own_methods(address).values()))
+        else:
+            self._visit_instance(address, hops)
+
+    def _visit_instance(self, address: int, hops: int) -> None:
+        attributes = self.objects.attributes(address)
+        if methods := self._own_methods(self.objects.field(address, "ob_type")) if attributes else {}:
+            for name, value in (methods | attributes).items():
+                if name in self.names or name in ("__call__", "__iter__", "__next__", "__enter__", "__exit__"):
+                    self.add([value])
+                else:
+                    self.unnamed.setdefault(name, []).append(value)
+        # Another thread's target and arguments are not this thread's.
+        elif hops < _MOST_LIBRARY_HOPS and "_daemonic" not in attributes:
+            self.add(list(attributes.values()), hops + 1)
+
+
+def served(objects: Objects, frames: list[PythonFrame], awaited: set[Awaited]) -> tuple[int, ...] | None:
+    """None where the walk ran out of budget, and so rules nothing out."""
+    walk = _Walk(objects)
+    for frame in frames:
+        with contextlib.suppress(Unreadable, IndexError):
+            if frame.file.endswith("threading.py"):
+                # A Timer has not called its function yet.
+                own = objects.attributes(variables(objects, frame)[0]) if frame.function == "run" else {}
+                walk.add([own[name] for name in ("function", "args") if name in own])
+            else:
+                walk.add(variables(objects, frame))
+                if not is_library(frame.file):
+                    walk.add_code(frame.code, objects.field(frame.address, "frame_globals"))
+    while walk.pending and len(walk.seen) < _MOST_OBJECTS:
+        address, hops = walk.pending.popleft()
+        if address not in walk.seen:
+            walk.seen.add(address)
+            with contextlib.suppress(Unreadable):
+                walk.visit(address, hops)
+    found = {
+        each.address for each in awaited if each.address in walk.seen and (not each.fed_by or each.fed_by & walk.names)
+    }
+    return None if walk.pending and not found else tuple(sorted(found))

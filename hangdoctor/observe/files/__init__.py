@@ -1,0 +1,1 @@
+"""The job's own files: source code and logs."""

@@ -1,0 +1,55 @@
+"""The tails of the files that the job's standard output and error go to."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from hangdoctor.formats.text import screen_lines
+from hangdoctor.model import Log, Process
+from hangdoctor.observe.files.job_files import regular_file
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
+
+_TAIL_BYTES = 64 << 10
+_TAIL_LINES = 200
+_MOST_LOGS = 256
+
+
+class LogFile(NamedTuple):
+    path: str
+    pids: tuple[int, ...]
+    fd: int
+
+
+def log_files(processes: Iterable[Process]) -> list[LogFile]:
+    writers: dict[str, dict[int, int]] = {}
+    for process in processes:
+        for file in process.files if process.in_job else ():
+            if file.kind == "file" and file.fd in (1, 2) and process.pid:
+                writers.setdefault(file.path, {})[process.pid] = file.fd
+    return [LogFile(path, tuple(fds), next(iter(fds.values()))) for path, fds in writers.items()][:_MOST_LOGS]
+
+
+def write_position(log: LogFile) -> int | None:
+    """From fdinfo, which cannot block as a stat can."""
+    position = procfs.fields(f"/proc/{procfs.live_task(log.pids[0])}/fdinfo/{log.fd}").get("pos")
+    return int(position) if position else None
+
+
+def read_logs(logs: dict[LogFile, int | None]) -> Iterator[Log | Step]:
+    """`logs` has the position at which each was being written when the window began."""
+    for log, began_at in logs.items():
+        yield Step(f"reading {log.path}")
+        pid = log.pids[0]
+        with contextlib.suppress(OSError):
+            with regular_file(pid, os.readlink(f"/proc/{procfs.live_task(pid)}/fd/{log.fd}")) as file:
+                start = file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                data = file.read(_TAIL_BYTES)
+            # A line that was cut may have lost the words that mark a secret in it.
+            lines = screen_lines(procfs.decode(data))[1 if start else 0 :][-_TAIL_LINES:]
+            grown = began_at is not None and write_position(log) != began_at
+            new_lines = len(screen_lines(procfs.decode(data[max(0, (began_at or 0) - start) :]))) if grown else 0
+            yield Log(
+                log.path, tuple(lines), log.pids, new_lines=None if began_at is None else min(new_lines, len(lines))
+            )

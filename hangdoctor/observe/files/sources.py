@@ -1,0 +1,125 @@
+"""The source lines that frames stand on, and the loops and locks around them. Analysis cannot come back for them."""
+
+import ast
+import contextlib
+import io
+import os
+import re
+import time
+import tokenize
+import warnings
+from collections.abc import Iterator
+
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import Gap, SourceLine
+from hangdoctor.observe.files.job_files import regular_file
+from hangdoctor.observe.files.loops import describe_loop, is_rearmed
+from hangdoctor.observe.files.syntax import LoopNode, enclosing, own_nodes
+from hangdoctor.observe.linux.environment import INLINE, command_of, inline_program
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
+
+_MOST_BYTES = 2 << 20
+_MOST_CHARACTERS = 240
+# A process's start is rounded down to a tick of the kernel's clock.
+_START_ERROR_S = 0.03
+_RANK_TEST = re.compile(r"rank|is_(main|master|global_zero|local_main|world_process_zero)|process_index", re.I)
+
+
+class Edited(Exception):
+    """The file is newer than the process, which may still run what it said before."""
+
+
+def _program_age_s(pid: int) -> float:
+    """A forked child runs the code that its parent had read."""
+    stat = procfs.stat(pid)
+    while stat and stat.forked and stat.parent > 1 and (parent := procfs.stat(stat.parent)):
+        stat = parent
+    return stat.age_s if stat else 0
+
+
+def source_text(pid: int, file: str) -> str | None:
+    if file.startswith(INLINE) and (inline := inline_program(command_of(pid))):
+        return inline[1]
+    with contextlib.suppress(OSError, SyntaxError, LookupError), regular_file(pid, file) as source:
+        if time.time() - os.fstat(source.fileno()).st_mtime + _START_ERROR_S < _program_age_s(pid):
+            raise Edited
+        data = source.read(_MOST_BYTES)
+        return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0], "backslashreplace")
+    return None
+
+
+def parsed(text: str) -> ast.AST | None:
+    # The job may run a newer Python than ours.
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+    return None
+
+
+def read_sources(wanted: dict[str, tuple[int, set[int]]]) -> Iterator[SourceLine | Gap | Step]:
+    """`wanted` has, for each file, a process that runs it and the line numbers."""
+    for file, (pid, numbers) in wanted.items():
+        yield Step(f"reading {file}")
+        try:
+            text = source_text(pid, file)
+        except Edited:
+            yield Gap("mismatch", f"the lines of {file}", "the file was changed after the job started")
+        else:
+            yield from describe_lines(file, text, numbers) if text else ()
+
+
+def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
+    lines = text.replace("\r\n", "\n").split("\n")
+    tree = None if is_library(file) else parsed(text)
+    return [
+        _describe(SourceLine(file, number, lines[number - 1].strip()[:_MOST_CHARACTERS]), tree)
+        for number in sorted(numbers)
+        if 0 < number <= len(lines)
+    ]
+
+
+def _describe(found: SourceLine, tree: ast.AST | None) -> SourceLine:
+    if tree is None:
+        return found
+    line = found.line
+    scope, around = enclosing(tree, line)
+    takes: list[str] = []
+    holds: list[str] = []
+    for node in around:
+        if isinstance(node, ast.With | ast.AsyncWith):
+            entering = line < node.body[0].lineno or line == node.lineno
+            (takes if entering else holds).extend(filter(None, (_name(item.context_expr) for item in node.items)))
+    for call_line, method, name in sorted(_lock_calls(scope)):
+        if call_line == line and method == "acquire":
+            takes.append(name)
+        elif call_line < line and method == "acquire":
+            holds.append(name)
+        elif call_line < line and name in holds:
+            holds.remove(name)
+    loops = [node for node in around if isinstance(node, LoopNode)]
+    on_rank = any(isinstance(node, ast.If) and _RANK_TEST.search(ast.unparse(node.test)) for node in around)
+    within = around[around.index(loops[-1]) :] if loops else around
+    conditional = any(isinstance(node, ast.If | ast.ExceptHandler | ast.Match) for node in within)
+    loop = describe_loop(loops, tree) if loops else None
+    rearmed = bool(loops) and is_rearmed(loops[-1], line)
+    return SourceLine(found.file, line, found.text, loop, tuple(takes), tuple(holds), on_rank, conditional, rearmed)
+
+
+def _name(node: ast.expr) -> str | None:
+    """Of a plain reference such as self.locks[i]. Anything with a call or a string in it is left out."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Call) or (isinstance(part, ast.Constant) and not isinstance(part.value, int)):
+            return None
+    return ast.unparse(node)
+
+
+def _lock_calls(scope: ast.AST) -> Iterator[tuple[int, str, str]]:
+    for node in own_nodes(scope):
+        called = node.func if isinstance(node, ast.Call) else None
+        if (
+            isinstance(called, ast.Attribute)
+            and called.attr in ("acquire", "release")
+            and (name := _name(called.value))
+        ):
+            yield called.lineno, called.attr, name

@@ -1,0 +1,44 @@
+"""Joins the readings of a window into the processes of a snapshot."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Process, StackTable, Thread, ThreadSample
+from hangdoctor.observe.linux.threads import ThreadReading
+from hangdoctor.observe.probe.sampling import Reading
+
+
+@dataclass
+class History:
+    """One process over the window."""
+
+    in_job: bool = True
+    readings: list[Reading] = field(default_factory=list)
+    skipped_steps: set[str] = field(default_factory=set)
+    vanished: bool = False
+
+    def process(self, stacks: StackTable) -> Process:
+        by_thread: dict[int, list[ThreadReading]] = {}
+        for reading in self.readings:
+            for thread in reading.threads:
+                by_thread.setdefault(thread.tid, []).append(thread)
+        # A worker that replaced an abandoned one may not have learnt the command line again.
+        latest = self.readings[-1].process
+        described = next((each.process for each in reversed(self.readings) if each.process.command), latest)
+        return replace(
+            described,
+            exit=latest.exit,
+            vanished=self.vanished,
+            samples=tuple(reading.sample for reading in self.readings),
+            threads=tuple(_thread(readings, latest.pid, stacks) for readings in by_thread.values()),
+        )
+
+
+def _thread(readings: list[ThreadReading], pid: int | None, stacks: StackTable) -> Thread:
+    def numbered(reading: ThreadReading) -> ThreadSample:
+        python, native, kernel = map(stacks.add, (reading.python, reading.native, reading.kernel))
+        return replace(reading.sample, stack=python, native=native, kernel=kernel)
+
+    named = next((each for each in reversed(readings) if each.ident), readings[-1])
+    return Thread(tuple(map(numbered, readings)), named.tid, named.ident, named.name, named.os_name, named.tid == pid)

@@ -1,0 +1,119 @@
+"""From any PID of a job to all of it: descendants, sibling ranks and the launcher."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangdoctor.observe.job.process_kinds import Traits
+from hangdoctor.observe.job.relations import Kinship
+from hangdoctor.observe.linux.environment import allowed_environment, command_of
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
+
+_OWN_PROCESS = re.compile(r"hangdoctor-(?!run)\w+")
+
+
+class Member(NamedTuple):
+    pid: int
+    started: int
+
+
+def members(table: procfs.Table, roots: list[int], observer: int) -> list[Member]:
+    """The roots and their descendants, less hangdoctor itself, which the job may have started."""
+    own = [observer, *(stat.pid for stat in table.stats.values() if _OWN_PROCESS.fullmatch(stat.name))]
+    return [Member(pid, table.stats[pid].started) for pid in table.family(roots, without=own)]
+
+
+def find_job(targets: list[int], observer: int) -> Iterator[list[Member] | Step]:
+    """The descendants come first, since reading about the relatives can block."""
+    traits = Traits()
+    kinship, table = Kinship(traits), traits.table
+    targets = [pid for pid in targets if pid in table.stats]
+    yield members(table, targets, observer)
+    yield Step("looking for the job's other ranks")
+    yield members(table, kinship.upwards(targets)[::-1], observer)
+    job = kinship.job(targets)
+    if witnesses := [pid for pid in kinship.witnesses(job) if pid not in job]:
+        job = kinship.job([*job, *witnesses])
+    yield members(table, _oldest_first(table, job), observer)
+
+
+def _oldest_first(table: procfs.Table, pids: list[int]) -> list[int]:
+    return sorted(pids, key=lambda pid: (table.stats[pid].started, pid))
+
+
+def find_roots(known: list[Member], earlier: list[Member]) -> Iterator[list[Member] | Step]:
+    """The processes that, with their descendants, are shown to be the job of `known`."""
+    yield Step("looking for the job's launcher and other ranks")
+    traits = Traits()
+    present = {Member(pid, stat.started) for pid, stat in traits.table.stats.items() if not stat.ended}
+    job = Kinship(traits).job(
+        (each.pid for each in known if each in present), {each.pid for each in earlier if each in present}
+    )
+    yield [Member(pid, traits.table.stats[pid].started) for pid in job]
+
+
+def descendants(roots: list[int], observer: int) -> list[procfs.Stat]:
+    """As `members`, and only the living. A watchdog asks often, so the whole process table is read only if need be."""
+    if not os.path.exists(f"/proc/{observer}/task/{observer}/children"):
+        table = procfs.Table()
+        return [table.stats[pid] for pid, _ in members(table, roots, observer) if not table.stats[pid].ended]
+    pids, found = dict.fromkeys(roots), []
+    pending = list(pids)
+    for pid in pending:
+        if (stat := procfs.stat(pid)) and pid != observer and not stat.ended and not _OWN_PROCESS.fullmatch(stat.name):
+            found.append(stat)
+            for tid in procfs.numbered_entries(f"/proc/{pid}/task") if stat.threads > 1 else (pid,):
+                children = [
+                    child
+                    for word in procfs.read(f"/proc/{pid}/task/{tid}/children").split()
+                    if (child := int(word)) not in pids
+                ]
+                pids.update(dict.fromkeys(children))
+                pending += children
+    return found
+
+
+def by_job(pids: list[int]) -> dict[Member, list[int]]:
+    """Each job goes by its oldest process."""
+    traits, jobs = Traits(), dict[Member, list[int]]()
+    kinship, table, top_of = Kinship(traits), traits.table, dict[int, Member]()
+    for pid in _oldest_first(table, [pid for pid in pids if pid in table.stats]):
+        if pid not in top_of:
+            roots = _oldest_first(table, kinship.job([pid]))
+            top_of |= dict.fromkeys(table.family(roots), Member(roots[0], table.stats[roots[0]].started))
+        jobs.setdefault(top_of[pid], []).append(pid)
+    return jobs
+
+
+def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Step]:
+    """By environment and by control group, each of which also finds orphans."""
+    traits, found = Traits(), []
+    own_step = (traits.environment(observer).get("SLURM_JOB_ID"), traits.environment(observer).get("SLURM_STEP_ID"))
+    yield Step("looking for the Slurm job's processes")
+    for pid, stat in traits.table.stats.items():
+        if stat.resident_bytes and not stat.name.startswith(("slurmstepd", "hangdoctor", "srun")):
+            variables = allowed_environment(procfs.live_task(pid)) or {}
+            step = (variables.get("SLURM_JOB_ID"), variables.get("SLURM_STEP_ID"))
+            in_group = re.search(rf"/job_{re.escape(job)}/step_(\d+|batch)", procfs.read(f"/proc/{pid}/cgroup"))
+            if (step[0] == job or in_group) and not (step == own_step and step[0]):
+                found.append(pid)
+    yield found
+
+
+def find_matching(pattern: str, observer: int) -> Iterator[list[int] | Step]:
+    """As `pgrep -f` would, less hangdoctor and whatever started it, whose arguments hold the pattern too."""
+    table, own, found = procfs.Table(), set(), []
+    own.update(table.family([observer]))
+    while observer in table.stats:
+        own.add(observer)
+        observer = table.stats[observer].parent
+    yield Step("looking for matching processes")
+    for pid, stat in table.stats.items():
+        if pid not in own and not stat.name.startswith("hangdoctor"):
+            command = command_of(pid)
+            if "--match" not in command and re.search(pattern, " ".join(command)):
+                found.append(pid)
+                yield found
+    yield found

@@ -1,0 +1,1 @@
+"""What the kernel says of a process: threads, system calls, descriptors, sockets and environment."""

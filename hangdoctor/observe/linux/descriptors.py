@@ -1,0 +1,74 @@
+"""A process's open files, from readlink and fdinfo alone: a stat of one on a hung mount could never be killed."""
+
+import functools
+import os
+import re
+
+from hangdoctor.model import FileKind, OpenFile
+from hangdoctor.observe.linux.sockets import sockets_of
+from hangdoctor.system import procfs
+
+MOST_FILES = 1024
+
+
+def _kind(target: str) -> FileKind:
+    if target.startswith(("pipe:", "socket:")):
+        return "pipe" if target[0] == "p" else "socket"
+    if target.startswith(("/dev/pts/", "/dev/tty", "/dev/console")):
+        return "terminal"
+    if target.startswith("/dev/") and not target.startswith("/dev/shm/"):
+        return "device"
+    return "file" if target.startswith("/") else "other"
+
+
+class Descriptors:
+    """At one instant."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.describe = functools.cache(self._describe)
+
+    @functools.cached_property
+    def _mounts(self) -> dict[str, tuple[str, str]]:
+        """Mount point and type, by mount id."""
+        mounts = {}
+        for line in procfs.read(f"/proc/{self.pid}/mountinfo").split("\n")[:-1]:
+            own, _, filesystem = line.partition(" - ")
+            point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), own.split(" ")[4])
+            mounts[own.partition(" ")[0]] = point, filesystem.partition(" ")[0]
+        return mounts
+
+    def _describe(self, fd: int) -> OpenFile | None:
+        if not (target := procfs.link(f"/proc/{self.pid}/fd/{fd}")):
+            return None
+        kind = _kind(target)
+        if kind == "socket":
+            inode = int(target[8:-1])
+            found = sockets_of(self.pid).get(inode) or sockets_of(self.pid, fresh=True).get(inode)
+            return OpenFile(kind, target, fd, inode, readable=True, writable=True, socket=found)
+        if kind in ("other", "device"):
+            return OpenFile(kind, target, fd)
+        info = procfs.fields(f"/proc/{self.pid}/fdinfo/{fd}")
+        access = int(info.get("flags", "0"), 8) & os.O_ACCMODE
+        return OpenFile(
+            kind,
+            target,
+            fd,
+            inode=int(target[6:-1]) if kind == "pipe" else int(info["ino"]) if "ino" in info else None,
+            readable=access != os.O_WRONLY,
+            writable=access != os.O_RDONLY,
+            filesystem=self._mounts.get(info.get("mnt_id", ""), (None, None))[1] if kind == "file" else None,
+            locked="lock" in info,
+        )
+
+    def all(self) -> tuple[OpenFile, ...]:
+        return tuple(filter(None, map(self.describe, procfs.numbered_entries(f"/proc/{self.pid}/fd")[:MOST_FILES])))
+
+    def at_path(self, path: str) -> OpenFile:
+        """A file that a call names and has not opened yet."""
+        path = os.path.normpath(os.path.join(procfs.link(f"/proc/{self.pid}/cwd"), path))
+        above = [mount for mount in self._mounts.values() if f"{path}/".startswith(mount[0].rstrip("/") + "/")]
+        return OpenFile("file", path, filesystem=max(reversed(above), key=lambda m: len(m[0]), default=(0, None))[1])
+
+    def watched_by(self, epoll: int) -> list[int]:
+        return [int(fd) for fd in re.findall(r"^tfd:\s*(\d+)", procfs.read(f"/proc/{self.pid}/fdinfo/{epoll}"), re.M)]

@@ -1,0 +1,76 @@
+"""A process's command line and the allow-listed part of its environment. Both reads can block."""
+
+import contextlib
+import re
+import zlib
+from collections.abc import Sequence
+from itertools import pairwise
+
+from hangdoctor.observe.memory.elf import Module
+from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
+from hangdoctor.system import procfs
+
+ALLOWED = re.compile(
+    r"(NCCL|CUDA|TORCH|PYTORCH|GLOO|OMP|MKL|XLA|TF_CPP|UCX|FI|CUBLAS|CUDNN)_\w+|TORCHELASTIC_(RUN_ID|RESTART_COUNT)"
+    r"|(LOCAL_|NODE_|GROUP_|CROSS_)?RANK|(LOCAL_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|MASTER_(ADDR|PORT)"
+    r"|SLURM_(JOB_ID|STEP_ID|PROCID|LOCALID|NTASKS|STEP_NUM_TASKS|STEP_NUM_NODES|NNODES)"
+    r"|(OMPI|MV2)_COMM_WORLD_\w+|PMI_(RANK|SIZE)|PMIX_(RANK|NAMESPACE)|MPI_LOCALRANKID|JSM_NAMESPACE_\w+"
+    r"|NVIDIA_VISIBLE_DEVICES|JAX_(COORDINATOR_ADDRESS|PLATFORMS)|VLLM_WORKER_MULTIPROC_METHOD"
+    r"|TOKENIZERS_PARALLELISM|PYTHON(UNBUFFERED|BREAKPOINT|FAULTHANDLER)"
+)
+INLINE = "<string "
+_MOST_VARIABLES = 4096
+_MOST_CHARACTERS = 4096
+
+
+def command_of(pid: int) -> tuple[str, ...]:
+    words = procfs.read(f"/proc/{pid}/cmdline").rstrip("\0 ").split("\0")
+    return tuple(word[:_MOST_CHARACTERS] for word in words[:256]) if words != [""] else ()
+
+
+def inline_program(command: Sequence[str]) -> tuple[str, str] | None:
+    """A file name for the code of `python -c`, and that code. Python's own name is shared by all generated code."""
+    for flag, code in pairwise(command[1:]):
+        if re.fullmatch(r"-[a-zA-Z]*c", flag):
+            is_bootstrap = re.match(r"from (multiprocess|joblib|loky)", code)
+            return None if is_bootstrap else (f"{INLINE}{zlib.crc32(code.encode()) & 0xFFFF:04x}>", code)
+        if not flag.startswith("-") or flag == "-m":
+            break
+    return None
+
+
+def full_environment(pid: int, maps: Maps | None = None) -> dict[str, str] | None:
+    """For use inside the probe only. Given the map, it has what the process set after it started, as RANK often is."""
+    entries = _live_entries(pid, maps) if maps else None
+    if entries is None:
+        try:
+            entries = procfs.decode(procfs.read_bytes(f"/proc/{pid}/environ")).split("\0")
+        except OSError:
+            return None
+    return {name: value for name, equals, value in (entry.partition("=") for entry in entries) if equals}
+
+
+def allowed_environment(pid: int, maps: Maps | None = None) -> dict[str, str] | None:
+    found = full_environment(pid, maps)
+    if found is None:
+        return None
+    return {name: value[:_MOST_CHARACTERS] for name, value in sorted(found.items()) if ALLOWED.fullmatch(name)}
+
+
+def maps_of(pid: int) -> Maps:
+    return Maps(procfs.read(f"/proc/{pid}/maps"))
+
+
+def _live_entries(pid: int, maps: Maps) -> list[str] | None:
+    memory = Memory(pid)
+    # An executable that names `environ` holds the one true copy of it, so it comes before libc.
+    for mapping in maps.containing(procfs.link(f"/proc/{pid}/exe") or "/python", "/libc.so", "/libc-"):
+        with contextlib.suppress(Unreadable):
+            if mapping.offset == 0 and (symbol := Module(memory, mapping).symbol(memory, "__environ")):
+                table, entries = memory.word(symbol[0]), []
+                for index in range(_MOST_VARIABLES):
+                    if not (entry := memory.word(table + 8 * index)):
+                        break
+                    entries.append(memory.text(entry, 1024))
+                return entries
+    return None

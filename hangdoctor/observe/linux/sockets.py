@@ -1,0 +1,145 @@
+"""A socket's peer and counters, from the kernel's sock_diag, which neither wakes the job nor takes its data."""
+
+import contextlib
+import ctypes
+import os
+import socket
+import struct
+import time
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Socket, SocketState
+from hangdoctor.system import procfs
+
+_NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
+_CLONE_NEWNET = 0x40000000
+_TCP_INFO, _UNIX_NAME, _UNIX_PEER, _UNIX_SHUTDOWN = 2, 0, 2, 6
+_BOTH_WAYS = b"\x03"
+_ALL_BUT_TIME_WAIT = 0xFFFFFFFF & ~(1 << 6)
+_STATES: dict[int, SocketState] = {
+    1: "connected",
+    2: "connecting",
+    7: "closed",
+    8: "closed by its peer",
+    10: "listening",
+}
+_FRESH_S = 0.2
+
+_tables: dict[str, tuple[float, dict[int, Socket]]] = {}
+
+
+def sockets_of(pid: int, fresh: bool = False) -> dict[int, Socket]:
+    """Every socket in the process's network namespace, by inode."""
+    namespace = procfs.link(f"/proc/{pid}/ns/net")
+    read_at, table = _tables.get(namespace, (0.0, {}))
+    if time.monotonic() - read_at > (0.01 if fresh else _FRESH_S):
+        try:
+            with _diag_socket(pid, namespace) as diag:
+                internet, local = list(_internet_sockets(diag)), dict(_unix_sockets(diag))
+        except OSError:
+            internet, local = list(_listed_sockets(pid)), {}
+        ends = {(each.local, each.peer): inode for inode, each in internet}
+        table = local | {inode: replace(each, peer_inode=ends.get((each.peer, each.local))) for inode, each in internet}
+        _tables[namespace] = time.monotonic(), table
+    return table
+
+
+def _diag_socket(pid: int, namespace: str) -> socket.socket:
+    """A netlink socket stays in the namespace where it was made. Entering another takes root."""
+    if namespace == procfs.link("/proc/self/ns/net"):
+        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+    with in_network_of(pid):
+        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+
+
+@contextlib.contextmanager
+def in_network_of(pid: int) -> Iterator[None]:
+    setns = ctypes.CDLL(None, use_errno=True).setns
+    with open("/proc/self/ns/net") as ours, open(f"/proc/{pid}/ns/net") as theirs:
+        if setns(theirs.fileno(), _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        try:
+            yield
+        finally:
+            setns(ours.fileno(), _CLONE_NEWNET)
+
+
+def _dump(diag: socket.socket, request: bytes, fixed: int) -> Iterator[tuple[bytes, dict[int, bytes]]]:
+    diag.send(struct.pack("=IHHII", 16 + len(request), _BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
+    while True:
+        data, at = diag.recv(1 << 16), 0
+        while at < len(data):
+            length, kind = struct.unpack_from("=IH", data, at)
+            if kind != _BY_FAMILY:
+                return
+            attributes, position = {}, at + 16 + fixed
+            while position + 4 <= at + length:
+                size, name = struct.unpack_from("=HH", data, position)
+                attributes[name] = data[position + 4 : position + size]
+                position += max(4, size + 3 & ~3)
+            yield data[at + 16 : at + 16 + fixed], attributes
+            at += length + 3 & ~3
+
+
+def _address(raw: bytes, port: int) -> str:
+    if len(raw) == 16 and not raw.startswith(bytes(10) + b"\xff\xff"):
+        return f"[{socket.inet_ntop(socket.AF_INET6, raw)}]:{port}"
+    return f"{socket.inet_ntoa(raw[-4:])}:{port}"
+
+
+def _internet_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
+    for family, width in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
+        for protocol in (socket.IPPROTO_TCP, socket.IPPROTO_UDP):
+            request = struct.pack("=BBBxI48x", family, protocol, 1 << _TCP_INFO - 1, _ALL_BUT_TIME_WAIT)
+            for row, attributes in _dump(diag, request, 72):
+                local_port, peer_port, local, peer = struct.unpack_from("!HH16s16s", row, 4)
+                unsent, _, inode = struct.unpack_from("=III", row, 60)
+                found = Socket(
+                    "tcp" if protocol == socket.IPPROTO_TCP else "udp",
+                    _STATES.get(row[1], "closing"),
+                    _address(local[:width], local_port),
+                    _address(peer[:width], peer_port) if peer_port else None,
+                )
+                if len(info := attributes.get(_TCP_INFO, b"")) >= 136 and peer_port:
+                    since_sent, since_received = struct.unpack_from("=I4xI", info, 44)
+                    sent, received = struct.unpack_from("=QQ", info, 120)
+                    silent_s = min(since_sent, since_received) / 1000 if found.state != "connecting" else None
+                    found = replace(
+                        found,
+                        received=received,
+                        sent=sent,
+                        unsent=unsent,
+                        silent_s=silent_s,
+                        retransmits=max(info[2:4]),
+                    )
+                yield inode, found
+
+
+def _unix_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
+    for row, attributes in _dump(diag, struct.pack("=B3xIII8x", socket.AF_UNIX, 0xFFFFFFFF, 0, 0x5), 16):
+        name, peer = attributes.get(_UNIX_NAME), attributes.get(_UNIX_PEER)
+        yield (
+            int.from_bytes(row[4:8], "little"),
+            Socket(
+                "unix",
+                "closed by its peer" if attributes.get(_UNIX_SHUTDOWN) == _BOTH_WAYS else _STATES.get(row[2]),
+                procfs.decode(name.rstrip(b"\0").replace(b"\0", b"@")) if name else None,
+                peer_inode=int.from_bytes(peer, "little") if peer else None,
+            ),
+        )
+
+
+def _listed_sockets(pid: int) -> Iterator[tuple[int, Socket]]:
+    """/proc/PID/net has the addresses, but no counters."""
+
+    def address(text: str) -> str:
+        host, _, port = text.partition(":")
+        words = [int(host[at : at + 8], 16) for at in range(0, len(host), 8)]
+        return _address(struct.pack(f"={len(words)}I", *words), int(port, 16))
+
+    for name in ("tcp", "tcp6"):
+        for row in map(str.split, procfs.read(f"/proc/{pid}/net/{name}").splitlines()[1:]):
+            peer = None if row[2].endswith(":0000") else address(row[2])
+            yield int(row[9]), Socket("tcp", _STATES.get(int(row[3], 16), "closing"), address(row[1]), peer)

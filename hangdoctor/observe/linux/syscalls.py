@@ -1,0 +1,138 @@
+"""The system call that a thread is blocked in: its name, and the files, child or timeout among its arguments."""
+
+import contextlib
+import platform
+import select
+import struct
+import time
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hangdoctor.model import SystemCall
+from hangdoctor.observe.cpython.locks import Futex
+from hangdoctor.observe.linux.descriptors import Descriptors
+from hangdoctor.observe.memory.reader import Memory, Unreadable
+
+# The numbers on x86-64 and on aarch64, from the kernel's syscall tables.
+_NUMBERS = {
+    "read": (0, 63), "write": (1, 64), "open": (2, None), "close": (3, 57), "stat": (4, None), "fstat": (5, 80),
+    "lstat": (6, None), "poll": (7, None), "ioctl": (16, 29), "pread": (17, 67), "pwrite": (18, 68),
+    "readv": (19, 65), "writev": (20, 66), "access": (21, None), "select": (23, None), "sched_yield": (24, 124),
+    "pause": (34, None), "nanosleep": (35, 101), "sendfile": (40, 71), "connect": (42, 203), "accept": (43, 202),
+    "sendto": (44, 206), "recvfrom": (45, 207), "sendmsg": (46, 211), "recvmsg": (47, 212), "clone": (56, 220),
+    "vfork": (58, None), "wait4": (61, 260), "fcntl": (72, 25), "flock": (73, 32), "fsync": (74, 82),
+    "fdatasync": (75, 83), "rename": (82, None), "mkdir": (83, None), "unlink": (87, None),
+    "sigtimedwait": (128, 137), "sigsuspend": (130, 133), "statfs": (137, 43), "futex": (202, 98),
+    "getdents": (217, 61), "restart_syscall": (219, 128), "clock_nanosleep": (230, 115), "epoll_wait": (232, None),
+    "waitid": (247, 95), "openat": (257, 56), "mkdirat": (258, 34), "fstatat": (262, 79), "unlinkat": (263, 35),
+    "renameat": (264, 38), "faccessat": (269, 48), "pselect": (270, 72), "ppoll": (271, 73),
+    "epoll_pwait": (281, 22), "accept4": (288, 242), "copy_file_range": (326, 285), "statx": (332, 291),
+    "epoll_pwait2": (441, 441),
+}  # fmt: skip
+_COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
+_NAMES = {} if _COLUMN is None else {numbers[_COLUMN]: name for name, numbers in _NUMBERS.items()}
+
+_WRITES = {"write", "pwrite", "writev", "sendto", "sendmsg", "sendfile"}
+_ON_A_DESCRIPTOR = _WRITES | {
+    "read", "pread", "readv", "recvfrom", "recvmsg", "connect", "accept", "accept4", "ioctl", "flock", "fcntl",
+    "fsync", "fdatasync", "getdents", "fstat", "close", "copy_file_range",
+}  # fmt: skip
+_ON_A_PATH = {"open", "stat", "lstat", "access", "statfs", "rename", "mkdir", "unlink"}
+_ON_A_RELATIVE_PATH = {"openat", "fstatat", "statx", "faccessat", "mkdirat", "unlinkat", "renameat"}
+_MOST_WATCHED = 64
+_FUTEX_WAIT_BITSET, _FUTEX_REALTIME = 9, 256
+
+
+class RawCall(NamedTuple):
+    name: str
+    arguments: tuple[int, ...]
+    sp: int
+    pc: int
+
+    def futex(self) -> Futex | None:
+        if self.name != "futex":
+            return None
+        address, operation, value, timeout = self.arguments[:4]
+        return Futex(address, operation & 0x7F, value & 0xFFFFFFFF, bool(timeout), self.sp)
+
+
+def parse(text: str, wchan: str) -> RawCall | None:
+    """None for a running thread."""
+    words = text.split()
+    if len(words) < 3:
+        return None
+    *arguments, sp, pc = (int(word, 16) for word in words[1:])
+    name = _NAMES.get(int(words[0]), f"system call {words[0]}") if arguments else "page fault"
+    if name == "restart_syscall":
+        # A timed call that a debugger or stop signal interrupted resumes under this name, with its arguments.
+        name = "futex" if "futex" in wchan else "poll" if "poll" in wchan else "sleep"
+    return RawCall(name, tuple(arguments), sp, pc)
+
+
+def _signed(value: int) -> int:
+    return (value & 0x7FFFFFFF) - (value & 0x80000000)
+
+
+def _seconds(memory: Memory, address: int, unit: float = 1e-9) -> float:
+    whole, part = struct.unpack("<qq", memory.read(address, 16))
+    return float(whole + part * unit)
+
+
+def _watched(call: RawCall, memory: Memory, descriptors: Descriptors) -> tuple[list[int], bool]:
+    """The descriptors of a poll, select or epoll, and whether it waits only to write."""
+    first, second, third = call.arguments[:3]
+    if call.name.startswith("epoll"):
+        return descriptors.watched_by(_signed(first)), False
+    if call.name.endswith("poll"):
+        rows = list(struct.iter_unpack("<ih2x", memory.read(first, 8 * min(second, _MOST_WATCHED)))) if second else []
+        return [fd for fd, _ in rows], bool(rows) and all(not events & select.POLLIN for _, events in rows)
+    count = min(max(_signed(first), 0), 4096)
+    reads, writes = (int.from_bytes(memory.read(at, (count + 7) // 8), "little") if at else 0 for at in (second, third))
+    return [fd for fd in range(count) if (reads | writes) >> fd & 1], bool(writes) and not reads
+
+
+def _timeout(call: RawCall, memory: Memory, asleep_s: float) -> tuple[bool | None, float | None]:
+    """Whether the call has a timeout, and in how long that expires."""
+    name, arguments = call.name, call.arguments
+    if name in ("poll", "epoll_wait", "epoll_pwait"):
+        milliseconds = _signed(arguments[2 if name == "poll" else 3])
+        return (True, milliseconds / 1000 - asleep_s) if milliseconds >= 0 else (False, None)
+    position = {"futex": 3, "nanosleep": 0, "clock_nanosleep": 2, "select": 4, "pselect": 4, "ppoll": 2}.get(name)
+    if position is None:
+        return (True if name == "sleep" else False if name in ("wait4", "waitid", "flock", "pause") else None), None
+    if not arguments[position]:
+        return False, None
+    seconds = _seconds(memory, arguments[position], 1e-6 if name == "select" else 1e-9)
+    if name == "futex" and arguments[1] & 0x7F == _FUTEX_WAIT_BITSET:
+        return True, seconds - (time.time() if arguments[1] & _FUTEX_REALTIME else time.monotonic())
+    if name == "clock_nanosleep" and arguments[1] & 1:
+        return True, seconds - (time.monotonic() if arguments[0] else time.time())
+    return True, seconds - asleep_s
+
+
+def describe(call: RawCall, memory: Memory, descriptors: Descriptors, wchan: str, asleep_s: float) -> SystemCall:
+    name, arguments = call.name, call.arguments
+    found = SystemCall(name, writing=name in _WRITES)
+    with contextlib.suppress(Unreadable):
+        if name in _ON_A_DESCRIPTOR and (file := descriptors.describe(_signed(arguments[0]))):
+            found = replace(
+                found, files=(replace(file, kind="fifo") if file.kind == "file" and "pipe" in wchan else file,)
+            )
+        elif name in _ON_A_PATH | _ON_A_RELATIVE_PATH:
+            path = memory.text(arguments[name in _ON_A_RELATIVE_PATH], 1024)
+            base = descriptors.describe(_signed(arguments[0])) if name in _ON_A_RELATIVE_PATH else None
+            if base and not path.startswith("/"):
+                path = f"{base.path}/{path}"
+            found = replace(found, files=(descriptors.at_path(path),) if path else ())
+        elif "poll" in name or "select" in name:
+            fds, writing = _watched(call, memory, descriptors)
+            found = replace(
+                found, files=tuple(filter(None, map(descriptors.describe, fds[:_MOST_WATCHED]))), writing=writing
+            )
+        elif name == "wait4" or (name == "waitid" and arguments[0] == 1):
+            child = _signed(arguments[name == "waitid"])
+            found = replace(found, child=child if child > 0 else None)
+        timed, expires_s = _timeout(call, memory, asleep_s)
+        found = replace(found, timed=timed, expires_s=None if expires_s is None else round(max(0, expires_s), 3))
+    return found

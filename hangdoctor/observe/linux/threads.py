@@ -1,0 +1,100 @@
+"""One thread's state and counters. None of these reads blocks, or wakes the thread."""
+
+import contextlib
+import functools
+import os
+import time
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from hangdoctor.formats.kernel import kernel_frame
+from hangdoctor.model import Stack, ThreadSample
+from hangdoctor.observe.linux import syscalls
+from hangdoctor.system import procfs
+
+
+@dataclass
+class ThreadReading:
+    """A sample whose stacks are not numbered yet."""
+
+    tid: int
+    os_name: str
+    sample: ThreadSample
+    read_at: float
+    ran: bool = True
+    raw_call: syscalls.RawCall | None = None
+    ident: int | None = None
+    name: str | None = None
+    python: Stack | None = None
+    native: Stack | None = None
+    kernel: Stack | None = None
+
+
+def scheduler_counts(pid: int, tid: int) -> tuple[float, float, int] | None:
+    """Seconds on a CPU, seconds queued for one, and how often it ran. If none has changed, it has not run."""
+    words = procfs.read(f"/proc/{pid}/task/{tid}/schedstat").split()
+    return (int(words[0]) / 1e9, int(words[1]) / 1e9, int(words[2])) if len(words) == 3 and words[2] != "0" else None
+
+
+def _last_ran(path: str) -> float | None:
+    _, found, rest = procfs.read(path).partition("se.exec_start")
+    return float(rest.split()[1]) / 1000 if found else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _clock_offset(processor: int, _period: int) -> float | None:
+    """The scheduler keeps a clock for each CPU, less stolen time. Only a task on that CPU can read it."""
+    allowed = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, {processor})
+        try:
+            os.sched_yield()
+            now = _last_ran("/proc/thread-self/sched")
+            return None if now is None else time.monotonic() - now
+        finally:
+            os.sched_setaffinity(0, allowed)
+    return None
+
+
+def _asleep_s(pid: int, stat: procfs.Stat) -> float | None:
+    """How long the thread has not run, which no watching is needed for."""
+    last = _last_ran(f"/proc/{pid}/task/{stat.pid}/sched")
+    offset = _clock_offset(stat.processor, int(time.monotonic() / 10)) if last else None
+    if not last or offset is None:
+        return None
+    return round(min(max(0.0, time.monotonic() - offset - last), stat.age_s), 2)
+
+
+def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) -> ThreadReading | None:
+    if (stat := procfs.stat(pid, tid)) is None:
+        return None
+    now, folder = time.monotonic(), f"/proc/{pid}/task/{tid}"
+    cpu_s, queued_s, runs = scheduler_counts(pid, tid) or (stat.user_s + stat.system_s, None, None)
+    if before and runs and stat.state != "R":
+        old = before.sample
+        if (old.cpu_s, old.runs, old.state) == (cpu_s, runs, stat.state):
+            asleep_s = None if old.asleep_s is None else round(old.asleep_s + now - before.read_at, 2)
+            before.sample, before.read_at, before.ran = replace(old, index=index, asleep_s=asleep_s), now, False
+            return before
+    blocked = stat.state not in "RZX"
+    wchan = procfs.read(f"{folder}/wchan").strip("0") if blocked else ""
+    io = procfs.read_and_written(pid, tid)
+    sample = ThreadSample(
+        index,
+        stat.state,
+        cpu_s,
+        stat.system_s,
+        queued_s,
+        runs,
+        io_bytes=sum(io) if io else None,
+        written_bytes=io[1] if io else None,
+        asleep_s=_asleep_s(pid, stat) if stat.state != "R" else None,
+        wchan=wchan or None,
+    )
+    reading = ThreadReading(tid, stat.name, sample, now)
+    if blocked:
+        reading.raw_call = syscalls.parse(procfs.read(f"{folder}/syscall"), wchan)
+    # A thread can also spin inside the driver, in state R.
+    reading.kernel = tuple(filter(None, map(kernel_frame, procfs.read(f"{folder}/stack").splitlines()))) or None
+    return reading

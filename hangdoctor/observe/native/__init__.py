@@ -1,0 +1,1 @@
+"""Native code: stack unwinding, and glibc's thread structures."""

@@ -1,0 +1,96 @@
+"""Native stacks of threads that are never paused. x86-64 only."""
+
+import contextlib
+import struct
+from typing import NamedTuple
+
+from hangdoctor.model import Frame, Stack
+from hangdoctor.observe.memory.elf import Module
+from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
+from hangdoctor.observe.native.cfi import RBP, RETURN, RSP, FrameRule, find_rule
+
+_MOST_FRAMES = 200
+_SCAN_BYTES = 8192
+# What lies beyond is the Python stack, which py-spy gives.
+_INTERPRETER = "_PyEval_EvalFrameDefault"
+
+_places: dict[tuple[tuple[str, int], int], tuple[Frame, FrameRule | None]] = {}
+
+
+class Registers(NamedTuple):
+    sp: int
+    pc: int
+    bp: int | None = None
+    stack: bytes = b""
+    """For a running thread, a copy of its stack from `sp` on, taken with the registers."""
+
+
+class Unwinder:
+    def __init__(self, maps: Maps) -> None:
+        self.maps = maps
+        self._modules: dict[int, Module | None] = {}
+        self._places: dict[int, tuple[Frame, FrameRule | None] | None] = {}
+
+    def _module(self, memory: Memory, pc: int) -> Module | None:
+        mapping = self.maps.at(pc)
+        if mapping is None or "x" not in mapping.permissions:
+            return None
+        if mapping.start not in self._modules:
+            self._modules[mapping.start] = None
+            base = self.maps.base_of(mapping) if mapping.inode else mapping
+            with contextlib.suppress(Unreadable):
+                self._modules[mapping.start] = Module(memory, base) if base else None
+        return self._modules[mapping.start]
+
+    def _place(self, memory: Memory, pc: int) -> tuple[Frame, FrameRule | None] | None:
+        if pc not in self._places:
+            module = self._module(memory, pc)
+            if module is None:
+                return None
+            key = (module.key, pc - module.bias)
+            if key not in _places:
+                rule = name = None
+                with contextlib.suppress(Unreadable):
+                    rule = find_rule(memory, module.unwind_table or 0, pc)
+                    name = module.name_at(memory, pc - rule.function_offset)
+                _places[key] = Frame(name or "??", library=module.name), rule
+            self._places[pc] = _places[key]
+        return self._places[pc]
+
+    def unwind(self, memory: Memory, start: Registers) -> Stack:
+        def word(address: int) -> int:
+            copied = start.stack[address - start.sp : address - start.sp + 8] if address >= start.sp else b""
+            return int.from_bytes(copied, "little") if len(copied) == 8 else memory.word(address)
+
+        frames: list[Frame] = []
+        known = {RSP: start.sp} if start.bp is None else {RSP: start.sp, RBP: start.bp}
+        # A return address may lie just past its function; a sampled one is exact.
+        pc = start.pc if start.stack else start.pc - 1
+        with contextlib.suppress(Unreadable):
+            while len(frames) < _MOST_FRAMES and (place := self._place(memory, pc)):
+                frame, rule = place
+                frames.append(frame)
+                if rule is None or RETURN not in rule.saved or frame.function == _INTERPRETER:
+                    break
+                if rule.base_register in known:
+                    base = known[rule.base_register] + rule.base_offset
+                else:
+                    base = self._guess_base(memory, known[RSP])
+                if base <= known[RSP]:
+                    break
+                if RBP in rule.saved:
+                    known[RBP] = word(base + rule.saved[RBP])
+                known[RSP], pc = base, word(base + rule.saved[RETURN]) - 1
+        return tuple(frames)
+
+    def _guess_base(self, memory: Memory, sp: int) -> int:
+        """/proc does not give rbp. The frame then ends at the first word on the stack that follows a call."""
+        data = memory.read_some(sp, _SCAN_BYTES)
+        for index, (value,) in enumerate(struct.iter_unpack("<Q", data[: len(data) // 8 * 8])):
+            if value > 0xFFFF and self._module(memory, value):
+                before = memory.read(value - 7, 7)
+                if before[2] == 0xE8 or any(
+                    before[-back] == 0xFF and before[1 - back] >> 3 & 7 == 2 for back in (2, 3, 4, 6, 7)
+                ):
+                    return sp + 8 * index + 8
+        raise Unreadable(sp)

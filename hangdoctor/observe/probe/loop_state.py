@@ -1,0 +1,72 @@
+"""Reads the frame states of one process's threads, those most likely to be at work first."""
+
+import ast
+import functools
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from hangdoctor.observe.cpython.interpreter import PythonFrame
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.state.classes import Classes
+from hangdoctor.observe.cpython.state.contents import Target
+from hangdoctor.observe.cpython.state.frame_state import Source
+from hangdoctor.observe.cpython.state.thread_state import read_frame_states
+from hangdoctor.observe.files import sources, syntax
+from hangdoctor.observe.linux.descriptors import Descriptors
+from hangdoctor.observe.linux.environment import maps_of
+from hangdoctor.observe.linux.threads import ThreadReading
+from hangdoctor.system import procfs
+
+# Of our own CPU time, for one sample of one process. A thread that is left out counts as unread.
+_BUDGET_S = 0.25
+
+
+class StateProbe:
+    """Parses each of the job's files once."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._tree = functools.cache(self._parse)
+        self._functions = functools.cache(self._find_functions)
+        self._source = Source(functools.cache(self._find_line), lambda file, line: self._functions(file).get(line))
+
+    def _parse(self, file: str) -> ast.AST | None:
+        try:
+            return sources.parsed(text) if (text := sources.source_text(self._pid, file)) else None
+        except sources.Edited:
+            return None
+
+    def _find_line(self, file: str, line: int) -> syntax.Footing | None:
+        return syntax.footing_of_line(tree, line) if (tree := self._tree(file)) else None
+
+    def _find_functions(self, file: str) -> dict[int, syntax.Footing]:
+        return syntax.footings_of_functions(tree) if (tree := self._tree(file)) else {}
+
+    def read(
+        self,
+        task: int,
+        objects: Objects,
+        threads: list[ThreadReading],
+        frames_of: Callable[[Objects, int], list[PythonFrame]],
+        salt: bytes,
+    ) -> None:
+        def offset(fd: int) -> int | None:
+            position = procfs.fields(f"/proc/{task}/fdinfo/{fd}").get("pos")
+            return int(position) if position else None
+
+        def idleness(thread: ThreadReading) -> tuple[bool, bool, float]:
+            call = thread.sample.call
+            return thread.tid != self._pid, call is not None and call.timed is False, thread.sample.asleep_s or 0
+
+        if not threads:
+            return
+        target = Target(objects, Classes(objects), maps_of(task), Descriptors(task).describe, offset)
+        until = time.thread_time() + _BUDGET_S
+        for thread in sorted(threads, key=idleness):
+            if time.thread_time() > until:
+                break
+            frames = functools.partial(frames_of, objects, thread.ident or 0)
+            states = read_frame_states(target, frames, thread.sample.state == "R", self._source, salt)
+            thread.sample = replace(thread.sample, frame_states=states)
