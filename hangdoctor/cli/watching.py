@@ -54,7 +54,7 @@ def watch(
     """
     settings = _settings(locals(), json)
     from hangdoctor.cluster.watched_job import WatchedSlurmJob
-    from hangdoctor.system.child_main import name_process
+    from hangdoctor.system.libc import name_process
     from hangdoctor.watch import all_gpus, follower, heartbeats, local_job, response
 
     if sum(map(bool, (pids, gpus, slurm is not None))) != 1:

@@ -13,7 +13,7 @@ from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.recorder import Options, probe_worker, record
 from hangdoctor.redact import Privacy, redacted
-from hangdoctor.system.child_main import name_process
+from hangdoctor.system.libc import name_process
 
 # Clocks may be far apart, so no host waits longer than this for the common start.
 MOST_WAIT_S = 2.0

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from hangdoctor.errors import TargetError
-from hangdoctor.system.child_main import end_with_parent
+from hangdoctor.system.libc import terminate_with_parent
 
 _MOST_LINE_BYTES = 1 << 16
 _GRACE_S = 0.4
@@ -74,7 +74,7 @@ def run_commands(
                         stderr=subprocess.STDOUT,
                         env=environment,
                         start_new_session=True,
-                        preexec_fn=end_with_parent,
+                        preexec_fn=terminate_with_parent,
                     )
                 except OSError as error:
                     raise TargetError(

@@ -12,7 +12,7 @@ from pathlib import Path
 from hangdoctor.errors import TargetError
 from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import die_with_parent
+from hangdoctor.system.libc import die_with_parent
 
 _START_LIMIT_S = 20
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from hangdoctor.errors import TargetError
 from hangdoctor.model import Driver, Gap, Snapshot
+from hangdoctor.observe.gpu.nvml_holders import has_a_gpu_open
 from hangdoctor.observe.gpu.watcher import GpuWatcher
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.linux.environment import command_of
@@ -41,8 +42,7 @@ def _jobs(pids: list[int]) -> Iterator[GpuJob | Step]:
 def _forked_users() -> Iterator[int | Step]:
     yield Step("looking for other processes with a GPU open")
     for pid, stat in procfs.Table().stats.items():
-        fds = procfs.numbered_entries(f"/proc/{pid}/fd") if stat.forked and stat.resident_bytes else ()
-        if any(procfs.link(f"/proc/{pid}/fd/{fd}").startswith("/dev/nvidia") for fd in fds):
+        if stat.forked and stat.resident_bytes and has_a_gpu_open(pid):
             yield pid
 
 

@@ -11,18 +11,9 @@ from hangdoctor.knowledge.paths import ML_PACKAGES
 from hangdoctor.model import Machine
 from hangdoctor.observe.cpython import pyspy
 from hangdoctor.observe.files.job_files import listing
+from hangdoctor.observe.linux.containers import in_container
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
-
-_INITIAL_PID_NAMESPACE = "pid:[4026531836]"
-
-
-def sees_every_process() -> bool:
-    return procfs.link("/proc/self/ns/pid") == _INITIAL_PID_NAMESPACE
-
-
-def in_container() -> bool:
-    return not sees_every_process() or os.path.exists("/.dockerenv") or "KUBERNETES_SERVICE_HOST" in os.environ
 
 
 def read_machine(py_spy: str | None) -> Iterator[Machine | Step]:

@@ -11,10 +11,11 @@ from hangdoctor.model.phrases import counted
 from hangdoctor.observe import context
 from hangdoctor.observe.cpython import pyspy
 from hangdoctor.observe.linux import permissions
-from hangdoctor.observe.machine import in_container
+from hangdoctor.observe.linux.containers import in_container
 from hangdoctor.observe.probe import sampling
 from hangdoctor.observe.recorder import Options, record
-from hangdoctor.system.child_main import die_with_parent
+from hangdoctor.system import procfs
+from hangdoctor.system.libc import die_with_parent
 
 
 class Check(NamedTuple):
@@ -45,7 +46,7 @@ def _unless(gap: Gap | None, name: str, detail: str, remedy: str | None = None, 
 
 
 def checks() -> Iterator[Check]:
-    trial, scope = _trial(), permissions.yama_scope()
+    trial, scope = _trial(), procfs.yama_scope()
     gaps = {gap.what: gap for gap in trial.gaps}
     denied = next((gap for gap in trial.gaps if gap.kind == "denied" and gap.pid), None)
     missing = None if trial.machine.py_spy else Gap("failed", "py-spy", "it was not found, or does not run")

@@ -13,11 +13,10 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from hangdoctor.model import Gap
-from hangdoctor.system import spawn
+from hangdoctor.system import procfs, spawn
 from hangdoctor.system.child_main import Done, Step
 
 T = TypeVar("T")
@@ -36,14 +35,9 @@ def unkillable_probes() -> dict[int, str]:
 
 def _group_lives(child: "subprocess.Popen[bytes]") -> bool:
     """The probe, or a py-spy that it started."""
-    if child.poll() is None:
-        return True
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            state, _, group = stat.read_bytes().rpartition(b")")[2].split()[:3]
-            if int(group) == child.pid and state != b"Z":
-                return True
-    return False
+    return child.poll() is None or any(
+        stat.group == child.pid and stat.state != "Z" for stat in procfs.Table().stats.values()
+    )
 
 
 @dataclass

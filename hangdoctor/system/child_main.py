@@ -1,14 +1,11 @@
 """The child that runs probes. It announces each step, so that the parent knows which one never came back."""
 
-import ctypes
 import gc
 import os
 import pickle
-import signal
 from typing import NamedTuple
 
-_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
-_libc = ctypes.CDLL(None)
+from hangdoctor.system.libc import die_with_parent, name_process
 
 
 class Step(NamedTuple):
@@ -19,20 +16,6 @@ class Step(NamedTuple):
 
 class Done(NamedTuple):
     error: str | None = None
-
-
-def die_with_parent() -> None:
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-
-def end_with_parent() -> None:
-    """For a launcher, which must be given the chance to end what it has started."""
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
-
-
-def name_process(name: str) -> None:
-    """By this name hangdoctor's processes are told from the job's."""
-    _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def serve(parent: int, name: str) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 TICKS = os.sysconf("SC_CLK_TCK")
@@ -67,8 +67,10 @@ class Stat(NamedTuple):
     name: str
     state: str
     parent: int
+    group: int
     session: int
     forked: bool
+    """It was forked, and has not run exec since."""
     user_s: float
     system_s: float
     threads: int
@@ -93,8 +95,8 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
     if len(row) < 50:
         return None
     return Stat(
-        tid or pid, head.partition("(")[2], row[0], int(row[1]), int(row[3]), bool(int(row[6]) & _PF_FORKNOEXEC),
-        int(row[11]) / TICKS, int(row[12]) / TICKS, int(row[17]), int(row[19]),
+        tid or pid, head.partition("(")[2], row[0], int(row[1]), int(row[2]), int(row[3]),
+        bool(int(row[6]) & _PF_FORKNOEXEC), int(row[11]) / TICKS, int(row[12]) / TICKS, int(row[17]), int(row[19]),
         int(row[21]) * os.sysconf("SC_PAGE_SIZE"), int(row[36]), int(row[49]),
     )  # fmt: skip
 
@@ -123,6 +125,27 @@ def read_and_written(pid: int, tid: int) -> tuple[int, int] | None:
         words = read(f"/proc/{pid}/task/{tid}/io").split()
         return int(words[1]), int(words[3])
     return None
+
+
+def is_pending(pid: int, signal: int) -> bool:
+    """Whether the signal was sent to the process, and has not been delivered yet."""
+    return bool(int(fields(f"/proc/{pid}/status").get("ShdPnd", "0"), 16) >> (signal - 1) & 1)
+
+
+def open_paths(pid: int) -> Iterator[str]:
+    return (link(f"/proc/{pid}/fd/{fd}") for fd in numbered_entries(f"/proc/{pid}/fd"))
+
+
+def file_position(pid: int, fd: int) -> int | None:
+    """From fdinfo, which cannot block as a stat can."""
+    position = fields(f"/proc/{pid}/fdinfo/{fd}").get("pos")
+    return int(position) if position else None
+
+
+def yama_scope() -> int | None:
+    """None where the kernel has no Yama."""
+    text = read("/proc/sys/kernel/yama/ptrace_scope").strip()
+    return int(text) if text else None
 
 
 class Table:

@@ -68,7 +68,7 @@ class Watchdog:
         finally:
             os.close(fd)
         self._cells = cells
-        if spawning.needs_consent():
+        if spawning.must_allow_ptrace():
             from hangdoctor.watch.allow_ptrace import allow_reading_by
 
             allow_reading_by(self._watcher.pid)

@@ -1,9 +1,8 @@
 """Starts the watcher's own process, and lets it read a job under Yama."""
 
 import os
-from pathlib import Path
 
-from hangdoctor.system import spawn
+from hangdoctor.system import procfs, spawn
 
 BEATS, PAUSES, KILLING, JOB = range(4)
 """The 64-bit cells of the memory that a watcher shares with whoever started it."""
@@ -23,9 +22,6 @@ def shared_cells() -> tuple[int, "memoryview[int]"]:
     return fd, memoryview(mmap.mmap(fd, CELL_BYTES)).cast("q")
 
 
-def needs_consent() -> bool:
-    """At scope 0 none is needed, and at 2 and 3 none helps."""
-    try:
-        return Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() == "1"
-    except OSError:
-        return False
+def must_allow_ptrace() -> bool:
+    """Under Yama's scope 1 a job must name its tracer. At 0 that is not needed, and at 2 and 3 it does not help."""
+    return procfs.yama_scope() == 1

@@ -15,7 +15,8 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from hangdoctor.system.child_main import name_process
+from hangdoctor.system import procfs
+from hangdoctor.system.libc import name_process
 from hangdoctor.watch import spawning
 from hangdoctor.watch.spawning import JOB, KILLED_STATUS, KILLING
 
@@ -53,10 +54,7 @@ class _Witness:
         os.close(until_we_end)
 
     def has(self, number: int) -> bool:
-        with contextlib.suppress(OSError):
-            pending = Path(f"/proc/{self.pid}/status").read_text().partition("ShdPnd:")[2].split()[0]
-            return bool(int(pending, 16) >> (number - 1) & 1)
-        return False
+        return procfs.is_pending(self.pid, number)
 
     def end(self) -> None:
         os.close(self._kept_open)
@@ -71,7 +69,7 @@ def _prepared(environment: dict[str, str], watcher: int, folder: str) -> dict[st
         added["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = f"/tmp/{os.path.basename(folder)}-rank"
     if not environment.keys() & {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}:
         added["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
-    if spawning.needs_consent():
+    if spawning.must_allow_ptrace():
         shutil.copy(Path(__file__).with_name("allow_ptrace.py"), Path(folder, "sitecustomize.py"))
         added["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, environment.get("PYTHONPATH"))))
         added["HANGDOCTOR_WATCHER"] = str(watcher)

@@ -9,7 +9,7 @@ import time
 import msgspec
 
 from hangdoctor.errors import TargetError
-from hangdoctor.system.child_main import name_process
+from hangdoctor.system.libc import name_process
 from hangdoctor.watch import follower, heartbeats
 from hangdoctor.watch.local_job import LocalJob
 from hangdoctor.watch.response import Responder

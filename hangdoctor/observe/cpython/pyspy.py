@@ -17,7 +17,7 @@ from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Value
 from hangdoctor.model.phrases import ending
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import die_with_parent
+from hangdoctor.system.libc import die_with_parent
 
 INSTALL = "install it beside hangdoctor: pip install py-spy"
 _TRIES = 3

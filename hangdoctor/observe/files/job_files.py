@@ -13,11 +13,10 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import die_with_parent
+from hangdoctor.system.libc import LIBC, die_with_parent, last_error
 
 _OPENAT2 = 437
 _NO_MAGIC_LINKS_IN_ROOT = 0x02 | 0x10
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextlib.contextmanager
@@ -42,13 +41,13 @@ def _as_user(status: dict[str, str]) -> Iterator[None]:
 
 def _open_below(root: int, path: str, flags: int) -> int:
     how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, _NO_MAGIC_LINKS_IN_ROOT)
-    fd: int = _libc.syscall(ctypes.c_long(_OPENAT2), root, os.fsencode(path), how, ctypes.c_size_t(len(how)))
+    fd: int = LIBC.syscall(ctypes.c_long(_OPENAT2), root, os.fsencode(path), how, ctypes.c_size_t(len(how)))
     if fd >= 0:
         return fd
     if ctypes.get_errno() in (errno.ENOSYS, errno.EPERM):
         # Before Linux 5.6, or under an older seccomp profile. The user's own rights still apply.
         return os.open(path.lstrip("/") or ".", flags, dir_fd=root)
-    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    raise last_error()
 
 
 @contextlib.contextmanager

@@ -32,9 +32,7 @@ def log_files(processes: Iterable[Process]) -> list[LogFile]:
 
 
 def write_position(log: LogFile) -> int | None:
-    """From fdinfo, which cannot block as a stat can."""
-    position = procfs.fields(f"/proc/{procfs.live_task(log.pids[0])}/fdinfo/{log.fd}").get("pos")
-    return int(position) if position else None
+    return procfs.file_position(procfs.live_task(log.pids[0]), log.fd)
 
 
 def read_logs(logs: dict[LogFile, int | None]) -> Iterator[Log | Step]:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangdoctor.model import GpuHolder, HolderKind
-from hangdoctor.observe.machine import sees_every_process
+from hangdoctor.observe.linux.containers import sees_every_process
 from hangdoctor.system import procfs
 
 LISTS: dict[HolderKind, str] = {"compute": "Compute", "graphics": "Graphics", "mps": "MPSCompute"}
@@ -42,12 +42,13 @@ def running_processes(nvml: Any, handle: object, kind: HolderKind) -> list[tuple
     return [(pid, None if used == _NO_MEMORY_FIGURE else used) for pid, used in rows if 0 < pid <= _MOST_PID]
 
 
-def uses_the_driver(pid: int) -> bool:
+def has_a_gpu_open(pid: int) -> bool:
+    return any(path.startswith("/dev/nvidia") for path in procfs.open_paths(pid))
+
+
+def _uses_the_driver(pid: int) -> bool:
     task = procfs.live_task(pid)
-    fds = procfs.numbered_entries(f"/proc/{task}/fd")
-    return any(procfs.link(f"/proc/{task}/fd/{fd}").startswith("/dev/nvidia") for fd in fds) or (
-        "/libcuda.so" in procfs.read(f"/proc/{task}/maps")
-    )
+    return has_a_gpu_open(task) or "/libcuda.so" in procfs.read(f"/proc/{task}/maps")
 
 
 def resolved(holder: GpuHolder) -> GpuHolder:
@@ -56,4 +57,4 @@ def resolved(holder: GpuHolder) -> GpuHolder:
     if sees_every_process():
         # With hidepid, other users' processes are missing from /proc although they run.
         return replace(holder, pid=pid, gone=pid is None and procfs.stat(1) is not None)
-    return replace(holder, pid=pid if pid and uses_the_driver(pid) else None)
+    return replace(holder, pid=pid if pid and _uses_the_driver(pid) else None)

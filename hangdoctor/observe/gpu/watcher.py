@@ -1,6 +1,7 @@
 """Samples the GPUs beside the processes, in a worker of its own."""
 
 import re
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -38,13 +39,9 @@ def _earlier_stall() -> Driver | None:
     if _last_stall and time.monotonic() - _last_stall[0] < _REST_AFTER_STALL_S:
         return _last_stall[1]
     for stat in procfs.Table().stats.values():
-        if stat.name == _NAME and stat.state == "D" and _was_killed(stat.pid):
+        if stat.name == _NAME and stat.state == "D" and procfs.is_pending(stat.pid, signal.SIGKILL):
             return Driver(stalled_call=f"an earlier query (pid {stat.pid})")
     return None
-
-
-def _was_killed(pid: int) -> bool:
-    return bool(int(procfs.fields(f"/proc/{pid}/status").get("ShdPnd", "0"), 16) >> 8 & 1)
 
 
 class GpuWatcher:

@@ -70,8 +70,7 @@ class Traits:
 
     def _connections(self, pid: int) -> dict[int, Socket]:
         """Its TCP connections, by inode."""
-        links = (procfs.link(f"/proc/{pid}/fd/{fd}") for fd in procfs.numbered_entries(f"/proc/{pid}/fd"))
-        inodes = [int(link[8:-1]) for link in links if link.startswith("socket:")]
+        inodes = [int(link[8:-1]) for link in procfs.open_paths(pid) if link.startswith("socket:")]
         known = sockets_of(pid) if inodes else {}
         found = {inode: known[inode] for inode in inodes if inode in known}
         return {inode: each for inode, each in found.items() if (each.protocol, each.state) == ("tcp", "connected")}

@@ -5,15 +5,10 @@ import shlex
 import shutil
 import sys
 
-from hangdoctor.observe.machine import in_container
+from hangdoctor.observe.linux.containers import in_container
 from hangdoctor.system import procfs
 
 _CAP_SYS_PTRACE = 19
-
-
-def yama_scope() -> int | None:
-    text = procfs.read("/proc/sys/kernel/yama/ptrace_scope").strip()
-    return int(text) if text else None
 
 
 def _has_ptrace(capability_set: str) -> bool:
@@ -21,11 +16,11 @@ def _has_ptrace(capability_set: str) -> bool:
 
 
 def may_trace_anything() -> bool:
-    return _has_ptrace("CapEff") and yama_scope() != 3
+    return _has_ptrace("CapEff") and procfs.yama_scope() != 3
 
 
 def ptrace_remedy() -> str:
-    if yama_scope() == 3:
+    if procfs.yama_scope() == 3:
         return "kernel.yama.ptrace_scope is 3, which forbids tracing until the next boot; set it to 1 and reboot"
     if not _has_ptrace("CapBnd") or (os.geteuid() == 0 and in_container()):
         return (
@@ -34,6 +29,6 @@ def ptrace_remedy() -> str:
         )
     installed = shutil.which("hangdoctor", path=os.path.dirname(sys.executable))
     sudo = f"run it as root: sudo {shlex.quote(installed) if installed else 'hangdoctor'} attach PID"
-    if yama_scope() == 1:
+    if procfs.yama_scope() == 1:
         return f"{sudo}; or start the job with `hangdoctor run`; or `sudo sysctl kernel.yama.ptrace_scope=0`"
     return sudo

@@ -1,8 +1,6 @@
 """A socket's peer and counters, from the kernel's sock_diag, which neither wakes the job nor takes its data."""
 
 import contextlib
-import ctypes
-import os
 import socket
 import struct
 import time
@@ -12,6 +10,7 @@ from msgspec.structs import replace
 
 from hangdoctor.model import Socket, SocketState
 from hangdoctor.system import procfs
+from hangdoctor.system.libc import LIBC, last_error
 
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _CLONE_NEWNET = 0x40000000
@@ -56,14 +55,13 @@ def _diag_socket(pid: int, namespace: str) -> socket.socket:
 
 @contextlib.contextmanager
 def in_network_of(pid: int) -> Iterator[None]:
-    setns = ctypes.CDLL(None, use_errno=True).setns
     with open("/proc/self/ns/net") as ours, open(f"/proc/{pid}/ns/net") as theirs:
-        if setns(theirs.fileno(), _CLONE_NEWNET):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        if LIBC.setns(theirs.fileno(), _CLONE_NEWNET):
+            raise last_error()
         try:
             yield
         finally:
-            setns(ours.fileno(), _CLONE_NEWNET)
+            LIBC.setns(ours.fileno(), _CLONE_NEWNET)
 
 
 def _dump(diag: socket.socket, request: bytes, fixed: int) -> Iterator[tuple[bytes, dict[int, bytes]]]:

@@ -8,12 +8,13 @@ import os
 import struct
 from typing import NamedTuple
 
+from hangdoctor.system.libc import LIBC
+
 PAGE = 4096
 _MOST_BYTES = 32 << 20
 _MOST_CACHED_PAGES = 4096
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.process_vm_readv.restype = ctypes.c_ssize_t
+LIBC.process_vm_readv.restype = ctypes.c_ssize_t
 _Vector = ctypes.c_size_t * 2
 _WORD = struct.Struct("<Q")
 
@@ -48,7 +49,7 @@ class Memory:
         buffer = ctypes.create_string_buffer(size)
         one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
         local, remote = _Vector(ctypes.addressof(buffer), size), _Vector(address, size)
-        if _libc.process_vm_readv(self.pid, local, one, remote, one, no_flags) != size:
+        if LIBC.process_vm_readv(self.pid, local, one, remote, one, no_flags) != size:
             raise Unreadable(address)
         return buffer.raw
 

@@ -8,6 +8,7 @@ import struct
 
 from hangdoctor.observe.memory.reader import PAGE
 from hangdoctor.observe.native.unwind import Registers
+from hangdoctor.system.libc import LIBC, last_error
 
 _PERF_EVENT_OPEN = 298
 _SOFTWARE, _CPU_CLOCK = 1, 0
@@ -18,8 +19,6 @@ _RECORD_SAMPLE = 9
 _PERIOD_NS = 250_000
 _STACK_BYTES = 16384
 _WAIT_MS = 40
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def sample_registers(tid: int) -> Registers | None:
@@ -38,9 +37,9 @@ def sample_registers(tid: int) -> Registers | None:
         _STACK_BYTES,
     )
     arguments = map(ctypes.c_long, (tid, -1, -1, 0))
-    event = _libc.syscall(ctypes.c_long(_PERF_EVENT_OPEN), ctypes.create_string_buffer(attributes), *arguments)
+    event = LIBC.syscall(ctypes.c_long(_PERF_EVENT_OPEN), ctypes.create_string_buffer(attributes), *arguments)
     if event < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise last_error()
     try:
         with mmap.mmap(event, 9 * PAGE) as ring:
             poller = select.poll()

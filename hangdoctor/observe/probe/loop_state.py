@@ -52,16 +52,13 @@ class StateProbe:
         frames_of: Callable[[Objects, int], list[PythonFrame]],
         salt: bytes,
     ) -> None:
-        def offset(fd: int) -> int | None:
-            position = procfs.fields(f"/proc/{task}/fdinfo/{fd}").get("pos")
-            return int(position) if position else None
-
         def idleness(thread: ThreadReading) -> tuple[bool, bool, float]:
             call = thread.sample.call
             return thread.tid != self._pid, call is not None and call.timed is False, thread.sample.asleep_s or 0
 
         if not threads:
             return
+        offset = functools.partial(procfs.file_position, task)
         target = Target(objects, Classes(objects), maps_of(task), Descriptors(task).describe, offset)
         until = time.thread_time() + _BUDGET_S
         for thread in sorted(threads, key=idleness):

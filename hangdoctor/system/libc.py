@@ -1,0 +1,27 @@
+"""The calls into libc that Python does not wrap."""
+
+import ctypes
+import os
+import signal
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+
+LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+def last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def die_with_parent() -> None:
+    LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def terminate_with_parent() -> None:
+    """SIGTERM instead of SIGKILL: a launcher needs the chance to end what it has started."""
+    LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+
+
+def name_process(name: str) -> None:
+    """The name is how hangdoctor's own processes are told from the job's."""
+    LIBC.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
