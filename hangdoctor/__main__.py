@@ -3,7 +3,8 @@
 import gc
 import sys
 
-from hangdoctor.system.spawn import spare_readers
+from hangdoctor.observe.programs import READER
+from hangdoctor.system.spawn import started_early
 
 
 def main() -> None:
@@ -11,7 +12,7 @@ def main() -> None:
         # They end soon and free next to nothing before; on a large capture, collecting takes a third of the time.
         gc.disable()
     try:
-        with spare_readers(2 if sys.argv[1:2] == ["attach"] else 0):
+        with started_early(READER, 2 if sys.argv[1:2] == ["attach"] else 0):
             from hangdoctor import cli
 
             cli.main()

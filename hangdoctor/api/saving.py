@@ -54,16 +54,16 @@ def save(
 ) -> Path:
     """Write a bundle at `path`, or under a dated name if that is a folder. No file is ever replaced."""
     data = _pack(redacted(capture, Privacy(anonymize, logs, source))).data
-    return Path(atomic_write.place(data, os.fspath(path), _default_name(capture)))
+    return Path(atomic_write.write(data, os.fspath(path), _default_name(capture)))
 
 
 def _place_somewhere(data: bytes, target: str, name: str, warn: Callable[[str], None]) -> str | None:
     try:
-        return atomic_write.place(data, target, name)
+        return atomic_write.write(data, target, name)
     except OutputError as error:
         warn(f"{error.problem} Trying the temporary folder.")
     try:
-        return atomic_write.place(data, tempfile.gettempdir(), name)
+        return atomic_write.write(data, tempfile.gettempdir(), name)
     except (OutputError, OSError) as error:
         warn(f"No bundle was written. {error}")
     return None

@@ -1,39 +1,30 @@
-"""Writes a bundle whole or not at all, privately, never over another file, and never for ever."""
+"""Writes a bundle whole or not at all, privately, never over another file, and within a time limit."""
 
+import contextlib
 import os
-import subprocess
-import sys
-from pathlib import Path
+import time
 
+from hangdoctor.bundle import atomic_write_child
 from hangdoctor.errors import OutputError
+from hangdoctor.system.child import Child
+from hangdoctor.system.spawn import Program
 
+# It runs in our folder, since the path may be relative.
+_WRITER = Program("hangdoctor-save", atomic_write_child.__name__, folder=None)
 _LIMIT_S = 4.0
 _SLOWEST_BYTES_PER_S = 2_000_000
 
 
-def place(data: bytes, target: str, default_name: str) -> str:
-    remedy = "Give another path with --output."
-    command = [
-        sys.executable,
-        "-I",
-        "-S",
-        str(Path(__file__).with_name("atomic_write_child.py")),
-        target,
-        default_name,
-        str(len(data)),
-    ]
-    try:
-        # Not as a context manager, whose exit would wait for a child that is stuck in the kernel.
-        child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
-        )
-    except (OSError, ValueError) as error:
-        raise OutputError(f"Cannot write {target}: {error}.", remedy) from None
-    try:
-        said = os.fsdecode(child.communicate(data, _LIMIT_S + len(data) / _SLOWEST_BYTES_PER_S)[0])
-    except subprocess.TimeoutExpired:
-        child.kill()
-        raise OutputError(f"Cannot write {target}: its file system does not answer.", remedy) from None
-    if child.returncode:
-        raise OutputError(f"Cannot write {target}: {said or 'the writer was killed'}.", remedy)
-    return said
+def write(data: bytes, target: str, default_name: str) -> str:
+    """Returns the new file's path. `target` is that path, or a folder in which it gets `default_name`."""
+    limit_s = _LIMIT_S + len(data) / _SLOWEST_BYTES_PER_S
+    with contextlib.closing(Child(_WRITER, limit_s, time.monotonic() + limit_s)) as writer:
+        outcome = writer.run(atomic_write_child.write, os.fsencode(target), os.fsencode(default_name), data)
+    result = outcome.last()
+    if result and result.path:
+        return os.fsdecode(result.path)
+    if outcome.stalled or outcome.cut_short:
+        why = "its file system does not answer"
+    else:
+        why = result.error if result else outcome.error or "it failed"
+    raise OutputError(f"Cannot write {target}: {why}.", "Give another path with --output.")

@@ -1,4 +1,4 @@
-"""The child that writes a bundle, since the folder may be on the very mount that hangs. Standard library only.
+"""The child that writes a bundle, since the folder may be on the very mount that hangs.
 
 The file gets its name by link(), once it is whole. That never replaces a file and never follows a symlink.
 """
@@ -7,11 +7,19 @@ import contextlib
 import errno
 import os
 import stat
-import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangdoctor.system.child_main import Step
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
-_MOST_NAMESAKES = 100
+_MOST_NUMBERED_NAMES = 100
 _MOST_STEPS = 256
+
+
+class Result(NamedTuple):
+    path: bytes = b""
+    error: str = ""
 
 
 def _fill(fd: int, data: bytes) -> None:
@@ -23,7 +31,7 @@ def _fill(fd: int, data: bytes) -> None:
     os.fsync(fd)
 
 
-def _name(folder: int, source: str, name: str) -> None:
+def _link(folder: int, source: str, name: str) -> None:
     try:
         os.link(source, name, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=source.startswith("/proc/"))
     except OSError as error:
@@ -63,7 +71,7 @@ def _make_folder(path: str) -> None:
             os.mkdir(name, dir_fd=_open_folder(parent))
 
 
-def place(target: str, default_name: str, data: bytes) -> str:
+def _create(target: str, default_name: str, data: bytes) -> str:
     """`target` is a file, or a folder to which a free name is added."""
     if target.endswith("/"):
         _make_folder(target)
@@ -71,7 +79,7 @@ def place(target: str, default_name: str, data: bytes) -> str:
     if os.path.isdir(target):
         where, names = (
             target,
-            [default_name, *(default_name.replace(".zip", f"-{n}.zip") for n in range(2, _MOST_NAMESAKES))],
+            [default_name, *(default_name.replace(".zip", f"-{n}.zip") for n in range(2, _MOST_NUMBERED_NAMES))],
         )
     folder, hidden = _open_folder(where), None
     try:
@@ -83,7 +91,7 @@ def place(target: str, default_name: str, data: bytes) -> str:
         _fill(fd, data)
         for name in names:
             try:
-                _name(folder, hidden or f"/proc/self/fd/{fd}", name)
+                _link(folder, hidden or f"/proc/self/fd/{fd}", name)
             except FileExistsError:
                 continue
             return os.path.normpath(os.path.join(where, name))
@@ -93,17 +101,12 @@ def place(target: str, default_name: str, data: bytes) -> str:
             os.unlink(hidden, dir_fd=folder)
 
 
-def main() -> None:
-    target, default_name, length = sys.argv[1:]
-    data = sys.stdin.buffer.read()
-    if len(data) != int(length):
-        sys.exit(1)
+def write(target: bytes, default_name: bytes, data: bytes) -> Iterator[Result | Step]:
+    """Paths travel as bytes, since the child's encoding may differ from its parent's."""
+    yield Step("writing the bundle")
     try:
-        sys.stdout.buffer.write(os.fsencode(place(target, default_name, data)))
+        yield Result(os.fsencode(_create(os.fsdecode(target), os.fsdecode(default_name), data)))
     except OSError as error:
-        sys.stdout.write(error.strerror or "it failed")
-        sys.exit(1)
-
-
-if __name__ == "__main__":
-    main()
+        yield Result(error=error.strerror or "it failed")
+    except ValueError as error:  # a null byte in the path
+        yield Result(error=str(error))

@@ -15,7 +15,8 @@ from hangdoctor.observe.files import logs
 from hangdoctor.observe.files.sources import read_sources
 from hangdoctor.observe.gpu import kernel_log
 from hangdoctor.observe.linux.environment import INLINE
-from hangdoctor.observe.workers import Outcome, Worker
+from hangdoctor.observe.workers import Worker
+from hangdoctor.system.child import Outcome
 from hangdoctor.system.child_main import Step
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model import Gap, Process, Snapshot, StackTable
-from hangdoctor.observe import context
+from hangdoctor.observe import context, programs
 from hangdoctor.observe.cpython.pyspy import find_py_spy
 from hangdoctor.observe.files import logs
 from hangdoctor.observe.gpu.watcher import GpuWatcher
@@ -24,8 +24,9 @@ from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
 from hangdoctor.observe.pausing import paused_native_stacks
 from hangdoctor.observe.probe.sampling import Request, sample_process
-from hangdoctor.observe.workers import Outcome, Worker, unkillable_probes
-from hangdoctor.system import procfs, spawn
+from hangdoctor.observe.workers import Worker, unkillable_probes
+from hangdoctor.system import procfs
+from hangdoctor.system.child import Outcome
 from hangdoctor.system.child_main import Step
 
 T = TypeVar("T")
@@ -78,7 +79,7 @@ class Options:
 
 
 def probe_worker(limit_s: float = STEP_LIMIT_S, deadline: float = float("inf")) -> Worker:
-    return Worker(*spawn.READER, limit_s, deadline)
+    return Worker(programs.READER, limit_s, deadline)
 
 
 def resolve_targets(pids: Sequence[int]) -> list[int]:
@@ -176,7 +177,7 @@ class Recorder:
         skip = frozenset(history.skipped_steps | given_up)
         salt, compared = self.options.salt, self.options.window_s > 0
         request = Request(member, index, self.began, history.in_job, skip, self.py_spy, salt, compared)
-        outcome = worker.run(sample_process, request)
+        outcome = worker.child.run(sample_process, request)
         reading = outcome.last()
         if reading:
             history.readings.append(reading)
@@ -221,7 +222,7 @@ class Recorder:
 
     def finish(self) -> Snapshot:
         for worker in self.workers:
-            worker.deadline = self.deadline
+            worker.child.deadline = self.deadline
         if self.gpus is None:
             return context.with_own_sources(self.snapshot(), self.workers[0])
         self.gpus.stop()

@@ -1,163 +1,43 @@
-"""Runs probes in a child process that can be abandoned.
+"""A worker is a child that can be abandoned, with a thread to drive it, so that several can run at once."""
 
-A read of /proc, py-spy and NVML can each block for ever and outlive SIGKILL, so nothing here waits without a limit.
-"""
-
-import contextlib
-import os
-import pickle
-import select
-import signal
 import subprocess
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
-from hangdoctor.model import Gap
-from hangdoctor.system import procfs, spawn
-from hangdoctor.system.child_main import Done, Step
+from hangdoctor.system.child import Child, Outcome, group_lives
+from hangdoctor.system.child_main import Step
+from hangdoctor.system.spawn import Program
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_GRACE_S = 0.3
-_STARTING = Step("starting a probe", 3)
 _unkillable: list[tuple["subprocess.Popen[bytes]", str]] = []
 
 
 def unkillable_probes() -> dict[int, str]:
     """Abandoned probes that are still in the kernel, with the step that each is stuck in."""
-    _unkillable[:] = [(child, step) for child, step in _unkillable if _group_lives(child)]
+    _unkillable[:] = [(child, step) for child, step in _unkillable if group_lives(child)]
     return {child.pid: step for child, step in _unkillable}
 
 
-def _group_lives(child: "subprocess.Popen[bytes]") -> bool:
-    """The probe, or a py-spy that it started."""
-    return child.poll() is None or any(
-        stat.group == child.pid and stat.state != "Z" for stat in procfs.Table().stats.values()
-    )
-
-
-@dataclass
-class Outcome(Generic[T]):
-    """All that a probe sent before it ended, failed or stalled."""
-
-    values: list[T] = field(default_factory=list)
-    step: str = _STARTING.name
-    stalled: bool = False
-    cut_short: bool = False
-    """The deadline came first, which says nothing against the step."""
-    error: str | None = None
-
-    def last(self) -> T | None:
-        return self.values[-1] if self.values else None
-
-    def gap(self, pid: int | None = None) -> Gap | None:
-        if self.cut_short:
-            return Gap("skipped", self.step, "the deadline came first", pid=pid, remedy="give a longer --deadline")
-        if self.stalled:
-            return Gap("stalled", self.step, "it did not return, and was abandoned", pid=pid)
-        return Gap("failed", self.step, self.error, pid=pid) if self.error else None
-
-
 class Worker:
-    """One child at a time, driven from one thread: the kernel ends the child when that thread ends."""
-
-    def __init__(self, name: str, module: str, limit_s: float, deadline: float) -> None:
-        self.limit_s, self.deadline = limit_s, deadline
-        self._name, self._module = name, module
-        self._child: subprocess.Popen[bytes] | None = None
-        self._received = bytearray()
-        self._closed = False
+    def __init__(self, program: Program, limit_s: float, deadline: float) -> None:
+        self.child = Child(program, limit_s, deadline, lambda child, step: _unkillable.append((child, step)))
         self._thread = ThreadPoolExecutor(1)
-        self._thread.submit(self._start)
+        self._thread.submit(self.child.start)
 
     def submit(self, work: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
-        """Do `work`, which may call `run`, on this worker's thread."""
+        """Do `work` on this worker's thread, the only one on which `child.run` may be called."""
         return self._thread.submit(work, *arguments, **keywords)
 
     def begin(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Future[Outcome[T]]:
-        return self._thread.submit(lambda: self.run(probe, *arguments))
+        return self._thread.submit(lambda: self.child.run(probe, *arguments))
 
     def call(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Outcome[T]:
         return self.begin(probe, *arguments).result()
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        self._child = spawn.start(self._name, self._module)
-        self._received.clear()
-        return self._child
-
-    def run(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Outcome[T]:
-        outcome: Outcome[T] = Outcome()
-        if self._closed or time.monotonic() >= self.deadline:
-            return Outcome(step="further probes", cut_short=True)
-        step, limit = _STARTING, time.monotonic() + self.limit_s * _STARTING.patience
-        try:
-            child = self._child or self._start()
-            self._send(child, pickle.dumps((probe, arguments)), min(limit, self.deadline))
-            while not isinstance(message := self._receive(child, min(limit, self.deadline)), Done):
-                if isinstance(message, Step):
-                    step, limit = message, time.monotonic() + self.limit_s * message.patience
-                    outcome.step = step.name
-                else:
-                    outcome.values.append(message)
-            outcome.error = message.error
-            return outcome
-        except TimeoutError:
-            outcome.stalled, outcome.cut_short = limit <= self.deadline, limit > self.deadline
-        except (OSError, EOFError) as error:
-            outcome.error = "the probe crashed" if isinstance(error, EOFError | BrokenPipeError) else str(error)
-        self._abandon(step.name)
-        return outcome
-
-    def _send(self, child: "subprocess.Popen[bytes]", data: bytes, until: float) -> None:
-        assert child.stdin
-        for start in range(0, len(data), select.PIPE_BUF):
-            _wait(child.stdin.fileno(), select.POLLOUT, until)
-            child.stdin.write(data[start : start + select.PIPE_BUF])
-
-    def _receive(self, child: "subprocess.Popen[bytes]", until: float) -> Any:
-        assert child.stdout
-        while len(self._received) < (end := 4 + int.from_bytes(self._received[:4], "little")):
-            _wait(child.stdout.fileno(), select.POLLIN, until)
-            if not (data := child.stdout.read(1 << 20)):
-                raise EOFError
-            self._received += data
-        message = pickle.loads(self._received[4:end])
-        del self._received[:end]
-        return message
-
-    def _kill(self) -> None:
-        if (child := self._child) and child.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-
-    def _abandon(self, step: str | None) -> None:
-        self._kill()
-        child, self._child = self._child, None
-        if child is None:
-            return
-        assert child.stdin and child.stdout
-        child.stdin.close()
-        child.stdout.close()
-        until = time.monotonic() + _GRACE_S
-        while _group_lives(child) if step else child.poll() is None:
-            if time.monotonic() > until:
-                _unkillable.append((child, step or "closing"))
-                return
-            time.sleep(0.002)
-
     def close(self) -> None:
-        self._closed = True
-        self._kill()
-        self._thread.submit(self._abandon, None)
+        self.child.interrupt()
+        self._thread.submit(self.child.close)
         self._thread.shutdown()
-
-
-def _wait(fd: int, event: int, until: float) -> None:
-    poller = select.poll()
-    poller.register(fd, event)
-    if not poller.poll(max(0, until - time.monotonic()) * 1000):
-        raise TimeoutError

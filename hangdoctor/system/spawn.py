@@ -5,49 +5,59 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-
-READER = ("hangdoctor-read", "hangdoctor.observe.probe.sampling")
-"""The name of the child that reads processes, and the module that it loads first."""
-
-_spares: list["subprocess.Popen[bytes]"] = []
+from typing import NamedTuple
 
 
-def start(name: str, module: str) -> "subprocess.Popen[bytes]":
-    with contextlib.suppress(IndexError):
-        if (name, module) == READER:
-            return _spares.pop()
-    return _spawn(name, module)
+class Program(NamedTuple):
+    name: str
+    """The process's name, of at most 15 characters."""
+    module: str
+    """What it imports while it waits for its first probe."""
+    folder: str | None = "/"
+    """Where it runs. None means our own working folder, which may be on a hung mount."""
+
+
+_spares: dict[Program, list["subprocess.Popen[bytes]"]] = {}
+
+
+def start(program: Program) -> "subprocess.Popen[bytes]":
+    try:
+        return _spares[program].pop()
+    except LookupError:
+        return _spawn(program)
 
 
 @contextlib.contextmanager
-def spare_readers(count: int) -> Iterator[None]:
-    """They start up while the caller does."""
+def started_early(program: Program, count: int) -> Iterator[None]:
+    """Starts children for `start` to hand out, so that their start-up overlaps the caller's."""
+    spares = _spares.setdefault(program, [])
     with contextlib.suppress(OSError):
-        _spares.extend(_spawn(*READER) for _ in range(count))
+        spares.extend(_spawn(program) for _ in range(count))
     try:
         yield
     finally:
-        while _spares:
-            (unused := _spares.pop()).kill()
+        while spares:
+            (unused := spares.pop()).kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 unused.wait(1)
 
 
-def python_command(program: str, *flags: str) -> list[str]:
-    """Runs `program` on our own import path: whatever the job has put in PYTHONPATH or its folder is kept out."""
+def python_command(code: str, *flags: str) -> list[str]:
+    """Runs `code` on our own import path: whatever the job has put in PYTHONPATH or its folder is kept out."""
     paths = [os.path.dirname(os.path.dirname(os.path.dirname(__file__))), *filter(os.path.isabs, sys.path)]
-    return [sys.executable, "-I", "-S", *flags, "-c", f"import sys; sys.path[:] = {paths!r}; {program}"]
+    return [sys.executable, "-I", "-S", *flags, "-c", f"import sys; sys.path[:] = {paths!r}; {code}"]
 
 
-def _spawn(name: str, module: str) -> "subprocess.Popen[bytes]":
-    program = f"import {module}; from hangdoctor.system.child_main import serve; serve({os.getpid()}, {name!r})"
-    # Its own session keeps Ctrl-Z away from it. It has none of our output, for which ssh and srun would wait.
+def _spawn(program: Program) -> "subprocess.Popen[bytes]":
+    name, module, folder = program
+    code = f"import {module}; from hangdoctor.system.child_main import serve; serve({os.getpid()}, {name!r})"
+    # Its own session keeps Ctrl-Z away from it. It must not hold our output, or ssh and srun wait for it.
     return subprocess.Popen(
-        python_command(program, "-X", "utf8"),
+        python_command(code, "-X", "utf8"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         bufsize=0,
-        cwd="/",
+        cwd=folder,
         start_new_session=True,
     )

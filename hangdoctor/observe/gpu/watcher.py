@@ -10,10 +10,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangdoctor.model import Driver, Gap, Gpu
-from hangdoctor.observe.workers import Outcome, Worker
+from hangdoctor.observe.programs import NVML
+from hangdoctor.observe.workers import Worker
 from hangdoctor.system import procfs
+from hangdoctor.system.child import Outcome
 
-_NAME = "hangdoctor-nvml"
 # NVML's own utilisation window is between a sixth of a second and one second.
 _PERIOD_S = 0.5
 _MOST_SAMPLES = 60
@@ -39,7 +40,7 @@ def _earlier_stall() -> Driver | None:
     if _last_stall and time.monotonic() - _last_stall[0] < _REST_AFTER_STALL_S:
         return _last_stall[1]
     for stat in procfs.Table().stats.values():
-        if stat.name == _NAME and stat.state == "D" and procfs.is_pending(stat.pid, signal.SIGKILL):
+        if stat.name == NVML.name and stat.state == "D" and procfs.is_pending(stat.pid, signal.SIGKILL):
             return Driver(stalled_call=f"an earlier query (pid {stat.pid})")
     return None
 
@@ -51,14 +52,14 @@ class GpuWatcher:
         self._driver = Driver()
         self._gpus: dict[int, Gpu] = {}
         self._gaps: list[Gap] = []
-        self._worker = Worker(_NAME, "hangdoctor.observe.gpu.watcher", limit_s, deadline)
+        self._worker = Worker(NVML, limit_s, deadline)
         self._work = self._worker.submit(self._watch)
 
     def _watch(self) -> None:
         if stall := _earlier_stall():
             self._driver = stall
             return
-        outcome = self._worker.run(_first_reading, self._began)
+        outcome = self._worker.child.run(_first_reading, self._began)
         for value in outcome.values:
             if isinstance(value, Driver):
                 self._driver = value
@@ -66,7 +67,7 @@ class GpuWatcher:
                 self._gpus[value.index] = value
         period_s = _PERIOD_S
         while self._went_well(outcome) and self._gpus and not self._stopped.wait(period_s):
-            outcome = self._worker.run(_next_reading, self._began)
+            outcome = self._worker.child.run(_next_reading, self._began)
             for value in outcome.values:
                 gpu = self._gpus[value.index]
                 self._gpus[gpu.index] = replace(

@@ -1,0 +1,6 @@
+"""The children that observe. `hangdoctor attach` starts some before its own imports, so keep this module light."""
+
+from hangdoctor.system.spawn import Program
+
+READER = Program("hangdoctor-read", "hangdoctor.observe.probe.sampling")
+NVML = Program("hangdoctor-nvml", "hangdoctor.observe.gpu.watcher")

@@ -1,0 +1,156 @@
+"""The one way to run code that may block: in a child process that can be abandoned.
+
+A read of /proc, py-spy, NVML or a write to a hung mount can block for ever and outlive SIGKILL, so nothing here waits
+without a limit. The code is a generator function, called a probe, which yields a `Step` before whatever may block.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from hangdoctor.model import Gap
+from hangdoctor.system import procfs, spawn
+from hangdoctor.system.child_main import Done, Step
+
+T = TypeVar("T")
+
+_GRACE_S = 0.3
+_STARTING = Step("starting a probe", 3)
+
+
+def group_lives(child: "subprocess.Popen[bytes]") -> bool:
+    """Whether the child, or a program that it started such as py-spy, still runs."""
+    return child.poll() is None or any(
+        stat.group == child.pid and stat.state != "Z" for stat in procfs.Table().stats.values()
+    )
+
+
+@dataclass
+class Outcome(Generic[T]):
+    """All that a probe sent before it ended, failed or stalled."""
+
+    values: list[T] = field(default_factory=list)
+    step: str = _STARTING.name
+    stalled: bool = False
+    cut_short: bool = False
+    """The deadline came first, which says nothing against the step."""
+    error: str | None = None
+
+    def last(self) -> T | None:
+        return self.values[-1] if self.values else None
+
+    def gap(self, pid: int | None = None) -> Gap | None:
+        if self.cut_short:
+            return Gap("skipped", self.step, "the deadline came first", pid=pid, remedy="give a longer --deadline")
+        if self.stalled:
+            return Gap("stalled", self.step, "it did not return, and was abandoned", pid=pid)
+        return Gap("failed", self.step, self.error, pid=pid) if self.error else None
+
+
+class Child:
+    """Runs one probe at a time, and starts a new process after a stall.
+
+    Use it from one thread only: the kernel ends the process when the thread that started it ends.
+    """
+
+    def __init__(
+        self,
+        program: spawn.Program,
+        limit_s: float,
+        deadline: float,
+        on_unkillable: Callable[["subprocess.Popen[bytes]", str], None] = lambda child, step: None,
+    ) -> None:
+        """`limit_s` bounds each step. `deadline`, on the monotonic clock, bounds them all."""
+        self.deadline = deadline
+        self._program, self._limit_s, self._on_unkillable = program, limit_s, on_unkillable
+        self._child: subprocess.Popen[bytes] | None = None
+        self._received = bytearray()
+        self._closed = False
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        self._child = spawn.start(self._program)
+        self._received.clear()
+        return self._child
+
+    def run(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Outcome[T]:
+        outcome: Outcome[T] = Outcome()
+        if self._closed or time.monotonic() >= self.deadline:
+            return Outcome(step="further probes", cut_short=True)
+        step, limit = _STARTING, time.monotonic() + self._limit_s * _STARTING.patience
+        try:
+            child = self._child or self.start()
+            self._send(child, pickle.dumps((probe, arguments)), min(limit, self.deadline))
+            while not isinstance(message := self._receive(child, min(limit, self.deadline)), Done):
+                if isinstance(message, Step):
+                    step, limit = message, time.monotonic() + self._limit_s * message.patience
+                    outcome.step = step.name
+                else:
+                    outcome.values.append(message)
+            outcome.error = message.error
+            return outcome
+        except TimeoutError:
+            outcome.stalled, outcome.cut_short = limit <= self.deadline, limit > self.deadline
+        except (OSError, EOFError) as error:
+            outcome.error = "the probe crashed" if isinstance(error, EOFError | BrokenPipeError) else str(error)
+        self._abandon(step.name)
+        return outcome
+
+    def _send(self, child: "subprocess.Popen[bytes]", data: bytes, until: float) -> None:
+        assert child.stdin
+        for start in range(0, len(data), select.PIPE_BUF):
+            _wait(child.stdin.fileno(), select.POLLOUT, until)
+            child.stdin.write(data[start : start + select.PIPE_BUF])
+
+    def _receive(self, child: "subprocess.Popen[bytes]", until: float) -> Any:
+        assert child.stdout
+        while len(self._received) < (end := 4 + int.from_bytes(self._received[:4], "little")):
+            _wait(child.stdout.fileno(), select.POLLIN, until)
+            if not (data := child.stdout.read(1 << 20)):
+                raise EOFError
+            self._received += data
+        message = pickle.loads(self._received[4:end])
+        del self._received[:end]
+        return message
+
+    def _kill(self) -> None:
+        if (child := self._child) and child.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+    def _abandon(self, step: str | None) -> None:
+        self._kill()
+        child, self._child = self._child, None
+        if child is None:
+            return
+        assert child.stdin and child.stdout
+        child.stdin.close()
+        child.stdout.close()
+        until = time.monotonic() + _GRACE_S
+        while group_lives(child) if step else child.poll() is None:
+            if time.monotonic() > until:
+                self._on_unkillable(child, step or "closing")
+                return
+            time.sleep(0.002)
+
+    def interrupt(self) -> None:
+        """Makes `run` return, now and from now on. Unlike the other methods, any thread may call it."""
+        self._closed = True
+        self._kill()
+
+    def close(self) -> None:
+        self.interrupt()
+        self._abandon(None)
+
+
+def _wait(fd: int, event: int, until: float) -> None:
+    poller = select.poll()
+    poller.register(fd, event)
+    if not poller.poll(max(0, until - time.monotonic()) * 1000):
+        raise TimeoutError
