@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hangdoctor.model import Process, StackTable, Thread, ThreadSample
 from hangdoctor.observe.linux.threads import ThreadReading
-from hangdoctor.observe.probe.sampling import Reading
+from hangdoctor.observe.probe.messages import Reading
 
 
 @dataclass

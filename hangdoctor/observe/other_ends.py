@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hangdoctor.model import OpenFile, Process, ProcessSample
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.descriptors import MOST_FILES, Descriptors
-from hangdoctor.observe.probe.sampling import Reading
+from hangdoctor.observe.probe.messages import Reading
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 

@@ -12,7 +12,7 @@ from hangdoctor.observe import context
 from hangdoctor.observe.cpython import pyspy
 from hangdoctor.observe.linux import permissions
 from hangdoctor.observe.linux.containers import in_container
-from hangdoctor.observe.probe import sampling
+from hangdoctor.observe.probe import messages
 from hangdoctor.observe.recorder import Options, record
 from hangdoctor.system import procfs
 from hangdoctor.system.libc import die_with_parent
@@ -51,7 +51,7 @@ def checks() -> Iterator[Check]:
     denied = next((gap for gap in trial.gaps if gap.kind == "denied" and gap.pid), None)
     missing = None if trial.machine.py_spy else Gap("failed", "py-spy", "it was not found, or does not run")
     yield _unless(
-        missing or gaps.get(sampling.PYTHON),
+        missing or gaps.get(messages.PYTHON),
         "py-spy",
         f"{trial.machine.py_spy}, at {pyspy.find_py_spy()}",
         pyspy.INSTALL,
@@ -78,7 +78,7 @@ def checks() -> Iterator[Check]:
             else "only this container's processes are seen",
             permissions.ptrace_remedy() if lacks else None,
         )
-    native = gaps.get(sampling.NATIVE) or gaps.get(sampling.RUNNING_NATIVE)
+    native = gaps.get(messages.NATIVE) or gaps.get(messages.RUNNING_NATIVE)
     if not denied:
         yield _unless(
             native,

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model import Gap, Process, Snapshot, StackTable
 from hangdoctor.observe import context, programs
-from hangdoctor.observe.cpython.pyspy import find_py_spy
+from hangdoctor.observe.cpython.pyspy import find_py_spy, paused_native_stacks
 from hangdoctor.observe.files import logs
 from hangdoctor.observe.gpu.watcher import GpuWatcher
 from hangdoctor.observe.history import History
@@ -22,8 +22,8 @@ from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
-from hangdoctor.observe.pausing import paused_native_stacks
-from hangdoctor.observe.probe.sampling import Request, sample_process
+from hangdoctor.observe.probe.messages import Request
+from hangdoctor.observe.probe.sampling import sample_process
 from hangdoctor.observe.workers import Worker, unkillable_probes
 from hangdoctor.system import procfs
 from hangdoctor.system.child import Outcome

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import os
-import platform
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,13 +10,12 @@ from hangdoctor.knowledge import toml
 from hangdoctor.observe.cpython.objects import Layout, Objects
 from hangdoctor.observe.memory.elf import Module
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
+from hangdoctor.observe.native import glibc
 
 _MOST_THREADS = 20_000
 _MOST_FRAMES = 1_000
 _MOST_SLOTS = 256
 _MOST_TABLE_BYTES = 1 << 18
-# glibc 2.17 to 2.41 on x86-64: `tid` in struct pthread, which a thread's ident points to.
-_TID_OFFSET = 0x2D0
 
 
 class Unsupported(Exception):
@@ -67,25 +64,12 @@ def _version(memory: Memory, module: Module) -> str:
     return version + (" with traced references" if module.symbol(memory, "_Py_PrintReferences") else "")
 
 
-def uses_known_libc(maps: Maps) -> bool:
-    libraries = (os.path.basename(mapping.path) for mapping in maps.containing("/libc"))
-    return platform.machine() == "x86_64" and any(re.match(r"libc(\.so\.6|-2\.)", name) for name in libraries)
-
-
 def layout_for(runtime: Runtime, maps: Maps) -> Layout:
-    if not uses_known_libc(maps):
+    if not glibc.is_known(maps):
         raise Unsupported("only glibc on x86-64 is known")
     if runtime.version not in _layouts():
         raise Unsupported(f"the layout of CPython {runtime.version} is not known")
     return _layouts()[runtime.version]
-
-
-def tid_of(memory: Memory, ident: int) -> int:
-    """As the process itself numbers it. A thread that has ended reads 0 or -1."""
-    try:
-        return memory.integer(ident + _TID_OFFSET)
-    except Unreadable:
-        return 0
 
 
 def thread_states(objects: Objects, runtime: Runtime) -> dict[int, int]:

@@ -7,20 +7,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from hangdoctor.model import LockKind, LockWait
-from hangdoctor.observe.cpython.interpreter import PythonFrame, Runtime, entered, tid_of, variables
+from hangdoctor.observe.cpython.interpreter import PythonFrame, Runtime, entered, variables
 from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.linux.syscalls import Futex
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
+from hangdoctor.observe.native.glibc import tid_of
 
 _WAIT, _WAIT_BITSET = 0, 9
 _MOST_TID = 1 << 22
-
-
-class Futex(NamedTuple):
-    address: int
-    command: int
-    value: int
-    timed: bool
-    sp: int
 
 
 class Python(NamedTuple):

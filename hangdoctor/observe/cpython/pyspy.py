@@ -9,14 +9,16 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 
 from hangdoctor.formats.pyspy_json import SpyFrame, SpyThread, parse_dump
 from hangdoctor.formats.values import local_value
 from hangdoctor.knowledge.names import SECRET
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Value
+from hangdoctor.model import Stack, Value
 from hangdoctor.model.phrases import ending
 from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
 from hangdoctor.system.libc import die_with_parent
 
 INSTALL = "install it beside hangdoctor: pip install py-spy"
@@ -81,8 +83,10 @@ def dump(program: str, pid: int, running: bool) -> list[SpyThread]:
         return _dump(program, pid, "--nonblocking")
 
 
-def dump_pausing(program: str, pid: int) -> list[SpyThread]:
-    return _dump(program, pid, "--native")
+def paused_native_stacks(py_spy: str, pid: int) -> Iterator[dict[int, Stack] | Step]:
+    """For --pause: stops the process. Gives the native frames inside the innermost Python one, by thread ident."""
+    yield Step("py-spy --native", 2)
+    yield {thread.thread_id: thread.native_stack() for thread in _dump(py_spy, pid, "--native")}
 
 
 def local_values(frames: list[SpyFrame], salt: bytes) -> tuple[Value, ...]:

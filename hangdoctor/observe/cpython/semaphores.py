@@ -5,10 +5,11 @@ import struct
 from collections.abc import Iterator, Mapping
 
 from hangdoctor.model import HeldSemaphore
-from hangdoctor.observe.cpython.interpreter import entered, tid_of, variables
+from hangdoctor.observe.cpython.interpreter import entered, variables
 from hangdoctor.observe.cpython.locks import Python
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.memory.reader import Maps, Unreadable
+from hangdoctor.observe.native.glibc import tid_of
 
 _SEMLOCK = "_multiprocessing.SemLock"
 _RECURSIVE = 0

@@ -1,7 +1,6 @@
 """The system call that a thread is blocked in: its name, and the files, child or timeout among its arguments."""
 
 import contextlib
-import platform
 import select
 import struct
 import time
@@ -10,28 +9,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hangdoctor.model import SystemCall
-from hangdoctor.observe.cpython.locks import Futex
+from hangdoctor.observe.arch import PROCESSOR
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.memory.reader import Memory, Unreadable
-
-# The numbers on x86-64 and on aarch64, from the kernel's syscall tables.
-_NUMBERS = {
-    "read": (0, 63), "write": (1, 64), "open": (2, None), "close": (3, 57), "stat": (4, None), "fstat": (5, 80),
-    "lstat": (6, None), "poll": (7, None), "ioctl": (16, 29), "pread": (17, 67), "pwrite": (18, 68),
-    "readv": (19, 65), "writev": (20, 66), "access": (21, None), "select": (23, None), "sched_yield": (24, 124),
-    "pause": (34, None), "nanosleep": (35, 101), "sendfile": (40, 71), "connect": (42, 203), "accept": (43, 202),
-    "sendto": (44, 206), "recvfrom": (45, 207), "sendmsg": (46, 211), "recvmsg": (47, 212), "clone": (56, 220),
-    "vfork": (58, None), "wait4": (61, 260), "fcntl": (72, 25), "flock": (73, 32), "fsync": (74, 82),
-    "fdatasync": (75, 83), "rename": (82, None), "mkdir": (83, None), "unlink": (87, None),
-    "sigtimedwait": (128, 137), "sigsuspend": (130, 133), "statfs": (137, 43), "futex": (202, 98),
-    "getdents": (217, 61), "restart_syscall": (219, 128), "clock_nanosleep": (230, 115), "epoll_wait": (232, None),
-    "waitid": (247, 95), "openat": (257, 56), "mkdirat": (258, 34), "fstatat": (262, 79), "unlinkat": (263, 35),
-    "renameat": (264, 38), "faccessat": (269, 48), "pselect": (270, 72), "ppoll": (271, 73),
-    "epoll_pwait": (281, 22), "accept4": (288, 242), "copy_file_range": (326, 285), "statx": (332, 291),
-    "epoll_pwait2": (441, 441),
-}  # fmt: skip
-_COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
-_NAMES = {} if _COLUMN is None else {numbers[_COLUMN]: name for name, numbers in _NUMBERS.items()}
 
 _WRITES = {"write", "pwrite", "writev", "sendto", "sendmsg", "sendfile"}
 _ON_A_DESCRIPTOR = _WRITES | {
@@ -42,6 +22,14 @@ _ON_A_PATH = {"open", "stat", "lstat", "access", "statfs", "rename", "mkdir", "u
 _ON_A_RELATIVE_PATH = {"openat", "fstatat", "statx", "faccessat", "mkdirat", "unlinkat", "renameat"}
 _MOST_WATCHED = 64
 _FUTEX_WAIT_BITSET, _FUTEX_REALTIME = 9, 256
+
+
+class Futex(NamedTuple):
+    address: int
+    command: int
+    value: int
+    timed: bool
+    sp: int
 
 
 class RawCall(NamedTuple):
@@ -63,7 +51,7 @@ def parse(text: str, wchan: str) -> RawCall | None:
     if len(words) < 3:
         return None
     *arguments, sp, pc = (int(word, 16) for word in words[1:])
-    name = _NAMES.get(int(words[0]), f"system call {words[0]}") if arguments else "page fault"
+    name = PROCESSOR.system_calls.get(int(words[0]), f"system call {words[0]}") if arguments else "page fault"
     if name == "restart_syscall":
         # A timed call that a debugger or stop signal interrupted resumes under this name, with its arguments.
         name = "futex" if "futex" in wchan else "poll" if "poll" in wchan else "sleep"

@@ -4,9 +4,9 @@ import bisect
 import struct
 from typing import NamedTuple
 
+from hangdoctor.observe.arch.processor import Unwinding
 from hangdoctor.observe.memory.reader import Memory, Unreadable
 
-RBP, RSP, RETURN = 6, 7, 16
 # Version 1; the table is pairs of int32 relative to the header, which is what GNU ld, gold and lld write.
 _USUAL_HEADER = b"\x01\x1b\x03\x3b"
 _MOST_RECORD_BYTES = 1 << 16
@@ -52,7 +52,7 @@ def _record(memory: Memory, address: int) -> bytes:
     return memory.read(address + 4, length)
 
 
-def find_rule(memory: Memory, table: int, pc: int) -> FrameRule:
+def find_rule(memory: Memory, table: int, pc: int, cpu: Unwinding) -> FrameRule:
     if memory.read(table, 4) != _USUAL_HEADER:
         raise Unreadable(table)
     rows = range(table + 12, table + 12 + 8 * memory.integer(table + 8), 8)
@@ -73,11 +73,11 @@ def find_rule(memory: Memory, table: int, pc: int) -> FrameRule:
     if augmentation.startswith(b"z"):
         common.skip_block()
         own.skip_block()
-    return _run(_Cursor(common.rest() + own.rest()), alignment, pc - start)
+    return _run(_Cursor(common.rest() + own.rest()), alignment, pc - start, cpu)
 
 
-def _run(code: _Cursor, alignment: int, target: int) -> FrameRule:
-    location, register, offset = 0, RSP, 8
+def _run(code: _Cursor, alignment: int, target: int, cpu: Unwinding) -> FrameRule:
+    location, register, offset = 0, cpu.stack_pointer, cpu.entry_offset
     saved: dict[int, int] = {}
     remembered = []
     while code.position < len(code.data) and location <= target:

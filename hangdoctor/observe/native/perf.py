@@ -6,14 +6,13 @@ import os
 import select
 import struct
 
+from hangdoctor.observe.arch.processor import Unwinding
 from hangdoctor.observe.memory.reader import PAGE
 from hangdoctor.observe.native.unwind import Registers
 from hangdoctor.system.libc import LIBC, last_error
 
-_PERF_EVENT_OPEN = 298
 _SOFTWARE, _CPU_CLOCK = 1, 0
 _USER_REGISTERS, _USER_STACK = 1 << 12, 1 << 13
-_BP_SP_IP = 0x1C0
 _USER_ONLY = 1 << 5 | 1 << 6
 _RECORD_SAMPLE = 9
 _PERIOD_NS = 250_000
@@ -21,7 +20,7 @@ _STACK_BYTES = 16384
 _WAIT_MS = 40
 
 
-def sample_registers(tid: int) -> Registers | None:
+def sample_registers(tid: int, cpu: Unwinding) -> Registers | None:
     """None if the thread did not run in user space in time. Raises OSError where perf events are denied."""
     attributes = struct.pack(
         "<IIQQQQQI28xQI36x",
@@ -33,11 +32,11 @@ def sample_registers(tid: int) -> Registers | None:
         0,
         _USER_ONLY,
         1,
-        _BP_SP_IP,
+        cpu.perf_registers,
         _STACK_BYTES,
     )
     arguments = map(ctypes.c_long, (tid, -1, -1, 0))
-    event = LIBC.syscall(ctypes.c_long(_PERF_EVENT_OPEN), ctypes.create_string_buffer(attributes), *arguments)
+    event = LIBC.syscall(ctypes.c_long(cpu.perf_event_open), ctypes.create_string_buffer(attributes), *arguments)
     if event < 0:
         raise last_error()
     try:

@@ -1,13 +1,14 @@
-"""Native stacks of threads that are never paused. x86-64 only."""
+"""Native stacks of threads that are never paused."""
 
 import contextlib
 import struct
 from typing import NamedTuple
 
 from hangdoctor.model import Frame, Stack
+from hangdoctor.observe.arch.processor import Unwinding
 from hangdoctor.observe.memory.elf import Module
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
-from hangdoctor.observe.native.cfi import RBP, RETURN, RSP, FrameRule, find_rule
+from hangdoctor.observe.native.cfi import FrameRule, find_rule
 
 _MOST_FRAMES = 200
 _SCAN_BYTES = 8192
@@ -26,8 +27,8 @@ class Registers(NamedTuple):
 
 
 class Unwinder:
-    def __init__(self, maps: Maps) -> None:
-        self.maps = maps
+    def __init__(self, maps: Maps, cpu: Unwinding) -> None:
+        self.maps, self._cpu = maps, cpu
         self._modules: dict[int, Module | None] = {}
         self._places: dict[int, tuple[Frame, FrameRule | None] | None] = {}
 
@@ -51,7 +52,7 @@ class Unwinder:
             if key not in _places:
                 rule = name = None
                 with contextlib.suppress(Unreadable):
-                    rule = find_rule(memory, module.unwind_table or 0, pc)
+                    rule = find_rule(memory, module.unwind_table or 0, pc, self._cpu)
                     name = module.name_at(memory, pc - rule.function_offset)
                 _places[key] = Frame(name or "??", library=module.name), rule
             self._places[pc] = _places[key]
@@ -63,34 +64,32 @@ class Unwinder:
             return int.from_bytes(copied, "little") if len(copied) == 8 else memory.word(address)
 
         frames: list[Frame] = []
-        known = {RSP: start.sp} if start.bp is None else {RSP: start.sp, RBP: start.bp}
+        sp, bp, return_address = self._cpu.stack_pointer, self._cpu.frame_pointer, self._cpu.return_address
+        known = {sp: start.sp} if start.bp is None else {sp: start.sp, bp: start.bp}
         # A return address may lie just past its function; a sampled one is exact.
         pc = start.pc if start.stack else start.pc - 1
         with contextlib.suppress(Unreadable):
             while len(frames) < _MOST_FRAMES and (place := self._place(memory, pc)):
                 frame, rule = place
                 frames.append(frame)
-                if rule is None or RETURN not in rule.saved or frame.function == _INTERPRETER:
+                if rule is None or return_address not in rule.saved or frame.function == _INTERPRETER:
                     break
                 if rule.base_register in known:
                     base = known[rule.base_register] + rule.base_offset
                 else:
-                    base = self._guess_base(memory, known[RSP])
-                if base <= known[RSP]:
+                    base = self._guess_base(memory, known[sp])
+                if base <= known[sp]:
                     break
-                if RBP in rule.saved:
-                    known[RBP] = word(base + rule.saved[RBP])
-                known[RSP], pc = base, word(base + rule.saved[RETURN]) - 1
+                if bp in rule.saved:
+                    known[bp] = word(base + rule.saved[bp])
+                known[sp], pc = base, word(base + rule.saved[return_address]) - 1
         return tuple(frames)
 
     def _guess_base(self, memory: Memory, sp: int) -> int:
-        """/proc does not give rbp. The frame then ends at the first word on the stack that follows a call."""
-        data = memory.read_some(sp, _SCAN_BYTES)
+        """/proc does not give the frame pointer, so the frame is taken to end at the first return address found."""
+        data, size = memory.read_some(sp, _SCAN_BYTES), self._cpu.longest_call
         for index, (value,) in enumerate(struct.iter_unpack("<Q", data[: len(data) // 8 * 8])):
-            if value > 0xFFFF and self._module(memory, value):
-                before = memory.read(value - 7, 7)
-                if before[2] == 0xE8 or any(
-                    before[-back] == 0xFF and before[1 - back] >> 3 & 7 == 2 for back in (2, 3, 4, 6, 7)
-                ):
-                    return sp + 8 * index + 8
+            is_code = value > 0xFFFF and self._module(memory, value)
+            if is_code and self._cpu.ends_in_a_call(memory.read(value - size, size)):
+                return sp + 8 * index + 8
         raise Unreadable(sp)

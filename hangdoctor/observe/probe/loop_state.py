@@ -23,7 +23,7 @@ from hangdoctor.system import procfs
 _BUDGET_S = 0.25
 
 
-class StateProbe:
+class LoopStateReader:
     """Parses each of the job's files once."""
 
     def __init__(self, pid: int) -> None:

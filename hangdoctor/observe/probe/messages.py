@@ -1,0 +1,35 @@
+"""What the recorder asks of a probe, and what it gets back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hangdoctor.model import Gap, Process, ProcessSample
+from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.linux.threads import ThreadReading
+
+# The steps that can block. They are named in gaps, and can be skipped by name.
+MEMORY, NATIVE, PYTHON, LOCKS = "command line and memory", "native stacks", "Python stacks", "lock holders"
+STATE = "the state of its loops"
+RUNNING_NATIVE = "the native stack of a running thread"
+
+
+class Request(NamedTuple):
+    member: Member
+    number: int
+    """Of the sample, from 0."""
+    began: float
+    in_job: bool
+    skip: frozenset[str]
+    py_spy: str | None
+    salt: bytes
+    """The key for digests of the job's values."""
+    compared: bool
+    """Whether there will be another sample to compare this one with."""
+
+
+@dataclass
+class Reading:
+    process: Process
+    sample: ProcessSample
+    threads: list[ThreadReading]
+    gaps: list[Gap] = field(default_factory=list)

@@ -1,0 +1,156 @@
+"""What can be read of any process: /proc, its command line and files, its system calls and native stacks."""
+
+import os
+import pwd
+import time
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Exit, Gap, GapKind, Process, ProcessSample
+from hangdoctor.observe.arch import PROCESSOR
+from hangdoctor.observe.cpython import interpreter
+from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.linux import control_groups, syscalls
+from hangdoctor.observe.linux.descriptors import Descriptors
+from hangdoctor.observe.linux.environment import allowed_environment, command_of, maps_of
+from hangdoctor.observe.linux.threads import ThreadReading, read_thread
+from hangdoctor.observe.memory.reader import Maps, Memory
+from hangdoctor.observe.native import perf
+from hangdoctor.observe.native.unwind import Registers, Unwinder
+from hangdoctor.observe.probe.messages import NATIVE, RUNNING_NATIVE, Request
+from hangdoctor.system import procfs
+
+_NOTABLE = ("/libcuda.so", "/libnccl", "/libgomp", "/libiomp", "/libmpi", "/libtorch_cuda.", "/dev/nvidia")
+# Each costs up to 40 ms.
+_MOST_SAMPLED_RUNNERS = 3
+
+
+class ProcessProbe:
+    """It lives from one sample to the next, so that a thread that has not run need not be read again."""
+
+    def __init__(self, member: Member) -> None:
+        self.pid = self.task = member.pid
+        """`task` is the thread through which memory is read: a live one, if the main thread has ended."""
+        self.process = Process(self.pid)
+        self.threads: dict[int, ThreadReading] = {}
+        self.own_tids: dict[int, int] = {}
+        """Our id for each thread, by the id that it has in its own PID namespace."""
+        self.maps = Maps("")
+        self._unwinder: Unwinder | None = None
+        self.runtime: interpreter.Runtime | None = None
+        self._program: tuple[str, str] | None = None
+        self.readable = True
+        self.gaps: list[Gap] = []
+
+    def gap(self, kind: GapKind, what: str, why: str, remedy: str | None = None) -> None:
+        self.gaps.append(Gap(kind, what, why, pid=self.pid, remedy=remedy))
+
+    def read_proc(self, stat: procfs.Stat, request: Request) -> ProcessSample:
+        status = procfs.fields(f"/proc/{self.pid}/status")
+        tids = procfs.numbered_entries(f"/proc/{self.pid}/task")
+        found = (read_thread(self.pid, tid, request.number, self.threads.get(tid)) for tid in tids)
+        self.threads = {thread.tid: thread for thread in found if thread}
+        if all(thread.sample.runs is None for thread in self.threads.values()) and not stat.ended:
+            self.gap("unsupported", "scheduler counts", "this kernel has no schedstat, so any thread may have run")
+        self.task = procfs.live_task(self.pid) if stat.state == "Z" else self.pid
+        self.own_tids = {tid: tid for tid in self.threads}
+        if len(status.get("NSpid", "").split()) > 1:
+            levels = {tid: procfs.fields(f"/proc/{self.pid}/task/{tid}/status").get("NSpid") for tid in self.threads}
+            self.own_tids = {int(ids.split()[-1]): tid for tid, ids in levels.items() if ids}
+        self.process = replace(
+            self.process,
+            parent=stat.parent,
+            name=stat.name,
+            user=self.process.user or _user_name(status.get("Uid", "")),
+            age_s=round(stat.age_s, 2),
+            in_job=request.in_job,
+            forked=stat.forked,
+            exit=Exit(_exit_status(stat.wait_status), self.pid) if stat.ended else None,
+            oom_kills=control_groups.oom_kills(self.pid) if request.number == 0 else self.process.oom_kills,
+        )
+        return ProcessSample(
+            request.number,
+            round(time.monotonic() - request.began, 3),
+            stat.state,
+            stat.resident_bytes,
+            tracer=int(status.get("TracerPid", 0)) or None,
+            frozen=control_groups.is_frozen(self.pid),
+        )
+
+    def read_memory(self, memory: Memory, sample: ProcessSample) -> ProcessSample:
+        program = (procfs.link(f"/proc/{self.task}/exe"), self.process.name or "")
+        if program != self._program:
+            self._program = program
+            self._identify(memory, program[0])
+        elif (main := self.threads.get(self.pid)) and main.ran:
+            self._read_maps()
+        descriptors = Descriptors(self.task)
+        for thread in self.threads.values():
+            if thread.raw_call:
+                seen = thread.sample
+                call = syscalls.describe(thread.raw_call, memory, descriptors, seen.wchan or "", seen.asleep_s or 0)
+                thread.sample = replace(seen, call=call)
+        files = descriptors.all()
+        self.process = replace(self.process, files=files)
+        counts = [file.socket.received for file in files if file.socket and file.socket.received is not None]
+        return replace(sample, socket_bytes=sum(counts) if counts else None)
+
+    def _identify(self, memory: Memory, executable: str) -> None:
+        self._read_maps()
+        try:
+            procfs.read_bytes(f"/proc/{self.task}/syscall")
+        except PermissionError:
+            self.readable = False
+            self.gap("denied", "stacks and memory", "there is no right to trace it")
+        except OSError:
+            pass
+        stack = next(iter(self.maps.containing("[stack]")), None)
+        if self.readable and stack and (why := memory.refusal(stack.end - 1)):
+            remedy = "allow that call: with Docker, --cap-add SYS_PTRACE"
+            self.gap("denied", "its memory", f"process_vm_readv is refused ({why})", remedy)
+        self.runtime = interpreter.find_runtime(memory, self.maps, executable)
+        looks_like_python = "python" in os.path.basename(executable) or self.maps.containing("/libpython")
+        self.process = replace(
+            self.process,
+            command=command_of(self.task),
+            environment=allowed_environment(self.task, self.maps) if self.process.in_job else None,
+            python=self.runtime.version if self.runtime else "unknown" if looks_like_python else None,
+            libraries=tuple(sorted({os.path.basename(each.path) for each in self.maps.containing(*_NOTABLE)})),
+        )
+
+    def _read_maps(self) -> None:
+        self.maps = maps_of(self.task)
+        self._unwinder = None
+
+    def read_native(self, memory: Memory) -> None:
+        if (cpu := PROCESSOR.unwinding) is None:
+            self.gap("unsupported", NATIVE, "they are read without a pause on x86-64 only", "add --pause")
+            return
+        unwinder = self._unwinder = self._unwinder or Unwinder(self.maps, cpu)
+        runners = 0
+        for thread in self.threads.values():
+            if thread.ran and thread.raw_call:
+                thread.native = unwinder.unwind(memory, Registers(thread.raw_call.sp, thread.raw_call.pc))
+            elif thread.sample.state == "R" and self.process.python and runners < _MOST_SAMPLED_RUNNERS:
+                runners += 1
+                try:
+                    registers = perf.sample_registers(thread.tid, cpu)
+                except ProcessLookupError:
+                    continue
+                except OSError as error:
+                    self.gap("unsupported", RUNNING_NATIVE, f"perf events: {error.strerror}")
+                    continue
+                thread.native = unwinder.unwind(memory, registers) if registers else None
+
+
+def _user_name(ids: str) -> str | None:
+    if not ids:
+        return None
+    try:
+        return pwd.getpwuid(int(ids.split()[0])).pw_name
+    except KeyError:
+        return ids.split()[0]
+
+
+def _exit_status(wait_status: int) -> int:
+    return -(wait_status & 0x7F) or wait_status >> 8 & 0xFF

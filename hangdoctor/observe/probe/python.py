@@ -1,0 +1,146 @@
+"""What can be read of a Python process: its stacks, variables, lock holders and loops."""
+
+import contextlib
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Frame, ProcessSample
+from hangdoctor.observe.cpython import interpreter, pyspy, values, wakers
+from hangdoctor.observe.cpython.line_numbers import line_of
+from hangdoctor.observe.cpython.locks import LockReader, Python
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.semaphores import SemaphoreReader
+from hangdoctor.observe.linux.descriptors import Descriptors
+from hangdoctor.observe.linux.environment import inline_program
+from hangdoctor.observe.linux.threads import ThreadReading
+from hangdoctor.observe.memory.reader import Memory, Unreadable
+from hangdoctor.observe.native import glibc
+from hangdoctor.observe.probe.loop_state import LoopStateReader
+from hangdoctor.observe.probe.messages import LOCKS, PYTHON, STATE, Request
+from hangdoctor.observe.probe.process import ProcessProbe
+
+_MOST_WAKER_SEARCHES = 32
+
+
+class PythonProbe:
+    """Adds to the threads that `probe` has read."""
+
+    def __init__(self, probe: ProcessProbe) -> None:
+        self._probe = probe
+        self._semaphores = SemaphoreReader()
+        self._loop_states = LoopStateReader(probe.pid)
+        self._thread_states: dict[int, int] = {}
+        self._python_tids: set[int] = set()
+        self._awaited: set[wakers.Awaited] = set()
+
+    def _stays_native(self, thread: ThreadReading) -> bool:
+        """Threads such as gloo's wake all the time and never enter Python, so they call for no new dump."""
+        outside_python = bool(thread.native) and all("Py" not in frame.function for frame in thread.native or ())
+        return outside_python and bool(self._python_tids) and thread.tid not in self._python_tids
+
+    def _file(self, name: str) -> str:
+        inline = inline_program(self._probe.process.command) if name == "<string>" else None
+        return inline[0] if inline else name
+
+    def read_stacks(self, memory: Memory, request: Request) -> None:
+        changed = [each for each in self._probe.threads.values() if each.ran and not self._stays_native(each)]
+        if not changed:
+            return
+        if request.py_spy is None:
+            self._probe.gap("failed", PYTHON, "py-spy was not found", pyspy.INSTALL)
+            return
+        try:
+            dump = pyspy.dump(request.py_spy, self._probe.task, any(each.sample.state == "R" for each in changed))
+        except pyspy.PySpyFailed as error:
+            self._probe.gap("failed", PYTHON, str(error))
+            return
+        for spied in dump:
+            spied.frames[:] = [replace(each, filename=self._file(each.filename)) for each in spied.frames]
+            # py-spy 0.4.4 gives no tid before 3.11 without pausing, and in a PID namespace gives that namespace's.
+            own_tid = spied.os_thread_id or glibc.tid_of(memory, spied.thread_id)
+            if own_tid not in self._probe.own_tids and glibc.is_known(self._probe.maps):
+                own_tid = glibc.tid_of(memory, spied.thread_id)
+            tid = self._probe.own_tids.get(own_tid) or (self._probe.pid if spied.thread_name == "MainThread" else 0)
+            if (thread := self._probe.threads.get(tid)) and spied.frames:
+                thread.ident, thread.name, thread.python = spied.thread_id, spied.thread_name, spied.stack()
+                found = pyspy.local_values(spied.frames, request.salt)
+                thread.sample = replace(thread.sample, values=found, has_gil=spied.owns_gil)
+                self._python_tids.add(tid)
+
+    def read_locks(self, memory: Memory, python: Python | None, sample: ProcessSample) -> ProcessSample:
+        """Native locks are read for any process; all else only where `python` is known."""
+        probe = self._probe
+        if glibc.is_known(probe.maps):
+            locks = LockReader(memory, probe.maps, probe.own_tids, probe.runtime, python)
+            for thread in probe.threads.values():
+                if thread.raw_call and (futex := thread.raw_call.futex()):
+                    thread.sample = replace(thread.sample, lock=locks.awaited(thread.tid, futex))
+        if python is None:
+            return sample
+        objects, lock_file, ended = python.objects, None, set(probe.process.ended_children)
+        for tid, frames in python.frames.items():
+            thread = probe.threads[tid]
+            if thread.python is None:
+                if thread.sample.state == "R" and tid in self._python_tids:
+                    continue  # its frames change too fast for py-spy, and so for us
+                thread.python = tuple(Frame(each.function, each.file, line_of(objects, each)) for each in frames[::-1])
+            known = tuple(value for value in thread.sample.values if not value.shared)
+            known += tuple(values.read_values(objects, frames, thread.python, known))
+            if thread.sample.state == "R":
+                known = values.reread_numbers(objects, frames, thread.python, known)
+            thread.sample = replace(thread.sample, values=known)
+            lock_file = lock_file or values.awaited_lock_file(objects, frames)
+            if tid == probe.pid and thread.ran:
+                ended |= values.ended_children(objects, frames)
+        probe.process = replace(probe.process, ended_children=tuple(sorted(ended, key=lambda each: each.pid or 0)))
+        self._read_wakers(python)
+        return replace(
+            sample,
+            semaphores=self._semaphores.held(python, probe.maps, probe.own_tids),
+            awaited_file=Descriptors(probe.task).at_path(lock_file) if lock_file else None,
+        )
+
+    def read_frames(self, memory: Memory) -> Python | None:
+        if self._probe.runtime is None:
+            return None
+        try:
+            objects = Objects(memory, interpreter.layout_for(self._probe.runtime, self._probe.maps))
+        except interpreter.Unsupported as reason:
+            self._probe.gap("unsupported", LOCKS, f"{reason}, so they are inferred from the source")
+            self._probe.gap("unsupported", STATE, f"{reason}, so no loop can be shown to be stuck")
+            return None
+        frames = {}
+        self._thread_states = interpreter.thread_states(objects, self._probe.runtime)
+        for ident in self._thread_states:
+            if (tid := self._probe.own_tids.get(glibc.tid_of(memory, ident))) and (
+                found := self._frames(objects, ident)
+            ):
+                self._probe.threads[tid].ident = ident
+                frames[tid] = found
+        return Python(objects, frames)
+
+    def _frames(self, objects: Objects, ident: int) -> list[interpreter.PythonFrame]:
+        found = (
+            interpreter.frames_of_thread(objects, self._thread_states[ident]) if ident in self._thread_states else []
+        )
+        return [each._replace(file=self._file(each.file)) for each in found]
+
+    def _read_wakers(self, python: Python) -> None:
+        awaited = set()
+        for tid, frames in python.frames.items():
+            lock = self._probe.threads[tid].sample.lock
+            if found := wakers.awaited_object(python.objects, frames):
+                awaited.add(found)
+            elif lock and lock.kind == "lock" and not lock.holder and not frames[-1].file.endswith("threading.py"):
+                awaited.add(wakers.Awaited(lock.address, frozenset()))
+        for tid, frames in list(python.frames.items())[: _MOST_WAKER_SEARCHES if awaited else 0]:
+            thread = self._probe.threads[tid]
+            if thread.ran or awaited != self._awaited:
+                with contextlib.suppress(Unreadable):
+                    thread.sample = replace(thread.sample, serves=wakers.served(python.objects, frames, awaited))
+        self._awaited = awaited
+
+    def read_loop_states(self, python: Python, salt: bytes) -> None:
+        threads = self._probe.threads
+        changed = [threads[tid] for tid in python.frames if threads[tid].ran]
+        self._loop_states.read(self._probe.task, python.objects, changed, self._frames, salt)
