@@ -16,7 +16,7 @@ HUNG, MOVING, IDLE, STOPPED = verdict(), verdict("progressing", None), verdict("
 
 
 def actions(events, **settings):
-    memory, found = policy.Memory(0, 0), []
+    memory, found = policy.WatchState(0, 0), []
     for now, seen in events:
         memory, action = policy.on_verdict(Settings(timeout_s=100, **settings), memory, now, seen)
         found.append(action)
@@ -62,7 +62,7 @@ def test_time_spent_stopped_does_not_count():
 
 
 def test_looks_are_spread_and_one_falls_on_the_timeout():
-    settings, memory = Settings(timeout_s=100), policy.Memory(0, 0)
+    settings, memory = Settings(timeout_s=100), policy.WatchState(0, 0)
     assert [policy.next_look(settings, memory, now) for now in (0, 90, 100)] == [25, 100, 125]
 
 

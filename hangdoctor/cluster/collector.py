@@ -17,26 +17,26 @@ from hangdoctor.system.libc import name_process
 
 # Clocks may be far apart, so no host waits longer than this for the common start.
 MOST_WAIT_S = 2.0
-_PULSE_S = 0.5
-_saying = threading.Lock()
+_KEEPALIVE_S = 0.5
+_printing = threading.Lock()
 
 
-def _say(text: str) -> None:
-    """A write that blocks must not keep the deadline from being seen."""
-    if _saying.acquire(blocking=bool(text)):
+def _print_line(text: str) -> None:
+    """An empty keep-alive line is skipped while another write blocks, so that the deadline is still checked."""
+    if _printing.acquire(blocking=bool(text)):
         try:
             print(text, flush=True)
         finally:
-            _saying.release()
+            _printing.release()
 
 
 def _end_with_the_caller(deadline_s: float) -> None:
-    """A caller's end sends no signal, and ssh notices it only when it has a line to pass on. The probes die with us."""
+    """Exits at the deadline, or when a keep-alive line fails: ssh sends no signal when its client has gone."""
     until = time.monotonic() + deadline_s + 1
     with contextlib.suppress(OSError):
         while time.monotonic() < until:
-            time.sleep(_PULSE_S)
-            _say("")
+            time.sleep(_KEEPALIVE_S)
+            _print_line("")
     os._exit(0)
 
 
@@ -67,4 +67,4 @@ def collect(word: str) -> None:
             lines = list(protocol.snapshot_lines(_snapshot(request))) if request.protocol == protocol.PROTOCOL else []
         except Exception as error:
             lines = [protocol.error_line(error.problem if isinstance(error, HangdoctorError) else repr(error))]
-        _say("\n".join(lines))
+        _print_line("\n".join(lines))

@@ -60,7 +60,7 @@ def in_slurm(job_id: str, remote_command: str | None, limit_s: float = 10) -> Ta
         raise TargetError(f"Slurm has no job {job_id}.", "`squeue --me` lists yours.")
     if job.state != "RUNNING":
         raise TargetError(f"Slurm job {job_id} is {job.state}, not running.", "Only a running job can be joined.")
-    return Target(job.nodes, slurm.joining(job), Request(slurm_job=job.number), remote_command)
+    return Target(job.nodes, slurm.launch_in(job), Request(slurm_job=job.number), remote_command)
 
 
 class _Replies:
@@ -101,7 +101,7 @@ def _is_missing(reply: Reply) -> bool:
     return (
         reply.hello is None
         and reply.status is not None
-        and (reply.status == 127 or bool(_NOT_FOUND.search(reply.said)))
+        and (reply.status == 127 or bool(_NOT_FOUND.search(reply.other_output)))
     )
 
 
@@ -118,7 +118,9 @@ def _gap(host: str, reply: Reply) -> Gap:
     if reply.error:
         return Gap("failed", what, reply.error, host)
     if _is_missing(reply):
-        return Gap("unreachable", what, f"hangdoctor was not found there ({reply.said})", host, remedy=_REMOTE_REMEDY)
+        return Gap(
+            "unreachable", what, f"hangdoctor was not found there ({reply.other_output})", host, remedy=_REMOTE_REMEDY
+        )
     if reply.hello:
         return Gap(
             "stalled",
@@ -127,7 +129,7 @@ def _gap(host: str, reply: Reply) -> Gap:
             host,
         )
     silence = "no answer by the deadline" if reply.status is None else f"its launcher ended with status {reply.status}"
-    return Gap("unreachable", what, silence + (f" ({reply.said})" if reply.said else ""), host)
+    return Gap("unreachable", what, silence + (f" ({reply.other_output})" if reply.other_output else ""), host)
 
 
 def gather(

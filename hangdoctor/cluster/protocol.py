@@ -68,7 +68,7 @@ class Reply:
         self.hello: Hello | None = None
         self.snapshot: Snapshot | None = None
         self.error: str | None = None
-        self.said = ""
+        self.other_output = ""
         """The last line that was not ours, which is where ssh and shells explain themselves."""
         self.status: int | None = None
         self.pieces: list[str] = []
@@ -83,7 +83,7 @@ class Reply:
 
     def feed(self, line: str) -> None:
         if not (found := _LINE.search(line)):
-            self.said = line.strip()[:200] or self.said
+            self.other_output = line.strip()[:200] or self.other_output
             return
         try:
             self._take(found[1], found[2].strip())

@@ -66,7 +66,7 @@ def look_up(job: str, limit_s: float = _ASKING_S) -> SlurmJob | None:
     return SlurmJob(number, state, hosts.expand([nodes]) if nodes else [], owner)
 
 
-class _Labelled:
+class _LinesByNode:
     """srun marks each line with its task's number, and the task's first line names its node."""
 
     def __init__(self, listener: launchers.Listener, nodes: list[str]) -> None:
@@ -95,9 +95,9 @@ class _Labelled:
             self.listener.ended(node, status)
 
 
-def joining(job: SlurmJob) -> launchers.Launch:
+def launch_in(job: SlurmJob) -> launchers.Launch:
     def launch(nodes: list[str], words: list[str], listener: launchers.Listener, until: float) -> None:
-        count, labelled = str(len(nodes)), _Labelled(listener, nodes)
+        count, by_node = str(len(nodes)), _LinesByNode(listener, nodes)
         # Without both -N and -n it runs on one node only. The shell hides a missing program's status from Slurm.
         command = [
             "srun", f"--jobid={job.number}", "--overlap", "--immediate=10", "--job-name=hangdoctor",
@@ -106,12 +106,12 @@ def joining(job: SlurmJob) -> launchers.Launch:
             "/bin/sh", "-c", '"$@"; exit 0', "sh", *words,
         ]  # fmt: skip
         try:
-            launchers.run_commands({"srun": command}, labelled, until, _environment())
+            launchers.run_commands({"srun": command}, by_node, until, _environment())
         finally:
             # Never without the step's number, which would cancel the job.
-            if not listener.done and labelled.step and labelled.step.isdecimal():
+            if not listener.done and by_node.step and by_node.step.isdecimal():
                 with contextlib.suppress(TargetError):
-                    _ask("scancel", f"{job.number}.{labelled.step}", limit_s=0.5)
+                    _ask("scancel", f"{job.number}.{by_node.step}", limit_s=0.5)
 
     return launch
 

@@ -19,7 +19,7 @@ class WatchedSlurmJob:
         self.name = f"Slurm job {job_id}"
         self._id, self._remote_command = job_id, remote_command
         self._job: slurm.SlurmJob | None = job
-        self._last_look: Capture | None = None
+        self._last_capture: Capture | None = None
         self._asked_at, self._every_s = time.monotonic(), min(_ASK_EVERY_S, timeout_s / 4)
 
     def is_alive(self) -> bool:
@@ -38,17 +38,17 @@ class WatchedSlurmJob:
             "REQUEUED",
         )
 
-    def is_held(self) -> bool:
+    def is_suspended(self) -> bool:
         return self._job is None or self._job.state != "RUNNING"
 
-    def look(self, options: Options) -> Capture:
-        self._last_look = gathering.gather(gathering.in_slurm(self._id, self._remote_command), options)
-        return self._last_look
+    def capture(self, options: Options) -> Capture:
+        self._last_capture = gathering.gather(gathering.in_slurm(self._id, self._remote_command), options)
+        return self._last_capture
 
-    def glance(self, options: Options) -> Capture | None:
+    def capture_one_rank(self, options: Options) -> Capture | None:
         return None
 
-    def suspicion(self, options: Options) -> Capture | None:
+    def capture_if_blocked(self, options: Options) -> Capture | None:
         return None
 
     def kill(self, say: Callable[[str], None]) -> None:
@@ -58,7 +58,7 @@ class WatchedSlurmJob:
         steps = slurm.running_steps(self._job)
         names = [f"{self._job.number}.{step}" for step in steps] or [self._job.number]
         say(f"scancel {' '.join(names)}")
-        for snapshot in self._last_look.snapshots if self._last_look else ():
+        for snapshot in self._last_capture.snapshots if self._last_capture else ():
             for each in snapshot.processes:
                 in_steps = not steps or (each.environment or {}).get("SLURM_STEP_ID") in steps
                 if each.in_job and not each.vanished and in_steps:

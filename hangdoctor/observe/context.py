@@ -1,4 +1,4 @@
-"""What lies around a job's processes: source lines, logs, versions, the kernel's log and NCCL's own records."""
+"""What is read once, after the samples: source lines, logs, versions, the kernel's log and NCCL's own records."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -48,11 +48,11 @@ def complete(
     ask_nccl: bool,
 ) -> tuple[Snapshot, list[Gap]]:
     """Each kind is a probe of its own, so that one hung mount costs only what lies on it."""
-    lanes = cycle(workers)
+    in_turn = cycle(workers)
     started: list[Future[Outcome[Any]]] = []
 
     def start(probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Callable[[], list[T]]:
-        work = next(lanes).begin(probe, *arguments)
+        work = next(in_turn).begin(probe, *arguments)
         started.append(work)
         return lambda: work.result().values
 
@@ -68,26 +68,26 @@ def complete(
     installed = next((pid for file, (pid, _) in files.items() if "-packages/" in file), None)
     packages = start(machine.read_packages, installed, list(files))
     shared_memory = start(machine.read_shared_memory, first) if first else list
-    # The map of who is who, without the samples, is all that these two need.
+    # These two probes need no samples, which would be slow to send.
     outlines = [replace(process, threads=(), samples=()) for process in job]
     dumps = start(flight_recorder.read_dumps, outlines, ask_nccl)
     versions = next(iter(packages()), {})
     replies = start(ras.ask, outlines, versions, ras.is_initialising(snapshot)) if ask_nccl else list
 
-    said: list[object] = [*own(), *library(), *kernel(), *dumps(), *replies()]
+    results: list[object] = [*own(), *library(), *kernel(), *dumps(), *replies()]
     free = next(iter(shared_memory()), None)
     snapshot = replace(
         snapshot,
         processes=tuple(
             replace(each, shm_free_bytes=free) if each.pid == first else each for each in snapshot.processes
         ),
-        sources=tuple(each for each in said if isinstance(each, SourceLine)),
-        logs=(*tails(), *(each for each in said if isinstance(each, Log))),
+        sources=tuple(each for each in results if isinstance(each, SourceLine)),
+        logs=(*tails(), *(each for each in results if isinstance(each, Log))),
         machine=next(iter(host()), Machine()),
         packages=versions,
-        xids=next((each.xids for each in said if isinstance(each, kernel_log.Xids)), None),
-        flight_records=tuple(each for each in said if isinstance(each, FlightRecord)),
-        ras=tuple(each for each in said if isinstance(each, RasCommunicator)),
+        xids=next((each.xids for each in results if isinstance(each, kernel_log.Xids)), None),
+        flight_records=tuple(each for each in results if isinstance(each, FlightRecord)),
+        ras=tuple(each for each in results if isinstance(each, RasCommunicator)),
     )
     gaps = [gap for work in started if (gap := work.result().gap())]
-    return snapshot, list(dict.fromkeys([*gaps, *(each for each in said if isinstance(each, Gap))]))
+    return snapshot, list(dict.fromkeys([*gaps, *(each for each in results if isinstance(each, Gap))]))

@@ -39,7 +39,7 @@ def _trial() -> Snapshot:
             child.kill()
 
 
-def _unless(gap: Gap | None, name: str, detail: str, remedy: str | None = None, needed: bool = False) -> Check:
+def _passed_unless(gap: Gap | None, name: str, detail: str, remedy: str | None = None, needed: bool = False) -> Check:
     return (
         Check(name, False, gap.why, gap.remedy or remedy, needed) if gap else Check(name, True, detail, needed=needed)
     )
@@ -50,7 +50,7 @@ def checks() -> Iterator[Check]:
     gaps = {gap.what: gap for gap in trial.gaps}
     denied = next((gap for gap in trial.gaps if gap.kind == "denied" and gap.pid), None)
     missing = None if trial.machine.py_spy else Gap("failed", "py-spy", "it was not found, or does not run")
-    yield _unless(
+    yield _passed_unless(
         missing or gaps.get(messages.PYTHON),
         "py-spy",
         f"{trial.machine.py_spy}, at {pyspy.find_py_spy()}",
@@ -58,7 +58,7 @@ def checks() -> Iterator[Check]:
         True,
     )
     anything = permissions.may_trace_anything()
-    yield _unless(
+    yield _passed_unless(
         denied,
         "ptrace",
         "any process can be read" if anything else "your own processes can be read; another user's need sudo",
@@ -80,7 +80,7 @@ def checks() -> Iterator[Check]:
         )
     native = gaps.get(messages.NATIVE) or gaps.get(messages.RUNNING_NATIVE)
     if not denied:
-        yield _unless(
+        yield _passed_unless(
             native,
             "native stacks",
             "of blocked and of spinning threads",
@@ -93,7 +93,7 @@ def checks() -> Iterator[Check]:
         )
     elif driver and not driver.absent:
         yield Check("NVML", True, f"driver {driver.version}, {counted(len(driver.gpus), 'GPU')}")
-        yield _unless(gaps.get(context.KERNEL_LOG), "kernel log", "Xids can be read")
+        yield _passed_unless(gaps.get(context.KERNEL_LOG), "kernel log", "Xids can be read")
     else:
         yield Check(
             "NVML",

@@ -49,7 +49,7 @@ class Options:
     ask_nccl: bool = False
     workers: int | None = None
     whole_job: bool = True
-    """Otherwise only the processes that are named, and no GPU: a watchdog's cheap glance."""
+    """Otherwise only the processes that are named, and no GPU: a watchdog's cheap check."""
     salt: bytes = field(default_factory=lambda: os.urandom(16))
     """Keys the digests of locals. Captures that are to be compared share it; it is never stored."""
 
@@ -165,8 +165,8 @@ class Recorder:
 
     def _sample_all(self, members: list[Member], index: int) -> None:
         # A process stays with one worker, which remembers its last sample.
-        lanes = {member: self.workers[at % len(self.workers)] for at, member in enumerate(self.histories)}
-        for work in [lanes[each].submit(self._sample_one, lanes[each], each, index) for each in members]:
+        worker_of = {member: self.workers[at % len(self.workers)] for at, member in enumerate(self.histories)}
+        for work in [worker_of[each].submit(self._sample_one, worker_of[each], each, index) for each in members]:
             work.result()
 
     def _sample_one(self, worker: Worker, member: Member, index: int) -> None:

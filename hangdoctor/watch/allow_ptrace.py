@@ -19,7 +19,7 @@ def allow_reading_by(pid: int) -> None:
 
     prctl = ctypes.CDLL(None).prctl
     allow()
-    # The kernel does not pass the consent on to a forked child.
+    # The kernel does not pass the permission on to a forked child.
     os.register_at_fork(after_in_child=allow)
 
 

@@ -11,8 +11,8 @@ from hangdoctor.errors import HangdoctorError
 from hangdoctor.model import EXIT_CODES, Capture, Silence, Verdict
 from hangdoctor.observe.recorder import Options
 from hangdoctor.watch import policy
-from hangdoctor.watch.heartbeats import Sign
-from hangdoctor.watch.merge_captures import stitched
+from hangdoctor.watch.heartbeats import ProgressSign
+from hangdoctor.watch.merge_captures import merge_captures
 from hangdoctor.watch.response import Responder, say
 from hangdoctor.watch.settings import Settings
 from hangdoctor.watch.spawning import KILLED_STATUS
@@ -26,10 +26,10 @@ class Job(Protocol):
     name: str
 
     def is_alive(self) -> bool: ...
-    def is_held(self) -> bool: ...
-    def look(self, options: Options) -> Capture: ...
-    def glance(self, options: Options) -> Capture | None: ...
-    def suspicion(self, options: Options) -> Capture | None: ...
+    def is_suspended(self) -> bool: ...
+    def capture(self, options: Options) -> Capture: ...
+    def capture_one_rank(self, options: Options) -> Capture | None: ...
+    def capture_if_blocked(self, options: Options) -> Capture | None: ...
     def kill(self, say: Callable[[str], None]) -> None:
         """Says what it is about to end, and then does."""
 
@@ -44,7 +44,7 @@ def overslept(seconds: float) -> bool:
     return time.monotonic() - before > seconds + _OVERSLEPT_S
 
 
-def _is_at_a_terminal(capture: Capture, verdict: Verdict) -> bool:
+def _culprit_reads_a_terminal(capture: Capture, verdict: Verdict) -> bool:
     processes = (
         each for snapshot in capture.snapshots for each in snapshot.processes if each.pid == verdict.culprit.pid
     )
@@ -63,7 +63,7 @@ class Follower:
         job: Job,
         settings: Settings,
         responder: Responder,
-        signs: Sequence[Sign] = (),
+        signs: Sequence[ProgressSign] = (),
         before_kill: Callable[[], None] = lambda: None,
         is_paused: Callable[[], bool] = lambda: False,
     ) -> None:
@@ -77,34 +77,35 @@ class Follower:
         self._is_paused = is_paused
         self._options = Options(min(_WINDOW_S, settings.timeout_s / 4), workers=1)
         now = time.monotonic()
-        self._memory = policy.Memory(now, now)
+        self._state = policy.WatchState(now, now)
         self._look_at = now + min(2.0, settings.timeout_s / 8)
         self._counts = [sign.count() for sign in signs]
-        self._stall: Capture | None = None
+        self._stall_capture: Capture | None = None
         """All that was seen since the last progress."""
-        self._complaint = ""
+        self._last_error = ""
 
     def hold(self) -> None:
-        self._memory, self._stall = policy.on_hold(self._memory, time.monotonic()), None
+        """Restarts the timeout, after the job or the watchdog was paused."""
+        self._state, self._stall_capture = policy.on_hold(self._state, time.monotonic()), None
 
     def tick(self) -> int | None:
         """The exit status, once there is no more to do."""
         try:
             return self._tick()
         except Exception as error:  # whatever went wrong, the job still needs watching
-            complaint = str(error) if isinstance(error, HangdoctorError) else repr(error)
-            if complaint != self._complaint and self.job.is_alive():
-                say(f"{self.job.name}: {complaint}")
-            self._complaint, self._look_at = complaint, policy.next_look(self._settings, self._memory, time.monotonic())
+            message = str(error) if isinstance(error, HangdoctorError) else repr(error)
+            if message != self._last_error and self.job.is_alive():
+                say(f"{self.job.name}: {message}")
+            self._last_error, self._look_at = message, policy.next_look(self._settings, self._state, time.monotonic())
             return None
 
     def _progressed(self) -> None:
-        self._memory, action = policy.on_progress(self._memory, time.monotonic())
-        self._stall = None
+        self._state, action = policy.on_progress(self._state, time.monotonic())
+        self._stall_capture = None
         if action == "recovered":
             say(f"{self.job.name} has recovered; watching on")
 
-    def _is_excused(self) -> bool:
+    def _declared_progress_or_pause(self) -> bool:
         """Whether progress or a pause has been declared since this was last asked."""
         before, self._counts = self._counts, [sign.count() for sign in self._signs]
         if before != self._counts:
@@ -116,60 +117,67 @@ class Follower:
         return False
 
     def _tick(self) -> int | None:
-        if self.job.is_held():
+        if self.job.is_suspended():
             self.hold()
             return None
-        if self._is_excused():
+        if self._declared_progress_or_pause():
             return None
         declared, now = any(count is not None for count in self._counts), time.monotonic()
-        # Not even a proof counts here: only the timeout can show that declared progress has stopped.
-        if declared and now < policy.due_at(self._settings, self._memory):
+        # A job that declares its progress is judged by the timeout alone, even if a deadlock could be proven sooner.
+        if declared and now < policy.due_at(self._settings, self._state):
             return None
-        suspicion = None if declared or self._memory.reported else self.job.suspicion(self._options)
-        if suspicion and analysis.is_proven(suspicion):
-            return self._judge(declared)
+        blocked = None if declared or self._state.reported else self.job.capture_if_blocked(self._options)
+        if blocked and analysis.is_proven(blocked):
+            return self._capture_and_judge(declared)
         if now < self._look_at:
             return None
-        glance = None if declared or self._stall else self.job.glance(self._options)
-        if glance and analysis.diagnose(replace(glance, rules=self._settings.rules)).state in ("progressing", "slow"):
+        one_rank = None if declared or self._stall_capture else self.job.capture_one_rank(self._options)
+        if one_rank and analysis.diagnose(replace(one_rank, rules=self._settings.rules)).state in (
+            "progressing",
+            "slow",
+        ):
             self._progressed()
-            self._look_at = policy.next_look(self._settings, self._memory, time.monotonic())
+            self._look_at = policy.next_look(self._settings, self._state, time.monotonic())
             return None
-        return self._judge(declared)
+        return self._capture_and_judge(declared)
 
-    def _judge(self, declared: bool) -> int | None:
+    def _capture_and_judge(self, declared: bool) -> int | None:
         settings, began = self._settings, time.monotonic()
-        is_due = began >= policy.due_at(settings, self._memory) and not self._memory.reported
+        is_due = began >= policy.due_at(settings, self._state) and not self._state.reported
         options = Options(
             self._options.window_s,
             ask_nccl=settings.ask_nccl and is_due,
             workers=None if is_due else 1,
             salt=self._options.salt,
         )
-        fresh = replace(self.job.look(options), rules=settings.rules)
-        if self._is_excused():
+        fresh = replace(self.job.capture(options), rules=settings.rules)
+        if self._declared_progress_or_pause():
             return None
-        if self._stall and not set(analysis.main_pids(fresh)) <= {pid for _, pid in _pids(self._stall)}:
+        if self._stall_capture and not set(analysis.main_pids(fresh)) <= {pid for _, pid in _pids(self._stall_capture)}:
             # The ranks were restarted.
             self._progressed()
             if declared:
                 return None
-        if not self.job.is_alive() or self.job.is_held():
+        if not self.job.is_alive() or self.job.is_suspended():
             return None
         now = time.monotonic()
-        silent_s = now - self._memory.progress_at
+        silent_s = now - self._state.progress_at
         what = next((sign.what for sign, count in zip(self._signs, self._counts, strict=True) if count is not None), "")
         fresh = replace(fresh, silence=Silence(what, silent_s) if declared and silent_s >= settings.timeout_s else None)
-        capture = fresh if analysis.is_proven(fresh) else stitched(self._stall, fresh)
+        capture = fresh if analysis.is_proven(fresh) else merge_captures(self._stall_capture, fresh)
         verdict = analysis.diagnose(capture)
-        before = self._memory
-        self._memory, action = policy.on_verdict(settings, before, now, verdict, _is_at_a_terminal(capture, verdict))
-        if self._memory.progress_at == before.progress_at:
-            self._stall = capture
+        before = self._state
+        self._state, action = policy.on_verdict(
+            settings, before, now, verdict, _culprit_reads_a_terminal(capture, verdict)
+        )
+        if self._state.progress_at == before.progress_at:
+            self._stall_capture = capture
         else:
-            # Where it moved only between the looks, this look is the start of whatever comes next.
-            self._stall = fresh if self._stall and analysis.diagnose(fresh).state in ("hung", "unknown") else None
-        self._look_at = policy.next_look(settings, self._memory, time.monotonic())
+            # It moved between two captures. If it stands still in this one, a new stall may begin here.
+            self._stall_capture = (
+                fresh if self._stall_capture and analysis.diagnose(fresh).state in ("hung", "unknown") else None
+            )
+        self._look_at = policy.next_look(settings, self._state, time.monotonic())
         return self._act(action, capture)
 
     def _act(self, action: policy.Action, capture: Capture) -> int | None:
@@ -180,11 +188,11 @@ class Follower:
         verdict = self._responder.report(capture)
         if verdict.bundle is None:
             say(f"{self.job.name} is left running, since its bundle is not on disk; trying again later")
-            self._memory = self._memory._replace(reported=False)
+            self._state = self._state._replace(reported=False)
             return None
         if action == "report and kill":
             # Writing the bundle and running --exec take time.
-            if self._is_excused():
+            if self._declared_progress_or_pause():
                 say(f"{self.job.name} is left running, since it has moved on")
                 return EXIT_CODES[verdict.state] if self._settings.once else None
             say(f"ending {self.job.name}")

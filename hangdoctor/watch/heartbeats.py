@@ -13,7 +13,7 @@ from hangdoctor.watch.settings import Settings
 _MOST_NEW_BYTES = 4 << 20
 
 
-class Sign(Protocol):
+class ProgressSign(Protocol):
     what: str
     """Completes "... for 5 minutes"."""
 
@@ -29,7 +29,7 @@ class _FileSign:
         threading.Thread(target=self._follow, args=(has_moved, period_s), daemon=True).start()
 
     def _follow(self, has_moved: Callable[[], bool], period_s: float) -> None:
-        # What is there at the start is not news.
+        # The first reading only sets the baseline.
         weight = 0
         while True:
             with contextlib.suppress(OSError):
@@ -80,8 +80,8 @@ class _LogLines:
         return moved
 
 
-def signs(settings: Settings, period_s: float) -> list[Sign]:
-    found: list[Sign] = []
+def signs(settings: Settings, period_s: float) -> list[ProgressSign]:
+    found: list[ProgressSign] = []
     if settings.heartbeat:
         found.append(
             _FileSign(f"{settings.heartbeat} was not touched", _Heartbeat(settings.heartbeat).has_moved, period_s)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from hangdoctor.errors import TargetError
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.system.procfs import Stat
-from hangdoctor.watch.membership import lives
+from hangdoctor.watch.membership import is_alive
 
 # The last round is for what was forked during the one before.
 _ROUNDS = ((signal.SIGTERM, 5), (signal.SIGKILL, 1), (signal.SIGKILL, 1))
@@ -29,7 +29,7 @@ def end(processes: Callable[[], list[Stat]], say: Callable[[str], None]) -> None
             say(f"{number.name} to pid {each.pid} ({each.name})")
         for each in victims:
             try:
-                if lives(Member(each.pid, each.started)):
+                if is_alive(Member(each.pid, each.started)):
                     os.kill(each.pid, number)
             except ProcessLookupError:
                 pass

@@ -14,7 +14,7 @@ from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.observe.recorder import Options, record, resolve_targets
 from hangdoctor.system import procfs
 from hangdoctor.watch import killing
-from hangdoctor.watch.membership import Membership, lives
+from hangdoctor.watch.membership import Membership, is_alive
 
 _FAMILY_EVERY_S = 4
 _BLOCKED_FOR_S = 2.5
@@ -33,17 +33,17 @@ class LocalJob:
         self.name = f"pid {targets[0]}"
         self._membership, self._alone = Membership(targets), alone
         if not alone:
-            self._membership.review()
+            self._membership.refresh()
         self._members: list[Member] = []
-        self._mains: list[int] = []
+        self._main_pids: list[int] = []
         self._family_at = float("-inf")
         self._last_ran: dict[int, tuple[object, float]] = {}
-        self._cleared: dict[int, set[tuple[int, object]]] = {}
+        self._checked: dict[int, set[tuple[int, object]]] = {}
 
     def is_alive(self) -> bool:
-        return any(map(lives, self._membership.named if self._alone else self._membership.roots))
+        return any(map(is_alive, self._membership.named if self._alone else self._membership.roots))
 
-    def is_held(self) -> bool:
+    def is_suspended(self) -> bool:
         return False
 
     def _family(self) -> list[Member]:
@@ -51,15 +51,15 @@ class LocalJob:
         self._members = [Member(stat.pid, stat.started) for stat in self._membership.processes()]
         return self._members
 
-    def look(self, options: Options) -> Capture:
-        self._membership.review()
+    def capture(self, options: Options) -> Capture:
+        self._membership.refresh()
         self._family()
         roots = self._membership.roots
-        capture = observe([each.pid for each in roots if lives(each)] or [self._membership.named[0].pid], options)
-        self._mains = analysis.main_pids(capture)
+        capture = observe([each.pid for each in roots if is_alive(each)] or [self._membership.named[0].pid], options)
+        self._main_pids = analysis.main_pids(capture)
         return capture
 
-    def _narrowly(self, pid: int, options: Options) -> Capture | None:
+    def _capture_process(self, pid: int, options: Options) -> Capture | None:
         def has_answer(snapshot: Snapshot) -> bool:
             verdict = analysis.diagnose(Capture(CAPTURE_FORMAT, (snapshot,)))
             return verdict.proven or verdict.state in ("progressing", "slow")
@@ -69,15 +69,15 @@ class LocalJob:
         except TargetError:
             return None
 
-    def glance(self, options: Options) -> Capture | None:
+    def capture_one_rank(self, options: Options) -> Capture | None:
         """One rank that advances shows that the job does, at a small part of the cost."""
         if self._first_main() is None:
-            self.look(dataclasses.replace(options, window_s=0))
+            self.capture(dataclasses.replace(options, window_s=0))
         pid = self._first_main()
-        return self._narrowly(pid, options) if pid else None
+        return self._capture_process(pid, options) if pid else None
 
     def _first_main(self) -> int | None:
-        return next((each.pid for each in self._members if each.pid in self._mains[:1] and lives(each)), None)
+        return next((each.pid for each in self._members if each.pid in self._main_pids[:1] and is_alive(each)), None)
 
     def _blocked(self, pid: int, tid: int, now: float) -> object:
         """The thread's counts, if it has not run for a while and no timeout will wake it."""
@@ -92,8 +92,8 @@ class LocalJob:
             else None
         )
 
-    def suspicion(self, options: Options) -> Capture | None:
-        """A glance at a process whose main thread is blocked, each time that another of its threads joins it."""
+    def capture_if_blocked(self, options: Options) -> Capture | None:
+        """Captures a process whose main thread is blocked, again each time that another of its threads blocks."""
         now, seen, suspect = time.monotonic(), set(), None
         for pid, _ in self._family() if now - self._family_at > _FAMILY_EVERY_S else self._members:
             seen.add(pid)
@@ -101,12 +101,12 @@ class LocalJob:
                 tids = procfs.numbered_entries(f"/proc/{pid}/task")
                 seen.update(tids)
                 blocked = {(tid, counts) for tid in tids if (counts := self._blocked(pid, tid, now))}
-                if blocked - self._cleared.get(pid, set()) and suspect is None:
-                    suspect, self._cleared[pid] = pid, blocked
+                if blocked - self._checked.get(pid, set()) and suspect is None:
+                    suspect, self._checked[pid] = pid, blocked
         self._last_ran = {tid: last for tid, last in self._last_ran.items() if tid in seen}
-        self._cleared = {pid: threads for pid, threads in self._cleared.items() if pid in seen}
-        return self._narrowly(suspect, options) if suspect else None
+        self._checked = {pid: threads for pid, threads in self._checked.items() if pid in seen}
+        return self._capture_process(suspect, options) if suspect else None
 
     def kill(self, say: Callable[[str], None]) -> None:
-        self._membership.review()
+        self._membership.refresh()
         killing.end(self._membership.processes, say)

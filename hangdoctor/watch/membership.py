@@ -1,4 +1,4 @@
-"""Which processes are the watched job's, as it changes. Nothing enters here by having been read in a capture."""
+"""Which processes are the watched job's, as it changes. Being in a capture does not make a process one."""
 
 import contextlib
 import os
@@ -10,13 +10,13 @@ from hangdoctor.observe.recorder import probe_worker
 from hangdoctor.system import procfs
 
 
-def lives(member: Member) -> bool:
+def is_alive(member: Member) -> bool:
     stat = procfs.stat(member.pid)
     return stat is not None and stat.started == member.started and not stat.ended
 
 
 def _family(roots: list[Member]) -> list[procfs.Stat]:
-    return discovery.descendants([each.pid for each in roots if lives(each)], os.getpid())
+    return discovery.descendants([each.pid for each in roots if is_alive(each)], os.getpid())
 
 
 class Membership:
@@ -34,10 +34,10 @@ class Membership:
         self._seen = [Member(stat.pid, stat.started) for stat in found]
         return found
 
-    def review(self) -> None:
+    def refresh(self) -> None:
         """Ranks connect late, and a script that launched the job may since have started another beside it."""
         stats = {stat.pid: stat for stat in _family(self.roots)}
-        roots = [each for each in self.roots if each.pid in stats and lives(each)]
+        roots = [each for each in self.roots if each.pid in stats and is_alive(each)]
         above = set[int]()
         for pid, _ in roots:
             while (pid := stats[pid].parent) in stats:
@@ -46,6 +46,6 @@ class Membership:
         with contextlib.closing(probe_worker()) as worker:
             found = worker.call(discovery.find_roots, [each for each in roots if each not in launchers], launchers)
         if (shown := found.last()) is not None:
-            # What has lost its place with its launcher is no orphan of the job's.
+            # Forget the old roots' descendants, or those of a launcher that was just dropped would pass for orphans.
             self._seen = [each for each in self._seen if each.pid not in stats]
             self.roots = shown

@@ -16,15 +16,15 @@ def _renumbered(sample: ThreadSample, index: int, snapshot: Snapshot, table: Sta
     return replace(sample, index=index, stack=stack, native=native, kernel=kernel)
 
 
-def _is_same(old: Process, new: Process, gap_s: float) -> bool:
-    """PIDs are reused."""
+def _is_same_process(old: Process, new: Process, gap_s: float) -> bool:
+    """PIDs are reused, so its age must have grown by the time that has passed."""
     if not (old.samples and new.samples) or old.age_s is None or new.age_s is None:
         return False
     passed_s = gap_s + (new.samples[-1].at_s or 0) - (old.samples[-1].at_s or 0)
     return abs(new.age_s - old.age_s - passed_s) < _SAME_START_S
 
 
-def _stitched(earlier: Snapshot, later: Snapshot) -> Snapshot:
+def _merge_snapshots(earlier: Snapshot, later: Snapshot) -> Snapshot:
     gap_s, table = (later.started_at or 0) - (earlier.started_at or 0), StackTable()
     before = {process.pid: process for process in earlier.processes}
     indexes = sorted({sample.index for process in earlier.processes for sample in process.samples})
@@ -42,7 +42,7 @@ def _stitched(earlier: Snapshot, later: Snapshot) -> Snapshot:
 
     def process(new: Process) -> Process:
         old = before.get(new.pid)
-        old = old if old and _is_same(old, new, gap_s) else Process()
+        old = old if old and _is_same_process(old, new, gap_s) else Process()
         threads = {each.tid: each for each in old.threads}
         samples = (
             *(replace(each, index=kept[each.index]) for each in old.samples if each.index in kept),
@@ -64,11 +64,11 @@ def _stitched(earlier: Snapshot, later: Snapshot) -> Snapshot:
     )
 
 
-def stitched(earlier: Capture | None, later: Capture) -> Capture:
+def merge_captures(earlier: Capture | None, later: Capture) -> Capture:
     before = {each.host: each for each in earlier.snapshots} if earlier else {}
     return replace(
         later,
         snapshots=tuple(
-            _stitched(before[each.host], each) if each.host in before else each for each in later.snapshots
+            _merge_snapshots(before[each.host], each) if each.host in before else each for each in later.snapshots
         ),
     )

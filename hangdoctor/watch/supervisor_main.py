@@ -39,7 +39,7 @@ def original_environment() -> dict[str, str]:
     return {name: value for name, equals, value in entries if name and equals}
 
 
-class _Witness:
+class _GroupSignalDetector:
     """An idle process beside the job. A signal that reaches it too was sent to all, so the job has it already."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class _Witness:
             os._exit(0)
         os.close(until_we_end)
 
-    def has(self, number: int) -> bool:
+    def received(self, number: int) -> bool:
         return procfs.is_pending(self.pid, number)
 
     def end(self) -> None:
@@ -62,7 +62,7 @@ class _Witness:
         os.waitpid(self.pid, 0)
 
 
-def _prepared(environment: dict[str, str], watcher: int, folder: str) -> dict[str, str]:
+def _job_environment(environment: dict[str, str], watcher: int, folder: str) -> dict[str, str]:
     added = {}
     if "TORCH_NCCL_DEBUG_INFO_PIPE_FILE" not in environment:
         # Not in `folder`: ranks that are started on other hosts inherit the name, and torch fails if it cannot make it.
@@ -83,18 +83,18 @@ def _remove_pipes(folder: str) -> None:
 
 
 def _wait_for(job: int) -> int:
-    witness = _Witness()
+    detector = _GroupSignalDetector()
     while not (ended := os.waitpid(job, os.WNOHANG))[0]:
         received = signal.sigwaitinfo(_PASSED_ON | {signal.SIGCHLD})
         if received.si_signo != signal.SIGCHLD:
-            if not witness.has(received.si_signo):
+            if not detector.received(received.si_signo):
                 time.sleep(_GROUP_SIGNAL_S)
-            if witness.has(received.si_signo):
-                witness.end()
-                witness = _Witness()
+            if detector.received(received.si_signo):
+                detector.end()
+                detector = _GroupSignalDetector()
             elif received.si_pid != job:
                 os.kill(job, received.si_signo)
-    witness.end()
+    detector.end()
     return os.waitstatus_to_exitcode(ended[1])
 
 
@@ -125,7 +125,7 @@ def main() -> NoReturn:
                 folder = tempfile.mkdtemp(prefix="hangdoctor-run-")
                 cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
                 cleanup.callback(_remove_pipes, folder)
-                environment = _prepared(environment, watcher, folder)
+                environment = _job_environment(environment, watcher, folder)
         try:
             # Not posix_spawn, after which glibc 2.36 leaves its two internal signals ignored.
             job = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Dumps of torch's Flight Recorder that the job has written, or writes when its pipe is poked (torch 2.5 to 2.15)."""
+"""Dumps of torch's Flight Recorder that the job has written, or writes on request through a pipe (torch 2.5 to 2.15)."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ def _prefixes(process: Process) -> list[str]:
     return [f"{cache}/torch/comm_lib_trace_rank_", f"{cache}/torch/nccl_trace_rank_", "/tmp/nccl_trace_rank_"]
 
 
-def _poke(process: Process) -> int | None:
+def _request_dump(process: Process) -> int | None:
     """Only a pipe that the process itself has open, under the name that torch gives it. Returns the rank."""
     stem = (process.environment or {}).get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")
     for file in process.files if stem and process.pid else ():
@@ -69,28 +69,28 @@ def _new_records(
             yield record
 
 
-def read_dumps(job: list[Process], poke: bool) -> Iterator[FlightRecord | Gap | Step]:
+def read_dumps(job: list[Process], request: bool) -> Iterator[FlightRecord | Gap | Step]:
     yield Step(_WHAT, 2)
     ranks = [
         each for each in job if each.pid and (each.environment or {}).keys() & {"RANK", "LOCAL_RANK", "MASTER_PORT"}
     ]
     places = {prefix: each.pid or 0 for each in ranks for prefix in _prefixes(each)}
     have: set[str] = set()
-    if poke:
+    if request:
         # A file system's clock lags ours, so a new dump is told by a change of its time.
         before = {path: written_at for path, written_at, _ in _dump_files(places)}
         until = time.monotonic() + _DUMP_WAIT_S
-        owed = {rank for each in job if not each.forked and (rank := _poke(each)) is not None}
-        if not owed:
+        awaited = {rank for each in job if not each.forked and (rank := _request_dump(each)) is not None}
+        if not awaited:
             remedy = "start the job with `hangdoctor run`, or set TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
             yield Gap("skipped", "the Flight Recorder", "no rank has its pipe open", remedy=remedy)
-        while owed and time.monotonic() < until:
+        while awaited and time.monotonic() < until:
             yield Step(_WHAT, 2)
             time.sleep(0.05)
             for record in _new_records(places, lambda path, written_at: written_at != before.get(path), have):
-                owed.discard(record.rank or 0)
+                awaited.discard(record.rank or 0)
                 yield record
-        for rank in sorted(owed):
+        for rank in sorted(awaited):
             yield Gap("stalled", f"the Flight Recorder of rank {rank}", "no dump came; writing one needs the GIL")
     job_began = time.time() - max((each.age_s or 0 for each in ranks), default=0)
     yield from _new_records(places, lambda path, written_at: written_at >= job_began, have)

@@ -1,4 +1,4 @@
-"""--ask-nccl: the status that NCCL's RAS service keeps. A query has crashed some versions, so it is hedged about."""
+"""--ask-nccl: the status from NCCL's RAS service. A query crashes some versions, so it is sent only when safe."""
 
 import contextlib
 import re
@@ -22,7 +22,7 @@ _MOST_BYTES = 32 << 20
 
 
 def is_initialising(snapshot: Snapshot) -> bool:
-    """True too where a stack is unread, and so nothing shows that it is not."""
+    """Whether a communicator may be starting up. A process whose stacks were not read counts as one that may."""
     unread = any(
         process.in_job
         and process.python

@@ -10,16 +10,18 @@ from hangdoctor.observe.memory.reader import Unreadable
 
 _READS = 24
 _MOST_SLOTS = 32
-# A fixed variable shows no more values than a round has intermediate results.
-_MOST_NEIGHBOURS = 6
+# A racing read may find the number's memory reused for one of the loop's temporary results. Those are few, so a
+# variable that shows more distinct values than this is really changing.
+_MOST_TEMPORARIES = 6
 
 Number = int | float
 
 
-def settle(readings: list[Number]) -> Number | None:
+def _best_value(readings: list[Number]) -> Number | None:
     """One value that changes between samples if, and only if, the variable does. None where it cannot be told."""
     counts = Counter(readings)
-    if len(counts) > _MOST_NEIGHBOURS:
+    if len(counts) > _MOST_TEMPORARIES:
+        # Temporary results repeat, so the rarest value is the likeliest to be the variable's own.
         return min(reversed(readings), key=counts.__getitem__)
     flickers = len(list(groupby(readings))) > len(counts) + 2
     return None if flickers or len(readings) < _READS // 4 else counts.most_common(1)[0][0]
@@ -43,7 +45,7 @@ def running_numbers(objects: Objects, frame: PythonFrame) -> dict[str, Number | 
             if attempt == _READS // 4 and not readings:
                 break
         if readings:
-            found[name] = settle(readings)
+            found[name] = _best_value(readings)
     # Another call may have taken the frame's place meanwhile.
     code = objects.memory.read_fresh(frame.address + objects.at["frame_code"], 8)
     return found if int.from_bytes(code, "little") & ~3 == frame.code else {}

@@ -48,7 +48,7 @@ class SemaphoreReader:
                     # Only a lock has a holder; counting semaphores also serve as events and as a queue's bound.
                     if recorded == handle and most == 1:
                         holder = tids.get(tid_of(memory, ident)) if count > 0 else None
-                        bare = bool(holder) and _is_bare(python, holder or 0, semlock)
+                        bare = bool(holder) and _anyone_may_release(python, holder or 0, semlock)
                         found.append(HeldSemaphore(inode, holder, bare))
         return tuple(found)
 
@@ -73,8 +73,8 @@ class SemaphoreReader:
         return 0
 
 
-def _is_bare(python: Python, holder: int, semlock: int) -> bool:
-    """Only its owner can release a recursive lock, and only its `with` block is meant to release any other."""
+def _anyone_may_release(python: Python, holder: int, semlock: int) -> bool:
+    """True for a plain lock that was taken with acquire(), outside any `with` block."""
     objects = python.objects
     if objects.memory.integer(semlock + objects.header + 24) == _RECURSIVE:
         return False

@@ -13,7 +13,7 @@ from hangdoctor.observe.memory.reader import Unreadable
 
 _MOST_VALUES = 200
 _MOST_FRAMES = 8
-_MOST_TALLIED = 16
+_MOST_SUMMED = 16
 _SIZED = {"list", "dict", "collections.deque", "bytearray", "bytes", "collections.defaultdict", "Counter"}
 _AWAITED = {"_thread.lock", "_thread.RLock", "Lock", "RLock", "Queue", "Event", "Condition", "Semaphore"}
 # Attributes of `self` in library frames that say whom a wait is for (CPython 3.8 to 3.15, torch 2.13).
@@ -38,12 +38,12 @@ def _describe(objects: Objects, depth: int, name: str, address: int) -> Value | 
     return Value(depth, name, kind, address, shared=True) if kind in _AWAITED else None
 
 
-def _tally(objects: Objects, depth: int, name: str, address: int) -> Value | None:
+def _sum_of_items(objects: Objects, depth: int, name: str, address: int) -> Value | None:
     """Counters are often kept in a small dict or list, whose length does not show that they move."""
     kind = objects.type_name(address)
     if kind not in ("dict", "list", "collections.defaultdict", "Counter") or SECRET.search(name):
         return None
-    if not 0 < objects.length(address) <= _MOST_TALLIED:
+    if not 0 < objects.length(address) <= _MOST_SUMMED:
         return None
     named = dict(enumerate(objects.items(address))) if kind == "list" else objects.named(address)
     counters = (each for key, each in named.items() if not (WAITING.search(str(key)) or SECRET.search(str(key))))
@@ -53,11 +53,11 @@ def _tally(objects: Objects, depth: int, name: str, address: int) -> Value | Non
 
 def _with_attributes(objects: Objects, depth: int, name: str, address: int, used: set[str]) -> Iterator[Value | None]:
     yield _describe(objects, depth, name, address)
-    yield _tally(objects, depth, name, address)
+    yield _sum_of_items(objects, depth, name, address)
     for attribute, value in objects.attributes(address).items():
         if attribute in used or STEP.search(attribute):
             yield _describe(objects, depth, f"{name}.{attribute}", value)
-            yield _tally(objects, depth, f"{name}.{attribute}", value)
+            yield _sum_of_items(objects, depth, f"{name}.{attribute}", value)
 
 
 def _own_frames(frames: list[PythonFrame], stack: Stack) -> list[tuple[int, PythonFrame]]:

@@ -1,6 +1,6 @@
 """Which threads could wake a waiter: those whose code can reach the awaited object and names a call that feeds it.
 
-A queue or event has no holder, so this is the best evidence of who owes it something.
+A queue or event has no holder, so this is the best evidence of which thread its waiter depends on.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _FED_BY = {
 
 class Awaited(NamedTuple):
     address: int
-    fed_by: frozenset[str]
+    woken_by: frozenset[str]
     """Empty for a lock, which `with` releases without naming a call."""
 
 
@@ -124,8 +124,8 @@ class _Walk:
             self.add(list(attributes.values()), hops + 1)
 
 
-def served(objects: Objects, frames: list[PythonFrame], awaited: set[Awaited]) -> tuple[int, ...] | None:
-    """None where the walk ran out of budget, and so rules nothing out."""
+def can_wake(objects: Objects, frames: list[PythonFrame], awaited: set[Awaited]) -> tuple[int, ...] | None:
+    """Those of `awaited` that this thread could wake. None if the search was cut short, which rules nothing out."""
     walk = _Walk(objects)
     for frame in frames:
         with contextlib.suppress(Unreadable, IndexError):
@@ -144,6 +144,8 @@ def served(objects: Objects, frames: list[PythonFrame], awaited: set[Awaited]) -
             with contextlib.suppress(Unreadable):
                 walk.visit(address, hops)
     found = {
-        each.address for each in awaited if each.address in walk.seen and (not each.fed_by or each.fed_by & walk.names)
+        each.address
+        for each in awaited
+        if each.address in walk.seen and (not each.woken_by or each.woken_by & walk.names)
     }
     return None if walk.pending and not found else tuple(sorted(found))

@@ -51,6 +51,7 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
 
 
 def is_rearmed(node: LoopNode, line: int) -> bool:
+    """Whether the line is in a `try` that, when it fails, is simply tried again with no work in between."""
     for at, attempt in enumerate(node.body):
         if isinstance(attempt, ast.Try) and attempt.body[0].lineno <= line <= (attempt.body[0].end_lineno or 0):
             skips = all(isinstance(handler.body[-1], (ast.Continue, *_LEAVING)) for handler in attempt.handlers)
@@ -110,7 +111,7 @@ def _round(node: LoopNode, retry: ast.Try | None) -> Iterator[ast.AST]:
 
 
 def _exit_tests(node: LoopNode, round_: list[ast.AST]) -> Iterator[ast.AST]:
-    """A test that only leads to `raise` is a limit on the wait, and not what is waited for."""
+    """The tests that end the loop. One that only leads to `raise` is a timeout, and is left out."""
     if isinstance(node, ast.While):
         yield node.test
     for each in round_:

@@ -8,7 +8,7 @@ LoopNode = ast.While | ast.For | ast.AsyncFor
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
-class Footing(NamedTuple):
+class UsedNames(NamedTuple):
     """The names that a stretch of code uses."""
 
     variables: frozenset[str]
@@ -29,25 +29,25 @@ def enclosing(tree: ast.AST, line: int) -> tuple[ast.AST, list[ast.AST]]:
     return scope, around
 
 
-def _footing(node: ast.AST) -> Footing:
+def _used_names(node: ast.AST) -> UsedNames:
     attributes = (each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute))
-    return Footing(frozenset(names_in(node)), frozenset(attributes))
+    return UsedNames(frozenset(names_in(node)), frozenset(attributes))
 
 
-def footing_of_line(tree: ast.AST, line: int) -> Footing | None:
+def names_at_line(tree: ast.AST, line: int) -> UsedNames | None:
     """What a frame can use until it leaves its outermost loop, or its statement if it is in none."""
     around = enclosing(tree, line)[1]
     if not around:
         return None
     outermost = next((node for node in around if isinstance(node, LoopNode)), around[-1])
     iterators = tuple(node.lineno for node in around if isinstance(node, ast.For | ast.AsyncFor))
-    return _footing(outermost)._replace(iterators=iterators)
+    return _used_names(outermost)._replace(iterators=iterators)
 
 
-def footings_of_functions(tree: ast.AST) -> dict[int, Footing]:
+def names_by_function(tree: ast.AST) -> dict[int, UsedNames]:
     """By the first line of each one's code, which is that of its first decorator."""
     functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef))
-    return {min(node.lineno for node in (each, *each.decorator_list)): _footing(each) for each in functions}
+    return {min(node.lineno for node in (each, *each.decorator_list)): _used_names(each) for each in functions}
 
 
 def names_in(*nodes: ast.AST) -> set[str]:

@@ -1,4 +1,4 @@
-"""Xids and kindred lines in the kernel's log. NVML delivers only future events, so the past is here alone."""
+"""Xids and related lines in the kernel's log. NVML delivers only future events, so the past is here alone."""
 
 import contextlib
 import os

@@ -13,7 +13,8 @@ from hangdoctor.observe.gpu.nvml_holders import LISTS, resolved, running_process
 from hangdoctor.system.child_main import Step
 
 T = TypeVar("T")
-Asking = Generator[Step, None, T]
+Announced = Generator[Step, None, T]
+"""A call that yields its Step and returns its result: use it with `yield from`."""
 
 # Newer than the oldest binding that is supported.
 _NVLINK_SENT, _NVLINK_RECEIVED, _RECOVERY_ACTION = 138, 139, 230
@@ -37,7 +38,7 @@ class _Calls:
         self.missing: dict[str, str] = {}
         self.codes: dict[str, int | None] = {}
 
-    def attempt(self, reading: str, name: str, call: Callable[[], T], patience: float = 1) -> Asking[T | None]:
+    def attempt(self, reading: str, name: str, call: Callable[[], T], patience: float = 1) -> Announced[T | None]:
         yield Step(name if self.index is None else f"{name} on GPU {self.index}", patience)
         try:
             result = call()
@@ -48,10 +49,10 @@ class _Calls:
         self.missing.pop(reading, None)
         return result
 
-    def get(self, reading: str, name: str, *arguments: object, patience: float = 1) -> Asking[Any]:
+    def get(self, reading: str, name: str, *arguments: object, patience: float = 1) -> Announced[Any]:
         return (yield from self.attempt(reading, name, lambda: getattr(pynvml, name)(*arguments), patience))
 
-    def device(self, reading: str, *names: str, arguments: tuple[object, ...] = ()) -> Asking[Any]:
+    def device(self, reading: str, *names: str, arguments: tuple[object, ...] = ()) -> Announced[Any]:
         """The first of these calls that works: drivers differ in what they export."""
         for name in names:
             if (result := (yield from self.get(reading, f"nvmlDeviceGet{name}", self.handle, *arguments))) is not None:
@@ -62,7 +63,7 @@ class _Calls:
     def handle(self) -> object:
         return _handles[self.index or 0]
 
-    def field(self, reading: str, number: int, scope: int = 0) -> Asking[int | None]:
+    def field(self, reading: str, number: int, scope: int = 0) -> Announced[int | None]:
         def call() -> int:
             # The call succeeds although a field fails, and the field then reads 0.
             (result,) = pynvml.nvmlDeviceGetFieldValues(self.handle, [(number, scope)])
@@ -71,7 +72,7 @@ class _Calls:
 
         return (yield from self.attempt(reading, "nvmlDeviceGetFieldValues", call))
 
-    def memory(self, handle: object) -> Asking[Any]:
+    def memory(self, handle: object) -> Announced[Any]:
         """The first version counts the driver's own reserve as used."""
         newer = yield from self.get("memory", "nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
         return newer or (yield from self.get("memory", "nvmlDeviceGetMemoryInfo", handle))
@@ -85,7 +86,7 @@ def _scaled(value: int | None) -> float | None:
     return None if value is None else value / 1000
 
 
-def _sample(calls: _Calls, began: float) -> Asking[GpuSample]:
+def _sample(calls: _Calls, began: float) -> Announced[GpuSample]:
     rates = yield from calls.device("utilization", "UtilizationRates")
     memory = yield from calls.memory(calls.handle)
     sent = yield from calls.field("nvlink_bytes", _NVLINK_SENT, _ALL_LINKS)
@@ -105,7 +106,7 @@ def _sample(calls: _Calls, began: float) -> Asking[GpuSample]:
     )
 
 
-def _holders(calls: _Calls, mig: bool) -> Asking[tuple[GpuHolder, ...] | None]:
+def _holders(calls: _Calls, mig: bool) -> Announced[tuple[GpuHolder, ...] | None]:
     places: list[tuple[object, str | None]] = [] if mig else [(calls.handle, None)]
     # Under MIG an ordinary user may ask about each slice, but not about the whole.
     for slot in range((yield from calls.device("mig", "MaxMigDeviceCount")) or 0 if mig else 0):

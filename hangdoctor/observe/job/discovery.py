@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hangdoctor.observe.job.process_kinds import Traits
-from hangdoctor.observe.job.relations import Kinship
+from hangdoctor.observe.job.process_kinds import ProcessKinds
+from hangdoctor.observe.job.relations import Relations
 from hangdoctor.observe.linux.environment import allowed_environment, command_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
@@ -26,16 +26,16 @@ def members(table: procfs.Table, roots: list[int], observer: int) -> list[Member
 
 
 def find_job(targets: list[int], observer: int) -> Iterator[list[Member] | Step]:
-    """The descendants come first, since reading about the relatives can block."""
-    traits = Traits()
-    kinship, table = Kinship(traits), traits.table
+    """Yields ever fuller answers. The descendants come first, since reading about other processes can block."""
+    kinds = ProcessKinds()
+    relations, table = Relations(kinds), kinds.table
     targets = [pid for pid in targets if pid in table.stats]
     yield members(table, targets, observer)
     yield Step("looking for the job's other ranks")
-    yield members(table, kinship.upwards(targets)[::-1], observer)
-    job = kinship.job(targets)
-    if witnesses := [pid for pid in kinship.witnesses(job) if pid not in job]:
-        job = kinship.job([*job, *witnesses])
+    yield members(table, relations.with_owners(targets)[::-1], observer)
+    job = relations.job(targets)
+    if parents := [pid for pid in relations.informative_parents(job) if pid not in job]:
+        job = relations.job([*job, *parents])
     yield members(table, _oldest_first(table, job), observer)
 
 
@@ -44,14 +44,14 @@ def _oldest_first(table: procfs.Table, pids: list[int]) -> list[int]:
 
 
 def find_roots(known: list[Member], earlier: list[Member]) -> Iterator[list[Member] | Step]:
-    """The processes that, with their descendants, are shown to be the job of `known`."""
+    """The top processes of the job that `known` belong to. `earlier` were found to be its launchers before."""
     yield Step("looking for the job's launcher and other ranks")
-    traits = Traits()
-    present = {Member(pid, stat.started) for pid, stat in traits.table.stats.items() if not stat.ended}
-    job = Kinship(traits).job(
+    kinds = ProcessKinds()
+    present = {Member(pid, stat.started) for pid, stat in kinds.table.stats.items() if not stat.ended}
+    job = Relations(kinds).job(
         (each.pid for each in known if each in present), {each.pid for each in earlier if each in present}
     )
-    yield [Member(pid, traits.table.stats[pid].started) for pid in job]
+    yield [Member(pid, kinds.table.stats[pid].started) for pid in job]
 
 
 def descendants(roots: list[int], observer: int) -> list[procfs.Stat]:
@@ -76,12 +76,12 @@ def descendants(roots: list[int], observer: int) -> list[procfs.Stat]:
 
 
 def by_job(pids: list[int]) -> dict[Member, list[int]]:
-    """Each job goes by its oldest process."""
-    traits, jobs = Traits(), dict[Member, list[int]]()
-    kinship, table, top_of = Kinship(traits), traits.table, dict[int, Member]()
+    """Groups the PIDs by job. A job's key is its oldest process."""
+    kinds, jobs = ProcessKinds(), dict[Member, list[int]]()
+    relations, table, top_of = Relations(kinds), kinds.table, dict[int, Member]()
     for pid in _oldest_first(table, [pid for pid in pids if pid in table.stats]):
         if pid not in top_of:
-            roots = _oldest_first(table, kinship.job([pid]))
+            roots = _oldest_first(table, relations.job([pid]))
             top_of |= dict.fromkeys(table.family(roots), Member(roots[0], table.stats[roots[0]].started))
         jobs.setdefault(top_of[pid], []).append(pid)
     return jobs
@@ -89,10 +89,10 @@ def by_job(pids: list[int]) -> dict[Member, list[int]]:
 
 def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Step]:
     """By environment and by control group, each of which also finds orphans."""
-    traits, found = Traits(), []
-    own_step = (traits.environment(observer).get("SLURM_JOB_ID"), traits.environment(observer).get("SLURM_STEP_ID"))
+    kinds, found = ProcessKinds(), []
+    own_step = (kinds.environment(observer).get("SLURM_JOB_ID"), kinds.environment(observer).get("SLURM_STEP_ID"))
     yield Step("looking for the Slurm job's processes")
-    for pid, stat in traits.table.stats.items():
+    for pid, stat in kinds.table.stats.items():
         if stat.resident_bytes and not stat.name.startswith(("slurmstepd", "hangdoctor", "srun")):
             variables = allowed_environment(procfs.live_task(pid)) or {}
             step = (variables.get("SLURM_JOB_ID"), variables.get("SLURM_STEP_ID"))

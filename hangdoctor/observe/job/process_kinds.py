@@ -55,8 +55,8 @@ def _options_and_operand(command: Sequence[str]) -> tuple[str, str]:
     return letters, ""
 
 
-class Traits:
-    """At one instant."""
+class ProcessKinds:
+    """The answers are cached, so make a new one for each look at the processes."""
 
     def __init__(self) -> None:
         self.table = procfs.Table()
@@ -116,14 +116,14 @@ class Traits:
         names = (*_RANK_VARIABLES, "SLURM_PROCID") if in_a_step else _RANK_VARIABLES
         return tuple((name, variables[name]) for name in names if name in variables)
 
-    def world(self, pid: int) -> tuple[str | None, ...] | None:
-        """What all ranks of a job agree on. A difference tells two jobs apart; agreement shows nothing."""
+    def job_identity(self, pid: int) -> tuple[str | None, ...] | None:
+        """The variables that all ranks of a job share; None if it is no rank. Equal values do not prove one job."""
         variables = self.environment(pid)
         if not self.rank(pid) or variables.get("WORLD_SIZE") == "1":
             return None
         return tuple(variables.get(name) for name in _WORLD_VARIABLES)
 
-    def is_at_its_store(self, pid: int) -> bool:
+    def is_connected_to_store(self, pid: int) -> bool:
         port = self.environment(pid).get("MASTER_PORT")
         ends = (end for each in self.connections(pid).values() for end in (each.local, each.peer))
         return port is not None and any(end and end.endswith(f":{port}") for end in ends)

@@ -22,7 +22,7 @@ def _kind(target: str) -> FileKind:
 
 
 class Descriptors:
-    """At one instant."""
+    """The answers are cached, so make a new one for each sample."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid

@@ -40,7 +40,7 @@ def inline_program(command: Sequence[str]) -> tuple[str, str] | None:
 
 
 def full_environment(pid: int, maps: Maps | None = None) -> dict[str, str] | None:
-    """For use inside the probe only. Given the map, it has what the process set after it started, as RANK often is."""
+    """It may hold secrets, so never store it. With `maps`, it includes variables set after the start, as RANK is."""
     entries = _live_entries(pid, maps) if maps else None
     if entries is None:
         try:

@@ -16,7 +16,7 @@ from hangdoctor.system import procfs
 
 @dataclass
 class ThreadReading:
-    """A sample whose stacks are not numbered yet."""
+    """A sample with its stacks, before these are replaced by their numbers in the snapshot's table."""
 
     tid: int
     os_name: str
@@ -58,7 +58,7 @@ def _clock_offset(processor: int, _period: int) -> float | None:
 
 
 def _asleep_s(pid: int, stat: procfs.Stat) -> float | None:
-    """How long the thread has not run, which no watching is needed for."""
+    """How long ago the thread last ran. The scheduler records it, so one reading is enough."""
     last = _last_ran(f"/proc/{pid}/task/{stat.pid}/sched")
     offset = _clock_offset(stat.processor, int(time.monotonic() / 10)) if last else None
     if not last or offset is None:

@@ -1,4 +1,4 @@
-"""Reads the frame states of one process's threads, those most likely to be at work first."""
+"""Reads the frame states of one process's threads, starting with those most likely to be working."""
 
 import ast
 import functools
@@ -38,11 +38,11 @@ class LoopStateReader:
         except sources.Edited:
             return None
 
-    def _find_line(self, file: str, line: int) -> syntax.Footing | None:
-        return syntax.footing_of_line(tree, line) if (tree := self._tree(file)) else None
+    def _find_line(self, file: str, line: int) -> syntax.UsedNames | None:
+        return syntax.names_at_line(tree, line) if (tree := self._tree(file)) else None
 
-    def _find_functions(self, file: str) -> dict[int, syntax.Footing]:
-        return syntax.footings_of_functions(tree) if (tree := self._tree(file)) else {}
+    def _find_functions(self, file: str) -> dict[int, syntax.UsedNames]:
+        return syntax.names_by_function(tree) if (tree := self._tree(file)) else {}
 
     def read(
         self,

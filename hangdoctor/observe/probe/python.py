@@ -137,7 +137,7 @@ class PythonProbe:
             thread = self._probe.threads[tid]
             if thread.ran or awaited != self._awaited:
                 with contextlib.suppress(Unreadable):
-                    thread.sample = replace(thread.sample, serves=wakers.served(python.objects, frames, awaited))
+                    thread.sample = replace(thread.sample, serves=wakers.can_wake(python.objects, frames, awaited))
         self._awaited = awaited
 
     def read_loop_states(self, python: Python, salt: bytes) -> None:

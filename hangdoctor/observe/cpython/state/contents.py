@@ -46,7 +46,7 @@ def fingerprint(content: object) -> int:
 
 
 class Contents:
-    """For one frame. Code, classes and modules are no content: `reached` gets them, to find what they use."""
+    """Hashes the objects of one frame. Functions, classes and modules are not hashed, but passed to `reached`."""
 
     def __init__(self, target: Target, reached: Callable[[int], None]) -> None:
         self._target, self._objects, self._memory = target, target.objects, target.objects.memory
@@ -72,7 +72,7 @@ class Contents:
             self._opaque |= opaque
             return found
         self._visits += 1
-        self._hashes[address] = 0, False  # what a cycle sees
+        self._hashes[address] = 0, False  # a placeholder, in case the object contains itself
         outer, self._opaque = self._opaque, False
         self._nesting += 1
         try:

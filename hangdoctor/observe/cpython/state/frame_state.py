@@ -17,7 +17,7 @@ from hangdoctor.observe.cpython.interpreter import (
 from hangdoctor.observe.cpython.line_numbers import line_of
 from hangdoctor.observe.cpython.state.classes import is_library_module
 from hangdoctor.observe.cpython.state.contents import CHANGING, SCALARS, Contents, Target, fingerprint
-from hangdoctor.observe.files.syntax import Footing
+from hangdoctor.observe.files.syntax import UsedNames
 from hangdoctor.observe.memory.reader import Unreadable
 
 _MOST_PARTS = 150
@@ -27,10 +27,10 @@ _NEVER_IN_A_ROUND = frozenset({"__init__", "__post_init__", "__new__", "__del__"
 
 
 class Source(NamedTuple):
-    """Each takes a file and a line. Code objects cannot tell one loop's names, or `time` from `.time`."""
+    """Look-ups by file and line. A code object lists its names per function, and mixes `time` with `.time`."""
 
-    of_line: Callable[[str, int], Footing | None]
-    of_function: Callable[[str, int], Footing | None]
+    of_line: Callable[[str, int], UsedNames | None]
+    of_function: Callable[[str, int], UsedNames | None]
 
 
 class Walk:
@@ -39,7 +39,7 @@ class Walk:
     def __init__(self, target: Target, source: Source, salt: bytes) -> None:
         self._source = source
         self._target, self._objects, self._salt = target, target.objects, salt
-        self._contents = Contents(target, self._reach)
+        self._contents = Contents(target, self._add_reached_code)
         self._parts: dict[str, Part] = {}
         self._names: set[str] = set()
         self._seen: set[object] = set()
@@ -53,25 +53,25 @@ class Walk:
     def read(self, depth: int, frame: PythonFrame) -> FrameState:
         objects, contents = self._objects, self._contents
         slots, compiled = variable_slots(objects, frame), names_used(objects, frame.code)
-        footing = self._source.of_line(frame.file, line_of(objects, frame) or 0)
-        if footing is None:
+        used = self._source.of_line(frame.file, line_of(objects, frame) or 0)
+        if used is None:
             contents.cannot_read("its source")
-            footing = Footing(frozenset({*slots, *compiled}), frozenset(compiled))
+            used = UsedNames(frozenset({*slots, *compiled}), frozenset(compiled))
         for name, slot in slots.items():
             if address := objects.memory.word(slot) & ~3:
                 # A comprehension gets its iterator as ".0".
-                self._add_variable(name, address, name in footing.variables or name == ".0")
-        iterators = contents.iterators(frame, len(footing.iterators))
-        for line, (iterator, index) in zip(footing.iterators, iterators, strict=False):
+                self._add_variable(name, address, name in used.variables or name == ".0")
+        iterators = contents.iterators(frame, len(used.iterators))
+        for line, (iterator, index) in zip(used.iterators, iterators, strict=False):
             content, opaque = contents.read(iterator)
             counts = index or library_state.counts_its_items(objects.type_name(iterator))
             self._record(iterator_name(line), fingerprint((content, index)), None, opaque or not counts)
-        if len(iterators) < len(footing.iterators):
+        if len(iterators) < len(used.iterators):
             contents.cannot_read("the iterator of a `for`")
         # Python compiles `self.__x` with the name of the class in front.
         private = (name for name in compiled if "__" in name.strip("_"))
         scope = objects.field(frame.address, "frame_globals")
-        self._use(footing.variables - slots.keys(), footing.attributes.union(private), scope)
+        self._use(used.variables - slots.keys(), used.attributes.union(private), scope)
         while self._pending or self._code:
             try:
                 self._visit(*self._pending.popleft()) if self._pending else self._visit_code(self._code.popleft())
@@ -80,7 +80,7 @@ class Walk:
         if "pathlib" in contents.modules and self._names & library_state.UNSEEN_EFFECTS:
             contents.cannot_read("the files that it creates or moves")
         parts, parties = tuple(self._parts.values()), tuple(contents.parties)
-        named = footing.variables | footing.attributes
+        named = used.variables | used.attributes
         called = tuple(sorted({name for name in self._functions if name in named or name.startswith("__")}))
         return FrameState(depth, frame.function, parts, parties, contents.unread, called)
 
@@ -104,7 +104,8 @@ class Walk:
             self._names.add(name)
             self._pending += self._unnamed.pop(name, ())
 
-    def _offer(self, prefix: str, holder: int, members: dict[str, int]) -> None:
+    def _add_members(self, prefix: str, holder: int, members: dict[str, int]) -> None:
+        """Queues the members that reached code has named, and keeps the others in case it does later."""
         for name, value in members.items():
             entry = f"{prefix}.{name}", holder, value
             (self._pending if name in self._names else self._unnamed.setdefault(name, [])).append(entry)
@@ -121,8 +122,8 @@ class Walk:
         if kind and kind.own and value not in self._seen:
             self._seen.add(value)
             self._contents.note_party(value, kind)
-            self._reach(objects.field(value, "ob_type"))
-            self._offer(name, value, self._target.classes.attributes(value))
+            self._add_reached_code(objects.field(value, "ob_type"))
+            self._add_members(name, value, self._target.classes.attributes(value))
         if kind and kind.own and library_state.adds_no_state(kind.base, kind.inherited):
             return None
         if kind and kind.base == "property":
@@ -133,7 +134,7 @@ class Walk:
             self._record(name, content, place, opaque, mutable=not scalar)
         return None
 
-    def _reach(self, address: int) -> None:
+    def _add_reached_code(self, address: int) -> None:
         if address not in self._reached:
             self._reached.add(address)
             self._code.append(address)
@@ -168,7 +169,7 @@ class Walk:
         scope = self._objects.memory.word(address + self._objects.header)
         name = self._module_name(scope)
         if not is_library_module(name) or name in library_state.PARTLY_STATELESS_MODULES:
-            self._offer(name, scope, self._objects.named(scope))
+            self._add_members(name, scope, self._objects.named(scope))
         else:
             self._uses_library(name, "")
 
@@ -187,8 +188,8 @@ class Walk:
     def _add_code(self, code: int, scope: int) -> None:
         objects, codes = self._objects, [code]
         file, line = objects.text(objects.field(code, "code_file")), code + objects.at["code_first_line"]
-        footing = self._source.of_function(file, objects.memory.integer(line))
-        only_variables = footing.variables - footing.attributes if footing else frozenset()
+        used = self._source.of_function(file, objects.memory.integer(line))
+        only_variables = used.variables - used.attributes if used else frozenset()
         for each in codes:
             self._functions.append(objects.text(objects.field(each, "code_name")))
             if len(self._functions) > _MOST_FUNCTIONS:
@@ -206,11 +207,11 @@ class Walk:
             self._uses_library(kind.module, objects.type_at(address).name.rpartition(".")[2])
         for each in kind.own:
             members = classes.members(each)
-            self._offer(objects.type_at(each).name, each, members)
+            self._add_members(objects.type_at(each).name, each, members)
             for name, member in members.items():
                 # Python calls these without their being named.
                 if name.startswith("__") and name not in _NEVER_IN_A_ROUND and self._is_own_function(member):
-                    self._reach(member)
+                    self._add_reached_code(member)
 
     def _is_own_function(self, address: int) -> bool:
         objects = self._objects

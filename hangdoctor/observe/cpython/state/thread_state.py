@@ -18,7 +18,7 @@ _MOST_FRAMES = 8
 # A running frame frees and reuses its objects between two reads of ours, so up to half of all readings are garbage.
 _MOST_READS = 5
 _REREAD_S = 0.03
-_GLANCES = 30
+_INSTRUCTION_SAMPLES = 30
 _MOST_INSTRUCTIONS = 8
 # Lets the thread move on, where it shares a CPU with us.
 _PAUSE_S = 0.0002
@@ -44,16 +44,16 @@ def _merged(readings: list[FrameState]) -> FrameState:
     for part in (part for reading in readings for part in reading.parts):
         known = parts.get(part.name, part)
         parts[part.name] = replace(known, digests=tuple(dict.fromkeys(known.digests + part.digests)))
-    # Garbage can look like anything, so what most readings found stands.
+    # A torn reading can look like anything, so the majority decides whether the frame was read in full.
     whole = [each for each in readings if not each.unread]
     usual = whole[0] if 2 * len(whole) >= len(readings) else next(each for each in readings if each.unread)
     return replace(usual, parts=tuple(parts.values()))
 
 
 def _instructions(target: Target, frames: _Frames) -> dict[int, tuple[int, ...]]:
-    """Glances at a running thread again and again: a frame that jumps back shows that its loop goes round."""
+    """Samples each frame's instruction pointer many times. A jump backwards shows that its loop is running."""
     seen: dict[int, list[int]] = {depth: [] for depth in frames}
-    for _ in range(_GLANCES):
+    for _ in range(_INSTRUCTION_SAMPLES):
         target.objects.memory.forget()
         for depth, frame in frames.items():
             with contextlib.suppress(Unreadable):
@@ -83,6 +83,6 @@ def read_frame_states(
     for state in (state for read in reads for state in read):
         by_frame.setdefault((state.depth, state.function), []).append(state)
     instructions = _instructions(target, frames) if running and frames else {}
-    glanced = {(depth, frames[depth].function): each for depth, each in instructions.items()}
+    sampled = {(depth, frames[depth].function): each for depth, each in instructions.items()}
     innermost_first = sorted(by_frame, reverse=True)
-    return tuple(replace(_merged(by_frame[key]), instructions=glanced.get(key, ())) for key in innermost_first)
+    return tuple(replace(_merged(by_frame[key]), instructions=sampled.get(key, ())) for key in innermost_first)
