@@ -78,10 +78,6 @@ class _Calls:
         return newer or (yield from self.get("memory", "nvmlDeviceGetMemoryInfo", handle))
 
 
-def _text(value: Any) -> str | None:
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
 def _scaled(value: int | None) -> float | None:
     return None if value is None else value / 1000
 
@@ -111,7 +107,7 @@ def _holders(calls: _Calls, mig: bool) -> Announced[tuple[GpuHolder, ...] | None
     # Under MIG an ordinary user may ask about each slice, but not about the whole.
     for slot in range((yield from calls.device("mig", "MaxMigDeviceCount")) or 0 if mig else 0):
         if part := (yield from calls.device("mig_slot", "MigDeviceHandleByIndex", arguments=(slot,))):
-            places.append((part, _text((yield from calls.get("mig_uuid", "nvmlDeviceGetUUID", part)))))
+            places.append((part, (yield from calls.get("mig_uuid", "nvmlDeviceGetUUID", part))))
     calls.missing.pop("mig_slot", None)
     since_us = int((time.time() - 1) * 1e6)
     rates = yield from calls.device("process_utilization", "ProcessUtilization", arguments=(since_us,))
@@ -151,9 +147,9 @@ def _describe(index: int, began: float) -> Iterator[Gpu | Step]:
     modes = yield from calls.device("mig", "MigMode")
     gpu = Gpu(
         index,
-        uuid=_text((yield from calls.device("uuid", "UUID"))),
-        name=_text((yield from calls.device("name", "Name"))),
-        bus_id=_text(bus.busId) if bus else None,
+        uuid=(yield from calls.device("uuid", "UUID")),
+        name=(yield from calls.device("name", "Name")),
+        bus_id=bus.busId if bus else None,
         minor=(yield from calls.device("minor", "MinorNumber")),
         total_bytes=memory.total if memory else None,
         power_limit_w=_scaled((yield from calls.device("power_limit_w", "EnforcedPowerLimit"))),
@@ -188,7 +184,7 @@ def read_driver(began: float) -> Iterator[Driver | Gpu | Step]:
         yield Driver(absent=calls.missing["driver"])
         return
     cuda = yield from calls.get("cuda", "nvmlSystemGetCudaDriverVersion_v2")
-    version = _text((yield from calls.get("version", "nvmlSystemGetDriverVersion")))
+    version = yield from calls.get("version", "nvmlSystemGetDriverVersion")
     yield Driver(version, f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None)
     for index in range((yield from calls.get("count", "nvmlDeviceGetCount")) or 0):
         yield from _describe(index, began)
