@@ -1,4 +1,4 @@
-"""Dumps of torch's Flight Recorder that the job has written, or writes on request through a pipe (torch 2.5 to 2.15)."""
+"""Dumps of torch's Flight Recorder: those already written, and those requested through its pipe (torch 2.5 to 2.15)."""
 
 import contextlib
 import os
