@@ -4,7 +4,6 @@ import ipaddress
 import re
 from collections import Counter
 
-import msgspec
 from msgspec.structs import replace
 
 from hangdoctor.model import Capture
@@ -85,7 +84,7 @@ def _learn(capture: Capture, aliases: _Aliases) -> None:
         (process.environment or {}).get("MASTER_ADDR") for each in capture.snapshots for process in each.processes
     ]
     users = [process.user for each in capture.snapshots for process in each.processes]
-    for text in distinct_texts(msgspec.json.encode(capture)).values():
+    for text in distinct_texts(capture):
         users += _HOME.findall(text)
         hosts += _NCCL_HOST.findall(text)
         for user, host in _SHELL_PROMPT.findall(text) if "@" in text else ():

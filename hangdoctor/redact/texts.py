@@ -1,43 +1,71 @@
 """Rewrites every text in a capture, whatever field it is in, so that a new field cannot be forgotten."""
 
-import re
-from collections.abc import Callable
+import functools
+import typing
+from collections.abc import Callable, Iterable
+from itertools import chain
+from operator import attrgetter
+from typing import Any
 
-import msgspec
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import fields, replace
 
 from hangdoctor.model import Capture
 
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*":?')
+_NOT_TEXT = (int, float, bool, type(None), Ellipsis)
 
 
-def distinct_texts(encoded: bytes) -> dict[bytes, str]:
-    """Each string of a JSON text, by its encoded form."""
-    found: dict[bytes, None] = {}
-    start = 0
-    while start < len(encoded):
-        # In pieces, since a list of all the strings of 16,384 ranks would be larger than the capture. Within a string
-        # a quote has a backslash before it, so this mark cannot be inside one.
-        end = encoded.find(b'},{"pid":', start + (1 << 18))
-        end = len(encoded) if end < 0 else end
-        # JSON has no raw control bytes, so two of them can stand in for the escapes while the quotes are counted.
-        piece = encoded[start:end].replace(b"\\\\", b"\0").replace(b'\\"', b"\1")
-        found.update(dict.fromkeys(piece.split(b'"')[1::2]))
-        start = end
-    tokens = (b'"%s"' % each.replace(b"\0", b"\\\\").replace(b"\1", b'\\"') for each in found)
-    return {token: msgspec.json.decode(token, type=str) for token in tokens}
+def _may_hold_text(annotation: Any) -> bool:
+    """A Literal is our own word, and must stay valid. A type that is not known here is searched."""
+    if annotation in _NOT_TEXT or typing.get_origin(annotation) is typing.Literal:
+        return False
+    parts = typing.get_args(annotation)
+    return not parts or any(map(_may_hold_text, parts))
+
+
+@functools.cache
+def _text_fields(kind: type[Struct]) -> tuple[str, ...]:
+    """Most fields are numbers. Skipping them by type keeps a capture of thousands of ranks quick."""
+    return tuple(field.name for field in fields(kind) if _may_hold_text(field.type))
+
+
+def _collect(values: Iterable[Any], found: dict[str, None]) -> None:
+    """`values` are one field of many records, so that the loops over them run in C."""
+    present: list[Any] = list(filter(None, values))
+    kinds = dict.fromkeys(map(type, present))
+    for kind in kinds:
+        alike: list[Any] = present if len(kinds) == 1 else [each for each in present if type(each) is kind]
+        if issubclass(kind, str):
+            found.update(dict.fromkeys(alike))
+        elif issubclass(kind, Struct):
+            for name in _text_fields(kind):
+                _collect(map(attrgetter(name), alike), found)
+        elif issubclass(kind, dict):
+            _collect(chain.from_iterable(map(dict.values, alike)), found)
+        elif issubclass(kind, Iterable):
+            _collect(chain.from_iterable(alike), found)
+
+
+def distinct_texts(capture: Capture) -> list[str]:
+    """Field by field. The keys of dicts are names of ours or of variables, and are left out."""
+    found: dict[str, None] = {}
+    _collect([capture], found)
+    return list(found)
+
+
+def _changed(value: Any, changes: dict[str, str]) -> Any:
+    if isinstance(value, str):
+        return changes.get(value, value)
+    if isinstance(value, Struct):
+        names = _text_fields(type(value))
+        return replace(value, **{name: _changed(old, changes) for name in names if (old := getattr(value, name))})
+    if isinstance(value, dict):
+        return {key: _changed(each, changes) for key, each in value.items()}
+    return tuple([_changed(each, changes) for each in value]) if isinstance(value, Iterable) else value
 
 
 def rewritten(capture: Capture, rewrite: Callable[[str], str]) -> Capture:
     """The user's own rules are left alone: a change could break their syntax."""
-    encoded = msgspec.json.encode(replace(capture, rules=()))
-    changes = {
-        token: msgspec.json.encode(new)
-        for token, text in distinct_texts(encoded).items()
-        if (new := rewrite(text)) != text
-    }
-    if not changes:
-        return capture
-    # A key is matched with its colon, and so is never changed.
-    encoded = _STRING.sub(lambda found: changes.get(found[0], found[0]), encoded)
-    return replace(msgspec.json.decode(encoded, type=Capture), rules=capture.rules)
+    bare = replace(capture, rules=())
+    changes = {text: new for text in distinct_texts(bare) if (new := rewrite(text)) != text}
+    return replace(_changed(bare, changes), rules=capture.rules) if changes else capture
