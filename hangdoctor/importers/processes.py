@@ -10,6 +10,7 @@ from hangdoctor.formats.pasted_lines import Origin
 from hangdoctor.formats.ps import PsRow
 from hangdoctor.formats.values import local_value
 from hangdoctor.knowledge.names import SECRET
+from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import Exit, Process, ProcessSample, SourceLine, Stack, StackTable, Thread, ThreadSample
 
 _OUTERMOST = ("<module>", "_run_module_as_main", "_shutdown", "_exit_function")
@@ -141,7 +142,7 @@ def _process(subject: Subject, row: PsRow | None, table: StackTable, local_rank:
         user=row.user if row else None,
         python=last.python,
         rank=subject.rank,
-        environment={"LOCAL_RANK": local_rank} if local_rank else None,
+        environment={standard().local_rank: local_rank} if local_rank else None,
         samples=(ProcessSample(state=state),) if state else (),
         threads=_threads(subject, table, state),
     )

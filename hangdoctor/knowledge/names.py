@@ -2,7 +2,16 @@
 
 import re
 
-STEP = re.compile(r"(?:^|[._])(?:global_step|steps?|batch_idx|iter|iteration|epoch|batch_index|num_yielded)$", re.I)
+from hangdoctor.knowledge.libraries import AnyOf
+
+STEP = AnyOf(
+    lambda library: (re.escape(row.attribute.lstrip("_")) for row in library.attribute if row.counts == "steps"),
+    r"(?:^|[._])(?:global_step|steps?|batch_idx|iter|iteration|epoch|batch_index|{})$",
+    re.I,
+)
+LIBRARY_COUNTER = AnyOf(
+    lambda library: (re.escape(row.attribute) for row in library.attribute if row.counts), r"^self\.{}$"
+)
 # Counters and clocks that move while a loop only waits.
 WAITING = re.compile(
     r"attempt|retr(?:y|ie)|(?:^|[._])tries|wait|elapsed|poll|spins|remaining|timeout|delay|backoff|deadline|beat"
@@ -19,4 +28,4 @@ SECRET = re.compile(
 HEARTBEAT = re.compile(
     r"heart_?beat|keep_?alive|monitor|watchdog|health|telemetry|metrics|stats|report|ticker|spinner", re.I
 )
-NUMERICAL = re.compile(r"blas|lapack|mkl|gomp|libtorch|libc10|_multiarray|_umath|cv2|xla|jax|tensorflow|arrow|faiss")
+NUMERICAL = AnyOf(lambda library: library.numerical)

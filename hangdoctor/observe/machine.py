@@ -7,13 +7,15 @@ import re
 import socket
 from collections.abc import Iterator
 
-from hangdoctor.knowledge.paths import ML_PACKAGES
+from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.model import Machine
 from hangdoctor.observe.cpython import pyspy
 from hangdoctor.observe.files.job_files import listing
 from hangdoctor.observe.linux.containers import in_container
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
+
+_VERSIONED = AnyOf(lambda library: library.versions)
 
 
 def read_machine(py_spy: str | None) -> Iterator[Machine | Step]:
@@ -40,7 +42,7 @@ def read_packages(pid: int, files: list[str]) -> Iterator[dict[str, str] | Step]
     packages = {}
     for folder in {found[0] for file in files if (found := re.match(r".*/(site|dist)-packages(?=/)", file))}:
         for entry in listing(pid, folder):
-            if (found := re.fullmatch(r"(\w+)-([\w.+!]+)\.dist-info", entry, re.A)) and ML_PACKAGES.fullmatch(found[1]):
+            if (found := re.fullmatch(r"(\w+)-([\w.+!]+)\.dist-info", entry, re.A)) and _VERSIONED.fullmatch(found[1]):
                 packages[found[1]] = found[2]
     yield packages
 

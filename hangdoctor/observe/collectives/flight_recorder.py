@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from hangdoctor.formats.flight_recorder import parse_flight_record
+from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import FlightRecord, Gap, Process
 from hangdoctor.observe.files import job_files
 from hangdoctor.observe.linux.environment import full_environment
@@ -71,9 +72,8 @@ def _new_records(
 
 def read_dumps(job: list[Process], request: bool) -> Iterator[FlightRecord | Gap | Step]:
     yield Step(_WHAT, 2)
-    ranks = [
-        each for each in job if each.pid and (each.environment or {}).keys() & {"RANK", "LOCAL_RANK", "MASTER_PORT"}
-    ]
+    variables = {standard().rank, standard().local_rank, standard().port}
+    ranks = [each for each in job if each.pid and (each.environment or {}).keys() & variables]
     places = {prefix: each.pid or 0 for each in ranks for prefix in _prefixes(each)}
     have: set[str] = set()
     if request:

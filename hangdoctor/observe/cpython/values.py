@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
+from hangdoctor.knowledge.frames import attributes_to_store, lock_file_attributes
 from hangdoctor.knowledge.names import SECRET, STEP, WAITING
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Exit, Stack, Value
@@ -16,17 +17,6 @@ _MOST_FRAMES = 8
 _MOST_SUMMED = 16
 _SIZED = {"list", "dict", "collections.deque", "bytearray", "bytes", "collections.defaultdict", "Counter"}
 _AWAITED = {"_thread.lock", "_thread.RLock", "Lock", "RLock", "Queue", "Event", "Condition", "Semaphore"}
-# Attributes of `self` in library frames that say whom a wait is for (CPython 3.8 to 3.15, torch 2.13).
-_LIBRARY_ATTRIBUTES = {
-    ("threading.py", "_bootstrap"): ("_daemonic",),
-    ("futures/thread.py", "run"): ("future",),
-    ("popen_fork.py", "wait"): ("pid",),
-    ("subprocess.py", "_wait"): ("pid",),
-    ("subprocess.py", "communicate"): ("pid",),
-    ("<frozen importlib._bootstrap>", "acquire"): ("owner",),
-    ("dataloader.py", "__next__"): ("_num_yielded",),
-    ("tqdm/std.py", "update"): ("n",),
-}
 
 
 def _describe(objects: Objects, depth: int, name: str, address: int) -> Value | None:
@@ -88,15 +78,14 @@ def _of_own_frames(
 
 def _of_library_frames(objects: Objects, frames: list[PythonFrame]) -> Iterator[Value]:
     for depth, frame in enumerate(frames):
-        for (file, function), names in _LIBRARY_ATTRIBUTES.items():
-            if frame.function == function and frame.file.endswith(file):
-                with contextlib.suppress(Unreadable, IndexError):
-                    attributes = objects.attributes(variables(objects, frame)[0])
-                    for name in names:
-                        if address := attributes.get(name):
-                            number = objects.number(address)
-                            place = address if number is None else None
-                            yield Value(depth, f"self.{name}", None, place, number, shared=True)
+        if names := attributes_to_store(frame.file, frame.function):
+            with contextlib.suppress(Unreadable, IndexError):
+                attributes = objects.attributes(variables(objects, frame)[0])
+                for name in names:
+                    if address := attributes.get(name):
+                        number = objects.number(address)
+                        place = address if number is None else None
+                        yield Value(depth, f"self.{name}", None, place, number, shared=True)
 
 
 def read_values(objects: Objects, frames: list[PythonFrame], stack: Stack, known: tuple[Value, ...]) -> list[Value]:
@@ -127,12 +116,12 @@ def reread_numbers(
 
 
 def awaited_lock_file(objects: Objects, frames: list[PythonFrame]) -> str | None:
-    """The file that torch's FileBaton (2.13) or filelock (3.x, 4.7) polls for."""
+    """The lock file that a library is polling for."""
     for frame in frames[-4:]:
-        if frame.file.endswith("file_baton.py") or "/filelock" in frame.file:
+        if paths := lock_file_attributes(frame.file, frame.function):
             with contextlib.suppress(Unreadable, IndexError):
                 lock = variables(objects, frame)[0]
-                for path in ("lock_file_path", "_lock_file", "_context.lock_file"):
+                for path in paths:
                     if address := objects.follow(lock, path):
                         return objects.text(address)
                 # filelock keeps its context in a thread-local, but names the file in a local.

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hangdoctor.knowledge.frames import waking_calls
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.observe.cpython.interpreter import PythonFrame, names_used, variables
 from hangdoctor.observe.cpython.objects import Objects
@@ -16,15 +17,6 @@ from hangdoctor.observe.memory.reader import Unreadable
 _MOST_OBJECTS = 1500
 _MOST_LIBRARY_HOPS = 3
 _LEAVES = {"", "str", "int", "float", "bool", "bytes", "NoneType", "module", "code", "Logger", "Tensor", "Parameter"}
-_FED_BY = {
-    ("queue.py", "get"): {"put", "put_nowait"},
-    ("queue.py", "put"): {"get", "get_nowait"},
-    ("queue.py", "join"): {"task_done"},
-    ("_base.py", "result"): {"set_result", "set_exception", "cancel"},
-    ("threading.py", "wait"): {"set", "notify", "notify_all", "wait"},
-    ("threading.py", "wait_for"): {"notify", "notify_all"},
-    ("threading.py", "acquire"): {"release"},
-}
 
 
 class Awaited(NamedTuple):
@@ -39,11 +31,10 @@ def awaited_object(objects: Objects, frames: list[PythonFrame]) -> Awaited | Non
     if called is None or not is_library(frames[-1].file):
         return None
     with contextlib.suppress(Unreadable, IndexError):
-        for (file, function), calls in _FED_BY.items():
-            if called.function == function and called.file.endswith(file):
-                target = variables(objects, called)[0]
-                # Only at a barrier does waiting wake the others.
-                return Awaited(target, frozenset(calls if objects.type_name(target) == "Barrier" else calls - {"wait"}))
+        if calls := waking_calls(called.file, called.function):
+            target = variables(objects, called)[0]
+            # Only at a barrier does waiting wake the others.
+            return Awaited(target, calls if objects.type_name(target) == "Barrier" else calls - {"wait"})
     return None
 
 

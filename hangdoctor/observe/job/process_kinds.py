@@ -5,40 +5,19 @@ import os
 import re
 from collections.abc import Sequence
 
+from hangdoctor.knowledge import ranks
+from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.model import Socket
 from hangdoctor.observe.linux.environment import allowed_environment, command_of, maps_of
 from hangdoctor.observe.linux.sockets import sockets_of
 from hangdoctor.system import procfs
 
-_RANK_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "OMPI_COMM_WORLD_RANK",
-    "PMI_RANK",
-    "MV2_COMM_WORLD_RANK",
-    "JSM_NAMESPACE_RANK",
-)
-_WORLD_VARIABLES = (
-    "WORLD_SIZE",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "TORCHELASTIC_RUN_ID",
-    "PMIX_NAMESPACE",
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-)
-_PYTHON = re.compile(r"python|pt_|ray::|VLLM|sglang")
+_PYTHON = AnyOf(lambda library: library.processes.python)
 _SHELL = re.compile(r"-?(a|ba|da|z|k|mk|c|tc|fi)?sh")
-_SERVICE = re.compile(
-    r"sshd.*|tmux.*|screen|SCREEN|systemd|init|tini|docker-init|dumb-init|su|sudo|cron|slurmd|slurmstepd.*|raylet"
-    r"|containerd.*|supervisord|jupyter.*|node|code.*|hangdoctor(?!-run).*"
-)
-_CONSOLE = re.compile(r"|ipykernel.*|ipython3?|IPython")
-_LAUNCHER = re.compile(
-    r"torchrun|pt_elastic|torch\.distributed\.(run|launch)|accelerate(-launch|\.commands\.launch)?"
-    r"|deepspeed(\.launcher\.(launch|runner))?|horovodrun"
-    r"|mpirun(\..*)?|mpiexec(\..*)?|orterun|orted|prterun|prted|hydra_pmi_proxy"
-)
+_SERVICE = AnyOf(lambda library: library.processes.services, "{}|hangdoctor(?!-run).*")
+# A Python with no script is a console too.
+_CONSOLE = AnyOf(lambda library: library.processes.consoles, "{}?")
+_LAUNCHER = AnyOf(lambda library: library.processes.launchers)
 _OPTIONS_WITH_A_VALUE = ("-o", "+o", "-O", "+O", "--rcfile", "--init-file", "-W", "-X")
 
 
@@ -112,18 +91,20 @@ class ProcessKinds:
     def rank(self, pid: int) -> tuple[tuple[str, str], ...]:
         """The variables that number it, if any. They may be merely inherited."""
         variables = self.environment(pid)
-        in_a_step = variables.get("SLURM_STEP_NUM_TASKS", "1") != "1"
-        names = (*_RANK_VARIABLES, "SLURM_PROCID") if in_a_step else _RANK_VARIABLES
+        names = [ranks.standard().rank, ranks.standard().local_rank]
+        for row in ranks.by_launcher():
+            if not row.set_for_single_tasks or variables.get(row.size, "1") != "1":
+                names.append(row.rank)
         return tuple((name, variables[name]) for name in names if name in variables)
 
     def job_identity(self, pid: int) -> tuple[str | None, ...] | None:
         """The variables that all ranks of a job share; None if it is no rank. Equal values do not prove one job."""
         variables = self.environment(pid)
-        if not self.rank(pid) or variables.get("WORLD_SIZE") == "1":
+        if not self.rank(pid) or variables.get(ranks.standard().size) == "1":
             return None
-        return tuple(variables.get(name) for name in _WORLD_VARIABLES)
+        return tuple(variables.get(name) for name in ranks.launch_variables())
 
     def is_connected_to_store(self, pid: int) -> bool:
-        port = self.environment(pid).get("MASTER_PORT")
+        port = self.environment(pid).get(ranks.standard().port)
         ends = (end for each in self.connections(pid).values() for end in (each.local, each.peer))
         return port is not None and any(end and end.endswith(f":{port}") for end in ends)

@@ -1,14 +1,14 @@
 """Finds the processes of one job. `--kill` ends these, so a variable that may be inherited is not evidence enough."""
 
 import functools
-import re
 from collections.abc import Collection, Iterable, Iterator
 
+from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.observe.job.process_kinds import ProcessKinds
 from hangdoctor.system import procfs
 
-_WORKER_TITLE = re.compile(r"pt_data_worker|VLLM::|sglang::")
-_WORKER_COMMAND = re.compile(r"multiprocess(ing)?\.(spawn|forkserver|resource_tracker)|loky\.backend")
+_WORKER_TITLE = AnyOf(lambda library: library.processes.worker_titles)
+_WORKER_COMMAND = AnyOf(lambda library: library.processes.worker_commands)
 
 
 class Relations:

@@ -6,18 +6,11 @@ import zlib
 from collections.abc import Sequence
 from itertools import pairwise
 
+from hangdoctor.knowledge.ranks import STORED_VARIABLE
 from hangdoctor.observe.memory.elf import Module
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
 from hangdoctor.system import procfs
 
-ALLOWED = re.compile(
-    r"(NCCL|CUDA|TORCH|PYTORCH|GLOO|OMP|MKL|XLA|TF_CPP|UCX|FI|CUBLAS|CUDNN)_\w+|TORCHELASTIC_(RUN_ID|RESTART_COUNT)"
-    r"|(LOCAL_|NODE_|GROUP_|CROSS_)?RANK|(LOCAL_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|MASTER_(ADDR|PORT)"
-    r"|SLURM_(JOB_ID|STEP_ID|PROCID|LOCALID|NTASKS|STEP_NUM_TASKS|STEP_NUM_NODES|NNODES)"
-    r"|(OMPI|MV2)_COMM_WORLD_\w+|PMI_(RANK|SIZE)|PMIX_(RANK|NAMESPACE)|MPI_LOCALRANKID|JSM_NAMESPACE_\w+"
-    r"|NVIDIA_VISIBLE_DEVICES|JAX_(COORDINATOR_ADDRESS|PLATFORMS)|VLLM_WORKER_MULTIPROC_METHOD"
-    r"|TOKENIZERS_PARALLELISM|PYTHON(UNBUFFERED|BREAKPOINT|FAULTHANDLER)"
-)
 INLINE = "<string "
 _MOST_VARIABLES = 4096
 _MOST_CHARACTERS = 4096
@@ -54,7 +47,7 @@ def allowed_environment(pid: int, maps: Maps | None = None) -> dict[str, str] | 
     found = full_environment(pid, maps)
     if found is None:
         return None
-    return {name: value[:_MOST_CHARACTERS] for name, value in sorted(found.items()) if ALLOWED.fullmatch(name)}
+    return {name: found[name][:_MOST_CHARACTERS] for name in sorted(found) if STORED_VARIABLE.fullmatch(name)}
 
 
 def maps_of(pid: int) -> Maps:

@@ -6,6 +6,7 @@ import time
 
 from msgspec.structs import replace
 
+from hangdoctor.knowledge import libraries
 from hangdoctor.model import Exit, Gap, GapKind, Process, ProcessSample
 from hangdoctor.observe.arch import PROCESSOR
 from hangdoctor.observe.cpython import interpreter
@@ -20,7 +21,6 @@ from hangdoctor.observe.native.unwind import Registers, Unwinder
 from hangdoctor.observe.probe.messages import NATIVE, RUNNING_NATIVE, Request
 from hangdoctor.system import procfs
 
-_NOTABLE = ("/libcuda.so", "/libnccl", "/libgomp", "/libiomp", "/libmpi", "/libtorch_cuda.", "/dev/nvidia")
 # Each costs up to 40 ms.
 _MOST_SAMPLED_RUNNERS = 3
 
@@ -109,13 +109,14 @@ class ProcessProbe:
             remedy = "allow that call: with Docker, --cap-add SYS_PTRACE"
             self.gap("denied", "its memory", f"process_vm_readv is refused ({why})", remedy)
         self.runtime = interpreter.find_runtime(memory, self.maps, executable)
+        notable = libraries.texts(lambda library: library.mapped_files)
         looks_like_python = "python" in os.path.basename(executable) or self.maps.containing("/libpython")
         self.process = replace(
             self.process,
             command=command_of(self.task),
             environment=allowed_environment(self.task, self.maps) if self.process.in_job else None,
             python=self.runtime.version if self.runtime else "unknown" if looks_like_python else None,
-            libraries=tuple(sorted({os.path.basename(each.path) for each in self.maps.containing(*_NOTABLE)})),
+            libraries=tuple(sorted({os.path.basename(each.path) for each in self.maps.containing(*notable)})),
         )
 
     def _read_maps(self) -> None:

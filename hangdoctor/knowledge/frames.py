@@ -1,0 +1,26 @@
+"""What can be read from a library's frame. Each answer is cached, since a job has few distinct functions."""
+
+import functools
+
+from hangdoctor.knowledge import libraries
+from hangdoctor.model import Frame
+
+
+@functools.lru_cache(maxsize=4096)
+def attributes_to_store(file: str, function: str) -> tuple[str, ...]:
+    frame = Frame(function, file)
+    return tuple(row.attribute for row in libraries.rows(lambda library: library.attribute) if row.matches(frame))
+
+
+@functools.lru_cache(maxsize=4096)
+def waking_calls(file: str, function: str) -> frozenset[str]:
+    """Empty if the function is not a known wait."""
+    frame, rows = Frame(function, file), libraries.rows(lambda library: library.waker)
+    return frozenset(next((row.calls for row in rows if row.matches(frame)), ()))
+
+
+@functools.lru_cache(maxsize=4096)
+def lock_file_attributes(file: str, function: str) -> tuple[str, ...]:
+    """Empty if the function does not poll for a lock file."""
+    frame, rows = Frame(function, file), libraries.rows(lambda library: library.lock_file)
+    return next((row.attributes for row in rows if row.matches(frame)), ())

@@ -1,0 +1,151 @@
+"""One TOML file for each library, and what such a file may hold. docs/architecture.md walks through adding one."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from hangdoctor.knowledge import toml
+from hangdoctor.knowledge.rows import FrameRow, Row, Rules
+
+R = TypeVar("R", bound=Row)
+Texts = tuple[str, ...]
+
+# From its header up to the next table's.
+_RULE_ROW = re.compile(r"^\[\[(?:wait|role|log)\]\].*(?:\n(?! *\[).*)*", re.M)
+
+
+class RankRow(Row, frozen=True, kw_only=True):
+    """The environment variables in which a launcher numbers its processes."""
+
+    rank: str
+    size: str
+    local_rank: str | None = None
+    set_for_single_tasks: bool = False
+    """The launcher sets them for any program, so they mark a rank only if the size is above 1."""
+
+
+class StandardRanks(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The variables that torch reads. They are trusted before any launcher's own."""
+
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+    node_rank: str
+    address: str
+    port: str
+
+
+class AttributeRow(FrameRow, frozen=True, kw_only=True):
+    """An attribute of `self` to store from a matching frame: whom it waits for, or a counter."""
+
+    attribute: str
+    counts: Literal["steps", "items"] | None = None
+    """Both show progress. The name of a counter of steps is taken for a step in any code, so it must be distinctive."""
+
+
+class WakerRow(FrameRow, frozen=True, kw_only=True):
+    """A method that waits, and the methods of the same object that wake it."""
+
+    calls: Texts
+
+
+class LockFileRow(FrameRow, frozen=True, kw_only=True):
+    """A frame that polls for a lock file, and the attributes of `self` that may hold its path."""
+
+    attributes: Texts
+
+
+class Processes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Patterns for processes. `--kill` relies on them, so keep them narrow."""
+
+    python: Texts = ()
+    """The start of a Python process's name or title."""
+    launchers: Texts = ()
+    """The whole name, script or module of a program whose only children are the ranks of one job."""
+    services: Texts = ()
+    """The whole name of a program that starts or adopts processes for anybody."""
+    consoles: Texts = ()
+    """The whole script or module of an interactive Python."""
+    worker_titles: Texts = ()
+    """The start of the name of a process that is part of its parent's program."""
+    worker_commands: Texts = ()
+    """The same, anywhere in its command line."""
+    rank_titles: Texts = ()
+    """The start of a title that goes on with numbers such as _TP0_PP1."""
+    communicator_threads: Texts = ()
+    """Part of the name of a thread that only a rank has."""
+
+
+class Library(Rules, frozen=True):
+    packages: Texts = ()
+    """Top-level packages, whose frames are not the user's code."""
+    versions: Texts = ()
+    """Patterns for the distributions whose versions are stored."""
+    variables: Texts = ()
+    """Patterns for environment variables to store, besides those that are named elsewhere in the file."""
+    job_ids: Texts = ()
+    """Variables that are the same for all ranks of a job, on every host."""
+    launch_ids: Texts = ()
+    """Variables that are the same for the ranks that one command started."""
+    numerical: Texts = ()
+    """Patterns for part of the name of a shared library in which a thread is computing."""
+    mapped_files: Texts = ()
+    """Parts of paths. The capture records which such files a process has mapped."""
+    processes: Processes = Processes()
+    standard_ranks: StandardRanks | None = None
+    ranks: tuple[RankRow, ...] = ()
+    attribute: tuple[AttributeRow, ...] = ()
+    waker: tuple[WakerRow, ...] = ()
+    lock_file: tuple[LockFileRow, ...] = ()
+
+
+def _read(path: Path, with_rules: bool) -> Library:
+    text = path.read_text(encoding="utf-8")
+    try:
+        return msgspec.convert(toml.parse(text if with_rules else _RULE_ROW.sub("", text)), Library)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+@functools.cache
+def built_in(*, with_rules: bool = False) -> list[Library]:
+    """Wait, role and log rows are most of the text. A probe needs none, and starts sooner without parsing them."""
+    return [_read(path, with_rules) for path in sorted(Path(__file__).parent.glob("[!.]*.toml"))]
+
+
+def texts(of: Callable[[Library], Iterable[str]]) -> Texts:
+    return tuple(text for library in built_in() for text in of(library))
+
+
+def by_priority(found: Iterable[R]) -> tuple[R, ...]:
+    return tuple(sorted(found, key=lambda row: -row.priority))
+
+
+def rows(of: Callable[[Library], Iterable[R]]) -> tuple[R, ...]:
+    return by_priority(row for library in built_in() for row in of(library))
+
+
+class AnyOf:
+    """A pattern that matches what any library lists. It is built on first use, so that importing reads no file."""
+
+    def __init__(self, of: Callable[[Library], Iterable[str]], around: str = "{}", flags: int = 0) -> None:
+        self._of, self._around, self._flags = of, around, flags
+
+    @functools.cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        never = "(?!)"
+        return re.compile(self._around.replace("{}", f"(?:{'|'.join(texts(self._of)) or never})"), self._flags)
+
+    def search(self, text: str) -> re.Match[str] | None:
+        return self._pattern.search(text)
+
+    def match(self, text: str) -> re.Match[str] | None:
+        return self._pattern.match(text)
+
+    def fullmatch(self, text: str) -> re.Match[str] | None:
+        return self._pattern.fullmatch(text)

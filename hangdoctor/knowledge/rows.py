@@ -1,0 +1,101 @@
+"""Rows that recognise waits, roles and log lines, as they appear in a library's file or in a user's."""
+
+import functools
+import re
+from typing import Literal
+
+import msgspec
+
+from hangdoctor.knowledge.mechanisms import MECHANISMS, Mechanism, RowTrait
+from hangdoctor.model import Cause, Frame, WaitsIn
+
+Role = Literal[
+    "launcher", "loader_worker", "pool_worker", "helper", "child_start",
+    "background", "executor", "event_loop", "request", "exiting", "computing",
+]  # fmt: skip
+
+
+class Row(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    priority: int = 0
+    """Higher rows are tried first. Rows of one file that are equal in this keep their order."""
+
+
+class FrameRow(Row, frozen=True, kw_only=True):
+    file: str | None = None
+    function: str | None = None
+
+    def matches(self, frame: Frame) -> bool:
+        if frame.file is None or (self.file is None and self.function is None):
+            return False
+        # py-spy 0.4.4 prints qualified names for 3.11 and later; nearly everything else prints bare ones.
+        bare = frame.function.rpartition(".")[2]
+        return (self.function is None or bool(pattern(self.function).fullmatch(bare))) and (
+            self.file is None or bool(pattern(f"(?:^|/)(?:{self.file})$").search(frame.file))
+        )
+
+
+class WaitRow(FrameRow, frozen=True, kw_only=True):
+    """A thread starts with the mechanism of its system call, or "unseen" if none was read.
+
+    Rows are then tried on its kernel frames, native frames (as "function [library]"), source line and Python frames,
+    from the innermost out to the user's own code. For each, the first row that applies replaces the mechanism. So the
+    innermost frame gives the mechanism, and the enclosing library the purpose.
+    """
+
+    name: str
+    mechanism: Mechanism
+    doing: str
+    native: str | None = None
+    kernel: str | None = None
+    source: str | None = None
+    over: tuple[Mechanism, ...] = ()
+    innermost: bool = False
+    enclosing: bool = False
+    type: str | None = None
+    """The class in a qualified function name, which is empty where only the bare name is known."""
+    traits: tuple[RowTrait, ...] = ()
+    operation: str = "{function}"
+    """Ranks in different operations do not match. Empty where it cannot be told."""
+
+    def __post_init__(self) -> None:
+        if unknown := [name for name in (self.mechanism, *self.over) if name not in MECHANISMS]:
+            raise ValueError(f"Invalid enum value {unknown[0]!r}; the mechanisms are {', '.join(MECHANISMS)}")
+
+    def matches(self, frame: Frame) -> bool:
+        return super().matches(frame) and (self.type is None or bool(pattern(self.type).fullmatch(type_of(frame))))
+
+
+def type_of(frame: Frame) -> str:
+    return frame.function.rpartition(".")[0].rpartition(".")[2]
+
+
+class RoleRow(FrameRow, frozen=True, kw_only=True):
+    name: str
+    role: Role
+    thread: str | None = None
+    command: str | None = None
+
+
+class LogRow(Row, frozen=True, kw_only=True):
+    """Groups named culprit, seconds and ms in the pattern are read."""
+
+    name: str
+    pattern: str
+    says: str
+    cause: Cause = "unknown"
+    waits_in: WaitsIn = "none"
+    stalled: bool = False
+    """The line shows a stall by itself."""
+    last: bool = False
+    """It counts only where the log ends in it."""
+
+
+class Rules(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    wait: tuple[WaitRow, ...] = ()
+    role: tuple[RoleRow, ...] = ()
+    log: tuple[LogRow, ...] = ()
+
+
+@functools.cache
+def pattern(text: str) -> re.Pattern[str]:
+    return re.compile(text)
