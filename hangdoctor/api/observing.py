@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from hangdoctor.api import diagnosis
 from hangdoctor.errors import TargetError, UsageError
@@ -10,6 +11,11 @@ from hangdoctor.model.phrases import shortened
 from hangdoctor.observe import gpu_jobs
 from hangdoctor.observe.recorder import Options, record
 from hangdoctor.redact import Privacy, redacted
+
+if TYPE_CHECKING:
+    from hangdoctor.observe.preflight import Check
+
+__all__ = ["Options", "capture", "check", "observe", "only_gpu_job", "scan"]
 
 _SCAN_WINDOW_S = 1.0
 
@@ -39,6 +45,13 @@ def scan() -> Scan:
     return diagnosis.scan_of(
         redacted(Capture(CAPTURE_FORMAT, (gpu_jobs.record_holders(Options(_SCAN_WINDOW_S)),)), Privacy())
     )
+
+
+def check() -> list["Check"]:
+    """Whether this host and user have what attach needs."""
+    from hangdoctor.observe.preflight import checks
+
+    return list(checks())
 
 
 def only_gpu_job() -> list[int]:

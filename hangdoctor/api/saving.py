@@ -10,11 +10,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hangdoctor.api.diagnosis import Diagnosis
-from hangdoctor.bundle import archive, placing, trimming
+from hangdoctor.bundle import archive, atomic_write, trimming
 from hangdoctor.errors import HangdoctorError, OutputError
 from hangdoctor.model import Capture
 from hangdoctor.redact import Privacy, redacted
 from hangdoctor.report import markdown, page, screen, stacks, wording
+
+__all__ = ["Privacy", "diagnose_and_save", "diagnose_redacted", "save"]
 
 _MOST_STACK_GROUPS = 5000
 
@@ -54,23 +56,28 @@ def save(
 ) -> Path:
     """Write a bundle at `path`, or under a dated name if that is a folder. No file is ever replaced."""
     data = _pack(redacted(capture, Privacy(anonymize, logs, source))).data
-    return Path(placing.place(data, os.fspath(path), _default_name(capture)))
+    return Path(atomic_write.write(data, os.fspath(path), _default_name(capture)))
 
 
 def _place_somewhere(data: bytes, target: str, name: str, warn: Callable[[str], None]) -> str | None:
     try:
-        return placing.place(data, target, name)
+        return atomic_write.write(data, target, name)
     except OutputError as error:
         warn(f"{error.problem} Trying the temporary folder.")
     try:
-        return placing.place(data, tempfile.gettempdir(), name)
+        return atomic_write.write(data, tempfile.gettempdir(), name)
     except (OutputError, OSError) as error:
         warn(f"No bundle was written. {error}")
     return None
 
 
-def diagnose_and_save(capture: Capture, target: str, warn: Callable[[str], None]) -> Diagnosis:
-    """Saves a redacted capture, elsewhere if need be: a hang may never come again."""
+def diagnose_redacted(capture: Capture, privacy: Privacy) -> Diagnosis:
+    return Diagnosis(redacted(capture, privacy))
+
+
+def diagnose_and_save(capture: Capture, privacy: Privacy, target: str, warn: Callable[[str], None]) -> Diagnosis:
+    """Saves the capture, redacted, and elsewhere if need be: a hang may never come again."""
+    capture = redacted(capture, privacy)
     try:
         packed = _pack(capture)
     except Exception as error:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from hangdoctor.cli import diagnosing, first_steps, watching
+from hangdoctor.cli import demo_and_check, diagnosing, watching
 from hangdoctor.cli.output import warn
 from hangdoctor.errors import HangdoctorError, UsageError
 from hangdoctor.version import __version__
@@ -28,8 +28,8 @@ for command in (
     diagnosing.analyze,
     diagnosing.scan,
     watching.watch,
-    first_steps.demo,
-    first_steps.check,
+    demo_and_check.demo,
+    demo_and_check.check,
 ):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(watching.run)

@@ -8,14 +8,13 @@ from msgspec.structs import replace
 from typer import Argument, Exit, Option
 
 from hangdoctor.api import loading, observing, saving
-from hangdoctor.api.diagnosis import Diagnosis
+from hangdoctor.api.observing import Options
+from hangdoctor.api.saving import Privacy
 from hangdoctor.cli import options
 from hangdoctor.cli.output import Form, show, show_text, warn
 from hangdoctor.cluster import collector, gathering, hosts
 from hangdoctor.errors import UsageError
 from hangdoctor.model import EXIT_CODES
-from hangdoctor.observe.recorder import Options
-from hangdoctor.redact import Privacy, redacted
 from hangdoctor.report import screen, terminal, wording
 
 
@@ -96,9 +95,7 @@ def attach(
             )
         else:
             capture = observing.observe(pids or observing.only_gpu_job(), watching, own_rules, on_progress)
-    diagnosis = saving.diagnose_and_save(
-        redacted(capture, Privacy(anonymize, not no_logs, not no_source)), output, warn
-    )
+    diagnosis = saving.diagnose_and_save(capture, Privacy(anonymize, not no_logs, not no_source), output, warn)
     form.print(diagnosis)
     raise Exit(EXIT_CODES[diagnosis.verdict.state])
 
@@ -120,10 +117,12 @@ def analyze(
     Example: hangdoctor analyze rank0.txt rank1.txt nvidia-smi.txt
     """
     form = Form(json, markdown, all, explain)
-    capture = redacted(
-        loading.gather(paths, loading.read_rules(rules or ())), Privacy(anonymize, not no_logs, not no_source)
-    )
-    diagnosis = Diagnosis(capture) if output is None else saving.diagnose_and_save(capture, output, warn)
+    capture = loading.gather(paths, loading.read_rules(rules or ()))
+    privacy = Privacy(anonymize, not no_logs, not no_source)
+    if output is None:
+        diagnosis = saving.diagnose_redacted(capture, privacy)
+    else:
+        diagnosis = saving.diagnose_and_save(capture, privacy, output, warn)
     form.print(diagnosis)
     raise Exit(EXIT_CODES[diagnosis.verdict.state])
 

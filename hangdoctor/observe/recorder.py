@@ -13,17 +13,21 @@ from msgspec.structs import replace
 
 from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model import Gap, Process, Snapshot, StackTable
-from hangdoctor.observe import discovery, logs, probe_child, procfs, surroundings
-from hangdoctor.observe.assembly import History
-from hangdoctor.observe.discovery import Member
+from hangdoctor.observe import context, programs
+from hangdoctor.observe.cpython.pyspy import find_py_spy, paused_native_stacks
+from hangdoctor.observe.files import logs
 from hangdoctor.observe.gpu.watcher import GpuWatcher
+from hangdoctor.observe.history import History
+from hangdoctor.observe.job import discovery
+from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
-from hangdoctor.observe.pausing import paused_native_stacks
-from hangdoctor.observe.permissions import ptrace_remedy
-from hangdoctor.observe.process_probe import Request, sample_process
-from hangdoctor.observe.pyspy import find_py_spy
-from hangdoctor.observe.worker import Outcome, Worker, unkillable_probes
-from hangdoctor.observe.worker_main import Step
+from hangdoctor.observe.probe.messages import Request
+from hangdoctor.observe.probe.sampling import sample_process
+from hangdoctor.observe.workers import Worker, unkillable_probes
+from hangdoctor.system import procfs
+from hangdoctor.system.child import Outcome
+from hangdoctor.system.child_main import Step
 
 T = TypeVar("T")
 
@@ -45,7 +49,7 @@ class Options:
     ask_nccl: bool = False
     workers: int | None = None
     whole_job: bool = True
-    """Otherwise only the processes that are named, and no GPU: a watchdog's cheap glance."""
+    """Otherwise only the processes that are named, and no GPU: a watchdog's cheap check."""
     salt: bytes = field(default_factory=lambda: os.urandom(16))
     """Keys the digests of locals. Captures that are to be compared share it; it is never stored."""
 
@@ -75,7 +79,7 @@ class Options:
 
 
 def probe_worker(limit_s: float = STEP_LIMIT_S, deadline: float = float("inf")) -> Worker:
-    return Worker(*probe_child.READER, limit_s, deadline)
+    return Worker(programs.READER, limit_s, deadline)
 
 
 def resolve_targets(pids: Sequence[int]) -> list[int]:
@@ -161,8 +165,8 @@ class Recorder:
 
     def _sample_all(self, members: list[Member], index: int) -> None:
         # A process stays with one worker, which remembers its last sample.
-        lanes = {member: self.workers[at % len(self.workers)] for at, member in enumerate(self.histories)}
-        for work in [lanes[each].submit(self._sample_one, lanes[each], each, index) for each in members]:
+        worker_of = {member: self.workers[at % len(self.workers)] for at, member in enumerate(self.histories)}
+        for work in [worker_of[each].submit(self._sample_one, worker_of[each], each, index) for each in members]:
             work.result()
 
     def _sample_one(self, worker: Worker, member: Member, index: int) -> None:
@@ -173,7 +177,7 @@ class Recorder:
         skip = frozenset(history.skipped_steps | given_up)
         salt, compared = self.options.salt, self.options.window_s > 0
         request = Request(member, index, self.began, history.in_job, skip, self.py_spy, salt, compared)
-        outcome = worker.run(sample_process, request)
+        outcome = worker.child.run(sample_process, request)
         reading = outcome.last()
         if reading:
             history.readings.append(reading)
@@ -218,20 +222,20 @@ class Recorder:
 
     def finish(self) -> Snapshot:
         for worker in self.workers:
-            worker.deadline = self.deadline
+            worker.child.deadline = self.deadline
         if self.gpus is None:
-            return surroundings.with_own_sources(self.snapshot(), self.workers[0])
+            return context.with_own_sources(self.snapshot(), self.workers[0])
         self.gpus.stop()
         if self.options.pause:
             self.add_paused_stacks()
         snapshot = self.snapshot()
-        snapshot, gaps = surroundings.complete(
+        snapshot, gaps = context.complete(
             snapshot, self.workers, self.log_positions, self.py_spy, self.options.ask_nccl
         )
         driver, gpu_gaps = self.gpus.result()
         gaps = [*self.gaps, *gaps, *gpu_gaps]
         if driver.absent:
-            gaps = [gap for gap in gaps if gap.what != surroundings.KERNEL_LOG]
+            gaps = [gap for gap in gaps if gap.what != context.KERNEL_LOG]
         for pid, step in unkillable_probes().items():
             gaps.append(
                 Gap(

@@ -9,6 +9,7 @@ from hangdoctor.analysis.resolve.collectives import unseen_ranks
 from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.catalog import remedies
+from hangdoctor.knowledge.ranks import job_variables
 from hangdoctor.model import Advice, Evidence
 from hangdoctor.model.phrases import duration, numbered
 from hangdoctor.report.seen import samples_showed
@@ -41,7 +42,7 @@ def _mixed_bundles(job: Job) -> Iterator[Evidence]:
         yield Evidence(
             "note", f"these captures were made {duration(max(starts) - min(starts))} apart, and may not show one moment"
         )
-    names = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_PORT", "WORLD_SIZE")
+    names = job_variables()
     by_host = [[proc for proc in host.procs if proc.group] for host in job.hosts]
     jobs = {tuple(procs[0].variables.get(name) for name in names) for procs in by_host if procs}
     hosts = [host.snapshot.host for host in job.hosts if host.snapshot.live]

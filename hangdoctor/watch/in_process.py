@@ -68,8 +68,8 @@ class Watchdog:
         finally:
             os.close(fd)
         self._cells = cells
-        if spawning.needs_consent():
-            from hangdoctor.watch.consent import allow_reading_by
+        if spawning.must_allow_ptrace():
+            from hangdoctor.watch.allow_ptrace import allow_reading_by
 
             allow_reading_by(self._watcher.pid)
 

@@ -9,7 +9,6 @@ import time
 
 from hangdoctor.api import saving
 from hangdoctor.model import Capture, Verdict
-from hangdoctor.redact import Privacy, redacted
 from hangdoctor.report import screen, terminal, wording
 from hangdoctor.watch.settings import Settings
 
@@ -33,8 +32,8 @@ class Responder:
 
     def report(self, capture: Capture) -> Verdict:
         settings = self._settings
-        capture = redacted(capture, Privacy(settings.anonymize, settings.logs, settings.source))
-        diagnosis = saving.diagnose_and_save(capture, os.path.join(settings.output_dir, ""), say)
+        privacy = saving.Privacy(settings.anonymize, settings.logs, settings.source)
+        diagnosis = saving.diagnose_and_save(capture, privacy, os.path.join(settings.output_dir, ""), say)
         capture, verdict = diagnosis.capture, diagnosis.verdict
         _write(2, "\n" + screen.plain(screen.report(verdict, capture, terminal.width(sys.stderr))))
         if settings.json:

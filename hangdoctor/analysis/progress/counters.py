@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hangdoctor.analysis.job import Wait
-from hangdoctor.knowledge.names import STEP
+from hangdoctor.knowledge.names import LIBRARY_COUNTER, STEP
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame, Value
 
@@ -14,7 +14,7 @@ def counters(wait: Wait) -> Iterator[tuple[Frame, Value]]:
         position = wait.depth(0) - value.depth
         if 0 <= position < len(wait.stack) and (value.number is not None or value.digest is not None):
             frame = wait.stack[position]
-            if not is_library(frame.file or "") or value.name == "self.n" or STEP.search(value.name):
+            if not is_library(frame.file or "") or LIBRARY_COUNTER.match(value.name) or STEP.search(value.name):
                 yield frame, value
 
 

@@ -10,6 +10,7 @@ from hangdoctor.analysis.resolve import candidates, failures, mismatches
 from hangdoctor.analysis.resolve.candidates import unexplained
 from hangdoctor.analysis.resolve.gpu import autograd_thread, device
 from hangdoctor.analysis.resolve.registry import Moving, resolves
+from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import Culprit
 
 
@@ -78,10 +79,10 @@ def _all_local(job: Job, group: Group) -> bool:
     launcher = first.parent if first.parent and not first.parent.group else None
     if not first.coverage.family or launcher is None or any(gap.kind != "unsupported" and gap.pid for gap in job.gaps):
         return False
-    here = topology.number(first, "LOCAL_WORLD_SIZE")
+    here = topology.number(first, standard().local_size)
     accounted = all(child.rank is not None for child in candidates.live_children(launcher))
     return accounted and (
-        here == group.size if here else first.variables.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
+        here == group.size if here else first.variables.get(standard().address) in ("127.0.0.1", "localhost")
     )
 
 

@@ -7,6 +7,7 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode, bare_name
 from hangdoctor.analysis.needs import End, Kind
 from hangdoctor.knowledge.paths import is_library
+from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import Frame
 
 _Call = tuple[str, tuple[Frame, ...]]
@@ -14,9 +15,9 @@ _Call = tuple[str, tuple[Frame, ...]]
 
 def of_addresses(inside: dict[ProcessNode, ThreadNode]) -> End | None:
     addresses = {
-        proc: f"{proc.variables.get('MASTER_ADDR')}:{proc.variables.get('MASTER_PORT')}"
+        proc: f"{proc.variables.get(standard().address)}:{proc.variables.get(standard().port)}"
         for proc in inside
-        if "MASTER_PORT" in proc.variables
+        if standard().port in proc.variables
     }
     counts = Counter(addresses.values())
     if len(counts) < 2:

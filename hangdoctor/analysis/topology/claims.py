@@ -3,18 +3,10 @@
 import re
 
 from hangdoctor.analysis.job import ProcessNode
+from hangdoctor.knowledge import ranks
 from hangdoctor.knowledge.paths import is_library
+from hangdoctor.knowledge.ranks import standard
 
-_BY_LAUNCHER = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
-LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
-_SERVER_TITLE = re.compile(r"(?:VLLM::Worker|sglang::scheduler)((?:_[A-Z_]{2,7}\d{1,5})+)")
-_COMMUNICATOR_THREAD = re.compile(r"gloo|pt_nccl|NCCL|pt_tcpstore")
 HELPER_ROLES = {"loader_worker", "pool_worker", "helper"}
 
 Claim = tuple[int, int | None]
@@ -41,19 +33,22 @@ def _own_local(proc: ProcessNode, *names: str) -> int | None:
 
 
 def title_parts(proc: ProcessNode) -> tuple[int, ...] | None:
-    found = _SERVER_TITLE.match(" ".join(proc.record.command) or proc.record.name or "")
-    return tuple(map(int, re.findall(r"\d+", found[1]))) if found else None
+    return ranks.numbers_in_title(" ".join(proc.record.command) or proc.record.name or "")
 
 
 def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int]) -> Claim | None:
     """The most direct evidence first: launchers nest, and each leaves its own numbers behind."""
-    size = _argument(proc, "init_process_group", "world_size") or number(proc, "WORLD_SIZE")
+    size = _argument(proc, "init_process_group", "world_size") or number(proc, standard().size)
     spawned = _argument(proc, "_wrap", "i")
-    inherited = spawned is not None and proc.parent is not None and number(proc.parent, "RANK") == number(proc, "RANK")
+    inherited = (
+        spawned is not None
+        and proc.parent is not None
+        and number(proc.parent, standard().rank) == number(proc, standard().rank)
+    )
     for rank in (
         proc.record.rank,
         _argument(proc, "init_process_group", "rank"),
-        None if inherited else number(proc, "RANK"),
+        None if inherited else number(proc, standard().rank),
     ):
         if rank is not None:
             return rank, size
@@ -63,17 +58,18 @@ def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int]) -> Claim | N
     if spawned is not None:
         named = _own_local(proc, "global_rank", "rank")
         return spawned if named is None else named, size
-    if (local := number(proc, "LOCAL_RANK")) is not None:
+    if (local := number(proc, standard().local_rank)) is not None:
         family = [*proc.parent.children, proc.parent] if proc.parent else [proc]
-        here = number(proc, "LOCAL_WORLD_SIZE") or len(
-            {number(each, "LOCAL_RANK") for each in family + proc.children} - {None}
+        here = number(proc, standard().local_size) or len(
+            {number(each, standard().local_rank) for each in family + proc.children} - {None}
         )
-        return (number(proc, "NODE_RANK") or 0) * here + local, size
-    for rank_name, size_name in _BY_LAUNCHER:
-        if (rank := number(proc, rank_name)) is not None and (number(proc, size_name) or 0) > 1:
-            return rank, number(proc, size_name)
+        return (number(proc, standard().node_rank) or 0) * here + local, size
+    for row in ranks.by_launcher():
+        rank, count = number(proc, row.rank), number(proc, row.size)
+        if rank is not None and (count or 0) > 1:
+            return rank, count
     communicates = proc.uses_cuda or any(
-        _COMMUNICATOR_THREAD.search(thread.record.os_name or "") for thread in proc.threads
+        ranks.COMMUNICATOR_THREAD.search(thread.record.os_name or "") for thread in proc.threads
     )
     # A script that starts its own ranks is left with the variable of that loop.
     starts_others = proc.main.mechanism in ("child", "sleep") and any(

@@ -7,13 +7,13 @@ from hangdoctor.analysis.gpu_load import gpu_by_environment
 from hangdoctor.analysis.job import Group, Job, Placement, ProcessNode
 from hangdoctor.analysis.topology.claims import (
     HELPER_ROLES,
-    LOCAL_RANKS,
     Claim,
     claim_of,
     is_wrapper,
     number,
     title_parts,
 )
+from hangdoctor.knowledge.ranks import local_rank_variables, standard
 
 _Claims = dict[ProcessNode, Claim]
 _Ranks = dict[ProcessNode, int | None]
@@ -33,8 +33,8 @@ def _numbered_ranks(job: Job) -> tuple[_Claims, _Ranks]:
                 if not proc.roles & HELPER_ROLES:
                     claims[proc] = claim
     # Under srun and torchrun, a daemon that the job has started is left with the number of its node's launcher.
-    taken = {claim[0] for proc, claim in claims.items() if "RANK" in proc.variables}
-    for proc in [each for each in claims if each.coverage.family and "RANK" not in each.variables]:
+    taken = {claim[0] for proc, claim in claims.items() if standard().rank in proc.variables}
+    for proc in [each for each in claims if each.coverage.family and standard().rank not in each.variables]:
         if ranks[proc] in taken:
             ranks[proc] = None
             del claims[proc]
@@ -48,7 +48,10 @@ def _dead_ranks(numbered: _Claims, ranks: _Ranks) -> _Claims:
         living = [child for child in launcher.children if child in numbered]
         dead = [child for child in launcher.children if child.record.exit and ranks[child] is None]
         rank, size = numbered[living[0]]
-        first, count = rank - (number(living[0], "LOCAL_RANK") or 0), number(living[0], "LOCAL_WORLD_SIZE") or size
+        first, count = (
+            rank - (number(living[0], standard().local_rank) or 0),
+            number(living[0], standard().local_size) or size,
+        )
         if dead and count == len(living) + len(dead):
             missing = sorted(set(range(first, first + count)) - {ranks[child] for child in living})
             if len(missing) == len(dead):
@@ -98,7 +101,7 @@ def _groups(numbered: _Claims, unnumbered: list[ProcessNode], ranks: _Ranks) -> 
     shared = any(count > 1 for count in counts.values())
     by_job: dict[object, list[ProcessNode]] = defaultdict(list)
     for proc in dict.fromkeys([*numbered, *unnumbered]):
-        by_job[proc.variables.get("MASTER_PORT") or proc.parent if shared else None].append(proc)
+        by_job[proc.variables.get(standard().port) or proc.parent if shared else None].append(proc)
     return [
         Group(
             sorted(members, key=lambda proc: (ranks[proc] is None, ranks[proc] or 0)),
@@ -111,7 +114,7 @@ def _groups(numbered: _Claims, unnumbered: list[ProcessNode], ranks: _Ranks) -> 
 def _placement(proc: ProcessNode, rank: int | None, group: Group | None) -> Placement:
     if proc.held_gpu or not (proc.uses_cuda and (group or proc.alone)):
         return Placement(rank, group)
-    local = next((found for name in LOCAL_RANKS if (found := number(proc, name)) is not None), rank or 0)
+    local = next((found for name in local_rank_variables() if (found := number(proc, name)) is not None), rank or 0)
     return Placement(rank, group, gpu_by_environment(proc, local))
 
 

@@ -1,0 +1,30 @@
+"""Writes a bundle whole or not at all, privately, never over another file, and within a time limit."""
+
+import contextlib
+import os
+import time
+
+from hangdoctor.bundle import atomic_write_child
+from hangdoctor.errors import OutputError
+from hangdoctor.system.child import Child
+from hangdoctor.system.spawn import Program
+
+# It runs in our folder, since the path may be relative.
+_WRITER = Program("hangdoctor-save", atomic_write_child.__name__, folder=None)
+_LIMIT_S = 4.0
+_SLOWEST_BYTES_PER_S = 2_000_000
+
+
+def write(data: bytes, target: str, default_name: str) -> str:
+    """Returns the new file's path. `target` is that path, or a folder in which it gets `default_name`."""
+    limit_s = _LIMIT_S + len(data) / _SLOWEST_BYTES_PER_S
+    with contextlib.closing(Child(_WRITER, limit_s, time.monotonic() + limit_s)) as writer:
+        outcome = writer.run(atomic_write_child.write, os.fsencode(target), os.fsencode(default_name), data)
+    result = outcome.last()
+    if result and result.path:
+        return os.fsdecode(result.path)
+    if outcome.stalled or outcome.cut_short:
+        why = "its file system does not answer"
+    else:
+        why = result.error if result else outcome.error or "it failed"
+    raise OutputError(f"Cannot write {target}: {why}.", "Give another path with --output.")

@@ -1,0 +1,112 @@
+"""The child that writes a bundle, since the folder may be on the very mount that hangs.
+
+The file gets its name by link(), once it is whole. That never replaces a file and never follows a symlink.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangdoctor.system.child_main import Step
+
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
+_MOST_NUMBERED_NAMES = 100
+_MOST_STEPS = 256
+
+
+class Result(NamedTuple):
+    path: bytes = b""
+    error: str = ""
+
+
+def _fill(fd: int, data: bytes) -> None:
+    if os.geteuid() == 0 and os.environ.get("SUDO_UID", "").isdecimal():
+        with contextlib.suppress(OSError):  # root is nobody on many NFS mounts
+            os.fchown(fd, int(os.environ["SUDO_UID"]), int(os.environ.get("SUDO_GID") or -1))
+    with open(fd, "wb", closefd=False) as file:
+        file.write(data)
+    os.fsync(fd)
+
+
+def _link(folder: int, source: str, name: str) -> None:
+    try:
+        os.link(source, name, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=source.startswith("/proc/"))
+    except OSError as error:
+        if error.errno not in _NO_LINKS or source.startswith("/proc/"):
+            raise
+        # Object stores have no links: the name is claimed first, so that the rename replaces only our own file.
+        os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder))
+        os.rename(source, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def _open_folder(path: str) -> int:
+    """Root follows no symlink that another user has made: it could lead anywhere."""
+    if os.geteuid():
+        return os.open(path or ".", os.O_PATH | os.O_DIRECTORY)
+    trusted = (0, int(os.environ["SUDO_UID"]) if os.environ.get("SUDO_UID", "").isdecimal() else 0)
+    folder, parts = os.open("/" if path.startswith("/") else ".", os.O_PATH), path.split("/")
+    for _ in range(_MOST_STEPS):
+        if not parts:
+            return folder
+        entry = os.open(parts.pop(0) or ".", os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        found = os.fstat(entry)
+        if not stat.S_ISLNK(found.st_mode):
+            folder = entry
+        elif found.st_uid not in trusted:
+            raise PermissionError(errno.EPERM, "the way to it leads through another user's symlink")
+        else:
+            target = os.readlink("", dir_fd=entry)
+            folder, parts = os.open("/", os.O_PATH) if target.startswith("/") else folder, target.split("/") + parts
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+
+
+def _make_folder(path: str) -> None:
+    parent, name = os.path.split(path.rstrip("/"))
+    if name and not os.path.isdir(path):
+        _make_folder(parent)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, dir_fd=_open_folder(parent))
+
+
+def _create(target: str, default_name: str, data: bytes) -> str:
+    """`target` is a file, or a folder to which a free name is added."""
+    if target.endswith("/"):
+        _make_folder(target)
+    where, names = os.path.dirname(target), [os.path.basename(target)]
+    if os.path.isdir(target):
+        where, names = (
+            target,
+            [default_name, *(default_name.replace(".zip", f"-{n}.zip") for n in range(2, _MOST_NUMBERED_NAMES))],
+        )
+    folder, hidden = _open_folder(where), None
+    try:
+        fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder)
+    except OSError:
+        hidden = f".hangdoctor-{os.urandom(6).hex()}.part"
+        fd = os.open(hidden, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+    try:
+        _fill(fd, data)
+        for name in names:
+            try:
+                _link(folder, hidden or f"/proc/self/fd/{fd}", name)
+            except FileExistsError:
+                continue
+            return os.path.normpath(os.path.join(where, name))
+        raise FileExistsError(errno.EEXIST, "a file of that name exists")
+    finally:
+        if hidden and os.access(hidden, os.F_OK, dir_fd=folder):
+            os.unlink(hidden, dir_fd=folder)
+
+
+def write(target: bytes, default_name: bytes, data: bytes) -> Iterator[Result | Step]:
+    """Paths travel as bytes, since the child's encoding may differ from its parent's."""
+    yield Step("writing the bundle")
+    try:
+        yield Result(os.fsencode(_create(os.fsdecode(target), os.fsdecode(default_name), data)))
+    except OSError as error:
+        yield Result(error=error.strerror or "it failed")
+    except ValueError as error:  # a null byte in the path
+        yield Result(error=str(error))

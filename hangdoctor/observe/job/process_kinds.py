@@ -1,0 +1,110 @@
+"""What kind of process each one is, as far as that bears on which job it belongs to. These reads can block."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+
+from hangdoctor.knowledge import ranks
+from hangdoctor.knowledge.libraries import AnyOf
+from hangdoctor.model import Socket
+from hangdoctor.observe.linux.environment import allowed_environment, command_of, maps_of
+from hangdoctor.observe.linux.sockets import sockets_of
+from hangdoctor.system import procfs
+
+_PYTHON = AnyOf(lambda library: library.processes.python)
+_SHELL = re.compile(r"-?(a|ba|da|z|k|mk|c|tc|fi)?sh")
+_SERVICE = AnyOf(lambda library: library.processes.services, "{}|hangdoctor(?!-run).*")
+# A Python with no script is a console too.
+_CONSOLE = AnyOf(lambda library: library.processes.consoles, "{}?")
+_LAUNCHER = AnyOf(lambda library: library.processes.launchers)
+_OPTIONS_WITH_A_VALUE = ("-o", "+o", "-O", "+O", "--rcfile", "--init-file", "-W", "-X")
+
+
+def _options_and_operand(command: Sequence[str]) -> tuple[str, str]:
+    """An interpreter's one-letter options, and the script, module or code that it was given."""
+    letters, words = "", iter(command[1:])
+    for word in words:
+        if word in _OPTIONS_WITH_A_VALUE or re.fullmatch(r"-[a-z]+o", word):
+            next(words, None)
+        elif not word.startswith(("-", "+")):
+            return letters, word
+        elif not word.startswith("--"):
+            letters += word[1:]
+    return letters, ""
+
+
+class ProcessKinds:
+    """The answers are cached, so make a new one for each look at the processes."""
+
+    def __init__(self) -> None:
+        self.table = procfs.Table()
+        self.command = functools.cache(command_of)
+        self.environment = functools.cache(self._environment)
+        self.connections = functools.cache(self._connections)
+
+    def _environment(self, pid: int) -> dict[str, str]:
+        task = procfs.live_task(pid)
+        return allowed_environment(task, maps_of(task) if self.is_python(pid) else None) or {}
+
+    def _connections(self, pid: int) -> dict[int, Socket]:
+        """Its TCP connections, by inode."""
+        inodes = [int(link[8:-1]) for link in procfs.open_paths(pid) if link.startswith("socket:")]
+        known = sockets_of(pid) if inodes else {}
+        found = {inode: known[inode] for inode in inodes if inode in known}
+        return {inode: each for inode, each in found.items() if (each.protocol, each.state) == ("tcp", "connected")}
+
+    def _executable(self, pid: int) -> str:
+        """A script with a `#!` line gives the process its own name, and the interpreter's stays here."""
+        return os.path.basename(next(iter(self.command(pid)), ""))
+
+    def program(self, pid: int) -> str:
+        if not self._executable(pid).startswith("python"):
+            # A title may hold the rank's number.
+            return re.sub(r"\d+", "", self._executable(pid))
+        letters, operand = _options_and_operand(self.command(pid))
+        return operand if "c" in letters else os.path.basename(operand)
+
+    def is_python(self, pid: int) -> bool:
+        return bool(_PYTHON.match(self.table.stats[pid].name) or _PYTHON.match(self._executable(pid)))
+
+    def is_shell(self, pid: int) -> bool:
+        return bool(_SHELL.fullmatch(self.table.stats[pid].name) or _SHELL.fullmatch(self._executable(pid)))
+
+    def is_service(self, pid: int) -> bool:
+        """It starts or adopts processes for anybody."""
+        return bool(_SERVICE.fullmatch(self.table.stats[pid].name)) or (pid == 1 and not self.is_python(pid))
+
+    def is_interactive(self, pid: int) -> bool:
+        """It runs whatever it is told next, so its children need have nothing in common."""
+        if self.table.stats[pid].forked:
+            return False
+        if self.is_shell(pid):
+            letters, operand = _options_and_operand(self.command(pid))
+            return not operand or "i" in letters or "s" in letters
+        return self.is_python(pid) and bool(_CONSOLE.fullmatch(self.program(pid)))
+
+    def is_known_launcher(self, pid: int) -> bool:
+        """A program whose only children are the ranks of one job."""
+        return bool(_LAUNCHER.fullmatch(self.program(pid)) or _LAUNCHER.fullmatch(self.table.stats[pid].name))
+
+    def rank(self, pid: int) -> tuple[tuple[str, str], ...]:
+        """The variables that number it, if any. They may be merely inherited."""
+        variables = self.environment(pid)
+        names = [ranks.standard().rank, ranks.standard().local_rank]
+        for row in ranks.by_launcher():
+            if not row.set_for_single_tasks or variables.get(row.size, "1") != "1":
+                names.append(row.rank)
+        return tuple((name, variables[name]) for name in names if name in variables)
+
+    def job_identity(self, pid: int) -> tuple[str | None, ...] | None:
+        """The variables that all ranks of a job share; None if it is no rank. Equal values do not prove one job."""
+        variables = self.environment(pid)
+        if not self.rank(pid) or variables.get(ranks.standard().size) == "1":
+            return None
+        return tuple(variables.get(name) for name in ranks.launch_variables())
+
+    def is_connected_to_store(self, pid: int) -> bool:
+        port = self.environment(pid).get(ranks.standard().port)
+        ends = (end for each in self.connections(pid).values() for end in (each.local, each.peer))
+        return port is not None and any(end and end.endswith(f":{port}") for end in ends)

@@ -1,0 +1,58 @@
+"""The steps of one sample. Safe reads come first, and each step's result is sent before the next step begins."""
+
+from collections.abc import Iterator
+
+from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.memory.reader import Memory
+from hangdoctor.observe.probe.messages import LOCKS, MEMORY, NATIVE, PYTHON, STATE, Reading, Request
+from hangdoctor.observe.probe.process import ProcessProbe
+from hangdoctor.observe.probe.python import PythonProbe
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
+
+_probes: dict[Member, tuple[ProcessProbe, PythonProbe]] = {}
+
+
+def sample_process(request: Request) -> Iterator[Reading | Step]:
+    """Sends nothing for a process that is gone, or whose PID now belongs to another."""
+    member = request.member
+    yield Step("/proc")
+    if (stat := procfs.stat(member.pid)) is None or stat.started != member.started:
+        return
+    if member not in _probes:
+        probe = ProcessProbe(member)
+        _probes[member] = probe, PythonProbe(probe)
+    probe, python_probe = _probes[member]
+    probe.gaps = []
+    sample = probe.read_proc(stat, request)
+
+    def reading() -> Reading:
+        return Reading(probe.process, sample, list(probe.threads.values()), probe.gaps)
+
+    yield reading()
+    if stat.ended or MEMORY in request.skip:
+        return
+    memory = Memory(probe.task)
+    yield Step(MEMORY)
+    sample = probe.read_memory(memory, sample)
+    yield reading()
+    if not probe.readable:
+        return
+    if NATIVE not in request.skip:
+        yield Step(NATIVE)
+        probe.read_native(memory)
+        yield reading()
+    if probe.process.python and PYTHON not in request.skip:
+        yield Step(PYTHON)
+        python_probe.read_stacks(memory, request)
+        yield reading()
+    if LOCKS not in request.skip:
+        yield Step(LOCKS)
+        memory = Memory(probe.task)
+        python = python_probe.read_frames(memory)
+        sample = python_probe.read_locks(memory, python, sample)
+        yield reading()
+        if python and request.compared and STATE not in request.skip:
+            yield Step(STATE)
+            python_probe.read_loop_states(python, request.salt)
+            yield reading()

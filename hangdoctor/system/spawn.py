@@ -1,0 +1,63 @@
+"""Starts the child processes in which probes run."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Program(NamedTuple):
+    name: str
+    """The process's name, of at most 15 characters."""
+    module: str
+    """What it imports while it waits for its first probe."""
+    folder: str | None = "/"
+    """Where it runs. None means our own working folder, which may be on a hung mount."""
+
+
+_spares: dict[Program, list["subprocess.Popen[bytes]"]] = {}
+
+
+def start(program: Program) -> "subprocess.Popen[bytes]":
+    try:
+        return _spares[program].pop()
+    except LookupError:
+        return _spawn(program)
+
+
+@contextlib.contextmanager
+def started_early(program: Program, count: int) -> Iterator[None]:
+    """Starts children for `start` to hand out, so that their start-up overlaps the caller's."""
+    spares = _spares.setdefault(program, [])
+    with contextlib.suppress(OSError):
+        spares.extend(_spawn(program) for _ in range(count))
+    try:
+        yield
+    finally:
+        while spares:
+            (unused := spares.pop()).kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                unused.wait(1)
+
+
+def python_command(code: str, *flags: str) -> list[str]:
+    """Runs `code` on our own import path: whatever the job has put in PYTHONPATH or its folder is kept out."""
+    paths = [os.path.dirname(os.path.dirname(os.path.dirname(__file__))), *filter(os.path.isabs, sys.path)]
+    return [sys.executable, "-I", "-S", *flags, "-c", f"import sys; sys.path[:] = {paths!r}; {code}"]
+
+
+def _spawn(program: Program) -> "subprocess.Popen[bytes]":
+    name, module, folder = program
+    code = f"import {module}; from hangdoctor.system.child_main import serve; serve({os.getpid()}, {name!r})"
+    # Its own session keeps Ctrl-Z away from it. It must not hold our output, or ssh and srun wait for it.
+    return subprocess.Popen(
+        python_command(code, "-X", "utf8"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        cwd=folder,
+        start_new_session=True,
+    )
