@@ -1,25 +1,12 @@
 import os
-import shutil
-import signal
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-
-from tests.support.harness import Lab, build_standin
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-
-def pytest_configure(config):
-    # A shell starts a background command with Ctrl-C ignored, and the jobs would inherit that.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
-    if os.geteuid() and scope.exists() and scope.read_text().strip() != "0":
-        config.yama_in_the_way = True
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,31 +15,3 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"a skip fails in CI: {report.longrepr}"
     return report
-
-
-@pytest.fixture
-def desk(tmp_path):
-    """For commands that attach to nothing."""
-    started = Lab(tmp_path)
-    yield started
-    started.close()
-
-
-@pytest.fixture
-def lab(desk, pytestconfig):
-    if getattr(pytestconfig, "yama_in_the_way", False):
-        pytest.skip("needs ptrace rights: sudo sysctl kernel.yama.ptrace_scope=0")
-    return desk
-
-
-@pytest.fixture(scope="session")
-def standin(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler, for the stand-in driver")
-    return build_standin(tmp_path_factory.mktemp("standin"))
-
-
-@pytest.fixture
-def gpu_lab(lab, standin):
-    lab.use_standin(standin)
-    return lab

@@ -1,0 +1,44 @@
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.harness import Lab, build_standin
+
+
+def pytest_configure(config):
+    # A shell starts a background command with Ctrl-C ignored, and the jobs would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    if os.geteuid() and scope.exists() and scope.read_text().strip() != "0":
+        config.yama_in_the_way = True
+
+
+@pytest.fixture
+def desk(tmp_path):
+    """For commands that attach to nothing."""
+    started = Lab(tmp_path)
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def lab(desk, pytestconfig):
+    if getattr(pytestconfig, "yama_in_the_way", False):
+        pytest.skip("needs ptrace rights: sudo sysctl kernel.yama.ptrace_scope=0")
+    return desk
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler, for the stand-in driver")
+    return build_standin(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture
+def gpu_lab(lab, standin):
+    lab.use_standin(standin)
+    return lab
