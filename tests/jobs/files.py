@@ -58,7 +58,7 @@ def named_pipe_with_no_reader():
     open("shard", "w")  # here
 
 
-@scenario(cause="file_lock", waits_in="io", says="cache.lock")
+@scenario(cause="file_lock", waits_in="io", says="cache.lock", outsider=True, no_line="another run holds the lock")
 def posix_lock_of_another_run():
     locked_by_another("lockf")
     ready()
@@ -66,7 +66,7 @@ def posix_lock_of_another_run():
         fcntl.lockf(file, fcntl.LOCK_EX)
 
 
-@scenario(cause="file_lock")
+@scenario(cause="file_lock", outsider=True, no_line="another run holds the lock")
 def polls_the_lock_of_another_run():
     locked_by_another()
     ready()
@@ -78,7 +78,7 @@ def polls_the_lock_of_another_run():
                 time.sleep(0.1)
 
 
-@scenario(cause="file_lock", waits_in="io")
+@scenario(cause="file_lock", waits_in="io", outsider=True, no_line="another run holds the lock")
 def filelock_of_another_run():
     import filelock
 

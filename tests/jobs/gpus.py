@@ -118,7 +118,7 @@ def straggler_on_slow_storage():
     seven_wait_for_one(10**6, 0.2)
 
 
-@scenario(cause="rank_exited", rank=1, ready=2, spins=True, says="exited with status 9")
+@scenario(cause="rank_exited", rank=1, ready=2, spins=True, says="exited with status 9", no_line="the rank is dead")
 def rank_killed():
     machine(COLD, IDLE)
     if launch(2):
@@ -130,7 +130,7 @@ def rank_killed():
     cuda.cuStreamSynchronize(None)
 
 
-@scenario(cause="transport", rank=None, ready=2, spins=True)
+@scenario(cause="transport", rank=None, ready=2, spins=True, no_line="every rank waits alike")
 def all_ranks_wait():
     machine(COLD, COLD)
     rank = launch(2)
@@ -166,7 +166,7 @@ def bare_context():
     machine(IDLE)
     context(used=471)
     ready()
-    time.sleep(10**6)
+    time.sleep(10**6)  # here
 
 
 def refused():
@@ -182,7 +182,7 @@ def exclusive_mode():
     results, worker = spawn.Queue(), spawn.Process(target=refused)
     worker.start()
     worker.join()
-    results.get()
+    results.get()  # here
 
 
 @scenario(cause="zombie", says="GPU memory")
@@ -191,7 +191,7 @@ def zombie_holder():
     context()
     thread(time.sleep, 10**6)
     ready()
-    ctypes.CDLL(None).pthread_exit(0)
+    ctypes.CDLL(None).pthread_exit(0)  # here
 
 
 def orphaned_worker():

@@ -63,7 +63,7 @@ def polls_beside_an_animation():
         time.sleep(0.5)  # here
 
 
-@scenario(cause="file_lock")
+@scenario(cause="file_lock", outsider=True, no_line="another run holds the lock")
 def database_of_another_run():
     lock = "held = sqlite3.connect('db', isolation_level=None); held.execute('begin exclusive')"
     holder, _ = outside(f"import sqlite3, time; {lock}; print(); time.sleep(1e6)")

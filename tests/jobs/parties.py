@@ -240,7 +240,7 @@ def subgroup_stalls_after_a_rank_has_finished():
     outlive_rank_2(0, stall)
 
 
-@scenario(cause="rank_exited", rank=2, proven=False, ready=2)
+@scenario(cause="rank_exited", rank=2, proven=False, ready=2, no_line="the rank is dead")
 def subgroup_stalls_after_a_rank_has_failed():
     outlive_rank_2(1, stall)
 

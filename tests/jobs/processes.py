@@ -81,7 +81,7 @@ def result_of_a_killed_child():
     results = fork.Queue()
     worker = fork.Process(target=crash, args=(2,))
     worker.start()
-    results.get()
+    results.get()  # here
 
 
 @scenario(cause="child_died", says="ZeroDivisionError")
@@ -91,13 +91,13 @@ def result_of_a_failed_child():
     worker.start()
     worker.join()
     ready()
-    ours.recv()
+    ours.recv()  # here
 
 
 @scenario(cause="child_died", waits_in="subprocess")
 def pool_worker_killed():
     with fork.Pool(2) as pool:
-        list(pool.imap_unordered(crash, range(6)))
+        list(pool.imap_unordered(crash, range(6)))  # here
 
 
 @scenario(cause="child_died", ready=2)
@@ -107,7 +107,7 @@ def barrier_with_a_dead_party():
     def work(number):
         crash(number)
         ready()
-        barrier.wait()
+        barrier.wait()  # here
 
     workers = [fork.Process(target=work, args=(number,)) for number in (1, 2)]
     for each in workers:
@@ -172,7 +172,7 @@ def child_stopped():
 def main_thread_exits_alone():
     thread(time.sleep, 10**6)
     ready()
-    ctypes.CDLL(None).pthread_exit(0)
+    ctypes.CDLL(None).pthread_exit(0)  # here
 
 
 @scenario("progressing")

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from scenario import launch, main, ready, thread
+from scenario import launch, main, ready, scenario, thread
 
 
 def dump(rank):
@@ -39,9 +39,10 @@ def diverge(last_call):
     dist.all_reduce(torch.ones(4))
     work = last_call(rank, dist, torch.ones(4))
     thread(dump_when_poked, rank)
-    (work.wait if work else lambda: time.sleep(1e6))()
+    (work.wait if work else lambda: time.sleep(1e6))()  # here
 
 
+@scenario(cause="rank_mismatch", rank=1, ready=3, says="collective 2 of group 0", flags=["--ask-nccl"])
 def one_rank_broadcasts():
     diverge(
         lambda rank, dist, tensor: (
@@ -50,6 +51,7 @@ def one_rank_broadcasts():
     )
 
 
+@scenario(cause="sleeping", rank=2, ready=3, flags=["--ask-nccl"])
 def one_rank_stays_away():
     diverge(lambda rank, dist, tensor: None if rank == 2 else dist.all_reduce(tensor, async_op=True))
 

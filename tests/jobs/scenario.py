@@ -10,7 +10,16 @@ from pathlib import Path
 
 
 def scenario(state="hung", **expected):
-    """`expected` has keys of the verdict, `rank`, `says` (text in the report), `ready` (a count) and `needs`."""
+    """`state` is one or several. `expected` has `cause`, `waits_in`, `proven` and `confidence`, as in the verdict, and:
+
+    rank      the culprit's
+    says      text in the report
+    no_line   why no line of the job is to blame, although it is hung or has a cause
+    outsider  the culprit is the process whose PID the job writes to the file `blamed`
+    ready     how many times it calls ready()
+    spins     it never stops running, although it is hung
+    flags     for `hangdoctor attach`
+    """
 
     def mark(function):
         function.expected = dict(expected, state=state)

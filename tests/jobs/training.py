@@ -108,7 +108,7 @@ def barrier_on_one_of_two():
     dist.broadcast(ones(), 1)
 
 
-@scenario(cause="rank_exited", rank=1, ready=2)
+@scenario(cause="rank_exited", rank=1, ready=2, no_line="the rank has left the job's code")
 def rank_leaves_early():
     from scenario import thread
 

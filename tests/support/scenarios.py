@@ -2,19 +2,25 @@
 
 import importlib.util
 import sys
+from pathlib import PurePath
 
 from tests.support.harness import JOBS
+
+WINDOW_S = 1.5
+_VERDICT_KEYS = {"cause", "waits_in", "proven", "confidence"}
+_KEYS = _VERDICT_KEYS | {"state", "rank", "says", "no_line", "outsider", "ready", "spins", "flags"}
 
 
 def _expectations():
     sys.path.insert(0, str(JOBS))
     try:
-        for name in ("locks", "threads", "loops", "disguised", "parties", "processes", "files", "training", "gpus"):
-            spec = importlib.util.spec_from_file_location(f"sample_{name}", JOBS / f"{name}.py")
+        for path in sorted(path for path in JOBS.glob("*.py") if "@scenario(" in path.read_text()):
+            spec = importlib.util.spec_from_file_location(f"sample_{path.stem}", path)
             spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-            yield from (
-                (f"{name}.{key}", each.expected) for key, each in vars(module).items() if hasattr(each, "expected")
-            )
+            for key, each in vars(module).items():
+                if hasattr(each, "expected"):
+                    assert each.expected.keys() <= _KEYS, f"{path.stem}.{key} expects something that is not checked"
+                    yield f"{path.stem}.{key}", each.expected
     finally:
         sys.path.remove(str(JOBS))
 
@@ -22,7 +28,52 @@ def _expectations():
 EXPECTED = dict(_expectations())
 
 
+def needs_gpu(name):
+    return name.startswith("gpus.")
+
+
 def start(lab, name, **options):
     expected = EXPECTED[name]
     still = expected["state"] in ("hung", "idle") and not expected.get("spins")
     return lab.scenario(name, ready=expected.get("ready", 1), still=still, **options)
+
+
+def attach(lab, name, window=WINDOW_S):
+    """Starts the job and runs the real command on it. Returns the verdict, whose bundle is in the lab's folder."""
+    verdict = lab.attach(start(lab, name), "-o", "bundle.zip", *EXPECTED[name].get("flags", ()), window=window)
+    if EXPECTED[name].get("outsider"):
+        assert verdict["culprit"]["pid"] == int(lab.text("blamed")), verdict
+    return verdict
+
+
+def check(name, capture, verdict, report):
+    """Fails unless the verdict (as JSON) and its report.md are what the scenario expects."""
+    expected = EXPECTED[name]
+    states = [expected["state"]] if isinstance(expected["state"], str) else expected["state"]
+    assert verdict["state"] in states, f"state is not {' or '.join(states)}\n{report}"
+    for key in expected.keys() & _VERDICT_KEYS:
+        assert verdict[key] == expected[key], f"{key} is not {expected[key]}\n{report}"
+    if "rank" in expected:
+        assert verdict["culprit"]["rank"] == expected["rank"], f"the culprit is not rank {expected['rank']}\n{report}"
+    if "says" in expected:
+        summary = " ".join(report.partition("<details>")[0].split())
+        assert expected["says"] in summary, f"it does not say {expected['says']!r}\n{report}"
+    check_line(name, capture, verdict)
+
+
+def check_line(name, capture, verdict):
+    """A job that is hung or has a cause is blamed on a line marked `# here`, or says with `no_line` why it is not.
+
+    The line's text comes from the capture, so that a recording outlives edits that move the job's lines.
+    """
+    expected, culprit = EXPECTED[name], verdict["culprit"]
+    place = f"{culprit['file']}:{culprit['line']}"
+    in_the_job = PurePath(culprit["file"] or "").name == f"{name.partition('.')[0]}.py"
+    if "no_line" in expected:
+        assert not in_the_job, f"{place} is blamed, although {expected['no_line']}"
+    elif "cause" in expected or verdict["state"] == "hung":
+        texts = {f"{each.file}:{each.line}": each.text or "" for host in capture.snapshots for each in host.sources}
+        assert in_the_job, f"{place} is blamed, which is no line of the job; if that is right, say why with `no_line`"
+        assert texts.get(place, "").endswith("# here"), f"{place} is blamed, but not marked: {texts.get(place)}"
+    elif verdict["state"] in ("progressing", "idle"):
+        assert culprit["file"] is None, f"{place} is blamed in a healthy job"

@@ -1,0 +1,114 @@
+"""Runs scenarios of tests/jobs under the real command, and keeps their captures for the unit tests to replay.
+
+python -m tests.record                      those that have no recording yet
+python -m tests.record locks.two_locks      that one again; 'locks.*' and '*' work too
+python -m tests.record --verdicts           runs nothing: accepts the verdicts that the recordings now give
+python -m tests.record --sample NAME        adds a whole bundle to sample_dumps/
+"""
+
+import argparse
+import fnmatch
+import json
+import re
+import socket
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from msgspec.structs import replace
+
+import hangdoctor
+from hangdoctor.redact.texts import rewritten
+from tests.support import recordings, scenarios
+from tests.support.harness import JOBS, ROOT, Lab, build_standin, members
+
+SAMPLE_WINDOW_S = 3
+
+
+def without_this_machine(capture, folder):
+    """Plain folders in place of this machine's. Hosts, users and addresses are left to `anonymize`."""
+    plain = {JOBS: "/srv/job", folder: "/srv/run", sys.prefix: "/opt/venv", sys.base_prefix: "/usr/local"}
+    plain = {ROOT: "/srv/hangdoctor", Path.home(): "/home/user"} | plain
+    plain = {str(own): new for own, new in plain.items() if str(own) not in ("/", "/usr")}
+    own = re.compile(rf"(?<![\w.-])(?:{'|'.join(map(re.escape, sorted(plain, key=len, reverse=True)))})(?![\w.-])")
+    # `anonymize` leaves a short or common host name alone where it stands in a text.
+    host = re.compile(rf"(?<![\w.-]){re.escape(socket.gethostname())}(?=:\d+:\d+|$)")
+    snapshots = tuple(replace(each, machine=replace(each.machine, addresses=())) for each in capture.snapshots)
+    return rewritten(
+        replace(capture, snapshots=snapshots),
+        lambda text: host.sub("host-1", own.sub(lambda found: plain[found[0]], text)),
+    )
+
+
+def record(name, as_sample):
+    """Raises AssertionError, and keeps nothing, unless what would be kept gives the scenario's verdict."""
+    with tempfile.TemporaryDirectory() as folder:
+        lab = Lab(folder)
+        if scenarios.needs_gpu(name):
+            lab.use_standin(build_standin(lab.folder))
+        try:
+            live = scenarios.attach(lab, name, SAMPLE_WINDOW_S if as_sample else scenarios.WINDOW_S)
+        finally:
+            lab.close()
+        capture = without_this_machine(hangdoctor.load(lab.folder / live["bundle"]), folder)
+        bundle = hangdoctor.save(capture, lab.folder / "anonymous.zip", anonymize=True)
+        capture, inside, data = hangdoctor.load(bundle), members(bundle), bundle.read_bytes()
+
+    verdict = json.loads(inside["verdict.json"])
+    scenarios.check(name, capture, verdict, inside["report.md"])
+    changed = [key for key in recordings.CONTRACT if key != "culprit" and verdict[key] != live[key]]
+    assert not changed, f"making it anonymous changed {changed}"
+    if as_sample:
+        # One that a release has shipped is never replaced, since it proves that old bundles still open.
+        stem = name.replace("gpus.", "standin-gpu.").replace(".", "-").replace("_", "-")
+        with open(recordings.SAMPLES / f"{stem}.zip", "xb") as file:
+            file.write(data)
+    else:
+        recordings.write(name, capture)
+    return recordings.gist(capture)
+
+
+def record_all(names, as_sample, workers):
+    """Returns the names that were refused."""
+    verdicts, refused = recordings.read_verdicts(), []
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for name, result in [(name, pool.submit(record, name, as_sample)) for name in names]:
+            try:
+                verdicts[name] = result.result()
+            except (AssertionError, FileExistsError) as error:
+                refused.append(name)
+                print(f"{name}: REFUSED: {str(error).partition('<details>')[0]}", flush=True)
+                continue
+            print(f"{name}: {verdicts[name]['state']}, {verdicts[name]['cause']}", flush=True)
+            if not as_sample:
+                recordings.write_verdicts(verdicts)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return refused
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.record", usage=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("-n", "--workers", type=int, default=1, help="how many jobs run at once")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--sample", action="store_true")
+    mode.add_argument("--verdicts", action="store_true")
+    arguments = parser.parse_args()
+
+    if arguments.verdicts:
+        recordings.write_verdicts({name: recordings.gist_of(name) for name in recordings.names()})
+        return
+    if arguments.sample and not arguments.names:
+        parser.error("--sample needs a name")
+    names = [] if arguments.names else [name for name in scenarios.EXPECTED if not recordings.path(name).exists()]
+    for pattern in arguments.names:
+        names += fnmatch.filter(scenarios.EXPECTED, pattern) or parser.error(f"no scenario is called {pattern}")
+    if refused := record_all(dict.fromkeys(names), arguments.sample, arguments.workers):
+        sys.exit(f"Not recorded: {' '.join(refused)}")
+
+
+if __name__ == "__main__":
+    main()
