@@ -4,9 +4,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded", max_examples=100, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("seeded")
+# A tenth of the examples keeps tests/unit quick enough to run after every edit. CI tries them all.
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=10)
+settings.load_profile("seeded" if os.environ.get("CI") else "quick")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,18 +10,12 @@ import sys
 import pytest
 
 from hangdoctor import __version__
-from hangdoctor.knowledge.catalog import remedies
 from tests.support import needs, scenarios
 from tests.support.harness import HANGDOCTOR, ROOT
+from tests.support.manual import PAGES, README, blocks
 from tests.support.pythons import find_python
 
-README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", ROOT / "sample_dumps/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = ["attach", "analyze", "scan", "watch", "run", "check", "demo"]
-
-
-def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
 def shell(lab, script, folder=None, **variables):
@@ -83,10 +77,6 @@ def test_the_readmes_report_is_what_its_bundle_gives(desk):
     assert blocks(README, "text")[0] == desk.run("analyze", ROOT / bundle).stdout
 
 
-def test_ci_runs_the_readmes_test_command():
-    assert blocks(README, "sh")[-1].strip().rpartition("/")[2] in (ROOT / ".ci/run").read_text().splitlines()
-
-
 def test_the_python_example(lab):
     job = scenarios.start(lab, "locks.two_locks")
     lab.start(
@@ -116,15 +106,3 @@ def test_version_and_completion(desk):
     assert desk.run("--version").stdout == f"hangdoctor {__version__}\n"
     asking = {"_HANGDOCTOR_COMPLETE": "complete_bash", "COMP_WORDS": "hangdoctor attach --wi", "COMP_CWORD": "2"}
     assert desk.run(env=asking).stdout.split() == ["--window"]
-
-
-def test_every_cause_is_in_the_manual():
-    assert set(re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs/causes.md").read_text())) == remedies().keys()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor

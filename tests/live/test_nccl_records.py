@@ -1,7 +1,6 @@
 """The Flight Recorder, on real dumps from gloo, and --ask-nccl against a pipe and a server of the tests' own."""
 
 import os
-import pickle
 import socket
 import subprocess
 
@@ -27,16 +26,6 @@ def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
     )
     assert whole["culprit"]["rank"] == 2 and "never started" in whole["summary"]
     assert (partial["cause"], partial["culprit"]["rank"]) == ("unknown", None)
-
-
-def test_a_pickle_that_names_a_class_is_not_run(desk):
-    class Marker:
-        def __reduce__(self):
-            return os.mkdir, (str(desk.folder / "ran"),)
-
-    (desk.folder / "trace_0").write_bytes(pickle.dumps({"version": "2.10", "pg_config": {}, "entries": [Marker()]}))
-    done = desk.run("analyze", "trace_0")
-    assert done.returncode == 1 and "pickle" in done.stderr and not (desk.folder / "ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,24 @@
 """Small reports of the kinds that people paste, each with the verdict that it should get."""
 
+import io
+import zipfile
+
 SITE = "/opt/env/lib/python3.10/site-packages"
 C10D = "torch/distributed/distributed_c10d.py"
+
+
+def gist(verdict):
+    return {key: verdict[key] for key in ("state", "waits_in", "cause", "confidence")} | {
+        key: verdict["culprit"][key] for key in ("rank", "line", "function")
+    }
+
+
+def zipped(members):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, pieces in members.items():
+            with archive.open(name, "w") as member:
+                member.writelines(pieces)
+    return buffer.getvalue()
 
 
 def py_spy(pid, *frames, state="active"):

@@ -48,20 +48,31 @@ def attach(lab, name, window=WINDOW_S):
 
 def check(name, capture, verdict, report):
     """Fails unless the verdict (as JSON) and its report.md are what the scenario expects."""
+    try:
+        check_verdict(name, capture, verdict)
+    except AssertionError as error:
+        raise AssertionError(f"{error}\n{report}") from None
+    if "says" in EXPECTED[name]:
+        check_report(name, report)
+
+
+def check_report(name, report):
+    says = EXPECTED[name]["says"]
+    assert says in " ".join(report.partition("<details>")[0].split()), f"it does not say {says!r}\n{report}"
+
+
+def check_verdict(name, capture, verdict):
     expected = EXPECTED[name]
     states = [expected["state"]] if isinstance(expected["state"], str) else expected["state"]
-    assert verdict["state"] in states, f"state is not {' or '.join(states)}\n{report}"
+    assert verdict["state"] in states, f"state is {verdict['state']}, not {' or '.join(states)}"
     for key in expected.keys() & _VERDICT_KEYS:
-        assert verdict[key] == expected[key], f"{key} is not {expected[key]}\n{report}"
+        assert verdict[key] == expected[key], f"{key} is {verdict[key]}, not {expected[key]}"
     if "rank" in expected:
-        assert verdict["culprit"]["rank"] == expected["rank"], f"the culprit is not rank {expected['rank']}\n{report}"
-    if "says" in expected:
-        summary = " ".join(report.partition("<details>")[0].split())
-        assert expected["says"] in summary, f"it does not say {expected['says']!r}\n{report}"
-    check_line(name, capture, verdict)
+        assert verdict["culprit"]["rank"] == expected["rank"], f"the culprit is not rank {expected['rank']}"
+    _check_line(name, capture, verdict)
 
 
-def check_line(name, capture, verdict):
+def _check_line(name, capture, verdict):
     """A job that is hung or has a cause is blamed on a line marked `# here`, or says with `no_line` why it is not.
 
     The line's text comes from the capture, so that a recording outlives edits that move the job's lines.

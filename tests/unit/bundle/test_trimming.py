@@ -1,0 +1,23 @@
+"""What goes first when a bundle is too large."""
+
+import msgspec
+from msgspec.structs import replace
+
+from hangdoctor.bundle import trimming
+from hangdoctor.model import Log
+from tests.support import recordings
+
+
+def test_logs_go_first_and_each_cut_is_counted():
+    capture = recordings.load("training-barrier-on-one-of-two.zip")
+    log = Log("out", tuple(f"line {at}" for at in range(200)))
+    capture = replace(capture, snapshots=(replace(capture.snapshots[0], logs=(log,)),))
+    whole, first, *_, last = versions = list(trimming.smaller(capture))
+
+    assert whole == capture and first.snapshots[0].processes == capture.snapshots[0].processes
+    assert first.snapshots[0].logs == (replace(log, lines=log.lines[-50:], trimmed=True),)
+    sizes = [len(msgspec.json.encode(each.snapshots)) for each in versions]
+    assert sizes == sorted(set(sizes), reverse=True)
+    assert last.removed["log lines, for size"] == 200 and {
+        len(each.samples) for each in last.snapshots[0].processes
+    } == {2}

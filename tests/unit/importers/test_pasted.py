@@ -1,0 +1,142 @@
+"""Pasted text: each format, and each way of mangling it."""
+
+import contextlib
+import functools
+import html
+import re
+import zipfile
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hangdoctor
+from tests.support.pastes import REPORTS, gist
+
+
+def prefixed(prefix):
+    return lambda text: "".join(f"{prefix}{line}\n" for line in text.splitlines())
+
+
+INNER = {
+    "lost indentation": lambda text: re.sub(r"(?m)^ +", "", text),
+    "tabs": lambda text: re.sub(r"(?m)^ +", "\t", text),
+    "hard spaces": lambda text: text.replace("  ", "\xa0 "),
+    "curly quotes": lambda text: re.sub(r'"([^"\n]*)"', "\u201c\\1\u201d", text),
+    "colours": lambda text: re.sub(r"(?m)^(.+)$", "\x1b[1;32m\\1\x1b[0m", text),
+    "blank lines": lambda text: text.replace("\n", "\n\n"),
+    "table on one line": lambda text: text.replace("\n", " ") if "NVIDIA-SMI" in text else text,
+}
+PREFIXES = {
+    "ISO time": prefixed("2025-03-14T09:26:53.589793238Z "),
+    "bracketed time": prefixed("[2025-03-14 09:26:53,589] "),
+    "kubectl": prefixed("[pod/trainer-0/main] "),
+    "CRI": prefixed("2025-03-14T09:26:53.58Z stderr F "),
+    "compose": prefixed("trainer-1  | "),
+}
+OUTER = {
+    "quoted": prefixed("> "),
+    "fenced": lambda text: f"It hangs. Any idea?\n\n```text\n{text}```\nThanks!\n",
+    "HTML": lambda text: f"<pre>{html.escape(text)}</pre>",
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "no last newline": str.rstrip,
+}
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+
+
+def diagnosed(folder, files):
+    for old in folder.iterdir():
+        old.unlink()
+    for name, data in files.items():
+        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return gist(msgspec.to_builtins(hangdoctor.diagnose(hangdoctor.load(folder))))
+
+
+@functools.cache
+def as_written(folder, name):
+    return diagnosed(folder, REPORTS[name][0])
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("pastes")
+
+
+@pytest.mark.parametrize("name", REPORTS)
+def test_each_format(scratch, tmp_path, save_in_process, name):
+    files, expected = REPORTS[name]
+    found = diagnosed(scratch, files)
+    assert expected.items() <= found.items() and found["confidence"] != "high", found
+    bundle = hangdoctor.save(hangdoctor.load(scratch), tmp_path)
+    assert gist(msgspec.to_builtins(hangdoctor.diagnose(hangdoctor.load(bundle)))) == found
+
+
+@pytest.mark.parametrize("name", REPORTS)
+@settings(max_examples=settings().max_examples * 6 // 10)
+@given(
+    inner=st.lists(st.sampled_from(list(INNER)), max_size=2, unique=True),
+    prefix=st.lists(st.sampled_from(list(PREFIXES)), max_size=1),
+    outer=st.lists(st.sampled_from(list(OUTER)), max_size=2, unique=True),
+    encoding=st.sampled_from(ENCODINGS),
+)
+def test_no_paste_form_changes_a_verdict(scratch, name, inner, prefix, outer, encoding):
+    def mangled(text):
+        for form in (*inner, *prefix, *outer):
+            text = (INNER | PREFIXES | OUTER)[form](text)
+        return text.encode(encoding)
+
+    files = REPORTS[name][0]
+    assert diagnosed(scratch, {file: mangled(text) for file, text in files.items()}) == as_written(scratch, name)
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "[rank{}]: ",
+        "[default{}]:",
+        "{}: ",
+        "[1,{}]<stderr>:",
+        "(RayTrainWorker rank={} pid=9) ",
+        "\x1b[36m(Worker_TP{} pid=9)\x1b[0m ",
+    ],
+)
+@pytest.mark.parametrize("name", ["py-spy", "py-spy, different calls"])
+def test_ranks_come_from_prefixes_in_one_interleaved_log(scratch, name, prefix):
+    files = REPORTS[name][0]
+    lines = [
+        (at, prefix.format(rank) + line)
+        for rank, text in enumerate(files.values())
+        for at, line in enumerate(text.splitlines())
+    ]
+    assert diagnosed(scratch, {"log": "\n".join(line for _, line in sorted(lines))}) == diagnosed(scratch, files)
+
+
+@pytest.mark.parametrize("width", [64, 72, 80])
+@pytest.mark.parametrize("name", ["pystack", "Ctrl-C"])
+def test_frames_that_a_terminal_has_wrapped(scratch, name, width):
+    files = REPORTS[name][0]
+    wrapped = {file: re.sub(rf"(.{{{width}}})(?=.)", "\\1\n", text) for file, text in files.items()}
+    assert wrapped != files and diagnosed(scratch, wrapped) == diagnosed(scratch, files)
+
+
+LINES = [line for files, _ in REPORTS.values() for text in files.values() for line in text.splitlines()]
+PIECES = st.one_of(
+    st.sampled_from(LINES),
+    st.builds(
+        lambda line, cut, other: line[:cut] + other, st.sampled_from(LINES), st.integers(0, 90), st.text(max_size=6)
+    ),
+    st.builds(
+        lambda line, digits: re.sub(r"\d+", digits, line),
+        st.sampled_from(LINES),
+        st.sampled_from(["0", "9" * 7, "9" * 40, "-1", "²", "٣", ""]),
+    ),
+)
+
+
+@settings(max_examples=settings().max_examples * 4)
+@given(st.one_of(st.lists(PIECES, max_size=25).map(lambda lines: "\n".join(lines).encode()), st.binary(max_size=200)))
+def test_the_parsers_never_crash(scratch, save_in_process, data):
+    with contextlib.suppress(hangdoctor.HangdoctorError):
+        assert diagnosed(scratch, {"rank1.txt": data})["confidence"] != "high"
+        assert zipfile.is_zipfile(hangdoctor.save(hangdoctor.load(scratch), scratch, anonymize=True))
