@@ -10,6 +10,7 @@ import argparse
 import fnmatch
 import json
 import re
+import signal
 import socket
 import sys
 import tempfile
@@ -111,4 +112,5 @@ def main():
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs under way are ended
     main()

@@ -182,12 +182,12 @@ def lock_is_handed_to_a_process():
     hand_over(fork.Lock(), started)
 
 
-@scenario(proven=False)
+@scenario(proven=False)  # nothing shows that the child is meant to release it, so the waiter is blamed
 def lock_is_handed_to_a_stalled_process():
     lock = fork.Lock()
     lock.acquire()
     started(lambda: (stall(), lock.release()))
-    lock.acquire()
+    lock.acquire()  # here
 
 
 @scenario(cause="lock_cycle", proven=True)
