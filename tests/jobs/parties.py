@@ -182,12 +182,12 @@ def lock_is_handed_to_a_process():
     hand_over(fork.Lock(), started)
 
 
-@scenario(proven=False)
+@scenario(proven=False)  # nothing shows that the child is meant to release it, so the waiter is blamed
 def lock_is_handed_to_a_stalled_process():
     lock = fork.Lock()
     lock.acquire()
     started(lambda: (stall(), lock.release()))
-    lock.acquire()
+    lock.acquire()  # here
 
 
 @scenario(cause="lock_cycle", proven=True)
@@ -240,7 +240,7 @@ def subgroup_stalls_after_a_rank_has_finished():
     outlive_rank_2(0, stall)
 
 
-@scenario(cause="rank_exited", rank=2, proven=False, ready=2)
+@scenario(cause="rank_exited", rank=2, proven=False, ready=2, no_line="the rank is dead")
 def subgroup_stalls_after_a_rank_has_failed():
     outlive_rank_2(1, stall)
 

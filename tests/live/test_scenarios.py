@@ -1,0 +1,19 @@
+"""Every sample job gets its verdict, and its bundle gives the same one."""
+
+import msgspec
+import pytest
+
+import hangdoctor
+from tests.support import scenarios
+from tests.support.harness import members
+
+
+@pytest.mark.parametrize("name", scenarios.EXPECTED)
+def test_verdict(request, name):
+    lab = request.getfixturevalue("gpu_lab" if scenarios.needs_gpu(name) else "lab")
+    verdict = scenarios.attach(lab, name)
+    bundle = lab.folder / verdict["bundle"]
+    capture = hangdoctor.load(bundle)
+
+    scenarios.check(name, capture, verdict, members(bundle)["report.md"])
+    assert msgspec.json.decode(msgspec.json.encode(hangdoctor.diagnose(capture))) == verdict | {"bundle": None}
