@@ -31,6 +31,7 @@ RISING, SAME = [1, 2, 3, 4, 5], [7] * SAMPLES
 CALLS = {
     "sleep": SystemCall("clock_nanosleep", timed=True, expires_s=0.1),
     "long sleep": SystemCall("clock_nanosleep", timed=True, expires_s=3000),
+    "queue": SystemCall("futex", timed=True, expires_s=1),
     "running": None,
 }
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from hangdoctor.bundle import placing
+from hangdoctor.bundle import atomic_write
 
 _STARTS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.exec", "os.system"}
 
@@ -36,9 +36,9 @@ def in_this_process(refused):
 def save_in_process(monkeypatch):
     """`save` writes through a child, which it can abandon on a stalled file system. Here it writes by itself."""
 
-    def place(data, target, default_name):
+    def write(data, target, default_name):
         with open(path := os.path.join(target, default_name) if os.path.isdir(target) else target, "wb") as file:
             file.write(data)
         return path
 
-    monkeypatch.setattr(placing, "place", place)
+    monkeypatch.setattr(atomic_write, "write", write)

@@ -137,5 +137,5 @@ def resolve_group(group: Group, job: Job, moving: Moving) -> Need:
             return Need(End(Kind.STUCK, "rank_mismatch", reason, blame=proc.main, inferred=why))
     if outside or not inside:
         edges = tuple(Edge(communicating(proc) or proc.main) for proc in outside)
-        return Need(End(Kind.DOUBT, "unknown", fact("end.ranks_wait")), edges)
+        return Need(unexplained(group.members[0].main), edges)
     return Need(_all_inside(job, group, inside))

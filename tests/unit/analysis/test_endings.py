@@ -1,0 +1,209 @@
+"""Every ending that the analysis can give is reached: by a recording, or by one of the captures made here."""
+
+import ast
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from hangdoctor.analysis.facts import Fact
+from hangdoctor.analysis.pipeline import analyse
+from hangdoctor.analysis.resolve.registry import RESOLVERS
+from hangdoctor.knowledge.mechanisms import MECHANISMS
+from hangdoctor.model import Exit, Gap, OpenFile, Socket, SystemCall
+from hangdoctor.report.sentences import say, templates
+from hangdoctor.report.verdict import verdict_of
+from tests.support import recordings
+from tests.support.harness import ROOT
+from tests.unit import builder
+from tests.unit.jobs import FUTEX, SLEEP, job, on, pipe, process, waiter
+
+C10D = "torch/distributed/distributed_c10d.py"
+FILE = OpenFile("file", "/data/shard", 5, filesystem="nfs")
+LISTENER = OpenFile("socket", "socket:[1]", 3, socket=Socket("tcp", "listening", "0.0.0.0:80"))
+CLIENT = OpenFile("socket", "socket:[2]", 4, socket=Socket("tcp", "connected", "10.0.0.1:80", "10.0.0.2:5"))
+LOCAL = {"MASTER_ADDR": "localhost"}
+FOR_EVER = "while True:\n    {}\n    time.sleep(1)"
+
+COMPUTES = waiter(line=0, state="R")
+WORKS = waiter(line=9, state="R", counts=True)
+AWAITS_CHILD = waiter(call=on("wait4"))
+GETS = waiter("get queue.py", "wait threading.py", call=FUTEX)
+IDLE_WORKER = waiter("worker multiprocessing/pool.py", "__enter__ multiprocessing/synchronize.py", call=FUTEX)
+IDLE_LOADER = waiter("_worker_loop torch/utils/data/_utils/worker.py", "get multiprocessing/queues.py", call=FUTEX)
+AWAITS_POOL = waiter("get multiprocessing/pool.py", "wait threading.py", call=FUTEX)
+AWAITS_BATCH = waiter("_try_get_data torch/utils/data/dataloader.py", call=FUTEX)
+AGENT = "launch_agent torch/distributed/launcher/api.py", "_rendezvous torch/distributed/elastic/agent/server/api.py"
+OPENMP = waiter(call=FUTEX, native=["gomp_barrier_wait libgomp.so.1"])
+
+
+def ranks(*calls, size=None, lines=(1, 1, 1), **record):
+    return [
+        process(10 + at, waiter(f"{call} {C10D}", line=lines[at], call=FUTEX), rank=(at, size or len(calls)), **record)
+        for at, call in enumerate(calls)
+    ]
+
+
+def alone(*threads, log=(), source=None, **record):
+    return job(process(1, *threads, **record), log=log, source=source)
+
+
+def pasted(thread):
+    """One dump."""
+    (host,) = (capture := job(process(1, thread), live=False)).snapshots
+    (record,) = host.processes
+    once = tuple(replace(each, samples=each.samples[:1]) for each in record.threads)
+    return replace(capture, snapshots=(replace(host, processes=(replace(record, threads=once, samples=()),)),))
+
+
+# By its key in sentences.toml: a capture, and its state and cause.
+BUILT = {
+    "no_process": (job(), "unknown", "unknown"),
+    "unexplained": (alone(waiter(call=FUTEX)), "hung", "unknown"),
+    "unread_wait": (alone(waiter()), "unknown", "unknown"),
+    "uninterruptible": (alone(waiter(state="D")), "unknown", "unknown"),
+    "native_beside_computing": (alone(waiter(call=FUTEX), COMPUTES), "unknown", "unknown"),
+    "read_in_part": (
+        job(process(1, waiter(call=FUTEX)), gaps=(Gap("skipped", "lock holders", "the deadline came first", pid=1),)),
+        "unknown",
+        "unknown",
+    ),
+    "was_running": (pasted(waiter(state="R", has_gil=True)), "unknown", "unknown"),
+    "was_in_native_code": (pasted(waiter(state="R")), "unknown", "unknown"),
+    "spins_on": (alone(waiter(state="R", native=["pthread_spin_lock libc.so.6"])), "hung", "busy_loop"),
+    "frozen": (alone(waiter(), sample={"frozen": True}), "hung", "stopped"),
+    "traced": (alone(waiter(state="t"), sample={"state": "t", "tracer": 7}), "hung", "stopped"),
+    "vanished": (alone(waiter(), vanished=True), "unknown", "unknown"),
+    "uncollected": (alone(waiter(state="Z"), exit=Exit(0, 1)), "unknown", "zombie"),
+    "ended": (
+        job(
+            process(1, waiter(call=on("flock", FILE))),
+            process(2, waiter(state="Z"), parent=1, exit=Exit(1, 2), files=(replace(FILE, locked=True),)),
+        ),
+        "hung",
+        "child_died",
+    ),
+    "idle": (alone(waiter(call=on("accept"))), "idle", None),
+    "orphan": (alone(IDLE_WORKER), "hung", "queue_starved"),
+    "nobody_sends": (job(process(1, AWAITS_CHILD), process(2, IDLE_WORKER, parent=1)), "hung", "queue_starved"),
+    "awaits_next_request": (
+        alone(waiter("join threading.py", call=FUTEX), waiter(call=on("recvfrom", CLIENT)), files=(LISTENER, CLIENT)),
+        "idle",
+        None,
+    ),
+    "sleeps": (alone(waiter(call=SystemCall("nanosleep", timed=True))), "unknown", "sleeping"),
+    "sleeps_until_signal": (alone(waiter(call=on("pause"))), "hung", "sleeping"),
+    "polls_in_call": (alone(waiter("run sched.py", call=SLEEP, wakes=True), source="loop.run()"), "hung", "sleeping"),
+    "no_way_out": (builder.capture(FOR_EVER.format("pass"), builder.thread([3])), "hung", "sleeping"),
+    "idle_or_stuck": (builder.capture(FOR_EVER.format("work()"), builder.thread([3])), "unknown", "sleeping"),
+    "between_rounds": (builder.capture(FOR_EVER.format("sync()"), builder.thread([3], wakes=False)), "idle", None),
+    "may_work_between": (
+        builder.capture(
+            "while not done:\n    x = time.time()\n    items.get(timeout=1)",
+            builder.thread([3], {"x": builder.RISING}, "queue"),
+        ),
+        "unknown",
+        "queue_starved",
+    ),
+    "waits_beside_work": (job(process(1, GETS), process(2, AWAITS_CHILD, WORKS, parent=1)), "unknown", "queue_starved"),
+    "other_works": (alone(waiter(call=on("read", pipe(1))), WORKS), "unknown", "queue_starved"),
+    "no_writer": (alone(waiter(call=on("read", pipe(1)))), "hung", "queue_starved"),
+    "both_receive": (
+        job(
+            process(1, waiter(call=on("read", pipe(1))), files=(pipe(1), pipe(2, True))),
+            process(2, waiter(call=on("read", pipe(2))), files=(pipe(1, True), pipe(2))),
+        ),
+        "hung",
+        "queue_starved",
+    ),
+    "storage": (alone(waiter(state="D", call=on("read", FILE))), "hung", "storage_stall"),
+    "slow_storage": (alone(waiter(state="D", call=on("read", FILE), counts=True)), "slow", "storage_stall"),
+    "event_loop": (alone(waiter(call=on("epoll_wait", timed=True))), "unknown", "sleeping"),
+    "child_unseen": (alone(AWAITS_CHILD), "unknown", "unknown"),
+    "child_failed": (alone(AWAITS_POOL, log=["Process Worker-1:", "ValueError: bad"]), "hung", "child_died"),
+    "pool_thread_failed": (
+        job(process(1, AWAITS_POOL), process(2, IDLE_WORKER, parent=1), log=["Exception in thread T:", "TypeError: x"]),
+        "hung",
+        "queue_starved",
+    ),
+    "batch_lost": (job(process(1, AWAITS_BATCH), process(2, IDLE_LOADER, parent=1)), "hung", "queue_starved"),
+    "exit_awaits_a_child": (
+        alone(waiter("_exit_function multiprocessing/util.py", call=on("wait4"))),
+        "hung",
+        "exit_blocked",
+    ),
+    "exit_awaits_a_thread": (alone(waiter("_shutdown threading.py", call=FUTEX)), "hung", "exit_blocked"),
+    "broken_by_fork": (alone(OPENMP, forked=True), "hung", "lock_abandoned"),
+    "pool_beside_computing": (alone(OPENMP, COMPUTES), "unknown", "unknown"),
+    "driver": (alone(waiter(call=on("ioctl", OpenFile("device", "/dev/nvidia0")))), "hung", "driver_stall"),
+    "gpu_beside_computing": (
+        alone(waiter(state="R", native=["cuCtxSynchronize libcuda.so.1"]), COMPUTES),
+        "unknown",
+        "unknown",
+    ),
+    "peers_not_come": (alone(waiter(*AGENT, call=FUTEX)), "hung", "rendezvous"),
+    "never_formed": (job(*ranks("init_process_group", size=2)), "hung", "rendezvous"),
+    "still_forming": (job(*ranks("init_process_group", "init_process_group")), "hung", "rendezvous"),
+    "unmatched_half": (job(*ranks("recv", "recv")), "hung", "rank_mismatch"),
+    "other_place": (job(*ranks("barrier", "barrier", lines=(1, 2))), "hung", "rank_mismatch"),
+    "ranks_unseen": (job(*ranks("barrier", size=2)), "hung", "unknown"),
+    "ranks_gone": (
+        job(process(1, AWAITS_CHILD), *ranks("barrier", "barrier", size=3, parent=1, environment=LOCAL)),
+        "hung",
+        "rank_exited",
+    ),
+    "host_silent": (
+        job(*ranks("barrier", size=2), silent_hosts=[Gap("unreachable", "its ranks", "no answer", "other")]),
+        "hung",
+        "unknown",
+    ),
+    "rank_idle": (
+        job(*ranks("barrier", size=2), process(11, waiter(call=on("accept")), rank=(1, 2))),
+        "hung",
+        "rank_mismatch",
+    ),
+}
+
+
+def keys_in(value):
+    if isinstance(value, Fact):
+        yield value.key
+        for inner in value.values.values():
+            yield from keys_in(inner)
+
+
+@pytest.mark.parametrize("key", BUILT)
+def test_ending(key):
+    capture, state, cause = BUILT[key]
+    verdict = verdict_of(analysis := analyse(capture))
+    assert (analysis.chain.end.reason.key, verdict.state, verdict.cause) == (f"end.{key}", state, cause), (
+        verdict.summary
+    )
+
+
+def test_every_ending_is_reached():
+    captures = map(recordings.load, recordings.names())
+    reached = {key for capture in captures for key in keys_in(analyse(capture).chain.end.reason)}
+    assert {key for key in templates() if key.startswith("end.")} - reached - {f"end.{key}" for key in BUILT} == set()
+
+
+def test_the_code_and_the_sentences_have_the_same_keys():
+    tables = "|".join({key.partition(".")[0] for key in templates()})
+    nodes = (
+        node for file in (ROOT / "hangdoctor/analysis").rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))
+    )
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    assert {text for text in texts if re.fullmatch(rf"({tables})\.\w+", text)} == set(templates())
+
+
+def test_every_mechanism_has_a_resolver():
+    assert RESOLVERS.keys() == MECHANISMS.keys()
+
+
+def test_a_large_step_is_written_out():
+    moved = Fact("motion.went", {"name": "step", "first": 12345678, "last": 12345679, "rate": None})
+    assert say(moved) == "step went from 12345678 to 12345679"
+
+
+def test_the_jobs_text_is_not_a_template():
+    assert say(Fact("thing.file", {"path": "/a/{path}{0.x}", "on": None})) == "/a/{path}{0.x}"
