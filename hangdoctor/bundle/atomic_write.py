@@ -1,6 +1,5 @@
 """Writes a bundle whole or not at all, privately, never over another file, and within a time limit."""
 
-import contextlib
 import os
 import time
 
@@ -18,8 +17,10 @@ _SLOWEST_BYTES_PER_S = 2_000_000
 def write(data: bytes, target: str, default_name: str) -> str:
     """Returns the new file's path. `target` is that path, or a folder in which it gets `default_name`."""
     limit_s = _LIMIT_S + len(data) / _SLOWEST_BYTES_PER_S
-    with contextlib.closing(Child(_WRITER, limit_s, time.monotonic() + limit_s)) as writer:
-        outcome = writer.run(atomic_write_child.write, os.fsencode(target), os.fsencode(default_name), data)
+    writer = Child(_WRITER, limit_s, time.monotonic() + limit_s)
+    outcome = writer.run(atomic_write_child.write, os.fsencode(target), os.fsencode(default_name), data)
+    # Not in a `finally`: after Ctrl-C the writer is left to finish.
+    writer.close()
     result = outcome.last()
     if result and result.path:
         return os.fsdecode(result.path)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.system.child_main import Step
+from hangdoctor.system.libc import outlive_parent
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 _MOST_NUMBERED_NAMES = 100
@@ -104,6 +105,8 @@ def _create(target: str, default_name: str, data: bytes) -> str:
 def write(target: bytes, default_name: bytes, data: bytes) -> Iterator[Result | Step]:
     """Paths travel as bytes, since the child's encoding may differ from its parent's."""
     yield Step("writing the bundle")
+    # All the data is here, and an end in mid-write could leave a part of it behind.
+    outlive_parent()
     try:
         yield Result(os.fsencode(_create(os.fsdecode(target), os.fsdecode(default_name), data)))
     except OSError as error:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from hangdoctor.knowledge.mechanisms import MECHANISMS, Mechanism, RowTrait
+from hangdoctor.knowledge.mechanisms import Mechanism, RowTrait
 from hangdoctor.model import Cause, Frame, WaitsIn
 
 Role = Literal[
@@ -56,10 +56,6 @@ class WaitRow(FrameRow, frozen=True, kw_only=True):
     traits: tuple[RowTrait, ...] = ()
     operation: str = "{function}"
     """Ranks in different operations do not match. Empty where it cannot be told."""
-
-    def __post_init__(self) -> None:
-        if unknown := [name for name in (self.mechanism, *self.over) if name not in MECHANISMS]:
-            raise ValueError(f"Invalid enum value {unknown[0]!r}; the mechanisms are {', '.join(MECHANISMS)}")
 
     def matches(self, frame: Frame) -> bool:
         return super().matches(frame) and (self.type is None or bool(pattern(self.type).fullmatch(type_of(frame))))

@@ -8,6 +8,7 @@ import msgspec
 
 from hangdoctor.errors import InputError
 from hangdoctor.knowledge import libraries, toml
+from hangdoctor.knowledge.mechanisms import MECHANISMS
 from hangdoctor.knowledge.rows import LogRow, Role, Row, Rules, WaitRow, pattern, type_of
 
 __all__ = ["LogRow", "Role", "Rules", "WaitRow", "load_rules", "parse_rules", "pattern", "type_of"]
@@ -27,6 +28,11 @@ def parse_rules(text: str, origin: str) -> Rules:
         rules = msgspec.convert(toml.parse(text), Rules)
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"{origin}: {str(error).replace('`$.', '`')}.", remedy) from None
+    for number, wait in enumerate(rules.wait):
+        for key, name in (("mechanism", wait.mechanism), *(("over", each) for each in wait.over)):
+            if name not in MECHANISMS:
+                problem = f"{origin}: `wait[{number}].{key}` has {name!r}, which is none of {', '.join(MECHANISMS)}."
+                raise InputError(problem, remedy)
     for table, keys in _MATCHED_BY.items():
         for number, row in enumerate(getattr(rules, table)):
             given = [key for key in keys if getattr(row, key) is not None]

@@ -25,3 +25,7 @@ def terminate_with_parent() -> None:
 def name_process(name: str) -> None:
     """The name is how hangdoctor's own processes are told from the job's."""
     LIBC.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def outlive_parent() -> None:
+    LIBC.prctl(_PR_SET_PDEATHSIG, 0, 0, 0, 0)

@@ -131,13 +131,13 @@ for step in range(10**9):
 
 REUSE = """
 import os, subprocess, sys, time
-def wait_for_a_probe():
-    while b"hangdoctor-" not in subprocess.check_output("cat /proc/[0-9]*/comm; true", shell=True):
-        time.sleep(0.01)
+open("py-spy", "w").write(f'#!/bin/sh\\ntouch {os.getcwd()}/sampled; exec {os.path.dirname(sys.argv[1])}/py-spy "$@"')
+os.chmod("py-spy", 0o700)
+os.environ["HANGDOCTOR_PY_SPY"] = os.path.abspath("py-spy")
 first = subprocess.Popen([sys.executable, "-c", "for step in range(10**9): __import__('time').sleep(0.01)"])
 doctor = subprocess.Popen([*sys.argv[1:], str(first.pid)])
-wait_for_a_probe()
-time.sleep(1)
+while not os.path.exists("sampled"):
+    time.sleep(0.01)
 os.kill(doctor.pid, 19)
 first.kill()
 first.wait()

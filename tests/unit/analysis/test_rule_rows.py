@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.analysis import job as job_module
+from hangdoctor.knowledge.mechanisms import MECHANISMS
 from hangdoctor.knowledge.rules import load_rules
 from tests.support import recordings
 from tests.unit.analysis.test_endings import BUILT
@@ -28,6 +29,10 @@ def test_rewording_every_label_and_renaming_every_rule_changes_no_verdict(monkey
     assert LOADED in hangdoctor.diagnose(BUILT["broken_by_fork"][0]).summary
     assert {name: recordings.gist(recordings.load(name)) for name in expected} == expected
     assert {key: recordings.gist(capture) for key, (capture, *_) in BUILT.items()} == expected_built
+
+
+def test_the_built_in_rows_name_only_known_mechanisms():
+    assert {name for row in load_rules().wait for name in (row.mechanism, *row.over)} <= MECHANISMS.keys()
 
 
 @pytest.mark.parametrize("label", ["a frame", "a Ray-traced frame"])
