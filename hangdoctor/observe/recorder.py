@@ -178,12 +178,16 @@ class Recorder:
         salt, compared = self.options.salt, self.options.window_s > 0
         request = Request(member, index, self.began, history.in_job, skip, self.py_spy, salt, compared)
         outcome = worker.child.run(sample_process, request)
-        reading = outcome.last()
+        reading, now = outcome.last(), procfs.stat(member.pid)
+        if now and now.started != member.started:
+            # The PID went to another process meanwhile, and part of the reading may be that one's.
+            history.vanished = True
+            return
         if reading:
             history.readings.append(reading)
         if not outcome.gap() and not reading:
             history.vanished = True
-        elif (now := procfs.stat(member.pid)) and now.started == member.started and not now.ended:
+        elif now and not now.ended:
             self.note(outcome, member.pid)
             self.gaps |= dict.fromkeys(reading.gaps if reading else ())
             if outcome.stalled or outcome.error:
