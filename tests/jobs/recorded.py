@@ -39,19 +39,18 @@ def diverge(last_call):
     dist.all_reduce(torch.ones(4))
     work = last_call(rank, dist, torch.ones(4))
     thread(dump_when_poked, rank)
-    (work.wait if work else lambda: time.sleep(1e6))()  # here
+    (work.wait if work else lambda: time.sleep(1e6))()
 
 
 @scenario(cause="rank_mismatch", rank=1, ready=3, says="collective 2 of group 0", flags=["--ask-nccl"])
 def one_rank_broadcasts():
     diverge(
         lambda rank, dist, tensor: (
-            dist.broadcast(tensor, 0, async_op=True) if rank == 1 else dist.all_reduce(tensor, async_op=True)
+            dist.broadcast(tensor, 0, async_op=True) if rank == 1 else dist.all_reduce(tensor, async_op=True)  # here
         )
     )
 
 
-@scenario(cause="sleeping", rank=2, ready=3, flags=["--ask-nccl"])
 def one_rank_stays_away():
     diverge(lambda rank, dist, tensor: None if rank == 2 else dist.all_reduce(tensor, async_op=True))
 

@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from pathlib import PurePath
 
-from tests.support.harness import JOBS
+from tests.support.harness import JOBS, marked_lines
 
 WINDOW_S = 1.5
 _VERDICT_KEYS = {"cause", "waits_in", "proven", "confidence"}
@@ -85,6 +85,9 @@ def _check_line(name, capture, verdict):
     elif "cause" in expected or verdict["state"] == "hung":
         texts = {f"{each.file}:{each.line}": each.text or "" for host in capture.snapshots for each in host.sources}
         assert in_the_job, f"{place} is blamed, which is no line of the job; if that is right, say why with `no_line`"
-        assert texts.get(place, "").endswith("# here"), f"{place} is blamed, but not marked: {texts.get(place)}"
+        if place in texts:
+            assert texts[place].endswith("# here"), f"{place} is blamed, but not marked: {texts[place]}"
+        else:  # no frame stands on a line that only the Flight Recorder names
+            assert culprit["line"] in marked_lines(JOBS / PurePath(culprit["file"]).name), f"{place} is not marked"
     elif verdict["state"] in ("progressing", "idle"):
         assert culprit["file"] is None, f"{place} is blamed in a healthy job"

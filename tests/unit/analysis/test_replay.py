@@ -1,0 +1,34 @@
+"""Every recording and sample bundle keeps its verdict. `python -m tests.record --help` says how to change them."""
+
+import json
+
+import msgspec
+import pytest
+
+import hangdoctor
+from tests.support import recordings, scenarios
+from tests.support.harness import members
+
+VERDICTS = recordings.read_verdicts()
+
+
+def test_every_scenario_has_a_recording_and_a_verdict():
+    assert recordings.names() == sorted(VERDICTS) == sorted(scenarios.EXPECTED), "run python -m tests.record"
+
+
+@pytest.mark.parametrize("name", recordings.names())
+def test_recording(name):
+    assert recordings.gist_of(name) == VERDICTS[name]
+    scenarios.check_verdict(name, recordings.load(name), VERDICTS[name])
+
+
+@pytest.mark.parametrize("name", [name for name in recordings.names() if "says" in scenarios.EXPECTED.get(name, ())])
+def test_what_a_recordings_report_says(name, tmp_path, save_in_process):
+    scenarios.check_report(name, members(hangdoctor.save(recordings.load(name), tmp_path))["report.md"])
+
+
+@pytest.mark.parametrize("name", recordings.sample_names())
+def test_sample_opens_whole_and_gives_its_verdict(name):
+    inside, capture = members(recordings.SAMPLES / name), hangdoctor.load(recordings.SAMPLES / name)
+    assert json.loads(msgspec.json.encode(capture)) == json.loads(inside["capture.json"])
+    assert recordings.gist(capture) == {key: json.loads(inside["verdict.json"])[key] for key in recordings.CONTRACT}
