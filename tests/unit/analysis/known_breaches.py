@@ -1,0 +1,131 @@
+"""Faults of the analysis that the properties show. Mending one fails its test, until it is taken out here."""
+
+# The property, the reason, and the captures that show it.
+KNOWN = [
+    ("ranks renumbered", "of two ranks that wait alike, the lower is blamed", ["gpus.long_transfer_over_nvlink"]),
+    (
+        "idle Python thread",
+        "a fork is blamed only while the child has one thread",
+        ["loops.forked_during_a_buffered_write"],
+    ),
+    (
+        "idle native thread",
+        "a fork is blamed only while the child has one thread",
+        ["loops.forked_during_a_buffered_write"],
+    ),
+    ("stack under other names", "one torn reading turns gil_held into busy_loop", ["locks.regex_keeps_the_gil"]),
+    ("stack cut short", "one torn reading turns gil_held into busy_loop", ["locks.regex_keeps_the_gil"]),
+    ("no frame states", "a counter that was doubted is taken for work", ["parties.works_while_a_quiet_helper_lives"]),
+    (
+        "no source",
+        "a counter that was doubted is taken for work",
+        [
+            "disguised.looks_its_counter_up_by_name",
+            "loops.polls_beside_an_animation",
+            "parties.works_while_a_quiet_helper_lives",
+            "threads.exit_waits_for_a_counting_loop",
+        ],
+    ),
+    (
+        "no Python stacks",
+        "a counter that was doubted is taken for work",
+        ["disguised.looks_its_counter_up_by_name", "parties.works_while_a_quiet_helper_lives"],
+    ),
+    (
+        "no locks",
+        "a holder that was not read is taken to be gone",
+        ["locks.holder_computes", "locks.own_lock_again", "locks.two_process_locks"],
+    ),
+    (
+        "no locks",
+        "a cycle guessed from the source outranks work that was seen",
+        ["locks.moving_contention", "parties.lock_is_handed_to_a_process"],
+    ),
+    (
+        "no Python stacks",
+        "a process that was not read is taken to be unable to release the lock, which proves a cycle",
+        ["parties.lock_is_handed_to_a_process", "parties.lock_is_handed_to_a_stalled_process"],
+    ),
+    (
+        "a process unread",
+        "a process that was not read is taken to be unable to release the lock, which proves a cycle",
+        ["parties.lock_is_handed_to_a_process", "parties.lock_is_handed_to_a_stalled_process"],
+    ),
+    (
+        "no Python stacks",
+        "a main thread that sleeps is hung, although the threads that might wake it were not read",
+        [
+            "disguised.slow_worker_outlives_the_main_code",
+            "disguised.timer_will_release_the_lock",
+            "disguised.timer_will_set_the_event",
+            "locks.moving_contention",
+            "locks-moving-contention.zip",
+            "loops.worker_counts_in_a_dict",
+            "parties.each_timer_starts_the_next",
+            "parties.lock_is_handed_to_a_thread",
+            "parties.stalls_beside_a_thread_that_writes_a_file",
+            "parties.waits_for_the_compile_pool",
+            "processes.parent_of_a_busy_pool",
+            "threads.consumes_opaque_items",
+            "threads.event_beside_a_heartbeat",
+            "threads.exit_waits_for_a_counting_loop",
+            "threads.parks_while_threads_work",
+        ],
+    ),
+    (
+        "no Python stacks",
+        "a server that is not recognised is hung",
+        [
+            "processes.parent_of_a_server",
+            "threads.asyncio_server",
+            "threads-asyncio-server.zip",
+            "threads.server_in_a_thread",
+            "threads.server_whose_main_takes_requests",
+            "training.ranks_wait_for_a_request",
+        ],
+    ),
+    (
+        "no system calls",
+        "a wait whose timeout was not read is taken to have none",
+        [
+            "disguised.polls_for_a_thread_that_will_wake",
+            "disguised.slow_worker_outlives_the_main_code",
+            "disguised.timer_will_release_the_lock",
+            "disguised.timer_will_set_the_event",
+        ],
+    ),
+    (
+        "no system calls",
+        "a server that is not recognised is hung",
+        [
+            "processes.parent_of_a_server",
+            "threads.server_beside_a_sleeping_main",
+            "threads.server_in_a_thread",
+            "threads.server_whose_main_takes_requests",
+            "training.ranks_wait_for_a_request",
+        ],
+    ),
+    (
+        "no driver",
+        "a GPU that was not read is taken to do no work",
+        ["gpus.long_kernel_at_full_power", "gpus.long_transfer_over_nvlink"],
+    ),
+    (
+        "no driver",
+        "only the GPU's context made a long sleep idle",
+        ["gpus.bare_context", "standin-gpu-bare-context.zip"],
+    ),
+    ("a process unread", "a holder that was not read is taken to be gone", ["locks.two_process_locks"]),
+    (
+        "a process unread",
+        "a wait for a process that was not read is hung",
+        [
+            "parties.shell_runs_one_step_after_another",
+            "parties.subgroup_works_after_a_rank_has_finished",
+            "parties.waits_for_the_compile_pool",
+            "training.one_rank_evaluates",
+            "training-one-rank-evaluates.zip",
+            "training.ranks_wait_for_a_request",
+        ],
+    ),
+]

@@ -1,0 +1,95 @@
+"""What must hold for every capture, tried on all recordings and sample bundles that a change really changes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+
+from tests.support import recordings
+from tests.unit import changes
+from tests.unit.analysis.known_breaches import KNOWN
+
+CAPTURES = [*recordings.names(), *recordings.sample_names()]
+CONFIDENCE = ["low", "medium", "high"]
+GONE = ("rank_exited", "child_died", "zombie", "lock_abandoned")
+
+
+def changes_nothing(capture, before, after):
+    return [f"{key} was {before[key]} and is {after[key]}" for key in before if before[key] != after[key]]
+
+
+def renumbers_the_culprit(capture, before, after):
+    culprit = before["culprit"] | {"rank": changes.next_rank(capture, before["culprit"]["rank"])}
+    return changes_nothing(capture, before | {"culprit": culprit}, after)
+
+
+def claims_no_more(capture, before, after):
+    # An ending that was seen stays a fact, and may come to the fore when what outranked it is dropped.
+    some_ended = any(each.exit or each.ended_children for host in capture.snapshots for each in host.processes)
+    claims = {
+        "more confident": CONFIDENCE.index(after["confidence"]) > CONFIDENCE.index(before["confidence"]),
+        "proven": after["proven"] and not before["proven"],
+        "hung": after["state"] == "hung" != before["state"],
+        "gone": after["cause"] in GONE and after["cause"] != before["cause"] and not some_ended,
+    }
+    was, now = ("{state}, {cause}, {confidence}".format(**each) for each in (before, after))
+    return [f"{claim}: was {was} and is {now}" for claim, is_made in claims.items() if is_made]
+
+
+class Property(NamedTuple):
+    change: Callable
+    breaches: Callable
+    fewest: int
+    """Of the captures that the change must change, so that the property cannot come to test nothing."""
+
+
+PROPERTIES = {
+    "ranks renumbered": Property(changes.renumbered, renumbers_the_culprit, 22),
+    "input reversed": Property(changes.reversed_input, changes_nothing, 190),
+    "idle Python thread": Property(changes.with_an_idle_thread(python=True), changes_nothing, 190),
+    "idle native thread": Property(changes.with_an_idle_thread(python=False), changes_nothing, 190),
+    "stack under other names": Property(changes.torn(changes.under_other_names), changes_nothing, 30),
+    "stack cut short": Property(changes.torn(changes.cut_short), changes_nothing, 30),
+    "no frame states": Property(changes.samples_without(frame_states=None), claims_no_more, 150),
+    "no values": Property(changes.samples_without(values=()), claims_no_more, 190),
+    "no locks": Property(changes.samples_without(lock=None), claims_no_more, 55),
+    "no Python stacks": Property(changes.samples_without(stack=None), claims_no_more, 165),
+    "no native stacks": Property(changes.samples_without(native=None), claims_no_more, 190),
+    "no system calls": Property(changes.samples_without(call=None), claims_no_more, 150),
+    "no time asleep": Property(changes.samples_without(asleep_s=None), claims_no_more, 150),
+    "no source": Property(changes.snapshots_without(sources=()), claims_no_more, 190),
+    "no logs": Property(changes.snapshots_without(logs=()), claims_no_more, 18),
+    "no driver": Property(changes.snapshots_without(driver=None), claims_no_more, 190),
+    "no flight records": Property(changes.snapshots_without(flight_records=()), claims_no_more, 1),
+    "a host missing": Property(changes.without_a_host, claims_no_more, 1),
+    "a process unread": Property(changes.with_a_process_unread, claims_no_more, 180),
+}
+
+KNOWN_CASES = {(title, name): reason for title, reason, names in KNOWN for name in names}
+
+
+def breaches(title, name):
+    """None if the change leaves this capture as it is."""
+    rule, capture = PROPERTIES[title], recordings.load(name)
+    changed = [each for each in rule.change(capture) if each != capture]
+    found = (rule.breaches(capture, recordings.gist_of(name), recordings.gist(each)) for each in changed)
+    return [text for texts in found for text in texts] if changed else None
+
+
+@pytest.mark.parametrize("title", PROPERTIES)
+def test_property(title):
+    results = {name: breaches(title, name) for name in CAPTURES if (title, name) not in KNOWN_CASES}
+    broken = [f"{name}: {text}" for name, texts in results.items() for text in texts or ()]
+    assert not broken, "\n".join(["", *broken])
+    assert sum(each is not None for each in results.values()) >= PROPERTIES[title].fewest
+
+
+@pytest.mark.parametrize(
+    ("title", "name"),
+    [
+        pytest.param(*case, marks=pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError))
+        for case, reason in KNOWN_CASES.items()
+    ],
+)
+def test_known_breach(title, name):
+    assert not breaches(title, name)

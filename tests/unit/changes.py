@@ -1,0 +1,154 @@
+"""Ways to change a capture. Each gives the captures that it makes; one that is equal to the original does not count."""
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Frame, Gap, SystemCall, Thread, ThreadSample
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK")
+# `i` is what torch.multiprocessing.spawn calls it.
+_RANK_LOCALS = ("rank", "i")
+_TQDM_MONITOR = (
+    Frame("wait", "/usr/lib/python3.11/threading.py", 331),
+    Frame("run", "/opt/site-packages/tqdm/_monitor.py", 60),
+    Frame("_bootstrap", "/usr/lib/python3.11/threading.py", 1002),
+)
+
+
+def each_snapshot(capture, change):
+    return replace(capture, snapshots=tuple(map(change, capture.snapshots)))
+
+
+def each_process(capture, change):
+    return each_snapshot(capture, lambda each: replace(each, processes=tuple(map(change, each.processes))))
+
+
+def with_samples(process, change):
+    threads = (replace(each, samples=tuple(map(change, each.samples))) for each in process.threads)
+    return replace(process, threads=tuple(threads))
+
+
+def each_sample(capture, change):
+    return each_process(capture, lambda each: with_samples(each, change))
+
+
+def world_size(capture):
+    """By what the job was told, and not by what the analysis makes of it. 0 for a job with no ranks."""
+    processes = [each for host in capture.snapshots for each in host.processes]
+    sizes = [int((each.environment or {}).get("WORLD_SIZE", 0)) for each in processes]
+    values = (value for each in processes for thread in each.threads[:1] for value in thread.samples[-1].values)
+    return max(sizes, default=0) or next((each.number for each in values if each.name == "nprocs"), 0)
+
+
+def next_rank(capture, rank):
+    return rank if rank is None else (rank + 1) % world_size(capture)
+
+
+def renumbered(capture):
+    """Each rank gets the next one's number, wherever the capture holds it."""
+    if not (size := world_size(capture)):
+        return
+
+    def moved(rank):
+        return (rank + 1) % size if rank in range(size) else rank
+
+    def value(old):
+        return replace(old, number=moved(old.number)) if old.name in _RANK_LOCALS else old
+
+    def process(old):
+        ranks = {
+            name: str(moved(int(old.environment[name]))) for name in _RANK_VARIABLES if name in (old.environment or ())
+        }
+        new = with_samples(old, lambda each: replace(each, values=tuple(map(value, each.values))))
+        return replace(new, environment=old.environment and old.environment | ranks)
+
+    def snapshot(old):
+        return replace(
+            old,
+            processes=tuple(map(process, old.processes)),
+            logs=tuple(replace(each, rank=moved(each.rank)) for each in old.logs),
+            flight_records=tuple(replace(each, rank=moved(each.rank)) for each in old.flight_records),
+        )
+
+    yield each_snapshot(capture, snapshot)
+
+
+def reversed_input(capture):
+    def process(old):
+        return replace(old, threads=old.threads[::-1], files=old.files[::-1])
+
+    def snapshot(old):
+        lists = {name: getattr(old, name)[::-1] for name in ("sources", "logs", "flight_records", "gaps")}
+        return replace(old, processes=tuple(map(process, old.processes[::-1])), **lists)
+
+    yield replace(capture, snapshots=tuple(map(snapshot, capture.snapshots[::-1])))
+
+
+def with_an_idle_thread(python):
+    """In each Python process: tqdm's monitor, or a native thread."""
+
+    def snapshot(old):
+        stack = len(old.stacks) if python else None
+        asleep = ThreadSample(0, "S", 0.1, runs=1, call=SystemCall("futex", timed=False), stack=stack)
+
+        def process(each):
+            if not (each.python and each.threads and each.samples) or each.exit:
+                return each
+            thread = Thread(tuple(replace(asleep, index=sample.index) for sample in each.samples), 10**7 + each.pid)
+            return replace(each, threads=(*each.threads, thread))
+
+        processes = tuple(map(process, old.processes))
+        return (
+            old
+            if processes == old.processes
+            else replace(old, stacks=(*old.stacks, _TQDM_MONITOR), processes=processes)
+        )
+
+    return lambda capture: [each_snapshot(capture, snapshot)]
+
+
+def torn(tear):
+    """A running thread is read without being stopped, so that one reading of its stack may be wrong."""
+
+    def snapshot(old):
+        def sample(each):
+            is_hit = each.index == 1 and each.state == "R" and each.stack is not None
+            return replace(each, stack=len(old.stacks) + each.stack) if is_hit else each
+
+        processes = tuple(with_samples(each, sample) for each in old.processes)
+        stacks = (*old.stacks, *map(tear, old.stacks))
+        return old if processes == old.processes else replace(old, stacks=stacks, processes=processes)
+
+    return lambda capture: [each_snapshot(capture, snapshot)]
+
+
+def under_other_names(stack):
+    """As where two readers differ on whether a function's name includes its class."""
+    return tuple(replace(each, function=f"Other.{each.function}") for each in stack)
+
+
+def cut_short(stack):
+    return (Frame("loads", "/usr/lib/python3.11/json/__init__.py", 346),)
+
+
+def samples_without(**nothing):
+    return lambda capture: [each_sample(capture, lambda each: replace(each, **nothing))]
+
+
+def snapshots_without(**nothing):
+    return lambda capture: [each_snapshot(capture, lambda each: replace(each, **nothing))]
+
+
+def without_a_host(capture):
+    for at in range(len(capture.snapshots)) if len(capture.snapshots) > 1 else ():
+        yield replace(capture, snapshots=capture.snapshots[:at] + capture.snapshots[at + 1 :])
+
+
+def with_a_process_unread(capture):
+    for host in capture.snapshots:
+        for unread in host.processes:
+            samples = tuple(replace(each, semaphores=(), awaited_file=None) for each in unread.samples)
+            bare = replace(unread, threads=(), environment=None, files=(), command=(), samples=samples)
+            gap = Gap("denied", "stacks and memory", "there is no right to trace it", host.host, unread.pid)
+            processes = tuple(bare if each is unread else each for each in host.processes)
+            less = replace(host, processes=processes, gaps=(*host.gaps, gap))
+            yield replace(capture, snapshots=tuple(less if each is host else each for each in capture.snapshots))
