@@ -99,7 +99,7 @@ def _running(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
 
 
 def _pausing(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
-    if loop is None or (loop.source.kind == "for" and not loop.only_waits):
+    if loop is None or (loop.source.kind == "for" and not (loop.only_waits or loop.fails)):
         if changes_place(thread):
             return "advancing", fact("motion.stack")
         if loop is None:
@@ -117,7 +117,7 @@ def _has_states(thread: ThreadNode) -> bool:
 
 
 def _held_up(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
-    if changes_place(thread) and not (loop and (loop.only_waits or not loop.unread)):
+    if changes_place(thread) and not (loop and (loop.only_waits or loop.fails or not loop.unread)):
         return "advancing", fact("motion.stack")
     if not thread.proc.coverage.clock and len({wait.mechanism for wait in thread.waits}) > 1:
         return "advancing", fact("motion.stack")

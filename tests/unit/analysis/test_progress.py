@@ -106,6 +106,13 @@ def test_retries(lines, parts, state):
     assert verdict(RETRY, thread(lines, parts, unread="a socket")).state == state
 
 
+@pytest.mark.parametrize("items", ["range(10**6)", "itertools.count()"])
+@pytest.mark.parametrize("doing", ["sleep", "queue"])
+def test_moving_between_a_retrys_attempt_and_its_pause_is_no_progress(items, doing):
+    source = RETRY.replace("range(10**6)", items).replace("time.sleep(1)", "orders.get(timeout=1)")
+    assert verdict(source, thread([6, 6, 3], {"n": RISING}, doing, unread="a socket")).state == "unknown"
+
+
 def test_a_new_reply_to_each_poll_is_no_progress():
     source = "while True:\n    reply = get(url)\n    if reply.ok:\n        break\n    time.sleep(1)"
     assert verdict(source, thread([5], {"reply": RISING}, opaque=("reply",), unread="a reply")).state == "unknown"
