@@ -5,6 +5,7 @@ from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Kind
+from hangdoctor.analysis.resolve.candidates import unread_processes
 
 # Waits for the outside world, which a program may well make while its other threads do the work.
 _HARMLESS_BESIDE_WORK = {
@@ -38,6 +39,8 @@ def find_doubt(job: Job, chain: Chain) -> Fact | None:
     root = threads[-1]
     if root.proc.coverage.gaps and root.proc.coverage.threads and end.cause in _NEED_A_WHOLE_READ:
         return fact("end.read_in_part", who=root)
+    if end.cause in ("unknown", "queue_starved") and job.watched and (unread := unread_processes(job)):
+        return fact("end.other_unread", stall=end.reason, other=unread[0])
     if end.cause not in _HARMLESS_BESIDE_WORK:
         return None
     is_parked = root in job.entries and (end.cause == "sleeping" or root.has("event"))

@@ -6,7 +6,7 @@ from typing import Literal
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.channels import is_listener
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import ProcessNode, ThreadNode
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.knowledge import thresholds
 
@@ -47,6 +47,12 @@ def live_children(proc: ProcessNode) -> list[ProcessNode]:
 
 def main_threads_of_children(proc: ProcessNode) -> list[ThreadNode]:
     return [child.main for child in live_children(proc)]
+
+
+def unread_processes(job: Job) -> list[ProcessNode]:
+    """Living Python processes of the job, of which no stack could be read."""
+    living = (proc for proc in job.members if proc.record.python and not proc.dead and proc.coverage.gaps)
+    return [proc for proc in living if not proc.python_threads]
 
 
 def worker_below(thread: ThreadNode, periodic: bool = False) -> ThreadNode | None:

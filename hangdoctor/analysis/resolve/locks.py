@@ -97,6 +97,9 @@ def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, lock: str) -> 
     ]
     if not states:
         return processes.channel(job, thread)
+    unread = candidates.unread_processes(job) if all(held.bare or not held.holder for _, held in states) else []
+    if unread:
+        return Need(End(Kind.DOUBT, "unknown", fact("end.sharer_unread", who=thread, other=unread[0])))
     for proc, held in states:
         if holder := next((each for each in proc.threads if held.holder and each.record.tid == held.holder), None):
             sharers = (each for other, _ in states for each in other.python_threads if each not in (holder, thread))

@@ -47,11 +47,6 @@ KNOWN = [
         ["parties.lock_is_handed_to_a_process", "parties.lock_is_handed_to_a_stalled_process"],
     ),
     (
-        "a process unread",
-        "a process that was not read is taken to be unable to release the lock, which proves a cycle",
-        ["parties.lock_is_handed_to_a_process", "parties.lock_is_handed_to_a_stalled_process"],
-    ),
-    (
         "no Python stacks",
         "a main thread that sleeps is hung, although the threads that might wake it were not read",
         [
@@ -115,17 +110,9 @@ KNOWN = [
         "only the GPU's context made a long sleep idle",
         ["gpus.bare_context", "standin-gpu-bare-context.zip"],
     ),
-    ("a process unread", "a holder that was not read is taken to be gone", ["locks.two_process_locks"]),
     (
         "a process unread",
         "a wait for a process that was not read is hung",
-        [
-            "parties.shell_runs_one_step_after_another",
-            "parties.subgroup_works_after_a_rank_has_finished",
-            "parties.waits_for_the_compile_pool",
-            "training.one_rank_evaluates",
-            "training-one-rank-evaluates.zip",
-            "training.ranks_wait_for_a_request",
-        ],
+        ["parties.shell_runs_one_step_after_another"],
     ),
 ]

@@ -10,7 +10,7 @@ from hangdoctor.analysis.facts import Fact
 from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.analysis.resolve.registry import RESOLVERS
 from hangdoctor.knowledge.mechanisms import MECHANISMS
-from hangdoctor.model import Exit, Gap, OpenFile, Socket, SystemCall
+from hangdoctor.model import Exit, Gap, HeldSemaphore, LockWait, OpenFile, Socket, SystemCall
 from hangdoctor.report.sentences import say, templates
 from hangdoctor.report.verdict import verdict_of
 from tests.support import recordings
@@ -22,6 +22,7 @@ C10D = "torch/distributed/distributed_c10d.py"
 FILE = OpenFile("file", "/data/shard", 5, filesystem="nfs")
 LISTENER = OpenFile("socket", "socket:[1]", 3, socket=Socket("tcp", "listening", "0.0.0.0:80"))
 CLIENT = OpenFile("socket", "socket:[2]", 4, socket=Socket("tcp", "connected", "10.0.0.1:80", "10.0.0.2:5"))
+DENIED = Gap("denied", "stacks and memory", "there is no right to trace it", pid=2)
 LOCAL = {"MASTER_ADDR": "localhost"}
 FOR_EVER = "while True:\n    {}\n    time.sleep(1)"
 
@@ -65,6 +66,24 @@ BUILT = {
     "native_beside_computing": (alone(waiter(call=FUTEX), COMPUTES), "unknown", "unknown"),
     "read_in_part": (
         job(process(1, waiter(call=FUTEX)), gaps=(Gap("skipped", "lock holders", "the deadline came first", pid=1),)),
+        "unknown",
+        "unknown",
+    ),
+    "other_unread": (
+        job(process(1, GETS), process(2, waiter(line=0), parent=1), gaps=(DENIED,)),
+        "unknown",
+        "queue_starved",
+    ),
+    "sharer_unread": (
+        job(
+            process(
+                1,
+                waiter(call=FUTEX, lock=LockWait("semaphore", 5)),
+                sample={"semaphores": (HeldSemaphore(5, 1, True),)},
+            ),
+            process(2, waiter(line=0), parent=1),
+            gaps=(DENIED,),
+        ),
         "unknown",
         "unknown",
     ),
