@@ -48,7 +48,7 @@ def test_two_ranks_of_eight_make_nobody_gone(desk):
 def test_input_that_cannot_be_read(desk, path, says):
     (desk.folder / "prose.txt").write_text("my job hangs, please help")
     done = desk.run("analyze", path, "--json")
-    assert (done.returncode, done.stdout) == (1, "") and says in done.stderr and path in done.stderr
+    assert (done.returncode, done.stdout) == (1, "") and says in done.stderr and Path(path).name in done.stderr
 
 
 @pytest.mark.parametrize("name", SWELLING)

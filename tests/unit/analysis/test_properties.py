@@ -1,5 +1,6 @@
 """What must hold for every capture, tried on all recordings and sample bundles that a change really changes."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from tests.unit import changes
 from tests.unit.analysis.known_breaches import KNOWN
 
 CAPTURES = [*recordings.names(), *recordings.sample_names()]
+# Outside CI a property is tried on about so many captures, evenly spread, which keeps tests/unit quick.
+QUICK_CASES = 35
 CONFIDENCE = ["low", "medium", "high"]
 GONE = ("rank_exited", "child_died", "zombie", "lock_abandoned")
 
@@ -68,20 +71,25 @@ PROPERTIES = {
 KNOWN_CASES = {(title, name): reason for title, reason, names in KNOWN for name in names}
 
 
-def breaches(title, name):
-    """None if the change leaves this capture as it is."""
-    rule, capture = PROPERTIES[title], recordings.load(name)
-    changed = [each for each in rule.change(capture) if each != capture]
-    found = (rule.breaches(capture, recordings.gist_of(name), recordings.gist(each)) for each in changed)
-    return [text for texts in found for text in texts] if changed else None
+def changed(title, name):
+    capture = recordings.load(name)
+    return [each for each in PROPERTIES[title].change(capture) if each != capture]
+
+
+def breaches(title, name, versions):
+    capture, before = recordings.load(name), recordings.gist_of(name)
+    found = (PROPERTIES[title].breaches(capture, before, recordings.gist(each)) for each in versions)
+    return [f"{name}: {text}" for texts in found for text in texts]
 
 
 @pytest.mark.parametrize("title", PROPERTIES)
 def test_property(title):
-    results = {name: breaches(title, name) for name in CAPTURES if (title, name) not in KNOWN_CASES}
-    broken = [f"{name}: {text}" for name, texts in results.items() for text in texts or ()]
+    names = (name for name in CAPTURES if (title, name) not in KNOWN_CASES)
+    cases = [(name, versions) for name in names if (versions := changed(title, name))]
+    assert len(cases) >= PROPERTIES[title].fewest
+    step = 1 if os.environ.get("CI") else max(1, len(cases) // QUICK_CASES)
+    broken = [text for name, versions in cases[::step] for text in breaches(title, name, versions)]
     assert not broken, "\n".join(["", *broken])
-    assert sum(each is not None for each in results.values()) >= PROPERTIES[title].fewest
 
 
 @pytest.mark.parametrize(
@@ -92,4 +100,4 @@ def test_property(title):
     ],
 )
 def test_known_breach(title, name):
-    assert not breaches(title, name)
+    assert not breaches(title, name, changed(title, name))
