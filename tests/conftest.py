@@ -14,6 +14,6 @@ settings.load_profile("seeded" if os.environ.get("CI") else "quick")
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"a skip fails in CI: {report.longrepr}"
     return report

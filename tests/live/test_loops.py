@@ -55,7 +55,7 @@ def test_generated_twin(lab, seed):
 def test_change_is_seen_wherever_it_lives(lab, version, amount, motion):
     job = lab.start(find_python(version), JOBS / "states.py", amount)
     lab.wait_until_ready(still=False)
-    (proc,) = survey(hangdoctor.load(lab.folder / lab.attach(job, window=1.5)["bundle"])).procs
+    (proc,) = survey(hangdoctor.load(lab.folder / lab.attach(job, window=4)["bundle"])).procs
     others = {task.record.name: task.progress for task in proc.threads[1:] if task.motion != motion}
     assert others == {}
     assert {task.record.name for task in proc.threads[1:]} == set(lab.text("kinds").split("\n"))

@@ -75,8 +75,10 @@ class Lab:
         return process
 
     def text(self, name="job.log"):
-        path = self.folder / name
-        return path.read_text(errors="replace") if path.exists() else ""
+        try:
+            return (self.folder / name).read_text(errors="replace")
+        except (FileNotFoundError, ProcessLookupError):  # also of a process's file, as that process ends
+            return ""
 
     def wait_for_text(self, text, name="job.log", count=1):
         wait_for(
