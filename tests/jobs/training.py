@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import time
+from pathlib import Path
 
 from scenario import compute, free_port, launch, main, ready, scenario, store
 
@@ -106,6 +107,35 @@ def barrier_on_one_of_two():
     if rank == 1:
         dist.barrier()  # here
     dist.broadcast(ones(), 1)
+
+
+@scenario(cause="rank_exited", rank=1, ready=2, no_line="its main code has ended")
+def rank_leaves_a_thread_that_counts():
+    from scenario import thread
+
+    def note_life():
+        for count in range(10**9):
+            Path("alive").write_text(str(count))
+            time.sleep(0.1)
+
+    rank, dist = join(2)
+    ready()
+    if rank == 1:
+        thread(note_life, daemon=False)
+        return
+    dist.barrier()
+
+
+@scenario("progressing", ready=2)
+def rank_leaves_its_work_to_a_thread():
+    from scenario import thread
+
+    rank, dist = join(2)
+    ready()
+    if rank == 1:
+        thread(lambda: (compute(1e6), dist.barrier()), daemon=False)
+        return
+    dist.barrier()
 
 
 @scenario(cause="rank_exited", rank=1, ready=2, no_line="the rank has left the job's code")

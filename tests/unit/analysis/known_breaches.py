@@ -65,6 +65,7 @@ KNOWN = [
             "threads.event_beside_a_heartbeat",
             "threads.exit_waits_for_a_counting_loop",
             "threads.parks_while_threads_work",
+            "training.rank_leaves_its_work_to_a_thread",
         ],
     ),
     (
