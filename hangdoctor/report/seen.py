@@ -10,9 +10,7 @@ from hangdoctor.report.sentences import say
 _MOST_BYSTANDERS = 2
 
 
-def _of_thread(thread: ThreadNode) -> str:
-    if thread.has("halted") or progress.has_not_run(thread):
-        return f"{label(thread)} did not run"
+def _of_running(thread: ThreadNode) -> str:
     if thread.motion in ("repeating", "spinning"):
         return f"{label(thread)} ran, but {say(thread.progress.shown_by)}"
     if say(thread.progress.shown_by):
@@ -25,7 +23,7 @@ def samples_showed(analysis: Analysis) -> str:
     job, ends = analysis.job, list(dict.fromkeys(analysis.chain.threads[:1] + analysis.chain.threads[-1:]))
     still = [thread for thread in ends if thread.has("halted") or progress.has_not_run(thread)]
     facts = [f"{' and '.join(label(thread) for thread in still)} did not run"] if still else []
-    facts += [_of_thread(thread) for thread in ends if thread not in still]
+    facts += [_of_running(thread) for thread in ends if thread not in still]
     moving = [
         label(thread)
         for proc in job.members

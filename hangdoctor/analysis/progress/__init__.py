@@ -64,7 +64,7 @@ def _is_work(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change]
     """Of a thread that advances. One that pauses in an endless loop may be a logger."""
     if not thread.wait.stack:
         # A program such as tee moves whenever a heartbeat is printed.
-        plenty = thresholds.TRANSFER_BYTES_PER_S * (thread.proc.watched_s or 1)
+        plenty = traffic.heartbeat_bytes(thread.proc)
         moved = traffic.file_bytes(thread) + traffic.socket_bytes(thread)
         return not thread.proc.record.python and (moved > plenty or (thread.cpu_share or 0) > 0.1)
     if "background" in thread.roles:

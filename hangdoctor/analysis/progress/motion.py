@@ -59,7 +59,7 @@ def _bytes_moved(thread: ThreadNode, loop: CircledLoop | None) -> Judgement | No
         return ("ticking" if lines and pauses(thread) and all(map(WAITING_WORDS.search, lines)) else "advancing"), shown
     if written and "message" not in loop.effects and not lines:
         return "advancing", shown
-    is_plenty = moved >= thresholds.TRANSFER_BYTES_PER_S * (thread.proc.watched_s or 1)
+    is_plenty = moved >= traffic.heartbeat_bytes(thread.proc)
     is_paced = pauses(thread) or (thread.wait.timed and thread.mechanism != "running")
     if loop.unread and (is_plenty or not is_paced):
         return "advancing", shown
@@ -123,7 +123,7 @@ def _held_up(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
         return "advancing", fact("motion.stack")
     if thread.has("communicates"):
         sent = traffic.growth(sample.socket_bytes for sample in thread.proc.record.samples)
-        if sent > thresholds.TRANSFER_BYTES_PER_S * (thread.proc.watched_s or 1):
+        if sent > traffic.heartbeat_bytes(thread.proc):
             return "advancing", fact("motion.peers", bytes=sent)
     # At each timeout the wait may return to a loop that does more than wait again.
     line = thread.proc.host.source(thread.wait.place)

@@ -14,6 +14,11 @@ def growth(counts: Iterable[int | None]) -> int:
     return sum(max(0, after - before) for before, after in pairwise(known))
 
 
+def heartbeat_bytes(proc: ProcessNode) -> float:
+    """The most that heartbeats and messages move in the window. More is a transfer."""
+    return thresholds.TRANSFER_BYTES_PER_S * (proc.watched_s or 1)
+
+
 def file_bytes(thread: ThreadNode) -> int:
     return growth(sample.io_bytes for sample in thread.record.samples)
 
