@@ -15,18 +15,17 @@ from hangdoctor.model.capture import (
     SourceLine,
     StackTable,
 )
-from hangdoctor.model.gpu import (
+from hangdoctor.model.collectives import (
+    IN_MEMORY,
     Collective,
-    Driver,
     FlightRecord,
-    Gpu,
-    GpuHolder,
-    GpuSample,
-    HolderKind,
+    ProcessGroup,
     RasCommunicator,
     RasRank,
-    Xid,
+    Runs,
+    as_runs,
 )
+from hangdoctor.model.gpu import Driver, Gpu, GpuHolder, GpuSample, HolderKind, Xid
 from hangdoctor.model.process import (
     Exit,
     FileKind,
@@ -73,6 +72,7 @@ from hangdoctor.model.verdict import (
 __all__ = [
     "CAPTURE_FORMAT",
     "EXIT_CODES",
+    "IN_MEMORY",
     "VERDICT_FORMAT",
     "Advice",
     "Capture",
@@ -110,10 +110,12 @@ __all__ = [
     "Party",
     "PartyKind",
     "Process",
+    "ProcessGroup",
     "ProcessSample",
     "RankGroup",
     "RasCommunicator",
     "RasRank",
+    "Runs",
     "Scan",
     "Silence",
     "Snapshot",
@@ -131,5 +133,6 @@ __all__ = [
     "Verdict",
     "WaitsIn",
     "Xid",
+    "as_runs",
     "iterator_name",
 ]

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from hangdoctor.model.gpu import Driver, FlightRecord, RasCommunicator, Xid
+from hangdoctor.model.collectives import FlightRecord, RasCommunicator
+from hangdoctor.model.gpu import Driver, Xid
 from hangdoctor.model.process import Process, Stack
 from hangdoctor.model.record import Record
 

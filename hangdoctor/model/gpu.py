@@ -1,4 +1,4 @@
-"""What was seen of the GPUs, their driver and NCCL."""
+"""What was seen of the GPUs and their driver."""
 
 from typing import Literal
 
@@ -73,43 +73,3 @@ class Driver(Record, frozen=True):
     """Why there is nothing to ask: no library, or no driver loaded."""
     stalled_call: str | None = None
     stalled_gpu: int | None = None
-
-
-class Collective(Record, frozen=True):
-    """An entry of torch's Flight Recorder."""
-
-    group: str
-    sequence: int
-    operation: str
-    sizes: str = ""
-    dtypes: str = ""
-    finished: bool = False
-    point_to_point: bool = False
-    stack: tuple[tuple[str, str, int], ...] = ()
-    """Function, file and line, innermost first."""
-
-
-class FlightRecord(Record, frozen=True):
-    source: str
-    rank: int | None = None
-    groups: dict[str, tuple[int, ...]] = {}
-    entries: tuple[Collective, ...] = ()
-
-
-class RasRank(Record, frozen=True):
-    rank: int
-    host: str | None = None
-    pid: int | None = None
-    launched: int | None = None
-    missing: bool = False
-    error: bool = False
-
-
-class RasCommunicator(Record, frozen=True):
-    """One communicator in a reply of NCCL's RAS service. The text form lists only the ranks that stand out."""
-
-    name: str
-    query: int = 0
-    size: int | None = None
-    most_launched: int | None = None
-    ranks: tuple[RasRank, ...] = ()

@@ -190,6 +190,9 @@ class ProcessSample(Record, frozen=True):
     semaphores: tuple[HeldSemaphore, ...] = ()
     awaited_file: OpenFile | None = None
     """A lock file that a library polls, which no system call would show."""
+    queued_collectives: int | None = None
+    completed_collectives: int | None = None
+    """Totals over all its process groups. Only a change in them means anything."""
 
 
 class Process(Record, frozen=True):

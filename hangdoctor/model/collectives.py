@@ -1,0 +1,101 @@
+"""What torch and NCCL have on record of each rank's collectives."""
+
+from collections.abc import Iterable
+
+from hangdoctor.model.record import Record
+
+IN_MEMORY = "memory"
+"""The source of a flight record that was read from its process, and not from a dump."""
+
+Runs = tuple[tuple[int, int, int], ...]
+"""Ranks, as the arguments of one range() after another. Each of 16,384 ranks lists the whole world."""
+
+
+def as_runs(ranks: Iterable[int]) -> Runs:
+    runs: list[tuple[int, int, int]] = []
+    for rank in ranks:
+        start, stop, step = runs[-1] if runs else (0, 0, 0)
+        if runs and stop == start + 1 and rank > start:
+            runs[-1] = start, rank + 1, rank - start
+        elif runs and rank == stop - 1 + step:
+            runs[-1] = start, rank + 1, step
+        else:
+            runs.append((rank, rank + 1, 1))
+    return tuple(runs)
+
+
+class Collective(Record, frozen=True):
+    """An entry of torch's Flight Recorder."""
+
+    group: str
+    sequence: int
+    operation: str
+    sizes: str = ""
+    """Of its first inputs, as in "[1024], [3, 4]"."""
+    dtypes: str = ""
+    """In torch's C++ names, as in "Float, BFloat16"."""
+    finished: bool = False
+    point_to_point: bool = False
+    stack: tuple[tuple[str, str, int], ...] = ()
+    """Function, file and line, innermost first."""
+    backend: str = ""
+    order: int | None = None
+    """Its place among all the calls of its rank, in any group. The members of a batch share one."""
+    started: bool = False
+    """The GPU was seen to begin it. torch looks only if TORCH_NCCL_ENABLE_TIMING is set."""
+    elements: tuple[int, int] | None = None
+    """How many all its inputs have, and all its outputs."""
+    age_s: float | None = None
+    timeout_s: float | None = None
+    thread: int | None = None
+    """The ident of the thread that made the call."""
+
+
+class ProcessGroup(Record, frozen=True):
+    """One backend of a group that the rank belongs to."""
+
+    name: str
+    """The same on every rank."""
+    backend: str = ""
+    """As in an entry: "gloo", "nccl", "nccl2", or empty if not known."""
+    description: str = ""
+    members: Runs | None = None
+    """Global ranks, in the group's own order."""
+    enqueued: int | None = None
+    completed: int | None = None
+    """Sends and receives overwrite both numbers, so they are comparable only with each other."""
+    last_operation: str = ""
+    last_elements: int | None = None
+    """These two are of the last call that was enqueued, which need not be the one that is stuck."""
+
+
+class FlightRecord(Record, frozen=True):
+    """One rank's records."""
+
+    source: str
+    rank: int | None = None
+    groups: dict[str, tuple[int, ...]] = {}
+    """Members by group, in the first release's captures."""
+    entries: tuple[Collective, ...] = ()
+    """For each group, those around the oldest that is pending, and the newest."""
+    pid: int | None = None
+    process_groups: tuple[ProcessGroup, ...] = ()
+
+
+class RasRank(Record, frozen=True):
+    rank: int
+    host: str | None = None
+    pid: int | None = None
+    launched: int | None = None
+    missing: bool = False
+    error: bool = False
+
+
+class RasCommunicator(Record, frozen=True):
+    """One communicator in a reply of NCCL's RAS service. The text form lists only the ranks that stand out."""
+
+    name: str
+    query: int = 0
+    size: int | None = None
+    most_launched: int | None = None
+    ranks: tuple[RasRank, ...] = ()
