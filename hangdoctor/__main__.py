@@ -1,6 +1,7 @@
 """The `hangdoctor` program. What is done here has to come before the imports, which take a fifth of an attach."""
 
 import gc
+import signal
 import sys
 
 from hangdoctor.observe.programs import READER
@@ -19,6 +20,8 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     finally:
+        # During Python's shutdown a KeyboardInterrupt would be printed as a traceback.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         gc.freeze()
 
 

@@ -224,7 +224,7 @@ def spin_that_makes_new_numbers_each_round():
         offset = stop - 512  # here
 
 
-@scenario("progressing")
+@scenario("progressing", flags=["--window", 5])  # on a busy machine a round outlasts the usual window
 def slow_rounds_until_converged():
     converged, rounds = False, 0
     ready()

@@ -49,7 +49,7 @@ def test_without_py_spy_the_frames_are_the_same(lab, version):
 @needs.root
 def test_job_in_other_namespaces(lab):
     (lab.folder / "inside").mkdir()
-    enter = f'mount -t tmpfs none inside && cp {JOBS}/*.py inside && exec "$0" inside/locks.py "$2"'
+    enter = f'mount -t tmpfs none inside && cp -p {JOBS}/*.py inside && exec "$0" inside/locks.py "$2"'
     job = scenarios.start(lab, "locks.two_rlocks", before=["unshare", "-pmnf", "--mount-proc", "sh", "-c", enter])
     verdict = lab.attach(job)
     assert (verdict["cause"], verdict["proven"]) == ("lock_cycle", True), verdict
