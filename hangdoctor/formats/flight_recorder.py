@@ -8,40 +8,27 @@ from typing import Any
 
 import msgspec
 
-from hangdoctor.model import Collective, FlightRecord
+from hangdoctor.formats.flight_entries import Entry, Outline, collectives, worth_keeping
+from hangdoctor.model import FlightRecord, ProcessGroup, as_runs
 
-_KEPT_PER_GROUP = 64
 _RANK_IN_NAME = re.compile(r"(\d{1,7})(?:\.\w{1,8})?$")
 
 
-class _Frame(msgspec.Struct):
-    name: str = ""
-    filename: str = ""
-    line: int = 0
-
-
-class _Entry(msgspec.Struct):
-    profiling_name: str
-    process_group: tuple[str, ...] | str = ()
-    pg_id: int = 0
-    collective_seq_id: int = 0
-    p2p_seq_id: int = 0
-    is_p2p: bool = False
-    input_sizes: list[list[int]] = []
-    input_dtypes: list[str] = []
-    state: str = ""
-    retired: bool = False
-    frames: list[_Frame] = []
-
-
 class _Group(msgspec.Struct):
+    desc: str = ""
     ranks: str | list[int] = ""
+
+
+class _Status(msgspec.Struct):
+    last_enqueued_collective: int | None = None
+    last_completed_collective: int | None = None
 
 
 class _Dump(msgspec.Struct):
     version: str
     pg_config: dict[str, _Group]
-    entries: list[_Entry] = []
+    pg_status: dict[str, _Status] = {}
+    entries: list[Entry] = []
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -63,43 +50,41 @@ def _unpickle(data: bytes) -> object:
     return _PlainUnpickler(io.BytesIO(data)).load()
 
 
+def _process_groups(dump: _Dump) -> tuple[ProcessGroup, ...]:
+    """A status is under the group's id in that process, which only an entry pairs with its name."""
+    examples = {entry.group: entry for entry in dump.entries}
+    found = []
+    for name in sorted((dump.pg_config.keys() | examples.keys()) - {""}):
+        config, entry = dump.pg_config.get(name, _Group()), examples.get(name)
+        status = dump.pg_status.get(str(entry.pg_id), _Status()) if entry else _Status()
+        found.append(
+            ProcessGroup(
+                name,
+                entry.backend if entry else "",
+                config.desc or (entry.description if entry else ""),
+                as_runs(map(int, re.findall(r"\d{1,7}", str(config.ranks)))) or None,
+                status.last_enqueued_collective,
+                status.last_completed_collective,
+            )
+        )
+    return tuple(found)
+
+
 def parse_flight_record(name: str, data: bytes) -> FlightRecord | None:
     """None for anything else. The rank is only in the file's name."""
     try:
         dump = msgspec.convert(_unpickle(data) if is_pickle(data) else msgspec.json.decode(data), _Dump, strict=False)
     except Exception:  # a damaged pickle can raise nearly anything
         return None
-    by_group: dict[str, list[Collective]] = {}
-    for entry in dump.entries:
-        group = entry.process_group if isinstance(entry.process_group, str) else "".join(entry.process_group[:1])
-        # gloo's state stays "scheduled" for ever (torch 2.13), so there only `retired` tells.
-        finished = entry.state == "completed" or (entry.retired and entry.profiling_name.startswith("gloo"))
-        by_group.setdefault(group or str(entry.pg_id), []).append(
-            Collective(
-                group or str(entry.pg_id),
-                entry.p2p_seq_id if entry.is_p2p else entry.collective_seq_id,
-                entry.profiling_name.rpartition(":")[2],
-                str(entry.input_sizes[:4])[1:-1],
-                ", ".join(entry.input_dtypes[:4]),
-                finished,
-                entry.is_p2p,
-                () if finished else tuple((each.name, each.filename, each.line) for each in entry.frames[:40]),
-            )
-        )
+    entries = dump.entries
+    outlines = [Outline((each.group, each.is_p2p), each.sequence, each.finished) for each in entries]
+    # A dump of active entries leaves out a batch's own entry once that has completed, but not its members.
+    for at in range(1, len(entries) - 1):
+        is_last_member = outlines[at - 1][:2] == outlines[at][:2] != outlines[at + 1][:2]
+        if is_last_member and entries[at].operation != "coalesced" and entries[at].sequence:
+            outlines[at] = outlines[at]._replace(finished=True)
+    calls = [([entries[at] for at in call], outlines[call[-1]].finished) for call in worth_keeping(outlines)]
     rank = _RANK_IN_NAME.search(name)
-    groups = {
-        key: tuple(map(int, re.findall(r"\d{1,7}", str(group.ranks)))) for key, group in dump.pg_config.items() if key
-    }
     return FlightRecord(
-        name,
-        int(rank[1]) if rank else None,
-        groups,
-        tuple(e for each in by_group.values() for e in _worth_keeping(each)),
+        name, int(rank[1]) if rank else None, entries=collectives(calls), process_groups=_process_groups(dump)
     )
-
-
-def _worth_keeping(entries: list[Collective]) -> list[Collective]:
-    """Those around the first that did not finish."""
-    pending = next((at for at, entry in enumerate(entries) if not entry.finished), len(entries))
-    start = max(0, pending - _KEPT_PER_GROUP // 2)
-    return entries[start : start + _KEPT_PER_GROUP]

@@ -1,0 +1,141 @@
+"""The Flight Recorder's entries, from a dump or from memory, cut down to what a comparison of ranks needs."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from hangdoctor.model import Collective
+
+# For each group. A rank may be some calls ahead of the one that it waits for, so finished ones count too.
+_KEPT_BEFORE_PENDING = 8
+_KEPT_FROM_PENDING = 8
+_MOST_PENDING_TRANSFERS = 32
+_MOST_IN_A_BATCH = 16
+_MOST_TENSORS = 4
+_MOST_FRAMES = 12
+
+
+class EntryFrame(msgspec.Struct):
+    name: str = ""
+    filename: str = ""
+    line: int = 0
+
+
+class Entry(msgspec.Struct):
+    """Under the names that torch's dump gives the fields."""
+
+    profiling_name: str
+    record_id: int | None = None
+    process_group: tuple[str, ...] | str = ()
+    pg_id: int = 0
+    collective_seq_id: int = 0
+    p2p_seq_id: int = 0
+    is_p2p: bool = False
+    input_sizes: list[list[int]] = []
+    input_dtypes: list[str] = []
+    output_sizes: list[list[int]] | None = None
+    state: str = ""
+    retired: bool = False
+    time_created_ns: int | None = None
+    timeout_ms: int | None = None
+    thread_id: int | str | None = None
+    frames: list[EntryFrame] = []
+
+    @property
+    def group(self) -> str:
+        named = self.process_group if isinstance(self.process_group, str) else "".join(self.process_group[:1])
+        return named or str(self.pg_id)
+
+    @property
+    def description(self) -> str:
+        return "" if isinstance(self.process_group, str) else "".join(self.process_group[1:2])
+
+    @property
+    def backend(self) -> str:
+        return self.profiling_name.rpartition(":")[0]
+
+    @property
+    def operation(self) -> str:
+        return self.profiling_name.rpartition(":")[2]
+
+    @property
+    def sequence(self) -> int:
+        return self.p2p_seq_id if self.is_p2p else self.collective_seq_id
+
+    @property
+    def finished(self) -> bool:
+        # gloo's state stays "scheduled" for ever (torch 2.13). NCCL also retires what has timed out.
+        return self.state == "completed" or (self.retired and self.backend == "gloo")
+
+
+class Outline(NamedTuple):
+    """As much of an entry as decides whether it is kept."""
+
+    series: tuple[Hashable, bool]
+    """Its group, and whether it is a send or receive, which are numbered apart."""
+    sequence: int
+    finished: bool
+
+
+def worth_keeping(outlines: Sequence[Outline]) -> list[list[int]]:
+    """The positions of each call's entries, oldest first. The last of them says whether the call has finished.
+
+    A batch has an entry for each member and then one of its own, and only that one completes (pytorch#137969).
+    """
+    by_series: dict[tuple[Hashable, bool], list[list[int]]] = {}
+    for at, (series, sequence, _) in enumerate(outlines):
+        calls = by_series.setdefault(series, [])
+        if calls and sequence and outlines[calls[-1][-1]].sequence == sequence and calls[-1][-1] == at - 1:
+            calls[-1].append(at)
+        else:
+            calls.append([at])
+    kept = []
+    for (_, is_transfer), calls in by_series.items():
+        pending = [at for at, call in enumerate(calls) if not outlines[call[-1]].finished]
+        first = pending[0] if pending else len(calls)
+        around = range(max(0, first - _KEPT_BEFORE_PENDING), min(len(calls), first + _KEPT_FROM_PENDING))
+        kept += [calls[at] for at in {*(pending[:_MOST_PENDING_TRANSFERS] if is_transfer else around), len(calls) - 1}]
+    return sorted(call[: len(call) - 1][:_MOST_IN_A_BATCH] + call[-1:] for call in kept)
+
+
+def _elements(sizes: list[list[int]]) -> int:
+    # A damaged dump must not make a number that a capture cannot hold.
+    return min(sum(math.prod(shape[:64]) for shape in sizes if min(shape, default=0) >= 0), 1 << 62)
+
+
+def _call_site(frames: list[EntryFrame]) -> tuple[tuple[str, str, int], ...]:
+    """Installed packages' frames are many, and are kept only where there is no other."""
+    own = [each for each in frames if "-packages/" not in each.filename] or frames
+    return tuple((each.name, each.filename, each.line) for each in own[:_MOST_FRAMES])
+
+
+def _collective(entry: Entry, last: Entry, finished: bool, now_ns: int | None) -> Collective:
+    thread = str(entry.thread_id)
+    return Collective(
+        entry.group,
+        entry.sequence,
+        entry.operation,
+        str(entry.input_sizes[:_MOST_TENSORS])[1:-1],
+        ", ".join(entry.input_dtypes[:_MOST_TENSORS]),
+        finished,
+        entry.is_p2p,
+        _call_site(entry.frames),
+        entry.backend,
+        last.record_id,
+        last.state == "started",
+        None if entry.output_sizes is None else (_elements(entry.input_sizes), _elements(entry.output_sizes)),
+        round((now_ns - entry.time_created_ns) / 1e9, 2) if now_ns and entry.time_created_ns else None,
+        entry.timeout_ms / 1000 if entry.timeout_ms else None,
+        int(thread) if thread.isdecimal() and len(thread) < 19 else None,
+    )
+
+
+def collectives(calls: Iterable[tuple[list[Entry], bool]], now_ns: int | None = None) -> tuple[Collective, ...]:
+    """From each call's entries, and whether it has finished. Of a batch of sends and receives, each is kept."""
+    return tuple(
+        _collective(entry, entries[-1], finished, now_ns)
+        for entries, finished in calls
+        for entry in (entries[:-1] or entries if entries[0].is_p2p else entries[:1])
+    )
