@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.graph import Graph
-from hangdoctor.analysis.job import Job, Node, ThreadNode
+from hangdoctor.analysis.job import Job, Node, RecordedGroup, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind
 from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
 from hangdoctor.knowledge import thresholds
@@ -22,24 +22,44 @@ class Chain(NamedTuple):
         return [node for node, _ in self.path if isinstance(node, ThreadNode)]
 
     @property
+    def recorded_groups(self) -> list[RecordedGroup]:
+        return [node for node, _ in self.path if isinstance(node, RecordedGroup)]
+
+    @property
+    def ends_in_records(self) -> bool:
+        """At a collective, or in a cycle of them, and not at what some thread does."""
+        if not self.path:
+            return False
+        node, edge = self.path[-1]
+        return isinstance(node, RecordedGroup) or bool(
+            edge and self.recorded_groups and self.end.cause == "rank_mismatch"
+        )
+
+    @property
     def edges(self) -> list[Edge]:
         return [edge for _, edge in self.path if edge]
 
 
 def _follow(job: Job, moving: Moving) -> Chain:
-    if not job.entries:
+    # Records that were pasted may be of ranks of which no stack was.
+    starts: list[Node] = [*job.entries, *(() if job.watched else job.recorded_groups)]
+    if not starts:
         return Chain(End(Kind.DOUBT, "unknown", fact("end.no_process"), guess=True), [])
-    graph = Graph(job.entries, functools.partial(resolve, job=job, moving=moving), cycle_end)
+    graph = Graph(starts, functools.partial(resolve, job=job, moving=moving), cycle_end)
 
-    def priority(thread: ThreadNode) -> tuple[object, ...]:
-        end = graph.outcomes[thread].end
+    def priority(node: Node) -> tuple[object, ...]:
+        end = graph.outcomes[node].end
         # In a paste a rank that could not be read says less than one whose wait is known.
         kind = Kind.WAITING if end.kind == Kind.DOUBT and not job.watched else end.kind
         # Nor does one process that is seen to be idle show that the job is.
         is_weak = kind == Kind.IDLE and not job.watched
-        return is_weak, kind, end.cause == "unknown", not thread.has("communicates"), thread is end.blame
+        if isinstance(node, ThreadNode):
+            return is_weak, kind, end.cause == "unknown", not node.has("communicates"), node is end.blame
+        # Of the groups that wait for a rank, the one that lacks the fewest tells it best.
+        lacks = (node.sequence is None, len(node.absent)) if isinstance(node, RecordedGroup) else ()
+        return is_weak, kind, end.cause == "unknown", True, graph.outcomes[node].root is not node, lacks
 
-    entry = min(job.entries, key=priority)
+    entry = min(starts, key=priority)
     return Chain(graph.outcomes[entry].end, list(graph.path(entry)))
 
 

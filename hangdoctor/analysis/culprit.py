@@ -33,7 +33,7 @@ def _blamed(job: Job, chain: Chain, by_finding: Culprit | None) -> Culprit:
         return chain.end.blame
     if chain.end.blame:
         return _at(chain.end.blame)
-    return _at(chain.threads[-1]) if chain.path else Culprit()
+    return _at(chain.threads[-1]) if chain.threads else Culprit()
 
 
 def find_culprit(job: Job, chain: Chain, by_finding: Culprit | None) -> Culprit:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from hangdoctor.analysis import bystanders, findings, gpu_load, progress, topology, verdict, waits
+from hangdoctor.analysis import bystanders, findings, gpu_load, progress, records, topology, verdict, waits
 from hangdoctor.analysis.chain import Chain, find_bottleneck, follow_waits
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.job import Job
@@ -35,6 +35,9 @@ def survey(capture: Capture) -> Job:
     job.groups, placements = topology.arrange(job)
     for proc, placement in placements.items():
         proc.placement = placement
+    job.recorded_groups, recorded = records.arrange(job)
+    for proc, rank in recorded.items():
+        proc.recorded = rank
     for thread, judged in progress.judge_progress(job).items():
         thread.progress = judged
     job.entries = topology.find_entries(job)

@@ -32,9 +32,12 @@ def deciding_finding(job: Job, chain: Chain, findings: list[Finding]) -> Finding
         return None
     cause = "unknown" if end.guess and end.kind >= Kind.IDLE and not job.watched else end.cause or "unknown"
     able = [each for each in findings if cause in each.replaces and (each.stalled or end.kind != Kind.IDLE)]
+    if chain.ends_in_records and isinstance(end.blame, Culprit) and end.blame.rank is not None:
+        # What the other ranks log is then only the consequence.
+        able = [each for each in able if not each.rule]
     # A chain that ends in a thread already says more than a finding that names no cause.
     named = [each for each in able if each.cause != "unknown" or (each.blame and not _ends_in_a_rank(chain))]
-    names_no_wait = len(chain.path) == 1 and chain.threads[0].mechanism in ("running", "unseen")
+    names_no_wait = len(chain.path) == len(chain.threads) == 1 and chain.threads[0].mechanism in ("running", "unseen")
     says_nothing = not chain.path or end.kind == Kind.IDLE or names_no_wait
     return next(iter(named or (able if says_nothing and not job.watched else ())), None)
 
@@ -50,7 +53,8 @@ def _state(job: Job, chain: Chain, findings: list[Finding], deciding: Finding | 
     if kind == Kind.IDLE and not deciding:
         return "idle"
     if not job.watched:
-        return "hung" if any(each.stalled for each in findings) else "unknown"
+        calls_differ = chain.ends_in_records and chain.end.cause == "rank_mismatch" and not chain.path[-1][1]
+        return "hung" if calls_differ or any(each.stalled for each in findings) else "unknown"
     is_stalled = kind != Kind.DOUBT or (deciding and deciding.stalled and deciding.observed)
     return "hung" if job.samples > 1 and is_stalled else "unknown"
 
@@ -67,9 +71,9 @@ def _is_with_a_child(thread: ThreadNode, following: Node | None) -> bool:
 
 
 def _chain_waits_in(job: Job, chain: Chain) -> WaitsIn:
-    first, following = chain.threads[0], chain.path[1][0] if len(chain.path) > 1 else None
-    if any(isinstance(node, Group) for node, _ in chain.path):
+    if chain.recorded_groups or any(isinstance(node, Group) for node, _ in chain.path):
         return "collective"
+    first, following = chain.threads[0], chain.path[1][0] if len(chain.path) > 1 else None
     if "loader_worker" in first.proc.roles and not job.watched:
         return "dataloader"
     delegates = first.mechanism in ("backward", "gpu", "futex", "unseen")
@@ -105,6 +109,10 @@ def _stalled_s(job: Job, chain: Chain, findings: list[Finding]) -> float | None:
     known = [job.window_s, job.capture.silence.seconds if job.capture.silence else None]
     if not job.watched:
         known += [each.seconds for each in findings]
+    elif chain.ends_in_records:
+        # Until the last of them was made, the job was still moving.
+        calls = (call for group in chain.recorded_groups for rank in group.calls for call in rank.calls[-1:])
+        known.append(min((call.age_s or 0 for call in calls), default=None))
     elif chain.path and all(edge.strength == "firm" for edge in chain.edges):
         ends = [_still_for_s(thread) for thread in (chain.threads[0], chain.threads[-1])]
         known.append(min((each for each in ends if each and each >= (job.window_s or 0)), default=None))

@@ -1,54 +1,83 @@
 """The lines in which torch's NCCL watchdog says which collective timed out (torch 1.10 to 2.15)."""
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from hangdoctor.model import Collective
+from msgspec.structs import replace
 
-_WORK = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,18}), )?OpType=(\w{1,60})(?:, NumelIn=(\d{1,18}), NumelOut=(\d{1,18}))?")
-_COUNTS = re.compile(r"ast enqueued (?:NCCL )?work: (-?\d{1,18}), last completed (?:NCCL )?work: (-?\d{1,18})")
+from hangdoctor.model import Collective, FlightRecord, ProcessGroup
+
+_WORK = re.compile(r"WorkNCCL\(SeqNum=(\d{1,18}), OpType=(\w{1,60})(?:, NumelIn=(\d{1,18}), NumelOut=(\d{1,18}))?")
+_COUNTS = re.compile(
+    r"ast enqueued (?:NCCL )?work: (-?\d{1,18}),[^\n]{0,120}? last completed (?:NCCL )?work: (-?\d{1,18})"
+)
 _GLOBAL_RANK = re.compile(r"\[rank(\d{1,7})\]")
 _GROUP_RANK = re.compile(r"Rank (\d{1,7})\]")
-_GROUP = re.compile(r"\[PG (?:ID \d{1,7} PG GUID )?(\w{1,60})")
+_GROUP = re.compile(r"\[PG (?:ID \d{1,7} PG )?(?:GUID )?(\w{1,60}) ?(?:\(([^()]{1,100})\))?")
+UNNAMED = "?"
+"""Begins the name of a group that the log does not name. Only calls of one number are taken to share it."""
 
 
-class Timeouts(NamedTuple):
-    pending: dict[int, Collective]
-    """By rank."""
-    idle: set[int]
-    """Ranks that were told of a timeout while they had nothing pending."""
+class _Counts(NamedTuple):
+    group: str
+    enqueued: int
+    completed: int
 
 
-def parse_timeouts(lines: Iterable[tuple[int | None, str]]) -> Timeouts:
+def _in_its_group(work: Collective, counts: list[_Counts]) -> Collective:
+    fitting = (each.group for each in counts if each.completed < work.sequence <= each.enqueued and each.group)
+    return replace(work, group=work.group or next(fitting, f"{UNNAMED}{work.sequence}"))
+
+
+def _at_rest(counts: list[_Counts], pending: set[tuple[str, int]]) -> Iterator[Collective]:
+    """Equal counts are those of the line's own group: for a dump signal the default one, wherever the work is."""
+    for group, enqueued, completed in counts:
+        if enqueued == completed:
+            last = max(completed, 0)
+            names = [name for name, number in pending if number == last + 1 and (name[0] == UNNAMED or not group)]
+            for name in sorted(names) or [group]:
+                yield Collective(name, last, "", finished=True, backend="nccl")
+
+
+def parse_timeouts(lines: Iterable[tuple[int | None, str]]) -> list[FlightRecord]:
     """Each line comes with its writer's rank, where that is known. `[Rank N]` is only the rank within a group."""
-    works: dict[int, re.Match[str]] = {}
-    groups: dict[int, str] = {}
-    idle = set()
+    works: dict[int, dict[int, Collective]] = defaultdict(dict)
+    counts: dict[int, list[_Counts]] = defaultdict(list)
+    groups: dict[str, ProcessGroup] = {}
     for writer, line in lines:
-        work, counts = (
-            _WORK.search(line) if "WorkNCCL" in line else None,
-            _COUNTS.search(line) if "enqueued" in line else None,
-        )
-        if not (work or counts):
+        work = _WORK.search(line) if "WorkNCCL" in line else None
+        numbers = _COUNTS.search(line) if "enqueued" in line else None
+        if not (work or numbers):
             continue
         named = _GLOBAL_RANK.search(line) or (_GROUP_RANK.search(line) if writer is None else None)
         if (rank := int(named[1]) if named else writer) is None:
             continue
-        if work and work[1]:
-            works.setdefault(rank, work)
-        if counts and counts[1] == counts[2]:
-            idle.add(rank)
-        elif group := _GROUP.search(line):
-            groups.setdefault(rank, group[1])
-    pending = {
-        rank: Collective(
-            groups.get(rank, ""),
-            int(work[1]),
-            work[2],
-            f"{work[3]} elements" if work[3] else "",
-            point_to_point=work[2] in ("SEND", "RECV", "COALESCED"),
+        group = _GROUP.search(line)
+        name = group[1] if group else ""
+        if group and group[2]:
+            groups[name] = ProcessGroup(name, "nccl", group[2])
+        if numbers:
+            counts[rank].append(_Counts(name, int(numbers[1]), int(numbers[2])))
+        if work and not (int(work[1]) in works[rank] and works[rank][int(work[1])].group):
+            works[rank][int(work[1])] = Collective(
+                name,
+                int(work[1]),
+                work[2],
+                point_to_point=work[2] in ("SEND", "RECV", "COALESCED"),
+                backend="nccl",
+                order=len(works[rank].keys() - {int(work[1])}),
+                elements=(int(work[3]), int(work[4])) if work[3] else None,
+            )
+    entries = {rank: [_in_its_group(each, counts[rank]) for each in own.values()] for rank, own in works.items()}
+    pending = {(each.group, each.sequence) for own in entries.values() for each in own}
+    return [
+        FlightRecord(
+            "log",
+            rank,
+            entries=tuple(entries.get(rank) or _at_rest(counts[rank], pending)),
+            process_groups=tuple(groups[each.group] for each in entries.get(rank, ()) if each.group in groups),
         )
-        for rank, work in works.items()
-    }
-    return Timeouts(pending, idle - pending.keys())
+        for rank in sorted(works.keys() | counts.keys())
+    ]

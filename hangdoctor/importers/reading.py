@@ -82,7 +82,7 @@ def _read_the_rest(reading: Reading, rest: dict[Origin, list[str]], rules: Rules
     reading.drivers = nvidia_smi.parse_tables(text) + list(filter(None, [nvidia_smi.parse_csv(short)]))
     reading.rows = ps.parse_ps(short)
     reading.xids = list(filter(None, map(parse_xid, short)))[:1000]
-    reading.ras = parse_ras(text) if "ranks have launched" in text or "managed by process" in text else []
+    reading.ras = parse_ras(text)
     telling = _telling(short, rules)
     found = {
         "nvidia-smi": reading.drivers,

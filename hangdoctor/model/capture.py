@@ -58,6 +58,14 @@ class Loop(Record, frozen=True):
     """It lies within another loop of its function, and that one is no `for`."""
 
 
+class Guard(Record, frozen=True):
+    """The `if` that a line stands under."""
+
+    line: int
+    text: str
+    in_else: bool = False
+
+
 class SourceLine(Record, frozen=True):
     """A line that some frame stands on, and what the code around it says."""
 
@@ -76,6 +84,8 @@ class SourceLine(Record, frozen=True):
     """It stands under an `if` or `except` within its loop, or within its function if there is no loop."""
     rearmed: bool = False
     """When it raises, as a wait does at its timeout, its loop only pauses or logs before it comes back to it."""
+    guard: Guard | None = None
+    """The innermost in its function that tests the rank, or else the innermost."""
 
 
 class Log(Record, frozen=True):

@@ -87,8 +87,19 @@ class RasRank(Record, frozen=True):
     host: str | None = None
     pid: int | None = None
     launched: int | None = None
+    """Of all operations together, in the first release's captures."""
     missing: bool = False
     error: bool = False
+
+
+class RasCount(Record, frozen=True):
+    """The ranks that have launched so many of one kind of operation."""
+
+    operation: str
+    launched: int
+    size: int
+    ranks: tuple[int, ...] = ()
+    """Empty where the reply does not list them."""
 
 
 class RasCommunicator(Record, frozen=True):
@@ -99,3 +110,5 @@ class RasCommunicator(Record, frozen=True):
     size: int | None = None
     most_launched: int | None = None
     ranks: tuple[RasRank, ...] = ()
+    counts: tuple[RasCount, ...] = ()
+    """Only for the operations in which the ranks differ."""

@@ -71,6 +71,31 @@ class RankGroup(Struct, frozen=True):
     place: str | None = None
 
 
+class RankCall(Struct, frozen=True):
+    """Ranks that stand alike to one collective."""
+
+    ranks: tuple[int, ...]
+    state: Literal["pending", "finished", "not called", "not seen"]
+    operation: str | None = None
+    tensors: str | None = None
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    guard: str | None = None
+
+
+class PendingCollective(Struct, frozen=True):
+    """A group's oldest pending collective, or a send and its receive, which have no sequence number."""
+
+    group: str
+    backend: str | None
+    sequence: int | None
+    read_from: Literal["memory", "dump", "log", "counters", "ras"]
+    pending_s: float | None
+    timeout_in_s: float | None
+    calls: tuple[RankCall, ...]
+
+
 class Verdict(Struct, frozen=True, kw_only=True):
     format: int = VERDICT_FORMAT
     state: State
@@ -83,6 +108,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     summary: str
     chain: tuple[Link, ...] = ()
     ranks: tuple[RankGroup, ...] = ()
+    collectives: tuple[PendingCollective, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     advice: tuple[Advice, ...] = ()
     gaps: tuple[Gap, ...] = ()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import FlightRecord, Gap, Log, Machine, RasCommunicator, Snapshot, SourceLine
+from hangdoctor.model import FlightRecord, Frame, Gap, Log, Machine, RasCommunicator, Snapshot, SourceLine
 from hangdoctor.observe import machine
 from hangdoctor.observe.collectives import flight_recorder, ras
 from hangdoctor.observe.files import logs
@@ -25,9 +25,13 @@ KERNEL_LOG = kernel_log.NAME
 
 def _lines_in_use(snapshot: Snapshot) -> dict[str, tuple[int, set[int]]]:
     wanted: dict[str, tuple[int, set[int]]] = {}
+    called = {
+        record.pid: {Frame(*frame) for entry in record.entries for frame in entry.stack}
+        for record in snapshot.flight_records
+    }
     for process in snapshot.processes:
         numbers = {sample.stack for thread in process.threads for sample in thread.samples if sample.stack is not None}
-        for frame in (frame for number in numbers for frame in snapshot.stacks[number]):
+        for frame in called.get(process.pid, set()).union(*(snapshot.stacks[number] for number in numbers)):
             has_source = frame.file and (frame.file[0] != "<" or frame.file.startswith(INLINE))
             if process.pid and not process.vanished and has_source and frame.file and frame.line:
                 wanted.setdefault(frame.file, (process.pid, set()))[1].add(frame.line)

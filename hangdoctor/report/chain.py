@@ -4,13 +4,14 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.job import Group, Job, ThreadNode
+from hangdoctor.analysis.job import Group, Job, RecordedGroup, RecordedRank, ThreadNode, call_site
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import step_of
 from hangdoctor.analysis.resolve.collectives import communicating
 from hangdoctor.model import Link, RankGroup
 from hangdoctor.model.phrases import counted, numbered
+from hangdoctor.report.calls import operation
 from hangdoctor.report.names import gpu_readings, label, short_place
 from hangdoctor.report.sentences import say
 
@@ -73,38 +74,76 @@ def _group_link(threads: list[ThreadNode], relation: str | None, many_hosts: boo
     )
 
 
-def _meeting_links(analysis: Analysis, group: Group, many_hosts: bool) -> list[Link]:
-    beyond = {thread.proc for thread in analysis.chain.threads[1:]} - {analysis.chain.threads[0].proc}
-    groups = _alike([thread for proc in group.members if proc not in beyond and (thread := communicating(proc))])
+def _folded_links(analysis: Analysis, threads: list[ThreadNode], many_hosts: bool) -> list[Link]:
+    groups = _alike(threads)
     # The odd ones are the point, so the middle is what gets left out.
     shown = groups if len(groups) <= _MOST_GROUPS else [*groups[: _MOST_GROUPS - 2], *groups[-2:]]
     relation = "while" if analysis.chain.end.cause == "rank_mismatch" else "and"
     return [_group_link(threads, relation if at else None, many_hosts) for at, threads in enumerate(shown)]
 
 
+def _meeting_links(analysis: Analysis, group: Group, many_hosts: bool) -> list[Link]:
+    beyond = {thread.proc for thread in analysis.chain.threads[1:]} - {analysis.chain.threads[0].proc}
+    beyond -= {analysis.chain.threads[-1].proc} if analysis.chain.path[-1][0] is group else set()
+    threads = [thread for proc in group.members if proc not in beyond and (thread := communicating(proc))]
+    return _folded_links(analysis, threads, many_hosts)
+
+
+def _recorded_links(analysis: Analysis, group: RecordedGroup, many_hosts: bool) -> list[Link]:
+    """The ranks that wait first in that group: where their threads stand, or else where they made the call."""
+    ranks = [each for each in group.calls if group in each.awaited] or group.waiting
+    # A rank that has finished the group's oldest call may wait in a later one.
+    ranks += [each for each in group.past if group in each.awaited]
+    if threads := [thread for each in ranks if each.proc and (thread := communicating(each.proc))]:
+        return _folded_links(analysis, threads, many_hosts)
+    if len(analysis.chain.path) == 1:
+        return []
+    numbers, call = tuple(each.rank for each in ranks), ranks[0].pending[group]
+    place = call_site(call)
+    file, line = (place.file, place.line) if place else (None, None)
+    return [
+        Link(numbered("rank", numbers), doing=operation(call) or "a collective", ranks=numbers, file=file, line=line)
+    ]
+
+
+def _name(node: object) -> str:
+    if isinstance(node, ThreadNode):
+        return label(node)
+    return f"rank {node.rank}" if isinstance(node, RecordedRank) else "the other ranks"
+
+
 def links(analysis: Analysis) -> tuple[Link, ...]:
     many_hosts = len({host.snapshot.host for host in analysis.job.hosts}) > 1
     rows: list[Link] = []
     entering: Edge | None = None
+    own_rows = 0  # the last rows, which are one rank's way into a collective
     for at, (node, edge) in enumerate(analysis.chain.path):
         if isinstance(node, Group):
             # The entry is one of the ranks that wait there.
-            rows = [
-                *(rows[:-1] if at > 1 and analysis.chain.threads[0].mechanism != "backward" else ()),
-                *_meeting_links(analysis, node, many_hosts),
-            ]
+            is_first = at == 1 or analysis.chain.threads[0].mechanism == "backward" or analysis.chain.recorded_groups
+            rows = [*(() if is_first else rows[:-1]), *_meeting_links(analysis, node, many_hosts)]
             edge = edge and edge._replace(inferred=edge.inferred or (entering.inferred if entering else None))
+        elif isinstance(node, RecordedGroup):
+            kept = rows[: len(rows) - own_rows]
+            waiting = _recorded_links(analysis, node, many_hosts)
+            if kept and waiting:
+                waiting[0] = replace(waiting[0], relation="waits for")
+            rows = kept + waiting
         elif isinstance(node, ThreadNode):
             rows.append(_link(node, entering, many_hosts))
+        own_rows = own_rows + 1 if isinstance(node, ThreadNode) and node.has("communicates") else 0
         entering = edge
     if len(rows) > _MOST_ROWS:
         rows[_MOST_ROWS - 3 : -2] = [Link(f"{len(rows) - _MOST_ROWS + 1} more threads, one after another", "waits for")]
     blame = analysis.chain.end.blame
-    if entering:
+    if entering and isinstance(entering.target, RecordedGroup):
+        del rows[len(rows) - own_rows :]
+        rows.append(Link(f"{_name(analysis.chain.path[-1][0])}, above", "waits for"))
+    elif entering:
         target = entering.target
         rows.append(
             Link(
-                f"{label(target) if isinstance(target, ThreadNode) else 'the other ranks'}, above",
+                f"{_name(target)}, above",
                 say(entering.relation),
                 not entering.inferred,
             )

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from hangdoctor.analysis.job import Job
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Group, Job, RecordedGroup
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.resolve.collectives import unseen_ranks
+from hangdoctor.analysis.resolve.collectives import unseen_ranks, why_unrecorded
 from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.catalog import remedies
@@ -52,12 +53,26 @@ def _mixed_bundles(job: Job) -> Iterator[Evidence]:
         )
 
 
+def _is_on_cpus(job: Job) -> bool:
+    """It has ranks, and they use gloo and no GPU."""
+    if job.recorded_groups and not job.watched:
+        return not any(group.on_gpu for group in job.recorded_groups)
+    return bool(job.groups) and job.watched and not any(proc.uses_cuda for proc in job.members)
+
+
+def _unrecorded(analysis: Analysis) -> Iterator[Evidence]:
+    """Where the ranks' calls were judged by their stacks alone."""
+    job, (root, _) = analysis.job, analysis.chain.path[-1]
+    if isinstance(root, Group) and job.watched and analysis.chain.end.cause == "rank_mismatch":
+        yield Evidence("note", say(fact("seen.by_stacks", why=why_unrecorded(root))))
+
+
 def _gpu_notes(job: Job, verdict: Conclusion) -> Iterator[Evidence]:
     gpus = {id(proc.gpu): proc.gpu for proc in job.members if proc.gpu}.values()
     if slowed := [gpu.index for gpu in gpus if any((each.clock_events or 0) & _SLOWDOWNS for each in gpu.samples)]:
         yield Evidence("note", f"{numbered('GPU', slowed)}: clocks are held down by heat or the power supply")
     absent = next((driver.absent for host in job.hosts if (driver := host.snapshot.driver) and driver.absent), None)
-    if absent and verdict.state not in ("progressing", "idle"):
+    if absent and verdict.state not in ("progressing", "idle") and not _is_on_cpus(job):
         yield Evidence("note", f"no GPU readings: {absent}")
 
 
@@ -77,8 +92,16 @@ def evidence(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
             dict.fromkeys(map(say, filter(None, [*guesses, None if analysis.deciding else end.inferred])))
         )[:4]:
             yield Evidence("inferred", text)
-        call = analysis.chain.threads[-1].wait.sample.call if analysis.chain.path and verdict.state != "slow" else None
-        if call and call.expires_s and call.expires_s > 5 and end.cause != "sleeping":
+        call = (
+            analysis.chain.threads[-1].wait.sample.call if analysis.chain.threads and verdict.state != "slow" else None
+        )
+        if (
+            call
+            and call.expires_s
+            and call.expires_s > 5
+            and end.cause != "sleeping"
+            and not analysis.chain.ends_in_records
+        ):
             yield Evidence("note", f"that wait times out in {duration(call.expires_s)}")
     others = [
         each
@@ -90,6 +113,7 @@ def evidence(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
     for group in job.groups:
         if (missing := unseen_ranks(group)) and verdict.cause not in ("rank_exited", "rendezvous"):
             yield Evidence("note", f"not seen: {numbered('rank', missing)} of {group.size or 'this job'}")
+    yield from _unrecorded(analysis) if analysis.chain.path else ()
     yield from _mixed_bundles(job)
     yield from _gpu_notes(job, verdict)
 
@@ -117,10 +141,16 @@ def _next(analysis: Analysis, verdict: Conclusion) -> str | None:
         )
     if reach := _reach_the_rest(job):
         return reach
-    if verdict.cause == "transport" and not any(
-        host.snapshot.ras or host.snapshot.flight_records for host in job.hosts
-    ):
-        return "with NCCL, `hangdoctor attach PID --ask-nccl` shows each rank's last collective"
+    if isinstance(root := analysis.chain.path[-1][0] if analysis.chain.path else None, Group | RecordedGroup):
+        is_unrecorded = isinstance(root, Group) or root.source == "counters"
+        if (
+            is_unrecorded
+            and verdict.cause == "unknown"
+            and not any(proc.recorded and proc.recorded.source == "memory" for proc in job.members)
+        ):
+            return say(fact("now.record"))
+    if verdict.cause == "rank_mismatch" and analysis.chain.ends_in_records:
+        return None
     short = verdict.state == "hung" and not verdict.proven and (verdict.stalled_s or 0) <= thresholds.LONG_STALL_S
     if (short and verdict.cause not in ("stopped", "zombie")) or verdict.state == "unknown":
         return "a healthy job can look like this for a while; to be surer, watch longer: --window 60"
@@ -130,9 +160,13 @@ def _next(analysis: Analysis, verdict: Conclusion) -> str | None:
 def advice(analysis: Analysis, verdict: Conclusion) -> Iterator[Advice]:
     if verdict.state == "slow":
         yield Advice("fix", _IF_SLOW[verdict.cause or ""])
+    elif verdict.cause == "transport" and _is_on_cpus(analysis.job):
+        yield from (Advice("now", say(fact("now.check_network"))), Advice("fix", say(fact("now.pin_interface"))))
     elif remedy := remedies().get(verdict.cause or "unknown"):
         own = analysis.deciding.now if analysis.deciding else analysis.chain.end.now
         yield Advice("now", say(own) or remedy.now.replace("{pid}", str(verdict.culprit.pid or "PID")))
         yield Advice("fix", remedy.fix)
+    elif analysis.chain.end.now and not analysis.deciding:
+        yield Advice("now", say(analysis.chain.end.now))
     if text := _next(analysis, verdict):
         yield Advice("next", text)

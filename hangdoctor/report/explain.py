@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.job import Job, Node, RecordedGroup, RecordedRank, ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import StackGroup
 from hangdoctor.model.phrases import counted, numbered
@@ -11,6 +11,12 @@ from hangdoctor.report.names import label, short_place
 from hangdoctor.report.sentences import say
 
 _MOST_LISTED = 64
+
+
+def _node_name(node: Node) -> str:
+    if isinstance(node, RecordedRank):
+        return f"rank {node.rank}, by its records,"
+    return say(node) if isinstance(node, ThreadNode | RecordedGroup) else "the collective"
 
 
 def explain(analysis: Analysis) -> Iterator[str]:
@@ -49,7 +55,7 @@ def explain(analysis: Analysis) -> Iterator[str]:
             if edge
             else "is the root"
         )
-        yield f"   {label(node) if isinstance(node, ThreadNode) else 'the collective'} {how}"
+        yield f"   {_node_name(node)} {how}"
     yield "6. Cause"
     end = analysis.chain.end
     yield f"   {end.kind.name.lower()}: {end.cause or 'none'}: {say(end.reason)}"

@@ -39,6 +39,17 @@ def _chain(verdict: Verdict) -> Iterator[str]:
         yield _tag("div", f"<b>{_text(link.who)}</b> {facts}{code}", "link", link is verdict.chain[-1] and "root")
 
 
+def _collectives(verdict: Verdict) -> Iterator[str]:
+    for found in verdict.collectives:
+        rows = (
+            _tag("th", _text(who)) + "".join(_tag("td", _text(cell)) for cell in cells)
+            for who, *cells in wording.call_rows(found)
+        )
+        yield _tag("p", _text(wording.collective_heading(found))) + _tag(
+            "table", "".join(_tag("tr", row) for row in rows)
+        )
+
+
 def _rank_grid(verdict: Verdict) -> Iterator[str]:
     colours = [f"c{min(at, _COLOURS - 1)}" for at in range(len(verdict.ranks))]
     groups = list(zip(colours, verdict.ranks, strict=True))
@@ -132,6 +143,7 @@ def page(verdict: Verdict, capture: Capture, groups: list[StackGroup]) -> str:
     notes = wording.notes(verdict)
     sections = {
         "The chain of waits": "".join(_chain(verdict)),
+        "Pending collectives": "".join(_collectives(verdict)),
         "Evidence and advice": _rows(
             [(kind.capitalize(), text) for kind, text in notes]
             + [("Not read", text) for text in wording.gap_lines(verdict.gaps)[:50]]

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
-from hangdoctor.model import Capture, Link, Scan, Verdict
+from hangdoctor.model import Capture, Link, PendingCollective, Scan, Verdict
 from hangdoctor.model.phrases import duration, shortened, size
 from hangdoctor.report import wording
 from hangdoctor.report.wording import visible
@@ -48,11 +48,11 @@ def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
     ]
     rows = [row for row, link in zip(cells, chain, strict=True) if link.doing]
     widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
-    for link, row in zip(chain, cells, strict=True):
+    for at, (link, row) in enumerate(zip(chain, cells, strict=True)):
         if link.relation:
             relation = (
                 link.relation.replace("waits for", "wait for")
-                if link is chain[1] and chain[0].who.startswith("ranks")
+                if chain[at - 1].who.startswith("ranks")
                 else link.relation
             )
             yield [(f"    {visible(relation)}" + ("" if link.observed else " (inferred)"), "dim")]
@@ -76,6 +76,28 @@ def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
             yield [("    ", ""), *rest]
 
 
+def _collective(found: PendingCollective, width: int) -> Iterator[Line]:
+    yield [(f"  {shortened(visible(wording.collective_heading(found)), 300)}", "bold")]
+    rows = [
+        [shortened(visible(cell), 60 if at < 4 else 110) for at, cell in enumerate(row)]
+        for row in wording.call_rows(found)
+    ]
+    widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
+    for row in rows:
+        line: Line = [("  ", "")]
+        line += [
+            (f"  {cell:{room}}", style)
+            for cell, room, style in zip(row, widths, ("bold", "", "", "cyan"), strict=False)
+            if room
+        ]
+        for text, style in zip(row[4:], ("", "yellow"), strict=True):
+            if text and sum(len(each) for each, _ in line) + len(text) + 2 > width:
+                yield line
+                line = [("      ", "")]
+            line += [(f"  {text}", style)] if text else []
+        yield line
+
+
 def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     title = wording.headline(verdict)
     first, *more = textwrap.wrap(
@@ -86,6 +108,9 @@ def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     if verdict.chain:
         yield []
         yield from _chain(verdict.chain, width)
+    for found in verdict.collectives:
+        yield []
+        yield from _collective(found, width)
     notes = wording.notes(verdict)
     gaps = wording.gap_lines(
         verdict.gaps

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from hangdoctor.analysis.facts import Fact
-from hangdoctor.analysis.job import ProcessNode, ThreadNode
+from hangdoctor.analysis.job import ProcessNode, RecordedGroup, ThreadNode
 from hangdoctor.knowledge import toml
-from hangdoctor.model import Frame, Gpu
+from hangdoctor.model import Collective, Frame, Gpu
 from hangdoctor.model.phrases import counted, duration, ending, listed, numbered, shortened, size
+from hangdoctor.report.calls import call_name, collective_name, group_name
 from hangdoctor.report.names import gpu_readings, label, labels, short_place, waiting
 
 
@@ -26,6 +27,8 @@ _FORMS: dict[str, Callable[[Any], str]] = {
     "who": labels,
     "who_waits": lambda procs: f"{labels(procs)} {'waits' if len(procs) == 1 else 'wait'}",
     "is": lambda items: "is" if len(items) == 1 else "are",
+    "has": lambda items: "has" if len(items) == 1 else "have",
+    "group": group_name,
     "ranks": functools.partial(numbered, "rank"),
     "gpus": functools.partial(numbered, "GPU"),
     "listed": lambda items: listed(map(say, items)),
@@ -63,6 +66,10 @@ def say(value: object) -> str:
             return _Formatter().vformat(templates()[key], (), values)
         case ThreadNode() | ProcessNode():
             return label(value)
+        case RecordedGroup():
+            return collective_name(group_name(value), value.sequence, value.source)
+        case Collective():
+            return call_name(value)
         case Frame():
             return short_place(value)
         case Gpu():

@@ -3,16 +3,19 @@
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import Verdict
 from hangdoctor.report import chain, evidence
+from hangdoctor.report.collectives import pending_collectives
 from hangdoctor.report.sentences import say
 
 
 def verdict_of(analysis: Analysis) -> Verdict:
     found = analysis.conclusion
+    is_healthy = found.state in ("progressing", "idle")
     return Verdict(
         **found._asdict(),
         summary=say(analysis.deciding.fact if analysis.deciding else analysis.chain.end.reason),
-        chain=() if found.state in ("progressing", "idle") else chain.links(analysis),
+        chain=() if is_healthy else chain.links(analysis),
         ranks=chain.rank_groups(analysis.job),
+        collectives=() if is_healthy else pending_collectives(analysis),
         gaps=analysis.job.gaps,
         evidence=tuple(evidence.evidence(analysis, found)),
         advice=tuple(evidence.advice(analysis, found)),

@@ -8,11 +8,20 @@ from collections import Counter
 import msgspec
 
 from hangdoctor.knowledge import thresholds
-from hangdoctor.model import Capture, Gap, Link, Verdict
-from hangdoctor.model.phrases import counted, duration, listed
+from hangdoctor.model import Capture, Gap, Link, PendingCollective, RankCall, Verdict
+from hangdoctor.model.phrases import counted, duration, listed, numbered
+from hangdoctor.report.calls import collective_name
 from hangdoctor.version import __version__
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_CALLS = 5
+_READ_FROM = {
+    "memory": "the ranks' records",
+    "dump": "the Flight Recorder's dumps",
+    "log": "the watchdog's log",
+    "counters": "the group's counters",
+    "ras": "NCCL RAS",
+}
 _SETTING = re.compile(r"(NCCL|CUDA|TORCH|PYTORCH|GLOO|OMP|XLA|UCX|FI)_")
 
 
@@ -47,8 +56,38 @@ def notes(verdict: Verdict) -> list[tuple[str, str]]:
     ]
 
 
-def place(link: Link) -> str:
+def place(link: Link | RankCall) -> str:
     return os.path.basename(link.file or "") + (f":{link.line}" if link.line else "")
+
+
+def collective_heading(found: PendingCollective) -> str:
+    text = collective_name(found.group, found.sequence, found.read_from)
+    if found.pending_s is None:
+        return f"{text}, by {_READ_FROM[found.read_from]}"
+    text += f", pending for {duration(max(found.pending_s, 0))}"
+    if found.timeout_in_s is None:
+        return text
+    if found.timeout_in_s <= 0:
+        return f"{text}; its timeout has passed"
+    ending = "it times out" if found.backend == "gloo" else "torch ends the job"
+    return f"{text}; {ending} in {duration(found.timeout_in_s)}"
+
+
+def _call_row(call: RankCall) -> tuple[str, ...]:
+    remarks = ["finished"] if call.operation and call.state == "finished" else []
+    remark = "; ".join(filter(None, (*remarks, call.guard)))
+    cells = call.operation or call.state, call.tensors or "", place(call), call.source or "", remark
+    return numbered("rank", call.ranks), *cells
+
+
+def call_rows(found: PendingCollective) -> list[tuple[str, ...]]:
+    """Who, the operation, its tensors, its place, its line, and remarks."""
+    calls = [each for each in found.calls if each.operation]
+    rows = list(map(_call_row, calls[:_MOST_CALLS]))
+    if len(calls) > _MOST_CALLS:
+        rest = calls[_MOST_CALLS - 1 :]
+        rows[-1] = counted(sum(len(each.ranks) for each in rest), "rank"), f"{len(rest)} other calls", "", "", "", ""
+    return rows + [_call_row(each) for each in found.calls if not each.operation]
 
 
 def identity(link: Link) -> str:

@@ -10,6 +10,7 @@ from hangdoctor.analysis.progress.changes import Change, changes_of
 from hangdoctor.analysis.progress.counters import step_of
 from hangdoctor.analysis.progress.loops import CircledLoop, circled_loop, own_frames, pauses, wakes_soon
 from hangdoctor.analysis.progress.motion import has_not_run, motion_of
+from hangdoctor.analysis.progress.sequences import collectives_complete
 from hangdoctor.analysis.progress.weighing import is_tally
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.names import HEARTBEAT, STEP
@@ -101,6 +102,13 @@ def _with_children(proc: ProcessNode, main: Progress) -> Progress:
     return main._replace(working=works, lively=works)
 
 
+def _with_collectives(proc: ProcessNode, main: Progress) -> Progress:
+    waits_or_runs = main.disguised_wait or proc.main.has("communicates") or main.motion == "busy"
+    if waits_or_runs and main.motion != "advancing" and (shown_by := collectives_complete(proc)):
+        return main._replace(motion="advancing", shown_by=shown_by, working=True, lively=True)
+    return main
+
+
 def _judge_process(proc: ProcessNode) -> dict[ThreadNode, Progress]:
     threads = [thread for thread in proc.threads if len(thread.waits) > 1 and not thread.has("halted")]
     loops = {thread: circled_loop(thread) for thread in threads if not has_not_run(thread)}
@@ -114,7 +122,7 @@ def _judge_process(proc: ProcessNode) -> dict[ThreadNode, Progress]:
         if found[thread].motion == "still" and proc.record.python and proc.coverage.gaps and not has_stacks:
             found[thread] = Progress("unread", fact("motion.stack_unread"), lively=True)
     if proc.main in found:
-        found[proc.main] = _with_children(proc, found[proc.main])
+        found[proc.main] = _with_collectives(proc, _with_children(proc, found[proc.main]))
     return found
 
 

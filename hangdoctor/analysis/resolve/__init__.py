@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, Node, ThreadNode
+from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, RecordedRank, ThreadNode
 from hangdoctor.analysis.needs import Activity, End, Kind, Need
-from hangdoctor.analysis.resolve import candidates, collectives, locks
+from hangdoctor.analysis.resolve import candidates, collectives, locks, recorded
 from hangdoctor.analysis.resolve.cycles import cycle_end
 from hangdoctor.analysis.resolve.registry import RESOLVERS, Moving
 
@@ -54,6 +54,8 @@ def resolve(node: Node, job: Job, moving: Moving) -> Need:
 
 
 resolve.register(Group, collectives.resolve_group)
+resolve.register(RecordedGroup, recorded.resolve_group)
+resolve.register(RecordedRank, recorded.resolve_rank)
 
 
 @resolve.register

@@ -1,14 +1,14 @@
-"""The group as a node: its collective needs every rank, so it leads to those that are not in it."""
+"""A collective of which there is no record: it is taken to need every rank, and leads to those that are not in it."""
 
 import re
 
 from hangdoctor.analysis import gpu_load, topology
-from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import candidates, failures, mismatches
 from hangdoctor.analysis.resolve.candidates import unexplained
-from hangdoctor.analysis.resolve.gpu import autograd_thread, device
+from hangdoctor.analysis.resolve.gpu import autograd_thread, device, recorded_wait
 from hangdoctor.analysis.resolve.registry import Moving, resolves
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import Culprit
@@ -18,6 +18,8 @@ from hangdoctor.model import Culprit
 def resolve_collective(job: Job, thread: ThreadNode) -> Need:
     if gpu_load.load_under(thread) == "working":
         return device(job, thread)
+    if need := recorded_wait(thread):
+        return need
     if thread.proc.group:
         return Need(unexplained(thread), (Edge(thread.proc.group),))
     if thread.mechanism == "rendezvous":
@@ -46,24 +48,42 @@ def awaits_every_rank(group: Group) -> bool:
     return (group.size or len(group.members)) == 2 or any(map(_uses_default_group, waiting))
 
 
+def _gone(procs: list[ProcessNode]) -> list[ProcessNode]:
+    """One that failed comes first."""
+    gone = [proc for proc in procs if proc.main.mechanism == "dead" or "exiting" in proc.main.roles]
+    return sorted(gone, key=lambda each: not (each.record.exit and each.record.exit.status))
+
+
+def _left(proc: ProcessNode, is_certain: bool, inferred: Fact | None = None) -> End:
+    status = failures.known_status(proc)
+    kind = Kind.PROVEN if status is not None and is_certain else Kind.DOUBT if proc.record.vanished else Kind.STUCK
+    reason = fact("end.rank_ended" if proc.dead else "end.rank_left", who=proc, status=status)
+    seen = failures.logged_failure(proc, r"Traceback \(most")
+    return End(kind, "rank_exited", reason, blame=proc.main, seen=seen, inferred=inferred)
+
+
+def _idle(procs: list[ProcessNode]) -> End | None:
+    for proc in procs:
+        if proc.main.is_idle and not candidates.listeners(proc):
+            reason, why = fact("end.rank_idle", who=proc), fact("inferred.will_not_call")
+            return End(Kind.STUCK, "rank_mismatch", reason, blame=proc.main, inferred=why)
+    return None
+
+
+def left_or_idle(procs: list[ProcessNode], is_certain: bool) -> End | None:
+    """Of the ranks that a collective is known to need, one that will never come."""
+    return _left(gone[0], is_certain) if (gone := _gone(procs)) else _idle(procs)
+
+
 def _rank_left(group: Group) -> End | None:
-    gone = [proc for proc in group.members if proc.main.mechanism == "dead" or "exiting" in proc.main.roles]
+    gone = _gone(group.members)
     if not gone or len(gone) == len(group.members):
         return None
-    proc = min(gone, key=lambda each: not (each.record.exit and each.record.exit.status))
-    status, is_assumed = failures.known_status(proc), proc.coverage.family and not awaits_every_rank(group)
+    is_assumed = gone[0].coverage.family and not awaits_every_rank(group)
     elsewhere = [each.main for each in group.members if each not in gone and not communicating(each)]
-    if is_assumed and any(each.lively or not status for each in elsewhere):
+    if is_assumed and any(each.lively or not failures.known_status(gone[0]) for each in elsewhere):
         return None
-    kind = Kind.PROVEN if status is not None and not is_assumed else Kind.DOUBT if proc.record.vanished else Kind.STUCK
-    return End(
-        kind,
-        "rank_exited",
-        fact("end.rank_ended" if proc.dead else "end.rank_left", who=proc, status=status),
-        blame=proc.main,
-        seen=failures.logged_failure(proc, r"Traceback \(most"),
-        inferred=fact("inferred.assumed_group") if is_assumed else None,
-    )
+    return _left(gone[0], not is_assumed, fact("inferred.assumed_group") if is_assumed else None)
 
 
 def unseen_ranks(group: Group) -> list[int]:
@@ -98,27 +118,47 @@ def _rendezvous(group: Group, inside: dict[ProcessNode, ThreadNode], missing: li
     return End(Kind.STUCK, "rendezvous", reason, blame=inside[forming[0]], inferred=fact("inferred.no_missing_peer"))
 
 
-def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -> End:
-    missing, first = unseen_ranks(group), next(iter(inside.values()))
-    is_whole = first.proc.coverage.family
-    silent = next((gap.host for gap in job.capture.gaps if gap.host and (missing or not group.size)), None)
-    if any(thread.mechanism == "rendezvous" for thread in inside.values()) and not silent:
-        return _rendezvous(group, inside, missing)
+def _silent_host(job: Job, group: Group, missing: list[int]) -> str | None:
+    return next((gap.host for gap in job.capture.gaps if gap.host and (missing or not group.size)), None)
+
+
+def ranks_missing(job: Job, group: Group, missing: list[int]) -> End | None:
+    """Where it is known why ranks were not seen."""
     if missing and _all_local(job, group):
         reason, thing = fact("end.ranks_gone", ranks=missing), fact("thing.ranks", ranks=missing)
-        blame = Culprit(first.proc.host.snapshot.host, missing[0])
+        blame = Culprit(group.members[0].host.snapshot.host, missing[0])
         return End(Kind.STUCK, "rank_exited", reason, thing, blame, inferred=fact("inferred.no_such_child"))
-    if silent:
+    if silent := _silent_host(job, group, missing):
         reason, thing = fact("end.host_silent", host=silent), fact("thing.unread_host", host=silent)
         blame = Culprit(silent, missing[0] if len(missing) == 1 else None)
         return End(Kind.WAITING, "unknown", reason, thing, blame, guess=True)
+    return None
+
+
+def why_unrecorded(group: Group) -> Fact:
+    records = [proc.flight_record for proc in group.members if proc.flight_record]
+    if any(each.backend == "nccl2" for record in records for each in record.process_groups):
+        return fact("why.nccl2")
+    if len(records) < len(group.members):
+        return fact("why.no_records")
+    return fact("why.none_pending" if any(record.entries for record in records) else "why.recorder_off")
+
+
+def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -> End:
+    missing, first = unseen_ranks(group), next(iter(inside.values()))
+    is_whole = first.proc.coverage.family
+    if any(thread.mechanism == "rendezvous" for thread in inside.values()) and not _silent_host(job, group, missing):
+        return _rendezvous(group, inside, missing)
+    if end := ranks_missing(job, group, missing):
+        return end
     if not (missing and is_whole) and (mismatch := mismatches.of_calls(list(inside.values()))):
         return mismatch
     if missing or not is_whole or len(inside) < 2:
         others = fact("thing.ranks", ranks=missing) if missing else fact("word.any_other_ranks")
         reason = fact("end.ranks_unseen", procs=list(inside), first=first, others=others)
         return End(Kind.WAITING, "unknown", reason, blame=first, guess=True)
-    return End(Kind.STUCK, "transport", fact("end.transport"), blame=Culprit(), inferred=fact("inferred.transport"))
+    reason = fact("end.same_place", why=why_unrecorded(group))
+    return End(Kind.STUCK, "unknown", reason, blame=Culprit())
 
 
 def resolve_group(group: Group, job: Job, moving: Moving) -> Need:
@@ -131,10 +171,8 @@ def resolve_group(group: Group, job: Job, moving: Moving) -> Need:
     }
     outside = [proc for proc in group.members if proc not in inside and not proc.dead]
     outside = [proc for proc in outside if "exiting" not in proc.main.roles] or outside
-    for proc in outside if inside else ():
-        if proc.main.is_idle and not candidates.listeners(proc):
-            reason, why = fact("end.rank_idle", who=proc), fact("inferred.will_not_call")
-            return Need(End(Kind.STUCK, "rank_mismatch", reason, blame=proc.main, inferred=why))
+    if inside and (idle := _idle(outside)):
+        return Need(idle)
     if outside or not inside:
         edges = tuple(Edge(communicating(proc) or proc.main) for proc in outside)
         return Need(unexplained(group.members[0].main), edges)

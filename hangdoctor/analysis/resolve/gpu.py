@@ -14,6 +14,30 @@ def has_peers(thread: ThreadNode) -> bool:
     return group is not None and (len(group.members) > 1 or (group.size or 1) > 1 or bool(thread.proc.rank))
 
 
+def recorded_wait(thread: ThreadNode) -> Need | None:
+    """The wait for a collective that the rank has on record as pending."""
+    rank = thread.proc.recorded
+    # The records are of one instant, which says nothing of where a thread that advances spends its time.
+    if rank is None or not rank.pending or thread.motion == "advancing" or thread.mechanism == "rendezvous":
+        return None
+    frames = {(each.file, each.line) for each in thread.wait.stack}
+    on_cpu = {group: call for group, call in rank.pending.items() if not group.on_gpu}
+    # A call on the CPU blocks where it is made, unless it is asynchronous.
+    blocking = [group for group, call in on_cpu.items() if call.stack and all(f[1:] in frames for f in call.stack)]
+    groups = blocking[-1:] if blocking and thread.has("collective") else rank.awaited
+    # gloo records no send or receive (torch 2.13), and the GPU does not wait for gloo.
+    is_transfer = any(word in thread.wait.operation for word in ("send", "recv"))
+    if not groups[0].on_gpu and (is_transfer or thread.has("cuda")):
+        return None
+    return Need(unexplained(thread), tuple(map(Edge, groups)), any_of=len(groups) > 1)
+
+
+def _is_only_late(proc: ProcessNode) -> bool:
+    """It has nothing pending, and its peers wait for a call that it has not made, so it is in no collective."""
+    rank = proc.recorded
+    return rank is not None and rank.source == "memory" and not rank.pending and rank.is_late
+
+
 def autograd_thread(thread: ThreadNode) -> ThreadNode | None:
     """backward() only waits; hooks and their collectives run on a thread that Python did not start."""
     others = candidates.other_threads(thread) if thread.mechanism == "backward" else ()
@@ -40,9 +64,14 @@ def device(job: Job, thread: ThreadNode) -> Need:
     unit = fact("thing.gpu", index=proc.gpu.index, gpu=proc.gpu) if proc.gpu else None
     if load == "working":
         return Need(End(Kind.DOUBT, "gpu_kernel", fact("end.gpu_works", who=thread), unit))
+    if need := recorded_wait(thread):
+        return need
+    if load != "idle" and thread.has("cuda") and _is_only_late(proc):
+        reason, why = fact("end.gpu_kernel", who=thread), fact("inferred.nothing_pending")
+        return Need(End(Kind.STUCK, "gpu_kernel", reason, unit, inferred=why))
     if has_peers(thread) and proc.group:
-        why = None if thread.mechanism == "backward" else fact("inferred.gpu_is_collective")
-        return Need(unexplained(thread), (Edge(proc.group, inferred=why),))
+        guess = None if thread.mechanism == "backward" else fact("inferred.gpu_is_collective")
+        return Need(unexplained(thread), (Edge(proc.group, inferred=guess),))
     uses_nccl = _uses_nccl(proc)
     if load == "idle" or uses_nccl or (load is None and not thread.has("cuda")):
         end = unexplained(thread, "why.gpu_idle" if load else "why.nccl_peers" if uses_nccl else "why.no_reason")

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Gap, SourceLine
+from hangdoctor.model import Gap, Guard, SourceLine
 from hangdoctor.observe.files.job_files import regular_file
 from hangdoctor.observe.files.loops import describe_loop, is_rearmed
 from hangdoctor.observe.files.syntax import LoopNode, enclosing, own_nodes
@@ -73,13 +73,23 @@ def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
     lines = text.replace("\r\n", "\n").split("\n")
     tree = None if is_library(file) else parsed(text)
     return [
-        _describe(SourceLine(file, number, lines[number - 1].strip()[:_MOST_CHARACTERS]), tree)
+        _describe(SourceLine(file, number, lines[number - 1].strip()[:_MOST_CHARACTERS]), tree, lines)
         for number in sorted(numbers)
         if 0 < number <= len(lines)
     ]
 
 
-def _describe(found: SourceLine, tree: ast.AST | None) -> SourceLine:
+def _guard(around: list[ast.AST], line: int, lines: list[str]) -> Guard | None:
+    tests = [(node, ast.unparse(node.test)) for node in around[::-1] if isinstance(node, ast.If)]
+    tests = [(node, text) for node, text in tests if line >= node.body[0].lineno and "__name__" not in text]
+    if not tests:
+        return None
+    node, _ = min(tests, key=lambda found: not _RANK_TEST.search(found[1]))
+    text = " ".join(each.strip() for each in lines[node.lineno - 1 : node.test.end_lineno])
+    return Guard(node.lineno, text[:_MOST_CHARACTERS], bool(node.orelse) and line >= node.orelse[0].lineno)
+
+
+def _describe(found: SourceLine, tree: ast.AST | None, lines: list[str]) -> SourceLine:
     if tree is None:
         return found
     line = found.line
@@ -103,7 +113,10 @@ def _describe(found: SourceLine, tree: ast.AST | None) -> SourceLine:
     conditional = any(isinstance(node, ast.If | ast.ExceptHandler | ast.Match) for node in within)
     loop = describe_loop(loops, tree) if loops else None
     rearmed = bool(loops) and is_rearmed(loops[-1], line)
-    return SourceLine(found.file, line, found.text, loop, tuple(takes), tuple(holds), on_rank, conditional, rearmed)
+    guard = _guard(list(around), line, lines)
+    return SourceLine(
+        found.file, line, found.text, loop, tuple(takes), tuple(holds), on_rank, conditional, rearmed, guard
+    )
 
 
 def _name(node: ast.expr) -> str | None:

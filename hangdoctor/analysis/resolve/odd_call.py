@@ -1,0 +1,128 @@
+"""Among the ranks' records of one collective, the call that differs."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.job import RecordedGroup, RecordedRank
+from hangdoctor.analysis.needs import End, Kind
+from hangdoctor.model import Collective, Culprit
+
+# torch has several names for what is one operation to the backend, and its log has others again.
+_VARIANT = re.compile(r"_|base|into|tensor|coalesced|oop|single")
+# For the rest, such as all_to_all and scatter, the ranks' sizes may rightly differ.
+_EQUAL_SIZES = {"allreduce", "allgather", "broadcast", "reduce", "reducescatter", "transfer"}
+
+_Calls = list[tuple[RecordedRank, Collective]]
+
+
+class _Signature(NamedTuple):
+    """What must be equal on every rank."""
+
+    operation: str
+    size: int | str | None = None
+    dtypes: frozenset[str] = frozenset()
+
+
+def _operation(call: Collective) -> str:
+    name = _VARIANT.sub("", call.operation.lower()) or call.operation.lower()
+    return "transfer" if call.point_to_point else "barrier" if "barrier" in name else name
+
+
+def _signature(call: Collective) -> _Signature:
+    operation = _operation(call)
+    if operation not in _EQUAL_SIZES:
+        return _Signature(operation)
+    size = call.elements[0] if call.elements else call.sizes
+    return _Signature(operation, size, frozenset(call.dtypes.split(", ")))
+
+
+def _by_signature(group: RecordedGroup) -> list[_Calls]:
+    named = [(rank, call) for rank, call in group.calls.items() if call.operation]
+    # A log has no dtypes and calls a barrier an all-reduce, so it is compared only with other logs.
+    fuller = [each for each in named if each[0].source in ("memory", "dump")]
+    logged = [each for each in named if each[0].source not in ("memory", "dump")]
+    for calls in (fuller, logged):
+        alike: dict[_Signature, _Calls] = defaultdict(list)
+        signatures: dict[object, _Signature] = {}
+        for rank, call in calls:
+            key = call.operation, call.sizes, call.elements, call.dtypes
+            alike[signatures.get(key) or signatures.setdefault(key, _signature(call))].append((rank, call))
+        if len(alike) > 1:
+            return list(alike.values())
+    return []
+
+
+def _history(rank: RecordedRank, call: Collective) -> dict[int, object]:
+    """The rank's calls in that group, each as what it was and where it was made."""
+    same = (each for each in rank.calls if (each.group, each.backend) == (call.group, call.backend))
+    return {each.sequence: (_signature(each), each.stack) for each in same if not each.point_to_point}
+
+
+def _usualness(calls: _Calls) -> tuple[object, ...]:
+    """The fewest are odd. Between as many, the call under a test of the rank, and then the one that breaks a habit."""
+    rank, call = calls[0]
+    history, at = _history(rank, call), call.sequence
+    again = [number for number, each in history.items() if number < at and each == history.get(at)]
+    as_before = any(history.get(number - 1) == history.get(at - 1) for number in again)
+    lines = rank.sources(call)
+    on_rank, guarded = any(each.on_rank for each in lines), any(each.guard for each in lines)
+    return (
+        len(calls),
+        not on_rank,
+        as_before,
+        bool(again),
+        not guarded,
+        not call.stack,
+        _signature(call)[:1],
+        call.sizes,
+    )
+
+
+def _shift(odd: _Calls, usual: _Calls) -> Fact | None:
+    """Whether one side's next call is the other's present one."""
+    (rank, call), (other, usual_call) = odd[0], usual[0]
+    own, theirs, at = _history(rank, call), _history(other, usual_call), call.sequence
+    ranks = [each.rank for each, _ in odd]
+    is_extra = at in theirs and own.get(at + 1) == theirs[at]
+    is_skipped = at in own and theirs.get(at + 1) == own[at]
+    if is_extra or is_skipped:
+        key = (
+            "seen.swapped_calls" if is_extra and is_skipped else "seen.extra_call" if is_extra else "seen.skipped_call"
+        )
+        return fact(key, ranks=ranks, call=call, usual=usual_call)
+    return None
+
+
+def _unequal_totals(group: RecordedGroup) -> End | None:
+    """In an all-to-all each rank's sizes are its own, but all that is sent must be received."""
+    counts = [call.elements for call in group.calls.values() if call.elements and _operation(call) == "alltoall"]
+    if not (group.is_whole and counts and len(counts) == len(group.calls)):
+        return None
+    sent, expected = map(sum, zip(*counts, strict=True))
+    reason = fact("end.unequal_totals", group=group, sent=sent, expected=expected)
+    return End(Kind.STUCK, "rank_mismatch", reason, blame=Culprit()) if sent != expected else None
+
+
+def mismatch(group: RecordedGroup) -> End | None:
+    if not (classes := _by_signature(group)):
+        return _unequal_totals(group)
+    odd, *_, usual = sorted(classes, key=_usualness)
+    (rank, call), is_tie = odd[0], sum(len(each) == len(odd) for each in classes) > 1
+    reason = fact(
+        "end.calls_differ",
+        group=group,
+        odd=[each.rank for each, _ in odd],
+        odd_call=call,
+        usual=[each.rank for each, _ in usual],
+        usual_call=usual[0][1],
+    )
+    why = (
+        fact("inferred.from_counters")
+        if group.source == "counters"
+        else fact("inferred.no_majority")
+        if is_tie
+        else None
+    )
+    return End(Kind.STUCK, "rank_mismatch", reason, blame=rank.culprit(call), seen=_shift(odd, usual), inferred=why)

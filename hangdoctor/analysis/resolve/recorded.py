@@ -1,0 +1,140 @@
+"""A group whose records were read: its oldest pending collective leads to the members that keep it from ending."""
+
+from collections import Counter
+
+from hangdoctor.analysis import gpu_load
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.job import Job, Node, RecordedGroup, RecordedRank, ThreadNode
+from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.resolve import collectives, mismatches, odd_call
+from hangdoctor.analysis.resolve.collectives import communicating
+from hangdoctor.analysis.resolve.registry import Moving
+from hangdoctor.model import Culprit
+
+
+def _unchecked(group: RecordedGroup, why: Fact) -> End:
+    reason = fact("end.pending", group=group, ranks=[each.rank for each in group.waiting], why=why)
+    return End(Kind.WAITING, "unknown", reason, blame=Culprit(), guess=True)
+
+
+def _never_queued(group: RecordedGroup, late: list[RecordedRank]) -> End:
+    """Of ranks that are known only by their records, so that nothing says what they do instead."""
+    reason = fact("end.never_queued", group=group, ranks=[each.rank for each in late])
+    return End(Kind.STUCK, "unknown", reason, blame=late[0].culprit(), now=fact("now.see_rank", rank=late[0].rank))
+
+
+def _late(job: Job, group: RecordedGroup) -> Need | None:
+    """The members that have not made the call, or that are seen to be unable to."""
+    unread = [each for each in group.unread if each.proc and not communicating(each.proc)]
+    halted = [each for each in group.waiting if each.proc and each.proc.main.has("halted")]
+    late = [*group.absent, *unread, *halted]
+    procs = [each.proc for each in late if each.proc]
+    # On a GPU a call may end on one rank long before the others reach it, so there an exit proves nothing.
+    if end := collectives.left_or_idle(procs, is_certain=group.backend == "gloo" and group.source == "memory"):
+        return Need(end)
+    why = fact("inferred.from_counters") if group.source == "counters" else None
+    targets: list[Node] = [
+        communicating(each.proc) or each.proc.main if each.proc and (job.watched or not each.pending) else each
+        for each in late
+        if each.proc or each.pending
+    ]
+    bare = [each for each in late if not (each.proc or each.pending)]
+    if bare and not any(isinstance(each, ThreadNode) for each in targets):
+        return Need(_never_queued(group, bare))
+    return (
+        Need(_unchecked(group, fact("why.no_reason")), tuple(Edge(each, inferred=why) for each in targets))
+        if late
+        else None
+    )
+
+
+def _left_behind(job: Job, group: RecordedGroup) -> Need | None:
+    """The few that still have a call pending which their peers have finished, or have begun."""
+    waiting = group.waiting
+    ahead = len(group.calls) + len(group.past) - len(waiting)
+    unstarted = [each for each in waiting if not group.calls[each].started]
+    if ahead >= len(waiting):
+        slow, key = waiting, "end.left_behind"
+    elif 0 < len(unstarted) < len(waiting):
+        slow, key = unstarted, "end.not_started"
+    else:
+        return None
+    reason = fact(key, group=group, ranks=[each.rank for each in slow])
+    now = fact("now.see_gpu" if group.on_gpu else "now.see_rank", rank=slow[0].rank)
+    end = End(Kind.STUCK, "unknown", reason, blame=slow[0].culprit(group.calls[slow[0]]), now=now)
+    if key == "end.not_started":
+        return Need(End(Kind.STUCK, "gpu_kernel", reason, blame=end.blame, inferred=fact("inferred.earlier_kernel")))
+    # Only NCCL's watchdog thread marks a call finished, so the rank may be stuck somewhere else altogether.
+    elsewhere = [each.proc.main for each in slow if each.proc and job.watched and not communicating(each.proc)]
+    return Need(end, tuple(Edge(each) for each in elsewhere))
+
+
+def _all_came(job: Job, group: RecordedGroup) -> End:
+    threads = [thread for each in (*group.waiting, *group.unread) if each.proc and (thread := communicating(each.proc))]
+    world = next((each.world for each in group.waiting), None)
+    if group.unseen and world and threads and (end := collectives.ranks_missing(job, world, group.unseen)):
+        return end
+    is_vague = group.source in ("counters", "ras") or group.unread
+    if is_vague and threads and not group.unseen and (end := mismatches.of_calls(threads)):
+        return end
+    if missing := [*group.unseen, *(each.rank for each in group.unread)]:
+        return _unchecked(group, fact("why.records_unseen", ranks=missing))
+    if not group.has_members:
+        return _unchecked(group, fact("why.members_unseen"))
+    if group.source not in ("memory", "dump"):
+        return _unchecked(group, fact("why.only_counters"))
+    has_begun = not group.on_gpu or all(group.calls[each].started for each in group.waiting)
+    why = fact("inferred.calls_agree" if has_begun else "inferred.calls_agree_unstarted")
+    reason = fact("end.transport", group=group, call=group.calls[group.waiting[0]])
+    return End(Kind.WAITING, "transport", reason, blame=Culprit(), inferred=why)
+
+
+def resolve_group(group: RecordedGroup, job: Job, moving: Moving) -> Need:
+    if end := odd_call.mismatch(group):
+        return Need(end)
+    if need := _late(job, group):
+        return need
+    # A GPU takes its work in order. Calls on separate streams need not wait, so any other reason comes first.
+    queued = [each for each in group.waiting if group.on_gpu and group not in each.awaited]
+    if queued and not (group.unseen and job.watched):
+        edges = tuple(Edge(each, inferred=fact("inferred.stream_order")) for each in queued)
+        return Need(_unchecked(group, fact("why.no_reason")), edges, any_of=True)
+    threads = (each.proc.main for each in group.waiting if each.proc)
+    if busy := next((each for each in threads if gpu_load.load_under(each) == "working"), None):
+        return Need(End(Kind.DOUBT, "gpu_kernel", fact("end.gpu_works", who=busy), blame=busy))
+    return _left_behind(job, group) or Need(_all_came(job, group))
+
+
+def resolve_rank(rank: RecordedRank, job: Job, moving: Moving) -> Need:
+    """Some members of a batch may be through already, so none of them alone holds it."""
+    groups = rank.awaited
+    return Need(_unchecked(groups[0], fact("why.no_reason")), tuple(map(Edge, groups)), any_of=len(groups) > 1)
+
+
+def cycle_end(cycle: list[tuple[Node, Edge]]) -> End | None:
+    """For a cycle of nothing but collectives. The odd rank is the one with the least company where it waits."""
+    steps = []
+    for node, edge in cycle:
+        if isinstance(node, ThreadNode) and not node.has("communicates"):
+            return None
+        rank = node.proc.recorded if isinstance(node, ThreadNode) else node
+        if isinstance(rank, RecordedRank) and isinstance(edge.target, RecordedGroup):
+            steps.append((rank, edge.target))
+    if not steps:
+        return None
+    company = Counter(group for _, group in steps for each in group.waiting if group in each.awaited)
+
+    def usualness(step: tuple[RecordedRank, RecordedGroup]) -> tuple[object, ...]:
+        rank, group = step
+        return company[group] / group.size, not any(each.on_rank for each in rank.sources(rank.pending[group]))
+
+    rank, group = min(steps, key=lambda step: (usualness(step), step[0].rank))
+    first = steps.index((rank, group))
+    waits = [
+        fact("word.waits_in_group", rank=r.rank, call=r.pending[g], group=g) for r, g in steps[first:] + steps[:first]
+    ]
+    is_tie = sum(usualness(step) == usualness((rank, group)) for step in steps) > 1
+    is_transfer = all(each.sequence is None for _, each in steps)
+    reason = fact("end.transfers_cross" if is_transfer else "end.groups_cross", waits=waits[:4])
+    why = fact("inferred.no_majority") if is_tie else None
+    return End(Kind.STUCK, "rank_mismatch", reason, blame=rank.culprit(rank.pending[group]), inferred=why)

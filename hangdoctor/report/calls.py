@@ -1,0 +1,48 @@
+"""What recorded calls, their tensors and their groups are called."""
+
+import re
+
+from hangdoctor.analysis.job import RecordedGroup
+from hangdoctor.formats.nccl_log import UNNAMED
+from hangdoctor.model import Collective
+
+# torch's C++ names for what its users know as torch.float32 and so on. The rest differ only in letter case.
+_DTYPES = {
+    "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64",
+    "Half": "float16", "Float": "float32", "Double": "float64",
+    "ComplexHalf": "complex32", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
+}  # fmt: skip
+_OPERATIONS = {"all_reduce_barrier": "barrier"}
+
+
+def operation(call: Collective) -> str:
+    return _OPERATIONS.get(call.operation, call.operation)
+
+
+def tensors(call: Collective) -> str:
+    """float32[1024], or a count where no more is known."""
+    if operation(call) == "barrier":
+        return ""
+    shapes, dtypes = re.findall(r"\[[^\[\]]*\]", call.sizes), call.dtypes.split(", ")
+    if not shapes:
+        return f"{call.elements[0]} elements" if call.elements and call.elements[0] else ""
+    names = [_DTYPES.get(each, each.lower()) for each in dtypes] + [""] * len(shapes)
+    return ", ".join(name + shape for name, shape in zip(names, shapes, strict=False))
+
+
+def call_name(call: Collective) -> str:
+    return " of ".join(filter(None, (operation(call) or "a collective", tensors(call))))
+
+
+def group_name(group: RecordedGroup) -> str:
+    """Its description, if it was given one. Otherwise that is "undefined" (torch 2.13)."""
+    if group.description in ("", "undefined"):
+        return UNNAMED if group.name.startswith(UNNAMED) else group.name
+    return group.description
+
+
+def collective_name(group: str, sequence: int | None, read_from: str) -> str:
+    what = "a transfer" if sequence is None else f"collective {sequence}"
+    if group == UNNAMED:
+        return what
+    return f"{what} of {'communicator' if read_from == 'ras' else 'group'} {group}"

@@ -1,0 +1,80 @@
+"""The pending collectives in the chain of waits: each rank's call, with like ranks folded together."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+
+from hangdoctor.analysis.job import RecordedGroup, RecordedRank, call_site
+from hangdoctor.analysis.pipeline import Analysis
+from hangdoctor.model import Collective, PendingCollective, RankCall, SourceLine
+from hangdoctor.report.calls import group_name, operation, tensors
+
+_MOST_GROUPS = 3
+
+_Alike = list[tuple[RecordedRank, Collective]]
+
+
+def _guard(lines: list[SourceLine], elsewhere: list[list[SourceLine]]) -> str | None:
+    """The condition that these ranks' call stands under and some others' does not."""
+    shared = set.intersection(*({(each.file, each.guard) for each in other} for other in elsewhere or [[]]))
+    guarded = [each for each in lines if each.guard and (each.file, each.guard) not in shared]
+    if not (line := min(guarded, key=lambda each: not each.on_rank, default=None)) or not line.guard:
+        return None
+    branch = "in the `else` of" if line.guard.in_else else "under"
+    return f"{branch} `{line.guard.text}` ({os.path.basename(line.file)}:{line.guard.line})"
+
+
+def _row(alike: _Alike, others: list[_Alike], quotes_guard: bool) -> RankCall:
+    rank, call = alike[0]
+    place = call_site(call)
+    # DDP makes its calls on autograd's thread, which has no Python frames.
+    if not call.stack and rank.proc and rank.proc.main.mechanism == "backward" and not call.finished:
+        place = rank.proc.main.wait.place
+    line = rank.proc.host.source(place) if rank.proc else None
+    return RankCall(
+        tuple(each.rank for each, _ in alike),
+        "finished" if call.finished else "pending",
+        operation(call) or None,
+        tensors(call) or None,
+        place.file if place else None,
+        place.line if place else None,
+        line.text if line else None,
+        _guard(rank.sources(call), [each[0][0].sources(each[0][1]) for each in others[:8]]) if quotes_guard else None,
+    )
+
+
+def _rows(group: RecordedGroup, culprit: int | None, is_mismatch: bool) -> Iterator[RankCall]:
+    """The culprit's row first, and then the largest."""
+    alike: dict[object, _Alike] = defaultdict(list)
+    for rank, call in group.calls.items():
+        key = call.operation, call.sizes or call.elements, call.dtypes, call.finished, call.stack
+        alike[key].append((rank, call))
+    rows = sorted(alike.values(), key=lambda each: (all(rank.rank != culprit for rank, _ in each), -len(each)))
+    for each in rows:
+        yield _row(each, [other for other in rows[:9] if other is not each], is_mismatch)
+    if group.past:
+        yield RankCall(tuple(each.rank for each in group.past), "finished")
+    if group.absent:
+        yield RankCall(tuple(sorted(each.rank for each in group.absent)), "not called")
+    if missing := sorted([*group.unseen, *(each.rank for each in group.unread)]):
+        yield RankCall(tuple(missing), "not seen")
+
+
+def _pending(group: RecordedGroup, analysis: Analysis) -> PendingCollective:
+    calls = [group.calls[each] for each in group.waiting]
+    left = [each.timeout_s - each.age_s for each in calls if each.timeout_s and each.age_s is not None]
+    found = analysis.conclusion
+    return PendingCollective(
+        group_name(group),
+        group.backend or None,
+        group.sequence,
+        group.source,
+        max((each.age_s for each in calls if each.age_s is not None), default=None),
+        round(min(left), 1) if left else None,
+        tuple(_rows(group, found.culprit.rank, found.cause in ("rank_mismatch", "rank_exited"))),
+    )
+
+
+def pending_collectives(analysis: Analysis) -> tuple[PendingCollective, ...]:
+    """Those nearest to the chain's end."""
+    return tuple(_pending(group, analysis) for group in analysis.chain.recorded_groups[-_MOST_GROUPS:])
