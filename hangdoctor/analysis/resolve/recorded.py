@@ -20,6 +20,8 @@ def _unchecked(group: RecordedGroup, why: Fact) -> End:
 def _never_queued(group: RecordedGroup, late: list[RecordedRank]) -> End:
     """Of ranks that are known only by their records, so that nothing says what they do instead."""
     reason = fact("end.never_queued", group=group, ranks=[each.rank for each in late])
+    if len(late) > max(1, group.size // 2):
+        return End(Kind.WAITING, "unknown", reason, blame=Culprit())
     return End(Kind.STUCK, "unknown", reason, blame=late[0].culprit(), now=fact("now.see_rank", rank=late[0].rank))
 
 
