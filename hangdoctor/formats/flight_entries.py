@@ -66,37 +66,59 @@ class Entry(msgspec.Struct):
 
     @property
     def finished(self) -> bool:
-        # gloo's state stays "scheduled" for ever (torch 2.13). NCCL also retires what has timed out.
-        return self.state == "completed" or (self.retired and self.backend == "gloo")
+        return has_finished(self.backend, self.state == "completed", self.retired)
+
+    @property
+    def closes_batch(self) -> bool:
+        """As "coalesced" and "ALLGATHER_coalesced" do. "allreduce_coalesced" has tensors, and is a call by itself."""
+        return self.operation.endswith("coalesced") and not self.input_sizes
+
+
+def has_finished(backend: str, completed: bool, retired: bool) -> bool:
+    # Only NCCL's entries have events, without which none is ever "completed" (torch 2.14). It also retires what has
+    # timed out.
+    return completed or (retired and backend != "nccl")
 
 
 class Outline(NamedTuple):
     """As much of an entry as decides whether it is kept."""
 
-    series: tuple[Hashable, bool]
-    """Its group, and whether it is a send or receive, which are numbered apart."""
-    sequence: int
+    group: Hashable
+    numbers: tuple[int, int]
+    """How many collectives its group had begun, and how many sends and receives. Each call raises one of them."""
+    is_transfer: bool
     finished: bool
 
 
-def worth_keeping(outlines: Sequence[Outline]) -> list[list[int]]:
+def calls_of(outlines: Sequence[Outline]) -> list[list[int]]:
     """The positions of each call's entries, oldest first. The last of them says whether the call has finished.
 
-    A batch has an entry for each member and then one of its own, and only that one completes (pytorch#137969).
+    A batch has an entry for each member and then one of its own, and only that one completes (pytorch#137969). It
+    has its members' numbers, but is not marked as a send or receive even if they are (torch 2.14).
     """
-    by_series: dict[tuple[Hashable, bool], list[list[int]]] = {}
-    for at, (series, sequence, _) in enumerate(outlines):
-        calls = by_series.setdefault(series, [])
-        if calls and sequence and outlines[calls[-1][-1]].sequence == sequence and calls[-1][-1] == at - 1:
-            calls[-1].append(at)
+    calls: list[list[int]] = []
+    latest: dict[Hashable, list[int]] = {}
+    for at, (group, numbers, _, _) in enumerate(outlines):
+        if (call := latest.get(group)) and outlines[call[0]].numbers == numbers != (0, 0):
+            call.append(at)
         else:
-            calls.append([at])
+            latest[group] = [at]
+            calls.append(latest[group])
+    return calls
+
+
+def worth_keeping(outlines: Sequence[Outline], calls: Iterable[list[int]]) -> list[list[int]]:
+    by_series: dict[tuple[Hashable, bool], list[list[int]]] = {}
+    for call in calls:
+        group, _, is_transfer, _ = outlines[call[0]]
+        by_series.setdefault((group, is_transfer), []).append(call)
     kept = []
-    for (_, is_transfer), calls in by_series.items():
-        pending = [at for at, call in enumerate(calls) if not outlines[call[-1]].finished]
-        first = pending[0] if pending else len(calls)
-        around = range(max(0, first - _KEPT_BEFORE_PENDING), min(len(calls), first + _KEPT_FROM_PENDING))
-        kept += [calls[at] for at in {*(pending[:_MOST_PENDING_TRANSFERS] if is_transfer else around), len(calls) - 1}]
+    for (_, is_transfer), series in by_series.items():
+        pending = [at for at, call in enumerate(series) if not outlines[call[-1]].finished]
+        first = pending[0] if pending else len(series)
+        around = range(max(0, first - _KEPT_BEFORE_PENDING), min(len(series), first + _KEPT_FROM_PENDING))
+        wanted = pending[:_MOST_PENDING_TRANSFERS] if is_transfer else around
+        kept += [series[at] for at in {*wanted, len(series) - 1}]
     return sorted(call[: len(call) - 1][:_MOST_IN_A_BATCH] + call[-1:] for call in kept)
 
 
@@ -105,14 +127,14 @@ def _elements(sizes: list[list[int]]) -> int:
     return min(sum(math.prod(shape[:64]) for shape in sizes if min(shape, default=0) >= 0), 1 << 62)
 
 
-def _call_site(frames: list[EntryFrame]) -> tuple[tuple[str, str, int], ...]:
-    """Installed packages' frames are many, and are kept only where there is no other."""
-    own = [each for each in frames if "-packages/" not in each.filename] or frames
-    return tuple((each.name, each.filename, each.line) for each in own[:_MOST_FRAMES])
+def call_site(files: Sequence[str]) -> Sequence[int]:
+    """Which frames to keep. Installed packages' are many, and are kept only where there is no other."""
+    return ([at for at, file in enumerate(files) if "-packages/" not in file] or range(len(files)))[:_MOST_FRAMES]
 
 
 def _collective(entry: Entry, last: Entry, finished: bool, now_ns: int | None) -> Collective:
     thread = str(entry.thread_id)
+    frames = (entry.frames[at] for at in call_site([each.filename for each in entry.frames]))
     return Collective(
         entry.group,
         entry.sequence,
@@ -121,7 +143,7 @@ def _collective(entry: Entry, last: Entry, finished: bool, now_ns: int | None) -
         ", ".join(entry.input_dtypes[:_MOST_TENSORS]),
         finished,
         entry.is_p2p,
-        _call_site(entry.frames),
+        tuple((each.name, each.filename, each.line) for each in frames),
         entry.backend,
         last.record_id,
         last.state == "started",
@@ -137,5 +159,5 @@ def collectives(calls: Iterable[tuple[list[Entry], bool]], now_ns: int | None = 
     return tuple(
         _collective(entry, entries[-1], finished, now_ns)
         for entries, finished in calls
-        for entry in (entries[:-1] or entries if entries[0].is_p2p else entries[:1])
+        for entry in ([each for each in entries if each.is_p2p and not each.closes_batch] or entries[:1])
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from hangdoctor.formats.flight_entries import Entry, Outline, collectives, worth_keeping
+from hangdoctor.formats.flight_entries import Entry, Outline, calls_of, collectives, worth_keeping
 from hangdoctor.model import FlightRecord, ProcessGroup, as_runs
 
 _RANK_IN_NAME = re.compile(r"(\d{1,7})(?:\.\w{1,8})?$")
@@ -70,21 +70,31 @@ def _process_groups(dump: _Dump) -> tuple[ProcessGroup, ...]:
     return tuple(found)
 
 
+def _calls(entries: list[Entry]) -> list[tuple[list[Entry], bool]]:
+    if entries and entries[0].closes_batch and entries[0].record_id:
+        entries = entries[1:]  # the ring has overwritten its members, and alone it would pass for a collective
+    outlines = [
+        Outline((each.backend, each.group), (each.collective_seq_id, each.p2p_seq_id), each.is_p2p, each.finished)
+        for each in entries
+    ]
+    calls = calls_of(outlines)
+    # A dump of active entries leaves out a batch's own entry once that has completed, but not its members.
+    for *members, last in calls[:-1]:
+        if members and not entries[last].closes_batch:
+            outlines[last] = outlines[last]._replace(finished=True)
+    return [([entries[at] for at in call], outlines[call[-1]].finished) for call in worth_keeping(outlines, calls)]
+
+
 def parse_flight_record(name: str, data: bytes) -> FlightRecord | None:
     """None for anything else. The rank is only in the file's name."""
     try:
         dump = msgspec.convert(_unpickle(data) if is_pickle(data) else msgspec.json.decode(data), _Dump, strict=False)
     except Exception:  # a damaged pickle can raise nearly anything
         return None
-    entries = dump.entries
-    outlines = [Outline((each.group, each.is_p2p), each.sequence, each.finished) for each in entries]
-    # A dump of active entries leaves out a batch's own entry once that has completed, but not its members.
-    for at in range(1, len(entries) - 1):
-        is_last_member = outlines[at - 1][:2] == outlines[at][:2] != outlines[at + 1][:2]
-        if is_last_member and entries[at].operation != "coalesced" and entries[at].sequence:
-            outlines[at] = outlines[at]._replace(finished=True)
-    calls = [([entries[at] for at in call], outlines[call[-1]].finished) for call in worth_keeping(outlines)]
     rank = _RANK_IN_NAME.search(name)
     return FlightRecord(
-        name, int(rank[1]) if rank else None, entries=collectives(calls), process_groups=_process_groups(dump)
+        name,
+        int(rank[1]) if rank else None,
+        entries=collectives(_calls(dump.entries)),
+        process_groups=_process_groups(dump),
     )

@@ -86,7 +86,7 @@ def complete(
         machine=next(iter(host()), Machine()),
         packages=versions,
         xids=next((each.xids for each in results if isinstance(each, kernel_log.Xids)), None),
-        flight_records=tuple(each for each in results if isinstance(each, FlightRecord)),
+        flight_records=(*snapshot.flight_records, *(each for each in results if isinstance(each, FlightRecord))),
         ras=tuple(each for each in results if isinstance(each, RasCommunicator)),
     )
     gaps = [gap for work in started if (gap := work.result().gap())]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hangdoctor.model import Process, StackTable, Thread, ThreadSample
 from hangdoctor.observe.linux.threads import ThreadReading
-from hangdoctor.observe.probe.messages import Reading
+from hangdoctor.observe.probe.messages import Reading, Records
 
 
 @dataclass
@@ -17,6 +17,11 @@ class History:
     readings: list[Reading] = field(default_factory=list)
     skipped_steps: set[str] = field(default_factory=set)
     vanished: bool = False
+
+    @property
+    def records(self) -> Records | None:
+        """An earlier sample's would make the rank seem to be behind the others."""
+        return self.readings[-1].records if self.readings and not self.vanished else None
 
     def process(self, stacks: StackTable) -> Process:
         by_thread: dict[int, list[ThreadReading]] = {}

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model import Gap, Process, Snapshot, StackTable
 from hangdoctor.observe import context, programs
+from hangdoctor.observe.collectives.recorder_search import Slots
 from hangdoctor.observe.cpython.pyspy import find_py_spy, paused_native_stacks
 from hangdoctor.observe.files import logs
 from hangdoctor.observe.gpu.watcher import GpuWatcher
@@ -22,7 +23,7 @@ from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
-from hangdoctor.observe.probe.messages import Request
+from hangdoctor.observe.probe.messages import Records, Request
 from hangdoctor.observe.probe.sampling import sample_process
 from hangdoctor.observe.workers import Worker, unkillable_probes
 from hangdoctor.system import procfs
@@ -39,6 +40,9 @@ _MOST_STALLS = 3
 # steady rhythm of the job's is always caught in the same phase.
 _CONFIRM_AFTER_S = 0.25
 _SHARES_OF_WINDOW = (0.23, 0.41, 0.62, 0.79, 1.0)
+
+# It outlives a recorder, because each look of a watchdog has new workers.
+_slots: Slots = {}
 
 
 @dataclass(frozen=True)
@@ -176,7 +180,7 @@ class Recorder:
             self.gaps[Gap("skipped", step, "that step had stalled before", pid=member.pid)] = None
         skip = frozenset(history.skipped_steps | given_up)
         salt, compared = self.options.salt, self.options.window_s > 0
-        request = Request(member, index, self.began, history.in_job, skip, self.py_spy, salt, compared)
+        request = Request(member, index, self.began, history.in_job, skip, self.py_spy, salt, compared, dict(_slots))
         outcome = worker.child.run(sample_process, request)
         reading, now = outcome.last(), procfs.stat(member.pid)
         if now and now.started != member.started:
@@ -185,6 +189,7 @@ class Recorder:
             return
         if reading:
             history.readings.append(reading)
+            _slots.update(reading.records.slots if reading.records else {})
         if not outcome.gap() and not reading:
             history.vanished = True
         elif now and not now.ended:
@@ -212,6 +217,9 @@ class Recorder:
                 for thread in last.threads:
                     thread.native = stacks.get(thread.ident or 0) or thread.native
 
+    def _records(self) -> list[Records]:
+        return [history.records for history in self.histories.values() if history.records]
+
     def snapshot(self) -> Snapshot:
         stacks = StackTable()
         processes = [history.process(stacks) for history in self.histories.values() if history.readings]
@@ -222,6 +230,7 @@ class Recorder:
             targets=tuple(self.targets),
             processes=(*processes, *self.peers),
             stacks=stacks.stacks(),
+            flight_records=tuple(each.flight_record for each in self._records() if each.flight_record),
         )
 
     def finish(self) -> Snapshot:
@@ -237,7 +246,7 @@ class Recorder:
             snapshot, self.workers, self.log_positions, self.py_spy, self.options.ask_nccl
         )
         driver, gpu_gaps = self.gpus.result()
-        gaps = [*self.gaps, *gaps, *gpu_gaps]
+        gaps = [*self.gaps, *(gap for each in self._records() for gap in each.gaps), *gaps, *gpu_gaps]
         if driver.absent:
             gaps = [gap for gap in gaps if gap.what != context.KERNEL_LOG]
         for pid, step in unkillable_probes().items():

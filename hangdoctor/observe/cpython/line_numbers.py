@@ -41,15 +41,18 @@ def _spans_since_3_11(table: bytes) -> _Spans:
             yield (first & 7) + 1, kind - 10 if kind in (11, 12) else change
 
 
-def line_of(objects: Objects, frame: PythonFrame) -> int | None:
+def line_at(objects: Objects, code: int, instruction: int) -> int | None:
     spans = _spans_before_3_10 if objects.minor < 10 else _spans_of_3_10 if objects.minor == 10 else _spans_since_3_11
-    try:
-        line = objects.memory.integer(frame.code + objects.at["code_first_line"])
-        remaining, table = instruction_of(objects, frame), table_of(objects, frame.code, "code_lines")
-    except Unreadable:
-        return None
-    for length, change in spans(table):
-        line, remaining = line + change, remaining - length
-        if remaining < 0:
+    line = objects.memory.integer(code + objects.at["code_first_line"])
+    for length, change in spans(table_of(objects, code, "code_lines")):
+        line, instruction = line + change, instruction - length
+        if instruction < 0:
             return line if line > 0 else None
     return None
+
+
+def line_of(objects: Objects, frame: PythonFrame) -> int | None:
+    try:
+        return line_at(objects, frame.code, instruction_of(objects, frame))
+    except Unreadable:
+        return None

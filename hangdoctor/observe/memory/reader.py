@@ -1,11 +1,13 @@
 """Bounded reads of another process's memory, and its map."""
 
+import array
 import bisect
 import contextlib
 import ctypes
 import errno
 import os
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hangdoctor.system.libc import LIBC
@@ -13,6 +15,7 @@ from hangdoctor.system.libc import LIBC
 PAGE = 4096
 _MOST_BYTES = 32 << 20
 _MOST_CACHED_PAGES = 4096
+_IOV_MAX = 1024
 
 LIBC.process_vm_readv.restype = ctypes.c_ssize_t
 _Vector = ctypes.c_size_t * 2
@@ -51,6 +54,23 @@ class Memory:
         local, remote = _Vector(ctypes.addressof(buffer), size), _Vector(address, size)
         if LIBC.process_vm_readv(self.pid, local, one, remote, one, no_flags) != size:
             raise Unreadable(address)
+        return buffer.raw
+
+    def gather(self, addresses: Sequence[int], size: int) -> bytes:
+        """`size` bytes from each address, with one system call for a thousand. What is not mapped reads as zeros."""
+        if not 0 < size * len(addresses) <= _MOST_BYTES:
+            return b""
+        remote = array.array("Q", [size]) * (2 * len(addresses))
+        remote[::2] = array.array("Q", addresses)
+        buffer, done = ctypes.create_string_buffer(size * len(addresses)), 0
+        while done < len(addresses):
+            count = min(len(addresses) - done, _IOV_MAX)
+            local = _Vector(ctypes.addressof(buffer) + size * done, size * count)
+            pieces = ctypes.c_void_p(remote.buffer_info()[0] + 16 * done)
+            one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+            read = LIBC.process_vm_readv(self.pid, local, one, pieces, ctypes.c_ulong(count), no_flags)
+            # The kernel stops at the first piece that fails.
+            done += min(max(read, 0) // size + 1, count)
         return buffer.raw
 
     def refusal(self, address: int) -> str | None:

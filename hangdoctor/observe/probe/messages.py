@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hangdoctor.model import Gap, Process, ProcessSample
+from hangdoctor.model import FlightRecord, Gap, Process, ProcessSample
+from hangdoctor.observe.collectives.recorder_search import Slots
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.threads import ThreadReading
 
 # The steps that can block. They are named in gaps, and can be skipped by name.
 MEMORY, NATIVE, PYTHON, LOCKS = "command line and memory", "native stacks", "Python stacks", "lock holders"
 STATE = "the state of its loops"
+COLLECTIVES = "its records of collectives"
 RUNNING_NATIVE = "the native stack of a running thread"
 
 
@@ -25,6 +27,16 @@ class Request(NamedTuple):
     """The key for digests of the job's values."""
     compared: bool
     """Whether there will be another sample to compare this one with."""
+    slots: Slots
+    """What any probe has learnt of torch's libraries, so that only one need search them."""
+
+
+class Records(NamedTuple):
+    """Only the last sample's count, gaps included: a read that a running job tore says nothing of the next."""
+
+    flight_record: FlightRecord | None
+    gaps: list[Gap]
+    slots: Slots
 
 
 @dataclass
@@ -33,3 +45,4 @@ class Reading:
     sample: ProcessSample
     threads: list[ThreadReading]
     gaps: list[Gap] = field(default_factory=list)
+    records: Records | None = None

@@ -1,16 +1,18 @@
 """The steps of one sample. Safe reads come first, and each step's result is sent before the next step begins."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.memory.reader import Memory
-from hangdoctor.observe.probe.messages import LOCKS, MEMORY, NATIVE, PYTHON, STATE, Reading, Request
+from hangdoctor.observe.probe.collectives import CollectivesProbe
+from hangdoctor.observe.probe.messages import COLLECTIVES, LOCKS, MEMORY, NATIVE, PYTHON, STATE, Reading, Request
 from hangdoctor.observe.probe.process import ProcessProbe
 from hangdoctor.observe.probe.python import PythonProbe
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 
-_probes: dict[Member, tuple[ProcessProbe, PythonProbe]] = {}
+_probes: dict[Member, tuple[ProcessProbe, PythonProbe, CollectivesProbe]] = {}
 
 
 def sample_process(request: Request) -> Iterator[Reading | Step]:
@@ -21,8 +23,8 @@ def sample_process(request: Request) -> Iterator[Reading | Step]:
         return
     if member not in _probes:
         probe = ProcessProbe(member)
-        _probes[member] = probe, PythonProbe(probe)
-    probe, python_probe = _probes[member]
+        _probes[member] = probe, PythonProbe(probe), CollectivesProbe(probe)
+    probe, python_probe, collectives_probe = _probes[member]
     probe.gaps = []
     sample = probe.read_proc(stat, request)
 
@@ -56,3 +58,7 @@ def sample_process(request: Request) -> Iterator[Reading | Step]:
             yield Step(STATE)
             python_probe.read_loop_states(python, request.salt)
             yield reading()
+    if request.in_job and COLLECTIVES not in request.skip and collectives_probe.may_be_rank():
+        yield Step(COLLECTIVES)
+        sample, records = collectives_probe.read(sample, request.slots)
+        yield dataclasses.replace(reading(), records=records)

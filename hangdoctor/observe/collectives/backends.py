@@ -1,0 +1,134 @@
+"""torch's C++ process groups and their backends. Class names lead to each part, so few offsets are needed."""
+
+import contextlib
+import struct
+from typing import NamedTuple
+
+from hangdoctor.observe.memory import cxx
+from hangdoctor.observe.memory.reader import Memory, Unreadable
+
+_GROUP, _BACKEND, _STATUS = "N4c10d12ProcessGroupE", "N4c10d7BackendE", "ProcessGroupStatus"
+_KINDS = {
+    "N4c10d16ProcessGroupGlooE": "gloo",
+    "N4c10d16ProcessGroupNCCLE": "nccl",
+    "N4c10d5nccl216ProcessGroupNCCLE": "nccl2",
+    "N4c10d5nccl220ProcessGroupNCCLLazyE": "nccl2",
+}
+# TORCH_DISTRIBUTED_DEBUG=DETAIL puts one around each backend.
+_WRAPPER = "N4c10d19ProcessGroupWrapperE"
+
+# The same from torch 2.6 to 2.14. The rank is followed by the size, and a backend's name by its description.
+_GROUP_RANK, _GROUP_DESCRIPTION = 24, 40
+_BACKEND_RANK, _BACKEND_NAME = 16, 32
+_GROUP_BYTES, _WRAPPER_BYTES, _BACKEND_BYTES = 512, 256, 3072
+_MOST_CALLS = 1 << 48
+
+
+class Status(NamedTuple):
+    """A backend keeps one even when the recorder is off. Both numbers are -1 at first."""
+
+    address: int
+    enqueued: int
+    completed: int
+    operation: str
+    elements: int | None
+    calls: int
+    """It changes with each call, also with gloo's sends and receives, which `enqueued` does not follow."""
+
+
+class Backend(NamedTuple):
+    kind: str
+    status: Status | None
+    """nccl2 has none, nor has gloo before torch 2.8."""
+
+
+class NativeGroup(NamedTuple):
+    rank: int
+    size: int
+    description: str
+    backends: list[Backend]
+
+
+class GroupReader:
+    """For one process. It remembers where each class keeps its status."""
+
+    def __init__(self) -> None:
+        self._classes = cxx.Classes()
+        self._status_offsets: dict[str, int] = {}
+
+    def read(self, memory: Memory, address: int, name: str) -> NativeGroup:
+        if _GROUP not in self._classes.of(memory, address):
+            # pybind11 keeps the pointer in an array if the Python class has several bases in C++.
+            address = memory.word(address)
+            if _GROUP not in self._classes.of(memory, address):
+                raise Unreadable(address)
+        backends = self._backends(memory, address, name)
+        # From 2.14 the group's own rank and size count only if it has no backend.
+        places = {memory.read(each + _BACKEND_RANK, 8) for each in backends} or {memory.read(address + _GROUP_RANK, 8)}
+        rank, size = struct.unpack("<2i", places.pop())
+        if places or not 0 <= rank < size:
+            raise Unreadable(address)
+        description = ""
+        for string_size in set(backends.values()) or cxx.STRING_SIZES[:1]:
+            with contextlib.suppress(Unreadable):
+                description = cxx.string(memory, address + _GROUP_DESCRIPTION, string_size)
+        return NativeGroup(rank, size, description, [self._backend(memory, *each) for each in backends.items()])
+
+    def _backends(self, memory: Memory, group: int, name: str) -> dict[int, int]:
+        """The address of each, and the size of its strings. They are the values of the group's hash maps."""
+        found = {}
+        for offset in cxx.hash_maps(memory.read_some(group, _GROUP_BYTES)):
+            with contextlib.suppress(Unreadable):
+                for key in cxx.hash_map_items(memory, group + offset):
+                    backend = memory.word(key + 8)
+                    if cxx.is_pointer(backend) and _BACKEND in self._classes.of(memory, backend):
+                        # The name also rules out a neighbour on the heap.
+                        for size in cxx.STRING_SIZES:
+                            with contextlib.suppress(Unreadable):
+                                if cxx.string(memory, backend + _BACKEND_NAME, size) == name:
+                                    found[backend] = size
+                                    break
+        return found
+
+    def _backend(self, memory: Memory, address: int, string_size: int) -> Backend:
+        if _WRAPPER in self._classes.of(memory, address):
+            inside = filter(cxx.is_pointer, memory.words(address, _WRAPPER_BYTES // 8))
+            address = next((each for each in inside if _BACKEND in self._classes.of(memory, each)), address)
+        kind = next((_KINDS[each] for each in self._classes.of(memory, address) if each in _KINDS), "")
+        offset = self._status_offset(memory, address, kind) if kind in ("gloo", "nccl") else None
+        return Backend(kind, None if offset is None else _status(memory, address + offset, kind, string_size))
+
+    def _status_offset(self, memory: Memory, backend: int, kind: str) -> int | None:
+        """make_shared puts the status right after a control block, whose class is named after it."""
+        data = memory.read_some(backend, _BACKEND_BYTES)
+        words = memoryview(data[: len(data) & ~7]).cast("Q")
+        known = self._status_offsets.get(kind)
+        for at in range(len(words) - 1) if known is None else range(len(words) - 1)[known // 8 :][:1]:
+            if words[at] == words[at + 1] + 16 and _STATUS in "".join(self._classes.of(memory, words[at + 1])[:1]):
+                return self._status_offsets.setdefault(kind, 8 * at)
+        if known is not None or kind == "nccl":
+            raise Unreadable(backend)
+        return None
+
+
+def _status(memory: Memory, holder: int, kind: str, string_size: int) -> Status:
+    address = memory.word(holder)
+    enqueued, _, completed = struct.unpack("<3q", memory.read(address, 24))
+    operation = cxx.string(memory, address + 24, string_size)
+    elements = memory.word(address + 24 + 3 * string_size)
+    if not (-1 <= enqueued < _MOST_CALLS and -1 <= completed < _MOST_CALLS and operation.isprintable()):
+        raise Unreadable(address)
+    calls = max(enqueued, 0)
+    if kind == "gloo":
+        calls = _gloo_sequence(memory, holder, calls)
+    # gloo leaves the number of elements at 0.
+    has_elements = kind == "nccl" and enqueued >= 0 and elements < 1 << 62
+    return Status(address, enqueued, completed, operation, elements if has_elements else None, calls)
+
+
+def _gloo_sequence(memory: Memory, holder: int, enqueued: int) -> int:
+    """Before the status come the sequence number, the group's id, and in torch 2.14 a vector."""
+    sequence, _, begin, end, capacity = memory.words(holder - 40, 5)
+    is_vector = begin <= end <= capacity and (cxx.is_pointer(begin) or not capacity)
+    found = sequence if is_vector else end
+    return found if enqueued <= found < 1 << 40 else enqueued

@@ -1,0 +1,89 @@
+"""A rank's process groups, from the tables of torch.distributed."""
+
+from typing import NamedTuple
+
+from hangdoctor.model import Runs, as_runs
+from hangdoctor.observe.collectives.backends import GroupReader, NativeGroup
+from hangdoctor.observe.cpython import modules
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.memory.reader import Unreadable
+
+MODULE = "torch.distributed.distributed_c10d"
+_MOST_GROUPS = 4096
+
+
+class Tables(NamedTuple):
+    """The module's globals that matter. torch clears these dicts, and never replaces them."""
+
+    names: int
+    ranks: int
+    world: int
+
+
+class Group(NamedTuple):
+    name: str
+    members: Runs | None
+    native: NativeGroup
+    is_default: bool
+
+
+def find_tables(objects: Objects, sys_modules: int) -> Tables | None:
+    """None until the module has been imported."""
+    try:
+        (module,) = modules.look_up(objects, sys_modules, MODULE)
+        return Tables(
+            *modules.look_up(objects, modules.globals_of(objects, module), "_pg_names", "_pg_group_ranks", "_world")
+        )
+    except KeyError:
+        return None
+
+
+class Groups:
+    """For one process. It remembers the members, which never change."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._native = GroupReader()
+        self._members: dict[tuple[int, int, str], Runs] = {}
+
+    def read(self, objects: Objects) -> list[Group]:
+        named = [each for each in zip(*modules.columns(objects, self._tables.names), strict=True) if each[0]]
+        if len(named) > _MOST_GROUPS:
+            raise Unreadable(self._tables.names)
+        ranks = dict(zip(*modules.columns(objects, self._tables.ranks), strict=True))
+        default = objects.follow(self._tables.world, "_default_pg")
+        found = []
+        for group, text in named:
+            if not (name := objects.text(text)):
+                raise Unreadable(text)
+            # A pybind11 object begins with the pointer to its C++ object.
+            native = self._native.read(objects.memory, objects.memory.word(group + objects.header), name)
+            # The members are entered last, when the group has been set up.
+            key = group, ranks.get(group, 0), name
+            if group in ranks and key not in self._members and (runs := _members(objects, ranks[group], native.size)):
+                self._members[key] = runs
+            found.append(Group(name, self._members.get(key), native, group == default))
+        return found
+
+
+def _members(objects: Objects, table: int, size: int) -> Runs | None:
+    """The table maps global ranks to the ranks in the group, in the order of those."""
+    try:
+        keys, values = modules.columns(objects, table)
+        if len(keys) != size or modules.integers(objects, values[-1:]) != [size - 1]:
+            return None
+        # The default group's is {i: i}, in which each key is the same object as its value.
+        if keys == values:
+            return ((0, size, 1),)
+        ranks = modules.integers(objects, keys)
+    except Unreadable:
+        return None
+    step = ranks[1] - ranks[0] if size > 1 else 1
+    if step > 0 and ranks[-1] == ranks[0] + step * (size - 1) and ranks == list(range(ranks[0], ranks[-1] + 1, step)):
+        return ((ranks[0], ranks[-1] + 1, step),)
+    return as_runs(ranks) if len(set(ranks)) == size else None
+
+
+def global_rank(groups: list[Group]) -> int | None:
+    default = next((each for each in groups if each.is_default), None)
+    return default.native.rank if default and default.members == ((0, default.native.size, 1),) else None

@@ -1,0 +1,113 @@
+"""One entry of a flight recorder. It must agree with itself, which proves the layout and rejects a torn read."""
+
+import itertools
+import re
+import struct
+
+from hangdoctor.formats.flight_entries import Entry, EntryFrame, call_site
+from hangdoctor.observe.collectives.recorder_layout import EntryLayout
+from hangdoctor.observe.cpython.line_numbers import line_at
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.memory import cxx
+from hangdoctor.observe.memory.reader import Memory, Unreadable
+
+# c10::ScalarType, to which torch only appends (2.14).
+_DTYPES = (
+    "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double", "ComplexHalf", "ComplexFloat", "ComplexDouble",
+    "Bool", "QInt8", "QUInt8", "QInt32", "BFloat16", "QUInt4x2", "QUInt2x4", "Bits1x8", "Bits2x4", "Bits4x2", "Bits8",
+    "Bits16", "Float8_e5m2", "Float8_e4m3fn", "Float8_e5m2fnuz", "Float8_e4m3fnuz", "UInt16", "UInt32", "UInt64",
+    *(f"{kind}{bits}" for kind in ("UInt", "Int") for bits in range(1, 8)),
+    "Float8_e8m0fnu", "Float4_e2m1fn_x2", "BComplex32",
+)  # fmt: skip
+_MOST_DTYPES = 64
+_OPERATION = re.compile(r"[\w-]+:[ -~]+", re.ASCII)
+# An all_to_all has a tensor for each rank.
+_MOST_TENSORS = 1 << 16
+_MOST_SIZES = 1 << 18
+_MOST_FRAMES = 4096
+_FRAME = struct.Struct("<Qi4x")
+
+
+def _numbers(memory: Memory, address: int, most: int) -> tuple[int, ...]:
+    """Of a c10::SmallVector of int64."""
+    start, count, capacity = struct.unpack("<QII", memory.read(address, 16))
+    if count > min(most, capacity):
+        raise Unreadable(address)
+    numbers = memory.words(start, count)
+    if max(numbers, default=0) >> 48:
+        raise Unreadable(address)
+    return numbers
+
+
+def read_entry(memory: Memory, address: int, at: EntryLayout) -> Entry:
+    """Without its frames."""
+    data = memory.read(address, at["size"])
+    words = memoryview(data).cast("q")
+    operation, group, description = (
+        cxx.string(memory, address + at[name], at["string"]) for name in ("operation", "group", "description")
+    )
+    sizes, used = _numbers(memory, address + at["sizes"], _MOST_SIZES), 0
+    shapes, dtypes = {}, {}
+    for side in ("input", "output"):
+        dims = _numbers(memory, address + at[f"{side}_dims"], _MOST_TENSORS)
+        dtypes[side] = cxx.vector(memory, address + at[f"{side}_dtypes"], 1, _MOST_TENSORS)
+        if len(dims) != len(dtypes[side]) or max(dtypes[side], default=0) >= _MOST_DTYPES:
+            raise Unreadable(address)
+        ends = list(itertools.accumulate(dims, initial=used))
+        shapes[side], used = [list(sizes[start:end]) for start, end in itertools.pairwise(ends)], ends[-1]
+    if used != len(sizes) or not _OPERATION.fullmatch(operation):
+        raise Unreadable(address)
+    return Entry(
+        profiling_name=operation,
+        record_id=words[at["id"] // 8],
+        process_group=(group, description),
+        pg_id=words[at["group_id"] // 8],
+        collective_seq_id=words[at["collectives"] // 8],
+        p2p_seq_id=words[at["transfers"] // 8],
+        is_p2p=bool(data[at["is_transfer"]]),
+        input_sizes=shapes["input"],
+        input_dtypes=[_DTYPES[code] if code < len(_DTYPES) else f"dtype {code}" for code in dtypes["input"]],
+        output_sizes=shapes["output"],
+        state="completed" if data[at["completed"]] else "started" if data[at["started"]] else "scheduled",
+        retired=bool(data[at["retired"]]),
+        time_created_ns=words[at["created"] // 8],
+        timeout_ms=max(0, words[at["timeout"] // 8]),
+        thread_id=words[at["thread"] // 8] if "thread" in at else None,
+    )
+
+
+class CallSites:
+    """Decodes tracebacks. Each owns its code objects, so they are alive even if the call has long returned."""
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        self._sites: dict[tuple[tuple[int, int], ...], list[EntryFrame]] = {}
+        self._files: dict[int, str] = {}
+        self._frames: dict[tuple[int, int], EntryFrame] = {}
+
+    def of(self, traceback: int) -> list[EntryFrame]:
+        """Innermost first. None are given if any is in doubt, and the entry is still good for a comparison."""
+        try:
+            places = tuple(
+                _FRAME.iter_unpack(cxx.vector(self._objects.memory, traceback + 8, _FRAME.size, _MOST_FRAMES))
+            )
+            if places not in self._sites:
+                kept = call_site([self._file(code) for code, _ in places])
+                self._sites[places] = [self._frame(*places[at]) for at in kept]
+            return self._sites[places]
+        except Unreadable:
+            return []
+
+    def _file(self, code: int) -> str:
+        if code not in self._files:
+            if self._objects.type_name(code) != "code":
+                raise Unreadable(code)
+            self._files[code] = self._objects.text(self._objects.field(code, "code_file"))
+        return self._files[code]
+
+    def _frame(self, code: int, byte_offset: int) -> EntryFrame:
+        if (code, byte_offset) not in self._frames:
+            objects = self._objects
+            name, line = objects.text(objects.field(code, "code_name")), line_at(objects, code, byte_offset // 2)
+            self._frames[code, byte_offset] = EntryFrame(name, self._files[code], line or 0)
+        return self._frames[code, byte_offset]

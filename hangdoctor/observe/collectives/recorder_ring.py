@@ -1,0 +1,141 @@
+"""A flight recorder's ring of entries, which is read whole. Only the entries that are worth keeping are decoded."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hangdoctor.formats.flight_entries import Entry, Outline, calls_of, has_finished, worth_keeping
+from hangdoctor.observe.collectives.backends import Status
+from hangdoctor.observe.collectives.recorder_entry import CallSites, read_entry
+from hangdoctor.observe.collectives.recorder_layout import EntryLayout, Head, layouts_for, statuses_offset
+from hangdoctor.observe.memory import cxx
+from hangdoctor.observe.memory.reader import Memory, Unreadable
+
+# Sixteen times torch's default. Of a longer ring, the newest are read.
+_MOST_ENTRIES = 1 << 15
+_YEAR_2020_NS = 1_577_836_800 * 10**9
+_BACKEND_BYTES = 8
+_FLAGS = ("is_transfer", "started", "completed", "retired")
+
+LiveGroups = Mapping[str, Mapping[str, Status | None]]
+"""By the name of the group, and then of the backend."""
+
+
+class Contents(NamedTuple):
+    calls: list[tuple[list[Entry], bool]]
+    """The entries of each call that is kept, and whether it has finished."""
+    queued: int
+    completed: int
+
+
+class Ring:
+    """One instant's copy. Raises Unreadable unless every entry's outline is sound."""
+
+    def __init__(self, memory: Memory, address: int, share: float = 1.0) -> None:
+        """Reads that `share` of a full ring. A busy rank overwrites the oldest entries while they are being read."""
+        self._memory, self._address = memory, address
+        self.head = head = Head.read(memory, address)
+        statuses = statuses_offset(memory, address)
+        if statuses is None or not head.is_plausible():
+            raise Unreadable(address)
+        self._statuses, self._data, self._count = statuses, b"", 0
+        self._at: EntryLayout = {}
+        if not head.total:
+            return
+        for self._at in layouts_for(head, statuses):
+            self._copy(max(1, min(int(share * head.capacity), _MOST_ENTRIES)))
+            if self._is_sound():
+                return
+        raise Unreadable(address)
+
+    def _copy(self, most: int) -> None:
+        head, size = self.head, self._at["size"]
+        self._held = (head.end - head.begin) // size
+        self._count = min(self._held, head.total, most)
+        newer = min(self._count, head.next) * size
+        older = self._count * size - newer
+        pieces = ((head.end - older, older), (head.begin + head.next * size - newer, newer))
+        self._data = b"".join(self._memory.read_fresh(*piece) for piece in pieces if piece[1])
+
+    def _column(self, name: str) -> list[int]:
+        return memoryview(self._data).cast("Q")[self._at[name] // 8 :: self._at["size"] // 8].tolist()
+
+    def _flags(self, name: str) -> bytes:
+        return self._data[self._at[name] :: self._at["size"]]
+
+    def _is_sound(self) -> bool:
+        total, created = self.head.total, self._column("created")
+        return (
+            bool(created)
+            and self._column("id") == list(range(total - self._count, total))
+            and total < 1 << 48
+            and _YEAR_2020_NS < min(created) <= max(created) < 2 * _YEAR_2020_NS
+            and not any(self._flags(name).translate(None, b"\0\1") for name in _FLAGS)
+        )
+
+    def fingerprint(self) -> object:
+        """It changes whenever `contents` would."""
+        return self.head, [(*map(self._flags, _FLAGS), self._column("created")[-1])] if self._count else []
+
+    def _place(self, position: int) -> int:
+        return self.head.begin + (self.head.next - self._count + position) % self._held * self._at["size"]
+
+    def _entry(self, position: int) -> Entry:
+        entry = read_entry(self._memory, self._place(position), self._at)
+        if entry.record_id != self.head.total - self._count + position:
+            raise Unreadable(self._place(position))
+        return entry
+
+    def _outlines(self) -> tuple[list[Outline], list[tuple[int, str]]]:
+        """Also each entry's series. A FlightRecorderHook shares gloo's recorder and reuses its groups' ids (2.14)."""
+        starts = memoryview(self._memory.gather(self._column("operation"), _BACKEND_BYTES)).cast("Q").tolist()
+        backends = {
+            start: start.to_bytes(_BACKEND_BYTES, "little").partition(b":")[0].decode("latin-1")
+            for start in set(starts)
+        }
+        names = list(map(backends.__getitem__, starts))
+        series = list(zip(self._column("group_id"), names, strict=True))
+        collectives, transfers = self._column("collectives"), self._column("transfers")
+        if max(*collectives, *transfers) >> 48:
+            raise Unreadable(self._address)
+        finished = map(has_finished, names, map(bool, self._flags("completed")), map(bool, self._flags("retired")))
+        numbers, is_transfer = zip(collectives, transfers, strict=True), map(bool, self._flags("is_transfer"))
+        return list(map(Outline._make, zip(series, numbers, is_transfer, finished, strict=True))), series
+
+    def _of_live_groups(self, series: list[tuple[int, str]], live: LiveGroups) -> set[tuple[int, str]]:
+        """A group that was destroyed leaves its entries behind, and a new group may have its name."""
+        newest = dict(zip(series, range(len(series)), strict=True))
+        users = Counter(group_id for group_id, _ in newest)
+        items = cxx.map_items(self._memory, self._address + self._statuses)
+        statuses = {self._memory.word(key): self._memory.word(key + 8) for key in items}
+        found = {}
+        for (group_id, backend), position in sorted(newest.items()):
+            entry = self._entry(position)
+            if group_id not in statuses:
+                raise Unreadable(self._place(position))
+            status = live.get(entry.group, {}).get(entry.backend)
+            is_replaced = status and users[group_id] == 1 and statuses[group_id] != status.address
+            if entry.group in live and not is_replaced:
+                found[entry.group, backend] = group_id, backend
+        return set(found.values())
+
+    def contents(self, live: LiveGroups, sites: CallSites) -> Contents:
+        if not self._count:
+            return Contents([], 0, 0)
+        outlines, series = self._outlines()
+        wanted, calls = self._of_live_groups(series, live), calls_of(outlines)
+        pending = sum(len(call) for call in calls if not outlines[call[-1]].finished)
+        if (oldest := self._entry(0)).closes_batch and oldest.record_id:
+            del calls[0]  # the ring has overwritten its members, and alone it would pass for a collective
+        kept, tracebacks = [], self._column("traceback")
+        chosen = worth_keeping(outlines, (call for call in calls if series[call[0]] in wanted))
+        for call in chosen:
+            entries = list(map(self._entry, call))
+            for entry, position in zip(entries, call, strict=True):
+                entry.frames = sites.of(tracebacks[position])
+            kept.append((entries, outlines[call[-1]].finished))
+        added = Head.read(self._memory, self._address).total - self.head.total
+        overwritten = added - (self.head.capacity - self._count)
+        if added < 0 or (chosen and chosen[0][0] < overwritten):
+            raise Unreadable(self._address)
+        return Contents(kept, self.head.total, self.head.total - pending)

@@ -1,0 +1,80 @@
+"""Finds torch's flight recorders. Each is on the heap behind a static pointer, with no vtable or exported name."""
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangdoctor.observe.collectives.recorder_layout import HEAD, Head, statuses_offset
+from hangdoctor.observe.memory import cxx
+from hangdoctor.observe.memory.reader import Mapping, Memory, Unreadable
+
+_PT_LOAD, _WRITABLE = 1, 2
+_MOST_STATIC_BYTES = 64 << 20
+_MOST_CANDIDATES = 1 << 14
+# Small enough for malloc to reuse one block. A new one for all 14 MB costs more in page faults than the search.
+_CHUNK = 120 << 10
+_OVERLAP = 64
+
+
+class Slot(NamedTuple):
+    offset: int
+    """From the start of the library."""
+    is_map: bool
+    """Otherwise it is the pointer itself. After 2.14 there is an unordered_map with a recorder for each backend."""
+
+
+Slots = dict[tuple[str, int], frozenset[Slot]]
+"""By the library's device and inode. They are hints: what they lead to is checked on each use."""
+
+
+def is_recorder(memory: Memory, address: int) -> bool:
+    try:
+        return Head.read(memory, address).is_plausible() and statuses_offset(memory, address) is not None
+    except Unreadable:
+        return False
+
+
+def recorders_at(memory: Memory, library: Mapping, slot: Slot) -> list[int]:
+    try:
+        address = library.start + slot.offset
+        places = [key + cxx.NEW_STRING for key in cxx.hash_map_items(memory, address)] if slot.is_map else [address]
+        return [each for each in map(memory.word, places) if is_recorder(memory, each)]
+    except Unreadable:
+        return []
+
+
+def search(memory: Memory, library: Mapping, with_maps: bool) -> frozenset[Slot]:
+    pointers: dict[int, int] = {}
+    slots = set()
+    with contextlib.suppress(Unreadable):
+        for offset, data in _static_storage(memory, library):
+            pointers |= {word: offset + at for at, word in _guarded_pointers(data)}
+            slots |= {Slot(offset + at, True) for at in cxx.hash_maps(data)} if with_maps else set()
+            if len(pointers) + len(slots) > _MOST_CANDIDATES:
+                break
+    heads = HEAD.iter_unpack(memory.gather(list(pointers), HEAD.size))
+    slots |= {Slot(at, False) for at, head in zip(pointers.values(), heads, strict=True) if Head(*head).is_plausible()}
+    return frozenset(slot for slot in slots if recorders_at(memory, library, slot))
+
+
+def _static_storage(memory: Memory, library: Mapping) -> Iterator[tuple[int, bytes]]:
+    """The library's .bss, in pieces that overlap: the part of each writable segment that its file does not hold."""
+    table, count = struct.unpack_from("<Q16xH", memory.read(library.start, 64), 32)
+    segments = struct.iter_unpack("<II8xQ8xQQ8x", memory.read(library.start + table, 56 * min(count, 64)))
+    for kind, flags, start, in_file, size in segments:
+        if kind == _PT_LOAD and flags & _WRITABLE:
+            first, end = start + in_file & ~7, start + min(size, in_file + _MOST_STATIC_BYTES) & ~7
+            for offset in range(first, end, _CHUNK - _OVERLAP):
+                yield offset, memory.read_fresh(library.start + offset, min(_CHUNK, end - offset))
+
+
+def _guarded_pointers(data: bytes) -> Iterator[tuple[int, int]]:
+    """A function's static has a guard word, 1 once it is made, which the compilers put beside it."""
+    words, at = memoryview(data).cast("Q"), data.find(1)
+    while at >= 0:
+        if words[at // 8] == 1:
+            for index in (at // 8 - 1, at // 8 + 1):
+                if 0 <= index < len(words) and words[index] % 16 == 0 and cxx.is_pointer(words[index]):
+                    yield 8 * index, words[index]
+        at = data.find(1, at // 8 * 8 + 8)

@@ -1,0 +1,100 @@
+"""A module's globals, and dicts that are too large to be read one object at a time."""
+
+import contextlib
+import struct
+from collections.abc import Sequence
+
+from hangdoctor.observe.cpython.interpreter import Runtime, thread_states
+from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.memory.reader import PAGE, Unreadable
+
+_MOST_ENTRIES = 1 << 20
+_KEYS_AT_ONCE = 512
+_MOST_FRAMES_TRIED = 8
+_MOST_THREADS_TRIED = 16
+
+
+def columns(objects: Objects, dictionary: int) -> tuple[list[int], list[int]]:
+    """The keys and the values of a plain dict. Those of a deleted entry are 0."""
+    if objects.type_name(dictionary) != "dict":
+        raise Unreadable(dictionary)
+    start, count, width = objects.table(objects.field(dictionary, "dict_keys"))
+    if count > _MOST_ENTRIES:
+        raise Unreadable(dictionary)
+    words = memoryview(objects.memory.read(start, 8 * width * count)).cast("Q")
+    return words[width - 2 :: width].tolist(), words[width - 1 :: width].tolist()
+
+
+def look_up(objects: Objects, dictionary: int, *names: str) -> list[int]:
+    """The values of these ASCII keys. Raises KeyError if one is missing."""
+    keys, values = columns(objects, dictionary)
+    header, size = objects.at["ascii_header"], max(map(len, names)) + 1
+    found: dict[str, int] = {}
+    for first in range(0, len(keys), _KEYS_AT_ONCE):
+        texts = objects.memory.gather([key + header & ~(1 << 64) for key in keys[first : first + _KEYS_AT_ONCE]], size)
+        for name in names:
+            at = -1
+            while (at := texts.find(name.encode() + b"\0", at + 1)) >= 0:
+                if at % size == 0 and objects.text(keys[first + at // size]) == name:
+                    found[name] = values[first + at // size]
+        if len(found) == len(names):
+            break
+    return [found[name] for name in names]
+
+
+def integers(objects: Objects, addresses: Sequence[int]) -> list[int]:
+    """The values of many small ints that are not negative. Those made together share pages, which are read whole."""
+    pages = {page: at * PAGE // 4 for at, page in enumerate({address // PAGE for address in addresses})}
+    if not addresses or objects.type_name(addresses[0]) != "int" or max(pages) >= 1 << 47:
+        return [_integer(objects, address) for address in addresses]
+    # An object may end on the next page, which is left to the slow way.
+    data = objects.memory.gather([page * PAGE for page in pages], PAGE) + bytes(PAGE)
+    words, last = memoryview(data).cast("I"), PAGE - objects.header - 12
+    if len(data) == PAGE:
+        raise Unreadable(addresses[0])
+    kind, kind_at = objects.field(addresses[0], "ob_type") & 0xFFFFFFFF, objects.at["ob_type"] // 4
+    one_digit, size_at = 8 if objects.minor >= 12 else 1, objects.header // 4
+    return [
+        words[at + size_at + 2]
+        if (offset := address % PAGE) <= last
+        and words[(at := pages[address // PAGE] + offset // 4) + size_at] == one_digit
+        and words[at + kind_at] == kind
+        else _integer(objects, address)
+        for address in addresses
+    ]
+
+
+def _integer(objects: Objects, address: int) -> int:
+    value = objects.number(address)
+    if value is None and (form := {"numpy.int64": "<q", "numpy.int32": "<i"}.get(objects.type_name(address))):
+        (value,) = struct.unpack_from(form, objects.memory.read(address + objects.header, 8))
+    if not isinstance(value, int) or not 0 <= value < 1 << 30:
+        raise Unreadable(address)
+    return value
+
+
+def globals_of(objects: Objects, module: int) -> int:
+    return objects.memory.word(module + objects.header)
+
+
+def sys_modules(objects: Objects, runtime: Runtime) -> int | None:
+    """None if no thread is in Python code. A running thread's frame may be gone, so several are tried."""
+    for state in list(thread_states(objects, runtime).values())[::-1][:_MOST_THREADS_TRIED]:
+        with contextlib.suppress(Unreadable):
+            frame = objects.field(state, "thread_frame")
+            frame = objects.field(frame, "cframe_frame") if "cframe_frame" in objects.at else frame
+            for _ in range(_MOST_FRAMES_TRIED):
+                with contextlib.suppress(Unreadable, KeyError):
+                    return _sys_modules_from(objects, objects.field(frame, "frame_globals"))
+                frame = objects.field(frame, "frame_back")
+    return None
+
+
+def _sys_modules_from(objects: Objects, any_globals: int) -> int:
+    """It needs no offset in the interpreter's state: a method of builtins.__spec__ has `sys` in its globals."""
+    (builtins,) = look_up(objects, any_globals, "__builtins__")
+    is_module = objects.type_name(builtins) == "module"
+    (spec,) = look_up(objects, globals_of(objects, builtins) if is_module else builtins, "__spec__")
+    (method,) = look_up(objects, objects.field(objects.field(spec, "ob_type"), "tp_dict"), "__init__")
+    (sys,) = look_up(objects, objects.field(method, "function_globals"), "sys")
+    return look_up(objects, globals_of(objects, sys), "modules")[0]
