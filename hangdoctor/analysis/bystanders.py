@@ -3,6 +3,7 @@
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.gpu_doubts import find_gpu_doubt
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Kind
 from hangdoctor.analysis.resolve.candidates import unread_processes
@@ -36,6 +37,8 @@ def find_doubt(job: Job, chain: Chain) -> Fact | None:
     end, threads = chain.end, chain.threads
     if not threads or job.capture.silence or end.kind not in (Kind.STUCK, Kind.WAITING):
         return None
+    if doubt := find_gpu_doubt(chain):
+        return doubt
     root = threads[-1]
     if root.proc.coverage.gaps and root.proc.coverage.threads and end.cause in _NEED_A_WHOLE_READ:
         return fact("end.read_in_part", who=root)

@@ -8,7 +8,8 @@ from hangdoctor.analysis.job import Host, ProcessNode, ThreadNode
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Gpu, GpuHolder
 
-Load = Literal["waiting", "working", "idle"]
+Load = Literal["waiting", "unclear", "working", "idle"]
+"""`waiting` is busy but cold: a kernel is resident and does next to nothing. `unclear` is busy, and may be either."""
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -25,19 +26,47 @@ def power_share(gpu: Gpu) -> float | None:
     return watts / gpu.power_limit_w if watts is not None and gpu.power_limit_w else None
 
 
+def _without_traffic(gpu: Gpu) -> Load:
+    """Of a busy GPU that reports no memory traffic. Some never report any, so its power has to agree."""
+    if (share := power_share(gpu)) is None:
+        watts = mean(sample.power_w for sample in gpu.samples)
+        return "waiting" if watts is not None and watts <= thresholds.GPU_WAITING_W else "unclear"
+    if (gpu.power_limit_w or 0) < thresholds.GPU_SMALL_LIMIT_W:
+        return "waiting" if share <= thresholds.GPU_SMALL_QUIET_POWER_SHARE else "unclear"
+    if share <= thresholds.GPU_QUIET_POWER_SHARE:
+        return "waiting"
+    return "unclear" if share < thresholds.GPU_FULL_POWER_SHARE else "working"
+
+
+def _is_steady(gpu: Gpu) -> bool:
+    """A kernel that only waits gives level readings. Light kernels that follow one another seldom do."""
+    watts = [each.power_w for each in gpu.samples if each.power_w]
+    return (not watts or max(watts) <= thresholds.GPU_STEADY_POWER_RATIO * min(watts)) and all(
+        (each.memory_utilization or 0) <= thresholds.GPU_WAITING_MEMORY_PERCENT
+        and (each.utilization is None or each.utilization >= thresholds.GPU_BUSY_PERCENT)
+        for each in gpu.samples
+    )
+
+
 def load(gpu: Gpu | None) -> Load | None:
-    """`waiting` is busy but cold: a kernel is resident and does next to nothing."""
     if gpu is None or (busy := utilization(gpu)) is None:
         return None
     if busy <= thresholds.GPU_IDLE_PERCENT:
         return "idle"
-    if busy < thresholds.GPU_BUSY_PERCENT or nvlink_moves(gpu):
+    traffic = mean(sample.memory_utilization for sample in gpu.samples)
+    if (
+        busy < thresholds.GPU_BUSY_PERCENT
+        or nvlink_moves(gpu)
+        or (traffic or 0) > thresholds.GPU_WAITING_MEMORY_PERCENT
+    ):
         return "working"
-    traffic, share = mean(sample.memory_utilization for sample in gpu.samples), power_share(gpu)
-    quiet = None if traffic is None else traffic <= thresholds.GPU_WAITING_MEMORY_PERCENT
-    if share is None or (gpu.power_limit_w or 0) < thresholds.GPU_SMALL_LIMIT_W:
-        return None if quiet is None else "waiting" if quiet else "working"
-    return "waiting" if share <= thresholds.GPU_WAITING_POWER_SHARE and quiet is not False else "working"
+    if traffic is not None:
+        found = _without_traffic(gpu)
+    elif (share := power_share(gpu)) is None or (gpu.power_limit_w or 0) < thresholds.GPU_SMALL_LIMIT_W:
+        return None
+    else:
+        found = "waiting" if share <= thresholds.GPU_WAITING_POWER_SHARE else "working"
+    return "unclear" if found == "waiting" and not _is_steady(gpu) else found
 
 
 def load_under(thread: ThreadNode) -> Load | None:
@@ -83,7 +112,7 @@ def heavy_holders(gpu: Gpu) -> list[GpuHolder]:
 
 
 def _keeps_busy(gpu: Gpu, holder: GpuHolder) -> bool:
-    return load(gpu) in ("waiting", "working") and bool(holder.utilization or heavy_holders(gpu) == [holder])
+    return load(gpu) in ("waiting", "unclear", "working") and bool(holder.utilization or heavy_holders(gpu) == [holder])
 
 
 def held_gpus(host: Host) -> dict[ProcessNode, Gpu]:

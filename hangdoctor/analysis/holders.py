@@ -63,6 +63,8 @@ def _of_living(gpu: Gpu, holder: GpuHolder, proc: ProcessNode) -> Holding:
     load, attach = gpu_load.load(gpu), fact("command.attach", pid=proc.record.pid)
     if any(thread.working for thread in proc.threads) or (load == "working" and holder.utilization != 0):
         return Holding("working", fact("holder.works", gpu=gpu))
+    if load == "unclear" and holder.utilization != 0:
+        return Holding("unknown", fact("holder.unclear"), attach)
     if load is None:
         why = gpu.missing.get("utilization") or fact("word.none_taken")
         return Holding("unknown", fact("holder.no_reading", why=why), attach)

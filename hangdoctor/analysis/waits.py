@@ -9,6 +9,7 @@ from hangdoctor.analysis.channels import is_listener
 from hangdoctor.analysis.job import Host, Job, ProcessNode, ProcessWaits, ThreadNode, ThreadWaits, Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
+from hangdoctor.knowledge.names import THREAD_START
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import Role, Rules, WaitRow, pattern, type_of
 from hangdoctor.model import Frame, OpenFile, Stack, SystemCall, ThreadSample
@@ -28,6 +29,8 @@ _BY_LOCK: dict[str, tuple[Mechanism, str]] = {
     "rwlock": ("lock", "a native read-write lock"),
 }
 _PROCESS_ROLES: frozenset[Role] = frozenset({"launcher", "loader_worker", "pool_worker", "helper", "child_start"})
+# How a service thread polls. A lock, the driver or a collective is a real wait, even there.
+_POLLS = frozenset({"running", "spin", "unseen", "futex", "sleep", "event_loop", "socket", "pipe_read", "gpu", "idle"})
 _STARTS_A_PROGRAM = ("<module>", "_run_module_as_main", "_find_and_load")
 
 
@@ -75,6 +78,10 @@ def _start(mechanism: Mechanism, doing: str) -> _Found:
     return _Found(mechanism, doing, traits.get(mechanism, ()))
 
 
+def _text(frame: Frame) -> str:
+    return f"{frame.function} [{frame.library or ''}]"
+
+
 class Recogniser:
     """Remembers its answers, since thousands of ranks share a few stacks."""
 
@@ -84,6 +91,7 @@ class Recogniser:
         self._fold = functools.cache(self._fold_rows)
         self._frame_roles = functools.cache(self._roles_of_frame)
         self._named_roles = functools.cache(self._roles_of_name)
+        self._start_roles = functools.cache(self._roles_of_start)
         self._own_part = functools.cache(self._split_at_fork)
         self._numbered = functools.cache(self._by_numbers)
 
@@ -99,6 +107,17 @@ class Recogniser:
         return frozenset(
             row.role for row in self.rules.role if (text := getattr(row, key)) and pattern(text).search(name)
         )
+
+    def _roles_of_start(self, host: Host, number: int | None) -> frozenset[Role]:
+        """A stack that was cut short does not show where its thread began."""
+        texts = [_text(frame) for frame in reversed(host.stack(number))]
+        own = next((at for at, text in enumerate(texts) if not THREAD_START.search(text)), 0)
+        return self._named_roles("started_in", texts[own]) if own else frozenset()
+
+    def _native_roles(self, thread: ThreadNode) -> frozenset[Role]:
+        record, host = thread.record, thread.proc.host
+        named = self._named_roles("thread", record.name or record.os_name or "")
+        return named.union(*(self._start_roles(host, sample.native) for sample in record.samples))
 
     def _split_at_fork(self, host: Host, number: int | None) -> tuple[Stack, frozenset[Role]]:
         stack = host.stack(number)
@@ -129,7 +148,7 @@ class Recogniser:
 
         for key, frames in (("kernel", kernel), ("native", native)):
             for frame in frames:
-                apply(self._rows(key, f"{frame.function} [{frame.library or ''}]"), frame)
+                apply(self._rows(key, _text(frame)), frame)
         for position, frame in enumerate(stack):
             if not apply(self._rows("file", frame), frame, position > 0) and position == 0 and line:
                 apply(self._rows("source", line), frame)
@@ -181,8 +200,16 @@ class Recogniser:
         # In a paste, "active" is py-spy's opinion, which it also holds of some blocked reads.
         busy = proc.coverage.clock and (thread.cpu_share is None or thread.cpu_share >= thresholds.BUSY_SHARE)
         waits = [self.wait(proc, sample, halted, busy) for sample in samples]
+        waits = _filled_in(waits)
+        # A thread inherits the name of the one that started it, so a library's name means nothing on the job's code.
+        if thread.record.main or any(wait.stack for wait in waits):
+            roles = self._named_roles("thread", thread.record.name or "") - {"service", "store"}
+        else:
+            roles = self._native_roles(thread)
+        if "service" in roles:
+            waits = [_serving(wait) for wait in waits]
         usual = _commonest(thread, waits)
-        roles = self._own_part(proc.host, usual.sample.stack)[1] | self._named_roles("thread", thread.record.name or "")
+        roles |= self._own_part(proc.host, usual.sample.stack)[1]
         if any("computing" in self._own_part(proc.host, sample.stack)[1] for sample in samples):
             roles |= {"computing"}
         return ThreadWaits(waits, usual, roles)
@@ -194,11 +221,34 @@ class Recogniser:
             threads = dict(sorted(threads.items(), key=lambda found: _obscurity(found[1])))
         main, found = next(iter(threads.items()))
         roles = found.roles - {"background"}
+        if "service" in roles and found.usual.mechanism == "idle":
+            # A paste of nothing but service threads does not show that the process is idle.
+            found = found._replace(usual=found.usual._replace(mechanism="unseen", label="not known"))
         if _runs_an_exit_handler(proc, found.usual):
             roles |= {"exiting"}
         names = (proc.record.name or "", " ".join(proc.record.command))
         own = (roles & _PROCESS_ROLES).union(*(self._named_roles("command", name) for name in names))
         return ProcessWaits(threads | {main: found._replace(roles=roles)}, own)
+
+
+def _serving(wait: Wait) -> Wait:
+    if wait.mechanism not in _POLLS:
+        return wait
+    return wait._replace(mechanism="idle", label="a service thread", traits=(), operation="")
+
+
+def _filled_in(waits: list[Wait]) -> list[Wait]:
+    """A spinner with only a share of a core is often off it when its native stack is asked for.
+
+    Where every stack that was read shows the same wait, on the one line that it stands on, so do the samples between.
+    """
+    seen = [wait for wait in waits if wait.sample.native is not None]
+    if not seen or len(seen) == len(waits) or not seen[-1].has("communicates"):
+        return waits
+    spins = all(wait.sample.state == "R" and not wait.sample.has_gil for wait in waits)
+    if not spins or len({wait.stack for wait in waits}) > 1 or len({wait.mechanism for wait in seen}) > 1:
+        return waits
+    return [seen[-1]._replace(sample=wait.sample) if wait.sample.native is None else wait for wait in waits]
 
 
 def _obscurity(thread: ThreadWaits) -> tuple[bool, ...]:

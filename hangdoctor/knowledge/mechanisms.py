@@ -24,6 +24,7 @@ RowTrait = Literal[
     "cuda",  # a wait for the GPU itself, and not for a framework's executor
     "event",  # an Event, on which a main thread may park and a loop may pause
     "from_source",  # only the text of the line suggests it
+    "guessed",  # it may as well be computation
     "hidden",  # it may stand for any collective
     "internal",  # it serves its own program, and not clients
     "listens",  # it waits for clients

@@ -28,4 +28,5 @@ SECRET = re.compile(
 HEARTBEAT = re.compile(
     r"heart_?beat|keep_?alive|monitor|watchdog|health|telemetry|metrics|stats|report|ticker|spinner", re.I
 )
+THREAD_START = AnyOf(lambda library: library.thread_starts)
 NUMERICAL = AnyOf(lambda library: library.numerical)

@@ -11,7 +11,7 @@ from hangdoctor.model import Cause, Frame, WaitsIn
 
 Role = Literal[
     "launcher", "loader_worker", "pool_worker", "helper", "child_start",
-    "background", "executor", "event_loop", "request", "exiting", "computing",
+    "background", "executor", "event_loop", "request", "exiting", "computing", "service", "store",
 ]  # fmt: skip
 
 
@@ -69,6 +69,8 @@ class RoleRow(FrameRow, frozen=True, kw_only=True):
     name: str
     role: Role
     thread: str | None = None
+    started_in: str | None = None
+    """The native frame, as "function [library]", in which a thread with no Python in it began."""
     command: str | None = None
 
 

@@ -9,8 +9,18 @@ GPU_BUSY_PERCENT = 90
 GPU_WAITING_POWER_SHARE = 0.35
 # Thinner evidence: comments in public code on NCCL barriers and stuck kernels report 0% memory traffic.
 GPU_WAITING_MEMORY_PERCENT = 2
-# Cards such as the T4 (70 W) and L4 (72 W) may pass that power share while waiting, so there memory traffic decides.
+# With no memory traffic, a warmer card still waits: an RTX 3090 is reported at 110 of 350 W while it only holds memory.
+# Under a power cap the share can be anything, so from there up to nearly the limit it says nothing.
+GPU_QUIET_POWER_SHARE = 0.5
+GPU_FULL_POWER_SHARE = 0.85
+# Cards such as the T4 (70 W) and L4 (72 W) spend much of their limit on being awake.
 GPU_SMALL_LIMIT_W = 100
+GPU_SMALL_QUIET_POWER_SHARE = 0.7
+# The GB10 has no power limit, and reports no memory traffic even under load (mostlygeek/llama-swap#782). A hung one
+# is reported at 18 W.
+GPU_WAITING_W = 20
+# Judgement: the highest of a waiting GPU's power readings, over the lowest.
+GPU_STEADY_POWER_RATIO = 1.3
 GPU_IDLE_PERCENT = 5
 # A bare CUDA context takes from about 300 MB with lazy loading to over 1000 MB without (pytorch#107667).
 GPU_CONTEXT_BYTES = 1200 * MIB
@@ -31,5 +41,9 @@ ASLEEP_SHARE = 0.02
 YIELD_SYSTEM_SHARE = 0.3
 # Heartbeats between ranks move a few hundred bytes a second; a collective under way moves far more.
 TRANSFER_BYTES_PER_S = 16 * 1024
+# In a stall every rank's monitor asks the store once a second whether to dump, in 32 bytes (torch 2.13,
+# ProcessGroupNCCL.cpp). These allow for twice that on one connection, and for 65,536 such connections.
+HEARTBEAT_BYTES_PER_S = 64
+STORE_HEARTBEATS_BYTES_PER_S = 4 * MIB
 SHM_FULL_BYTES = 4 * MIB
 NVLINK_BYTES_PER_S = 8 * MIB

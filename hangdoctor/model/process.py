@@ -93,6 +93,11 @@ class Socket(Record, frozen=True):
     silent_s: float | None = None
     retransmits: int | None = None
 
+    @property
+    def local_port(self) -> int | None:
+        port = (self.local or "").rpartition(":")[2]
+        return int(port) if self.protocol != "unix" and port.isdecimal() else None
+
 
 class OpenFile(Record, frozen=True):
     kind: FileKind
@@ -184,6 +189,8 @@ class ProcessSample(Record, frozen=True):
     state: str | None = None
     resident_bytes: int | None = None
     socket_bytes: int | None = None
+    served_bytes: dict[int, int] = {}
+    """The part of `socket_bytes` that came from the clients of each TCP port on which it listens."""
     tracer: int | None = None
     frozen: bool = False
     children: tuple[int, ...] | None = None

@@ -2,22 +2,22 @@
 
 from collections import Counter
 
-from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, Motion, ProcessNode, Progress, ThreadNode, Wait
+from hangdoctor.analysis.job import Job, ProcessNode, Progress, ThreadNode
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import Change, changes_of
 from hangdoctor.analysis.progress.counters import step_of
+from hangdoctor.analysis.progress.gpu_waits import disguised_waits, has_native_stack
 from hangdoctor.analysis.progress.loops import CircledLoop, circled_loop, own_frames, pauses, wakes_soon
 from hangdoctor.analysis.progress.motion import has_not_run, motion_of
 from hangdoctor.analysis.progress.weighing import is_tally
-from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.names import HEARTBEAT, STEP
 from hangdoctor.knowledge.paths import owner
 
 __all__ = [
     "CircledLoop",
     "circled_loop",
+    "has_native_stack",
     "has_not_run",
     "is_chatter",
     "is_heartbeat",
@@ -46,18 +46,9 @@ def is_chatter(thread: ThreadNode) -> bool:
     return loop.is_endless or (loop.source.nested and not loop.source.exits)
 
 
-def _disguised_gpu_wait(thread: ThreadNode, motion: Motion) -> Wait | None:
-    """Where perf events are denied, a spin in libcuda has no native stack to show it."""
-    has_native = any(wait.sample.native is not None for wait in thread.waits)
-    if motion not in ("busy", "spinning") or not thread.proc.uses_cuda or has_native:
-        return None
-    if len({wait.stack for wait in thread.waits}) > 1 or thread.wait.sample.has_gil:
-        return None
-    yields = (thread.share("system_s") or 0) >= thresholds.YIELD_SYSTEM_SHARE * (thread.share("cpu_s") or 0) > 0
-    if not yields and gpu_load.load(thread.proc.gpu) != "waiting":
-        return None
-    why = fact("inferred.spins_in_kernel" if yields else "inferred.spins_on_cold_gpu", who=thread)
-    return thread.wait._replace(mechanism="gpu", label="the GPU", traits=("cuda", "hidden"), operation="", inferred=why)
+def _only_serves(thread: ThreadNode) -> bool:
+    """Its polling and its heartbeats go on whether or not the job does."""
+    return "service" in thread.roles and thread.mechanism == "idle"
 
 
 def _is_work(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change]) -> bool:
@@ -80,8 +71,6 @@ def _is_work(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change]
 
 def _judged(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change], shared: set[int]) -> Progress:
     motion, shown_by = motion_of(thread, loop, changes, shared)
-    if wait := _disguised_gpu_wait(thread, motion):
-        return Progress("still", disguised_wait=wait)
     working = motion == "advancing" and _is_work(thread, loop, changes)
     may_work = motion in ("advancing", "ticking", "busy", "unread") and runs_user_code(thread)
     return Progress(motion, shown_by, working, working or may_work)
@@ -103,7 +92,7 @@ def _with_children(proc: ProcessNode, main: Progress) -> Progress:
 
 def _judge_process(proc: ProcessNode) -> dict[ThreadNode, Progress]:
     threads = [thread for thread in proc.threads if len(thread.waits) > 1 and not thread.has("halted")]
-    loops = {thread: circled_loop(thread) for thread in threads if not has_not_run(thread)}
+    loops = {thread: circled_loop(thread) for thread in threads if not (has_not_run(thread) or _only_serves(thread))}
     changes = {thread: changes_of(thread, loop) for thread, loop in loops.items()}
     seen_by = Counter(place for found in changes.values() for place in {p for each in found for p in each.places})
     shared = {place for place, count in seen_by.items() if count > 1}
@@ -119,4 +108,5 @@ def _judge_process(proc: ProcessNode) -> dict[ThreadNode, Progress]:
 
 
 def judge_progress(job: Job) -> dict[ThreadNode, Progress]:
-    return {thread: found for proc in job.procs for thread, found in _judge_process(proc).items()}
+    judged = {thread: found for proc in job.procs for thread, found in _judge_process(proc).items()}
+    return judged | disguised_waits(job, judged)

@@ -121,10 +121,8 @@ def _held_up(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
         return "advancing", fact("motion.stack")
     if not thread.proc.coverage.clock and len({wait.mechanism for wait in thread.waits}) > 1:
         return "advancing", fact("motion.stack")
-    if thread.has("communicates"):
-        sent = traffic.growth(sample.socket_bytes for sample in thread.proc.record.samples)
-        if sent > traffic.heartbeat_bytes(thread.proc):
-            return "advancing", fact("motion.peers", bytes=sent)
+    if thread.has("communicates") and (arrived := traffic.bytes_from_peers(thread.proc)):
+        return "advancing", fact("motion.peers", bytes=arrived)
     # At each timeout the wait may return to a loop that does more than wait again.
     line = thread.proc.host.source(thread.wait.place)
     may_return = not thread.has("rearms") and (thread.wait.timed or thread.wait.sample.runs is None)

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from hangdoctor.analysis.job import ProcessNode, ThreadNode, Wait
 from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.ranks import standard
 
 _LEAST_FEEDS = 3
 
@@ -17,6 +18,29 @@ def growth(counts: Iterable[int | None]) -> int:
 def heartbeat_bytes(proc: ProcessNode) -> float:
     """The most that heartbeats and messages move in the window. More is a transfer."""
     return thresholds.TRANSFER_BYTES_PER_S * (proc.watched_s or 1)
+
+
+def _store_ports(proc: ProcessNode) -> set[int | None]:
+    waits = (wait for thread in proc.threads if "store" in thread.roles for wait in thread.waits)
+    ports = {file.socket.local_port for wait in waits for file in wait.files if file.socket}
+    named = proc.variables.get(standard().port, "")
+    return ports | {int(named) if named.isdecimal() else None}
+
+
+def bytes_from_peers(proc: ProcessNode) -> int:
+    """What arrived on all its sockets, if that is more than heartbeats explain. Rank 0 often hosts the store."""
+    samples, seconds = proc.record.samples, proc.watched_s or 1
+    arrived = growth(sample.socket_bytes for sample in samples)
+    if arrived <= heartbeat_bytes(proc):
+        return 0
+    to_store = sum(growth(sample.served_bytes.get(port or 0) for sample in samples) for port in _store_ports(proc))
+    # For a store that cannot be told by its thread or its port.
+    connections = sum(bool(file.socket and file.socket.peer) for file in proc.record.files)
+    arrived -= int(
+        min(to_store, thresholds.STORE_HEARTBEATS_BYTES_PER_S * seconds)
+        or connections * thresholds.HEARTBEAT_BYTES_PER_S * seconds
+    )
+    return arrived if arrived > heartbeat_bytes(proc) else 0
 
 
 def file_bytes(thread: ThreadNode) -> int:

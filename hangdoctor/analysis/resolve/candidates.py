@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from hangdoctor.analysis import progress
+from hangdoctor.analysis import gpu_load, progress
 from hangdoctor.analysis.channels import is_listener
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
@@ -88,6 +88,15 @@ def busy_native_thread(proc: ProcessNode) -> ThreadNode | None:
     """A thread with no Python in it that computes, as those of a math library do for a waiting caller."""
     native = (thread for thread in proc.threads if not thread.wait.stack and thread.mechanism == "running")
     return next((thread for thread in native if (thread.cpu_share or 0) >= thresholds.BUSY_SHARE), None)
+
+
+def computing_for(thread: ThreadNode) -> ThreadNode | None:
+    """A native thread whose computation a wait for the GPU, or for an executor, may really be for."""
+    helper = busy_native_thread(thread.proc)
+    if helper is None or not (thread.has("cuda") and thread.proc.group) or gpu_load.load(thread.proc.gpu) == "idle":
+        return helper
+    # Beside a rank that waits in CUDA, a spinner drives the network, unless it is seen to work for that very line.
+    return helper if thread.has("from_source") and progress.has_native_stack(helper) else None
 
 
 def unexplained(thread: ThreadNode, why: str | None = None) -> End:

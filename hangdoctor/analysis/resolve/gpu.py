@@ -29,13 +29,13 @@ def backward(job: Job, thread: ThreadNode) -> Need:
 
 def _uses_nccl(proc: ProcessNode) -> bool:
     frames = (frame for each in proc.threads for frame in proc.host.stack(each.wait.sample.native))
-    return any("nccl" in frame.function.lower() for frame in frames)
+    return any("nccl" in f"{frame.function} {frame.library}".lower() for frame in frames)
 
 
 @resolves("gpu")
 def device(job: Job, thread: ThreadNode) -> Need:
     proc, load = thread.proc, gpu_load.load_under(thread)
-    if helper := candidates.busy_native_thread(proc):
+    if helper := candidates.computing_for(thread):
         return Need(End(Kind.DOUBT, "unknown", fact("end.gpu_beside_computing", who=thread, other=helper)))
     unit = fact("thing.gpu", index=proc.gpu.index, gpu=proc.gpu) if proc.gpu else None
     if load == "working":
@@ -47,7 +47,7 @@ def device(job: Job, thread: ThreadNode) -> Need:
     if load == "idle" or uses_nccl or (load is None and not thread.has("cuda")):
         end = unexplained(thread, "why.gpu_idle" if load else "why.nccl_peers" if uses_nccl else "why.no_reason")
         return Need(end, guesses(candidates.other_threads(thread), "possible", "inferred.may_owe_input"))
-    inferred = None if load else fact("inferred.no_gpu_readings")
+    inferred = fact("inferred.cold_is_endless" if load else "inferred.no_gpu_readings")
     return Need(End(Kind.STUCK, "gpu_kernel", fact("end.gpu_kernel", who=thread), unit, inferred=inferred))
 
 

@@ -94,6 +94,8 @@ class Library(Rules, frozen=True):
     """Variables that are the same for the ranks that one command started."""
     numerical: Texts = ()
     """Patterns for part of the name of a shared library in which a thread is computing."""
+    thread_starts: Texts = ()
+    """Patterns for the native frames, as "function [library]", that lie below a thread's own first function."""
     mapped_files: Texts = ()
     """Parts of paths. The capture records which such files a process has mapped."""
     processes: Processes = Processes()

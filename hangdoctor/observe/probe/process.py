@@ -7,7 +7,7 @@ import time
 from msgspec.structs import replace
 
 from hangdoctor.knowledge import libraries
-from hangdoctor.model import Exit, Gap, GapKind, Process, ProcessSample
+from hangdoctor.model import Exit, Gap, GapKind, OpenFile, Process, ProcessSample
 from hangdoctor.observe.arch import PROCESSOR
 from hangdoctor.observe.cpython import interpreter
 from hangdoctor.observe.job.discovery import Member
@@ -93,7 +93,7 @@ class ProcessProbe:
         files = descriptors.all()
         self.process = replace(self.process, files=files)
         counts = [file.socket.received for file in files if file.socket and file.socket.received is not None]
-        return replace(sample, socket_bytes=sum(counts) if counts else None)
+        return replace(sample, socket_bytes=sum(counts) if counts else None, served_bytes=_served_bytes(files))
 
     def _identify(self, memory: Memory, executable: str) -> None:
         self._read_maps()
@@ -142,6 +142,16 @@ class ProcessProbe:
                     self.gap("unsupported", RUNNING_NATIVE, f"perf events: {error.strerror}")
                     continue
                 thread.native = unwinder.unwind(memory, registers) if registers else None
+
+
+def _served_bytes(files: tuple[OpenFile, ...]) -> dict[int, int]:
+    sockets = [file.socket for file in files if file.socket and file.socket.protocol == "tcp"]
+    listening = {each.local_port for each in sockets if each.state == "listening"}
+    served: dict[int, int] = {}
+    for each in sockets:
+        if each.received and each.local_port and each.local_port in listening:
+            served[each.local_port] = served.get(each.local_port, 0) + each.received
+    return served
 
 
 def _user_name(ids: str) -> str | None:

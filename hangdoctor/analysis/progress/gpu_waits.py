@@ -1,0 +1,66 @@
+"""Spins that are waits for the GPU, where no native stack shows libcuda: perf events are denied in most containers.
+
+CUDA's wait spins without a system call unless there are more contexts than CPUs (cuda.h 13.0, CU_CTX_SCHED_AUTO), and
+any use of a tensor's value can enter it, as `if tensor:` does. So it looks like one long computation.
+"""
+
+from collections.abc import Mapping
+
+from hangdoctor.analysis import gpu_load
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Group, Job, Progress, ThreadNode
+from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.mechanisms import Trait
+
+
+def has_native_stack(thread: ThreadNode) -> bool:
+    return any(wait.sample.native is not None for wait in thread.waits)
+
+
+def _spins_unseen(thread: ThreadNode, judged: Progress) -> bool:
+    if judged.motion not in ("busy", "spinning") or not thread.proc.uses_cuda or thread.wait.sample.has_gil:
+        return False
+    return not has_native_stack(thread) and len({wait.stack for wait in thread.waits if wait.stack}) <= 1
+
+
+def _waiting(thread: ThreadNode, why: str, *more: Trait) -> Progress:
+    # With no Python in it, it may be NCCL's proxy thread as well as the autograd thread.
+    label = "the GPU" if thread.wait.stack or thread is thread.proc.main else "the GPU or the network"
+    wait = thread.wait._replace(
+        mechanism="gpu", label=label, traits=("cuda", "hidden", *more), operation="", inferred=fact(why, who=thread)
+    )
+    return Progress("still", disguised_wait=wait)
+
+
+def _stands_for_its_process(thread: ThreadNode) -> bool:
+    """Otherwise it may be one of a math library's threads, which compute for a caller that sleeps."""
+    return thread is thread.proc.main or thread.proc.main.has("communicates")
+
+
+def _evident_wait(thread: ThreadNode) -> Progress | None:
+    # A full launch queue does yield (nccl#901).
+    if (thread.share("system_s") or 0) >= thresholds.YIELD_SYSTEM_SHARE * (thread.share("cpu_s") or 0) > 0:
+        return _waiting(thread, "inferred.spins_in_kernel")
+    load = gpu_load.load(thread.proc.gpu)
+    if load == "waiting" or (load == "unclear" and (thread.wait.stack or _stands_for_its_process(thread))):
+        return _waiting(thread, "inferred.spins_on_cold_gpu")
+    return None
+
+
+def _has_a_straggler(group: Group, judged: Mapping[ThreadNode, Progress]) -> bool:
+    """Some rank stands still outside communication."""
+    outside = (proc.main for proc in group.members if not (proc.main.has("communicates") or proc.main.is_idle))
+    return any(main.has("halted") or judged.get(main, Progress()).motion in ("still", "repeating") for main in outside)
+
+
+def disguised_waits(job: Job, judged: Mapping[ThreadNode, Progress]) -> dict[ThreadNode, Progress]:
+    """What replaces the judgement of each such thread."""
+    behind = {group for group in job.groups if _has_a_straggler(group, judged)}
+    found = {}
+    for thread in (thread for thread, progress in judged.items() if _spins_unseen(thread, progress)):
+        if wait := _evident_wait(thread):
+            found[thread] = wait
+        elif thread.proc.group in behind and _stands_for_its_process(thread) and gpu_load.load(thread.proc.gpu) is None:
+            # Enough to lead on to the straggler, but not to call the job hung.
+            found[thread] = _waiting(thread, "inferred.spins_beside_straggler", "guessed")
+    return found
