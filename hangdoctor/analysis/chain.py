@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.graph import Graph
-from hangdoctor.analysis.job import Job, Node, RecordedGroup, ThreadNode
+from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind
 from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
 from hangdoctor.knowledge import thresholds
@@ -20,6 +20,10 @@ class Chain(NamedTuple):
     @property
     def threads(self) -> list[ThreadNode]:
         return [node for node, _ in self.path if isinstance(node, ThreadNode)]
+
+    @property
+    def root(self) -> Node | None:
+        return self.path[-1][0] if self.path else None
 
     @property
     def recorded_groups(self) -> list[RecordedGroup]:
@@ -48,16 +52,18 @@ def _follow(job: Job, moving: Moving) -> Chain:
     graph = Graph(starts, functools.partial(resolve, job=job, moving=moving), cycle_end)
 
     def priority(node: Node) -> tuple[object, ...]:
-        end = graph.outcomes[node].end
+        end, root, _ = graph.outcomes[node]
         # In a paste a rank that could not be read says less than one whose wait is known.
         kind = Kind.WAITING if end.kind == Kind.DOUBT and not job.watched else end.kind
         # Nor does one process that is seen to be idle show that the job is.
         is_weak = kind == Kind.IDLE and not job.watched
+        # Records say more than the stacks of a collective that has none.
+        worth = is_weak, kind, end.cause == "unknown", isinstance(root, Group) and bool(job.recorded_groups)
         if isinstance(node, ThreadNode):
-            return is_weak, kind, end.cause == "unknown", not node.has("communicates"), node is end.blame
+            return *worth, not node.has("communicates"), node is end.blame
         # Of the groups that wait for a rank, the one that lacks the fewest tells it best.
         lacks = (node.sequence is None, len(node.absent)) if isinstance(node, RecordedGroup) else ()
-        return is_weak, kind, end.cause == "unknown", True, graph.outcomes[node].root is not node, lacks
+        return *worth, True, root is not node, lacks
 
     entry = min(starts, key=priority)
     return Chain(graph.outcomes[entry].end, list(graph.path(entry)))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.culprit import find_culprit
 from hangdoctor.analysis.findings import Finding
-from hangdoctor.analysis.job import Group, Job, Node, ThreadNode
+from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, ThreadNode
 from hangdoctor.analysis.needs import Kind
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import MECHANISMS
@@ -23,7 +23,7 @@ class Conclusion(NamedTuple):
 
 
 def _ends_in_a_rank(chain: Chain) -> bool:
-    return bool(chain.path) and isinstance(root := chain.path[-1][0], ThreadNode) and root.proc.rank is not None
+    return isinstance(root := chain.root, ThreadNode) and root.proc.rank is not None
 
 
 def deciding_finding(job: Job, chain: Chain, findings: list[Finding]) -> Finding | None:
@@ -53,7 +53,9 @@ def _state(job: Job, chain: Chain, findings: list[Finding], deciding: Finding | 
     if kind == Kind.IDLE and not deciding:
         return "idle"
     if not job.watched:
-        calls_differ = chain.ends_in_records and chain.end.cause == "rank_mismatch" and not chain.path[-1][1]
+        calls_differ = (
+            isinstance(chain.root, RecordedGroup) and chain.end.cause == "rank_mismatch" and not chain.path[-1][1]
+        )
         return "hung" if calls_differ or any(each.stalled for each in findings) else "unknown"
     is_stalled = kind != Kind.DOUBT or (deciding and deciding.stalled and deciding.observed)
     return "hung" if job.samples > 1 and is_stalled else "unknown"

@@ -30,3 +30,6 @@ HEARTBEAT = re.compile(
 )
 THREAD_START = AnyOf(lambda library: library.thread_starts)
 NUMERICAL = AnyOf(lambda library: library.numerical)
+
+# A line of code that calls backward().
+BACKWARD = re.compile(r"[^#\"']{0,200}\.backward\(")

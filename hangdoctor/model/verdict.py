@@ -82,6 +82,8 @@ class RankCall(Struct, frozen=True):
     line: int | None = None
     source: str | None = None
     guard: str | None = None
+    observed: bool = True
+    """False where the place is inferred, since the record has no Python frames."""
 
 
 class PendingCollective(Struct, frozen=True):

@@ -64,7 +64,8 @@ def complete(
     first = job[0].pid if job else None
     oldest_s = max((process.age_s or 0 for process in snapshot.processes if process.in_job), default=0)
     files = _lines_in_use(snapshot)
-    own = start(read_sources, {file: lines for file, lines in files.items() if not is_library(file)})
+    frameless = any(not (each.stack or each.finished) for record in snapshot.flight_records for each in record.entries)
+    own = start(read_sources, {file: lines for file, lines in files.items() if not is_library(file)}, frameless)
     library = start(read_sources, {file: lines for file, lines in files.items() if is_library(file)})
     tails = start(logs.read_logs, log_positions or dict.fromkeys(logs.log_files(job)))
     host = start(machine.read_machine, py_spy)

@@ -84,7 +84,7 @@ def _folded_links(analysis: Analysis, threads: list[ThreadNode], many_hosts: boo
 
 def _meeting_links(analysis: Analysis, group: Group, many_hosts: bool) -> list[Link]:
     beyond = {thread.proc for thread in analysis.chain.threads[1:]} - {analysis.chain.threads[0].proc}
-    beyond -= {analysis.chain.threads[-1].proc} if analysis.chain.path[-1][0] is group else set()
+    beyond -= {analysis.chain.threads[-1].proc} if analysis.chain.root is group else set()
     threads = [thread for proc in group.members if proc not in beyond and (thread := communicating(proc))]
     return _folded_links(analysis, threads, many_hosts)
 
@@ -138,7 +138,7 @@ def links(analysis: Analysis) -> tuple[Link, ...]:
     blame = analysis.chain.end.blame
     if entering and isinstance(entering.target, RecordedGroup):
         del rows[len(rows) - own_rows :]
-        rows.append(Link(f"{_name(analysis.chain.path[-1][0])}, above", "waits for"))
+        rows.append(Link(f"{_name(analysis.chain.root)}, above", "waits for"))
     elif entering:
         target = entering.target
         rows.append(

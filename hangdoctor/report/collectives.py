@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.job import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.model import Collective, PendingCollective, RankCall, SourceLine
+from hangdoctor.knowledge.names import BACKWARD
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import Collective, Frame, PendingCollective, RankCall, SourceLine
 from hangdoctor.report.calls import group_name, operation, tensors
 
 _MOST_GROUPS = 3
@@ -24,12 +26,21 @@ def _guard(lines: list[SourceLine], elsewhere: list[list[SourceLine]]) -> str | 
     return f"{branch} `{line.guard.text}` ({os.path.basename(line.file)}:{line.guard.line})"
 
 
+def _backward_line(rank: RecordedRank, call: Collective) -> Frame | None:
+    """DDP and FSDP make calls on autograd's thread, which has no Python frames."""
+    if call.stack or rank.proc is None or rank.source != "memory" or call.finished:
+        return None
+    main = rank.proc.main
+    if main.mechanism == "backward":
+        return main.wait.place
+    files = {frame.file for frame in main.wait.stack if not is_library(frame.file or "")}
+    lines = [each for each in rank.proc.host.snapshot.sources if each.file in files and BACKWARD.match(each.text or "")]
+    return Frame("", lines[0].file, lines[0].line) if len(lines) == 1 else None
+
+
 def _row(alike: _Alike, others: list[_Alike], quotes_guard: bool) -> RankCall:
     rank, call = alike[0]
-    place = call_site(call)
-    # DDP makes its calls on autograd's thread, which has no Python frames.
-    if not call.stack and rank.proc and rank.proc.main.mechanism == "backward" and not call.finished:
-        place = rank.proc.main.wait.place
+    place = call_site(call) or _backward_line(rank, call)
     line = rank.proc.host.source(place) if rank.proc else None
     return RankCall(
         tuple(each.rank for each, _ in alike),
@@ -40,6 +51,7 @@ def _row(alike: _Alike, others: list[_Alike], quotes_guard: bool) -> RankCall:
         place.line if place else None,
         line.text if line else None,
         _guard(rank.sources(call), [each[0][0].sources(each[0][1]) for each in others[:8]]) if quotes_guard else None,
+        observed=bool(call.stack) or place is None,
     )
 
 

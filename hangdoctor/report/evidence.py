@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, RecordedGroup
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.resolve.collectives import unseen_ranks, why_unrecorded
@@ -60,11 +59,10 @@ def _is_on_cpus(job: Job) -> bool:
     return bool(job.groups) and job.watched and not any(proc.uses_cuda for proc in job.members)
 
 
-def _unrecorded(analysis: Analysis) -> Iterator[Evidence]:
-    """Where the ranks' calls were judged by their stacks alone."""
-    job, (root, _) = analysis.job, analysis.chain.path[-1]
-    if isinstance(root, Group) and job.watched and analysis.chain.end.cause == "rank_mismatch":
-        yield Evidence("note", say(fact("seen.by_stacks", why=why_unrecorded(root))))
+def _by_stacks_alone(analysis: Analysis) -> Iterator[Evidence]:
+    root = analysis.chain.root
+    if isinstance(root, Group) and analysis.job.watched and analysis.chain.end.cause == "rank_mismatch":
+        yield Evidence("note", f"the calls were compared by their stacks alone: {say(why_unrecorded(root))}")
 
 
 def _gpu_notes(job: Job, verdict: Conclusion) -> Iterator[Evidence]:
@@ -113,7 +111,7 @@ def evidence(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
     for group in job.groups:
         if (missing := unseen_ranks(group)) and verdict.cause not in ("rank_exited", "rendezvous"):
             yield Evidence("note", f"not seen: {numbered('rank', missing)} of {group.size or 'this job'}")
-    yield from _unrecorded(analysis) if analysis.chain.path else ()
+    yield from _by_stacks_alone(analysis)
     yield from _mixed_bundles(job)
     yield from _gpu_notes(job, verdict)
 
@@ -130,6 +128,19 @@ def _reach_the_rest(job: Job) -> str | None:
     return None
 
 
+def _to_compare_calls(job: Job) -> str | None:
+    records = [proc.flight_record for proc in job.members if proc.flight_record]
+    if records and not any(each.entries for each in records):
+        if any(group.backend == "nccl2" for each in records for group in each.process_groups):
+            return None
+        return (
+            "to have the calls compared, start the job with `hangdoctor run`, or set TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
+        )
+    if not records and not _is_on_cpus(job) and not any(host.snapshot.ras for host in job.hosts):
+        return "with NCCL, `hangdoctor attach PID --ask-nccl` shows each rank's last collective"
+    return None
+
+
 def _next(analysis: Analysis, verdict: Conclusion) -> str | None:
     job = analysis.job
     if not job.watched:
@@ -139,16 +150,11 @@ def _next(analysis: Analysis, verdict: Conclusion) -> str | None:
             if settled
             else "to settle it, run this while the job is stuck: hangdoctor attach PID (or --slurm JOBID)"
         )
-    if reach := _reach_the_rest(job):
+    if verdict.cause != "rank_exited" and (reach := _reach_the_rest(job)):
         return reach
-    if isinstance(root := analysis.chain.path[-1][0] if analysis.chain.path else None, Group | RecordedGroup):
-        is_unrecorded = isinstance(root, Group) or root.source == "counters"
-        if (
-            is_unrecorded
-            and verdict.cause == "unknown"
-            and not any(proc.recorded and proc.recorded.source == "memory" for proc in job.members)
-        ):
-            return say(fact("now.record"))
+    is_at_a_collective = isinstance(analysis.chain.root, Group | RecordedGroup)
+    if is_at_a_collective and verdict.cause == "unknown" and (how := _to_compare_calls(job)):
+        return how
     if verdict.cause == "rank_mismatch" and analysis.chain.ends_in_records:
         return None
     short = verdict.state == "hung" and not verdict.proven and (verdict.stalled_s or 0) <= thresholds.LONG_STALL_S
@@ -161,7 +167,8 @@ def advice(analysis: Analysis, verdict: Conclusion) -> Iterator[Advice]:
     if verdict.state == "slow":
         yield Advice("fix", _IF_SLOW[verdict.cause or ""])
     elif verdict.cause == "transport" and _is_on_cpus(analysis.job):
-        yield from (Advice("now", say(fact("now.check_network"))), Advice("fix", say(fact("now.pin_interface"))))
+        yield Advice("now", "check the network between the ranks' hosts, and any firewall in it")
+        yield Advice("fix", "pin GLOO_SOCKET_IFNAME to an interface that every host can reach")
     elif remedy := remedies().get(verdict.cause or "unknown"):
         own = analysis.deciding.now if analysis.deciding else analysis.chain.end.now
         yield Advice("now", say(own) or remedy.now.replace("{pid}", str(verdict.culprit.pid or "PID")))

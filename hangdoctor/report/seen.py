@@ -24,6 +24,10 @@ def samples_showed(analysis: Analysis) -> str:
     still = [thread for thread in ends if thread.has("halted") or progress.has_not_run(thread)]
     facts = [f"{' and '.join(label(thread) for thread in still)} did not run"] if still else []
     facts += [_of_running(thread) for thread in ends if thread not in still]
+    waiting = (rank.proc for group in analysis.chain.recorded_groups for rank in group.waiting if rank.proc)
+    counts = [{sample.completed_collectives for sample in proc.record.samples} for proc in waiting]
+    if counts and all(len(each) == 1 and None not in each for each in counts):
+        facts.append("no collective completed")
     moving = [
         label(thread)
         for proc in job.members

@@ -75,7 +75,7 @@ def collective_heading(found: PendingCollective) -> str:
 
 def _call_row(call: RankCall) -> tuple[str, ...]:
     remarks = ["finished"] if call.operation and call.state == "finished" else []
-    remark = "; ".join(filter(None, (*remarks, call.guard)))
+    remark = "; ".join(filter(None, (*remarks, call.guard, None if call.observed else "(line inferred)")))
     cells = call.operation or call.state, call.tensors or "", place(call), call.source or "", remark
     return numbered("rank", call.ranks), *cells
 

@@ -1,14 +1,17 @@
-"""analyze on up to 16,384 ranks, one of them odd: as a synthetic capture, and as a folder of py-spy dumps."""
+"""analyze on up to 16,384 ranks, one of them odd: as a synthetic capture, the same with records, and py-spy dumps."""
+
+import random
 
 from msgspec.structs import replace
 
 import hangdoctor
+from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup
 from tests.benchmarks.measuring import median_s, peak_mb, scratch_lab
 from tests.support import pastes
 from tests.support.harness import HANGDOCTOR, ROOT
 
 
-def write_capture(folder, count, odd):
+def copied_hosts(count, stuck=None):
     """Copies of a recorded host with eight ranks, of which the first waits on a socket."""
     capture = hangdoctor.load(ROOT / "sample_dumps/standin-gpu-straggler.zip")
     (host,) = capture.snapshots
@@ -17,14 +20,54 @@ def write_capture(folder, count, odd):
 
     def process(rank):
         numbers = {"RANK": str(rank), "LOCAL_RANK": str(rank % 8), "WORLD_SIZE": str(count)}
-        like = ranks[0 if rank == odd else 1]
+        like = ranks[0 if rank == stuck else 1]
         return replace(like, pid=ranks[rank % 8].pid, environment=like.environment | numbers)
 
     hosts = [
         replace(host, host=f"gpu{first // 8:04}", processes=(launcher, *map(process, range(first, first + 8))))
         for first in range(0, count, 8)
     ]
-    return hangdoctor.save(replace(capture, snapshots=tuple(hosts)), folder / "capture.zip")
+    return replace(capture, snapshots=tuple(hosts))
+
+
+def write_capture(folder, count, odd):
+    return hangdoctor.save(copied_hosts(count, odd), folder / "capture.zip")
+
+
+def flight_record(rank, pid, count, odd):
+    """Every rank has queued calls in its host's group, in one across the hosts, and in the world."""
+    members = {
+        "0": (0, count, 1),
+        f"tensor{rank // 8}": (rank // 8 * 8, rank // 8 * 8 + 8, 1),
+        f"data{rank % 8}": (rank % 8, count, 8),
+    }
+    stack = tuple((f"layer{depth}", "/srv/job/model.py", 40 + depth) for depth in range(4))
+    entries = []
+    for sequence in (*range(992, 1008), 1040):
+        for name in members:
+            size = 4097 if (rank, sequence, name) == (odd, 1000, "0") else 4096
+            entries.append(
+                Collective(
+                    name, sequence, "all_reduce", f"[{size}]", "BFloat16", sequence < 1000, False, stack, "nccl",
+                    len(entries), False, (size, size), round(300 + random.random(), 2), 600.0, 140_000_000_000 + rank,
+                )
+            )  # fmt: skip
+    groups = tuple(ProcessGroup(name, "nccl", name, (run,), 1040, 999) for name, run in members.items())
+    return FlightRecord(IN_MEMORY, rank, entries=tuple(entries), pid=pid, process_groups=groups)
+
+
+def write_records(folder, count, odd):
+    capture = copied_hosts(count)
+    hosts = (
+        replace(
+            host,
+            flight_records=tuple(
+                flight_record(int(each.environment["RANK"]), each.pid, count, odd) for each in host.processes[1:]
+            ),
+        )
+        for host in capture.snapshots
+    )
+    return hangdoctor.save(replace(capture, snapshots=tuple(hosts)), folder / "records.zip")
 
 
 def write_dumps(folder, count, odd):
@@ -39,7 +82,7 @@ def write_dumps(folder, count, odd):
 
 
 def main():
-    for write in (write_capture, write_dumps):
+    for write in (write_capture, write_records, write_dumps):
         for count in (1640, 16384):
             with scratch_lab() as lab:
                 odd = count * 5 // 7 // 8 * 8

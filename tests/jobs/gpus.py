@@ -130,7 +130,9 @@ def rank_killed():
     cuda.cuStreamSynchronize(None)
 
 
-@scenario(cause="transport", rank=None, ready=2, spins=True, no_line="every rank waits alike")
+@scenario(
+    cause="unknown", rank=None, says="could not be compared", ready=2, spins=True, no_line="every rank waits alike"
+)
 def all_ranks_wait():
     machine(COLD, COLD)
     rank = launch(2)

@@ -42,7 +42,13 @@ def diverge(last_call):
     (work.wait if work else lambda: time.sleep(1e6))()
 
 
-@scenario(cause="rank_mismatch", rank=1, ready=3, says="collective 2 of group 0", flags=["--ask-nccl"])
+@scenario(
+    cause="rank_mismatch",
+    rank=1,
+    ready=3,
+    says="rank 1 called broadcast of float32[4] as collective 2",
+    flags=["--ask-nccl"],
+)
 def one_rank_broadcasts():
     diverge(
         lambda rank, dist, tensor: (

@@ -15,7 +15,7 @@ def test_flight_recorder_names_the_collective_that_differs(lab):
     verdicts += [lab.verdict("analyze", *sorted(lab.folder.glob(pattern))) for pattern in ("trace_?", "trace_?.json")]
     for verdict in verdicts:
         assert (verdict["cause"], verdict["culprit"]["rank"]) == ("rank_mismatch", 1), verdict
-        assert "collective 2 of group 0" in verdict["summary"] and "rank 1: broadcast of [4]" in verdict["summary"]
+        assert "rank 1 called broadcast of float32[4] as collective 2 of group default_pg" in verdict["summary"]
 
 
 def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
@@ -24,7 +24,7 @@ def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
         lab.verdict("analyze", "trace_0", "trace_1", "trace_2"),
         lab.verdict("analyze", "trace_0", "trace_1"),
     )
-    assert whole["culprit"]["rank"] == 2 and "never started" in whole["summary"]
+    assert whole["culprit"]["rank"] == 2 and "has not come to" in whole["summary"]
     assert (partial["cause"], partial["culprit"]["rank"]) == ("unknown", None)
 
 
@@ -59,4 +59,5 @@ def test_ras_is_asked_only_where_that_is_safe(gpu_lab, version, variables, refus
     if refusal:
         assert gpu_lab.text("asked") == "" and refusal in str(verdict["gaps"])
     else:
-        assert verdict["culprit"]["rank"] == 1 and "launched 40 collectives" in verdict["summary"]
+        assert verdict["culprit"]["rank"] == 1, verdict
+        assert [(each["read_from"], each["sequence"]) for each in verdict["collectives"]] == [("ras", 41)]

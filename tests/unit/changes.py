@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from hangdoctor.model import Frame, Gap, SystemCall, Thread, ThreadSample
+from hangdoctor.model import Frame, Gap, SystemCall, Thread, ThreadSample, as_runs
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK")
 # `i` is what torch.multiprocessing.spawn calls it.
@@ -61,12 +61,18 @@ def renumbered(capture):
         new = with_samples(old, lambda each: replace(each, values=tuple(map(value, each.values))))
         return replace(new, environment=old.environment and old.environment | ranks)
 
+    def group(old):
+        return replace(old, members=old.members and as_runs(moved(rank) for run in old.members for rank in range(*run)))
+
+    def flight_record(old):
+        return replace(old, rank=moved(old.rank), process_groups=tuple(map(group, old.process_groups)))
+
     def snapshot(old):
         return replace(
             old,
             processes=tuple(map(process, old.processes)),
             logs=tuple(replace(each, rank=moved(each.rank)) for each in old.logs),
-            flight_records=tuple(replace(each, rank=moved(each.rank)) for each in old.flight_records),
+            flight_records=tuple(map(flight_record, old.flight_records)),
         )
 
     yield each_snapshot(capture, snapshot)

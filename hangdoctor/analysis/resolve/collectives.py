@@ -158,7 +158,7 @@ def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -
         reason = fact("end.ranks_unseen", procs=list(inside), first=first, others=others)
         return End(Kind.WAITING, "unknown", reason, blame=first, guess=True)
     reason = fact("end.same_place", why=why_unrecorded(group))
-    return End(Kind.STUCK, "unknown", reason, blame=Culprit())
+    return End(Kind.WAITING, "unknown", reason, blame=Culprit())
 
 
 def resolve_group(group: Group, job: Job, moving: Moving) -> Need:

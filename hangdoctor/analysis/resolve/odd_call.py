@@ -83,6 +83,8 @@ def _usualness(calls: _Calls) -> tuple[object, ...]:
 def _shift(odd: _Calls, usual: _Calls) -> Fact | None:
     """Whether one side's next call is the other's present one."""
     (rank, call), (other, usual_call) = odd[0], usual[0]
+    if (call.operation, call.stack) == (usual_call.operation, usual_call.stack):
+        return None
     own, theirs, at = _history(rank, call), _history(other, usual_call), call.sequence
     ranks = [each.rank for each, _ in odd]
     is_extra = at in theirs and own.get(at + 1) == theirs[at]

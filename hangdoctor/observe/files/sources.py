@@ -10,6 +10,7 @@ import tokenize
 import warnings
 from collections.abc import Iterator
 
+from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Gap, Guard, SourceLine
 from hangdoctor.observe.files.job_files import regular_file
@@ -21,6 +22,7 @@ from hangdoctor.system.child_main import Step
 
 _MOST_BYTES = 2 << 20
 _MOST_CHARACTERS = 240
+_MOST_BACKWARD_LINES = 2
 # A process's start is rounded down to a tick of the kernel's clock.
 _START_ERROR_S = 0.03
 _RANK_TEST = re.compile(r"rank|is_(main|master|global_zero|local_main|world_process_zero)|process_index", re.I)
@@ -57,8 +59,13 @@ def parsed(text: str) -> ast.AST | None:
     return None
 
 
-def read_sources(wanted: dict[str, tuple[int, set[int]]]) -> Iterator[SourceLine | Gap | Step]:
-    """`wanted` has, for each file, a process that runs it and the line numbers."""
+def read_sources(
+    wanted: dict[str, tuple[int, set[int]]], with_backward: bool = False
+) -> Iterator[SourceLine | Gap | Step]:
+    """`wanted` has, for each file, a process that runs it and the line numbers.
+
+    `with_backward` adds the lines that call backward(), whose collectives are recorded without Python frames.
+    """
     for file, (pid, numbers) in wanted.items():
         yield Step(f"reading {file}")
         try:
@@ -66,7 +73,13 @@ def read_sources(wanted: dict[str, tuple[int, set[int]]]) -> Iterator[SourceLine
         except Edited:
             yield Gap("mismatch", f"the lines of {file}", "the file was changed after the job started")
         else:
-            yield from describe_lines(file, text, numbers) if text else ()
+            more = _backward_lines(text) if text and with_backward else set()
+            yield from describe_lines(file, text, numbers | more) if text else ()
+
+
+def _backward_lines(text: str) -> set[int]:
+    found = [number for number, line in enumerate(text.split("\n"), 1) if BACKWARD.match(line)]
+    return set(found[:_MOST_BACKWARD_LINES])
 
 
 def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
@@ -85,7 +98,7 @@ def _guard(around: list[ast.AST], line: int, lines: list[str]) -> Guard | None:
     if not tests:
         return None
     node, _ = min(tests, key=lambda found: not _RANK_TEST.search(found[1]))
-    text = " ".join(each.strip() for each in lines[node.lineno - 1 : node.test.end_lineno])
+    text = " ".join(each.partition(" # ")[0].strip() for each in lines[node.lineno - 1 : node.test.end_lineno])
     return Guard(node.lineno, text[:_MOST_CHARACTERS], bool(node.orelse) and line >= node.orelse[0].lineno)
 
 

@@ -18,6 +18,8 @@ from tests.support.harness import ROOT
 from tests.unit import builder
 from tests.unit.gpu_jobs import IN_CUDA, MIG, ON_A_SOCKET, SPINS, gpu, on_gpus
 from tests.unit.jobs import FUTEX, SLEEP, job, on, pipe, process, waiter
+from tests.unit.recorded_jobs import call, dumps
+from tests.unit.recorded_jobs import ranks as recorded
 
 C10D = "torch/distributed/distributed_c10d.py"
 FILE = OpenFile("file", "/data/shard", 5, filesystem="nfs")
@@ -41,8 +43,8 @@ OPENMP = waiter(call=FUTEX, native=["gomp_barrier_wait libgomp.so.1"])
 
 def ranks(*calls, size=None, lines=(1, 1, 1), **record):
     return [
-        process(10 + at, waiter(f"{call} {C10D}", line=lines[at], call=FUTEX), rank=(at, size or len(calls)), **record)
-        for at, call in enumerate(calls)
+        process(10 + at, waiter(f"{name} {C10D}", line=lines[at], call=FUTEX), rank=(at, size or len(calls)), **record)
+        for at, name in enumerate(calls)
     ]
 
 
@@ -168,6 +170,18 @@ BUILT = {
     "still_forming": (job(*ranks("init_process_group", "init_process_group")), "hung", "rendezvous"),
     "unmatched_half": (job(*ranks("recv", "recv")), "hung", "rank_mismatch"),
     "other_place": (job(*ranks("barrier", "barrier", lines=(1, 2))), "hung", "rank_mismatch"),
+    "unequal_totals": (
+        recorded([call(5, "all_to_all", elements=(9, 4))], [call(5, "all_to_all")]),
+        "hung",
+        "rank_mismatch",
+    ),
+    "groups_cross": (recorded([call(5)], [call(1, group="a")], groups={"a": (0, 1)}), "hung", "rank_mismatch"),
+    "transfers_cross": (recorded([call(1, "recv 0<-1")], [call(1, "recv 1<-0")]), "hung", "rank_mismatch"),
+    "never_queued": (dumps([call(5)], []), "unknown", "unknown"),
+    "left_behind": (recorded([call(5), call(9)], [call(9)]), "hung", "unknown"),
+    "not_started": (recorded([call(5)], [call(5, started=True)]), "hung", "gpu_kernel"),
+    "pending": (recorded([call(5)], None), "hung", "unknown"),
+    "transport": (recorded([call(5)], [call(5)]), "hung", "transport"),
     "ranks_unseen": (job(*ranks("barrier", size=2)), "hung", "unknown"),
     "ranks_gone": (
         job(process(1, AWAITS_CHILD), *ranks("barrier", "barrier", size=3, parent=1, environment=LOCAL)),

@@ -8,7 +8,7 @@ import pytest
 from hangdoctor.formats.flight_recorder import parse_flight_record
 from hangdoctor.formats.nccl_log import parse_timeouts
 from hangdoctor.formats.ras import parse_ras
-from hangdoctor.model import RasRank
+from hangdoctor.model import RasCount, RasRank, as_runs
 from tests.support.pastes import timeout_line
 
 
@@ -20,7 +20,8 @@ def test_a_flight_record_keeps_the_entries_around_the_first_that_is_pending(enco
     ]
     dump = {"version": "2.10", "pg_config": {"0": {"ranks": "[0, 3]"}}, "entries": entries}
     record = parse_flight_record("trace_3", encode(dump))
-    assert (record.rank, record.groups, len(record.entries)) == (3, {"0": (0, 3)}, 64)
+    assert (record.rank, record.process_groups[0].members) == (3, ((0, 4, 3),))
+    assert [each.sequence for each in record.entries] == [*range(92, 108), 199]
     assert next((each.sequence, each.operation) for each in record.entries if not each.finished) == (100, "all_reduce")
 
 
@@ -35,11 +36,60 @@ def test_a_ras_reply_that_lacks_a_comma():
         f'{{"communicators": [{{"hash": "0xab", "ranks": [{seen}], "missing_ranks": [{{"nvml_dev": 1 "rank": 1}}]}}]}}'
     )
     (communicator,) = parse_ras(reply)
-    assert communicator.ranks == (RasRank(0, launched=41), RasRank(1, missing=True))
+    assert communicator.ranks == (RasRank(0), RasRank(1, missing=True))
+
+
+def ras_block(kind, *lines):
+    (found,) = parse_ras("\n  ".join((f"#0-0 ({'ab' * 8}) {kind}", *lines)))
+    return found
+
+
+ON_NODE = "-- GPU 1 managed by process 77 on node n1"
+
+
+def test_ras_counts_each_kind_of_operation_apart():
+    found = ras_block(
+        "MISMATCH",
+        "Communicator ranks have different status",
+        f"Rank 4 has status ABORT {ON_NODE}",
+        "Communicator ranks have different Broadcast operation counts",
+        "3 ranks have not launched any operations",
+        "2 ranks have launched up to operation 2",
+        f"Rank 1 {ON_NODE}",
+        "Rank 2 -- [process information not found]",
+        "Communicator ranks have different AllReduce operation counts",
+        "4 ranks have launched up to operation 9",
+        f"Rank 3 has not launched any operations {ON_NODE}",
+    )
+    assert found.size == 5
+    assert found.counts == (
+        RasCount("Broadcast", 0, 3),
+        RasCount("Broadcast", 2, 2, (1, 2)),
+        RasCount("AllReduce", 9, 4),
+        RasCount("AllReduce", 0, 1, (3,)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "line", "expected"),
+    [
+        ("INCOMPLETE", f"Rank 2 {ON_NODE}", [RasRank(2, "n1", 77, missing=True)]),
+        ("INCOMPLETE", "Rank 2 -- [process information not found]", [RasRank(2, missing=True)]),
+        ("INCOMPLETE", "The missing ranks: 2, 5", [RasRank(2, missing=True), RasRank(5, missing=True)]),
+        ("ERROR", f"Rank 2 reported Remote process error {ON_NODE}", [RasRank(2, "n1", 77, error=True)]),
+    ],
+)
+def test_ras_names_the_ranks_in_trouble(kind, line, expected):
+    assert list(ras_block(kind, line).ranks) == expected
 
 
 def test_a_rank_with_nothing_pending_is_told_from_one_that_timed_out():
     idle = "[rank2]: [PG 0 Rank 2] Last enqueued NCCL work: 811, last completed NCCL work: 811."
     found = parse_timeouts([(None, timeout_line(1, "ALLREDUCE")), (None, idle)])
-    assert {rank: (each.sequence, each.operation) for rank, each in found.pending.items()} == {1: (812, "ALLREDUCE")}
-    assert found.idle == {2}
+    calls = {each.rank: [(call.sequence, call.operation, call.finished) for call in each.entries] for each in found}
+    assert calls == {1: [(812, "ALLREDUCE", False)], 2: [(811, "", True)]}
+
+
+@pytest.mark.parametrize("members", [[], [5], [0, 1, 2], [0, 8, 16, 3, 4, 2], [3, 2, 1], list(range(0, 16384, 8))])
+def test_members_keep_their_order_as_runs(members):
+    assert [rank for run in as_runs(members) for rank in range(*run)] == members
