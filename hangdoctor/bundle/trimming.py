@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hangdoctor.model import Capture, Process, Snapshot
+from hangdoctor.model import Capture, FlightRecord, Process, Snapshot
 
 # GitHub takes attachments of up to 25 MB.
 MOST_BUNDLE_BYTES = 24_000_000
@@ -33,6 +33,14 @@ def _two_samples(process: Process, removed: Counter[str]) -> Process:
     return replace(process, threads=threads, samples=process.samples[:1] + process.samples[1:][-1:])
 
 
+def _pending_call_sites(record: FlightRecord, removed: Counter[str]) -> FlightRecord:
+    """Every entry stays, since a rank that lacked one would seem not to have made that call."""
+    removed["call sites of finished collectives, for size"] += sum(
+        bool(each.stack) for each in record.entries if each.finished
+    )
+    return replace(record, entries=tuple(replace(each, stack=()) if each.finished else each for each in record.entries))
+
+
 def smaller(capture: Capture) -> Iterator[Capture]:
     """The first is the capture itself. Logs go first."""
     yield capture
@@ -44,5 +52,11 @@ def smaller(capture: Capture) -> Iterator[Capture]:
     for cut in (_python_threads, _two_samples):
         snapshots = tuple(
             replace(each, processes=tuple(cut(process, removed) for process in each.processes)) for each in snapshots
+        )
+        yield replace(capture, snapshots=snapshots, removed=dict(+removed))
+    if any(each.flight_records for each in snapshots):
+        snapshots = tuple(
+            replace(each, flight_records=tuple(_pending_call_sites(record, removed) for record in each.flight_records))
+            for each in snapshots
         )
         yield replace(capture, snapshots=snapshots, removed=dict(+removed))

@@ -1,6 +1,7 @@
 """The Flight Recorder's entries, from a dump or from memory, cut down to what a comparison of ranks needs."""
 
 import math
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,12 @@ _MOST_PENDING_TRANSFERS = 32
 _MOST_IN_A_BATCH = 16
 _MOST_TENSORS = 4
 _MOST_FRAMES = 12
+_HASH = re.compile(r"[0-9a-f]{40}")
+
+
+def group_name(name: str) -> str:
+    """torch names some groups by a SHA-1. Whole, it would be redacted as a key, and all such groups would be one."""
+    return name[:16] if _HASH.fullmatch(name) else name
 
 
 class EntryFrame(msgspec.Struct):
@@ -46,7 +53,7 @@ class Entry(msgspec.Struct):
     @property
     def group(self) -> str:
         named = self.process_group if isinstance(self.process_group, str) else "".join(self.process_group[:1])
-        return named or str(self.pg_id)
+        return group_name(named) or str(self.pg_id)
 
     @property
     def description(self) -> str:

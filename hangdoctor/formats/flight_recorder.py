@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from hangdoctor.formats.flight_entries import Entry, Outline, calls_of, collectives, worth_keeping
+from hangdoctor.formats.flight_entries import Entry, Outline, calls_of, collectives, group_name, worth_keeping
 from hangdoctor.model import FlightRecord, ProcessGroup, as_runs
 
 _RANK_IN_NAME = re.compile(r"(\d{1,7})(?:\.\w{1,8})?$")
@@ -53,9 +53,10 @@ def _unpickle(data: bytes) -> object:
 def _process_groups(dump: _Dump) -> tuple[ProcessGroup, ...]:
     """A status is under the group's id in that process, which only an entry pairs with its name."""
     examples = {entry.group: entry for entry in dump.entries}
+    configs = {group_name(name): config for name, config in dump.pg_config.items()}
     found = []
-    for name in sorted((dump.pg_config.keys() | examples.keys()) - {""}):
-        config, entry = dump.pg_config.get(name, _Group()), examples.get(name)
+    for name in sorted((configs.keys() | examples.keys()) - {""}):
+        config, entry = configs.get(name, _Group()), examples.get(name)
         status = dump.pg_status.get(str(entry.pg_id), _Status()) if entry else _Status()
         found.append(
             ProcessGroup(

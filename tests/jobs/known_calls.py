@@ -1,6 +1,7 @@
 """Two ranks that make known calls, leave some pending, and write torch's own dumps for a reader to be held to.
 
-`known_calls.py JOB` starts them. Each writes `gloo_RANK`, perhaps `nccl_RANK`, and its PID in `pid_RANK`.
+Each writes `gloo_RANK`, perhaps `nccl_RANK`, and its PID in `pid_RANK`. Rank 0's ring is small enough to wrap, and
+rank 1's recorder is off.
 """
 
 import os
@@ -16,6 +17,8 @@ from scenario import free_port, main, ready
 from torch._C import _distributed_c10d as c10d
 
 SIZE = 2
+# A dump with stacks would otherwise import the compiler, which takes seconds (torch 2.13).
+torch._inductor = None
 
 
 def start(rank_main):
@@ -24,6 +27,8 @@ def start(rank_main):
     for rank in range(SIZE):
         if not os.fork():
             Path(f"pid_{rank}").write_text(str(os.getpid()))
+            size = "0" if rank else "24"
+            os.environ.update(TORCH_FR_BUFFER_SIZE=size, TORCH_NCCL_TRACE_BUFFER_SIZE=size)
             rank_main(rank)
             os._exit(0)
     os.wait()
@@ -43,25 +48,27 @@ def dump(rank, **pending):
 
 
 def stay():
+    """Returns when the test says so."""
     if not os.fork():
         # As a loader's worker does, it keeps a copy of the groups and starts a thread.
         threading.Thread(target=time.sleep, args=[1e6]).start()
-        Path(f"child_{os.getpid()}").touch()
         ready()
-    time.sleep(1e6)
+        time.sleep(1e6)
+    while not os.path.exists("go"):
+        time.sleep(0.1)
 
 
 def gloo_calls(rank):
     dist.init_process_group("gloo", rank=rank, world_size=SIZE)
-    for _ in range(3):
+    for _ in range(30):
         dist.all_reduce(torch.ones(99))
     dist.barrier()
     dist.destroy_process_group()
     store = dist.FileStore("store", SIZE)
     dist.init_process_group("gloo", rank=rank, world_size=SIZE, store=store, timeout=timedelta(seconds=900))
-    pair = dist.new_group([0, 1], group_desc="pair")
+    pair = dist.new_group([0, 1], group_desc="pair", use_local_synchronization=True)
     dist.new_group([1], group_desc="unused")
-    for step in range(int(os.environ.get("STEPS", 30))):
+    for step in range(3):
         dist.all_reduce(torch.ones(step + 1, 2, dtype=torch.bfloat16))
     dist.all_gather([torch.ones(3), torch.ones(3)], torch.ones(3), group=pair)
     (dist.recv if rank else dist.send)(torch.ones(2), 1 - rank)
@@ -69,6 +76,15 @@ def gloo_calls(rank):
         dist.all_reduce(torch.ones(5, dtype=torch.int64), group=pair, async_op=True)  # here
     dump(rank, gloo=1 - rank)
     stay()
+    (dist.recv if rank else dist.send)(torch.ones(2), 1 - rank)
+    ready()
+    while not os.path.exists("race"):
+        time.sleep(0.1)
+    if rank == 1:
+        dist.all_reduce(torch.ones(5, dtype=torch.int64), group=pair)
+    ready()
+    while True:
+        dist.all_reduce(torch.ones(1))
 
 
 def exchange(rank, size):
@@ -84,9 +100,11 @@ def nccl_calls(rank):
     dist.init_process_group("cpu:gloo,cuda:nccl", rank=rank, world_size=SIZE)
     pair = dist.new_group([0, 1], backend="nccl", group_desc="pair")
     if hasattr(dist.distributed_c10d, "_create_nccl2_process_group"):
-        dist.all_reduce(ones(2), group=dist.new_group(backend="nccl2", group_desc="second"))
+        second = dist.new_group(backend="nccl2", group_desc="second")
+        hook = c10d.FlightRecorderHook.attach(second)
+        dist.all_reduce(ones(2), group=second)
     dist.all_reduce(torch.ones(3))
-    for step in range(int(os.environ.get("STEPS", 30))):
+    for step in range(30):
         dist.all_reduce(ones(step + 1))
     exchange(rank, 5)
     with dist._coalescing_manager(device=torch.device("cuda", rank)):

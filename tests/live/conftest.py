@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import cuda_torch
 from tests.support.harness import Lab, build_standin
 
 
@@ -41,4 +42,21 @@ def standin(tmp_path_factory):
 @pytest.fixture
 def gpu_lab(lab, standin):
     lab.use_standin(standin)
+    return lab
+
+
+@pytest.fixture(scope="session")
+def torch_standin(tmp_path_factory):
+    """The folder of libraries on which torch's CUDA wheel runs without a GPU."""
+    if reason := cuda_torch.missing():
+        pytest.skip(reason)
+    # xdist gives each worker a folder inside that of the run.
+    own = tmp_path_factory.getbasetemp()
+    return cuda_torch.build_once(own.parent if "PYTEST_XDIST_WORKER" in os.environ else own)
+
+
+@pytest.fixture
+def nccl_lab(lab, standin, torch_standin):
+    """Start a job with `python=cuda_torch.PYTHON`, and it runs torch's real NCCL backend."""
+    cuda_torch.equip(lab, torch_standin, standin)
     return lab

@@ -39,7 +39,7 @@ class Status(NamedTuple):
 class Backend(NamedTuple):
     kind: str
     status: Status | None
-    """nccl2 has none, nor has gloo before torch 2.8."""
+    """nccl2 has none, nor has gloo in torch 2.6."""
 
 
 class NativeGroup(NamedTuple):
@@ -75,20 +75,24 @@ class GroupReader:
         return NativeGroup(rank, size, description, [self._backend(memory, *each) for each in backends.items()])
 
     def _backends(self, memory: Memory, group: int, name: str) -> dict[int, int]:
-        """The address of each, and the size of its strings. They are the values of the group's hash maps."""
-        found = {}
+        """The address of each, and the size of its strings. They are the values of some of the group's hash maps."""
+        found: dict[int, int] = {}
         for offset in cxx.hash_maps(memory.read_some(group, _GROUP_BYTES)):
             with contextlib.suppress(Unreadable):
-                for key in cxx.hash_map_items(memory, group + offset):
-                    backend = memory.word(key + 8)
-                    if cxx.is_pointer(backend) and _BACKEND in self._classes.of(memory, backend):
-                        # The name also rules out a neighbour on the heap.
-                        for size in cxx.STRING_SIZES:
-                            with contextlib.suppress(Unreadable):
-                                if cxx.string(memory, backend + _BACKEND_NAME, size) == name:
-                                    found[backend] = size
-                                    break
+                values = [memory.word(key + 8) for key in cxx.hash_map_items(memory, group + offset)]
+                found |= {each: self._string_size(memory, each, name) for each in values}
+        # Only a subclass, as for a group that is written in Python, works without one.
+        if not found and self._classes.of(memory, group)[0] == _GROUP:
+            raise Unreadable(group)
         return found
+
+    def _string_size(self, memory: Memory, backend: int, name: str) -> int:
+        """Raises unless this is a backend of the group with that name."""
+        for size in cxx.STRING_SIZES if _BACKEND in self._classes.of(memory, backend) else ():
+            with contextlib.suppress(Unreadable):
+                if cxx.string(memory, backend + _BACKEND_NAME, size) == name:
+                    return size
+        raise Unreadable(backend)
 
     def _backend(self, memory: Memory, address: int, string_size: int) -> Backend:
         if _WRAPPER in self._classes.of(memory, address):
@@ -121,8 +125,8 @@ def _status(memory: Memory, holder: int, kind: str, string_size: int) -> Status:
     calls = max(enqueued, 0)
     if kind == "gloo":
         calls = _gloo_sequence(memory, holder, calls)
-    # gloo leaves the number of elements at 0.
-    has_elements = kind == "nccl" and enqueued >= 0 and elements < 1 << 62
+    # gloo leaves the number of elements at 0, and for a batch NCCL does not set it (torch 2.6).
+    has_elements = kind == "nccl" and enqueued >= 0 and operation != "COALESCED" and elements < 1 << 62
     return Status(address, enqueued, completed, operation, elements if has_elements else None, calls)
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hangdoctor.formats.flight_entries import group_name
 from hangdoctor.model import Runs, as_runs
 from hangdoctor.observe.collectives.backends import GroupReader, NativeGroup
 from hangdoctor.observe.cpython import modules
@@ -62,7 +63,7 @@ class Groups:
             key = group, ranks.get(group, 0), name
             if group in ranks and key not in self._members and (runs := _members(objects, ranks[group], native.size)):
                 self._members[key] = runs
-            found.append(Group(name, self._members.get(key), native, group == default))
+            found.append(Group(group_name(name), self._members.get(key), native, group == default))
         return found
 
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from hangdoctor.formats.flight_entries import collectives
 from hangdoctor.model import IN_MEMORY, FlightRecord, ProcessGroup
@@ -12,7 +15,7 @@ from hangdoctor.observe.collectives.backends import Backend
 from hangdoctor.observe.collectives.process_groups import Group, global_rank
 from hangdoctor.observe.collectives.recorder_entry import CallSites
 from hangdoctor.observe.collectives.recorder_layout import Head
-from hangdoctor.observe.collectives.recorder_ring import Contents, LiveGroups, Ring
+from hangdoctor.observe.collectives.recorder_ring import Call, Contents, LiveGroups, Ring
 from hangdoctor.observe.collectives.recorder_search import Slots
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.memory.reader import Mapping, Maps, Memory, Unreadable
@@ -32,6 +35,23 @@ class RankReading(NamedTuple):
     """Why a backend's entries were not observed."""
 
 
+class NotObserved(Exception):
+    """With the reason why a backend's entries are left out."""
+
+
+class NotWatched(NotObserved):
+    """Such a backend has no watchdog, so its status never changes and every entry seems pending (torch 2.14)."""
+
+    def __init__(self) -> None:
+        super().__init__("with TORCH_NCCL_BLOCKING_WAIT, torch does not note which of NCCL's calls have finished")
+
+
+class _Part(NamedTuple):
+    calls: list[Call]
+    counts: list[tuple[int, int]]
+    """Of calls that were queued, and completed."""
+
+
 class RankRecords:
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -39,41 +59,59 @@ class RankRecords:
         self._searched: set[tuple[Mapping, frozenset[str]]] = set()
         self._known: dict[int, tuple[object, Contents]] = {}
 
-    def read(self, instant: Callable[[], Objects], maps: Maps, groups: list[Group]) -> RankReading:
-        """`instant` gives a view of the process with nothing cached."""
-        live = {group.name: dict(group.native.backends) for group in groups}
-        backends = [backend for group in groups for backend in group.native.backends]
-        found: list[Contents] = []
-        counts: list[tuple[int, int]] = []
-        doubts = []
-        for is_nccl, libraries in ((False, (CPU_LIBRARY,)), (True, _GPU_LIBRARIES)):
-            if not (users := [each for each in backends if (each.kind == "nccl") == is_nccl]):
-                continue
-            name = " and ".join(sorted({each.kind for each in users if each.kind})) or "torch"
-            statuses = [each.status for each in users if each.status]
-            library = next((each for each in maps.containing(*libraries) if each.offset == 0), None)
-            addresses = self._recorders(instant().memory, library, users) if library else []
+    def read(
+        self, instant: Callable[[], Objects], maps: Maps, groups: list[Group], blocking_wait: bool = False
+    ) -> RankReading:
+        """`instant` gives a view of the process with nothing cached. `blocking_wait` is what its environment says."""
+        parts, doubts, unwatched = [], [], False
+        for is_nccl in (False, True):
             try:
-                contents = [each for address in addresses if (each := self._contents(instant, address, live))]
-            except Unreadable:
-                doubts.append(f"the entries in the Flight Recorder of {name} are not as hangdoctor knows them")
-                continue
-            if not addresses and any(each.enqueued > 0 for each in statuses):
-                doubts.append(f"the Flight Recorder of {name} was not found")
-            found += contents
-            counts += [(each.queued, each.completed) for each in contents]
-            if not contents:
-                counts += [(each.calls, max(each.completed, 0)) for each in statuses]
-            elif not is_nccl:
-                # gloo's sends and receives have no entries.
-                counts += [(each.calls, 0) for each in statuses]
-        entries = collectives((call for each in found for call in each.calls), time.time_ns())
-        described = tuple(each for group in groups for each in _described(group))
+                parts.append(self._part(instant, maps, groups, is_nccl, blocking_wait))
+            except NotObserved as doubt:
+                doubts.append(str(doubt))
+                unwatched |= isinstance(doubt, NotWatched)
+        entries = collectives((call for part in parts for call in part.calls), time.time_ns())
+        described = tuple(each for group in groups for each in _described(group, unwatched))
         record = FlightRecord(IN_MEMORY, global_rank(groups), entries=entries, pid=self._pid, process_groups=described)
+        counts = [each for part in parts for each in part.counts]
         # A total that lacked a part would seem to have changed.
         if doubts or not counts:
             return RankReading(record, None, None, doubts)
         return RankReading(record, sum(each[0] for each in counts), sum(each[1] for each in counts), doubts)
+
+    def _part(
+        self, instant: Callable[[], Objects], maps: Maps, groups: list[Group], is_nccl: bool, blocking_wait: bool
+    ) -> _Part:
+        """What one library has recorded: all of it, or NotObserved."""
+        users = [each for group in groups for each in group.native.backends if (each.kind == "nccl") == is_nccl]
+        if not users:
+            return _Part([], [])
+        name = " and ".join(sorted({each.kind for each in users if each.kind})) or "torch"
+        statuses = [each.status for each in users if each.status]
+        in_use = {each.address for each in statuses if each.enqueued > 0}
+        if is_nccl and blocking_wait and not in_use:
+            raise NotWatched
+        files = maps.containing(*_GPU_LIBRARIES if is_nccl else (CPU_LIBRARY,))
+        library = next((each for each in files if each.offset == 0), None)
+        addresses = self._recorders(instant().memory, library, users) if library else []
+        if in_use and not addresses:
+            raise NotObserved(f"the Flight Recorder of {name} was not found")
+        live = {group.name: dict(group.native.backends) for group in groups}
+        damaged = NotObserved(f"the entries in the Flight Recorder of {name} are not as hangdoctor knows them")
+        try:
+            contents = [each for address in addresses if (each := self._contents(instant, address, live))]
+        except Unreadable:
+            raise damaged from None
+        if not contents:
+            return _Part([], [(each.calls, max(each.completed, 0)) for each in statuses])
+        if in_use.difference(*(each.statuses for each in contents)):
+            raise damaged
+        calls = [call for each in contents for call in each.calls]
+        if is_nccl and _is_unwatched(calls, live):
+            raise NotWatched
+        # gloo's sends and receives have no entries.
+        unrecorded = [] if is_nccl else [(each.calls, 0) for each in statuses]
+        return _Part(calls, [*((each.queued, each.completed) for each in contents), *unrecorded])
 
     def _recorders(self, memory: Memory, library: Mapping, users: list[Backend]) -> list[int]:
         key = library.device, library.inode
@@ -111,16 +149,23 @@ class RankRecords:
         raise Unreadable(address)
 
 
-def _described(group: Group) -> list[ProcessGroup]:
-    # A group that is written in Python, or whose backends were not recognized, still has members.
-    backends = dict(group.native.backends) or {"": None}
-    return [
-        ProcessGroup(
-            group.name,
-            kind,
-            group.native.description,
-            group.members,
-            *((status.enqueued, status.completed, status.operation, status.elements) if status else ()),
-        )
-        for kind, status in sorted(backends.items())
-    ]
+def _is_unwatched(calls: list[Call], live: LiveGroups) -> bool:
+    """A call is recorded just before it is handed to the watchdog, so one alone may be stuck in between."""
+    pending = Counter(entries[0].group for entries, finished in calls if not finished)
+    statuses = (live[name].get("nccl") for name, count in pending.items() if count > 1)
+    return any(status and status.enqueued < 0 for status in statuses)
+
+
+def _described(group: Group, unwatched: bool) -> Iterator[ProcessGroup]:
+    # A group that is written in Python has no backend, but still has members.
+    for kind, status in sorted((dict(group.native.backends) or {"": None}).items()):
+        described = ProcessGroup(group.name, kind, group.native.description, group.members)
+        if status and not (unwatched and kind == "nccl"):
+            described = replace(
+                described,
+                enqueued=status.enqueued,
+                completed=status.completed,
+                last_operation=status.operation,
+                last_elements=status.elements,
+            )
+        yield described

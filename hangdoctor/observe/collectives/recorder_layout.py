@@ -1,5 +1,6 @@
 """Where torch's FlightRecorder and its entries keep each field (FlightRecorder.hpp, torch 2.6 to 2.14)."""
 
+import functools
 import itertools
 import struct
 from typing import NamedTuple
@@ -9,8 +10,8 @@ from hangdoctor.observe.memory.reader import Memory
 
 HEAD = struct.Struct("<BB46x6Q")
 _MOST_CAPACITY = 1 << 28
-# The map of statuses, which the map of members follows. Epochs came with the means to reset the recorder.
-_STATUSES_WITH_EPOCHS, _STATUSES_WITHOUT = 160, 96
+# The map of statuses, which the map of members follows, is right after the head, or after the fields for epochs.
+_STATUSES_WITHIN = range(HEAD.size, 256, 8)
 
 EntryLayout = dict[str, int]
 
@@ -41,8 +42,13 @@ class Head(NamedTuple):
 
 def statuses_offset(memory: Memory, address: int) -> int | None:
     """None unless the recorder's two maps are there, which shows it to be one even if it is off or empty."""
-    for offset in (_STATUSES_WITH_EPOCHS, _STATUSES_WITHOUT):
-        if cxx.is_map(memory, address + offset) and cxx.is_map(memory, address + offset + cxx.MAP_SIZE):
+    words = memory.words(address, (_STATUSES_WITHIN.stop + cxx.MAP_SIZE) // 8 + 4)
+    for offset in _STATUSES_WITHIN:
+        maps = (offset, offset + cxx.MAP_SIZE)
+        # Even an empty map points to a first node, which rules most places out at no cost.
+        if all(cxx.is_pointer(words[at // 8 + 3]) for at in maps) and all(
+            cxx.is_map(memory, address + at) for at in maps
+        ):
             return offset
     return None
 
@@ -61,8 +67,17 @@ def entry_layout(string: int, epochs: bool, threads: bool) -> EntryLayout:
     return {name: offset for name, offset in offsets.items() if sizes.get(name, 1)} | {"string": string}
 
 
-def layouts_for(head: Head, statuses: int) -> list[EntryLayout]:
+@functools.cache
+def _every_layout() -> list[EntryLayout]:
+    return [entry_layout(*choice) for choice in itertools.product(cxx.STRING_SIZES, (True, False), (True, False))]
+
+
+def layouts_for(head: Head) -> list[EntryLayout]:
     """The ring holds `next` entries until it is full. After a reset `total` does not say whether it is."""
-    epochs = statuses == _STATUSES_WITH_EPOCHS
-    every = (entry_layout(string, epochs, threads) for string in cxx.STRING_SIZES for threads in (True, False))
-    return [at for at in every if head.end - head.begin in (head.next * at["size"], head.capacity * at["size"])]
+    size = head.end - head.begin
+    return [at for at in _every_layout() if size in (head.next * at["size"], head.capacity * at["size"])]
+
+
+def was_reset(memory: Memory, address: int, statuses: int) -> bool:
+    """The number of the epoch follows the head, in the versions that have one."""
+    return statuses > HEAD.size and 0 < memory.word(address + HEAD.size) < 1 << 32

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hangdoctor.formats.flight_entries import Entry, Outline, calls_of, has_finished, worth_keeping
 from hangdoctor.observe.collectives.backends import Status
 from hangdoctor.observe.collectives.recorder_entry import CallSites, read_entry
-from hangdoctor.observe.collectives.recorder_layout import EntryLayout, Head, layouts_for, statuses_offset
+from hangdoctor.observe.collectives.recorder_layout import EntryLayout, Head, layouts_for, statuses_offset, was_reset
 from hangdoctor.observe.memory import cxx
 from hangdoctor.observe.memory.reader import Memory, Unreadable
 
@@ -17,15 +17,20 @@ _YEAR_2020_NS = 1_577_836_800 * 10**9
 _BACKEND_BYTES = 8
 _FLAGS = ("is_transfer", "started", "completed", "retired")
 
+Call = tuple[list[Entry], bool]
+"""Its entries, and whether it has finished."""
+Series = tuple[int, str]
+"""A group's id in this process, and the start of its backend's name."""
 LiveGroups = Mapping[str, Mapping[str, Status | None]]
 """By the name of the group, and then of the backend."""
 
 
 class Contents(NamedTuple):
-    calls: list[tuple[list[Entry], bool]]
-    """The entries of each call that is kept, and whether it has finished."""
+    calls: list[Call]
     queued: int
     completed: int
+    statuses: set[int]
+    """Where each backend that has ever made an entry keeps its status."""
 
 
 class Ring:
@@ -40,9 +45,9 @@ class Ring:
             raise Unreadable(address)
         self._statuses, self._data, self._count = statuses, b"", 0
         self._at: EntryLayout = {}
-        if not head.total:
+        if not head.total and (head.begin == head.end or was_reset(memory, address, statuses)):
             return
-        for self._at in layouts_for(head, statuses):
+        for self._at in layouts_for(head):
             self._copy(max(1, min(int(share * head.capacity), _MOST_ENTRIES)))
             if self._is_sound():
                 return
@@ -86,7 +91,7 @@ class Ring:
             raise Unreadable(self._place(position))
         return entry
 
-    def _outlines(self) -> tuple[list[Outline], list[tuple[int, str]]]:
+    def _outlines(self) -> tuple[list[Outline], list[Series]]:
         """Also each entry's series. A FlightRecorderHook shares gloo's recorder and reuses its groups' ids (2.14)."""
         starts = memoryview(self._memory.gather(self._column("operation"), _BACKEND_BYTES)).cast("Q").tolist()
         backends = {
@@ -102,40 +107,52 @@ class Ring:
         numbers, is_transfer = zip(collectives, transfers, strict=True), map(bool, self._flags("is_transfer"))
         return list(map(Outline._make, zip(series, numbers, is_transfer, finished, strict=True))), series
 
-    def _of_live_groups(self, series: list[tuple[int, str]], live: LiveGroups) -> set[tuple[int, str]]:
-        """A group that was destroyed leaves its entries behind, and a new group may have its name."""
+    def _group_names(self, series: list[Series], statuses: dict[int, int], live: LiveGroups) -> dict[Series, str]:
+        """Of those that count. A destroyed group leaves its entries behind, and a new group may have its name."""
         newest = dict(zip(series, range(len(series)), strict=True))
         users = Counter(group_id for group_id, _ in newest)
-        items = cxx.map_items(self._memory, self._address + self._statuses)
-        statuses = {self._memory.word(key): self._memory.word(key + 8) for key in items}
+        owners = {each.address: name for name, backends in live.items() for each in backends.values() if each}
         found = {}
         for (group_id, backend), position in sorted(newest.items()):
             entry = self._entry(position)
             if group_id not in statuses:
                 raise Unreadable(self._place(position))
-            status = live.get(entry.group, {}).get(entry.backend)
-            is_replaced = status and users[group_id] == 1 and statuses[group_id] != status.address
-            if entry.group in live and not is_replaced:
-                found[entry.group, backend] = group_id, backend
-        return set(found.values())
+            owner, is_shared = owners.get(statuses[group_id]), users[group_id] > 1
+            # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, gloo's entries have no name (torch 2.14).
+            name = entry.group if entry.process_group[0] else None if is_shared else owner
+            if owner not in (None, name) and not is_shared:
+                raise Unreadable(self._place(position))
+            if name in live and (owner or is_shared or not live[name].get(entry.backend)):
+                found[name, backend] = group_id
+        return {(group_id, backend): name for (name, backend), group_id in found.items()}
 
     def contents(self, live: LiveGroups, sites: CallSites) -> Contents:
+        items = cxx.map_items(self._memory, self._address + self._statuses)
+        statuses = {self._memory.word(key): self._memory.word(key + 8) for key in items}
         if not self._count:
-            return Contents([], 0, 0)
+            return Contents([], 0, 0, set(statuses.values()))
         outlines, series = self._outlines()
-        wanted, calls = self._of_live_groups(series, live), calls_of(outlines)
+        names, calls = self._group_names(series, statuses, live), calls_of(outlines)
         pending = sum(len(call) for call in calls if not outlines[call[-1]].finished)
         if (oldest := self._entry(0)).closes_batch and oldest.record_id:
             del calls[0]  # the ring has overwritten its members, and alone it would pass for a collective
         kept, tracebacks = [], self._column("traceback")
-        chosen = worth_keeping(outlines, (call for call in calls if series[call[0]] in wanted))
+        chosen = worth_keeping(outlines, (call for call in calls if series[call[0]] in names))
         for call in chosen:
             entries = list(map(self._entry, call))
             for entry, position in zip(entries, call, strict=True):
+                if not entry.process_group[0]:
+                    entry.process_group = (names[series[position]],)
+                if entry.group != names[series[position]]:
+                    raise Unreadable(self._place(position))
                 entry.frames = sites.of(tracebacks[position])
             kept.append((entries, outlines[call[-1]].finished))
         added = Head.read(self._memory, self._address).total - self.head.total
         overwritten = added - (self.head.capacity - self._count)
         if added < 0 or (chosen and chosen[0][0] < overwritten):
             raise Unreadable(self._address)
-        return Contents(kept, self.head.total, self.head.total - pending)
+        # The map holds one status for an id, even if two backends have that id.
+        has_hook = len({backend for _, backend in names}) > 1
+        sharing = (live[name].get(backend) for (_, backend), name in names.items() if has_hook)
+        recorded = {*statuses.values(), *(each.address for each in sharing if each)}
+        return Contents(kept, self.head.total, self.head.total - pending, recorded)

@@ -18,6 +18,8 @@ from hangdoctor.observe.probe.process import ProcessProbe
 _ATTEMPTS = 3
 # libcuda names its threads "cuda-EvtHandlr" and "cuda" with a number.
 _DRIVER_THREAD = "cuda"
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_TRUE = ("1", "y", "yes", "t", "true")
 
 
 class CollectivesProbe:
@@ -60,7 +62,9 @@ class CollectivesProbe:
         if not groups or (probe.process.forked and not (on_gpu or self._communicates())):
             return sample, Records(None, [], {})
         self._records.slots = slots | self._records.slots
-        found = self._records.read(lambda: Objects(Memory(probe.task), layout), probe.maps, groups)
+        variables = probe.process.environment or {}
+        blocking_wait = any(variables.get(name, "").lower() in _TRUE for name in _BLOCKING_WAIT)
+        found = self._records.read(lambda: Objects(Memory(probe.task), layout), probe.maps, groups, blocking_wait)
         sample = replace(sample, queued_collectives=found.queued, completed_collectives=found.completed)
         return sample, Records(found.record, self._gaps(found.doubts), self._records.slots)
 
