@@ -64,9 +64,15 @@ def used_bytes(gpu: Gpu) -> int | None:
     return next((sample.used_bytes for sample in reversed(gpu.samples) if sample.used_bytes is not None), None)
 
 
+def is_desktop(holder: GpuHolder) -> bool:
+    """A simulator also draws and computes, but holds more."""
+    return holder.kind == "graphics" or (holder.draws and (holder.used_bytes or 0) <= thresholds.GPU_CONTEXT_BYTES)
+
+
 def is_bare_context(gpu: Gpu, holder: GpuHolder) -> bool:
     unused = holder.utilization == 0 or load(gpu) == "idle"
-    return unused and holder.used_bytes is not None and 0 < holder.used_bytes <= thresholds.GPU_CONTEXT_BYTES
+    fits = thresholds.GPU_LEAST_CONTEXT_BYTES <= (holder.used_bytes or 0) <= thresholds.GPU_CONTEXT_BYTES
+    return unused and fits and not is_desktop(holder)
 
 
 def only_a_context(gpu: Gpu, holder: GpuHolder) -> Fact:

@@ -58,6 +58,8 @@ def _of_living(gpu: Gpu, holder: GpuHolder, proc: ProcessNode) -> Holding:
         return Holding("unknown", fact("holder.mps"))
     if proc.record.forked and proc.parent is None and proc.roles & {"loader_worker", "pool_worker"}:
         return _freeing(gpu, [proc], "orphan", fact("holder.orphan"))
+    if gpu_load.is_desktop(holder):
+        return Holding("unknown", fact("holder.desktop"))
     if gpu_load.is_bare_context(gpu, holder):
         return Holding("context", fact("holder.context"))
     load, attach = gpu_load.load(gpu), fact("command.attach", pid=proc.record.pid)

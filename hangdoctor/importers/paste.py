@@ -2,16 +2,23 @@
 
 from collections import defaultdict
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from hangdoctor.importers.processes import Subject, identify, processes, sources
 from hangdoctor.importers.reading import Reading
-from hangdoctor.model import CAPTURE_FORMAT, Capture, Driver, Gap, Process, Snapshot, StackTable
+from hangdoctor.model import CAPTURE_FORMAT, Capture, Driver, Gap, Gpu, Process, Snapshot, StackTable
 
 
 def _same_machine(first: Driver, second: Driver) -> bool:
     ids = [{holder.reported_id for gpu in each.gpus for holder in gpu.holders or ()} for each in (first, second)]
     return len(first.gpus) == len(second.gpus) and (not all(ids) or bool(ids[0] & ids[1]))
+
+
+def _joined(old: Gpu, new: Gpu) -> Gpu:
+    """Each of nvidia-smi's forms has readings that the others lack."""
+    known = {name: value for name, value in asdict(old).items() if value is not None}
+    both = {"samples": (*old.samples, *new.samples)[-60:], "holders": old.holders or new.holders}
+    return replace(new, **known | both)
 
 
 def _machines(drivers: list[Driver]) -> list[Driver]:
@@ -20,11 +27,7 @@ def _machines(drivers: list[Driver]) -> list[Driver]:
     for driver in sorted(drivers, key=lambda each: each.version is None):
         if machines and _same_machine(machines[-1], driver):
             pairs = zip(machines[-1].gpus, driver.gpus, strict=True)
-            gpus = (
-                replace(old, samples=(*old.samples, *new.samples)[-60:], holders=old.holders or new.holders)
-                for old, new in pairs
-            )
-            machines[-1] = replace(machines[-1], gpus=tuple(gpus))
+            machines[-1] = replace(machines[-1], gpus=tuple(_joined(old, new) for old, new in pairs))
         else:
             machines.append(driver)
     return machines

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hangdoctor.formats import nvidia_smi, ps
 from hangdoctor.formats.dumps import Dump, DumpedThread, DumpReader
 from hangdoctor.formats.flight_recorder import is_pickle, parse_flight_record
-from hangdoctor.formats.kernel import parse_xid
+from hangdoctor.formats.kernel import parse_xids
 from hangdoctor.formats.pasted_lines import Origin, pasted_lines
 from hangdoctor.formats.pyspy_json import SpyThread, parse_dump
 from hangdoctor.formats.ras import parse_ras
@@ -79,9 +79,9 @@ def _read_the_rest(reading: Reading, rest: dict[Origin, list[str]], rules: Rules
         return
     short = [line[:MOST_LINE_CHARACTERS] for line in whole]
     text = "\n".join(whole)
-    reading.drivers = nvidia_smi.parse_tables(text) + list(filter(None, [nvidia_smi.parse_csv(short)]))
+    reading.drivers = nvidia_smi.parse(text)
     reading.rows = ps.parse_ps(short)
-    reading.xids = list(filter(None, map(parse_xid, short)))[:1000]
+    reading.xids = parse_xids(short)
     reading.ras = parse_ras(text) if "ranks have launched" in text or "managed by process" in text else []
     telling = _telling(short, rules)
     found = {

@@ -17,6 +17,7 @@ class XidMeaning(msgspec.Struct, frozen=True):
     meaning: str
     action: str
     fatal: bool = False
+    contained: bool = False
 
 
 @functools.cache

@@ -14,6 +14,8 @@ GPU_SMALL_LIMIT_W = 100
 GPU_IDLE_PERCENT = 5
 # A bare CUDA context takes from about 300 MB with lazy loading to over 1000 MB without (pytorch#107667).
 GPU_CONTEXT_BYTES = 1200 * MIB
+# Well below any context reported, and above what the MPS server or a compositor holds (25 MiB for kwin, driver 595).
+GPU_LEAST_CONTEXT_BYTES = 50 * MIB
 # torch 2.13's idle DataLoader workers notice their parent's death within 5 s.
 ORPHAN_GRACE_S = 10
 

@@ -32,6 +32,8 @@ class GpuHolder(Record, frozen=True):
     used_bytes: int | None = None
     utilization: int | None = None
     mig_uuid: str | None = None
+    draws: bool = False
+    """It is listed for graphics as well as for computing, as a desktop's programs are."""
 
 
 class Gpu(Record, frozen=True):

@@ -4,14 +4,19 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.findings.finding import Finding
-from hangdoctor.analysis.gpu_load import heavy_holders, is_bare_context, load, only_a_context, used_bytes
+from hangdoctor.analysis.gpu_load import heavy_holders, is_bare_context, is_desktop, load, only_a_context, used_bytes
 from hangdoctor.analysis.job import Host, Job
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Culprit, Gpu, GpuHolder
 
 
 def _computing(gpu: Gpu) -> list[GpuHolder]:
-    return [holder for holder in gpu.holders or () if holder.kind != "graphics"]
+    return [holder for holder in gpu.holders or () if not is_desktop(holder)]
+
+
+def _held_bytes(gpu: Gpu) -> int:
+    """A GB10 reports each process's memory, but no total."""
+    return used_bytes(gpu) or sum(holder.used_bytes or 0 for holder in gpu.holders or ())
 
 
 def _like_ranks(gpus: list[Gpu]) -> bool:
@@ -30,10 +35,9 @@ def _of_table(host: Host) -> Iterator[Finding]:
         found = fact("finding.nameless", gpus=[gpu.index for gpu, _ in gone], pids=[h.reported_id for _, h in gone])
         blame = Culprit(pid=gone[0][1].reported_id)
         yield Finding(found, "zombie", "none", blame, observed=False, now=fact("now.scan"))
-    waiting = [gpu for gpu in host.gpus if load(gpu) == "waiting"]
-    holding = [
-        gpu for gpu in host.gpus if load(gpu) == "idle" and (used_bytes(gpu) or 0) > thresholds.GPU_CONTEXT_BYTES
-    ]
+    # An empty GPU can read 100% while the driver starts up and scrubs its memory (an L40S, driver 595).
+    waiting = [gpu for gpu in host.gpus if load(gpu) == "waiting" and (used_bytes(gpu) != 0 or gpu.holders)]
+    holding = [gpu for gpu in host.gpus if load(gpu) == "idle" and _held_bytes(gpu) > thresholds.GPU_CONTEXT_BYTES]
     group = sorted([*waiting, *holding], key=lambda gpu: gpu.index)
     busy = fact("word.cold", gpus=[gpu.index for gpu in waiting], gpu=waiting[0]) if waiting else None
     if waiting and holding and len(holding) <= len(waiting) and _like_ranks(group):
@@ -61,6 +65,8 @@ def _of_table(host: Host) -> Iterator[Finding]:
             fact("finding.idle_gpus", gpus=[gpu.index for gpu in holding], gpu=holding[0]),
             observed=False,
         )
+    elif not waiting and not host.procs and (read := [gpu for gpu in host.gpus if gpu.samples]):
+        yield Finding(fact("finding.gpus_plain", index=read[0].index, gpu=read[0]), replaces=frozenset())
 
 
 def find(job: Job) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hangdoctor.formats.kernel import parse_xid
+from hangdoctor.formats.kernel import parse_xids
 from hangdoctor.model import Gap, Log, Xid
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
@@ -38,6 +38,6 @@ def read_kernel_log(since_s_ago: float) -> Iterator[Xids | Log | Gap | Step]:
                     break
     since_us = (time.monotonic() - since_s_ago) * 1e6
     lines = [text for at, text in _RECORD.findall(procfs.decode(b"".join(records))) if int(at) >= since_us]
-    yield Xids(tuple(filter(None, map(parse_xid, lines)))[:_MOST_LINES])
+    yield Xids(tuple(parse_xids(lines)))
     if kept := [line for line in lines if _BEARS_ON_A_HANG.search(line)]:
         yield Log(NAME, tuple(kept[-_MOST_LINES:]))

@@ -125,7 +125,9 @@ def _holders(calls: _Calls, mig: bool) -> Announced[tuple[GpuHolder, ...] | None
                 functools.partial(running_processes, pynvml, handle, kind),
             )
             for pid, used in rows or ():
-                holders.setdefault(pid, GpuHolder(pid, kind=kind, used_bytes=used, mig_uuid=uuid))
+                first = holders.setdefault(pid, GpuHolder(pid, kind=kind, used_bytes=used, mig_uuid=uuid))
+                if kind == "graphics" and first.kind != kind:
+                    holders[pid] = replace(first, draws=True)
     # In a container the two calls may number the same process differently, and then neither may be read as idle.
     comparable = rates is not None and busy.keys() <= holders.keys()
     yield Step("matching the driver's PIDs")

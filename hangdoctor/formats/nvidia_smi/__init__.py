@@ -1,0 +1,13 @@
+"""What nvidia-smi prints, drivers 390 to 610."""
+
+from hangdoctor.formats.nvidia_smi.query_csv import parse_csv
+from hangdoctor.formats.nvidia_smi.query_log import parse_logs
+from hangdoctor.formats.nvidia_smi.table import parse_tables
+from hangdoctor.model import Driver
+
+__all__ = ["parse", "parse_tables"]
+
+
+def parse(text: str) -> list[Driver]:
+    """One for each time that it was run."""
+    return [*parse_tables(text), *parse_logs(text), *filter(None, [parse_csv(text)])]

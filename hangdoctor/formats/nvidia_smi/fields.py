@@ -1,0 +1,84 @@
+"""Makes records of nvidia-smi's values, under the names that `--help-query-gpu` gives them."""
+
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+from hangdoctor.model import Gpu, GpuHolder, GpuSample
+from hangdoctor.model.phrases import MIB
+
+Fields = Mapping[str, str]
+
+_NUMBER = re.compile(r"(\d{1,9}(?:[.,]\d{1,9})?) ?(?:%|W|MiB|C)?")
+_VERSION = re.compile(r"\d[\d.]{1,12}")
+_UNREACHABLE = re.compile(r"GPU is lost|GPU requires reset")
+_MODES: dict[str, Literal["default", "exclusive", "prohibited"]] = {
+    "Default": "default",
+    "Exclusive_Process": "exclusive",
+    "Exclusive_Thread": "exclusive",
+    "Prohibited": "prohibited",
+}
+# As NVML numbers them.
+_RECOVERY_ACTIONS = {"none": 0, "reset": 1, "reboot": 2, "drain p2p": 3, "drain and reset": 4}
+_SWITCHES = {"Enabled": True, "Yes": True, "1": True, "Disabled": False, "No": False, "0": False}
+
+
+def number(fields: Fields, *names: str) -> float | None:
+    """The first of these that has one."""
+    found = next(filter(None, (_NUMBER.fullmatch(fields.get(name, "")) for name in names)), None)
+    return float(found[1].replace(",", ".")) if found else None
+
+
+def whole(fields: Fields, name: str, unit: int = 1) -> int | None:
+    return None if (found := number(fields, name)) is None else int(found * unit)
+
+
+def version(text: str) -> str | None:
+    return found[0] if (found := _VERSION.match(text)) else None
+
+
+def text_of(fields: Fields, name: str) -> str | None:
+    """What is missing reads N/A, or a reason in brackets."""
+    text = fields.get(name, "")
+    return None if text in ("", "N/A") or text.startswith("[") else text[:200]
+
+
+def holder(pid: int, kind: str, name: str | None, used_bytes: int | None, gone: bool) -> GpuHolder:
+    """`kind` is C for compute, G for graphics and M for MPS, joined by plus signs."""
+    return GpuHolder(pid, pid, gone, "graphics" if kind == "G" else "compute", name, used_bytes, draws="+G" in kind)
+
+
+def holder_of(fields: Fields) -> GpuHolder | None:
+    if (pid := whole(fields, "pid")) is None:
+        return None
+    # An empty name says nothing here: it is how a container sees a process of the host.
+    name, used = fields.get("process_name"), whole(fields, "used_gpu_memory", MIB)
+    return holder(pid, fields.get("type", "C"), text_of(fields, "process_name"), used, name in ("-", "[Not Found]"))
+
+
+def gpu_of(index: int, fields: Fields) -> Gpu:
+    sample = GpuSample(
+        utilization=whole(fields, "utilization.gpu"),
+        memory_utilization=whole(fields, "utilization.memory"),
+        power_w=number(fields, "power.draw", "power.draw.average", "power.draw.instant"),
+        used_bytes=whole(fields, "memory.used", MIB),
+        temperature_c=whole(fields, "temperature.gpu"),
+    )
+    fault = next(filter(None, map(_UNREACHABLE.search, fields.values())), None)
+    return Gpu(
+        index,
+        uuid=text_of(fields, "uuid"),
+        name=text_of(fields, "name"),
+        bus_id=text_of(fields, "pci.bus_id"),
+        minor=whole(fields, "minor_number"),
+        total_bytes=whole(fields, "memory.total", MIB),
+        power_limit_w=number(fields, "enforced.power.limit", "power.limit"),
+        compute_mode=_MODES.get(fields.get("compute_mode", "")),
+        mig=_SWITCHES.get(fields.get("mig.mode.current", "")),
+        uncorrected_ecc=whole(fields, "ecc.errors.uncorrected.volatile.total"),
+        remap_pending=_SWITCHES.get(fields.get("remapped_rows.pending", "")),
+        remap_failed=_SWITCHES.get(fields.get("remapped_rows.failure", "")),
+        recovery_action=_RECOVERY_ACTIONS.get(fields.get("gpu_recovery_action", "").lower()),
+        fault=fault[0] if fault else None,
+        samples=() if sample == GpuSample() else (sample,),
+    )

@@ -1,0 +1,76 @@
+"""The CSV of --query-gpu and --query-compute-apps, with units or without."""
+
+import csv
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from hangdoctor.formats.nvidia_smi.fields import Fields, gpu_of, holder_of, text_of, version, whole
+from hangdoctor.model import Driver, Gpu
+
+_READING = re.compile(r"utilization\.gpu|power\.draw|memory\.used|used_(?:gpu_)?memory")
+_COMMAND = re.compile(r"--query-(?:gpu|compute-apps)[= ][\"']?([\w.,]+)")
+_ALIASES = {"gpu_name": "name", "gpu_bus_id": "pci.bus_id", "gpu_uuid": "uuid", "used_memory": "used_gpu_memory"}
+# Driver 590's header of all fields has about 6,000 characters.
+_MOST_CHARACTERS = 1 << 16
+_MOST_SAMPLES = 60
+_MOST_GPUS = 1024
+_MOST_HOLDERS = 1024
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _header(line: str) -> tuple[list[str], str] | None:
+    """The columns and their delimiter. With `noheader`, the pasted command gives them."""
+    if not _READING.search(line):
+        return None
+    command = _COMMAND.search(line)
+    delimiter = "," if command else max(",;\t", key=line.count)
+    names = [cell.partition("[")[0].strip() for cell in _cells(command[1] if command else line, delimiter)]
+    is_header = len(names) > 1 and any(map(_READING.match, names))
+    return ([_ALIASES.get(name, name) for name in names], delimiter) if is_header else None
+
+
+def _rows(text: str) -> Iterator[tuple[int, Fields]]:
+    """Each with its place under its header."""
+    columns: list[str] = []
+    delimiter, position = ",", 0
+    for line in text.splitlines():
+        if len(line) > _MOST_CHARACTERS:
+            continue
+        if header := _header(line):
+            (columns, delimiter), position = header, 0
+        elif columns and delimiter in line and len(cells := _cells(line, delimiter)) == len(columns):
+            row = dict(zip(columns, cells, strict=True))
+            if holder_of(row) or (gpu := gpu_of(0, row)).samples or gpu.fault:
+                yield position, row
+                position += 1
+
+
+def parse_csv(text: str) -> Driver | None:
+    gpus: dict[int, Gpu] = {}
+    indices: dict[str, int] = {}
+    driver = None
+    for position, row in _rows(text) if _READING.search(text) else ():
+        # `--loop` prints one header, so only an identity tells a further GPU from a further sample.
+        names = list(filter(None, (text_of(row, "pci.bus_id"), text_of(row, "uuid"))))
+        holder, index = holder_of(row), whole(row, "index")
+        if index is None and names:
+            index = indices.get(names[0], len(gpus))
+        elif index is None:
+            index = 0 if holder else position
+        if index >= _MOST_GPUS or (holder and not names and len(gpus) > 1):
+            continue
+        indices |= dict.fromkeys(names, index)
+        driver = driver or version(row.get("driver_version", ""))
+        new = gpu_of(index, row)
+        old = gpus.get(index, replace(new, samples=()))
+        if holder:
+            others = [each for each in old.holders or () if each.pid != holder.pid]
+            gpus[index] = replace(old, holders=(*others[-_MOST_HOLDERS:], holder))
+        else:
+            gpus[index] = replace(new, samples=(*old.samples, *new.samples)[-_MOST_SAMPLES:], holders=old.holders)
+    return Driver(driver, gpus=tuple(gpus.values())) if gpus else None
