@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import subprocess
+import time
 from typing import NamedTuple
 
 from hangdoctor.cluster import hosts, launchers
@@ -95,23 +96,93 @@ class _LinesByNode:
             self.listener.ended(node, status)
 
 
+def gpus_by_node(description: str, number: str) -> dict[str, str]:
+    """What to give --gres on each node, from `scontrol --details show job`. Nothing where a step gets them all anyway.
+
+    A step inherits the job's request (stepmgr.c, 22.05 to 26.11). For one task a node, a request for each task or for
+    the whole job comes to only some of the GPUs, and a device control group then hides the others.
+    """
+    # The id of an array shows all its tasks.
+    jobs = re.split(r"^(?=JobId=)", description, flags=re.M)
+    own = next((each for each in jobs if each.startswith(f"JobId={number} ")), "")
+    found: dict[str, str] = {}
+    if re.search(r"\bTresPer(?:Task|Job|Socket)=\S*gpu", own):
+        for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*\bGRES=(\S+)", own, re.M):
+            if gpus := re.findall(r"(?:^|,)(gpu(?::[\w.+-]+)?:[1-9]\d*)(?=[(,]|$)", resources):
+                found |= dict.fromkeys(hosts.expand([nodes]), ",".join(gpus))
+    return found
+
+
+def _steps(job: SlurmJob, nodes: list[str], limit_s: float) -> dict[str, list[str]]:
+    """The nodes by their GPUs. --gres is the same for all of a step's nodes, and --gpus leaves some out (22.05)."""
+    gpus: dict[str, str] = {}
+    with contextlib.suppress(TargetError, UsageError):
+        described = _ask("scontrol", "--details", "show", "job", job.number, limit_s=limit_s)
+        gpus = gpus_by_node(described.stdout, job.number)
+    steps: dict[str, list[str]] = {}
+    for node in nodes:
+        steps.setdefault(gpus.get(node, ""), []).append(node)
+    return steps
+
+
+def _srun(job: SlurmJob, nodes: list[str], gres: str, words: list[str]) -> list[str]:
+    count = str(len(nodes))
+    # Without both -N and -n it runs on one node only. The shell hides a missing program's status from Slurm.
+    return [
+        "srun", f"--jobid={job.number}", "--overlap", "--immediate=10", "--job-name=hangdoctor",
+        "-N", count, "-n", count, "--ntasks-per-node=1", "--nodelist", ",".join(nodes),
+        *([f"--gres={gres}"] if gres else []),
+        "--mpi=none", "-K0", "-W0", "--label", "--chdir=/", "--input=none",
+        "/bin/sh", "-c", '"$@"; exit 0', "sh", *words,
+    ]  # fmt: skip
+
+
+class _Steps:
+    """Each srun's source is its --gres."""
+
+    def __init__(self, listener: launchers.Listener, nodes: dict[str, list[str]]) -> None:
+        self.listener = listener
+        self.by_gres = {gres: _LinesByNode(listener, each) for gres, each in nodes.items()}
+        self.refused: list[str] = []
+
+    @property
+    def done(self) -> bool:
+        return self.listener.done
+
+    def line(self, source: str, text: str) -> None:
+        self.by_gres[source].line(source, text)
+
+    def ended(self, source: str, status: int) -> None:
+        step = self.by_gres[source]
+        if source and status and not step.node_of:
+            self.refused += step.nodes
+        else:
+            step.ended(source, status)
+
+
+def _run_steps(
+    job: SlurmJob, nodes: dict[str, list[str]], words: list[str], listener: launchers.Listener, until: float
+) -> list[str]:
+    """Returns the nodes on which no step started with their GPUs."""
+    steps = _Steps(listener, nodes)
+    try:
+        commands = {gres: _srun(job, each, gres, words) for gres, each in nodes.items()}
+        launchers.run_commands(commands, steps, until, _environment())
+    finally:
+        # Never without the step's number, which would cancel the job.
+        names = [f"{job.number}.{each.step}" for each in steps.by_gres.values() if (each.step or "").isdecimal()]
+        if not listener.done and names:
+            with contextlib.suppress(TargetError):
+                _ask("scancel", *names, limit_s=0.5)
+    return steps.refused
+
+
 def launch_in(job: SlurmJob) -> launchers.Launch:
     def launch(nodes: list[str], words: list[str], listener: launchers.Listener, until: float) -> None:
-        count, by_node = str(len(nodes)), _LinesByNode(listener, nodes)
-        # Without both -N and -n it runs on one node only. The shell hides a missing program's status from Slurm.
-        command = [
-            "srun", f"--jobid={job.number}", "--overlap", "--immediate=10", "--job-name=hangdoctor",
-            "-N", count, "-n", count, "--ntasks-per-node=1", "--nodelist", ",".join(nodes),
-            "--mpi=none", "-K0", "-W0", "--label", "--chdir=/", "--input=none",
-            "/bin/sh", "-c", '"$@"; exit 0', "sh", *words,
-        ]  # fmt: skip
-        try:
-            launchers.run_commands({"srun": command}, by_node, until, _environment())
-        finally:
-            # Never without the step's number, which would cancel the job.
-            if not listener.done and by_node.step and by_node.step.isdecimal():
-                with contextlib.suppress(TargetError):
-                    _ask("scancel", f"{job.number}.{by_node.step}", limit_s=0.5)
+        steps = _steps(job, nodes, min(_ASKING_S, max(0.1, (until - time.monotonic()) / 8)))
+        # A site may refuse the request. Stacks with some of the GPUs are worth more than nothing.
+        if refused := _run_steps(job, steps, words, listener, until):
+            _run_steps(job, {"": refused}, words, listener, until)
 
     return launch
 

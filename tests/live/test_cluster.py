@@ -134,6 +134,19 @@ def test_an_interrupted_attach_leaves_nothing_running(nodes, number):
     assert nodes.on("n1", "squeue", "-ho", "%T").strip() == "RUNNING" and "Traceback" not in nodes.text("attach.log")
 
 
+def test_the_step_gets_all_the_gpus_of_its_node(nodes):
+    job = nodes.submit(
+        f"srun {' '.join(nodes.write('ready(); import time; time.sleep(1e6)'))}", "-n5", "--gpus-per-task=1"
+    )
+    nodes.wait_until_ready(still=False)
+    remote = f"""sh -c 'echo $CUDA_VISIBLE_DEVICES > {nodes.folder}/gpus.$(hostname); exec "$@"' sh {HANGDOCTOR}"""
+    verdict = nodes.verdict(
+        "attach", "--slurm", job, "--window", 0, "--remote-command", remote, before=nodes.enter("n1")
+    )
+    assert sorted(nodes.text(f"gpus.{node}") for node in ("n1", "n2")) == ["0,1\n", "0,1,2\n"], verdict
+    assert not [gap for gap in verdict["gaps"] if gap["what"].startswith("host ")]
+
+
 def test_jobs_and_hosts_that_are_not_there(nodes):
     for arguments, says in (
         (["--slurm", "999"], "no job 999"),

@@ -32,9 +32,11 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=1000
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=1
-NodeName=n[1-2] CPUs=1
+GresTypes=gpu
+NodeName=n[1-2] CPUs=3 Gres=gpu:h100:3
 PartitionName=p Nodes=ALL Default=YES State=UP
 """
+GRES = "Name=gpu Type=h100 File=/run/gpu[0-2]\n"
 SSHD = """HostKey {top}/host_key
 AuthorizedKeysFile {top}/key.pub
 PidFile none
@@ -48,7 +50,8 @@ HostKeyAlias lab
 UserKnownHostsFile {top}/known_hosts
 """
 INIT = """hostname "$0" && mount --bind hosts /etc/hosts && mount --bind ssh_config /etc/ssh/ssh_config &&
-mount -t tmpfs none /run && mkdir /run/sshd && ip link set lo up && touch "$0.up" &&
+mount -t tmpfs none /run && mkdir /run/sshd && for n in 0 1 2; do mknod /run/gpu$n c 1 3; done &&
+ip link set lo up && touch "$0.up" &&
 while :; do sleep 1000 & wait; done"""
 
 
@@ -61,7 +64,7 @@ class TwoNodes(Lab):
         self.env["PATH"] += ":/usr/sbin:/sbin"
         for name in ("munge", "state", "spool/n1", "spool/n2"):
             (top / name).mkdir(parents=True)
-        for name, text in {"slurm.conf": SLURM, "sshd_config": SSHD, "ssh_config": SSH}.items():
+        for name, text in {"slurm.conf": SLURM, "gres.conf": GRES, "sshd_config": SSHD, "ssh_config": SSH}.items():
             (top / name).write_text(text.format(top=top))
         (top / "hosts").write_text("127.0.0.1 localhost\n10.77.0.1 n1\n10.77.0.2 n2\n")
         for key in ("key", "host_key"):
@@ -112,8 +115,8 @@ class TwoNodes(Lab):
     def on(self, node, *command):
         return self._call(*self.enter(node), *command)
 
-    def submit(self, script):
-        return self.on("n1", "sbatch", "--parsable", "-N2", "--output=job.log", "--wrap", script).strip()
+    def submit(self, script, *options):
+        return self.on("n1", "sbatch", "--parsable", "-N2", *options, "--output=job.log", "--wrap", script).strip()
 
     def names_on(self, node):
         """Of its living processes, by the PIDs that they have outside."""

@@ -1,0 +1,66 @@
+"""The step that joins a Slurm job asks for all of each node's GPUs."""
+
+import subprocess
+import time
+from unittest.mock import Mock
+
+import pytest
+
+from hangdoctor.cluster import launchers, slurm
+from hangdoctor.errors import TargetError
+
+
+def described(request, *rows, number=7):
+    nodes = "".join(f"     Nodes={names} CPU_IDs=0-7 Mem=0 GRES={gres}\n" for names, gres in rows)
+    return f"JobId={number} JobName=train\n   NumNodes=3 NumCPUs=24\n{nodes}   {request}\n\n"
+
+
+UNEVEN = ("n[1-2]", "gpu:h100:4(IDX:0-3)"), ("n3", "gpu:h100:2(IDX:0,2)")
+ALL = {"n1": "gpu:h100:4", "n2": "gpu:h100:4", "n3": "gpu:h100:2"}
+
+
+@pytest.mark.parametrize(
+    ("text", "gpus"),
+    [
+        (described("TresPerTask=gres:gpu:1", *UNEVEN), ALL),
+        (described("TresPerTask=cpu=8,gres/gpu=1", *UNEVEN), ALL),
+        (described("TresPerJob=gres/gpu:10", *UNEVEN), ALL),
+        (described("TresPerSocket=gres/gpu:2", ("n1", "nic:1(IDX:0),gpu:4(IDX:0-3)")), {"n1": "gpu:4"}),
+        (described("TresPerJob=gres/gpu:2", ("n1", "gpu:t4:1(IDX:0),gpu:l4:1(IDX:1)")), {"n1": "gpu:t4:1,gpu:l4:1"}),
+        (described("TresPerTask=gres/gpu=1", ("n1", "gpu:1g.10gb:2(IDX:0-1)")), {"n1": "gpu:1g.10gb:2"}),
+        (described("TresPerNode=gres/gpu:4", UNEVEN[0]), {}),
+        (described("TresPerTask=cpu=8", ("n1", "")), {}),
+        (described("TresPerTask=gres/gpu=1", *UNEVEN, number=71), {}),
+        ("", {}),
+    ],
+)
+def test_gpus_by_node(text, gpus):
+    assert slurm.gpus_by_node(text, "7") == gpus
+
+
+def steps_started(monkeypatch, ask, refuses=False):
+    started, listener = [], Mock(done=False)
+
+    def run(commands, steps, until, environment):
+        for source, command in commands.items():
+            gres = [word for word in command if word.startswith("--gres")]
+            started.append((command[command.index("--nodelist") + 1], *gres))
+            steps.ended(source, int(refuses and bool(gres)))
+
+    monkeypatch.setattr(slurm, "_ask", ask)
+    monkeypatch.setattr(launchers, "run_commands", run)
+    job = slurm.SlurmJob("7", "RUNNING", list(ALL), "maria")
+    slurm.launch_in(job)(job.nodes, ["hangdoctor"], listener, time.monotonic() + 30)
+    assert sorted(call.args for call in listener.ended.call_args_list) == [(node, 0) for node in ALL]
+    return started
+
+
+def test_a_step_for_each_count_and_a_plain_one_if_they_are_refused(monkeypatch):
+    ask = Mock(return_value=subprocess.CompletedProcess([], 0, described("TresPerTask=gres:gpu:1", *UNEVEN)))
+    steps = [("n1,n2", "--gres=gpu:h100:4"), ("n3", "--gres=gpu:h100:2")]
+    assert steps_started(monkeypatch, ask) == steps
+    assert steps_started(monkeypatch, ask, refuses=True) == [*steps, ("n1,n2,n3",)]
+
+
+def test_a_plain_step_without_scontrol(monkeypatch):
+    assert steps_started(monkeypatch, Mock(side_effect=TargetError("No scontrol.", ""))) == [("n1,n2,n3",)]
