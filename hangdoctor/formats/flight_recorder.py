@@ -70,7 +70,7 @@ def _process_groups(dump: _Dump) -> tuple[ProcessGroup, ...]:
     return tuple(found)
 
 
-def parse_flight_record(name: str, data: bytes) -> FlightRecord | None:
+def parse_flight_record(name: str, data: bytes, now_ns: int | None = None) -> FlightRecord | None:
     """None for anything else. The rank is only in the file's name."""
     try:
         dump = msgspec.convert(_unpickle(data) if is_pickle(data) else msgspec.json.decode(data), _Dump, strict=False)
@@ -85,6 +85,5 @@ def parse_flight_record(name: str, data: bytes) -> FlightRecord | None:
             outlines[at] = outlines[at]._replace(finished=True)
     calls = [([entries[at] for at in call], outlines[call[-1]].finished) for call in worth_keeping(outlines)]
     rank = _RANK_IN_NAME.search(name)
-    return FlightRecord(
-        name, int(rank[1]) if rank else None, entries=collectives(calls), process_groups=_process_groups(dump)
-    )
+    kept = collectives(calls, now_ns)
+    return FlightRecord(name, int(rank[1]) if rank else None, entries=kept, process_groups=_process_groups(dump))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import FlightRecord, Gap, Log, Machine, RasCommunicator, Snapshot, SourceLine
 from hangdoctor.observe import machine
-from hangdoctor.observe.collectives import flight_recorder, ras
+from hangdoctor.observe.collectives import dump_owners, dump_pipe, flight_recorder, ras
 from hangdoctor.observe.files import logs
 from hangdoctor.observe.files.sources import read_sources
 from hangdoctor.observe.gpu import kernel_log
@@ -70,7 +70,8 @@ def complete(
     shared_memory = start(machine.read_shared_memory, first) if first else list
     # These two probes need no samples, which would be slow to send.
     outlines = [replace(process, threads=(), samples=()) for process in job]
-    dumps = start(flight_recorder.read_dumps, outlines, ask_nccl)
+    gil_kept = {process.pid for process in job if dump_pipe.keeps_the_gil(process)}
+    dumps = start(flight_recorder.read_dumps, outlines, dump_owners.members_of(snapshot, job), gil_kept, ask_nccl)
     versions = next(iter(packages()), {})
     replies = start(ras.ask, outlines, versions, ras.is_initialising(snapshot)) if ask_nccl else list
 

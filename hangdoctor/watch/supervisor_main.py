@@ -63,6 +63,8 @@ class _GroupSignalDetector:
 
 
 def _job_environment(environment: dict[str, str], watcher: int, folder: str) -> dict[str, str]:
+    # Not TORCH_NCCL_DUMP_ON_TIMEOUT, although torch reads the pipe only once in minutes without it: with it, every
+    # rank polls the store, and one rank's timeout aborts them all (ProcessGroupNCCL.cpp, 2.13).
     added = {}
     if "TORCH_NCCL_DEBUG_INFO_PIPE_FILE" not in environment:
         # Not in `folder`: ranks that are started on other hosts inherit the name, and torch fails if it cannot make it.

@@ -1,6 +1,7 @@
 """The Flight Recorder, on real dumps from gloo, and --ask-nccl against a pipe and a server of the tests' own."""
 
 import os
+import pickle
 import socket
 import subprocess
 
@@ -19,13 +20,22 @@ def test_flight_recorder_names_the_collective_that_differs(lab):
 
 
 def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
-    lab.attach(lab.scenario("recorded.one_rank_stays_away", ready=3), "--ask-nccl", window=0)
+    job = lab.scenario("recorded.one_rank_stays_away", ready=3)
+    lab.attach(job, "--ask-nccl", window=0)
     whole, partial = (
         lab.verdict("analyze", "trace_0", "trace_1", "trace_2"),
         lab.verdict("analyze", "trace_0", "trace_1"),
     )
     assert whole["culprit"]["rank"] == 2 and "never started" in whole["summary"]
     assert (partial["cause"], partial["culprit"]["rank"]) == ("unknown", None)
+
+    # As if another job of the same size and script had since written to that path.
+    dump = pickle.loads((lab.folder / "trace_0").read_bytes())
+    for entry in dump["entries"]:
+        entry["thread_id"] = "4096"
+    (lab.folder / "trace_0").write_bytes(pickle.dumps(dump))
+    gaps = [(gap["what"], gap["why"]) for gap in lab.attach(job, window=0)["gaps"] if "passed over" in gap["why"]]
+    assert gaps == [("Flight Recorder dumps of rank 0", "passed over: their calls were made by another process")]
 
 
 @pytest.mark.parametrize(

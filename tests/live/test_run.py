@@ -114,6 +114,14 @@ def test_arms_the_flight_recorder_and_keeps_the_users_choice(desk):
     assert desk.run("run", *show, env={"TORCH_NCCL_DEBUG_INFO_PIPE_FILE": "mine"}).stdout.startswith("mine|")
 
 
+def test_sets_nothing_that_changes_how_the_job_ends(desk):
+    added = set(desk.run("run", "env").stdout.splitlines()) - {f"{name}={value}" for name, value in desk.env.items()}
+    assert {line.partition("=")[0] for line in added if line.startswith(("TORCH", "NCCL"))} == {
+        "TORCH_NCCL_DEBUG_INFO_PIPE_FILE",
+        "TORCH_NCCL_TRACE_BUFFER_SIZE",
+    }
+
+
 @needs.root
 @needs.programs("strace")
 @pytest.mark.parametrize(("scope", "flags", "consents"), [(1, [], 3), (1, ["--no-prepare"], 0), (0, [], 0), (2, [], 0)])

@@ -1,25 +1,26 @@
-"""Dumps of torch's Flight Recorder: those already written, and those requested through its pipe (torch 2.5 to 2.15)."""
+"""Dumps of torch's Flight Recorder: those already written, and those requested through its pipe."""
 
 import contextlib
 import os
 import re
-import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import BinaryIO
 
 from hangdoctor.formats.flight_recorder import parse_flight_record
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import FlightRecord, Gap, Process
+from hangdoctor.model.phrases import numbered
+from hangdoctor.observe.collectives import dump_pipe
+from hangdoctor.observe.collectives.dump_owners import Member, passed_over
 from hangdoctor.observe.files import job_files
 from hangdoctor.observe.linux.environment import full_environment
+from hangdoctor.observe.memory.reader import Maps
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 
 _WHAT = "Flight Recorder dumps"
 _MOST_BYTES = 64 << 20
-# The monitor thread polls its pipe once a second, and a first dump takes a second or more.
-_DUMP_WAIT_S = 6.0
 
 
 def _prefixes(process: Process) -> list[str]:
@@ -28,22 +29,6 @@ def _prefixes(process: Process) -> list[str]:
         return [chosen]
     cache = variables.get("XDG_CACHE_HOME") or f"{variables.get('HOME', '')}/.cache"
     return [f"{cache}/torch/comm_lib_trace_rank_", f"{cache}/torch/nccl_trace_rank_", "/tmp/nccl_trace_rank_"]
-
-
-def _request_dump(process: Process) -> int | None:
-    """Only a pipe that the process itself has open, under the name that torch gives it. Returns the rank."""
-    stem = (process.environment or {}).get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")
-    for file in process.files if stem and process.pid else ():
-        if file.readable and (
-            found := re.fullmatch(rf".*{re.escape(os.path.basename(stem or ''))}(\d+)\.pipe", file.path)
-        ):
-            with (
-                contextlib.suppress(OSError),
-                job_files.opened(process.pid or 0, file.path, stat.S_IFIFO, os.O_WRONLY) as fd,
-            ):
-                os.write(fd, b"1")
-                return int(found[1])
-    return None
 
 
 def _dump_files(places: dict[str, int]) -> Iterator[tuple[str, float, BinaryIO]]:
@@ -57,40 +42,66 @@ def _dump_files(places: dict[str, int]) -> Iterator[tuple[str, float, BinaryIO]]
                     yield path, os.fstat(file.fileno()).st_mtime, file
 
 
-def _new_records(
-    places: dict[str, int], is_new: Callable[[str, float], bool], have: set[str]
-) -> Iterator[FlightRecord]:
-    for path, written_at, file in _dump_files(places):
-        if (
-            path not in have
-            and is_new(path, written_at)
-            and (record := parse_flight_record(path, file.read(_MOST_BYTES)))
-        ):
-            have.add(path)
-            yield record
+class _Dumps:
+    def __init__(self, places: dict[str, int]) -> None:
+        self.places, self.read_at = places, time.time()
+        self.by_path: dict[str, FlightRecord] = {}
+
+    def read(self, is_new: Callable[[str, float], bool]) -> Iterator[Step]:
+        for path, written_at, file in _dump_files(self.places):
+            if path not in self.by_path and is_new(path, written_at):
+                yield Step(_WHAT, 2)
+                with contextlib.suppress(OSError):
+                    if record := parse_flight_record(path, file.read(_MOST_BYTES), int(self.read_at * 1e9)):
+                        self.by_path[path] = record
 
 
-def read_dumps(job: list[Process], request: bool) -> Iterator[FlightRecord | Gap | Step]:
+def _request(job: list[Process], dumps: _Dumps, gil_kept: set[int]) -> Generator[Gap | Step, None, set[str]]:
+    """Returns the paths of the dumps that came."""
+    # A file system's clock lags ours, so a new dump is told by a change of its time.
+    before = {path: written_at for path, written_at, _ in _dump_files(dumps.places)}
+    until = time.monotonic() + dump_pipe.WAIT_S
+    requests = {found.rank: found for each in job if not each.forked and (found := dump_pipe.request_dump(each))}
+    if not requests:
+        remedy = "start the job with `hangdoctor run`, or set TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
+        yield Gap("skipped", "the Flight Recorder", "no rank has its pipe open", remedy=remedy)
+    awaited = dict(requests)
+    while any(not each.read_within_s for each in awaited.values()) and time.monotonic() < until:
+        yield Step(_WHAT, 2)
+        time.sleep(0.05)
+        yield from dumps.read(lambda path, written_at: written_at != before.get(path))
+        for record in dumps.by_path.values():
+            awaited.pop(record.rank or 0, None)
+    for _, each in sorted(awaited.items()):
+        yield dump_pipe.unanswered(each, dump_pipe.is_unread(each), each.pid in gil_kept)
+    return {path for path, record in dumps.by_path.items() if (record.rank or 0) in requests}
+
+
+def _gaps(records: list[FlightRecord], reasons: dict[str, str]) -> Iterator[Gap]:
+    ranks: dict[str, list[int]] = {}
+    for record in records:
+        if why := reasons.get(record.source):
+            ranks.setdefault(why, []).append(record.rank or 0)
+    for why, numbers in ranks.items():
+        remedy = "give each job a TORCH_FR_DUMP_TEMP_FILE of its own"
+        yield Gap("skipped", f"{_WHAT} of {numbered('rank', numbers)}", f"passed over: {why}", remedy=remedy)
+
+
+def read_dumps(
+    job: list[Process], members: list[Member], gil_kept: set[int], request: bool
+) -> Iterator[FlightRecord | Gap | Step]:
     yield Step(_WHAT, 2)
     variables = {standard().rank, standard().local_rank, standard().port}
-    ranks = [each for each in job if each.pid and (each.environment or {}).keys() & variables]
-    places = {prefix: each.pid or 0 for each in ranks for prefix in _prefixes(each)}
-    have: set[str] = set()
-    if request:
-        # A file system's clock lags ours, so a new dump is told by a change of its time.
-        before = {path: written_at for path, written_at, _ in _dump_files(places)}
-        until = time.monotonic() + _DUMP_WAIT_S
-        awaited = {rank for each in job if not each.forked and (rank := _request_dump(each)) is not None}
-        if not awaited:
-            remedy = "start the job with `hangdoctor run`, or set TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
-            yield Gap("skipped", "the Flight Recorder", "no rank has its pipe open", remedy=remedy)
-        while awaited and time.monotonic() < until:
-            yield Step(_WHAT, 2)
-            time.sleep(0.05)
-            for record in _new_records(places, lambda path, written_at: written_at != before.get(path), have):
-                awaited.discard(record.rank or 0)
-                yield record
-        for rank in sorted(awaited):
-            yield Gap("stalled", f"the Flight Recorder of rank {rank}", "no dump came; writing one needs the GIL")
-    job_began = time.time() - max((each.age_s or 0 for each in ranks), default=0)
-    yield from _new_records(places, lambda path, written_at: written_at >= job_began, have)
+    ranks = {each.pid: each for each in job if each.pid and (each.environment or {}).keys() & variables}
+    dumps = _Dumps({prefix: pid for pid, each in ranks.items() for prefix in _prefixes(each)})
+    requested = (yield from _request(job, dumps, gil_kept)) if request else set()
+    job_began = min((each.began_at for each in members if each.pid in ranks), default=0)
+    yield from dumps.read(lambda path, written_at: written_at >= job_began)
+    if not (records := list(dumps.by_path.values())):
+        return
+    yield Step(_WHAT, 2)
+    texts = {pid: procfs.read(f"/proc/{procfs.live_task(pid)}/maps") for pid in ranks}
+    maps = {pid: Maps(text) for pid, text in texts.items() if text}
+    reasons = passed_over(records, members, maps, dumps.read_at, requested)
+    yield from (record for record in records if record.source not in reasons)
+    yield from _gaps(records, reasons)
