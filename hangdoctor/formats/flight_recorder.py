@@ -86,7 +86,7 @@ def _calls(entries: list[Entry]) -> list[tuple[list[Entry], bool]]:
     return [([entries[at] for at in call], outlines[call[-1]].finished) for call in worth_keeping(outlines, calls)]
 
 
-def parse_flight_record(name: str, data: bytes) -> FlightRecord | None:
+def parse_flight_record(name: str, data: bytes, now_ns: int | None = None) -> FlightRecord | None:
     """None for anything else. The rank is only in the file's name."""
     try:
         dump = msgspec.convert(_unpickle(data) if is_pickle(data) else msgspec.json.decode(data), _Dump, strict=False)
@@ -96,6 +96,6 @@ def parse_flight_record(name: str, data: bytes) -> FlightRecord | None:
     return FlightRecord(
         name,
         int(rank[1]) if rank else None,
-        entries=collectives(_calls(dump.entries)),
+        entries=collectives(_calls(dump.entries), now_ns),
         process_groups=_process_groups(dump),
     )
