@@ -29,6 +29,10 @@ def _expanded(runs: Runs) -> list[int]:
     return list(islice(chain.from_iterable(range(*run) for run in runs if run[2] > 0), _MOST_MEMBERS))
 
 
+def _shows_every_call(rank: RecordedRank, backend: str) -> bool:
+    return rank.source == "dump" or (rank.source == "memory" and any(each.backend == backend for each in rank.calls))
+
+
 def _is_ahead(rank: RecordedRank, call: Collective) -> bool:
     """In a dump of active entries only, a call that is not there may have finished. Later ones then are pending."""
     orders = [each.order for each in rank.calls if each.order is not None]
@@ -41,7 +45,7 @@ def _place(group: RecordedGroup, rank: RecordedRank, calls: list[Collective], ex
         group.calls[rank] = call
     elif calls:
         (group.absent if calls[-1].sequence < example.sequence else group.past).append(rank)
-    elif rank.source in ("memory", "dump") and not _is_ahead(rank, example):
+    elif _shows_every_call(rank, group.backend) and not _is_ahead(rank, example):
         group.absent.append(rank)
     else:
         group.unread.append(rank)
@@ -86,7 +90,7 @@ def _transfers(
             elif peer in halves:
                 group.calls[peer] = halves[peer][0]
             else:
-                (group.absent if peer.source in ("memory", "dump") else group.unread).append(peer)
+                (group.absent if _shows_every_call(peer, key.backend) else group.unread).append(peer)
         if group.calls:
             yield group, halves
 

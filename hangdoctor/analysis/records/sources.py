@@ -30,6 +30,13 @@ def _take(rank: RecordedRank, source: Source, record: FlightRecord) -> None:
     rank.source, rank.calls = source, record.entries
     if source == "counters":
         rank.calls = tuple(call for group in record.process_groups for call in _from_counters(group))
+    elif source == "memory":
+        # A backend with no entries was either never used, which its counters show, or could not be read.
+        unused = (call for group in record.process_groups for call in _from_counters(group) if not call.sequence)
+        rank.calls = (
+            *(call for call in unused if not any(e.backend == call.backend for e in record.entries)),
+            *rank.calls,
+        )
     older = (ProcessGroup(name, members=as_runs(members) or None) for name, members in record.groups.items())
     # A dump of gloo lists no members, but the process's own tables do.
     for group in (*record.process_groups, *older):

@@ -76,14 +76,14 @@ def _all_came(job: Job, group: RecordedGroup) -> End:
     world = next((each.world for each in group.waiting), None)
     if group.unseen and world and threads and (end := collectives.ranks_missing(job, world, group.unseen)):
         return end
-    is_vague = group.source in ("counters", "ras") or group.unread
-    if is_vague and threads and not group.unseen and (end := mismatches.of_calls(threads)):
+    has_entries = all(each.source in ("memory", "dump") for each in group.calls) and group.source != "ras"
+    if (group.unread or not has_entries) and threads and not group.unseen and (end := mismatches.of_calls(threads)):
         return end
     if missing := [*group.unseen, *(each.rank for each in group.unread)]:
         return _unchecked(group, fact("why.records_unseen", ranks=missing))
     if not group.has_members:
         return _unchecked(group, fact("why.members_unseen"))
-    if group.source not in ("memory", "dump"):
+    if not has_entries:
         return _unchecked(group, fact("why.only_counters"))
     has_begun = not group.on_gpu or all(group.calls[each].started for each in group.waiting)
     why = fact("inferred.calls_agree" if has_begun else "inferred.calls_agree_unstarted")

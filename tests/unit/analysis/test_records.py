@@ -181,10 +181,20 @@ def test_in_dumps_of_active_entries_a_rank_that_is_further_on_is_not_absent():
         (ranks([], [], backend="nccl2"), "nccl2 backend keeps no records"),
         (ranks([done(5)], [done(5)]), "one that it does not record"),
         (ranks(*[{"enqueued": 5, "completed": 4, "last_operation": "ALLREDUCE"}] * 2), "only counters"),
+        (ranks([call(5)], {"enqueued": 5, "completed": 4}), "only counters"),
     ],
 )
 def test_transport_needs_every_members_record(capture, words):
     assert gist(capture) == ("unknown", None) and words in said(capture)
+
+
+def test_a_rank_of_which_only_another_backend_was_read_is_not_absent():
+    capture = ranks([call(5)], [done(2)])
+    (host,) = capture.snapshots
+    first, second = host.flight_records
+    second = replace(second, entries=(replace(second.entries[0], backend="gloo"),))
+    capture = replace(capture, snapshots=(replace(host, flight_records=(first, second)),))
+    assert gist(capture) == ("unknown", None) and "no records of rank 1" in said(capture)
 
 
 def test_without_records_the_stacks_still_tell_and_it_says_so():
