@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.redact.texts import rewritten
-from tests.support import recordings, scenarios
+from tests.support import cuda_torch, recordings, scenarios
 from tests.support.harness import JOBS, ROOT, Lab, build_standin, members
 
 SAMPLE_WINDOW_S = 3
@@ -30,6 +30,7 @@ SAMPLE_WINDOW_S = 3
 def without_this_machine(capture, folder):
     """Plain folders in place of this machine's. Hosts, users and addresses are left to `anonymize`."""
     plain = {JOBS: "/srv/job", folder: "/srv/run", sys.prefix: "/opt/venv", sys.base_prefix: "/usr/local"}
+    plain |= {Path(cuda_torch.PYTHON).parents[1]: "/opt/venv"} if cuda_torch.PYTHON else {}
     plain = {ROOT: "/srv/hangdoctor", Path.home(): "/home/user"} | plain
     plain = {str(own): new for own, new in plain.items() if str(own) not in ("/", "/usr")}
     own = re.compile(rf"(?<![\w.-])(?:{'|'.join(map(re.escape, sorted(plain, key=len, reverse=True)))})(?![\w.-])")
@@ -48,6 +49,9 @@ def record(name, as_sample):
         lab = Lab(folder)
         if scenarios.needs_gpu(name):
             lab.use_standin(build_standin(lab.folder))
+        elif scenarios.needs_nccl(name):
+            assert not cuda_torch.missing(), cuda_torch.missing()
+            cuda_torch.equip(lab, cuda_torch.build_once(lab.folder), build_standin(lab.folder))
         try:
             live = scenarios.attach(lab, name, SAMPLE_WINDOW_S if as_sample else scenarios.WINDOW_S)
         finally:
@@ -62,7 +66,9 @@ def record(name, as_sample):
     assert not changed, f"making it anonymous changed {changed}"
     if as_sample:
         # One that a release has shipped is never replaced, since it proves that old bundles still open.
-        stem = name.replace("gpus.", "standin-gpu.").replace(".", "-").replace("_", "-")
+        stem = (
+            name.replace("gpus.", "standin-gpu.").replace("ddp.", "standin-nccl.").replace(".", "-").replace("_", "-")
+        )
         with open(recordings.SAMPLES / f"{stem}.zip", "xb") as file:
             file.write(data)
     else:

@@ -26,7 +26,8 @@ def redacted(capture: Capture, privacy: Privacy) -> Capture:
     if not privacy.source:
         removed["source lines"] += sum(line.text is not None for each in snapshots for line in each.sources)
         snapshots = tuple(
-            replace(each, sources=tuple(replace(line, text=None) for line in each.sources)) for each in snapshots
+            replace(each, sources=tuple(replace(line, text=None, guard=None) for line in each.sources))
+            for each in snapshots
         )
     capture = without_secrets(replace(capture, snapshots=snapshots), removed)
     if privacy.anonymize:

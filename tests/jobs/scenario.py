@@ -88,5 +88,19 @@ def launch(size, **variables):
     sys.exit()
 
 
+def forked_ranks(size, backend):
+    """Returns the rank in each rank, with its process group made. They share one import of torch, and no RANK is set."""
+    import torch.distributed as dist
+
+    address = f"tcp://127.0.0.1:{free_port()}"
+    for rank in range(size):
+        if not os.fork():
+            dist.init_process_group(backend, address, rank=rank, world_size=size)
+            return rank
+    for _ in range(size):
+        os.wait()
+    sys.exit()
+
+
 def main(namespace):
     namespace[sys.argv[1]]()

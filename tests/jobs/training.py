@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from scenario import compute, free_port, launch, main, ready, scenario, store
+from scenario import compute, forked_ranks, free_port, launch, main, ready, scenario, store
 
 
 def join(size):
@@ -230,6 +230,32 @@ def loader_worker_stopped():
 @scenario(cause="queue_starved", waits_in="dataloader", says="pickle")
 def batch_that_cannot_be_sent():
     load(Records(unpicklable), batch_size=None)
+
+
+def two_groups(late):
+    """Rank 0 starts a call in each group, and rank 1 the same in the other order. Rank 2 belongs to the second."""
+    import torch.distributed as dist
+
+    rank = forked_ranks(3, "gloo")
+    groups = [dist.new_group([0, 1], group_desc="pair"), dist.group.WORLD]
+    ready()
+    for _step in range(10**6 if rank == 2 and late else 0):
+        compute(0.01)
+    calls = []
+    for group in [groups, groups[::-1], groups[1:]][rank]:
+        calls.append(dist.all_reduce(ones(), group=group, async_op=late))  # here
+    for call in calls:
+        call.wait()
+
+
+@scenario(cause="rank_mismatch", waits_in="collective", rank=0, ready=3, says="collective 1 of group pair, pending")
+def groups_in_opposite_orders():
+    two_groups(late=False)
+
+
+@scenario("progressing", ready=3)
+def asynchronous_calls_in_opposite_orders():
+    two_groups(late=True)
 
 
 if __name__ == "__main__":

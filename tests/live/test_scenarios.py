@@ -10,7 +10,8 @@ from tests.support.harness import members
 
 @pytest.mark.parametrize("name", scenarios.EXPECTED)
 def test_verdict(request, name):
-    lab = request.getfixturevalue("gpu_lab" if scenarios.needs_gpu(name) else "lab")
+    fixture = "nccl_lab" if scenarios.needs_nccl(name) else "gpu_lab" if scenarios.needs_gpu(name) else "lab"
+    lab = request.getfixturevalue(fixture)
     verdict = scenarios.attach(lab, name)
     bundle = lab.folder / verdict["bundle"]
     capture = hangdoctor.load(bundle)

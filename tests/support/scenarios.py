@@ -4,6 +4,7 @@ import importlib.util
 import sys
 from pathlib import PurePath
 
+from tests.support import cuda_torch
 from tests.support.harness import JOBS, marked_lines
 
 WINDOW_S = 1.5
@@ -32,9 +33,14 @@ def needs_gpu(name):
     return name.startswith("gpus.")
 
 
+def needs_nccl(name):
+    return name.startswith("ddp.")
+
+
 def start(lab, name, **options):
     expected = EXPECTED[name]
     still = expected["state"] in ("hung", "idle") and not expected.get("spins")
+    options = ({"python": cuda_torch.PYTHON} if needs_nccl(name) else {}) | options
     return lab.scenario(name, ready=expected.get("ready", 1), still=still, **options)
 
 

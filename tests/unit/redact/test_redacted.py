@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from hangdoctor.model import CAPTURE_FORMAT, Capture, Log, Process, Snapshot, SourceLine
+from hangdoctor.model import CAPTURE_FORMAT, Capture, Guard, Log, Process, Snapshot, SourceLine
 from hangdoctor.redact import Privacy, redacted
 from tests.support.secrets import PLAIN, PLANTED, TOKENS
 
@@ -11,7 +11,8 @@ from tests.support.secrets import PLAIN, PLANTED, TOKENS
 def holding(text, host=None):
     """A capture with this text wherever a job's own text can be."""
     process = Process(1, command=("python", *text.split()), environment={"NCCL_X": text})
-    snapshot = Snapshot(host, processes=(process,), sources=(SourceLine("a.py", 1, text),), logs=(Log("out", (text,)),))
+    line = SourceLine("a.py", 1, text, guard=Guard(1, text))
+    snapshot = Snapshot(host, processes=(process,), sources=(line,), logs=(Log("out", (text,)),))
     return Capture(CAPTURE_FORMAT, (snapshot,))
 
 
