@@ -12,6 +12,7 @@ from hangdoctor.cluster.protocol import Reply
 from hangdoctor.errors import TargetError, UsageError
 
 _ASKING_S = 10
+_MOST_SINGLE_STEPS = 32
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
@@ -96,8 +97,8 @@ class _LinesByNode:
             self.listener.ended(node, status)
 
 
-def gpus_by_node(description: str, number: str) -> dict[str, str]:
-    """What to give --gres on each node, from `scontrol --details show job`. Nothing where a step gets them all anyway.
+def gpus_by_node(description: str, number: str) -> dict[str, int]:
+    """How many the job has on each node, from `scontrol --details show job`. Nothing where a step gets them all anyway.
 
     A step inherits the job's request (stepmgr.c, 22.05 to 26.11). For one task a node, a request for each task or for
     the whole job comes to only some of the GPUs, and a device control group then hides the others.
@@ -105,44 +106,52 @@ def gpus_by_node(description: str, number: str) -> dict[str, str]:
     # The id of an array shows all its tasks.
     jobs = re.split(r"^(?=JobId=)", description, flags=re.M)
     own = next((each for each in jobs if each.startswith(f"JobId={number} ")), "")
-    found: dict[str, str] = {}
+    found: dict[str, int] = {}
     if re.search(r"\bTresPer(?:Task|Job|Socket)=\S*gpu", own):
         for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*\bGRES=(\S+)", own, re.M):
-            if gpus := re.findall(r"(?:^|,)(gpu(?::[\w.+-]+)?:[1-9]\d*)(?=[(,]|$)", resources):
-                found |= dict.fromkeys(hosts.expand([nodes]), ",".join(gpus))
+            # Without their type, which Slurm 22.05 refuses unless the job named it too.
+            if counts := re.findall(r"(?:^|,)gpu(?::[\w.+-]+)?:([1-9]\d*)(?=[(,]|$)", resources):
+                found |= dict.fromkeys(hosts.expand([nodes]), sum(map(int, counts)))
     return found
 
 
-def _steps(job: SlurmJob, nodes: list[str], limit_s: float) -> dict[str, list[str]]:
-    """The nodes by their GPUs. --gres is the same for all of a step's nodes, and --gpus leaves some out (22.05)."""
-    gpus: dict[str, str] = {}
+class _Step(NamedTuple):
+    nodes: list[str]
+    request: str | None = None
+
+
+def _steps(job: SlurmJob, nodes: list[str], limit_s: float) -> list[_Step]:
+    """Slurm 22.05 refuses a --gres above the job's smallest node, and grants all of --gpus only on a single node."""
+    gpus: dict[str, int] = {}
     with contextlib.suppress(TargetError, UsageError):
         described = _ask("scontrol", "--details", "show", "job", job.number, limit_s=limit_s)
         gpus = gpus_by_node(described.stdout, job.number)
-    steps: dict[str, list[str]] = {}
-    for node in nodes:
-        steps.setdefault(gpus.get(node, ""), []).append(node)
-    return steps
+    least = min(gpus.get(node, 0) for node in (*job.nodes, *nodes))
+    larger = [node for node in nodes if gpus.get(node, 0) > least][:_MOST_SINGLE_STEPS]
+    rest = [node for node in nodes if node not in larger]
+    steps = [_Step([node], f"--gpus={gpus[node]}") for node in larger]
+    return [*steps, _Step(rest, f"--gres=gpu:{least}" if least else None)] if rest else steps
 
 
-def _srun(job: SlurmJob, nodes: list[str], gres: str, words: list[str]) -> list[str]:
-    count = str(len(nodes))
+def _srun(job: SlurmJob, step: _Step, words: list[str]) -> list[str]:
+    count = str(len(step.nodes))
     # Without both -N and -n it runs on one node only. The shell hides a missing program's status from Slurm.
     return [
         "srun", f"--jobid={job.number}", "--overlap", "--immediate=10", "--job-name=hangdoctor",
-        "-N", count, "-n", count, "--ntasks-per-node=1", "--nodelist", ",".join(nodes),
-        *([f"--gres={gres}"] if gres else []),
+        "-N", count, "-n", count, "--ntasks-per-node=1", "--nodelist", ",".join(step.nodes),
+        *filter(None, [step.request]),
         "--mpi=none", "-K0", "-W0", "--label", "--chdir=/", "--input=none",
         "/bin/sh", "-c", '"$@"; exit 0', "sh", *words,
     ]  # fmt: skip
 
 
-class _Steps:
-    """Each srun's source is its --gres."""
+class _LinesByStep:
+    """Each srun's source is its first node."""
 
-    def __init__(self, listener: launchers.Listener, nodes: dict[str, list[str]]) -> None:
+    def __init__(self, listener: launchers.Listener, steps: list[_Step]) -> None:
         self.listener = listener
-        self.by_gres = {gres: _LinesByNode(listener, each) for gres, each in nodes.items()}
+        self.by_source = {step.nodes[0]: _LinesByNode(listener, step.nodes) for step in steps}
+        self.asking = {step.nodes[0] for step in steps if step.request}
         self.refused: list[str] = []
 
     @property
@@ -150,31 +159,30 @@ class _Steps:
         return self.listener.done
 
     def line(self, source: str, text: str) -> None:
-        self.by_gres[source].line(source, text)
+        self.by_source[source].line(source, text)
 
     def ended(self, source: str, status: int) -> None:
-        step = self.by_gres[source]
-        if source and status and not step.node_of:
-            self.refused += step.nodes
+        lines = self.by_source[source]
+        if source in self.asking and status and not lines.node_of:
+            self.refused += lines.nodes
         else:
-            step.ended(source, status)
+            lines.ended(source, status)
 
 
 def _run_steps(
-    job: SlurmJob, nodes: dict[str, list[str]], words: list[str], listener: launchers.Listener, until: float
+    job: SlurmJob, steps: list[_Step], words: list[str], listener: launchers.Listener, until: float
 ) -> list[str]:
     """Returns the nodes on which no step started with their GPUs."""
-    steps = _Steps(listener, nodes)
+    lines = _LinesByStep(listener, steps)
     try:
-        commands = {gres: _srun(job, each, gres, words) for gres, each in nodes.items()}
-        launchers.run_commands(commands, steps, until, _environment())
+        launchers.run_commands({step.nodes[0]: _srun(job, step, words) for step in steps}, lines, until, _environment())
     finally:
         # Never without the step's number, which would cancel the job.
-        names = [f"{job.number}.{each.step}" for each in steps.by_gres.values() if (each.step or "").isdecimal()]
+        names = [f"{job.number}.{each.step}" for each in lines.by_source.values() if (each.step or "").isdecimal()]
         if not listener.done and names:
             with contextlib.suppress(TargetError):
                 _ask("scancel", *names, limit_s=0.5)
-    return steps.refused
+    return lines.refused
 
 
 def launch_in(job: SlurmJob) -> launchers.Launch:
@@ -182,7 +190,7 @@ def launch_in(job: SlurmJob) -> launchers.Launch:
         steps = _steps(job, nodes, min(_ASKING_S, max(0.1, (until - time.monotonic()) / 8)))
         # A site may refuse the request. Stacks with some of the GPUs are worth more than nothing.
         if refused := _run_steps(job, steps, words, listener, until):
-            _run_steps(job, {"": refused}, words, listener, until)
+            _run_steps(job, [_Step(refused)], words, listener, until)
 
     return launch
 

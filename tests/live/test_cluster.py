@@ -135,9 +135,7 @@ def test_an_interrupted_attach_leaves_nothing_running(nodes, number):
 
 
 def test_the_step_gets_all_the_gpus_of_its_node(nodes):
-    job = nodes.submit(
-        f"srun {' '.join(nodes.write('ready(); import time; time.sleep(1e6)'))}", "-n5", "--gpus-per-task=1"
-    )
+    job = nodes.submit("srun sh -c 'touch ready.0; exec sleep 1000'", "-n5", "--gpus-per-task=1")
     nodes.wait_until_ready(still=False)
     remote = f"""sh -c 'echo $CUDA_VISIBLE_DEVICES > {nodes.folder}/gpus.$(hostname); exec "$@"' sh {HANGDOCTOR}"""
     verdict = nodes.verdict(

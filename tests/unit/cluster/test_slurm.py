@@ -16,7 +16,7 @@ def described(request, *rows, number=7):
 
 
 UNEVEN = ("n[1-2]", "gpu:h100:4(IDX:0-3)"), ("n3", "gpu:h100:2(IDX:0,2)")
-ALL = {"n1": "gpu:h100:4", "n2": "gpu:h100:4", "n3": "gpu:h100:2"}
+ALL = {"n1": 4, "n2": 4, "n3": 2}
 
 
 @pytest.mark.parametrize(
@@ -25,9 +25,9 @@ ALL = {"n1": "gpu:h100:4", "n2": "gpu:h100:4", "n3": "gpu:h100:2"}
         (described("TresPerTask=gres:gpu:1", *UNEVEN), ALL),
         (described("TresPerTask=cpu=8,gres/gpu=1", *UNEVEN), ALL),
         (described("TresPerJob=gres/gpu:10", *UNEVEN), ALL),
-        (described("TresPerSocket=gres/gpu:2", ("n1", "nic:1(IDX:0),gpu:4(IDX:0-3)")), {"n1": "gpu:4"}),
-        (described("TresPerJob=gres/gpu:2", ("n1", "gpu:t4:1(IDX:0),gpu:l4:1(IDX:1)")), {"n1": "gpu:t4:1,gpu:l4:1"}),
-        (described("TresPerTask=gres/gpu=1", ("n1", "gpu:1g.10gb:2(IDX:0-1)")), {"n1": "gpu:1g.10gb:2"}),
+        (described("TresPerSocket=gres/gpu:2", ("n1", "nic:1(IDX:0),gpu:4(IDX:0-3)")), {"n1": 4}),
+        (described("TresPerJob=gres/gpu:2", ("n1", "gpu:t4:1(IDX:0),gpu:l4:1(IDX:1)")), {"n1": 2}),
+        (described("TresPerTask=gres/gpu=1", ("n1", "gpu:1g.10gb:2(IDX:0-1)")), {"n1": 2}),
         (described("TresPerNode=gres/gpu:4", UNEVEN[0]), {}),
         (described("TresPerTask=cpu=8", ("n1", "")), {}),
         (described("TresPerTask=gres/gpu=1", *UNEVEN, number=71), {}),
@@ -43,7 +43,7 @@ def steps_started(monkeypatch, ask, refuses=False):
 
     def run(commands, steps, until, environment):
         for source, command in commands.items():
-            gres = [word for word in command if word.startswith("--gres")]
+            gres = [word for word in command if word.startswith(("--gres", "--gpus"))]
             started.append((command[command.index("--nodelist") + 1], *gres))
             steps.ended(source, int(refuses and bool(gres)))
 
@@ -55,12 +55,18 @@ def steps_started(monkeypatch, ask, refuses=False):
     return started
 
 
-def test_a_step_for_each_count_and_a_plain_one_if_they_are_refused(monkeypatch):
+def test_larger_nodes_get_their_own_steps_and_a_refusal_a_plain_one(monkeypatch):
     ask = Mock(return_value=subprocess.CompletedProcess([], 0, described("TresPerTask=gres:gpu:1", *UNEVEN)))
-    steps = [("n1,n2", "--gres=gpu:h100:4"), ("n3", "--gres=gpu:h100:2")]
+    steps = [("n1", "--gpus=4"), ("n2", "--gpus=4"), ("n3", "--gres=gpu:2")]
     assert steps_started(monkeypatch, ask) == steps
     assert steps_started(monkeypatch, ask, refuses=True) == [*steps, ("n1,n2,n3",)]
 
 
 def test_a_plain_step_without_scontrol(monkeypatch):
     assert steps_started(monkeypatch, Mock(side_effect=TargetError("No scontrol.", ""))) == [("n1,n2,n3",)]
+
+
+def test_like_nodes_share_one_step(monkeypatch):
+    text = described("TresPerTask=gres:gpu:1", ("n[1-3]", "gpu:h100:4(IDX:0-3)"))
+    ask = Mock(return_value=subprocess.CompletedProcess([], 0, text))
+    assert steps_started(monkeypatch, ask) == [("n1,n2,n3", "--gres=gpu:4")]
