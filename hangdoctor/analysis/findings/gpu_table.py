@@ -66,7 +66,10 @@ def _of_table(host: Host) -> Iterator[Finding]:
             observed=False,
         )
     elif not waiting and not host.procs and (read := [gpu for gpu in host.gpus if gpu.samples]):
-        yield Finding(fact("finding.gpus_plain", index=read[0].index, gpu=read[0]), replaces=frozenset())
+        unclear = [gpu for gpu in read if load(gpu) not in ("working", "idle")]
+        shown = (unclear or read)[0]
+        found = fact("finding.gpus_unclear" if unclear else "finding.gpus_plain", index=shown.index, gpu=shown)
+        yield Finding(found, replaces=frozenset())
 
 
 def find(job: Job) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangdoctor.formats.nvidia_smi.fields import Fields, gpu_of, holder_of, text_of, version, whole
-from hangdoctor.model import Driver, Gpu
+from hangdoctor.model import Driver, Gpu, GpuHolder
 
 _READING = re.compile(r"utilization\.gpu|power\.draw|memory\.used|used_(?:gpu_)?memory")
 _COMMAND = re.compile(r"--query-(?:gpu|compute-apps)[= ][\"']?([\w.,]+)")
@@ -16,7 +16,6 @@ _ALIASES = {"gpu_name": "name", "gpu_bus_id": "pci.bus_id", "gpu_uuid": "uuid", 
 _MOST_CHARACTERS = 1 << 16
 _MOST_SAMPLES = 60
 _MOST_GPUS = 1024
-_MOST_HOLDERS = 1024
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -53,6 +52,7 @@ def _rows(text: str) -> Iterator[tuple[int, Fields]]:
 def parse_csv(text: str) -> Driver | None:
     gpus: dict[int, Gpu] = {}
     indices: dict[str, int] = {}
+    holders: dict[int, dict[int, GpuHolder]] = {}
     driver = None
     for position, row in _rows(text) if _READING.search(text) else ():
         # `--loop` prints one header, so only an identity tells a further GPU from a further sample.
@@ -69,8 +69,9 @@ def parse_csv(text: str) -> Driver | None:
         new = gpu_of(index, row)
         old = gpus.get(index, replace(new, samples=()))
         if holder:
-            others = [each for each in old.holders or () if each.pid != holder.pid]
-            gpus[index] = replace(old, holders=(*others[-_MOST_HOLDERS:], holder))
+            gpus[index] = old
+            holders.setdefault(index, {})[holder.reported_id] = holder
         else:
-            gpus[index] = replace(new, samples=(*old.samples, *new.samples)[-_MOST_SAMPLES:], holders=old.holders)
+            gpus[index] = replace(new, samples=(*old.samples, *new.samples)[-_MOST_SAMPLES:])
+    gpus |= {index: replace(gpus[index], holders=tuple(rows.values())) for index, rows in holders.items()}
     return Driver(driver, gpus=tuple(gpus.values())) if gpus else None

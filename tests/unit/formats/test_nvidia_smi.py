@@ -202,4 +202,9 @@ def test_a_context_is_seen_beside_a_desktop(tmp_path):
 def test_an_empty_gpu_runs_no_kernel(tmp_path):
     text = "utilization.gpu [%], memory.used [MiB], power.draw [W], power.limit [W]\n100 %, 0 MiB, 80 W, 350 W\n"
     verdict = hangdoctor.diagnose(loaded(tmp_path, text))
-    assert verdict.cause == "unknown" and "no wait shows" in str(verdict.evidence)
+    assert (verdict.cause, verdict.waits_in) == ("unknown", "none")
+
+
+def test_readings_without_utilisation_clear_nothing(tmp_path):
+    verdict = hangdoctor.diagnose(loaded(tmp_path, "utilization.gpu [%], memory.used [MiB]\n[N/A], 11125 MiB\n"))
+    assert "do not show whether GPU 0 works or waits" in str(verdict.evidence)
