@@ -10,7 +10,7 @@ import time
 from scenario import launch, main, outside, ready, scenario, store, thread
 
 COLD, HOT, IDLE = "util=100 memutil=0 watts=95", "util=100 memutil=60 watts=370", "util=0 memutil=0 watts=60"
-BLOCKING_SYNC = 4
+YIELD, BLOCKING_SYNC = 2, 4
 
 
 def declare(*lines):
@@ -76,6 +76,7 @@ def listed_by_its_host_pid():
 @scenario(cause="gpu_kernel", spins=True)
 def under_mig():
     machine("mig=1 watts=95")
+    ctypes.CDLL("libcuda.so.1").cuCtxSetFlags(YIELD)
     stuck()
 
 
@@ -116,6 +117,24 @@ def straggler():
 @scenario("slow", cause="socket_wait", waits_in="collective", rank=0, ready=8)
 def straggler_on_slow_storage():
     seven_wait_for_one(10**6, 0.2)
+
+
+@scenario(cause="socket_wait", waits_in="collective", rank=1, ready=2, spins=True)
+def straggler_across_a_network():
+    """Rank 0 waits as in `if tensor:`, on a line that names no wait, beside NCCL's spinning proxy thread."""
+    machine("util=100 memutil=0 watts=170", IDLE)
+    rank = launch(2)
+    cuda, nccl = context(rank), ctypes.CDLL("libnccl.so.2")
+    nccl.standinConnect()
+    if rank == 0:
+        is_true = cuda.cuStreamSynchronize
+        cuda.standinLaunch(math.inf)
+        nccl.standinOpenOperation()
+        ready()
+        is_true(None)
+    with socket.create_connection(("127.0.0.1", store(0, 0))) as server:
+        ready()
+        server.recv(64)  # here
 
 
 @scenario(cause="rank_exited", rank=1, ready=2, spins=True, says="exited with status 9", no_line="the rank is dead")

@@ -107,7 +107,10 @@ def test_bare_attach_takes_the_only_job_or_lists_them(gpu_lab):
     assert done.returncode == 2 and "2 GPU jobs" in done.stderr and f"hangdoctor attach {other.pid}" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["gpus.endless_kernel", "gpus.all_ranks_wait", "gpus.under_mig", "gpus.healthy"])
+@pytest.mark.parametrize(
+    "name",
+    ["gpus.endless_kernel", "gpus.all_ranks_wait", "gpus.under_mig", "gpus.straggler_across_a_network", "gpus.healthy"],
+)
 def test_without_perf_events_the_wait_is_inferred(gpu_lab, name):
     verdict = gpu_lab.attach(scenarios.start(gpu_lab, name), before=[sys.executable, "-c", WITHOUT_PERF])
     assert (verdict["state"], verdict["cause"]) == (

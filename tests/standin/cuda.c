@@ -1,22 +1,26 @@
 /* A stand-in for libcuda.so.1: one stream per process, which does no work but can be waited for.
- * Only one thread of a process may use it. */
+ * Only one thread of a process may use it. As cuda.h 13.0 says of the default policy, a wait spins and never yields. */
+#define _GNU_SOURCE
 #include <linux/futex.h>
 #include <math.h>
+#include <poll.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdint.h>
+#include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 enum { SUCCESS = 0, OUT_OF_MEMORY = 2 };
-enum { SCHEDULE_MASK = 0x7, SCHEDULE_BLOCKING_SYNC = 0x4 };
+enum { SCHEDULE_MASK = 0x7, SCHEDULE_YIELD = 0x2, SCHEDULE_BLOCKING_SYNC = 0x4 };
 enum { MAX_WAITS = 64 };
 
 /* The stream is drained when its kernels have ended and every awaited word has reached its value. */
 static double kernels_end;
 static struct { const volatile uint32_t *word; uint32_t value; } waits[MAX_WAITS];
 static int wait_count;
-static int blocking_sync;
+static unsigned schedule;
 
 static double now(void) {
     struct timespec time;
@@ -42,9 +46,9 @@ static void doze(void) {
 
 static int synchronize(void) {
     while (!drained()) {
-        if (blocking_sync)
+        if (schedule == SCHEDULE_BLOCKING_SYNC)
             doze();
-        else
+        else if (schedule == SCHEDULE_YIELD)
             sched_yield();
     }
     return SUCCESS;
@@ -67,11 +71,34 @@ int cuStreamWaitValue32(void *stream, const uint32_t *word, uint32_t value, unsi
 }
 
 int cuCtxSetFlags(unsigned flags) {
-    blocking_sync = (flags & SCHEDULE_MASK) == SCHEDULE_BLOCKING_SYNC;
+    schedule = flags & SCHEDULE_MASK;
     return SUCCESS;
 }
 
-int cuInit(unsigned flags) { return SUCCESS; }
+static void *poll_events(void *timeout_ms) {
+    struct pollfd events[] = {{eventfd(0, EFD_CLOEXEC), POLLIN}, {eventfd(0, EFD_CLOEXEC), POLLIN}};
+    for (;;)
+        poll(events, 2, (intptr_t)timeout_ms);
+}
+
+static void start(const char *name, intptr_t timeout_ms) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, poll_events, (void *)timeout_ms);
+    pthread_setname_np(thread, name);
+}
+
+/* Every CUDA process has these two (nccl#1550). */
+static void start_threads(void) {
+    start("cuda00001400006", -1);
+    start("cuda-EvtHandlr", 100);
+}
+
+int cuInit(unsigned flags) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_threads);
+    return SUCCESS;
+}
+
 int cuCtxSynchronize(void) { return synchronize(); }
 int cuEventSynchronize(void *event) { return synchronize(); }
 int cuStreamSynchronize(void *stream) { return synchronize(); }

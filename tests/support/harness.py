@@ -198,13 +198,14 @@ def _word(value):
 
 
 def build_standin(folder):
-    for source, name in (("nvml.c", "libnvidia-ml.so.1"), ("cuda.c", "libcuda.so.1")):
+    for source, name in (("nvml.c", "libnvidia-ml.so.1"), ("cuda.c", "libcuda.so.1"), ("nccl.c", "libnccl.so.2")):
         subprocess.run(
             [
                 "cc",
                 "-O1",
                 "-shared",
                 "-fPIC",
+                "-pthread",
                 f"-Wl,-soname,{name}",
                 "-o",
                 folder / name,
