@@ -1,6 +1,6 @@
-"""A chain that passes through a wait for the GPU is no hang while that wait may be work, or may not be a wait."""
+"""A wait for the GPU or a collective is no hang while that may be computation, GPU work or a transfer."""
 
-from hangdoctor.analysis import gpu_load
+from hangdoctor.analysis import gpu_load, ports
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS
@@ -29,4 +29,8 @@ def find_gpu_doubt(chain: Chain) -> Fact | None:
         return None
     if gpu := next((proc.gpu for proc in waiting if gpu_load.load(proc.gpu) == "unclear"), None):
         return fact("end.gpu_may_work", stall=stall, index=gpu.index, gpu=gpu)
+    for host in dict.fromkeys(proc.host for proc in waiting):
+        if port := next(filter(ports.transferred_bytes, host.snapshot.ports), None):
+            moved, name = ports.transferred_bytes(port), ports.name_of(port)
+            return fact("end.port_moves_data", stall=stall, bytes=moved, port=name, host=host.snapshot.host)
     return None

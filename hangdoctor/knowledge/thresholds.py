@@ -47,3 +47,5 @@ HEARTBEAT_BYTES_PER_S = 64
 STORE_HEARTBEATS_BYTES_PER_S = 4 * MIB
 SHM_FULL_BYTES = 4 * MIB
 NVLINK_BYTES_PER_S = 8 * MIB
+# Keep-alives and management datagrams on an RDMA port are far below this, and a collective under way far above.
+PORT_BYTES_PER_S = 8 * MIB

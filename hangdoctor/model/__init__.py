@@ -26,6 +26,7 @@ from hangdoctor.model.collectives import (
     as_runs,
 )
 from hangdoctor.model.gpu import Driver, Gpu, GpuHolder, GpuSample, HolderKind, Xid
+from hangdoctor.model.infiniband import Port, PortSample
 from hangdoctor.model.process import (
     Exit,
     FileKind,
@@ -109,6 +110,8 @@ __all__ = [
     "Part",
     "Party",
     "PartyKind",
+    "Port",
+    "PortSample",
     "Process",
     "ProcessGroup",
     "ProcessSample",

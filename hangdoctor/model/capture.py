@@ -4,6 +4,7 @@ from typing import Literal
 
 from hangdoctor.model.collectives import FlightRecord, RasCommunicator
 from hangdoctor.model.gpu import Driver, Xid
+from hangdoctor.model.infiniband import Port
 from hangdoctor.model.process import Process, Stack
 from hangdoctor.model.record import Record
 
@@ -115,6 +116,8 @@ class Snapshot(Record, frozen=True):
     flight_records: tuple[FlightRecord, ...] = ()
     ras: tuple[RasCommunicator, ...] = ()
     gaps: tuple[Gap, ...] = ()
+    ports: tuple[Port, ...] = ()
+    """Those of the RDMA devices that the job has open."""
 
 
 class Input(Record, frozen=True):

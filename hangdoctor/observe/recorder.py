@@ -18,6 +18,7 @@ from hangdoctor.observe.cpython.pyspy import find_py_spy, paused_native_stacks
 from hangdoctor.observe.files import logs
 from hangdoctor.observe.gpu.watcher import GpuWatcher
 from hangdoctor.observe.history import History
+from hangdoctor.observe.infiniband import PortWatcher, open_devices
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.permissions import ptrace_remedy
@@ -111,6 +112,8 @@ class Recorder:
         self.gpus = (
             cleanup.enter_context(contextlib.closing(GpuWatcher(limit_s, self.deadline))) if options.whole_job else None
         )
+        self.ports: PortWatcher | None = None
+        self._cleanup, self._limit_s = cleanup, limit_s
         self.py_spy = find_py_spy()
         self.histories: dict[Member, History] = {}
         self.peers: list[Process] = []
@@ -156,6 +159,9 @@ class Recorder:
             first = [history.readings[0] for history in self.histories.values() if history.readings]
             if self.options.window_s:
                 self.log_positions = {log: logs.write_position(log) for log in logs.log_files(r.process for r in first)}
+            if self.options.whole_job and (verbs := open_devices(each.process for each in first)):
+                watcher = PortWatcher(verbs, self._limit_s, self.deadline, self.began)
+                self.ports = self._cleanup.enter_context(contextlib.closing(watcher))
             if self.options.whole_job and (wanted := wanted_ends(first)):
                 found = self.ask(find_outsiders, wanted, {each.pid for each in self.histories})
                 self.peers = [each for each in found if isinstance(each, Process)]
@@ -230,6 +236,8 @@ class Recorder:
         if self.gpus is None:
             return context.with_own_sources(self.snapshot(), self.workers[0])
         self.gpus.stop()
+        if self.ports and self.options.window_s:
+            self.ports.stop()
         if self.options.pause:
             self.add_paused_stacks()
         snapshot = self.snapshot()
@@ -237,7 +245,9 @@ class Recorder:
             snapshot, self.workers, self.log_positions, self.py_spy, self.options.ask_nccl
         )
         driver, gpu_gaps = self.gpus.result()
-        gaps = [*self.gaps, *gaps, *gpu_gaps]
+        ports, port_gaps = self.ports.result() if self.ports else ((), [])
+        snapshot = replace(snapshot, ports=ports)
+        gaps = [*self.gaps, *gaps, *gpu_gaps, *port_gaps]
         if driver.absent:
             gaps = [gap for gap in gaps if gap.what != context.KERNEL_LOG]
         for pid, step in unkillable_probes().items():

@@ -6,7 +6,7 @@ on_gpus([IN_CUDA, PROXY], [ON_A_SOCKET], gpus=[COLD, IDLE])
 from msgspec.structs import replace
 
 from hangdoctor.analysis.pipeline import analyse
-from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample, OpenFile, Socket
+from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample, OpenFile, Port, PortSample, Socket
 from tests.unit import changes
 from tests.unit.jobs import FUTEX, SAMPLES, job, on, process, waiter
 
@@ -35,6 +35,21 @@ def gpu(utilization=100, traffic=0, watts=100, limit=400):
 
 
 COLD, HOT, IDLE, MIG = gpu(), gpu(traffic=60, watts=370), gpu(0, watts=60), gpu(None, None)
+
+
+def port(*states, number=1, opened=True, **counters):
+    """Over four seconds. Each counter has its first and last value."""
+    folders = {
+        name: "hw_counters" if name in ("local_ack_timeout_err", "rx_bytes") else "counters" for name in counters
+    }
+    samples = tuple(
+        PortSample(4.0 * at, state, {f"{folders[name]}/{name}": values[at] for name, values in counters.items()})
+        for at, state in enumerate(states or ("ACTIVE", "ACTIVE"))
+    )
+    return Port("mlx5_3", number, opened, samples)
+
+
+BUSY_PORT = port(port_xmit_data=(10**12, 10**12 + 10**10))
 
 
 def on_gpus(*ranks, gpus, files=(), **more):
