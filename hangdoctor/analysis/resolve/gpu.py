@@ -47,7 +47,7 @@ def device(job: Job, thread: ThreadNode) -> Need:
     if load == "idle" or uses_nccl or (load is None and not thread.has("cuda")):
         end = unexplained(thread, "why.gpu_idle" if load else "why.nccl_peers" if uses_nccl else "why.no_reason")
         return Need(end, guesses(candidates.other_threads(thread), "possible", "inferred.may_owe_input"))
-    inferred = fact("inferred.cold_is_endless" if load else "inferred.no_gpu_readings")
+    inferred = fact("inferred.busy_is_endless" if load else "inferred.no_gpu_readings")
     return Need(End(Kind.STUCK, "gpu_kernel", fact("end.gpu_kernel", who=thread), unit, inferred=inferred))
 
 
