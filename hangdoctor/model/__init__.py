@@ -28,6 +28,7 @@ from hangdoctor.model.collectives import (
     as_runs,
 )
 from hangdoctor.model.gpu import Driver, Gpu, GpuHolder, GpuSample, HolderKind, Xid
+from hangdoctor.model.infiniband import Port, PortSample
 from hangdoctor.model.process import (
     Exit,
     FileKind,
@@ -115,6 +116,8 @@ __all__ = [
     "Party",
     "PartyKind",
     "PendingCollective",
+    "Port",
+    "PortSample",
     "Process",
     "ProcessGroup",
     "ProcessSample",
