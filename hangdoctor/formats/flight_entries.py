@@ -2,8 +2,8 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
 
 import msgspec
 
@@ -87,7 +87,7 @@ def has_finished(backend: str, completed: bool, retired: bool) -> bool:
     return completed or (retired and backend != "nccl")
 
 
-class Outline(NamedTuple):
+class Outline(msgspec.Struct, gc=False):
     """As much of an entry as decides whether it is kept."""
 
     group: Hashable
@@ -105,20 +105,21 @@ def calls_of(outlines: Sequence[Outline]) -> list[list[int]]:
     """
     calls: list[list[int]] = []
     latest: dict[Hashable, list[int]] = {}
-    for at, (group, numbers, _, _) in enumerate(outlines):
-        if (call := latest.get(group)) and outlines[call[0]].numbers == numbers != (0, 0):
+    for at, outline in enumerate(outlines):
+        call = latest.get(outline.group)
+        if call and outlines[call[0]].numbers == outline.numbers != (0, 0):
             call.append(at)
         else:
-            latest[group] = [at]
-            calls.append(latest[group])
+            latest[outline.group] = call = [at]
+            calls.append(call)
     return calls
 
 
 def worth_keeping(outlines: Sequence[Outline], calls: Iterable[list[int]]) -> list[list[int]]:
-    by_series: dict[tuple[Hashable, bool], list[list[int]]] = {}
+    by_series: defaultdict[tuple[Hashable, bool], list[list[int]]] = defaultdict(list)
     for call in calls:
-        group, _, is_transfer, _ = outlines[call[0]]
-        by_series.setdefault((group, is_transfer), []).append(call)
+        outline = outlines[call[0]]
+        by_series[outline.group, outline.is_transfer].append(call)
     kept = []
     for (_, is_transfer), series in by_series.items():
         pending = [at for at, call in enumerate(series) if not outlines[call[-1]].finished]

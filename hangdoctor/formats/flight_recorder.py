@@ -82,7 +82,7 @@ def _calls(entries: list[Entry]) -> list[tuple[list[Entry], bool]]:
     # A dump of active entries leaves out a batch's own entry once that has completed, but not its members.
     for *members, last in calls[:-1]:
         if members and not entries[last].closes_batch:
-            outlines[last] = outlines[last]._replace(finished=True)
+            outlines[last].finished = True
     return [([entries[at] for at in call], outlines[call[-1]].finished) for call in worth_keeping(outlines, calls)]
 
 

@@ -23,7 +23,7 @@ from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
-from hangdoctor.observe.probe.messages import Records, Request
+from hangdoctor.observe.probe.messages import Request
 from hangdoctor.observe.probe.sampling import sample_process
 from hangdoctor.observe.workers import Worker, unkillable_probes
 from hangdoctor.system import procfs
@@ -217,20 +217,21 @@ class Recorder:
                 for thread in last.threads:
                     thread.native = stacks.get(thread.ident or 0) or thread.native
 
-    def _records(self) -> list[Records]:
-        return [history.records for history in self.histories.values() if history.records]
-
     def snapshot(self) -> Snapshot:
         stacks = StackTable()
         processes = [history.process(stacks) for history in self.histories.values() if history.readings]
+        records = [history.records for history in self.histories.values() if history.records]
+        host = procfs.decode(os.fsencode(socket.gethostname()))
         return Snapshot(
-            host=procfs.decode(os.fsencode(socket.gethostname())),
+            host=host,
             live=True,
             started_at=self.started_at,
             targets=tuple(self.targets),
             processes=(*processes, *self.peers),
             stacks=stacks.stacks(),
-            flight_records=tuple(each.flight_record for each in self._records() if each.flight_record),
+            flight_records=tuple(each.flight_record for each in records if each.flight_record),
+            # Even an early or a partial snapshot must say why a record has no entries.
+            gaps=tuple(replace(gap, host=host) for each in records for gap in each.gaps),
         )
 
     def finish(self) -> Snapshot:
@@ -246,7 +247,7 @@ class Recorder:
             snapshot, self.workers, self.log_positions, self.py_spy, self.options.ask_nccl
         )
         driver, gpu_gaps = self.gpus.result()
-        gaps = [*self.gaps, *(gap for each in self._records() for gap in each.gaps), *gaps, *gpu_gaps]
+        gaps = [*self.gaps, *snapshot.gaps, *gaps, *gpu_gaps]
         if driver.absent:
             gaps = [gap for gap in gaps if gap.what != context.KERNEL_LOG]
         for pid, step in unkillable_probes().items():

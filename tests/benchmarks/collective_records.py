@@ -4,6 +4,7 @@ The world and its two large subgroups use torch's `fake` backend, so that one pr
 wheel is measured if TEST_CUDA_PYTHON names it.
 """
 
+import gc
 import statistics
 import sys
 import tempfile
@@ -76,6 +77,7 @@ def measure(lab, python, *arguments):
 
 
 def main():
+    gc.freeze()  # as a probe's process does
     with scratch_lab() as lab:
         measure(lab, sys.executable, "gloo", "cpu")
     if reason := cuda_torch.missing():

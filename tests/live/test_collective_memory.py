@@ -58,7 +58,7 @@ def totals(snapshot, pid):
 
 def described(flight_record):
     return {
-        (each.description, each.backend): (each.members, each.enqueued, each.completed, each.last_operation)
+        (each.description, each.backend): (each.members, each.enqueued, each.last_operation)
         for each in flight_record.process_groups
     }
 
@@ -96,14 +96,16 @@ def test_gloo(lab):
     # Its name is a hash, which must survive redaction.
     assert len(pending.group) == 16 and pending.group in {each.name for each in off.process_groups}
     assert described(on) == {
-        ("default_pg", "gloo"): (BOTH, 3, 3, "ALLREDUCE"),
-        ("pair", "gloo"): (BOTH, 2, 1, "ALLREDUCE"),
+        ("default_pg", "gloo"): (BOTH, 3, "ALLREDUCE"),
+        ("pair", "gloo"): (BOTH, 2, "ALLREDUCE"),
     }
     assert not off.entries and described(off) == {
-        ("default_pg", "gloo"): (BOTH, 3, 3, "ALLREDUCE"),
-        ("pair", "gloo"): (BOTH, 1, 1, "ALLGATHER"),
-        ("unused", "gloo"): (((1, 2, 1),), -1, -1, ""),
+        ("default_pg", "gloo"): (BOTH, 3, "ALLREDUCE"),
+        ("pair", "gloo"): (BOTH, 1, "ALLGATHER"),
+        ("unused", "gloo"): (((1, 2, 1),), -1, ""),
     }
+    # gloo's threads may note the ends of calls out of order, so only after a single call is this number certain.
+    assert [group.completed for each in (on, off) for group in each.process_groups if group.name != "0"] == [1, 1, -1]
     ((on_before,), (off_before,)) = (set(totals(snapshot, each.pid)) for each in (on, off))
 
     # A send and its receive leave no entry and no status.
@@ -115,7 +117,7 @@ def test_gloo(lab):
 
     spoil_the_newest_entry(on.pid)
     spoilt = look(on.pid, 0)
-    ((pid, why),), (left,) = doubts(attach(lab, job)), spoilt.flight_records
+    ((pid, why),), (left,) = doubts(spoilt), spoilt.flight_records
     assert pid == on.pid and why.startswith("not observed") and totals(spoilt, on.pid) == [(None, None)]
     assert not left.entries and left.process_groups == on.process_groups
 

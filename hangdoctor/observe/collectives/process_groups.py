@@ -1,5 +1,6 @@
 """A rank's process groups, from the tables of torch.distributed."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hangdoctor.formats.flight_entries import group_name
@@ -11,6 +12,7 @@ from hangdoctor.observe.memory.reader import Unreadable
 
 MODULE = "torch.distributed.distributed_c10d"
 _MOST_GROUPS = 4096
+_MEMBERS_SAMPLED = 128
 
 
 class Tables(NamedTuple):
@@ -76,6 +78,8 @@ def _members(objects: Objects, table: int, size: int) -> Runs | None:
         # The default group's is {i: i}, in which each key is the same object as its value.
         if keys == values:
             return ((0, size, 1),)
+        if size > _MEMBERS_SAMPLED and (first := _start_of_block(objects, keys)) is not None:
+            return ((first, first + size, 1),)
         ranks = modules.integers(objects, keys)
     except Unreadable:
         return None
@@ -83,6 +87,13 @@ def _members(objects: Objects, table: int, size: int) -> Runs | None:
     if step > 0 and ranks[-1] == ranks[0] + step * (size - 1) and ranks == list(range(ranks[0], ranks[-1] + 1, step)):
         return ((ranks[0], ranks[-1] + 1, step),)
     return as_runs(ranks) if len(set(ranks)) == size else None
+
+
+def _start_of_block(objects: Objects, keys: Sequence[int]) -> int | None:
+    """Members are distinct, and sorted unless the job asks otherwise. So a few show that no rank is skipped."""
+    places = [*range(0, len(keys), len(keys) // _MEMBERS_SAMPLED), len(keys) - 1]
+    ranks = modules.integers(objects, [keys[at] for at in places])
+    return ranks[0] if ranks == [ranks[0] + at for at in places] else None
 
 
 def global_rank(groups: list[Group]) -> int | None:

@@ -16,7 +16,7 @@ from hangdoctor.observe.collectives.process_groups import Group, global_rank
 from hangdoctor.observe.collectives.recorder_entry import CallSites
 from hangdoctor.observe.collectives.recorder_layout import Head
 from hangdoctor.observe.collectives.recorder_ring import Call, Contents, LiveGroups, Ring
-from hangdoctor.observe.collectives.recorder_search import Slots
+from hangdoctor.observe.collectives.recorder_search import MAPS_SEARCHED, Slots
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.memory.reader import Mapping, Maps, Memory, Unreadable
 
@@ -56,7 +56,7 @@ class RankRecords:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self.slots: Slots = {}
-        self._searched: set[tuple[Mapping, frozenset[str]]] = set()
+        self._searched: set[tuple[Mapping, bool]] = set()
         self._known: dict[int, tuple[object, Contents]] = {}
 
     def read(
@@ -116,19 +116,20 @@ class RankRecords:
     def _recorders(self, memory: Memory, library: Mapping, users: list[Backend]) -> list[int]:
         key = library.device, library.inode
 
-        def at_slots() -> dict[int, bool]:
-            slots = sorted(self.slots.get(key, ()), reverse=True)
-            return {each: slot.is_map for slot in slots for each in recorder_search.recorders_at(memory, library, slot)}
+        def at_slots() -> list[int]:
+            slots = sorted(self.slots.get(key, ()))
+            return list({each: 0 for slot in slots for each in recorder_search.recorders_at(memory, library, slot)})
 
-        # A recorder is made on first use, so a search is worth repeating only when another backend is in use.
-        in_use = frozenset(each.kind for each in users if not each.status or each.status.calls)
-        found, is_hooked = at_slots(), any(each.kind not in ("gloo", "nccl") for each in users)
-        may_lack = not found or (is_hooked and not any(found.values()))
-        if may_lack and (library, in_use) not in self._searched:
-            self._searched.add((library, in_use))
-            self.slots[key] = self.slots.get(key, frozenset()) | recorder_search.search(memory, library, is_hooked)
+        found, with_maps = at_slots(), any(each.kind == "nccl2" for each in users)
+        lacks_own = not found and any(each.status for each in users)
+        lacks_maps = with_maps and MAPS_SEARCHED not in self.slots.get(key, ())
+        # A recorder may be made on first use, so a search is worth repeating once, when that has come.
+        attempt = library, any(each.status and each.status.calls for each in users)
+        if lacks_maps or (lacks_own and attempt not in self._searched):
+            self._searched.add(attempt)
+            self.slots[key] = self.slots.get(key, frozenset()) | recorder_search.search(memory, library, with_maps)
             found = at_slots()
-        return list(found)
+        return found
 
     def _contents(self, instant: Callable[[], Objects], address: int, live: LiveGroups) -> Contents | None:
         """None if the recorder is off."""

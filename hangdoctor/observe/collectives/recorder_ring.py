@@ -1,5 +1,7 @@
 """A flight recorder's ring of entries, which is read whole. Only the entries that are worth keeping are decoded."""
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -43,7 +45,7 @@ class Ring:
         statuses = statuses_offset(memory, address)
         if statuses is None or not head.is_plausible():
             raise Unreadable(address)
-        self._statuses, self._data, self._count = statuses, b"", 0
+        self._statuses, self._data, self._count = statuses, bytearray(), 0
         self._at: EntryLayout = {}
         if not head.total and (head.begin == head.end or was_reset(memory, address, statuses)):
             return
@@ -60,12 +62,12 @@ class Ring:
         newer = min(self._count, head.next) * size
         older = self._count * size - newer
         pieces = ((head.end - older, older), (head.begin + head.next * size - newer, newer))
-        self._data = b"".join(self._memory.read_fresh(*piece) for piece in pieces if piece[1])
+        self._data = self._memory.read_joined(*pieces)
 
-    def _column(self, name: str) -> list[int]:
-        return memoryview(self._data).cast("Q")[self._at[name] // 8 :: self._at["size"] // 8].tolist()
+    def _column(self, name: str, offset: int = 0) -> list[int]:
+        return memoryview(self._data).cast("Q")[(self._at[name] + offset) // 8 :: self._at["size"] // 8].tolist()
 
-    def _flags(self, name: str) -> bytes:
+    def _flags(self, name: str) -> bytearray:
         return self._data[self._at[name] :: self._at["size"]]
 
     def _is_sound(self) -> bool:
@@ -91,9 +93,20 @@ class Ring:
             raise Unreadable(self._place(position))
         return entry
 
+    def _operation_starts(self) -> list[int]:
+        """The first bytes of each entry's operation. A short string holds its own, and needs no further read."""
+        pointers = self._column("operation")
+        starts = self._column("operation", 16) if self._at["string"] == cxx.NEW_STRING else pointers.copy()
+        begin, end = self.head.begin, self.head.end
+        outside = [at for at, pointer in enumerate(pointers) if not begin <= pointer < end]
+        read = memoryview(self._memory.gather([pointers[at] for at in outside], _BACKEND_BYTES)).cast("Q")
+        for at, start in zip(outside, read, strict=True):
+            starts[at] = start
+        return starts
+
     def _outlines(self) -> tuple[list[Outline], list[Series]]:
         """Also each entry's series. A FlightRecorderHook shares gloo's recorder and reuses its groups' ids (2.14)."""
-        starts = memoryview(self._memory.gather(self._column("operation"), _BACKEND_BYTES)).cast("Q").tolist()
+        starts = self._operation_starts()
         backends = {
             start: start.to_bytes(_BACKEND_BYTES, "little").partition(b":")[0].decode("latin-1")
             for start in set(starts)
@@ -103,9 +116,10 @@ class Ring:
         collectives, transfers = self._column("collectives"), self._column("transfers")
         if max(*collectives, *transfers) >> 48:
             raise Unreadable(self._address)
-        finished = map(has_finished, names, map(bool, self._flags("completed")), map(bool, self._flags("retired")))
+        flags = zip(names, map(bool, self._flags("completed")), map(bool, self._flags("retired")), strict=True)
+        finished = itertools.starmap(functools.cache(has_finished), flags)
         numbers, is_transfer = zip(collectives, transfers, strict=True), map(bool, self._flags("is_transfer"))
-        return list(map(Outline._make, zip(series, numbers, is_transfer, finished, strict=True))), series
+        return list(map(Outline, series, numbers, is_transfer, finished)), series
 
     def _group_names(self, series: list[Series], statuses: dict[int, int], live: LiveGroups) -> dict[Series, str]:
         """Of those that count. A destroyed group leaves its entries behind, and a new group may have its name."""

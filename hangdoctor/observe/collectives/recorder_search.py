@@ -24,6 +24,9 @@ class Slot(NamedTuple):
     """Otherwise it is the pointer itself. After 2.14 there is an unordered_map with a recorder for each backend."""
 
 
+MAPS_SEARCHED = Slot(0, True)
+"""Leads nowhere. It spares each rank of torch 2.14 the search for a map that is not there."""
+
 Slots = dict[tuple[str, int], frozenset[Slot]]
 """By the library's device and inode. They are hints: what they lead to is checked on each use."""
 
@@ -36,6 +39,8 @@ def is_recorder(memory: Memory, address: int) -> bool:
 
 
 def recorders_at(memory: Memory, library: Mapping, slot: Slot) -> list[int]:
+    if slot == MAPS_SEARCHED:
+        return []
     try:
         address = library.start + slot.offset
         places = [key + cxx.NEW_STRING for key in cxx.hash_map_items(memory, address)] if slot.is_map else [address]
@@ -55,7 +60,8 @@ def search(memory: Memory, library: Mapping, with_maps: bool) -> frozenset[Slot]
                 break
     heads = HEAD.iter_unpack(memory.gather(list(pointers), HEAD.size))
     slots |= {Slot(at, False) for at, head in zip(pointers.values(), heads, strict=True) if Head(*head).is_plausible()}
-    return frozenset(slot for slot in slots if recorders_at(memory, library, slot))
+    found = [slot for slot in slots if recorders_at(memory, library, slot)]
+    return frozenset([*found, MAPS_SEARCHED] if with_maps else found)
 
 
 def _static_storage(memory: Memory, library: Mapping) -> Iterator[tuple[int, bytes]]:
@@ -71,10 +77,10 @@ def _static_storage(memory: Memory, library: Mapping) -> Iterator[tuple[int, byt
 
 def _guarded_pointers(data: bytes) -> Iterator[tuple[int, int]]:
     """A function's static has a guard word, 1 once it is made, which the compilers put beside it."""
-    words, at = memoryview(data).cast("Q"), data.find(1)
-    while at >= 0:
-        if words[at // 8] == 1:
-            for index in (at // 8 - 1, at // 8 + 1):
+    words, low_bytes = memoryview(data).cast("Q"), data[::8] if 1 in data else b""
+    at = -1
+    while (at := low_bytes.find(1, at + 1)) >= 0:
+        if words[at] == 1:
+            for index in (at - 1, at + 1):
                 if 0 <= index < len(words) and words[index] % 16 == 0 and cxx.is_pointer(words[index]):
                     yield 8 * index, words[index]
-        at = data.find(1, at // 8 * 8 + 8)

@@ -6,23 +6,24 @@ from collections.abc import Sequence
 
 from hangdoctor.observe.cpython.interpreter import Runtime, thread_states
 from hangdoctor.observe.cpython.objects import Objects
-from hangdoctor.observe.memory.reader import PAGE, Unreadable
+from hangdoctor.observe.memory.reader import Unreadable
 
 _MOST_ENTRIES = 1 << 20
+_ADDRESS_BITS = (1 << 64) - 1
 _KEYS_AT_ONCE = 512
 _MOST_FRAMES_TRIED = 8
 _MOST_THREADS_TRIED = 16
 
 
-def columns(objects: Objects, dictionary: int) -> tuple[list[int], list[int]]:
+def columns(objects: Objects, dictionary: int) -> tuple[Sequence[int], Sequence[int]]:
     """The keys and the values of a plain dict. Those of a deleted entry are 0."""
     if objects.type_name(dictionary) != "dict":
         raise Unreadable(dictionary)
     start, count, width = objects.table(objects.field(dictionary, "dict_keys"))
     if count > _MOST_ENTRIES:
         raise Unreadable(dictionary)
-    words = memoryview(objects.memory.read(start, 8 * width * count)).cast("Q")
-    return words[width - 2 :: width].tolist(), words[width - 1 :: width].tolist()
+    words = memoryview(objects.memory.read_joined((start, 8 * width * count))).cast("Q")
+    return words[width - 2 :: width], words[width - 1 :: width]
 
 
 def look_up(objects: Objects, dictionary: int, *names: str) -> list[int]:
@@ -31,7 +32,9 @@ def look_up(objects: Objects, dictionary: int, *names: str) -> list[int]:
     header, size = objects.at["ascii_header"], max(map(len, names)) + 1
     found: dict[str, int] = {}
     for first in range(0, len(keys), _KEYS_AT_ONCE):
-        texts = objects.memory.gather([key + header & ~(1 << 64) for key in keys[first : first + _KEYS_AT_ONCE]], size)
+        texts = objects.memory.gather(
+            [key + header & _ADDRESS_BITS for key in keys[first : first + _KEYS_AT_ONCE]], size
+        )
         for name in names:
             at = -1
             while (at := texts.find(name.encode() + b"\0", at + 1)) >= 0:
@@ -43,24 +46,17 @@ def look_up(objects: Objects, dictionary: int, *names: str) -> list[int]:
 
 
 def integers(objects: Objects, addresses: Sequence[int]) -> list[int]:
-    """The values of many small ints that are not negative. Those made together share pages, which are read whole."""
-    pages = {page: at * PAGE // 4 for at, page in enumerate({address // PAGE for address in addresses})}
-    if not addresses or objects.type_name(addresses[0]) != "int" or max(pages) >= 1 << 47:
+    """The values of many small ints that are not negative."""
+    start, size = objects.at["ob_type"], objects.header + 12 - objects.at["ob_type"]
+    data = objects.memory.gather([address + start & _ADDRESS_BITS for address in addresses], size)
+    if not data or objects.type_name(addresses[-1]) != "int":
         return [_integer(objects, address) for address in addresses]
-    # An object may end on the next page, which is left to the slow way.
-    data = objects.memory.gather([page * PAGE for page in pages], PAGE) + bytes(PAGE)
-    words, last = memoryview(data).cast("I"), PAGE - objects.header - 12
-    if len(data) == PAGE:
-        raise Unreadable(addresses[0])
-    kind, kind_at = objects.field(addresses[0], "ob_type") & 0xFFFFFFFF, objects.at["ob_type"] // 4
-    one_digit, size_at = 8 if objects.minor >= 12 else 1, objects.header // 4
+    # Nearly all have the type and the one digit that the last has, and differ only in that digit.
+    usual = data[-size:-4] if _integer(objects, addresses[-1]) else None
+    found = struct.iter_unpack(f"<{size - 4}sI", data)
     return [
-        words[at + size_at + 2]
-        if (offset := address % PAGE) <= last
-        and words[(at := pages[address // PAGE] + offset // 4) + size_at] == one_digit
-        and words[at + kind_at] == kind
-        else _integer(objects, address)
-        for address in addresses
+        digit if head == usual else _integer(objects, address)
+        for address, (head, digit) in zip(addresses, found, strict=True)
     ]
 
 

@@ -21,7 +21,7 @@ def is_pointer(word: int) -> bool:
 
 
 def string(memory: Memory, address: int, size: int) -> str:
-    """The new ABI keeps the length after the pointer; the old one, 24 bytes before the characters."""
+    """It must be UTF-8. The new ABI keeps the length after the pointer; the old one, 24 bytes before the text."""
     start = memory.word(address)
     length = memory.word(address + 8 if size == NEW_STRING else start - 24)
     if length > _MOST_CHARACTERS:
@@ -29,7 +29,10 @@ def string(memory: Memory, address: int, size: int) -> str:
     data = memory.read(start, length + 1)
     if data.find(0) != length:
         raise Unreadable(address)
-    return data[:-1].decode(errors="backslashreplace")
+    try:
+        return data[:-1].decode()
+    except UnicodeError:
+        raise Unreadable(address) from None
 
 
 def vector(memory: Memory, address: int, width: int, most: int) -> bytes:

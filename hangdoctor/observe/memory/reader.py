@@ -5,6 +5,7 @@ import bisect
 import contextlib
 import ctypes
 import errno
+import itertools
 import os
 import struct
 from collections.abc import Sequence
@@ -56,22 +57,34 @@ class Memory:
             raise Unreadable(address)
         return buffer.raw
 
+    def read_joined(self, *pieces: tuple[int, int]) -> bytearray:
+        """Each piece is an address and a size. No copy is made, which for a megabyte would cost more than the read."""
+        size = sum(each for _, each in pieces)
+        if size > _MOST_BYTES or not all(PAGE <= address < 1 << 63 and each >= 0 for address, each in pieces):
+            raise Unreadable(pieces[0][0])
+        buffer = bytearray(size)
+        if size and self._read_pieces(buffer, 0, array.array("Q", itertools.chain(*pieces))) != size:
+            raise Unreadable(pieces[0][0])
+        return buffer
+
+    def _read_pieces(self, buffer: bytearray, offset: int, pieces: "array.array[int]") -> int:
+        """How many bytes were read. The kernel stops at the first piece that fails."""
+        local = _Vector(ctypes.addressof(ctypes.c_char.from_buffer(buffer, offset)), len(buffer) - offset)
+        remote, count = ctypes.c_void_p(pieces.buffer_info()[0]), ctypes.c_ulong(len(pieces) // 2)
+        read: int = LIBC.process_vm_readv(self.pid, local, ctypes.c_ulong(1), remote, count, ctypes.c_ulong(0))
+        return max(read, 0)
+
     def gather(self, addresses: Sequence[int], size: int) -> bytes:
         """`size` bytes from each address, with one system call for a thousand. What is not mapped reads as zeros."""
         if not 0 < size * len(addresses) <= _MOST_BYTES:
             return b""
         remote = array.array("Q", [size]) * (2 * len(addresses))
         remote[::2] = array.array("Q", addresses)
-        buffer, done = ctypes.create_string_buffer(size * len(addresses)), 0
+        buffer, done = bytearray(size * len(addresses)), 0
         while done < len(addresses):
-            count = min(len(addresses) - done, _IOV_MAX)
-            local = _Vector(ctypes.addressof(buffer) + size * done, size * count)
-            pieces = ctypes.c_void_p(remote.buffer_info()[0] + 16 * done)
-            one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
-            read = LIBC.process_vm_readv(self.pid, local, one, pieces, ctypes.c_ulong(count), no_flags)
-            # The kernel stops at the first piece that fails.
-            done += min(max(read, 0) // size + 1, count)
-        return buffer.raw
+            pieces = remote[2 * done : 2 * (done + _IOV_MAX)]
+            done += min(self._read_pieces(buffer, size * done, pieces) // size + 1, len(pieces) // 2)
+        return bytes(buffer)
 
     def refusal(self, address: int) -> str | None:
         """Why the kernel lets nothing be read, as under a seccomp profile. `address` must be mapped."""

@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hangdoctor.bundle import trimming
-from hangdoctor.model import Log
+from hangdoctor.model import CAPTURE_FORMAT, IN_MEMORY, Capture, Collective, FlightRecord, Log, Snapshot
 from tests.support import recordings
 
 
@@ -21,3 +21,13 @@ def test_logs_go_first_and_each_cut_is_counted():
     assert last.removed["log lines, for size"] == 200 and {
         len(each.samples) for each in last.snapshots[0].processes
     } == {2}
+
+
+def test_collectives_lose_only_the_call_sites_of_those_that_have_finished():
+    stack = (("main", "train.py", 7),)
+    done, pending = (Collective("0", at, "all_reduce", finished=at == 1, stack=stack) for at in (1, 2))
+    snapshot = Snapshot(flight_records=(FlightRecord(IN_MEMORY, entries=(done, pending)),))
+    *_, last = trimming.smaller(Capture(CAPTURE_FORMAT, (snapshot,)))
+
+    assert last.snapshots[0].flight_records[0].entries == (replace(done, stack=()), pending)
+    assert last.removed == {"call sites of finished collectives, for size": 1}

@@ -20,8 +20,46 @@ def test_a_flight_record_keeps_the_entries_around_the_first_that_is_pending(enco
     ]
     dump = {"version": "2.10", "pg_config": {"0": {"ranks": "[0, 3]"}}, "entries": entries}
     record = parse_flight_record("trace_3", encode(dump))
-    assert (record.rank, record.groups, len(record.entries)) == (3, {"0": (0, 3)}, 64)
+    assert (record.rank, record.process_groups[0].members) == (3, ((0, 4, 3),))
+    assert [each.sequence for each in record.entries] == [*range(92, 108), 199]
     assert next((each.sequence, each.operation) for each in record.entries if not each.finished) == (100, "all_reduce")
+
+
+def batch(number, state, marked=False):
+    """As torch 2.14 records batch_isend_irecv after collective 7."""
+    numbers = {"collective_seq_id": 7, "p2p_seq_id": number}
+    members = [
+        {"profiling_name": f"nccl:{name}", "is_p2p": True, "input_sizes": [[4]], "state": "scheduled", **numbers}
+        for name in ("send 0->1", "recv 0<-1")
+    ]
+    return [*members, {"profiling_name": "nccl:coalesced", "is_p2p": marked, "state": state, **numbers}]
+
+
+def kept(entries, first_id=0):
+    entries = [each | {"record_id": at} for at, each in enumerate(entries, first_id)]
+    record = parse_flight_record("0", pickle.dumps({"version": "2.10", "pg_config": {}, "entries": entries}))
+    return [(each.sequence, each.operation, each.finished) for each in record.entries]
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_batch_has_finished_when_its_own_entry_has(marked):
+    done = [entry for number in range(1, 50) for entry in batch(number, "completed", marked)]
+    assert kept(done) == [(49, "send 0->1", True), (49, "recv 0<-1", True)]
+    assert kept(done + batch(50, "scheduled", marked)) == [(50, "send 0->1", False), (50, "recv 0<-1", False)]
+
+
+def test_another_groups_call_in_the_middle_of_a_batch():
+    *members, own = batch(1, "completed")
+    other = {"profiling_name": "nccl:broadcast", "pg_id": 1, "collective_seq_id": 7, "state": "scheduled"}
+    assert kept([*members, other, own]) == [(1, "send 0->1", True), (1, "recv 0<-1", True), (7, "broadcast", False)]
+
+
+def test_what_the_ring_has_left_of_a_batch_is_no_collective():
+    assert {each[0] for each in kept(batch(1, "completed")[2:] + batch(2, "completed"), first_id=900)} == {2}
+
+
+def test_a_dump_of_active_entries_lacks_a_finished_batchs_own():
+    assert {each[0] for each in kept(batch(1, "completed")[:2] + batch(2, "scheduled"))} == {2}
 
 
 @pytest.mark.parametrize("data", [b"", b"{}", b"\x80\x04", b'{"version": 2}'])

@@ -3,7 +3,18 @@
 import msgspec
 import pytest
 
-from hangdoctor.model import CAPTURE_FORMAT, Capture, Log, Process, Snapshot, SourceLine
+from hangdoctor.model import (
+    CAPTURE_FORMAT,
+    IN_MEMORY,
+    Capture,
+    Collective,
+    FlightRecord,
+    Log,
+    Process,
+    ProcessGroup,
+    Snapshot,
+    SourceLine,
+)
 from hangdoctor.redact import Privacy, redacted
 from tests.support.secrets import PLAIN, PLANTED, TOKENS
 
@@ -11,7 +22,14 @@ from tests.support.secrets import PLAIN, PLANTED, TOKENS
 def holding(text, host=None):
     """A capture with this text wherever a job's own text can be."""
     process = Process(1, command=("python", *text.split()), environment={"NCCL_X": text})
-    snapshot = Snapshot(host, processes=(process,), sources=(SourceLine("a.py", 1, text),), logs=(Log("out", (text,)),))
+    call, group = Collective("0", 1, "all_reduce", stack=((text, text, 1),)), ProcessGroup("0", description=text)
+    snapshot = Snapshot(
+        host,
+        processes=(process,),
+        sources=(SourceLine("a.py", 1, text),),
+        logs=(Log("out", (text,)),),
+        flight_records=(FlightRecord(IN_MEMORY, entries=(call,), process_groups=(group,)),),
+    )
     return Capture(CAPTURE_FORMAT, (snapshot,))
 
 
@@ -36,6 +54,7 @@ def test_anonymize_gives_stable_aliases_and_leaves_loopback():
     clean = redacted(holding(text, "gpu-node-417"), Privacy(anonymize=True))
     assert clean.snapshots[0].host == "host-1"
     assert clean.snapshots[0].logs[0].lines == ("host-1 /home/user-1/runs 198.18.0.1 127.0.0.1 198.18.0.1",)
+    assert "mgarcia" not in text_of(clean) and "gpu-node-417" not in text_of(clean)
 
 
 def test_logs_and_source_can_each_be_left_out():
