@@ -73,9 +73,9 @@ def _every_layout() -> list[EntryLayout]:
 
 
 def layouts_for(head: Head) -> list[EntryLayout]:
-    """The ring holds `next` entries until it is full. After a reset `total` does not say whether it is."""
-    size = head.end - head.begin
-    return [at for at in _every_layout() if size in (head.next * at["size"], head.capacity * at["size"])]
+    """Until the ring is full, `next` stays 0 (torch 2.9) or counts the entries, as `total` does not after a reset."""
+    counts = (head.next, head.total, head.capacity)
+    return [at for at in _every_layout() if any(head.end - head.begin == count * at["size"] for count in counts)]
 
 
 def was_reset(memory: Memory, address: int, statuses: int) -> bool:

@@ -59,9 +59,10 @@ class Ring:
         head, size = self.head, self._at["size"]
         self._held = (head.end - head.begin) // size
         self._count = min(self._held, head.total, most)
-        newer = min(self._count, head.next) * size
+        self._next = self._held if self._held < head.capacity else head.next
+        newer = min(self._count, self._next) * size
         older = self._count * size - newer
-        pieces = ((head.end - older, older), (head.begin + head.next * size - newer, newer))
+        pieces = ((head.end - older, older), (head.begin + self._next * size - newer, newer))
         self._data = self._memory.read_joined(*pieces)
 
     def _column(self, name: str, offset: int = 0) -> list[int]:
@@ -85,7 +86,7 @@ class Ring:
         return self.head, [(*map(self._flags, _FLAGS), self._column("created")[-1])] if self._count else []
 
     def _place(self, position: int) -> int:
-        return self.head.begin + (self.head.next - self._count + position) % self._held * self._at["size"]
+        return self.head.begin + (self._next - self._count + position) % self._held * self._at["size"]
 
     def _entry(self, position: int) -> Entry:
         entry = read_entry(self._memory, self._place(position), self._at)
@@ -136,7 +137,7 @@ class Ring:
             name = entry.group if entry.process_group[0] else None if is_shared else owner
             if owner not in (None, name) and not is_shared:
                 raise Unreadable(self._place(position))
-            if name in live and (owner or is_shared or not live[name].get(entry.backend)):
+            if name and name in live and (owner or is_shared or not live[name].get(entry.backend)):
                 found[name, backend] = group_id
         return {(group_id, backend): name for (name, backend), group_id in found.items()}
 

@@ -18,6 +18,8 @@ from hangdoctor.observe.probe.process import ProcessProbe
 _ATTEMPTS = 3
 # libcuda names its threads "cuda-EvtHandlr" and "cuda" with a number.
 _DRIVER_THREAD = "cuda"
+# gloo's threads have no names in torch 2.9.
+_GLOO_WORKER = "c10d::ProcessGroupGloo::runLoop"
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _TRUE = ("1", "y", "yes", "t", "true")
 
@@ -34,7 +36,10 @@ class CollectivesProbe:
         return [thread.os_name for tid, thread in self._probe.threads.items() if tid != self._probe.pid]
 
     def _communicates(self) -> bool:
-        return any(map(COMMUNICATOR_THREAD.search, self._thread_names()))
+        frames = (frame for thread in self._probe.threads.values() for frame in thread.native or ())
+        return any(map(COMMUNICATOR_THREAD.search, self._thread_names())) or any(
+            frame.function.startswith(_GLOO_WORKER) for frame in frames
+        )
 
     def may_be_rank(self) -> bool:
         """It reads nothing. A forked child has a copy of its parent's groups, but none of their threads."""

@@ -152,7 +152,8 @@ class Rank:
         heap.write(entry + at["traceback"], heap.new(0, frames, frames + 16))
         self.total += 1
         end = self.ring + min(self.total, self.capacity) * at["size"]
-        heap.write(self.recorder + 48, self.ring, end, end, self.capacity, self.total % self.capacity, self.total)
+        following = self.total % self.capacity if "epoch" in at or self.total > self.capacity else 0
+        heap.write(self.recorder + 48, self.ring, end, end, self.capacity, following, self.total)
         heap.map(self.statuses_at, [each for each in enumerate(self.statuses) if self.numbers[each[0]]])
         return entry
 

@@ -42,9 +42,9 @@ def test_the_sizes_of_entries_tell_the_layouts_apart():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("backend", ["gloo", "nccl", "nccl2"])
-def test_each_layout(backend, layout):
-    reading = stuck_rank(backend, 16, *layout).read()
+@pytest.mark.parametrize(("backend", "capacity"), [("gloo", 16), ("nccl", 22), ("nccl", 40), ("nccl2", 16)])
+def test_each_layout_with_a_ring_that_has_wrapped_is_full_or_has_room(backend, capacity, layout):
+    reading = stuck_rank(backend, capacity, *layout).read()
     assert not reading.doubts and reading.record.rank == 1
     assert numbers(reading) == [*(("0", at, True) for at in range(13, 21)), ("1", 1, True), ("1", 2, False)]
     last = reading.record.entries[-1]
