@@ -27,10 +27,17 @@ def _may_be_the_work(thread: ThreadNode, main_is_parked: bool) -> bool:
     return (progress.runs_user_code(thread) or is_timer) and (not loop.parties if loop else progress.wakes_soon(thread))
 
 
+def _is_native(thread: ThreadNode) -> bool:
+    frames = thread.proc.host.stack(thread.wait.sample.native)
+    return bool(frames) and not any("Py" in frame.function for frame in frames)
+
+
 def _threads_come_and_go(proc: ProcessNode) -> bool:
     """As when each timer starts the next."""
-    brief = [each for each in proc.threads if len(each.waits) < len(proc.record.samples) and each.wait.stack]
-    return proc.coverage.threads and len(brief) > 1
+    brief = [each for each in proc.threads if len(each.waits) < len(proc.record.samples)]
+    # On a busy machine such a thread may have ended before its stack is read.
+    may_be_python = [each for each in brief if each.wait.stack or not _is_native(each)]
+    return proc.coverage.threads and len(may_be_python) > 1
 
 
 def find_doubt(job: Job, chain: Chain) -> Fact | None:

@@ -10,6 +10,7 @@ from hangdoctor.analysis.job import Group, ProcessNode
 def _processes(chain: Chain) -> list[ProcessNode]:
     """A collective involves all of its group."""
     members = [proc for node, _ in chain.path if isinstance(node, Group) for proc in node.members]
+    members += [rank.proc for group in chain.recorded_groups for rank in group.waiting if rank.proc]
     return list(dict.fromkeys([*(thread.proc for thread in chain.threads), *members]))
 
 

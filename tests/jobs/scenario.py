@@ -89,7 +89,7 @@ def launch(size, **variables):
 
 
 def forked_ranks(size, backend):
-    """Returns the rank in each rank, with its process group made. They share one import of torch, and no RANK is set."""
+    """Returns the rank in each rank, with its process group made. They share one import of torch, and have no RANK."""
     import torch.distributed as dist
 
     address = f"tcp://127.0.0.1:{free_port()}"

@@ -60,7 +60,9 @@ def disguised_waits(job: Job, judged: Mapping[ThreadNode, Progress]) -> dict[Thr
     for thread in (thread for thread, progress in judged.items() if _spins_unseen(thread, progress)):
         if wait := _evident_wait(thread):
             found[thread] = wait
-        elif thread.proc.group in behind and _stands_for_its_process(thread) and gpu_load.load(thread.proc.gpu) is None:
-            # Enough to lead on to the straggler, but not to call the job hung.
-            found[thread] = _waiting(thread, "inferred.spins_beside_straggler", "guessed")
+        elif _stands_for_its_process(thread) and gpu_load.load(thread.proc.gpu) is None:
+            rank = thread.proc.recorded
+            # Enough to lead on to the straggler or the mismatch, but not to call the job hung.
+            if thread.proc.group in behind or (rank and any(group.on_gpu for group in rank.pending)):
+                found[thread] = _waiting(thread, "inferred.spins_beside_straggler", "guessed")
     return found

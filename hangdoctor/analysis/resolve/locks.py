@@ -193,7 +193,9 @@ def keeps_the_gil(thread: ThreadNode) -> Need | None:
     if not all(wait.sample.has_gil for wait in thread.waits) or len({wait.stack for wait in thread.waits}) > 1:
         return None
     # A thread that waits for the GIL wakes every 5 ms to ask for it, and is now and then caught running.
-    starved = [each for each in thread.proc.threads if each is not thread and each.mechanism == "gil"]
+    # On a busy machine that is most of the time.
+    others = (each for each in thread.proc.threads if each is not thread)
+    starved = [each for each in others if any(wait.mechanism == "gil" for wait in each.waits)]
     if not starved or any(
         each.motion == "advancing" or len({wait.stack for wait in each.waits[-3:]}) > 1 for each in starved
     ):

@@ -50,25 +50,31 @@ def _late(job: Job, group: RecordedGroup) -> Need | None:
     )
 
 
+def _is_overtaken(group: RecordedGroup) -> bool:
+    """A link that breaks lets some ranks finish the call under way, but no later one."""
+    through = [rank for rank, call in group.calls.items() if call.finished]
+    later = (call for rank in through for call in rank.calls if call.finished and not call.point_to_point)
+    is_far = bool(group.past) or any(
+        each.group == group.name and each.sequence > (group.sequence or 0) for each in later
+    )
+    return group.on_gpu and is_far and len(through) + len(group.past) >= len(group.waiting)
+
+
 def _left_behind(job: Job, group: RecordedGroup) -> Need | None:
-    """The few that still have a call pending which their peers have finished, or have begun."""
-    waiting = group.waiting
-    ahead = len(group.calls) + len(group.past) - len(waiting)
-    unstarted = [each for each in waiting if not group.calls[each].started]
-    if ahead >= len(waiting):
-        slow, key = waiting, "end.left_behind"
-    elif 0 < len(unstarted) < len(waiting):
-        slow, key = unstarted, "end.not_started"
-    else:
-        return None
-    reason = fact(key, group=group, ranks=[each.rank for each in slow])
-    now = fact("now.see_gpu" if group.on_gpu else "now.see_rank", rank=slow[0].rank)
-    end = End(Kind.STUCK, "unknown", reason, blame=slow[0].culprit(group.calls[slow[0]]), now=now)
-    if key == "end.not_started":
-        return Need(End(Kind.STUCK, "gpu_kernel", reason, blame=end.blame, inferred=fact("inferred.earlier_kernel")))
-    # Only NCCL's watchdog thread marks a call finished, so the rank may be stuck somewhere else altogether.
-    elsewhere = [each.proc.main for each in slow if each.proc and job.watched and not communicating(each.proc)]
-    return Need(end, tuple(Edge(each) for each in elsewhere))
+    """The few whose GPUs have not got as far as the others'."""
+    if _is_overtaken(group):
+        slow = group.waiting
+        reason = fact("end.left_behind", group=group, ranks=[each.rank for each in slow])
+        blame, now = slow[0].culprit(group.calls[slow[0]]), fact("now.see_gpu", rank=slow[0].rank)
+        # Only NCCL's watchdog thread marks a call finished, so the rank may be stuck somewhere else altogether.
+        elsewhere = [each.proc.main for each in slow if each.proc and job.watched and not communicating(each.proc)]
+        return Need(End(Kind.STUCK, "unknown", reason, blame=blame, now=now), tuple(map(Edge, elsewhere)))
+    slow = [each for each in group.waiting if not group.calls[each].started]
+    if 0 < len(slow) < len(group.waiting):
+        reason = fact("end.not_started", group=group, ranks=[each.rank for each in slow])
+        blame, why = slow[0].culprit(), fact("inferred.earlier_kernel")
+        return Need(End(Kind.STUCK, "gpu_kernel", reason, blame=blame, inferred=why))
+    return None
 
 
 def _all_came(job: Job, group: RecordedGroup) -> End:
@@ -79,7 +85,7 @@ def _all_came(job: Job, group: RecordedGroup) -> End:
     has_entries = all(each.source in ("memory", "dump") for each in group.calls) and group.source != "ras"
     if (group.unread or not has_entries) and threads and not group.unseen and (end := mismatches.of_calls(threads)):
         return end
-    if missing := [*group.unseen, *(each.rank for each in group.unread)]:
+    if missing := [*group.unseen, *(each.rank for each in (*group.unread, *group.past))]:
         return _unchecked(group, fact("why.records_unseen", ranks=missing))
     if not group.has_members:
         return _unchecked(group, fact("why.members_unseen"))
@@ -105,6 +111,15 @@ def resolve_group(group: RecordedGroup, job: Job, moving: Moving) -> Need:
     if busy := next((each for each in threads if gpu_load.load_under(each) == "working"), None):
         return Need(End(Kind.DOUBT, "gpu_kernel", fact("end.gpu_works", who=busy), blame=busy))
     return _left_behind(job, group) or Need(_all_came(job, group))
+
+
+def may_be_awaited(thread: ThreadNode, need: Need) -> tuple[Edge, ...]:
+    """A wait that leads nowhere, or a poll, may be for an asynchronous call that the rank has pending."""
+    rank = thread.proc.recorded
+    if rank is None or need.edges or thread.motion == "advancing" or rank.source == "log":
+        return ()
+    why = fact("inferred.may_await_collective", who=thread)
+    return tuple(Edge(each, "likely" if need.end.cause == "unknown" else "possible", why) for each in rank.awaited)
 
 
 def resolve_rank(rank: RecordedRank, job: Job, moving: Moving) -> Need:

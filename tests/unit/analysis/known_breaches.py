@@ -56,7 +56,6 @@ KNOWN = [
             "locks.moving_contention",
             "locks-moving-contention.zip",
             "loops.worker_counts_in_a_dict",
-            "parties.each_timer_starts_the_next",
             "parties.lock_is_handed_to_a_thread",
             "parties.stalls_beside_a_thread_that_writes_a_file",
             "parties.waits_for_the_compile_pool",

@@ -16,7 +16,7 @@ from hangdoctor.report.verdict import verdict_of
 from tests.support import recordings
 from tests.support.harness import ROOT
 from tests.unit import builder
-from tests.unit.gpu_jobs import BUSY_PORT, COLD, IN_CUDA, MIG, ON_A_SOCKET, SPINS, gpu, on_gpus
+from tests.unit.gpu_jobs import BUSY_PORT, IN_CUDA, MIG, ON_A_SOCKET, SPINS, gpu, on_gpus
 from tests.unit.jobs import FUTEX, SLEEP, job, on, pipe, process, waiter
 from tests.unit.recorded_jobs import call, dumps
 from tests.unit.recorded_jobs import ranks as recorded
@@ -63,7 +63,7 @@ def pasted(thread):
 # By its key in sentences.toml: a capture, and its state and cause.
 BUILT = {
     "gpu_may_work": (on_gpus([IN_CUDA], gpus=[gpu(watts=85, limit=None)]), "unknown", "gpu_kernel"),
-    "port_moves_data": (on_gpus([IN_CUDA], [IN_CUDA], gpus=[COLD, COLD], ports=(BUSY_PORT,)), "unknown", "transport"),
+    "port_moves_data": (recorded([call(5)], [call(5)], ports=(BUSY_PORT,)), "unknown", "transport"),
     "spin_may_compute": (on_gpus([SPINS], [ON_A_SOCKET], gpus=[MIG, MIG]), "unknown", "socket_wait"),
     "no_process": (job(), "unknown", "unknown"),
     "unexplained": (alone(waiter(call=FUTEX)), "hung", "unknown"),

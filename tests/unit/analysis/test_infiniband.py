@@ -6,6 +6,7 @@ from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.report.verdict import verdict_of
 from tests.unit.gpu_jobs import BUSY_PORT, COLD, HOT, IDLE, IN_CUDA, ON_A_SOCKET, gist, on_gpus, port
 from tests.unit.jobs import FUTEX, waiter
+from tests.unit.recorded_jobs import call, records
 
 C10D = "torch/distributed/distributed_c10d.py"
 USED = {"port_xmit_data": (10**12, 10**12)}
@@ -19,7 +20,7 @@ FAILING = {
 
 
 def all_wait(*ports, card=COLD):
-    return on_gpus([IN_CUDA], [IN_CUDA], gpus=[card, card], ports=ports)
+    return on_gpus([IN_CUDA], [IN_CUDA], gpus=[card, card], ports=ports, flight_records=tuple(records([[call(5)]] * 2)))
 
 
 @pytest.mark.parametrize("busy", [BUSY_PORT, port(port_rcv_data=(0, 10**7)), port(rx_bytes=(0, 10**8), opened=None)])

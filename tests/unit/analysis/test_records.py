@@ -6,7 +6,7 @@ from msgspec.structs import replace
 import hangdoctor
 from hangdoctor.model import Exit, Guard, RasCommunicator, RasCount, RasRank, SourceLine
 from tests.unit.changes import each_process
-from tests.unit.gpu_jobs import ON_A_SOCKET
+from tests.unit.gpu_jobs import ON_A_SOCKET, SPINS
 from tests.unit.jobs import FUTEX, SAMPLES, job, process, waiter
 from tests.unit.recorded_jobs import FILE, call, done, dumps, ranks
 
@@ -135,6 +135,18 @@ def test_a_late_rank_leads_on_to_its_own_stall(backend):
     assert verdict.stalled_s < 250, "it may have worked for most of the time that the others have waited"
 
 
+def test_a_wait_that_no_stack_explains_may_be_for_the_pending_call():
+    threads = dict.fromkeys(range(3), waiter(call=FUTEX))
+    verdict = hangdoctor.diagnose(ranks([call(5)], [call(5, "barrier")], [call(5)], threads=threads))
+    assert (verdict.cause, verdict.culprit.rank, verdict.confidence) == ("rank_mismatch", 1, "medium")
+    assert hangdoctor.diagnose(ranks([call(5)], [done(4)], threads=threads | {1: WORKS})).state == "progressing"
+
+
+def test_spins_with_no_native_stack_or_gpu_reading_name_the_mismatch_but_no_hang():
+    capture = ranks([call(5)], [call(5, "barrier")], [call(5)], threads=dict.fromkeys(range(3), SPINS))
+    assert (hangdoctor.diagnose(capture).state, *gist(capture)) == ("unknown", "rank_mismatch", 1)
+
+
 def test_a_late_rank_that_waits_for_its_own_gpu():
     assert gist(ranks([call(5)], [done(4)], [call(5)])) == ("gpu_kernel", 1)
 
@@ -161,6 +173,11 @@ def test_the_rank_that_has_not_finished_what_its_peers_have(make):
     assert gist(make([call(9)], [call(5), call(9)], [call(9)])) == ("unknown", 1)
 
 
+@both_backends
+def test_a_broken_link_may_let_some_ranks_finish_the_call_under_way(backend):
+    assert gist(ranks([done(5), call(6)], [call(5)], backend=backend)) == ("transport", None)
+
+
 def test_the_gpu_that_has_not_begun_what_the_others_have():
     assert gist(ranks([call(5, started=True)], [call(5)], [call(5, started=True)])) == ("gpu_kernel", 1)
 
@@ -173,9 +190,9 @@ def test_in_dumps_of_active_entries_a_rank_that_is_further_on_is_not_absent():
 @pytest.mark.parametrize(
     ("capture", "words"),
     [
-        (ranks([call(5)], [call(5)], None), "no records of rank 2"),
-        (ranks([call(5)], [call(5)], [call(5)], seen=[0, 1]), "no records of rank 2"),
-        (dumps([call(5)], [call(5)], None), "no records of rank 2"),
+        (ranks([call(5)], [call(5)], None), "no record of it from rank 2"),
+        (ranks([call(5)], [call(5)], [call(5)], seen=[0, 1]), "no record of it from rank 2"),
+        (dumps([call(5)], [call(5)], None), "no record of it from rank 2"),
         (ranks(None, None), "their records could not be read"),
         (ranks([], []), "Flight Recorder is off"),
         (ranks([], [], backend="nccl2"), "nccl2 backend keeps no records"),
@@ -194,7 +211,7 @@ def test_a_rank_of_which_only_another_backend_was_read_is_not_absent():
     first, second = host.flight_records
     second = replace(second, entries=(replace(second.entries[0], backend="gloo"),))
     capture = replace(capture, snapshots=(replace(host, flight_records=(first, second)),))
-    assert gist(capture) == ("unknown", None) and "no records of rank 1" in said(capture)
+    assert gist(capture) == ("unknown", None) and "no record of it from rank 1" in said(capture)
 
 
 def test_without_records_the_stacks_still_tell_and_it_says_so():
