@@ -1,5 +1,6 @@
 """The Flight Recorder's entries, from a dump or from memory, cut down to what a comparison of ranks needs."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -81,10 +82,10 @@ class Entry(msgspec.Struct):
         return self.operation.endswith("coalesced") and not self.input_sizes
 
 
-def has_finished(backend: str, completed: bool, retired: bool) -> bool:
+def has_finished(backend: str, completed: int, retired: int) -> bool:
     # Only NCCL's entries have events, without which none is ever "completed" (torch 2.14). It also retires what has
     # timed out.
-    return completed or (retired and backend != "nccl")
+    return bool(completed or (retired and backend != "nccl"))
 
 
 class Outline(msgspec.Struct, gc=False):
@@ -95,6 +96,22 @@ class Outline(msgspec.Struct, gc=False):
     """How many collectives its group had begun, and how many sends and receives. Each call raises one of them."""
     is_transfer: bool
     finished: bool
+
+
+def shortlist(groups: Iterable[Hashable], is_transfer: Sequence[int], finished: Sequence[int]) -> list[int]:
+    """The positions that can change what is worth keeping, found at little cost for each entry.
+
+    Before a group's first unfinished entry there is no batch, and only the last few calls matter.
+    """
+    by_group: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for at, group in enumerate(groups):
+        by_group[group].append(at)
+    found = []
+    for positions in by_group.values():
+        before = list(itertools.takewhile(finished.__getitem__, positions))
+        found += list(itertools.filterfalse(is_transfer.__getitem__, before))[-_KEPT_BEFORE_PENDING:]
+        found += list(filter(is_transfer.__getitem__, before))[-1:] + positions[len(before) :]
+    return sorted(found)
 
 
 def calls_of(outlines: Sequence[Outline]) -> list[list[int]]:

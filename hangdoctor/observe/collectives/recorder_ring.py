@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hangdoctor.formats.flight_entries import Entry, Outline, calls_of, has_finished, worth_keeping
+from hangdoctor.formats.flight_entries import Entry, Outline, calls_of, has_finished, shortlist, worth_keeping
 from hangdoctor.observe.collectives.backends import Status
 from hangdoctor.observe.collectives.recorder_entry import CallSites, read_entry
 from hangdoctor.observe.collectives.recorder_layout import EntryLayout, Head, layouts_for, statuses_offset, was_reset
@@ -105,8 +105,11 @@ class Ring:
             starts[at] = start
         return starts
 
-    def _outlines(self) -> tuple[list[Outline], list[Series]]:
-        """Also each entry's series. A FlightRecorderHook shares gloo's recorder and reuses its groups' ids (2.14)."""
+    def _outlines(self) -> tuple[list[int], list[Outline], list[Series]]:
+        """The positions that matter, their outlines, and every entry's series.
+
+        A FlightRecorderHook shares gloo's recorder and reuses its groups' ids (torch 2.14).
+        """
         starts = self._operation_starts()
         backends = {
             start: start.to_bytes(_BACKEND_BYTES, "little").partition(b":")[0].decode("latin-1")
@@ -117,10 +120,17 @@ class Ring:
         collectives, transfers = self._column("collectives"), self._column("transfers")
         if max(*collectives, *transfers) >> 48:
             raise Unreadable(self._address)
-        flags = zip(names, map(bool, self._flags("completed")), map(bool, self._flags("retired")), strict=True)
-        finished = itertools.starmap(functools.cache(has_finished), flags)
-        numbers, is_transfer = zip(collectives, transfers, strict=True), map(bool, self._flags("is_transfer"))
-        return list(map(Outline, series, numbers, is_transfer, finished)), series
+        flags = zip(names, self._flags("completed"), self._flags("retired"), strict=True)
+        finished, is_transfer = (
+            list(itertools.starmap(functools.cache(has_finished), flags)),
+            self._flags("is_transfer"),
+        )
+        positions = shortlist(series, is_transfer, finished)
+        outlines = [
+            Outline(series[at], (collectives[at], transfers[at]), bool(is_transfer[at]), finished[at])
+            for at in positions
+        ]
+        return positions, outlines, series
 
     def _group_names(self, series: list[Series], statuses: dict[int, int], live: LiveGroups) -> dict[Series, str]:
         """Of those that count. A destroyed group leaves its entries behind, and a new group may have its name."""
@@ -146,16 +156,17 @@ class Ring:
         statuses = {self._memory.word(key): self._memory.word(key + 8) for key in items}
         if not self._count:
             return Contents([], 0, 0, set(statuses.values()))
-        outlines, series = self._outlines()
+        positions, outlines, series = self._outlines()
         names, calls = self._group_names(series, statuses, live), calls_of(outlines)
         pending = sum(len(call) for call in calls if not outlines[call[-1]].finished)
-        if (oldest := self._entry(0)).closes_batch and oldest.record_id:
+        if (oldest := self._entry(0)).closes_batch and oldest.record_id and positions[0] == 0:
             del calls[0]  # the ring has overwritten its members, and alone it would pass for a collective
         kept, tracebacks = [], self._column("traceback")
-        chosen = worth_keeping(outlines, (call for call in calls if series[call[0]] in names))
+        chosen = worth_keeping(outlines, (call for call in calls if outlines[call[0]].group in names))
         for call in chosen:
-            entries = list(map(self._entry, call))
-            for entry, position in zip(entries, call, strict=True):
+            places = [positions[at] for at in call]
+            entries = list(map(self._entry, places))
+            for entry, position in zip(entries, places, strict=True):
                 if not entry.process_group[0]:
                     entry.process_group = (names[series[position]],)
                 if entry.group != names[series[position]]:
@@ -164,7 +175,7 @@ class Ring:
             kept.append((entries, outlines[call[-1]].finished))
         added = Head.read(self._memory, self._address).total - self.head.total
         overwritten = added - (self.head.capacity - self._count)
-        if added < 0 or (chosen and chosen[0][0] < overwritten):
+        if added < 0 or (chosen and positions[chosen[0][0]] < overwritten):
             raise Unreadable(self._address)
         # The map holds one status for an id, even if two backends have that id.
         has_hook = len({backend for _, backend in names}) > 1

@@ -52,12 +52,14 @@ def integers(objects: Objects, addresses: Sequence[int]) -> list[int]:
     if not data or objects.type_name(addresses[-1]) != "int":
         return [_integer(objects, address) for address in addresses]
     # Nearly all have the type and the one digit that the last has, and differ only in that digit.
-    usual = data[-size:-4] if _integer(objects, addresses[-1]) else None
-    found = struct.iter_unpack(f"<{size - 4}sI", data)
-    return [
-        digit if head == usual else _integer(objects, address)
-        for address, (head, digit) in zip(addresses, found, strict=True)
-    ]
+    usual, digits = data[-size:-4], memoryview(data).cast("I")[size // 4 - 1 :: size // 4].tolist()
+    if digits[-1] != _integer(objects, addresses[-1]) or not digits[-1]:
+        return [_integer(objects, address) for address in addresses]
+    if data.count(usual) < len(addresses):
+        for at, address in enumerate(addresses):
+            if not data.startswith(usual, at * size):
+                digits[at] = _integer(objects, address)
+    return digits
 
 
 def _integer(objects: Objects, address: int) -> int:

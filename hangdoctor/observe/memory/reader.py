@@ -144,6 +144,7 @@ class Maps:
 
     def __init__(self, text: str) -> None:
         self._lines = text.split("\n")[:-1]
+        self._containing: dict[str, list[Mapping]] = {}
 
     def at(self, address: int) -> Mapping | None:
         index = bisect.bisect_right(self._lines, address, key=lambda line: int(line[: line.index("-")], 16)) - 1
@@ -153,7 +154,10 @@ class Maps:
         return mapping if address < mapping.end else None
 
     def containing(self, *words: str) -> list[Mapping]:
-        return [_parse(line) for word in words for line in self._lines if word in line]
+        for word in words:
+            if word not in self._containing:
+                self._containing[word] = [_parse(line) for line in self._lines if word in line]
+        return [each for word in words for each in self._containing[word]]
 
     def base_of(self, mapping: Mapping) -> Mapping | None:
         """The mapping that holds the start of the same file."""

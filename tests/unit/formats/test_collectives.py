@@ -2,9 +2,11 @@
 
 import json
 import pickle
+import random
 
 import pytest
 
+from hangdoctor.formats.flight_entries import Outline, calls_of, shortlist, worth_keeping
 from hangdoctor.formats.flight_recorder import parse_flight_record
 from hangdoctor.formats.nccl_log import parse_timeouts
 from hangdoctor.formats.ras import parse_ras
@@ -60,6 +62,20 @@ def test_what_the_ring_has_left_of_a_batch_is_no_collective():
 
 def test_a_dump_of_active_entries_lacks_a_finished_batchs_own():
     assert {each[0] for each in kept(batch(1, "completed")[:2] + batch(2, "scheduled"))} == {2}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_shortlist_loses_nothing_that_is_worth_keeping(seed):
+    chance, outlines = random.Random(seed), []
+    for number in range(1, 120):
+        group, is_transfer, finished = chance.randrange(3), chance.random() < 0.3, chance.random() < 0.98
+        members = 2 * (chance.random() < 0.02)
+        outlines += [Outline(group, (number, 0), is_transfer, False)] * members
+        outlines.append(Outline(group, (number, 0), is_transfer and not members, finished))
+    listed = shortlist(*([getattr(each, name) for each in outlines] for name in ("group", "is_transfer", "finished")))
+    few = [outlines[at] for at in listed]
+    chosen = [[listed[at] for at in call] for call in worth_keeping(few, calls_of(few))]
+    assert chosen == worth_keeping(outlines, calls_of(outlines))
 
 
 @pytest.mark.parametrize("data", [b"", b"{}", b"\x80\x04", b'{"version": 2}'])
