@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from hangdoctor.model import Collective
 
 # For each group. A rank may be some calls ahead of the one that it waits for, so finished ones count too.
-_KEPT_BEFORE_PENDING = 8
-_KEPT_FROM_PENDING = 8
+_KEPT_BEFORE_PENDING = 6
+_KEPT_FROM_PENDING = 3
 _MOST_PENDING_TRANSFERS = 32
 _MOST_IN_A_BATCH = 16
 _MOST_TENSORS = 4
@@ -179,10 +180,22 @@ def _collective(entry: Entry, last: Entry, finished: bool, now_ns: int | None) -
     )
 
 
+def _as_history(call: Collective) -> Collective:
+    """What and where it was is all that is compared. The rest would double a capture of thousands of ranks."""
+    return replace(call, stack=call.stack[:1], order=None, started=False, age_s=None, timeout_s=None, thread=None)
+
+
 def collectives(calls: Iterable[tuple[list[Entry], bool]], now_ns: int | None = None) -> tuple[Collective, ...]:
     """From each call's entries, and whether it has finished. Of a batch of sends and receives, each is kept."""
-    return tuple(
+    found = [
         _collective(entry, entries[-1], finished, now_ns)
         for entries, finished in calls
         for entry in ([each for each in entries if each.is_p2p and not each.closes_batch] or entries[:1])
+    ]
+    newest = {(each.backend, each.group, each.point_to_point): each for each in found}
+    return tuple(
+        _as_history(each)
+        if each.finished and each is not newest[each.backend, each.group, each.point_to_point]
+        else each
+        for each in found
     )

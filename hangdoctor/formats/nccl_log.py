@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hangdoctor.formats.flight_entries import group_name
 from hangdoctor.model import Collective, FlightRecord, ProcessGroup
 
 _WORK = re.compile(r"WorkNCCL\(SeqNum=(\d{1,18}), OpType=(\w{1,60})(?:, NumelIn=(\d{1,18}), NumelOut=(\d{1,18}))?")
@@ -55,7 +56,7 @@ def parse_timeouts(lines: Iterable[tuple[int | None, str]]) -> list[FlightRecord
         if (rank := int(named[1]) if named else writer) is None:
             continue
         group = _GROUP.search(line)
-        name = group[1] if group else ""
+        name = group_name(group[1]) if group else ""
         if group and group[2]:
             groups[name] = ProcessGroup(name, "nccl", group[2])
         if numbers:

@@ -42,6 +42,9 @@ def _row(alike: _Alike, others: list[_Alike], quotes_guard: bool) -> RankCall:
     rank, call = alike[0]
     place = call_site(call) or _backward_line(rank, call)
     line = rank.proc.host.source(place) if rank.proc else None
+    elsewhere = [each[0] for each in others]
+    # Of a finished call only the innermost frame is kept, so a guard further out may be around it too.
+    lines = rank.sources(call)[: 1 if any(other.finished for _, other in elsewhere) else None]
     return RankCall(
         tuple(each.rank for each, _ in alike),
         "finished" if call.finished else "pending",
@@ -50,7 +53,7 @@ def _row(alike: _Alike, others: list[_Alike], quotes_guard: bool) -> RankCall:
         place.file if place else None,
         place.line if place else None,
         line.text if line else None,
-        _guard(rank.sources(call), [each[0][0].sources(each[0][1]) for each in others[:8]]) if quotes_guard else None,
+        _guard(lines, [each.sources(other) for each, other in elsewhere]) if quotes_guard else None,
         observed=bool(call.stack) or place is None,
     )
 

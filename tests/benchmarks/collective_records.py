@@ -69,7 +69,7 @@ def measure(lab, python, *arguments):
         sampling._probes.clear()
         rounds.append((first, step_ms(member, 0, records.slots)[0], step_ms(member, 1, records.slots)[0]))
     found = records.flight_record
-    assert not records.gaps and found.rank == 5 and len(found.entries) == 24, records
+    assert not records.gaps and found.rank == 5 and len(found.entries) == 18, records
     assert {each.members for each in found.process_groups} == {((0, WORLD, 1),), ((5, WORLD - 2, 8),), ((5, 6, 1),)}
     first, further, again = (statistics.median(each) for each in zip(*rounds, strict=True))
     print(f"{arguments[0]:5} first rank {first:5.1f} ms   each further rank {further:5.1f} ms", end="")

@@ -1,11 +1,13 @@
 """analyze on up to 16,384 ranks, one of them odd: as a synthetic capture, the same with records, and py-spy dumps."""
 
 import random
+import sys
 
 from msgspec.structs import replace
 
 import hangdoctor
-from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup
+from hangdoctor.formats.flight_entries import Entry, EntryFrame, collectives
+from hangdoctor.model import IN_MEMORY, FlightRecord, ProcessGroup
 from tests.benchmarks.measuring import median_s, peak_mb, scratch_lab
 from tests.support import pastes
 from tests.support.harness import HANGDOCTOR, ROOT
@@ -41,19 +43,20 @@ def flight_record(rank, pid, count, odd):
         f"tensor{rank // 8}": (rank // 8 * 8, rank // 8 * 8 + 8, 1),
         f"data{rank % 8}": (rank % 8, count, 8),
     }
-    stack = tuple((f"layer{depth}", "/srv/job/model.py", 40 + depth) for depth in range(4))
-    entries = []
-    for sequence in (*range(992, 1008), 1040):
+    frames = [EntryFrame(f"layer{depth}", "/srv/job/model.py", 40 + depth) for depth in range(4)]
+    calls = []
+    for sequence in (*range(994, 1003), 1040):  # those that the reader keeps
         for name in members:
-            size = 4097 if (rank, sequence, name) == (odd, 1000, "0") else 4096
-            entries.append(
-                Collective(
-                    name, sequence, "all_reduce", f"[{size}]", "BFloat16", sequence < 1000, False, stack, "nccl",
-                    len(entries), False, (size, size), round(300 + random.random(), 2), 600.0, 140_000_000_000 + rank,
-                )
+            sizes = [[4097 if (rank, sequence, name) == (odd, 1000, "0") else 4096]]
+            entry = Entry(
+                "nccl:all_reduce", len(calls), (name,), collective_seq_id=sequence,
+                input_sizes=sizes, output_sizes=sizes,
+                input_dtypes=["BFloat16"], time_created_ns=random.randrange(1, 10**9), timeout_ms=600_000,
+                thread_id=140_000_000_000 + rank, frames=frames,
             )  # fmt: skip
+            calls.append(([entry], sequence < 1000))
     groups = tuple(ProcessGroup(name, "nccl", name, (run,), 1040, 999) for name, run in members.items())
-    return FlightRecord(IN_MEMORY, rank, entries=tuple(entries), pid=pid, process_groups=groups)
+    return FlightRecord(IN_MEMORY, rank, entries=collectives(calls, 300 * 10**9), pid=pid, process_groups=groups)
 
 
 def write_records(folder, count, odd):
@@ -82,7 +85,7 @@ def write_dumps(folder, count, odd):
 
 
 def main():
-    for write in (write_capture, write_records, write_dumps):
+    for write in (globals()[f"write_{name}"] for name in sys.argv[1:] or ("capture", "records", "dumps")):
         for count in (1640, 16384):
             with scratch_lab() as lab:
                 odd = count * 5 // 7 // 8 * 8

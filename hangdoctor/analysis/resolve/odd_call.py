@@ -57,7 +57,7 @@ def _by_signature(group: RecordedGroup) -> list[_Calls]:
 def _history(rank: RecordedRank, call: Collective) -> dict[int, object]:
     """The rank's calls in that group, each as what it was and where it was made."""
     same = (each for each in rank.calls if (each.group, each.backend) == (call.group, call.backend))
-    return {each.sequence: (_signature(each), each.stack) for each in same if not each.point_to_point}
+    return {each.sequence: (_signature(each), each.stack[:1]) for each in same if not each.point_to_point}
 
 
 def _usualness(calls: _Calls) -> tuple[object, ...]:
@@ -83,7 +83,7 @@ def _usualness(calls: _Calls) -> tuple[object, ...]:
 def _shift(odd: _Calls, usual: _Calls) -> Fact | None:
     """Whether one side's next call is the other's present one."""
     (rank, call), (other, usual_call) = odd[0], usual[0]
-    if (call.operation, call.stack) == (usual_call.operation, usual_call.stack):
+    if (call.operation, call.stack[:1]) == (usual_call.operation, usual_call.stack[:1]):
         return None
     own, theirs, at = _history(rank, call), _history(other, usual_call), call.sequence
     ranks = [each.rank for each, _ in odd]

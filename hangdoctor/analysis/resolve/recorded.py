@@ -54,9 +54,8 @@ def _is_overtaken(group: RecordedGroup) -> bool:
     """A link that breaks lets some ranks finish the call under way, but no later one."""
     through = [rank for rank, call in group.calls.items() if call.finished]
     later = (call for rank in through for call in rank.calls if call.finished and not call.point_to_point)
-    is_far = bool(group.past) or any(
-        each.group == group.name and each.sequence > (group.sequence or 0) for each in later
-    )
+    newest = max((each.sequence for each in later if each.group == group.name), default=0)
+    is_far = bool(group.past) or newest > (group.sequence or 0)
     return group.on_gpu and is_far and len(through) + len(group.past) >= len(group.waiting)
 
 

@@ -23,7 +23,7 @@ def test_a_flight_record_keeps_the_entries_around_the_first_that_is_pending(enco
     dump = {"version": "2.10", "pg_config": {"0": {"ranks": "[0, 3]"}}, "entries": entries}
     record = parse_flight_record("trace_3", encode(dump))
     assert (record.rank, record.process_groups[0].members) == (3, ((0, 4, 3),))
-    assert [each.sequence for each in record.entries] == [*range(92, 108), 199]
+    assert [each.sequence for each in record.entries] == [*range(94, 103), 199]
     assert next((each.sequence, each.operation) for each in record.entries if not each.finished) == (100, "all_reduce")
 
 

@@ -46,7 +46,7 @@ def test_the_sizes_of_entries_tell_the_layouts_apart():
 def test_each_layout_with_a_ring_that_has_wrapped_is_full_or_has_room(backend, capacity, layout):
     reading = stuck_rank(backend, capacity, *layout).read()
     assert not reading.doubts and reading.record.rank == 1
-    assert numbers(reading) == [*(("0", at, True) for at in range(13, 21)), ("1", 1, True), ("1", 2, False)]
+    assert numbers(reading) == [*(("0", at, True) for at in range(15, 21)), ("1", 1, True), ("1", 2, False)]
     last = reading.record.entries[-1]
     assert (last.backend, last.sizes, last.dtypes, last.elements) == (backend, "[2, 2]", "BFloat16", (4, 3))
     assert last.stack[0][:2] == ("call", Rank.call.__code__.co_filename)
@@ -78,7 +78,7 @@ def test_a_ring_that_has_lost_the_oldest_pending_call():
     rank = stuck_rank()
     for _ in range(30):
         rank.call(1, finished=False)
-    assert numbers(rank.read()) == [("1", at, False) for at in (*range(17, 25), 32)]
+    assert numbers(rank.read()) == [("1", at, False) for at in (*range(17, 20), 32)]
 
 
 def test_a_new_group_does_not_inherit_the_entries_of_its_name():
