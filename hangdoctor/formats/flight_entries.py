@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -180,9 +180,18 @@ def _collective(entry: Entry, last: Entry, finished: bool, now_ns: int | None) -
     )
 
 
-def _as_history(call: Collective) -> Collective:
-    """What and where it was is all that is compared. The rest would double a capture of thousands of ranks."""
-    return replace(call, stack=call.stack[:1], order=None, started=False, age_s=None, timeout_s=None, thread=None)
+def _slimmed(calls: list[Collective]) -> Iterator[Collective]:
+    """Of most, only what and where they were is compared. The rest would double a capture of thousands of ranks."""
+    series = [(each.backend, each.group, each.point_to_point) for each in calls]
+    newest = dict(zip(series, calls, strict=True))
+    oldest_pending = {key: each for key, each in zip(series[::-1], calls[::-1], strict=True) if not each.finished}
+    for key, each in zip(series, calls, strict=True):
+        if each is oldest_pending.get(key, newest[key]) or (each.point_to_point and not each.finished):
+            yield each
+        elif each is newest[key]:
+            yield replace(each, stack=each.stack[:1], timeout_s=None)
+        else:
+            yield replace(each, stack=each.stack[:1], order=None, age_s=None, timeout_s=None, thread=None)
 
 
 def collectives(calls: Iterable[tuple[list[Entry], bool]], now_ns: int | None = None) -> tuple[Collective, ...]:
@@ -192,10 +201,4 @@ def collectives(calls: Iterable[tuple[list[Entry], bool]], now_ns: int | None = 
         for entries, finished in calls
         for entry in ([each for each in entries if each.is_p2p and not each.closes_batch] or entries[:1])
     ]
-    newest = {(each.backend, each.group, each.point_to_point): each for each in found}
-    return tuple(
-        _as_history(each)
-        if each.finished and each is not newest[each.backend, each.group, each.point_to_point]
-        else each
-        for each in found
-    )
+    return tuple(_slimmed(found))

@@ -33,3 +33,5 @@ NUMERICAL = AnyOf(lambda library: library.numerical)
 
 # A line of code that calls backward().
 BACKWARD = re.compile(r"[^#\"']{0,200}\.backward\(")
+# The test of a loop that waits for an asynchronous collective.
+POLLS_COLLECTIVE = re.compile(r"\bis_completed\b")

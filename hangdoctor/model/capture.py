@@ -64,6 +64,9 @@ class Guard(Record, frozen=True):
 
     line: int
     text: str
+    first: int
+    last: int
+    """The lines of the branch."""
     in_else: bool = False
 
 

@@ -77,7 +77,7 @@ class FlightRecord(Record, frozen=True):
     groups: dict[str, tuple[int, ...]] = {}
     """Members by group, in the first release's captures."""
     entries: tuple[Collective, ...] = ()
-    """For each group, those around the oldest that is pending, and the newest. Older finished ones have one frame."""
+    """For each group, those around the oldest that is pending, and the newest. Most have only one frame."""
     pid: int | None = None
     process_groups: tuple[ProcessGroup, ...] = ()
 

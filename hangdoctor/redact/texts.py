@@ -33,7 +33,7 @@ def _collect(values: Iterable[Any], found: dict[str, None]) -> None:
     """`values` are one field of many records, so that the loops over them run in C."""
     present: list[Any] = list(filter(None, values))
     kinds = dict.fromkeys(map(type, present))
-    for kind in kinds:
+    for kind in (each for each in kinds if each not in _NOT_TEXT):
         alike: list[Any] = present if len(kinds) == 1 else [each for each in present if type(each) is kind]
         if issubclass(kind, str):
             found.update(dict.fromkeys(alike))

@@ -5,6 +5,7 @@ import re
 from hangdoctor.analysis.job import RecordedGroup
 from hangdoctor.formats.nccl_log import UNNAMED
 from hangdoctor.model import Collective
+from hangdoctor.model.phrases import counted
 
 # torch's C++ names for what its users know as torch.float32 and so on. The rest differ only in letter case.
 _DTYPES = {
@@ -25,7 +26,7 @@ def tensors(call: Collective) -> str:
         return ""
     shapes, dtypes = re.findall(r"\[[^\[\]]*\]", call.sizes), call.dtypes.split(", ")
     if not shapes:
-        return f"{call.elements[0]} elements" if call.elements and call.elements[0] else ""
+        return counted(call.elements[0], "element") if call.elements and call.elements[0] else ""
     names = [_DTYPES.get(each, each.lower()) for each in dtypes] + [""] * len(shapes)
     return ", ".join(name + shape for name, shape in zip(names, shapes, strict=False))
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.job import Group, Job, RecordedGroup, RecordedRank, ThreadNode, call_site
+from hangdoctor.analysis.job import Group, Job, ProcessNode, RecordedGroup, RecordedRank, ThreadNode
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import step_of
@@ -89,21 +89,23 @@ def _meeting_links(analysis: Analysis, group: Group, many_hosts: bool) -> list[L
     return _folded_links(analysis, threads, many_hosts)
 
 
+def _waiting_thread(proc: ProcessNode) -> ThreadNode | None:
+    return communicating(proc) or next((each for each in proc.python_threads if each.has("communicates")), None)
+
+
 def _recorded_links(analysis: Analysis, group: RecordedGroup, many_hosts: bool) -> list[Link]:
     """The ranks that wait first in that group: where their threads stand, or else where they made the call."""
     ranks = [each for each in group.calls if group in each.awaited] or group.waiting
     # A rank that has finished the group's oldest call may wait in a later one.
     ranks += [each for each in group.past if group in each.awaited]
-    if threads := [thread for each in ranks if each.proc and (thread := communicating(each.proc))]:
+    if threads := [thread for each in ranks if each.proc and (thread := _waiting_thread(each.proc))]:
         return _folded_links(analysis, threads, many_hosts)
-    if len(analysis.chain.path) == 1:
+    # The table of that collective has each rank's call.
+    if analysis.chain.path[-1] == (group, None):
         return []
-    numbers, call = tuple(each.rank for each in ranks), ranks[0].pending[group]
-    place = call_site(call)
-    file, line = (place.file, place.line) if place else (None, None)
-    return [
-        Link(numbered("rank", numbers), doing=operation(call) or "a collective", ranks=numbers, file=file, line=line)
-    ]
+    numbers, calls = tuple(each.rank for each in ranks), {operation(each.pending[group]) for each in ranks}
+    doing = (calls.pop() if len(calls) == 1 else "") or "a collective"
+    return [Link(numbered("rank", numbers), doing=doing, ranks=numbers)]
 
 
 def _name(node: object) -> str:

@@ -16,10 +16,17 @@ _MOST_GROUPS = 3
 _Alike = list[tuple[RecordedRank, Collective]]
 
 
+def _is_under(line: SourceLine, stack: list[SourceLine]) -> bool:
+    """Whether some frame of that stack is in the same branch as this line."""
+    guard = line.guard
+    return guard is not None and any(
+        each.file == line.file and guard.first <= each.line <= guard.last for each in stack
+    )
+
+
 def _guard(lines: list[SourceLine], elsewhere: list[list[SourceLine]]) -> str | None:
-    """The condition that these ranks' call stands under and some others' does not."""
-    shared = set.intersection(*({(each.file, each.guard) for each in other} for other in elsewhere or [[]]))
-    guarded = [each for each in lines if each.guard and (each.file, each.guard) not in shared]
+    """The condition that these ranks' call stands under, and no other ranks' does."""
+    guarded = [each for each in lines if each.guard and not any(_is_under(each, other) for other in elsewhere)]
     if not (line := min(guarded, key=lambda each: not each.on_rank, default=None)) or not line.guard:
         return None
     branch = "in the `else` of" if line.guard.in_else else "under"
@@ -42,9 +49,12 @@ def _row(alike: _Alike, others: list[_Alike], quotes_guard: bool) -> RankCall:
     rank, call = alike[0]
     place = call_site(call) or _backward_line(rank, call)
     line = rank.proc.host.source(place) if rank.proc else None
-    elsewhere = [each[0] for each in others]
+    elsewhere = [each[0] for each in others if each[0][1].stack]
     # Of a finished call only the innermost frame is kept, so a guard further out may be around it too.
     lines = rank.sources(call)[: 1 if any(other.finished for _, other in elsewhere) else None]
+    # Nor is it known what a call with no frames stands under. A test of the rank is telling all the same.
+    if len(elsewhere) < len(others):
+        lines = [each for each in lines if each.on_rank]
     return RankCall(
         tuple(each.rank for each, _ in alike),
         "finished" if call.finished else "pending",

@@ -37,11 +37,15 @@ def labels(procs: list[ProcessNode]) -> str:
     return numbered("rank", ranks) if len(ranks) == len(procs) else listed(map(label, procs))
 
 
-def waiting(thread: ThreadNode) -> str:
-    """The main thread waits for a lock; rank 0 waits in all_reduce."""
+def in_or_for(thread: ThreadNode) -> str:
+    """For a lock; in all_reduce."""
     what = thread.wait.label
     is_a_thing = what.startswith(("a ", "an ", "the ", "its ", "one ", "something")) or "'s " in what
-    return f"{label(thread)} waits {'for' if is_a_thing else 'in'} {what}"
+    return f"{'for' if is_a_thing else 'in'} {what}"
+
+
+def waiting(thread: ThreadNode) -> str:
+    return f"{label(thread)} waits {in_or_for(thread)}"
 
 
 def short_place(frame: Frame) -> str:

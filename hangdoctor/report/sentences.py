@@ -11,7 +11,7 @@ from hangdoctor.knowledge import toml
 from hangdoctor.model import Collective, Frame, Gpu
 from hangdoctor.model.phrases import counted, duration, ending, listed, numbered, shortened, size
 from hangdoctor.report.calls import call_name, collective_name, group_name
-from hangdoctor.report.names import gpu_readings, label, labels, short_place, waiting
+from hangdoctor.report.names import gpu_readings, in_or_for, label, labels, short_place, waiting
 
 
 def _rate(per_second: float) -> str:
@@ -23,6 +23,7 @@ def _rate(per_second: float) -> str:
 _FORMS: dict[str, Callable[[Any], str]] = {
     "waiting": waiting,
     "wait": lambda thread: thread.wait.label,
+    "in": in_or_for,
     "inside": lambda thread: thread.wait.label.replace("a call into", "in"),
     "who": labels,
     "who_waits": lambda procs: f"{labels(procs)} {'waits' if len(procs) == 1 else 'wait'}",

@@ -73,21 +73,27 @@ def collective_heading(found: PendingCollective) -> str:
     return f"{text}; {ending} in {duration(found.timeout_in_s)}"
 
 
-def _call_row(call: RankCall) -> tuple[str, ...]:
-    remarks = ["finished"] if call.operation and call.state == "finished" else []
-    remark = "; ".join(filter(None, (*remarks, call.guard, None if call.observed else "(line inferred)")))
-    cells = call.operation or call.state, call.tensors or "", place(call), call.source or "", remark
-    return numbered("rank", call.ranks), *cells
+def _call_row(call: RankCall, found: PendingCollective) -> tuple[str, ...]:
+    remarks = {
+        "finished": call.operation and call.state == "finished",
+        call.guard or "": call.guard,
+        "(line inferred)": not call.observed,
+        "(no Python frames, as under backward)": call.state == "pending"
+        and not call.file
+        and found.read_from == "memory",
+    }
+    cells = call.operation or call.state, call.tensors or "", place(call), call.source or ""
+    return numbered("rank", call.ranks), *cells, "; ".join(text for text, applies in remarks.items() if applies)
 
 
 def call_rows(found: PendingCollective) -> list[tuple[str, ...]]:
     """Who, the operation, its tensors, its place, its line, and remarks."""
     calls = [each for each in found.calls if each.operation]
-    rows = list(map(_call_row, calls[:_MOST_CALLS]))
+    rows = [_call_row(each, found) for each in calls[:_MOST_CALLS]]
     if len(calls) > _MOST_CALLS:
         rest = calls[_MOST_CALLS - 1 :]
         rows[-1] = counted(sum(len(each.ranks) for each in rest), "rank"), f"{len(rest)} other calls", "", "", "", ""
-    return rows + [_call_row(each) for each in found.calls if not each.operation]
+    return rows + [_call_row(each, found) for each in found.calls if not each.operation]
 
 
 def identity(link: Link) -> str:

@@ -240,8 +240,9 @@ def subgroup_stalls_after_a_rank_has_finished():
     outlive_rank_2(0, stall)
 
 
-@scenario(cause="rank_exited", rank=2, proven=False, ready=2, no_line="the rank is dead")
+@scenario(cause="socket_wait", rank=1, proven=False, ready=2)
 def subgroup_stalls_after_a_rank_has_failed():
+    """The records show that the pair does not need the rank that has failed."""
     outlive_rank_2(1, stall)
 
 

@@ -244,13 +244,24 @@ def two_groups(late):
     calls = []
     for group in [groups, groups[::-1], groups[1:]][rank]:
         calls.append(dist.all_reduce(ones(), group=group, async_op=late))  # here
-    for call in calls:
-        call.wait()
+    while not all(call.is_completed() for call in calls):
+        time.sleep(0.05)
 
 
 @scenario(cause="rank_mismatch", waits_in="collective", rank=0, ready=3, says="collective 1 of group pair, pending")
 def groups_in_opposite_orders():
     two_groups(late=False)
+
+
+@scenario(cause="rank_mismatch", waits_in="collective", rank=1, ready=3, spins=True)
+def polls_for_a_call_that_differs():
+    import torch.distributed as dist
+
+    rank = forked_ranks(3, "gloo")
+    work = dist.barrier(async_op=True) if rank == 1 else dist.all_reduce(ones(), async_op=True)  # here
+    ready()
+    while not work.is_completed():
+        time.sleep(0.05)
 
 
 @scenario("progressing", ready=3)

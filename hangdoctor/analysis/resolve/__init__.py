@@ -42,8 +42,7 @@ def _need_of(job: Job, thread: ThreadNode) -> Need:
     need = _may_be_at_work(thread, RESOLVERS["sleep" if _only_pauses(thread) else thread.mechanism](job, thread))
     if not any(edge.is_observed for edge in need.edges):
         need = locks.keeps_the_gil(thread) or need
-    if need.end.kind == Kind.WAITING and thread is thread.proc.main and not thread.has("communicates"):
-        need = need._replace(edges=(*need.edges, *recorded.may_be_awaited(thread, need)))
+    need = need._replace(edges=(*need.edges, *recorded.may_be_awaited(thread, need)))
     if "exiting" in thread.roles and need.end.kind == Kind.WAITING and need.end.cause in ("queue_starved", "sleeping"):
         reason = fact("end.in_shutdown", stall=need.end.reason)
         return need._replace(end=replace(need.end, cause="exit_blocked", reason=reason))

@@ -32,7 +32,7 @@ def communicating(proc: ProcessNode) -> ThreadNode | None:
     main = autograd_thread(proc.main) or proc.main
     if main.has("communicates"):
         return main
-    others = proc.threads if main.has("delegates") else ()
+    others = (*proc.python_threads, *proc.threads) if main.has("delegates") else ()
     return next((thread for thread in others if thread.has("collective") and not thread.is_idle), None)
 
 

@@ -20,8 +20,8 @@ def recorded_wait(thread: ThreadNode) -> Need | None:
     # The records are of one instant, which says nothing of where a thread that advances spends its time.
     if rank is None or not rank.pending or thread.motion == "advancing" or thread.mechanism == "rendezvous":
         return None
-    frames = {(each.file, each.line) for each in thread.wait.stack}
     on_cpu = {group: call for group, call in rank.pending.items() if not group.on_gpu}
+    frames = {(each.file, each.line) for each in thread.wait.stack} if on_cpu else ()
     # A call on the CPU blocks where it is made, unless it is asynchronous.
     blocking = [group for group, call in on_cpu.items() if call.stack and all(f[1:] in frames for f in call.stack)]
     groups = blocking[-1:] if blocking and thread.has("collective") else rank.awaited

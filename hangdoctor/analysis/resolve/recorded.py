@@ -2,13 +2,14 @@
 
 from collections import Counter
 
-from hangdoctor.analysis import gpu_load
+from hangdoctor.analysis import gpu_load, progress
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, RecordedGroup, RecordedRank, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import collectives, mismatches, odd_call
 from hangdoctor.analysis.resolve.collectives import communicating
 from hangdoctor.analysis.resolve.registry import Moving
+from hangdoctor.knowledge.names import POLLS_COLLECTIVE
 from hangdoctor.model import Culprit
 
 
@@ -112,12 +113,26 @@ def resolve_group(group: RecordedGroup, job: Job, moving: Moving) -> Need:
     return _left_behind(job, group) or Need(_all_came(job, group))
 
 
+def _polls_a_call(thread: ThreadNode) -> bool:
+    loop = progress.circled_loop(thread)
+    return loop is not None and any(map(POLLS_COLLECTIVE.search, loop.source.tests))
+
+
 def may_be_awaited(thread: ThreadNode, need: Need) -> tuple[Edge, ...]:
-    """A wait that leads nowhere, or a poll, may be for an asynchronous call that the rank has pending."""
+    """A poll, or a wait that leads nowhere, may be for an asynchronous call that the rank has pending."""
     rank = thread.proc.recorded
-    if rank is None or need.edges or thread.motion == "advancing" or rank.source == "log":
+    if (
+        not (rank and rank.pending)
+        or rank.source == "log"
+        or thread.has("communicates")
+        or thread.motion == "advancing"
+    ):
         return ()
     why = fact("inferred.may_await_collective", who=thread)
+    if _polls_a_call(thread):
+        return tuple(Edge(each, inferred=why) for each in rank.awaited)
+    if need.edges or need.end.kind != Kind.WAITING or thread is not thread.proc.main:
+        return ()
     return tuple(Edge(each, "likely" if need.end.cause == "unknown" else "possible", why) for each in rank.awaited)
 
 
@@ -127,11 +142,17 @@ def resolve_rank(rank: RecordedRank, job: Job, moving: Moving) -> Need:
     return Need(_unchecked(groups[0], fact("why.no_reason")), tuple(map(Edge, groups)), any_of=len(groups) > 1)
 
 
+def _leads_to_a_collective(thread: ThreadNode, target: Node) -> bool:
+    """Itself, or through another thread that does the rank's work."""
+    delegates = thread.has("delegates") and isinstance(target, ThreadNode) and target.proc is thread.proc
+    return thread.has("communicates") or isinstance(target, RecordedGroup) or delegates
+
+
 def cycle_end(cycle: list[tuple[Node, Edge]]) -> End | None:
     """For a cycle of nothing but collectives. The odd rank is the one with the least company where it waits."""
     steps = []
     for node, edge in cycle:
-        if isinstance(node, ThreadNode) and not node.has("communicates"):
+        if isinstance(node, ThreadNode) and not _leads_to_a_collective(node, edge.target):
             return None
         rank = node.proc.recorded if isinstance(node, ThreadNode) else node
         if isinstance(rank, RecordedRank) and isinstance(edge.target, RecordedGroup):

@@ -99,7 +99,9 @@ def _guard(around: list[ast.AST], line: int, lines: list[str]) -> Guard | None:
         return None
     node, _ = min(tests, key=lambda found: not _RANK_TEST.search(found[1]))
     text = " ".join(each.partition(" # ")[0].strip() for each in lines[node.lineno - 1 : node.test.end_lineno])
-    return Guard(node.lineno, text[:_MOST_CHARACTERS], bool(node.orelse) and line >= node.orelse[0].lineno)
+    in_else = bool(node.orelse) and line >= node.orelse[0].lineno
+    branch = node.orelse if in_else else node.body
+    return Guard(node.lineno, text[:_MOST_CHARACTERS], branch[0].lineno, branch[-1].end_lineno or line, in_else)
 
 
 def _describe(found: SourceLine, tree: ast.AST | None, lines: list[str]) -> SourceLine:

@@ -170,6 +170,7 @@ BUILT = {
     "never_formed": (job(*ranks("init_process_group", size=2)), "hung", "rendezvous"),
     "still_forming": (job(*ranks("init_process_group", "init_process_group")), "hung", "rendezvous"),
     "unmatched_half": (job(*ranks("recv", "recv")), "hung", "rank_mismatch"),
+    "other_call": (job(*ranks("barrier", "all_reduce")), "hung", "rank_mismatch"),
     "other_place": (job(*ranks("barrier", "barrier", lines=(1, 2))), "hung", "rank_mismatch"),
     "unequal_totals": (
         recorded([call(5, "all_to_all", elements=(9, 4))], [call(5, "all_to_all")]),

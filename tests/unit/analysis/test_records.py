@@ -11,7 +11,7 @@ from tests.unit.jobs import FUTEX, SAMPLES, job, process, waiter
 from tests.unit.recorded_jobs import FILE, call, done, dumps, ranks
 
 WORKS = waiter(line=9, state="R", counts=True)
-ON_RANK = SourceLine(FILE, 30, "dist.barrier()", on_rank=True, guard=Guard(29, "if rank == 0:"))
+ON_RANK = SourceLine(FILE, 30, "dist.barrier()", on_rank=True, guard=Guard(29, "if rank == 0:", 30, 30))
 PAIRS = {"a": (0, 1), "b": (1, 2), "c": (0, 2)}
 both_backends = pytest.mark.parametrize("backend", ["gloo", "nccl"])
 live_or_dumped = pytest.mark.parametrize("make", [ranks, dumps])
@@ -196,7 +196,7 @@ def test_in_dumps_of_active_entries_a_rank_that_is_further_on_is_not_absent():
         (ranks(None, None), "their records could not be read"),
         (ranks([], []), "Flight Recorder is off"),
         (ranks([], [], backend="nccl2"), "nccl2 backend keeps no records"),
-        (ranks([done(5)], [done(5)]), "one that it does not record"),
+        (ranks([done(5)], [done(5)]), "a call that torch does not record"),
         (ranks(*[{"enqueued": 5, "completed": 4, "last_operation": "ALLREDUCE"}] * 2), "only counters"),
         (ranks([call(5)], {"enqueued": 5, "completed": 4}), "only counters"),
     ],

@@ -27,7 +27,7 @@ def holding(text, host=None):
     snapshot = Snapshot(
         host,
         processes=(process,),
-        sources=(SourceLine("a.py", 1, text, guard=Guard(1, text)),),
+        sources=(SourceLine("a.py", 1, text, guard=Guard(1, text, 2, 2)),),
         logs=(Log("out", (text,)),),
         flight_records=(FlightRecord(IN_MEMORY, entries=(call,), process_groups=(group,)),),
     )

@@ -14,7 +14,7 @@ from tests.unit.gpu_jobs import ON_A_SOCKET
 from tests.unit.recorded_jobs import FILE, call, done, ranks
 
 SOURCES = (
-    SourceLine(FILE, 41, "dist.all_gather(parts, error)", on_rank=True, guard=Guard(40, "if rank <1:")),
+    SourceLine(FILE, 41, "dist.all_gather(parts, error)", on_rank=True, guard=Guard(40, "if rank <1:", 41, 41)),
     SourceLine(FILE, 72, "loss.backward()"),
 )
 GRADIENTS = [call(60, shape=(25165824,), dtype="BFloat16", line=None)]
@@ -44,12 +44,14 @@ def test_every_form_has_the_table(tmp_path, save_in_process):
 
 def test_of_two_lines_that_call_backward_neither_is_guessed():
     capture = ranks([call(60)], GRADIENTS, sources=(*SOURCES, SourceLine(FILE, 90, "penalty.backward()")))
-    assert "backward()" not in shown(capture)
+    assert "as under backward" in shown(capture) and "backward()" not in shown(capture)
 
 
 def test_a_guard_that_every_call_stands_under_is_not_quoted():
-    guarded = [SourceLine(FILE, line, guard=Guard(2, "if distributed:")) for line in (7, 8)]
-    assert "if distributed" not in shown(ranks([call(5)], [call(5, "barrier", line=8)], sources=tuple(guarded)))
+    outer, inner = Guard(2, "if distributed:", 3, 9), Guard(7, "if late:", 8, 8)
+    sources = SourceLine(FILE, 5, guard=outer), SourceLine(FILE, 8, guard=inner)
+    text = shown(ranks([call(5, line=5)], [call(5, "barrier", line=8)], sources=sources))
+    assert "if late" in text and "if distributed" not in text
 
 
 def test_it_stays_one_screen_when_every_rank_differs():
@@ -68,10 +70,10 @@ def test_a_gloo_job_hears_nothing_of_gpus(calls, threads):
 @pytest.mark.parametrize(
     ("code", "guard"),
     [
-        ("if rank == 0:\n  if ready:\n    HERE", Guard(1, "if rank == 0:")),
-        ("if a:\n  if b:  # why\n    HERE", Guard(2, "if b:")),
-        ("if rank:\n  pass\nelse:\n  HERE", Guard(1, "if rank:", in_else=True)),
-        ("if a:\n  pass\nelif (b and\n      c):\n  HERE", Guard(3, "elif (b and c):")),
+        ("if rank == 0:\n  if ready:\n    HERE", Guard(1, "if rank == 0:", 2, 3)),
+        ("if a:\n  if b:  # why\n    HERE", Guard(2, "if b:", 3, 3)),
+        ("if rank:\n  pass\nelse:\n  HERE", Guard(1, "if rank:", 4, 4, in_else=True)),
+        ("if a:\n  pass\nelif (b and\n      c):\n  HERE", Guard(3, "elif (b and c):", 5, 5)),
         ("if HERE:\n  pass", None),
         ("if __name__ == '__main__':\n  HERE", None),
         ("if rank:\n  def f():\n    HERE", None),
