@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.graph import Graph
-from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, ThreadNode
+from hangdoctor.analysis.job import Group, Job, Node, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind
+from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
 from hangdoctor.knowledge import thresholds
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.culprit import find_culprit
 from hangdoctor.analysis.findings import Finding
-from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, ThreadNode
+from hangdoctor.analysis.job import Group, Job, Node, ThreadNode
 from hangdoctor.analysis.needs import Kind
+from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import MECHANISMS
 from hangdoctor.model import Cause, Confidence, Culprit, State, WaitsIn

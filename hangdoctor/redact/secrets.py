@@ -86,8 +86,13 @@ def _scrubbed_command(words: tuple[str, ...], removed: Counter[str]) -> tuple[st
     return words if line == " ".join(words) else tuple(line.split(" "))
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_secret_name(name: str) -> bool:
+    return bool(_NAME.search(name))
+
+
 def _scrubbed_variables(variables: dict[str, str], removed: Counter[str]) -> dict[str, str]:
-    names = {name for name, value in variables.items() if _NAME.search(name) and value != REMOVED}
+    names = {name for name, value in variables.items() if _is_secret_name(name) and value != REMOVED}
     removed["named secrets"] += len(names)
     return variables | dict.fromkeys(names, REMOVED) if names else variables
 

@@ -2,7 +2,7 @@
 
 import re
 
-from hangdoctor.analysis.job import RecordedGroup
+from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.formats.nccl_log import UNNAMED
 from hangdoctor.model import Collective
 from hangdoctor.model.phrases import counted

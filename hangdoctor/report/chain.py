@@ -4,10 +4,11 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.job import Group, Job, ProcessNode, RecordedGroup, RecordedRank, ThreadNode
+from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import step_of
+from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.resolve.collectives import communicating
 from hangdoctor.model import Link, RankGroup
 from hangdoctor.model.phrases import counted, numbered

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from hangdoctor.analysis.job import Group, Job, RecordedGroup
+from hangdoctor.analysis.job import Group, Job
 from hangdoctor.analysis.pipeline import Analysis
+from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.analysis.resolve.collectives import unseen_ranks, why_unrecorded
 from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge import thresholds

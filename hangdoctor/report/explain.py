@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hangdoctor.analysis.job import Job, Node, RecordedGroup, RecordedRank, ThreadNode
+from hangdoctor.analysis.job import Job, Node, ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
+from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import StackGroup
 from hangdoctor.model.phrases import counted, numbered
 from hangdoctor.report.names import label, short_place

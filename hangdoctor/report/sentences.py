@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hangdoctor.analysis.facts import Fact
-from hangdoctor.analysis.job import ProcessNode, RecordedGroup, ThreadNode
+from hangdoctor.analysis.job import ProcessNode, ThreadNode
+from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.knowledge import toml
 from hangdoctor.model import Collective, Frame, Gpu
 from hangdoctor.model.phrases import counted, duration, ending, listed, numbered, shortened, size

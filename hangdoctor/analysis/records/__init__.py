@@ -1,8 +1,9 @@
 """Lines up the ranks' records of their collectives, from whichever source has them."""
 
-from hangdoctor.analysis.job import Job, ProcessNode, RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import Job, ProcessNode
 from hangdoctor.analysis.records import ras, sources
 from hangdoctor.analysis.records.lining_up import line_up
+from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 
 __all__ = ["arrange"]
 

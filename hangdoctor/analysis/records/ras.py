@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from hangdoctor.analysis.job import Job, RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import Job
+from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import Collective, RasCommunicator, RasCount
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.job import Group, Job, RecordedRank, Source
+from hangdoctor.analysis.job import Group, Job
+from hangdoctor.analysis.records.nodes import RecordedRank, Source
 from hangdoctor.formats.nccl_log import parse_timeouts
 from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup, as_runs
 

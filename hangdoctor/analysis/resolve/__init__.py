@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, RecordedRank, ThreadNode
+from hangdoctor.analysis.job import Group, Job, Node, ThreadNode
 from hangdoctor.analysis.needs import Activity, End, Kind, Need
+from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.resolve import candidates, collectives, locks, recorded
 from hangdoctor.analysis.resolve.cycles import cycle_end
 from hangdoctor.analysis.resolve.registry import RESOLVERS, Moving

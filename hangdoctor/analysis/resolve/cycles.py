@@ -3,11 +3,11 @@
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Node, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind
-from hangdoctor.analysis.resolve import collectives, locks, recorded
+from hangdoctor.analysis.resolve import collectives, crossed_groups, locks
 
 
 def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
-    if crossed := recorded.cycle_end(cycle):
+    if crossed := crossed_groups.cycle_end(cycle):
         return crossed
     threads = [node for node, _ in cycle if isinstance(node, ThreadNode)]
     if writer := next((thread for thread in threads if thread.mechanism == "pipe_write"), None):

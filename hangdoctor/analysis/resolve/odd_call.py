@@ -5,8 +5,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import End, Kind
+from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import Collective, Culprit
 
 # torch has several names for what is one operation to the backend, and its log has others again.

@@ -1,11 +1,10 @@
 """A group whose records were read: its oldest pending collective leads to the members that keep it from ending."""
 
-from collections import Counter
-
 from hangdoctor.analysis import gpu_load, progress
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, Node, RecordedGroup, RecordedRank, ThreadNode
+from hangdoctor.analysis.job import Job, Node, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.resolve import collectives, mismatches, odd_call
 from hangdoctor.analysis.resolve.collectives import communicating
 from hangdoctor.analysis.resolve.registry import Moving
@@ -44,11 +43,8 @@ def _late(job: Job, group: RecordedGroup) -> Need | None:
     bare = [each for each in late if not (each.proc or each.pending)]
     if bare and not any(isinstance(each, ThreadNode) for each in targets):
         return Need(_never_queued(group, bare))
-    return (
-        Need(_unchecked(group, fact("why.no_reason")), tuple(Edge(each, inferred=why) for each in targets))
-        if late
-        else None
-    )
+    edges = tuple(Edge(each, inferred=why) for each in targets)
+    return Need(_unchecked(group, fact("why.no_reason")), edges) if edges else None
 
 
 def _is_overtaken(group: RecordedGroup) -> bool:
@@ -121,12 +117,9 @@ def _polls_a_call(thread: ThreadNode) -> bool:
 def may_be_awaited(thread: ThreadNode, need: Need) -> tuple[Edge, ...]:
     """A poll, or a wait that leads nowhere, may be for an asynchronous call that the rank has pending."""
     rank = thread.proc.recorded
-    if (
-        not (rank and rank.pending)
-        or rank.source == "log"
-        or thread.has("communicates")
-        or thread.motion == "advancing"
-    ):
+    if not (rank and rank.pending and rank.source != "log"):
+        return ()
+    if thread.has("communicates") or thread.motion == "advancing":
         return ()
     why = fact("inferred.may_await_collective", who=thread)
     if _polls_a_call(thread):
@@ -140,38 +133,3 @@ def resolve_rank(rank: RecordedRank, job: Job, moving: Moving) -> Need:
     """Some members of a batch may be through already, so none of them alone holds it."""
     groups = rank.awaited
     return Need(_unchecked(groups[0], fact("why.no_reason")), tuple(map(Edge, groups)), any_of=len(groups) > 1)
-
-
-def _leads_to_a_collective(thread: ThreadNode, target: Node) -> bool:
-    """Itself, or through another thread that does the rank's work."""
-    delegates = thread.has("delegates") and isinstance(target, ThreadNode) and target.proc is thread.proc
-    return thread.has("communicates") or isinstance(target, RecordedGroup) or delegates
-
-
-def cycle_end(cycle: list[tuple[Node, Edge]]) -> End | None:
-    """For a cycle of nothing but collectives. The odd rank is the one with the least company where it waits."""
-    steps = []
-    for node, edge in cycle:
-        if isinstance(node, ThreadNode) and not _leads_to_a_collective(node, edge.target):
-            return None
-        rank = node.proc.recorded if isinstance(node, ThreadNode) else node
-        if isinstance(rank, RecordedRank) and isinstance(edge.target, RecordedGroup):
-            steps.append((rank, edge.target))
-    if not steps:
-        return None
-    company = Counter(group for _, group in steps for each in group.waiting if group in each.awaited)
-
-    def usualness(step: tuple[RecordedRank, RecordedGroup]) -> tuple[object, ...]:
-        rank, group = step
-        return company[group] / group.size, not any(each.on_rank for each in rank.sources(rank.pending[group]))
-
-    rank, group = min(steps, key=lambda step: (usualness(step), step[0].rank))
-    first = steps.index((rank, group))
-    waits = [
-        fact("word.waits_in_group", rank=r.rank, call=r.pending[g], group=g) for r, g in steps[first:] + steps[:first]
-    ]
-    is_tie = sum(usualness(step) == usualness((rank, group)) for step in steps) > 1
-    is_transfer = all(each.sequence is None for _, each in steps)
-    reason = fact("end.transfers_cross" if is_transfer else "end.groups_cross", waits=waits[:4])
-    why = fact("inferred.no_majority") if is_tie else None
-    return End(Kind.STUCK, "rank_mismatch", reason, blame=rank.culprit(rank.pending[group]), inferred=why)

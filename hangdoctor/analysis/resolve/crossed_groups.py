@@ -1,0 +1,43 @@
+"""Ranks that wait for each other in different groups, or in sends and receives."""
+
+from collections import Counter
+
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Node, ThreadNode
+from hangdoctor.analysis.needs import Edge, End, Kind
+from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
+
+
+def _leads_to_a_collective(thread: ThreadNode, target: Node) -> bool:
+    """Itself, or through another thread that does the rank's work."""
+    delegates = thread.has("delegates") and isinstance(target, ThreadNode) and target.proc is thread.proc
+    return thread.has("communicates") or isinstance(target, RecordedGroup) or delegates
+
+
+def cycle_end(cycle: list[tuple[Node, Edge]]) -> End | None:
+    """For a cycle of nothing but collectives. The odd rank is the one with the least company where it waits."""
+    steps = []
+    for node, edge in cycle:
+        if isinstance(node, ThreadNode) and not _leads_to_a_collective(node, edge.target):
+            return None
+        rank = node.proc.recorded if isinstance(node, ThreadNode) else node
+        if isinstance(rank, RecordedRank) and isinstance(edge.target, RecordedGroup):
+            steps.append((rank, edge.target))
+    if not steps:
+        return None
+    company = Counter(group for _, group in steps for each in group.waiting if group in each.awaited)
+
+    def usualness(step: tuple[RecordedRank, RecordedGroup]) -> tuple[object, ...]:
+        rank, group = step
+        return company[group] / group.size, not any(each.on_rank for each in rank.sources(rank.pending[group]))
+
+    rank, group = min(steps, key=lambda step: (usualness(step), step[0].rank))
+    first = steps.index((rank, group))
+    waits = [
+        fact("word.waits_in_group", rank=r.rank, call=r.pending[g], group=g) for r, g in steps[first:] + steps[:first]
+    ]
+    is_tie = sum(usualness(step) == usualness((rank, group)) for step in steps) > 1
+    is_transfer = all(each.sequence is None for _, each in steps)
+    reason = fact("end.transfers_cross" if is_transfer else "end.groups_cross", waits=waits[:4])
+    why = fact("inferred.no_majority") if is_tie else None
+    return End(Kind.STUCK, "rank_mismatch", reason, blame=rank.culprit(rank.pending[group]), inferred=why)
