@@ -98,7 +98,7 @@ def _recorded_links(analysis: Analysis, group: RecordedGroup, many_hosts: bool) 
     """The ranks that wait first in that group: where their threads stand, or else where they made the call."""
     ranks = [each for each in group.calls if group in each.awaited] or group.waiting
     # A rank that has finished the group's oldest call may wait in a later one.
-    ranks += [each for each in group.past if group in each.awaited]
+    ranks = [*ranks, *(each for each in group.past if group in each.awaited)]
     if threads := [thread for each in ranks if each.proc and (thread := _waiting_thread(each.proc))]:
         return _folded_links(analysis, threads, many_hosts)
     # The table of that collective has each rank's call.

@@ -11,7 +11,7 @@ from hangdoctor.model import Collective, Culprit, Frame, ProcessGroup, RasRank, 
 Source = Literal["memory", "dump", "log", "counters", "ras"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class RecordedRank(Node):
     """A rank as its records show it. Of many, as in dumps, nothing else is known."""
 
@@ -54,7 +54,7 @@ def call_site(call: Collective) -> Frame | None:
     return next((Frame(*each) for each in call.stack if not is_library(each[1])), None)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class RecordedGroup(Node):
     """A process group at its oldest pending collective, or two ranks at a send and its receive."""
 

@@ -6,6 +6,9 @@ from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import Collective, RasCommunicator, RasCount
 
+# A few pasted lines can claim any number of either. NCCL 2.30 counts five kinds of operation.
+_MOST_RANKS, _MOST_OPERATIONS = 1 << 17, 8
+
 
 def largest_communicator(job: Job) -> list[RasCommunicator]:
     """Each reply about it. Ranks are numbered within a communicator, and only there is that the job's numbering."""
@@ -42,11 +45,11 @@ def line_up(job: Job, ranks: dict[int, RecordedRank]) -> list[RecordedGroup]:
         by_operation[count.operation].append(count)
     listed = {each.rank: each for each in last.ranks}
     silent = {each.rank for each in last.ranks if each.missing}
-    everyone = set(range(min(last.size or 0, 1 << 20)) or ranks) - silent
+    everyone = set(range(min(last.size or 0, _MOST_RANKS)) or ranks) - silent
     for rank in ranks.values() if by_operation else ():
         rank.pending = {}
     groups = []
-    for operation, counts in by_operation.items():
+    for operation, counts in list(by_operation.items())[:_MOST_OPERATIONS]:
         most = max(each.launched for each in counts)
         group = RecordedGroup(last.name.partition(" ")[0], "", "nccl", "ras", most, True)
         for number, launched in sorted(_members(counts, everyone).items(), key=lambda found: found[::-1]):
