@@ -18,11 +18,22 @@ def _unchecked(group: RecordedGroup, why: Fact) -> End:
 
 
 def _never_queued(group: RecordedGroup, late: list[RecordedRank]) -> End:
-    """Of ranks that are known only by their records, so that nothing says what they do instead."""
+    """Of ranks about which nothing says what they do instead."""
     reason = fact("end.never_queued", group=group, ranks=[each.rank for each in late])
     if len(late) > max(1, group.size // 2):
         return End(Kind.WAITING, "unknown", reason, blame=Culprit())
     return End(Kind.STUCK, "unknown", reason, blame=late[0].culprit(), now=fact("now.see_rank", rank=late[0].rank))
+
+
+def _lead(job: Job, group: RecordedGroup, rank: RecordedRank) -> Node | None:
+    """What can say why a rank has not come."""
+    if rank.pending and not (rank.proc and job.watched):
+        return rank
+    thread = communicating(rank.proc) or rank.proc.main if rank.proc else None
+    # Only its memory can show that a wait for the GPU is for no collective.
+    if thread and thread.has("cuda") and not (rank.pending or thread.lively or group.source == "memory"):
+        return thread if gpu_load.load_under(thread) == "working" else None
+    return thread
 
 
 def _late(job: Job, group: RecordedGroup) -> Need | None:
@@ -35,12 +46,8 @@ def _late(job: Job, group: RecordedGroup) -> Need | None:
     if end := collectives.left_or_idle(procs, is_certain=group.backend == "gloo" and group.source == "memory"):
         return Need(end)
     why = fact("inferred.from_counters") if group.source == "counters" else None
-    targets: list[Node] = [
-        communicating(each.proc) or each.proc.main if each.proc and (job.watched or not each.pending) else each
-        for each in late
-        if each.proc or each.pending
-    ]
-    bare = [each for each in late if not (each.proc or each.pending)]
+    leads = {each: _lead(job, group, each) for each in late}
+    targets, bare = list(filter(None, leads.values())), [each for each, lead in leads.items() if lead is None]
     if bare and not any(isinstance(each, ThreadNode) for each in targets):
         return Need(_never_queued(group, bare))
     edges = tuple(Edge(each, inferred=why) for each in targets)

@@ -351,6 +351,10 @@ def test_ras(capture, expected):
     assert gist(capture) == expected
 
 
+def test_where_all_wait_for_their_gpus_ras_names_the_one_that_is_behind():
+    assert gist(ranks(*[None] * 8, ras=(RasCommunicator("ab", 0, 8, counts=BEHIND),))) == ("unknown", 5)
+
+
 def test_two_jobs_under_one_script_are_not_compared_with_each_other():
     (one,), (other,) = (ranks([each], [each]).snapshots for each in (call(5), call(5, "barrier")))
     moved = {"MASTER_PORT": "2"}
