@@ -19,6 +19,8 @@ _MOST_FRAMES = 8
 _MOST_READS = 5
 _REREAD_S = 0.03
 _INSTRUCTION_SAMPLES = 30
+# A loop may spend nearly all of its time in one call, and on a busy machine it runs only now and then.
+_MOST_INSTRUCTION_SAMPLES = 120
 _MOST_INSTRUCTIONS = 8
 # Lets the thread move on, where it shares a CPU with us.
 _PAUSE_S = 0.0002
@@ -53,7 +55,9 @@ def _merged(readings: list[FrameState]) -> FrameState:
 def _instructions(target: Target, frames: _Frames) -> dict[int, tuple[int, ...]]:
     """Samples each frame's instruction pointer many times. A jump backwards shows that its loop is running."""
     seen: dict[int, list[int]] = {depth: [] for depth in frames}
-    for _ in range(_INSTRUCTION_SAMPLES):
+    for count in range(_MOST_INSTRUCTION_SAMPLES):
+        if count and count % _INSTRUCTION_SAMPLES == 0 and any(each != sorted(each) for each in seen.values()):
+            break
         target.objects.memory.forget()
         for depth, frame in frames.items():
             with contextlib.suppress(Unreadable):
