@@ -33,8 +33,10 @@ def own_places(thread: ThreadNode) -> list[_Place]:
     """For each sample, less those that were cut short or caught between two lines, as a running thread's can be."""
     stacks = [wait for wait in thread.waits if wait.stack]
     bottoms = Counter(wait.stack[-1].file for wait in stacks)
+    usual = max(bottoms.values(), default=0)
+    # One that slept may have woken just as its stack was read, and is then found in a library's generator alone.
     whole = (
-        wait for wait in stacks if wait.sample.state != "R" or bottoms[wait.stack[-1].file] == max(bottoms.values())
+        wait for wait in stacks if bottoms[wait.stack[-1].file] == usual or (wait.sample.state != "R" and _place(wait))
     )
     places = list(map(_place, whole))
     return [place for place in places if all(frame.line for _, frame in place)] or places

@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 import hangdoctor
+from hangdoctor.model import Frame
 from tests.support import recordings
-from tests.unit.changes import each_process
+from tests.unit.changes import each_process, each_sample
 
 
 def with_threads(name, change):
@@ -29,3 +30,13 @@ def test_a_thread_that_is_mostly_queued_for_a_cpu_still_waits_for_the_gil():
 
     capture = with_threads("locks.regex_keeps_the_gil", lambda each: queued(each) if each.main else each)
     assert hangdoctor.diagnose(capture).cause == "gil_held"
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_a_poll_that_wakes_as_its_stack_is_read_has_not_moved(index):
+    capture = recordings.load("files.stale_soft_lock")
+    (host,) = capture.snapshots
+    torn = (Frame("transition", "/opt/venv/site-packages/filelock/_fork.py", 95),)
+    capture = replace(capture, snapshots=(replace(host, stacks=(*host.stacks, torn)),))
+    capture = each_sample(capture, lambda old: replace(old, stack=len(host.stacks)) if old.index == index else old)
+    assert recordings.gist(capture) == recordings.gist_of("files.stale_soft_lock")
