@@ -43,9 +43,11 @@ class Membership:
             while (pid := stats[pid].parent) in stats:
                 above.add(pid)
         launchers = [each for each in roots if each.pid in above and each not in self.named]
+        ranks = [each for each in roots if each not in launchers]
         with contextlib.closing(probe_worker()) as worker:
-            found = worker.call(discovery.find_roots, [each for each in roots if each not in launchers], launchers)
-        if (shown := found.last()) is not None:
+            found = worker.call(discovery.find_roots, ranks, launchers)
+        # Ranks that ended meanwhile, as at a restart, show no launcher.
+        if (shown := found.last()) is not None and any(map(is_alive, ranks)):
             # Forget the old roots' descendants, or those of a launcher that was just dropped would pass for orphans.
             self._seen = [each for each in self._seen if each.pid not in stats]
             self.roots = shown

@@ -9,8 +9,27 @@ import sys
 import psutil
 import pytest
 
+from hangdoctor.watch import membership
 from tests.support import needs, scenarios
 from tests.support.harness import HANGDOCTOR, ROOT, is_running, wait_for
+
+
+def test_a_rank_that_ends_while_its_job_is_looked_up_leaves_its_launcher_watched(lab, monkeypatch):
+    launcher = lab.script("import subprocess, time\nsubprocess.Popen(['sleep', '1e6'])\nready()\ntime.sleep(1e6)")
+    (rank,) = psutil.Process(launcher.pid).children()
+    members = membership.Membership([rank.pid])
+    members.roots = [*membership.Membership([launcher.pid]).named, *members.named]
+    start_probe = membership.probe_worker
+
+    def ends_first():
+        rank.kill()
+        wait_for(lambda: not is_running(rank.pid), "the rank to end")
+        return start_probe()
+
+    monkeypatch.setattr(membership, "probe_worker", ends_first)
+    members.refresh()
+    assert [each.pid for each in members.processes()] == [launcher.pid]
+
 
 STEPS_UNTIL_TOLD = """
 import os, time
@@ -193,7 +212,10 @@ def test_workers_that_come_and_go_and_a_restart(lab):
     code = """import os, sys, time
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     ready()
-    for step in range(60):
+    last = 10**9
+    for step in range(10**9):
+        last = min(last, step + 40) if os.path.exists("watched") else last
+        if step > last: break
         if not os.fork(): os._exit(0)
         os.wait()
         time.sleep(0.05)
@@ -218,7 +240,10 @@ time.sleep(1e6)
     )
     lab.wait_until_ready(still=False)
     (rank,) = (child.pid for child in psutil.Process(job.pid).children())
-    assert watch(lab, rank, "--timeout", 3, "--once").wait(60) == 3
+    watcher = watch(lab, rank, "--timeout", 3, "--once")
+    lab.wait_for_text("watching", "watch.log")
+    (lab.folder / "watched").touch()
+    assert watcher.wait(60) == 3
     assert (
         "restarted" in lab.text()
         and verdicts(lab)[0]["culprit"]["pid"] != rank
