@@ -24,8 +24,10 @@ from hangdoctor.model.collectives import (
     RasCommunicator,
     RasCount,
     RasRank,
+    RecordSource,
     Runs,
     as_runs,
+    count_ranks,
 )
 from hangdoctor.model.gpu import Driver, Gpu, GpuHolder, GpuSample, HolderKind, Xid
 from hangdoctor.model.infiniband import Port, PortSample
@@ -126,6 +128,7 @@ __all__ = [
     "RasCommunicator",
     "RasCount",
     "RasRank",
+    "RecordSource",
     "Runs",
     "Scan",
     "Silence",
@@ -145,5 +148,6 @@ __all__ = [
     "WaitsIn",
     "Xid",
     "as_runs",
+    "count_ranks",
     "iterator_name",
 ]

@@ -1,11 +1,14 @@
 """What torch and NCCL have on record of each rank's collectives."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from hangdoctor.model.record import Record
 
 IN_MEMORY = "memory"
 """The source of a flight record that was read from its process, and not from a dump."""
+
+RecordSource = Literal["memory", "dump", "log", "counters", "ras"]
 
 Runs = tuple[tuple[int, int, int], ...]
 """Ranks, as the arguments of one range() after another. Each of 16,384 ranks lists the whole world."""
@@ -22,6 +25,10 @@ def as_runs(ranks: Iterable[int]) -> Runs:
         else:
             runs.append((rank, rank + 1, 1))
     return tuple(runs)
+
+
+def count_ranks(runs: Runs) -> int:
+    return sum(len(range(*run)) for run in runs if run[2] > 0)
 
 
 class Collective(Record, frozen=True):

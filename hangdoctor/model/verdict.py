@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hangdoctor.model.capture import Gap
+from hangdoctor.model.collectives import RecordSource
 from hangdoctor.model.process import Stack
 
 VERDICT_FORMAT = 1
@@ -92,7 +93,7 @@ class PendingCollective(Struct, frozen=True):
     group: str
     backend: str | None
     sequence: int | None
-    read_from: Literal["memory", "dump", "log", "counters", "ras"]
+    read_from: RecordSource
     pending_s: float | None
     timeout_in_s: float | None
     calls: tuple[RankCall, ...]

@@ -2,13 +2,10 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Literal
 
 from hangdoctor.analysis.job import Group, Node, ProcessNode
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Collective, Culprit, Frame, ProcessGroup, RasRank, SourceLine
-
-Source = Literal["memory", "dump", "log", "counters", "ras"]
+from hangdoctor.model import Collective, Culprit, Frame, ProcessGroup, RasRank, RecordSource, SourceLine
 
 
 @dataclass(eq=False, repr=False)
@@ -18,7 +15,7 @@ class RecordedRank(Node):
     rank: int
     world: Group | None
     proc: ProcessNode | None = None
-    source: Source | None = None
+    source: RecordSource | None = None
     calls: tuple[Collective, ...] = ()
     groups: dict[str, ProcessGroup] = field(default_factory=dict)
     pending: dict["RecordedGroup", Collective] = field(default_factory=dict)
@@ -26,6 +23,11 @@ class RecordedRank(Node):
     is_late: bool = False
     """Some group waits for a call that it has not made."""
     named: RasRank | None = None
+
+    @property
+    def has_entries(self) -> bool:
+        """Its calls are the Flight Recorder's, with their shapes and dtypes."""
+        return self.source in ("memory", "dump")
 
     @functools.cached_property
     def awaited(self) -> list["RecordedGroup"]:
@@ -61,7 +63,7 @@ class RecordedGroup(Node):
     name: str
     description: str
     backend: str
-    source: Source
+    source: RecordSource
     sequence: int | None
     """None for a send and its receive."""
     has_members: bool

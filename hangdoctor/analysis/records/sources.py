@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangdoctor.analysis.job import Group, Job
-from hangdoctor.analysis.records.nodes import RecordedRank, Source
+from hangdoctor.analysis.records.nodes import RecordedRank
 from hangdoctor.formats.nccl_log import parse_timeouts
-from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup, as_runs
+from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup, RecordSource, as_runs
 
 
 def _from_counters(group: ProcessGroup) -> Iterator[Collective]:
@@ -27,7 +27,7 @@ def _from_counters(group: ProcessGroup) -> Iterator[Collective]:
     yield call
 
 
-def _take(rank: RecordedRank, source: Source, record: FlightRecord) -> None:
+def _take(rank: RecordedRank, source: RecordSource, record: FlightRecord) -> None:
     rank.source, rank.calls = source, record.entries
     if source == "counters":
         rank.calls = tuple(call for group in record.process_groups for call in _from_counters(group))
@@ -55,7 +55,9 @@ def recorded_ranks(job: Job, world: Group | None, takes_files: bool) -> dict[int
     if not takes_files:
         return ranks
     dumps = (each for host in job.hosts for each in host.snapshot.flight_records if each.source != IN_MEMORY)
-    found: list[tuple[Source, FlightRecord]] = [("dump", each) for each in sorted(dumps, key=lambda each: each.source)]
+    found: list[tuple[RecordSource, FlightRecord]] = [
+        ("dump", each) for each in sorted(dumps, key=lambda each: each.source)
+    ]
     # A log may hold an earlier run's timeouts, so it is not set against what a process says now.
     if not read:
         lines = ((log.rank, line) for host in job.hosts for log in host.snapshot.logs for line in log.lines)
@@ -63,6 +65,6 @@ def recorded_ranks(job: Job, world: Group | None, takes_files: bool) -> dict[int
     for source, record in found:
         if record.rank is not None:
             rank = ranks.setdefault(record.rank, RecordedRank(record.rank, world))
-            if rank.source is None or (record.entries and not (rank.calls and rank.source != "counters")):
+            if rank.source is None or (record.entries and (rank.source == "counters" or not rank.calls)):
                 _take(rank, source, record)
     return ranks

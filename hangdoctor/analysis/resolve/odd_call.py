@@ -41,8 +41,8 @@ def _signature(call: Collective) -> _Signature:
 def _by_signature(group: RecordedGroup) -> list[_Calls]:
     named = [(rank, call) for rank, call in group.calls.items() if call.operation]
     # A log has no dtypes and calls a barrier an all-reduce, so it is compared only with other logs.
-    fuller = [each for each in named if each[0].source in ("memory", "dump")]
-    logged = [each for each in named if each[0].source not in ("memory", "dump")]
+    fuller = [each for each in named if each[0].has_entries]
+    logged = [each for each in named if not each[0].has_entries]
     for calls in (fuller, logged):
         alike: dict[_Signature, _Calls] = defaultdict(list)
         signatures: dict[object, _Signature] = {}

@@ -85,7 +85,7 @@ def _all_came(job: Job, group: RecordedGroup) -> End:
     world = next((each.world for each in group.waiting), None)
     if group.unseen and world and threads and (end := collectives.ranks_missing(job, world, group.unseen)):
         return end
-    has_entries = all(each.source in ("memory", "dump") for each in group.calls) and group.source != "ras"
+    has_entries = all(each.has_entries for each in group.calls) and group.source != "ras"
     if (group.unread or not has_entries) and threads and not group.unseen and (end := mismatches.of_calls(threads)):
         return end
     if missing := [*group.unseen, *(each.rank for each in (*group.unread, *group.past))]:

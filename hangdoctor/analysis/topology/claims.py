@@ -6,6 +6,7 @@ from hangdoctor.analysis.job import ProcessNode
 from hangdoctor.knowledge import ranks
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.ranks import standard
+from hangdoctor.model import count_ranks
 
 HELPER_ROLES = {"loader_worker", "pool_worker", "helper"}
 
@@ -39,7 +40,7 @@ def title_parts(proc: ProcessNode) -> tuple[int, ...] | None:
 def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int]) -> Claim | None:
     """The most direct evidence first: launchers nest, and each leaves its own numbers behind."""
     if (record := proc.flight_record) and record.rank is not None:
-        sizes = (sum(len(range(*run)) for run in each.members or () if run[2] > 0) for each in record.process_groups)
+        sizes = (count_ranks(each.members or ()) for each in record.process_groups)
         if (world := max(sizes, default=0)) > max(1, record.rank):
             return record.rank, world
     size = _argument(proc, "init_process_group", "world_size") or number(proc, standard().size)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.ranks import by_launcher, standard
-from hangdoctor.model import Collective, FlightRecord, Process, Snapshot
+from hangdoctor.model import Collective, FlightRecord, Process, Snapshot, count_ranks
 from hangdoctor.observe.memory.reader import Maps
 
 # A process's age is counted in ticks, and another host's entries are by another clock.
@@ -34,7 +34,7 @@ def _number(process: Process, name: str | None) -> int | None:
 
 def _world_size(record: FlightRecord) -> int | None:
     worlds = (each.members for each in record.process_groups if each.description == _WORLD and each.members)
-    return next((sum(len(range(*run)) for run in members) for members in worlds), None)
+    return next(map(count_ranks, worlds), None)
 
 
 def _claim(process: Process) -> tuple[int | None, int | None]:
