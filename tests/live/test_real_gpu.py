@@ -10,7 +10,8 @@ from tests.support import needs
 pytestmark = [pytest.mark.gpu, needs.programs("nvcc", "nvidia-smi")]
 
 KERNELS = """
-__global__ void wait_for(volatile int *flag) { while (!*flag) {} }
+// It gives up after some minutes, so that a test run that dies leaves no GPU busy.
+__global__ void wait_for(volatile int *flag) { for (auto end = clock64() + (1LL << 38); !*flag && clock64() < end;) {} }
 __global__ void stir(float *data, size_t count) {
     for (size_t at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x)
         data[at] = sinf(data[at]) + 1.0f;
