@@ -6,7 +6,8 @@ import signal
 import sys
 import time
 
-from hangdoctor.observe.programs import READER
+from hangdoctor.bundle.atomic_write import WRITER
+from hangdoctor.observe.programs import NVML, READER
 from hangdoctor.system.linux_only import on_linux
 from hangdoctor.system.spawn import started_early
 
@@ -34,8 +35,9 @@ def main() -> None:
     if sys.argv[1:2] in (["attach"], ["analyze"]):
         # They end soon and free next to nothing before; on a large capture, collecting takes a third of the time.
         gc.disable()
+    children = (READER, READER, NVML, WRITER) if sys.argv[1:2] == ["attach"] and on_linux() else ()
     try:
-        with started_early(READER, 2 if sys.argv[1:2] == ["attach"] and on_linux() else 0):
+        with started_early(*children):
             from hangdoctor import cli
 
             cli.main()

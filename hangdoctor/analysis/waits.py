@@ -9,6 +9,7 @@ from hangdoctor.analysis.channels import is_listener
 from hangdoctor.analysis.job import Host, Job, ProcessNode, ProcessWaits, ThreadNode, ThreadWaits, Wait, bare_name
 from hangdoctor.analysis.pools import with_work_first
 from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.line_search import is_found
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.names import THREAD_START
 from hangdoctor.knowledge.paths import owner
@@ -115,15 +116,13 @@ class Recogniser:
     def _rows_for(self, key: str, subject: Frame | str) -> list[WaitRow]:
         if isinstance(subject, Frame):
             return [row for row in self.rules.wait if row.matches(subject)]
-        return [row for row in self.rules.wait if (text := getattr(row, key)) and pattern(text).search(subject)]
+        return [row for row in self.rules.wait if (text := getattr(row, key)) and is_found(text, subject)]
 
     def _roles_of_frame(self, frame: Frame) -> frozenset[Role]:
         return frozenset(row.role for row in self.rules.role if row.matches(frame))
 
     def _roles_of_name(self, key: str, name: str) -> frozenset[Role]:
-        return frozenset(
-            row.role for row in self.rules.role if (text := getattr(row, key)) and pattern(text).search(name)
-        )
+        return frozenset(row.role for row in self.rules.role if (text := getattr(row, key)) and is_found(text, name))
 
     def _roles_of_start(self, host: Host, number: int | None) -> frozenset[Role]:
         """A stack that was cut short does not show where its thread began."""

@@ -9,7 +9,7 @@ from hangdoctor.system.linux_only import on_linux
 from hangdoctor.system.spawn import Program
 
 # It runs in our folder, since the path may be relative.
-_WRITER = Program("hangdoctor-save", "hangdoctor.bundle.atomic_write_child", folder=None)
+WRITER = Program("hangdoctor-save", "hangdoctor.bundle.atomic_write_child", folder=None)
 _LIMIT_S = 4.0
 _SLOWEST_BYTES_PER_S = 2_000_000
 
@@ -33,7 +33,7 @@ def _write_in_a_child(data: bytes, target: str, default_name: str) -> str:
     from hangdoctor.system.child import Child
 
     limit_s = _LIMIT_S + len(data) / _SLOWEST_BYTES_PER_S
-    writer = Child(_WRITER, limit_s, time.monotonic() + limit_s)
+    writer = Child(WRITER, limit_s, time.monotonic() + limit_s)
     outcome = writer.run(atomic_write_child.write, os.fsencode(target), os.fsencode(default_name), data)
     # Not in a `finally`: after Ctrl-C the writer is left to finish.
     writer.close()

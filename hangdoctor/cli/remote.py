@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from hangdoctor.api.observing import Options
 from hangdoctor.cli.output import warn
-from hangdoctor.cluster import gathering, hosts
 from hangdoctor.errors import UsageError
 from hangdoctor.model import Capture
 
@@ -33,6 +32,7 @@ def pods_of(
             )
         return None
     # Every attach pays for what is imported at the top.
+    from hangdoctor.cluster import gathering
     from hangdoctor.cluster.kubernetes.job import Where
     from hangdoctor.cluster.kubernetes.kubectl import Kubectl
     from hangdoctor.cluster.kubernetes.pods import choice_of
@@ -59,8 +59,11 @@ def gatherer(
         from hangdoctor.cluster.kubernetes.job import PodJob
 
         return PodJob(where, warn).gather
+    if slurm is None and match is None:
+        return None
+    from hangdoctor.cluster import gathering, hosts
+
     if slurm is not None:
         return functools.partial(gathering.gather, gathering.in_slurm(slurm, remote_command, min(10, limit_s / 2)))
-    if match is not None:
-        return functools.partial(gathering.gather, gathering.on_hosts(hosts.expand(names), match, via, remote_command))
-    return None
+    on_hosts = gathering.on_hosts(hosts.expand(names), match or "", via, remote_command)
+    return functools.partial(gathering.gather, on_hosts)

@@ -46,7 +46,7 @@ def library_remedy(cause: Cause, at_end: Sequence[Frame], on_the_way: Sequence[F
     """Of several that apply, the highest priority wins, and then the library whose frame comes first."""
     texts, packages = list(map(_text, at_end)), list(map(_package, (*at_end, *on_the_way)))
     found: list[tuple[int, int, LibraryRemedy]] = []
-    for library in libraries.built_in(with_rules=True):
+    for library in libraries.built_in():
         rows = library.advice.get(cause, ())
         for row in rows if isinstance(rows, tuple) else (rows,):
             hits = map(pattern(row.frames).search, texts) if row.frames else map(library.packages.count, packages)

@@ -29,10 +29,10 @@ def lock_file_attributes(file: str, function: str) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=4096)
 def is_landmark(file: str, function: str) -> bool:
     frame = Frame(function, file)
-    return any(row.matches(frame) for library in libraries.built_in(with_rules=True) for row in library.landmark)
+    return any(row.matches(frame) for library in libraries.built_in() for row in library.landmark)
 
 
 @functools.lru_cache(maxsize=4096)
 def needs_every_rank(file: str, function: str) -> bool:
     frame = Frame(function, file)
-    return any(row.matches(frame) for library in libraries.built_in(with_rules=True) for row in library.every_rank)
+    return any(row.matches(frame) for library in libraries.built_in() for row in library.every_rank)

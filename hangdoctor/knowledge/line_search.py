@@ -35,6 +35,12 @@ def needed_words(text: str) -> tuple[str, ...] | None:
     return words if min(map(len, words)) >= _SHORTEST_WORD else None
 
 
+def is_found(text: str, subject: str) -> bool:
+    """Whether the pattern is in the subject. It is compiled only if it may be."""
+    words = needed_words(text)
+    return (words is None or any(word in subject for word in words)) and bool(pattern(text).search(subject))
+
+
 class LineSearch:
     def __init__(self, lines: Iterable[str]) -> None:
         self.lines = list(dict.fromkeys(lines))

@@ -3,18 +3,18 @@
 import zipimport
 from pathlib import Path
 
-_archive = __spec__.loader if isinstance(__spec__.loader, zipimport.zipimporter) else None
+ARCHIVE = __spec__.loader if isinstance(__spec__.loader, zipimport.zipimporter) else None
 
 
 def read_text(path: Path) -> str:
-    return (_archive.get_data(str(path)) if _archive else path.read_bytes()).decode()
+    return (ARCHIVE.get_data(str(path)) if ARCHIVE else path.read_bytes()).decode()
 
 
 def toml_files(folder: Path) -> list[Path]:
-    if not _archive:
+    if not ARCHIVE:
         return sorted(folder.glob("[!.]*.toml"))
     import zipfile
 
-    with zipfile.ZipFile(_archive.archive) as archive:
-        paths = (Path(_archive.archive, name) for name in archive.namelist() if name.endswith(".toml"))
+    with zipfile.ZipFile(ARCHIVE.archive) as archive:
+        paths = (Path(ARCHIVE.archive, name) for name in archive.namelist() if name.endswith(".toml"))
         return sorted(path for path in paths if path.parent == folder)

@@ -31,7 +31,7 @@ class FrameRow(Row, frozen=True, kw_only=True):
             return False
         # py-spy 0.4.4 prints qualified names for 3.11 and later; nearly everything else prints bare ones.
         bare = frame.function.rpartition(".")[2]
-        return (self.function is None or bool(pattern(self.function).fullmatch(bare))) and (
+        return (self.function is None or _is_whole_match(self.function, bare)) and (
             self.file is None or bool(pattern(f"(?:^|/)(?:{self.file})$").search(frame.file))
         )
 
@@ -63,7 +63,7 @@ class WaitRow(FrameRow, frozen=True, kw_only=True):
     """Ranks in different operations do not match. Empty where it cannot be told."""
 
     def matches(self, frame: Frame) -> bool:
-        return super().matches(frame) and (self.type is None or bool(pattern(self.type).fullmatch(type_of(frame))))
+        return super().matches(frame) and (self.type is None or _is_whole_match(self.type, type_of(frame)))
 
 
 def type_of(frame: Frame) -> str:
@@ -114,3 +114,14 @@ class Rules(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 @functools.cache
 def pattern(text: str) -> re.Pattern[str]:
     return re.compile(text)
+
+
+@functools.cache
+def _plain_names(text: str) -> frozenset[str] | None:
+    return frozenset(text.split("|")) if text.replace("|", "_").isidentifier() else None
+
+
+def _is_whole_match(text: str, name: str) -> bool:
+    """Most of these patterns only list names, and compiling them all would take longer than the analysis."""
+    names = _plain_names(text)
+    return bool(pattern(text).fullmatch(name)) if names is None else name in names

@@ -56,6 +56,6 @@ def load_rules(own: Sequence[str] = ()) -> Rules:
 
     def table(of: Callable[[Rules], Iterable[R]]) -> tuple[R, ...]:
         users = libraries.by_priority(row for rules in parsed for row in of(rules))
-        return users + libraries.by_priority(row for rules in libraries.built_in(with_rules=True) for row in of(rules))
+        return users + libraries.by_priority(row for rules in libraries.built_in() for row in of(rules))
 
     return Rules(table(lambda each: each.wait), table(lambda each: each.role), table(lambda each: each.log))

@@ -60,7 +60,7 @@ class _Formatter(string.Formatter):
 @functools.cache
 def templates() -> dict[str, str]:
     files = sorted(Path(__file__).with_name("templates").glob("[!.]*.toml"))
-    tables = (each for file in files for each in toml.parse(file.read_text(encoding="utf-8")).items())
+    tables = (each for file in files for each in toml.own_file(file).items())
     return {f"{table}.{key}": text for table, rows in tables for key, text in rows.items()}
 
 

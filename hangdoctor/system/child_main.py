@@ -18,12 +18,16 @@ class Done(NamedTuple):
     error: str | None = None
 
 
-def serve(parent: int, name: str) -> None:
+def serve(parent: int, name: str, module: str) -> None:
     die_with_parent()
     if os.getppid() != parent:
         return
     name_process(name)
+    # What is imported stays to the end, so the collector need never look at it.
+    gc.disable()
+    __import__(module)
     gc.freeze()
+    gc.enable()
     # A driver library may print, so the replies move off standard output.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

@@ -29,16 +29,16 @@ def start(program: Program) -> "subprocess.Popen[bytes]":
 
 
 @contextlib.contextmanager
-def started_early(program: Program, count: int) -> Iterator[None]:
+def started_early(*programs: Program) -> Iterator[None]:
     """Starts children for `start` to hand out, so that their start-up overlaps the caller's."""
-    spares = _spares.setdefault(program, [])
     with contextlib.suppress(OSError):
-        spares.extend(_spawn(program) for _ in range(count))
+        for program in programs:
+            _spares.setdefault(program, []).append(_spawn(program))
     try:
         yield
     finally:
-        while spares:
-            (unused := spares.pop()).kill()
+        for unused in (child for program in programs for child in _spares.pop(program, ())):
+            unused.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 unused.wait(1)
 
@@ -53,7 +53,7 @@ def python_command(code: str, *flags: str) -> list[str]:
 
 def _spawn(program: Program) -> "subprocess.Popen[bytes]":
     name, module, folder = program
-    code = f"import {module}; from hangdoctor.system.child_main import serve; serve({os.getpid()}, {name!r})"
+    code = f"from hangdoctor.system.child_main import serve; serve({os.getpid()}, {name!r}, {module!r})"
     # Its own session keeps Ctrl-Z away from it. It must not hold our output, or ssh and srun wait for it.
     return subprocess.Popen(
         python_command(code, "-X", "utf8"),

@@ -1,6 +1,7 @@
 """Times a command, and in a separate run watches its memory and whether it stops the job."""
 
 import contextlib
+import os
 import statistics
 import subprocess
 import tempfile
@@ -32,6 +33,14 @@ def once_s(lab, command):
 
 def median_s(lab, command, runs=3):
     return statistics.median(once_s(lab, command) for _ in range(runs))
+
+
+def cost(lab, command, runs=3):
+    """As a row of a table. The CPU time is that of the whole tree, and varies less than the other on a busy machine."""
+    before = os.times()
+    wall_s, after = median_s(lab, command, runs), os.times()
+    cpu_s = (after.children_user + after.children_system - before.children_user - before.children_system) / runs
+    return f"{wall_s:5.2f} s  {cpu_s:5.2f} s of CPU  {peak_mb(lab, command):4.0f} MB"
 
 
 def family_mb(pid):

@@ -1,6 +1,6 @@
 """attach as a job grows: in processes, threads, heap and log."""
 
-from tests.benchmarks.measuring import median_s, peak_mb, scratch_lab
+from tests.benchmarks.measuring import cost, scratch_lab
 from tests.support.harness import HANGDOCTOR
 
 JOB = """
@@ -39,7 +39,7 @@ def main():
             job = lab.script(JOB, *size)
             assert not [gap for gap in lab.attach(job, window=0)["gaps"] if gap["kind"] != "unsupported"]
             command = [HANGDOCTOR, "attach", job.pid, "--window", 0]
-            print(f"{name:14} {median_s(lab, command):5.2f} s {peak_mb(lab, command):5.0f} MB", flush=True)
+            print(f"{name:14} {cost(lab, command)}", flush=True)
 
 
 if __name__ == "__main__":

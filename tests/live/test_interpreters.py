@@ -8,7 +8,9 @@ import pytest
 
 import hangdoctor
 from hangdoctor.model import StepSource
+from hangdoctor.observe.cpython.pyspy import find_py_spy
 from hangdoctor.observe.probe import steps
+from hangdoctor.observe.recorder import Options, record
 from tests.support import needs, scenarios
 from tests.support.harness import JOBS, marked_lines, wait_for
 from tests.support.pythons import VERSIONS, find_python
@@ -64,6 +66,18 @@ while done < {steps}:
     time.sleep(0.5)
     done += 1
 """
+# Four processes that stand alike, but for the last, which keeps the GIL.
+FORKS = """
+import ctypes, os, queue, threading, time
+class Loader:
+    def fetch(self, number, rate, batches, token):
+        threading.Thread(target=batches.get, name="feeder").start()
+        while not batches.not_empty._waiters:
+            time.sleep(0.01)
+        open(f"ready.{number}", "w").close()
+        (ctypes.PyDLL if number == 3 else ctypes.CDLL)(None).pause()
+Loader().fetch(next((each for each in (1, 2, 3) if not os.fork()), 0), 0.5, queue.Queue(), 7)
+"""
 POSES_AS = """\
 import ctypes, mmap; version = ctypes.c_ulong.in_dll(ctypes.pythonapi, "Py_Version"); \
 page = ctypes.c_void_p(ctypes.addressof(version) & -mmap.PAGESIZE); \
@@ -116,6 +130,29 @@ def test_without_py_spy_the_frames_are_the_same(lab, version):
         return {(frame.file, frame.line) for stack in snapshot.stacks for frame in stack if frame.file}
 
     assert places(HANGDOCTOR_PY_SPY="/nowhere") == places()
+
+
+@pytest.mark.parametrize("version", [each for each in VERSIONS if not each.endswith("t")])
+def test_py_spy_is_started_once_and_the_other_processes_read_alike(lab, version, monkeypatch):
+    job = lab.program(FORKS, find_python(version))
+    lab.wait_until_ready(4)
+    (py_spy := lab.folder / "spy").write_text(f'#!/bin/sh\necho "$1" >>{lab.folder}/calls\nexec {find_py_spy()} "$@"')
+    py_spy.chmod(0o700)
+    monkeypatch.setenv("HANGDOCTOR_PY_SPY", str(py_spy))
+    snapshot = record([job.pid], Options(0, workers=1))
+    assert lab.text("calls").count("dump") == 1
+
+    def threads(process):
+        return {each.name: snapshot.stacks[each.samples[0].stack] for each in process.threads}
+
+    numbers = []
+    for process in snapshot.processes:
+        main, feeder = (each.samples[0] for each in sorted(process.threads, key=lambda each: not each.main))
+        values = {each.name: each.number for each in main.values}
+        numbers.append(values["number"])
+        assert threads(process) == threads(snapshot.processes[0])
+        assert (main.has_gil, feeder.has_gil, values["rate"], values["token"]) == (numbers[-1] == 3, False, 0.5, None)
+    assert sorted(numbers) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(("version", "py_spy"), [("3.13t", ""), ("3.14t", ""), ("3.15", ""), ("3.15", "/bin/false")])

@@ -15,9 +15,6 @@ from hangdoctor.model import Cause
 R = TypeVar("R", bound=Row)
 Texts = tuple[str, ...]
 
-# From its header up to the next table's.
-_RULE_ROW = re.compile(r"^\[(?:\[(?:wait|role|log|landmark|every_rank)\]\]|\[?advice\.).*(?:\n(?! *\[).*)*", re.M)
-
 
 class RankRow(Row, frozen=True, kw_only=True):
     """The environment variables in which a launcher numbers its processes."""
@@ -227,18 +224,16 @@ class Library(Rules, frozen=True):
     advice: dict[Cause, LibraryRemedy | tuple[LibraryRemedy, ...]] = {}
 
 
-def _read(path: Path, with_rules: bool) -> Library:
-    text = package_files.read_text(path)
+def _read(path: Path) -> Library:
     try:
-        return msgspec.convert(toml.parse(text if with_rules else _RULE_ROW.sub("", text)), Library)
+        return msgspec.convert(toml.own_file(path), Library)
     except (ValueError, msgspec.ValidationError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
 @functools.cache
-def built_in(*, with_rules: bool = False) -> list[Library]:
-    """The analysis's rows and the advice are most of the text. A probe needs neither, and starts sooner without."""
-    return [_read(path, with_rules) for path in package_files.toml_files(Path(__file__).parent)]
+def built_in() -> list[Library]:
+    return [_read(path) for path in package_files.toml_files(Path(__file__).parent)]
 
 
 def texts(of: Callable[[Library], Iterable[str]]) -> Texts:

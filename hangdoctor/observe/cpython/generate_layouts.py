@@ -79,6 +79,7 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
         "frame_locals": (frame, "localsplus" if minor >= 11 else "f_localsplus"),
         "code_file": ("PyCodeObject", "co_filename"),
         "code_name": ("PyCodeObject", "co_name"),
+        "code_full_name": ("PyCodeObject", "co_qualname" if minor >= 11 else "co_name"),
         "code_names": ("PyCodeObject", "co_names"),
         "code_constants": ("PyCodeObject", "co_consts"),
         "code_variables": ("PyCodeObject", "co_localsplusnames" if minor >= 11 else "co_varnames"),
@@ -118,7 +119,13 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
     if minor in (11, 12):
         fields["cframe_frame"] = ("_PyCFrame", "current_frame")
     if minor >= 13:
-        fields |= {"thread_status": ("PyThreadState", "state"), "code_full_name": ("PyCodeObject", "co_qualname")}
+        fields["thread_status"] = ("PyThreadState", "state")
+    else:
+        fields |= {
+            "gil": ("PyInterpreterState" if minor == 12 else "_PyRuntimeState", "ceval.gil"),
+            "gil_holder": ("struct _gil_runtime_state", "last_holder"),
+            "gil_locked": ("struct _gil_runtime_state", "locked"),
+        }
     if free_threaded and minor >= 14:
         fields |= {"frame_copy_index": (frame, "tlbc_index"), "code_copies": ("PyCodeObject", "co_tlbc")}
     sizes = {"header": "PyObject", "ascii_header": "PyASCIIObject", "compact_header": "PyCompactUnicodeObject"}

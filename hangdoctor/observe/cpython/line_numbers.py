@@ -1,5 +1,6 @@
 """The line that a frame stands on, for where py-spy gives none. The formats are those of CPython's Objects/ notes."""
 
+import functools
 import struct
 from collections.abc import Iterator
 
@@ -45,9 +46,15 @@ def line_at(objects: Objects, code: int, instruction: int) -> int | None:
     # A frame that has not begun stands at -1. Below that, its code and its place were read at different instants.
     if instruction < -1:
         return None
-    spans = _spans_before_3_10 if objects.minor < 10 else _spans_of_3_10 if objects.minor == 10 else _spans_since_3_11
-    line = objects.memory.integer(code + objects.at["code_first_line"])
-    for length, change in spans(table_of(objects, code, "code_lines")):
+    first = objects.memory.integer(code + objects.at["code_first_line"])
+    return _line(objects.minor, table_of(objects, code, "code_lines"), first, instruction)
+
+
+# A job's processes and threads mostly stand on the same few lines.
+@functools.lru_cache(maxsize=256)
+def _line(minor: int, table: bytes, line: int, instruction: int) -> int | None:
+    spans = _spans_before_3_10 if minor < 10 else _spans_of_3_10 if minor == 10 else _spans_since_3_11
+    for length, change in spans(table):
         line, instruction = line + change, instruction - length
         if instruction < 0:
             return line if line > 0 else None

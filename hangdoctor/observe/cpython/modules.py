@@ -1,7 +1,6 @@
 """A module's globals, and dicts that are too large to be read one object at a time."""
 
 import contextlib
-import struct
 from collections.abc import Sequence
 
 from hangdoctor.observe.cpython.interpreter import Runtime, thread_states
@@ -10,7 +9,7 @@ from hangdoctor.observe.memory.reader import Unreadable
 
 _MOST_ENTRIES = 1 << 20
 _ADDRESS_BITS = (1 << 64) - 1
-_KEYS_AT_ONCE = 512
+_KEYS_AT_ONCE = 128
 _MOST_FRAMES_TRIED = 8
 _MOST_THREADS_TRIED = 16
 
@@ -64,8 +63,8 @@ def integers(objects: Objects, addresses: Sequence[int]) -> list[int]:
 
 def _integer(objects: Objects, address: int) -> int:
     value = objects.number(address)
-    if value is None and (form := {"numpy.int64": "<q", "numpy.int32": "<i"}.get(objects.type_name(address))):
-        (value,) = struct.unpack_from(form, objects.memory.read(address + objects.header, 8))
+    if value is None:
+        value = objects.numpy_number(address)
     if not isinstance(value, int) or not 0 <= value < 1 << 30:
         raise Unreadable(address)
     return value

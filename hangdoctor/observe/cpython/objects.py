@@ -10,6 +10,7 @@ Layout = dict[str, int]
 MOST_ITEMS = 1024
 _DEQUE_BLOCK = 64
 _NUMBERS = ("int", "bool", "float")
+_NUMPY_FORMS = {"numpy.int32": "<i", "numpy.int64": "<q", "numpy.float32": "<f", "numpy.float64": "<d"}
 _INLINE_VALUES, _MANAGED_DICT, HEAP_TYPE = 1 << 2, 1 << 4, 1 << 9
 
 
@@ -22,6 +23,8 @@ class TypeInfo(NamedTuple):
 
 def _decoded(data: bytes, width: int) -> str:
     """The bytes of a path that are not UTF-8 are held as surrogates, and become \\xNN as they do in /proc's text."""
+    if width == 1 and data.isascii():
+        return data.decode()
     encoding = {2: "utf-16-le", 4: "utf-32-le"}.get(width, "latin-1")
     try:
         return data.decode(encoding, "surrogatepass").encode(errors="surrogateescape").decode(errors="backslashreplace")
@@ -87,6 +90,12 @@ class Objects:
     def number(self, address: int) -> int | float | None:
         kind = self.type_name(address)
         return self._number(kind, self.memory.read_some(address + self.header, 16)) if kind in _NUMBERS else None
+
+    def numpy_number(self, address: int) -> int | float | None:
+        if form := _NUMPY_FORMS.get(self.type_name(address)):
+            value: int | float = struct.unpack_from(form, self.memory.read(address + self.header, 8))[0]
+            return value if abs(value) < float("inf") else None
+        return None
 
     def number_now(self, slot: int) -> int | float | None:
         """The number that a variable holds, past the cache and in as few reads as can be."""

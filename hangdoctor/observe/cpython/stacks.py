@@ -1,8 +1,8 @@
-"""Python stacks from our own reading of memory, for the builds that py-spy cannot read or reads wrongly."""
+"""Python stacks from our own reading of memory, where py-spy cannot read a build or need not be started again."""
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from hangdoctor.knowledge.names import SECRET
@@ -19,6 +19,8 @@ _TRIES = 5
 _MOST_ITEMS = 32
 # _Py_THREAD_ATTACHED, in pycore_pystate.h from 3.13 to 3.15.
 _ATTACHED = 1
+
+_library_variables: dict[tuple[int, str, int, bytes], dict[str, int]] = {}
 
 
 class PythonThread(NamedTuple):
@@ -52,39 +54,73 @@ def _digest(objects: Objects, address: int, kind: str, salt: bytes) -> int:
     return int.from_bytes(hashlib.blake2s(ascii(content).encode(), key=salt, digest_size=3).digest(), "little")
 
 
+def _library_slots(objects: Objects, frame: PythonFrame) -> dict[str, int]:
+    """As `variable_slots`. The names lie all over the heap, and are the same in each process that runs this code."""
+    first_line = objects.memory.integer(frame.code + objects.at["code_first_line"])
+    code = (objects.minor, frame.file, first_line, interpreter.table_of(objects, frame.code, "code_lines"))
+    if code not in _library_variables:
+        slots = interpreter.variable_slots(objects, frame)
+        _library_variables[code] = {name: slot - frame.address for name, slot in slots.items()}
+    return {name: frame.address + offset for name, offset in _library_variables[code].items()}
+
+
 def _values(objects: Objects, depth: int, frame: PythonFrame, salt: bytes) -> Iterator[Value]:
     """Those that pyspy.local_values keeps. A closure's variables are left to values.py."""
     library = is_library(frame.file)
-    for name, slot in interpreter.variable_slots(objects, frame).items():
+    for name, slot in (_library_slots if library else interpreter.variable_slots)(objects, frame).items():
         with contextlib.suppress(Unreadable):
             address = objects.memory.word(slot) & ~3
-            kind = objects.type_name(address)
+            address = objects.unboxed(address) if name == "self" else address
+            kind = objects.type_name(address) if address else ""
             if kind in ("", "cell") or (library and kind != "int" and name not in KEPT_IN_LIBRARIES):
                 continue
             if SECRET.search(name) or (kind in DIGESTED and not library):
                 yield Value(depth, name, kind, address, digest=_digest(objects, address, kind, salt))
             elif kind in ("int", "float"):
                 yield Value(depth, name, kind, number=objects.number(address))
+            elif (number := objects.numpy_number(address)) is not None:
+                yield Value(depth, name, type(number).__name__, number=number)
             else:
                 yield Value(depth, name, kind, None if kind in ("NoneType", "bool") else address)
 
 
-def _read_once(objects: Objects, state: int, salt: bytes) -> PythonThread:
+def _gil(objects: Objects, runtime: Runtime) -> int:
+    """Before 3.13. In 3.12 each interpreter points to its own."""
+    if objects.minor == 12:
+        return objects.field(objects.field(runtime.start, "interpreters"), "gil")
+    return runtime.start + objects.at["gil"]
+
+
+def finds_the_gil(objects: Objects, runtime: Runtime, states: Collection[int]) -> bool:
+    """Whether it is where the layout says. It names its last holder even while it is free."""
+    with contextlib.suppress(Unreadable):
+        return "thread_status" in objects.at or objects.field(_gil(objects, runtime), "gil_holder") in states
+    return False
+
+
+def _is_attached(objects: Objects, runtime: Runtime, state: int) -> bool:
+    if "thread_status" in objects.at:
+        return objects.memory.integer(state + objects.at["thread_status"]) == _ATTACHED
+    gil = _gil(objects, runtime)
+    return objects.field(gil, "gil_holder") == state and objects.memory.integer(gil + objects.at["gil_locked"]) == 1
+
+
+def _read_once(objects: Objects, runtime: Runtime, state: int, salt: bytes) -> PythonThread:
     frames = interpreter.frames_of_thread(objects, state)
     stack = tuple(
         Frame(objects.text(objects.field(each.code, "code_full_name")), each.file, line_of(objects, each))
         for each in reversed(frames)
     )
     values = tuple(value for depth, each in enumerate(frames) for value in _values(objects, depth, each, salt))
-    return PythonThread(stack, values, objects.memory.integer(state + objects.at["thread_status"]) == _ATTACHED)
+    return PythonThread(stack, values, _is_attached(objects, runtime, state))
 
 
-def read_thread(objects: Objects, state: int, salt: bytes) -> PythonThread | None:
+def read_thread(objects: Objects, runtime: Runtime, state: int, salt: bytes) -> PythonThread | None:
     """A thread that runs meanwhile can cut its stack short or tear its innermost frame, and is then read again."""
     found = None
     for _ in range(_TRIES):
         with contextlib.suppress(Unreadable):
-            reading = _read_once(objects, state, salt)
+            reading = _read_once(objects, runtime, state, salt)
             found = reading if reading.stack else found
             if reading.stack and reading.stack[0].line and OUTERMOST.match(reading.stack[-1].function):
                 break

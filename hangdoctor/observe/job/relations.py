@@ -164,12 +164,19 @@ class Relations:
     def _connected_ranks(self, inside: set[int]) -> Iterator[int]:
         """Ranks of other numbers, whoever started them, that are connected to the job's ranks or to their store."""
         kinds = self._kinds
-        ours = [pid for pid in inside if kinds.job_identity(pid) and kinds.connections(pid)]
-        users, taken = {procfs.owner(pid) for pid in ours}, {kinds.rank(pid) for pid in ours}
-        for other, stat in self._stats.items() if ours else ():
+
+        def ranks() -> Iterator[int]:
+            """Each costs a read of its memory, so they are listed only once another rank has been seen."""
+            return (pid for pid in inside if kinds.connections(pid) and kinds.job_identity(pid))
+
+        users = {procfs.owner(pid) for pid in inside}
+        for other, stat in self._stats.items() if any(ranks()) else ():
             if other in inside or not stat.resident_bytes or procfs.owner(other) not in users:
                 continue
-            if kinds.is_shell(other) or kinds.is_service(other) or kinds.rank(other) in taken:
+            if kinds.is_shell(other) or kinds.is_service(other):
+                continue
+            ours = list(ranks()) if kinds.connections(other) and kinds.job_identity(other) else []
+            if procfs.owner(other) not in map(procfs.owner, ours) or kinds.rank(other) in map(kinds.rank, ours):
                 continue
             if any(
                 kinds.job_identity(pid) == kinds.job_identity(other) and self._are_connected(pid, other) for pid in ours

@@ -15,7 +15,7 @@ _SYMBOL_SIZE = 24
 _MOST_CHAIN = 4096
 
 # Ranks load the same libraries, so tables are shared between processes, by device and inode.
-_symbol_tables: dict[tuple[str, int], bytes] = {}
+_symbol_tables: dict[tuple[str, int], "_Symbols"] = {}
 
 
 class Machine(NamedTuple):
@@ -40,6 +40,13 @@ class Segment(NamedTuple):
     @property
     def is_data(self) -> bool:
         return self.kind == _PT_LOAD and bool(self.flags & _WRITABLE)
+
+
+class _Symbols(NamedTuple):
+    """Two columns of a symbol table, each of four bytes a row. No library is so large as to need more."""
+
+    addresses: bytes
+    names: bytes
 
 
 def machine_of(memory: Memory, base: Mapping) -> Machine:
@@ -119,14 +126,15 @@ class Module:
                 if last < first or memory.integer(chains + 4 * (last - first)) & 1:
                     break
                 last += 1
-            _symbol_tables[self.key] = memory.read(self._dynamic[_DT_SYMTAB], _SYMBOL_SIZE * (last + 1))
-        table, wanted = _symbol_tables[self.key], struct.pack("<Q", address - self.bias)
-        found = table.find(wanted)
-        while found >= 0 and found % _SYMBOL_SIZE != 8:
-            found = table.find(wanted, found + 1)
+            rows = memoryview(memory.read_joined((self._dynamic[_DT_SYMTAB], _SYMBOL_SIZE * (last + 1)))).cast("I")
+            _symbol_tables[self.key] = _Symbols(*(rows[at :: _SYMBOL_SIZE // 4].tobytes() for at in (2, 0)))
+        table, wanted = _symbol_tables[self.key], struct.pack("<I", address - self.bias & 0xFFFFFFFF)
+        found = table.addresses.find(wanted)
+        while found >= 0 and found % 4:
+            found = table.addresses.find(wanted, found + 1)
         if found < 0:
             return None
-        name_at = int.from_bytes(table[found - 8 : found - 4], "little")
+        name_at = int.from_bytes(table.names[found : found + 4], "little")
         return _demangle(memory.text(self._dynamic[_DT_STRTAB] + name_at, 1024))
 
 

@@ -4,6 +4,7 @@ import array
 import bisect
 import ctypes
 import errno
+import functools
 import itertools
 import os
 import re
@@ -29,6 +30,7 @@ _PLAIN_MEMORY = re.compile(r"/dev/(shm/|zero\b|hugepages/)")
 
 LIBC.process_vm_readv.restype = ctypes.c_ssize_t
 _Vector = ctypes.c_size_t * 2
+_ONE, _NO_FLAGS = ctypes.c_ulong(1), ctypes.c_ulong(0)
 _WORD = struct.Struct("<Q")
 
 
@@ -98,6 +100,8 @@ class Memory:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._pages: dict[int, bytes] = {}
+        self._buffer = ctypes.create_string_buffer(PAGE)
+        self._local, self._remote = _Vector(ctypes.addressof(self._buffer), PAGE), _Vector()
         self._file: _MemoryFile | None = None
         self._refusal: str | None = None
 
@@ -115,14 +119,13 @@ class Memory:
     def read_fresh(self, address: int, size: int) -> bytes:
         if not (PAGE <= address < 1 << 63 and 0 <= size <= _MOST_BYTES):
             raise Unreadable(address)
-        if self._file:
+        if self._file or size > PAGE:
             return bytes(self.read_joined((address, size)))
-        buffer = ctypes.create_string_buffer(size)
-        one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
-        local, remote = _Vector(ctypes.addressof(buffer), size), _Vector(address, size)
-        read = LIBC.process_vm_readv(self.pid, local, one, remote, one, no_flags)
+        # Making the arguments anew would cost more than the call.
+        self._remote[0], self._remote[1] = address, size
+        read = LIBC.process_vm_readv(self.pid, self._local, _ONE, self._remote, _ONE, _NO_FLAGS)
         if read == size:
-            return buffer.raw
+            return self._buffer.raw[:size]
         if read < 0 and self._falls_back():
             return self.read_fresh(address, size)
         raise Unreadable(address)
@@ -148,7 +151,7 @@ class Memory:
             return at - offset
         local = _Vector(ctypes.addressof(ctypes.c_char.from_buffer(buffer, offset)), len(buffer) - offset)
         remote, count = ctypes.c_void_p(pieces.buffer_info()[0]), ctypes.c_ulong(len(pieces) // 2)
-        read: int = LIBC.process_vm_readv(self.pid, local, ctypes.c_ulong(1), remote, count, ctypes.c_ulong(0))
+        read: int = LIBC.process_vm_readv(self.pid, local, _ONE, remote, count, _NO_FLAGS)
         return self._read_pieces(buffer, offset, pieces) if read < 0 and self._falls_back() else max(read, 0)
 
     def gather(self, addresses: Sequence[int], size: int) -> bytes:
@@ -184,10 +187,10 @@ class Memory:
         return page
 
     def read(self, address: int, size: int) -> bytes:
-        number, offset = divmod(address, PAGE)
+        number, offset = address >> _PAGE_BITS, address & (PAGE - 1)
         if not 0 <= size <= PAGE:
             return self.read_fresh(address, size)
-        data = self._page(number)[offset : offset + size]
+        data = (self._pages.get(number) or self._page(number))[offset : offset + size]
         return data if len(data) == size else data + self._page(number + 1)[: size - len(data)]
 
     def read_some(self, address: int, size: int) -> bytes:
@@ -217,7 +220,11 @@ class Memory:
         return int.from_bytes(self.read(address, size), "little", signed=True)
 
     def text(self, address: int, most: int = 256) -> str:
-        return self.read_some(address, most).partition(b"\0")[0].decode(errors="backslashreplace")
+        in_page = min(most, PAGE - address % PAGE)
+        text, ends, _ = self.read_some(address, in_page).partition(b"\0")
+        if not ends and len(text) == in_page:
+            text += self.read_some(address + in_page, most - in_page).partition(b"\0")[0]
+        return text.decode(errors="backslashreplace")
 
 
 class Maps:
@@ -227,9 +234,11 @@ class Maps:
         self._lines = text.split("\n")[:-1]
         self._containing: dict[str, list[Mapping]] = {}
 
+    def _index(self, address: int) -> int:
+        return bisect.bisect_right(self._lines, address, key=lambda line: int(line[: line.index("-")], 16)) - 1
+
     def at(self, address: int) -> Mapping | None:
-        index = bisect.bisect_right(self._lines, address, key=lambda line: int(line[: line.index("-")], 16)) - 1
-        if index < 0:
+        if (index := self._index(address)) < 0:
             return None
         mapping = _parse(self._lines[index])
         return mapping if address < mapping.end else None
@@ -237,13 +246,24 @@ class Maps:
     def containing(self, *words: str) -> list[Mapping]:
         for word in words:
             if word not in self._containing:
-                self._containing[word] = [_parse(line) for line in self._lines if word in line]
+                self._containing[word] = self._search(word)
         return [each for word in words for each in self._containing[word]]
+
+    def _search(self, word: str) -> list[Mapping]:
+        """Most words are paths that the process has not mapped, which the list of its distinct paths shows sooner."""
+        if word.startswith("/") and word not in self._paths:
+            return []
+        return [_parse(line) for line in self._lines if word in line]
+
+    @functools.cached_property
+    def _paths(self) -> str:
+        return "\n".join({line[line.find("/") :] for line in self._lines})
 
     def base_of(self, mapping: Mapping) -> Mapping | None:
         """The mapping that holds the start of the same file."""
-        starts = self.containing(f" 00000000 {mapping.device} {mapping.inode} ")
-        return max((start for start in starts if start.start <= mapping.start), default=None)
+        wanted = f" 00000000 {mapping.device} {mapping.inode} "
+        before = reversed(self._lines[: self._index(mapping.start) + 1])
+        return next((_parse(line) for line in before if wanted in line), None)
 
 
 def _parse(line: str) -> Mapping:

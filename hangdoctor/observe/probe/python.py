@@ -1,6 +1,7 @@
 """What can be read of a Python process: its stacks, variables, lock holders and loops."""
 
 import contextlib
+import dataclasses
 
 from msgspec.structs import replace
 
@@ -24,6 +25,12 @@ from hangdoctor.observe.probe.process import ProcessProbe
 from hangdoctor.observe.probe.tasks import TaskProbe
 
 _MOST_WAKER_SEARCHES = 32
+# Beyond this many threads, py-spy's speed outweighs its start.
+_FEW_THREADS = 64
+
+# py-spy spends most of a dump on the interpreter's symbols, again for each process. So once it has confirmed our own
+# reading of an interpreter, that reading serves for the interpreter's other processes. These are by device and inode.
+_confirmed: set[tuple[str, int]] = set()
 
 
 class PythonProbe:
@@ -38,7 +45,9 @@ class PythonProbe:
         self._thread_states: dict[int, int] = {}
         self._python_tids: set[int] = set()
         self._awaited: set[wakers.Awaited] = set()
-        self._too_new_for_py_spy: interpreter.Runtime | None = None
+        self._read: Objects | None = None
+        self._dumped = False
+        self._read_without_py_spy: interpreter.Runtime | None = None
 
     def _stays_native(self, thread: ThreadReading) -> bool:
         """Threads such as gloo's wake all the time and never enter Python, so they call for no new dump."""
@@ -53,27 +62,56 @@ class PythonProbe:
         changed = [each for each in self._probe.threads.values() if each.ran and not self._stays_native(each)]
         if not changed:
             return
-        runtime = self._probe.runtime
+        runtime, running = self._probe.runtime, any(each.sample.state == "R" for each in changed)
+        # The two readers' digests differ, so a process keeps the reader that it began with.
+        is_simple = not (self._dumped or running) and len(changed) <= _FEW_THREADS
+        if runtime and is_simple and runtime.module.key in _confirmed:
+            self._read_without_py_spy = runtime
         # py-spy 0.4.4 fails on 3.13t. On 3.14t it overlooks that each thread runs a copy of the bytecode.
-        if runtime and (runtime.free_threaded or runtime is self._too_new_for_py_spy):
+        if runtime and (runtime.free_threaded or runtime is self._read_without_py_spy):
             self._read_own_stacks(runtime, changed, request.salt)
         elif request.py_spy is None:
             self._probe.gap("failed", PYTHON, "py-spy was not found", pyspy.INSTALL)
         else:
             try:
-                running = any(each.sample.state == "R" for each in changed)
+                self._dumped = True
                 self._add_dump(memory, pyspy.dump(request.py_spy, self._probe.task, running), request.salt)
+                if runtime and is_simple and self._own_stacks_agree(runtime, changed):
+                    _confirmed.add(runtime.module.key)
             except pyspy.PySpyFailed as error:
                 if runtime and runtime.minor > pyspy.NEWEST_MINOR:
                     has_layout = self._read_own_stacks(runtime, changed, request.salt)
-                    self._too_new_for_py_spy = runtime if has_layout else None
+                    self._read_without_py_spy = runtime if has_layout else None
                 else:
                     self._probe.gap("failed", PYTHON, str(error))
+
+    def _objects(self, runtime: interpreter.Runtime) -> Objects:
+        """One sample's steps share what has been read, but only its names if a thread may be changing the rest."""
+        if self._read is None:
+            self._read = Objects(Memory(self._probe.task), interpreter.layout_for(runtime, self._probe.maps))
+        elif any(each.sample.state == "R" for each in self._probe.threads.values()):
+            self._read.memory.forget()
+        return self._read
+
+    def forget(self) -> None:
+        """After each sample. The pages of all the processes together would be most of a worker's memory."""
+        if self._read:
+            self._read.memory.forget()
+        self._read = None
+
+    def _own_stacks_agree(self, runtime: interpreter.Runtime, dumped: list[ThreadReading]) -> bool:
+        blank = [dataclasses.replace(each, python=None) for each in dumped]
+        with contextlib.suppress(interpreter.Unsupported):
+            objects = self._objects(runtime)
+            states = interpreter.thread_states(objects, runtime).values()
+            if stacks.finds_the_gil(objects, runtime, states) and self._read_own_stacks(runtime, blank, b""):
+                return all(ours.python == theirs.python for ours, theirs in zip(blank, dumped, strict=True))
+        return False
 
     def _read_own_stacks(self, runtime: interpreter.Runtime, threads: list[ThreadReading], salt: bytes) -> bool:
         """False for a build that has no layout."""
         try:
-            objects = Objects(Memory(self._probe.task), interpreter.layout_for(runtime, self._probe.maps))
+            objects = self._objects(runtime)
         except interpreter.Unsupported as reason:
             self._probe.gap("failed", PYTHON, str(reason))
             return False
@@ -82,7 +120,8 @@ class PythonProbe:
             self._probe.gap("failed", PYTHON, "the interpreter lists no thread")
         idents = {self._tid(objects, ident, state): ident for ident, state in states.items()}
         for thread in threads:
-            if (ident := idents.get(thread.tid)) and (found := stacks.read_thread(objects, states[ident], salt)):
+            ident = idents.get(thread.tid)
+            if ident and (found := stacks.read_thread(objects, runtime, states[ident], salt)):
                 stack = tuple(replace(each, file=self._file(each.file or "")) for each in found.stack)
                 thread.ident, thread.name, thread.python = ident, names.get(ident), self._origins.renamed(stack)
                 thread.sample = replace(thread.sample, values=found.values, has_gil=found.attached)
@@ -112,10 +151,11 @@ class PythonProbe:
                 thread.sample = replace(thread.sample, values=found, has_gil=spied.owns_gil)
                 self._python_tids.add(tid)
 
-    def read_locks(self, memory: Memory, python: Python | None, sample: ProcessSample) -> ProcessSample:
+    def read_locks(self, python: Python | None, sample: ProcessSample) -> ProcessSample:
         """Native locks are read for any process; all else only where `python` is known."""
         probe, with_glibc = self._probe, glibc.is_known(self._probe.maps)
         if with_glibc:
+            memory = python.objects.memory if python else Memory(probe.task)
             locks = LockReader(memory, probe.maps, probe.own_tids, probe.runtime, python)
             for thread in probe.threads.values():
                 if thread.raw_call and (futex := thread.raw_call.futex()):
@@ -150,11 +190,11 @@ class PythonProbe:
             awaited_file=Descriptors(probe.task).at_path(lock_file) if lock_file else None,
         )
 
-    def read_frames(self, memory: Memory) -> Python | None:
+    def read_frames(self) -> Python | None:
         if self._probe.runtime is None:
             return None
         try:
-            objects = Objects(memory, interpreter.layout_for(self._probe.runtime, self._probe.maps))
+            objects = self._objects(self._probe.runtime)
         except interpreter.Unsupported as reason:
             self._probe.gap("unsupported", LOCKS, f"{reason}, so they are inferred from the source")
             self._probe.gap("unsupported", STATE, f"{reason}, so no loop can be shown to be stuck")

@@ -40,6 +40,19 @@ def sample_process(request: Request) -> Iterator[Reading | Step]:
         probe = ProcessProbe(member)
         _probes[member] = probe, PythonProbe(probe), CollectivesProbe(probe)
     probe, python_probe, collectives_probe = _probes[member]
+    try:
+        yield from _steps(request, stat, probe, python_probe, collectives_probe)
+    finally:
+        python_probe.forget()
+
+
+def _steps(
+    request: Request,
+    stat: procfs.Stat,
+    probe: ProcessProbe,
+    python_probe: PythonProbe,
+    collectives_probe: CollectivesProbe,
+) -> Iterator[Reading | Step]:
     probe.gaps, probe.variables = [], set()
     sample = probe.read_proc(stat, request)
 
@@ -69,11 +82,10 @@ def sample_process(request: Request) -> Iterator[Reading | Step]:
         yield reading()
     if LOCKS not in request.skip:
         yield Step(LOCKS)
-        memory = Memory(probe.task)
-        python = python_probe.read_frames(memory)
+        python = python_probe.read_frames()
         if python and not probe.shows_calls:
             read_frame_waits(probe, python)
-        sample = python_probe.read_locks(memory, python, sample)
+        sample = python_probe.read_locks(python, sample)
         if python:
             pools.read_work(probe, python)
         yield reading()
@@ -83,7 +95,7 @@ def sample_process(request: Request) -> Iterator[Reading | Step]:
             yield reading()
         if python and request.in_job and TASKS not in request.skip and python_probe.tasks.may_have_tasks(python):
             yield Step(TASKS)
-            memory.forget()
+            python.objects.memory.forget()
             tasks = python_probe.read_tasks(python, request)
             sample = replace(sample, has_tasks=tasks is not None)
             yield reading()

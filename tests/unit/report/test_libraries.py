@@ -186,7 +186,7 @@ def test_an_earlier_call_that_put_a_rank_out_of_step(own, theirs, line):
 
 
 def test_all_advice_can_apply():
-    for library in libraries.built_in(with_rules=True):
+    for library in libraries.built_in():
         for rows in library.advice.values():
             for row in rows if isinstance(rows, tuple) else (rows,):
                 assert row.now or row.fix
