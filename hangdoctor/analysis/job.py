@@ -269,6 +269,10 @@ class ProcessNode:
         return alike(self.task_at.values())
 
     @functools.cached_property
+    def by_tid(self) -> dict[int | None, "ThreadNode"]:
+        return {each.record.tid: each for each in reversed(self.threads)}
+
+    @functools.cached_property
     def event_loops(self) -> dict[int | None, "ThreadNode"]:
         """The threads that have tasks, by their ids."""
         tids = {each.record.tid for each in self.tasks}

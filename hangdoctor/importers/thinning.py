@@ -35,11 +35,12 @@ def thinned(text: str, patterns: Iterable[str]) -> str:
     }
     if not routine:
         return text
+    named = {wording for wording in routine if _WRITER.search(examples[wording], 0, _PREFIX_BYTES)}
     kept = []
     counts: Counter[bytes | None] = Counter()
     for line, wording in zip(reversed(lines), reversed(wordings), strict=True):
         if wording in routine:
-            writer = found[0] if (found := _WRITER.search(line, 0, _PREFIX_BYTES)) else None
+            writer = found[0] if wording in named and (found := _WRITER.search(line, 0, _PREFIX_BYTES)) else None
             if counts[writer] >= _LAST_LINES:
                 continue
             counts[writer] += 1

@@ -1,5 +1,6 @@
 """Which of the standard library's objects and functions hide no state. All others are opaque, and never show a spin."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -58,11 +59,13 @@ def counts_its_items(iterator: str) -> bool:
     )
 
 
-def has_no_state(base: str, inherited: Iterable[str]) -> bool:
+@functools.cache
+def has_no_state(base: str, inherited: tuple[str, ...]) -> bool:
     return any(map(_NO_STATE.fullmatch, (base, *inherited)))
 
 
-def is_transparent(base: str, inherited: Iterable[str]) -> bool:
+@functools.cache
+def is_transparent(base: str, inherited: tuple[str, ...]) -> bool:
     return bool(_TRANSPARENT_BASES.fullmatch(base)) and all(map(_TRANSPARENT_CLASSES.fullmatch, inherited))
 
 

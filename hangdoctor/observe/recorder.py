@@ -25,7 +25,7 @@ from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.job.pools import without_other_jobs
 from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
-from hangdoctor.observe.probe.messages import ADD_PAUSE, Request
+from hangdoctor.observe.probe.messages import ADD_PAUSE, Request, joined
 from hangdoctor.observe.probe.sampling import sample_process
 from hangdoctor.observe.workers import Worker, unkillable_probes
 from hangdoctor.redact.secrets import snapshot_without
@@ -36,7 +36,8 @@ from hangdoctor.system.child_main import Step
 T = TypeVar("T")
 
 STEP_LIMIT_S = 4.0
-_MOST_WORKERS = 8
+# Each takes about 20 MB, so only a large job gets more than a few.
+_FEW_WORKERS, _MOST_WORKERS, _PROCESSES_PER_WORKER = 4, 8, 8
 # A step that stalls on this many processes is not tried on the rest.
 _MOST_STALLS = 3
 # The second sample comes early, so that a deadlock is confirmed at once. The others are uneven, so that no
@@ -114,16 +115,13 @@ class Recorder:
         self.deadline = self.began + options.limit_s - min(2.0, spare_s / 4)
         self.sampling_deadline = self.deadline - min(4.0, spare_s / 4)
         limit_s = min(STEP_LIMIT_S, max(1.0, spare_s / 5))
-        count = options.workers or max(2, min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
-        self.workers = [
-            cleanup.enter_context(contextlib.closing(probe_worker(limit_s, self.sampling_deadline)))
-            for _ in range(count)
-        ]
+        self._cleanup, self._limit_s = cleanup, limit_s
+        self.workers: list[Worker] = []
+        self._add_workers(_FEW_WORKERS)
         self.gpus = (
             cleanup.enter_context(contextlib.closing(GpuWatcher(limit_s, self.deadline))) if options.whole_job else None
         )
         self.ports: PortWatcher | None = None
-        self._cleanup, self._limit_s = cleanup, limit_s
         self.py_spy = find_py_spy()
         self.histories: dict[Member, History] = {}
         self.peers: list[Process] = []
@@ -131,6 +129,12 @@ class Recorder:
         self.gaps: dict[Gap, None] = {}
         self.stalls = Counter(dict.fromkeys(unkillable_probes().values(), _MOST_STALLS))
         self.targets: list[int] = []
+
+    def _add_workers(self, wanted: int) -> None:
+        count = self.options.workers or max(2, min(wanted, _MOST_WORKERS, len(os.sched_getaffinity(0))))
+        while len(self.workers) < count:
+            worker = probe_worker(self._limit_s, self.sampling_deadline)
+            self.workers.append(self._cleanup.enter_context(contextlib.closing(worker)))
 
     def note(self, outcome: Outcome[T], pid: int | None = None) -> list[T]:
         if gap := outcome.gap(pid):
@@ -144,6 +148,7 @@ class Recorder:
         self.targets = targets
         found = self.ask(discovery.find_job, targets, os.getpid()) if self.options.whole_job else []
         self.histories = {each: History() for each in (found[-1] if found else self._members(procfs.Table(), targets))}
+        self._add_workers(len(self.histories) // _PROCESSES_PER_WORKER)
 
     def _members(self, table: procfs.Table, roots: list[int]) -> list[Member]:
         found = discovery.members(table, roots, os.getpid())
@@ -194,7 +199,7 @@ class Recorder:
         salt, compared = self.options.salt, self.options.window_s > 0
         request = Request(member, index, self.began, history.in_job, skip, self.py_spy, salt, compared, dict(_slots))
         outcome = worker.child.run(sample_process, request)
-        reading, now = outcome.last(), procfs.stat(member.pid)
+        reading, now = joined(outcome.values), procfs.stat(member.pid)
         if now and now.started != member.started:
             # The PID went to another process meanwhile, and part of the reading may be that one's.
             history.vanished = True

@@ -55,7 +55,7 @@ def step_ms(member, number, slots):
     for message in sampling.sample_process(request):
         if message == Step(COLLECTIVES):
             began = time.process_time()
-    return 1000 * (time.process_time() - began), message.records
+    return 1000 * (time.process_time() - began), message.fields["records"]
 
 
 def measure(lab, python, *arguments):

@@ -8,7 +8,7 @@ import time
 import hangdoctor
 from hangdoctor.observe.cpython.pyspy import find_py_spy
 from hangdoctor.observe.job.discovery import Member
-from hangdoctor.observe.probe.messages import TASKS, Reading, Request
+from hangdoctor.observe.probe.messages import TASKS, Request, Update
 from hangdoctor.observe.probe.sampling import sample_process
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
@@ -49,8 +49,8 @@ def reading_s(pid, number, count):
     for each in sample_process(Request(member, number, 0, True, frozenset(), find_py_spy(), os.urandom(16), True, {})):
         if each == Step(TASKS):
             began = time.perf_counter()
-        elif began and isinstance(each, Reading):
-            assert len(each.tasks) == count, len(each.tasks)
+        elif began and isinstance(each, Update):
+            assert len(each.fields["tasks"]) == count
             return time.perf_counter() - began
     raise AssertionError("no tasks were read")
 

@@ -131,7 +131,7 @@ def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, lock: str) -> 
 def _recorded_holder(thread: ThreadNode) -> ThreadNode | None:
     awaited, threads = thread.wait.sample.lock, thread.proc.threads
     if awaited and awaited.holder:
-        return next((each for each in threads if each.record.tid == awaited.holder), None)
+        return thread.proc.by_tid.get(awaited.holder)
     owners = {value.number for value in thread.wait.values_in("acquire", "self.owner") if value.number}
     return next((each for each in threads if each.record.ident in owners), None) if owners else None
 

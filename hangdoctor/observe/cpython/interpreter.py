@@ -196,15 +196,21 @@ def handler_depth(objects: Objects, frame: PythonFrame) -> int:
     return next((depth for first, length, _, depth in entries if first <= instruction < first + length), 0)
 
 
-def handlers(objects: Objects, code: int) -> Iterator[tuple[int, int, int, int]]:
+def handlers(objects: Objects, code: int) -> list[tuple[int, int, int, int]]:
     """From 3.11: each range's first instruction and length, its handler, and the height of the value stack there."""
+    return _parsed_handlers(table_of(objects, code, "code_handlers"))
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed_handlers(table: bytes) -> list[tuple[int, int, int, int]]:
     numbers, number = [], 0
-    for byte in table_of(objects, code, "code_handlers"):
+    for byte in table:
         number = (number << 6 | byte & 0x3F) & 0xFFFFFFFF
         if not byte & 0x40:
             numbers.append(number)
             number = 0
-    return zip(numbers[::4], numbers[1::4], numbers[2::4], (depth >> 1 for depth in numbers[3::4]), strict=False)
+    depths = (depth >> 1 for depth in numbers[3::4])
+    return list(zip(numbers[::4], numbers[1::4], numbers[2::4], depths, strict=False))
 
 
 def entered(objects: Objects, frame: PythonFrame, nesting: int = 3, exit_name: str = "__exit__") -> Iterator[int]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from hangdoctor.model import LockKind, LockWait
@@ -63,17 +63,12 @@ class LockReader:
         memory, header = self.memory, objects.header
         if 0 <= futex.address - futex.sp < 8192:
             # The parking lot of 3.13 and later: the futex is on the waiter's own stack, after the lock's address.
-            candidates = [memory.word(futex.address - 8) - header]
-        else:
-            stack = memory.read_some(futex.sp & ~7, 1024)
-            wanted = struct.pack("<Q", futex.address)
-            words = dict.fromkeys(
-                word for (word,) in struct.iter_unpack("<Q", stack) if word > 0xFFFF and word % 8 == 0
-            )
-            candidates = [word for word in words if memory.read_some(word + header, 8) == wanted]
-        return self.first_lock(objects, candidates)
+            return self.first_lock(objects, [memory.word(futex.address - 8) - header])
+        stack, wanted = memory.read_some(futex.sp & ~7, 1024), struct.pack("<Q", futex.address)
+        words = dict.fromkeys(word for word in memoryview(stack).cast("Q") if word > 0xFFFF and word % 8 == 0)
+        return self.first_lock(objects, (word for word in words if memory.read_some(word + header, 8) == wanted))
 
-    def first_lock(self, objects: Objects, candidates: list[int]) -> LockWait | None:
+    def first_lock(self, objects: Objects, candidates: Iterable[int]) -> LockWait | None:
         memory, header = self.memory, objects.header
         for lock in candidates:
             kind = objects.type_name(lock)

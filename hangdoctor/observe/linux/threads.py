@@ -66,6 +66,11 @@ def _asleep_s(pid: int, stat: procfs.Stat) -> float | None:
     return round(min(max(0.0, time.monotonic() - offset - last), stat.age_s), 2)
 
 
+@functools.lru_cache(maxsize=256)
+def _kernel_stack(text: str) -> Stack | None:
+    return tuple(filter(None, map(kernel_frame, text.splitlines()))) or None
+
+
 def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) -> ThreadReading | None:
     if (stat := procfs.stat(pid, tid)) is None:
         return None
@@ -96,5 +101,11 @@ def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) ->
     if blocked:
         reading.raw_call = syscalls.parse(procfs.read(f"{folder}/syscall"), wchan)
     # A thread can also spin inside the driver, in state R.
-    reading.kernel = tuple(filter(None, map(kernel_frame, procfs.read(f"{folder}/stack").splitlines()))) or None
+    reading.kernel = _kernel_stack(procfs.read(f"{folder}/stack"))
     return reading
+
+
+@functools.lru_cache(maxsize=256)
+def shared(stack: Stack) -> Stack:
+    """One object for equal stacks, which is then sent and kept once for a thousand threads."""
+    return stack

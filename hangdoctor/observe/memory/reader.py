@@ -20,7 +20,7 @@ from hangdoctor.system.libc import LIBC
 _PAGE_BITS = 12
 PAGE = 1 << _PAGE_BITS
 _MOST_BYTES = 32 << 20
-_MOST_CACHED_PAGES = 4096
+_MOST_CACHED_PAGES = 1024
 _IOV_MAX = 1024
 _REFUSED = (errno.EPERM, errno.EACCES, errno.ENOSYS)
 # For how long a map is believed where it allows a read, and where it does not: the job may have mapped more since.
@@ -68,16 +68,14 @@ class _MemoryFile:
 
     def _read_maps(self) -> None:
         self._maps = Maps(procfs.read(f"/proc/{self._pid}/maps"))
-        self._mapped_at, self._last_allowed = time.monotonic(), range(0)
+        self._mapped_at = time.monotonic()
 
     def _allows(self, address: int, end: int) -> bool:
         while address < end:
-            if address not in self._last_allowed:
-                mapping = self._maps.at(address)
-                if mapping is None or "r" not in mapping.permissions or mapping.is_device:
-                    return False
-                self._last_allowed = range(mapping.start, mapping.end)
-            address = self._last_allowed.stop
+            mapping = self._maps.at(address)
+            if mapping is None or "r" not in mapping.permissions or mapping.is_device:
+                return False
+            address = mapping.end
         return True
 
     def read_into(self, target: memoryview, address: int) -> bool:
@@ -232,15 +230,18 @@ class Maps:
 
     def __init__(self, text: str) -> None:
         self._lines = text.split("\n")[:-1]
+        self._last: Mapping | None = None
         self._containing: dict[str, list[Mapping]] = {}
 
     def _index(self, address: int) -> int:
         return bisect.bisect_right(self._lines, address, key=lambda line: int(line[: line.index("-")], 16)) - 1
 
     def at(self, address: int) -> Mapping | None:
+        if self._last and self._last.start <= address < self._last.end:
+            return self._last
         if (index := self._index(address)) < 0:
             return None
-        mapping = _parse(self._lines[index])
+        mapping = self._last = _parse(self._lines[index])
         return mapping if address < mapping.end else None
 
     def containing(self, *words: str) -> list[Mapping]:

@@ -1,7 +1,9 @@
 """What the recorder asks of a probe, and what it gets back."""
 
+import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,6 +11,7 @@ from hangdoctor.model import LOCK_HOLDERS, FlightRecord, Gap, Process, ProcessSa
 from hangdoctor.observe.collectives.recorder_search import Slots
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.threads import ThreadReading
+from hangdoctor.system.child_main import Step
 
 # The steps that can block. They are named in gaps, and can be skipped by name.
 MEMORY, NATIVE, PYTHON, LOCKS = "command line and memory", "native stacks", "Python stacks", LOCK_HOLDERS
@@ -70,3 +73,34 @@ class Reading:
     tasks: list[TaskReading] = field(default_factory=list)
     variables: set[tuple[str, str]] = field(default_factory=set, repr=False)
     """All of them, and only in the sample that read them. They go into no capture."""
+
+
+class Update(NamedTuple):
+    """What a step has changed of a reading. With many threads, sending all of it each time would take longest."""
+
+    fields: dict[str, Any]
+    threads: list[ThreadReading]
+
+
+def as_updates(messages: Iterable[Reading | Step]) -> Iterator[Update | Step]:
+    sent: dict[object, object] = {}
+
+    def is_new(key: object, value: object) -> bool:
+        before, sent[key] = sent.get(key, sent), value
+        return before != value
+
+    for each in messages:
+        if isinstance(each, Step):
+            yield each
+        else:
+            fields = {name: value for name, value in vars(each).items() if name != "threads"}
+            yield Update(
+                {name: value for name, value in fields.items() if is_new(name, copy.copy(value))},
+                [thread for thread in each.threads if is_new(thread.tid, tuple(vars(thread).values()))],
+            )
+
+
+def joined(updates: list[Update]) -> Reading | None:
+    threads = {thread.tid: thread for each in updates for thread in each.threads}
+    fields = {name: value for each in updates for name, value in each.fields.items()}
+    return Reading(threads=list(threads.values()), **fields) if updates else None

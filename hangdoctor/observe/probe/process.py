@@ -16,7 +16,7 @@ from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux import control_groups, syscalls
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.linux.environment import all_variables, allowed, command_of, full_environment, maps_of
-from hangdoctor.observe.linux.threads import ThreadReading, read_thread
+from hangdoctor.observe.linux.threads import ThreadReading, read_thread, shared
 from hangdoctor.observe.memory.reader import Maps, Memory
 from hangdoctor.observe.native import foreign, perf, spins
 from hangdoctor.observe.native.unwind import Registers, Unwinder
@@ -35,6 +35,8 @@ class ProcessProbe:
         """`task` is the thread through which memory is read: a live one, if the main thread has ended."""
         self.process = Process(self.pid)
         self.threads: dict[int, ThreadReading] = {}
+        self.stood_still = False
+        """No thread has run since the last sample, so its private memory is as it was."""
         self.own_tids: dict[int, int] = {}
         """Our id for each thread, by the id that it has in its own PID namespace."""
         self.maps = Maps("")
@@ -54,7 +56,9 @@ class ProcessProbe:
         status = procfs.fields(f"/proc/{self.pid}/status")
         tids = procfs.numbered_entries(f"/proc/{self.pid}/task")
         found = (read_thread(self.pid, tid, request.number, self.threads.get(tid)) for tid in tids)
-        self.threads = {thread.tid: thread for thread in found if thread}
+        threads = {thread.tid: thread for thread in found if thread}
+        self.stood_still = threads.keys() == self.threads.keys() and not any(each.ran for each in threads.values())
+        self.threads = threads
         if all(thread.sample.runs is None for thread in self.threads.values()) and not stat.ended:
             self.gap("unsupported", SCHEDULER, "this kernel has no schedstat, so any thread may have run")
         self.task = procfs.live_task(self.pid) if stat.state == "Z" else self.pid
@@ -146,7 +150,7 @@ class ProcessProbe:
         runners = 0
         for thread in self.threads.values():
             if thread.ran and thread.raw_call:
-                thread.native = unwinder.unwind(memory, Registers(thread.raw_call.sp, thread.raw_call.pc))
+                thread.native = shared(unwinder.unwind(memory, Registers(thread.raw_call.sp, thread.raw_call.pc)))
             elif thread.sample.state == "R" and self.process.python and runners < _MOST_SAMPLED_RUNNERS:
                 runners += 1
                 try:

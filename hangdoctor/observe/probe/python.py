@@ -15,7 +15,7 @@ from hangdoctor.observe.cpython.rank_state import read_rank_state
 from hangdoctor.observe.cpython.semaphores import SemaphoreReader
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.linux.environment import inline_program
-from hangdoctor.observe.linux.threads import ThreadReading
+from hangdoctor.observe.linux.threads import ThreadReading, shared
 from hangdoctor.observe.memory.reader import Memory, Unreadable
 from hangdoctor.observe.native import glibc
 from hangdoctor.observe.probe.loop_state import LoopStateReader
@@ -46,7 +46,8 @@ class PythonProbe:
         self._python_tids: set[int] = set()
         self._awaited: set[wakers.Awaited] = set()
         self._read: Objects | None = None
-        self._dumped = False
+        self._dumped = self._has_variables = False
+        self._lock_file: str | None = None
         self._read_without_py_spy: interpreter.Runtime | None = None
 
     def _stays_native(self, thread: ThreadReading) -> bool:
@@ -146,7 +147,7 @@ class PythonProbe:
             tid = self._probe.own_tids.get(own_tid) or (self._probe.pid if spied.thread_name == "MainThread" else 0)
             if (thread := self._probe.threads.get(tid)) and spied.frames:
                 thread.ident, thread.name, thread.python = spied.thread_id, spied.thread_name, spied.stack()
-                thread.python = self._origins.renamed(thread.python)
+                thread.python = shared(self._origins.renamed(thread.python))
                 found = pyspy.local_values(spied.frames, salt)
                 thread.sample = replace(thread.sample, values=found, has_gil=spied.owns_gil)
                 self._python_tids.add(tid)
@@ -158,13 +159,25 @@ class PythonProbe:
             memory = python.objects.memory if python else Memory(probe.task)
             locks = LockReader(memory, probe.maps, probe.own_tids, probe.runtime, python)
             for thread in probe.threads.values():
-                if thread.raw_call and (futex := thread.raw_call.futex()):
+                is_known = probe.stood_still and (known := thread.sample.lock) and known.kind in ("lock", "rlock")
+                if thread.raw_call and not is_known and (futex := thread.raw_call.futex()):
                     thread.sample = replace(thread.sample, lock=locks.awaited(thread.tid, futex))
         elif python:
             probe.gap("unsupported", LOCKS, "only glibc's locks are known, so they are inferred from the source")
         if python is None:
             return sample
-        objects, lock_file, ended = python.objects, None, set(probe.process.ended_children)
+        if not (probe.stood_still and self._has_variables):
+            self._read_variables(python)
+        self._read_wakers(python)
+        return replace(
+            sample,
+            semaphores=self._semaphores.held(python, probe.maps, probe.own_tids) if with_glibc else (),
+            awaited_file=Descriptors(probe.task).at_path(self._lock_file) if self._lock_file else None,
+        )
+
+    def _read_variables(self, python: Python) -> None:
+        probe, objects, lock_file = self._probe, python.objects, None
+        ended = set(probe.process.ended_children)
         for tid, frames in python.frames.items():
             thread = probe.threads[tid]
             if thread.python is None:
@@ -183,12 +196,7 @@ class PythonProbe:
         probe.process = replace(probe.process, ended_children=tuple(sorted(ended, key=lambda each: each.pid or 0)))
         if probe.runtime and probe.process.in_job and not probe.process.rank_state:
             probe.process = replace(probe.process, rank_state=read_rank_state(objects, probe.runtime, probe.maps))
-        self._read_wakers(python)
-        return replace(
-            sample,
-            semaphores=self._semaphores.held(python, probe.maps, probe.own_tids) if with_glibc else (),
-            awaited_file=Descriptors(probe.task).at_path(lock_file) if lock_file else None,
-        )
+        self._lock_file, self._has_variables = lock_file, True
 
     def read_frames(self) -> Python | None:
         if self._probe.runtime is None:

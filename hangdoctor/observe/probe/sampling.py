@@ -21,6 +21,8 @@ from hangdoctor.observe.probe.messages import (
     Reading,
     Request,
     TaskReading,
+    Update,
+    as_updates,
 )
 from hangdoctor.observe.probe.process import ProcessProbe
 from hangdoctor.observe.probe.python import PythonProbe
@@ -30,7 +32,7 @@ from hangdoctor.system.child_main import Step
 _probes: dict[Member, tuple[ProcessProbe, PythonProbe, CollectivesProbe]] = {}
 
 
-def sample_process(request: Request) -> Iterator[Reading | Step]:
+def sample_process(request: Request) -> Iterator[Update | Step]:
     """Sends nothing for a process that is gone, or whose PID now belongs to another."""
     member = request.member
     yield Step("/proc")
@@ -41,7 +43,7 @@ def sample_process(request: Request) -> Iterator[Reading | Step]:
         _probes[member] = probe, PythonProbe(probe), CollectivesProbe(probe)
     probe, python_probe, collectives_probe = _probes[member]
     try:
-        yield from _steps(request, stat, probe, python_probe, collectives_probe)
+        yield from as_updates(_steps(request, stat, probe, python_probe, collectives_probe))
     finally:
         python_probe.forget()
 

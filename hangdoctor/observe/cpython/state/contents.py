@@ -1,6 +1,7 @@
 """A hash of all that an object contains, which is the same for equal contents wherever they lie in memory."""
 
 import hashlib
+import zlib
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,6 +21,8 @@ _MOST_OBJECTS = 4000
 _MOST_OBJECTS_IN_ONE = 2500
 _MOST_OBJECTS_IN_OPAQUE = 120
 _MOST_BUFFER_BYTES = 8 << 20
+# From here on a CRC takes over, which is several times as fast and as wide as the digests that are stored.
+_LONG_BYTES = 1024
 _MOST_NESTING = 24
 _MOST_FIELDS = 512
 _STACK_SLOTS = 12
@@ -41,6 +44,8 @@ class Target(NamedTuple):
 def fingerprint(content: object) -> int:
     """Unlike hash(), the same in every probe, so that a watchdog can compare its looks."""
     data = content if isinstance(content, bytes) else repr(content).encode()
+    if len(data) > _LONG_BYTES:
+        return zlib.crc32(data)
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
