@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 STEP_LIMIT_S = 4.0
 # Each takes about 20 MB, so only a large job gets more than a few.
-_FEW_WORKERS, _MOST_WORKERS, _PROCESSES_PER_WORKER = 4, 8, 8
+_FEW_WORKERS, _MOST_WORKERS, _PROCESSES_PER_WORKER = 3, 8, 8
 # A step that stalls on this many processes is not tried on the rest.
 _MOST_STALLS = 3
 # The second sample comes early, so that a deadlock is confirmed at once. The others are uneven, so that no

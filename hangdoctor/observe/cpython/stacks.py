@@ -70,7 +70,7 @@ def _values(objects: Objects, depth: int, frame: PythonFrame, salt: bytes) -> It
     for name, slot in (_library_slots if library else interpreter.variable_slots)(objects, frame).items():
         with contextlib.suppress(Unreadable):
             address = objects.memory.word(slot) & ~3
-            address = objects.unboxed(address) if name == "self" else address
+            address = objects.unboxed(address) if library and name == "self" else address
             kind = objects.type_name(address) if address else ""
             if kind in ("", "cell") or (library and kind != "int" and name not in KEPT_IN_LIBRARIES):
                 continue

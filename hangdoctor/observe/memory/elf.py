@@ -126,7 +126,7 @@ class Module:
                 if last < first or memory.integer(chains + 4 * (last - first)) & 1:
                     break
                 last += 1
-            rows = memoryview(memory.read_joined((self._dynamic[_DT_SYMTAB], _SYMBOL_SIZE * (last + 1)))).cast("I")
+            rows = memoryview(memory.read(self._dynamic[_DT_SYMTAB], _SYMBOL_SIZE * (last + 1))).cast("I")
             _symbol_tables[self.key] = _Symbols(*(rows[at :: _SYMBOL_SIZE // 4].tobytes() for at in (2, 0)))
         table, wanted = _symbol_tables[self.key], struct.pack("<I", address - self.bias & 0xFFFFFFFF)
         found = table.addresses.find(wanted)
