@@ -25,8 +25,7 @@ from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.job.pools import without_other_jobs
 from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
-from hangdoctor.observe.probe.messages import ADD_PAUSE, Request, joined
-from hangdoctor.observe.probe.sampling import sample_process
+from hangdoctor.observe.probe.messages import ADD_PAUSE, Request, answer, joined
 from hangdoctor.observe.workers import Worker, unkillable_probes
 from hangdoctor.redact.secrets import snapshot_without
 from hangdoctor.system import procfs
@@ -198,7 +197,7 @@ class Recorder:
         skip = frozenset(history.skipped_steps | given_up)
         salt, compared = self.options.salt, self.options.window_s > 0
         request = Request(member, index, self.began, history.in_job, skip, self.py_spy, salt, compared, dict(_slots))
-        outcome = worker.child.run(sample_process, request)
+        outcome = worker.child.run(answer, request)
         reading, now = joined(outcome.values), procfs.stat(member.pid)
         if now and now.started != member.started:
             # The PID went to another process meanwhile, and part of the reading may be that one's.

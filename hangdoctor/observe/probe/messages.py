@@ -104,3 +104,10 @@ def joined(updates: list[Update]) -> Reading | None:
     threads = {thread.tid: thread for each in updates for thread in each.threads}
     fields = {name: value for each in updates for name, value in each.fields.items()}
     return Reading(threads=list(threads.values()), **fields) if updates else None
+
+
+def answer(request: Request) -> Iterator[Update | Step]:
+    """The probe itself. The recorder names this one, and so need not import all that a worker reads with."""
+    from hangdoctor.observe.probe.sampling import sample_process
+
+    return sample_process(request)
