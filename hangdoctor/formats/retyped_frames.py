@@ -12,6 +12,7 @@ from hangdoctor.formats.stack_lines import FrameLine, classify
 _CALLS = r"-{1,2}>|=>|[→⇒⟶➜↳]"
 _CALLED_BY = r"<-{1,2}|[←⟵]"
 _ARROW = re.compile(rf" ?({_CALLS}|{_CALLED_BY}) ?")
+_ARROW_SIGN = re.compile("[<>→⇒⟶➜↳←⟵]")
 _BULLET = re.compile(
     rf"(?:(?:[-*+•]|#?\d{{1,3}}[.):]|#\d{{1,3}}|at|in"
     rf"|(?P<calls>{_CALLS}|[└├╰][─>]{{0,4}})|{_CALLED_BY}|│) {{1,40}}){{0,6}}"
@@ -55,6 +56,8 @@ def _frame(text: str) -> tuple[str, bool] | None:
 
 def _chain(text: str) -> _Row | None:
     label = _LABEL.match(text)
+    if not (label or _ARROW_SIGN.search(text)):
+        return None
     parts = _ARROW.split(text[label.end() :] if label else text)
     frames = [found for part in parts[::2] if (found := _frame(part.strip()))]
     if len(frames) > 1:

@@ -1,6 +1,7 @@
 """CPython objects in another process. Every length is bounded, since the memory may hold anything."""
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.observe.memory.reader import Memory, Unreadable
@@ -66,6 +67,15 @@ class Objects:
             return self.type_of(address).name
         except Unreadable:
             return ""
+
+    def type_names(self, addresses: list[int]) -> Iterator[str]:
+        """As `type_name` of each, without reading the pages that they lie in."""
+        places = [address + self._type_at & (1 << 64) - 1 for address in addresses]
+        for kind in memoryview(self.memory.gather(places, 8)).cast("Q"):
+            try:
+                yield self.type_at(kind).name
+            except Unreadable:
+                yield ""
 
     def length(self, address: int) -> int:
         """Of a list, tuple, deque, bytes, dict or str."""

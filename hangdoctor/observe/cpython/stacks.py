@@ -55,13 +55,18 @@ def _digest(objects: Objects, address: int, kind: str, salt: bytes) -> int:
 
 
 def _library_slots(objects: Objects, frame: PythonFrame) -> dict[str, int]:
-    """As `variable_slots`. The names lie all over the heap, and are the same in each process that runs this code."""
+    """Those that are kept. The names lie all over the heap, and are the same in each process that runs this code."""
     first_line = objects.memory.integer(frame.code + objects.at["code_first_line"])
     code = (objects.minor, frame.file, first_line, interpreter.table_of(objects, frame.code, "code_lines"))
     if code not in _library_variables:
         slots = interpreter.variable_slots(objects, frame)
         _library_variables[code] = {name: slot - frame.address for name, slot in slots.items()}
-    return {name: frame.address + offset for name, offset in _library_variables[code].items()}
+    slots = {name: frame.address + offset for name, offset in _library_variables[code].items()}
+    bound = {name: address for name, slot in slots.items() if (address := objects.memory.word(slot) & ~3)}
+    kinds = objects.type_names(list(bound.values()))
+    return {
+        name: slots[name] for name, kind in zip(bound, kinds, strict=True) if kind == "int" or name in KEPT_IN_LIBRARIES
+    }
 
 
 def _values(objects: Objects, depth: int, frame: PythonFrame, salt: bytes) -> Iterator[Value]:
@@ -72,7 +77,7 @@ def _values(objects: Objects, depth: int, frame: PythonFrame, salt: bytes) -> It
             address = objects.memory.word(slot) & ~3
             address = objects.unboxed(address) if library and name == "self" else address
             kind = objects.type_name(address) if address else ""
-            if kind in ("", "cell") or (library and kind != "int" and name not in KEPT_IN_LIBRARIES):
+            if kind in ("", "cell"):
                 continue
             if SECRET.search(name) or (kind in DIGESTED and not library):
                 yield Value(depth, name, kind, address, digest=_digest(objects, address, kind, salt))
