@@ -8,23 +8,25 @@ import subprocess
 from tests.support.harness import ROOT
 
 PYTHON = os.environ.get("TEST_CUDA_PYTHON", "")
+NEWEST_PYTHON = os.environ.get("TEST_NEWEST_CUDA_PYTHON", "")
+"""The same, with the newest torch that is supported."""
 _NVML = "libnvidia-ml.so.1"
 
 
-def missing():
-    if not os.path.exists(PYTHON):
-        return "needs TEST_CUDA_PYTHON, a Python with torch's CUDA wheel: see tests/standin/torch/README.md"
+def missing(variable="TEST_CUDA_PYTHON"):
+    if not os.path.exists(os.environ.get(variable, "")):
+        return f"needs {variable}, a Python with torch's CUDA wheel: see tests/standin/torch/README.md"
     lacking = [name for name in ("cc", "readelf", "nm") if not shutil.which(name)]
     return f"needs {', '.join(lacking)}, for the stand-in libraries" if lacking else None
 
 
-def build_once(parent):
+def build_once(parent, python=PYTHON):
     """Whoever comes first builds, and the others wait for that."""
     folder = parent / "torch-standin"
     with open(parent / "torch-standin.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "built").exists():
-            subprocess.run([PYTHON, ROOT / "tests/standin/torch/build.py", folder], check=True)
+            subprocess.run([python, ROOT / "tests/standin/torch/build.py", folder], check=True)
             (folder / "built").touch()
     return folder
 

@@ -39,7 +39,7 @@ class Status(NamedTuple):
 class Backend(NamedTuple):
     kind: str
     status: Status | None
-    """nccl2 has none, nor has gloo in torch 2.6."""
+    """nccl2 has none, nor has gloo in torch 2.6 and 2.16."""
 
 
 class NativeGroup(NamedTuple):

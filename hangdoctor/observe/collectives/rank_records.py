@@ -120,7 +120,8 @@ class RankRecords:
             slots = sorted(self.slots.get(key, ()))
             return list({each: 0 for slot in slots for each in recorder_search.recorders_at(memory, library, slot)})
 
-        found, with_maps = at_slots(), any(each.kind == "nccl2" for each in users)
+        # A backend with no status of its own is recorded by a hook: nccl2, and gloo too in torch 2.16.
+        found, with_maps = at_slots(), any(each.status is None for each in users)
         lacks_own = not found and any(each.status for each in users)
         lacks_maps = with_maps and MAPS_SEARCHED not in self.slots.get(key, ())
         # A recorder may be made on first use, so a search is worth repeating once, when that has come.
