@@ -32,6 +32,7 @@ def test_what_a_recordings_report_says(name, tmp_path, save_in_process):
 @pytest.mark.parametrize("name", recordings.sample_names())
 def test_sample_opens_whole_and_gives_its_verdict(name):
     inside, capture = members(recordings.SAMPLES / name), hangdoctor.load(recordings.SAMPLES / name)
-    assert json.loads(msgspec.json.encode(capture)) == json.loads(inside["capture.json"])
+    assert capture == recordings.load(name)
+    assert json.loads(msgspec.json.encode(recordings.load(name))) == json.loads(inside["capture.json"])
     shipped = json.loads(inside["verdict.json"]) | CORRECTED.get(name, {})
     assert recordings.gist(capture) == {key: shipped[key] for key in recordings.CONTRACT}
