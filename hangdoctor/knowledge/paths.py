@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 from hangdoctor.knowledge import libraries, toml
@@ -52,3 +53,13 @@ def package_of(file: str) -> str | None:
 
 def is_library(file: str) -> bool:
     return owner(file) in ("stdlib", "framework")
+
+
+def worth_reading(files: Sequence[str], most: int) -> list[int]:
+    """The depths of the innermost frames that are no known library's, innermost first. `files` has the outermost first.
+
+    Half are kept for the user's own, which the deep stack of an unknown package would otherwise crowd out.
+    """
+    depths = [depth for depth, file in enumerate(files) if not is_library(file)][::-1]
+    users = [depth for depth in depths if owner(files[depth]) == "user"][: most // 2]
+    return sorted(list(dict.fromkeys(users + depths))[:most], reverse=True)

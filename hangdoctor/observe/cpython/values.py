@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from hangdoctor.knowledge.frames import attributes_to_store, lock_file_attributes
 from hangdoctor.knowledge.names import NOT_A_STEP, SECRET, STEP, WAITING
-from hangdoctor.knowledge.paths import is_library
+from hangdoctor.knowledge.paths import is_library, worth_reading
 from hangdoctor.model import Exit, Stack, Value
 from hangdoctor.observe.cpython.interpreter import PythonFrame, names_used, variable_slots, variables
 from hangdoctor.observe.cpython.objects import Objects
@@ -53,11 +53,8 @@ def _with_attributes(objects: Objects, depth: int, name: str, address: int, used
 
 def _own_frames(frames: list[PythonFrame], stack: Stack) -> list[tuple[int, PythonFrame]]:
     """With their depths, innermost first, and only those that py-spy saw too."""
-    return [
-        (depth, frame)
-        for depth, (frame, seen) in enumerate(zip(frames, reversed(stack), strict=False))
-        if frame.function == seen.function.rpartition(".")[2] and not is_library(frame.file)
-    ][: -_MOST_FRAMES - 1 : -1]
+    depths = worth_reading([frame.file for frame in frames[: len(stack)]], _MOST_FRAMES)
+    return [(at, frames[at]) for at in depths if frames[at].function == stack[-1 - at].function.rpartition(".")[2]]
 
 
 def _of_own_frames(

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from hangdoctor.knowledge.names import WAITING
-from hangdoctor.knowledge.paths import is_library
+from hangdoctor.knowledge.paths import worth_reading
 from hangdoctor.model import Frame, ProcessSample, StepSource
 from hangdoctor.observe.cpython import interpreter, values
 from hangdoctor.observe.cpython.interpreter import PythonFrame
@@ -145,7 +145,7 @@ def read_integers(pids: list[int]) -> Iterator[dict[tuple[int, str, str], int] |
         # The oldest threads are listed last.
         for state in list(python.threads().values())[-_MOST_THREADS:]:
             frames = interpreter.frames_of_thread(objects, state)
-            own = [each for each in frames if not is_library(each.file)][-_MOST_FRAMES:]
+            own = [frames[depth] for depth in worth_reading([each.file for each in frames], _MOST_FRAMES)]
             for frame in (each for each in frames if each in own or values.has_library_counter(each)):
                 with contextlib.suppress(Unreadable):
                     named = _integers(objects, frame).items()

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from hangdoctor.knowledge.paths import is_library
+from hangdoctor.knowledge.paths import worth_reading
 from hangdoctor.model import FrameState, Part
 from hangdoctor.observe.cpython.interpreter import PythonFrame, instruction_of
 from hangdoctor.observe.cpython.state.contents import Target
@@ -30,7 +30,7 @@ _Frames = dict[int, PythonFrame]
 
 
 def own_frames(frames: list[PythonFrame]) -> _Frames:
-    return dict([(depth, each) for depth, each in enumerate(frames) if not is_library(each.file)][::-1][:_MOST_FRAMES])
+    return {depth: frames[depth] for depth in worth_reading([each.file for each in frames], _MOST_FRAMES)}
 
 
 def read_once(target: Target, frames: _Frames, source: Source, salt: bytes) -> list[FrameState]:
