@@ -17,17 +17,23 @@ _HARMLESS_BESIDE_WORK = {
 }  # fmt: skip
 # These rest on nobody being left who could help.
 _NEED_A_WHOLE_READ = {"unknown", "lock_abandoned", "queue_starved", "sleeping", "busy_loop", "exit_blocked"}
+_FILE_EVENTS = "anon_inode:inotify"
 
 
 def _may_be_the_work(thread: ThreadNode, main_is_parked: bool) -> bool:
     if not main_is_parked or thread.is_between_tasks:
         return thread.lively and not progress.is_chatter(thread)
+    if thread.has("subscribes") or any(file.path == _FILE_EVENTS for file in thread.wait.files):
+        return True
     if thread.lively or thread.motion != "still" or not (progress.pauses(thread) and thread.may_time_out):
         return thread.lively
     # It sleeps out the whole window, and then goes on.
     loop, stack = progress.circled_loop(thread), thread.wait.stack
     is_timer = bool(stack) and all((frame.file or "").endswith("threading.py") for frame in stack)
-    return (progress.runs_user_code(thread) or is_timer) and (not loop.parties if loop else progress.wakes_soon(thread))
+    # A package that is not known may be the scheduler that the program was started for.
+    may_schedule = loop is not None and not progress.is_heartbeat(thread)
+    is_the_jobs = progress.runs_user_code(thread) or is_timer or may_schedule
+    return is_the_jobs and (not loop.parties if loop else progress.wakes_soon(thread))
 
 
 def _is_native(thread: ThreadNode) -> bool:

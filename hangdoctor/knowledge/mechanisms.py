@@ -40,6 +40,7 @@ RowTrait = Literal[
     "remote",  # the result may be computed on another host
     "shared",  # the lock is shared between processes
     "signal",  # a pool's lock, event or queue, and not a result
+    "subscribes",  # its peer sends only when there is work, as a broker does
     "whole_pool",  # it waits for all the work of a pool, whichever task it names
 ]
 Trait = MechanismTrait | RowTrait

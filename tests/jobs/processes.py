@@ -116,6 +116,20 @@ def barrier_with_a_dead_party():
         each.join()
 
 
+@scenario(cause="child_died", says="a sibling that exited with status 1", ready=3)
+def barrier_with_a_failed_party_that_is_not_yet_joined():
+    def train(index):
+        ready()
+        assert index < 2
+        barrier.wait()  # here
+
+    barrier = fork.Barrier(3)
+    workers = [fork.Process(target=train, args=(index,)) for index in range(3)]
+    for worker in workers:
+        worker.start()
+    workers[0].join()
+
+
 @scenario(cause="socket_wait", waits_in="subprocess")
 def pool_worker_on_a_socket():
     with spawn.Pool(2) as pool:

@@ -25,6 +25,8 @@ def has_not_run(thread: ThreadNode) -> bool:
 
 def _sounds_like_waiting(thread: ThreadNode, loop: CircledLoop | None, work: list[Change]) -> bool:
     """Only in a loop that has something to wait for."""
+    if thread.has("polls") and all(each.opaque or WAITING.search(each.name) for each in work):
+        return True
     if loop and any(each.depth < loop.depth for each in work):
         return False
     if loop and not loop.tested - {"pure", "clock"} and pauses(thread):
@@ -47,7 +49,8 @@ def _counts_beside_others(thread: ThreadNode, loop: CircledLoop | None, work: li
 
 def _bytes_moved(thread: ThreadNode, loop: CircledLoop | None) -> Judgement | None:
     """A poll reads the same file again, and a message is bytes too."""
-    if thread.has("polls") or (loop and (loop.only_waits or loop.fails or loop.parties)):
+    may_poll = loop and (loop.only_waits or loop.fails or (loop.parties and not traffic.downloads(thread)))
+    if thread.has("polls") or may_poll:
         return None
     if received := traffic.socket_bytes(thread):
         return "advancing", fact("motion.socket", bytes=received)

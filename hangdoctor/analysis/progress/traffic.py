@@ -7,6 +7,7 @@ from hangdoctor.analysis.channels import is_listener
 from hangdoctor.analysis.job import ProcessNode, ThreadNode, Wait
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import standard
+from hangdoctor.model import Socket
 
 _LEAST_FEEDS = 3
 
@@ -57,13 +58,23 @@ def written_bytes(thread: ThreadNode) -> int:
     return growth(sample.written_bytes for sample in thread.record.samples)
 
 
-def socket_bytes(thread: ThreadNode) -> int:
-    by_socket: dict[int | None, list[int | None]] = {}
+def _received_and_sent(thread: ThreadNode) -> list[tuple[int, int]]:
+    """On each socket that it waited on."""
+    by_socket: dict[int | None, list[Socket]] = {}
     for wait in thread.waits:
         for file in wait.files if wait.mechanism in ("socket", "event_loop") else ():
             if file.socket and file.socket.received is not None:
-                by_socket.setdefault(file.inode, []).append(file.socket.received + (file.socket.sent or 0))
-    return sum(map(growth, by_socket.values()))
+                by_socket.setdefault(file.inode, []).append(file.socket)
+    return [(growth(x.received for x in seen), growth(x.sent for x in seen)) for seen in by_socket.values()]
+
+
+def socket_bytes(thread: ThreadNode) -> int:
+    return sum(map(sum, _received_and_sent(thread)))
+
+
+def downloads(thread: ThreadNode) -> bool:
+    """It reads what it did not ask for again, which a poll would have to."""
+    return thread.mechanism == "socket" and any(got and not sent for got, sent in _received_and_sent(thread))
 
 
 def streams_data(thread: ThreadNode) -> bool:

@@ -1,7 +1,9 @@
 """Waits on descriptors and paths: pipes, sockets, file systems, file locks and prompts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.channels import far_ends, is_accepted, socket_peer
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
@@ -9,6 +11,7 @@ from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import candidates, compiles
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.knowledge.paths import package_of
 from hangdoctor.model import OpenFile
 
 
@@ -24,6 +27,14 @@ def prompt(job: Job, thread: ThreadNode) -> Need:
     return Need(End(Kind.STUCK, "prompt", fact("end.prompt", who=thread), thing, now=now))
 
 
+def _as_a_consumer(thread: ThreadNode, need: Need) -> Need:
+    """A rank, a handler or a loop of steps needs its next message. Any other may well have nothing to do."""
+    if thread.proc.group or "request" in thread.roles or progress.step_of(thread.wait):
+        return need
+    reason = fact("end.no_message", who=thread)
+    return need._replace(end=replace(need.end, kind=Kind.WAITING, reason=reason, is_doubtful=True))
+
+
 @resolves("pipe_read")
 def pipe_read(job: Job, thread: ThreadNode) -> Need:
     if not thread.wait.files:
@@ -31,7 +42,7 @@ def pipe_read(job: Job, thread: ThreadNode) -> Need:
     proc, file = thread.proc, thread.wait.files[0]
     writers = far_ends(proc, file)
     if file.fd == 0 and not writers:
-        return prompt(job, thread)
+        return _as_a_consumer(thread, prompt(job, thread)) if thread.has("subscribes") else prompt(job, thread)
     if file.kind == "fifo" and not any(each.record.in_job for each in writers):
         return storage(job, thread)
     end = End(Kind.WAITING, "queue_starved", fact("end.no_writer", who=thread), file.path)
@@ -41,6 +52,18 @@ def pipe_read(job: Job, thread: ThreadNode) -> Need:
         for each in writers
     )
     return Need(end, edges or guesses(candidates.other_threads(thread), "possible", "inferred.may_write"), any_of=True)
+
+
+def _package(thread: ThreadNode) -> str | None:
+    return next(filter(None, (package_of(frame.file or "") for frame in thread.wait.stack)), None)
+
+
+def _librarys_readers(writer: ThreadNode, file: OpenFile) -> list[ThreadNode]:
+    """A library that passes things on through a pipe, as a logger does, reads it in a thread of its own."""
+    holders = (proc for proc, end in writer.proc.host.open_files.get(file.path, ()) if end.readable)
+    others = (each for proc in holders for each in proc.python_threads if each is not proc.main and each is not writer)
+    package = _package(writer)
+    return [each for each in others if package and _package(each) == package and each.mechanism != "pipe_write"]
 
 
 @resolves("pipe_write")
@@ -56,7 +79,9 @@ def pipe_write(job: Job, thread: ThreadNode) -> Need:
         for each in readers
         if each.parent is None or each.parent is not thread.proc.parent or not each.record.forked
     ]
-    return Need(end, guesses(draining, "possible", "inferred.holds_reading_end"), any_of=True)
+    edges = guesses(draining, "possible", "inferred.holds_reading_end")
+    edges += guesses(_librarys_readers(thread, file) if file else (), "likely", "inferred.same_library")
+    return Need(end, edges, any_of=True)
 
 
 def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
@@ -83,12 +108,23 @@ def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
     return Need(End(Kind.STUCK, "socket_wait", reason, thing), edges, any_of=True)
 
 
+def _reads_from_a_client(thread: ThreadNode) -> bool:
+    call = thread.wait.sample.call
+    return bool(call and call.files and not call.writing and is_accepted(thread.proc, call.files[0]))
+
+
+def _has_answered(thread: ThreadNode) -> bool:
+    """All that its client has asked, and it reads on in a loop."""
+    link, line = next((file.socket for file in thread.wait.files), None), thread.proc.host.source(thread.wait.place)
+    return bool(link and link.received and not link.unanswered and line and line.loop) and _reads_from_a_client(thread)
+
+
 @resolves("socket")
 def socket(job: Job, thread: ThreadNode) -> Need:
-    file, call = next(iter(thread.wait.files), None), thread.wait.sample.call
-    if file and call and thread is not thread.proc.main and not call.writing and is_accepted(thread.proc, file):
+    if thread is not thread.proc.main and _reads_from_a_client(thread):
         return Need(End(Kind.IDLE, None, fact("end.awaits_next_request", who=thread)))
-    return silent(job, thread, file)
+    need = silent(job, thread, next(iter(thread.wait.files), None))
+    return _as_a_consumer(thread, need) if thread.has("subscribes") or _has_answered(thread) else need
 
 
 def watched_by_loop(job: Job, thread: ThreadNode, files: Sequence[OpenFile]) -> Need | None:

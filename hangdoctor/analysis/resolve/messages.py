@@ -4,7 +4,7 @@ from hangdoctor.analysis.channels import is_accepted, is_listener, socket_peer
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import End, Kind, Need
-from hangdoctor.analysis.resolve import candidates, failures, files, servers
+from hangdoctor.analysis.resolve import candidates, failures, files, native_pools, servers
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.model import OpenFile
@@ -56,4 +56,6 @@ def reply(job: Job, thread: ThreadNode) -> Need:
         if thread in pool and all(each.mechanism == "reply" and each.motion == "still" for each in pool):
             reason, why = fact("end.pool_calls_itself", who=thread, count=len(pool)), fact("inferred.only_peer")
             return Need(End(Kind.STUCK, "lock_cycle", reason, fact("thing.own_server"), inferred=why))
+    if calls := [each for peer in peers if peer for each in native_pools.callbacks(peer.main) if each is not thread]:
+        return Need(unexplained(thread), guesses(calls, "firm", "inferred.runs_call"), any_of=True)
     return files.watched_by_loop(job, thread, links) or files.silent(job, thread, None)

@@ -114,11 +114,25 @@ def _channel_peers(thread: ThreadNode) -> list[ProcessNode]:
     return [each for each in peers if each is not proc]
 
 
+def _failed_party(thread: ThreadNode) -> End | None:
+    """A worker's peers are its siblings, as at a barrier. They share its log, so a traceback there is a sibling's."""
+    proc = thread.proc
+    own = failures.died(thread) if proc.children or proc.record.ended_children or not proc.parent else None
+    return own or (failures.died(thread, proc.parent) if proc.parent else None)
+
+
+def _waits_along(thread: ThreadNode, other: ThreadNode) -> bool:
+    return other.wait.place == thread.wait.place or (other.proc is thread.proc.parent and other.mechanism == "child")
+
+
 @resolves("channel")
 def channel(job: Job, thread: ThreadNode) -> Need:
     """After a fork nearly every relative holds both ends, so who would send is always a guess."""
     proc, peers = thread.proc, _channel_peers(thread)
     senders = [each.main for each in peers if "launcher" not in each.roles and not each.main.is_idle]
+    if failure := _failed_party(thread):
+        # Those that wait with it, or for it, explain less than that.
+        senders = [each for each in senders if not _waits_along(thread, each)]
     edges = guesses(senders, "likely", "inferred.could_send") + _carriers(thread, peers)
     if (servers := candidates.listeners(proc.parent or proc)) and not failures.failed_children(proc):
         return Need(candidates.awaits_request(servers[0]), edges, any_of=True)
@@ -127,6 +141,4 @@ def channel(job: Job, thread: ThreadNode) -> Need:
         starved = End(Kind.WAITING, "queue_starved", candidates.starved(thread), inferred=why)
     else:
         starved = unexplained(thread, "why.other_side_unseen")
-    # A worker's peers are its siblings, as at a barrier.
-    failure = failures.died(thread) or (failures.died(thread, proc.parent) if proc.parent else None)
     return Need(failure or starved, edges, any_of=True)

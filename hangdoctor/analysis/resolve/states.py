@@ -26,13 +26,8 @@ def idle(job: Job, thread: ThreadNode) -> Need:
     # A server whose handlers are stuck still accepts. Its other threads may wait on the network by design.
     others = [
         each
-        for each in candidates.other_threads(thread)
-        if each.mechanism not in _BY_DESIGN or each.roles & {"request", "executor"}
-    ]
-    others += [
-        each
-        for each in candidates.main_threads_of_children(proc)
-        if not each.is_idle and each.mechanism not in _BY_DESIGN
+        for each in (*candidates.other_threads(thread), *candidates.main_threads_of_children(proc))
+        if not each.is_idle and (each.mechanism not in _BY_DESIGN or each.roles & {"request", "executor"})
     ]
     end = polling.bare_context(thread) or End(Kind.IDLE, None, fact("end.idle", who=thread))
     return Need(end, guesses(others, "possible", "inferred.stuck_handler"))
