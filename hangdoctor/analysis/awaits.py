@@ -47,7 +47,7 @@ def _marks(samples: tuple[TaskSample, ...]) -> list[int | None]:
 
 
 def _wait(recogniser: Recogniser, proc: ProcessNode, seen: TaskSample, sample: ThreadSample) -> Wait:
-    wait = recogniser.awaiting(proc.host, sample)
+    wait = recogniser.awaiting(proc.host, sample, ("future", "a future"))
     if seen.awaits is None:
         return Wait("running", "running", sample, wait.stack)
     if seen.awaits.tasks and wait.mechanism == "future":
@@ -55,8 +55,7 @@ def _wait(recogniser: Recogniser, proc: ProcessNode, seen: TaskSample, sample: T
     if seen.awaits.pooled or seen.awaits.threads:
         return wait._replace(mechanism="future", label="an executor", traits=())
     if seen.file and seen.file.kind in _ON_A_FILE and wait.mechanism in ("future", "queue"):
-        mechanism, label = _ON_A_FILE[seen.file.kind]
-        return wait._replace(mechanism=mechanism, label=label, traits=())
+        return recogniser.awaiting(proc.host, sample, _ON_A_FILE[seen.file.kind])
     return wait
 
 

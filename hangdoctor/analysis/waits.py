@@ -218,9 +218,9 @@ class Recogniser:
         inherited = len(host.stack(sample.stack)) - len(stack)
         return Wait(found.mechanism, found.label, sample, stack, inherited, found.traits, found.operation, rules)
 
-    def awaiting(self, host: Host, sample: ThreadSample) -> Wait:
+    def awaiting(self, host: Host, sample: ThreadSample, start: tuple[Mechanism, str]) -> Wait:
         """Of a task, which has only its Python frames to go by."""
-        found = self._numbered(host, ("future", "a future"), None, None, None, sample.stack)
+        found = self._numbered(host, start, None, None, None, sample.stack)
         return Wait(found.mechanism, found.label, sample, host.stack(sample.stack), 0, found.traits, "", found.rules)
 
     def roles_of_task(self, host: Host, stack: int | None, name: str) -> frozenset[Role]:

@@ -1,5 +1,6 @@
 #!/bin/bash
 # install.sh FOLDER: makes the environment of the on_*.py jobs (4.5 GB). Then set TEST_FRAMEWORKS_PYTHON=FOLDER/bin/python.
+# on_brokers.py also needs redis-server on PATH.
 set -euo pipefail
 python3.11 -m venv "$1"
 "$1/bin/pip" install -q torch==2.13.0

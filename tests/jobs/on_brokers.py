@@ -1,5 +1,7 @@
 """Consumers of a redis server, which must be on PATH: redis-py's own, RQ's and Celery's."""
 
+import asyncio
+import queue
 import signal
 import socket
 import subprocess
@@ -28,6 +30,20 @@ def subscriber_has_no_news():
     ready()
     for message in channel.listen():  # here
         print(message)
+
+
+@scenario("unknown", cause="socket_wait", says="no work for it")
+def subscribed_task_has_no_news():
+    from redis.asyncio import from_url
+
+    async def listen(url):
+        channel = from_url(url, socket_timeout=None).pubsub(ignore_subscribe_messages=True)
+        await channel.subscribe("models")
+        ready()
+        async for message in channel.listen():  # here
+            print(message)
+
+    asyncio.run(listen(broker()[1]))
 
 
 @scenario("unknown")
@@ -86,6 +102,15 @@ def celery_task_gets_no_answer():
         link.recv(1)  # here
 
     celery_worker(fetch)
+
+
+@scenario("unknown", cause="queue_starved")
+def celery_task_starves():
+    def load():
+        ready()
+        queue.Queue().get()  # here
+
+    celery_worker(load)
 
 
 @scenario(("progressing", "slow"))

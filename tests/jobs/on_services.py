@@ -1,10 +1,12 @@
-"""Libraries that retry, schedule, watch or log on a job's behalf."""
+"""Libraries that retry, schedule, watch, serve or log on a job's behalf."""
 
 import itertools
+import queue
+import sched
 import socket
 import time
 
-from scenario import main, ready, scenario, store
+from scenario import main, outside, ready, scenario, store
 
 
 @scenario("unknown", cause="sleeping")
@@ -59,6 +61,48 @@ def main_parks_beside_a_watch_on_a_folder():
     observer.schedule(FileSystemEventHandler(), ".")
     observer.start()
     park()
+
+
+@scenario("unknown", cause="sleeping")
+def scheduler_sleeps_until_its_next_job():
+    scheduler = sched.scheduler()
+    scheduler.enter(600, 1, print)
+    ready()
+    scheduler.run()  # here
+
+
+def serve(app, asks):
+    from gunicorn.app.base import BaseApplication
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    request = b"GET / HTTP/1.0\r\n\r\n"
+    connects = f"link = socket.create_connection({listener.getsockname()}); link.send({request})"
+    outside(f"import socket, time\n{connects if asks else ''}\nprint()\ntime.sleep(1e6)")
+
+    class Server(BaseApplication):
+        def load_config(self):
+            self.cfg.set("bind", f"fd://{listener.detach()}")
+            self.cfg.set("workers", 2)
+
+        def load(self):
+            ready()
+            return app
+
+    Server().run()
+
+
+@scenario("idle", ready=2, spins=True)
+def gunicorn_has_no_request():
+    serve(print, asks=False)
+
+
+@scenario("unknown", cause="queue_starved", ready=3)
+def gunicorn_worker_starves_beside_an_idle_one():
+    def app(environment, start):
+        ready()
+        queue.Queue().get()  # here
+
+    serve(app, asks=True)
 
 
 def log_to(sink):

@@ -9,6 +9,7 @@ from hangdoctor.analysis.resolve import candidates, failures, files, processes, 
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.paths import is_library
 
 _LEAST_POLLS = 2
 
@@ -29,8 +30,10 @@ def _polls(thread: ThreadNode, loop: CircledLoop | None) -> bool:
     return loop.fails or bool(loop.parties) or not (counts or loop.is_endless)
 
 
-def _paces(thread: ThreadNode, loop: CircledLoop) -> bool:
-    """The sleep is part of every round, as between two batches or two syncs."""
+def _paces(thread: ThreadNode, loop: CircledLoop | None) -> bool:
+    """The sleep is part of every round, as between two batches or two syncs. A library's loops are not read."""
+    if loop is None:
+        return any(is_library(frame.file or "") for frame in thread.wait.stack[:1])
     frames = (frame for at, frame in enumerate(thread.wait.stack) if thread.wait.depth(at) >= loop.depth)
     lines = (thread.proc.host.source(frame) for frame in frames)
     return not loop.is_from_first_release and not any(line and line.conditional for line in lines)
@@ -39,7 +42,7 @@ def _paces(thread: ThreadNode, loop: CircledLoop) -> bool:
 def _long_sleep(thread: ThreadNode, loop: CircledLoop | None) -> End:
     call = thread.wait.sample.call
     left_s = call.expires_s if call else None
-    limit_s = thresholds.LONGEST_PACE_S if loop and _paces(thread, loop) else thresholds.LONG_STALL_S
+    limit_s = thresholds.LONGEST_PACE_S if _paces(thread, loop) else thresholds.LONG_STALL_S
     if call and (call.timed is False or (left_s or 0) > limit_s):
         key = "end.long_sleep" if left_s else "end.sleeps_until_signal"
         return End(Kind.WAITING, "sleeping", fact(key, who=thread, left_s=left_s))

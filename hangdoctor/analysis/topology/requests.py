@@ -51,9 +51,15 @@ def _owed_by(proc: ProcessNode) -> dict[ThreadNode, list[ThreadNode]]:
     return found
 
 
+def _takes_requests(proc: ProcessNode) -> bool:
+    """From a port of its own, or from a broker, as the workers of a task queue do."""
+    from_a_broker = any(each and each.main.has("listens") for each in (proc, proc.parent))
+    return "helper" not in proc.roles and (from_a_broker or any(map(is_listener, proc.record.files)))
+
+
 def find_requests(job: Job) -> dict[ThreadNode, list[ThreadNode]]:
     """Each one's handler, with the tasks and threads that are busy with it."""
-    servers = (proc for proc in job.members if any(map(is_listener, proc.record.files)) and "helper" not in proc.roles)
+    servers = filter(_takes_requests, job.members)
     return {handler: team for proc in servers if proc.watched_s for handler, team in _owed_by(proc).items()}
 
 
