@@ -1,6 +1,7 @@
 """Makes a node of each asyncio task, and recognises its wait. Later steps then judge it as they do a thread."""
 
-from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadWaits, Wait
+from hangdoctor.analysis.job import Job, ProcessNode, TaskNode
+from hangdoctor.analysis.results import ThreadWaits, Wait
 from hangdoctor.analysis.waits import Recogniser
 from hangdoctor.knowledge.mechanisms import Mechanism
 from hangdoctor.model import Await, SystemCall, TaskSample, Thread, ThreadSample

@@ -103,7 +103,7 @@ def follow_waits(job: Job) -> Chain:
 
 def _computes(thread: ThreadNode) -> bool:
     waiting = sum(not (wait.has("runs") or wait.mechanism in ("gil", "unseen")) for wait in thread.waits)
-    burns = (thread.cpu_share or 0) >= thresholds.BUSY_SHARE and not thread.has("communicates")
+    burns = thread.burns_cpu and not thread.has("communicates")
     return burns or waiting < thresholds.MOSTLY * len(thread.waits)
 
 

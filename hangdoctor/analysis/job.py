@@ -2,13 +2,13 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from hangdoctor.analysis.facts import Fact
-from hangdoctor.knowledge.mechanisms import MECHANISMS, Mechanism, Trait
-from hangdoctor.knowledge.paths import owner
+from hangdoctor.analysis.results import Motion, Progress, ThreadWaits, Wait
+from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.rules import Role, Rules, load_rules
 from hangdoctor.model import (
     IN_MEMORY,
@@ -27,20 +27,12 @@ from hangdoctor.model import (
     Task,
     Thread,
     ThreadSample,
-    Value,
 )
 
 if TYPE_CHECKING:
     from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 
 _MOST_ALIKE = 4
-
-Motion = Literal["advancing", "ticking", "busy", "unread", "repeating", "spinning", "still", "unknown"]
-"""Only the threads that are `still`, `repeating` or `spinning` can be part of a hang.
-
-`ticking`: something changes, in a loop that may only be waiting. `busy` and `unread`: it runs, at full speed or between
-pauses, where a change could have been missed. `spinning` and `repeating`: it runs, and nothing changes.
-"""
 
 
 class Coverage(NamedTuple):
@@ -62,68 +54,6 @@ class Coverage(NamedTuple):
     """Its locks were not read, as with musl."""
 
 
-class Wait(NamedTuple):
-    """What a thread was doing in one sample."""
-
-    mechanism: Mechanism
-    label: str
-    """For people only."""
-    sample: ThreadSample
-    stack: Stack = ()
-    """Less the frames that a forked child inherited."""
-    inherited: int = 0
-    traits: tuple[Trait, ...] = ()
-    """Beyond those of its mechanism."""
-    operation: str = ""
-    rules: tuple[str, ...] = ()
-    """The names of the rows that applied, for --explain."""
-    inferred: Fact | None = None
-
-    def has(self, trait: Trait) -> bool:
-        return trait in self.traits or trait in MECHANISMS[self.mechanism].traits
-
-    @property
-    def files(self) -> tuple[OpenFile, ...]:
-        return self.sample.call.files if self.sample.call else ()
-
-    @property
-    def timed(self) -> bool | None:
-        return self.sample.call.timed if self.sample.call else self.sample.timed
-
-    @property
-    def place(self) -> Frame | None:
-        """The innermost frame in the user's own code; failing that, the nearest thing to it."""
-        for kinds in (("user",), ("package",), ("framework", "stdlib")):
-            if frame := next((each for each in self.stack if owner(each.file or "") in kinds), None):
-                return frame
-        return None
-
-    def depth(self, position: int) -> int:
-        return self.inherited + len(self.stack) - 1 - position
-
-    def value(self, position: int, name: str) -> Value | None:
-        depth = self.depth(position)
-        return next((each for each in reversed(self.sample.values) if each.depth == depth and each.name == name), None)
-
-    def values_in(self, function: str, name: str) -> Iterator[Value]:
-        for position, frame in enumerate(self.stack):
-            if bare_name(frame) == function and (value := self.value(position, name)):
-                yield value
-
-
-def bare_name(frame: Frame) -> str:
-    return frame.function.rpartition(".")[2]
-
-
-class ThreadWaits(NamedTuple):
-    """The result of step 1 for a thread."""
-
-    each: list[Wait]
-    usual: Wait
-    """The last sample of the kind of wait that it was most often seen in."""
-    roles: frozenset[Role]
-
-
 class ProcessWaits(NamedTuple):
     """The result of step 1 for a process."""
 
@@ -140,19 +70,6 @@ class Placement(NamedTuple):
     group: "Group | None" = None
     """Set for the ranks themselves."""
     gpu: Gpu | None = None
-
-
-class Progress(NamedTuple):
-    """The result of step 3 for a thread."""
-
-    motion: Motion = "unknown"
-    shown_by: Fact | None = None
-    working: bool = False
-    """It advances, and is more than a heartbeat."""
-    lively: bool = False
-    """It may be doing the job's work, for all that was seen."""
-    disguised_wait: Wait | None = None
-    """The wait that its running stands for, as a spin in libcuda does."""
 
 
 @dataclass(eq=False)
@@ -349,6 +266,10 @@ class ThreadNode(Node):
         return share
 
     @property
+    def burns_cpu(self) -> bool:
+        return (self.cpu_share or 0) >= thresholds.BUSY_SHARE
+
+    @property
     def may_time_out(self) -> bool:
         """Its wait has a timeout, or is a sleep whose length could not be read."""
         is_unread = self.proc.coverage.lacks_calls and self.mechanism == "sleep"
@@ -476,9 +397,15 @@ def _host(snapshot: Snapshot) -> Host:
     without_holders = {gap.pid for gap in snapshot.gaps if gap.pid and gap.what == LOCK_HOLDERS}
     for record in sorted(snapshot.processes, key=lambda each: (each.pid or 0, each.rank or 0, not each.vanished)):
         coverage = Coverage(
-            live, live, live, record.pid in with_gaps, record.pid in denied, live and _lacks_calls(record)
+            clock=live,
+            threads=live,
+            family=live,
+            gaps=record.pid in with_gaps,
+            denied=record.pid in denied,
+            lacks_calls=live and _lacks_calls(record),
+            lacks_holders=record.pid in without_holders,
         )
-        proc = ProcessNode(record, host, coverage._replace(lacks_holders=record.pid in without_holders))
+        proc = ProcessNode(record, host, coverage)
         threads = sorted(
             (each for each in record.threads if each.samples), key=lambda each: (not each.main, each.tid or 0)
         )

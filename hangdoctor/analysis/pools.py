@@ -1,6 +1,7 @@
 """What each process and thread is to a pool of workers, such as Ray's or Dask's."""
 
-from hangdoctor.analysis.job import ProcessNode, ProcessWaits, ThreadNode, ThreadWaits, Wait
+from hangdoctor.analysis.job import ProcessNode, ProcessWaits, ThreadNode
+from hangdoctor.analysis.results import ThreadWaits, Wait
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import PoolPart, PoolTask, PoolWork

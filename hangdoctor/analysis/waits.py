@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hangdoctor.analysis.channels import is_listener
-from hangdoctor.analysis.job import Host, Job, ProcessNode, ProcessWaits, ThreadNode, ThreadWaits, Wait, bare_name
+from hangdoctor.analysis.job import Host, Job, ProcessNode, ProcessWaits, ThreadNode
 from hangdoctor.analysis.pools import with_work_first
+from hangdoctor.analysis.results import ThreadWaits, Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.names import THREAD_START

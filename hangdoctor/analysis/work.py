@@ -6,10 +6,11 @@ from typing import NamedTuple
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.channels import is_accepted
-from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode, bare_name
+from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Kind
 from hangdoctor.analysis.progress.changes import value_histories
 from hangdoctor.analysis.resolve import candidates, servers, tasks
+from hangdoctor.analysis.results import bare_name
 from hangdoctor.knowledge.names import GLOBAL_STEP, WAITING, is_step_counter
 from hangdoctor.model import StepSource, Work
 

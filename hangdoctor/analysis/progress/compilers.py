@@ -1,8 +1,8 @@
 """A compiler has no counter to read, and ends by itself: while it computes, it is at work."""
 
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Progress, ThreadNode
-from hangdoctor.knowledge import thresholds
+from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.results import Progress
 
 # Optimisers do loop for ever now and then, so one file that takes longer than this is in doubt again.
 _LONGEST_COMPILE_S = 1800
@@ -14,6 +14,6 @@ def running_compilers(judged: dict[ThreadNode, Progress]) -> dict[ThreadNode, Pr
         for thread, found in judged.items()
         if "compiler" in thread.proc.roles
         and found.motion == "busy"
-        and (thread.cpu_share or 0) >= thresholds.BUSY_SHARE
+        and thread.burns_cpu
         and (thread.proc.record.age_s or 0) < _LONGEST_COMPILE_S
     }

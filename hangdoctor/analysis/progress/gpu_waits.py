@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, Progress, ThreadNode
+from hangdoctor.analysis.job import Group, Job, ThreadNode
+from hangdoctor.analysis.results import Progress
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Trait
 from hangdoctor.knowledge.paths import is_library

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import ThreadNode, Wait, bare_name
+from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.results import Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.calls import Effect, effect_of
 from hangdoctor.knowledge.names import NUMERICAL

@@ -1,8 +1,9 @@
 """Loops that only ask MPI whether a message has come, which is a wait for the other ranks like any blocking call."""
 
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Progress, ThreadNode
+from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.progress.loops import CircledLoop
+from hangdoctor.analysis.results import Progress
 from hangdoctor.knowledge.calls import POLLS_MESSAGE
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Motion, ThreadNode
+from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import Change
 from hangdoctor.analysis.progress.loops import CircledLoop, changes_place, own_frames, pauses
 from hangdoctor.analysis.progress.measures import clearest_change
 from hangdoctor.analysis.progress.weighing import is_tally, weigh
-from hangdoctor.knowledge import thresholds
+from hangdoctor.analysis.results import Motion
 from hangdoctor.knowledge.names import WAITING, WAITING_WORDS
 from hangdoctor.model import iterator_name
 
@@ -92,6 +92,8 @@ def _unchanged_loop(loop: CircledLoop, repeats: Motion, unread: Motion) -> Judge
 
 
 def _running(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
+    if not thread.burns_cpu:
+        return ("advancing", fact("motion.stack")) if changes_place(thread) else ("busy", None)
     if thread.mechanism == "spin":
         return "spinning", fact("motion.one_call")
     varies = len({wait.stack for wait in thread.waits if wait.stack}) > 1
@@ -154,9 +156,8 @@ def motion_of(
     weights = [(each, weigh(thread, each, loop, shared, held_up)) for each in changes]
     if work := [each for each, weight in weights if weight == "work"]:
         doubted = _sounds_like_waiting(thread, loop, work) or _counts_beside_others(thread, loop, work)
-        return "ticking" if doubted and (pauses(thread) or thread.wait.timed) else "advancing", clearest_change(
-            thread, work
-        )
+        may_only_wait = doubted and (pauses(thread) or thread.wait.timed)
+        return "ticking" if may_only_wait else "advancing", clearest_change(thread, work)
     if any(wait.has("moves_data") for wait in thread.waits):
         return "advancing", fact("motion.transfers")
     if loop is None and traffic.may_be_probed(thread) and not changes_place(thread):
@@ -166,17 +167,7 @@ def motion_of(
         return moved
     if traffic.is_fed(thread) and not (loop and loop.parties):
         return "advancing", fact("motion.fed")
-    if runs:
-        burns = (thread.cpu_share or 0) >= thresholds.BUSY_SHARE
-        found = (
-            _running(thread, loop)
-            if burns
-            else ("advancing", fact("motion.stack"))
-            if changes_place(thread)
-            else ("busy", None)
-        )
-    else:
-        found = _pausing(thread, loop) if pauses(thread) else _held_up(thread, loop)
+    found = (_running if runs else _pausing if pauses(thread) else _held_up)(thread, loop)
     if found[0] == "advancing":
         return found
     if found[0] == "repeating" and not changes and _may_count_on_waking(thread, loop):

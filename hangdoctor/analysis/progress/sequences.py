@@ -1,7 +1,8 @@
 """Collectives that complete are progress, though every sample finds the rank waiting on the same line."""
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import ProcessNode, bare_name
+from hangdoctor.analysis.job import ProcessNode
+from hangdoctor.analysis.results import bare_name
 
 
 def _are_a_bystanders(proc: ProcessNode) -> bool:

@@ -8,7 +8,6 @@ from hangdoctor.analysis.channels import is_listener
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind, Need
-from hangdoctor.knowledge import thresholds
 
 # Guessed edges from each of a thousand threads to all the others would make the graph quadratic.
 _MOST_GUESSES = 32
@@ -75,7 +74,7 @@ def busy_helpers(proc: ProcessNode) -> list[ThreadNode]:
     """Threads that compute in a helper such as a compile pool, or in the compilers that it has started."""
     helpers = (each for each in proc.descendants() if "helper" in each.roles)
     below = dict.fromkeys(each for helper in helpers for each in (helper, *helper.descendants()))
-    return [thread for each in below for thread in each.threads if (thread.cpu_share or 0) >= thresholds.BUSY_SHARE]
+    return [thread for each in below for thread in each.threads if thread.burns_cpu]
 
 
 def listens(thread: ThreadNode) -> bool:
@@ -100,7 +99,7 @@ def listeners(proc: ProcessNode) -> list[ThreadNode]:
 def busy_native_thread(proc: ProcessNode) -> ThreadNode | None:
     """A thread with no Python in it that computes, as those of a math library do for a waiting caller."""
     native = (thread for thread in proc.threads if not thread.wait.stack and thread.mechanism == "running")
-    return next((thread for thread in native if (thread.cpu_share or 0) >= thresholds.BUSY_SHARE), None)
+    return next((thread for thread in native if thread.burns_cpu), None)
 
 
 def computing_for(thread: ThreadNode) -> ThreadNode | None:

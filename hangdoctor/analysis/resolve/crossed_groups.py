@@ -3,9 +3,10 @@
 from collections import Counter
 
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Node, ThreadNode, bare_name
+from hangdoctor.analysis.job import Node, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind
 from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.results import bare_name
 from hangdoctor.model import Culprit
 
 

@@ -2,11 +2,12 @@
 
 from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode, bare_name
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import candidates, native_pools
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.results import bare_name
 
 
 def has_peers(thread: ThreadNode) -> bool:

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, ThreadNode, bare_name
+from hangdoctor.analysis.job import Job, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import candidates, failures, processes
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.results import bare_name
 from hangdoctor.model import Culprit, LockWait
 
 _TAKES_A_LOCK = {"put", "get", "handle", "emit", "flush", "callHandlers"}

@@ -5,8 +5,9 @@ from collections import Counter
 
 from hangdoctor.analysis import topology
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import ProcessNode, ThreadNode, bare_name
+from hangdoctor.analysis.job import ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import End, Kind
+from hangdoctor.analysis.results import bare_name
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame
 

@@ -30,7 +30,7 @@ def working_thread(proc: ProcessNode) -> ThreadNode | None:
 def working_tool(proc: ProcessNode) -> ThreadNode | None:
     """A program that computes for it, as ptxas does while XLA compiles."""
     tools = (each.main for each in candidates.live_children(proc) if not each.record.python)
-    return next((each for each in tools if (each.cpu_share or 0) >= thresholds.BUSY_SHARE), None)
+    return next((each for each in tools if each.burns_cpu), None)
 
 
 def callbacks(thread: ThreadNode) -> list[ThreadNode]:

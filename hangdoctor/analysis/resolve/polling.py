@@ -14,17 +14,19 @@ from hangdoctor.knowledge.paths import is_library
 _LEAST_POLLS = 2
 
 
-def _polls_out_of_sight(thread: ThreadNode, loop: CircledLoop | None) -> bool:
+def _polls_out_of_sight(thread: ThreadNode) -> bool:
     """It wakes and sleeps again, in a loop that is a library's."""
     source = thread.proc.host.source(thread.wait.place)
-    return loop is None and source is not None and len({wait.sample.runs for wait in thread.waits}) > _LEAST_POLLS
+    return source is not None and len({wait.sample.runs for wait in thread.waits}) > _LEAST_POLLS
 
 
 def _polls(thread: ThreadNode, loop: CircledLoop | None) -> bool:
-    if loop is None or thread.motion not in ("still", "repeating"):
-        return thread.motion == "still" and _polls_out_of_sight(thread, loop)
-    if thread.motion == "repeating" or not loop.only_waits or loop.may_be_reentered:
-        return thread.motion == "repeating" and not loop.is_endless
+    if loop is None:
+        return thread.motion == "still" and _polls_out_of_sight(thread)
+    if thread.motion == "repeating":
+        return not loop.is_endless
+    if thread.motion != "still" or not loop.only_waits or loop.may_be_reentered:
+        return False
     # It has not woken, so it may count something when it does.
     counts = loop.source.assigns or loop.source.kind == "for"
     return loop.fails or bool(loop.parties) or not (counts or loop.is_endless)

@@ -2,11 +2,12 @@
 
 from hangdoctor.analysis.channels import far_ends
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode, bare_name
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Kind, Need
 from hangdoctor.analysis.resolve import candidates, failures, shutdown
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.results import bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.rules import Role
 

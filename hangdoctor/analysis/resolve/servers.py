@@ -111,9 +111,8 @@ def _clients(proc: ProcessNode) -> list[Socket]:
     # Other ports are a library's, such as those of torch's store and of gloo.
     servers = filter(candidates.listens, proc.threads)
     watched = (proc.record.files if proc.coverage.lacks_calls else thread.wait.files for thread in servers)
-    ports = {file.socket.local_port for files in watched for file in files if file.socket and is_listener(file)} - {
-        None
-    }
+    listening = (file.socket for files in watched for file in files if file.socket and is_listener(file))
+    ports = {each.local_port for each in listening} - {None}
     links = (file.socket for file in proc.record.files if file.socket and file.socket.local_port in ports)
     return [each for each in links if each.state == "connected"]
 

@@ -2,7 +2,7 @@
 
 from hangdoctor.analysis.channels import is_accepted, is_listener
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
-from hangdoctor.knowledge.paths import is_library
+from hangdoctor.analysis.pools import in_own_code
 
 
 def is_handler(node: ThreadNode) -> bool:
@@ -68,5 +68,5 @@ def task_behind(entry: ThreadNode) -> ThreadNode:
     tasks = [each for each in entry.proc.typical_tasks if each.lasts and each.loop.is_between_tasks]
     cells = (each for each in tasks if "cell" in each.roles)
     mains = (each for each in tasks if each.task.main and each.loop is entry and each.mechanism != "idle")
-    own = (each for each in mains if any(not is_library(frame.file or "") for frame in each.wait.stack))
+    own = (each for each in mains if in_own_code(each.wait))
     return next(cells, None) or next(own, None) or entry
