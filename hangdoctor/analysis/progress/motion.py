@@ -10,7 +10,7 @@ from hangdoctor.analysis.progress.loops import CircledLoop, changes_place, own_f
 from hangdoctor.analysis.progress.measures import clearest_change
 from hangdoctor.analysis.progress.weighing import is_tally, weigh
 from hangdoctor.analysis.results import Motion
-from hangdoctor.knowledge.names import WAITING, WAITING_WORDS
+from hangdoctor.knowledge.names import HEARTBEAT, WAITING, WAITING_WORDS
 from hangdoctor.model import iterator_name
 
 Judgement = tuple[Motion, Fact | None]
@@ -23,9 +23,14 @@ def has_not_run(thread: ThreadNode) -> bool:
     return thread.proc.coverage.clock and len(counts) == 1 and samples[-1].runs is not None and samples[-1].state != "R"
 
 
+def _is_bookkeeping(change: Change) -> bool:
+    """What a library that asks again and again keeps of its attempts."""
+    return change.opaque or any(words.search(change.name) for words in (WAITING, HEARTBEAT))
+
+
 def _sounds_like_waiting(thread: ThreadNode, loop: CircledLoop | None, work: list[Change]) -> bool:
     """Only in a loop that has something to wait for."""
-    if thread.has("polls") and all(each.opaque or WAITING.search(each.name) for each in work):
+    if thread.has("polls") and all(map(_is_bookkeeping, work)):
         return True
     if loop and any(each.depth < loop.depth for each in work):
         return False
