@@ -116,7 +116,8 @@ def _reads_from_a_client(thread: ThreadNode) -> bool:
 def _has_answered(thread: ThreadNode) -> bool:
     """All that its client has asked, and it reads on in a loop."""
     link, line = next((file.socket for file in thread.wait.files), None), thread.proc.host.source(thread.wait.place)
-    return bool(link and link.received and not link.unanswered and line and line.loop) and _reads_from_a_client(thread)
+    may_loop = line is None or line.loop is not None
+    return bool(link and link.received and not link.unanswered) and may_loop and _reads_from_a_client(thread)
 
 
 @resolves("socket")

@@ -29,7 +29,11 @@ KNOWN = [
     (
         "no Python stacks",
         "a counter that was doubted is taken for work",
-        ["disguised.looks_its_counter_up_by_name", "parties.works_while_a_quiet_helper_lives"],
+        [
+            "disguised.looks_its_counter_up_by_name",
+            "on_services.every_attempt_fails",
+            "parties.works_while_a_quiet_helper_lives",
+        ],
     ),
     (
         "no locks",
@@ -52,7 +56,44 @@ KNOWN = [
         [
             "disguised.timer_will_release_the_lock",
             "disguised.timer_will_set_the_event",
+            "on_services.main_parks_beside_a_scheduler",
         ],
+    ),
+    (
+        "under gVisor",
+        "a wait whose timeout was not read is taken to have none",
+        ["on_services.main_parks_beside_a_scheduler"],
+    ),
+    (
+        "no Python stacks",
+        "only its frames show that a wait is by design",
+        [
+            "consumers.filter_has_no_input",
+            "on_brokers.celery_task_starves",
+            "on_brokers.rq_worker_has_no_job",
+            "on_brokers.subscriber_has_no_news",
+            "on_services.scheduler_sleeps_until_its_next_job",
+        ],
+    ),
+    ("no source", "only its line shows that a wait is by design", ["consumers.filter_has_no_input"]),
+    (
+        "no system calls",
+        "only the descriptor shows that a wait is by design, or is fed",
+        [
+            "consumers.download_checks_for_cancellation",
+            "consumers.server_has_answered_its_only_client",
+            "on_services.main_parks_beside_a_watch_on_a_folder",
+        ],
+    ),
+    (
+        "under gVisor",
+        "only the descriptor shows that a wait is by design",
+        ["on_services.main_parks_beside_a_watch_on_a_folder"],
+    ),
+    (
+        "a process unread",
+        "a server whose worker was not read is taken to owe nothing",
+        ["on_brokers.celery_task_starves", "on_services.gunicorn_worker_starves_beside_an_idle_one"],
     ),
     (
         "no driver",
