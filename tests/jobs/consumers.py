@@ -3,6 +3,7 @@
 import socket
 import sys
 from concurrent.futures import Future
+from functools import partial
 
 from scenario import main, outside, ready, scenario
 
@@ -45,10 +46,11 @@ def download_checks_for_cancellation():
         "server = socket.create_server(('127.0.0.1', 0)); print(server.getsockname()[1]); link, _ = server.accept()"
     )
     _, port = outside(f"import socket, time\n{serves}\nwhile True: link.send(b'x'); time.sleep(0.1)")
-    link, cancelled = socket.create_connection(("127.0.0.1", int(port))), Future()
+    link, transfer = socket.create_connection(("127.0.0.1", int(port))), Future()
+    link.settimeout(60)
     ready()
-    for chunk in iter(lambda: link.recv(1 << 20, socket.MSG_WAITALL), b""):
-        if cancelled.done():
+    for chunk in iter(partial(link.recv, 1), b""):
+        if transfer.done():
             break
         sys.stdout.buffer.write(chunk)
 

@@ -58,7 +58,7 @@ def reply(job: Job, thread: ThreadNode) -> Need:
             return Need(End(Kind.STUCK, "lock_cycle", reason, fact("thing.own_server"), inferred=why))
     if calls := [each for peer in peers if peer for each in native_pools.callbacks(peer.main) if each is not thread]:
         return Need(unexplained(thread), guesses(calls, "firm", "inferred.runs_call"), any_of=True)
-    if unread := next((each for each in candidates.unread_processes(job) if each in peers), None):
+    if unread := next((each for each in candidates.unread_processes(job) if peers & {each, None}), None):
         return Need(
             End(Kind.DOUBT, "unknown", fact("end.other_unread", stall=unexplained(thread).reason, other=unread))
         )

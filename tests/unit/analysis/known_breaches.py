@@ -80,7 +80,6 @@ KNOWN = [
         "no system calls",
         "only the descriptor shows that a wait is by design, or is fed",
         [
-            "consumers.download_checks_for_cancellation",
             "consumers.server_has_answered_its_only_client",
             "on_services.main_parks_beside_a_watch_on_a_folder",
         ],
