@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hangdoctor.analysis.channels import is_listener
-from hangdoctor.analysis.job import Host, Job, ProcessNode, ProcessWaits, ThreadNode, ThreadWaits, Wait, bare_name
+from hangdoctor.analysis.job import Host, Job, ProcessNode, ProcessWaits, ThreadNode
 from hangdoctor.analysis.pools import with_work_first
+from hangdoctor.analysis.results import ThreadWaits, Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.line_search import is_found
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
@@ -217,9 +218,9 @@ class Recogniser:
         inherited = len(host.stack(sample.stack)) - len(stack)
         return Wait(found.mechanism, found.label, sample, stack, inherited, found.traits, found.operation, rules)
 
-    def awaiting(self, host: Host, sample: ThreadSample) -> Wait:
+    def awaiting(self, host: Host, sample: ThreadSample, start: tuple[Mechanism, str]) -> Wait:
         """Of a task, which has only its Python frames to go by."""
-        found = self._numbered(host, ("future", "a future"), None, None, None, sample.stack)
+        found = self._numbered(host, start, None, None, None, sample.stack)
         return Wait(found.mechanism, found.label, sample, host.stack(sample.stack), 0, found.traits, "", found.rules)
 
     def roles_of_task(self, host: Host, stack: int | None, name: str) -> frozenset[Role]:

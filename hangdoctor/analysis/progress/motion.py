@@ -3,14 +3,14 @@
 from collections.abc import Collection
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Motion, ThreadNode
+from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import Change
 from hangdoctor.analysis.progress.loops import CircledLoop, changes_place, own_frames, pauses
 from hangdoctor.analysis.progress.measures import clearest_change
 from hangdoctor.analysis.progress.weighing import is_tally, weigh
-from hangdoctor.knowledge import thresholds
-from hangdoctor.knowledge.names import WAITING, WAITING_WORDS
+from hangdoctor.analysis.results import Motion
+from hangdoctor.knowledge.names import HEARTBEAT, WAITING, WAITING_WORDS
 from hangdoctor.model import iterator_name
 
 Judgement = tuple[Motion, Fact | None]
@@ -23,8 +23,15 @@ def has_not_run(thread: ThreadNode) -> bool:
     return thread.proc.coverage.clock and len(counts) == 1 and samples[-1].runs is not None and samples[-1].state != "R"
 
 
+def _is_bookkeeping(change: Change) -> bool:
+    """What a library that asks again and again keeps of its attempts."""
+    return change.opaque or any(words.search(change.name) for words in (WAITING, HEARTBEAT))
+
+
 def _sounds_like_waiting(thread: ThreadNode, loop: CircledLoop | None, work: list[Change]) -> bool:
     """Only in a loop that has something to wait for."""
+    if thread.has("polls") and all(map(_is_bookkeeping, work)):
+        return True
     if loop and any(each.depth < loop.depth for each in work):
         return False
     if loop and not loop.tested - {"pure", "clock"} and pauses(thread):
@@ -47,7 +54,8 @@ def _counts_beside_others(thread: ThreadNode, loop: CircledLoop | None, work: li
 
 def _bytes_moved(thread: ThreadNode, loop: CircledLoop | None) -> Judgement | None:
     """A poll reads the same file again, and a message is bytes too."""
-    if thread.has("polls") or (loop and (loop.only_waits or loop.fails or loop.parties)):
+    may_poll = loop and (loop.only_waits or loop.fails or (loop.parties and not traffic.downloads(thread)))
+    if thread.has("polls") or may_poll:
         return None
     if received := traffic.socket_bytes(thread):
         return "advancing", fact("motion.socket", bytes=received)
@@ -89,6 +97,8 @@ def _unchanged_loop(loop: CircledLoop, repeats: Motion, unread: Motion) -> Judge
 
 
 def _running(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
+    if not thread.burns_cpu:
+        return ("advancing", fact("motion.stack")) if changes_place(thread) else ("busy", None)
     if thread.mechanism == "spin":
         return "spinning", fact("motion.one_call")
     varies = len({wait.stack for wait in thread.waits if wait.stack}) > 1
@@ -151,9 +161,8 @@ def motion_of(
     weights = [(each, weigh(thread, each, loop, shared, held_up)) for each in changes]
     if work := [each for each, weight in weights if weight == "work"]:
         doubted = _sounds_like_waiting(thread, loop, work) or _counts_beside_others(thread, loop, work)
-        return "ticking" if doubted and (pauses(thread) or thread.wait.timed) else "advancing", clearest_change(
-            thread, work
-        )
+        may_only_wait = doubted and (pauses(thread) or thread.wait.timed)
+        return "ticking" if may_only_wait else "advancing", clearest_change(thread, work)
     if any(wait.has("moves_data") for wait in thread.waits):
         return "advancing", fact("motion.transfers")
     if loop is None and traffic.may_be_probed(thread) and not changes_place(thread):
@@ -163,17 +172,7 @@ def motion_of(
         return moved
     if traffic.is_fed(thread) and not (loop and loop.parties):
         return "advancing", fact("motion.fed")
-    if runs:
-        burns = (thread.cpu_share or 0) >= thresholds.BUSY_SHARE
-        found = (
-            _running(thread, loop)
-            if burns
-            else ("advancing", fact("motion.stack"))
-            if changes_place(thread)
-            else ("busy", None)
-        )
-    else:
-        found = _pausing(thread, loop) if pauses(thread) else _held_up(thread, loop)
+    found = (_running if runs else _pausing if pauses(thread) else _held_up)(thread, loop)
     if found[0] == "advancing":
         return found
     if found[0] == "repeating" and not changes and _may_count_on_waking(thread, loop):

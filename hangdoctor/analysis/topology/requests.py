@@ -2,7 +2,7 @@
 
 from hangdoctor.analysis.channels import is_accepted, is_listener
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
-from hangdoctor.knowledge.paths import is_library
+from hangdoctor.analysis.pools import in_own_code
 
 
 def is_handler(node: ThreadNode) -> bool:
@@ -51,9 +51,15 @@ def _owed_by(proc: ProcessNode) -> dict[ThreadNode, list[ThreadNode]]:
     return found
 
 
+def _takes_requests(proc: ProcessNode) -> bool:
+    """From a port of its own, or from a broker, as the workers of a task queue do."""
+    from_a_broker = any(each and each.main.has("listens") for each in (proc, proc.parent))
+    return "helper" not in proc.roles and (from_a_broker or any(map(is_listener, proc.record.files)))
+
+
 def find_requests(job: Job) -> dict[ThreadNode, list[ThreadNode]]:
     """Each one's handler, with the tasks and threads that are busy with it."""
-    servers = (proc for proc in job.members if any(map(is_listener, proc.record.files)) and "helper" not in proc.roles)
+    servers = filter(_takes_requests, job.members)
     return {handler: team for proc in servers if proc.watched_s for handler, team in _owed_by(proc).items()}
 
 
@@ -62,5 +68,5 @@ def task_behind(entry: ThreadNode) -> ThreadNode:
     tasks = [each for each in entry.proc.typical_tasks if each.lasts and each.loop.is_between_tasks]
     cells = (each for each in tasks if "cell" in each.roles)
     mains = (each for each in tasks if each.task.main and each.loop is entry and each.mechanism != "idle")
-    own = (each for each in mains if any(not is_library(frame.file or "") for frame in each.wait.stack))
+    own = (each for each in mains if in_own_code(each.wait))
     return next(cells, None) or next(own, None) or entry
