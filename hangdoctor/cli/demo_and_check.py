@@ -14,7 +14,7 @@ from hangdoctor.system.linux_only import require_linux
 
 
 def demo() -> None:
-    """Start a small job that really hangs, diagnose it, and leave its bundle here.
+    """Diagnose a small job that really hangs. Its bundle is left in this folder.
 
     Example: hangdoctor demo
     """

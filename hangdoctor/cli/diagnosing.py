@@ -24,9 +24,11 @@ def attach(
     window: Annotated[float, Option(metavar="SECONDS", help="How long to watch. 0 takes one sample.")] = 3,
     deadline: Annotated[
         float | None,
-        Option(metavar="SECONDS", help="Give the verdict by then, whatever hangs. Default: 30, or the window and 20."),
+        Option(metavar="SECONDS", help="Give a verdict within this time. Default: 30, or the window plus 20."),
     ] = None,
-    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The bundle, or a folder for it.")] = ".",
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="Where the bundle goes: a file or a folder.")
+    ] = ".",
     json: options.Json = False,
     markdown: options.Markdown = False,
     all: options.All = False,
@@ -41,12 +43,15 @@ def attach(
     no_source: options.NoSource = False,
     slurm: options.Slurm = None,
     host_list: Annotated[
-        list[str] | None, Option("--hosts", metavar="HOSTS", help="Reach these over ssh: gpu01,gpu02 or 'gpu[01-16]'.")
+        list[str] | None,
+        Option("--hosts", metavar="HOSTS", help="Read the job on these hosts, over ssh: gpu01,gpu02 or 'gpu[01-16]'."),
     ] = None,
-    hostfile: Annotated[str | None, Option(metavar="FILE", help="The same, with one host on each line.")] = None,
+    hostfile: Annotated[
+        str | None, Option(metavar="FILE", help="Like --hosts, from a file with one host on each line.")
+    ] = None,
     match: options.Match = None,
     via: Annotated[
-        str | None, Option(metavar="TEMPLATE", help="In place of ssh, such as 'docker exec -i {host}'.")
+        str | None, Option(metavar="TEMPLATE", help="A command to use in place of ssh: 'docker exec -i {host}'.")
     ] = None,
     pods: options.Pods = None,
     namespace: options.Namespace = None,
@@ -88,7 +93,7 @@ def attach(
 
 
 def analyze(
-    paths: Annotated[list[str], Argument(metavar="FILE|FOLDER|-", help="Bundles, or pasted dumps, tables and logs.")],
+    paths: Annotated[list[str], Argument(metavar="FILE|FOLDER|-", help="Files or folders; - reads standard input.")],
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Also write a new bundle.")] = None,
     json: options.Json = False,
     markdown: options.Markdown = False,
@@ -99,7 +104,7 @@ def analyze(
     no_logs: options.NoLogs = False,
     no_source: options.NoSource = False,
 ) -> None:
-    """Diagnose from bundles, or from whatever was pasted.
+    """Diagnose from bundles, or from pasted dumps and logs.
 
     Example: hangdoctor analyze rank0.txt rank1.txt nvidia-smi.txt
     """
@@ -115,7 +120,7 @@ def analyze(
 
 
 def scan(json: options.Json = False) -> None:
-    """List who holds each GPU, and what would free it. It ends nothing.
+    """List who holds each GPU, and what would free it. It kills nothing.
 
     Example: sudo hangdoctor scan
     """

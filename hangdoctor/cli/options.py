@@ -8,14 +8,18 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print a report to paste in an issue.")]
 All = Annotated[bool, Option("--all", help="Also show every thread, with like stacks grouped.")]
 Explain = Annotated[bool, Option("--explain", help="Also show each step of the analysis, and the rules that fired.")]
-Rules = Annotated[list[str] | None, Option("--rules", metavar="FILE", help="Add your own TOML rows. May be repeated.")]
-Anonymize = Annotated[bool, Option("--anonymize", help="Give hosts, users, addresses and home paths aliases.")]
+Rules = Annotated[
+    list[str] | None,
+    Option("--rules", metavar="FILE", help="Add rules for your own libraries, from a TOML file. May be repeated."),
+]
+Anonymize = Annotated[bool, Option("--anonymize", help="Replace host names, user names, addresses and home paths.")]
 NoLogs = Annotated[bool, Option("--no-logs", help="Leave the job's logs out.")]
 NoSource = Annotated[bool, Option("--no-source", help="Leave source lines out.")]
 AskNccl = Annotated[
     bool,
     Option(
-        "--ask-nccl", help="Query NCCL's RAS service and the Flight Recorder. A query has crashed some NCCL versions."
+        "--ask-nccl",
+        help="Also ask NCCL's RAS service and the Flight Recorder. A RAS query has crashed some NCCL versions.",
     ),
 ]
 Slurm = Annotated[str | None, Option("--slurm", metavar="JOBID", help="A Slurm job, on all of its nodes.")]
@@ -23,9 +27,11 @@ Pods = Annotated[
     list[str] | None,
     Option("--pods", metavar="NAMES|SELECTOR", help="A job's pods, through kubectl: 'trainer-[0-3]' or app=trainer."),
 ]
-Namespace = Annotated[str | None, Option("--namespace", metavar="NAME", help="Of those pods. Default: kubectl's.")]
+Namespace = Annotated[
+    str | None, Option("--namespace", metavar="NAME", help="The pods' namespace. Default: kubectl's.")
+]
 Container = Annotated[
-    str | None, Option("--container", metavar="NAME", help="The job's. Default: the one with GPUs, or else kubectl's.")
+    str | None, Option("--container", metavar="NAME", help="The job's container. Default: the one with GPUs.")
 ]
 Context = Annotated[str | None, Option("--context", metavar="NAME", help="A context in kubectl's configuration.")]
 DebugImage = Annotated[
@@ -33,11 +39,11 @@ DebugImage = Annotated[
     Option(
         "--debug-image",
         metavar="IMAGE",
-        help="Where a pod cannot be read from within, add an ephemeral container of this. It cannot be removed.",
+        help="Where a pod cannot be read from within, add an ephemeral container of this image. It cannot be removed.",
     ),
 ]
 Match = Annotated[
-    str | None, Option("--match", metavar="REGEX", help="Finds the job on the other hosts by its command line.")
+    str | None, Option("--match", metavar="REGEX", help="Find the job on the other hosts by its command line.")
 ]
 RemoteCommand = Annotated[
     str | None,
@@ -53,18 +59,24 @@ Timeout = Annotated[
     Option(
         "--timeout",
         metavar="DURATION",
-        help="Fire after this long with no progress: 90, 90s, 5m; or `auto`, to learn the job's rhythm.",
+        help="Write a bundle after this long with no progress: 90, 90s, 5m; or `auto`, to learn the job's rhythm.",
     ),
 ]
 Grace = Annotated[
-    str, Option("--grace", metavar="DURATION", help="Allow this long for start-up. It ends at the first progress.")
+    str, Option("--grace", metavar="DURATION", help="Allow this long for start-up, until the first progress.")
 ]
-Heartbeat = Annotated[str | None, Option("--heartbeat", metavar="FILE", help="Progress is this file being touched.")]
+Heartbeat = Annotated[
+    str | None, Option("--heartbeat", metavar="FILE", help="Count it as progress when this file is touched.")
+]
 Log = Annotated[
-    str | None, Option("--log", metavar="FILE", help="Progress is a new line here that matches --progress.")
+    str | None,
+    Option("--log", metavar="FILE", help="Count a new line in this file as progress, if it matches --progress."),
 ]
 Progress = Annotated[
-    str | None, Option("--progress", metavar="REGEX", help="With a group, only a change of that group counts.")
+    str | None,
+    Option(
+        "--progress", metavar="REGEX", help="The pattern for --log. If it has a (group), that group's text must change."
+    ),
 ]
 OutputDir = Annotated[str, Option("--output-dir", metavar="FOLDER", help="Where bundles go.")]
 Exec = Annotated[
@@ -75,18 +87,21 @@ Exec = Annotated[
         help="A shell command to run after each bundle. It gets $HANGDOCTOR_BUNDLE, $HANGDOCTOR_SUMMARY and more.",
     ),
 ]
-ExecTimeout = Annotated[str, Option("--exec-timeout", metavar="DURATION", help="End that command after this long.")]
+ExecTimeout = Annotated[
+    str, Option("--exec-timeout", metavar="DURATION", help="End the --exec command after this long.")
+]
 Webhook = Annotated[
     str | None,
     Option(
         "--webhook",
         metavar="URL",
         envvar="HANGDOCTOR_WEBHOOK",
-        help="Post each verdict here as JSON, as Slack takes it.",
+        help="Post each verdict to this URL, as JSON that Slack accepts.",
     ),
 ]
 Metrics = Annotated[
-    str | None, Option("--metrics", metavar="FILE", help="Keep each job's state here, in Prometheus's text format.")
+    str | None,
+    Option("--metrics", metavar="FILE", help="Keep each job's state in this file, in Prometheus's text format."),
 ]
 Kill = Annotated[bool, Option("--kill", help="End a hung job once its bundle is on disk, and exit 124.")]
 Once = Annotated[bool, Option("--once", help="Stop watching after the first bundle.")]

@@ -52,7 +52,7 @@ def gatherer(
 ) -> Gather | None:
     if (not where and bool(names) != (match is not None)) or (via is not None and not names):
         raise UsageError(
-            "--hosts (or --hostfile) and --match go together, and --via with them.",
+            "--hosts (or --hostfile) and --match go together, and --via needs both.",
             "For example: --hosts 'gpu[01-16]' --match train.py.",
         )
     if where:

@@ -32,7 +32,7 @@ def _settings(given: dict[str, object], json: bool = False) -> Settings:
 
 def watch(
     pids: Annotated[list[int] | None, Argument(metavar="PID", help="Any of the job's processes.")] = None,
-    gpus: Annotated[bool, Option("--gpus", help="Every GPU job on this machine, new ones included.")] = False,
+    gpus: Annotated[bool, Option("--gpus", help="Watch every GPU job on this machine, new ones included.")] = False,
     slurm: options.Slurm = None,
     pods: options.Pods = None,
     namespace: options.Namespace = None,
@@ -122,11 +122,12 @@ def run(
     no_prepare: Annotated[
         bool,
         Option(
-            "--no-prepare", help="Leave the job's environment as it is: no Flight Recorder pipe, no consent under Yama."
+            "--no-prepare",
+            help="Leave the job's environment alone: set up neither the Flight Recorder nor the right to read it.",
         ),
     ] = False,
 ) -> None:
-    """Start a job under watch. Its input, output, signals and exit code stay its own.
+    """Start a job, and write a bundle when it hangs. Its input, output, signals and exit code stay its own.
 
     Example: hangdoctor run --timeout 5m --kill -- torchrun --nproc-per-node 8 train.py
     """

@@ -4,18 +4,20 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.job import Group, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
 from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.resolve.collectives import communicating
 from hangdoctor.analysis.resolve.threads import runners_of
+from hangdoctor.analysis.topology import meeting_point
 from hangdoctor.model import Link, RankGroup
 from hangdoctor.model.phrases import counted, numbered
 from hangdoctor.report.calls import operation
 from hangdoctor.report.library_frames import within
-from hangdoctor.report.names import gpu_readings, label, short_place, step_name
+from hangdoctor.report.names import gpu_readings, label, step_name
+from hangdoctor.report.places import short_place
 from hangdoctor.report.sentences import say
 
 _MOST_GROUPS = 4
@@ -57,14 +59,15 @@ def _through_main(thread: ThreadNode, edge: Edge | None, many_hosts: bool) -> li
     return [_link(main, edge, many_hosts), replace(row, relation="waits for", observed=True)]
 
 
-def _alike(threads: list[ThreadNode]) -> list[list[ThreadNode]]:
-    """The largest group first."""
+def _alike(analysis: Analysis, threads: list[ThreadNode]) -> list[list[ThreadNode]]:
+    """The largest group first. Ranks that have yet to meet differ in where they try to, and not in how far they are."""
+    end = analysis.chain.end
+    odd_point = meeting_point(end.blame.proc) if isinstance(end.blame, ThreadNode) else None
     groups: dict[object, list[ThreadNode]] = defaultdict(list)
     for thread in threads:
-        place = thread.wait.place
-        groups[thread.wait.label, place and short_place(place), thread.wait.stack and len(thread.wait.stack)].append(
-            thread
-        )
+        wait, place = thread.wait, thread.wait.place
+        difference = meeting_point(thread.proc) == odd_point if end.cause == "rendezvous" else len(wait.stack)
+        groups[wait.label, place and short_place(place), difference].append(thread)
     return sorted(groups.values(), key=len, reverse=True)
 
 
@@ -89,7 +92,7 @@ def _group_link(threads: list[ThreadNode], relation: str | None, many_hosts: boo
 
 
 def _folded_links(analysis: Analysis, threads: list[ThreadNode], many_hosts: bool) -> list[Link]:
-    groups = _alike(threads)
+    groups = _alike(analysis, threads)
     # The odd ones are the point, so the middle is what gets left out.
     shown = groups if len(groups) <= _MOST_GROUPS else [*groups[: _MOST_GROUPS - 2], *groups[-2:]]
     relation = "while" if analysis.chain.end.cause == "rank_mismatch" else "and"
@@ -157,14 +160,7 @@ def links(analysis: Analysis) -> tuple[Link, ...]:
         del rows[len(rows) - own_rows :]
         rows.append(Link(f"{_name(analysis.chain.root)}, above", "waits for"))
     elif entering:
-        target = entering.target
-        rows.append(
-            Link(
-                f"{_name(target)}, above",
-                say(entering.relation),
-                not entering.inferred,
-            )
-        )
+        rows.append(Link(f"{_name(entering.target)}, above", say(entering.relation), not entering.inferred))
     elif (
         isinstance(blame, ThreadNode)
         and not any(row.pid == blame.proc.record.pid and row.tid == blame.record.tid for row in rows)
@@ -176,7 +172,8 @@ def links(analysis: Analysis) -> tuple[Link, ...]:
     return tuple(rows)
 
 
-def rank_groups(job: Job) -> tuple[RankGroup, ...]:
+def rank_groups(analysis: Analysis) -> tuple[RankGroup, ...]:
+    job = analysis.job
     ranks = [
         communicating(proc) or proc.main for group in job.groups for proc in group.members if proc.rank is not None
     ]
@@ -186,6 +183,6 @@ def rank_groups(job: Job) -> tuple[RankGroup, ...]:
             threads[0].wait.label,
             short_place(place) if place else None,
         )
-        for threads in _alike(ranks)
+        for threads in _alike(analysis, ranks)
         for place in (threads[0].wait.place,)
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hangdoctor.analysis import owed
+from hangdoctor.analysis.findings.circumstances import has_ended
 from hangdoctor.analysis.job import Group, Job
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.resolve.collectives import unseen_ranks, why_unrecorded
@@ -17,6 +18,9 @@ from hangdoctor.report.seen import samples_showed
 from hangdoctor.report.sentences import say
 
 _MOST_FINDINGS = 3
+_MOST_GUESSES = 4
+# A shorter timeout is most likely one round of a poll.
+_LEAST_TIMEOUT_S = 5
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
 
 
@@ -28,8 +32,8 @@ def _watching(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
         yield Evidence("seen", samples_showed(analysis))
     elif job.samples > 1 and not job.watched and verdict.state != "progressing":
         yield Evidence("seen", f"it stands in the same place in {job.samples} dumps")
-    elif job.samples == 1 and verdict.state == "unknown":
-        yield Evidence("note", "one sample cannot show a hang; this is what holds if the job is hung")
+    elif job.samples == 1 and verdict.state == "unknown" and verdict.cause != "gpu_context" and not has_ended(job):
+        yield Evidence("note", "one sample cannot show a hang, so the job may also be healthy")
 
 
 def _mixed_bundles(job: Job) -> Iterator[Evidence]:
@@ -68,6 +72,37 @@ def _gpu_notes(job: Job, verdict: Conclusion) -> Iterator[Evidence]:
         yield Evidence("note", f"no GPU readings: {absent}")
 
 
+def _of_the_stall(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
+    chain, end = analysis.chain, analysis.chain.end
+    for blocked in filter(None, map(owed.blocked_loop, chain.threads)):
+        yield Evidence("seen", say(blocked))
+    guesses = (
+        *(edge.inferred for _, edge in chain.path if edge),
+        *(thread.wait.inferred for thread in chain.threads),
+        None if analysis.deciding else end.inferred,
+    )
+    for text in list(dict.fromkeys(map(say, filter(None, guesses))))[:_MOST_GUESSES]:
+        yield Evidence("inferred", text)
+    if not chain.threads or verdict.state == "slow" or end.cause == "sleeping" or chain.ends_in_records:
+        return
+    call = chain.threads[-1].wait.sample.call
+    if call and call.expires_s and call.expires_s > _LEAST_TIMEOUT_S:
+        yield Evidence("note", f"that wait times out in {duration(call.expires_s)}")
+
+
+def _other_findings(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
+    quoted = analysis.deciding.fact.values.get("excerpt") if analysis.deciding else None
+    others = [
+        each
+        for each in analysis.findings
+        if each is not analysis.deciding
+        and (each.observed or verdict.state != "progressing")
+        and not (quoted and each.fact.values.get("excerpt") == quoted)
+    ]
+    for finding in others[:_MOST_FINDINGS]:
+        yield Evidence("seen" if finding.observed or finding.rule else "inferred", say(finding.fact))
+
+
 def evidence(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
     job, end = analysis.job, analysis.chain.end
     yield from _watching(analysis, verdict)
@@ -77,36 +112,8 @@ def evidence(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
     if end.seen:
         yield Evidence("seen", say(end.seen))
     if verdict.state not in ("progressing", "idle"):
-        for blocked in filter(None, map(owed.blocked_loop, analysis.chain.threads)):
-            yield Evidence("seen", say(blocked))
-        guesses = [
-            *(edge.inferred for _, edge in analysis.chain.path if edge),
-            *(thread.wait.inferred for thread in analysis.chain.threads),
-        ]
-        for text in list(
-            dict.fromkeys(map(say, filter(None, [*guesses, None if analysis.deciding else end.inferred])))
-        )[:4]:
-            yield Evidence("inferred", text)
-        call = (
-            analysis.chain.threads[-1].wait.sample.call if analysis.chain.threads and verdict.state != "slow" else None
-        )
-        if (
-            call
-            and call.expires_s
-            and call.expires_s > 5
-            and end.cause != "sleeping"
-            and not analysis.chain.ends_in_records
-        ):
-            yield Evidence("note", f"that wait times out in {duration(call.expires_s)}")
-    others = [
-        each
-        for each in analysis.findings
-        if each is not analysis.deciding and (each.observed or verdict.state != "progressing")
-    ]
-    quoted = analysis.deciding.fact.values.get("excerpt") if analysis.deciding else None
-    others = [each for each in others if not quoted or each.fact.values.get("excerpt") != quoted]
-    for finding in others[:_MOST_FINDINGS]:
-        yield Evidence("seen" if finding.observed or finding.rule else "inferred", say(finding.fact))
+        yield from _of_the_stall(analysis, verdict)
+    yield from _other_findings(analysis, verdict)
     for group in job.groups:
         if (missing := unseen_ranks(group)) and verdict.cause not in ("rank_exited", "rendezvous"):
             yield Evidence("note", f"not seen: {numbered('rank', missing)} of {group.size or 'this job'}")

@@ -1,14 +1,16 @@
 """--explain and --all: each step's result, and every thread with like stacks grouped."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
-from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
+from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import StackGroup
 from hangdoctor.model.phrases import counted, numbered
-from hangdoctor.report.names import label, short_place
+from hangdoctor.report.names import label
+from hangdoctor.report.places import short_place
 from hangdoctor.report.sentences import say
 
 _MOST_LISTED = 64
@@ -16,50 +18,66 @@ _MOST_LISTED = 64
 
 def _node_name(node: Node) -> str:
     if isinstance(node, RecordedRank):
-        return f"rank {node.rank}, by its records,"
+        return f"rank {node.rank} (known by its records)"
     return say(node) if isinstance(node, ThreadNode | RecordedGroup) else "the collective"
+
+
+def _wait(thread: ThreadNode) -> str:
+    call, place = thread.wait.sample.call, thread.wait.place
+    rules = f"rules {', '.join(dict.fromkeys(thread.wait.rules))}" if thread.wait.rules else None
+    because = " and ".join(filter(None, (f"system call {call.name}" if call else None, rules)))
+    return (
+        f"{label(thread)}: {thread.mechanism} ({thread.wait.label})"
+        + (f" at {short_place(place)}" if place else "")
+        + (f", by {because}" if because else "")
+    )
+
+
+def _roles(job: Job, proc: ProcessNode) -> str:
+    name, number = label(proc), f"pid {proc.record.pid}"
+    facts = [
+        *([number] if proc.record.pid and number not in name else []),
+        *sorted(proc.roles),
+        *(["a chain may start here"] if any(each.proc is proc for each in job.entries) else []),
+        *([f"GPU {proc.gpu.index}"] if proc.gpu else []),
+    ]
+    return f"{name}: {', '.join(facts)}" if facts else name
+
+
+def _progress(thread: ThreadNode) -> str:
+    shown = say(thread.progress.shown_by)
+    return f"{label(thread)}: {thread.motion}" + (f" ({shown})" if shown else "")
+
+
+def _step_of_path(node: Node, edge: Edge | None) -> str:
+    if edge is None:
+        return f"{_node_name(node)} is where the chain ends"
+    how = f"{edge.strength}, {'inferred' if edge.inferred else 'observed'}"
+    return f"{_node_name(node)} {say(edge.relation)} {_node_name(edge.target)} ({how})"
+
+
+def _causes(analysis: Analysis) -> Iterator[str]:
+    end = analysis.chain.end
+    yield f"{end.cause or 'none'} ({end.kind.name.lower()}): {say(end.reason)}"
+    for finding in analysis.findings:
+        how = "decided by" if finding is analysis.deciding else "also found"
+        yield f"{how} {finding.rule or finding.cause}: {say(finding.fact)}"
 
 
 def explain(analysis: Analysis) -> Iterator[str]:
     job = analysis.job
-    yield "1. Topology"
-    for proc in job.procs[:_MOST_LISTED]:
-        facts = [
-            *sorted(proc.roles),
-            *(["entry"] if any(each.proc is proc for each in job.entries) else []),
-            *([f"GPU {proc.gpu.index}"] if proc.gpu else []),
-        ]
-        yield f"   pid {proc.record.pid}: {label(proc)}" + (f" [{', '.join(facts)}]" if facts else "")
     others = (each for proc in job.procs for each in (*(proc.python_threads or [proc.main]), *proc.typical_tasks))
     shown = list(dict.fromkeys([*analysis.chain.threads, *others]))[:_MOST_LISTED]
-    yield "2. Progress"
-    for thread in shown:
-        yield f"   {label(thread)}: {thread.motion}" + (
-            f" ({say(thread.progress.shown_by)})" if say(thread.progress.shown_by) else ""
-        )
-    yield "3. Waits, and the rules that fired"
-    for thread in shown:
-        call, place = thread.wait.sample.call, thread.wait.place
-        because = ", ".join([*([f"system call {call.name}"] if call else []), *dict.fromkeys(thread.wait.rules)])
-        yield (
-            f"   {label(thread)}: {thread.mechanism} ({thread.wait.label})"
-            + (f" at {short_place(place)}" if place else "")
-            + (f" <- {because}" if because else "")
-        )
-    yield "4. Whom each needs, and 5. the path through the graph"
-    for node, edge in analysis.chain.path[:_MOST_LISTED]:
-        how = (
-            f"{say(edge.relation)} ({edge.strength}, {'inferred' if edge.inferred else 'observed'})"
-            if edge
-            else "is the root"
-        )
-        yield f"   {_node_name(node)} {how}"
-    yield "6. Cause"
-    end = analysis.chain.end
-    yield f"   {end.kind.name.lower()}: {end.cause or 'none'}: {say(end.reason)}"
-    for finding in analysis.findings:
-        how = "decided by" if finding is analysis.deciding else "also found"
-        yield f"   {how} {finding.rule or finding.cause}: {say(finding.fact)}"
+    steps: dict[str, Iterable[str]] = {
+        "1. Topology": (_roles(job, proc) for proc in job.procs[:_MOST_LISTED]),
+        "2. Progress": map(_progress, shown),
+        "3. Waits, and the rules that fired": map(_wait, shown),
+        "4. Who waits for whom": (_step_of_path(*each) for each in analysis.chain.path[:_MOST_LISTED]),
+        "5. Cause": _causes(analysis),
+    }
+    for title, lines in steps.items():
+        yield title
+        yield from (f"   {line}" + (f" ({count} alike)" if count > 1 else "") for line, count in Counter(lines).items())
 
 
 def _names(threads: list[ThreadNode]) -> str:

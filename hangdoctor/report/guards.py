@@ -1,6 +1,5 @@
 """The condition that kept the other ranks out of a call, and the call that needs them all."""
 
-import os
 from itertools import islice
 
 from hangdoctor.analysis.job import ProcessNode, bare_name
@@ -8,6 +7,7 @@ from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.frames import needs_every_rank
 from hangdoctor.model import Frame, SourceLine
 from hangdoctor.report.library_frames import below_own_code
+from hangdoctor.report.places import short_place
 
 _MOST_RANKS_COMPARED = 64
 
@@ -15,8 +15,8 @@ _MOST_RANKS_COMPARED = 64
 def quoted(line: SourceLine) -> str | None:
     if (guard := line.guard) is None:
         return None
-    branch = "past the exit under" if guard.after_exit else "in the `else` of" if guard.in_else else "under"
-    return f"{branch} `{guard.text}` ({os.path.basename(line.file)}:{guard.line})"
+    branch = "after the early exit under" if guard.after_exit else "in the `else` of" if guard.in_else else "under"
+    return f"{branch} `{guard.text}` ({short_place(Frame('', line.file, guard.line))})"
 
 
 def _lines(proc: ProcessNode) -> list[SourceLine]:

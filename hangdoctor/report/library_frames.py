@@ -7,7 +7,7 @@ from hangdoctor.knowledge.frames import is_landmark
 from hangdoctor.knowledge.paths import owner, package_of
 from hangdoctor.knowledge.rows import type_of
 from hangdoctor.model import Frame
-from hangdoctor.report.names import short_place
+from hangdoctor.report.places import short_place
 
 
 def below_own_code(wait: Wait) -> list[Frame]:
@@ -29,4 +29,5 @@ def within(wait: Wait) -> str | None:
     inner = frames[0]
     outer = next((each for each in frames if bare_name(each) != bare_name(inner)), None)
     name = bare_name(inner) if outer and type_of(outer) == type_of(inner) else _method(inner)
-    return f"{package}: {f'{_method(outer)} > ' if outer else ''}{name} ({short_place(inner)})"
+    place = short_place(inner).rpartition("/")[2]
+    return f"{package}: {f'{_method(outer)} > ' if outer else ''}{name} ({place})"

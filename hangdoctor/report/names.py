@@ -1,4 +1,4 @@
-"""What threads, processes, places and GPU readings are called."""
+"""What threads, processes and GPU readings are called."""
 
 import os
 import re
@@ -6,12 +6,13 @@ import re
 from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.job import ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.progress.loops import own_frames
-from hangdoctor.model import Frame, Gpu, Process, Value
-from hangdoctor.model.phrases import listed, numbered, shortened, size
+from hangdoctor.model import Gpu, Process, Value
+from hangdoctor.model.phrases import counted, numbered, shortened, size
 
 # The kernel keeps so many characters of a name.
 _NAME_LENGTH = 15
 _MOST_TITLE = 60
+_PYTHON = re.compile(r"python[\d.]*t?")
 
 
 def _title(record: Process) -> str | None:
@@ -27,7 +28,9 @@ def _process_label(proc: ProcessNode) -> str:
         return f"rank {proc.rank}"
     if "loader_worker" in proc.roles:
         return "a DataLoader worker" if proc.rank is None else f"rank {proc.rank}'s DataLoader worker"
-    named = f"{number} ({_title(proc.record)})" if proc.record.name else number
+    # In a Python job, that a process is Python goes without saying.
+    is_plain = not proc.record.name or (proc.record.in_job and _PYTHON.fullmatch(proc.record.name))
+    named = number if is_plain else f"{number} ({_title(proc.record)})"
     if not proc.record.in_job:
         return f"{named} outside the job"
     return named if proc.rank is None else f"{named} of rank {proc.rank}"
@@ -38,7 +41,10 @@ def _task_label(task: TaskNode) -> str:
     name, own = task.record.name or "", own_frames(task.wait)
     if "cell" in task.roles:
         return "the running cell"
-    if name and not re.fullmatch(r"Task-\d+", name):
+    # anyio names a task after its function's whole path.
+    if "<locals>" in name:
+        name = f"task {name.rpartition('.')[2]}"
+    elif name and not re.fullmatch(r"Task-\d+", name):
         return f"task {name}"
     return (name or "a task") + (f" ({own[0].function})" if own else "")
 
@@ -59,22 +65,9 @@ def label(who: ThreadNode | ProcessNode) -> str:
 
 def labels(procs: list[ProcessNode]) -> str:
     ranks = [proc.rank for proc in procs if proc.rank is not None]
-    return numbered("rank", ranks) if len(ranks) == len(procs) else listed(map(label, procs))
-
-
-def in_or_for(thread: ThreadNode) -> str:
-    """For a lock; in all_reduce."""
-    what = thread.wait.label
-    is_a_thing = what.startswith(("a ", "an ", "the ", "its ", "one ", "something")) or "'s " in what
-    return f"{'for' if is_a_thing else 'in'} {what}"
-
-
-def waiting(thread: ThreadNode) -> str:
-    return f"{label(thread)} waits {in_or_for(thread)}"
-
-
-def short_place(frame: Frame) -> str:
-    return os.path.basename(frame.file or "") + (f":{frame.line}" if frame.line else "")
+    if len(ranks) == len(procs):
+        return numbered("rank", ranks)
+    return label(procs[0]) if len(procs) == 1 else counted(len(procs), "process")
 
 
 def step_name(step: Value) -> str:
@@ -82,10 +75,10 @@ def step_name(step: Value) -> str:
 
 
 def gpu_readings(gpu: Gpu) -> str:
-    """100%, 24% of power; or 0%, 37 GiB held."""
+    """100% busy, 24% of power; or 0% busy, 37 GiB held."""
     busy, share, used = gpu_load.utilization(gpu), gpu_load.power_share(gpu), gpu_load.used_bytes(gpu)
     if gpu.fault or busy is None:
         return gpu.fault or (f"{size(used)} held" if used else "not read")
     if gpu_load.load(gpu) == "idle":
-        return f"{busy:.0f}%" + (f", {size(used)} held" if used else "")
-    return f"{busy:.0f}%" + (f", {share:.0%} of power" if share is not None else "")
+        return f"{busy:.0f}% busy" + (f", {size(used)} held" if used else "")
+    return f"{busy:.0f}% busy" + (f", {share:.0%} of power" if share is not None else "")

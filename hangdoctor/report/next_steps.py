@@ -1,5 +1,6 @@
 """What to collect next. For a live job that is a wider or longer look; report/missing.py has it for pasted text."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -54,7 +55,8 @@ def _another_look(analysis: Analysis) -> str | None:
         return None
     short = verdict.state == "hung" and not verdict.proven and (verdict.stalled_s or 0) <= thresholds.LONG_STALL_S
     if (short and verdict.cause not in ("stopped", "zombie")) or verdict.state == "unknown":
-        return "a healthy job can look like this for a while; to be surer, watch longer: --window 60"
+        window = 60 * math.ceil(max(job.window_s or 0, 1) / 30)  # whole minutes, and at least twice this one
+        return f"a healthy job can look like this for a while; before you act, attach again with --window {window}"
     return None
 
 

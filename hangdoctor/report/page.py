@@ -1,14 +1,18 @@
 """report.html: one file, with no script and nothing to fetch."""
 
 import html
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Capture, Frame, Gpu, StackGroup, Verdict
-from hangdoctor.model.phrases import counted, ranges, shortened, size
+from hangdoctor.model.phrases import counted, numbered, size
 from hangdoctor.report import environment, wording
+from hangdoctor.report.places import short_place
+from hangdoctor.report.stacks import native_rows
+from hangdoctor.report.wait_labels import activity
 
 _COLOURS = 8
 _MOST_GPUS, _MOST_GROUPS, _MOST_DEPTH = 32, 400, 120
@@ -29,39 +33,47 @@ def _aside(text: object) -> str:
     return _tag("span", _text(text))
 
 
+def _sentence(text: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", _text(text))
+
+
+def _card(who: str, facts: Iterable[str | None], place: str, source: str | None) -> str:
+    code = _tag("pre", f"{_aside(place)}  {_text(source)}") if place else ""
+    return f"<b>{_text(who)}</b> {_tag('span', _sentence(' · '.join(filter(None, facts))))}{code}"
+
+
 def _chain(verdict: Verdict) -> Iterator[str]:
-    for link in verdict.chain:
+    for at, link in enumerate(verdict.chain):
         if link.relation:
-            relation = _text(link.relation + ("" if link.observed else " (inferred)"))
-            yield _tag("div", relation, "arrow", not link.observed and "inferred")
-        facts = _aside(" · ".join(filter(None, (link.doing, wording.identity(link), link.gpu, link.within))))
-        code = _tag("pre", f"{_aside(wording.place(link))}  {_text(link.source)}") if link.file else ""
-        yield _tag("div", f"<b>{_text(link.who)}</b> {facts}{code}", "link", link is verdict.chain[-1] and "root")
+            relation = _sentence(wording.relation(verdict.chain[at - 1], link))
+            is_beside = link.relation in ("and", "while")
+            yield _tag("div", relation, "beside" if is_beside else "arrow", not link.observed and "inferred")
+        facts = link.doing and activity(link.doing), wording.identity(link), link.gpu, link.within
+        card = _card(link.who, facts, short_place(link), link.source)
+        yield _tag("div", card, "link", link is verdict.chain[-1] and "root")
 
 
 def _collectives(verdict: Verdict) -> Iterator[str]:
     for found in verdict.collectives:
-        rows = (
-            _tag("th", _text(who)) + "".join(_tag("td", _text(cell)) for cell in cells)
-            for who, *cells in wording.call_rows(found)
-        )
-        yield _tag("p", _text(wording.collective_heading(found))) + _tag(
-            "table", "".join(_tag("tr", row) for row in rows)
-        )
+        yield _tag("p", _text(wording.collective_heading(found)))
+        for who, operation, tensors, place, source, remarks in wording.call_rows(found):
+            card = _card(who, (f"{operation} {tensors}".strip(), remarks), place, source)
+            yield _tag("div", card, "call")
 
 
 def _rank_grid(verdict: Verdict) -> Iterator[str]:
     colours = [f"c{min(at, _COLOURS - 1)}" for at in range(len(verdict.ranks))]
     groups = list(zip(colours, verdict.ranks, strict=True))
     ranks = sorted((rank, colour) for colour, group in groups for rank in group.ranks)
-    numbered = len(ranks) <= _MOST_NUMBERED_RANKS
-    yield f'<div class="grid{"" if numbered else " dense"}">'
+    has_numbers = len(ranks) <= _MOST_NUMBERED_RANKS
+    yield f'<div class="grid{"" if has_numbers else " dense"}">'
     for rank, colour in ranks:
         odd = " odd" if rank == verdict.culprit.rank else ""
-        yield f'<i class="{colour}{odd}" title="rank {rank}">{rank if numbered else ""}</i>'
+        yield f'<i class="{colour}{odd}" title="rank {rank}">{rank if has_numbers else ""}</i>'
     yield '</div><ul class="legend">'
     for colour, group in groups[:_MOST_GROUPS]:
-        yield _tag("li", f"{_tag('i', '', colour)}{ranges(group.ranks)}: {_text(group.doing)} {_aside(group.place)}")
+        text = _text(f"{numbered('rank', group.ranks)}: {activity(group.doing)}")
+        yield _tag("li", f"{_tag('i', '', colour)}{text} {_aside(group.place)}")
     yield "</ul>"
 
 
@@ -84,7 +96,9 @@ def _gpu(host: str | None, gpu: Gpu) -> str:
     )
     curves = _curve(busy, "busy") + _curve(power, "power")
     chart = f'<svg viewBox="0 0 200 60" role="img" aria-label="readings over the window">{curves}</svg>'
-    title = f"<b>GPU {gpu.index}</b> <span>{_text(host)} {size(used) if used else ''}</span>"
+    title = (
+        f"<b>GPU {gpu.index}</b> {_aside(' · '.join(filter(None, (host, size(used) + ' in use' if used else None))))}"
+    )
     return f"<figure>{title}{chart}<figcaption>{' · '.join(filter(None, facts))}</figcaption></figure>"
 
 
@@ -107,11 +121,11 @@ def _merged(groups: list[StackGroup]) -> _Branch:
         rows = list(map(_python_row, group.python[:_MOST_DEPTH], group.sources))[::-1]
         rows = rows or [_tag("div", "threads with no Python frames", "library")]
         rows += [
-            _tag("div", f"{_text(shortened(frame.function, 120))} {_aside(frame.library)}", "library")
-            for frame in group.native[:6][::-1]
+            _tag("div", f"{_text(name)} {_aside(library)}", "library")
+            for name, library in native_rows(group.native)[:6][::-1]
         ]
         branch = root
-        for row in (*rows, f'<div class="leaf">{_text(group.doing)}: {_text(group.who)}</div>'):
+        for row in (*rows, f'<div class="leaf">{_text(group.who)}: {_text(activity(group.doing))}</div>'):
             branch = branch.below.setdefault(row, _Branch())
             branch.count += group.count
     return root
@@ -130,7 +144,7 @@ def _tree(branch: _Branch) -> Iterator[str]:
 def _rows(rows: list[tuple[str, str]]) -> str:
     return (
         "<table>"
-        + "".join(f"<tr><th>{_text(name)}</th><td>{_text(value)}</td></tr>" for name, value in rows)
+        + "".join(f"<tr><th>{_text(name)}</th><td>{_sentence(value)}</td></tr>" for name, value in rows)
         + "</table>"
         if rows
         else ""
@@ -157,7 +171,7 @@ def page(verdict: Verdict, capture: Capture, groups: list[StackGroup]) -> str:
             [*environment.versions(capture).items(), *environment.settings(capture).items()]
         ),
     }
-    cause = f"{verdict.cause}, with {verdict.confidence} confidence. " if verdict.cause else ""
+    cause = f"{wording.cause(verdict)}. " if verdict.cause else ""
     style = Path(__file__).with_name("page.css").read_text("utf-8")
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'

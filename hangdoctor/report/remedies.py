@@ -1,12 +1,16 @@
 """Chooses the advice for a cause: that of the libraries on the chain's stacks, and else the cause's own."""
 
+import functools
 from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
 
 from hangdoctor.analysis.channels import socket_peer
 from hangdoctor.analysis.findings.circumstances import has_ended
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.resolve.collectives import communicating
+from hangdoctor.knowledge import toml
 from hangdoctor.knowledge.catalog import Remedy, library_remedy, remedies
 from hangdoctor.knowledge.libraries import LibraryRemedy
 from hangdoctor.knowledge.paths import owner
@@ -65,19 +69,34 @@ def _for_own_peer(analysis: Analysis) -> str | None:
     return None
 
 
+@functools.cache
+def advice_by_ending() -> dict[str, dict[str, str]]:
+    return {f"end.{key}": row for key, row in toml.beside(__file__, "endings.toml")["end"].items()}
+
+
+def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Advice]:
+    """The most particular advice wins: the analysis's own, a library's, the ending's, and last the cause's."""
+    verdict, end = analysis.conclusion, analysis.chain.end
+    if cause == "transport" and is_on_cpus(analysis.job):
+        remedy = _WITHOUT_GPUS
+    elif not analysis.deciding:
+        remedy = replace(remedy, **advice_by_ending().get(end.reason.key, {}))
+    theirs = _from_libraries(analysis, cause)
+    now = _for_own_peer(analysis) or (theirs.now or remedy.now).replace("{pid}", str(verdict.culprit.pid or "PID"))
+    if own := analysis.deciding.now if analysis.deciding else end.now:
+        yield Advice("now", say(own))
+    elif remedy.outlasts or not has_ended(analysis.job):
+        is_unsure = verdict.state == "unknown" and cause != "gpu_context" and not remedy.outlasts
+        yield Advice("now", f"if it is hung: {now}" if is_unsure else now)
+    yield Advice("fix", lone_call(analysis) or theirs.fix or remedy.fix)
+
+
 def remedy_for(analysis: Analysis) -> Iterator[Advice]:
     verdict = analysis.conclusion
     if verdict.state == "slow":
         loader = " (more DataLoader workers)" if verdict.waits_in == "dataloader" else ""
         yield Advice("fix", _IF_SLOW[verdict.cause or ""].format(loader=loader))
     elif verdict.cause and (remedy := remedies().get(verdict.cause)):
-        own = analysis.deciding.now if analysis.deciding else analysis.chain.end.now
-        if verdict.cause == "transport" and is_on_cpus(analysis.job):
-            remedy = _WITHOUT_GPUS
-        theirs = _from_libraries(analysis, verdict.cause)
-        now = (theirs.now or remedy.now).replace("{pid}", str(verdict.culprit.pid or "PID"))
-        if own or remedy.outlasts or not has_ended(analysis.job):
-            yield Advice("now", say(own) or _for_own_peer(analysis) or now)
-        yield Advice("fix", lone_call(analysis) or theirs.fix or remedy.fix)
+        yield from _for_cause(analysis, verdict.cause, remedy)
     elif analysis.chain.end.now and not analysis.deciding:
         yield Advice("now", say(analysis.chain.end.now))

@@ -1,11 +1,13 @@
 """The one-screen report, as lines of styled pieces."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 
-from hangdoctor.model import Capture, Link, PendingCollective, Scan, Verdict
+from hangdoctor.model import Capture, GpuReport, HolderReport, Link, PendingCollective, Scan, Verdict
 from hangdoctor.model.phrases import duration, shortened, size
 from hangdoctor.report import wording
+from hangdoctor.report.places import short_place
 from hangdoctor.report.wording import visible
 
 Line = list[tuple[str, str]]
@@ -27,87 +29,72 @@ _STATUS_COLOURS = {
     "orphan": "red",
 }
 _LABEL_WIDTH = 10
+_ALIGNED = 4
 _MOST_GAPS = 4
 
 
+def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False)
+
+
 def labelled(label: str, text: str, width: int, style: str = "bold") -> Iterator[Line]:
-    parts = textwrap.wrap(
-        shortened(visible(text), 1000), max(30, width - _LABEL_WIDTH), break_on_hyphens=False, break_long_words=False
-    )
-    for at, part in enumerate(parts):
+    for at, part in enumerate(_wrapped(shortened(visible(text), 1000), max(30, width - _LABEL_WIDTH))):
         yield [(f"{'' if at else label:{_LABEL_WIDTH}}", style), (part, "")]
 
 
-def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
-    cells = [
-        [
-            shortened(visible(cell), 60)
-            for cell in (each.who, wording.identity(each), each.doing or "", wording.place(each))
-        ]
-        for each in chain
-    ]
-    rows = [row for row, link in zip(cells, chain, strict=True) if link.doing]
-    widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
-    for at, (link, row) in enumerate(zip(chain, cells, strict=True)):
-        if link.relation:
-            relation = (
-                link.relation.replace("waits for", "wait for")
-                if chain[at - 1].who.startswith("ranks")
-                else link.relation
-            )
-            yield [(f"    {visible(relation)}" + ("" if link.observed else " (inferred)"), "dim")]
-        if not link.doing:
-            yield [(f"  {shortened(visible(link.who), 300)}", "bold")]
-            continue
-        line = [
-            (f"  {cell:{room}}", style)
-            for cell, room, style in zip(row, widths, ("bold", "dim", "", "cyan"), strict=True)
-            if room
-        ]
-        rest = [
-            (f"  {shortened(visible(text), 90)}", style)
-            for text, style in ((link.source, ""), (link.gpu, "magenta"))
-            if text
-        ]
-        if sum(len(text) for text, _ in line + rest) <= width:
-            yield line + rest
-        else:
+def _indented(text: str, indent: int, width: int, style: str) -> Iterator[Line]:
+    for part in _wrapped(shortened(visible(text), 300), max(30, width - indent), "    "):
+        yield [(" " * indent + part, style)]
+
+
+def _cells(*texts: str | None) -> list[str]:
+    """A table's row. Four columns are aligned, and the rest follow as they come."""
+    return [shortened(visible(text or ""), 60 if at < _ALIGNED else 100) for at, text in enumerate(texts)]
+
+
+def _column_widths(rows: list[list[str]]) -> list[int]:
+    return [max((len(row[column]) for row in rows), default=0) for column in range(_ALIGNED)]
+
+
+def _row(cells: list[str], widths: list[int], styles: tuple[str, ...], indent: str, width: int) -> Iterator[Line]:
+    """From the place on, a cell that does not fit begins a new line."""
+    line: Line = [(indent, "")]
+    for at, (cell, style) in enumerate(zip(cells, styles, strict=True)):
+        room = widths[at] if at < _ALIGNED else 0
+        if cell and at >= _ALIGNED - 1 and sum(len(text) for text, _ in line) + 2 + len(cell) > width:
             yield line
-            yield [("    ", ""), *rest]
+            line, room = [(f"{indent}    ", "")], 0
+        if cell or room:
+            line.append((f"  {cell.ljust(room)}", style))
+    yield line
+
+
+def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
+    rows = [
+        _cells(each.who, wording.identity(each), each.doing, short_place(each), each.source, each.gpu) for each in chain
+    ]
+    widths = _column_widths([row for row, link in zip(rows, chain, strict=True) if link.doing])
+    for at, (link, row) in enumerate(zip(chain, rows, strict=True)):
+        if link.relation:
+            yield from _indented(wording.relation(chain[at - 1], link), 4, width, "dim")
+        if link.doing:
+            yield from _row(row, widths, ("bold", "dim", "", "cyan", "", "magenta"), "", width)
+        else:
+            yield from _indented(link.who, 2, width, "bold")
         if link.within:
-            yield [(f"      in {shortened(visible(link.within), 110)}", "dim")]
+            yield from _indented(f"in {link.within}", 6, width, "dim")
 
 
 def _collective(found: PendingCollective, width: int) -> Iterator[Line]:
-    yield [(f"  {shortened(visible(wording.collective_heading(found)), 300)}", "bold")]
-    rows = [
-        [shortened(visible(cell), 60 if at < 4 else 110) for at, cell in enumerate(row)]
-        for row in wording.call_rows(found)
-    ]
-    widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
+    yield from _indented(wording.collective_heading(found), 2, width, "bold")
+    rows = [_cells(*row) for row in wording.call_rows(found)]
     for row in rows:
-        line: Line = [("  ", "")]
-        line += [
-            (f"  {cell:{room}}", style)
-            for cell, room, style in zip(row, widths, ("bold", "", "", "cyan"), strict=False)
-            if room
-        ]
-        for text, style in zip(row[4:], ("", "yellow"), strict=True):
-            if text and sum(len(each) for each, _ in line) + len(text) + 2 > width:
-                yield line
-                line = [("      ", "")]
-            line += [(f"  {text}", style)] if text else []
-        yield line
+        yield from _row(row, _column_widths(rows), ("bold", "", "", "cyan", "", "yellow"), "  ", width)
 
 
 def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     title = wording.headline(verdict)
-    first, *more = textwrap.wrap(
-        f"{title}: {shortened(visible(verdict.summary), 600)}",
-        max(width, 60),
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
+    first, *more = _wrapped(f"{title}: {shortened(visible(verdict.summary), 600)}", max(width, 60))
     yield [(title, _COLOURS[verdict.state]), (first[len(title) :], "bold")]
     yield from ([(part, "bold")] for part in more)
     if verdict.chain:
@@ -134,36 +121,40 @@ def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     yield [(visible("  ".join(filter(None, (wording.coverage(capture), bundle)))), "dim")]
 
 
+def _gpu_heading(gpu: GpuReport) -> Line:
+    power, used = gpu.power_w, gpu.used_bytes
+    facts = (
+        f"{gpu.utilization}% busy" if gpu.utilization is not None else None,
+        f"{power:.0f} of {gpu.power_limit_w:.0f} W" if power is not None and gpu.power_limit_w else None,
+        f"{size(used)} of {size(gpu.total_bytes)} in use" if used is not None and gpu.total_bytes else None,
+        None if gpu.holders else "no process listed",
+    )
+    return [(f"GPU {gpu.index}  {visible(gpu.name or '')}", "bold"), ("  " + ", ".join(filter(None, facts)), "")]
+
+
+def _holder(holder: HolderReport, width: int) -> Iterator[Line]:
+    cells = (
+        f"pid {holder.pid or holder.reported_id}",
+        holder.user,
+        size(holder.used_bytes) if holder.used_bytes else None,
+        f"up {duration(holder.age_s)}" if holder.age_s else None,
+        # The interpreter's folder would push the script's name off the line.
+        re.sub(r"^/\S*/", "", holder.command or ""),
+    )
+    text = shortened(visible("  ".join(filter(None, cells))), max(60, width - _LABEL_WIDTH))
+    yield [(f"  {holder.status:8}", _STATUS_COLOURS[holder.status]), (text, "")]
+    yield from labelled("", holder.detail, width)
+    if holder.next:
+        yield [(" " * _LABEL_WIDTH + "next: ", "dim"), (holder.next, "cyan")]
+
+
 def scan_report(scan: Scan, width: int) -> Iterator[Line]:
     for gpu in scan.gpus:
-        facts = [
-            f"{gpu.utilization}%" if gpu.utilization is not None else None,
-            f"{gpu.power_w:.0f} of {gpu.power_limit_w:.0f} W"
-            if gpu.power_w is not None and gpu.power_limit_w
-            else None,
-            f"{size(gpu.used_bytes)} of {size(gpu.total_bytes)}"
-            if gpu.used_bytes is not None and gpu.total_bytes
-            else None,
-            None if gpu.holders else "no process",
-        ]
-        yield [(f"GPU {gpu.index}  {visible(gpu.name or '')}", "bold"), ("  " + ", ".join(filter(None, facts)), "")]
-        for holder in gpu.holders:
-            cells = (
-                f"pid {holder.pid or holder.reported_id}",
-                holder.user,
-                holder.used_bytes and size(holder.used_bytes),
-                holder.age_s and duration(holder.age_s),
-                holder.command,
-            )
-            yield [
-                (f"  {holder.status:8}", _STATUS_COLOURS[holder.status]),
-                (shortened(visible("  ".join(str(cell) for cell in cells if cell)), max(60, width - 10)), ""),
-            ]
-            yield from labelled("", holder.detail, width)
-            if holder.next:
-                yield [(" " * _LABEL_WIDTH + "next: ", "dim"), (holder.next, "cyan")]
+        yield _gpu_heading(gpu)
         for note in gpu.notes:
             yield from labelled("  note", note, width, "yellow")
+        for holder in gpu.holders:
+            yield from _holder(holder, width)
     for note in scan.notes:
         yield from labelled("Note", note, width)
     for text in wording.gap_lines(scan.gaps)[:_MOST_GAPS]:

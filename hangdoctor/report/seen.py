@@ -1,5 +1,7 @@
 """What the samples showed of a job that is called hung: of the threads in its chain, and of what moved beside them."""
 
+from collections import defaultdict
+
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
@@ -11,19 +13,21 @@ _MOST_BYSTANDERS = 2
 
 
 def _of_running(thread: ThreadNode) -> str:
-    if thread.motion in ("repeating", "spinning"):
-        return f"{label(thread)} ran, but {say(thread.progress.shown_by)}"
-    if say(thread.progress.shown_by):
-        return f"{label(thread)} ran, and {say(thread.progress.shown_by)}"
+    if shown := say(thread.progress.shown_by):
+        return f"ran, {'but' if thread.motion in ('repeating', 'spinning') else 'and'} {shown}"
     alike = sum(wait.mechanism == thread.mechanism for wait in thread.waits)
-    return f"{label(thread)} was in that wait in {'every sample' if alike == len(thread.waits) else f'{alike} of them'}"
+    if not alike or thread.mechanism == "running":
+        return "ran"
+    return f"waited in {'every sample' if alike == len(thread.waits) else counted(alike, 'sample')}"
 
 
 def samples_showed(analysis: Analysis) -> str:
-    job, ends = analysis.job, list(dict.fromkeys(analysis.chain.threads[:1] + analysis.chain.threads[-1:]))
-    still = [thread for thread in ends if thread.has("halted") or progress.has_not_run(thread)]
-    facts = [f"{' and '.join(label(thread) for thread in still)} did not run"] if still else []
-    facts += [_of_running(thread) for thread in ends if thread not in still]
+    job, ends = analysis.job, dict.fromkeys(analysis.chain.threads[:1] + analysis.chain.threads[-1:])
+    alike: dict[str, list[str]] = defaultdict(list)
+    for thread in ends:
+        is_still = thread.has("halted") or progress.has_not_run(thread)
+        alike["did not run" if is_still else _of_running(thread)].append(label(thread))
+    facts = [f"{' and '.join(names)} {what}" for what, names in alike.items()]
     waiting = (rank.proc for group in analysis.chain.recorded_groups for rank in group.waiting if rank.proc)
     counts = [{sample.completed_collectives for sample in proc.record.samples} for proc in waiting]
     if counts and all(len(each) == 1 and None not in each for each in counts):

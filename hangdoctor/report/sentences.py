@@ -1,6 +1,7 @@
 """Words a fact with its template from templates/, where common.toml says what a template may hold."""
 
 import functools
+import re
 import string
 from collections.abc import Callable
 from pathlib import Path
@@ -13,21 +14,36 @@ from hangdoctor.knowledge import toml
 from hangdoctor.model import Collective, Frame, Gpu
 from hangdoctor.model.phrases import counted, duration, ending, listed, numbered, shortened, size
 from hangdoctor.report.calls import call_name, collective_name, group_name
-from hangdoctor.report.names import gpu_readings, in_or_for, label, labels, short_place, waiting
+from hangdoctor.report.names import gpu_readings, label, labels
+from hangdoctor.report.places import short_place
+from hangdoctor.report.wait_labels import in_or_for, is_a_thing, predicate
+
+# What rises faster than this is a sum, and no count of steps.
+_MOST_PER_SECOND = 100_000
 
 
 def _rate(per_second: float) -> str:
+    if per_second > _MOST_PER_SECOND:
+        return ""
     if per_second < 1:
         return f"(one in {duration(1 / per_second)})"
     return f"({per_second:,.{0 if per_second >= 10 else 1}f}/s)"
 
 
+def _file(path: object) -> str:
+    """The kernel calls a pipe pipe:[641866]."""
+    return re.sub(r"^(pipe|socket):\[(\d+)\]$", r"a \1 (inode \2)", say(path))
+
+
 _FORMS: dict[str, Callable[[Any], str]] = {
-    "waiting": waiting,
+    "waiting": lambda thread: f"{label(thread)} {predicate(thread.wait.label)}",
+    "waits": lambda thread: predicate(thread.wait.label),
     "wait": lambda thread: thread.wait.label,
-    "in": in_or_for,
+    "in": lambda thread: in_or_for(thread.wait.label),
     "inside": lambda thread: thread.wait.label.replace("a call into", "in"),
-    "who": labels,
+    "lock": lambda name: name if is_a_thing(name) else f"the lock `{name}`",
+    "variable": lambda name: name if " " in name else f"`{name}`",
+    "file": _file,
     "who_waits": lambda procs: f"{labels(procs)} {'waits' if len(procs) == 1 else 'wait'}",
     "is": lambda items: "is" if len(items) == 1 else "are",
     "has": lambda items: "has" if len(items) == 1 else "have",
@@ -54,7 +70,8 @@ class _Formatter(string.Formatter):
             return before + counted(value, argument)
         if name == "first":
             return before + shortened(value, int(argument))
-        return before + (_FORMS[name](value) if name else say(value))
+        text = _FORMS[name](value) if name else say(value)
+        return text and before + text
 
 
 @functools.cache

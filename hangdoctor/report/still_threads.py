@@ -9,7 +9,9 @@ from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Evidence, Frame, Link
 from hangdoctor.model.phrases import counted, shortened
-from hangdoctor.report.names import in_or_for, label, short_place
+from hangdoctor.report.names import label
+from hangdoctor.report.places import short_place
+from hangdoctor.report.wait_labels import activity
 
 _MOST_PLACES = 3
 
@@ -45,7 +47,7 @@ def _line(place: Frame, alike: list[ThreadNode]) -> str:
     first, source = alike[0], alike[0].proc.host.source(place)
     who = label(first) + (f" and {len(alike) - 1} more" if len(alike) > 1 else "")
     code = f": {shortened(source.text, 80)}" if source and source.text else ""
-    doing = "spinning" if first.motion == "spinning" else f"waiting {in_or_for(first)}"
+    doing = "spinning" if first.motion == "spinning" else activity(first.wait.label)
     return f"also standing still: {who}, {doing} at {short_place(place)}{code}"
 
 

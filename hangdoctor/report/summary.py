@@ -6,7 +6,8 @@ from hangdoctor.analysis.needs import Kind
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
 from hangdoctor.report.library_frames import within
-from hangdoctor.report.names import label, short_place, step_name
+from hangdoctor.report.names import label, step_name
+from hangdoctor.report.places import short_place
 from hangdoctor.report.sentences import say
 
 

@@ -26,7 +26,7 @@ def verdict_of(analysis: Analysis) -> Verdict:
         **found._asdict(),
         summary=summary(analysis),
         chain=links,
-        ranks=chain.rank_groups(analysis.job),
+        ranks=chain.rank_groups(analysis),
         collectives=() if is_healthy else pending_collectives(analysis),
         gaps=analysis.job.gaps,
         evidence=(*evidence.evidence(analysis, found), *still_elsewhere(analysis, links), *suspect_settings(analysis)),

@@ -1,24 +1,25 @@
 """The sentences that every form of the report shares."""
 
 import json
-import os
 import re
 from collections import Counter
 
 import msgspec
 
 from hangdoctor.knowledge import thresholds
-from hangdoctor.model import Capture, Culprit, Gap, Link, OtherHang, PendingCollective, RankCall, Verdict
+from hangdoctor.model import Capture, Gap, Link, OtherHang, PendingCollective, RankCall, Verdict
 from hangdoctor.model.phrases import counted, duration, listed, numbered
 from hangdoctor.report.calls import collective_name
+from hangdoctor.report.places import short_place
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_CALLS = 5
 _MOST_OTHER_HANGS = 8
+_EVIDENCE_ORDER = ("seen", "inferred", "note")
 _READ_FROM = {
     "memory": "the ranks' records",
     "dump": "the Flight Recorder's dumps",
-    "log": "the watchdog's log",
+    "log": "the log of torch's watchdog",
     "counters": "the group's counters",
     "ras": "NCCL RAS",
 }
@@ -58,7 +59,7 @@ def cause(verdict: Verdict | OtherHang) -> str:
 
 def _other_hang(hang: OtherHang) -> str:
     culprit = hang.culprit
-    where = (culprit.host, f"pid {culprit.pid}" if culprit.pid else None, place(culprit))
+    where = (culprit.host, f"pid {culprit.pid}" if culprit.pid else None, short_place(culprit))
     return (
         f"{', '.join(filter(None, where)) or 'elsewhere'}: {_headline_of_a_hang(hang)}: {hang.summary} ({cause(hang)})"
     )
@@ -72,21 +73,24 @@ def _other_hangs(verdict: Verdict) -> list[str]:
 
 
 def notes(verdict: Verdict) -> list[tuple[str, str]]:
+    evidence = sorted(verdict.evidence, key=lambda each: _EVIDENCE_ORDER.index(each.kind))
     return [
-        *((each.kind, each.text) for each in verdict.evidence),
+        *((each.kind, each.text) for each in evidence),
         *((each.kind, each.text) for each in verdict.advice),
         *(("also hung", text) for text in _other_hangs(verdict)),
     ]
 
 
-def place(link: Link | RankCall | Culprit) -> str:
-    return os.path.basename(link.file or "") + (f":{link.line}" if link.line else "")
+def relation(above: Link, link: Link) -> str:
+    is_plural = above.who.startswith("ranks") or above.who.endswith(" processes")
+    text = link.relation or ""
+    return (text.replace("waits for", "wait for") if is_plural else text) + ("" if link.observed else " (inferred)")
 
 
 def collective_heading(found: PendingCollective) -> str:
     text = collective_name(found.group, found.sequence, found.read_from)
     if found.pending_s is None:
-        return f"{text}, by {_READ_FROM[found.read_from]}"
+        return f"{text}, read from {_READ_FROM[found.read_from]}"
     text += f", pending for {duration(max(found.pending_s, 0))}"
     if found.timeout_in_s is None:
         return text
@@ -105,7 +109,7 @@ def _call_row(call: RankCall, found: PendingCollective) -> tuple[str, ...]:
         and not call.file
         and found.read_from == "memory",
     }
-    cells = call.operation or call.state, call.tensors or "", place(call), call.source or ""
+    cells = call.operation or call.state, call.tensors or "", short_place(call), call.source or ""
     return numbered("rank", call.ranks), *cells, "; ".join(text for text, applies in remarks.items() if applies)
 
 

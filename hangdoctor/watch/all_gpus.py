@@ -23,6 +23,8 @@ def follow_gpus(settings: Settings, responder: Responder) -> int:
                 raise TargetError(
                     f"There are no GPUs to watch: {driver.absent}.", "Name the job: hangdoctor watch PID."
                 )
+            if not jobs and not list_at:
+                say("no job uses a GPU yet; each is watched once it does")
             list_at = time.monotonic() + min(_LIST_EVERY_S, settings.timeout_s / 4)
             for job in jobs:
                 # Ranks that were followed one by one until they connected are one job now.
@@ -37,6 +39,7 @@ def follow_gpus(settings: Settings, responder: Responder) -> int:
             status: int | None = (ended := followers.pop(top)).ended()
             if status:
                 return status
+            say(f"{ended.job.name} has ended")
             responder.show(ended.job.name, None)
         for follower in followers.values():
             if (status := follower.tick()) is not None and settings.once:

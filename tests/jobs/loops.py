@@ -27,7 +27,7 @@ def iterates_on_arrays():
         vectors /= vectors.max()
 
 
-@scenario(["progressing", "slow"], says="counts changed")
+@scenario(["progressing", "slow"], says="`counts` changed")
 def worker_counts_in_a_dict():
     stop, counts = threading.Event(), {"done": 0}
 

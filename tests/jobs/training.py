@@ -150,7 +150,7 @@ def rank_leaves_early():
     dist.barrier()
 
 
-@scenario(cause="rendezvous", rank=2, ready=3, says="knocks at")
+@scenario(cause="rendezvous", rank=2, ready=3, says="rank 2 looks for the process group at")
 def one_rank_at_the_wrong_port():
     rank = launch(3)
     import torch.distributed as dist

@@ -116,7 +116,7 @@ def test_the_code_of_python_dash_c_is_the_users_own(lab):
 def test_all_and_explain(lab, deadlock):
     report = lab.run("attach", deadlock.pid, "--all", "--explain").stdout
     assert "_bootstrap" in report
-    assert all(step in report for step in ("1. Topology", "2. Progress", "6. Cause", "system call futex"))
+    assert all(step in report for step in ("1. Topology", "2. Progress", "5. Cause", "system call futex"))
 
 
 def test_pause_warns_and_the_job_goes_on(lab):

@@ -16,6 +16,8 @@ from hangdoctor.model import Culprit, Log
 
 _MOST_MATCHES = 5000
 _SECONDS_IN = {"ms": 0.001, "seconds": 1, "minutes": 60, "hours": 3600}
+# Up to a bracket that was opened before the excerpt begins, such as the `2]` of `[PG ID 0 Rank 2]`.
+_END_OF_A_PREFIX = re.compile(r"(?:[^][()]|\([^()]*\)|\[[^][]*\])*[])]:? +")
 
 
 def _numbers(found: re.Match[str]) -> dict[str, int]:
@@ -31,6 +33,7 @@ def _excerpt(found: re.Match[str]) -> str:
     text = found.string
     start, end = text.rfind("\n", 0, found.start()) + 1, text.find("\n", found.start())
     start = max(start, text.rfind(" ", start, max(start, found.start() - 20)) + 1)
+    start = tail.end() if (tail := _END_OF_A_PREFIX.match(text, start, found.start())) else start
     return text[start : len(text) if end < 0 else end].strip()
 
 

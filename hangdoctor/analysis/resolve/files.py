@@ -34,7 +34,7 @@ def pipe_read(job: Job, thread: ThreadNode) -> Need:
         return prompt(job, thread)
     if file.kind == "fifo" and not any(each.record.in_job for each in writers):
         return storage(job, thread)
-    end = End(Kind.WAITING, "queue_starved", fact("end.no_writer", who=thread), file.path)
+    end = End(Kind.WAITING, "queue_starved", fact("end.no_writer", who=thread), fact("thing.pipe", path=file.path))
     # A child that reads from its parent while the parent waits for it is starved, which is no deadlock of locks.
     edges = tuple(
         Edge(each.main, "likely" if each is proc.parent else "firm", relation=fact("relation.reads"))
@@ -71,7 +71,7 @@ def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
         state=link.state,
         backlog=fact("word.not_accepted") if link.peer_inode == 0 else None,
         silent_s=link.silent_s if (link.silent_s or 0) >= 1 else None,
-        unsent=fact("word.unsent", bytes=link.unsent) if link.unsent else None,
+        unsent=fact("word.unsent", bytes=link.unsent) if link.unsent and link.state != "connecting" else None,
     )
     serving = [
         each

@@ -75,7 +75,7 @@ def _spinning(job: Job, thread: ThreadNode) -> Need:
     if loop and loop.only_waits and (awaited := polling.tested_parties(job, thread, loop)):
         return awaited
     key = "end.regex" if thread.has("regex") else "end.spins" if thread.mechanism == "running" else "end.spins_on"
-    why = fact("inferred.spin", shown=thread.progress.shown_by)
+    why = fact("inferred.spin")
     # A spin that waits for a flag is over when another thread has done its work.
     others = candidates.other_threads(thread) if loop and (loop.only_waits or loop.source.kind == "until") else ()
     end = End(Kind.STUCK, "busy_loop", fact(key, who=thread), inferred=why)

@@ -37,7 +37,7 @@ def test_change_outranks_the_form_of_the_loop(head, doing):
 def test_a_loop_that_was_read_whole_and_is_the_same_is_hung(head, doing, cause):
     found = verdict(working(head), thread([3], {"job.total": SAME}, doing))
     assert (found.state, found.cause) == ("hung", cause)
-    assert "all that its loop can reach stayed the same" in found.evidence[0].text
+    assert "none of the data that its loop can reach changed" in found.evidence[0].text
 
 
 @pytest.mark.parametrize("head", [*HEADS, "while True:", "for item in items:"])
@@ -149,7 +149,7 @@ def test_a_healthy_job_gets_its_place_step_and_rate():
 def test_seen_owns_up_to_what_moved():
     found = verdict(POLL, thread([3]), log=["not yet"] * 4)
     assert found.evidence[0].text == (
-        "5 samples in 4 s: the main thread ran, but its loop only tests, pauses and logs; its logs got 4 new lines"
+        "5 samples in 4 s: the main thread ran, but its loop only tests, pauses or logs; its logs got 4 new lines"
     )
 
 

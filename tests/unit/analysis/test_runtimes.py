@@ -45,7 +45,7 @@ def test_a_call_that_does_not_block_is_no_wait():
     assert two_ranks(tests, tests)[0] == "unknown"
 
 
-@pytest.mark.parametrize(("port", "says"), [(1234, "rank 2 did not come"), (4321, "knocks at")])
+@pytest.mark.parametrize(("port", "says"), [(1234, "rank 2 did not join"), (4321, "looks for the process group at")])
 def test_the_coordinator_may_call_itself_by_another_name(port, says):
     states = [RankState("jax", 0, 3, "localhost:1234"), RankState("jax", 1, 3, f"node0:{port}")]
     capture = job(*(process(1 + each.rank, INITIALIZES, rank_state=each) for each in states))

@@ -34,7 +34,7 @@ def test_every_form_has_the_table(tmp_path, save_in_process):
     assert table in shown(capture)
     inside = members(hangdoctor.save(capture, tmp_path))
     assert " ".join(table.split()) in " ".join(inside["report.md"].split())
-    assert "<td>bfloat16[25165824]</td>" in inside["report.html"] and "if rank &lt;1:" in inside["report.html"]
+    assert "all_reduce bfloat16[25165824]" in inside["report.html"] and "if rank &lt;1:" in inside["report.html"]
     (found,) = json.loads(inside["verdict.json"])["collectives"]
     assert [(each["ranks"], each["operation"], each["line"], each["observed"]) for each in found["calls"]] == [
         ([0], "all_gather", 41, True),

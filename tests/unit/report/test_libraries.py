@@ -109,7 +109,7 @@ def test_only_a_job_on_gpus_hears_that_they_were_not_read():
     [
         ("ray::Trainer.ru", ("ray::Trainer.run_epoch", ""), "ray::Trainer.run_epoch"),
         ("VLLM::EngineCor", ("VLLM::EngineCore",), "VLLM::EngineCore"),
-        ("python", ("python3.11", "train.py"), "python"),
+        ("ffmpeg", ("ffmpeg7", "-i"), "ffmpeg"),
     ],
 )
 def test_a_title_is_whole(name, command, shown):

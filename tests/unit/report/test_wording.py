@@ -1,0 +1,141 @@
+"""Each line of a report reads as plain English, fits the screen, and claims no more than the verdict does."""
+
+import functools
+import re
+
+import pytest
+
+import hangdoctor
+from hangdoctor.analysis.facts import fact
+from hangdoctor.api.diagnosis import Diagnosis
+from hangdoctor.formats.own_reports import parse_own_report
+from hangdoctor.model import Frame
+from hangdoctor.report import page, screen
+from hangdoctor.report.places import short_place
+from hangdoctor.report.remedies import advice_by_ending
+from hangdoctor.report.sentences import say, templates
+from hangdoctor.report.stacks import native_rows
+from hangdoctor.report.wait_labels import predicate
+from tests.support import recordings
+from tests.support.harness import members
+from tests.support.pastes import diagnosed_text
+
+SITE = "/opt/venv/lib/python3.11/site-packages/"
+SLIPS = re.compile(
+    r"wait(s|ing) in (running|not known|sleep\b|stopped|ended)|(pipe|socket):\[|\bpid (\d+)\b.{0,3}pid \4\b"
+    r"|\d{3},\d{3},\d{3}/s| in 0 samples|1 samples|\bNone\b(?![^`]*`)"
+)
+
+
+@functools.cache
+def diagnosis(name):
+    return Diagnosis(recordings.load(name))
+
+
+def shown(name, width=200):
+    return screen.plain(screen.report(diagnosis(name).verdict, diagnosis(name).capture, width))
+
+
+def advice(name, kind):
+    return " ".join(each.text for each in diagnosis(name).verdict.advice if each.kind == kind)
+
+
+def test_no_recordings_sentences_have_a_known_slip():
+    for name in recordings.names():
+        verdict = diagnosis(name).verdict
+        texts = verdict.summary, *(each.text for each in verdict.evidence), *(link.who for link in verdict.chain)
+        assert not [text for text in texts if SLIPS.search(text)], name
+
+
+@pytest.mark.parametrize("name", recordings.sample_names())
+def test_a_narrow_screen_and_the_shipped_page_are_read_back(name):
+    verdict, shipped = diagnosis(name).verdict, members(recordings.SAMPLES / name)["report.html"]
+    now = page.page(verdict, diagnosis(name).capture, [])
+    for text in (shown(name, 80), now):
+        quoted = parse_own_report(text.encode())
+        assert (quoted.state, quoted.summary, quoted.proven) == (verdict.state, verdict.summary, verdict.proven)
+    assert parse_own_report(shipped.encode()).state == verdict.state
+
+
+@pytest.mark.parametrize("name", recordings.sample_names())
+def test_only_the_jobs_own_lines_are_wider_than_the_screen(name):
+    verdict = diagnosis(name).verdict
+    rows = (*verdict.chain, *(call for each in verdict.collectives for call in each.calls))
+    sources = tuple(each.source[:40] for each in rows if each.source)
+    assert [
+        line for line in shown(name, 90).splitlines() if len(line) > 90 and not line.strip().startswith(sources)
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("label", "said"),
+    [
+        ("the GPU", "waits for the GPU"),
+        ("something in native code", "waits for something in native code"),
+        ("multiprocessing queue.get()", "waits in multiprocessing queue.get()"),
+        ("forming the NCCL communicator", "waits while forming the NCCL communicator"),
+        ("inside the NVIDIA driver (uvm_ioctl)", "waits inside the NVIDIA driver (uvm_ioctl)"),
+        ("running", "is running"),
+        ("ended with KeyError", "has ended with KeyError"),
+    ],
+)
+def test_a_label_becomes_a_sentence(label, said):
+    assert predicate(label) == said
+
+
+@pytest.mark.parametrize(
+    ("file", "short"),
+    [
+        ("/srv/job/train.py", "train.py"),
+        ("/srv/job/models/__init__.py", "models/__init__.py"),
+        ("__init__.py", "__init__.py"),
+        (SITE + "torch/cuda/__init__.py", "torch/cuda/__init__.py"),
+        (SITE + "torch/utils/data/dataloader.py", "torch/.../dataloader.py"),
+        (SITE + "aiohttp/web.py", "aiohttp/web.py"),
+        (SITE + "six.py", "six.py"),
+        ("/usr/lib/python3.11/asyncio/locks.py", "asyncio/locks.py"),
+        ("/usr/lib/python3.11/threading.py", "threading.py"),
+    ],
+)
+def test_a_librarys_file_does_not_pass_for_the_users(file, short):
+    assert short_place(Frame("f", file, 3)) == f"{short}:3"
+
+
+@pytest.mark.parametrize(("lock", "said"), [("inner", "the lock `inner`"), ("a logging lock", "a logging lock")])
+def test_a_variable_does_not_read_as_a_word(lock, said):
+    assert say(fact("relation.held_by", lock=lock)) == f"waits for {said}, held by"
+
+
+@pytest.mark.parametrize(("rate", "said"), [(4.72, " (4.7/s)"), (0.25, " (one in 4 s)"), (2e10, "")])
+def test_a_sum_gets_no_rate(rate, said):
+    assert say(fact("motion.went", name="n", first=1, last=9, rate=rate)) == f"n went from 1 to 9{said}"
+
+
+@pytest.mark.parametrize("name", ["training.one_rank_at_the_wrong_port", "training-one-rank-at-the-wrong-port.zip"])
+def test_the_rank_at_the_wrong_port_has_a_row_of_its_own(name):
+    verdict = diagnosis(name).verdict
+    assert [each.ranks for each in verdict.chain] == [each.ranks for each in verdict.ranks] == [(0, 1), (2,)]
+
+
+def test_advice_fits_the_ending():
+    assert advice_by_ending().keys() <= templates().keys()
+    assert "both ends of the pipe" in advice("files.named_pipe_with_no_reader", "fix")
+    assert "delete" not in advice("files.posix_lock_of_another_run", "now")
+    assert "delete" in advice("files.stale_soft_lock", "now")
+
+
+def test_a_job_that_may_be_healthy_is_not_told_to_end():
+    assert advice("gpus.long_kernel_at_full_power", "now").startswith("if it is hung: ")
+    assert not advice("gpus.endless_kernel", "now").startswith("if")
+
+
+@pytest.mark.parametrize("prefix", ["[E ProcessGroupNCCL.cpp:1515] [PG ID 0 PG GUID 0(default_pg) Rank 2]", "[Rank 2]"])
+def test_a_logs_excerpt_does_not_begin_inside_a_bracket(tmp_path, prefix):
+    line = f"{prefix} ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress in monitoring\n"
+    excerpt = diagnosed_text(tmp_path, line).summary.partition("`")[2]
+    assert excerpt.startswith(("ProcessGroupNCCL's", "[Rank 2] ProcessGroupNCCL's")), excerpt
+
+
+def test_a_run_of_frames_with_no_symbol_is_one_row():
+    frames = (*[Frame("??", library="libc.so.6")] * 3, Frame("main", library="python"))
+    assert native_rows(frames) == [("?? (3 frames)", "libc.so.6"), ("main", "python")]
