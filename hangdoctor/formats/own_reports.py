@@ -26,7 +26,7 @@ _HEADLINE = re.compile(
 )
 _CAUSE = re.compile(r"Cause\s{1,9}(\w{1,40}), (?:proven|with (high|medium|low) confidence)")
 _COVERAGE = re.compile(r"Read (?:\d{1,9} of \d{1,9} process|.{1,400} as \w)")
-_NOTE = re.compile(r"(?:Seen|Inferred|Note|Now|Fix|Next|Not read|Also hung) {2}|\s|`{3}|</?details|Bundle: ")
+_NOTE = re.compile(r"(?:Cause|Seen|Inferred|Note|Now|Fix|Next|Not read|Also hung) {2}|\s|`{3}|</?details|Bundle: ")
 _PAGE = re.compile(
     r'<title>hangdoctor: .{0,20000}?<h1><mark class="\w+">([^<]+)</mark> ([^<]*)</h1><p><span>([^<.]*)', re.S
 )

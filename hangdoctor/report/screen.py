@@ -30,11 +30,15 @@ _STATUS_COLOURS = {
 }
 _LABEL_WIDTH = 10
 _ALIGNED = 4
+_TIED = re.compile(r"(?:\b(?:ranks?|pid|GPUs?|\d+[dhm])|--window) \d|\d (?:s|[KMG]iB)\b")
 _MOST_GAPS = 4
 
 
 def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
-    return textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False)
+    """Visible text has no NUL, so that stands for a space at which no line may end."""
+    tied = _TIED.sub(lambda found: found[0].replace(" ", "\0"), text)
+    parts = textwrap.wrap(tied, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False)
+    return [part.replace("\0", " ") for part in parts]
 
 
 def labelled(label: str, text: str, width: int, style: str = "bold") -> Iterator[Line]:

@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-import hangdoctor
 from hangdoctor.analysis.facts import fact
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.formats.own_reports import parse_own_report
@@ -134,6 +133,12 @@ def test_a_logs_excerpt_does_not_begin_inside_a_bracket(tmp_path, prefix):
     line = f"{prefix} ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress in monitoring\n"
     excerpt = diagnosed_text(tmp_path, line).summary.partition("`")[2]
     assert excerpt.startswith(("ProcessGroupNCCL's", "[Rank 2] ProcessGroupNCCL's")), excerpt
+
+
+@pytest.mark.parametrize("words", ["rank 12", "9m 55s", "3 s", "--window 60"])
+def test_a_number_stays_on_the_line_of_its_word(words):
+    for before in range(20, 31):
+        assert words in screen.plain(screen.labelled("Seen", f"{'x' * before} {words} more", 40))
 
 
 def test_a_run_of_frames_with_no_symbol_is_one_row():
