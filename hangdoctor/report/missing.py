@@ -3,6 +3,7 @@
 import re
 from itertools import chain
 
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.findings.circumstances import has_ended, kernel_name
 from hangdoctor.analysis.findings.routine import logs_of
 from hangdoctor.analysis.job import ThreadNode
@@ -20,6 +21,12 @@ _RECORDER = (
     "and add the files that torch then writes at a timeout"
 )
 _NEXT_RUN = "start the next run with `hangdoctor run -- COMMAND`, which saves the evidence while the job is stuck"
+
+
+def ended_on_an_exception(analysis: Analysis) -> bool:
+    """Then its traceback is the whole answer."""
+    now = analysis.deciding.now if analysis.deciding else None
+    return now == fact("now.first_failure") and has_ended(analysis.job)
 
 
 def the_kernel(analysis: Analysis) -> str:
@@ -107,7 +114,7 @@ def _particular(analysis: Analysis, systems: set[str]) -> list[str]:
 
 def from_a_paste(analysis: Analysis) -> list[str]:
     job, verdict = analysis.job, analysis.conclusion
-    if verdict.state == "progressing" or verdict.cause == "gpu_context":
+    if verdict.state == "progressing" or verdict.cause == "gpu_context" or ended_on_an_exception(analysis):
         return []
     systems = {each for file in job.capture.inputs for each in file.taken_from}
     asks = _particular(analysis, systems)

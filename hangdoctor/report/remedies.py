@@ -17,6 +17,7 @@ from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Advice, Cause, Frame
 from hangdoctor.report.guards import lone_call
 from hangdoctor.report.hardware import is_on_amd, is_on_cpus
+from hangdoctor.report.missing import ended_on_an_exception
 from hangdoctor.report.names import label
 from hangdoctor.report.sentences import say
 
@@ -88,7 +89,8 @@ def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Adv
     elif remedy.outlasts or not has_ended(analysis.job):
         is_unsure = verdict.state == "unknown" and cause != "gpu_context" and not remedy.outlasts
         yield Advice("now", f"if it is hung: {now}" if is_unsure else now)
-    yield Advice("fix", lone_call(analysis) or theirs.fix or remedy.fix)
+    if not ended_on_an_exception(analysis):
+        yield Advice("fix", lone_call(analysis) or theirs.fix or remedy.fix)
 
 
 def remedy_for(analysis: Analysis) -> Iterator[Advice]:

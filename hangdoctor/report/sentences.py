@@ -47,7 +47,7 @@ _FORMS: dict[str, Callable[[Any], str]] = {
     "who_waits": lambda procs: f"{labels(procs)} {'waits' if len(procs) == 1 else 'wait'}",
     "is": lambda items: "is" if len(items) == 1 else "are",
     "has": lambda items: "has" if len(items) == 1 else "have",
-    "group": lambda group: f"group {name}" if (name := group_name(group)).isdigit() else name,
+    "group": group_name,
     "ranks": functools.partial(numbered, "rank"),
     "gpus": functools.partial(numbered, "GPU"),
     "listed": lambda items: listed(map(say, items)),

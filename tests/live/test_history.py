@@ -106,14 +106,14 @@ def test_a_step_that_stands_while_a_loader_filters_gets_one_bundle_and_no_kill(l
     outlast(lab, 3)
     (verdict,) = verdicts(lab)
     assert (verdict["state"], verdict["culprit"]["function"]) == ("unknown", "rows") and is_running(job.pid)
-    assert verdict["summary"].startswith("the step (step at ") and "seen went from" in verdict["summary"]
+    assert verdict["summary"].startswith("the step counter (step = ") and "seen went from" in verdict["summary"]
     assert lab.verdict("analyze", verdict["bundle"]) == verdict | {"bundle": None}
 
 
 def test_a_metrics_page_does_not_make_a_stalled_step_idle(lab):
     after_it_has_stepped(lab, ENDLESS + BESIDE_A_METRICS_PAGE)
     (verdict,) = wait_for(lambda: verdicts(lab), lambda: lab.text("watch.log"))
-    assert verdict["state"] in ("hung", "unknown") and "the step (step at " in str(verdict)
+    assert verdict["state"] in ("hung", "unknown") and "the step counter (step = " in str(verdict)
 
 
 QUIET = {
