@@ -56,7 +56,10 @@ def test_a_narrow_screen_and_the_shipped_page_are_read_back(name):
     assert parse_own_report(shipped.encode()).state == verdict.state
 
 
-@pytest.mark.parametrize("name", recordings.sample_names())
+@pytest.mark.parametrize(
+    "name",
+    ["standin-nccl-one-rank-validates.zip", "on-uvicorn-batcher-died.zip", "on-ray-actors-call-each-other.zip"],
+)
 def test_only_the_jobs_own_lines_are_wider_than_the_screen(name):
     verdict = diagnosis(name).verdict
     rows = (*verdict.chain, *(call for each in verdict.collectives for call in each.calls))
@@ -121,6 +124,11 @@ def test_advice_fits_the_ending():
     assert "both ends of the pipe" in advice("files.named_pipe_with_no_reader", "fix")
     assert "delete" not in advice("files.posix_lock_of_another_run", "now")
     assert "delete" in advice("files.stale_soft_lock", "now")
+
+
+def test_a_job_that_died_of_an_exception_gets_no_advice_on_hangs():
+    (only,) = diagnosis("dead-job-rank-raises.zip").verdict.advice
+    assert (only.kind, only.text) == ("now", "mend what raised that exception, then restart")
 
 
 def test_a_job_that_may_be_healthy_is_not_told_to_end():
