@@ -26,7 +26,7 @@ def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
         lab.verdict("analyze", "trace_0", "trace_1", "trace_2"),
         lab.verdict("analyze", "trace_0", "trace_1"),
     )
-    assert whole["culprit"]["rank"] == 2 and "has not come to" in whole["summary"]
+    assert whole["culprit"]["rank"] == 2 and "has not reached" in whole["summary"]
     assert (partial["cause"], partial["culprit"]["rank"]) == ("unknown", None)
 
     # As if another job of the same size and script had since written to that path.
