@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from hangdoctor.analysis.facts import Fact
+from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.mechanisms import MECHANISMS, Mechanism, Trait
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import Role, Rules, load_rules
@@ -439,6 +440,10 @@ class Job:
     def handlers(self) -> dict[ThreadNode, ThreadNode]:
         """Each of those tasks and threads, with its request's handler."""
         return {each: handler for handler, team in self.requests.items() for each in team}
+
+    @functools.cached_property
+    def log_search(self) -> LineSearch:
+        return LineSearch(line for host in self.hosts for log in host.snapshot.logs for line in log.lines)
 
     @functools.cached_property
     def samples(self) -> int:

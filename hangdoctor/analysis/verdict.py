@@ -65,6 +65,7 @@ def _state(job: Job, chain: Chain, findings: list[Finding], deciding: Finding | 
         calls_differ = (
             isinstance(chain.root, RecordedGroup) and chain.end.cause == "rank_mismatch" and not chain.path[-1][1]
         )
+        calls_differ = calls_differ and not any(each.outlived for each in findings)
         return "hung" if calls_differ or any(each.stalled for each in findings) else "unknown"
     is_stalled = kind != Kind.DOUBT or (deciding and deciding.stalled and deciding.observed)
     return "hung" if job.samples > 1 and is_stalled else "unknown"

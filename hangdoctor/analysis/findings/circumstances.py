@@ -4,18 +4,13 @@ from hangdoctor.analysis.findings.routine import Files, goes_on, logs_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.formats.gpu_kernels import parse_kernels
 from hangdoctor.formats.tracebacks import WORKERS_FOLDER, parse_tracebacks
-from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.log_signs import AMD, COLLECTIVE_KERNEL, ECHO, ENDED
 from hangdoctor.model import Log
 
 
-def _lines(job: Job) -> list[str]:
-    return [line for log in logs_of(job) for line in log.lines]
-
-
 def ending_line(job: Job) -> str | None:
     """The line in which a launcher or scheduler ended the job, unless it was started again and has worked since."""
-    endings = set(LineSearch(_lines(job)).matching(ENDED.alternatives))
+    endings = set(job.log_search.matching(ENDED.alternatives))
     files = Files(logs_of(job))
     for log in logs_of(job) if endings else ():
         places = [at for at, line in enumerate(log.lines) if line in endings]
@@ -44,14 +39,13 @@ def has_amd_gpus(job: Job) -> bool:
     drivers = [driver for host in job.hosts if (driver := host.snapshot.driver) and driver.gpus]
     if drivers or any(host.snapshot.xids for host in job.hosts):
         return any(driver.vendor == "amd" for driver in drivers)
-    return bool(LineSearch(_lines(job)).matching(AMD.alternatives))
+    return bool(job.log_search.matching(AMD.alternatives))
 
 
 def kernel_names(job: Job) -> list[str]:
     """Those that a GPU's debugger showed to be running. Collectives come last, since they wait for the others."""
-    return (
-        [] if job.watched else sorted(parse_kernels(_lines(job)), key=lambda name: bool(COLLECTIVE_KERNEL.search(name)))
-    )
+    names = [] if job.watched else parse_kernels(job.log_search.lines)
+    return sorted(names, key=lambda name: bool(COLLECTIVE_KERNEL.search(name)))
 
 
 def kernel_name(job: Job) -> str | None:

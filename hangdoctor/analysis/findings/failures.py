@@ -13,7 +13,6 @@ from hangdoctor.formats.deaths import Death, parse_deaths
 from hangdoctor.formats.tracebacks import Raised, parse_tracebacks
 from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.libraries import DeathRow
-from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.log_signs import ECHO, ENDED
 from hangdoctor.knowledge.rules import pattern
 from hangdoctor.model import Frame, Log
@@ -41,8 +40,7 @@ class Failure(NamedTuple):
 class _Logs:
     def __init__(self, job: Job) -> None:
         self.logs = [log for log in logs_of(job) if log.places]
-        self._files = Files(self.logs)
-        search = LineSearch(line for log in self.logs for line in log.lines)
+        self.files, search = Files(self.logs), job.log_search
         waits = [row for row in job.rules.log if row.waits_in == "collective"]
         self.echoes = {line for row in waits for line in search.matching(row.pattern)}
         self.timeouts = {line for row in waits if row.fatal for line in search.matching(row.pattern)}
@@ -57,7 +55,7 @@ class _Logs:
         return any(row.starts_ranks for each in self.deaths for row, _ in each)
 
     def goes_on_after(self, log: Log, at: int) -> bool:
-        return goes_on(log.lines[at + 1 :]) or self._files.goes_on_after(log, at)
+        return goes_on(log.lines[at + 1 :]) or self.files.goes_on_after(log, at)
 
     def is_echo(self, text: str) -> bool:
         return text in self.echoes or bool(ECHO.search(text))
@@ -142,6 +140,8 @@ def all_failures(job: Job) -> list[Failure]:
         each for log, deaths in zip(logs.logs, logs.deaths, strict=True) for each in _exceptions(logs, log, deaths)
     ]
     found = [*raised, *_deaths(logs)]
+    if all(logs.files.has_outlived(each.log, each.place) for each in (*timeouts, *found)):
+        return []
     first_timeout: dict[str, float] = defaultdict(lambda: math.inf)
     for each in timeouts:
         first_timeout[each.log.name] = min(first_timeout[each.log.name], each.place)

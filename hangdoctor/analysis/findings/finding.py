@@ -21,6 +21,8 @@ class Finding(NamedTuple):
     rule: str | None = None
     settles: bool = False
     """It shows where the job waits better than the stacks do, even if it names no cause."""
+    outlived: bool = False
+    """It is a stall that the job was seen to get over, by itself or by a restart."""
 
     @property
     def is_a_sign(self) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import get_args
 
+from hangdoctor.analysis.absentees import only_absentee
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.circumstances import has_ended
 from hangdoctor.analysis.findings.failures import Failure, Kind, all_failures
@@ -95,7 +96,7 @@ def _blame(failure: Failure, failures: list[Failure]) -> Culprit:
 
 
 def _explained_by(job: Job, failure: Failure, signs: list[Finding]) -> Finding | None:
-    """A known line that says what kind of failure it is. A GPU's fault is signs just before its process aborts."""
+    """A known line that says what kind of failure it is. A GPU's fault is logged just before its process aborts."""
     rows = {
         row.name for row in job.rules.log if failure.kind == "exception" and pattern(row.pattern).search(failure.text)
     }
@@ -115,10 +116,8 @@ def _the_quiet_rank(job: Job, echoes: list[Failure], signs: list[Finding]) -> It
     quiet = set(folders.values()) if len(set(folders.values())) == len(folders) else set()
     if echo.stalled:
         quiet |= {each.rank for each in echoes if each.kind == "stopped" and each.rank is not None}
-    is_whole = waited | quiet == set(range(len(waited | quiet)))
     is_unplaced = any(each.kind == "timeout" and each.rank is None for each in echoes)
-    if waited and len(quiet - waited) == 1 and is_whole and not is_unplaced:
-        (rank,) = quiet - waited
+    if not is_unplaced and (rank := only_absentee(job, waited, known=quiet)) in quiet:
         key = "finding.never_timed_out" if echo.stalled else "finding.left_no_word"
         yield echo._replace(fact=fact(key, rank=rank, others=waited, seconds=echo.seconds), blame=Culprit(rank=rank))
 

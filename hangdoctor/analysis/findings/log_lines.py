@@ -1,5 +1,6 @@
 """Log lines that the rule rows know."""
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -10,7 +11,6 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.findings.routine import Files, goes_on, last_words, logs_of, place_of
 from hangdoctor.analysis.job import Job
-from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.rules import LogRow, pattern
 from hangdoctor.model import Culprit, Log
 
@@ -34,8 +34,12 @@ def _excerpt(found: re.Match[str]) -> str:
     return text[start : len(text) if end < 0 else end].strip()
 
 
+def _over_lines(row: LogRow) -> re.Pattern[str]:
+    return pattern(row.pattern if re.match(r"\(\?[a-zA-Z]+\)", row.pattern) else f"(?m){row.pattern}")
+
+
 def _finding(job: Job, row: LogRow, text: str) -> Finding | None:
-    compiled = pattern(row.pattern if re.match(r"\(\?[a-zA-Z]+\)", row.pattern) else f"(?m){row.pattern}")
+    compiled = _over_lines(row)
     if not (matches := list(itertools.islice(compiled.finditer(text), _MOST_MATCHES if compiled.groupindex else 1))):
         return None
     numbers = list(map(_numbers, matches))
@@ -87,12 +91,28 @@ def _ends(lines: Sequence[str], is_pasted: bool) -> Iterator[str]:
         yield last_words(lines) or ""
 
 
+def _since_the_last_work(logs: list[Log], files: Files) -> str:
+    lines = ((log, at, line) for log in logs for at, line in enumerate(log.lines))
+    return "\n".join(dict.fromkeys(line for log, at, line in lines if not files.has_outlived(log, place_of(log, at))))
+
+
+def _outlived(job: Job, finding: Finding) -> Finding:
+    """A paste may be about that stall all the same. A live job's stacks say what holds now."""
+    return finding._replace(
+        fact=fact("finding.outlived", stall=finding.fact),
+        stalled=False,
+        seconds=None,
+        replaces=frozenset() if job.watched else finding.replaces,
+        outlived=True,
+    )
+
+
 def find(job: Job) -> Iterator[Finding]:
     if not (logs := logs_of(job)):
         return
     # Ranks repeat each other, and each row is one search over all that is distinct.
-    search, files = LineSearch(line for log in logs for line in log.lines), Files(logs)
-    whole = "\n".join(search.lines)
+    search, files = job.log_search, Files(logs)
+    whole, recent = "\n".join(search.lines), functools.cache(lambda: _since_the_last_work(logs, files))
     for row in job.rules.log:
         if not search.may_hold(row.pattern):
             continue
@@ -105,6 +125,12 @@ def find(job: Job) -> Iterator[Finding]:
             text = "\n".join(dict.fromkeys(_not_passed(logs, files, set(search.matching(row.pattern)))))
         else:
             text = whole
-        if finding := _finding(job, row, text):
+        if not (finding := _finding(job, row, text)):
+            continue
+        if row.stalled and not _over_lines(row).search(recent()):
+            yield _outlived(job, finding)
+        elif job.watched and row.passing and not row.stalled:
             # What a healthy job logs too says less than the stacks of a live one, whatever they show.
-            yield finding._replace(replaces=frozenset()) if job.watched and row.passing and not row.stalled else finding
+            yield finding._replace(replaces=frozenset())
+        else:
+            yield finding

@@ -1,6 +1,7 @@
 """Tells the lines of a job at work from those that go on, or only begin, when it has stopped."""
 
 import bisect
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,8 @@ _TROUBLE = re.compile(r"(?i)wait|retry|time[d ]{0,2}out|error|fail|warn|\block|n
 # Tables and start-up banners have a line for each GPU of a host.
 _MANY_ALIKE = 17
 _MOST_READ = 400
+# In a shared log, the other ranks may finish one step and begin the next.
+_RISING_STEPS = 3
 
 
 class Placed(NamedTuple):
@@ -64,6 +67,23 @@ def goes_on(later: Iterable[str]) -> bool:
     return False
 
 
+def _last_work(end: list[Placed]) -> int:
+    """Where the last few rising steps begin, or -1 if there are none or a failure follows them.
+
+    A rank that fails writes out the steps in its buffer, which then stand after the other ranks' errors.
+    """
+    runs: dict[tuple[int | None, str], tuple[tuple[float, ...], int]] = {}
+    for place, rank, line in reversed(end):
+        if tracebacks.OPENING in line or ENDED.search(line) or ECHO.search(line):
+            break
+        if (marks := tuple(map(float, steps(line)))) and not _TROUBLE.search(line):
+            later, length = runs.get(kind := (rank, shape(line)), (marks, 1))
+            runs[kind] = marks, 1 if marks > later else length + (marks < later)
+            if runs[kind][1] == _RISING_STEPS:
+                return place
+    return -1
+
+
 class Files:
     """The logs by file, in each of which the writers' lines can be put in order again."""
 
@@ -73,6 +93,7 @@ class Files:
             self.writers[log.name].append(log)
         self._ends: dict[str, list[Placed]] = {}
         self._working_until: dict[str, int] = {}
+        self._last_work = functools.cache(lambda name: _last_work(self.end_of(name)))
 
     def end_of(self, name: str) -> list[Placed]:
         if name not in self._ends:
@@ -93,3 +114,7 @@ class Files:
             resting = bisect.bisect(range(len(end)), False, key=lambda at: not goes_on(x.line for x in end[at:]))
             self._working_until[log.name] = end[resting - 1].place if resting else -1
         return place_of(log, at) < self._working_until[log.name]
+
+    def has_outlived(self, log: Log, place: int) -> bool:
+        """The file ends in work that began after this place. To outweigh a failure, only rising steps count."""
+        return place < self._last_work(log.name)

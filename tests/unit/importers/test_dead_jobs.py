@@ -7,8 +7,9 @@ import pytest
 
 import hangdoctor
 from hangdoctor.api.loading import merged
+from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.report.wording import headline
-from tests.support.logs import STEPS, loaded, said
+from tests.support.logs import KNOWN_LINES, STEPS, loaded, said
 from tests.unit.recorded_jobs import call, dumps
 
 BAD = "ValueError: sample 7 has no label"
@@ -241,3 +242,49 @@ def test_an_exception_that_a_quiet_rank_lived_through_is_no_failure(tmp_path):
     caught = raised(BAD).replace("<module>", "load")
     for files in (of(1, raised(BAD)) + of(0, STEPS) + watchdog(0), {"rank1.log": caught + watchdog(1)}):
         assert BAD not in said(verdict_on(tmp_path, files))
+
+
+_STALLED = {row.name for row in load_rules().log if row.stalled and not (row.passing or row.last)}
+MISMATCH = watchdog(0) + watchdog(1).replace("ALLREDUCE", "BROADCAST") + watchdog(2)
+STALLS = {
+    **{each.text: f"{each.text}\n" for each in KNOWN_LINES if each.rule in _STALLED},
+    "calls that differ": MISMATCH,
+    "a restart": watchdog(0) + watchdog(1) + torchrun({0: -6, 1: -6}),
+    "an exception": of(0, raised(TIMED_OUT)) + of(1, raised(TIMED_OUT)),
+}
+
+
+@pytest.mark.parametrize("name", STALLS)
+@pytest.mark.parametrize("work", [STEPS, of(0, STEPS) + "UserWarning: slow\n"])
+def test_a_stall_that_work_follows_is_told_and_is_no_hang(tmp_path, name, work):
+    stalled, went_on = (verdict_on(tmp_path, STEPS + STALLS[name] + after) for after in ("", work))
+    assert stalled.state == "hung"
+    assert (went_on.state, went_on.stalled_s, went_on.ended) == ("unknown", None, False)
+    assert went_on.waits_in == stalled.waits_in and "logged more steps after this" in said(went_on)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        "step 5 loss 0.5\nstep 6 loss 0.5\n",
+        "step 5 loss 0.5\n" * 30,
+        "".join(of(rank, f"step {rank} loss 0.5") for rank in range(4)),
+        "".join(f"throughput: {rate} tokens/s\n" for rate in (90, 12, 0, 0)),
+        "".join(f"closing file {n}\n" for n in range(30)),
+        STEPS + of(1, raised(CLOSED)),
+        STEPS + torchrun({0: -6}),
+        STEPS + watchdog(0),
+    ],
+)
+def test_what_is_not_work_after_a_stall(tmp_path, after):
+    assert verdict_on(tmp_path, watchdog(0) + after).state == "hung"
+
+
+def test_the_work_of_another_file_may_be_from_before_the_stall(tmp_path):
+    assert verdict_on(tmp_path, {"rank0.log": STEPS, "rank1.log": watchdog(1)}).state == "hung"
+
+
+def test_a_death_that_work_follows_did_not_end_the_job(tmp_path):
+    killed = "srun: error: n1: task 2: Killed\n"
+    assert verdict_on(tmp_path, killed + STEPS).cause == "unknown"
+    assert verdict_on(tmp_path, killed + STEPS + of(0, raised(CLOSED))).culprit.rank == 2
