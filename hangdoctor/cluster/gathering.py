@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hangdoctor.cluster import failures, launchers, slurm
+from hangdoctor.cluster import failures, launchers, slurm, slurm_steps, ssh
 from hangdoctor.cluster.protocol import MOST_WAIT_S, Reply, Request
 from hangdoctor.cluster.replies import RepliesOfOneWindow
 from hangdoctor.cluster.routes import ON_PATH, Route, Routes, Search, same_installation
@@ -57,16 +57,15 @@ def on_hosts(hosts: list[str], match: str, via: str | None, remote_command: str 
     check_pattern(match)
     if via is not None and "{host}" not in via:
         raise UsageError("--via does not say where the host goes.", "Write it as: --via 'kubectl exec -i {host} --'.")
-    launch = launchers.run_over_ssh if via is None else launchers.via(_words(via, "--via"))
+    launch = ssh.launch if via is None else launchers.via(_words(via, "--via"))
     return Target(hosts, launch, Request(match=match), remote_command)
 
 
 def in_slurm(job_id: str, remote_command: str | None, limit_s: float = 10) -> Target:
-    if (job := slurm.look_up(job_id, limit_s)) is None:
-        raise TargetError(f"Slurm has no job {job_id}.", "`squeue --me` lists yours.")
+    job = slurm.find(job_id, limit_s)
     if job.state != "RUNNING":
         raise TargetError(f"Slurm job {job_id} is {job.state}, not running.", "Only a running job can be joined.")
-    return Target(job.nodes, slurm.launch_in(job), Request(slurm_job=job.number), remote_command)
+    return Target(job.nodes, slurm_steps.launch_in(job), Request(slurm_job=job.number), remote_command)
 
 
 class _Gathering:

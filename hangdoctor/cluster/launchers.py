@@ -1,24 +1,22 @@
 """Starts the collectors, and hands their lines on as they arrive, until all have answered or the time is up."""
 
 import contextlib
-import logging
 import os
 import resource
 import selectors
-import shlex
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from hangdoctor.errors import TargetError
 from hangdoctor.system.libc import terminate_with_parent
 
-_MOST_LINE_BYTES = 1 << 16
+MOST_LINE_BYTES = 1 << 16
 _GRACE_S = 0.4
-_POLL_S = 0.1
-_CHUNK_BYTES = 1 << 18
+POLL_S = 0.1
+CHUNK_BYTES = 1 << 18
 
 
 class Command(NamedTuple):
@@ -38,7 +36,7 @@ class Listener(Protocol):
         """The answers are no longer wanted."""
 
 
-def _allow_many_files() -> None:
+def allow_many_files() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
@@ -58,7 +56,7 @@ def _end(children: list["subprocess.Popen[bytes]"], patience_s: float) -> None:
 def _write(selector: selectors.BaseSelector, key: selectors.SelectorKey) -> None:
     stream, rest = key.data
     try:
-        rest = rest[os.write(key.fd, rest[:_CHUNK_BYTES]) :]
+        rest = rest[os.write(key.fd, rest[:CHUNK_BYTES]) :]
     except BlockingIOError:
         return
     except BrokenPipeError:
@@ -72,14 +70,14 @@ def _write(selector: selectors.BaseSelector, key: selectors.SelectorKey) -> None
 
 def _read(selector: selectors.BaseSelector, listener: Listener, until: float) -> None:
     while selector.get_map() and not (listener.done or listener.given_up) and (left_s := until - time.monotonic()) > 0:
-        for key, _ in selector.select(min(left_s, _POLL_S)):
+        for key, _ in selector.select(min(left_s, POLL_S)):
             if key.events == selectors.EVENT_WRITE:
                 _write(selector, key)
                 continue
             source, child, partial = key.data
             data = os.read(key.fd, 1 << 16)
             *lines, partial[:] = (partial + (data or b"\n")).split(b"\n")
-            del partial[_MOST_LINE_BYTES:]
+            del partial[MOST_LINE_BYTES:]
             for line in lines:
                 listener.line(source, line.decode(errors="replace"))
             if not data:
@@ -92,7 +90,7 @@ def _read(selector: selectors.BaseSelector, listener: Listener, until: float) ->
 def run_commands(
     commands: Mapping[str, Command], listener: Listener, until: float, environment: Mapping[str, str] | None = None
 ) -> None:
-    _allow_many_files()
+    allow_many_files()
     children: list[subprocess.Popen[bytes]] = []
     with selectors.DefaultSelector() as selector:
         try:
@@ -123,62 +121,6 @@ def run_commands(
             for child in children:
                 for stream in filter(None, (child.stdin, child.stdout)):
                     stream.close()
-
-
-class _SshInput:
-    """Hands ClusterShell a piece at a time. It would copy all that is left after each write, for each host (1.9)."""
-
-    def __init__(self, worker: Any, data: bytes) -> None:
-        self._worker, self._rest, self._unwritten = worker, memoryview(data), 0
-
-    def written(self, size: int) -> None:
-        self._unwritten -= size
-        if not self._unwritten and self._rest:
-            piece, self._rest = self._rest[:_CHUNK_BYTES], self._rest[_CHUNK_BYTES:]
-            self._unwritten, is_last = len(piece), not self._rest
-            # This may call `written` before it returns.
-            self._worker.write(bytes(piece))
-            if is_last:
-                self._worker.set_write_eof()
-
-
-def run_over_ssh(commands: Mapping[str, Command], listener: Listener, until: float) -> None:
-    from ClusterShell.Event import EventHandler
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-    from ClusterShell.Task import task_self, task_terminate
-
-    def on_read(worker: Any, node: str, stream: str, line: bytes) -> None:
-        listener.line(node, line[:_MOST_LINE_BYTES].decode(errors="replace"))
-
-    inputs: dict[str, _SshInput] = {}
-    handler = EventHandler()
-    handler.ev_read, handler.ev_hup = on_read, lambda worker, node, status: listener.ended(node, status)
-    handler.ev_written = lambda worker, node, stream, size: inputs[node].written(size)
-    handler.ev_timer = lambda timer: task_self().abort() if listener.given_up else None
-    # It warns of each ssh that ends before its input does, which the gap explains better.
-    logging.getLogger("ClusterShell").setLevel(logging.ERROR)
-    _allow_many_files()
-    task, left_s = task_self(), max(0.1, until - time.monotonic())
-    try:
-        # All hosts sample the same window, so all are started at once.
-        task.set_info("fanout", len(commands))
-        task.set_info("connect_timeout", max(1, min(10, int(left_s) - 1)))
-        task.set_default("stdout_msgtree", False)
-        task.set_default("auto_tree", False)
-        for host, (words, stdin) in commands.items():
-            line, node = " ".join(map(_for_shell, words)), NodeSet(host, resolver=RESOLVER_NOGROUP)
-            worker = task.shell(line, nodes=node, handler=handler, timeout=left_s, stdin=bool(stdin))
-            inputs[host] = _SshInput(worker, stdin)
-            inputs[host].written(0)
-        task.timer(_POLL_S, handler, interval=_POLL_S, autoclose=True)
-        task.resume()
-    finally:
-        task_terminate()
-
-
-def _for_shell(word: str) -> str:
-    """~/venv/bin/hangdoctor means the home on that host."""
-    return "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word)
 
 
 Launch = Callable[[Mapping[str, Command], Listener, float], None]

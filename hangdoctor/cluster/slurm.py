@@ -1,20 +1,20 @@
-"""Joins a running Slurm job with an overlapping step (Slurm 22.05)."""
+"""Asks Slurm's controller about a job, and cancels its steps."""
 
 import contextlib
 import os
 import re
 import subprocess
-import time
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from hangdoctor.cluster import hosts, launchers
-from hangdoctor.cluster.launchers import Command
-from hangdoctor.cluster.protocol import Reply, is_marked
+from hangdoctor.cluster import hosts
 from hangdoctor.errors import TargetError, UsageError
 
-_ASKING_S = 10
-_MOST_SINGLE_STEPS = 32
+ASKING_S = 10
+# squeue shows a flag in place of the state while one is set, as for a running job that is signalled or resized.
+_MAY_RUN = (
+    "RUNNING", "PENDING", "CONFIGURING", "SUSPENDED", "STOPPED",
+    "REQUEUED", "REQUEUE_HOLD", "RESIZING", "SIGNALING",
+)  # fmt: skip
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
@@ -24,8 +24,12 @@ class SlurmJob(NamedTuple):
     nodes: list[str]
     owner: str
 
+    @property
+    def may_run(self) -> bool:
+        return self.state in _MAY_RUN
 
-def _environment() -> dict[str, str]:
+
+def environment() -> dict[str, str]:
     """Inside an allocation, these would describe the caller's step and not ours."""
     return {
         name: value
@@ -34,7 +38,7 @@ def _environment() -> dict[str, str]:
     }
 
 
-def _ask(*command: str, limit_s: float = _ASKING_S) -> "subprocess.CompletedProcess[str]":
+def ask(*command: str, limit_s: float = ASKING_S) -> "subprocess.CompletedProcess[str]":
     try:
         return subprocess.run(
             command,
@@ -43,7 +47,7 @@ def _ask(*command: str, limit_s: float = _ASKING_S) -> "subprocess.CompletedProc
             text=True,
             errors="replace",
             timeout=limit_s,
-            env=_environment(),
+            env=environment(),
             check=False,
         )
     except OSError as error:
@@ -54,13 +58,13 @@ def _ask(*command: str, limit_s: float = _ASKING_S) -> "subprocess.CompletedProc
         raise TargetError(f"Slurm's controller did not answer {command[0]}.", "Try again, or use --hosts.") from None
 
 
-def look_up(job: str, limit_s: float = _ASKING_S) -> SlurmJob | None:
+def look_up(job: str, limit_s: float = ASKING_S) -> SlurmJob | None:
     """None for a job that Slurm does not know, or no longer."""
     if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job):
         raise UsageError(
             f"{job!r} is not a Slurm job id.", "Give the number that squeue shows, such as 48211 or 48211_3."
         )
-    done = _ask("squeue", "--noheader", "--jobs", job, "--format", "%A|%T|%N|%u", limit_s=limit_s)
+    done = ask("squeue", "--noheader", "--jobs", job, "--format", "%A|%T|%N|%u", limit_s=limit_s)
     if done.returncode and "Invalid job id" not in done.stderr:
         raise TargetError(f"squeue failed: {done.stderr.strip()[:200]}.", "Try again, or use --hosts.")
     rows = [line.split("|") for line in done.stdout.split() if line.count("|") == 3]
@@ -70,150 +74,16 @@ def look_up(job: str, limit_s: float = _ASKING_S) -> SlurmJob | None:
     return SlurmJob(number, state, hosts.expand([nodes]) if nodes else [], owner)
 
 
-class _LinesByNode:
-    """srun marks each line with its task's number, and the task's first line names its node."""
-
-    def __init__(self, listener: launchers.Listener, nodes: list[str]) -> None:
-        self.listener, self.nodes = listener, nodes
-        self.node_of: dict[str, str] = {}
-        self.step: str | None = None
-
-    @property
-    def done(self) -> bool:
-        return self.listener.done
-
-    def line(self, source: str, text: str) -> None:
-        label, _, rest = text.lstrip().partition(": ")
-        if label.isdecimal() and "hangdoctor:hello" in rest:
-            (greeting := Reply()).feed(rest)
-            if greeting.hello and greeting.hello.slurm_node in self.nodes:
-                self.node_of[label], self.step = greeting.hello.slurm_node or "", greeting.hello.slurm_step
-        if label in self.node_of:
-            self.listener.line(self.node_of[label], rest)
-        elif not is_marked(text):
-            for node in set(self.nodes) - set(self.node_of.values()):
-                self.listener.line(node, rest if label.isdecimal() else text)
-
-    def ended(self, source: str, status: int) -> None:
-        for node in self.nodes:
-            self.listener.ended(node, status)
-
-
-def gpus_by_node(description: str, number: str) -> dict[str, int]:
-    """How many the job has on each node, from `scontrol --details show job`. Nothing where a step gets them all anyway.
-
-    A step inherits the job's request (stepmgr.c, 22.05 to 26.11). For one task a node, a request for each task or for
-    the whole job comes to only some of the GPUs, and a device control group then hides the others.
-    """
-    # The id of an array shows all its tasks.
-    jobs = re.split(r"^(?=JobId=)", description, flags=re.M)
-    own = next((each for each in jobs if each.startswith(f"JobId={number} ")), "")
-    found: dict[str, int] = {}
-    if re.search(r"\bTresPer(?:Task|Job|Socket)=\S*gpu", own):
-        for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*\bGRES=(\S+)", own, re.M):
-            # Without their type, which Slurm 22.05 refuses unless the job named it too.
-            if counts := re.findall(r"(?:^|,)gpu(?::[\w.+-]+)?:([1-9]\d*)(?=[(,]|$)", resources):
-                found |= dict.fromkeys(hosts.expand([nodes]), sum(map(int, counts)))
+def find(job: str, limit_s: float = ASKING_S) -> SlurmJob:
+    if (found := look_up(job, limit_s)) is None:
+        raise TargetError(f"Slurm has no job {job}.", "`squeue --me` lists yours.")
     return found
-
-
-class _Step(NamedTuple):
-    nodes: list[str]
-    request: str | None = None
-
-
-def _steps(job: SlurmJob, nodes: list[str], limit_s: float) -> list[_Step]:
-    """Slurm 22.05 refuses a --gres above the job's smallest node, and grants all of --gpus only on a single node."""
-    gpus: dict[str, int] = {}
-    with contextlib.suppress(TargetError, UsageError):
-        described = _ask("scontrol", "--details", "show", "job", job.number, limit_s=limit_s)
-        gpus = gpus_by_node(described.stdout, job.number)
-    least = min(gpus.get(node, 0) for node in (*job.nodes, *nodes))
-    larger = [node for node in nodes if gpus.get(node, 0) > least][:_MOST_SINGLE_STEPS]
-    rest = [node for node in nodes if node not in larger]
-    steps = [_Step([node], f"--gpus={gpus[node]}") for node in larger]
-    return [*steps, _Step(rest, f"--gres=gpu:{least}" if least else None)] if rest else steps
-
-
-def _srun(job: SlurmJob, step: _Step, words: tuple[str, ...]) -> Command:
-    count = str(len(step.nodes))
-    # Without both -N and -n it runs on one node only. The shell hides a missing program's status from Slurm.
-    return Command((
-        "srun", f"--jobid={job.number}", "--overlap", "--immediate=10", "--job-name=hangdoctor",
-        "-N", count, "-n", count, "--ntasks-per-node=1", "--nodelist", ",".join(step.nodes),
-        *filter(None, [step.request]),
-        "--mpi=none", "-K0", "-W0", "--label", "--chdir=/", "--input=none",
-        "/bin/sh", "-c", '"$@"; exit 0', "sh", *words,
-    ))  # fmt: skip
-
-
-class _LinesByStep:
-    """Each srun's source is its first node."""
-
-    given_up = False
-    """A step is never cut short to begin again, since Slurm could make its status the job's own."""
-
-    def __init__(self, listener: launchers.Listener, steps: list[_Step]) -> None:
-        self.listener = listener
-        self.by_source = {step.nodes[0]: _LinesByNode(listener, step.nodes) for step in steps}
-        self.asking = {step.nodes[0] for step in steps if step.request}
-        self.refused: list[str] = []
-
-    @property
-    def done(self) -> bool:
-        return self.listener.done
-
-    def line(self, source: str, text: str) -> None:
-        self.by_source[source].line(source, text)
-
-    def ended(self, source: str, status: int) -> None:
-        lines = self.by_source[source]
-        if source in self.asking and status and not lines.node_of:
-            self.refused += lines.nodes
-        else:
-            lines.ended(source, status)
-
-
-def _run_steps(
-    job: SlurmJob, steps: list[_Step], commands: Mapping[str, Command], listener: launchers.Listener, until: float
-) -> list[str]:
-    """Returns the nodes on which no step started with their GPUs."""
-    lines = _LinesByStep(listener, steps)
-    try:
-        sruns = {step.nodes[0]: _srun(job, step, commands[step.nodes[0]].words) for step in steps}
-        launchers.run_commands(sruns, lines, until, _environment())
-    finally:
-        # Never without the step's number, which would cancel the job.
-        names = [f"{job.number}.{each.step}" for each in lines.by_source.values() if (each.step or "").isdecimal()]
-        if not listener.done and names:
-            with contextlib.suppress(TargetError):
-                _ask("scancel", *names, limit_s=0.5)
-    return lines.refused
-
-
-def _alike(step: _Step, commands: Mapping[str, Command]) -> list[_Step]:
-    """All the tasks of a step run one command."""
-    nodes: dict[Command, list[str]] = {}
-    for node in step.nodes:
-        nodes.setdefault(commands[node], []).append(node)
-    return [_Step(each, step.request) for each in nodes.values()]
-
-
-def launch_in(job: SlurmJob) -> launchers.Launch:
-    def launch(commands: Mapping[str, Command], listener: launchers.Listener, until: float) -> None:
-        by_gpus = _steps(job, list(commands), min(_ASKING_S, max(0.1, (until - time.monotonic()) / 8)))
-        steps = [each for step in by_gpus for each in _alike(step, commands)]
-        # A site may refuse the request. Stacks with some of the GPUs are worth more than nothing.
-        if refused := _run_steps(job, steps, commands, listener, until):
-            _run_steps(job, _alike(_Step(refused), commands), commands, listener, until)
-
-    return launch
 
 
 def output_files(job: SlurmJob) -> tuple[list[str], int | None]:
     """Where slurmstepd writes the tasks' output, and the job's user."""
     with contextlib.suppress(TargetError):
-        described = _ask("scontrol", "show", "job", job.number).stdout
+        described = ask("scontrol", "show", "job", job.number).stdout
         user = re.search(r"\bUserId=\S*\((\d+)\)", described)
         paths = re.findall(r"^ +Std(?:Out|Err)=(/.*)$", described, re.M)[:2]
         return list(dict.fromkeys(paths)), int(user[1]) if user else None
@@ -222,7 +92,7 @@ def output_files(job: SlurmJob) -> tuple[list[str], int | None]:
 
 def running_steps(job: SlurmJob) -> list[str]:
     """Their numbers, without the batch script and our own."""
-    done = _ask("squeue", "--noheader", "--steps", "--jobs", job.number, "--format", "%i|%j")
+    done = ask("squeue", "--noheader", "--steps", "--jobs", job.number, "--format", "%i|%j")
     # No answer must not read as "no steps", which would cancel the whole job.
     if done.returncode:
         raise TargetError(f"squeue failed: {done.stderr.strip()[:200]}.", f"End job {job.number} by hand.")
@@ -230,5 +100,5 @@ def running_steps(job: SlurmJob) -> list[str]:
 
 
 def cancel(job: SlurmJob, names: list[str]) -> None:
-    if (done := _ask("scancel", *names)).returncode:
+    if (done := ask("scancel", *names)).returncode:
         raise TargetError(f"scancel failed: {done.stderr.strip()[:200]}.", f"End job {job.number} by hand.")

@@ -1,42 +1,26 @@
 """A Slurm job, as the watchdog sees it."""
 
-import time
+import contextlib
 from collections.abc import Callable, Collection
 
 from hangdoctor.cluster import gathering, slurm
+from hangdoctor.cluster.remote_job import RemoteJob
 from hangdoctor.errors import TargetError
 from hangdoctor.model import Capture
 from hangdoctor.observe.recorder import Options
 
-# The controller is shared by the whole cluster.
-_ASK_EVERY_S = 15
 
-
-class WatchedSlurmJob:
+class WatchedSlurmJob(RemoteJob):
     def __init__(self, job_id: str, remote_command: str | None, timeout_s: float) -> None:
-        if (job := slurm.look_up(job_id)) is None:
-            raise TargetError(f"Slurm has no job {job_id}.", "`squeue --me` lists yours.")
-        self.name = f"Slurm job {job_id}"
+        self._job: slurm.SlurmJob | None = slurm.find(job_id)
         self._id, self._remote_command = job_id, remote_command
-        self._job: slurm.SlurmJob | None = job
-        self.outline: Capture | None = None
-        self._asked_at, self._every_s = time.monotonic(), min(_ASK_EVERY_S, timeout_s / 4)
+        super().__init__(f"Slurm job {job_id}", timeout_s)
 
     def is_alive(self) -> bool:
-        if time.monotonic() - self._asked_at > self._every_s:
-            self._asked_at = time.monotonic()
-            try:
+        if self._takes_turn_to_ask():
+            with contextlib.suppress(TargetError):
                 self._job = slurm.look_up(self._id)
-            except TargetError:
-                return True
-        return self._job is not None and self._job.state in (
-            "RUNNING",
-            "PENDING",
-            "CONFIGURING",
-            "SUSPENDED",
-            "STOPPED",
-            "REQUEUED",
-        )
+        return self._job is not None and self._job.may_run
 
     def is_suspended(self) -> bool:
         return self._job is None or self._job.state != "RUNNING"
@@ -44,18 +28,9 @@ class WatchedSlurmJob:
     def output_files(self) -> tuple[list[str], int | None]:
         return slurm.output_files(self._job) if self._job else ([], None)
 
-    def likely_workers(self) -> list[int]:
-        return []
-
     def capture(self, options: Options) -> Capture:
         self.outline = gathering.gather(gathering.in_slurm(self._id, self._remote_command), options)
         return self.outline
-
-    def capture_one_rank(self, options: Options) -> Capture | None:
-        return None
-
-    def capture_if_blocked(self, options: Options) -> Capture | None:
-        return None
 
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
         """The batch script lives on, so that it can requeue the job; unless it runs the program with no step."""

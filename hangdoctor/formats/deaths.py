@@ -6,21 +6,22 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-# Linux's numbers, and the words of strsignal(), whichever system reads the log.
-_SIGNALS = {
-    "SIGHUP": (1, "Hangup"),
-    "SIGINT": (2, "Interrupt"),
-    "SIGILL": (4, "Illegal instruction"),
-    "SIGABRT": (6, "Aborted"),
-    "SIGBUS": (7, "Bus error"),
-    "SIGFPE": (8, "Floating point exception"),
-    "SIGKILL": (9, "Killed"),
-    "SIGSEGV": (11, "Segmentation fault"),
-    "SIGPIPE": (13, "Broken pipe"),
-    "SIGTERM": (15, "Terminated"),
+from hangdoctor.model.phrases import signal_name
+
+# The signals that end jobs, by Linux's numbers, in the words of strsignal().
+_USUAL = {
+    1: "Hangup",
+    2: "Interrupt",
+    4: "Illegal instruction",
+    6: "Aborted",
+    7: "Bus error",
+    8: "Floating point exception",
+    9: "Killed",
+    11: "Segmentation fault",
+    13: "Broken pipe",
+    15: "Terminated",
 }
-_BY_NUMBER = {number: name for name, (number, _) in _SIGNALS.items()}
-_BY_WORDS = {words: name for name, (_, words) in _SIGNALS.items()} | {name: name for name in _SIGNALS}
+_BY_WORDS = {written: number for number, words in _USUAL.items() for written in (words, signal_name(number))}
 _SHELLS_SIGNALS = 128
 
 
@@ -45,10 +46,10 @@ def _number(text: str | None) -> int | None:
 
 def _death(at: int, groups: dict[str, str | None]) -> Death:
     status, written = _number(groups.get("status")), (groups.get("signal") or "").strip()
-    number = _number(written) or (-status if status and status < 0 else None)
-    if status and status - _SHELLS_SIGNALS in _BY_NUMBER:
+    number = _number(written) or (-status if status and status < 0 else _BY_WORDS.get(written))
+    if status and status - _SHELLS_SIGNALS in _USUAL:
         number = status - _SHELLS_SIGNALS
-    signal = _BY_NUMBER.get(number, f"signal {number}") if number else _BY_WORDS.get(written)
+    signal = signal_name(number) if number else None
     rank, local_rank, pid = (_number(groups.get(name)) for name in ("rank", "local_rank", "pid"))
     return Death(
         at, rank, groups.get("tasks"), local_rank, pid, groups.get("host"), None if signal else status, signal,

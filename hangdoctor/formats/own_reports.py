@@ -11,7 +11,7 @@ import re
 import msgspec
 
 from hangdoctor.formats.pasted_lines import unprefixed_lines
-from hangdoctor.formats.text import decode
+from hangdoctor.formats.text import MOST_LINE_CHARACTERS, decode
 from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.model.verdict import Verdict
 
@@ -37,6 +37,7 @@ _GROUP = re.compile(
 _GROUPED_FRAME = re.compile(
     r"\S{1,400} \(.{1,500}:\d{1,7}\)$|.{1,200} \[(?:kernel|native|lib\S{1,99}|\S{1,99}\.so\S{0,20})\]$"
 )
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 # A report that a job's log holds somewhere is one event among others.
 _MOST_LINES_BEFORE = 40
@@ -55,14 +56,7 @@ def _from_json(text: str) -> QuotedVerdict | None:
     keys = {name: getattr(found, name) for name in QuotedVerdict.__struct_fields__ if hasattr(found, name)}
     quoted = QuotedVerdict(**keys, **msgspec.structs.asdict(found.culprit))
     # JSON can spell half of a surrogate pair, which cannot be written again.
-    return (
-        quoted
-        if all(
-            each.isprintable() or each.encode(errors="replace").decode() == each
-            for each in map(str, msgspec.structs.astuple(quoted))
-        )
-        else None
-    )
+    return None if any(map(_SURROGATE.search, map(str, msgspec.structs.astuple(quoted)))) else quoted
 
 
 def _blamed_rank(summary: str, cause: str | None, chain: list[str]) -> int | None:
@@ -92,11 +86,11 @@ def _from_screen(lines: list[str], is_titled: bool, cause: str | None = None) ->
     cause = judged[1] if judged else cause
     parts = re.findall(r"(\d+(?:\.\d+)?) ?([dhms])", headline["time"] or "")
     return QuotedVerdict(
-        "unknown" if headline["unknown"] else (headline["state"] or "hung").lower(),
-        summary,
-        cause,
-        bool(headline["proven"]),
-        sum(float(count) * _SECONDS[unit] for count, unit in parts) or None,
+        state="unknown" if headline["unknown"] else (headline["state"] or "hung").lower(),
+        summary=summary,
+        cause=cause,
+        proven=bool(headline["proven"]),
+        stalled_s=sum(float(count) * _SECONDS[unit] for count, unit in parts) or None,
         confidence=(judged[2] or "high") if judged else "low",
         rank=_blamed_rank(summary, cause, chain) if cause else None,
     )
@@ -117,7 +111,7 @@ def parse_own_report(data: bytes) -> QuotedVerdict | None:
         head = decode(data) or ""
     if found := _from_json(head):
         return found
-    lines = [line[:4000] for line in unprefixed_lines(head)[1]]
+    lines = [line[:MOST_LINE_CHARACTERS] for line in unprefixed_lines(head)[1]]
     if found := _from_json("\n".join(lines)):
         return found
     for at, line in enumerate(lines):

@@ -24,6 +24,11 @@ class SpyFrame(msgspec.Struct):
     def is_native(self) -> bool:
         return self.module is not None and not self.filename.endswith((".py", ".pyx", ">"))
 
+    def frame(self) -> Frame:
+        if self.is_native:
+            return Frame(self.name, library=(self.module or "").rpartition("/")[2])
+        return Frame(self.name, self.filename, self.line or None)
+
 
 class SpyThread(msgspec.Struct):
     thread_id: int
@@ -35,11 +40,10 @@ class SpyThread(msgspec.Struct):
     owns_gil: bool = False
 
     def stack(self) -> Stack:
-        return tuple(Frame(each.name, each.filename, each.line or None) for each in self.frames if not each.is_native)
+        return tuple(each.frame() for each in self.frames if not each.is_native)
 
     def native_stack(self) -> Stack:
-        inner = itertools.takewhile(lambda each: each.is_native, self.frames)
-        return tuple(Frame(each.name, library=(each.module or "").rpartition("/")[2]) for each in inner)
+        return tuple(each.frame() for each in itertools.takewhile(lambda each: each.is_native, self.frames))
 
 
 def parse_dump(data: bytes) -> list[SpyThread] | None:

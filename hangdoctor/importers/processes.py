@@ -86,9 +86,9 @@ def _main_of(dump: Dump) -> DumpedThread | None:
 
 def identify(name: str, origin: Origin, dump: Dump) -> tuple[object, int | None]:
     """What dumps of one process have in common, and its PID. Where in doubt, they are different processes."""
-    main = _main_of(dump) or next(iter(dump.threads), None)
-    tid = main.header.tid if main and main is _main_of(dump) else None
-    pid = dump.pid or tid or origin.pid
+    main = _main_of(dump)
+    pid = dump.pid or (main.header.tid if main else None) or origin.pid
+    main = main or next(iter(dump.threads), None)
     if main and main.header.form == "traceback":
         return id(dump), None
     frames = tuple(each.frame for each in main.frames) if main else ()

@@ -18,7 +18,7 @@ from hangdoctor.formats.tracebacks import FRAME, parse_error_file
 from hangdoctor.importers.logs import Written, kept_log, known_lines, wanted_patterns
 from hangdoctor.importers.thinning import thinned
 from hangdoctor.knowledge.rules import Rules
-from hangdoctor.model import Driver, FlightRecord, Frame, Input, Log, RasCommunicator, Xid
+from hangdoctor.model import Driver, FlightRecord, Input, Log, RasCommunicator, Xid
 from hangdoctor.model.phrases import shortened
 
 _RANK_IN_NAME = re.compile(r"(?:rank[-_ .=]?|attempt_\d+/|(?:^|[/_.-])r|\d_(?=\d+_log\.))(\d{1,7})(?![\da-z])", re.I)
@@ -59,12 +59,7 @@ def _from_json(threads: list[SpyThread]) -> list[Dump]:
         )
         thread = DumpedThread(header)
         for at, frame in enumerate(each.frames):
-            native = FrameLine("py-spy", "native", Frame(frame.name, library=(frame.module or "").rpartition("/")[2]))
-            thread.frames.append(
-                native
-                if frame.is_native
-                else FrameLine("py-spy", "python", Frame(frame.name, frame.filename, frame.line or None))
-            )
+            thread.frames.append(FrameLine("py-spy", "native" if frame.is_native else "python", frame.frame()))
             thread.locals += [(at, local.name, local.repr) for local in frame.locals or () if local.repr]
         dumps.setdefault(each.pid, Dump(each.pid)).threads.append(thread)
     return list(dumps.values())
@@ -144,15 +139,18 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
         return
     readers: dict[Origin, DumpReader] = {}
     rest: dict[Origin, Written] = {}
+
+    def log(writer: Origin, line: str, place: int) -> None:
+        written = rest.get(writer) or rest.setdefault(writer, Written([], []))
+        written.lines.append(line)
+        written.places.append(place)
+
     for place, (origin, line) in enumerate(lines):
         if origin not in readers:
             readers[origin] = DumpReader()
         # The frames of a crash are no wait, and the log keeps them, as it does those of a GPU's kernel.
         if not readers[origin].feed(line) or (", in " in line and FRAME.match(line.strip())) or "<<<(" in line:
-            writer = origin if origin.rank is not None or rank is None else origin._replace(rank=rank)
-            written = rest.get(writer) or rest.setdefault(writer, Written([], []))
-            written.lines.append(line.strip())
-            written.places.append(place)
+            log(origin if origin.rank is not None or rank is None else origin._replace(rank=rank), line.strip(), place)
     for origin, reader in readers.items():
         kept = [dump for dump in reader.dumps if dump.unreadable or any(thread.frames for thread in dump.threads)]
         reading.dumps += [
@@ -161,9 +159,7 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
         ]
         reading.forms += [form for form in reader.forms if kept and form not in reading.forms]
     if last := _lost_end(text, bool(rest or reading.dumps)):
-        written = rest.setdefault(Origin(rank=rank), Written([], []))
-        written.lines.append(last)
-        written.places.append(len(lines))
+        log(Origin(rank=rank), last, len(lines))
     _read_the_rest(reading, rest, rules, _is_one_document(text))
 
 

@@ -32,6 +32,7 @@ from hangdoctor.model.collectives import (
     as_runs,
     count_ranks,
 )
+from hangdoctor.model.culprit import Culprit
 from hangdoctor.model.gpu import Driver, Gpu, GpuHolder, GpuSample, HolderKind, Xid
 from hangdoctor.model.history import History, StepSource, Work
 from hangdoctor.model.infiniband import Port, PortSample
@@ -69,7 +70,6 @@ from hangdoctor.model.verdict import (
     Advice,
     Cause,
     Confidence,
-    Culprit,
     Evidence,
     GpuReport,
     HolderReport,

@@ -70,8 +70,10 @@ def shortened(text: str, most: int) -> str:
     return (start[:end].rstrip() or start[:-1]) + "..."
 
 
-def ending(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
+def signal_name(number: int) -> str:
     names = _SIGNALS.split()
-    return f"was killed by SIG{names[-status - 1]}" if -status <= len(names) else f"was killed by signal {-status}"
+    return f"SIG{names[number - 1]}" if 0 < number <= len(names) else f"signal {number}"
+
+
+def ending(status: int) -> str:
+    return f"exited with status {status}" if status >= 0 else f"was killed by {signal_name(-status)}"

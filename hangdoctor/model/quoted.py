@@ -1,10 +1,10 @@
 """A verdict that was read from one of hangdoctor's own reports, whose capture is not at hand."""
 
-from hangdoctor.model.record import Record
+from hangdoctor.model.culprit import Culprit
 
 
-class QuotedVerdict(Record, frozen=True):
-    """The verdict's keys, as far as the report gives them. With no summary, it was only a list of stacks."""
+class QuotedVerdict(Culprit, frozen=True, kw_only=True, omit_defaults=True):
+    """The verdict's keys beside the culprit's, as far as the report gives them. With no summary, it was only stacks."""
 
     state: str = "unknown"
     summary: str | None = None
@@ -13,10 +13,3 @@ class QuotedVerdict(Record, frozen=True):
     stalled_s: float | None = None
     waits_in: str | None = None
     confidence: str = "low"
-    host: str | None = None
-    rank: int | None = None
-    pid: int | None = None
-    tid: int | None = None
-    file: str | None = None
-    line: int | None = None
-    function: str | None = None

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from hangdoctor.model.capture import Gap
 from hangdoctor.model.collectives import RecordSource
+from hangdoctor.model.culprit import Culprit
 from hangdoctor.model.process import Stack
 
 VERDICT_FORMAT = 1
@@ -23,16 +24,6 @@ Cause = Literal[
 HolderStatus = Literal["working", "waiting", "context", "zombie", "orphan", "unknown"]
 
 EXIT_CODES: dict[State, int] = {"progressing": 0, "idle": 0, "hung": 3, "slow": 4, "unknown": 5}
-
-
-class Culprit(Struct, frozen=True):
-    host: str | None = None
-    rank: int | None = None
-    pid: int | None = None
-    tid: int | None = None
-    file: str | None = None
-    line: int | None = None
-    function: str | None = None
 
 
 class Link(Struct, frozen=True):

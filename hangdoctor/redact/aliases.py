@@ -32,12 +32,20 @@ _COMMON = {
     "other", "device", "compute", "queue", "futex", "sleep", "read", "write", "host", "nccl", "gloo", "cuda", "rank",
     "timeout", "self", "args", "git", "str",
 }  # fmt: skip
+# RFC 2544 sets it aside for tests.
+_ALIAS_NETWORK = "198.18."
 _MOST_PARTS = 12
 _TEXTS_AT_A_TIME = 16
 
 
 def _stem(host: str) -> str:
     return host.rstrip("0123456789")
+
+
+def _numbered(kind: str, number: int) -> str:
+    if kind == "address":
+        return f"{_ALIAS_NETWORK}{number >> 8}.{number & 255}"
+    return f"GPU-{number:04}" if kind == "gpu" else f"{kind}-{number}"
 
 
 class _Aliases:
@@ -51,14 +59,7 @@ class _Aliases:
     def of(self, kind: str, name: str) -> str:
         if name not in self.names and not _ALIAS.fullmatch(name):
             self.counts[kind] += 1
-            number = self.counts[kind]
-            self.names[name] = (
-                f"198.18.{number >> 8}.{number & 255}"
-                if kind == "address"
-                else f"GPU-{number:04}"
-                if kind == "gpu"
-                else f"{kind}-{number}"
-            )
+            self.names[name] = _numbered(kind, self.counts[kind])
         return self.names.get(name, name)
 
     def of_host(self, name: str, is_distinct: bool = False) -> str:
@@ -78,11 +79,8 @@ class _Aliases:
             address = ipaddress.ip_address(found[0])
         except ValueError:
             return found[0]
-        return (
-            found[0]
-            if address.is_loopback or address.is_unspecified or found[0].startswith("198.18.")
-            else self.of("address", found[0])
-        )
+        stays = address.is_loopback or address.is_unspecified or found[0].startswith(_ALIAS_NETWORK)
+        return found[0] if stays else self.of("address", found[0])
 
     def _alias(self, name: str) -> str | None:
         if name in _COMMON or len(name) < 3 or name.isdigit():

@@ -69,13 +69,9 @@ def _of_word(before: str, word: str, is_variable: bool) -> Suspicion:
     if _SECRET.fullmatch(word):
         return Suspicion.TEXT
     if word == "pass" and not _ORDINARY.fullmatch(before):
-        return (
-            Suspicion.ANY
-            if _GUARDED.fullmatch(before)
-            else Suspicion.TEXT
-            if is_variable and before
-            else Suspicion.MIXED
-        )
+        if _GUARDED.fullmatch(before):
+            return Suspicion.ANY
+        return Suspicion.TEXT if is_variable and before else Suspicion.MIXED
     if found := _KEY.fullmatch(word):
         return _of_key(found[1] or before, found[2], bool(found[3]), is_variable)
     return _OTHER.get(word, Suspicion.NONE)

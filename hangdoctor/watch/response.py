@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import signal
-import subprocess
 import sys
 import time
 import urllib.parse
@@ -11,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from hangdoctor.api import saving
 from hangdoctor.model import Capture, Verdict
-from hangdoctor.model.phrases import shortened
 from hangdoctor.report import screen, terminal, wording
+from hangdoctor.watch import command
 from hangdoctor.watch.settings import Settings
 from hangdoctor.watch.status import Status
 
@@ -83,55 +81,6 @@ class Responder:
 
             if failure := webhook.post(url, webhook.payload(verdict, job)):
                 say(f"--webhook failed: {failure}")
-        if self._settings.command:
-            self._run(self._settings.command, verdict)
-
-    def _run(self, command: str, verdict: Verdict) -> None:
-        culprit = verdict.culprit
-        brief = Verdict(
-            state=verdict.state,
-            summary=shortened(verdict.summary, 1000),
-            cause=verdict.cause,
-            culprit=culprit,
-            confidence=verdict.confidence,
-            waits_in=verdict.waits_in,
-            proven=verdict.proven,
-            stalled_s=verdict.stalled_s,
-            bundle=verdict.bundle,
-        )
-        whole = wording.as_json(verdict)
-        facts = {
-            "BUNDLE": verdict.bundle and os.path.abspath(verdict.bundle),
-            "STATE": verdict.state,
-            "CAUSE": verdict.cause,
-            "CONFIDENCE": verdict.confidence,
-            "SUMMARY": brief.summary,
-            "HOST": culprit.host,
-            "RANK": culprit.rank,
-            "PID": culprit.pid,
-            # Linux takes at most 128 KiB in one variable.
-            "VERDICT": whole if len(whole) < 100_000 else wording.as_json(brief),
-        }
-        variables = {
-            f"HANGDOCTOR_{name}": "" if value is None else wording.visible(str(value)) for name, value in facts.items()
-        }
-        try:
-            child = subprocess.Popen(
-                command,
-                shell=True,
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                env=os.environ | variables,
-                start_new_session=True,
-            )
-        except OSError as error:
-            say(f"--exec did not start: {error.strerror}")
-            return
-        try:
-            if status := child.wait(self._settings.command_limit_s):
-                say(f"--exec ended with status {status}")
-        except subprocess.TimeoutExpired:
-            os.killpg(child.pid, signal.SIGKILL)
-            say(f"--exec was ended after {self._settings.command_limit_s:g} s")
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(1)
+        settings = self._settings
+        if settings.command and (failure := command.run(settings.command, verdict, settings.command_limit_s)):
+            say(f"--exec {failure}")

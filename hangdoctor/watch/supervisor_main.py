@@ -13,7 +13,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import zlib
 from collections.abc import Iterable
@@ -22,6 +21,7 @@ from typing import NoReturn
 
 from hangdoctor.system.libc import name_process
 from hangdoctor.watch import spawning
+from hangdoctor.watch.preparing import prepared
 from hangdoctor.watch.spawning import ENDING, FAILED, JOB, KILLED_STATUS, KILLING, OUTCOME, WAITED_FOR
 
 # Job control reaches the whole process group anyway, and must stop this process as well.
@@ -72,28 +72,6 @@ class _GroupSignalDetector:
             self._link.send(bytes([number]), socket.MSG_NOSIGNAL)
             return self._link.recv(64)[-1:] == bytes([number])
         return False
-
-
-def _job_environment(environment: dict[str, str], watcher: int, folder: str) -> dict[str, str]:
-    # Not TORCH_NCCL_DUMP_ON_TIMEOUT, although torch reads the pipe only once in minutes without it: with it, every
-    # rank polls the store, and one rank's timeout aborts them all (ProcessGroupNCCL.cpp, 2.13).
-    added = {}
-    if "TORCH_NCCL_DEBUG_INFO_PIPE_FILE" not in environment:
-        # Not in `folder`: ranks that are started on other hosts inherit the name, and torch fails if it cannot make it.
-        added["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = f"/tmp/{os.path.basename(folder)}-rank"
-    if not environment.keys() & {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}:
-        added["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
-    if spawning.must_allow_ptrace():
-        shutil.copy(Path(__file__).with_name("allow_ptrace.py"), Path(folder, "sitecustomize.py"))
-        added["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, environment.get("PYTHONPATH"))))
-        added["HANGDOCTOR_WATCHER"] = str(watcher)
-    return environment | added
-
-
-def _remove_pipes(folder: str) -> None:
-    for pipe in Path("/tmp").glob(f"{os.path.basename(folder)}-rank*"):
-        with contextlib.suppress(OSError):
-            pipe.unlink()
 
 
 def _collect(living: set[int]) -> dict[int, int]:
@@ -179,10 +157,7 @@ def main() -> NoReturn:
     with contextlib.ExitStack() as cleanup:
         if prepare == "prepare":
             with contextlib.suppress(OSError):
-                folder = tempfile.mkdtemp(prefix="hangdoctor-run-")
-                cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-                cleanup.callback(_remove_pipes, folder)
-                environment = _job_environment(environment, watcher, folder)
+                environment = cleanup.enter_context(prepared(environment, watcher))
         try:
             job = _start(command, environment, mask)
             cells[JOB] = job.pid

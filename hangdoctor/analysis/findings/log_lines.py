@@ -103,6 +103,8 @@ def _outlived(job: Job, finding: Finding) -> Finding:
         stalled=False,
         seconds=None,
         replaces=frozenset() if job.watched else finding.replaces,
+        # The collective that its line put on record is pending no more.
+        settles=bool(job.recorded_groups) and not job.entries,
         outlived=True,
     )
 

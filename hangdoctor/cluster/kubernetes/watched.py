@@ -1,15 +1,14 @@
 """The pods of a job, as the watchdog sees them."""
 
 import contextlib
-import time
 from collections.abc import Callable, Collection
 
 from hangdoctor.cluster.kubernetes.job import PodJob, Where
+from hangdoctor.cluster.remote_job import RemoteJob
 from hangdoctor.errors import TargetError
 from hangdoctor.model import Capture
 from hangdoctor.observe.recorder import Options
 
-_ASK_EVERY_S = 15
 # A controller that restarts a job deletes all of its pods before it makes the new ones.
 _ASKS_UNTIL_ENDED = 3
 # The most that every `sleep` takes.
@@ -18,14 +17,12 @@ _FOR_EVER_S = 2**31 - 1
 _Run = tuple[str, int]
 
 
-class WatchedPods:
+class WatchedPods(RemoteJob):
     def __init__(self, where: Where, timeout_s: float, say: Callable[[str], None]) -> None:
-        self.name = f"pods {where.choice}"
-        self.outline: Capture | None = None
         self._job = PodJob(where, say, _FOR_EVER_S)
         self._job.refresh()
         self._job.require_pods()
-        self._asked_at, self._every_s = time.monotonic(), min(_ASK_EVERY_S, timeout_s / 4)
+        super().__init__(f"pods {where.choice}", timeout_s)
         self._asks_with_none, self._known, self._captured = 0, self._runs(), dict[str, _Run]()
 
     def _runs(self) -> dict[str, _Run]:
@@ -34,8 +31,7 @@ class WatchedPods:
         return {x.name: (x.metadata.uid, x.status_of(job.container_of(x)).restart_count) for x in job.open_pods()}
 
     def is_alive(self) -> bool:
-        if time.monotonic() - self._asked_at > self._every_s:
-            self._asked_at = time.monotonic()
+        if self._takes_turn_to_ask():
             with contextlib.suppress(TargetError):
                 self._job.refresh()
                 has_ended = all(each.has_ended for each in self._job.pods)
@@ -47,22 +43,10 @@ class WatchedPods:
         before, self._known = self._known, self._runs()
         return not self._known or not self._known.items() <= before.items()
 
-    def output_files(self) -> tuple[list[str], int | None]:
-        return [], None
-
-    def likely_workers(self) -> list[int]:
-        return []
-
     def capture(self, options: Options) -> Capture:
         self.outline = self._job.gather(options)
         self._captured = self._runs()
         return self.outline
-
-    def capture_one_rank(self, options: Options) -> Capture | None:
-        return None
-
-    def capture_if_blocked(self, options: Options) -> Capture | None:
-        return None
 
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
         """No signal from within ends a container's first process, so pods are deleted. Other replicas are left."""

@@ -5,8 +5,6 @@ from hangdoctor.formats.nvidia_smi.query_log import parse_logs
 from hangdoctor.formats.nvidia_smi.table import parse_tables
 from hangdoctor.model import Driver
 
-__all__ = ["parse", "parse_tables"]
-
 
 def parse(text: str) -> list[Driver]:
     """One for each time that it was run."""

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from hangdoctor.formats.nvidia_smi.fields import Fields, gpu_of, holder_of, text_of, version, whole
 from hangdoctor.model import Driver, Gpu, GpuHolder
 
-_READING = re.compile(r"utilization\.gpu|power\.draw|memory\.used|used_(?:gpu_)?memory", re.I)
+_READINGS = ("utilization.gpu", "power.draw", "memory.used", "used_gpu_memory", "used_memory")
+_READING = re.compile("|".join(map(re.escape, _READINGS)), re.I)
 _COMMAND = re.compile(r"--query-(?:gpu|compute-apps)[= ][\"']?([\w.,]+)", re.I)
 _ALIASES = {"gpu_name": "name", "gpu_bus_id": "pci.bus_id", "gpu_uuid": "uuid", "used_memory": "used_gpu_memory"}
 # Driver 590's header of all fields has about 6,000 characters.
@@ -61,10 +62,7 @@ def _rows(text: str) -> Iterator[tuple[int, Fields]]:
 
 def _has_readings(text: str) -> bool:
     """As `_READING`, but many times quicker on a large log."""
-    lower = text.lower()
-    return any(
-        name in lower for name in ("utilization.gpu", "power.draw", "memory.used", "used_gpu_memory", "used_memory")
-    )
+    return any(map(text.lower().__contains__, _READINGS))
 
 
 def parse_csv(text: str) -> Driver | None:

@@ -6,9 +6,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from hangdoctor.cluster import launchers, slurm
+from hangdoctor.cluster import launchers, slurm, slurm_steps
 from hangdoctor.cluster.protocol import hello_line
 from hangdoctor.cluster.replies import Replies
+from hangdoctor.cluster.watched_job import WatchedSlurmJob
 from hangdoctor.errors import TargetError
 
 
@@ -37,7 +38,7 @@ ALL = {"n1": 4, "n2": 4, "n3": 2}
     ],
 )
 def test_gpus_by_node(text, gpus):
-    assert slurm.gpus_by_node(text, "7") == gpus
+    assert slurm_steps.gpus_by_node(text, "7") == gpus
 
 
 def steps_started(monkeypatch, ask, refuses=False):
@@ -49,10 +50,12 @@ def steps_started(monkeypatch, ask, refuses=False):
             started.append((command[command.index("--nodelist") + 1], *gres))
             steps.ended(source, int(refuses and bool(gres)))
 
-    monkeypatch.setattr(slurm, "_ask", ask)
+    monkeypatch.setattr(slurm, "ask", ask)
     monkeypatch.setattr(launchers, "run_commands", run)
     job = slurm.SlurmJob("7", "RUNNING", list(ALL), "maria")
-    slurm.launch_in(job)(dict.fromkeys(job.nodes, launchers.Command(("hangdoctor",))), listener, time.monotonic() + 30)
+    slurm_steps.launch_in(job)(
+        dict.fromkeys(job.nodes, launchers.Command(("hangdoctor",))), listener, time.monotonic() + 30
+    )
     assert sorted(call.args for call in listener.ended.call_args_list) == [(node, 0) for node in ALL]
     return started
 
@@ -76,8 +79,21 @@ def test_like_nodes_share_one_step(monkeypatch):
 
 def test_a_node_that_lacks_the_program_hears_the_shell_and_no_other_nodes_lines():
     replies = Replies(["n1", "n2"])
-    lines = slurm._LinesByNode(replies, ["n1", "n2"])
+    lines = slurm_steps._LinesByNode(replies, ["n1", "n2"])
     missing = "sh: 1: /opt/bin/hangdoctor: not found"
     for text in (f"0: {hello_line('n1', '3')}", f"1: {missing}", "0: ", "0: hangdoctor:data AAAA", "srun: a notice"):
         lines.line("n1", text)
     assert [each.other_lines for each in replies.by_host.values()] == [[], [missing, "srun: a notice"]]
+
+
+@pytest.mark.parametrize(
+    ("state", "is_alive"),
+    [
+        *((each, True) for each in ("RUNNING", "PENDING", "SUSPENDED", "SIGNALING", "RESIZING", "REQUEUE_HOLD")),
+        *((each, False) for each in ("COMPLETING", "COMPLETED", "FAILED", "TIMEOUT")),
+    ],
+)
+def test_a_watch_outlasts_the_states_that_pass(monkeypatch, state, is_alive):
+    monkeypatch.setattr(slurm, "ask", Mock(return_value=subprocess.CompletedProcess([], 0, f"7|{state}|n1|maria\n")))
+    job = WatchedSlurmJob("7", None, 60)
+    assert (job.is_alive(), job.is_suspended()) == (is_alive, state != "RUNNING")

@@ -81,6 +81,7 @@ OOM = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n"
 CASES = {
     "killed": (of(0, raised(CLOSED)) + torchrun({0: 1, 1: -9, 2: -15}, [2]), 1, "SIGKILL"),
     "crashed": (of(0, raised(CLOSED)) + torchrun({0: 1, 1: -11}), 1, "SIGSEGV"),
+    "a rarer signal": (of(0, raised(CLOSED)) + torchrun({0: 1, 1: -10}), 1, "SIGUSR1"),
     "exited": (of(0, raised(CLOSED)) + torchrun({0: 1, 1: 3}), 1, "status 3"),
     "killed, beside an echo in other words": (of(0, raised("OSError: lost")) + torchrun({0: 1, 1: -9}), 1, "SIGKILL"),
     "a kill by the launcher": (of(0, raised(BAD)) + torchrun({0: 1, 1: -9}, [1]), 0, BAD),
@@ -278,6 +279,10 @@ def test_a_stall_that_work_follows_is_told_and_is_no_hang(tmp_path, name, work):
 )
 def test_what_is_not_work_after_a_stall(tmp_path, after):
     assert verdict_on(tmp_path, watchdog(0) + after).state == "hung"
+
+
+def test_a_collective_that_was_outlived_is_not_said_to_be_pending(tmp_path):
+    assert "logged more steps after this" in verdict_on(tmp_path, watchdog(0) + STEPS).summary
 
 
 def test_the_work_of_another_file_may_be_from_before_the_stall(tmp_path):

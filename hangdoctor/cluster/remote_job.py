@@ -1,0 +1,33 @@
+"""What the watchdog has of any job on other hosts: whole captures, and none of the cheap looks of a local one."""
+
+import time
+
+from hangdoctor.model import Capture
+from hangdoctor.observe.recorder import Options
+
+# The scheduler is shared by the whole cluster.
+_ASK_EVERY_S = 15
+
+
+class RemoteJob:
+    def __init__(self, name: str, timeout_s: float) -> None:
+        self.name = name
+        self.outline: Capture | None = None
+        self._asked_at, self._every_s = time.monotonic(), min(_ASK_EVERY_S, timeout_s / 4)
+
+    def _takes_turn_to_ask(self) -> bool:
+        if is_due := time.monotonic() - self._asked_at > self._every_s:
+            self._asked_at = time.monotonic()
+        return is_due
+
+    def output_files(self) -> tuple[list[str], int | None]:
+        return [], None
+
+    def likely_workers(self) -> list[int]:
+        return []
+
+    def capture_one_rank(self, options: Options) -> Capture | None:
+        return None
+
+    def capture_if_blocked(self, options: Options) -> Capture | None:
+        return None

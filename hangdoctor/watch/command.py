@@ -1,0 +1,52 @@
+"""Runs the user's `--exec` command. The job's text reaches it in variables alone."""
+
+import contextlib
+import os
+import signal
+import subprocess
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Verdict
+from hangdoctor.model.phrases import shortened
+from hangdoctor.report import wording
+
+# Linux takes at most 128 KiB in one variable.
+_MOST_BYTES = 100_000
+
+
+def variables(verdict: Verdict) -> dict[str, str]:
+    summary, culprit, whole = shortened(verdict.summary, 1000), verdict.culprit, wording.as_json(verdict)
+    if len(whole) > _MOST_BYTES:
+        lists = {name: () for name in verdict.__struct_fields__ if isinstance(getattr(verdict, name), tuple)}
+        whole = wording.as_json(replace(verdict, summary=summary, **lists))
+    facts = {
+        "BUNDLE": verdict.bundle and os.path.abspath(verdict.bundle),
+        "STATE": verdict.state,
+        "CAUSE": verdict.cause,
+        "CONFIDENCE": verdict.confidence,
+        "SUMMARY": summary,
+        "HOST": culprit.host,
+        "RANK": culprit.rank,
+        "PID": culprit.pid,
+        "VERDICT": whole,
+    }
+    return {f"HANGDOCTOR_{name}": "" if value is None else wording.visible(str(value)) for name, value in facts.items()}
+
+
+def run(command: str, verdict: Verdict, limit_s: float) -> str | None:
+    """How it failed, if it did."""
+    environment = os.environ | variables(verdict)
+    try:
+        child = subprocess.Popen(
+            command, shell=True, stdin=subprocess.DEVNULL, stdout=2, env=environment, start_new_session=True
+        )
+    except OSError as error:
+        return f"did not start: {error.strerror}"
+    try:
+        return f"ended with status {status}" if (status := child.wait(limit_s)) else None
+    except subprocess.TimeoutExpired:
+        os.killpg(child.pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(1)
+        return f"was ended after {limit_s:g} s"
