@@ -1,11 +1,10 @@
 """Progress that the job's owner declares: a heartbeat file, lines of a log, or beat() from Python."""
 
-import contextlib
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from hangdoctor.watch.settings import Settings
@@ -14,8 +13,9 @@ _MOST_NEW_BYTES = 4 << 20
 
 
 class ProgressSign(Protocol):
-    what: str
-    """Completes "... for 5 minutes"."""
+    @property
+    def what(self) -> str:
+        """Completes "... for 5 minutes"."""
 
     def count(self) -> int | None:
         """Grows with each sign of progress. None where the job has declared nothing yet."""
@@ -50,19 +50,29 @@ class DeclaredProgress:
 class _FileSign:
     """The file is read on a thread of its own, since its mount may be what hangs."""
 
-    def __init__(self, what: str, file: "_Heartbeat | _LogLines", period_s: float) -> None:
-        self.what, self._file, self._count = what, file, 0
-        threading.Thread(target=self._follow, args=(file.has_moved, period_s), daemon=True).start()
+    def __init__(self, file: "_Heartbeat | _LogLines", period_s: float) -> None:
+        self._file, self._count = file, 0
+        self._error: str | None = None
+        threading.Thread(target=self._follow, args=(period_s,), daemon=True).start()
+
+    @property
+    def what(self) -> str:
+        """A wrong path is as silent as a hung job."""
+        unread = f", which cannot be read ({self._error})," if self._error else ""
+        return f"{self._file.path}{unread} {self._file.silence}"
 
     def step(self) -> int | None:
         return self._file.step
 
-    def _follow(self, has_moved: Callable[[], bool], period_s: float) -> None:
+    def _follow(self, period_s: float) -> None:
         # The first reading only sets the baseline.
         weight = 0
         while True:
-            with contextlib.suppress(OSError):
-                self._count += weight * has_moved()
+            try:
+                self._count += weight * self._file.has_moved()
+                self._error = None
+            except OSError as error:
+                self._error = error.strerror
             weight = 1
             time.sleep(period_s)
 
@@ -71,14 +81,15 @@ class _FileSign:
 
 
 class _Heartbeat:
+    silence = "was not touched"
     step = None
 
     def __init__(self, path: str) -> None:
-        self._path, self._last = path, (0, 0, 0)
+        self.path, self._last = path, (0, 0, 0)
 
     def has_moved(self) -> bool:
         # NFS refreshes a file's times when it is opened, and otherwise only once a minute.
-        fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             found = os.fstat(fd)
         finally:
@@ -88,8 +99,10 @@ class _Heartbeat:
 
 
 class _LogLines:
+    silence = "had no new line of progress"
+
     def __init__(self, path: str, progress: str) -> None:
-        self._path, self._pattern = path, re.compile(progress)
+        self.path, self._pattern = path, re.compile(progress)
         self._inode, self._position, self._partial = 0, 0, b""
         self._captured: tuple[str, ...] = ()
 
@@ -98,7 +111,7 @@ class _LogLines:
         return next((int(each) for each in self._captured[-1:] if each and re.fullmatch("[0-9]{1,18}", each)), None)
 
     def has_moved(self) -> bool:
-        with open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             found = os.fstat(file.fileno())
             if found.st_ino != self._inode or found.st_size < self._position:
                 self._inode, self._position, self._partial = found.st_ino, 0, b""
@@ -116,15 +129,6 @@ class _LogLines:
 
 
 def signs(settings: Settings, period_s: float) -> list[ProgressSign]:
-    found: list[ProgressSign] = []
-    if settings.heartbeat:
-        found.append(_FileSign(f"{settings.heartbeat} was not touched", _Heartbeat(settings.heartbeat), period_s))
-    if settings.log and settings.progress:
-        found.append(
-            _FileSign(
-                f"{settings.log} had no new line of progress",
-                _LogLines(settings.log, settings.progress),
-                period_s,
-            )
-        )
-    return found
+    heartbeat = _Heartbeat(settings.heartbeat) if settings.heartbeat else None
+    log = _LogLines(settings.log, settings.progress) if settings.log and settings.progress else None
+    return [_FileSign(file, period_s) for file in (heartbeat, log) if file]

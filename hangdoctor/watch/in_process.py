@@ -32,15 +32,23 @@ class Watchdog:
         exec: str | None = None,
         keep: int | None = None,
     ) -> None:
-        self._settings = Settings(
-            timeout_s=timeout_seconds(timeout, "timeout"),
-            learns=is_auto(timeout),
-            grace_s=seconds(grace, "grace"),
-            output_dir=os.path.abspath(output_dir),
-            kill=kill,
-            command=exec,
-            keep=keep,
-        )
+        given = {
+            "timeout_s": timeout_seconds(timeout, "timeout"),
+            "learns": is_auto(timeout),
+            "grace_s": seconds(grace, "grace"),
+            "output_dir": os.path.abspath(output_dir),
+            "kill": kill,
+            "command": exec,
+            "keep": keep,
+        }
+        # Or else the watcher would fail on them, in its own process, and the job would run unwatched.
+        try:
+            self._settings = msgspec.convert(given, Settings, strict=False)
+        except msgspec.ValidationError as error:
+            problem = str(error).replace("$.command", "exec").replace("$.", "")
+            raise UsageError(
+                f"Watchdog has a wrong argument: {problem}.", "kill is True or False, exec a string and keep a number."
+            ) from None
         self._reset()
 
     def _reset(self) -> None:

@@ -76,7 +76,7 @@ def test_durations():
         120,
         3,
     ]
-    for text in ("", "-1", "5 parsecs", "nan", "m"):
+    for text in ("", "-1", "5 parsecs", "nan", "m", "1h30", "1d 12"):
         with pytest.raises(UsageError):
             seconds(text, "x")
 
