@@ -15,7 +15,8 @@ from hangdoctor.formats.text import MOST_LINE_CHARACTERS, decode
 from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.model.verdict import Verdict
 
-_JSON = re.compile(r'\{\s{0,40}"format": ?1,\s{0,40}"state": ?"')
+# Its first keys as they are written, and once they have been sorted.
+_JSON = re.compile(r'\{\s{0,40}(?:"format": ?1,\s{0,40}"state": ?"|"advice": ?\[)')
 _SIGN = re.compile(r"hangdoctor: [a-z]|Read \S|Cause\s|  \[[^\]\n]{1,200}\]|\"state\"")
 _TITLE = re.compile(r"(?:#{1,6} )?hangdoctor: (?:hung|slow|progressing|idle|unknown)(?: \(`?(\w{1,40})`?\))?$")
 _TIME = r"(?:[\d.]{1,9} ?[dhms] ?){1,3}"

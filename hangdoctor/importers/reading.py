@@ -113,21 +113,18 @@ def _read_json(reading: Reading, text: str, rank: int | None) -> bool:
         reading.forms, reading.flight_record = ["Flight Recorder"], record
     elif replies := parse_ras(text) if text[0] == "{" else None:
         reading.forms, reading.ras = ["NCCL RAS"], replies
-    return bool(reading.forms)
-
-
-def _read_error_file(reading: Reading, text: str, rank: int | None) -> bool:
-    if error := parse_error_file(text.encode(errors="replace")) if text.startswith("{") else None:
+    elif error := parse_error_file(data):
         lines = tuple(shortened(line, MOST_LINE_CHARACTERS) for line in error[0][:_MOST_ERROR_LINES])
         reading.forms = ["torchrun's error file"]
         reading.logs = [Log(reading.name, lines, rank=rank, places=tuple(range(len(lines))), raised_at=error[1])]
-    return bool(error)
+    return bool(reading.forms)
 
 
 def _read_text(reading: Reading, text: str, rules: Rules) -> None:
     named = _RANK_IN_NAME.findall(reading.name)
     rank = int(named[-1]) if named else None
-    if _read_error_file(reading, text, rank):
+    # First as it is, since what undoes a forum's changes could break one of its strings.
+    if _is_one_document(text) and _read_json(reading, text.strip(), rank):
         return
     start = "\n".join(line for _, line in pasted_lines(text[:MOST_LINE_CHARACTERS]))
     lines = list(pasted_lines(text if _is_one_document(start) else thinned(text, wanted_patterns(rules))))

@@ -293,3 +293,9 @@ def test_a_death_that_work_follows_did_not_end_the_job(tmp_path):
     killed = "srun: error: n1: task 2: Killed\n"
     assert verdict_on(tmp_path, killed + STEPS).cause == "unknown"
     assert verdict_on(tmp_path, killed + STEPS + of(0, raised(CLOSED))).culprit.rank == 2
+
+
+@pytest.mark.parametrize("form", ["{}", "```json\n{}\n```\n", "\n{}\n"])
+def test_an_error_file_as_it_is_pasted(tmp_path, form):
+    verdict = verdict_on(tmp_path, {"attempt_0/2/error.json": form.format(error_file(BAD, 1))})
+    assert (verdict.culprit.rank, verdict.culprit.line) == (2, 30) and BAD in verdict.summary

@@ -102,3 +102,8 @@ def test_the_other_headlines_of_an_unknown_state(tmp_path, straggler, title, key
     shown = screen.plain(screen.report(verdict, recordings.load("standin-nccl-one-rank-validates.zip"), 80))
     found = verdict_on(tmp_path, shown)
     assert shown.startswith(title) and (found.state, found.cause) == ("unknown", keys["cause"])
+
+
+def test_a_verdict_whose_keys_were_sorted(tmp_path, straggler):
+    text = msgspec.json.format(msgspec.json.encode(straggler[0], order="sorted")).decode()
+    assert keys(verdict_on(tmp_path, text)) == keys(straggler[0])

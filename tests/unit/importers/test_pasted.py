@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import html
+import json
 import re
 import zipfile
 
@@ -140,3 +141,11 @@ def test_the_parsers_never_crash(scratch, save_in_process, data):
     with contextlib.suppress(hangdoctor.HangdoctorError):
         assert diagnosed(scratch, {"rank1.txt": data})["confidence"] != "high"
         assert zipfile.is_zipfile(hangdoctor.save(hangdoctor.load(scratch), scratch, anonymize=True))
+
+
+@pytest.mark.parametrize("name", ["\u201cmain\u201d", "&quot;main&quot;", "a.py:1 b.py:2 Thread 3 (idle)"])
+def test_json_is_read_whatever_its_strings_hold(tmp_path, name):
+    frames = [{"name": "wait", "filename": "/job/train.py", "line": 7}]
+    dump = json.dumps([{"thread_id": 1, "pid": 9, "thread_name": name, "frames": frames}], ensure_ascii=False)
+    (tmp_path / "dump.json").write_text(dump, encoding="utf-8")
+    assert hangdoctor.load(tmp_path).snapshots[0].processes[0].threads[0].name == name
