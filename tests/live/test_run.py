@@ -165,7 +165,9 @@ def test_the_terminal_and_ctrl_c_are_the_jobs(desk):
 def test_the_job_outlives_the_watchdog(desk, victim):
     run = desk.start(HANGDOCTOR, "run", "--", *desk.write("ready()\nprint(input())\nraise SystemExit(6)"))
     desk.wait_until_ready(still=False)
-    (pid,) = wait_for(lambda: [pid for pid, name in desk.own_processes().items() if name == victim], victim)
+    # What either has just forked bears its name too.
+    family = [run.pid] if victim == "hangdoctor-run" else [each.pid for each in psutil.Process(run.pid).children()]
+    (pid,) = wait_for(lambda: [pid for pid in family if desk.own_processes().get(pid) == victim], victim)
     os.kill(pid, signal.SIGKILL)
     wait_for(lambda: not is_running(pid), "its end")
     run.communicate(b"still here\n")
