@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hangdoctor.analysis.results import Motion, Progress, ThreadWaits, Wait
 from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.rules import Role, Rules, load_rules
 from hangdoctor.model import (
@@ -364,6 +365,10 @@ class Job:
     def handlers(self) -> dict[ThreadNode, ThreadNode]:
         """Each of those tasks and threads, with its request's handler."""
         return {each: handler for handler, team in self.requests.items() for each in team}
+
+    @functools.cached_property
+    def log_search(self) -> LineSearch:
+        return LineSearch(line for host in self.hosts for log in host.snapshot.logs for line in log.lines)
 
     @functools.cached_property
     def samples(self) -> int:
