@@ -69,7 +69,7 @@ class RankCall(Struct, frozen=True):
     """Ranks that stand alike to one collective."""
 
     ranks: tuple[int, ...]
-    state: Literal["pending", "finished", "not called", "not seen"]
+    state: Literal["pending", "finished", "not_called", "not_seen"]
     operation: str | None = None
     tensors: str | None = None
     file: str | None = None

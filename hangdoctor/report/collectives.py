@@ -77,9 +77,9 @@ def _rows(group: RecordedGroup, culprit: int | None, is_mismatch: bool) -> Itera
     if group.past:
         yield RankCall(tuple(each.rank for each in group.past), "finished")
     if group.absent:
-        yield RankCall(tuple(sorted(each.rank for each in group.absent)), "not called")
+        yield RankCall(tuple(sorted(each.rank for each in group.absent)), "not_called")
     if missing := sorted([*group.unseen, *(each.rank for each in group.unread)]):
-        yield RankCall(tuple(missing), "not seen")
+        yield RankCall(tuple(missing), "not_seen")
 
 
 def _pending(group: RecordedGroup, analysis: Analysis) -> PendingCollective:

@@ -109,7 +109,7 @@ def _call_row(call: RankCall, found: PendingCollective) -> tuple[str, ...]:
         and not call.file
         and found.read_from == "memory",
     }
-    cells = call.operation or call.state, call.tensors or "", short_place(call), call.source or ""
+    cells = call.operation or call.state.replace("_", " "), call.tensors or "", short_place(call), call.source or ""
     return numbered("rank", call.ranks), *cells, "; ".join(text for text, applies in remarks.items() if applies)
 
 

@@ -92,10 +92,26 @@ def filelock_of_another_run():
 def stale_soft_lock():
     import filelock
 
-    Path("cache.lock").touch()
+    Path("cache.lock").write_text("4242\nanother-node\n")  # filelock 4.1 removes an empty one after 2 s
     ready()
     with filelock.SoftFileLock("cache.lock"):  # here
         pass
+
+
+@scenario(("progressing", "slow"), flags=["--window", 3])
+def takes_turns_at_a_soft_lock():
+    """Nearly all its time goes in polling for the lock, and all that it reads is the holder's name."""
+    import filelock
+
+    is_other = os.fork() == 0
+    while is_other:
+        with filelock.SoftFileLock("cache.lock"):
+            time.sleep(0.4)
+        time.sleep(0.06)
+    for shard in range(10**6):
+        with filelock.SoftFileLock("cache.lock").acquire(poll_interval=0.02):
+            ready()
+        time.sleep(0.1)
 
 
 @scenario(cause="file_lock")

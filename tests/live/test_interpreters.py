@@ -245,8 +245,10 @@ def test_job_in_other_namespaces(lab):
     assert verdict["chain"][0]["source"].startswith("with inner:")
 
 
-def test_an_unknown_processor_falls_back_to_the_source_and_says_so(lab):
-    """Under setarch, uname gives hangdoctor a processor for which it has no tables."""
-    verdict = lab.attach(scenarios.start(lab, "locks.two_locks"), before=["setarch", "linux32"])
+@pytest.mark.parametrize("version", ["3.10", "3.11"])
+def test_an_unknown_processor_falls_back_to_the_source_and_says_so(lab, version):
+    """Under setarch, uname names a processor that has no tables. Before 3.11 py-spy gives no thread's id either."""
+    job = scenarios.start(lab, "locks.two_locks", python=find_python(version))
+    verdict = lab.attach(job, before=["setarch", "linux32"])
     assert (verdict["cause"], verdict["proven"]) == ("lock_cycle", False), verdict
     assert "inferred from the source" in str(verdict["gaps"]) and not verdict["chain"][1]["observed"]

@@ -62,6 +62,9 @@ def _bytes_moved(thread: ThreadNode, loop: CircledLoop | None) -> Judgement | No
     moved, written = traffic.file_bytes(thread), traffic.written_bytes(thread)
     if not moved or thread.has("communicates") or thread.mechanism in ("dataloader", "idle", "gil"):
         return None
+    # filelock reads its holder's name again at each attempt (4.7).
+    if not written and not traffic.streams_data(thread) and all(wait.mechanism == "file_lock" for wait in thread.waits):
+        return None
     shown, lines = fact("motion.files", bytes=moved), traffic.new_log_lines(thread.proc)
     # Where its wait is not known, a few bytes may be a poll's, or a health probe's.
     is_unknown = thread.proc.coverage.denied or (thread.proc.coverage.lacks_calls and thread.mechanism == "unseen")

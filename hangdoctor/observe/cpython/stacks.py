@@ -79,7 +79,7 @@ def _values(objects: Objects, depth: int, frame: PythonFrame, salt: bytes) -> It
             kind = objects.type_name(address) if address else ""
             if kind in ("", "cell"):
                 continue
-            if SECRET.search(name) or (kind in DIGESTED and not library):
+            if not library and (kind in DIGESTED or SECRET.search(name)):
                 yield Value(depth, name, kind, address, digest=_digest(objects, address, kind, salt))
             elif kind in ("int", "float"):
                 yield Value(depth, name, kind, number=objects.number(address))

@@ -137,6 +137,13 @@ class PythonProbe:
             return self._probe.own_tids.get(objects.field(state, "thread_tid"))
         return None
 
+    def _by_stack(self, ident: int) -> int:
+        """Where libc's record cannot be read: a thread's ident points into the mapping that holds its stack."""
+        mapping = None if glibc.is_known(self._probe.maps) else self._probe.maps.at(ident)
+        calls = ((tid, each.raw_call) for tid, each in self._probe.threads.items())
+        tids = [tid for tid, call in calls if mapping and call and mapping.start <= call.sp < ident]
+        return tids[0] if len(tids) == 1 else 0
+
     def _add_dump(self, memory: Memory, dump: list[SpyThread], salt: bytes) -> None:
         for spied in dump:
             spied.frames[:] = [replace(each, filename=self._file(each.filename)) for each in spied.frames]
@@ -144,7 +151,8 @@ class PythonProbe:
             own_tid = spied.os_thread_id or glibc.tid_of(memory, spied.thread_id)
             if own_tid not in self._probe.own_tids and glibc.is_known(self._probe.maps):
                 own_tid = glibc.tid_of(memory, spied.thread_id)
-            tid = self._probe.own_tids.get(own_tid) or (self._probe.pid if spied.thread_name == "MainThread" else 0)
+            is_main = spied.thread_name == "MainThread"
+            tid = self._probe.own_tids.get(own_tid) or (self._probe.pid if is_main else self._by_stack(spied.thread_id))
             if (thread := self._probe.threads.get(tid)) and spied.frames:
                 thread.ident, thread.name, thread.python = spied.thread_id, spied.thread_name, spied.stack()
                 thread.python = shared(self._origins.renamed(thread.python))
