@@ -139,7 +139,7 @@ class TaskProbe:
                 sample = TaskSample(request.number, awaits=None if running else awaits.of(address, chain, future))
                 if running and _was_forked_from(frames[0], python.frames.get(tid, [])):
                     inherited.add(fields.loop)
-            # Before Python 3.11, uvloop.run() keeps neither its task nor the coroutine that it wraps around main (0.24).
+            # Before Python 3.11, uvloop.run() keeps neither its task nor its wrapper around main (0.24).
             is_wrapper = any(each.file.endswith("/uvloop/__init__.py") for each in frames)
             is_main = is_wrapper or tid in (held.get(address), held.get(fields.coroutine))
             found.append(
