@@ -7,7 +7,10 @@ from hangdoctor.errors import HangdoctorError
 from hangdoctor.version import __version__
 
 if TYPE_CHECKING:
-    from hangdoctor.api import capture, diagnose, load, save
+    from hangdoctor.api.capturing import capture
+    from hangdoctor.api.diagnosis import diagnose
+    from hangdoctor.api.loading import load
+    from hangdoctor.api.saving import save
     from hangdoctor.model import Capture, Verdict
     from hangdoctor.watch.in_process import Watchdog
 
@@ -18,7 +21,10 @@ _HOMES = {
     "Capture": "model",
     "Verdict": "model",
     "Watchdog": "watch.in_process",
-    **dict.fromkeys(("capture", "diagnose", "load", "save"), "api"),
+    "capture": "api.capturing",
+    "diagnose": "api.diagnosis",
+    "load": "api.loading",
+    "save": "api.saving",
 }
 
 

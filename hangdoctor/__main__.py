@@ -7,7 +7,7 @@ import sys
 import time
 
 from hangdoctor.bundle.atomic_write import WRITER
-from hangdoctor.observe.programs import NVML, READER
+from hangdoctor.observe.programs import READER
 from hangdoctor.system.linux_only import on_linux
 from hangdoctor.system.spawn import started_early
 
@@ -35,12 +35,14 @@ def main() -> None:
     if sys.argv[1:2] in (["attach"], ["analyze"]):
         # They end soon and free next to nothing before; on a large capture, collecting takes a third of the time.
         gc.disable()
-    children = (READER, READER, NVML, WRITER) if sys.argv[1:2] == ["attach"] and on_linux() else ()
+    # In two lots, since with few cores more at once would hold up our own imports, for which they all wait.
+    first, second = ([READER, WRITER], [READER]) if sys.argv[1:2] == ["attach"] and on_linux() else ([], [])
     try:
-        with started_early(*children):
+        with started_early(*first):
             from hangdoctor import cli
 
-            cli.main()
+            with started_early(*second):
+                cli.main()
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

@@ -1,10 +1,10 @@
 """Captures of this host."""
 
+import importlib
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from hangdoctor.api import diagnosis
 from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Scan, Snapshot
 from hangdoctor.model.phrases import shortened
@@ -27,12 +27,20 @@ def observe(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Capture:
     def is_proven(snapshot: Snapshot) -> bool:
+        from hangdoctor.api import diagnosis
+
         return diagnosis.is_proven(Capture(CAPTURE_FORMAT, (snapshot,), rules=rules))
 
-    return Capture(CAPTURE_FORMAT, (record(pids, options, is_proven, on_progress),), rules=rules)
+    # The analysis is a quarter of our start-up, so it is loaded while the workers take the first sample.
+    snapshot = record(
+        pids, options, is_proven, on_progress, lambda: importlib.import_module("hangdoctor.api.diagnosis")
+    )
+    return Capture(CAPTURE_FORMAT, (snapshot,), rules=rules)
 
 
 def scan() -> Scan:
+    from hangdoctor.api import diagnosis
+
     return diagnosis.scan_of(
         redacted(Capture(CAPTURE_FORMAT, (gpu_jobs.record_holders(Options(_SCAN_WINDOW_S)),)), Privacy())
     )

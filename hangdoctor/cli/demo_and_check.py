@@ -5,8 +5,6 @@ import sys
 
 from typer import Exit
 
-from hangdoctor.api import saving
-from hangdoctor.api.saving import Privacy
 from hangdoctor.cli import options
 from hangdoctor.cli.output import Form, show, show_text, warn
 from hangdoctor.report import screen, terminal
@@ -19,13 +17,13 @@ def demo() -> None:
     Example: hangdoctor demo
     """
     require_linux("demo")
-    from hangdoctor.api import observing
+    from hangdoctor.api import observing, saving
     from hangdoctor.demo import hung_job
 
     with hung_job() as pid, terminal.progress_bar("sampling") as on_progress:
         warn(f"Started a job that hangs. Running: hangdoctor attach {pid}\n")
         capture = observing.observe([pid], observing.Options(deadline_s=240), on_progress=on_progress)
-    Form().print(saving.diagnose_and_save(capture, Privacy(), ".", warn))
+    Form().print(saving.diagnose_and_save(capture, saving.Privacy(), ".", warn))
 
 
 def check(json: options.Json = False) -> None:

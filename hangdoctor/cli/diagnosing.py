@@ -7,8 +7,7 @@ from typing import Annotated
 from msgspec.structs import replace
 from typer import Argument, Exit, Option
 
-from hangdoctor.api import loading, saving
-from hangdoctor.api.saving import Privacy
+from hangdoctor.api import loading
 from hangdoctor.cli import options
 from hangdoctor.cli.output import Form, show, show_text, warn
 from hangdoctor.errors import UsageError
@@ -87,7 +86,9 @@ def attach(
             capture = replace(gather(watching, on_progress, time.monotonic() - began), rules=own_rules)
         else:
             capture = observing.observe(pids or observing.only_gpu_job(), watching, own_rules, on_progress)
-    diagnosis = saving.diagnose_and_save(capture, Privacy(anonymize, not no_logs, not no_source), output, warn)
+    from hangdoctor.api import saving
+
+    diagnosis = saving.diagnose_and_save(capture, saving.Privacy(anonymize, not no_logs, not no_source), output, warn)
     form.print(diagnosis)
     raise Exit(EXIT_CODES[diagnosis.verdict.state])
 
@@ -108,9 +109,11 @@ def analyze(
 
     Example: hangdoctor analyze rank0.txt rank1.txt nvidia-smi.txt
     """
+    from hangdoctor.api import saving
+
     form = Form(json, markdown, all, explain)
     capture = loading.gather(paths, loading.read_rules(rules or ()))
-    privacy = Privacy(anonymize, not no_logs, not no_source)
+    privacy = saving.Privacy(anonymize, not no_logs, not no_source)
     if output is None:
         diagnosis = saving.diagnose_redacted(capture, privacy)
     else:

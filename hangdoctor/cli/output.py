@@ -5,10 +5,13 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.errors import UsageError
-from hangdoctor.report import markdown, screen, stacks, terminal, wording
+from hangdoctor.report import screen, stacks, terminal, wording
+
+if TYPE_CHECKING:
+    from hangdoctor.api.diagnosis import Diagnosis
 
 
 def warn(text: str) -> None:
@@ -43,7 +46,9 @@ class Form:
         if self.json and self.markdown:
             raise UsageError("--json and --markdown both want standard output.", "Give one; the bundle holds both.")
 
-    def print(self, diagnosis: Diagnosis) -> None:
+    def print(self, diagnosis: "Diagnosis") -> None:
+        from hangdoctor.report import markdown  # it loads the analysis
+
         capture, verdict = diagnosis.capture, diagnosis.verdict
         groups = diagnosis.stack_groups if self.all or self.markdown else []
         more = list(stacks.stack_lines(groups)) if self.all else []

@@ -153,7 +153,7 @@ class Recorder:
         found = discovery.members(table, roots, os.getpid())
         return found if self.options.whole_job else [each for each in found if each.pid in roots]
 
-    def sample(self, index: int) -> None:
+    def sample(self, index: int, meanwhile: Callable[[], object] = lambda: None) -> None:
         table = procfs.Table()
         alive = [
             each.pid
@@ -163,7 +163,7 @@ class Recorder:
         family = self._members(table, alive)
         for member in family:
             self.histories.setdefault(member, History())
-        self._sample_all([each for each, history in self.histories.items() if not history.vanished], index)
+        self._sample_all([each for each, history in self.histories.items() if not history.vanished], index, meanwhile)
         in_family = {member.pid for member in family}
         for member, history in self.histories.items():
             if history.in_job and history.readings and (last := history.readings[-1]).sample.index == index:
@@ -183,10 +183,12 @@ class Recorder:
                 self.histories |= {each: History(in_job=False) for each in outsiders}
                 self._sample_all(outsiders, index)
 
-    def _sample_all(self, members: list[Member], index: int) -> None:
+    def _sample_all(self, members: list[Member], index: int, meanwhile: Callable[[], object] = lambda: None) -> None:
         # A process stays with one worker, which remembers its last sample.
         worker_of = {member: self.workers[at % len(self.workers)] for at, member in enumerate(self.histories)}
-        for work in [worker_of[each].submit(self._sample_one, worker_of[each], each, index) for each in members]:
+        under_way = [worker_of[each].submit(self._sample_one, worker_of[each], each, index) for each in members]
+        meanwhile()
+        for work in under_way:
             work.result()
 
     def _sample_one(self, worker: Worker, member: Member, index: int) -> None:
@@ -296,8 +298,9 @@ def record(
     options: Options,
     settled: Callable[[Snapshot], bool] = lambda snapshot: False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Snapshot:
-    """`settled` may end the window early, from the second sample on."""
+    """`settled` may end the window early, from the second sample on. `meanwhile` is called as the workers read."""
     targets = resolve_targets(pids)
     with contextlib.ExitStack() as cleanup:
         recorder = Recorder(options, cleanup)
@@ -310,7 +313,7 @@ def record(
             time.sleep(max(0, min(first_at + at, recorder.sampling_deadline - 0.5) - time.monotonic()))
             if index and time.monotonic() > recorder.sampling_deadline:
                 break
-            recorder.sample(index)
+            recorder.sample(index, meanwhile)
             on_progress(index + 1, len(times))
             everyone_gone = all(history.vanished for history in recorder.histories.values() if history.in_job)
             if everyone_gone or (0 < index < min(3, len(times) - 1) and settled(recorder.snapshot())):

@@ -1,11 +1,14 @@
 """What recorded calls, their tensors and their groups are called."""
 
 import re
+from typing import TYPE_CHECKING
 
-from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.formats.nccl_log import UNNAMED
 from hangdoctor.model import Collective
 from hangdoctor.model.phrases import counted
+
+if TYPE_CHECKING:
+    from hangdoctor.analysis.records.nodes import RecordedGroup
 
 # torch's C++ names for what its users know as torch.float32 and so on. The rest differ only in letter case.
 _DTYPES = {
@@ -35,7 +38,7 @@ def call_name(call: Collective) -> str:
     return " of ".join(filter(None, (operation(call) or "a collective", tensors(call))))
 
 
-def group_name(group: RecordedGroup) -> str:
+def group_name(group: "RecordedGroup") -> str:
     """Its description, if it was given one. Otherwise that is "undefined" (torch 2.13)."""
     if group.description in ("", "undefined"):
         return UNNAMED if group.name.startswith(UNNAMED) else group.name
