@@ -22,7 +22,7 @@ def parse(text: str) -> dict[str, Any]:
 class _CachingLoader(SourceFileLoader):
     """Has Python keep the parsed file in __pycache__, as it would a module: one whose only constant is the tables."""
 
-    def source_to_code(self, data: Any, path: Any, **_: Any) -> CodeType:  # type: ignore[override]
+    def source_to_code(self, data: Any, path: Any, *_: Any, **__: Any) -> CodeType:  # type: ignore[override]
         return compile(repr(marshal.dumps(parse(data.decode()))), path, "eval")
 
 

@@ -11,6 +11,7 @@ import zipfile
 import psutil
 import pytest
 
+from hangdoctor.observe.cpython import pyspy
 from tests.support import needs, scenarios
 from tests.support.harness import HANGDOCTOR, is_running, members, wait_for
 
@@ -88,7 +89,10 @@ def test_a_broken_py_spy(lab, program, why):
         fake.write_text(f"#!/bin/sh\n{program}\n")
         fake.chmod(0o755)
     verdict = lab.attach(job, "--deadline", 12, env={"HANGDOCTOR_PY_SPY": str(fake)})
-    assert verdict["cause"] == "lock_cycle" and why in str(verdict["gaps"]), verdict
+    # py-spy may simply be too old for a newer Python, whose stacks are then read without it, so nothing is missing.
+    is_excused = sys.version_info.minor > pyspy.NEWEST_MINOR and why not in ("not found", "did not return")
+    assert verdict["cause"] == "lock_cycle", verdict
+    assert verdict["proven"] and not verdict["gaps"] if is_excused else why in str(verdict["gaps"]), verdict
     assert_tidy(lab, job)
     assert lab.pids() == [job.pid]
 

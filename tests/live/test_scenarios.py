@@ -1,5 +1,7 @@
 """Every sample job gets its verdict, and its bundle gives the same one."""
 
+import importlib.util
+
 import msgspec
 import pytest
 
@@ -16,6 +18,8 @@ RUNNABLE = [
 
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_verdict(request, name):
+    if name.startswith("on_ray.") and not scenarios.FRAMEWORKS_PYTHON and not importlib.util.find_spec("ray"):
+        pytest.skip("needs Ray, which has no build for this Python")
     fixture = "nccl_lab" if scenarios.needs_nccl(name) else "gpu_lab" if scenarios.needs_gpu(name) else "lab"
     lab = request.getfixturevalue(fixture)
     verdict = scenarios.attach(lab, name)
