@@ -30,9 +30,12 @@ def _span_s(thread: ThreadNode, move: _Move) -> float | None:
 
 def clearest_change(thread: ThreadNode, changes: list[Change]) -> Fact:
     wanted, moves = {(each.depth, name) for each in changes for name in (each.name, f"len({each.name})")}, []
+    # Of a quick `for`, the frame's state may show only the iterator: its variable is freed as it is read.
+    iterating = {each.depth for each in changes} if all(" " in each.name for each in changes) else ()
     for (depth, file, name), values in value_histories(thread).items():
         numbers = [each.number for each in values if each.number is not None]
-        if (depth, name) in wanted and numbers and numbers[0] != numbers[-1]:
+        is_its_variable = depth in iterating and numbers == sorted(set(numbers))
+        if ((depth, name) in wanted or is_its_variable) and numbers and numbers[0] != numbers[-1]:
             counts = isinstance(numbers[0], int) and numbers == sorted(numbers)
             moves.append(_Move(depth, file, name, numbers[0], numbers[-1], counts))
     if not moves:

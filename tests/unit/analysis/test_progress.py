@@ -3,9 +3,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from hangdoctor.analysis.progress.changes import trend
-from hangdoctor.model import Gap, Party
+from hangdoctor.model import Gap, Part, Party, iterator_name
 from tests.unit.builder import PID, RISING, SAME, thread, verdict
 
 HEALTHY = ("progressing", "slow")
@@ -139,6 +140,15 @@ def test_no_name_or_word_makes_a_working_thread_hung(head, variable, name, word)
 def test_a_process_that_was_read_in_part_is_not_hung_for_want_of_a_helper():
     gap = Gap("skipped", "Python stacks", "the deadline came first", pid=PID)
     assert [verdict(POLL, thread([3]), gaps=gaps).state for gaps in ([], [gap])] == ["hung", "unknown"]
+
+
+def test_the_variable_of_a_quick_for_is_named_although_only_its_iterator_was_seen_to_change():
+    class racing(thread):
+        def state(self, index):
+            return replace(super().state(index), parts=(Part(iterator_name(1), (index,)), Part("row", (5, 6))))
+
+    found = verdict("for row in range(10**9):\n    work(row)", racing([2], {"row": RISING}, "running"))
+    assert found.summary.endswith("row went from 1 to 5 (1/s)")
 
 
 def test_a_healthy_job_gets_its_place_step_and_rate():
