@@ -148,7 +148,7 @@ def test_the_variable_of_a_quick_for_is_named_although_only_its_iterator_was_see
             return replace(super().state(index), parts=(Part(iterator_name(1), (index,)), Part("row", (5, 6))))
 
     found = verdict("for row in range(10**9):\n    work(row)", racing([2], {"row": RISING}, "running"))
-    assert found.summary.endswith("row went from 1 to 5 (1/s)")
+    assert found.summary.endswith("row went from 1 to 5 (1.0/s)")
 
 
 def test_a_healthy_job_gets_its_place_step_and_rate():

@@ -76,7 +76,8 @@ def test_durations():
         120,
         3,
     ]
-    for text in ("", "-1", "5 parsecs", "nan", "m", "1h30", "1d 12"):
+    assert [seconds(text, "x") for text in ("1m30", "1h30", "1d 12")] == [90, 5400, 129_600]
+    for text in ("", "-1", "5 parsecs", "nan", "m"):
         with pytest.raises(UsageError):
             seconds(text, "x")
 
