@@ -1,4 +1,4 @@
-"""The `hangdoctor` program. What is done here has to come before the imports, which take a fifth of an attach."""
+"""The `hangdoctor` program. What is done here has to come before the imports, which take a third of an attach."""
 
 import _thread
 import gc

@@ -31,7 +31,7 @@ def observe(
 
         return diagnosis.is_proven(Capture(CAPTURE_FORMAT, (snapshot,), rules=rules))
 
-    # The analysis is a quarter of our start-up, so it is loaded while the workers take the first sample.
+    # The analysis is slow to import, so it is loaded while the workers take the first sample.
     snapshot = record(
         pids, options, is_proven, on_progress, lambda: importlib.import_module("hangdoctor.api.diagnosis")
     )
