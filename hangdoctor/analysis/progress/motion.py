@@ -63,7 +63,7 @@ def _bytes_moved(thread: ThreadNode, loop: CircledLoop | None) -> Judgement | No
     if not moved or thread.has("communicates") or thread.mechanism in ("dataloader", "idle", "gil"):
         return None
     # filelock reads its holder's name again at each attempt (4.7).
-    if not written and not traffic.streams_data(thread) and all(wait.mechanism == "file_lock" for wait in thread.waits):
+    if not written and not traffic.streams_data(thread) and thread.mechanism == "file_lock":
         return None
     shown, lines = fact("motion.files", bytes=moved), traffic.new_log_lines(thread.proc)
     # Where its wait is not known, a few bytes may be a poll's, or a health probe's.

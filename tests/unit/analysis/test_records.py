@@ -195,7 +195,7 @@ def test_in_dumps_of_active_entries_a_rank_that_is_further_on_is_not_absent():
         (dumps([call(5)], [call(5)], None), "no record of it from rank 2"),
         (ranks(None, None), "their records could not be read"),
         (ranks([], []), "Flight Recorder is off"),
-        (ranks([], [], backend="nccl2"), "nccl2 backend keeps no records"),
+        (ranks([], [], backend="nccl2"), "nccl2 backend has kept no records"),
         (ranks([done(5)], [done(5)]), "a call that torch does not record"),
         (ranks(*[{"enqueued": 5, "completed": 4, "last_operation": "ALLREDUCE"}] * 2), "only counters"),
         (ranks([call(5)], {"enqueued": 5, "completed": 4}), "only counters"),
