@@ -27,3 +27,7 @@ class InputError(HangdoctorError):
 
 class OutputError(HangdoctorError):
     """A bundle cannot be written."""
+
+
+class JobEndedError(TargetError):
+    """No process of the job is left."""

@@ -76,6 +76,6 @@ def _tasks_of(recogniser: Recogniser, proc: ProcessNode) -> dict[TaskNode, Threa
 
 
 def recognise(job: Job) -> dict[ProcessNode, dict[TaskNode, ThreadWaits]]:
-    procs = [proc for proc in job.members if proc.record.tasks and not proc.main.has("halted")]
+    procs = [proc for proc in job.procs if proc.record.tasks and not proc.main.has("halted")]
     recogniser = Recogniser(job.rules)
     return {proc: _tasks_of(recogniser, proc) for proc in procs}

@@ -7,13 +7,22 @@ from typing import NamedTuple
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.graph import Graph
 from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode, alike
-from hangdoctor.analysis.needs import Edge, End, Kind
+from hangdoctor.analysis.needs import Edge, End, Ranking
+from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.records.nodes import RecordedGroup
-from hangdoctor.analysis.resolve import Moving, cycle_end, resolve, servers
+from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
 from hangdoctor.knowledge import thresholds
 
 _SLOW_ENDS = {"socket_wait": "end.slow_network", "storage_stall": "end.slow_storage", "sleeping": "end.slow_sleep"}
-_OF_REQUESTS = (Kind.PROVEN, Kind.STOPPED, Kind.MOVING, Kind.STUCK, Kind.DOUBT, Kind.WAITING, Kind.IDLE)
+_OF_REQUESTS = (
+    Ranking.PERMANENT,
+    Ranking.STOPPED,
+    Ranking.MOVING,
+    Ranking.STUCK,
+    Ranking.UNCLEAR,
+    Ranking.WAITING,
+    Ranking.IDLE,
+)
 # That other requests get on takes nothing from these.
 _LASTING = ("lock_cycle", "lock_abandoned", "child_died")
 
@@ -48,22 +57,28 @@ class Chain(NamedTuple):
     def edges(self) -> list[Edge]:
         return [edge for _, edge in self.path if edge]
 
+    @property
+    def is_observed(self) -> bool:
+        """Neither a link nor the cause is inferred, and no better explanation is to be expected."""
+        is_sure = not self.end.inferred and not self.end.guess and self.end.ranking != Ranking.WAITING
+        return is_sure and all(edge.is_observed for edge in self.edges)
+
 
 def _follow(job: Job, moving: Moving) -> Chain:
     # Records that were pasted may be of ranks of which no stack was.
     starts: list[Node] = [*job.entries, *(() if job.watched else job.recorded_groups)]
     if not starts:
-        return Chain(End(Kind.DOUBT, "unknown", fact("end.no_process"), guess=True), [])
+        return Chain(End(Ranking.UNCLEAR, "unknown", fact("end.no_process"), guess=True), [])
     graph = Graph(starts, functools.partial(resolve, job=job, moving=moving), cycle_end)
 
     def priority(node: Node) -> tuple[object, ...]:
         end, root, _ = graph.outcomes[node]
         # In a paste a rank that could not be read says less than one whose wait is known.
-        kind = Kind.WAITING if end.kind == Kind.DOUBT and not job.watched else end.kind
+        ranking = Ranking.WAITING if end.ranking == Ranking.UNCLEAR and not job.watched else end.ranking
         # Nor does one process that is seen to be idle show that the job is.
-        is_weak = kind == Kind.IDLE and not job.watched
+        is_weak = ranking == Ranking.IDLE and not job.watched
         # Records say more than the stacks of a collective that has none.
-        worth = is_weak, kind, end.cause == "unknown", isinstance(root, Group) and bool(job.recorded_groups)
+        worth = is_weak, ranking, end.cause == "unknown", isinstance(root, Group) and bool(job.recorded_groups)
         if isinstance(node, ThreadNode):
             return *worth, not node.has("communicates"), node is end.blame
         # Of the groups that wait for a rank, the one that lacks the fewest tells it best.
@@ -82,14 +97,14 @@ def _follow_requests(job: Job, moving: Moving) -> Chain | None:
 
     def priority(node: Node) -> tuple[object, ...]:
         end, root, _ = graph.outcomes[node]
-        kind = Kind.PROVEN if end.kind == Kind.STUCK and end.cause in _LASTING else end.kind
-        return _OF_REQUESTS.index(kind), end.cause == "unknown", root is not node
+        ranking = Ranking.PERMANENT if end.ranking == Ranking.STUCK and end.cause in _LASTING else end.ranking
+        return _OF_REQUESTS.index(ranking), end.cause == "unknown", root is not node
 
     entry = min(handlers, key=priority)
     end = graph.outcomes[entry].end
     # That one request will never be answered proves nothing of the server.
-    end = replace(end, kind=Kind.STUCK) if end.kind == Kind.PROVEN else end
-    return None if end.kind == Kind.IDLE else Chain(end, list(graph.path(entry)))
+    end = replace(end, ranking=Ranking.STUCK) if end.ranking == Ranking.PERMANENT else end
+    return None if end.ranking == Ranking.IDLE else Chain(end, list(graph.path(entry)))
 
 
 def follow_waits(job: Job) -> Chain:
@@ -97,7 +112,7 @@ def follow_waits(job: Job) -> Chain:
         # Where its owner has declared what progress is, nothing else counts.
         return thread.motion == "advancing" and job.capture.silence is None
 
-    owes = job.requests and all(map(servers.is_parked, job.entries))
+    owes = job.requests and all(map(serving.is_parked, job.entries))
     return (_follow_requests(job, moving) if owes else None) or _follow(job, moving)
 
 
@@ -116,4 +131,4 @@ def find_bottleneck(job: Job, advancing: End) -> Chain | None:
         return None
     times = sum(wait.mechanism == root.mechanism for wait in root.waits)
     seen = fact("seen.mostly", progress=advancing.reason, who=root, times=times, samples=len(root.waits))
-    return Chain(End(Kind.MOVING, end.cause, fact(_SLOW_ENDS[end.cause], who=root), end.thing, seen=seen), path)
+    return Chain(End(Ranking.MOVING, end.cause, fact(_SLOW_ENDS[end.cause], who=root), end.thing, seen=seen), path)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from hangdoctor.analysis.job import Node
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 
 _MOST_ROUNDS = 8
 
@@ -32,7 +32,6 @@ class Graph:
                 self.needs[node] = resolve(node)
                 pending.extend(edge.target for edge in self.needs[node].edges)
         self._followed = {node: [e for e in need.edges if e.strength == "firm"] for node, need in self.needs.items()}
-        self._doubts: dict[Node, End] = {}
         for _ in range(_MOST_ROUNDS):
             self._settle()
             if not self._follow_more():
@@ -56,13 +55,7 @@ class Graph:
             for edge in need.edges:
                 if edge.target in followed:
                     continue
-                beyond = self.outcomes[edge.target]
-                root = self.needs[beyond.root].activity
-                may_work = (root.computes or root.lively) and beyond.end.kind == Kind.DOUBT
-                if edge.strength == "possible" and (beyond.end.kind == Kind.MOVING or may_work):
-                    if node not in self._doubts and (root.working or may_work):
-                        self._doubts[node], more = need.end.doubted_by(beyond.root, root.working), True
-                elif self._explains(node, edge, beyond):
+                if self._explains(node, edge, self.outcomes[edge.target]):
                     self._followed[node].append(edge)
                     more = True
         return more
@@ -70,9 +63,11 @@ class Graph:
     def _explains(self, node: Node, edge: Edge, beyond: Outcome) -> bool:
         if beyond.root is node or beyond.end.awaits(node):
             return any(self.needs[each].activity.awaits_mutex for each, _ in self.path(edge.target))
-        if beyond.end.kind in (Kind.PROVEN, Kind.STOPPED, Kind.STUCK):
+        if beyond.end.ranking in (Ranking.PERMANENT, Ranking.STOPPED, Ranking.STUCK):
             return True
-        return edge.strength == "likely" and (beyond.end.kind < Kind.STUCK or self.needs[node].end.kind == Kind.WAITING)
+        return edge.strength == "likely" and (
+            beyond.end.ranking < Ranking.STUCK or self.needs[node].end.ranking == Ranking.WAITING
+        )
 
     def _settle(self) -> None:
         self.outcomes = {}
@@ -85,7 +80,7 @@ class Graph:
 
     def _best(self, node: Node, edges: list[Edge]) -> Outcome:
         need = self.needs[node]
-        options = [Outcome(self._doubts[node], node)] if node in self._doubts else []
+        options = []
         for edge in edges:
             beyond = self.outcomes[edge.target]
             if edge.unless_stuck and beyond.end.waits_idly and not self.needs[beyond.root].activity.lively:
@@ -93,17 +88,17 @@ class Graph:
             else:
                 options.append(Outcome(beyond.end, beyond.root, edge))
         if need.any_of:
-            options = [each for each in options if each.end.kind in (Kind.MOVING, Kind.DOUBT)] or options
+            options = [each for each in options if each.end.ranking in (Ranking.MOVING, Ranking.UNCLEAR)] or options
         return min(options, key=lambda each: each.end.priority, default=Outcome(need.end, node))
 
     def _settle_cycle(self, component: list[Node], members: set[Node]) -> None:
         inner = {node: [edge for edge in self._followed[node] if edge.target in members] for node in component}
         exits = {node: [edge for edge in self._followed[node] if edge.target not in members] for node in component}
-        ways_out = {node: self._best(node, exits[node]) for node in component if exits[node] or node in self._doubts}
+        ways_out = {node: self._best(node, exits[node]) for node in component if exits[node]}
         # A cycle is no deadlock while a member has another party that may yet serve it, or that is the real cause.
-        open_ends = {n: out for n, out in ways_out.items() if self.needs[n].any_of and out.end.kind <= Kind.STUCK}
+        open_ends = {n: out for n, out in ways_out.items() if self.needs[n].any_of and out.end.ranking <= Ranking.STUCK}
         if open_ends:
-            node = min(open_ends, key=lambda each: open_ends[each].end.kind not in (Kind.MOVING, Kind.DOUBT))
+            node = min(open_ends, key=lambda each: open_ends[each].end.ranking not in (Ranking.MOVING, Ranking.UNCLEAR))
             self.outcomes[node] = open_ends[node]
         else:
             start = min(component, key=lambda node: not self.needs[node].activity.starts_cycles)

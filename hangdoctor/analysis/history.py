@@ -2,12 +2,11 @@
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis import progress
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
-from hangdoctor.analysis.needs import End, Kind
-from hangdoctor.analysis.work import is_called_a_step, process_of, read_step
+from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.needs import End, Ranking
+from hangdoctor.analysis.work import process_of
 from hangdoctor.model import IN_MEMORY, Capture, History, Snapshot
 
 
@@ -33,7 +32,7 @@ def without_a_stale_look(capture: Capture) -> Capture:
 def overdue(job: Job, chain: Chain) -> Chain | None:
     """Something moves, or waits by design, and yet the job does not get on."""
     history = job.capture.history
-    if not history or chain.end.kind not in (Kind.MOVING, Kind.IDLE):
+    if not history or chain.end.ranking not in (Ranking.MOVING, Ranking.IDLE):
         return None
     if history.trigger == "step":
         reason = fact("end.step_stands", step=step_name(history), seconds=history.stood_s, shown=chain.end.reason)
@@ -41,7 +40,7 @@ def overdue(job: Job, chain: Chain) -> Chain | None:
         reason = fact("end.collective_expires", shown=chain.end.reason)
     else:
         return None
-    return Chain(End(Kind.DOUBT, "unknown", reason), chain.path)
+    return Chain(End(Ranking.UNCLEAR, "unknown", reason), chain.path)
 
 
 def stalled_worker(job: Job) -> ThreadNode | None:
@@ -53,22 +52,3 @@ def stalled_worker(job: Job) -> ThreadNode | None:
     return (
         next((each for each in proc.threads if each.record.tid == work.tid and not each.lively), None) if proc else None
     )
-
-
-def is_bystander(job: Job, other: ThreadNode, has_parked: bool) -> bool:
-    """It did the same while the job was healthy, so it has not taken the work over.
-
-    `has_parked`: the stall is of a kind in which a thread that has done its part may wait by design.
-    """
-    history, worker = job.capture.history, stalled_worker(job)
-    if not (history and history.work and worker) or isinstance(other, TaskNode):
-        return False
-    if other.proc is worker.proc:
-        was_there = other.record.tid in history.work.active
-    else:
-        was_there = (other.proc.record.age_s or 0) > (history.stood_s or 0) + 1
-    reading = read_step(job, history.step) if history.step and history.step.kind == "counter" else None
-    if not (history.step and reading and reading.value is not None):
-        return was_there and not (other.working or has_parked)
-    # A paced thread that looks like a worker may be one, unless what has stalled is plainly the job's step.
-    return was_there and (not other.working or (progress.pauses(other) and is_called_a_step(history.step)))

@@ -159,6 +159,11 @@ class ProcessNode:
         return [thread for thread in self.threads if thread.present and thread.wait.stack]
 
     @functools.cached_property
+    def searched_threads(self) -> list["ThreadNode"]:
+        """Those whose code can wake some waiter. Only a few threads are searched."""
+        return [thread for thread in self.python_threads if thread.serves]
+
+    @functools.cached_property
     def task_samples(self) -> list[int]:
         """Those in which its tasks were listed."""
         return [each.index for each in self.record.samples if each.has_tasks]
@@ -241,6 +246,11 @@ class ThreadNode(Node):
 
     def has(self, trait: Trait) -> bool:
         return self.wait.has(trait)
+
+    @property
+    def serves(self) -> tuple[int, ...]:
+        """The queues, events and locks that its code was seen to be able to wake, in any sample."""
+        return tuple(address for sample in self.record.samples for address in sample.serves or ())
 
     @property
     def motion(self) -> Motion:

@@ -9,13 +9,16 @@ from hangdoctor.analysis.job import Node, ProcessNode, ThreadNode
 from hangdoctor.model import Cause, Culprit
 
 
-class Kind(enum.IntEnum):
-    """Of several parties that are all needed, the lowest decides: movement outweighs any stall that is not certain."""
+class Ranking(enum.IntEnum):
+    """Which of several ends the chain leads to: the lowest. It has no say in the state, which the checker decides.
 
-    PROVEN = 0
+    Movement comes before any stall that may pass, so that a rank which only waits is not blamed beside one that works.
+    """
+
+    PERMANENT = 0
     STOPPED = 1
     MOVING = 2
-    DOUBT = 3
+    UNCLEAR = 3
     STUCK = 4
     IDLE = 5
     WAITING = 6
@@ -26,7 +29,7 @@ class Kind(enum.IntEnum):
 class End:
     """What a wait comes to when no edge leads further."""
 
-    kind: Kind
+    ranking: Ranking
     cause: Cause | None
     reason: Fact
     thing: Fact | str | None = None
@@ -38,25 +41,21 @@ class End:
     guess: bool = False
     now: Fact | None = None
     """Advice that replaces the cause's own."""
-    is_doubtful: bool = False
-    """Any stall explains more, unlike with a doubt; but by itself it shows no hang."""
 
     @property
-    def priority(self) -> tuple[Kind, bool]:
+    def priority(self) -> tuple[Ranking, bool]:
         """The lowest explains most."""
-        return self.kind, self.cause == "unknown"
+        return self.ranking, self.cause == "unknown"
 
     @property
     def waits_idly(self) -> bool:
-        return self.kind >= Kind.IDLE or (self.kind == Kind.DOUBT and self.cause in ("sleeping", "queue_starved"))
+        return self.ranking >= Ranking.IDLE or (
+            self.ranking == Ranking.UNCLEAR and self.cause in ("sleeping", "queue_starved")
+        )
 
     def awaits(self, node: Node) -> bool:
         """Whether it stands for a wait for this node, as a blocked shutdown does."""
         return self.cause == "exit_blocked" and self.blame is node
-
-    def doubted_by(self, other: Node, works: bool) -> "End":
-        reason = fact("end.other_works" if works else "end.other_runs", stall=self.reason, other=other)
-        return End(Kind.DOUBT, self.cause, reason, self.thing)
 
 
 class Edge(NamedTuple):
@@ -75,9 +74,7 @@ class Edge(NamedTuple):
 class Activity(NamedTuple):
     """What the graph may know of a node besides its edges."""
 
-    working: bool = False
     lively: bool = False
-    computes: bool = False
     awaits_mutex: bool = False
     starts_cycles: bool = False
     """A cycle through it is best told from it."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from hangdoctor.analysis import (
     awaits,
-    bystanders,
+    certificate,
     findings,
     gpu_load,
     history,
@@ -15,10 +15,12 @@ from hangdoctor.analysis import (
     verdict,
     waits,
 )
+from hangdoctor.analysis.certificate import Claim, Judgement
 from hangdoctor.analysis.chain import Chain, find_bottleneck, follow_waits
 from hangdoctor.analysis.findings import Finding
+from hangdoctor.analysis.findings.circumstances import has_ended
 from hangdoctor.analysis.job import Job
-from hangdoctor.analysis.needs import Kind
+from hangdoctor.analysis.needs import Ranking
 from hangdoctor.model import Capture
 
 
@@ -31,9 +33,14 @@ class Analysis:
     findings: list[Finding]
     deciding: Finding | None
     """The finding that explains more than the chain's end does."""
+    judgement: Judgement
     conclusion: verdict.Conclusion
     others: tuple["Analysis", ...] = ()
     """Of each part of the capture that is hung by itself, and has nothing to do with the chain."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.judgement.has_ended or has_ended(self.job)
 
 
 def survey(capture: Capture) -> Job:
@@ -63,17 +70,25 @@ def survey(capture: Capture) -> Job:
     return job
 
 
+def _claim(chain: Chain, deciding: Finding | None) -> Claim:
+    """Return all that the checker is told of the chain: where it runs, and neither its cause nor its ranking."""
+    cause = deciding.cause if deciding else chain.end.cause
+    return Claim(
+        [node for node, _ in chain.path],
+        names_a_fault=bool(deciding) or cause not in (None, "gpu_context"),
+        has_a_guess=bool(deciding) or not chain.is_observed,
+    )
+
+
 def _analyse(capture: Capture) -> Analysis:
     job = survey(history.without_a_stale_look(capture))
     chain, found = follow_waits(job), findings.collect(job)
-    if overdue := history.overdue(job, chain):
-        chain = overdue
-    elif chain.end.kind == Kind.MOVING and job.watched:
-        chain = find_bottleneck(job, chain.end) or chain
-    elif doubt := bystanders.denial(job, chain) or bystanders.find_doubt(job, chain):
-        chain = Chain(replace(chain.end, kind=Kind.DOUBT, reason=doubt), chain.path)
+    chain = history.overdue(job, chain) or chain
     deciding = verdict.deciding_finding(job, chain, found)
-    return Analysis(job, chain, found, deciding, verdict.conclude(job, chain, found, deciding))
+    judgement = certificate.judge(job, _claim(chain, deciding), found, deciding)
+    if judgement.state == "progressing" and job.watched and (slow := find_bottleneck(job, chain.end)):
+        chain, judgement = slow, Judgement("slow")
+    return Analysis(job, chain, found, deciding, judgement, verdict.conclude(job, chain, found, deciding, judgement))
 
 
 def _other_hangs(whole: Analysis) -> tuple[Analysis, ...]:
@@ -82,10 +97,13 @@ def _other_hangs(whole: Analysis) -> tuple[Analysis, ...]:
     if len(parts) < 2 or not threads:
         return ()
     rest = (tuple(host.snapshot for host in part) for part in parts if threads[-1].proc.host not in part)
-    found = (_analyse(Capture(job.capture.format, snapshots, rules=job.capture.rules)) for snapshots in rest)
+    # A watchdog has waited out its timeout, but its history is of the chain's own hosts.
+    timeout_s = 0 if job.capture.history else job.capture.timeout_s
+    parts_alone = (Capture(job.capture.format, part, rules=job.capture.rules, timeout_s=timeout_s) for part in rest)
+    found = map(_analyse, parts_alone)
     # Beside a job at work, a pod that only sleeps or waits is more likely its sidecar than a hang.
-    weakest = Kind.STUCK if whole.chain.end.kind in (Kind.MOVING, Kind.IDLE) else Kind.WAITING
-    return tuple(each for each in found if each.conclusion.state == "hung" and each.chain.end.kind <= weakest)
+    weakest = Ranking.STUCK if whole.chain.end.ranking in (Ranking.MOVING, Ranking.IDLE) else Ranking.WAITING
+    return tuple(each for each in found if each.conclusion.state == "hung" and each.chain.end.ranking <= weakest)
 
 
 def analyse(capture: Capture) -> Analysis:

@@ -76,3 +76,10 @@ def with_work_first(proc: ProcessNode, described: ProcessWaits) -> ProcessWaits:
     if "work_host" in described.roles and first.usual.mechanism == "idle" and proc.coverage.threads:
         return described._replace(threads=threads | {main: first._replace(roles=first.roles | {"exiting"})})
     return described
+
+
+def results_arrive(thread: ThreadNode) -> bool:
+    """Return whether it waits for the pool, and for other results than it did in an earlier sample."""
+    if thread.mechanism != "cluster" or thread.has("whole_pool"):
+        return False
+    return len({frozenset(work.awaits) for work in works_of(thread) if work.awaits}) > 1

@@ -93,6 +93,10 @@ def _called_on(line: str | None, row: WaitRow) -> str | None:
     return found.groupdict().get("function") if found else None
 
 
+def _has_users_code(stack: Stack) -> bool:
+    return any(owner(frame.file or "") == "user" for frame in stack)
+
+
 def _is_the_users(stack: Stack, position: int) -> bool:
     """A paste may give only a file's name, so a caller in the same file can yet show it to be a library's."""
     file = stack[position].file or ""
@@ -224,9 +228,11 @@ class Recogniser:
         return Wait(found.mechanism, found.label, sample, host.stack(sample.stack), 0, found.traits, "", found.rules)
 
     def roles_of_task(self, host: Host, stack: int | None, name: str) -> frozenset[Role]:
-        return self._own_part(host, stack)[1] | (
-            frozenset() if name.startswith("Task-") else self._named_roles("thread", name)
-        )
+        frames, roles = self._own_part(host, stack)
+        named = frozenset[Role]() if name.startswith("Task-") else self._named_roles("thread", name)
+        if _has_users_code(frames):
+            named -= {"background"}
+        return roles | named
 
     def _describe_thread(self, thread: ThreadNode, halted: tuple[Mechanism, str] | None) -> ThreadWaits:
         proc, samples = thread.proc, thread.record.samples
@@ -238,6 +244,9 @@ class Recogniser:
         # A thread inherits the name of the one that started it, so a library's name means nothing on the job's code.
         if thread.record.main or any(wait.stack for wait in waits):
             roles = self._named_roles("thread", thread.record.name or "") - {"service", "store"}
+            # Nor does it make a thread of the job's a library's monitor.
+            if proc.coverage.threads and any(_has_users_code(wait.stack) for wait in waits):
+                roles -= {"background"}
         else:
             roles = self._native_roles(thread)
         if "service" in roles:

@@ -7,9 +7,10 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.channels import is_accepted
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
-from hangdoctor.analysis.needs import Kind
+from hangdoctor.analysis.needs import Ranking
+from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.progress.changes import value_histories
-from hangdoctor.analysis.resolve import candidates, servers, tasks
+from hangdoctor.analysis.resolve import tasks
 from hangdoctor.analysis.results import bare_name
 from hangdoctor.knowledge.names import GLOBAL_STEP, WAITING, is_step_counter
 from hangdoctor.model import StepSource, Work
@@ -79,9 +80,9 @@ def _named(thread: ThreadNode) -> StepSource | None:
 
 def _of_requests(job: Job, moving: ThreadNode) -> Iterator[StepSource]:
     """The process that has most clients."""
-    serves = job.requests or candidates.listens(moving) or servers.answers(moving.proc)
-    if serves and all(servers.is_parked(each) or candidates.listens(each) for each in job.entries):
-        listening = [each.proc for each in (*job.requests, *candidates.listeners(moving.proc))]
+    serves = job.requests or serving.listens(moving) or serving.answers(moving.proc)
+    if serves and all(serving.is_parked(each) or serving.listens(each) for each in job.entries):
+        listening = [each.proc for each in (*job.requests, *serving.listeners(moving.proc))]
         if listening:
             proc = max(listening, key=lambda each: sum(is_accepted(each, file) for file in each.record.files))
             yield StepSource("requests", proc.host.snapshot.host, proc.record.pid or 0)
@@ -100,7 +101,7 @@ def _workers(job: Job, chain: Chain) -> list[ThreadNode]:
 
 
 def find_work(job: Job, chain: Chain) -> Found | None:
-    if chain.end.kind != Kind.MOVING or not job.watched:
+    if chain.end.ranking != Ranking.MOVING or not job.watched:
         return None
     workers = _workers(job, chain)
     counters = {source: thread for thread in workers for source in _rising(thread)}

@@ -1,18 +1,30 @@
 """The public `capture`, which can be imported where it cannot run."""
 
 from hangdoctor.errors import UsageError
-from hangdoctor.model import Capture
+from hangdoctor.model import DEFAULT_TIMEOUT_S, Capture
 from hangdoctor.redact import Privacy, redacted
 from hangdoctor.system.linux_only import require_linux
 
 
 def capture(
-    *pids: int, window: float = 3.0, deadline: float | None = None, pause: bool = False, ask_nccl: bool = False
+    *pids: int,
+    window: float | None = None,
+    timeout: float = DEFAULT_TIMEOUT_S,
+    deadline: float | None = None,
+    pause: bool = False,
+    ask_nccl: bool = False,
 ) -> Capture:
-    """Watch the job that these processes belong to for `window` seconds. Secrets of known forms are removed."""
+    """Watch the job that these processes belong to. Secrets of known forms are removed.
+
+    With no `window`, it returns after 3 s if it knows by then, and otherwise watches on for up to `timeout` seconds.
+    """
     require_linux("capture()")
-    from hangdoctor.api.observing import Options, observe
+    from hangdoctor.api.observing import LocalSource, Options, observe
+    from hangdoctor.api.patience import DEFAULT_WINDOW_S, Patience, watch_until_known
 
     if not pids or not all(isinstance(pid, int) for pid in pids):
         raise UsageError("capture() needs the PID of at least one of the job's processes.", "Call it as capture(1234).")
-    return redacted(observe(pids, Options(window, deadline, pause, ask_nccl)), Privacy())
+    patience = Patience(timeout, watches_on=window is None)
+    options = Options(DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl)
+    first = observe(pids, options)
+    return redacted(watch_until_known(first, LocalSource(first), options, patience), Privacy())

@@ -1,14 +1,26 @@
 """Verdicts from captures."""
 
 import functools
+from typing import NamedTuple
 
-from hangdoctor.analysis import deadlines, unrelated
+from hangdoctor.analysis import deadlines, progress, unrelated
 from hangdoctor.analysis.pipeline import analyse, survey
 from hangdoctor.analysis.work import Found, StepReading, find_work, idles_by_design, read_step
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Log, Scan, Snapshot, StackGroup, StepSource, Verdict
 from hangdoctor.report import explain, scan
 from hangdoctor.report.quoted import quoted_verdict
 from hangdoctor.report.verdict import verdict_of
+
+
+class Outlook(NamedTuple):
+    """What watching for longer could show."""
+
+    due_s: float | None
+    """In how long a timer fires, a pause ends or the stall is old enough. None if nothing is due."""
+    is_timer: bool
+    is_pause: bool
+    sleepers: tuple[tuple[int, int], ...]
+    """The chain's threads that have not run, by PID and TID. If one does, there is something new to see."""
 
 
 class Diagnosis:
@@ -28,6 +40,18 @@ class Diagnosis:
     def work(self) -> Found | None:
         """None unless the job advances."""
         return find_work(self._analysis.job, self._analysis.chain)
+
+    @property
+    def outlook(self) -> Outlook | None:
+        """None if there is an answer, or time cannot give one."""
+        objections = [objection for objection in self._analysis.judgement.objections if objection.time_may_tell]
+        if not objections:
+            return None
+        first = objections[0]
+        still = (thread for thread in self._analysis.chain.threads if progress.has_not_run(thread))
+        sleepers = tuple((thread.proc.record.pid or 0, thread.record.tid or 0) for thread in still)
+        is_pause = first.premise == "no way out" and first.due_s is not None and not first.is_timer
+        return Outlook(first.due_s, first.is_timer, is_pause, sleepers)
 
     @property
     def collective_timeouts(self) -> deadlines.CollectiveTimeouts:

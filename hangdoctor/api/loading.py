@@ -9,7 +9,7 @@ from hangdoctor.errors import InputError, UsageError
 from hangdoctor.formats.text import decode
 from hangdoctor.importers.files import Bundles, read_files
 from hangdoctor.knowledge.rules import load_rules, parse_rules
-from hangdoctor.model import CAPTURE_FORMAT, Capture, Input, Snapshot
+from hangdoctor.model import CAPTURE_FORMAT, DEFAULT_TIMEOUT_S, Capture, Input, Snapshot
 from hangdoctor.model.phrases import listed
 from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.redact import Privacy, redacted
@@ -32,6 +32,7 @@ def read_rules(paths: Sequence[str]) -> tuple[str, ...]:
 
 def merged(captures: Sequence[Capture], rules: tuple[str, ...] = ()) -> Capture:
     snapshots = {(each.host, each.started_at or id(each)): each for capture in captures for each in capture.snapshots}
+    watched = [capture for capture in captures if any(snapshot.live for snapshot in capture.snapshots)]
     reached = {each.host for each in snapshots.values()}
     return Capture(
         CAPTURE_FORMAT,
@@ -46,6 +47,8 @@ def merged(captures: Sequence[Capture], rules: tuple[str, ...] = ()) -> Capture:
         quoted=None
         if any(each.processes or each.driver for each in snapshots.values())
         else next((each.quoted for each in captures if each.quoted), None),
+        timeout_s=max((capture.timeout_s for capture in watched), default=DEFAULT_TIMEOUT_S),
+        ended=any(capture.ended for capture in captures),
     )
 
 

@@ -1,5 +1,6 @@
 """attach, analyze and scan."""
 
+import contextlib
 import sys
 import time
 from typing import Annotated
@@ -20,10 +21,20 @@ def attach(
     pids: Annotated[
         list[int] | None, Argument(metavar="PID", help="Any of the job's processes. Default: your only GPU job.")
     ] = None,
-    window: Annotated[float, Option(metavar="SECONDS", help="How long to watch. 0 takes one sample.")] = 3,
+    timeout: Annotated[
+        str,
+        Option(
+            metavar="DURATION",
+            help="How long to watch at most, and how old a wait on a peer, a disk or a GPU must be to count as hung.",
+        ),
+    ] = "60s",
+    window: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="Watch for just this long. 0 takes one sample. Default: until it knows."),
+    ] = None,
     deadline: Annotated[
         float | None,
-        Option(metavar="SECONDS", help="Give a verdict within this time. Default: 30, or the window plus 20."),
+        Option(metavar="SECONDS", help="Give a verdict within this time, whatever it has seen by then."),
     ] = None,
     output: Annotated[
         str, Option("--output", "-o", metavar="FILE", help="Where the bundle goes: a file or a folder.")
@@ -64,15 +75,14 @@ def attach(
     Example: hangdoctor attach 21090
     """
     require_linux("attach")
-    from hangdoctor.api import observing
-    from hangdoctor.cli import remote
+    from hangdoctor.api import observing, patience
+    from hangdoctor.cli import remote, watching_on
     from hangdoctor.cluster import hosts
+    from hangdoctor.watch import settings
 
-    began, form, watching = (
-        time.monotonic(),
-        Form(json, markdown, all, explain),
-        observing.Options(window, deadline, pause, ask_nccl),
-    )
+    waiting = patience.Patience(settings.seconds(timeout, "--timeout"), watches_on=window is None)
+    watching = observing.Options(patience.DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl)
+    form = Form(json, markdown, all, explain)
     own_rules = loading.read_rules(rules or ())
     names = [*(host_list or ()), *(hosts.read_hostfile(hostfile) or [""] if hostfile else ())]
     if sum(map(bool, (pids, slurm is not None, names, pods))) > 1:
@@ -83,12 +93,16 @@ def attach(
         warn("--pause stops each process for a moment, which can make a blocked system call return early.")
     with terminal.progress_bar("hosts" if gather else "sampling") as on_progress:
         if gather:
-            capture = replace(gather(watching, on_progress, time.monotonic() - began), rules=own_rules)
+            capture = replace(gather(watching, on_progress, time.monotonic() - waiting.began), rules=own_rules)
         else:
             capture = observing.observe(pids or observing.only_gpu_job(), watching, own_rules, on_progress)
     from hangdoctor.api import saving
 
-    diagnosis = saving.diagnose_and_save(capture, saving.Privacy(anonymize, not no_logs, not no_source), output, warn)
+    privacy = saving.Privacy(anonymize, not no_logs, not no_source)
+    source = remote.RemoteSource(gather) if gather else observing.LocalSource(capture)
+    with contextlib.ExitStack() as cleanup:
+        capture = patience.watch_until_known(capture, source, watching, waiting, watching_on.Terminal(cleanup, privacy))
+    diagnosis = saving.diagnose_and_save(capture, privacy, output, warn)
     form.print(diagnosis)
     raise Exit(EXIT_CODES[diagnosis.verdict.state])
 

@@ -15,6 +15,19 @@ if TYPE_CHECKING:
 Gather = Callable[[Options, Callable[[int, int], None], float], Capture]
 
 
+class RemoteSource:
+    """The later captures of a job on other hosts."""
+
+    def __init__(self, gather: Gather) -> None:
+        self._gather = gather
+
+    def capture(self, options: Options) -> Capture:
+        return self._gather(options, lambda done, total: None, 0)
+
+    def signs(self, outlook: object) -> None:
+        """Nothing there is cheap to read."""
+
+
 def pods_of(
     pods: list[str] | None,
     namespace: str | None,

@@ -47,7 +47,7 @@ def _snapshot(request: protocol.Request) -> Snapshot:
             found = worker.call(discovery.find_matching, request.match, os.getpid())
     if not (pids := found.last()):
         gap = found.gap()
-        raise TargetError(f"{gap.what}: {gap.why}" if gap else "no process of the job runs there", "")
+        raise TargetError(f"{gap.what}: {gap.why}" if gap else protocol.NO_PROCESS, "")
     time.sleep(min(request.most_wait_s, max(0, request.start_at - time.time())))
     left_s = max(1.5, request.deadline_s - (time.monotonic() - began))
     options = Options(min(request.window_s, left_s - 1), left_s, request.pause, request.ask_nccl, salt=request.salt)

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hangdoctor.cluster import failures, launchers, slurm, slurm_steps, ssh
-from hangdoctor.cluster.protocol import MOST_WAIT_S, Reply, Request
+from hangdoctor.cluster.protocol import MOST_WAIT_S, NO_PROCESS, Reply, Request
 from hangdoctor.cluster.replies import RepliesOfOneWindow
 from hangdoctor.cluster.routes import ON_PATH, Route, Routes, Search, same_installation
-from hangdoctor.errors import TargetError, UsageError
+from hangdoctor.errors import JobEndedError, TargetError, UsageError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Gap
 from hangdoctor.model.phrases import listed
 from hangdoctor.observe.recorder import Options
@@ -163,6 +163,14 @@ class _Gathering:
                 again |= {host for host in asked if not listener.by_host[host].done}
             asked = [host for host in self.target.hosts if host in again]
 
+    def _has_ended(self, gaps: tuple[Gap, ...]) -> bool:
+        if number := self.target.request.slurm_job:
+            with contextlib.suppress(TargetError):
+                job = slurm.look_up(number, _SEARCH_S)
+                if job is None or not job.may_run:
+                    return True
+        return all(gap.why == NO_PROCESS for gap in gaps)
+
     def capture(self) -> Capture:
         snapshots = tuple(
             replace(each, host=host, gaps=tuple(replace(gap, host=host) for gap in each.gaps))
@@ -173,7 +181,7 @@ class _Gathering:
         gaps = tuple(self._gap(host) for host in self.target.hosts if host not in captured)
         if not (snapshots or self.target.may_give_nothing) and all(reply.done for reply in self.replies.values()):
             remedy = gaps[0].remedy or _usual_remedy(self.target.request)
-            raise TargetError(
+            raise (JobEndedError if self._has_ended(gaps) else TargetError)(
                 f"No host gave a capture. {listed((f'{gap.host}: {gap.why}' for gap in gaps), 3)}.",
                 f"{remedy[0].upper()}{remedy[1:]}.",
             )

@@ -18,6 +18,7 @@ from hangdoctor.version import __version__
 
 PROTOCOL = 1
 MOST_WAIT_S = 2.0
+NO_PROCESS = "no process of the job runs there"
 _PIECE = 760
 _KEPT_LINES, _KEPT_CHARACTERS = 4, 600
 _MOST_BYTES = 256 << 20

@@ -31,6 +31,10 @@ ORPHAN_GRACE_S = 10
 
 # The rest is judgement. A healthy fetch or checkpoint can look dead for tens of seconds.
 LONG_STALL_S = 60
+# However long attach has watched, it sees a timer fire that has only this long to go.
+LAST_MOMENT_S = 5
+# What follows a timer takes a moment to show.
+TIMER_LAG_S = 1
 # A loop that sleeps in every round may be a daily job.
 LONGEST_PACE_S = 24 * 3600
 # The share of samples in one wait from which a thread is said to be mostly waiting.

@@ -2,6 +2,7 @@
 
 from hangdoctor.model.capture import (
     CAPTURE_FORMAT,
+    DEFAULT_TIMEOUT_S,
     LOCK_HOLDERS,
     UNTRACEABLE,
     Capture,
@@ -69,6 +70,7 @@ from hangdoctor.model.verdict import (
     VERDICT_FORMAT,
     Advice,
     Cause,
+    CertificateKind,
     Confidence,
     Evidence,
     GpuReport,
@@ -88,6 +90,7 @@ from hangdoctor.model.verdict import (
 
 __all__ = [
     "CAPTURE_FORMAT",
+    "DEFAULT_TIMEOUT_S",
     "EXIT_CODES",
     "IN_MEMORY",
     "LOCK_HOLDERS",
@@ -97,6 +100,7 @@ __all__ = [
     "Await",
     "Capture",
     "Cause",
+    "CertificateKind",
     "Collective",
     "CompileCache",
     "Confidence",

@@ -12,6 +12,7 @@ from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.model.record import Record
 
 CAPTURE_FORMAT = 1
+DEFAULT_TIMEOUT_S = 60.0
 
 LoopKind = Literal["for", "while", "until", "endless"]
 GapKind = Literal["denied", "stalled", "failed", "unsupported", "skipped", "unreachable", "abandoned", "mismatch"]
@@ -64,6 +65,8 @@ class Loop(Record, frozen=True):
     """The lines of a retry's `try` body."""
     nested: bool = False
     """It lies within another loop of its function, and that one is no `for`."""
+    has_deadline: bool = False
+    """A test of a clock can end it, also by raising."""
 
 
 class Guard(Record, frozen=True):
@@ -190,6 +193,10 @@ class Capture(Record, frozen=True):
     history: History | None = None
     quoted: QuotedVerdict | None = None
     """Only where nothing was given but a report of hangdoctor's own."""
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    """How old a stall must be to count as a hang, where its end depends on something that cannot be read."""
+    ended: bool = False
+    """The job ended while it was watched, after these samples."""
 
 
 class StackTable:

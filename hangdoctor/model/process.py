@@ -163,6 +163,8 @@ class ThreadSample(Record, frozen=True):
     work: PoolWork | None = None
     timed: bool | None = None
     """Whether its wait has a timeout, as its frames show. Only where the kernel does not show its `call`."""
+    timeout_s: float | None = None
+    """The `timeout` that the job's code passed to the library. A library that polls shows the kernel a shorter one."""
 
 
 class Thread(Record, frozen=True):
@@ -195,7 +197,7 @@ class Await(Record, frozen=True):
     child: int | None = None
     timed: bool = False
     left_s: float | None = None
-    """Of a sleep."""
+    """Until its sleep or its nearest timeout ends."""
 
 
 class TaskSample(Record, frozen=True):
@@ -264,6 +266,8 @@ class ProcessSample(Record, frozen=True):
     """Its asyncio tasks were listed in this sample."""
     segment_digest: int | None = None
     """Of the shared memory through which it passes messages."""
+    catches_alarm: bool = False
+    """It has a handler for SIGALRM. The kernel does not show whether an alarm is set, or for when."""
 
 
 class RankState(Record, frozen=True):

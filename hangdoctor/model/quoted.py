@@ -10,6 +10,7 @@ class QuotedVerdict(Culprit, frozen=True, kw_only=True, omit_defaults=True):
     summary: str | None = None
     cause: str | None = None
     proven: bool = False
+    certificate: str | None = None
     stalled_s: float | None = None
     waits_in: str | None = None
     confidence: str = "low"

@@ -14,6 +14,7 @@ VERDICT_FORMAT = 1
 State = Literal["hung", "slow", "progressing", "idle", "unknown"]
 WaitsIn = Literal["collective", "dataloader", "threading", "subprocess", "io", "gpu", "none"]
 Confidence = Literal["high", "medium", "low"]
+CertificateKind = Literal["closed", "open"]
 Cause = Literal[
     "rank_mismatch", "rank_exited", "rendezvous", "transport",
     "lock_cycle", "lock_abandoned", "gil_held", "queue_starved",
@@ -96,6 +97,7 @@ class OtherHang(Struct, frozen=True, kw_only=True):
     """A hang on hosts that have nothing to do with the verdict's own. Its keys are those of a verdict on them alone."""
 
     proven: bool
+    certificate: CertificateKind | None = None
     stalled_s: float | None
     waits_in: WaitsIn
     cause: Cause | None
@@ -109,6 +111,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     format: int = VERDICT_FORMAT
     state: State
     proven: bool = False
+    certificate: CertificateKind | None = None
+    """Of a hang. `closed`: all who could end the wait were read. `open`: it ends in something that cannot be read."""
     stalled_s: float | None = None
     waits_in: WaitsIn = "none"
     cause: Cause | None = None

@@ -3,23 +3,25 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hangdoctor.model import OpenFile, Process, ProcessSample
-from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.job.discovery import Member, members
 from hangdoctor.observe.linux.descriptors import MOST_FILES, Descriptors
 from hangdoctor.observe.probe.messages import Reading
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 
 _MOST_OUTSIDERS = 16
+_MOST_DESCENDANTS = 32
 
 
 class Wanted(NamedTuple):
-    """`mode` is what the other end must be: "reader", "writer", "feeder" (of stdin), "peer", "locker" or "opener"."""
+    """`mode` is what the other end must be."""
 
     target: str
-    mode: str
+    mode: Literal["reader", "writer", "feeder", "server", "client", "locker", "opener"]
+    """A feeder writes to the job's standard input. A server is any peer but one that has connected to the job."""
     inode: int | None = None
 
     def met_by(self, file: OpenFile) -> bool:
@@ -27,6 +29,23 @@ class Wanted(NamedTuple):
             return False
         needs = {"reader": file.readable, "writer": file.writable, "feeder": file.fd == 1, "locker": file.locked}
         return needs.get(self.mode, True)
+
+
+class Outsider(NamedTuple):
+    member: Member
+    counters_only: bool = False
+    """Only /proc's counters are read. They show whether it works, and nothing of what it holds."""
+
+
+def _wanted_peers(reading: Reading) -> Iterator[Wanted]:
+    """Yield the far end of each local connection that a thread waits on. gRPC waits in a thread with no Python."""
+    sockets = [file.socket for file in reading.process.files if file.socket]
+    ports = {socket.local_port for socket in sockets if socket.state == "listening"} - {None}
+    calls = (thread.sample.call for thread in reading.threads if thread.sample.call)
+    for socket in (file.socket for call in calls for file in call.files if file.socket and file.socket.peer_inode):
+        # A Unix socket has a name only on the side that accepted it.
+        is_accepted = bool(socket.local) if socket.protocol == "unix" else socket.local_port in ports
+        yield Wanted(f"socket:[{socket.peer_inode}]", "client" if is_accepted else "server")
 
 
 def wanted_ends(readings: Iterable[Reading]) -> set[Wanted]:
@@ -39,6 +58,7 @@ def wanted_ends(readings: Iterable[Reading]) -> set[Wanted]:
         wanted |= {
             Wanted(f.path, "locker", f.inode) for f in reading.process.files if f.kind == "file" and f.inode in locked
         }
+        wanted.update(_wanted_peers(reading))
         if file := reading.sample.awaited_file:
             wanted.add(Wanted(file.path, "opener"))
         for thread in reading.threads:
@@ -48,18 +68,27 @@ def wanted_ends(readings: Iterable[Reading]) -> set[Wanted]:
                         wanted.add(Wanted(file.path, "locker", file.inode))
                     elif file.kind in ("pipe", "fifo"):
                         wanted.add(Wanted(file.path, "reader" if call.writing else "writer" if file.fd else "feeder"))
-                    elif file.socket and file.socket.peer_inode:
-                        wanted.add(Wanted(f"socket:[{file.socket.peer_inode}]", "peer"))
     by_path: dict[str, list[OpenFile]] = {}
     for file in held:
         by_path.setdefault(file.path, []).append(file)
     return {end for end in wanted if end.mode == "opener" or not any(map(end.met_by, by_path.get(end.target, ())))}
 
 
-def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Member | Process | Step]:
-    """A pipe's or lock's holder is sampled like the job. A network peer is somebody else's, and is only named."""
+def _with_descendants(stat: procfs.Stat, known: set[int], is_private: bool) -> Iterator[Outsider]:
+    """Yield a process that the job waits for, and those below it, which may do its work."""
+    yield Outsider(Member(stat.pid, stat.started), is_private)
+    # Below a program such as sshd or an editor's server, there is all that its user runs.
+    is_python = "python" in os.path.basename(procfs.link(f"/proc/{stat.pid}/exe"))
+    below = [member for member in members(procfs.Table(), [stat.pid], os.getppid())[1:] if member.pid not in known]
+    for member in below[:_MOST_DESCENDANTS]:
+        yield Outsider(member, is_private or not is_python)
+
+
+def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Outsider | Process | Step]:
+    """Yield the processes to sample along with the job. A client of the job's is only named."""
     yield Step("looking for the other ends of pipes, sockets and locks")
     names = {os.path.basename(end.target) for end in wanted}
+    users = set(map(procfs.owner, known))
     found = 0
     for pid in procfs.numbered_entries("/proc"):
         if pid in known or found == _MOST_OUTSIDERS:
@@ -70,10 +99,15 @@ def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Member | Pr
             descriptors.describe(fd) for fd in fds if os.path.basename(procfs.link(f"/proc/{pid}/fd/{fd}")) in names
         )
         met = [(end, file) for file in files if file for end in wanted if end.met_by(file)]
-        if met and (stat := procfs.stat(pid)) and not stat.name.startswith("hangdoctor"):
-            found += 1
-            if any(end.mode != "peer" for end, _ in met):
-                yield Member(pid, stat.started)
-            else:
-                state = (ProcessSample(state=stat.state),)
-                yield Process(pid, name=stat.name, in_job=False, files=tuple(file for _, file in met), samples=state)
+        if not met or (stat := procfs.stat(pid)) is None or stat.name.startswith("hangdoctor"):
+            continue
+        found += 1
+        modes = {end.mode for end, _ in met}
+        state = (ProcessSample(state=stat.state),)
+        yield Process(pid, name=stat.name, in_job=False, files=tuple(file for _, file in met), samples=state)
+        if modes - {"client", "reader"}:
+            # Another user's server is not the job owner's to put in a bundle.
+            is_private = modes <= {"server", "client"} and procfs.owner(pid) not in users
+            yield from _with_descendants(stat, known, is_private)
+        elif "reader" in modes:
+            yield Outsider(Member(pid, stat.started))

@@ -24,8 +24,8 @@ from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.job.pools import without_other_jobs
 from hangdoctor.observe.linux.permissions import ptrace_remedy
-from hangdoctor.observe.other_ends import find_outsiders, wanted_ends
-from hangdoctor.observe.probe.messages import ADD_PAUSE, Request, answer, joined
+from hangdoctor.observe.other_ends import Outsider, Wanted, find_outsiders, wanted_ends
+from hangdoctor.observe.probe.messages import ADD_PAUSE, MEMORY, Request, answer, joined
 from hangdoctor.observe.workers import Worker, unkillable_probes
 from hangdoctor.redact.secrets import snapshot_without
 from hangdoctor.system import procfs
@@ -42,6 +42,7 @@ _MOST_STALLS = 3
 # The second sample comes early, so that a deadlock is confirmed at once. The others are uneven, so that no
 # steady rhythm of the job's is always caught in the same phase.
 _CONFIRM_AFTER_S = 0.25
+_ROUNDING_S = 0.002
 _SHARES_OF_WINDOW = (0.23, 0.41, 0.62, 0.79, 1.0)
 
 # It outlives a recorder, because each look of a watchdog has new workers.
@@ -123,7 +124,7 @@ class Recorder:
         self.ports: PortWatcher | None = None
         self.py_spy = find_py_spy()
         self.histories: dict[Member, History] = {}
-        self.peers: list[Process] = []
+        self.peers: dict[int | None, Process] = {}
         self.log_positions: dict[logs.LogFile, int | None] = {}
         self.gaps: dict[Gap, None] = {}
         self.stalls = Counter(dict.fromkeys(unkillable_probes().values(), _MOST_STALLS))
@@ -177,11 +178,31 @@ class Recorder:
                 watcher = PortWatcher(verbs, self._limit_s, self.deadline, self.began)
                 self.ports = self._cleanup.enter_context(contextlib.closing(watcher))
             if self.options.whole_job and (wanted := wanted_ends(first)):
-                found = self.ask(find_outsiders, wanted, {each.pid for each in self.histories})
-                self.peers = [each for each in found if isinstance(each, Process)]
-                outsiders = [each for each in found if isinstance(each, Member)]
-                self.histories |= {each: History(in_job=False) for each in outsiders}
-                self._sample_all(outsiders, index)
+                self._add_outsiders(wanted)
+
+    def _add_outsiders(self, wanted: set[Wanted]) -> None:
+        found = self.ask(find_outsiders, wanted, {member.pid for member in self.histories})
+        self.peers = {peer.pid: peer for peer in found if isinstance(peer, Process)}
+        added = {
+            outsider.member: History(in_job=False, skipped_steps={MEMORY} if outsider.counters_only else set())
+            for outsider in found
+            if isinstance(outsider, Outsider)
+        }
+        self.histories |= added
+        self._sample_all(list(added), 0)
+
+    def _with_peers(self, sampled: list[Process]) -> tuple[Process, ...]:
+        """Return these and the peers that were only named. Each peer has at least the ends that it was found by."""
+        by_pid = dict(self.peers)
+        for process in sampled:
+            by_pid.pop(process.pid, None)
+        with_ends = (
+            replace(process, files=self.peers[process.pid].files)
+            if process.pid in self.peers and not process.files
+            else process
+            for process in sampled
+        )
+        return *with_ends, *by_pid.values()
 
     def _sample_all(self, members: list[Member], index: int, meanwhile: Callable[[], object] = lambda: None) -> None:
         # A process stays with one worker, which remembers its last sample.
@@ -217,6 +238,11 @@ class Recorder:
                 history.skipped_steps.add(outcome.step)
                 self.stalls[outcome.step] += outcome.stalled
 
+    def first_read_at(self) -> float:
+        """Return when the window began. The workers take a moment to start, in which nothing is seen."""
+        firsts = (history.readings[0].sample.at_s or 0 for history in self.histories.values() if history.readings)
+        return self.began + min(firsts, default=0) + _ROUNDING_S
+
     def add_paused_stacks(self) -> None:
         for member, history in self.histories.items():
             last = history.readings[-1] if history.readings and not history.vanished else None
@@ -248,7 +274,7 @@ class Recorder:
             live=True,
             started_at=self.started_at,
             targets=tuple(self.targets),
-            processes=(*processes, *self.peers),
+            processes=self._with_peers(processes),
             stacks=stacks.stacks(),
             flight_records=tuple(each.flight_record for each in records if each.flight_record),
             # Even an early or a partial snapshot must say what was denied, and why a record has no entries.
@@ -314,6 +340,8 @@ def record(
             if index and time.monotonic() > recorder.sampling_deadline:
                 break
             recorder.sample(index, meanwhile)
+            if index == 0:
+                first_at = recorder.first_read_at()
             on_progress(index + 1, len(times))
             everyone_gone = all(history.vanished for history in recorder.histories.values() if history.in_job)
             if everyone_gone or (0 < index < min(3, len(times) - 1) and settled(recorder.snapshot())):

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from hangdoctor.analysis.job import Group, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge
+from hangdoctor.analysis.parties.holders import runners_of
+from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
 from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
-from hangdoctor.analysis.resolve.collectives import communicating
-from hangdoctor.analysis.resolve.threads import runners_of
 from hangdoctor.analysis.topology import meeting_point
 from hangdoctor.model import Link, RankGroup
 from hangdoctor.model.phrases import counted, numbered

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from hangdoctor.analysis import owed
 from hangdoctor.analysis.findings.circumstances import has_ended
 from hangdoctor.analysis.job import Group, Job
+from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.resolve.collectives import unseen_ranks, why_unrecorded
+from hangdoctor.analysis.resolve.collectives import why_unrecorded
 from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import job_variables
@@ -28,7 +29,7 @@ def _watching(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
     job = analysis.job
     if silence := job.capture.silence:
         yield Evidence("seen", f"{silence.what} for {duration(silence.seconds)}")
-    elif verdict.state == "hung" and job.window_s:
+    elif verdict.stalled_s and job.window_s:
         yield Evidence("seen", samples_showed(analysis))
     elif job.samples > 1 and not job.watched and verdict.state != "progressing":
         yield Evidence("seen", f"it stands in the same place in {job.samples} dumps")
@@ -86,7 +87,8 @@ def _of_the_stall(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]
     if not chain.threads or verdict.state == "slow" or end.cause == "sleeping" or chain.ends_in_records:
         return
     call = chain.threads[-1].wait.sample.call
-    if call and call.expires_s and call.expires_s > _LEAST_TIMEOUT_S:
+    is_said = any(objection.due_s and objection.about for objection in analysis.judgement.objections)
+    if call and call.expires_s and call.expires_s > _LEAST_TIMEOUT_S and not is_said:
         yield Evidence("note", f"that wait times out in {duration(call.expires_s)}")
 
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from hangdoctor.analysis.certificate import PREMISES
 from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
@@ -58,10 +59,28 @@ def _step_of_path(node: Node, edge: Edge | None) -> str:
 
 def _causes(analysis: Analysis) -> Iterator[str]:
     end = analysis.chain.end
-    yield f"{end.cause or 'none'} ({end.kind.name.lower()}): {say(end.reason)}"
+    yield f"{end.cause or 'none'} ({end.ranking.name.lower()}): {say(end.reason)}"
     for finding in analysis.findings:
         how = "decided by" if finding is analysis.deciding else "also found"
         yield f"{how} {finding.rule or finding.cause}: {say(finding.fact)}"
+
+
+def _premises(analysis: Analysis) -> Iterator[str]:
+    """Yield the state, and then each premise of `hung` with what shows it or speaks against it."""
+    judgement, certificate = analysis.judgement, analysis.judgement.certificate
+    if certificate:
+        proof = ", proven" if certificate.is_proven else ""
+        yield f"hung, with {'a closed' if certificate.is_closed else 'an open'} certificate{proof}"
+    else:
+        yield f"{judgement.state}, with no certificate of a hang"
+    shown = certificate.shown if certificate else judgement.shown
+    for premise in PREMISES:
+        against = [objection for objection in judgement.objections if objection.premise == premise]
+        yield from (f"{premise}: NOT SHOWN: {say(objection.reason)}" for objection in against)
+        if premise in shown and not against:
+            yield f"{premise}: {say(shown[premise])}"
+        elif judgement.objections and not against:
+            yield f"{premise}: not checked"
 
 
 def explain(analysis: Analysis) -> Iterator[str]:
@@ -74,6 +93,7 @@ def explain(analysis: Analysis) -> Iterator[str]:
         "3. Waits, and the rules that fired": map(_wait, shown),
         "4. Who waits for whom": (_step_of_path(*each) for each in analysis.chain.path[:_MOST_LISTED]),
         "5. Cause": _causes(analysis),
+        "6. State": _premises(analysis),
     }
     for title, lines in steps.items():
         yield title

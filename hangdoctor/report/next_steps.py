@@ -4,15 +4,16 @@ import math
 import re
 from collections.abc import Iterator
 
-from hangdoctor.analysis.findings.circumstances import has_ended
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job
+from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.records.nodes import RecordedGroup
-from hangdoctor.analysis.resolve.collectives import unseen_ranks
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Advice
 from hangdoctor.report import missing
 from hangdoctor.report.hardware import is_on_cpus
+from hangdoctor.report.sentences import say
 
 
 def _reach_the_rest(job: Job) -> str | None:
@@ -42,6 +43,19 @@ def _to_compare_calls(job: Job) -> str | None:
     return None
 
 
+def _for_objections(analysis: Analysis) -> str | None:
+    """Return what would meet the first objection that something can."""
+    job, objections = analysis.job, analysis.judgement.objections
+    if step := next((objection.next_step for objection in objections if objection.next_step), None):
+        return say(step)
+    if not any(objection.time_may_tell for objection in objections):
+        return None
+    if (job.window_s or 0) < min(job.capture.timeout_s, thresholds.LONG_STALL_S) / 2:
+        return say(fact("next.no_window"))
+    minutes = 5 * math.ceil(max(job.window_s or 0, 1) / 150)  # at least twice as long as this time
+    return say(fact("next.longer_timeout", minutes=minutes))
+
+
 def _another_look(analysis: Analysis) -> str | None:
     job, verdict = analysis.job, analysis.conclusion
     if verdict.state == "unknown" and any(each.proc.coverage.denied for each in analysis.chain.threads[-1:]):
@@ -51,19 +65,13 @@ def _another_look(analysis: Analysis) -> str | None:
     is_at_a_collective = isinstance(analysis.chain.root, Group | RecordedGroup)
     if is_at_a_collective and verdict.cause == "unknown" and (how := _to_compare_calls(job)):
         return how
-    if job.capture.history or (verdict.cause == "rank_mismatch" and analysis.chain.ends_in_records):
-        return None
-    short = verdict.state == "hung" and not verdict.proven and (verdict.stalled_s or 0) <= thresholds.LONG_STALL_S
-    if (short and verdict.cause not in ("stopped", "zombie")) or verdict.state == "unknown":
-        window = 60 * math.ceil(max(job.window_s or 0, 1) / 30)  # whole minutes, and at least twice this one
-        return f"a healthy job can look like this for a while; before you act, attach again with --window {window}"
-    return None
+    return None if job.capture.history else _for_objections(analysis)
 
 
 def next_steps(analysis: Analysis) -> Iterator[Advice]:
     job, verdict = analysis.job, analysis.conclusion
-    if job.capture.history and has_ended(job):
-        texts = []  # the watchdog has saved all that there was
+    if analysis.judgement.has_ended or (job.capture.history and analysis.has_ended):
+        texts = []  # all that there was has been saved
     elif not job.watched:
         texts = missing.from_a_paste(analysis)
     else:

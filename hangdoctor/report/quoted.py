@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from hangdoctor.model import Advice, Culprit, Evidence, Verdict
 from hangdoctor.model.quoted import QuotedVerdict
-from hangdoctor.model.verdict import Cause, Confidence, State, WaitsIn
+from hangdoctor.model.verdict import Cause, CertificateKind, Confidence, State, WaitsIn
 
 _QUOTED = "this is the verdict of an earlier hangdoctor report, repeated here and not checked again"
 _IN_PART = "; this form of it leaves out some keys, such as waits_in"
@@ -12,7 +12,7 @@ _ONLY_STACKS = "these are hangdoctor's own grouped stacks, which leave out the s
 _ASK = "get the bundle that it came with (hangdoctor-*.zip), and run: hangdoctor analyze BUNDLE"
 
 
-def _known(word: str | None, words: object, otherwise: str) -> Any:
+def _known(word: str | None, words: object, otherwise: str | None) -> Any:
     """A later version's report may have words that this one lacks."""
     return word if word in get_args(words) else otherwise
 
@@ -24,6 +24,7 @@ def quoted_verdict(said: QuotedVerdict) -> Verdict:
     return Verdict(
         state=_known(said.state, State, "unknown"),
         proven=said.proven,
+        certificate=_known(said.certificate, CertificateKind, None),
         stalled_s=said.stalled_s,
         waits_in=_known(said.waits_in, WaitsIn, "none"),
         cause=_known(said.cause, Cause, "unknown") if said.cause else None,

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from hangdoctor.analysis.channels import socket_peer
-from hangdoctor.analysis.findings.circumstances import has_ended
 from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.resolve.collectives import communicating
 from hangdoctor.knowledge import toml
 from hangdoctor.knowledge.catalog import Remedy, library_remedy, remedies
 from hangdoctor.knowledge.libraries import LibraryRemedy
@@ -86,7 +85,7 @@ def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Adv
     now = _for_own_peer(analysis) or (theirs.now or remedy.now).replace("{pid}", str(verdict.culprit.pid or "PID"))
     if own := analysis.deciding.now if analysis.deciding else end.now:
         yield Advice("now", say(own))
-    elif remedy.outlasts or not has_ended(analysis.job):
+    elif remedy.outlasts or not analysis.has_ended:
         is_unsure = verdict.state == "unknown" and cause != "gpu_context" and not remedy.outlasts
         yield Advice("now", f"if it is hung: {now}" if is_unsure else now)
     if not ended_on_an_exception(analysis):

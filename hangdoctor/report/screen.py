@@ -96,6 +96,16 @@ def _collective(found: PendingCollective, width: int) -> Iterator[Line]:
         yield from _row(row, _column_widths(rows), ("bold", "", "", "cyan", "", "yellow"), "  ", width)
 
 
+def so_far(verdict: Verdict, width: int) -> Iterator[Line]:
+    """Yield what there is to say while `attach` watches on."""
+    for part in _wrapped(f"So far: {shortened(visible(verdict.summary), 600)}", max(width, 60)):
+        yield [(part, "bold")]
+    if verdict.chain:
+        yield []
+        yield from _chain(verdict.chain, width)
+    yield []
+
+
 def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     title = wording.headline(verdict)
     first, *more = _wrapped(f"{title}: {shortened(visible(verdict.summary), 600)}", max(width, 60))

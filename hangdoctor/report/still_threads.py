@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
-from hangdoctor.analysis.needs import Kind
+from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Evidence, Frame, Link
@@ -23,7 +23,7 @@ def _activities(proc: ProcessNode) -> list[ThreadNode]:
 
 def _is_broken(analysis: Analysis) -> bool:
     end = analysis.chain.end
-    is_guess = not analysis.deciding and (end.guess or end.kind == Kind.WAITING)
+    is_guess = not analysis.deciding and (end.guess or end.ranking == Ranking.WAITING)
     return analysis.conclusion.state in ("hung", "unknown") and (analysis.conclusion.cause == "unknown" or is_guess)
 
 

@@ -2,13 +2,15 @@
 
 from hangdoctor.analysis import owed
 from hangdoctor.analysis.job import ThreadNode
-from hangdoctor.analysis.needs import Kind
+from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
 from hangdoctor.report.library_frames import within
 from hangdoctor.report.names import label, step_name
 from hangdoctor.report.places import short_place
 from hangdoctor.report.sentences import say
+
+_SAY_WHAT_IS_OWED = ("end.no_message", "end.request_open")
 
 
 def _compiles(threads: list[ThreadNode]) -> bool:
@@ -42,13 +44,32 @@ def _of_the_end(analysis: Analysis) -> str:
     said = say(end.reason)
     if (
         threads
-        and (state == "progressing" or (end.kind == Kind.DOUBT and end.cause == "unknown"))
+        and (state == "progressing" or (end.ranking == Ranking.UNCLEAR and end.cause == "unknown"))
         and _compiles(threads)
     ):
         return _compiling(threads, state == "progressing")
     return said + _whereabouts(threads[-1], said) if threads and state == "progressing" else said
 
 
+def _with_objection(analysis: Analysis) -> str:
+    """Return the chain's end, and why that is not called a hang. An end that says so itself is left as it is."""
+    said, end, root = _of_the_end(analysis), analysis.chain.end, analysis.chain.root
+    objection = next(iter(analysis.judgement.objections), None)
+    if objection is None or not analysis.job.watched or analysis.job.samples < 2:
+        return said
+    if end.cause == "gpu_context" or (end.ranking == Ranking.UNCLEAR and analysis.job.capture.history):
+        return said
+    is_about_the_end = objection.about is root and not analysis.deciding
+    if is_about_the_end and isinstance(root, ThreadNode):
+        if root.proc.coverage.denied and end.cause == "unknown":
+            return say(objection.reason)
+        if objection.due_s and root.mechanism == "sleep":
+            return say(objection.reason)
+        if end.ranking == Ranking.UNCLEAR or end.reason.key in _SAY_WHAT_IS_OWED:
+            return said
+    return f"{said}; but {say(objection.reason)}"
+
+
 def summary(analysis: Analysis) -> str:
     unanswered = owed.unanswered(analysis.job) if analysis.conclusion.state in ("hung", "unknown") else None
-    return f"{say(unanswered)}; {_of_the_end(analysis)}" if unanswered else _of_the_end(analysis)
+    return f"{say(unanswered)}; {_with_objection(analysis)}" if unanswered else _with_objection(analysis)

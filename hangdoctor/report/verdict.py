@@ -1,6 +1,5 @@
 """The verdict: the analysis's conclusion, with its words."""
 
-from hangdoctor.analysis.findings.circumstances import has_ended
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import OtherHang, Verdict
 from hangdoctor.report import chain, evidence
@@ -32,5 +31,5 @@ def verdict_of(analysis: Analysis) -> Verdict:
         evidence=(*evidence.evidence(analysis, found), *still_elsewhere(analysis, links), *suspect_settings(analysis)),
         advice=(*remedy_for(analysis), *next_steps(analysis)),
         other_hangs=tuple(map(_other_hang, analysis.others)),
-        ended=has_ended(analysis.job),
+        ended=analysis.has_ended,
     )

@@ -6,7 +6,6 @@ from collections import Counter
 
 import msgspec
 
-from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Capture, Gap, Link, OtherHang, PendingCollective, RankCall, Verdict
 from hangdoctor.model.phrases import counted, duration, listed, numbered
 from hangdoctor.report.calls import collective_name
@@ -48,9 +47,7 @@ def _headline_of_a_hang(verdict: Verdict | OtherHang) -> str:
     stalled_s = verdict.stalled_s or 0
     if verdict.proven:
         return "DEADLOCKED" if verdict.cause == "lock_cycle" else "HUNG for good"
-    if stalled_s > thresholds.LONG_STALL_S:
-        return f"HUNG, no progress for at least {duration(stalled_s)}"
-    return f"No progress for {duration(stalled_s)}" if stalled_s else "STALLED"
+    return f"HUNG, no progress for at least {duration(stalled_s)}" if stalled_s else "STALLED"
 
 
 def cause(verdict: Verdict | OtherHang) -> str:

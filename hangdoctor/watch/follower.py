@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from hangdoctor.api import diagnosis
 from hangdoctor.api.diagnosis import Diagnosis
+from hangdoctor.api.merging import merge_captures
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.knowledge.thresholds import LONG_STALL_S
 from hangdoctor.model import EXIT_CODES, Capture, Verdict
 from hangdoctor.observe.recorder import Options
 from hangdoctor.watch import policy
 from hangdoctor.watch.heartbeats import ProgressSign
-from hangdoctor.watch.merge_captures import merge_captures
 from hangdoctor.watch.response import Responder, say
 from hangdoctor.watch.settings import Settings
 from hangdoctor.watch.spawning import KILLED_STATUS
@@ -194,7 +194,9 @@ class Follower:
         settings, known, before = self._settings, self._known, self._known.state
         in_step = bool(known.declared) or (known.steps.is_there and not look.idles_by_design(known.steps.source))
         at_a_terminal = _culprit_reads_a_terminal(look)
-        known.state, action = policy.on_verdict(settings, before, now, look.verdict, at_a_terminal, in_step)
+        outlook = look.outlook
+        timer_s = outlook.due_s if outlook and outlook.is_timer else None
+        known.state, action = policy.on_verdict(settings, before, now, look.verdict, at_a_terminal, in_step, timer_s)
         if known.state.progress_at == before.progress_at:
             known.stall = look.capture
         else:
@@ -261,7 +263,8 @@ class Follower:
         if state.reported or state.warned:
             return None
         stood_s = round(time.monotonic() - (state.stalled_at or state.progress_at), 1)
-        was_hung = has_failed and stood_s > LONG_STALL_S and stall and diagnosis.diagnose(stall).state == "hung"
+        is_old = has_failed and stood_s > LONG_STALL_S
+        was_hung = is_old and stall and diagnosis.diagnose(replace(stall, timeout_s=0)).state == "hung"
         capture = self._known.post_mortem.capture(stall, stood_s, bool(was_hung))
         return self._report(capture) if capture else None
 

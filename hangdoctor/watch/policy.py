@@ -11,6 +11,7 @@ _TIMEOUTS_FOR_A_STEP = 3
 # Time for a look and its bundle, before a collective's own timeout.
 _LEAST_LEAD_S, _MOST_LEAD_S = 6.0, 60.0
 _HELD_UP_S, _TEARDOWN_S = 1.0, 60.0
+_AFTER_TIMER_S = 0.5
 _NEVER = float("inf")
 
 Action = Literal["none", "recovered", "report", "report and kill", "kill"]
@@ -32,6 +33,8 @@ class WatchState(NamedTuple):
     """The shortest of the job's own."""
     expires_at: float | None = None
     """When a collective that is pending will time out."""
+    timer_at: float | None = None
+    """When a timer of the job's will have fired that may end the stall."""
 
 
 def may_kill(verdict: Verdict, at_a_terminal: bool) -> bool:
@@ -109,6 +112,7 @@ def look_for_collectives_at(settings: Settings, state: WatchState, since: float)
 def next_look(settings: Settings, state: WatchState, since: float) -> float:
     """`since` is the end of the last look, or the last sign of progress."""
     times = [since + settings.timeout_s / _LOOKS_PER_TIMEOUT, due_at(settings, state), step_overdue_at(settings, state)]
+    times.append(state.timer_at or _NEVER)
     limit_s, stepped_at = learned_limit_s(settings, state), state.rhythm.last_at
     if limit_s and stepped_at is not None and not state.reported:
         # A look halfway lengthens the window. While the step stands and the job gets on, they grow rarer.
@@ -167,8 +171,9 @@ def on_verdict(
     verdict: Verdict,
     at_a_terminal: bool = False,
     in_step: bool = True,
+    timer_s: float | None = None,
 ) -> tuple[WatchState, Action]:
-    """`in_step`: the job is still in the loop whose rhythm was learned."""
+    """`in_step`: the job is still in the loop whose rhythm was learned. `timer_s`: a timer may end the stall then."""
     if verdict.state in ("progressing", "slow"):
         return on_progress(state, now)
     if verdict.state == "idle":
@@ -180,6 +185,8 @@ def on_verdict(
     # Once it is continued, the time for which it was stopped must not pass for a pause of its own.
     rhythm = state.rhythm._replace(still_at=None) if stopped else state.rhythm
     state = state._replace(was_stopped=stopped, stalled_at=stalled_at, rhythm=rhythm)
+    if timer_s is not None:
+        return state._replace(timer_at=now + timer_s + _AFTER_TIMER_S), "none"
     # A rank that has died is the launcher's to deal with first.
     deadlocked = verdict.proven and verdict.cause in ("lock_cycle", "lock_abandoned")
     is_due = deadlocked or now >= due_at(settings, state)

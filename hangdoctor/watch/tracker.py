@@ -74,7 +74,7 @@ class Tracker:
 
     def study(self, capture: Capture) -> Diagnosis:
         """For any capture, however partial."""
-        look = Diagnosis(replace(capture, rules=self._settings.rules))
+        look = Diagnosis(replace(capture, rules=self._settings.rules, timeout_s=self._settings.timeout_s))
         self.post_mortem.note(self._job.outline or capture)
         self.post_mortem.note(look.capture)
         self.state = policy.on_collectives(self.state, time.monotonic(), *look.collective_timeouts)

@@ -6,6 +6,7 @@ import time
 from msgspec.structs import replace
 
 import hangdoctor
+from hangdoctor.api.merging import merge_captures
 from hangdoctor.formats.flight_recorder import parse_flight_record
 from hangdoctor.model import CAPTURE_FORMAT, IN_MEMORY, Capture
 from hangdoctor.observe.collectives import recorder_search
@@ -14,7 +15,6 @@ from hangdoctor.observe.linux.environment import maps_of
 from hangdoctor.observe.memory.reader import Memory
 from hangdoctor.observe.probe.messages import COLLECTIVES
 from hangdoctor.observe.recorder import Options, record
-from hangdoctor.watch.merge_captures import merge_captures
 from tests.support import cuda_torch
 from tests.support.harness import JOBS, marked_lines
 

@@ -162,7 +162,9 @@ class Lab:
         return verdict
 
     def attach(self, process, *arguments, window=1, **options):
-        return self.verdict("attach", getattr(process, "pid", process), "--window", window, *arguments, **options)
+        """The tests' stalls are seconds old, so any age will do."""
+        pid = getattr(process, "pid", process)
+        return self.verdict("attach", pid, "--window", window, "--timeout", 0, *arguments, **options)
 
     def bundles(self, folder="."):
         return sorted((self.folder / folder).glob("*.zip"))

@@ -13,7 +13,7 @@ from tests.support.harness import ROOT
 FOLDER = ROOT / "tests/unit/recordings"
 VERDICTS = FOLDER / "verdicts.json"
 SAMPLES = ROOT / "sample_dumps"
-CONTRACT = ("state", "proven", "waits_in", "cause", "confidence", "culprit")
+CONTRACT = ("state", "proven", "certificate", "waits_in", "cause", "confidence", "culprit")
 
 
 def path(name):

@@ -96,7 +96,7 @@ def capture(source, *threads, log=(), gaps=()):
         logs=(Log("job.log", tuple(log), (PID,), new_lines=len(log)),) if log else (),
         gaps=tuple(gaps),
     )
-    return Capture(CAPTURE_FORMAT, (snapshot,))
+    return Capture(CAPTURE_FORMAT, (snapshot,), timeout_s=0)
 
 
 def verdict(source, *threads, **more):

@@ -99,4 +99,4 @@ def job(*processes, log=(), source=None, silent_hosts=(), **snapshot):
         "sources": (SourceLine("/job/train.py", 1, source),) if source else (),
     }
     host = Snapshot("host", processes=records, stacks=stacks.stacks(), **more | snapshot)
-    return Capture(CAPTURE_FORMAT, (host,), gaps=tuple(silent_hosts))
+    return Capture(CAPTURE_FORMAT, (host,), gaps=tuple(silent_hosts), timeout_s=0)

@@ -8,9 +8,9 @@ from dataclasses import replace
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode
-from hangdoctor.analysis.needs import Activity, End, Kind, Need
+from hangdoctor.analysis.needs import Activity, End, Need, Ranking
 from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
-from hangdoctor.analysis.resolve import candidates, collectives, full_queues, locks, pools, recorded, servers, tasks
+from hangdoctor.analysis.resolve import collectives, full_queues, locks, pools, recorded, servers, tasks
 from hangdoctor.analysis.resolve.cycles import cycle_end
 from hangdoctor.analysis.resolve.registry import RESOLVERS, Moving
 
@@ -29,16 +29,6 @@ def _only_pauses(thread: ThreadNode) -> bool:
     return thread.lively or bool(loop.parties) or not loop.only_waits or bool(loop.source.assigns) or loop.is_endless
 
 
-def _may_be_at_work(thread: ThreadNode, need: Need) -> Need:
-    """It wakes, and may do more than wait again. Only a party that it certainly waits for can make that a hang."""
-    if thread.motion not in ("ticking", "unread") or need.end.kind <= Kind.DOUBT or need.end.kind == Kind.IDLE:
-        return need
-    reason = fact("end.may_work_between", who=thread, shown=thread.progress.shown_by)
-    is_certain = thread.has("names_party") or thread.wait.timed is False
-    edges = need.edges if is_certain else candidates.without_stalls(need.edges)
-    return need._replace(end=End(Kind.DOUBT, need.end.cause, reason, need.end.thing), edges=edges)
-
-
 def _by_mechanism(job: Job, thread: ThreadNode) -> Need:
     mechanism = "sleep" if _only_pauses(thread) else thread.mechanism
     if isinstance(thread, TaskNode):
@@ -47,18 +37,18 @@ def _by_mechanism(job: Job, thread: ThreadNode) -> Need:
         need = tasks.need_of_loop(thread) or RESOLVERS[mechanism](job, thread)
     if thread in job.handlers:
         return servers.as_a_handler(job, thread, need)
-    is_idle = thread in job.entries and need.end.kind == Kind.IDLE and job.watched
+    is_idle = thread in job.entries and need.end.ranking == Ranking.IDLE and job.watched
     return servers.as_an_idle_entry(job, thread, need) if is_idle else need
 
 
 def _need_of(job: Job, thread: ThreadNode) -> Need:
-    need = _may_be_at_work(thread, _by_mechanism(job, thread))
+    need = _by_mechanism(job, thread)
     need = pools.with_workers(job, thread, full_queues.for_operation(thread.wait.operation, need))
     if not any(edge.is_observed for edge in need.edges):
         need = locks.keeps_the_gil(thread) or need
     need = need._replace(edges=(*need.edges, *recorded.may_be_awaited(thread, need)))
     waits_idly = need.end.cause in ("queue_starved", "sleeping") or thread.mechanism == "futex"
-    if "exiting" in thread.roles and need.end.kind == Kind.WAITING and waits_idly:
+    if "exiting" in thread.roles and need.end.ranking == Ranking.WAITING and waits_idly:
         reason = fact("end.in_shutdown", stall=need.end.reason)
         return need._replace(end=replace(need.end, cause="exit_blocked", reason=reason))
     return need
@@ -79,8 +69,7 @@ def _resolve_thread(thread: ThreadNode, job: Job, moving: Moving) -> Need:
     if moving(thread):
         who = next((each for each in tasks.run_by(thread) if each.working), thread)
         reason = fact("end.advances", who=who, place=who.wait.place, shown=who.progress.shown_by)
-        need = Need(End(Kind.MOVING, None, reason))
+        need = Need(End(Ranking.MOVING, None, reason))
     else:
         need = _need_of(job, thread)
-    computes, awaits_lock = thread.motion == "busy", thread.mechanism == "lock"
-    return need._replace(activity=Activity(thread.working, thread.lively, computes, thread.has("mutex"), awaits_lock))
+    return need._replace(activity=Activity(thread.lively, thread.has("mutex"), thread.mechanism == "lock"))

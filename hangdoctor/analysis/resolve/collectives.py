@@ -1,14 +1,14 @@
 """A collective of which there is no record: it is taken to need every rank, and leads to those that are not in it."""
 
-import re
-
 from hangdoctor.analysis import gpu_load, topology
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
-from hangdoctor.analysis.resolve import candidates, failures, mismatches
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import family, ranks, serving
+from hangdoctor.analysis.parties.ranks import communicating, unseen_ranks
+from hangdoctor.analysis.resolve import failures, mismatches
 from hangdoctor.analysis.resolve.candidates import unexplained
-from hangdoctor.analysis.resolve.gpu import autograd_thread, device, held_by_callback, recorded_wait
+from hangdoctor.analysis.resolve.gpu import device, recorded_wait
 from hangdoctor.analysis.resolve.registry import Moving, resolves
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import Culprit
@@ -26,7 +26,7 @@ def resolve_collective(job: Job, thread: ThreadNode) -> Need:
     if thread.proc.group:
         return Need(unexplained(thread), (Edge(thread.proc.group),))
     if thread.mechanism == "rendezvous":
-        return Need(End(Kind.STUCK, "rendezvous", fact("end.peers_not_come", who=thread)))
+        return Need(End(Ranking.STUCK, "rendezvous", fact("end.peers_not_come", who=thread)))
     return Need(unexplained(thread, "why.peers_unseen"))
 
 
@@ -35,33 +35,12 @@ def finalize(job: Job, thread: ThreadNode) -> Need:
     """It waits for the ranks that have not finished. Whether one of them needs it is that rank's wait to tell."""
     members = thread.proc.group.members if thread.proc.group else []
     edges = tuple(Edge(proc.main) for proc in members if not (proc.dead or proc.main.has("leaves")))
-    return Need(End(Kind.DOUBT, "unknown", fact("end.all_leaving", who=thread)), edges[:_MOST_AWAITED])
+    return Need(End(Ranking.UNCLEAR, "unknown", fact("end.all_leaving", who=thread)), edges[:_MOST_AWAITED])
 
 
 @resolves("transfer")
 def transfer(job: Job, thread: ThreadNode) -> Need:
-    return Need(End(Kind.DOUBT, "unknown", fact("end.was_running", who=thread)))
-
-
-def communicating(proc: ProcessNode) -> ThreadNode | None:
-    """The thread through which a rank takes part."""
-    main = autograd_thread(proc.main) or proc.main
-    if main.has("communicates"):
-        return None if held_by_callback(main) else main
-    others = (*proc.python_threads, *proc.threads) if main.has("delegates") else ()
-    return next((thread for thread in others if thread.has("collective") and not thread.is_idle), None)
-
-
-def _uses_default_group(thread: ThreadNode) -> bool:
-    line = thread.proc.host.source(thread.wait.place)
-    no_group = any(value.name == "group" and value.type == "NoneType" for value in thread.wait.sample.values)
-    return no_group or bool(line and re.search(r"\.barrier\(\)", line.text or ""))
-
-
-def awaits_every_rank(group: Group) -> bool:
-    """Otherwise its members are only assumed: the call may be a subgroup's."""
-    waiting = (thread for proc in group.members if not proc.dead and (thread := communicating(proc)))
-    return (group.size or len(group.members)) == 2 or any(map(_uses_default_group, waiting))
+    return Need(End(Ranking.UNCLEAR, "unknown", fact("end.was_running", who=thread)))
 
 
 def _gone(procs: list[ProcessNode]) -> list[ProcessNode]:
@@ -72,17 +51,23 @@ def _gone(procs: list[ProcessNode]) -> list[ProcessNode]:
 
 def _left(proc: ProcessNode, is_certain: bool, inferred: Fact | None = None) -> End:
     status = failures.known_status(proc)
-    kind = Kind.PROVEN if status is not None and is_certain else Kind.DOUBT if proc.record.vanished else Kind.STUCK
+    ranking = (
+        Ranking.PERMANENT
+        if status is not None and is_certain
+        else Ranking.UNCLEAR
+        if proc.record.vanished
+        else Ranking.STUCK
+    )
     reason = fact("end.rank_ended" if proc.dead else "end.rank_left", who=proc, status=status)
-    seen = failures.logged_failure(proc, r"Traceback \(most")
-    return End(kind, "rank_exited", reason, blame=proc.main, seen=seen, inferred=inferred)
+    seen = family.logged_failure(proc, r"Traceback \(most")
+    return End(ranking, "rank_exited", reason, blame=proc.main, seen=seen, inferred=inferred)
 
 
 def _idle(procs: list[ProcessNode]) -> End | None:
     for proc in procs:
-        if proc.main.is_idle and not candidates.listeners(proc):
+        if proc.main.is_idle and not serving.listeners(proc):
             reason, why = fact("end.rank_idle", who=proc), fact("inferred.will_not_call")
-            return End(Kind.STUCK, "rank_mismatch", reason, blame=proc.main, inferred=why)
+            return End(Ranking.STUCK, "rank_mismatch", reason, blame=proc.main, inferred=why)
     return None
 
 
@@ -95,18 +80,11 @@ def _rank_left(group: Group) -> End | None:
     gone = _gone(group.members)
     if not gone or len(gone) == len(group.members):
         return None
-    is_assumed = gone[0].coverage.family and not awaits_every_rank(group)
+    is_assumed = gone[0].coverage.family and not ranks.awaits_every_rank(group)
     elsewhere = [each.main for each in group.members if each not in gone and not communicating(each)]
     if is_assumed and any(each.lively or not failures.known_status(gone[0]) for each in elsewhere):
         return None
     return _left(gone[0], not is_assumed, fact("inferred.assumed_group") if is_assumed else None)
-
-
-def unseen_ranks(group: Group) -> list[int]:
-    seen = {proc.rank for proc in group.members}
-    if None in seen:
-        return []
-    return [rank for rank in range(group.size or max(each or 0 for each in seen) + 1) if rank not in seen]
 
 
 def _all_local(job: Job, group: Group) -> bool:
@@ -116,7 +94,7 @@ def _all_local(job: Job, group: Group) -> bool:
     if not first.coverage.family or launcher is None or any(gap.kind != "unsupported" and gap.pid for gap in job.gaps):
         return False
     here = topology.number(first, standard().local_size)
-    accounted = all(child.rank is not None for child in candidates.live_children(launcher))
+    accounted = all(child.rank is not None for child in family.live_children(launcher))
     address = topology.meeting_point(first)
     host = address[0] if address else first.variables.get(standard().address)
     return accounted and (here == group.size if here else host in ("127.0.0.1", "localhost"))
@@ -129,9 +107,9 @@ def _rendezvous(group: Group, inside: dict[ProcessNode, ThreadNode], missing: li
     if missing and forming[0].coverage.family:
         reason, thing = fact("end.never_formed", size=group.size, ranks=missing), fact("thing.ranks", ranks=missing)
         why = fact("inferred.no_such_process")
-        return End(Kind.STUCK, "rendezvous", reason, thing, Culprit(rank=missing[0]), inferred=why)
+        return End(Ranking.STUCK, "rendezvous", reason, thing, Culprit(rank=missing[0]), inferred=why)
     reason = fact("end.still_forming", procs=forming)
-    return End(Kind.STUCK, "rendezvous", reason, blame=inside[forming[0]], inferred=fact("inferred.no_missing_peer"))
+    return End(Ranking.STUCK, "rendezvous", reason, blame=inside[forming[0]], inferred=fact("inferred.no_missing_peer"))
 
 
 def _silent_host(job: Job, group: Group, missing: list[int]) -> str | None:
@@ -143,11 +121,11 @@ def ranks_missing(job: Job, group: Group, missing: list[int]) -> End | None:
     if missing and _all_local(job, group):
         reason, thing = fact("end.ranks_gone", ranks=missing), fact("thing.ranks", ranks=missing)
         blame = Culprit(group.members[0].host.snapshot.host, missing[0])
-        return End(Kind.STUCK, "rank_exited", reason, thing, blame, inferred=fact("inferred.no_such_child"))
+        return End(Ranking.STUCK, "rank_exited", reason, thing, blame, inferred=fact("inferred.no_such_child"))
     if silent := _silent_host(job, group, missing):
         reason, thing = fact("end.host_silent", host=silent), fact("thing.unread_host", host=silent)
         blame = Culprit(silent, missing[0] if len(missing) == 1 else None)
-        return End(Kind.WAITING, "unknown", reason, thing, blame, guess=True)
+        return End(Ranking.WAITING, "unknown", reason, thing, blame, guess=True)
     return None
 
 
@@ -174,9 +152,9 @@ def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -
     if missing or not is_whole or len(inside) < 2:
         others = fact("thing.ranks", ranks=missing) if missing else fact("word.any_other_ranks")
         reason = fact("end.ranks_unseen", procs=list(inside), first=first, others=others)
-        return End(Kind.WAITING, "unknown", reason, blame=first, guess=True)
+        return End(Ranking.WAITING, "unknown", reason, blame=first, guess=True)
     reason = fact("end.same_place", why=why_unrecorded(group))
-    return End(Kind.WAITING, "unknown", reason, blame=Culprit())
+    return End(Ranking.WAITING, "unknown", reason, blame=Culprit())
 
 
 def resolve_group(group: Group, job: Job, moving: Moving) -> Need:

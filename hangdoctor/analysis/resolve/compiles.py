@@ -2,7 +2,7 @@
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind
+from hangdoctor.analysis.needs import Edge, End, Ranking
 from hangdoctor.analysis.resolve.candidates import guesses
 
 
@@ -27,7 +27,7 @@ def build_elsewhere(thread: ThreadNode, holders: list[ProcessNode]) -> End | Non
     """A lock that another run holds while it builds. Its compilers are its children, which are not read."""
     for other in (each for each in thread.proc.host.procs if not each.record.in_job and not each.main.has("halted")):
         if other in holders and "compiling" in other.main.roles:
-            return End(Kind.DOUBT, "file_lock", fact("end.holder_compiles", who=thread, holder=other))
+            return End(Ranking.UNCLEAR, "file_lock", fact("end.holder_compiles", who=thread, holder=other))
         if "compiling" in thread.roles and other.coverage.gaps and not other.python_threads:
-            return End(Kind.DOUBT, "file_lock", fact("end.sharer_unread", who=thread, other=other))
+            return End(Ranking.UNCLEAR, "file_lock", fact("end.sharer_unread", who=thread, other=other))
     return None

@@ -4,7 +4,7 @@ from collections import Counter
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Node, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind
+from hangdoctor.analysis.needs import Edge, End, Ranking
 from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.results import bare_name
 from hangdoctor.model import Culprit
@@ -52,4 +52,4 @@ def cycle_end(cycle: list[tuple[Node, Edge]]) -> End | None:
     is_transfer = all(each.sequence is None for _, each in steps)
     reason = fact("end.transfers_cross" if is_transfer else "end.groups_cross", waits=waits[:4])
     why = fact("inferred.no_majority") if is_tie else None
-    return End(Kind.STUCK, "rank_mismatch", reason, blame=_blamed(rank, group), inferred=why)
+    return End(Ranking.STUCK, "rank_mismatch", reason, blame=_blamed(rank, group), inferred=why)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.channels import far_ends, is_accepted, socket_peer
+from hangdoctor.analysis.channels import far_ends, socket_peer
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import serving
+from hangdoctor.analysis.parties.holders import awaited_file, file_holders
 from hangdoctor.analysis.resolve import candidates, compiles
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
@@ -24,7 +26,7 @@ def at_a_terminal(thread: ThreadNode) -> bool:
 def prompt(job: Job, thread: ThreadNode) -> Need:
     thing = fact("thing.line", source=next((file.path for file in thread.wait.files), fact("word.stdin")))
     now = fact("now.no_terminal") if thread.proc.coverage.threads and not at_a_terminal(thread) else None
-    return Need(End(Kind.STUCK, "prompt", fact("end.prompt", who=thread), thing, now=now))
+    return Need(End(Ranking.STUCK, "prompt", fact("end.prompt", who=thread), thing, now=now))
 
 
 def _as_a_consumer(thread: ThreadNode, need: Need) -> Need:
@@ -32,7 +34,7 @@ def _as_a_consumer(thread: ThreadNode, need: Need) -> Need:
     if thread.proc.group or "request" in thread.roles or progress.step_of(thread.wait):
         return need
     reason = fact("end.no_message", who=thread)
-    return need._replace(end=replace(need.end, kind=Kind.WAITING, reason=reason, is_doubtful=True))
+    return need._replace(end=replace(need.end, ranking=Ranking.WAITING, reason=reason))
 
 
 @resolves("pipe_read")
@@ -45,7 +47,7 @@ def pipe_read(job: Job, thread: ThreadNode) -> Need:
         return _as_a_consumer(thread, prompt(job, thread)) if thread.has("subscribes") else prompt(job, thread)
     if file.kind == "fifo" and not any(each.record.in_job for each in writers):
         return storage(job, thread)
-    end = End(Kind.WAITING, "queue_starved", fact("end.no_writer", who=thread), fact("thing.pipe", path=file.path))
+    end = End(Ranking.WAITING, "queue_starved", fact("end.no_writer", who=thread), fact("thing.pipe", path=file.path))
     # A child that reads from its parent while the parent waits for it is starved, which is no deadlock of locks.
     edges = tuple(
         Edge(each.main, "likely" if each is proc.parent else "firm", relation=fact("relation.reads"))
@@ -72,7 +74,7 @@ def pipe_write(job: Job, thread: ThreadNode) -> Need:
     readers = far_ends(thread.proc, file, writing=True) if file else []
     stream = fact({1: "word.stdout", 2: "word.stderr"}.get((file and file.fd) or 0, "word.pipe"))
     thing = fact("thing.full_pipe", path=file.path, readers=readers or None) if file else fact("thing.a_full_pipe")
-    end = End(Kind.STUCK, "pipe_full", fact("end.pipe_full", who=thread, stream=stream), thing)
+    end = End(Ranking.STUCK, "pipe_full", fact("end.pipe_full", who=thread, stream=stream), thing)
     # After a fork its siblings hold the reading end too, and are stuck for the same reason.
     draining = [
         each.main
@@ -87,7 +89,7 @@ def pipe_write(job: Job, thread: ThreadNode) -> Need:
 def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
     reason = fact("end.silent_socket", who=thread)
     if file is None or (link := file.socket) is None:
-        return Need(End(Kind.STUCK, "socket_wait", reason))
+        return Need(End(Ranking.STUCK, "socket_wait", reason))
     peer = socket_peer(job, thread.proc, file)
     thing = fact(
         "thing.socket",
@@ -105,27 +107,15 @@ def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
     ]
     serving += [each for each in job.requests if each.proc is peer and each is not thread]
     edges = guesses(serving, "possible", "inferred.socket_peer")
-    return Need(End(Kind.STUCK, "socket_wait", reason, thing), edges, any_of=True)
-
-
-def _reads_from_a_client(thread: ThreadNode) -> bool:
-    call = thread.wait.sample.call
-    return bool(call and call.files and not call.writing and is_accepted(thread.proc, call.files[0]))
-
-
-def _has_answered(thread: ThreadNode) -> bool:
-    """All that its client has asked, and it reads on in a loop."""
-    link, line = next((file.socket for file in thread.wait.files), None), thread.proc.host.source(thread.wait.place)
-    may_loop = line is None or line.loop is not None
-    return bool(link and link.received and not link.unanswered) and may_loop and _reads_from_a_client(thread)
+    return Need(End(Ranking.STUCK, "socket_wait", reason, thing), edges, any_of=True)
 
 
 @resolves("socket")
 def socket(job: Job, thread: ThreadNode) -> Need:
-    if thread is not thread.proc.main and _reads_from_a_client(thread):
-        return Need(End(Kind.IDLE, None, fact("end.awaits_next_request", who=thread)))
+    if thread is not thread.proc.main and serving.reads_from_a_client(thread):
+        return Need(End(Ranking.IDLE, None, fact("end.awaits_next_request", who=thread)))
     need = silent(job, thread, next(iter(thread.wait.files), None))
-    return _as_a_consumer(thread, need) if thread.has("subscribes") or _has_answered(thread) else need
+    return _as_a_consumer(thread, need) if thread.has("subscribes") or serving.has_answered(thread) else need
 
 
 def watched_by_loop(job: Job, thread: ThreadNode, files: Sequence[OpenFile]) -> Need | None:
@@ -146,17 +136,17 @@ def event_loop(job: Job, thread: ThreadNode) -> Need:
         return candidates.waits_beside(thread, worker)
     others = [*candidates.other_threads(thread), *candidates.main_threads_of_children(proc)]
     edges = guesses(others, "possible", "inferred.may_be_awaited_by_loop")
-    if candidates.listens(thread):
+    if serving.listens(thread):
         return Need(candidates.awaits_request(thread), edges)
     if watched := watched_by_loop(job, thread, thread.wait.files):
         return watched
-    if candidates.listeners(proc):
+    if serving.listeners(proc):
         return Need(candidates.awaits_request(thread), edges)
     if thread.wait.timed is False and "event_loop" in thread.roles:
         reason = fact("end.coroutines_starved", who=thread)
-        return Need(End(Kind.WAITING, "queue_starved", reason, inferred=fact("inferred.nothing_wakes_loop")), edges)
+        return Need(End(Ranking.WAITING, "queue_starved", reason, inferred=fact("inferred.nothing_wakes_loop")), edges)
     return Need(
-        End(Kind.DOUBT, "sleeping" if thread.wait.timed else "unknown", fact("end.event_loop", who=thread)), edges
+        End(Ranking.UNCLEAR, "sleeping" if thread.wait.timed else "unknown", fact("end.event_loop", who=thread)), edges
     )
 
 
@@ -166,55 +156,28 @@ def storage(job: Job, thread: ThreadNode) -> Need:
     is_pipe = thread.has("named_pipe") or (file is not None and file.kind == "fifo")
     thing = fact("thing.named_pipe" if is_pipe else "thing.file", path=file.path, on=file.filesystem) if file else None
     return Need(
-        End(Kind.STUCK, "storage_stall", fact("end.named_pipe" if is_pipe else "end.storage", who=thread), thing)
+        End(Ranking.STUCK, "storage_stall", fact("end.named_pipe" if is_pipe else "end.storage", who=thread), thing)
     )
-
-
-def contested_file(proc: ProcessNode) -> OpenFile | None:
-    """A file that this process has open and another has locked."""
-    unlocked = (file for file in proc.record.files if file.kind == "file" and not file.locked)
-    return next(
-        (f for f in unlocked if any(end.locked and each is not proc for each, end in proc.host.open_files[f.path])),
-        None,
-    )
-
-
-def _awaited_file(thread: ThreadNode) -> OpenFile | None:
-    call, samples = thread.wait.sample.call, thread.proc.record.samples
-    if call and call.files and call.name in ("flock", "fcntl"):
-        return call.files[0]
-    return next((each.awaited_file for each in reversed(samples) if each.awaited_file), contested_file(thread.proc))
-
-
-def _lock_holders(proc: ProcessNode, file: OpenFile) -> list[ProcessNode]:
-    ends = [
-        (each, end)
-        for each in proc.host.procs
-        for end in each.record.files
-        if end.path == file.path or (file.inode and end.inode == file.inode and end.kind == "file")
-    ]
-    # A lock that is only the file's existence is held by whoever has it open and is not waiting too.
-    return [each for each, end in ends if end.locked] or [
-        each for each, _ in ends if all(thread.mechanism != "file_lock" for thread in each.threads)
-    ]
 
 
 @resolves("file_lock")
 def file_lock(job: Job, thread: ThreadNode) -> Need:
-    if (file := _awaited_file(thread)) is None:
-        return Need(End(Kind.STUCK, "file_lock", fact("end.file_lock", who=thread), inferred=fact("why.holder_unseen")))
-    holders = _lock_holders(thread.proc, file)
+    if (file := awaited_file(thread)) is None:
+        return Need(
+            End(Ranking.STUCK, "file_lock", fact("end.file_lock", who=thread), inferred=fact("why.holder_unseen"))
+        )
+    holders = file_holders(thread.proc, file)
     if doubt := compiles.build_elsewhere(thread, holders):
         return Need(doubt)
     if not holders:
         reason = fact("end.stale_file_lock", who=thread)
-        return Need(End(Kind.STUCK, "file_lock", reason, fact("thing.stale_file_lock", path=file.path)))
+        return Need(End(Ranking.STUCK, "file_lock", reason, fact("thing.stale_file_lock", path=file.path)))
     if (holder := next((each for each in holders if each is not thread.proc), None)) is None:
         reason, thing = fact("end.own_file_lock", who=thread), fact("thing.own_file_lock", path=file.path)
         edges = guesses(candidates.other_threads(thread), "possible", "inferred.may_hold")
-        return Need(End(Kind.STUCK, "file_lock", reason, thing), edges)
+        return Need(End(Ranking.STUCK, "file_lock", reason, thing), edges)
     reason = fact("end.file_lock_kept", who=thread, holder=holder)
-    held = End(Kind.STUCK, "file_lock", reason, blame=holder.main, seen=fact("seen.lock_file", path=file.path))
+    held = End(Ranking.STUCK, "file_lock", reason, blame=holder.main, seen=fact("seen.lock_file", path=file.path))
     if holder.record.in_job or holder.main.mechanism == "stopped" or any(each.working for each in holder.threads):
         return Need(held, (Edge(holder.main, relation=fact("relation.held_by", lock=file.path), unless_stuck=held),))
     return Need(held)

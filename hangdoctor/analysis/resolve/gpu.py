@@ -3,11 +3,12 @@
 from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import native
+from hangdoctor.analysis.parties.ranks import autograd_thread, held_by_callback
 from hangdoctor.analysis.resolve import candidates, native_pools
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
-from hangdoctor.analysis.results import bare_name
 
 
 def has_peers(thread: ThreadNode) -> bool:
@@ -39,17 +40,6 @@ def _is_only_late(proc: ProcessNode) -> bool:
     return rank is not None and rank.source == "memory" and not rank.pending and rank.is_late
 
 
-def autograd_thread(thread: ThreadNode) -> ThreadNode | None:
-    """backward() only waits; hooks and their collectives run on a thread that Python did not start."""
-    others = candidates.other_threads(thread) if thread.mechanism == "backward" else ()
-    return next((each for each in others if bare_name(each.wait.stack[-1]) not in ("_bootstrap", "<module>")), None)
-
-
-def held_by_callback(thread: ThreadNode) -> bool:
-    """It waits for an executor that has called back into the job's code, and so is in no collective yet."""
-    return thread.mechanism == "gpu" and not thread.has("cuda") and bool(native_pools.callbacks(thread))
-
-
 @resolves("backward")
 def backward(job: Job, thread: ThreadNode) -> Need:
     if worker := autograd_thread(thread):
@@ -66,15 +56,11 @@ def _uses_nccl(proc: ProcessNode) -> bool:
 def device(job: Job, thread: ThreadNode) -> Need:
     proc, load = thread.proc, gpu_load.load_under(thread)
     in_executor = thread.mechanism == "gpu" and not thread.has("cuda")
-    if in_executor:
-        helper = native_pools.working_thread(proc) or native_pools.working_tool(proc)
-    else:
-        helper = candidates.computing_for(thread)
-    if helper:
-        return Need(End(Kind.DOUBT, "unknown", fact("end.gpu_beside_computing", who=thread, other=helper)))
+    if helper := native.computing_for(thread):
+        return Need(End(Ranking.UNCLEAR, "unknown", fact("end.gpu_beside_computing", who=thread, other=helper)))
     unit = fact("thing.gpu", index=proc.gpu.index, gpu=proc.gpu) if proc.gpu else None
     if load == "working":
-        return Need(End(Kind.DOUBT, "gpu_kernel", fact("end.gpu_works", who=thread), unit))
+        return Need(End(Ranking.UNCLEAR, "gpu_kernel", fact("end.gpu_works", who=thread), unit))
     if held_by_callback(thread):
         return Need(unexplained(thread), native_pools.awaited_by(thread))
     if in_executor and (lost := native_pools.lost_at_fork(thread)):
@@ -83,7 +69,7 @@ def device(job: Job, thread: ThreadNode) -> Need:
         return need
     if load != "idle" and thread.has("cuda") and _is_only_late(proc):
         reason, why = fact("end.gpu_kernel", who=thread), fact("inferred.nothing_pending")
-        return Need(End(Kind.STUCK, "gpu_kernel", reason, unit, inferred=why))
+        return Need(End(Ranking.STUCK, "gpu_kernel", reason, unit, inferred=why))
     if has_peers(thread) and proc.group:
         why = fact("inferred.executor_is_collective" if in_executor else "inferred.gpu_is_collective")
         guess = None if thread.mechanism == "backward" else why
@@ -95,9 +81,9 @@ def device(job: Job, thread: ThreadNode) -> Need:
         edges = guesses(candidates.other_threads(thread), "possible", "inferred.may_owe_input")
         return Need(end, edges + (native_pools.awaited_by(thread) if in_executor else ()))
     inferred = fact("inferred.busy_is_endless" if load else "inferred.no_gpu_readings")
-    return Need(End(Kind.STUCK, "gpu_kernel", fact("end.gpu_kernel", who=thread), unit, inferred=inferred))
+    return Need(End(Ranking.STUCK, "gpu_kernel", fact("end.gpu_kernel", who=thread), unit, inferred=inferred))
 
 
 @resolves("driver")
 def driver(job: Job, thread: ThreadNode) -> Need:
-    return Need(End(Kind.STUCK, "driver_stall", fact("end.driver", who=thread)))
+    return Need(End(Ranking.STUCK, "driver_stall", fact("end.driver", who=thread)))

@@ -8,8 +8,10 @@ from dataclasses import replace
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
-from hangdoctor.analysis.resolve import candidates, failures, processes
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import family, native
+from hangdoctor.analysis.parties.holders import recorded_holder, sharers
+from hangdoctor.analysis.resolve import candidates, processes
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.analysis.results import bare_name
@@ -88,8 +90,8 @@ def _reenters(thread: ThreadNode) -> bool:
 def _abandoned(thread: ThreadNode, lock: str, seen: Fact | None = None, inferred: Fact | None = None) -> End:
     forked = thread.proc.record.forked or "child_start" in thread.proc.roles
     reason = fact("end.lock_held_at_fork" if forked else "end.holder_gone", who=thread)
-    kind = Kind.PROVEN if seen and is_fixed(thread) else Kind.STUCK
-    return End(kind, "lock_abandoned", reason, fact("thing.abandoned", lock=lock), seen=seen, inferred=inferred)
+    ranking = Ranking.PERMANENT if seen and is_fixed(thread) else Ranking.STUCK
+    return End(ranking, "lock_abandoned", reason, fact("thing.abandoned", lock=lock), seen=seen, inferred=inferred)
 
 
 def _held_by(
@@ -104,37 +106,24 @@ def _held_by(
 
 
 def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, lock: str) -> Need:
-    states = [
-        (proc, each)
-        for proc in thread.proc.host.procs
-        for each in (proc.record.samples[-1].semaphores if proc.record.samples and not proc.dead else ())
-        if each.inode == awaited.address
-    ]
+    states = sharers(thread.proc.host, awaited)
     if not states:
         return processes.channel(job, thread)
-    unread = candidates.unread_processes(job) if all(held.bare or not held.holder for _, held in states) else []
+    unread = family.unread_processes(job) if all(held.bare or not held.holder for _, held in states) else []
     if unread:
-        return Need(End(Kind.DOUBT, "unknown", fact("end.sharer_unread", who=thread, other=unread[0])))
+        return Need(End(Ranking.UNCLEAR, "unknown", fact("end.sharer_unread", who=thread, other=unread[0])))
     for proc, held in states:
         if holder := next((each for each in proc.threads if held.holder and each.record.tid == held.holder), None):
-            sharers = (each for other, _ in states for each in other.python_threads if each not in (holder, thread))
+            threads = (each for other, _ in states for each in other.python_threads if each not in (holder, thread))
             releasers = [
-                each for each in sharers if held.bare and not each.is_idle and each.wait.sample.lock != awaited
+                each for each in threads if held.bare and not each.is_idle and each.wait.sample.lock != awaited
             ]
             return _held_by(thread, lock, holder, releasers)
-    failed = [each for proc in (thread.proc.parent, thread.proc) if proc for each in failures.failed_children(proc)]
+    failed = [each for proc in (thread.proc.parent, thread.proc) if proc for each in family.failed_children(proc)]
     death = fact("word.pid_ended", pid=failed[-1].pid, status=failed[-1].status) if failed else None
     why = fact("inferred.no_sharer_holds", count=len(states), death=death)
     reason, thing = fact("end.holder_gone", who=thread), fact("thing.abandoned", lock=lock)
-    return Need(End(Kind.STUCK, "lock_abandoned", reason, thing, inferred=why))
-
-
-def _recorded_holder(thread: ThreadNode) -> ThreadNode | None:
-    awaited, threads = thread.wait.sample.lock, thread.proc.threads
-    if awaited and awaited.holder:
-        return thread.proc.by_tid.get(awaited.holder)
-    owners = {value.number for value in thread.wait.values_in("acquire", "self.owner") if value.number}
-    return next((each for each in threads if each.record.ident in owners), None) if owners else None
+    return Need(End(Ranking.STUCK, "lock_abandoned", reason, thing, inferred=why))
 
 
 def _is_alone(job: Job, thread: ThreadNode) -> bool:
@@ -148,7 +137,7 @@ def resolve_lock(job: Job, thread: ThreadNode) -> Need:
     lock = name_of(thread)
     if awaited and awaited.kind == "semaphore":
         return _shared_lock(job, thread, awaited, lock)
-    if holder := _recorded_holder(thread):
+    if holder := recorded_holder(thread):
         if awaited and awaited.holder_depth is not None and awaited.holder_depth < holder.wait.inherited:
             return Need(_abandoned(thread, lock, seen=fact("seen.parents_with")))
         return _held_by(thread, lock, holder, [])
@@ -158,7 +147,7 @@ def resolve_lock(job: Job, thread: ThreadNode) -> Need:
     is_unread = awaited is None and (proc.coverage.lacks_calls or proc.coverage.lacks_holders)
     if is_unread and set(holders) <= {thread} and not _is_alone(job, thread):
         # It may be shared with another process, which only the lock itself would show.
-        return Need(End(Kind.DOUBT, "unknown", unexplained(thread, "why.holder_unseen").reason))
+        return Need(End(Ranking.UNCLEAR, "unknown", unexplained(thread, "why.holder_unseen").reason))
     if holders:
         holder = next((each for each in holders if each is not thread), thread)
         releasers = [each for each in proc.python_threads if each is not holder and _can_release(each, thread)]
@@ -196,7 +185,7 @@ def _without_holder(thread: ThreadNode, lock: str) -> Need:
     if not ((proc.coverage.threads and thread.wait.stack) or inherited):
         return Need(unexplained(thread, "why.holder_unseen"), edges)
     end = _abandoned(thread, lock, inferred=fact("inferred.no_holder"))
-    return Need(replace(end, kind=Kind.WAITING, guess=True) if awaited is None and others else end, edges)
+    return Need(replace(end, ranking=Ranking.WAITING, guess=True) if awaited is None and others else end, edges)
 
 
 @resolves("gil")
@@ -227,20 +216,20 @@ def keeps_the_gil(thread: ThreadNode) -> Need | None:
     ):
         return None
     # A long computation that keeps the GIL may yet end.
-    kind = Kind.DOUBT if thread.motion == "busy" else Kind.STUCK
+    ranking = Ranking.UNCLEAR if thread.motion == "busy" else Ranking.STUCK
     seen = fact("seen.gil", who=thread, count=len(starved))
-    return Need(End(kind, "gil_held", fact("end.gil_held", who=thread), seen=seen))
+    return Need(End(ranking, "gil_held", fact("end.gil_held", who=thread), seen=seen))
 
 
 @resolves("fork_unsafe")
 def fork_unsafe(job: Job, thread: ThreadNode) -> Need:
     """A library's pool or lock, which is known to be left broken by a fork."""
     proc = thread.proc
-    if helper := candidates.busy_native_thread(proc):
-        return Need(End(Kind.DOUBT, "unknown", fact("end.pool_beside_computing", who=thread, other=helper)))
+    if helper := native.busy_native_thread(proc):
+        return Need(End(Ranking.UNCLEAR, "unknown", fact("end.pool_beside_computing", who=thread, other=helper)))
     forked = proc.record.forked or proc.roles & {"loader_worker", "child_start"}
     if not forked and (proc.coverage.family or len(proc.threads) > 1):
         return Need(unexplained(thread, "why.no_thread_runs"))
     why = fact("inferred.forked" if forked else "inferred.follows_a_fork")
     reason = fact("end.broken_by_fork", who=thread)
-    return Need(End(Kind.STUCK, "lock_abandoned", reason, fact("thing.left_at_fork"), inferred=why))
+    return Need(End(Ranking.STUCK, "lock_abandoned", reason, fact("thing.left_at_fork"), inferred=why))

@@ -3,8 +3,9 @@
 from hangdoctor.analysis.channels import is_accepted, is_listener, socket_peer
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.needs import End, Kind, Need
-from hangdoctor.analysis.resolve import candidates, failures, files, native_pools, servers
+from hangdoctor.analysis.needs import End, Need, Ranking
+from hangdoctor.analysis.parties import family, native
+from hangdoctor.analysis.resolve import candidates, failures, files
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.model import OpenFile
@@ -29,21 +30,23 @@ def message(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
     if not proc.coverage.threads:
         return files.event_loop(job, thread)
-    peers = [each.main for each in (*servers.connected(job, proc), *candidates.live_children(proc))]
+    peers = [each.main for each in (*family.connected(job, proc), *family.live_children(proc))]
     senders = [each for each in peers if not each.is_idle and "launcher" not in each.proc.roles]
     dead = failures.died(thread)
     if _awaits_work(thread) and not (dead and not senders):
         if thread not in job.entries:
-            return Need(End(Kind.WAITING, "queue_starved", fact("end.nobody_sends", who=thread)))
+            return Need(End(Ranking.WAITING, "queue_starved", fact("end.nobody_sends", who=thread)))
         if worker := candidates.worker_below(thread):
             return candidates.waits_beside(thread, worker)
         return Need(candidates.awaits_request(thread), guesses(senders, "possible", "inferred.could_send"))
     edges = guesses(senders, "likely", "inferred.could_send")
     if dead or senders:
-        starved = End(Kind.WAITING, "queue_starved", candidates.starved(thread), inferred=fact("inferred.senders_wait"))
+        starved = End(
+            Ranking.WAITING, "queue_starved", candidates.starved(thread), inferred=fact("inferred.senders_wait")
+        )
         return Need(dead or starved, edges, any_of=True)
     if thread.proc.host.source(thread.wait.place) is None:
-        return Need(End(Kind.DOUBT, "unknown", unexplained(thread, "why.other_side_unseen").reason))
+        return Need(End(Ranking.UNCLEAR, "unknown", unexplained(thread, "why.other_side_unseen").reason))
     return files.watched_by_loop(job, thread, _outgoing(proc)) or files.silent(job, thread, None)
 
 
@@ -55,11 +58,11 @@ def reply(job: Job, thread: ThreadNode) -> Need:
         pool = [each for each in proc.python_threads if "executor" in each.roles]
         if thread in pool and all(each.mechanism == "reply" and each.motion == "still" for each in pool):
             reason, why = fact("end.pool_calls_itself", who=thread, count=len(pool)), fact("inferred.only_peer")
-            return Need(End(Kind.STUCK, "lock_cycle", reason, fact("thing.own_server"), inferred=why))
-    if calls := [each for peer in peers if peer for each in native_pools.callbacks(peer.main) if each is not thread]:
+            return Need(End(Ranking.STUCK, "lock_cycle", reason, fact("thing.own_server"), inferred=why))
+    if calls := [each for peer in peers if peer for each in native.callbacks(peer.main) if each is not thread]:
         return Need(unexplained(thread), guesses(calls, "firm", "inferred.runs_call"), any_of=True)
-    if unread := next((each for each in candidates.unread_processes(job) if peers & {each, None}), None):
+    if unread := next((each for each in family.unread_processes(job) if peers & {each, None}), None):
         return Need(
-            End(Kind.DOUBT, "unknown", fact("end.other_unread", stall=unexplained(thread).reason, other=unread))
+            End(Ranking.UNCLEAR, "unknown", fact("end.other_unread", stall=unexplained(thread).reason, other=unread))
         )
     return files.watched_by_loop(job, thread, links) or files.silent(job, thread, None)

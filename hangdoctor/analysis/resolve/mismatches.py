@@ -6,7 +6,7 @@ from collections import Counter
 from hangdoctor.analysis import topology
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
-from hangdoctor.analysis.needs import End, Kind
+from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.results import bare_name
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame
@@ -37,7 +37,7 @@ def of_addresses(inside: dict[ProcessNode, ThreadNode]) -> End | None:
     odd = min(addresses, key=usualness)
     usual = next(address for address, _ in counts.most_common() if address != addresses[odd])
     reason = fact("end.other_address", who=odd, address=addresses[odd], usual=usual)
-    return End(Kind.STUCK, "rendezvous", reason, blame=inside[odd])
+    return End(Ranking.STUCK, "rendezvous", reason, blame=inside[odd])
 
 
 def _call(thread: ThreadNode) -> _Call:
@@ -64,7 +64,7 @@ def of_calls(inside: list[ThreadNode]) -> End | None:
     first, operations = inside[0], {operation for operation, _ in by_call}
     halves = [word for word in ("send", "recv") if word in first.wait.operation.lower()]
     if len(inside) > 1 and len(operations) == len(halves) == 1 and "batch" not in first.wait.operation:
-        return End(Kind.STUCK, "rank_mismatch", fact("end.unmatched_half", half=halves[0]), blame=first)
+        return End(Ranking.STUCK, "rank_mismatch", fact("end.unmatched_half", half=halves[0]), blame=first)
     # Pasted dumps are taken at different moments, so only two named operations show a mismatch there.
     if len(by_call) == 1 or (not first.proc.coverage.clock and len(operations - {""}) < 2 and "" in operations):
         return None
@@ -79,4 +79,4 @@ def of_calls(inside: list[ThreadNode]) -> End | None:
     )
     is_hidden = odd[0].has("hidden") or usual[0].has("hidden")
     why = fact("inferred.hidden_call") if is_hidden else None if differs else fact("inferred.other_path")
-    return End(Kind.STUCK, "rank_mismatch", reason, blame=odd[0], inferred=why, guess=operations == {""})
+    return End(Ranking.STUCK, "rank_mismatch", reason, blame=odd[0], inferred=why, guess=operations == {""})

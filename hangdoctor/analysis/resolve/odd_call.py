@@ -1,67 +1,20 @@
 """Among the ranks' records of one collective, the call that differs."""
 
-import re
-from collections import defaultdict
-from typing import NamedTuple
-
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.needs import End, Kind
+from hangdoctor.analysis.needs import End, Ranking
+from hangdoctor.analysis.parties.calls import Calls, differing_calls, signature, unequal_totals
 from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.resolve.stray_call import is_on_rank, stray_call
 from hangdoctor.model import Collective, Culprit
-
-# torch has several names for what is one operation to the backend, and its log has others again.
-_VARIANT = re.compile(r"_|base|into|tensor|coalesced|oop|single")
-# For the rest, such as all_to_all and scatter, the ranks' sizes may rightly differ.
-_EQUAL_SIZES = {"allreduce", "allgather", "broadcast", "reduce", "reducescatter", "transfer"}
-
-_Calls = list[tuple[RecordedRank, Collective]]
-
-
-class _Signature(NamedTuple):
-    """What must be equal on every rank."""
-
-    operation: str
-    size: int | str | None = None
-    dtypes: frozenset[str] = frozenset()
-
-
-def _operation(call: Collective) -> str:
-    name = _VARIANT.sub("", call.operation.lower()) or call.operation.lower()
-    return "transfer" if call.point_to_point else "barrier" if "barrier" in name else name
-
-
-def _signature(call: Collective) -> _Signature:
-    operation = _operation(call)
-    if operation not in _EQUAL_SIZES:
-        return _Signature(operation)
-    size = call.elements[0] if call.elements else call.sizes
-    return _Signature(operation, size, frozenset(call.dtypes.split(", ")))
-
-
-def _by_signature(group: RecordedGroup) -> list[_Calls]:
-    named = [(rank, call) for rank, call in group.calls.items() if call.operation]
-    # A log has no dtypes and calls a barrier an all-reduce, so it is compared only with other logs.
-    fuller = [each for each in named if each[0].has_entries]
-    logged = [each for each in named if not each[0].has_entries]
-    for calls in (fuller, logged):
-        alike: dict[_Signature, _Calls] = defaultdict(list)
-        signatures: dict[object, _Signature] = {}
-        for rank, call in calls:
-            key = call.operation, call.sizes, call.elements, call.dtypes
-            alike[signatures.get(key) or signatures.setdefault(key, _signature(call))].append((rank, call))
-        if len(alike) > 1:
-            return list(alike.values())
-    return []
 
 
 def _history(rank: RecordedRank, call: Collective) -> dict[int, object]:
     """The rank's calls in that group, each as what it was and where it was made."""
     same = (each for each in rank.calls if (each.group, each.backend) == (call.group, call.backend))
-    return {each.sequence: (_signature(each), each.stack[:1]) for each in same if not each.point_to_point}
+    return {each.sequence: (signature(each), each.stack[:1]) for each in same if not each.point_to_point}
 
 
-def _usualness(calls: _Calls) -> tuple[object, ...]:
+def _usualness(calls: Calls) -> tuple[object, ...]:
     """The fewest are odd. Between as many, the call under a test of the rank, and then the one that breaks a habit."""
     rank, call = calls[0]
     history, at = _history(rank, call), call.sequence
@@ -76,12 +29,12 @@ def _usualness(calls: _Calls) -> tuple[object, ...]:
         bool(again),
         not guarded,
         not call.stack,
-        _signature(call)[:1],
+        signature(call)[:1],
         call.sizes,
     )
 
 
-def _shift(odd: _Calls, usual: _Calls) -> Fact | None:
+def _shift(odd: Calls, usual: Calls) -> Fact | None:
     """Whether one side's next call is the other's present one."""
     (rank, call), (other, usual_call) = odd[0], usual[0]
     if (call.operation, call.stack[:1]) == (usual_call.operation, usual_call.stack[:1]):
@@ -99,16 +52,13 @@ def _shift(odd: _Calls, usual: _Calls) -> Fact | None:
 
 
 def _unequal_totals(group: RecordedGroup) -> End | None:
-    """In an all-to-all each rank's sizes are its own, but all that is sent must be received."""
-    counts = [call.elements for call in group.calls.values() if call.elements and _operation(call) == "alltoall"]
-    if not (group.is_whole and counts and len(counts) == len(group.calls)):
+    if (totals := unequal_totals(group)) is None:
         return None
-    sent, expected = map(sum, zip(*counts, strict=True))
-    reason = fact("end.unequal_totals", group=group, sent=sent, expected=expected)
-    return End(Kind.STUCK, "rank_mismatch", reason, blame=Culprit()) if sent != expected else None
+    reason = fact("end.unequal_totals", group=group, sent=totals[0], expected=totals[1])
+    return End(Ranking.STUCK, "rank_mismatch", reason, blame=Culprit())
 
 
-def _strayed(classes: list[_Calls]) -> tuple[_Calls, Collective] | None:
+def _strayed(classes: list[Calls]) -> tuple[Calls, Collective] | None:
     """Among the smallest classes, the one that an earlier call of its own has put out of step."""
     if any(is_on_rank(*each[0]) for each in classes):
         return None
@@ -119,7 +69,7 @@ def _strayed(classes: list[_Calls]) -> tuple[_Calls, Collective] | None:
 
 
 def mismatch(group: RecordedGroup) -> End | None:
-    if not (classes := _by_signature(group)):
+    if not (classes := differing_calls(group)):
         return _unequal_totals(group)
     classes.sort(key=_usualness)
     odd, stray = _strayed(classes) or (classes[0], None)
@@ -135,7 +85,7 @@ def mismatch(group: RecordedGroup) -> End | None:
     )
     if stray:
         guess = fact("inferred.stray_call", rank=rank.rank, call=stray, sequence=stray.sequence, place=call_site(stray))
-        return End(Kind.STUCK, "rank_mismatch", reason, blame=rank.culprit(stray), inferred=guess)
+        return End(Ranking.STUCK, "rank_mismatch", reason, blame=rank.culprit(stray), inferred=guess)
     why = (
         fact("inferred.from_counters")
         if group.source == "counters"
@@ -143,4 +93,4 @@ def mismatch(group: RecordedGroup) -> End | None:
         if is_tie
         else None
     )
-    return End(Kind.STUCK, "rank_mismatch", reason, blame=rank.culprit(call), seen=_shift(odd, usual), inferred=why)
+    return End(Ranking.STUCK, "rank_mismatch", reason, blame=rank.culprit(call), seen=_shift(odd, usual), inferred=why)

@@ -4,21 +4,11 @@ from dataclasses import replace
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode
-from hangdoctor.analysis.needs import End, Kind, Need
+from hangdoctor.analysis.needs import End, Need, Ranking
+from hangdoctor.analysis.parties import native
 from hangdoctor.analysis.resolve import candidates, failures, native_pools
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
-from hangdoctor.knowledge import thresholds
-
-
-def _holds_an_element(stage: ThreadNode) -> bool:
-    return "stage" in stage.roles and not stage.is_idle and (stage.mechanism != "pipeline" or stage.working)
-
-
-def _busy_stage(threads: list[ThreadNode]) -> ThreadNode | None:
-    """Links that pass small elements on quickly are nearly always caught waiting for the next."""
-    shares = {each: each.share("cpu_s") or 0 for each in threads if "stage" in each.roles and not each.has("runs")}
-    return max(shares, key=shares.__getitem__) if sum(shares.values()) >= thresholds.POOL_BUSY_SHARE else None
 
 
 def _nothing_in_hand(thread: ThreadNode) -> End:
@@ -26,17 +16,17 @@ def _nothing_in_hand(thread: ThreadNode) -> End:
     if not thread.has("polls"):
         return native_pools.lost_at_fork(thread) or end
     # Links that poll wake whether or not they are given anything, so a trickle cannot be told from nothing.
-    return failures.died(thread) or replace(end, kind=Kind.DOUBT)
+    return failures.died(thread) or replace(end, ranking=Ranking.UNCLEAR)
 
 
 @resolves("pipeline")
 def pipeline(job: Job, thread: ThreadNode) -> Need:
     proc, children = thread.proc, candidates.main_threads_of_children(thread.proc)
     threads = [each for each in (*proc.python_threads, *children) if each is not thread]
-    edges = guesses(filter(_holds_an_element, threads), "firm", "inferred.owes_element")
+    edges = guesses(filter(native.holds_an_element, threads), "firm", "inferred.owes_element")
     edges += native_pools.awaited_by(thread)
-    if helper := native_pools.working_thread(proc) or _busy_stage(threads):
-        computes = End(Kind.DOUBT, "unknown", fact("end.gpu_beside_computing", who=thread, other=helper))
+    if helper := native.working_thread(proc) or native.busy_stage(threads):
+        computes = End(Ranking.UNCLEAR, "unknown", fact("end.gpu_beside_computing", who=thread, other=helper))
         return Need(computes, candidates.without_stalls(edges))
     edges += guesses((each for each in children if "stage" not in each.roles), "possible", "inferred.may_be_starting")
     return Need(_nothing_in_hand(thread), edges)

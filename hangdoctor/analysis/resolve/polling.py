@@ -3,7 +3,8 @@
 from hangdoctor.analysis import gpu_load, progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import holders, serving
 from hangdoctor.analysis.progress import CircledLoop
 from hangdoctor.analysis.resolve import candidates, failures, files, processes, threads
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
@@ -47,30 +48,32 @@ def _long_sleep(thread: ThreadNode, loop: CircledLoop | None) -> End:
     limit_s = thresholds.LONGEST_PACE_S if _paces(thread, loop) else thresholds.LONG_STALL_S
     if call and (call.timed is False or (left_s or 0) > limit_s):
         key = "end.long_sleep" if left_s else "end.sleeps_until_signal"
-        return End(Kind.WAITING, "sleeping", fact(key, who=thread, left_s=left_s))
-    return End(Kind.DOUBT, "sleeping", fact("end.short_sleep" if left_s else "end.sleeps", who=thread, left_s=left_s))
+        return End(Ranking.WAITING, "sleeping", fact(key, who=thread, left_s=left_s))
+    return End(
+        Ranking.UNCLEAR, "sleeping", fact("end.short_sleep" if left_s else "end.sleeps", who=thread, left_s=left_s)
+    )
 
 
 def _endless(job: Job, thread: ThreadNode, loop: CircledLoop) -> End:
     group, repeats = thread.proc.group, thread.motion == "repeating"
     does_nothing = loop.source.bare if loop.is_from_first_release else loop.effects <= {"pause"} and loop.only_waits
     if (does_nothing and not loop.source.tallies) or (repeats and (group or loop.only_waits)):
-        return End(Kind.WAITING, "sleeping", fact("end.no_way_out", who=thread))
+        return End(Ranking.WAITING, "sleeping", fact("end.no_way_out", who=thread))
     if repeats and "outside" not in loop.effects:
-        return End(Kind.DOUBT, "sleeping", fact("end.idle_or_stuck", who=thread))
+        return End(Ranking.UNCLEAR, "sleeping", fact("end.idle_or_stuck", who=thread))
     if thread in job.entries and not (group and len(group.members) > 1):
-        return End(Kind.IDLE, None, fact("end.between_rounds", who=thread))
+        return End(Ranking.IDLE, None, fact("end.between_rounds", who=thread))
     return _long_sleep(thread, loop)
 
 
 def _sleeper(job: Job, thread: ThreadNode, loop: CircledLoop | None) -> End:
-    if (servers := candidates.listeners(thread.proc)) and not thread.proc.group:
+    if (servers := serving.listeners(thread.proc)) and not thread.proc.group:
         return candidates.awaits_request(servers[0])
     if thread.motion in ("ticking", "unread"):
         key = "end.may_only_wait" if thread.motion == "ticking" else "end.rounds_may_be_work"
-        return End(Kind.DOUBT, "sleeping", fact(key, who=thread, shown=thread.progress.shown_by))
+        return End(Ranking.UNCLEAR, "sleeping", fact(key, who=thread, shown=thread.progress.shown_by))
     if _polls(thread, loop):
-        polls = End(Kind.WAITING, "sleeping", fact("end.polls" if loop else "end.polls_in_call", who=thread))
+        polls = End(Ranking.WAITING, "sleeping", fact("end.polls" if loop else "end.polls_in_call", who=thread))
         return (failures.died(thread) if loop else None) or polls
     return _endless(job, thread, loop) if loop and loop.is_endless else _long_sleep(thread, loop)
 
@@ -79,18 +82,14 @@ def bare_context(thread: ThreadNode) -> End | None:
     proc, holder = thread.proc, gpu_load.holder_of(thread.proc)
     if proc.gpu and holder and gpu_load.is_bare_context(proc.gpu, holder) and not proc.group:
         reason = gpu_load.only_a_context(proc.gpu, holder)
-        return End(Kind.IDLE, "gpu_context", reason, inferred=fact("inferred.context_size"))
+        return End(Ranking.IDLE, "gpu_context", reason, inferred=fact("inferred.context_size"))
     return None
 
 
 def tested_parties(job: Job, thread: ThreadNode, loop: CircledLoop) -> Need | None:
     """A loop on is_alive(), poll() or ready() waits for that party."""
-    proc, kinds = thread.proc, {party.kind for party in loop.parties}
-    numbers = {(party.kind, party.number) for party in loop.parties}
-    found = [each for each in proc.python_threads if ("thread", each.record.ident) in numbers]
-    found += [each.main for each in proc.descendants() if ("process", each.record.pid) in numbers and not each.dead]
-    found += threads.runners_of(proc, {number for kind, number in numbers if kind == "future"})
-    if found:
+    kinds = {party.kind for party in loop.parties}
+    if found := holders.tested_parties(thread, loop):
         return Need(unexplained(thread), tuple(Edge(each, relation=fact("relation.polls")) for each in found))
     if "pool" in kinds:
         return processes.pool(job, thread)
@@ -108,7 +107,7 @@ def sleep(job: Job, thread: ThreadNode) -> Need:
     if "launcher" in proc.roles and thread is proc.main:
         return processes.child(job, thread)
     polls = _polls(thread, loop)
-    if polls and ((loop and loop.source.takes_lock_file) or files.contested_file(proc)):
+    if polls and ((loop and loop.source.takes_lock_file) or holders.contested_file(proc)):
         return files.file_lock(job, thread)
     if loop and (awaited := tested_parties(job, thread, loop)):
         if loop.only_waits or not thread.lively:
@@ -121,4 +120,4 @@ def sleep(job: Job, thread: ThreadNode) -> Need:
     others = [*candidates.other_threads(thread), *candidates.main_threads_of_children(proc)]
     edges = guesses(others if thread is proc.main else (), "possible", "inferred.may_be_polled")
     # A sleep that ends by itself needs nobody, so another's stall does not explain it.
-    return Need(end, candidates.without_stalls(edges) if end.kind == Kind.DOUBT else edges)
+    return Need(end, candidates.without_stalls(edges) if end.ranking == Ranking.UNCLEAR else edges)

@@ -3,25 +3,18 @@
 from hangdoctor.analysis.channels import far_ends
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import family, holders, serving
 from hangdoctor.analysis.resolve import candidates, failures, shutdown
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
-from hangdoctor.analysis.results import bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.rules import Role
 
 
 @resolves("child")
 def child(job: Job, thread: ThreadNode) -> Need:
-    proc, call = thread.proc, thread.wait.sample.call
-    named = {call.child if call else None} | {
-        v.number for f in ("wait", "_wait", "communicate") for v in thread.wait.values_in(f, "self.pid")
-    }
-    children = candidates.live_children(proc)
-    exact = [each for each in children if each.record.pid in named] or [
-        each for file in thread.wait.files for each in far_ends(proc, file)
-    ]
+    children, exact = family.live_children(thread.proc), holders.awaited_children(thread)
     why = None if exact or len(children) == 1 else fact("inferred.any_child")
     edges = tuple(
         Edge(each.main, "firm", why, unless_stuck=shutdown.blocked_by(thread, each.main))
@@ -29,8 +22,8 @@ def child(job: Job, thread: ThreadNode) -> Need:
     )
     if "exiting" in thread.roles:
         reason = fact("end.exit_awaits_a_child", who=thread)
-        return Need(End(Kind.STUCK, "exit_blocked", reason, inferred=fact("why.child_unseen")), edges)
-    return Need(End(Kind.DOUBT, "unknown", fact("end.child_unseen", who=thread)), edges)
+        return Need(End(Ranking.STUCK, "exit_blocked", reason, inferred=fact("why.child_unseen")), edges)
+    return Need(End(Ranking.UNCLEAR, "unknown", fact("end.child_unseen", who=thread)), edges)
 
 
 def _workers(thread: ThreadNode, role: Role) -> list[ProcessNode]:
@@ -38,7 +31,7 @@ def _workers(thread: ThreadNode, role: Role) -> list[ProcessNode]:
     proc = thread.proc
     others = () if proc.coverage.family else proc.host.procs
     loose = (each for each in others if each.parent is None and each.rank in (None, proc.rank))
-    return [each for each in (*candidates.live_children(proc), *loose) if role in each.roles and each is not proc]
+    return [each for each in (*family.live_children(proc), *loose) if role in each.roles and each is not proc]
 
 
 def _owing(workers: list[ThreadNode]) -> tuple[Edge, ...]:
@@ -61,17 +54,18 @@ def pool(job: Job, thread: ThreadNode) -> Need:
     pooled = [each for each in proc.python_threads if "pool_worker" in each.roles and each is not proc.main]
     if edges := _owing([*(each.main for each in workers), *pooled]):
         return Need(unexplained(thread), edges)
-    for each in proc.python_threads:
-        if not each.is_idle and any(bare_name(frame) == "_handle_results" for frame in each.wait.stack):
-            return candidates.waits_for(thread, each, fact("relation.callback"))
-    starting = [each.main for each in candidates.live_children(proc) if each not in workers]
+    if handler := holders.in_a_callback(proc):
+        return candidates.waits_for(thread, handler, fact("relation.callback"))
+    starting = [each.main for each in family.live_children(proc) if each not in workers]
     edges = _carriers(thread, workers) + guesses(starting, "possible", "inferred.may_be_starting")
     if not (workers or pooled) or any(each.mechanism == "unseen" or each.proc.coverage.gaps for each in starting):
         return Need(failures.died(thread) or unexplained(thread, "why.workers_unseen"), edges)
-    if failure := failures.logged_failure(proc, failures.OF_A_THREAD):
-        return Need(End(Kind.WAITING, "queue_starved", fact("end.pool_thread_failed", who=thread), seen=failure), edges)
+    if failure := family.logged_failure(proc, family.OF_A_THREAD):
+        return Need(
+            End(Ranking.WAITING, "queue_starved", fact("end.pool_thread_failed", who=thread), seen=failure), edges
+        )
     why = fact("inferred.task_lost", oom=fact("word.oom_kill") if proc.record.oom_kills else None)
-    lost = End(Kind.STUCK, "child_died", fact("end.task_lost", who=thread), fact("thing.lost_task"), inferred=why)
+    lost = End(Ranking.STUCK, "child_died", fact("end.task_lost", who=thread), fact("thing.lost_task"), inferred=why)
     return Need(failures.died(thread) or lost, edges)
 
 
@@ -80,7 +74,7 @@ def loader(job: Job, thread: ThreadNode) -> Need:
     proc, workers = thread.proc, _workers(thread, "loader_worker")
     if edges := _owing([each.main for each in workers]):
         return Need(unexplained(thread), edges)
-    starting = [each.main for each in candidates.live_children(proc) if each not in workers]
+    starting = [each.main for each in family.live_children(proc) if each not in workers]
     edges = _carriers(thread, workers) + guesses(
         starting, "possible" if workers else "likely", "inferred.may_be_starting"
     )
@@ -91,10 +85,10 @@ def loader(job: Job, thread: ThreadNode) -> Need:
     )
     full = fact("seen.shm_full", free=free) if free is not None and free < thresholds.SHM_FULL_BYTES else None
     lost = End(
-        Kind.WAITING,
+        Ranking.WAITING,
         "queue_starved",
         fact("end.batch_lost", who=thread),
-        seen=full or failures.logged_failure(proc, failures.TRACEBACK),
+        seen=full or family.logged_failure(proc, family.TRACEBACK),
         inferred=fact("inferred.batch_lost"),
         now=fact("now.more_shm") if full else None,
         guess=not proc.coverage.family,
@@ -108,8 +102,8 @@ def _channel_peers(thread: ThreadNode) -> list[ProcessNode]:
     if any(file.kind != "other" for file in thread.wait.files):
         return [each for file in thread.wait.files for each in far_ends(proc, file)]
     peers = [
-        *candidates.live_children(proc),
-        *((proc.parent, *candidates.live_children(proc.parent)) if proc.parent else ()),
+        *family.live_children(proc),
+        *((proc.parent, *family.live_children(proc.parent)) if proc.parent else ()),
     ]
     peers += [each for each in proc.host.procs if each.group] if not proc.coverage.family and not proc.group else []
     return [each for each in peers if each is not proc]
@@ -135,11 +129,11 @@ def channel(job: Job, thread: ThreadNode) -> Need:
         # Those that wait with it, or for it, explain less than that.
         senders = [each for each in senders if not _waits_along(thread, each)]
     edges = guesses(senders, "likely", "inferred.could_send") + _carriers(thread, peers)
-    if (servers := candidates.listeners(proc.parent or proc)) and not failures.failed_children(proc):
+    if (servers := serving.listeners(proc.parent or proc)) and not family.failed_children(proc):
         return Need(candidates.awaits_request(servers[0]), edges, any_of=True)
     if senders or proc.coverage.family:
         why = fact("inferred.senders_wait" if senders else "inferred.no_sender")
-        starved = End(Kind.WAITING, "queue_starved", candidates.starved(thread), inferred=why)
+        starved = End(Ranking.WAITING, "queue_starved", candidates.starved(thread), inferred=why)
     else:
         starved = unexplained(thread, "why.other_side_unseen")
     return Need(failure or starved, edges, any_of=True)

@@ -6,10 +6,10 @@ from hangdoctor.analysis import gpu_load, progress
 from hangdoctor.analysis.absentees import only_absentee
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.resolve import collectives, mismatches, odd_call
-from hangdoctor.analysis.resolve.collectives import communicating
 from hangdoctor.analysis.resolve.registry import Moving
 from hangdoctor.knowledge.names import POLLS_COLLECTIVE
 from hangdoctor.model import Culprit
@@ -17,15 +17,15 @@ from hangdoctor.model import Culprit
 
 def _unchecked(group: RecordedGroup, why: Fact) -> End:
     reason = fact("end.pending", group=group, ranks=[each.rank for each in group.waiting], why=why)
-    return End(Kind.WAITING, "unknown", reason, blame=Culprit(), guess=True)
+    return End(Ranking.WAITING, "unknown", reason, blame=Culprit(), guess=True)
 
 
 def _never_queued(group: RecordedGroup, late: list[RecordedRank]) -> End:
     """Of ranks about which nothing says what they do instead."""
     reason = fact("end.never_queued", group=group, ranks=[each.rank for each in late])
     if len(late) > max(1, group.size // 2):
-        return End(Kind.WAITING, "unknown", reason, blame=Culprit())
-    return End(Kind.STUCK, "unknown", reason, blame=late[0].culprit(), now=fact("now.see_rank", rank=late[0].rank))
+        return End(Ranking.WAITING, "unknown", reason, blame=Culprit())
+    return End(Ranking.STUCK, "unknown", reason, blame=late[0].culprit(), now=fact("now.see_rank", rank=late[0].rank))
 
 
 def _lead(job: Job, group: RecordedGroup, rank: RecordedRank) -> Node | None:
@@ -74,12 +74,12 @@ def _left_behind(job: Job, group: RecordedGroup) -> Need | None:
         blame, now = slow[0].culprit(group.calls[slow[0]]), fact("now.see_gpu", rank=slow[0].rank)
         # Only NCCL's watchdog thread marks a call finished, so the rank may be stuck somewhere else altogether.
         elsewhere = [each.proc.main for each in slow if each.proc and job.watched and not communicating(each.proc)]
-        return Need(End(Kind.STUCK, "unknown", reason, blame=blame, now=now), tuple(map(Edge, elsewhere)))
+        return Need(End(Ranking.STUCK, "unknown", reason, blame=blame, now=now), tuple(map(Edge, elsewhere)))
     slow = [each for each in group.waiting if not group.calls[each].started]
     if 0 < len(slow) < len(group.waiting):
         reason = fact("end.not_started", group=group, ranks=[each.rank for each in slow])
         blame, why = slow[0].culprit(), fact("inferred.earlier_kernel")
-        return Need(End(Kind.STUCK, "gpu_kernel", reason, blame=blame, inferred=why))
+        return Need(End(Ranking.STUCK, "gpu_kernel", reason, blame=blame, inferred=why))
     return None
 
 
@@ -103,7 +103,7 @@ def _all_came(job: Job, group: RecordedGroup) -> End:
     has_begun = not group.on_gpu or all(group.calls[each].started for each in group.waiting)
     why = fact("inferred.calls_agree" if has_begun else "inferred.calls_agree_unstarted")
     reason = fact("end.transport", group=group, call=group.calls[group.waiting[0]])
-    return End(Kind.WAITING, "transport", reason, blame=Culprit(), inferred=why)
+    return End(Ranking.WAITING, "transport", reason, blame=Culprit(), inferred=why)
 
 
 def resolve_group(group: RecordedGroup, job: Job, moving: Moving) -> Need:
@@ -118,7 +118,7 @@ def resolve_group(group: RecordedGroup, job: Job, moving: Moving) -> Need:
         return Need(_unchecked(group, fact("why.no_reason")), edges, any_of=True)
     threads = (each.proc.main for each in group.waiting if each.proc)
     if busy := next((each for each in threads if gpu_load.load_under(each) == "working"), None):
-        return Need(End(Kind.DOUBT, "gpu_kernel", fact("end.gpu_works", who=busy), blame=busy))
+        return Need(End(Ranking.UNCLEAR, "gpu_kernel", fact("end.gpu_works", who=busy), blame=busy))
     return _left_behind(job, group) or Need(_all_came(job, group))
 
 
@@ -137,7 +137,7 @@ def may_be_awaited(thread: ThreadNode, need: Need) -> tuple[Edge, ...]:
     why = fact("inferred.may_await_collective", who=thread)
     if _polls_a_call(thread):
         return tuple(Edge(each, inferred=why) for each in rank.awaited)
-    if need.edges or need.end.kind != Kind.WAITING or thread is not thread.proc.main:
+    if need.edges or need.end.ranking != Ranking.WAITING or thread is not thread.proc.main:
         return ()
     return tuple(Edge(each, "likely" if need.end.cause == "unknown" else "possible", why) for each in rank.awaited)
 

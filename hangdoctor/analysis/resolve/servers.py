@@ -3,54 +3,20 @@
 from dataclasses import replace
 
 from hangdoctor.analysis import progress, topology
-from hangdoctor.analysis.channels import is_listener, socket_peer
-from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.channels import is_listener
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import family, serving
 from hangdoctor.analysis.resolve import candidates, failures, tasks
 from hangdoctor.analysis.resolve.candidates import guesses
-from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Socket
-
-
-def is_parked(entry: ThreadNode) -> bool:
-    """It only keeps a server alive, so the waits that matter are its requests'."""
-    waits_idly = entry.mechanism in ("event_loop", "sleep", "message", "join", "child") or entry.has("event")
-    waits_idly = waits_idly or (isinstance(entry, TaskNode) and entry.mechanism in ("future", "queue"))
-    return entry.mechanism == "idle" or (waits_idly and not entry.lively and bool(candidates.listeners(entry.proc)))
-
-
-def _family(proc: ProcessNode) -> list[ProcessNode]:
-    return [each for each in (proc, *proc.descendants()) if "helper" not in each.roles]
-
-
-def answers(proc: ProcessNode) -> Fact | None:
-    """That it answers more than health probes, which come about once a second and are too quick to be caught."""
-    for each in _family(proc):
-        handlers = (node for node in (*each.tasks, *each.threads) if topology.is_handler(node))
-        brief = (
-            node for node in handlers if len(node.waits) < len(each.record.samples) and not progress.is_heartbeat(node)
-        )
-        caught = [node for node in brief if node.wait.sample.state != "R"]
-        if len(caught) >= thresholds.LEAST_ANSWERS and not all(node.present for node in caught):
-            return fact("motion.answered", count=len(caught))
-        for loop in each.event_loops.values():
-            is_server = candidates.listens(loop) and loop.is_between_tasks
-            if is_server and (share := loop.share("cpu_s") or 0) >= thresholds.SERVING_SHARE:
-                return fact("motion.serves", percent=round(100 * share))
-    return None
-
-
-def connected(job: Job, proc: ProcessNode) -> list[ProcessNode]:
-    """The job's other processes to which it has a socket."""
-    peers = (socket_peer(job, proc, file) for file in proc.record.files if file.socket)
-    return [each for each in dict.fromkeys(peers) if each and each is not proc and each.record.in_job]
 
 
 def _engines(job: Job, handler: ThreadNode) -> list[ThreadNode]:
     """Whatever a request may have been handed to. A thread that may only be ticking is left to the bystanders."""
     proc = handler.proc
-    siblings = (each for each in connected(job, proc) if each is not proc.parent and "helper" not in each.roles)
+    siblings = (each for each in family.connected(job, proc) if each is not proc.parent and "helper" not in each.roles)
     threads = [each for each in candidates.other_threads(handler) if each not in proc.event_loops.values()]
     inside = (each for each in (*threads, *tasks.own_tasks(handler)) if each not in job.handlers)
     return [
@@ -65,7 +31,7 @@ def _may_wait_by_design(other: ThreadNode) -> bool:
 
 
 def _stopped(proc: ProcessNode) -> list[ThreadNode]:
-    return [each.main for each in _family(proc) if each.main.mechanism == "stopped"]
+    return [each.main for each in family.with_descendants(proc) if each.main.mechanism == "stopped"]
 
 
 def _has_begun_to_answer(job: Job, handler: ThreadNode) -> bool:
@@ -77,13 +43,15 @@ def _has_begun_to_answer(job: Job, handler: ThreadNode) -> bool:
 def _unexplained_request(job: Job, handler: ThreadNode, end: End) -> End:
     """A long poll waits just so. One with a timeout, or that streams its answer, is at least meant to."""
     proc = handler.proc
-    if dead := next(filter(None, (failures.died(handler, each, below=True) for each in _family(proc))), None):
+    if dead := next(
+        filter(None, (failures.died(handler, each, below=True) for each in family.with_descendants(proc))), None
+    ):
         return dead
     if end.seen:
-        return replace(end, kind=Kind.STUCK)
+        return replace(end, ranking=Ranking.STUCK)
     if handler.may_time_out or _has_begun_to_answer(job, handler):
-        return End(Kind.IDLE, None, fact("end.idle", who=handler))
-    return End(Kind.WAITING, "queue_starved", fact("end.request_open", who=handler), is_doubtful=True)
+        return End(Ranking.IDLE, None, fact("end.idle", who=handler))
+    return End(Ranking.WAITING, "queue_starved", fact("end.request_open", who=handler))
 
 
 def as_a_handler(job: Job, handler: ThreadNode, need: Need) -> Need:
@@ -91,7 +59,7 @@ def as_a_handler(job: Job, handler: ThreadNode, need: Need) -> Need:
         return need
     if stopped := _stopped(handler.proc):
         return Need(need.end, guesses(stopped, "firm", "inferred.engine"))
-    if need.end.kind == Kind.STUCK:
+    if need.end.ranking == Ranking.STUCK:
         return need
     end = _unexplained_request(job, handler, need.end)
     known = [edge for edge in need.edges if edge.strength == "likely"]
@@ -109,7 +77,7 @@ def _is_fed(handler: ThreadNode) -> bool:
 
 def _clients(proc: ProcessNode) -> list[Socket]:
     # Other ports are a library's, such as those of torch's store and of gloo.
-    servers = filter(candidates.listens, proc.threads)
+    servers = filter(serving.listens, proc.threads)
     watched = (proc.record.files if proc.coverage.lacks_calls else thread.wait.files for thread in servers)
     listening = (file.socket for files in watched for file in files if file.socket and is_listener(file))
     ports = {each.local_port for each in listening} - {None}
@@ -129,23 +97,23 @@ def as_an_idle_entry(job: Job, entry: ThreadNode, need: Need) -> Need:
     proc, end = entry.proc, need.end
     if isinstance(entry, TaskNode) and (worker := candidates.worker_below(entry)):
         return candidates.waits_beside(entry, worker)
-    family = _family(proc)
+    members = family.with_descendants(proc)
     stuck: list[ThreadNode] = [
-        task for each in family for task in tasks.own_tasks(each.main) if task.mechanism == "lock"
+        task for each in members for task in tasks.own_tasks(each.main) if task.mechanism == "lock"
     ]
     if isinstance(entry, TaskNode):
         stuck += [each for each in _engines(job, entry) if not each.is_idle]
     edges = (*need.edges, *guesses([*_stopped(proc), *stuck], "possible", "inferred.stuck_handler"))
-    zombies = (each for each in family[1:] if each.record.exit and each.record.exit.status)
-    if job.capture.silence is None and (shown := answers(proc)):
-        end = End(Kind.MOVING, None, fact("end.answers", who=proc, shown=shown))
+    zombies = (each for each in members[1:] if each.record.exit and each.record.exit.status)
+    if job.capture.silence is None and (shown := serving.answers(proc)):
+        end = End(Ranking.MOVING, None, fact("end.answers", who=proc, shown=shown))
     elif zombie := next(zombies, None):
         reason = fact("end.idle_without_child", who=entry, other=zombie, status=failures.known_status(zombie))
-        end = End(Kind.DOUBT, "child_died", reason, blame=zombie)
-    elif not job.requests and (count := sum(map(_unanswered_connections, family))):
-        end = End(Kind.DOUBT, "unknown", fact("end.connections_unanswered", who=entry, count=count))
+        end = End(Ranking.UNCLEAR, "child_died", reason, blame=zombie)
+    elif not job.requests and (count := sum(map(_unanswered_connections, members))):
+        end = End(Ranking.UNCLEAR, "unknown", fact("end.connections_unanswered", who=entry, count=count))
     elif not job.requests and proc.coverage.lacks_calls and any(each.received is None for each in _clients(proc)):
-        end = End(Kind.DOUBT, "unknown", fact("end.connections_unread", who=entry))
+        end = End(Ranking.UNCLEAR, "unknown", fact("end.connections_unread", who=entry))
     return Need(end, tuple(each for each in edges if not _only_polls(each)), need.any_of)
 
 

@@ -3,8 +3,8 @@
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ThreadNode
-from hangdoctor.analysis.needs import End, Kind
-from hangdoctor.analysis.resolve import failures
+from hangdoctor.analysis.needs import End, Ranking
+from hangdoctor.analysis.parties import family
 
 
 def _runs_until_told(loop: progress.CircledLoop) -> bool:
@@ -25,8 +25,10 @@ def _ends_by_itself(thread: ThreadNode) -> bool:
 def blocked_by(thread: ThreadNode, other: ThreadNode) -> End | None:
     if "exiting" not in thread.roles or other.lively or _ends_by_itself(other):
         return None
-    failure = failures.logged_failure(thread.proc, failures.TRACEBACK)
-    return End(Kind.STUCK, "exit_blocked", fact("end.exit_awaits", who=thread, other=other), blame=other, seen=failure)
+    failure = family.logged_failure(thread.proc, family.TRACEBACK)
+    return End(
+        Ranking.STUCK, "exit_blocked", fact("end.exit_awaits", who=thread, other=other), blame=other, seen=failure
+    )
 
 
 def outlived_by(thread: ThreadNode, other: ThreadNode) -> End | None:
@@ -34,7 +36,9 @@ def outlived_by(thread: ThreadNode, other: ThreadNode) -> End | None:
     goes_on = "exiting" in thread.roles and other.lively and progress.pauses(other)
     if not (goes_on and (loop := progress.circled_loop(other)) and _runs_until_told(loop)):
         return None
-    failure = failures.logged_failure(thread.proc, failures.TRACEBACK)
+    failure = family.logged_failure(thread.proc, family.TRACEBACK)
     if not (failure or progress.is_heartbeat(other)):
         return None
-    return End(Kind.DOUBT, "exit_blocked", fact("end.outlived", who=thread, other=other), blame=other, seen=failure)
+    return End(
+        Ranking.UNCLEAR, "exit_blocked", fact("end.outlived", who=thread, other=other), blame=other, seen=failure
+    )

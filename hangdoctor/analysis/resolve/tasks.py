@@ -6,15 +6,14 @@ from typing import TypeVar
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, alike
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import family, serving
+from hangdoctor.analysis.parties.holders import is_called_by_the_job, is_searched_for
 from hangdoctor.analysis.resolve import candidates, failures, files, locks
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import RESOLVERS
-from hangdoctor.knowledge.paths import is_library
 
 T = TypeVar("T", bound=ThreadNode)
-
-_DIED = "Task exception was never retrieved"
 
 
 def only_ticks(task: TaskNode) -> bool:
@@ -34,16 +33,10 @@ def run_by(thread: ThreadNode) -> list[TaskNode]:
     return [each for each in own_tasks(thread) if each.loop is thread] if thread.is_between_tasks else []
 
 
-def _is_called_by_the_job(task: TaskNode) -> bool:
-    """Only then is it the job's own code that would end the wait."""
-    inside = next((at for at, frame in enumerate(task.wait.stack) if not is_library(frame.file or "")), None)
-    return inside is not None and all("asyncio/" in (frame.file or "") for frame in task.wait.stack[:inside])
-
-
 def _able(task: TaskNode, others: Iterable[T]) -> tuple[list[T], list[T]]:
     """Those whose code can end its wait, and those of which that is not known."""
     awaited, found = task.awaits.subject or task.awaits.future, list(others)
-    is_known = task.wait.sample.frame_states is not None and _is_called_by_the_job(task)
+    is_known = is_searched_for(task)
     unknown = [each for each in found if each.wait.sample.serves is None or not is_known]
     return [each for each in found if awaited in (each.wait.sample.serves or ())], unknown
 
@@ -68,7 +61,7 @@ def _lock(job: Job, task: TaskNode) -> Need:
         return Need(unexplained(task), edges, any_of=True)
     able, unknown = _able(task, _others(task))
     reason, thing = fact("end.holder_gone", who=task), fact("thing.abandoned", lock=lock)
-    end = End(Kind.STUCK, "lock_abandoned", reason, thing, inferred=fact("inferred.no_task_holds"))
+    end = End(Ranking.STUCK, "lock_abandoned", reason, thing, inferred=fact("inferred.no_task_holds"))
     # Had one of these taken it, its source would say so. They reach it because they have started the others.
     suspects = (each for each in (*able, *unknown) if each.mechanism not in ("join", "lock"))
     return Need(end, guesses(suspects, "likely", "inferred.may_hold"), any_of=True)
@@ -82,7 +75,7 @@ def died(task: TaskNode) -> End | None:
         reason = fact("end.task_died", who=task, other=feeder, exception=feeder.task.failure)
         thing = fact("thing.failed_task", who=feeder, exception=feeder.task.failure, place=feeder.wait.place)
         why = fact("inferred.would_have_fed" if able else "inferred.might_have_fed", who=feeder)
-        return End(Kind.STUCK, "queue_starved", reason, thing, inferred=why)
+        return End(Ranking.STUCK, "queue_starved", reason, thing, inferred=why)
     return None
 
 
@@ -93,13 +86,13 @@ def _is_in_an_endless_loop(task: TaskNode) -> bool:
 
 def _by_callbacks(job: Job, task: TaskNode) -> Need | None:
     """What the loop itself watches may end the wait: a connection, a pipe or a timer."""
-    if task.awaits.subject and _is_called_by_the_job(task) and not _is_in_an_endless_loop(task):
+    if task.awaits.subject and is_called_by_the_job(task) and not _is_in_an_endless_loop(task):
         need = None
     else:
         need = files.watched_by_loop(job, task, task.loop.wait.files)
     others = (each for each in task.proc.typical_tasks if each.record.tid == task.record.tid)
     if need is None and task.loop.wait.timed is not False and not any(each.wait.timed for each in others):
-        return Need(End(Kind.DOUBT, "queue_starved", fact("end.timer_pending", who=task)))
+        return Need(End(Ranking.UNCLEAR, "queue_starved", fact("end.timer_pending", who=task)))
     return need
 
 
@@ -107,15 +100,15 @@ def _unfed(job: Job, task: TaskNode, feeders: list[ThreadNode]) -> Need:
     proc, parks = task.proc, task.has("event") or task.mechanism == "future"
     if end := died(task):
         return Need(end)
-    failure = failures.logged_failure(proc, _DIED) or failures.logged_failure(proc, failures.OF_A_THREAD)
-    if (parks or _is_in_an_endless_loop(task)) and not failure and candidates.listeners(proc):
+    failure = family.logged_failure(proc, family.OF_A_TASK) or family.logged_failure(proc, family.OF_A_THREAD)
+    if (parks or _is_in_an_endless_loop(task)) and not failure and serving.listeners(proc):
         return Need(candidates.awaits_request(task))
     if not (feeders or failure) and (need := _by_callbacks(job, task)):
         return need
-    if task.mechanism == "future" and not failure and (_is_in_an_endless_loop(task) or not _is_called_by_the_job(task)):
-        return Need(End(Kind.DOUBT, "unknown", unexplained(task, "why.nobody_named").reason))
+    if task.mechanism == "future" and not failure and (_is_in_an_endless_loop(task) or not is_called_by_the_job(task)):
+        return Need(End(Ranking.UNCLEAR, "unknown", unexplained(task, "why.nobody_named").reason))
     why = fact("inferred.feeders_wait" if feeders else "inferred.no_task_feeds")
-    starved = End(Kind.WAITING, "queue_starved", fact("end.starved", who=task), seen=failure, inferred=why)
+    starved = End(Ranking.WAITING, "queue_starved", fact("end.starved", who=task), seen=failure, inferred=why)
     return Need((None if task.awaits.subject else failures.died(task)) or starved)
 
 
@@ -128,7 +121,7 @@ def _queue(job: Job, task: TaskNode) -> Need:
     if worker and not feeders and (task.has("event") or task.mechanism == "future"):
         return candidates.waits_beside(task, worker)
     need = _unfed(job, task, feeders)
-    if rather := need.end if need.end.kind == Kind.STUCK else None:
+    if rather := need.end if need.end.ranking == Ranking.STUCK else None:
         # The workers that are left wait on the same queue, for want of work.
         feeders = [each for each in feeders if not _shares_subject(task, each) or each.motion != "still"]
     edges = (
@@ -176,7 +169,7 @@ def _sleep(job: Job, task: TaskNode) -> Need:
         return candidates.waits_for(task, worker, fact("relation.sleeps_beside"))
     others = [*_others(task), *candidates.main_threads_of_children(task.proc)]
     edges = guesses(others, "possible", "inferred.may_be_polled")
-    return Need(need.end, candidates.without_stalls(edges) if need.end.kind == Kind.DOUBT else edges)
+    return Need(need.end, candidates.without_stalls(edges) if need.end.ranking == Ranking.UNCLEAR else edges)
 
 
 _RESOLVERS: dict[str, Callable[[Job, TaskNode], Need]] = {
@@ -199,7 +192,7 @@ def need_of(job: Job, task: TaskNode, mechanism: str) -> Need:
 
 def need_of_loop(thread: ThreadNode) -> Need | None:
     """A loop that serves nobody waits for the task that it was run for, or for those that no other task awaits."""
-    if thread.mechanism != "event_loop" or candidates.listens(thread):
+    if thread.mechanism != "event_loop" or serving.listens(thread):
         return None
     tasks = run_by(thread)
     awaited = {address for each in tasks for address in each.awaits.tasks}

@@ -1,33 +1,18 @@
 """Waits between the threads of one process: joins, queues, events and futures."""
 
-from collections.abc import Collection
-
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Kind, Need
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import family, holders, native, serving
 from hangdoctor.analysis.resolve import candidates, compiles, failures, native_pools, shutdown
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
-from hangdoctor.knowledge.paths import is_library
-
-
-def _joined(thread: ThreadNode) -> list[ThreadNode]:
-    awaited, others = thread.wait.sample.lock, [each for each in thread.proc.threads if each.present]
-    if awaited and awaited.kind == "join":
-        return [each for each in others if each.record.tid == awaited.holder]
-    if handles := {value.address for value in thread.wait.values_in("join", "self")} - {None}:
-        return [each for each in others if any(v.address in handles for v in each.wait.values_in("_bootstrap", "self"))]
-    if "exiting" in thread.roles:
-        return [
-            each for each in others if any(v.number == 0 for v in each.wait.values_in("_bootstrap", "self._daemonic"))
-        ]
-    return []
 
 
 @resolves("join")
 def join(job: Job, thread: ThreadNode) -> Need:
-    targets = _joined(thread)
+    targets = holders.joined_threads(thread)
     others = targets or candidates.other_threads(thread)
     if not targets and any((frame.file or "").endswith("futures/thread.py") for frame in thread.wait.stack[:3]):
         others = [each for each in others if "executor" in each.roles] or others
@@ -39,7 +24,7 @@ def join(job: Job, thread: ThreadNode) -> Need:
         return Need(leftovers[0])
     if "exiting" in thread.roles and not others:
         reason = fact("end.exit_awaits_a_thread", who=thread)
-        return Need(End(Kind.STUCK, "exit_blocked", reason, inferred=fact("why.thread_unseen")))
+        return Need(End(Ranking.STUCK, "exit_blocked", reason, inferred=fact("why.thread_unseen")))
     edges = tuple(map(Edge, targets)) or guesses(others, "firm", "inferred.may_be_joined")
     return Need(
         unexplained(thread, "why.thread_unseen"),
@@ -51,19 +36,11 @@ def join(job: Job, thread: ThreadNode) -> Need:
     )
 
 
-def _awaited_object(thread: ThreadNode) -> tuple[int | None, str | None]:
-    """The queue, event or future that the job's own code called, and the call."""
-    stack = thread.wait.stack
-    own = next((at for at, frame in enumerate(stack) if not is_library(frame.file or "")), 0)
-    value = thread.wait.value(own - 1, "self") if own else None
-    return (value.address, stack[own - 1].function) if value else (None, None)
-
-
 def _unfed(thread: ThreadNode, address: int | None, feeders: list[ThreadNode], worker: ThreadNode | None) -> End:
     if worker and worker not in feeders:
-        return End(Kind.DOUBT, "queue_starved", fact("end.waits_beside_work", who=thread, other=worker))
-    failure = failures.logged_failure(thread.proc, failures.OF_A_THREAD)
-    for server in () if failure else candidates.listeners(thread.proc):
+        return End(Ranking.UNCLEAR, "queue_starved", fact("end.waits_beside_work", who=thread, other=worker))
+    failure = family.logged_failure(thread.proc, family.OF_A_THREAD)
+    for server in () if failure else serving.listeners(thread.proc):
         serves = server.wait.sample.serves
         if thread.has("event") or not address or serves is None or address in serves:
             return candidates.awaits_request(server)
@@ -71,14 +48,16 @@ def _unfed(thread: ThreadNode, address: int | None, feeders: list[ThreadNode], w
         return dead
     why = fact("inferred.feeders_wait" if feeders else "inferred.no_feeder" if address else "inferred.no_feeder_seen")
     reason, guess = candidates.starved(thread), not thread.proc.coverage.threads
-    return End(Kind.WAITING, "queue_starved", reason, seen=failure, inferred=why, guess=guess)
+    return End(Ranking.WAITING, "queue_starved", reason, seen=failure, inferred=why, guess=guess)
 
 
 @resolves("queue")
 def queue(job: Job, thread: ThreadNode) -> Need:
-    proc, (address, call) = thread.proc, _awaited_object(thread)
+    proc, (address, call) = thread.proc, holders.awaited_object(thread)
     others = [
-        each for each in candidates.other_threads(thread) if not address or _awaited_object(each) != (address, call)
+        each
+        for each in candidates.other_threads(thread)
+        if not address or holders.awaited_object(each) != (address, call)
     ]
     feeders = [each for each in (*others, *proc.typical_tasks) if address in (each.wait.sample.serves or ())]
     unknown = [each for each in others if not address or each.wait.sample.serves is None]
@@ -96,15 +75,6 @@ def queue(job: Job, thread: ThreadNode) -> Need:
     return Need(_unfed(thread, address, feeders, worker), edges, any_of=True)
 
 
-def runners_of(proc: ProcessNode, futures: Collection[int | None]) -> list[ThreadNode]:
-    tasks = [each for each in proc.typical_tasks if each.task.reports_to and each.task.reports_to in futures]
-    return [*tasks] or [
-        each
-        for each in (proc.python_threads if futures else ())
-        if any(value.address in futures for value in each.wait.values_in("run", "self.future"))
-    ]
-
-
 def _pool_threads(proc: ProcessNode) -> list[ThreadNode]:
     return [each for each in proc.python_threads if each.roles & {"executor", "event_loop"} or each.mechanism == "pool"]
 
@@ -113,7 +83,7 @@ def pooled_future(thread: ThreadNode) -> Need | None:
     """For a future that no thread was seen to run."""
     busy = [each for each in _pool_threads(thread.proc) if not each.is_idle]
     edges = guesses(busy, "firm", "inferred.would_run_future")
-    edges += guesses(candidates.busy_helpers(thread.proc), "firm", "inferred.may_owe_future")
+    edges += guesses(native.busy_helpers(thread.proc), "firm", "inferred.may_owe_future")
     edges += compiles.owing_workers(thread.proc)
     return Need(unexplained(thread, "why.runner_unseen"), edges, any_of=True) if edges else None
 
@@ -122,24 +92,24 @@ def pooled_future(thread: ThreadNode) -> Need | None:
 def future(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
     futures = {value.address for name in ("result", "exception") for value in thread.wait.values_in(name, "self")}
-    if runners := runners_of(proc, futures - {None}):
+    if runners := holders.runners_of(proc, futures - {None}):
         return candidates.waits_for(thread, runners[0], fact("relation.future"))
     if pooled := pooled_future(thread):
         return pooled
     if thread.has("remote"):
-        return Need(End(Kind.DOUBT, "unknown", unexplained(thread, "why.runner_unseen").reason))
+        return Need(End(Ranking.UNCLEAR, "unknown", unexplained(thread, "why.runner_unseen").reason))
     if (proc.record.forked or "child_start" in proc.roles) and not _pool_threads(proc):
         reason = fact("end.pool_left_at_fork", who=thread)
-        return Need(End(Kind.STUCK, "lock_abandoned", reason, inferred=fact("inferred.no_pool_thread")))
+        return Need(End(Ranking.STUCK, "lock_abandoned", reason, inferred=fact("inferred.no_pool_thread")))
     return queue(job, thread)
 
 
 @resolves("futex", "unseen")
-def native(job: Job, thread: ThreadNode) -> Need:
+def native_wait(job: Job, thread: ThreadNode) -> Need:
     """A wait that no row knows, or one that could not be read."""
     proc = thread.proc
-    if helper := native_pools.working_thread(proc):
-        return Need(End(Kind.DOUBT, "unknown", fact("end.native_beside_computing", who=thread, other=helper)))
+    if helper := native.working_thread(proc):
+        return Need(End(Ranking.UNCLEAR, "unknown", fact("end.native_beside_computing", who=thread, other=helper)))
     if worker := candidates.worker_below(thread):
         return candidates.waits_beside(thread, worker)
     others = [
@@ -159,10 +129,10 @@ def native(job: Job, thread: ThreadNode) -> Need:
         return Need(lost)
     if thread.mechanism == "futex" and proc.record.forked and len(proc.threads) == 1 and thread.wait.timed is False:
         reason = fact("end.native_lock_at_fork", who=thread)
-        return Need(End(Kind.STUCK, "lock_abandoned", reason, inferred=fact("inferred.no_other_thread")))
+        return Need(End(Ranking.STUCK, "lock_abandoned", reason, inferred=fact("inferred.no_other_thread")))
     if thread.mechanism == "futex" and "child_start" in proc.roles and not (proc.coverage.threads or others):
         reason = fact("end.broken_by_fork", who=thread)
-        return Need(End(Kind.STUCK, "lock_abandoned", reason, inferred=fact("inferred.forked"), guess=True))
+        return Need(End(Ranking.STUCK, "lock_abandoned", reason, inferred=fact("inferred.forked"), guess=True))
     if thread.mechanism == "futex":
         return Need(unexplained(thread, "why.nobody_named"), edges)
     edges += guesses(candidates.main_threads_of_children(proc), "possible", "inferred.may_be_awaited")
@@ -172,4 +142,4 @@ def native(job: Job, thread: ThreadNode) -> Need:
         reason = fact("end.no_known_wait", who=thread, place=thread.wait.stack[0])
     else:
         reason = fact("end.unread_wait", who=thread)
-    return Need(End(Kind.DOUBT, "unknown", reason), edges)
+    return Need(End(Ranking.UNCLEAR, "unknown", reason), edges)

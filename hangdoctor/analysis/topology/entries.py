@@ -49,7 +49,7 @@ def _programs(job: Job) -> list[ProcessNode]:
     return found
 
 
-def _has_left(rank: ProcessNode) -> bool:
+def has_left(rank: ProcessNode) -> bool:
     """Its main code has ended, and all that it still runs is paced, as a heartbeat is."""
     return "exiting" in rank.main.roles and not any(each.lively and each.mechanism != "sleep" for each in rank.threads)
 
@@ -58,7 +58,7 @@ def find_entries(job: Job) -> dict[ThreadNode, None]:
     ranks = [proc for group in job.groups for proc in group.members if not proc.dead]
     # What a rank that has left still does is of no help to those that wait for it.
     if job.watched and any(proc.main.has("communicates") and "exiting" not in proc.main.roles for proc in ranks):
-        ranks = [proc for proc in ranks if not _has_left(proc)]
+        ranks = [proc for proc in ranks if not has_left(proc)]
     # Ranks with no work are a server's, whose own process then tells more.
     programs = _programs(job) if all(proc.main.mechanism == "idle" for proc in ranks) else []
     return dict.fromkeys([proc.main for proc in (*ranks, *programs)] or _tasks(job))

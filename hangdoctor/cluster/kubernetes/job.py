@@ -12,8 +12,8 @@ from hangdoctor.cluster import gathering, launchers
 from hangdoctor.cluster.kubernetes import debugging, pods
 from hangdoctor.cluster.kubernetes.kubectl import ASKING_S, Kubectl
 from hangdoctor.cluster.kubernetes.pods import Pod
-from hangdoctor.cluster.protocol import Request
-from hangdoctor.errors import TargetError
+from hangdoctor.cluster.protocol import NO_PROCESS, Request
+from hangdoctor.errors import JobEndedError, TargetError
 from hangdoctor.model import Capture, Gap
 from hangdoctor.model.phrases import listed
 from hangdoctor.observe.recorder import Options
@@ -37,10 +37,11 @@ def _is_denial(gap: Gap) -> bool:
     return gap.kind == "denied" and gap.pid is not None
 
 
-def _error(gaps: list[Gap]) -> TargetError:
+def _error(gaps: list[Gap], has_ended: bool) -> TargetError:
     remedy = next((gap.remedy for gap in gaps if gap.remedy), "`kubectl get pods` shows their names and states")
     said = listed((f"{gap.what}: {gap.why}" for gap in gaps), 3)
-    return TargetError(f"No pod gave a capture. {said[0].upper()}{said[1:]}.", f"{remedy[0].upper()}{remedy[1:]}.")
+    kind = JobEndedError if has_ended else TargetError
+    return kind(f"No pod gave a capture. {said[0].upper()}{said[1:]}.", f"{remedy[0].upper()}{remedy[1:]}.")
 
 
 class PodJob:
@@ -60,7 +61,8 @@ class PodJob:
             where = self.where
             missing = f"No pod matches {where.choice}" if where.choice.selector else f"There is no pod {where.choice}"
             place = f"the namespace {where.kubectl.namespace}" if where.kubectl.namespace else "the default namespace"
-            raise TargetError(f"{missing} in {place}.", "`kubectl get pods --all-namespaces --show-labels` lists them.")
+            remedy = "`kubectl get pods --all-namespaces --show-labels` lists them."
+            raise JobEndedError(f"{missing} in {place}.", remedy)
 
     def container_of(self, pod: Pod) -> str:
         return self.where.container or pod.jobs_container()
@@ -162,12 +164,12 @@ class PodJob:
         missing = (name for name in self.where.choice.names if name not in present)
         gaps += (Gap("unreachable", f"pod {name}", "there is no such pod", name) for name in missing)
         if not (containers := {x.name: debugged.get(x.name) or self.container_of(x) for x in self.open_pods()}):
-            raise _error(gaps)
+            raise _error(gaps, all(pod.status.phase in ("Succeeded", "Failed") for pod in self.pods))
         target = self._target_for(containers)
         capture = gathering.gather(target, options, on_progress, time.monotonic() - began, self._say)
         gaps = [*(self._as_a_pods(gap) for gap in capture.gaps), *gaps]
         if not capture.snapshots:
-            raise _error(gaps)
+            raise _error(gaps, all(gap.why == NO_PROCESS for gap in capture.gaps))
         snapshots = (replace(x, gaps=tuple(self._as_a_pods(gap) for gap in x.gaps)) for x in capture.snapshots)
         return replace(capture, snapshots=tuple(snapshots), gaps=tuple(gaps))
 

@@ -1,5 +1,8 @@
-"""What a sleeping thread's innermost frame says of its wait, for a kernel that does not show the system call."""
+"""What a sleeping thread's frames say of its wait, where the kernel does not show it."""
 
+import math
+
+from hangdoctor.knowledge.paths import is_library
 from hangdoctor.observe.cpython import interpreter
 from hangdoctor.observe.cpython.interpreter import PythonFrame
 from hangdoctor.observe.cpython.objects import Objects
@@ -28,6 +31,17 @@ def has_timeout(objects: Objects, frame: PythonFrame) -> bool | None:
     if not (kind := objects.type_name(timeout)):
         return None
     return kind != "NoneType" and objects.number(timeout) != -1
+
+
+def given_timeout_s(objects: Objects, frames: list[PythonFrame]) -> float | None:
+    """Return the `timeout` of the outermost library call below the job's own code that has one."""
+    own = [depth for depth, frame in enumerate(frames) if not is_library(frame.file)]
+    for frame in frames[own[-1] + 1 :] if own else ():
+        # selectors turns its own into milliseconds, and the system call shows that one.
+        if not frame.file.endswith("/selectors.py") and (timeout := _variable(objects, frame, "timeout")):
+            seconds = objects.number(timeout)
+            return float(seconds) if seconds and 0 < seconds < math.inf else None
+    return None
 
 
 def _method_of(objects: Objects, slot: int) -> tuple[str, int]:

@@ -47,6 +47,7 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
         clocks=_sorted(_clocks(assigned)),
         attempt=(retry.body[0].lineno, retry.body[-1].end_lineno or retry.lineno) if retry else None,
         nested=any(_kind(each) != "for" for each in loops[:-1]),
+        has_deadline=_has_deadline(node, assigned),
     )
 
 
@@ -180,6 +181,15 @@ def _clocks(assigned: list[_Assignment]) -> Iterator[str]:
         effects = {effect_of(name) for each in sources for name in _consulted(each)}
         if "clock" in effects and effects <= {"clock", "pure"}:
             yield from map(_dotted, targets)
+
+
+def _has_deadline(node: LoopNode, assigned: list[_Assignment]) -> bool:
+    tests: list[ast.AST] = [node.test] if isinstance(node, ast.While) else []
+    for inner in own_nodes(node):
+        if isinstance(inner, ast.Assert) or (isinstance(inner, ast.If) and _leaves(inner.body + inner.orelse)):
+            tests.append(inner.test)
+    consulted = (name for test in _with_sources(tests, assigned) for name in _consulted(test))
+    return "clock" in map(effect_of, consulted)
 
 
 def _takes_lock_file(node: LoopNode, retry: ast.Try | None) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import signal
 import time
 
 from msgspec.structs import replace
@@ -84,6 +85,7 @@ class ProcessProbe:
             stat.resident_bytes,
             tracer=int(status.get("TracerPid", 0)) or None,
             frozen=control_groups.is_frozen(self.pid),
+            catches_alarm=_catches_alarm(int(status.get("SigCgt", "0"), 16)),
         )
 
     def read_memory(self, memory: Memory, sample: ProcessSample) -> ProcessSample:
@@ -179,6 +181,15 @@ def _served_bytes(files: tuple[OpenFile, ...]) -> dict[int, int]:
         if each.received and each.local_port and each.local_port in listening:
             served[each.local_port] = served.get(each.local_port, 0) + each.received
     return served
+
+
+def _catches_alarm(caught: int) -> bool:
+    """Return whether a mask of caught signals shows a handler that was set for SIGALRM in particular.
+
+    Go's runtime, and bash with a trap on EXIT, catch every signal that would end them. SIGVTALRM tells those apart.
+    """
+    alarm, virtual_alarm = (caught >> (number - 1) & 1 for number in (signal.SIGALRM, signal.SIGVTALRM))
+    return bool(alarm and not virtual_alarm)
 
 
 def _user_name(ids: str) -> str | None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hangdoctor.formats.pyspy_json import SpyThread
 from hangdoctor.model import Frame, ProcessSample
-from hangdoctor.observe.cpython import interpreter, pyspy, stacks, values, wakers
+from hangdoctor.observe.cpython import frame_waits, interpreter, pyspy, stacks, values, wakers
 from hangdoctor.observe.cpython.line_numbers import line_of
 from hangdoctor.observe.cpython.locks import LockReader, Python
 from hangdoctor.observe.cpython.objects import Objects
@@ -198,6 +198,9 @@ class PythonProbe:
             if thread.sample.state == "R":
                 known = values.reread_numbers(objects, frames, thread.python, known)
             thread.sample = replace(thread.sample, values=known)
+            if thread.ran and thread.sample.state == "S":
+                with contextlib.suppress(Unreadable):
+                    thread.sample = replace(thread.sample, timeout_s=frame_waits.given_timeout_s(objects, frames))
             lock_file = lock_file or values.awaited_lock_file(objects, frames)
             if tid == probe.pid and thread.ran:
                 ended |= values.ended_children(objects, frames)

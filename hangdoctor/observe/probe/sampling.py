@@ -95,7 +95,7 @@ def _steps(
             yield Step(STATE)
             python_probe.read_loop_states(python, request.salt)
             yield reading()
-        if python and request.in_job and TASKS not in request.skip and python_probe.tasks.may_have_tasks(python):
+        if python and TASKS not in request.skip and python_probe.tasks.may_have_tasks(python):
             yield Step(TASKS)
             python.objects.memory.forget()
             tasks = python_probe.read_tasks(python, request)

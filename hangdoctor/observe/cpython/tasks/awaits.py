@@ -86,10 +86,10 @@ class Awaits:
         length, *_, changes = objects.memory.words(waiters + objects.header, 6)
         return changes if length == 1 else None
 
-    def _due(self, frame: PythonFrame) -> tuple[int | None, float | None]:
-        """Of a sleep: its deadline in microseconds, and the seconds that are left."""
+    def _due(self, frame: PythonFrame, length: str, handle: str) -> tuple[int | None, float | None]:
+        """Return a timer's deadline in microseconds, and the seconds that are left. The last two name variables."""
         objects, now = self._objects, time.monotonic()
-        delay, timer = objects.number(self._variable(frame, "delay")), self._variable(frame, "h")
+        delay, timer = objects.number(self._variable(frame, length)), self._variable(frame, handle)
         if not timer or delay is None:
             return None, None
         when = None
@@ -110,9 +110,17 @@ class Awaits:
             self._objects.number(self._variable(frame, "timeout"))
         )
 
-    def _limits_time(self, manager: int) -> bool:
-        objects = self._objects
-        return objects.type_name(manager) == "Timeout" and bool(objects.number(objects.follow(manager, "_when") or 0))
+    def _timeouts_left_s(self, frames: list[PythonFrame], managers: list[int]) -> list[float]:
+        """Return the seconds that are left of each wait(), wait_for() and `async with timeout()` around the wait."""
+        objects, found = self._objects, []
+        for frame in frames:
+            if frame.function in ("_wait", "wait_for") and frame.file.endswith(_TASKS):
+                found.append(self._due(frame, "timeout", "timeout_handle")[1])
+        for manager in managers:
+            if objects.type_name(manager) == "Timeout":
+                when = objects.number(objects.follow(manager, "_when") or 0)
+                found.append(round(max(when - time.monotonic(), 0), 3) if when else None)
+        return [left_s for left_s in found if left_s is not None]
 
     def of(self, task: int, chain: Chain, future: int) -> Await:
         objects, frames, last = self._objects, chain.frames, chain.frames[-1]
@@ -126,11 +134,12 @@ class Awaits:
             if last.function == "wait" and (released := self._lock_in(subject)) and released in holds:
                 holds.remove(released)
         elif last.function == "sleep" and last.file.endswith(_TASKS):
-            turn, left_s = self._due(last)
+            turn, left_s = self._due(last, "delay", "h")
         elif last.file.endswith("asyncio/base_subprocess.py"):
             child = int(objects.number(objects.follow(self._variable(last, "self"), "_pid") or 0) or 0) or None
         behind = {} if subject or turn else self._behind(task, self._named_futures(last) or [future] * bool(future))
         groups = (objects.follow(each, "_tasks") for each in inside if objects.type_name(each) == "TaskGroup")
+        timers_s = self._timeouts_left_s(frames, inside) + ([] if left_s is None else [left_s])
         return Await(
             future or None,
             subject,
@@ -141,6 +150,6 @@ class Awaits:
             threads=tuple(self._runners[each] for each in behind if each in self._runners),
             pooled=any(map(self._futures.is_pooled, behind.keys() - {future} if len(behind) < 64 else ())),
             child=child,
-            timed=any(map(self._has_timeout, frames)) or any(map(self._limits_time, inside)),
-            left_s=left_s,
+            timed=any(map(self._has_timeout, frames)) or bool(timers_s),
+            left_s=min(timers_s, default=None),
         )

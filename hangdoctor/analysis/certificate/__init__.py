@@ -1,0 +1,103 @@
+"""The checker: the only code that chooses a verdict's state, and says `hung` and `proven`.
+
+`hung` needs a certificate of observed facts. What the capture does not show is an objection, and the state is then
+`unknown`. So missing evidence can only take `hung` away, and a false `hung` is one wrong premise.
+"""
+
+from hangdoctor.analysis.certificate import age, health, owed
+from hangdoctor.analysis.certificate.stall import Stall
+from hangdoctor.analysis.certificate.terms import PREMISES, Certificate, Claim, Judgement, Objection, Premise
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.findings import Finding
+from hangdoctor.analysis.job import Job, Node, ThreadNode
+from hangdoctor.analysis.parties import calls, serving
+from hangdoctor.analysis.records.nodes import RecordedGroup
+
+__all__ = ["PREMISES", "Certificate", "Claim", "Judgement", "Objection", "judge"]
+
+
+def _unknown(*objections: Objection | None, stalled_s: float | None = None) -> Judgement:
+    return Judgement("unknown", None, tuple(filter(None, objections)), stalled_s)
+
+
+def _of_text(claim: Claim, findings: list[Finding]) -> Judgement:
+    """Judge pasted text. It shows a hang only by calls that differ, or by a stall that is its last word."""
+    end = claim.path[-1] if claim.path else None
+    seconds = max((finding.seconds or 0 for finding in findings), default=0) or None
+    goes_on = any(finding.outlived for finding in findings)
+    if isinstance(end, RecordedGroup) and calls.do_differ(end) and not goes_on:
+        certificate = Certificate({"no way out": fact("premise.calls_differ", group=end)}, is_closed=True)
+        return Judgement("hung", certificate, stalled_s=seconds)
+    if stall := next((finding for finding in findings if finding.stalled), None):
+        certificate = Certificate({"still": fact("premise.last_word", stall=stall.fact)})
+        return Judgement("hung", certificate, stalled_s=seconds)
+    return _unknown(Objection("still", fact("objection.text"), time_may_tell=False))
+
+
+def _waiters(job: Job, claim: Claim) -> list[Node]:
+    """Return the nodes that must be stuck: the whole chain, less a server's wait for its next request."""
+    if isinstance(end := claim.path[-1], RecordedGroup) and calls.do_differ(end):
+        return [end]
+    nodes = claim.threads
+    first = nodes[0]
+    is_parked = first in job.entries and serving.is_parked(first) and len(nodes) > 1
+    return [*nodes[1:]] if is_parked else [*nodes]
+
+
+def _of_waits(job: Job, claim: Claim) -> Judgement:
+    if not claim.threads:
+        return _unknown(Objection("read", fact("objection.no_process"), time_may_tell=False))
+    if job.samples < 2:
+        return _unknown(Objection("still", fact("objection.one_sample"), fact("next.no_window"), time_may_tell=False))
+    waiters = _waiters(job, claim)
+    stall = Stall(job, claim, waiters)
+    if objection := next(filter(None, map(stall.objection_to, waiters[::-1])), None):
+        return _unknown(objection)
+    witnesses = stall.witnesses(waiters)
+    outside = next(filter(None, map(stall.outside_of, waiters[:1] + waiters[-1:])), None)
+    age_s = age.stalled_s(job, stall, witnesses)
+    objections = (
+        owed.objection_to(job, claim, is_closed=outside is None),
+        age.unread_timer(witnesses, age_s),
+        age.too_young(job, age_s) if outside else None,
+    )
+    threads = [node for node in witnesses if isinstance(node, ThreadNode)]
+    shown: dict[Premise, Fact] = {
+        "read": fact("premise.read", threads=threads or claim.threads),
+        "still": fact("premise.still", samples=job.samples, window_s=job.window_s or 0),
+        "no way out": fact("premise.open", outside=outside) if outside else fact("premise.closed"),
+        "owed": owed.who_needs_it(job, claim),
+        "old enough": fact("premise.old", age_s=age_s) if outside else fact("premise.needs_no_age"),
+    }
+    if any(objections):
+        return _unknown(*objections, stalled_s=None if objections[0] else age_s)._replace(shown=shown)
+    is_proven = outside is None and not claim.has_a_guess and all(map(stall.is_proven, waiters))
+    return Judgement("hung", Certificate(shown, outside is None, is_proven), stalled_s=age_s)
+
+
+def _of_fault(job: Job, fault: Finding) -> Judgement:
+    """Judge a job that does not advance, and whose GPU has failed or whose driver does not answer."""
+    age_s, is_closed = age.watched_s(job), fault.cause == "gpu_fault"
+    if not is_closed and (objection := age.too_young(job, age_s)):
+        return _unknown(objection, stalled_s=age_s)
+    return Judgement("hung", Certificate({"no way out": fault.fact}, is_closed), stalled_s=age_s)
+
+
+def judge(job: Job, claim: Claim, findings: list[Finding], fault: Finding | None) -> Judgement:
+    """Return the state, with its certificate or its objections. `fault` is the finding that names the cause."""
+    if not job.capture.history and health.has_ended(job):
+        return _unknown(Objection("owed", fact("objection.ended"), time_may_tell=False))._replace(has_ended=True)
+    if health.advances(job, claim):
+        return Judgement("progressing")
+    silence = job.capture.silence
+    if not silence and not fault and health.idles(job, claim):
+        return Judgement("idle")
+    judgement = _of_waits(job, claim) if job.watched else _of_text(claim, findings)
+    if judgement.certificate:
+        return judgement
+    if silence:
+        certificate = Certificate({"still": fact("premise.silence", what=silence.what, age_s=silence.seconds)})
+        return Judgement("hung", certificate, stalled_s=age.watched_s(job))
+    if fault and fault.stalled and fault.observed and job.watched and job.samples > 1:
+        return _of_fault(job, fault)
+    return judgement

@@ -1,0 +1,91 @@
+"""The premise `old enough`: for how long a stall is known to have lasted."""
+
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.certificate import activity, timers
+from hangdoctor.analysis.certificate.stall import Stall
+from hangdoctor.analysis.certificate.terms import Objection
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
+from hangdoctor.analysis.records.nodes import RecordedGroup
+from hangdoctor.knowledge import thresholds
+
+
+def _silent_s(thread: ThreadNode) -> float | None:
+    files = thread.wait.files if thread.mechanism == "socket" else ()
+    return min((file.socket.silent_s for file in files if file.socket and file.socket.silent_s), default=None)
+
+
+def _pending_s(group: RecordedGroup) -> float | None:
+    """Return the age of the ranks' newest call. Until that was made, the job was still moving."""
+    return min((call.age_s or 0 for rank in group.calls for call in rank.calls[-1:]), default=None)
+
+
+def _still_s(thread: ThreadNode) -> float | None:
+    """Return for how long the kernel, its socket or its records show it to have stood. None if it wakes or spins."""
+    if (silent_s := _silent_s(thread)) is not None:
+        return silent_s
+    rank = thread.proc.recorded
+    if thread.has("communicates") and rank and rank.pending and rank.calls[-1:] and rank.calls[-1].age_s:
+        return rank.calls[-1].age_s
+    if isinstance(thread, TaskNode):
+        thread = thread.loop
+    wakes = thread.wait.timed and thread.has("rearms") and not thread.has("halted")
+    return thread.wait.sample.asleep_s if progress.has_not_run(thread) and not wakes else None
+
+
+def _may_have_just_begun(stall: Stall, thread: ThreadNode) -> bool:
+    """Return whether a wait of unknown age may be what holds the others up, and not only pass the wait on."""
+    if thread.mechanism == "idle" or activity.only_keeps_alive(thread):
+        return False
+    if not thread.proc.record.in_job and not progress.runs_user_code(thread):
+        return False
+    return not stall.wakers[thread].is_named or thread.has("communicates")
+
+
+def watched_s(job: Job) -> float:
+    """Return for how long it was seen to stand, by these samples or by a watchdog."""
+    known = [job.window_s, job.capture.silence.seconds if job.capture.silence else None]
+    if (history := job.capture.history) and history.longest_pause_s is not None and history.step:
+        known.append(history.stood_s)
+    return max(filter(None, known), default=0)
+
+
+def stalled_s(job: Job, stall: Stall, witnesses: list[Node]) -> float:
+    """Return the age of the stall. It is as young as the youngest wait that it rests on."""
+    ages: list[float] = []
+    for node in witnesses:
+        if isinstance(node, RecordedGroup):
+            ages += filter(None, [_pending_s(node)])
+        elif isinstance(node, ThreadNode) and node.mechanism != "idle" and not activity.only_keeps_alive(node):
+            if (still_s := _still_s(node)) is not None:
+                ages.append(still_s)
+            elif _may_have_just_begun(stall, node):
+                ages.append(0)
+    return max(min(ages, default=0), watched_s(job))
+
+
+def unread_timer(witnesses: list[Node], age_s: float) -> Objection | None:
+    """Return an objection while an alarm or a timeout of unknown length may be one that fires within a minute."""
+    left_s = thresholds.LONG_STALL_S + thresholds.TIMER_LAG_S - age_s
+    if left_s <= 0:
+        return None
+    for thread in witnesses:
+        if not isinstance(thread, ThreadNode) or thread.has("halted"):
+            continue
+        if timers.catches_alarm(thread):
+            reason = fact("objection.alarm", who=thread.proc)
+        elif timers.has_unread_timeout(thread) and thread.proc.record.in_job:
+            reason = fact("objection.timeout_unread", who=thread)
+        else:
+            continue
+        return Objection("no way out", reason, fact("next.await_timer"), due_s=left_s, is_timer=True)
+    return None
+
+
+def too_young(job: Job, age_s: float) -> Objection | None:
+    """Return an objection if an open stall is younger than the timeout. A watchdog has waited out its own."""
+    timeout_s = job.capture.timeout_s
+    if job.capture.history or age_s >= timeout_s:
+        return None
+    reason = fact("objection.young", age_s=age_s, timeout_s=timeout_s)
+    return Objection("old enough", reason, fact("next.watch_on", timeout_s=timeout_s), due_s=timeout_s - age_s)

@@ -1,0 +1,36 @@
+"""The evidence that `progressing` and `idle` need. Neither follows from a failure to show a hang."""
+
+from hangdoctor.analysis import pools
+from hangdoctor.analysis.certificate.terms import Claim
+from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.parties import serving
+
+
+def advances(job: Job, claim: Claim) -> bool:
+    """Return whether the party at the end of the chain is seen to change. Declared progress outranks that."""
+    root = claim.path[-1] if claim.path else None
+    if not isinstance(root, ThreadNode) or job.capture.silence or claim.names_a_fault:
+        return False
+    if root.motion == "advancing" or pools.results_arrive(root):
+        return True
+    if root.proc.record.vanished:
+        return root not in job.entries and not root.proc.group
+    return root in job.entries and serving.answers(root.proc) is not None
+
+
+def idles(job: Job, claim: Claim) -> bool:
+    """Return whether the chain ends in a wait for work, with no request open and no member stopped."""
+    if claim.names_a_fault or not claim.threads or claim.threads[-1].has("halted"):
+        return False
+    stopped = (proc for proc in job.members if proc.main.mechanism == "stopped" and "helper" not in proc.roles)
+    return not any(stopped)
+
+
+def has_ended(job: Job) -> bool:
+    """Return whether the job was alive when it was first read, and nothing but its helpers is left now."""
+    if job.capture.ended:
+        return True
+    procs = [proc for proc in job.members if "helper" not in proc.roles]
+    if not job.watched or not procs or not all(proc.dead for proc in procs):
+        return False
+    return any(sample.state not in ("Z", "X") for proc in procs for sample in proc.record.samples[:1])

@@ -1,0 +1,156 @@
+"""The premise `owed`: somebody needs the result, and no other thread is doing the job's work meanwhile."""
+
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.certificate import activity, stillness
+from hangdoctor.analysis.certificate.terms import Claim, Objection
+from hangdoctor.analysis.channels import far_ends, is_listener
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
+from hangdoctor.analysis.parties import family, serving
+from hangdoctor.analysis.records.nodes import RecordedGroup
+from hangdoctor.analysis.topology.entries import has_left
+
+_FILE_EVENTS = "anon_inode:inotify"
+# No program makes these waits by design while its other threads do the work.
+_NEVER_BY_DESIGN = ("lock", "gil", "file_lock", "pipe_write", "driver", "running", "spin", "stopped", "dead")
+# A request's handler that waits in one of these may be a long poll.
+_AWAITS_NEWS = ("queue", "future", "channel", "message", "sleep")
+
+
+def _not_owed(key: str, thread: ThreadNode, **values: object) -> Objection:
+    reason = fact(key, who=thread, **values)
+    return Objection("owed", reason, fact("next.declare_progress"), thread, time_may_tell=False)
+
+
+def _reads_piped_input(thread: ThreadNode) -> bool:
+    """Return whether it may be a filter with nothing to read. Only its line would tell that from a prompt."""
+    on_stdin = any(file.fd == 0 and file.kind == "pipe" for file in thread.wait.files)
+    return on_stdin and thread.proc.host.source(thread.wait.place) is None and bool(thread.proc.record.python)
+
+
+def _may_have_no_work(root: ThreadNode) -> bool:
+    """Return whether it is a consumer whose sender may have nothing to send."""
+    if root.proc.group or "request" in root.roles or progress.step_of(root.wait):
+        return False
+    if root.mechanism == "pipe_read" and any(far_ends(root.proc, file) for file in root.wait.files):
+        return False
+    return root.has("subscribes") or serving.has_answered(root) or _reads_piped_input(root)
+
+
+def _needs_nothing(entry: ThreadNode) -> bool:
+    """Return whether it has ended, or waits for its next request. A worker whose parent is gone will never get one."""
+    if entry.mechanism == "dead":
+        return all(thread.mechanism == "dead" for thread in entry.proc.threads)
+    if entry.proc.roles & {"pool_worker", "loader_worker"}:
+        return False
+    if entry.mechanism == "idle" or serving.listens(entry):
+        return True
+    # A main thread that waits for a thread which has raised does not just keep a server alive.
+    has_lost_a_thread = bool(family.logged_failure(entry.proc, family.OF_A_THREAD))
+    has_lost_a_task = any(task.task.failure for task in entry.proc.tasks)
+    return serving.is_parked(entry) and not (entry.proc.group or has_lost_a_thread or has_lost_a_task)
+
+
+def _may_be_a_long_poll(job: Job, root: ThreadNode) -> bool:
+    if root not in job.handlers or root.mechanism not in _AWAITS_NEWS:
+        return False
+    return not any(map(family.has_a_failure, family.with_descendants(root.proc)))
+
+
+def _may_idle_in_its_loop(root: ThreadNode) -> bool:
+    """Return whether it goes round an endless loop that does more than wait, as a daemon with nothing to do does."""
+    loop = progress.circled_loop(root) if progress.pauses(root) else None
+    if loop is None or not loop.is_endless or root.proc.group:
+        return False
+    return not loop.only_waits and root.motion == "repeating"
+
+
+def _may_serve(root: ThreadNode) -> bool:
+    """Return whether its process listens, and what would show a server was not read."""
+    proc = root.proc
+    if proc.group or not any(map(is_listener, proc.record.files)):
+        return False
+    asleep = [thread.wait for thread in proc.threads if thread.wait.sample.state == "S"]
+    has_native = any(wait.sample.native is not None for wait in asleep)
+    is_unread = any(wait.sample.call is None or not (wait.stack or has_native) for wait in asleep)
+    return is_unread or (isinstance(root, TaskNode) and proc.host.source(root.wait.place) is None)
+
+
+def _others_are_served(job: Job, first: ThreadNode) -> Fact | None:
+    if first not in job.requests and not (first in job.entries and serving.is_parked(first)):
+        return None
+    working = (handler.progress.shown_by for handler in job.handlers if activity.does_work(handler))
+    return next(working, None) or serving.answers(first.proc, whatever_the_name=True)
+
+
+def _may_be_scheduled(thread: ThreadNode) -> bool:
+    """Return whether it waits for news or sleeps until its next turn, beside a main thread that has parked."""
+    if thread.has("subscribes") or any(file.path == _FILE_EVENTS for file in thread.wait.files):
+        return True
+    if activity.is_a_frameworks(thread) or activity.only_keeps_alive(thread):
+        return False
+    if thread.wait.sample.state == "S" and thread.wait.sample.call is None and thread.wait.timed is not False:
+        return True
+    if thread.motion != "still" or not (progress.pauses(thread) and thread.may_time_out):
+        return False
+    loop = progress.circled_loop(thread)
+    return loop is None or not loop.parties
+
+
+def _bystander_at_work(job: Job, claim: Claim, is_parked: bool) -> Objection | None:
+    """Return an objection if a thread outside the chain may be doing the job's work."""
+    root, on_chain = claim.threads[-1], set(claim.threads)
+    has_parked = is_parked or root.mechanism == "prompt" or "exiting" in root.proc.main.roles
+    for proc in job.members:
+        if proc.roles & {"helper", "launcher"} or (proc.rank != root.proc.rank and has_left(proc)):
+            continue
+        # Another rank that cannot be read takes nothing from a stall that is known.
+        is_same_rank = proc.rank == root.proc.rank
+        if is_same_rank and not proc.dead and (objection := stillness.unread_process(proc)):
+            return objection
+        for other in (*proc.threads, *filter(progress.runs_user_code, proc.typical_tasks)):
+            if other in on_chain or not (is_same_rank or activity.does_work(other)):
+                continue
+            if stillness.lacks_its_stack(other) and not progress.has_not_run(other):
+                return stillness.unread(other)
+            may_work = other.lively and not progress.is_chatter(other)
+            if is_parked and not other.is_between_tasks:
+                may_work = other.lively or _may_be_scheduled(other)
+            if may_work and not activity.was_a_bystander(job, other, has_parked):
+                return _not_owed("objection.bystander", other, shown=other.progress.shown_by)
+    if activity.threads_come_and_go(root.proc):
+        return Objection("owed", fact("objection.threads_come_and_go"))
+    return None
+
+
+def _is_never_by_design(claim: Claim) -> bool:
+    root, end = claim.threads[-1], claim.path[-1]
+    if isinstance(end, RecordedGroup) or root.mechanism in _NEVER_BY_DESIGN:
+        return True
+    return root.has("cuda") or bool(family.failed_children(root.proc))
+
+
+def objection_to(job: Job, claim: Claim, is_closed: bool) -> Objection | None:
+    first, root = claim.threads[0], claim.threads[-1]
+    if shown := _others_are_served(job, first):
+        return _not_owed("objection.others_served", first, shown=shown)
+    if root is first and root in job.entries and _needs_nothing(root):
+        return _not_owed("objection.nothing_owed", root)
+    if _may_have_no_work(root) or _may_idle_in_its_loop(root):
+        return _not_owed("objection.may_have_no_work", root)
+    if _may_be_a_long_poll(job, root):
+        return _not_owed("objection.long_poll", root)
+    if is_closed or _is_never_by_design(claim):
+        return None
+    is_parked = root in job.entries and (root.mechanism == "sleep" or root.has("event"))
+    may_wait_by_design = is_parked or root.mechanism in ("queue", "future") or first in job.requests
+    if may_wait_by_design and _may_serve(root):
+        return _not_owed("objection.may_serve", root)
+    return _bystander_at_work(job, claim, is_parked)
+
+
+def who_needs_it(job: Job, claim: Claim) -> Fact:
+    first = claim.threads[0]
+    if first in job.requests:
+        return fact("premise.owed_to_client", who=first)
+    return fact("premise.owed", who=first)

@@ -1,0 +1,88 @@
+"""The premises `read` and `still`, for one thread."""
+
+from itertools import pairwise
+
+from hangdoctor.analysis import pools, progress
+from hangdoctor.analysis.certificate import activity
+from hangdoctor.analysis.certificate.terms import Objection
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.knowledge import thresholds
+
+_STANDS = ("still", "repeating", "spinning")
+
+
+def was_not_looked_at(proc: ProcessNode) -> bool:
+    """Return whether it is outside the job, and was only named or counted. It is then like a peer on another host."""
+    return not (proc.record.in_job or proc.record.command or proc.coverage.gaps)
+
+
+def computes(thread: ThreadNode) -> Objection | None:
+    return at_work(thread) if (thread.share("cpu_s") or 0) >= thresholds.POOL_BUSY_SHARE else None
+
+
+def unread_process(proc: ProcessNode) -> Objection | None:
+    if was_not_looked_at(proc):
+        return None
+    if proc.coverage.denied:
+        return Objection("read", fact("objection.denied", who=proc), about=proc.main, time_may_tell=False)
+    if not proc.record.threads:
+        return Objection("read", fact("objection.unread", who=proc), about=proc.main, time_may_tell=False)
+    return None
+
+
+def lacks_its_stack(thread: ThreadNode) -> bool:
+    """Return whether it runs Python, and no sample has its frames."""
+    if any(wait.stack for wait in thread.waits) or not thread.proc.record.python or pools.is_daemon(thread.proc):
+        return False
+    # MPI_Finalize and other exit handlers are called after the interpreter has shut down.
+    if "exiting" in thread.proc.main.roles and not thread.record.ident:
+        return False
+    if thread.record.main or thread.record.ident:
+        return True
+    frames = thread.proc.host.stack(thread.wait.sample.native)
+    in_python = any("PyEval_EvalFrame" in frame.function for frame in frames)
+    return in_python and not progress.has_not_run(thread)
+
+
+def unread(thread: ThreadNode) -> Objection | None:
+    if objection := unread_process(thread.proc):
+        return objection
+    if lacks_its_stack(thread):
+        return Objection("read", fact("objection.stack_unread", who=thread), about=thread)
+    if thread.mechanism == "unseen" and not thread.burns_cpu:
+        return Objection("read", fact("objection.wait_unread", who=thread), about=thread)
+    if len(thread.waits) < 2:
+        return Objection("read", fact("objection.new", who=thread), about=thread)
+    return None
+
+
+def at_work(thread: ThreadNode) -> Objection:
+    key = "objection.works" if activity.does_work(thread) else "objection.may_work"
+    return Objection("still", fact(key, who=thread, shown=thread.progress.shown_by), about=thread)
+
+
+def _only_waits_again(thread: ThreadNode) -> bool:
+    """Return whether it can do nothing but wait for its party, whatever changes in it meanwhile."""
+    is_bound_to_it = thread.has("names_party") or thread.wait.timed is False
+    return thread.motion in ("ticking", "unread") and is_bound_to_it
+
+
+def _was_woken(job: Job, thread: ThreadNode) -> bool:
+    """Return whether a wait with no timeout has lately ended and begun again. Somebody has then served it."""
+    if not thread.has("fed") or thread.has("polls") or isinstance(thread, TaskNode):
+        return False
+    if (thread.wait.sample.asleep_s or 0) >= max(job.capture.timeout_s, thresholds.LONG_STALL_S):
+        return False
+    alike = (wait for wait in thread.waits if wait.stack == thread.wait.stack and wait.sample.state == "S")
+    untimed = (wait.sample for wait in alike if wait.sample.call and not wait.timed)
+    return any(before.runs != after.runs for before, after in pairwise(untimed))
+
+
+def moves(job: Job, thread: ThreadNode, leads_on: bool) -> Objection | None:
+    """Return an objection unless it is blocked or repeats itself. `leads_on`: its wait names another party."""
+    if thread.motion not in _STANDS and not (leads_on and _only_waits_again(thread)):
+        return at_work(thread)
+    if _was_woken(job, thread):
+        return Objection("still", fact("objection.woken", who=thread), about=thread)
+    return None

@@ -1,0 +1,185 @@
+"""The timers that may end a thread's wait: its own timeout or sleep, its event loop's, and an alarm."""
+
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.certificate import activity
+from hangdoctor.analysis.certificate.terms import Claim, Objection
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
+from hangdoctor.analysis.progress import traffic
+from hangdoctor.analysis.results import Wait
+from hangdoctor.knowledge import thresholds
+
+# An event loop's timeout is rounded up to a millisecond, and its tasks are read a moment after it.
+_SAME_TIMER_S = 0.5
+# These libraries ask the kernel for short waits of their own, but return to the job at the timeout that it gave.
+_RETURN_AT_TIMEOUT = ("cluster", "reply", "futex")
+
+
+def _left_s(wait: Wait) -> float | None:
+    return wait.sample.call.expires_s if wait.sample.call else None
+
+
+def _waits_again_by_itself(thread: ThreadNode) -> bool:
+    """Return whether its library is known to do nothing at a timeout but wait again, or end the job."""
+    return thread.has("rearms") and thread.mechanism not in ("futex", "unseen")
+
+
+def _has_fired(thread: ThreadNode) -> bool:
+    """Return whether the timer of this wait was seen to fire. That nothing came of it is the premise `still`."""
+    if thread.motion == "repeating" and thread.wait.sample.runs is None:
+        return True
+    if len({wait.sample.runs for wait in thread.waits}) < 2:
+        return False
+    watched_s, left_s = thread.proc.watched_s or 0, _left_s(thread.wait)
+    if left_s is None or left_s <= watched_s:
+        return True
+    times = {sample.index: sample.at_s or 0 for sample in thread.proc.record.samples}
+    same_place = (wait for wait in thread.waits[:-1] if wait.stack == thread.wait.stack and wait.timed)
+    deadlines = (times.get(wait.sample.index, 0) + (_left_s(wait) or 0) for wait in same_place)
+    return any(deadline <= max(times.values()) for deadline in deadlines)
+
+
+def _horizon_s(job: Job, thread: ThreadNode) -> float:
+    """Return how soon a timer must fire to be awaited. For `attach` the minute runs from its first sample."""
+    spent_s = 0 if job.capture.history else thread.proc.watched_s or 0
+    return max(thresholds.LONG_STALL_S - spent_s, thresholds.LAST_MOMENT_S)
+
+
+def _awaited(thread: ThreadNode, key: str, left_s: float) -> Objection:
+    reason = fact(key, who=thread, left_s=left_s)
+    return Objection("no way out", reason, fact("next.await_timer"), thread, due_s=left_s, is_timer=True)
+
+
+def _polls(thread: ThreadNode) -> bool:
+    """Return whether its pause is part of a loop that only waits, and not the job's own."""
+    if (loop := progress.circled_loop(thread)) is None:
+        return False
+    if "exiting" in thread.proc.main.roles and (loop.is_endless or loop.source.until_stopped):
+        return True
+    if not loop.only_waits or loop.may_be_reentered:
+        return False
+    if loop.fails or loop.parties or loop.is_endless or "outside" in loop.tested:
+        return True
+    return loop.source.kind != "for" and not loop.source.assigns
+
+
+def _is_a_pause(thread: ThreadNode) -> bool:
+    return thread.mechanism == "sleep" or thread.has("event")
+
+
+def _own_pause(thread: ThreadNode, left_s: float, waiters_left_s: float) -> Objection | None:
+    if not thread.proc.record.in_job or not _is_a_pause(thread) or _polls(thread):
+        return None
+    if left_s > min(thresholds.LONGEST_PACE_S, waiters_left_s):
+        return None
+    reason = fact("objection.pause", who=thread, left_s=left_s)
+    return Objection("no way out", reason, fact("next.after_pause", left_s=left_s), thread, due_s=left_s)
+
+
+def _given_timeout(job: Job, thread: ThreadNode) -> Objection | None:
+    """Return an objection while the timeout that the job gave to a library that polls may yet pass."""
+    given_s, watched_s = thread.wait.sample.timeout_s, thread.proc.watched_s or 0
+    if given_s is None or not watched_s < given_s <= thresholds.LONG_STALL_S:
+        return None
+    if thread.has("rearms") and thread.mechanism not in _RETURN_AT_TIMEOUT:
+        return None
+    asked_of_kernel_s = (_left_s(thread.wait) or 0) + (thread.wait.sample.asleep_s or 0)
+    if asked_of_kernel_s > given_s - _SAME_TIMER_S:
+        return None
+    return _awaited(thread, "objection.timeout_at_latest", given_s - watched_s)
+
+
+def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
+    """Return an objection if an event loop's next timer is no task's, as one of call_later() is."""
+    left_s = _left_s(loop.wait)
+    if not loop.wait.timed or left_s is None or left_s > _horizon_s(job, loop) or _has_fired(loop):
+        return None
+    timed = (task for task in loop.proc.task_at.values() if task.loop is loop and task.wait.timed)
+    if any((_left_s(task.wait) or 0) < left_s + _SAME_TIMER_S for task in timed):
+        return None
+    return _awaited(loop, "objection.loop_timer", left_s)
+
+
+def _handler_may_work(thread: ThreadNode) -> bool:
+    """Return whether a main thread shows signs that a handler of SIGALRM runs in it."""
+    if thread is not thread.proc.main or not catches_alarm(thread):
+        return False
+    if activity.only_keeps_alive(thread):
+        return True
+    loop = progress.circled_loop(thread)
+    logs = loop is not None and "message" in loop.effects
+    return bool(traffic.written_bytes(thread)) and not logs
+
+
+def catches_alarm(thread: ThreadNode) -> bool:
+    return any(sample.catches_alarm for sample in thread.proc.record.samples[-1:])
+
+
+def has_unread_timeout(thread: ThreadNode) -> bool:
+    """Return whether its wait may have a timeout whose length is not known, and that was not seen to fire."""
+    wait, loop = thread.wait, progress.circled_loop(thread)
+    if loop and loop.source.has_deadline and thread.wait.timed is not False:
+        return True
+    if wait.sample.state != "S" or _waits_again_by_itself(thread) or activity.only_keeps_alive(thread):
+        return False
+    if wait.timed is False or _left_s(wait) is not None:
+        return False
+    may_have_one = wait.timed or wait.sample.call is None
+    return bool(may_have_one) and not _has_fired(thread)
+
+
+def only_rearms(thread: ThreadNode) -> bool:
+    """Return whether its timer has fired, and its loop can never do more than set it again."""
+    loop, line = progress.circled_loop(thread), thread.proc.host.source(thread.wait.place)
+    if loop is None or line is None or not thread.wait.timed or not _has_fired(thread):
+        return False
+    may_give_up = loop.source.kind == "for" or loop.source.assigns or loop.source.has_deadline
+    return (loop.only_waits or line.rearmed) and not may_give_up and not loop.tested & {"outside", "unknown"}
+
+
+def may_time_out(thread: ThreadNode) -> bool:
+    """Return whether time alone may ever end its wait."""
+    if catches_alarm(thread) or has_unread_timeout(thread):
+        return True
+    if thread.wait.sample.timeout_s and thread.mechanism in _RETURN_AT_TIMEOUT:
+        return True
+    return bool(thread.wait.timed) and not _waits_again_by_itself(thread) and not only_rearms(thread)
+
+
+def waiters_left_s(job: Job, claim: Claim) -> float:
+    """Return how long the chain's waiters go on waiting, before the first of them fails at its timeout."""
+    pending = (group.calls[rank] for group in job.recorded_groups for rank in group.waiting)
+    found = [call.timeout_s - (call.age_s or 0) for call in pending if call.timeout_s]
+    for thread in claim.threads[:-1]:
+        line, left_s = thread.proc.host.source(thread.wait.place), _left_s(thread.wait)
+        tries_again = line is None or line.loop is not None or _waits_again_by_itself(thread)
+        if left_s and left_s > thresholds.LONG_STALL_S and not tries_again:
+            found.append(left_s)
+    return min(found, default=float("inf"))
+
+
+def pending(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | None:
+    """Return an objection if a timer that has yet to be seen firing, or the job's own pause, will end its wait."""
+    if _handler_may_work(thread):
+        return Objection("no way out", fact("objection.alarm_handler", who=thread), about=thread)
+    if thread.is_between_tasks:
+        return _callback_timer(job, thread)
+    if objection := _given_timeout(job, thread):
+        return objection
+    if isinstance(thread, TaskNode) and not thread.has("has_holder") and thread.loop.is_between_tasks:
+        objection = _callback_timer(job, thread.loop)
+    return _own_timer(job, thread, waiters_left_s) or objection
+
+
+def _own_timer(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | None:
+    is_unread = thread.may_time_out or (thread.wait.sample.call is None and thread.wait.timed is None)
+    if _is_a_pause(thread) and is_unread and _left_s(thread.wait) is None and not _polls(thread):
+        return Objection("read", fact("objection.pause_unread", who=thread), about=thread)
+    left_s = _left_s(thread.wait)
+    if left_s is None or _waits_again_by_itself(thread) or activity.only_keeps_alive(thread):
+        return None
+    if _has_fired(thread):
+        return None
+    if left_s > _horizon_s(job, thread):
+        return _own_pause(thread, left_s, waiters_left_s)
+    return _awaited(thread, "objection.wakes" if _is_a_pause(thread) else "objection.timeout", left_s)

@@ -1,0 +1,101 @@
+"""The wakers of a wait on a descriptor or a path: whoever has its other end, in the job or on this host."""
+
+from collections.abc import Iterable
+
+from hangdoctor.analysis.certificate.terms import Objection
+from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in
+from hangdoctor.analysis.channels import far_ends, is_accepted, socket_peer
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode
+from hangdoctor.analysis.parties import family, holders
+from hangdoctor.model import OpenFile
+
+
+def _holds_far_end(proc: ProcessNode, file: OpenFile, writing: bool) -> bool:
+    path = f"socket:[{file.socket.peer_inode}]" if file.socket else file.path
+    ends = (end for holder, end in proc.host.open_files.get(path, ()) if holder is proc)
+    return any(end.readable if writing else end.writable for end in ends)
+
+
+def other_ends(job: Job, thread: ThreadNode, files: Iterable[OpenFile]) -> tuple[Node, ...]:
+    """Return the processes that have the other end of these pipes and sockets."""
+    proc, call = thread.proc, thread.wait.sample.call
+    writing = call is not None and call.writing
+    found: list[Node] = []
+    for file in files:
+        if file.kind not in ("pipe", "fifo", "socket"):
+            continue
+        if _holds_far_end(proc, file, writing):
+            found.append(Anyone(proc))
+        if file.socket and (peer := socket_peer(job, proc, file)):
+            found += anyone_in([peer])
+        elif not file.socket:
+            found += (Anyone(peer, messages_count=not writing) for peer in far_ends(proc, file, writing))
+    return tuple(dict.fromkeys(found))
+
+
+def _is_halted(node: Node) -> bool:
+    return isinstance(node, Anyone) and node.proc.main.has("halted")
+
+
+def of_pipe(job: Job, thread: ThreadNode) -> Wakers:
+    if not thread.wait.files:
+        return Wakers(anyone_in([thread.proc.parent or thread.proc]), outside=fact("outside.pipe"))
+    ends = other_ends(job, thread, thread.wait.files)
+    has_others = any(isinstance(end, Anyone) and end.proc is not thread.proc for end in ends)
+    # Anybody may open a named pipe.
+    is_known = has_others and thread.wait.files[0].kind == "pipe"
+    return Wakers(ends, outside=None if is_known else fact("outside.pipe"))
+
+
+def of_socket(job: Job, thread: ThreadNode) -> Wakers:
+    """Return its peer. The wait stays open unless that cannot run, since SO_RCVTIMEO does not show from outside."""
+    if not thread.wait.files:
+        return of_message(job, thread)
+    ends = other_ends(job, thread, thread.wait.files)
+    is_final = bool(ends) and all(map(_is_halted, ends))
+    return Wakers(ends, outside=None if is_final else fact("outside.peer"))
+
+
+def of_message(job: Job, thread: ThreadNode) -> Wakers:
+    """Return every process that it has a connection to, since a library's own thread holds the socket."""
+    proc = thread.proc
+    outgoing = (file for file in proc.record.files if file.socket and not is_accepted(proc, file))
+    peers = [*family.connected(job, proc), *filter(None, (socket_peer(job, proc, file) for file in outgoing))]
+    unread = family.unread_processes(job)
+    parties = (*anyone_in([*family.live_children(proc), *unread]), *map(Anyone, dict.fromkeys(peers)))
+    return Wakers(parties, outside=fact("outside.peer"))
+
+
+def of_event_loop(job: Job, thread: ThreadNode) -> Wakers:
+    """Return the wakers of a poll on several descriptors, or of an event loop whose tasks were not read."""
+    files = thread.wait.files
+    has_a_peer = any(file.kind == "pipe" or (file.socket and file.socket.peer) for file in files)
+    is_stranded = thread.wait.timed is False and "event_loop" in thread.roles
+    listens = any(file.socket and file.socket.local for file in files)
+    if thread.proc.record.in_job and not (has_a_peer or is_stranded or listens):
+        return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
+    return Wakers((*other_ends(job, thread, files), *anyone_in([thread.proc])), outside=fact("outside.peer"))
+
+
+def of_storage(job: Job, thread: ThreadNode) -> Wakers:
+    if thread.has("named_pipe"):
+        return Wakers(anyone_in([thread.proc.parent or thread.proc]), outside=fact("outside.pipe"))
+    return Wakers(other_ends(job, thread, thread.wait.files), outside=fact("outside.storage"))
+
+
+def of_prompt(job: Job, thread: ThreadNode) -> Wakers:
+    return Wakers(other_ends(job, thread, thread.wait.files), outside=fact("outside.keyboard"))
+
+
+def of_file_lock(job: Job, thread: ThreadNode) -> Wakers:
+    proc, file = thread.proc, holders.awaited_file(thread)
+    found = holders.file_holders(proc, file) if file else []
+    if not found:
+        unread = [other for other in proc.host.procs if other.coverage.gaps]
+        if unread:
+            return Wakers(objection=Objection("read", fact("objection.read_in_part", who=unread[0])))
+        return Wakers((Anyone(proc),), outside=fact("outside.file_lock"))
+    if all(holder.main.has("halted") for holder in found):
+        return Wakers(tuple(holder.main for holder in found), is_named=True)
+    return Wakers(anyone_in(found), outside=fact("outside.file_lock"))

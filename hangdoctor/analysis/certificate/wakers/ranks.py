@@ -1,0 +1,164 @@
+"""The wakers of a wait for a collective or the GPU: the ranks that have not come, or else the GPUs and the network."""
+
+from dataclasses import dataclass
+
+from hangdoctor.analysis import gpu_load, ports, progress
+from hangdoctor.analysis.certificate import stillness
+from hangdoctor.analysis.certificate.terms import Objection
+from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode
+from hangdoctor.analysis.parties import calls, native
+from hangdoctor.analysis.parties.ranks import autograd_thread, awaits_every_rank, communicating, held_by_callback
+from hangdoctor.analysis.records.nodes import RecordedGroup
+from hangdoctor.analysis.topology.entries import has_left
+
+
+@dataclass(frozen=True)
+class Departed(Node):
+    """A rank whose main code has ended."""
+
+    proc: ProcessNode
+
+
+def _spin_may_compute(procs: list[ProcessNode]) -> Objection | None:
+    """Return an objection if a spin was only guessed to be a wait for the GPU, and nothing else shows that wait."""
+    for proc in procs:
+        main = proc.main
+        is_seen_to_wait = not main.has("guessed") and (main.has("cuda") or main.has("collective"))
+        guessed = next((thread for thread in proc.threads if thread.has("guessed")), None)
+        if guessed and not is_seen_to_wait:
+            return Objection("read", fact("objection.spin_may_compute", who=guessed))
+    return None
+
+
+def _gpu_may_work(proc: ProcessNode) -> Objection | None:
+    load = gpu_load.load(proc.gpu)
+    if proc.gpu and load in ("working", "unclear"):
+        key = "objection.gpu_works" if load == "working" else "objection.gpu_may_work"
+        return Objection("still", fact(key, index=proc.gpu.index, gpu=proc.gpu))
+    if load is None and any(thread.has("cuda") for thread in proc.threads):
+        reason = fact("objection.gpu_unread", who=proc)
+        return Objection("read", reason, fact("next.read_gpu"))
+    return None
+
+
+def _data_may_move(procs: list[ProcessNode]) -> Objection | None:
+    """Return an objection unless the GPUs and links of these processes are seen to carry no work."""
+    if objection := next(filter(None, map(_gpu_may_work, procs)), None):
+        return objection
+    # A spin in one call after another looks the same as a spin in one.
+    if sender := next(filter(progress.passes_messages, procs), None):
+        return Objection("still", fact("objection.messages_pass", who=sender))
+    for host in dict.fromkeys(proc.host for proc in procs):
+        if port := next(filter(ports.transferred_bytes, host.snapshot.ports), None):
+            moved, name = ports.transferred_bytes(port), ports.name_of(port)
+            return Objection("still", fact("objection.port_moves", bytes=moved, port=name, host=host.snapshot.host))
+    return None
+
+
+def _of_ranks_inside(procs: list[ProcessNode]) -> Wakers:
+    """Return the wakers of a call in which every rank that was seen already waits."""
+    objection = _spin_may_compute(procs) or _data_may_move(procs)
+    threads = (thread for proc in procs if (thread := communicating(proc)))
+    return Wakers(tuple(threads), outside=fact("outside.network"), objection=objection)
+
+
+def _late_party(proc: ProcessNode) -> Node:
+    """Return what keeps a rank from a call."""
+    if proc.main.has("halted"):
+        return proc.main
+    return Departed(proc) if has_left(proc) else communicating(proc) or proc.main
+
+
+def of_departed(job: Job, node: Departed) -> Wakers:
+    """Return its shutdown's wait. What it still runs between pauses, as a heartbeat does, only leaves the wait open."""
+    if any(thread.lively for thread in node.proc.threads):
+        return Wakers(outside=fact("outside.other_threads", who=node.proc))
+    return Wakers((node.proc.main,))
+
+
+def of_group(job: Job, group: Group) -> Wakers:
+    """Return the ranks that are outside a collective with no record. It is taken to need them all."""
+    inside = [proc for proc in group.members if not proc.main.has("halted") and communicating(proc)]
+    late = [proc for proc in group.members if proc.main.has("halted") or not communicating(proc)]
+    if not late:
+        return _of_ranks_inside(inside)
+    is_assumed = not awaits_every_rank(group)
+    # A subgroup's call needs neither a rank that has finished, nor one that is stuck.
+    may_be_a_subgroup = is_assumed and all(
+        proc.dead and not (proc.record.exit and proc.record.exit.status) for proc in late
+    )
+    return Wakers(
+        tuple(map(_late_party, late)),
+        "all",
+        outside=fact("outside.network") if may_be_a_subgroup else None,
+        is_named=not is_assumed,
+        objection=_spin_may_compute(inside),
+    )
+
+
+def of_recorded_group(job: Job, group: RecordedGroup) -> Wakers:
+    inside = [rank.proc for rank in group.waiting if rank.proc]
+    if calls.do_differ(group):
+        return Wakers(is_named=group.source != "counters")
+    late = [rank.proc for rank in group.absent if rank.proc]
+    late += [rank.proc for rank in group.unread if rank.proc and not communicating(rank.proc)]
+    late += [proc for proc in inside if proc.main.has("halted")]
+    if not late:
+        return _of_ranks_inside([*inside, *(rank.proc for rank in group.unread if rank.proc)])
+    threads = map(_late_party, late)
+    # On a GPU a call may end on one rank long before the others reach it, so there the records prove nothing.
+    return Wakers(tuple(threads), "all", is_named=not group.on_gpu, objection=_spin_may_compute(inside))
+
+
+def _awaited_calls(thread: ThreadNode) -> list[Node]:
+    rank = thread.proc.recorded
+    if rank is None or thread.mechanism == "rendezvous":
+        return []
+    # gloo records no send or receive (torch 2.13), and the GPU does not wait for gloo.
+    is_transfer = any(word in thread.wait.operation for word in ("send", "recv"))
+    if is_transfer or thread.has("cuda"):
+        return [group for group in rank.pending if group.on_gpu]
+    return [*rank.pending]
+
+
+def of_collective(job: Job, thread: ThreadNode) -> Wakers:
+    proc = thread.proc
+    if gpu_load.load_under(thread) == "working":
+        return Wakers(objection=_gpu_may_work(proc))
+    if awaited := _awaited_calls(thread):
+        return Wakers(tuple(awaited), "all" if thread.has("cuda") else "maybe all", is_named=True)
+    if proc.group:
+        return Wakers((proc.group,), is_named=True)
+    return Wakers(outside=fact("outside.network"), objection=_spin_may_compute([proc]) or _data_may_move([proc]))
+
+
+def of_gpu(job: Job, thread: ThreadNode) -> Wakers:
+    proc = thread.proc
+    if worker := autograd_thread(thread):
+        return Wakers((worker,), is_named=True)
+    if helper := native.computing_for(thread):
+        return Wakers(objection=stillness.at_work(helper))
+    if held_by_callback(thread):
+        return Wakers(tuple(native.callbacks(thread)))
+    wakers = of_collective(job, thread)
+    if proc.group or gpu_load.load(proc.gpu) == "waiting":
+        return wakers
+    # With no GPU work under way, another thread may owe it its input.
+    return wakers._replace(parties=(Anyone(proc),))
+
+
+def of_finalize(job: Job, thread: ThreadNode) -> Wakers:
+    members = thread.proc.group.members if thread.proc.group else []
+    if staying := [proc.main for proc in members if not (proc.dead or proc.main.has("leaves"))]:
+        return Wakers(tuple(staying), "all", is_named=True)
+    return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
+
+
+def of_driver(job: Job, thread: ThreadNode) -> Wakers:
+    return Wakers(outside=fact("outside.driver"))
+
+
+def of_transfer(job: Job, thread: ThreadNode) -> Wakers:
+    return Wakers(objection=stillness.at_work(thread))

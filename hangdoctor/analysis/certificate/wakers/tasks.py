@@ -1,0 +1,63 @@
+"""The wakers of an asyncio task, and of the event loop that runs it."""
+
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.certificate.terms import Objection
+from hangdoctor.analysis.certificate.wakers import files, processes, threads
+from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, is_quiet
+from hangdoctor.analysis.channels import is_accepted
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode, alike
+from hangdoctor.analysis.parties import family, holders
+from hangdoctor.analysis.topology import delegates
+
+
+def _peers_of_loop(job: Job, loop: ThreadNode) -> tuple[Node, ...]:
+    """Return the processes whose messages the loop hands to callbacks, which may end any task's wait."""
+    outgoing = (file for file in loop.wait.files if not is_accepted(loop.proc, file))
+    ends = files.other_ends(job, loop, outgoing)
+    return tuple(end for end in ends if not (isinstance(end, Anyone) and end.proc is loop.proc))
+
+
+def of_loop(job: Job, loop: ThreadNode) -> Wakers:
+    tasks = [task for task in loop.proc.typical_tasks if task.loop is loop]
+    if main := next((task for task in tasks if task.task.main and progress.runs_user_code(task)), None):
+        return Wakers((main,))
+    outside = None if is_quiet(loop) else fact("outside.event_loop")
+    return Wakers((Anyone(loop.proc), *_peers_of_loop(job, loop)), outside=outside)
+
+
+def _of_unnamed_party(job: Job, task: TaskNode) -> Wakers:
+    """Return the wakers of a queue, an event, a plain future, or a lock that no task is seen to hold."""
+    proc, address = task.proc, task.awaits.subject or task.awaits.future
+    if task.awaits.pooled:
+        return processes.of_cluster(job, task) if proc.record.pool else threads.of_future(job, task)
+    if address and holders.is_searched_for(task):
+        parties = threads.reaching(task, address).parties
+    else:
+        parties = anyone_in([proc])
+    peers = _peers_of_loop(job, task.loop)
+    watches_nothing = not any(file.socket and file.socket.local for file in task.loop.wait.files)
+    is_a_librarys_future = task.mechanism == "future" and not holders.is_searched_for(task)
+    if is_a_librarys_future and watches_nothing and not peers and not family.has_a_failure(proc):
+        return Wakers(objection=Objection("read", fact("objection.party_unseen", who=task), about=task))
+    return Wakers((*parties, *peers))
+
+
+def of_task(job: Job, task: TaskNode) -> Wakers | None:
+    """Return None for a wait whose wakers are as a thread's: a socket, a pipe, a child or a sleep."""
+    proc, loop = task.proc, task.loop
+    if not loop.is_between_tasks:
+        return Wakers((loop,), is_named=True)
+    team = delegates(task)
+    if task.mechanism == "lock" and (holding := proc.task_holders.get(task.awaits.subject or 0)):
+        wakers = Wakers(tuple(alike(holding)))
+    elif team and task.mechanism in ("join", "future", "idle"):
+        tasks = [member for member in team if isinstance(member, TaskNode) and not progress.is_chatter(member)]
+        runners = [member for member in team if not isinstance(member, TaskNode)]
+        wakers = Wakers((*alike(tasks), *runners))
+    elif task.mechanism in ("lock", "queue", "future", "join"):
+        wakers = _of_unnamed_party(job, task)
+    else:
+        return None
+    # Whatever else runs on its loop can cancel it.
+    return wakers if is_quiet(loop) else wakers._replace(outside=fact("outside.event_loop"))

@@ -1,0 +1,128 @@
+"""The wakers of a wait inside one process: a lock, a queue, a thread's end, a sleep or a spin."""
+
+import itertools
+
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.certificate import stillness
+from hangdoctor.analysis.certificate.wakers import files, processes
+from hangdoctor.analysis.certificate.wakers.base import Anyone, Entries, Wakers, anyone_in
+from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.parties import holders, native
+from hangdoctor.analysis.results import bare_name
+from hangdoctor.knowledge.frames import waking_calls
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import LockWait
+
+
+def reaching(thread: ThreadNode, address: int) -> Wakers:
+    """Return those whose code can reach the awaited object, and those whose code was not searched."""
+    proc = thread.proc
+    able = (other for other in (*proc.searched_threads, *proc.typical_tasks) if address in other.serves)
+    return Wakers((*able, Anyone(proc, unsearched_only=True)))
+
+
+def of_unknown_party(job: Job, thread: ThreadNode) -> Wakers:
+    """Return every thread of its process and of those below. A library's native threads may be computing for it."""
+    helpers = [native.working_thread(thread.proc), *native.busy_helpers(thread.proc)]
+    if helper := next(filter(None, helpers), None):
+        return Wakers(objection=stillness.at_work(helper))
+    return Wakers(anyone_in([thread.proc]))
+
+
+def of_native_wait(job: Job, thread: ThreadNode) -> Wakers:
+    return of_unknown_party(job, thread)._replace(outside=fact("outside.native"))
+
+
+def _of_shared_lock(job: Job, thread: ThreadNode, awaited: LockWait) -> Wakers:
+    for proc, held in holders.sharers(thread.proc.host, awaited):
+        if held.holder and not held.bare and (holder := proc.by_tid.get(held.holder)):
+            return Wakers((holder,), is_named=True)
+    sharers = (Anyone(proc) for proc, _ in holders.sharers(thread.proc.host, awaited))
+    return Wakers((*sharers, *processes.relatives(thread.proc)))
+
+
+def of_lock(job: Job, thread: ThreadNode) -> Wakers:
+    awaited = thread.wait.sample.lock
+    if awaited and awaited.kind == "semaphore":
+        return _of_shared_lock(job, thread, awaited)
+    if holder := holders.recorded_holder(thread):
+        stayed_at_fork = awaited and awaited.holder_depth is not None and awaited.holder_depth < holder.wait.inherited
+        return Wakers(() if stayed_at_fork else (holder,), is_named=True)
+    if awaited is None:
+        # Only the lock itself would show whether it is shared with other processes.
+        return Wakers(processes.relatives(thread.proc), outside=fact("outside.lock_unread"))
+    if awaited.holder_gone:
+        return Wakers(is_named=True)
+    if awaited.kind == "lock" and thread.wait.stack and not is_library(thread.wait.stack[0].file or ""):
+        return reaching(thread, awaited.address)
+    return Wakers((Anyone(thread.proc),))
+
+
+def of_gil(job: Job, thread: ThreadNode) -> Wakers:
+    others = (other for other in thread.proc.threads if other.mechanism != "gil")
+    if owner := next((other for other in others if other.wait.sample.has_gil), None):
+        return Wakers((owner,), is_named=True)
+    return of_native_wait(job, thread)
+
+
+def of_join(job: Job, thread: ThreadNode) -> Wakers:
+    if joined := holders.joined_threads(thread):
+        return Wakers(tuple(joined), "maybe all", is_named=True)
+    return of_native_wait(job, thread)
+
+
+def _searched_address(thread: ThreadNode) -> int | None:
+    """Return the object that it waits on, if the other threads' code was searched for that."""
+    address, _ = holders.awaited_object(thread)
+    called = list(itertools.takewhile(lambda frame: is_library(frame.file or ""), thread.wait.stack))
+    is_known = bool(called) and bool(waking_calls(called[-1].file or "", bare_name(called[-1])))
+    return address if is_known else None
+
+
+def of_queue(job: Job, thread: ThreadNode) -> Wakers:
+    loop = progress.circled_loop(thread) if progress.pauses(thread) else None
+    if loop and (loop.parties or "outside" in loop.tested):
+        return of_poll(job, thread)
+    if thread.has("proxy"):
+        return Wakers(processes.relatives(thread.proc), outside=fact("outside.manager"))
+    if address := _searched_address(thread):
+        return reaching(thread, address)
+    return Wakers(anyone_in([thread.proc]))
+
+
+def of_future(job: Job, thread: ThreadNode) -> Wakers:
+    futures = {value.address for name in ("result", "exception") for value in thread.wait.values_in(name, "self")}
+    if runners := holders.runners_of(thread.proc, futures - {None}):
+        return Wakers(tuple(runners), is_named=True)
+    if pool := processes.busy_workers(thread, "pool_worker"):
+        return Wakers(pool, "maybe all")
+    return of_unknown_party(job, thread)
+
+
+def of_poll(job: Job, thread: ThreadNode) -> Wakers:
+    """Return whom a sleep or a spin may wait for: the parties that its loop tests, or else anybody."""
+    loop = progress.circled_loop(thread)
+    if loop and loop.parties:
+        if tested := holders.tested_parties(thread, loop):
+            return Wakers(tuple(tested), is_named=True)
+        return of_unknown_party(job, thread)
+    if loop is None and thread is not thread.proc.main and progress.has_not_run(thread):
+        return Wakers(outside=fact("outside.sleep"))
+    return Wakers((*anyone_in([thread.proc]), Entries()), outside=fact("outside.poll"))
+
+
+def of_sleep(job: Job, thread: ThreadNode) -> Wakers:
+    if "launcher" in thread.proc.roles and thread is thread.proc.main:
+        return processes.of_child(job, thread)
+    loop = progress.circled_loop(thread)
+    if (loop and loop.source.takes_lock_file) or holders.contested_file(thread.proc):
+        return files.of_file_lock(job, thread)
+    return of_poll(job, thread)
+
+
+def of_spin(job: Job, thread: ThreadNode) -> Wakers:
+    loop = progress.circled_loop(thread)
+    waits_for_a_change = loop is not None and (loop.only_waits or loop.source.kind == "until")
+    parties = of_poll(job, thread).parties if waits_for_a_change and thread.mechanism == "running" else ()
+    return Wakers(parties, outside=fact("outside.spin"))

@@ -1,0 +1,68 @@
+"""Compares the calls that the ranks have on record for one collective."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
+from hangdoctor.model import Collective
+
+# torch has several names for what is one operation to the backend, and its log has others again.
+_VARIANT = re.compile(r"_|base|into|tensor|coalesced|oop|single")
+
+
+# For the rest, such as all_to_all and scatter, the ranks' sizes may rightly differ.
+_EQUAL_SIZES = {"allreduce", "allgather", "broadcast", "reduce", "reducescatter", "transfer"}
+
+
+Calls = list[tuple[RecordedRank, Collective]]
+
+
+class Signature(NamedTuple):
+    """What must be equal on every rank."""
+
+    operation: str
+    size: int | str | None = None
+    dtypes: frozenset[str] = frozenset()
+
+
+def _operation(call: Collective) -> str:
+    name = _VARIANT.sub("", call.operation.lower()) or call.operation.lower()
+    return "transfer" if call.point_to_point else "barrier" if "barrier" in name else name
+
+
+def signature(call: Collective) -> Signature:
+    operation = _operation(call)
+    if operation not in _EQUAL_SIZES:
+        return Signature(operation)
+    size = call.elements[0] if call.elements else call.sizes
+    return Signature(operation, size, frozenset(call.dtypes.split(", ")))
+
+
+def differing_calls(group: RecordedGroup) -> list[Calls]:
+    named = [(rank, call) for rank, call in group.calls.items() if call.operation]
+    # A log has no dtypes and calls a barrier an all-reduce, so it is compared only with other logs.
+    fuller = [each for each in named if each[0].has_entries]
+    logged = [each for each in named if not each[0].has_entries]
+    for calls in (fuller, logged):
+        alike: dict[Signature, Calls] = defaultdict(list)
+        signatures: dict[object, Signature] = {}
+        for rank, call in calls:
+            key = call.operation, call.sizes, call.elements, call.dtypes
+            alike[signatures.get(key) or signatures.setdefault(key, signature(call))].append((rank, call))
+        if len(alike) > 1:
+            return list(alike.values())
+    return []
+
+
+def unequal_totals(group: RecordedGroup) -> tuple[int, int] | None:
+    """Return what is sent and what is expected in an all-to-all, if they differ. Each rank's own sizes may."""
+    counts = [call.elements for call in group.calls.values() if call.elements and _operation(call) == "alltoall"]
+    if not (group.is_whole and counts and len(counts) == len(group.calls)):
+        return None
+    sent, expected = map(sum, zip(*counts, strict=True))
+    return (sent, expected) if sent != expected else None
+
+
+def do_differ(group: RecordedGroup) -> bool:
+    return bool(differing_calls(group) or unequal_totals(group))

@@ -1,0 +1,160 @@
+"""Watches a job on after its first window, until there is an answer or the timeout has passed."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from msgspec.structs import replace
+
+from hangdoctor.api.merging import merge_captures
+from hangdoctor.errors import HangdoctorError, JobEndedError, UsageError
+from hangdoctor.knowledge import thresholds
+from hangdoctor.model import DEFAULT_TIMEOUT_S, Capture
+from hangdoctor.observe.recorder import Options
+
+if TYPE_CHECKING:
+    from hangdoctor.api.diagnosis import Outlook
+
+DEFAULT_WINDOW_S = 3.0
+_LATER_WINDOW_S = 1.0
+# Each capture starts its workers anew, so they grow rarer. A thread of the chain that wakes brings the next at once.
+_FIRST_GAP_S, _LONGEST_GAP_S = 4.0, 16.0
+_TICK_S = 0.25
+# What a timer or a wake-up sets off takes a moment to show.
+_SETTLE_S = 0.3
+# A deadline must leave time for one more capture, and then for the verdict and the bundle.
+_LEAST_SPARE_S = 5.0
+
+
+@dataclass(frozen=True)
+class Patience:
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    watches_on: bool = True
+    """False where the caller has named the window."""
+    began: float = dataclasses.field(default_factory=time.monotonic)
+    """When the deadline began to run."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.timeout_s, int | float) or not 0 <= self.timeout_s < math.inf:
+            raise UsageError(f"The timeout cannot be {self.timeout_s!r}.", "Give a number of seconds, such as 60.")
+
+    def longest_s(self, outlook: "Outlook") -> float:
+        """Return for how long the job may be watched in all."""
+        if outlook.is_timer:
+            return max(self.timeout_s, thresholds.LONG_STALL_S) + 2 * thresholds.LAST_MOMENT_S
+        return self.timeout_s
+
+
+class Source(Protocol):
+    """Where the later captures come from."""
+
+    def capture(self, options: Options) -> Capture:
+        """Raises JobEndedError if nothing of the job is left."""
+
+    def signs(self, outlook: "Outlook") -> object:
+        """Return something that is cheap to read, and differs once there is more to see."""
+
+
+class Onlooker:
+    """Is told how the watching goes. This one ignores it."""
+
+    def begins(self, so_far: Capture, longest_s: float) -> None: ...
+    def goes_on(self, watched_s: float, longest_s: float) -> None: ...
+    def fails(self, error: HangdoctorError) -> None: ...
+
+
+def _outlook(capture: Capture) -> "Outlook | None":
+    from hangdoctor.api.diagnosis import Diagnosis
+
+    try:
+        return Diagnosis(capture).outlook
+    except Exception:  # a fault of the analysis must not cost the capture; it is reported when that is saved
+        return None
+
+
+class _Vigil:
+    def __init__(
+        self, first: Capture, source: Source, options: Options, patience: Patience, onlooker: Onlooker
+    ) -> None:
+        self.capture = first
+        self._source, self._options, self._patience, self._onlooker = source, options, patience, onlooker
+        self._first_at = time.monotonic() - options.window_s
+        self._gap_s = _FIRST_GAP_S
+        self._capture_s = time.monotonic() - patience.began - options.window_s + _LATER_WINDOW_S
+        """How long a later capture takes."""
+
+    @property
+    def _watched_s(self) -> float:
+        return time.monotonic() - self._first_at
+
+    def _left_of_deadline_s(self) -> float:
+        if self._options.deadline_s is None:
+            return math.inf
+        return self._patience.began + self._options.deadline_s - time.monotonic()
+
+    def _last_start_s(self, outlook: "Outlook") -> float | None:
+        """Return in how long the last capture would have to begin. None if no further one is worth its time."""
+        left_s = self._patience.longest_s(outlook) - self._watched_s
+        until_deadline_s = self._left_of_deadline_s() - self._capture_s - _LEAST_SPARE_S
+        if left_s <= 0 or until_deadline_s < 0:
+            return None
+        if outlook.is_pause and (outlook.due_s or 0) > min(left_s, until_deadline_s):
+            return None
+        return min(max(left_s - _LATER_WINDOW_S, 0), until_deadline_s)
+
+    def _wait(self, seconds: float, outlook: "Outlook") -> bool:
+        """Return whether all of that time has passed, and no thread of the chain has cut it short."""
+        until, before = time.monotonic() + seconds, self._source.signs(outlook)
+        while (left_s := until - time.monotonic()) > 0:
+            time.sleep(min(left_s, _TICK_S))
+            self._onlooker.goes_on(self._watched_s, self._patience.longest_s(outlook))
+            if self._source.signs(outlook) != before:
+                time.sleep(_SETTLE_S)
+                return False
+        return True
+
+    def _look_again(self, outlook: "Outlook", last_start_s: float) -> None:
+        due_s = last_start_s
+        if outlook.due_s is not None:
+            is_an_age = not (outlook.is_timer or outlook.is_pause)
+            due_s = min(due_s, outlook.due_s - _LATER_WINDOW_S if is_an_age else outlook.due_s + _SETTLE_S)
+        is_due = self._wait(min(due_s, self._gap_s), outlook) and due_s <= self._gap_s
+        self._gap_s = min(2 * self._gap_s, _LONGEST_GAP_S)
+        # The two options that touch the job are used again only for a capture that may well be the last.
+        options = dataclasses.replace(
+            self._options,
+            window_s=_LATER_WINDOW_S,
+            deadline_s=self._options.deadline_s and max(self._left_of_deadline_s(), 2 * _LATER_WINDOW_S),
+            pause=self._options.pause and is_due,
+            ask_nccl=self._options.ask_nccl and is_due,
+        )
+        fresh = replace(self._source.capture(options), rules=self.capture.rules, timeout_s=self.capture.timeout_s)
+        self.capture = merge_captures(self.capture, fresh)
+
+    def keep(self) -> None:
+        has_begun = False
+        while (outlook := _outlook(self.capture)) and (last_start_s := self._last_start_s(outlook)) is not None:
+            if not has_begun:
+                has_begun = True
+                self._onlooker.begins(self.capture, last_start_s + _LATER_WINDOW_S)
+            try:
+                self._look_again(outlook, last_start_s)
+            except JobEndedError:
+                self.capture = replace(self.capture, ended=True)
+            except HangdoctorError as error:
+                self._onlooker.fails(error)
+                return
+
+
+def watch_until_known(
+    first: Capture, source: Source, options: Options, patience: Patience, onlooker: Onlooker | None = None
+) -> Capture:
+    """Return the first capture, joined with as many later ones as it takes. Ctrl-C returns what there is so far."""
+    vigil = _Vigil(replace(first, timeout_s=patience.timeout_s), source, options, patience, onlooker or Onlooker())
+    if patience.watches_on:
+        with contextlib.suppress(KeyboardInterrupt):
+            vigil.keep()
+    return vigil.capture

@@ -1,0 +1,51 @@
+"""What `attach` shows while it watches on, and how it is told to stop."""
+
+import contextlib
+import gc
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hangdoctor.api.patience import Onlooker
+from hangdoctor.cli.output import warn
+from hangdoctor.errors import HangdoctorError
+from hangdoctor.model import Capture
+from hangdoctor.model.phrases import duration
+from hangdoctor.report import screen, terminal
+
+if TYPE_CHECKING:
+    from hangdoctor.api.saving import Privacy
+
+
+class Terminal(Onlooker):
+    """Writes to standard error. What it sets up is undone by `cleanup`."""
+
+    def __init__(self, cleanup: contextlib.ExitStack, privacy: "Privacy") -> None:
+        self._cleanup, self._privacy = cleanup, privacy
+        self._move_bar: Callable[[int, int], None] = lambda done, total: None
+
+    def _stop_as_on_ctrl_c(self, number: signal.Signals) -> None:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+            self._cleanup.callback(signal.signal, number, signal.SIG_DFL)
+
+    def begins(self, so_far: Capture, longest_s: float) -> None:
+        from hangdoctor.api import saving
+
+        # The program turns it off for an attach that ends within seconds.
+        gc.enable()
+        # `timeout 30 hangdoctor attach`, or a connection that drops, must not cost the bundle.
+        self._stop_as_on_ctrl_c(signal.SIGTERM)
+        self._stop_as_on_ctrl_c(signal.SIGHUP)
+        verdict = saving.diagnose_redacted(so_far, self._privacy).verdict
+        with contextlib.suppress(OSError):
+            terminal.show(screen.so_far(verdict, terminal.width(sys.stderr)), sys.stderr)
+        warn(f"Watching until it knows, for at most {duration(longest_s)} more. Ctrl-C reports what there is.")
+        self._move_bar = self._cleanup.enter_context(terminal.progress_bar("watching, in seconds"))
+
+    def goes_on(self, watched_s: float, longest_s: float) -> None:
+        self._move_bar(int(watched_s), round(longest_s))
+
+    def fails(self, error: HangdoctorError) -> None:
+        warn(f"The job cannot be read again, so this is what was seen until now. {error.problem}")
