@@ -1,0 +1,42 @@
+"""A job whose wait is going to end is never called hung, and its stuck twin is: a sample of the generated waits."""
+
+import pytest
+
+from tests.benchmarks.waits import EXPECTED, KINDS, diagnose, label_error
+from tests.support import wait_programs
+
+SEED = 1426  # its first twelve have a wide variety of parts
+SAMPLE = range(12)
+
+
+def _pair(index):
+    return wait_programs.pair(SEED, index, period=5 + index % 3 / 2)
+
+
+@pytest.mark.parametrize("index", SAMPLE)
+def test_generated_healthy_wait(lab, index):
+    program, _ = _pair(index)
+    verdict = diagnose(lab, program)
+    assert verdict["state"] in EXPECTED["healthy"], (program.parts, verdict["summary"])
+
+
+@pytest.mark.parametrize("index", SAMPLE)
+def test_generated_twin(lab, index):
+    _, program = _pair(index)
+    verdict = diagnose(lab, program, "--timeout", 3)
+    assert verdict["state"] == "hung", (program.parts, verdict["summary"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("index", SAMPLE[:6])
+def test_healthy_programs_step_and_twins_do_not(desk, index, kind):
+    assert label_error(desk, SEED, index, kind) is None
+
+
+def test_a_seed_and_an_index_give_one_pair_of_valid_programs():
+    for index in range(100):
+        healthy, twin = wait_programs.pair(SEED, index)
+        assert (healthy, twin) == wait_programs.pair(SEED, index)
+        assert (healthy.source, healthy.helper) != (twin.source, twin.helper), twin.parts
+        for source in (healthy.source, healthy.helper, twin.source, twin.helper):
+            compile(source, "job.py", "exec")
