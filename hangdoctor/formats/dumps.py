@@ -1,6 +1,7 @@
 """Puts one writer's lines together into dumps: a process's threads at one moment."""
 
 import re
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
 from hangdoctor.formats.stack_lines import FrameLine, OtherLine, ProcessLine, ThreadLine, classify
@@ -18,6 +19,7 @@ _RANK_LIST = re.compile(
     r"[\W_]{0,12}(?:[A-Za-z]{1,12} ){0,3}[Rr]anks? ?"
     r"(\d{1,5}(?:(?:[,/&\u2013-]| ?, | and | [&-] )\d{1,5}){0,64})(?![\d/])\D{0,80}$"
 )
+_SOURCE_INDENT = 4
 _MOST_FRAMES, _MOST_RANKS, _MOST_COPIES = 1000, 1024, 16384
 
 
@@ -75,6 +77,30 @@ def _begins_another_stack(thread: DumpedThread, line: FrameLine) -> bool:
     ) or (last.function.endswith("_bootstrap") and (last.file or "").endswith("threading.py"))
 
 
+def _begins_a_dump(text: str) -> bool:
+    line = classify(text[:MOST_LINE_CHARACTERS].strip())
+    if isinstance(line, OtherLine):
+        return line.kind in ("parent", "version", "unreadable")
+    if isinstance(line, ThreadLine):
+        return line.form != "traceback"
+    return isinstance(line, FrameLine)
+
+
+def false_headings(lines: Iterable[tuple[Hashable, str]]) -> set[int]:
+    """Return where a line such as "Process 2: done" heads no dump. Each line comes with its writer."""
+    found: set[int] = set()
+    awaiting: dict[Hashable, int] = {}
+    for at, (writer, line) in enumerate(lines):
+        if writer in awaiting:
+            heading = awaiting.pop(writer)
+            if _begins_a_dump(line):
+                found.remove(heading)
+        if line.startswith("Process "):
+            awaiting[writer] = at
+            found.add(at)
+    return found
+
+
 class DumpReader:
     def __init__(self) -> None:
         self._dumps: list[tuple[Dump, list[int]]] = []
@@ -85,6 +111,8 @@ class DumpReader:
         self._other_ranks: list[int] = []
         self._caption: str | None = None
         self._in_locals = self._after_frame = self._chained = False
+        self._in_source = False
+        self._locals_indent = 0
 
     @property
     def dumps(self) -> list[Dump]:
@@ -99,7 +127,23 @@ class DumpReader:
 
     def feed(self, text: str) -> bool:
         """False for a line that is not part of a dump, and so belongs to the log."""
+        indent = len(text) - len(text.lstrip())
         text = text[:MOST_LINE_CHARACTERS].strip()
+        line = classify(text)
+        # Python 3.13 prints every line of a frame's statement.
+        is_source = line is None and self._in_source and indent >= _SOURCE_INDENT
+        if isinstance(line, FrameLine):
+            self._in_source = line.form == "traceback"
+        elif indent < _SOURCE_INDENT:
+            self._in_source = False
+        if isinstance(line, OtherLine) and line.kind == "locals":
+            self._locals_indent = indent
+        # The log goes on further left, below the last frame's variables.
+        if line is None and self._in_locals and indent < self._locals_indent:
+            self._in_locals = False
+        return self._read(text) or is_source
+
+    def _read(self, text: str) -> bool:
         line, after_frame, thread = classify(text), self._after_frame, self._thread
         caption, self._caption, self._after_frame = self._caption, None, False
         if caption and isinstance(line, FrameLine | ThreadLine | ProcessLine):

@@ -18,6 +18,7 @@ _ALWAYS_KEPT = r"WorkNCCL|ast enqueued|^Exception in thread|^Process [\w:-]{1,60
 _KERNELS = "|".join(map(re.escape, KERNEL_SIGNS))
 _EXCEPTIONS = "Error|Exception|Exit|Interrupt"
 _TAIL_LINES = 200
+_LAST_KINDS = 200
 _MOST_TELLING_LINES = 20000
 _BEFORE_A_FAILURE, _AFTER_A_FAILURE = 40, 20
 _MOST_FAILURES_ALIKE, _MOST_FAILURES = 64, 1000
@@ -33,6 +34,8 @@ class Written(NamedTuple):
 class Known(NamedTuple):
     telling: set[str]
     failures: set[str]
+    has_signs: bool
+    """Some line is telling, or is an Xid."""
 
 
 def _telling_patterns(rules: Rules) -> list[str]:
@@ -56,7 +59,7 @@ def known_lines(lines: list[str], rules: Rules) -> Known:
     telling.update(line for row in rules.log if row.last for line in lines[-1:] if pattern(row.pattern).search(line))
     failures = set(filter(tracebacks.EXCEPTION.match, search.candidates(_EXCEPTIONS)))
     failures.update(*map(search.candidates, _failure_patterns()))
-    return Known(telling, failures)
+    return Known(telling, failures, bool(telling) or search.may_hold("Xid|NVRM"))
 
 
 def _around_failures(lines: list[str], failures: set[str]) -> set[int]:
@@ -70,11 +73,23 @@ def _around_failures(lines: list[str], failures: set[str]) -> set[int]:
     return kept
 
 
+def _last_of_each_kind(lines: list[str]) -> list[int]:
+    """Return where the last kinds of line last stand, so that a flood of probes hides no work that came before it."""
+    last_places = {line: at for at, line in enumerate(lines)}
+    kinds: dict[str, int] = {}
+    for at in sorted(last_places.values(), reverse=True):
+        kinds.setdefault(shape(lines[at]), at)
+        if len(kinds) == _LAST_KINDS:
+            break
+    return list(kinds.values())
+
+
 def kept_log(name: str, rank: int | None, written: Written, known: Known) -> Log:
     lines, kept = written.lines, set(range(len(written.lines))[-_TAIL_LINES:])
     if len(lines) > _TAIL_LINES:
         last_places = {line: at for at, line in enumerate(lines) if line in known.telling}
         kept.update(list(last_places.values())[:_MOST_TELLING_LINES], _around_failures(lines, known.failures))
+        kept.update(_last_of_each_kind(lines) if known.has_signs else ())
     order = sorted(kept)
     return Log(
         name,

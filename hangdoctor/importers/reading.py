@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from hangdoctor.formats import nvidia_smi, ps
 from hangdoctor.formats.amd_smi import parse_amd_tables
-from hangdoctor.formats.dumps import Dump, DumpedThread, DumpReader
+from hangdoctor.formats.dumps import Dump, DumpedThread, DumpReader, false_headings
 from hangdoctor.formats.flight_recorder import is_pickle, parse_flight_record
 from hangdoctor.formats.kernel import parse_xids
 from hangdoctor.formats.pasted_lines import Origin, pasted_lines
@@ -98,11 +98,9 @@ def _is_one_document(text: str) -> bool:
     return not (first.rstrip().endswith("}") and (rest.strip() or _LOG_RECORD.search(first)))
 
 
-def _lost_end(text: str, has_lines: bool) -> str | None:
-    """A progress bar is taken for a prefix, yet many a log ends in one. Some hold nothing but prefixes."""
+def _last_line(text: str) -> str | None:
     last = without_escapes(text.rstrip()[-MOST_LINE_CHARACTERS:]).strip().splitlines()[-1:]
-    is_lost = last and (not has_lines or ("%|" in last[0] and not any(pasted_lines(last[0]))))
-    return last[0].strip() if is_lost else None
+    return last[0].strip() if last else None
 
 
 def _read_json(reading: Reading, text: str, rank: int | None) -> bool:
@@ -142,11 +140,13 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
         written.lines.append(line)
         written.places.append(place)
 
+    messages = false_headings(lines)
     for place, (origin, line) in enumerate(lines):
         if origin not in readers:
             readers[origin] = DumpReader()
+        is_of_a_dump = readers[origin].feed(line) and place not in messages
         # The frames of a crash are no wait, and the log keeps them, as it does those of a GPU's kernel.
-        if not readers[origin].feed(line) or (", in " in line and FRAME.match(line.strip())) or "<<<(" in line:
+        if not is_of_a_dump or (", in " in line and FRAME.match(line.strip())) or "<<<(" in line:
             log(origin if origin.rank is not None or rank is None else origin._replace(rank=rank), line.strip(), place)
     for origin, reader in readers.items():
         kept = [dump for dump in reader.dumps if dump.unreadable or any(thread.frames for thread in dump.threads)]
@@ -155,7 +155,8 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
             for dump in kept
         ]
         reading.forms += [form for form in reader.forms if kept and form not in reading.forms]
-    if last := _lost_end(text, bool(rest or reading.dumps)):
+    # Some logs hold nothing but prefixes.
+    if not (rest or reading.dumps) and (last := _last_line(text)):
         log(Origin(rank=rank), last, len(lines))
     _read_the_rest(reading, rest, rules, _is_one_document(text))
 

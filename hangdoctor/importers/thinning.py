@@ -38,11 +38,14 @@ def thinned(text: str, patterns: Iterable[str]) -> str:
     named = {wording for wording in routine if _WRITER.search(examples[wording], 0, _PREFIX_BYTES)}
     kept = []
     counts: Counter[bytes | None] = Counter()
+    seen: set[bytes] = set()
     for line, wording in zip(reversed(lines), reversed(wordings), strict=True):
         if wording in routine:
             writer = found[0] if wording in named and (found := _WRITER.search(line, 0, _PREFIX_BYTES)) else None
-            if counts[writer] >= _LAST_LINES:
+            # The last of each wording stays, since it may be all that shows work after a stall.
+            if counts[writer] >= _LAST_LINES and wording in seen:
                 continue
+            seen.add(wording)
             counts[writer] += 1
         kept.append(line)
     return b"\n".join(reversed(kept)).decode()
