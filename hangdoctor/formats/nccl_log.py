@@ -42,6 +42,11 @@ def _at_rest(counts: list[_Counts], pending: set[tuple[str, int]]) -> Iterator[C
                 yield Collective(name, last, "", finished=True, backend="nccl")
 
 
+def has_calls(lines: Iterable[str]) -> bool:
+    """Return whether one of the lines names a collective call."""
+    return any(_WORK.search(line) for line in lines if "WorkNCCL" in line)
+
+
 def parse_timeouts(lines: Iterable[tuple[int | None, str]]) -> list[FlightRecord]:
     """Each line comes with its writer's rank, where that is known. `[Rank N]` is only the rank within a group."""
     works: dict[int, dict[int, Collective]] = defaultdict(dict)

@@ -11,6 +11,8 @@ from hangdoctor.model import Frame
 OPENING = "Traceback (most recent call last)"
 EXCEPTION = re.compile(r"^(?:\w{1,60}\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception|Exit|Interrupt)(?::|$)")
 FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,7}), in (\S{1,200})')
+ATTEMPT = re.compile(r"attempt_(\d{1,7})/")
+"""torchrun's --log-dir has such a folder for each start of the workers."""
 WORKERS_FOLDER = re.compile(r"(?:.*/)?attempt_\d+/(\d{1,7})(?=/)")
 """Where torchrun's --log-dir has one rank's files. Its number is the local rank."""
 # Directly under a frame, a class of any name.

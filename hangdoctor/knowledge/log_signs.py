@@ -12,3 +12,8 @@ OF_RANKS = AnyOf(lambda each: each.logs.of_ranks, flags=re.I)
 OF_GPUS = AnyOf(lambda each: each.logs.of_gpus, flags=re.I)
 AMD = AnyOf(lambda each: each.logs.amd)
 COLLECTIVE_KERNEL = AnyOf(lambda each: each.collective_kernels, flags=re.I)
+
+MACHINERY = re.compile(r" NCCL INFO |elastic/|^srun: |^slurmstepd\S*: ")
+"""Any line of NCCL's, torchrun's or Slurm's. It is not the job's own, and unlike chatter it may tell of a new start."""
+MAY_RESTART = re.compile(r"failed \(exitcode: ")
+"""Of the `ENDED` lines, the one that torchrun also writes before it starts the workers again."""

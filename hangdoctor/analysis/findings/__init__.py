@@ -17,7 +17,7 @@ __all__ = ["Finding", "collect"]
 
 
 def collect(job: Job) -> list[Finding]:
-    logged = list(log_lines.find(job))
+    logged = log_lines.find(job)
     # A kernel's name says more than a timeout does, and less than a line that names a cause or a rank.
     telling = max((at + 1 for at, each in enumerate(logged) if each.cause != "unknown" or each.blame), default=0)
     rest = [

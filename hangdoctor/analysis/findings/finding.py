@@ -22,12 +22,18 @@ class Finding(NamedTuple):
     settles: bool = False
     """It shows where the job waits better than the stacks do, even if it names no cause."""
     outlived: bool = False
-    """It is a stall that the job was seen to get over, by itself or by a restart."""
+    """It is a stall after which the log goes on, or may. The job may have got over it, by itself or by a restart."""
+
+    @property
+    def is_a_stall(self) -> bool:
+        """It shows that something stalled, whether or not that still holds."""
+        return self.stalled or self.outlived
 
     @property
     def is_a_sign(self) -> bool:
         """It says that the job waits, or where, or why."""
-        return self.cause != "unknown" or self.waits_in != "none" or self.stalled or self.blame is not None
+        says_more = self.cause != "unknown" or self.waits_in != "none" or self.blame is not None
+        return self.is_a_stall or says_more
 
 
 GPU_SYMPTOMS: frozenset[Cause] = frozenset({"unknown", "transport", "gpu_kernel"})

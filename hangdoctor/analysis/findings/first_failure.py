@@ -1,7 +1,6 @@
 """The failure that ended a job, apart from the timeouts, closed connections and signals that echo it."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import get_args
 
@@ -13,12 +12,11 @@ from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.findings.routine import logs_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.formats.log_shapes import shape
-from hangdoctor.formats.tracebacks import WORKERS_FOLDER
+from hangdoctor.formats.tracebacks import ATTEMPT, WORKERS_FOLDER
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import pattern
 from hangdoctor.model import Cause, Culprit, Frame
 
-_ATTEMPT = re.compile(r"attempt_(\d{1,7})/")
 _OF_THE_LIVING = ("py-spy", "py-spy JSON", "pystack", "gdb", "lldb")
 _KINDS: tuple[Kind, ...] = get_args(Kind)
 _EVERY_CAUSE: frozenset[Cause] = frozenset(get_args(Cause))
@@ -40,7 +38,7 @@ def _joined(failures: list[Failure]) -> list[Failure]:
 
 
 def _attempt(failure: Failure) -> int:
-    return int(found[1]) if (found := _ATTEMPT.search(failure.log.name)) else 0
+    return int(found[1]) if (found := ATTEMPT.search(failure.log.name)) else 0
 
 
 def _in_order(failures: list[Failure], times: Times) -> list[Failure]:
@@ -108,17 +106,17 @@ def _explained_by(job: Job, failure: Failure, signs: list[Finding]) -> Finding |
 def _the_quiet_rank(job: Job, echoes: list[Failure], signs: list[Finding]) -> Iterator[Finding]:
     """Where every rank but one timed out or lost a peer, it was that one that they waited for."""
     echo = next((each for each in signs if each.rule and each.waits_in == "collective"), None)
-    if not echo or echo.blame or not (echo.cause == "rank_exited" or (echo.stalled and echo.cause == "unknown")):
+    if not echo or echo.blame or not (echo.cause == "rank_exited" or (echo.is_a_stall and echo.cause == "unknown")):
         return
     waited = {each.rank for each in echoes if each.kind in ("timeout", "exception") and each.rank is not None}
     # torchrun makes a folder for each rank, even one that writes nothing.
     folders = {found[0]: int(found[1]) for each in job.capture.inputs if (found := WORKERS_FOLDER.match(each.name))}
     quiet = set(folders.values()) if len(set(folders.values())) == len(folders) else set()
-    if echo.stalled:
+    if echo.is_a_stall:
         quiet |= {each.rank for each in echoes if each.kind == "stopped" and each.rank is not None}
     is_unplaced = any(each.kind == "timeout" and each.rank is None for each in echoes)
     if not is_unplaced and (rank := only_absentee(job, waited, known=quiet)) in quiet:
-        key = "finding.never_timed_out" if echo.stalled else "finding.left_no_word"
+        key = "finding.never_timed_out" if echo.is_a_stall else "finding.left_no_word"
         yield echo._replace(fact=fact(key, rank=rank, others=waited, seconds=echo.seconds), blame=Culprit(rank=rank))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.findings.gpu_owners import blame_user, cuda_users, owner_of
+from hangdoctor.analysis.findings.last_word import HasStall, LastWords
 from hangdoctor.analysis.findings.xids import GPU_AFTERMATH, of_xids, weigh_xids
 from hangdoctor.analysis.job import Host, Job
 from hangdoctor.model import Culprit, Gpu
@@ -28,7 +29,11 @@ def troubles(gpu: Gpu) -> list[Fact]:
     return [each for each, applies in found if applies]
 
 
-def _of_gpus(host: Host) -> Iterator[Finding]:
+def _has_fault(gpu: Gpu) -> HasStall:
+    return lambda lines: any(gpu.fault in line for line in lines) if gpu.fault else False
+
+
+def _of_gpus(host: Host, endings: LastWords) -> Iterator[Finding]:
     for gpu in host.gpus:
         if not (faults := troubles(gpu)):
             continue
@@ -36,7 +41,8 @@ def _of_gpus(host: Host) -> Iterator[Finding]:
         # An ECC count may be older than the job, so it explains only a wait that nothing else does.
         replaces = GPU_AFTERMATH if gpu.fault or gpu.recovery_action else GPU_SYMPTOMS
         if owner_of(host, gpu) != "other":
-            yield Finding(found, "gpu_fault", "gpu", blame_user(host, gpu), bool(gpu.fault), replaces=replaces)
+            finding = Finding(found, "gpu_fault", "gpu", blame_user(host, gpu), bool(gpu.fault), replaces=replaces)
+            yield endings.weighed(finding, _has_fault(gpu))
         else:
             yield Finding(fact("finding.unused_gpu", fault=found), replaces=frozenset())
 
@@ -70,8 +76,9 @@ def _exclusive(host: Host, refused: bool) -> Iterator[Finding]:
 
 
 def find(job: Job, logged: list[Finding]) -> Iterator[Finding]:
+    endings = LastWords(job)
     for host in job.hosts:
         # The first that fits decides, and few are shown. So doubts come after what is certain, and mere notes last.
-        found = (*weigh_xids(host), *_of_gpus(host), *of_driver(host))
+        found = (*weigh_xids(host, endings), *_of_gpus(host, endings), *of_driver(host))
         yield from sorted(found, key=lambda each: (not each.replaces, not each.observed))
         yield from _exclusive(host, any(each.cause == "gpu_exclusive" for each in logged))

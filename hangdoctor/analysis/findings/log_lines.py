@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from hangdoctor.analysis.absentees import only_absentee
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
+from hangdoctor.analysis.findings.last_word import HasStall, LastWords
 from hangdoctor.analysis.findings.routine import Files, goes_on, last_words, logs_of, place_of
 from hangdoctor.analysis.job import Job
+from hangdoctor.formats.nccl_log import has_calls
 from hangdoctor.knowledge.rules import LogRow, pattern
 from hangdoctor.model import Culprit, Log
 
@@ -39,6 +41,10 @@ def _excerpt(found: re.Match[str]) -> str:
 
 def _over_lines(row: LogRow) -> re.Pattern[str]:
     return pattern(row.pattern if re.match(r"\(\?[a-zA-Z]+\)", row.pattern) else f"(?m){row.pattern}")
+
+
+def _has_stall(row: LogRow) -> HasStall:
+    return lambda lines: bool(_over_lines(row).search("\n".join(lines)))
 
 
 def _finding(job: Job, row: LogRow, text: str) -> Finding | None:
@@ -99,8 +105,8 @@ def _since_the_last_work(logs: list[Log], files: Files) -> str:
     return "\n".join(dict.fromkeys(line for log, at, line in lines if not files.has_outlived(log, place_of(log, at))))
 
 
-def _outlived(job: Job, finding: Finding) -> Finding:
-    """A paste may be about that stall all the same. A live job's stacks say what holds now."""
+def _before_more_steps(job: Job, finding: Finding) -> Finding:
+    """Return a stall that steps follow. A paste may be about it all the same; a live job's stacks say what holds."""
     return finding._replace(
         fact=fact("finding.outlived", stall=finding.fact),
         stalled=False,
@@ -112,7 +118,7 @@ def _outlived(job: Job, finding: Finding) -> Finding:
     )
 
 
-def find(job: Job) -> Iterator[Finding]:
+def _of_rows(job: Job, endings: LastWords) -> Iterator[Finding]:
     if not (logs := logs_of(job)):
         return
     # Ranks repeat each other, and each row is one search over all that is distinct.
@@ -133,9 +139,26 @@ def find(job: Job) -> Iterator[Finding]:
         if not (finding := _finding(job, row, text)):
             continue
         if row.stalled and not _over_lines(row).search(recent()):
-            yield _outlived(job, finding)
+            yield _before_more_steps(job, finding)
         elif job.watched and row.passing and not row.stalled:
             # What a healthy job logs too says less than the stacks of a live one, whatever they show.
             yield finding._replace(replaces=frozenset())
         else:
-            yield finding
+            yield endings.weighed(finding, _has_stall(row))
+
+
+def _of_calls(job: Job, endings: LastWords) -> Iterator[Finding]:
+    """Yield a note if the log goes on after its collective calls, which may differ even where no row knows the line."""
+    if job.watched or not has_calls(job.log_search.lines):
+        return
+    if objection := endings.objection("unknown", has_calls):
+        found = fact("finding.not_last", stall=fact("finding.logged_calls"), objection=objection)
+        yield Finding(found, replaces=frozenset(), outlived=True)
+
+
+def find(job: Job) -> list[Finding]:
+    endings = LastWords(job)
+    found = list(_of_rows(job, endings))
+    if not any(finding.is_a_stall for finding in found):
+        found.extend(_of_calls(job, endings))
+    return found

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hangdoctor.analysis.job import Job
 from hangdoctor.formats import tracebacks
 from hangdoctor.formats.log_shapes import shape, steps
-from hangdoctor.knowledge.log_signs import CHATTER, ECHO, ENDED
+from hangdoctor.knowledge.log_signs import CHATTER, ECHO, ENDED, MACHINERY
 from hangdoctor.model import Log
 
 _WORD = re.compile(r"[^\W\d_]{2}|\d%")
@@ -41,7 +41,7 @@ def is_the_jobs(line: str) -> bool:
     """It is not a rule, a frame, a probe's request, or what a launcher writes as it ends the job."""
     if not _WORD.search(line) or tracebacks.OPENING in line or tracebacks.FRAME.match(line):
         return False
-    return not (CHATTER.search(line) or ENDED.search(line) or ECHO.search(line))
+    return not any(signs.search(line) for signs in (MACHINERY, CHATTER, ENDED, ECHO))
 
 
 def last_words(lines: Sequence[str]) -> str | None:

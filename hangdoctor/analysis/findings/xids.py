@@ -3,8 +3,9 @@
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.findings.gpu_owners import Owner, blame_user, cuda_users, is_list_whole, owner_of, stranded
+from hangdoctor.analysis.findings.last_word import HasStall, LastWords
 from hangdoctor.analysis.job import Host
-from hangdoctor.formats.kernel import is_continuation, marked_fatal
+from hangdoctor.formats.kernel import is_continuation, marked_fatal, parse_xids
 from hangdoctor.knowledge.catalog import XidMeaning, xid_meanings
 from hangdoctor.model import Cause, Culprit, Gpu, Xid
 
@@ -158,5 +159,12 @@ def of_xids(host: Host) -> list[Finding]:
     return [Finding(_fact(gpu, same), replaces=frozenset()) for gpu, same in _by_kind(host)]
 
 
-def weigh_xids(host: Host) -> list[Finding]:
-    return [_finding(host, gpu, same) for gpu, same in _by_kind(host)]
+def _has_one_like(xid: Xid) -> HasStall:
+    def is_alike(other: Xid) -> bool:
+        return (other.code, other.bus_id) == (xid.code, xid.bus_id) and _is_fatal(other)
+
+    return lambda lines: any(map(is_alike, parse_xids(lines)))
+
+
+def weigh_xids(host: Host, endings: LastWords) -> list[Finding]:
+    return [endings.weighed(_finding(host, gpu, same), _has_one_like(same[0])) for gpu, same in _by_kind(host)]

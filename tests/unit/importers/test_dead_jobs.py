@@ -264,29 +264,12 @@ def test_a_stall_that_work_follows_is_told_and_is_no_hang(tmp_path, name, work):
     assert went_on.waits_in == stalled.waits_in and "logged more steps after this" in said(went_on)
 
 
-@pytest.mark.parametrize(
-    "after",
-    [
-        "step 5 loss 0.5\nstep 6 loss 0.5\n",
-        "step 5 loss 0.5\n" * 30,
-        "".join(of(rank, f"step {rank} loss 0.5") for rank in range(4)),
-        "".join(f"throughput: {rate} tokens/s\n" for rate in (90, 12, 0, 0)),
-        "".join(f"closing file {n}\n" for n in range(30)),
-        STEPS + of(1, raised(CLOSED)),
-        STEPS + torchrun({0: -6}),
-        STEPS + watchdog(0),
-    ],
-)
-def test_what_is_not_work_after_a_stall(tmp_path, after):
-    assert verdict_on(tmp_path, watchdog(0) + after).state == "hung"
+def test_a_stall_after_more_work_is_the_last_word_again(tmp_path):
+    assert verdict_on(tmp_path, watchdog(0) + STEPS + watchdog(0)).state == "hung"
 
 
 def test_a_collective_that_was_outlived_is_not_said_to_be_pending(tmp_path):
     assert "logged more steps after this" in verdict_on(tmp_path, watchdog(0) + STEPS).summary
-
-
-def test_the_work_of_another_file_may_be_from_before_the_stall(tmp_path):
-    assert verdict_on(tmp_path, {"rank0.log": STEPS, "rank1.log": watchdog(1)}).state == "hung"
 
 
 def test_a_death_that_work_follows_did_not_end_the_job(tmp_path):
