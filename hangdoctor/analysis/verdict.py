@@ -31,7 +31,7 @@ def _ends_in_a_rank(chain: Chain) -> bool:
 def _is_for_a_logged_collective(job: Job, chain: Chain, finding: Finding) -> bool:
     """A lone stack that waits for the GPU, beside a log in which a collective stalls."""
     is_lone = not job.watched and len(chain.path) == len(chain.threads) == 1 and chain.threads[0].mechanism == "gpu"
-    return is_lone and finding.stalled and finding.waits_in == "collective"
+    return is_lone and finding.is_a_stall and finding.waits_in == "collective"
 
 
 def deciding_finding(job: Job, chain: Chain, findings: list[Finding]) -> Finding | None:
@@ -40,7 +40,7 @@ def deciding_finding(job: Job, chain: Chain, findings: list[Finding]) -> Finding
         return None
     is_weak = end.guess and end.ranking != Ranking.STUCK and not job.watched
     cause = "unknown" if is_weak else end.cause or "unknown"
-    able = [each for each in findings if cause in each.replaces and (each.stalled or end.ranking != Ranking.IDLE)]
+    able = [each for each in findings if cause in each.replaces and (each.is_a_stall or end.ranking != Ranking.IDLE)]
     if chain.ends_in_records and isinstance(end.blame, Culprit) and end.blame.rank is not None:
         # What the other ranks log is then only the consequence.
         able = [each for each in able if not each.rule]

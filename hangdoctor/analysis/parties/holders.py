@@ -70,7 +70,7 @@ def file_holders(proc: ProcessNode, file: OpenFile) -> list[ProcessNode]:
         (each, end)
         for each in proc.host.procs
         for end in each.record.files
-        if end.path == file.path or (file.inode and end.inode == file.inode and end.ranking == "file")
+        if end.path == file.path or (file.inode and end.inode == file.inode and end.kind == "file")
     ]
     # A lock that is only the file's existence is held by whoever has it open and is not waiting too.
     return [each for each, end in ends if end.locked] or [
