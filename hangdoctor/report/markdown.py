@@ -16,7 +16,7 @@ from hangdoctor.report.wording import visible
 _REPORT_ROOM, _TABLE_ROOM, _LOG_ROOM, _STACK_ROOM = 12_000, 3_000, 7_000, 32_000
 _LOG_LINES = 30
 _KEYS_ROOM = 4_000
-_KEYS = ("format", "state", "proven", "stalled_s", "waits_in", "cause", "confidence", "culprit")
+_KEYS = ("format", "state", "proven", "certificate", "stalled_s", "waits_in", "cause", "confidence", "culprit")
 
 
 def _fenced(text: str, room: int) -> str:

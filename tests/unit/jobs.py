@@ -71,7 +71,7 @@ class _Waiter:
             )
             for at in range(SAMPLES)
         )
-        return Thread(tuple(samples), tid, tid, main=main)
+        return Thread(tuple(samples), tid, tid if self.line else None, main=main)
 
 
 def waiter(*frames, line=1, native=(), wakes=False, counts=False, state="S", **sample):

@@ -12,12 +12,13 @@ from hangdoctor.model import (
     IN_MEMORY,
     Capture,
     Collective,
+    Driver,
     FlightRecord,
     ProcessGroup,
     Snapshot,
     as_runs,
 )
-from tests.unit.gpu_jobs import IN_CUDA
+from tests.unit.gpu_jobs import IN_CUDA, MIG
 from tests.unit.jobs import FUTEX, job, process, waiter
 
 FILE = "/job/train.py"
@@ -68,7 +69,9 @@ def ranks(*calls, backend="nccl", groups=None, threads=None, seen=None, record=N
         for rank in here
     )
     found = tuple(each for each in records(calls, backend, groups) if each.rank in here)
-    return job(*processes, flight_records=found, **snapshot)
+    # Their GPUs are read, and have no readings.
+    driver = {} if backend == "gloo" else {"driver": Driver(gpus=(MIG,))}
+    return job(*processes, flight_records=found, **driver | snapshot)
 
 
 def dumps(*calls, **more):

@@ -30,6 +30,8 @@ def _reads_piped_input(thread: ThreadNode) -> bool:
 
 def _may_have_no_work(root: ThreadNode) -> bool:
     """Return whether it is a consumer whose sender may have nothing to send."""
+    if root.has("listens") and any(map(is_listener, root.proc.record.files)):
+        return True
     if root.proc.group or "request" in root.roles or progress.step_of(root.wait):
         return False
     if root.mechanism == "pipe_read" and any(far_ends(root.proc, file) for file in root.wait.files):

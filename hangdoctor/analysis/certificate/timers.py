@@ -100,6 +100,12 @@ def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
     return _awaited(loop, "objection.loop_timer", left_s)
 
 
+def _needs_its_loops_timers(task: TaskNode) -> bool:
+    """Return whether a callback may end its wait. Only the holder releases a lock that is held."""
+    is_held = task.awaits.subject in task.proc.task_holders
+    return task.loop.is_between_tasks and not is_held
+
+
 def _handler_may_work(thread: ThreadNode) -> bool:
     """Return whether a main thread shows signs that a handler of SIGALRM runs in it."""
     if thread is not thread.proc.main or not catches_alarm(thread):
@@ -119,6 +125,8 @@ def has_unread_timeout(thread: ThreadNode) -> bool:
     """Return whether its wait may have a timeout whose length is not known, and that was not seen to fire."""
     wait, loop = thread.wait, progress.circled_loop(thread)
     if loop and loop.source.has_deadline and thread.wait.timed is not False:
+        return True
+    if isinstance(thread, TaskNode) and _needs_its_loops_timers(thread) and thread.loop.wait.sample.call is None:
         return True
     if wait.sample.state != "S" or _waits_again_by_itself(thread) or activity.only_keeps_alive(thread):
         return False
@@ -166,7 +174,7 @@ def pending(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | 
         return _callback_timer(job, thread)
     if objection := _given_timeout(job, thread):
         return objection
-    if isinstance(thread, TaskNode) and not thread.has("has_holder") and thread.loop.is_between_tasks:
+    if isinstance(thread, TaskNode) and _needs_its_loops_timers(thread):
         objection = _callback_timer(job, thread.loop)
     return _own_timer(job, thread, waiters_left_s) or objection
 

@@ -51,6 +51,8 @@ BY_MECHANISM: dict[Mechanism, Callable[[Job, ThreadNode], Wakers]] = {
     "prompt": files.of_prompt,
 }
 
+_FED_BY_ANY_WORKER = ("queue", "future", "sleep")
+
 
 def _of_thread(job: Job, thread: ThreadNode) -> Wakers:
     if isinstance(thread, TaskNode) and (wakers := tasks.of_task(job, thread)):
@@ -62,6 +64,8 @@ def _of_thread(job: Job, thread: ThreadNode) -> Wakers:
 
 def wakers_of(job: Job, node: Node) -> Wakers:
     match node:
+        case ThreadNode() if node.proc.record.pool and node.mechanism in _FED_BY_ANY_WORKER:
+            return processes.with_workers(job, node, _of_thread(job, node))
         case ThreadNode():
             return _of_thread(job, node)
         case Anyone():

@@ -113,6 +113,16 @@ def of_cluster(job: Job, thread: ThreadNode) -> Wakers:
     return queued._replace(parties=(*parties, *queued.parties), needs="any")
 
 
+def with_workers(job: Job, thread: ThreadNode, wakers: Wakers) -> Wakers:
+    """Return these wakers, and a pool's workers too: any of them can feed a queue here by a call that has no stack."""
+    if wakers.is_named or wakers.objection or (pool := pool_of(job, thread)) is None:
+        return wakers
+    if not pool.is_whole(thread) and thread.mechanism != "sleep":
+        return Wakers(objection=Objection("read", fact("objection.nodes_unread"), pool.how_to_reach, thread))
+    workers = (worker for worker in (*pool.busy, *pool.starting) if worker.proc.record.in_job)
+    return wakers._replace(parties=(*wakers.parties, *workers), outside=fact("outside.scheduler"))
+
+
 def of_idle(job: Job, thread: ThreadNode) -> Wakers:
     """Return nobody for a pool's worker, whose parent is judged by itself. A server waits for the outside."""
     is_a_worker = bool(thread.proc.roles & {"pool_worker", "loader_worker"})

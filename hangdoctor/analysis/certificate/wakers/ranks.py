@@ -33,23 +33,36 @@ def _spin_may_compute(procs: list[ProcessNode]) -> Objection | None:
 
 
 def _gpu_may_work(proc: ProcessNode) -> Objection | None:
-    load = gpu_load.load(proc.gpu)
-    if proc.gpu and load in ("working", "unclear"):
-        key = "objection.gpu_works" if load == "working" else "objection.gpu_may_work"
-        return Objection("still", fact(key, index=proc.gpu.index, gpu=proc.gpu))
-    if load is None and any(thread.has("cuda") for thread in proc.threads):
-        reason = fact("objection.gpu_unread", who=proc)
-        return Objection("read", reason, fact("next.read_gpu"))
+    """Return an objection if its GPU works, or was not read. One that has no readings, as under MIG, is only open."""
+    waits_for_it = any(thread.has("cuda") for thread in proc.threads)
+    if waits_for_it and not proc.host.gpus:
+        return Objection("read", fact("objection.gpu_unread", who=proc), fact("next.read_gpu"))
+    # Where the driver does not say which is its own, any may be.
+    unplaced = proc.host.gpus if waits_for_it else ()
+    for gpu in [proc.gpu] if proc.gpu else unplaced:
+        if (load := gpu_load.load(gpu)) in ("working", "unclear"):
+            key = "objection.gpu_works" if load == "working" else "objection.gpu_may_work"
+            return Objection("still", fact(key, index=gpu.index, gpu=gpu))
     return None
 
 
 def _data_may_move(procs: list[ProcessNode]) -> Objection | None:
-    """Return an objection unless the GPUs and links of these processes are seen to carry no work."""
+    """Return an objection unless the GPUs and shared memory of these processes are seen to carry no work."""
     if objection := next(filter(None, map(_gpu_may_work, procs)), None):
         return objection
     # A spin in one call after another looks the same as a spin in one.
     if sender := next(filter(progress.passes_messages, procs), None):
         return Objection("still", fact("objection.messages_pass", who=sender))
+    return None
+
+
+def _are_in_different_collectives(threads: list[ThreadNode]) -> bool:
+    operations = {thread.wait.operation for thread in threads}
+    are_named = all(name and "send" not in name and "recv" not in name for name in operations)
+    return are_named and len(operations) > 1
+
+
+def _port_moves_data(procs: list[ProcessNode]) -> Objection | None:
     for host in dict.fromkeys(proc.host for proc in procs):
         if port := next(filter(ports.transferred_bytes, host.snapshot.ports), None):
             moved, name = ports.transferred_bytes(port), ports.name_of(port)
@@ -59,8 +72,11 @@ def _data_may_move(procs: list[ProcessNode]) -> Objection | None:
 
 def _of_ranks_inside(procs: list[ProcessNode]) -> Wakers:
     """Return the wakers of a call in which every rank that was seen already waits."""
+    threads = [thread for proc in procs if (thread := communicating(proc))]
     objection = _spin_may_compute(procs) or _data_may_move(procs)
-    threads = (thread for proc in procs if (thread := communicating(proc)))
+    # A port also carries storage and other jobs. No transfer is under way between calls of different kinds.
+    if not _are_in_different_collectives(threads):
+        objection = objection or _port_moves_data(procs)
     return Wakers(tuple(threads), outside=fact("outside.network"), objection=objection)
 
 
@@ -131,7 +147,8 @@ def of_collective(job: Job, thread: ThreadNode) -> Wakers:
         return Wakers(tuple(awaited), "all" if thread.has("cuda") else "maybe all", is_named=True)
     if proc.group:
         return Wakers((proc.group,), is_named=True)
-    return Wakers(outside=fact("outside.network"), objection=_spin_may_compute([proc]) or _data_may_move([proc]))
+    objection = _spin_may_compute([proc]) or _data_may_move([proc]) or _port_moves_data([proc])
+    return Wakers(outside=fact("outside.network"), objection=objection)
 
 
 def of_gpu(job: Job, thread: ThreadNode) -> Wakers:
