@@ -154,6 +154,10 @@ class ProcessNode:
     def dead(self) -> bool:
         return self.record.exit is not None or self.record.vanished
 
+    @property
+    def catches_alarm(self) -> bool:
+        return any(sample.catches_alarm for sample in self.record.samples[-1:])
+
     @functools.cached_property
     def python_threads(self) -> list["ThreadNode"]:
         return [thread for thread in self.threads if thread.present and thread.wait.stack]

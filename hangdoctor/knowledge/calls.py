@@ -15,6 +15,8 @@ POLLS_MESSAGE = re.compile(r".*\.(Test(all|any)?|[Ii]probe)")
 # The first match decides. Each is matched against the whole dotted name.
 _EFFECTS: tuple[tuple[Effect, str], ...] = (
     ("pause", r"(.*\.)?sleep|.*\.(wait|join)|(select\.)?select|os\.sched_yield"),
+    # These only set the timer of the wait that follows.
+    ("pure", r".*\.settimeout|(signal\.)?(alarm|setitimer)"),
     (
         "message",
         r"p?print|.*std(out|err)\.(write|flush)|.*\.(debug|info|warn|warning|error|exception|critical)"

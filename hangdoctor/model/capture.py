@@ -65,6 +65,10 @@ class Loop(Record, frozen=True):
     """The lines of a retry's `try` body."""
     nested: bool = False
     """It lies within another loop of its function, and that one is no `for`."""
+    counters: tuple[str, ...] = ()
+    """The variables that every round adds to, or updates in a like way."""
+    outer_counters: tuple[str, ...] = ()
+    """The same of the loop that it lies directly within."""
     has_deadline: bool = False
     """A test of a clock can end it, also by raising."""
 

@@ -57,7 +57,7 @@ def _of_waits(job: Job, claim: Claim) -> Judgement:
     outside = next(filter(None, map(stall.outside_of, waiters[:1] + waiters[-1:])), None)
     age_s = age.stalled_s(job, stall, witnesses)
     objections = (
-        owed.objection_to(job, claim, is_closed=outside is None),
+        owed.objection_to(job, claim, set(witnesses), is_closed=outside is None),
         age.unread_timer(witnesses, age_s),
         age.too_young(job, age_s) if outside else None,
     )

@@ -2,7 +2,9 @@
 
 from hangdoctor.analysis import history, progress
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.work import is_called_a_step, read_step
+from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import owner
 
 
@@ -22,6 +24,14 @@ def only_keeps_alive(thread: ThreadNode) -> bool:
     if loop is None or not loop.is_endless or not loop.only_waits:
         return False
     return loop.effects <= {"pause"} and not loop.source.assigns
+
+
+def only_polls(thread: ThreadNode) -> bool:
+    """Return whether it goes round a loop that only tests and pauses, inside one that could not be read in full."""
+    loop = progress.circled_loop(thread) if thread.motion == "unread" else None
+    if loop is None or not (loop.only_waits and loop.goes_round and loop.may_be_reentered):
+        return False
+    return (thread.share("cpu_s") or 0) < thresholds.ASLEEP_SHARE and not traffic.streams_data(thread)
 
 
 def is_a_frameworks(thread: ThreadNode) -> bool:

@@ -72,7 +72,7 @@ def unread_timer(witnesses: list[Node], age_s: float) -> Objection | None:
     for thread in witnesses:
         if not isinstance(thread, ThreadNode) or thread.has("halted"):
             continue
-        if timers.catches_alarm(thread):
+        if thread.proc.catches_alarm:
             reason = fact("objection.alarm", who=thread.proc)
         elif timers.has_unread_timeout(thread) and thread.proc.record.in_job:
             reason = fact("objection.timeout_unread", who=thread)

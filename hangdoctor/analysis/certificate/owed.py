@@ -5,7 +5,7 @@ from hangdoctor.analysis.certificate import activity, stillness
 from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.channels import far_ends, is_listener
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
+from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
 from hangdoctor.analysis.parties import family, serving
 from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.analysis.topology.entries import has_left
@@ -99,7 +99,7 @@ def _may_be_scheduled(thread: ThreadNode) -> bool:
     return loop is None or not loop.parties
 
 
-def _bystander_at_work(job: Job, claim: Claim, is_parked: bool) -> Objection | None:
+def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool) -> Objection | None:
     """Return an objection if a thread outside the chain may be doing the job's work."""
     root, on_chain = claim.threads[-1], set(claim.threads)
     has_parked = is_parked or root.mechanism == "prompt" or "exiting" in root.proc.main.roles
@@ -115,7 +115,7 @@ def _bystander_at_work(job: Job, claim: Claim, is_parked: bool) -> Objection | N
                 continue
             if stillness.lacks_its_stack(other) and not progress.has_not_run(other):
                 return stillness.unread(other)
-            may_work = other.lively and not progress.is_chatter(other)
+            may_work = other.lively and other not in stuck and not progress.is_chatter(other)
             if is_parked and not other.is_between_tasks:
                 may_work = other.lively or _may_be_scheduled(other)
             if may_work and not activity.was_a_bystander(job, other, has_parked):
@@ -132,7 +132,7 @@ def _is_never_by_design(claim: Claim) -> bool:
     return root.has("cuda") or bool(family.failed_children(root.proc))
 
 
-def objection_to(job: Job, claim: Claim, is_closed: bool) -> Objection | None:
+def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> Objection | None:
     first, root = claim.threads[0], claim.threads[-1]
     if shown := _others_are_served(job, first):
         return _not_owed("objection.others_served", first, shown=shown)
@@ -148,7 +148,7 @@ def objection_to(job: Job, claim: Claim, is_closed: bool) -> Objection | None:
     may_wait_by_design = is_parked or root.mechanism in ("queue", "future") or first in job.requests
     if may_wait_by_design and _may_serve(root):
         return _not_owed("objection.may_serve", root)
-    return _bystander_at_work(job, claim, is_parked)
+    return _bystander_at_work(job, claim, stuck, is_parked)
 
 
 def who_needs_it(job: Job, claim: Claim) -> Fact:

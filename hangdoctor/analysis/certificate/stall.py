@@ -13,6 +13,8 @@ from hangdoctor.analysis.certificate.wakers import Wakers, wakers_of
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
 
+_FOR_AN_ITEM = ("queue", "lock", "channel", "socket", "pipe_read", "pipe_write", "event_loop", "file_lock")
+
 
 def _is_fixed(thread: ThreadNode) -> bool:
     """Return whether it did not run between the last two samples, or its library only waited again."""
@@ -25,11 +27,21 @@ def _is_fixed(thread: ThreadNode) -> bool:
     return before.runs == now.runs and now.state != "R"
 
 
+def _awaits_each_item(thread: ThreadNode) -> bool:
+    """Return whether it waits for the next of many things, and not for some work to be finished."""
+    if thread.has("event") and progress.circled_loop(thread) is None:
+        return False
+    return thread.mechanism in _FOR_AN_ITEM
+
+
 class Stall:
     """The nodes that could end the waits of `starts`, and which of them are stuck."""
 
     def __init__(self, job: Job, claim: Claim, starts: Iterable[Node]) -> None:
         self._job, self._on_chain = job, set(claim.path)
+        self._first = claim.threads[0]
+        self._shows_rounds = any(map(_awaits_each_item, claim.threads))
+        """A round of a feeder's outer loop would wake a thread of the chain, so it cannot pass without a trace."""
         self._waiters_left_s = timers.waiters_left_s(job, claim)
         self.wakers: dict[Node, Wakers] = {}
         self._waiters: dict[Node, list[Node]] = defaultdict(list)
@@ -60,6 +72,8 @@ class Stall:
         if is_a_packages_helper and thread not in self._on_chain and progress.pauses(thread):
             # Its rounds can never be read in full, and nearly every job has such a thread.
             return stillness.at_work(thread) if activity.does_work(thread) else None
+        if self._shows_rounds and thread is not self._first and activity.only_polls(thread):
+            return None
         return stillness.moves(self._job, thread, leads_on=wakers.is_named and bool(wakers.parties))
 
     def _with_own_state(self, thread: ThreadNode, wakers: Wakers) -> Wakers:

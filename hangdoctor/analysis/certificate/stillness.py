@@ -7,6 +7,7 @@ from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.progress import traffic
 from hangdoctor.knowledge import thresholds
 
 _STANDS = ("still", "repeating", "spinning")
@@ -71,6 +72,8 @@ def _only_waits_again(thread: ThreadNode) -> bool:
 def _was_woken(job: Job, thread: ThreadNode) -> bool:
     """Return whether a wait with no timeout has lately ended and begun again. Somebody has then served it."""
     if not thread.has("fed") or thread.has("polls") or isinstance(thread, TaskNode):
+        return False
+    if traffic.rearms_an_alarm(thread):
         return False
     if (thread.wait.sample.asleep_s or 0) >= max(job.capture.timeout_s, thresholds.LONG_STALL_S):
         return False

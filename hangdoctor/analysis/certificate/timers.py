@@ -56,6 +56,9 @@ def _polls(thread: ThreadNode) -> bool:
         return False
     if "exiting" in thread.proc.main.roles and (loop.is_endless or loop.source.until_stopped):
         return True
+    line = thread.proc.host.source(thread.wait.place)
+    if thread.has("event") and loop.source.retries and line and line.rearmed:
+        return True
     if not loop.only_waits or loop.may_be_reentered:
         return False
     if loop.fails or loop.parties or loop.is_endless or "outside" in loop.tested:
@@ -108,17 +111,13 @@ def _needs_its_loops_timers(task: TaskNode) -> bool:
 
 def _handler_may_work(thread: ThreadNode) -> bool:
     """Return whether a main thread shows signs that a handler of SIGALRM runs in it."""
-    if thread is not thread.proc.main or not catches_alarm(thread):
+    if thread is not thread.proc.main or not thread.proc.catches_alarm:
         return False
     if activity.only_keeps_alive(thread):
         return True
     loop = progress.circled_loop(thread)
     logs = loop is not None and "message" in loop.effects
     return bool(traffic.written_bytes(thread)) and not logs
-
-
-def catches_alarm(thread: ThreadNode) -> bool:
-    return any(sample.catches_alarm for sample in thread.proc.record.samples[-1:])
 
 
 def has_unread_timeout(thread: ThreadNode) -> bool:
@@ -147,7 +146,7 @@ def only_rearms(thread: ThreadNode) -> bool:
 
 def may_time_out(thread: ThreadNode) -> bool:
     """Return whether time alone may ever end its wait."""
-    if catches_alarm(thread) or has_unread_timeout(thread):
+    if thread.proc.catches_alarm or has_unread_timeout(thread):
         return True
     if thread.wait.sample.timeout_s and thread.mechanism in _RETURN_AT_TIMEOUT:
         return True

@@ -7,7 +7,7 @@ from hangdoctor.analysis.channels import far_ends
 from hangdoctor.analysis.job import Host, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.parties import family
 from hangdoctor.analysis.results import bare_name
-from hangdoctor.knowledge.paths import is_library
+from hangdoctor.knowledge.paths import is_library, owner
 from hangdoctor.model import HeldSemaphore, LockWait, OpenFile
 
 
@@ -118,3 +118,9 @@ def in_a_callback(proc: ProcessNode) -> ThreadNode | None:
     """Return a pool's own thread through which every result passes, if it is busy with a callback."""
     busy = (thread for thread in proc.python_threads if not thread.is_idle)
     return next((thread for thread in busy if "_handle_results" in map(bare_name, thread.wait.stack)), None)
+
+
+def selects_by_itself(thread: ThreadNode) -> bool:
+    """Return whether the job's own code has called select or poll, so that no event loop hides what it waits for."""
+    callers = [frame for frame in thread.wait.stack if not (frame.file or "").endswith("/selectors.py")]
+    return bool(thread.wait.files and callers) and owner(callers[0].file or "") == "user"

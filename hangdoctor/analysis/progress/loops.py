@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.progress.timeouts import always_times_out
 from hangdoctor.analysis.results import Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.calls import Effect, effect_of
@@ -171,13 +172,24 @@ class CircledLoop:
     def may_be_reentered(self) -> bool:
         """A loop around it may go round without a trace, and so begin it anew."""
         wait, kinds = self.thread.wait, ("endless", "until", *(("while",) if self.spins_round else ()))
-        outer = (
-            wait.depth(at)
-            for at, frame in enumerate(wait.stack)
-            if (line := self.thread.proc.host.source(frame)) and line.loop and line.loop.kind in kinds
-        )
-        depths = {depth for depth in outer if depth < self.depth} | ({self.depth} if self.source.nested else set())
-        return any(state.unread for state in wait.sample.frame_states or () if state.depth in depths)
+        counters = {self.depth: self.source.outer_counters} if self.source.nested else {}
+        for position, frame in enumerate(wait.stack):
+            line = self.thread.proc.host.source(frame)
+            if line and line.loop and line.loop.kind in kinds and wait.depth(position) < self.depth:
+                counters[wait.depth(position)] = line.loop.counters
+        states = (state for state in wait.sample.frame_states or () if state.depth in counters)
+        return any(state.unread and not _counts_its_rounds(state, counters[state.depth]) for state in states)
+
+    @functools.cached_property
+    def only_times_out(self) -> bool:
+        """Its wait ended at its timeout each time, after which it calls nothing that could be work."""
+        others = set(self.source.calls or ()) - set(self.source.tests)
+        return not self.source.stores and "unknown" not in map(effect_of, others) and always_times_out(self.thread)
+
+
+def _counts_its_rounds(state: FrameState, counters: tuple[str, ...]) -> bool:
+    """Return whether a number that each round changes was read, whatever else was not."""
+    return any(part.name in counters and not part.mutable for part in state.parts)
 
 
 def circled_loop(thread: ThreadNode) -> CircledLoop | None:

@@ -52,10 +52,14 @@ def _counts_beside_others(thread: ThreadNode, loop: CircledLoop | None, work: li
     return (loop.source.kind != "for" or bool(loop.source.tests)) and (any(threads) or any(children))
 
 
+def _only_tries_again(thread: ThreadNode, loop: CircledLoop) -> bool:
+    return loop.only_times_out or traffic.rearms_an_alarm(thread)
+
+
 def _bytes_moved(thread: ThreadNode, loop: CircledLoop | None) -> Judgement | None:
     """A poll reads the same file again, and a message is bytes too."""
     may_poll = loop and (loop.only_waits or loop.fails or (loop.parties and not traffic.downloads(thread)))
-    if thread.has("polls") or may_poll:
+    if thread.has("polls") or may_poll or (loop and "message" in loop.effects and _only_tries_again(thread, loop)):
         return None
     if received := traffic.socket_bytes(thread):
         return "advancing", fact("motion.socket", bytes=received)
@@ -144,7 +148,8 @@ def _held_up(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
     line = thread.proc.host.source(thread.wait.place)
     rearms = thread.has("rearms") and not (thread.mechanism == "unseen" and thread.proc.coverage.lacks_calls)
     may_return = not rearms and (thread.wait.timed or thread.wait.sample.runs is None)
-    if loop and loop.unread and may_return and not (line and line.rearmed) and not _stayed_in_one_round(loop):
+    is_rearmed = (line is not None and line.rearmed) or (loop is not None and loop.only_times_out)
+    if loop and loop.unread and may_return and not is_rearmed and not _stayed_in_one_round(loop):
         return ("still", None) if loop.only_waits else ("unread", loop.unread)
     return "still", None
 

@@ -103,7 +103,15 @@ def _wakes_only_if_fed(wait: Wait) -> bool:
     return not call.timed or (call.expires_s or 0) > thresholds.LONG_STALL_S
 
 
+def rearms_an_alarm(thread: ThreadNode) -> bool:
+    """Return whether an alarm may end its wait, after which its loop only logs and waits again."""
+    line = thread.proc.host.source(thread.wait.place)
+    return thread is thread.proc.main and thread.proc.catches_alarm and line is not None and line.rearmed
+
+
 def is_fed(thread: ThreadNode) -> bool:
+    if rearms_an_alarm(thread):
+        return False
     waits = list(filter(_wakes_only_if_fed, thread.waits))
     rounds = sum(before.sample.runs != after.sample.runs for before, after in pairwise(waits))
     # One that computes between its waits is caught in fewer of them.

@@ -9,7 +9,7 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import serving
-from hangdoctor.analysis.parties.holders import awaited_file, file_holders
+from hangdoctor.analysis.parties.holders import awaited_file, file_holders, selects_by_itself
 from hangdoctor.analysis.resolve import candidates, compiles
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.registry import resolves
@@ -140,6 +140,8 @@ def event_loop(job: Job, thread: ThreadNode) -> Need:
         return Need(candidates.awaits_request(thread), edges)
     if watched := watched_by_loop(job, thread, thread.wait.files):
         return watched
+    if selects_by_itself(thread) and (sockets := [file for file in thread.wait.files if file.socket]):
+        return silent(job, thread, sockets[0])
     if serving.listeners(proc):
         return Need(candidates.awaits_request(thread), edges)
     if thread.wait.timed is False and "event_loop" in thread.roles:

@@ -47,6 +47,8 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
         clocks=_sorted(_clocks(assigned)),
         attempt=(retry.body[0].lineno, retry.body[-1].end_lineno or retry.lineno) if retry else None,
         nested=any(_kind(each) != "for" for each in loops[:-1]),
+        counters=_counters(node),
+        outer_counters=_counters(loops[-2]) if loops[1:] else (),
         has_deadline=_has_deadline(node, assigned),
     )
 
@@ -54,9 +56,10 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
 def is_rearmed(node: LoopNode, line: int) -> bool:
     """Whether the line is in a `try` that, when it fails, is simply tried again with no work in between."""
     for at, attempt in enumerate(node.body):
-        if isinstance(attempt, ast.Try) and attempt.body[0].lineno <= line <= (attempt.body[0].end_lineno or 0):
+        if isinstance(attempt, ast.Try) and attempt.body[0].lineno <= line <= (attempt.body[-1].end_lineno or 0):
+            before = [statement for statement in attempt.body if (statement.end_lineno or 0) < line]
             skips = all(isinstance(handler.body[-1], (ast.Continue, *_LEAVING)) for handler in attempt.handlers)
-            path: list[ast.AST] = [*node.body[:at], *attempt.handlers, *(() if skips else node.body[at + 1 :])]
+            path: list[ast.AST] = [*node.body[:at], *before, *attempt.handlers, *(() if skips else node.body[at + 1 :])]
             calls = (each for step in path for each in ast.walk(step) if isinstance(each, ast.Call))
             return all(effect_of(_dotted(each.func)) != "unknown" for each in calls)
     return False
@@ -181,6 +184,18 @@ def _clocks(assigned: list[_Assignment]) -> Iterator[str]:
         effects = {effect_of(name) for each in sources for name in _consulted(each)}
         if "clock" in effects and effects <= {"clock", "pure"}:
             yield from map(_dotted, targets)
+
+
+def _counters(node: LoopNode) -> tuple[str, ...]:
+    found = []
+    for statement in node.body:
+        if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
+            found.append(statement.target.id)
+        elif not isinstance(statement, LoopNode) and any(
+            isinstance(inner, ast.Continue) for inner in ast.walk(statement)
+        ):
+            break
+    return _sorted(found)
 
 
 def _has_deadline(node: LoopNode, assigned: list[_Assignment]) -> bool:

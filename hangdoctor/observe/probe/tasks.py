@@ -162,7 +162,7 @@ class TaskProbe:
                     read_one(address) if futures.task(address).exception else None
         found = [each for each in found if each.loop not in inherited]
         failed = [each for each in found if each.reading.failure][:_MOST_FAILED]
-        return _spliced([each for each in found if not each.reading.failure]) + failed
+        return _spliced(objects, [each for each in found if not each.reading.failure]) + failed
 
     def _chosen(self, found: list[_Read]) -> list[_Read]:
         """A few from each place in the job's own code, and the same ones from sample to sample."""
@@ -197,7 +197,7 @@ class TaskProbe:
                         each.reading = each.reading.with_sample(frame_states=states)
 
 
-def _spliced(found: list[_Read]) -> list[_Read]:
+def _spliced(objects: Objects, found: list[_Read]) -> list[_Read]:
     """Before 3.12 wait_for() runs its argument as another task. The two are joined, as they are from then on."""
     tasks = {each.reading.address: each for each in found}
     for outer in found:
@@ -206,8 +206,13 @@ def _spliced(found: list[_Read]) -> list[_Read]:
             inner = tasks.get(own.tasks[0]) if own and len(own.tasks) == 1 else None
             if not (own and inner and inner is not outer and (awaits := inner.reading.sample.awaits)):
                 break
+            # Behind shield(), the other task outlives the timeout.
+            if inner.reading.address not in variables(objects, outer.frames[-1]):
+                break
             del tasks[inner.reading.address]
             awaits = replace(awaits, holds=own.holds + awaits.holds, timed=own.timed or awaits.timed)
+            if own.left_s is not None and (awaits.left_s is None or own.left_s < awaits.left_s):
+                awaits = replace(awaits, left_s=own.left_s, turn=own.turn)
             stack = inner.reading.stack + outer.reading.stack
             outer.frames, outer.reading = outer.frames + inner.frames, outer.reading._replace(stack=stack)
             outer.reading = outer.reading.with_sample(awaits=awaits)

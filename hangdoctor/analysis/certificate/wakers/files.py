@@ -72,6 +72,7 @@ def of_event_loop(job: Job, thread: ThreadNode) -> Wakers:
     files = thread.wait.files
     has_a_peer = any(file.kind == "pipe" or (file.socket and file.socket.peer) for file in files)
     is_stranded = thread.wait.timed is False and "event_loop" in thread.roles
+    has_a_peer = has_a_peer or holders.selects_by_itself(thread)
     listens = any(file.socket and file.socket.local for file in files)
     if thread.proc.record.in_job and not (has_a_peer or is_stranded or listens):
         return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))

@@ -110,17 +110,17 @@ class Awaits:
             self._objects.number(self._variable(frame, "timeout"))
         )
 
-    def _timeouts_left_s(self, frames: list[PythonFrame], managers: list[int]) -> list[float]:
-        """Return the seconds that are left of each wait(), wait_for() and `async with timeout()` around the wait."""
+    def _timeouts(self, frames: list[PythonFrame], managers: list[int]) -> list[tuple[float, int | None]]:
+        """Return the seconds left, and the deadline, of each wait(), wait_for() and timeout() around the wait."""
         objects, found = self._objects, []
         for frame in frames:
             if frame.function in ("_wait", "wait_for") and frame.file.endswith(_TASKS):
-                found.append(self._due(frame, "timeout", "timeout_handle")[1])
+                found.append(self._due(frame, "timeout", "timeout_handle"))
         for manager in managers:
-            if objects.type_name(manager) == "Timeout":
-                when = objects.number(objects.follow(manager, "_when") or 0)
-                found.append(round(max(when - time.monotonic(), 0), 3) if when else None)
-        return [left_s for left_s in found if left_s is not None]
+            is_a_timeout = objects.type_name(manager) == "Timeout"
+            if is_a_timeout and (when := objects.number(objects.follow(manager, "_when") or 0)):
+                found.append((int(when * 1e6), round(max(when - time.monotonic(), 0), 3)))
+        return [(left_s, deadline) for deadline, left_s in found if left_s is not None]
 
     def of(self, task: int, chain: Chain, future: int) -> Await:
         objects, frames, last = self._objects, chain.frames, chain.frames[-1]
@@ -139,17 +139,18 @@ class Awaits:
             child = int(objects.number(objects.follow(self._variable(last, "self"), "_pid") or 0) or 0) or None
         behind = {} if subject or turn else self._behind(task, self._named_futures(last) or [future] * bool(future))
         groups = (objects.follow(each, "_tasks") for each in inside if objects.type_name(each) == "TaskGroup")
-        timers_s = self._timeouts_left_s(frames, inside) + ([] if left_s is None else [left_s])
+        timers = self._timeouts(frames, inside) + ([] if left_s is None else [(left_s, turn)])
+        left_s, deadline = min(timers, key=lambda timer: timer[0], default=(None, None))
         return Await(
             future or None,
             subject,
-            turn,
+            deadline or turn,
             tasks=tuple(each for each in behind if each in self._tasks),
             started=tuple(each for group in groups for each in self._items(group)),
             holds=tuple(holds),
             threads=tuple(self._runners[each] for each in behind if each in self._runners),
             pooled=any(map(self._futures.is_pooled, behind.keys() - {future} if len(behind) < 64 else ())),
             child=child,
-            timed=any(map(self._has_timeout, frames)) or bool(timers_s),
-            left_s=min(timers_s, default=None),
+            timed=any(map(self._has_timeout, frames)) or bool(timers),
+            left_s=left_s,
         )
