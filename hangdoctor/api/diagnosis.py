@@ -81,11 +81,13 @@ def diagnose(capture: Capture) -> Verdict:
 
 
 def is_proven(capture: Capture) -> bool:
-    """Asked while sampling, where a fault of the analysis must not cost the capture."""
+    """Return whether two samples are enough. A fault of the analysis must not cost the capture."""
     try:
-        return analyse(capture).conclusion.proven
+        found = analyse(capture).conclusion
     except Exception:
         return False
+    # NCCL lets some calls that differ complete, and that takes more samples to see.
+    return found.proven and found.cause != "rank_mismatch"
 
 
 def main_pids(capture: Capture) -> list[int]:

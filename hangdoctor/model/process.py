@@ -307,3 +307,5 @@ class Process(Record, frozen=True):
     tasks: tuple[Task, ...] = ()
     pool: PoolMember | None = None
     rank_state: RankState | None = None
+    main_raised: bool = False
+    """Its main code has ended with an exception, and the interpreter shuts down."""

@@ -52,7 +52,7 @@ def torchrun(nodes, name, ready):
 
 
 def attach(nodes, *arguments, node="n1"):
-    return nodes.verdict("attach", *arguments, "--window", 1, before=nodes.enter(node))
+    return nodes.verdict("attach", *arguments, "--window", 1, "--timeout", 0, before=nodes.enter(node))
 
 
 def test_a_stuck_worker_on_the_second_node(nodes):

@@ -25,7 +25,7 @@ DEADLOCKS = [
     "import threading; lock = threading.Lock()\nwith lock:\n print('stuck', flush=True)\n with lock: pass",
 ]
 # The machine is busy, and the collector has to be sent.
-PATIENT = "--window", 1, "--deadline", 60
+PATIENT = "--window", 1, "--timeout", 0, "--deadline", 60
 
 
 @pytest.fixture(scope="module")

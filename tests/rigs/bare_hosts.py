@@ -58,7 +58,8 @@ class BareHosts:
         return process
 
     def arguments(self, *names):
-        return ["attach", "--hosts", ",".join(names), "--match", "/jobs/", "--via", self.VIA, "--window", 1]
+        where = "--hosts", ",".join(names), "--match", "/jobs/", "--via", self.VIA
+        return ["attach", *where, "--window", 1, "--timeout", 0]
 
     def left_on(self, name):
         """Every process but the job, and every file in a folder that can be written."""

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Frame, Gap, Socket, SystemCall, Thread, ThreadSample, as_runs
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK")
@@ -135,6 +136,39 @@ def under_other_names(stack):
 
 def cut_short(stack):
     return (Frame("loads", "/usr/lib/python3.11/json/__init__.py", 346),)
+
+
+def renamed(function, thread):
+    """The job's own functions get names that begin with `function`. Its threads and tasks are called `thread`."""
+
+    def is_own(frame):
+        return frame.file is not None and owner(frame.file) == "user"
+
+    def snapshot(old):
+        own = sorted({frame.function.rpartition(".")[2] for stack in old.stacks for frame in stack if is_own(frame)})
+        names = {name: f"{function}_{number}" for number, name in enumerate(own) if not name.startswith("<")}
+
+        def frame(each):
+            return replace(each, function=names.get(each.function.rpartition(".")[2], each.function))
+
+        def sample(each):
+            states = (replace(one, function=names.get(one.function, one.function)) for one in each.frame_states or ())
+            return replace(each, frame_states=each.frame_states and tuple(states))
+
+        def named(each):
+            stacks = (old.stacks[one.stack] for one in each.samples if one.stack is not None)
+            runs_own_code = any(is_own(one) for stack in stacks for one in stack)
+            is_renamed = runs_own_code and not (isinstance(each, Thread) and each.main)
+            return replace(each, name=thread if is_renamed else each.name, samples=tuple(map(sample, each.samples)))
+
+        processes = (
+            replace(each, threads=tuple(map(named, each.threads)), tasks=tuple(map(named, each.tasks)))
+            for each in old.processes
+        )
+        stacks = (tuple(frame(each) if is_own(each) else each for each in stack) for stack in old.stacks)
+        return replace(old, processes=tuple(processes), stacks=tuple(stacks))
+
+    return lambda capture: [each_snapshot(capture, snapshot)]
 
 
 def samples_without(**nothing):

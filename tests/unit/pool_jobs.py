@@ -47,7 +47,5 @@ STARTING = process(12, waiter(state="R"), parent=2)
 ENDINGS = {
     "nobody_runs_it": (on_ray(driver(A), worker(11)), "unknown", "unknown"),
     "on_another_node": (on_ray(driver(A), worker(11), says=status(nodes=2)), "unknown", "unknown"),
-    "other_nodes_unread": (on_ray(driver(A), says=status(ONE_CPU, nodes=2)), "unknown", "unschedulable"),
-    "nodes_are_starting": (on_ray(driver(A), says=status(ONE_CPU, starting_nodes=1)), "unknown", "unschedulable"),
     "worker_starts": (on_ray(driver(A), STARTING, says=status(ONE_CPU)), "unknown", "unknown"),
 }

@@ -26,6 +26,14 @@ def only_keeps_alive(thread: ThreadNode) -> bool:
     return loop.effects <= {"pause"} and not loop.source.assigns
 
 
+def is_periodic(thread: ThreadNode) -> bool:
+    """Return whether it is a thread beside the main one that does a little between pauses, until it is told to stop."""
+    if thread is thread.proc.main or not progress.pauses(thread) or traffic.streams_data(thread):
+        return False
+    loop = progress.circled_loop(thread)
+    return loop is not None and loop.runs_until_told and (thread.share("cpu_s") or 0) < thresholds.ASLEEP_SHARE
+
+
 def only_polls(thread: ThreadNode) -> bool:
     """Return whether it goes round a loop that only tests and pauses, inside one that could not be read in full."""
     loop = progress.circled_loop(thread) if thread.motion == "unread" else None

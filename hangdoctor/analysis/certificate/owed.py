@@ -99,6 +99,22 @@ def _may_be_scheduled(thread: ThreadNode) -> bool:
     return loop is None or not loop.parties
 
 
+def _is_only_a_helper(other: ThreadNode, first: ThreadNode) -> bool:
+    """Return whether it is a periodic thread beside a main thread whose wait stands in the job's line of work."""
+    if not activity.is_periodic(other):
+        return False
+    if first.proc.record.main_raised:
+        return True
+    if activity.does_work(other):
+        return False
+    if first.proc.group or progress.step_of(first.wait):
+        return True
+    # On the line of the `for` itself, it may be reading commands.
+    loop = progress.circled_loop(first)
+    is_in_a_round = loop is not None and loop.source.kind == "for" and loop.source.first not in loop.lines
+    return is_in_a_round and other.motion != "advancing"
+
+
 def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool) -> Objection | None:
     """Return an objection if a thread outside the chain may be doing the job's work."""
     root, on_chain = claim.threads[-1], set(claim.threads)
@@ -116,6 +132,7 @@ def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool
             if stillness.lacks_its_stack(other) and not progress.has_not_run(other):
                 return stillness.unread(other)
             may_work = other.lively and other not in stuck and not progress.is_chatter(other)
+            may_work = may_work and not _is_only_a_helper(other, claim.threads[0])
             if is_parked and not other.is_between_tasks:
                 may_work = other.lively or _may_be_scheduled(other)
             if may_work and not activity.was_a_bystander(job, other, has_parked):
@@ -142,6 +159,9 @@ def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> O
         return _not_owed("objection.may_have_no_work", root)
     if _may_be_a_long_poll(job, root):
         return _not_owed("objection.long_poll", root)
+    if root in job.entries and root.mechanism == "sleep" and root.proc.uses_cuda and not root.proc.host.gpus:
+        # It may hold nothing but a CUDA context, and idle by design.
+        return Objection("read", fact("objection.gpu_unread", who=root.proc), fact("next.read_gpu"))
     if is_closed or _is_never_by_design(claim):
         return None
     is_parked = root in job.entries and (root.mechanism == "sleep" or root.has("event"))

@@ -72,6 +72,10 @@ class Stall:
         if is_a_packages_helper and thread not in self._on_chain and progress.pauses(thread):
             # Its rounds can never be read in full, and nearly every job has such a thread.
             return stillness.at_work(thread) if activity.does_work(thread) else None
+        may_only_be_near = thread not in self._on_chain and not thread.serves
+        if may_only_be_near and thread.motion == "unread" and activity.is_periodic(thread):
+            # Its timer has fired, and changed nothing that can be read. What it asks of the outside is a slow peer.
+            return None
         if self._shows_rounds and thread is not self._first and activity.only_polls(thread):
             return None
         return stillness.moves(self._job, thread, leads_on=wakers.is_named and bool(wakers.parties))

@@ -94,6 +94,10 @@ class CircledLoop:
         return self.source.kind == "endless" and not self.source.exits
 
     @property
+    def runs_until_told(self) -> bool:
+        return self.is_endless or self.source.until_stopped or self.tested == {"pause"}
+
+    @property
     def unread(self) -> Fact | None:
         """What kept all that it can reach from being read, in most samples."""
         if self.is_from_first_release:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.channels import far_ends, socket_peer
+from hangdoctor.analysis.channels import far_ends, is_accepted, socket_peer
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.parties.holders import awaited_file, file_holders, selects_by_itself
@@ -86,6 +86,19 @@ def pipe_write(job: Job, thread: ThreadNode) -> Need:
     return Need(end, edges, any_of=True)
 
 
+def _into_a_server(client: ThreadNode, server: ProcessNode) -> tuple[Edge, ...]:
+    """Return the edges to a server outside the job: to a thread that is stuck on a lock, or works for this client."""
+    threads = [thread for proc in (server, *server.descendants()) for thread in (*proc.threads, *proc.typical_tasks)]
+    locked = (thread for thread in threads if thread.mechanism == "lock" and progress.runs_user_code(thread))
+    clients = sum(is_accepted(server, file) and bool(file.socket and file.socket.peer) for file in server.record.files)
+    # With several clients, its work may be for another. A client that advances shows more by itself.
+    is_for_this_client = clients <= 1 and client.motion != "advancing"
+    working = (
+        thread for thread in threads if is_for_this_client and thread.working and progress.runs_user_code(thread)
+    )
+    return *guesses(locked, "possible", "inferred.socket_peer"), *guesses(working, "likely", "inferred.socket_peer")
+
+
 def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
     reason = fact("end.silent_socket", who=thread)
     if file is None or (link := file.socket) is None:
@@ -107,6 +120,8 @@ def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
     ]
     serving += [each for each in job.requests if each.proc is peer and each is not thread]
     edges = guesses(serving, "possible", "inferred.socket_peer")
+    if peer and not peer.record.in_job:
+        edges += _into_a_server(thread, peer)
     return Need(End(Ranking.STUCK, "socket_wait", reason, thing), edges, any_of=True)
 
 

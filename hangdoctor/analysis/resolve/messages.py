@@ -61,8 +61,4 @@ def reply(job: Job, thread: ThreadNode) -> Need:
             return Need(End(Ranking.STUCK, "lock_cycle", reason, fact("thing.own_server"), inferred=why))
     if calls := [each for peer in peers if peer for each in native.callbacks(peer.main) if each is not thread]:
         return Need(unexplained(thread), guesses(calls, "firm", "inferred.runs_call"), any_of=True)
-    if unread := next((each for each in family.unread_processes(job) if peers & {each, None}), None):
-        return Need(
-            End(Ranking.UNCLEAR, "unknown", fact("end.other_unread", stall=unexplained(thread).reason, other=unread))
-        )
     return files.watched_by_loop(job, thread, links) or files.silent(job, thread, None)

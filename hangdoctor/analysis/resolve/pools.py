@@ -57,20 +57,10 @@ def _owed(pool: Pool, thread: ThreadNode, tasks: list[PoolTask], is_cut: bool) -
     return Need(unexplained(thread), edges, any_of=any_of)
 
 
-def _unschedulable(pool: Pool, thread: ThreadNode, shortage: Shortage, others: list[ThreadNode]) -> Need:
+def _unschedulable(thread: ThreadNode, shortage: Shortage) -> Need:
     reason = fact("end.unschedulable", who=thread, resource=shortage.resource)
     thing, why = fact("thing.resource", resource=shortage.resource), fact("inferred.demand_is_awaited")
-    end = End(Ranking.STUCK, "unschedulable", reason, thing, seen=shortage.said, inferred=why)
-    if other := next(filter(_may_go_on, others), None):
-        doubt = fact("end.other_works" if other.working else "end.other_runs", stall=reason, other=other)
-    elif pool.status and pool.status.starting_nodes:
-        doubt = fact("end.nodes_are_starting", stall=reason)
-    elif not pool.is_whole(thread):
-        doubt = fact("end.other_nodes_unread", stall=reason)
-        return Need(End(Ranking.UNCLEAR, end.cause, doubt, thing, seen=end.seen, now=pool.how_to_reach))
-    else:
-        return Need(end)
-    return Need(End(Ranking.UNCLEAR, end.cause, doubt, thing, seen=end.seen))
+    return Need(End(Ranking.STUCK, "unschedulable", reason, thing, seen=shortage.said, inferred=why))
 
 
 def _every_slot_waits(pool: Pool) -> bool:
@@ -101,7 +91,7 @@ def _queued(pool: Pool, thread: ThreadNode) -> Need:
     names_tasks = any(work.awaits for work in pools.works_of(thread)) and not thread.has("whole_pool")
     is_served = not names_tasks and any(each.working for each in others)
     if shortage and not is_served and (shortage.is_lasting or not plain):
-        return _unschedulable(pool, thread, shortage, others)
+        return _unschedulable(thread, shortage)
     own = [each for each in (plain if shortage and not is_served else others) if shortage or each.proc.record.in_job]
     if not any(each.working for each in own):
         if pool.starting:

@@ -7,10 +7,6 @@ from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.parties import family
 
 
-def _runs_until_told(loop: progress.CircledLoop) -> bool:
-    return loop.is_endless or loop.source.until_stopped or loop.tested == {"pause"}
-
-
 def _ends_by_itself(thread: ThreadNode) -> bool:
     """It only pauses, and not in a loop that needs to be told to stop."""
     if not (
@@ -19,7 +15,7 @@ def _ends_by_itself(thread: ThreadNode) -> bool:
         return False
     if (loop := progress.circled_loop(thread)) is None:
         return progress.wakes_soon(thread)
-    return not (_runs_until_told(loop) or (loop.only_waits and not loop.source.assigns))
+    return not (loop.runs_until_told or (loop.only_waits and not loop.source.assigns))
 
 
 def blocked_by(thread: ThreadNode, other: ThreadNode) -> End | None:
@@ -34,11 +30,14 @@ def blocked_by(thread: ThreadNode, other: ThreadNode) -> End | None:
 def outlived_by(thread: ThreadNode, other: ThreadNode) -> End | None:
     """A monitor that goes on counting looks like a worker that was left to run."""
     goes_on = "exiting" in thread.roles and other.lively and progress.pauses(other)
-    if not (goes_on and (loop := progress.circled_loop(other)) and _runs_until_told(loop)):
+    if not (goes_on and (loop := progress.circled_loop(other)) and loop.runs_until_told):
         return None
     failure = family.logged_failure(thread.proc, family.TRACEBACK)
-    if not (failure or progress.is_heartbeat(other)):
+    if not (failure or thread.proc.record.main_raised or progress.is_heartbeat(other)):
         return None
+    if thread.proc.record.main_raised:
+        reason = fact("end.exit_awaits", who=thread, other=other)
+        return End(Ranking.STUCK, "exit_blocked", reason, blame=other, seen=failure)
     return End(
         Ranking.UNCLEAR, "exit_blocked", fact("end.outlived", who=thread, other=other), blame=other, seen=failure
     )

@@ -95,3 +95,12 @@ def _sys_modules_from(objects: Objects, any_globals: int) -> int:
     (method,) = look_up(objects, objects.field(objects.field(spec, "ob_type"), "tp_dict"), "__init__")
     (sys,) = look_up(objects, objects.field(method, "function_globals"), "sys")
     return look_up(objects, globals_of(objects, sys), "modules")[0]
+
+
+def has_uncaught_exception(objects: Objects, runtime: Runtime) -> bool:
+    """Return whether the interpreter has printed one. It then sets sys.last_value (CPython 3.8 to 3.15)."""
+    with contextlib.suppress(Unreadable, KeyError):
+        if loaded := sys_modules(objects, runtime):
+            (sys,) = look_up(objects, loaded, "sys")
+            return bool(look_up(objects, globals_of(objects, sys), "last_value"))
+    return False

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hangdoctor.formats.pyspy_json import SpyThread
 from hangdoctor.model import Frame, ProcessSample
-from hangdoctor.observe.cpython import frame_waits, interpreter, pyspy, stacks, values, wakers
+from hangdoctor.observe.cpython import frame_waits, interpreter, modules, pyspy, stacks, values, wakers
 from hangdoctor.observe.cpython.line_numbers import line_of
 from hangdoctor.observe.cpython.locks import LockReader, Python
 from hangdoctor.observe.cpython.objects import Objects
@@ -207,6 +207,9 @@ class PythonProbe:
         probe.process = replace(probe.process, ended_children=tuple(sorted(ended, key=lambda each: each.pid or 0)))
         if probe.runtime and probe.process.in_job and not probe.process.rank_state:
             probe.process = replace(probe.process, rank_state=read_rank_state(objects, probe.runtime, probe.maps))
+        main = python.frames.get(probe.pid, [])
+        if probe.runtime and main and main[0].function == "_shutdown":
+            probe.process = replace(probe.process, main_raised=modules.has_uncaught_exception(objects, probe.runtime))
         self._lock_file, self._has_variables = lock_file, True
 
     def read_frames(self) -> Python | None:

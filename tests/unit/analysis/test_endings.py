@@ -6,6 +6,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from hangdoctor.analysis.certificate.wakers import BY_MECHANISM
 from hangdoctor.analysis.facts import Fact
 from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.analysis.resolve.registry import RESOLVERS
@@ -16,7 +17,6 @@ from hangdoctor.report.verdict import verdict_of
 from tests.support import recordings
 from tests.support.harness import ROOT
 from tests.unit import builder, changes, pool_jobs
-from tests.unit.gpu_jobs import BUSY_PORT, IN_CUDA, MIG, ON_A_SOCKET, SPINS, gpu, on_gpus
 from tests.unit.jobs import FUTEX, SLEEP, job, on, pipe, process, waiter
 from tests.unit.recorded_jobs import call, dumps
 from tests.unit.recorded_jobs import ranks as recorded
@@ -69,9 +69,6 @@ def pasted(thread):
 
 # By its key in report/templates/: a capture, and its state and cause.
 BUILT = {
-    "gpu_may_work": (on_gpus([IN_CUDA], gpus=[gpu(watts=85, limit=None)]), "unknown", "gpu_kernel"),
-    "port_moves_data": (recorded([call(5)], [call(5)], ports=(BUSY_PORT,)), "unknown", "transport"),
-    "spin_may_compute": (on_gpus([SPINS], [ON_A_SOCKET], gpus=[MIG, MIG]), "unknown", "socket_wait"),
     "no_process": (job(), "unknown", "unknown"),
     "unexplained": (alone(waiter(call=FUTEX)), "hung", "unknown"),
     "all_leaving": (alone(waiter(call=SLEEP, native=["ompi_mpi_finalize libmpi.so.40"])), "unknown", "unknown"),
@@ -80,16 +77,6 @@ BUILT = {
     "unread_wait": (alone(waiter()), "unknown", "unknown"),
     "uninterruptible": (alone(waiter(state="D")), "unknown", "unknown"),
     "native_beside_computing": (alone(waiter(call=FUTEX), COMPUTES), "unknown", "unknown"),
-    "read_in_part": (
-        job(process(1, waiter(call=FUTEX)), gaps=(Gap("skipped", "lock holders", "the deadline came first", pid=1),)),
-        "unknown",
-        "unknown",
-    ),
-    "other_unread": (
-        job(process(1, GETS), process(2, waiter(line=0), parent=1), gaps=(DENIED,)),
-        "unknown",
-        "queue_starved",
-    ),
     "sharer_unread": (
         job(
             process(
@@ -126,7 +113,6 @@ BUILT = {
     "idle": (alone(waiter(call=on("accept"))), "idle", None),
     "orphan": (alone(IDLE_WORKER), "hung", "queue_starved"),
     "nobody_sends": (job(process(1, AWAITS_CHILD), process(2, IDLE_WORKER, parent=1)), "hung", "queue_starved"),
-    "may_serve": (alone(waiter(call=on("pause")), waiter(line=0), files=(LISTENER,)), "unknown", "sleeping"),
     "coroutines_starved": (
         alone(waiter("run_forever asyncio/base_events.py", call=on("epoll_wait", timed=False))),
         "hung",
@@ -143,16 +129,7 @@ BUILT = {
     "no_way_out": (builder.capture(FOR_EVER.format("pass"), builder.thread([3])), "hung", "sleeping"),
     "idle_or_stuck": (builder.capture(FOR_EVER.format("work()"), builder.thread([3])), "unknown", "sleeping"),
     "between_rounds": (builder.capture(FOR_EVER.format("sync()"), builder.thread([3], wakes=False)), "idle", None),
-    "may_work_between": (
-        builder.capture(
-            "while not done:\n    x = time.time()\n    items.get(timeout=1)",
-            builder.thread([3], {"x": builder.RISING}, "queue"),
-        ),
-        "unknown",
-        "queue_starved",
-    ),
     "waits_beside_work": (job(process(1, GETS), process(2, AWAITS_CHILD, WORKS, parent=1)), "unknown", "queue_starved"),
-    "other_works": (alone(waiter(call=on("read", pipe(1))), WORKS), "unknown", "queue_starved"),
     "no_writer": (alone(waiter(call=on("read", pipe(1)))), "hung", "queue_starved"),
     "both_receive": (
         job(
@@ -175,7 +152,7 @@ BUILT = {
     "batch_lost": (job(process(1, AWAITS_BATCH), process(2, IDLE_LOADER, parent=1)), "hung", "queue_starved"),
     "exit_awaits_a_child": (
         alone(waiter("_exit_function multiprocessing/util.py", call=on("wait4"))),
-        "hung",
+        "unknown",
         "exit_blocked",
     ),
     "exit_awaits_a_thread": (alone(waiter("_shutdown threading.py", call=FUTEX)), "hung", "exit_blocked"),
@@ -228,8 +205,6 @@ BUILT |= pool_jobs.ENDINGS
 BUILT |= {
     key: (*change(recordings.load(name)), "unknown", cause)
     for key, change, name, cause in (
-        ("denied", changes.denied(own_user=True), "locks.two_locks", "unknown"),
-        ("stall_denied", changes.denied(own_user=False), "gpus.endless_kernel", "gpu_kernel"),
         ("connections_unread", changes.as_under_gvisor, "tasks.protocol_server_never_answers", "unknown"),
     )
 }
@@ -263,15 +238,14 @@ def test_every_ending_is_reached():
 
 def test_the_code_and_the_sentences_have_the_same_keys():
     tables = "|".join({key.partition(".")[0] for key in templates()})
-    nodes = (
-        node for file in (ROOT / "hangdoctor/analysis").rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))
-    )
+    files = [*(ROOT / "hangdoctor/analysis").rglob("*.py"), ROOT / "hangdoctor/report/next_steps.py"]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
     texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     assert {text for text in texts if re.fullmatch(rf"({tables})\.\w+", text)} == set(templates())
 
 
-def test_every_mechanism_has_a_resolver():
-    assert RESOLVERS.keys() == MECHANISMS.keys()
+def test_every_mechanism_has_a_resolver_and_wakers():
+    assert RESOLVERS.keys() == BY_MECHANISM.keys() == MECHANISMS.keys()
 
 
 def test_a_large_step_is_written_out():

@@ -54,9 +54,11 @@ def test_one_long_round_is_no_repetition(head, how):
     assert verdict(working(head), thread([3], {"job.total": SAME}, **how)).state == "unknown"
 
 
-def test_a_long_sleep_that_only_some_rounds_make_is_a_stall():
+def test_a_long_sleep_that_only_some_rounds_make_is_reported_with_its_end():
     source = "for step in steps:\n    if step == 3:\n        time.sleep(3600)"
-    assert verdict(source, thread([3], {"step": SAME}, "long sleep", wakes=False)).state == "hung"
+    found = verdict(source, thread([3], {"step": SAME}, "long sleep", wakes=False))
+    assert (found.state, found.cause, found.culprit.line) == ("unknown", "sleeping", 3)
+    assert found.summary == "the main thread is in a pause of its own, which ends in 50m 00s"
 
 
 def test_a_rising_step_counts_where_the_kernel_counts_nothing():

@@ -1,10 +1,12 @@
 """What must hold for every capture, tried on all recordings and sample bundles that a change really changes."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support import recordings
 from tests.unit import changes
@@ -32,11 +34,15 @@ def claims_no_more(capture, before, after):
     claims = {
         "more confident": CONFIDENCE.index(after["confidence"]) > CONFIDENCE.index(before["confidence"]),
         "proven": after["proven"] and not before["proven"],
-        "hung": after["state"] == "hung" != before["state"],
         "gone": after["cause"] in GONE and after["cause"] != before["cause"] and not some_ended,
     }
     was, now = ("{state}, {cause}, {confidence}".format(**each) for each in (before, after))
     return [f"{claim}: was {was} and is {now}" for claim, is_made in claims.items() if is_made]
+
+
+def makes_no_hang(capture, before, after):
+    is_made = after["state"] == "hung" != before["state"]
+    return [f"hung, with {after['cause']}; it was {before['state']}"] if is_made else []
 
 
 def is_not_hung(capture, before, after):
@@ -62,6 +68,8 @@ PROPERTIES = {
     "idle native thread": Property(changes.with_an_idle_thread(python=False), changes_nothing, 190),
     "stack under other names": Property(changes.torn(changes.under_other_names), changes_nothing, 30),
     "stack cut short": Property(changes.torn(changes.cut_short), changes_nothing, 30),
+    "renamed as helpers": Property(changes.renamed("report_heartbeat", "tqdm_monitor"), makes_no_hang, 300),
+    "renamed as workers": Property(changes.renamed("produce", "worker"), makes_no_hang, 300),
     "no frame states": Property(changes.samples_without(frame_states=None), claims_no_more, 150),
     "no values": Property(changes.samples_without(values=()), claims_no_more, 190),
     "no locks": Property(changes.samples_without(lock=None), claims_no_more, 55),
@@ -83,24 +91,34 @@ PROPERTIES = {
 KNOWN_CASES = {(title, name): reason for title, reason, names in KNOWN for name in names}
 
 
+@functools.cache
+def at_any_age(name):
+    """A capture and its verdict. The samples' stalls are seconds old, and would otherwise say little."""
+    capture = replace(recordings.load(name), timeout_s=0)
+    return capture, recordings.gist(capture)
+
+
 def changed(title, name):
-    capture = recordings.load(name)
+    capture, _ = at_any_age(name)
     return [each for each in PROPERTIES[title].change(capture) if each != capture]
 
 
-def breaches(title, name, versions):
-    capture, before = recordings.load(name), recordings.gist_of(name)
-    found = (PROPERTIES[title].breaches(capture, before, recordings.gist(each)) for each in versions)
+def breaches(name, versions, checks):
+    capture, before = at_any_age(name)
+    found = (check(capture, before, after) for after in map(recordings.gist, versions) for check in checks)
     return [f"{name}: {text}" for texts in found for text in texts]
 
 
 @pytest.mark.parametrize("title", PROPERTIES)
 def test_property(title):
-    names = (name for name in CAPTURES if (title, name) not in KNOWN_CASES)
-    cases = [(name, versions) for name in names if (versions := changed(title, name))]
+    cases = [(name, versions) for name in CAPTURES if (versions := changed(title, name))]
     assert len(cases) >= PROPERTIES[title].fewest
     step = 1 if os.environ.get("CI") else max(1, len(cases) // QUICK_CASES)
-    broken = [text for name, versions in cases[::step] for text in breaches(title, name, versions)]
+    broken = []
+    for name, versions in cases[::step]:
+        # No known breach excuses a hang.
+        checks = {makes_no_hang} if (title, name) in KNOWN_CASES else {makes_no_hang, PROPERTIES[title].breaches}
+        broken += breaches(name, versions, checks)
     assert not broken, "\n".join(["", *broken])
 
 
@@ -112,4 +130,4 @@ def test_property(title):
     ],
 )
 def test_known_breach(title, name):
-    assert not breaches(title, name, changed(title, name))
+    assert not breaches(name, changed(title, name), [PROPERTIES[title].breaches])

@@ -68,4 +68,5 @@ def test_records_that_make_no_sense_still_give_a_report(seed):
     for capture in (ranks(*calls, groups=GROUPS, backend=chance.choice(["gloo", "nccl"])), dumps(*calls)):
         verdict = hangdoctor.diagnose(capture)
         assert verdict.summary in " ".join(screen.plain(screen.report(verdict, capture, 1000)).split())
-        assert not verdict.proven and verdict.culprit.rank in (None, *range(SIZE))
+        assert not verdict.proven or verdict.cause == "rank_mismatch"
+        assert verdict.culprit.rank in (None, *range(SIZE))

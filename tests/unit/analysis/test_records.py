@@ -46,7 +46,7 @@ def test_the_rank_whose_call_differs(make, backend, odd, differs):
     verdict = hangdoctor.diagnose(make(*calls, backend=backend))
     assert (verdict.state, verdict.cause, verdict.waits_in) == ("hung", "rank_mismatch", "collective")
     assert (verdict.culprit.rank, verdict.culprit.file, verdict.culprit.line) == (odd, FILE, 30)
-    assert not verdict.proven
+    assert (verdict.certificate, verdict.proven) == ("closed", make is ranks)
 
 
 @pytest.mark.parametrize(
@@ -142,9 +142,9 @@ def test_a_wait_that_no_stack_explains_may_be_for_the_pending_call():
     assert hangdoctor.diagnose(ranks([call(5)], [done(4)], threads=threads | {1: WORKS})).state == "progressing"
 
 
-def test_spins_with_no_native_stack_or_gpu_reading_name_the_mismatch_but_no_hang():
+def test_calls_that_differ_need_no_native_stack_or_gpu_reading():
     capture = ranks([call(5)], [call(5, "barrier")], [call(5)], threads=dict.fromkeys(range(3), SPINS))
-    assert (hangdoctor.diagnose(capture).state, *gist(capture)) == ("unknown", "rank_mismatch", 1)
+    assert (hangdoctor.diagnose(capture).state, *gist(capture)) == ("hung", "rank_mismatch", 1)
 
 
 def test_a_late_rank_that_waits_for_its_own_gpu():

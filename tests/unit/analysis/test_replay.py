@@ -4,6 +4,7 @@ import json
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 import hangdoctor
 from tests.support import recordings, scenarios
@@ -12,6 +13,7 @@ from tests.support.harness import members
 VERDICTS = recordings.read_verdicts()
 # The bundle has no records, and ranks that stand on one line may still have made different calls.
 CORRECTED = {"standin-gpu-all-ranks-wait.zip": {"cause": "unknown", "confidence": "low"}}
+PLACE = ("waits_in", "cause", "culprit")
 
 
 def test_every_scenario_has_a_recording_and_a_verdict():
@@ -35,4 +37,13 @@ def test_sample_opens_whole_and_gives_its_verdict(name):
     assert capture == recordings.load(name)
     assert json.loads(msgspec.json.encode(recordings.load(name))) == json.loads(inside["capture.json"])
     shipped = json.loads(inside["verdict.json"]) | CORRECTED.get(name, {})
-    assert recordings.gist(capture) == {key: shipped[key] for key in recordings.CONTRACT}
+    if "certificate" in shipped:
+        assert recordings.gist(capture) == {key: shipped[key] for key in recordings.CONTRACT}
+        return
+    # These were written when a stall of any age was hung.
+    now, at_any_age = recordings.gist(capture), recordings.gist(replace(capture, timeout_s=0))
+    assert [at_any_age[key] for key in ("state", *PLACE)] == [shipped[key] for key in ("state", *PLACE)]
+    assert [now[key] for key in PLACE] == [shipped[key] for key in PLACE]
+    is_young = at_any_age["certificate"] == "open" and not capture.history
+    assert now["state"] == ("unknown" if is_young else shipped["state"])
+    assert now["proven"] >= shipped["proven"]

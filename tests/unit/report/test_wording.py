@@ -1,6 +1,7 @@
 """Each line of a report reads as plain English, fits the screen, and claims no more than the verdict does."""
 
 import functools
+import json
 import re
 
 import pytest
@@ -53,7 +54,8 @@ def test_a_narrow_screen_and_the_shipped_page_are_read_back(name):
     for text in (shown(name, 80), now):
         quoted = parse_own_report(text.encode())
         assert (quoted.state, quoted.summary, quoted.proven) == (verdict.state, verdict.summary, verdict.proven)
-    assert parse_own_report(shipped.encode()).state == verdict.state
+    then = json.loads(members(recordings.SAMPLES / name)["verdict.json"])
+    assert parse_own_report(shipped.encode()).state == then["state"]
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,9 @@ def of_child(job: Job, thread: ThreadNode) -> Wakers:
         return Wakers(tuple(child.main for child in named), "maybe all", is_named=True)
     if children := family.live_children(thread.proc):
         return Wakers(tuple(child.main for child in children), "maybe all", is_named=len(children) == 1)
+    if not thread.proc.record.in_job:
+        # Its child is the job itself, as where a script serves the job that it has started.
+        return Wakers()
     return Wakers(objection=Objection("read", fact("objection.child_unseen", who=thread), about=thread))
 
 

@@ -8,7 +8,7 @@ from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode
-from hangdoctor.analysis.parties import calls, native
+from hangdoctor.analysis.parties import calls, family, native
 from hangdoctor.analysis.parties.ranks import autograd_thread, awaits_every_rank, communicating, held_by_callback
 from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.analysis.topology.entries import has_left
@@ -70,14 +70,16 @@ def _port_moves_data(procs: list[ProcessNode]) -> Objection | None:
     return None
 
 
-def _of_ranks_inside(procs: list[ProcessNode]) -> Wakers:
+def _of_ranks_inside(job: Job, procs: list[ProcessNode]) -> Wakers:
     """Return the wakers of a call in which every rank that was seen already waits."""
     threads = [thread for proc in procs if (thread := communicating(proc))]
     objection = _spin_may_compute(procs) or _data_may_move(procs)
     # A port also carries storage and other jobs. No transfer is under way between calls of different kinds.
     if not _are_in_different_collectives(threads):
         objection = objection or _port_moves_data(procs)
-    return Wakers(tuple(threads), outside=fact("outside.network"), objection=objection)
+    # A process that could not be read may be a rank that has not come.
+    unread = (Anyone(proc) for proc in family.unread_processes(job) if proc.group is None)
+    return Wakers((*threads, *unread), outside=fact("outside.network"), objection=objection)
 
 
 def _late_party(proc: ProcessNode) -> Node:
@@ -99,7 +101,7 @@ def of_group(job: Job, group: Group) -> Wakers:
     inside = [proc for proc in group.members if not proc.main.has("halted") and communicating(proc)]
     late = [proc for proc in group.members if proc.main.has("halted") or not communicating(proc)]
     if not late:
-        return _of_ranks_inside(inside)
+        return _of_ranks_inside(job, inside)
     is_assumed = not awaits_every_rank(group)
     # A subgroup's call needs neither a rank that has finished, nor one that is stuck.
     may_be_a_subgroup = is_assumed and all(
@@ -122,7 +124,7 @@ def of_recorded_group(job: Job, group: RecordedGroup) -> Wakers:
     late += [rank.proc for rank in group.unread if rank.proc and not communicating(rank.proc)]
     late += [proc for proc in inside if proc.main.has("halted")]
     if not late:
-        return _of_ranks_inside([*inside, *(rank.proc for rank in group.unread if rank.proc)])
+        return _of_ranks_inside(job, [*inside, *(rank.proc for rank in group.unread if rank.proc)])
     threads = map(_late_party, late)
     # On a GPU a call may end on one rank long before the others reach it, so there the records prove nothing.
     return Wakers(tuple(threads), "all", is_named=not group.on_gpu, objection=_spin_may_compute(inside))

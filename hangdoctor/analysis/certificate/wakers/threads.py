@@ -3,7 +3,7 @@
 import itertools
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.certificate import stillness
+from hangdoctor.analysis.certificate import activity, stillness
 from hangdoctor.analysis.certificate.wakers import files, processes
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Entries, Wakers, anyone_in
 from hangdoctor.analysis.facts import fact
@@ -67,7 +67,11 @@ def of_gil(job: Job, thread: ThreadNode) -> Wakers:
 
 
 def of_join(job: Job, thread: ThreadNode) -> Wakers:
-    if joined := holders.joined_threads(thread):
+    joined = holders.joined_threads(thread)
+    if thread.proc.record.main_raised and "exiting" in thread.roles and any(map(activity.is_periodic, joined)):
+        # The code that would have told it to stop has failed, so none of its rounds brings the exit nearer.
+        return Wakers(outside=fact("outside.other_threads", who=thread.proc))
+    if joined:
         return Wakers(tuple(joined), "maybe all", is_named=True)
     return of_native_wait(job, thread)
 
