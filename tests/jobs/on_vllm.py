@@ -109,7 +109,8 @@ def serve(step, tokens=2000, stream=False):
     api_server()
 
 
-@scenario(cause="lock_cycle", says="1 request unanswered for")
+# The engine's poll for its workers lasts 5 s, and has to be seen to end.
+@scenario(cause="lock_cycle", says="1 request unanswered for", flags=["--window", 6])
 def worker_is_deadlocked_in_a_stream():
     lock = threading.Lock()
 
@@ -123,7 +124,7 @@ def worker_is_deadlocked_in_a_stream():
     serve(step, stream=True)
 
 
-@scenario(cause="stopped", says="1 request unanswered for")
+@scenario(cause="stopped", says="1 request unanswered for", flags=["--window", 6])
 def worker_is_stopped():
     def step(tokens):
         if tokens == 5:

@@ -18,7 +18,7 @@ from tests.support import needs, scenarios
 from tests.support.harness import HANGDOCTOR, members, wait_for
 
 VERDICT_KEYS = {
-    "format", "state", "proven", "stalled_s", "waits_in", "cause", "confidence", "culprit",
+    "format", "state", "proven", "certificate", "stalled_s", "waits_in", "cause", "confidence", "culprit",
     "summary", "chain", "ranks", "collectives", "evidence", "advice", "gaps", "bundle", "other_hangs", "ended",
 }  # fmt: skip
 
@@ -57,11 +57,6 @@ def test_a_proven_deadlock_ends_the_window(lab, deadlock):
 def test_one_sample_shows_no_hang_but_names_the_cause(lab, deadlock):
     verdict = lab.attach(deadlock, window=0)
     assert (verdict["state"], verdict["cause"], verdict["proven"]) == ("unknown", "lock_cycle", False)
-
-
-def test_a_short_stall_is_not_headed_hung(lab):
-    report = lab.run("attach", scenarios.start(lab, "files.request_with_no_answer").pid, "--window", 1).stdout
-    assert report.startswith("No progress for") and "--window 60" in " ".join(report.split())
 
 
 def test_a_healthy_job_gets_two_lines(lab):

@@ -3,6 +3,7 @@
 from hangdoctor.analysis import history, progress
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.progress import traffic
+from hangdoctor.analysis.progress.changes import changes_of
 from hangdoctor.analysis.work import is_called_a_step, read_step
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import owner
@@ -32,6 +33,11 @@ def is_periodic(thread: ThreadNode) -> bool:
         return False
     loop = progress.circled_loop(thread)
     return loop is not None and loop.runs_until_told and (thread.share("cpu_s") or 0) < thresholds.ASLEEP_SHARE
+
+
+def keeps_its_state(thread: ThreadNode) -> bool:
+    """Return whether nothing that its loop can reach was seen to change, but for the insides of libraries' objects."""
+    return all(change.opaque for change in changes_of(thread, progress.circled_loop(thread)))
 
 
 def only_polls(thread: ThreadNode) -> bool:

@@ -112,7 +112,7 @@ def _is_only_a_helper(other: ThreadNode, first: ThreadNode) -> bool:
     # On the line of the `for` itself, it may be reading commands.
     loop = progress.circled_loop(first)
     is_in_a_round = loop is not None and loop.source.kind == "for" and loop.source.first not in loop.lines
-    return is_in_a_round and other.motion != "advancing"
+    return is_in_a_round and activity.keeps_its_state(other)
 
 
 def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool) -> Objection | None:

@@ -73,8 +73,8 @@ class Stall:
             # Its rounds can never be read in full, and nearly every job has such a thread.
             return stillness.at_work(thread) if activity.does_work(thread) else None
         may_only_be_near = thread not in self._on_chain and not thread.serves
-        if may_only_be_near and thread.motion == "unread" and activity.is_periodic(thread):
-            # Its timer has fired, and changed nothing that can be read. What it asks of the outside is a slow peer.
+        if may_only_be_near and activity.is_periodic(thread) and activity.keeps_its_state(thread):
+            # Its rounds change nothing that can be read. Whatever it asks of the outside is like a slow peer.
             return None
         if self._shows_rounds and thread is not self._first and activity.only_polls(thread):
             return None
