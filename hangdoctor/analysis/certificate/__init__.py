@@ -40,8 +40,8 @@ def _waiters(job: Job, claim: Claim) -> list[Node]:
         return [end]
     nodes = claim.threads
     first = nodes[0]
-    is_parked = first in job.entries and serving.is_parked(first) and len(nodes) > 1
-    return [*nodes[1:]] if is_parked else [*nodes]
+    is_parked = first in job.entries and serving.is_parked(first) and not first.has("names_party")
+    return [*nodes[1:]] if is_parked and nodes[1:] else [*nodes]
 
 
 def _of_waits(job: Job, claim: Claim) -> Judgement:
@@ -75,9 +75,11 @@ def _of_waits(job: Job, claim: Claim) -> Judgement:
     return Judgement("hung", Certificate(shown, outside is None, is_proven), stalled_s=age_s)
 
 
-def _of_fault(job: Job, fault: Finding) -> Judgement:
+def _of_fault(job: Job, fault: Finding, of_waits: Judgement) -> Judgement:
     """Judge a job that does not advance, and whose GPU has failed or whose driver does not answer."""
-    age_s, is_closed = age.watched_s(job), fault.cause == "gpu_fault"
+    age_s, is_closed = of_waits.stalled_s or age.watched_s(job), fault.cause == "gpu_fault"
+    if of_waits.certificate and not is_closed:
+        return of_waits
     if not is_closed and (objection := age.too_young(job, age_s)):
         return _unknown(objection, stalled_s=age_s)
     return Judgement("hung", Certificate({"no way out": fault.fact}, is_closed), stalled_s=age_s)
@@ -93,11 +95,10 @@ def judge(job: Job, claim: Claim, findings: list[Finding], fault: Finding | None
     if not silence and not fault and health.idles(job, claim):
         return Judgement("idle")
     judgement = _of_waits(job, claim) if job.watched else _of_text(claim, findings)
-    if judgement.certificate:
-        return judgement
-    if silence:
+    if silence and not judgement.certificate:
         certificate = Certificate({"still": fact("premise.silence", what=silence.what, age_s=silence.seconds)})
         return Judgement("hung", certificate, stalled_s=age.watched_s(job))
-    if fault and fault.stalled and fault.observed and job.watched and job.samples > 1:
-        return _of_fault(job, fault)
+    is_seen_to_fail = fault is not None and fault.stalled and fault.observed
+    if fault and is_seen_to_fail and job.watched and job.samples > 1:
+        return _of_fault(job, fault, judgement)
     return judgement

@@ -39,7 +39,11 @@ def _may_have_just_begun(stall: Stall, thread: ThreadNode) -> bool:
         return False
     if not thread.proc.record.in_job and not progress.runs_user_code(thread):
         return False
-    return not stall.wakers[thread].is_named or thread.has("communicates")
+    wakers = stall.wakers[thread]
+    if thread.has("communicates"):
+        # Where every rank has come, the ranks' own waits are the end of the chain.
+        return any(stall.wakers[node].outside for node in (thread, *wakers.parties))
+    return not wakers.is_named
 
 
 def watched_s(job: Job) -> float:

@@ -90,3 +90,10 @@ def test_ranks_are_held_up_until_the_job_that_timed_out_has_had_time_to_end():
     timed_out = policy.on_collectives(pending._replace(warned=True), 141, 40, None)
     assert [policy.ranks_are_held_up(settings, timed_out, now) for now in (141, 300)] == [True, False]
     assert not policy.ranks_are_held_up(settings, policy.on_step(timed_out, 141, 1), 141)
+
+
+def test_a_timer_of_the_jobs_is_awaited_before_the_bundle():
+    settings, waiting = Settings(timeout_s=100, kill=True), verdict("unknown", confidence="low")
+    state, action = policy.on_verdict(settings, policy.WatchState(0, 0), 100, waiting, timer_s=12)
+    assert action == "none" and 112 < policy.next_look(settings, state, 100) < 114
+    assert policy.on_verdict(settings, state, 113, HUNG)[1] == "report and kill"
