@@ -50,7 +50,7 @@ def reads_a_closed_socket():
         data += ours.recv(10)  # here
 
 
-@scenario("unknown", cause="sleeping")
+@scenario(cause="sleeping")
 def polls_beside_an_animation():
     def animate():
         for stroke in itertools.cycle("|/-"):

@@ -42,7 +42,7 @@ def park():
         time.sleep(0.3)  # here
 
 
-@scenario("unknown", cause="sleeping", says="may be at work")
+@scenario("unknown", cause="sleeping", says="APScheduler is in a pause")
 def main_parks_beside_a_scheduler():
     from apscheduler.schedulers.background import BackgroundScheduler
 
@@ -52,7 +52,7 @@ def main_parks_beside_a_scheduler():
     park()
 
 
-@scenario("unknown", cause="sleeping", says="may be at work")
+@scenario("unknown", cause="sleeping", says="may be doing the job's work")
 def main_parks_beside_a_watch_on_a_folder():
     from watchdog.events import FileSystemEventHandler
     from watchdog.observers import Observer

@@ -285,3 +285,25 @@ def test_a_monitor_that_outlives_a_main_thread_which_raised(lab):
     lab.wait_for_text("KeyError")
     verdict = lab.attach(job)
     assert (verdict["state"], verdict["cause"]) == ("hung", "exit_blocked"), verdict["summary"]
+
+
+HEARTBEAT = """
+import fcntl, os, pathlib, threading, time
+def beat():
+    pathlib.Path("alive").touch()
+    threading.Timer(4, beat).start()
+beat()
+ready()
+"""
+
+
+@pytest.mark.parametrize(
+    ("wait", "cause"),
+    [
+        ("while not os.path.exists('done'):\n    time.sleep(0.5)", "sleeping"),
+        ("files = open('a', 'w'), open('a')\nfor file in files:\n    fcntl.flock(file, fcntl.LOCK_EX)", "file_lock"),
+    ],
+)
+def test_a_timer_that_only_sets_the_next_hides_no_hang(lab, wait, cause):
+    verdict = attach(lab, lab.script(HEARTBEAT + wait), "--timeout", 1)
+    assert (verdict["state"], verdict["certificate"], verdict["cause"]) == ("hung", "open", cause), verdict["summary"]

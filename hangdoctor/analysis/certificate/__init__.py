@@ -71,7 +71,9 @@ def _of_waits(job: Job, claim: Claim) -> Judgement:
     }
     if any(objections):
         return _unknown(*objections, stalled_s=None if objections[0] else age_s)._replace(shown=shown)
-    is_proven = outside is None and not claim.has_a_guess and all(map(stall.is_proven, waiters))
+    # That one request will never be answered proves nothing of its server.
+    is_the_jobs_wait = claim.threads[0] in job.entries and claim.threads[0] not in job.requests
+    is_proven = is_the_jobs_wait and outside is None and not claim.has_a_guess and all(map(stall.is_proven, waiters))
     return Judgement("hung", Certificate(shown, outside is None, is_proven), stalled_s=age_s)
 
 

@@ -67,14 +67,24 @@ def activities(proc: ProcessNode) -> list[ThreadNode]:
     return [*threads, *tasks]
 
 
+def is_a_renewed_timer(thread: ThreadNode) -> bool:
+    """Return whether it is a threading.Timer that was started while the job was watched, as when each sets the next."""
+    stack = thread.wait.stack
+    is_a_timer = bool(stack) and all((frame.file or "").endswith("/threading.py") for frame in stack)
+    return is_a_timer and thread.record.samples[0].index > thread.proc.record.samples[0].index
+
+
 def _is_native(thread: ThreadNode) -> bool:
     frames = thread.proc.host.stack(thread.wait.sample.native)
     return bool(frames) and not any("Py" in frame.function for frame in frames)
 
 
 def threads_come_and_go(proc: ProcessNode) -> bool:
-    """Return whether several threads began or ended while it was watched, as when each timer starts the next."""
+    """Return whether several threads began or ended while it was watched."""
     brief = [thread for thread in proc.threads if len(thread.waits) < len(proc.record.samples)]
+    # A slow timer that sets the next accounts for two: the one that fired and the one that it set.
+    renewed = list(filter(is_a_renewed_timer, brief))[:2]
+    brief = [thread for thread in brief if thread not in renewed]
     # On a busy machine such a thread may have ended before its stack is read.
     may_be_python = [thread for thread in brief if thread.wait.stack or not _is_native(thread)]
     return len(may_be_python) > 1

@@ -142,6 +142,14 @@ def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool
     return None
 
 
+def _may_be_parked(entry: ThreadNode) -> bool:
+    """Return whether it may only keep its process alive. A poll for a file waits for something, unless for a stop."""
+    if entry.mechanism != "sleep" and not entry.has("event"):
+        return False
+    loop = progress.circled_loop(entry)
+    return loop is None or "outside" not in loop.tested or loop.source.until_stopped
+
+
 def _is_never_by_design(claim: Claim) -> bool:
     root, end = claim.threads[-1], claim.path[-1]
     if isinstance(end, RecordedGroup) or root.mechanism in _NEVER_BY_DESIGN:
@@ -164,7 +172,7 @@ def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> O
         return Objection("read", fact("objection.gpu_unread", who=root.proc), fact("next.read_gpu"))
     if is_closed or _is_never_by_design(claim):
         return None
-    is_parked = root in job.entries and (root.mechanism == "sleep" or root.has("event"))
+    is_parked = root in job.entries and _may_be_parked(root)
     may_wait_by_design = is_parked or root.mechanism in ("queue", "future") or first in job.requests
     if may_wait_by_design and _may_serve(root):
         return _not_owed("objection.may_serve", root)

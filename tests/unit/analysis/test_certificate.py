@@ -267,6 +267,14 @@ def test_explain_shows_each_premise(capture):
     assert any("NOT SHOWN" in line for line in premises) == ("unknown" in state)
 
 
+def test_a_request_that_is_deadlocked_proves_nothing_of_its_server():
+    assert certificate(recordings.load("on_uvicorn.plain_handler_takes_its_lock_again"))[:3] == (
+        "hung",
+        "closed",
+        False,
+    )
+
+
 def test_every_hung_recording_has_a_certificate_and_no_other_has():
     for name, verdict in recordings.read_verdicts().items():
         assert (verdict["state"] == "hung") == (verdict["certificate"] is not None), name

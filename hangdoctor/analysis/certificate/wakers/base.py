@@ -63,6 +63,9 @@ def is_quiet(thread: ThreadNode) -> bool:
 def _can_only_tick(job: Job, node: Anyone, thread: ThreadNode) -> bool:
     if progress.is_chatter(thread) and not node.messages_count:
         return True
+    # The timer before it has fired, and the wait goes on.
+    if activity.is_a_renewed_timer(thread):
+        return True
     return thread.lively and activity.was_a_bystander(job, thread)
 
 
