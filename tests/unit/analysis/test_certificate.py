@@ -268,11 +268,8 @@ def test_explain_shows_each_premise(capture):
 
 
 def test_a_request_that_is_deadlocked_proves_nothing_of_its_server():
-    assert certificate(recordings.load("on_uvicorn.plain_handler_takes_its_lock_again"))[:3] == (
-        "hung",
-        "closed",
-        False,
-    )
+    verdict = recordings.gist_of("threads.server_with_a_deadlocked_handler")
+    assert (verdict["state"], verdict["certificate"], verdict["proven"]) == ("hung", "closed", False)
 
 
 def test_every_hung_recording_has_a_certificate_and_no_other_has():
