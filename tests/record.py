@@ -3,7 +3,7 @@
 python -m tests.record                      those that have no recording yet
 python -m tests.record locks.two_locks      that one again; 'locks.*' and '*' work too
 python -m tests.record --verdicts           runs nothing: accepts the verdicts that the recordings now give
-python -m tests.record --sample NAME        adds a whole bundle to sample_dumps/
+python -m tests.record --sample NAME        adds a whole bundle to sample_dumps/: a plain attach, two minutes into the stall
 """
 
 import argparse
@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from hangdoctor.redact.texts import rewritten
 from tests.support import cuda_torch, recordings, scenarios
 from tests.support.harness import JOBS, ROOT, Lab, build_standin, members
 
-SAMPLE_WINDOW_S = 3
+SAMPLE_AGE_S = 120
 
 
 def without_this_machine(capture, folder):
@@ -44,6 +45,12 @@ def without_this_machine(capture, folder):
     )
 
 
+def attach_as_a_user_does(lab, name):
+    process = scenarios.start(lab, name)
+    time.sleep(SAMPLE_AGE_S)
+    return lab.verdict("attach", process.pid, "-o", "bundle.zip")
+
+
 def record(name, as_sample):
     """Raises AssertionError, and keeps nothing, unless what would be kept gives the scenario's verdict."""
     assert scenarios.can_run(name), "it needs TEST_FRAMEWORKS_PYTHON: see tests/jobs/install.sh"
@@ -55,7 +62,7 @@ def record(name, as_sample):
             assert not cuda_torch.missing(), cuda_torch.missing()
             cuda_torch.equip(lab, cuda_torch.build_once(lab.folder), build_standin(lab.folder))
         try:
-            live = scenarios.attach(lab, name, SAMPLE_WINDOW_S if as_sample else scenarios.WINDOW_S)
+            live = attach_as_a_user_does(lab, name) if as_sample else scenarios.attach(lab, name)
         finally:
             lab.close()
         capture = without_this_machine(hangdoctor.load(lab.folder / live["bundle"]), folder)
@@ -71,7 +78,7 @@ def record(name, as_sample):
         stem = (
             name.replace("gpus.", "standin-gpu.").replace("ddp.", "standin-nccl.").replace(".", "-").replace("_", "-")
         )
-        with open(recordings.SAMPLES / f"{stem}.zip", "xb") as file:
+        with open(recordings.SAMPLES / f"{stem}-after-{SAMPLE_AGE_S}-s.zip", "xb") as file:
             file.write(data)
     else:
         recordings.write(name, capture)

@@ -99,7 +99,7 @@ class _Vigil:
         """Return in how long the last capture would have to begin. None if no further one is worth its time."""
         left_s = self._patience.longest_s(outlook) - self._watched_s
         until_deadline_s = self._left_of_deadline_s() - self._capture_s - _LEAST_SPARE_S
-        if left_s <= 0 or until_deadline_s < 0:
+        if left_s <= -_SETTLE_S or until_deadline_s < 0:  # the capture's own clock may be a moment behind this one
             return None
         if outlook.is_pause and (outlook.due_s or 0) > min(left_s, until_deadline_s):
             return None

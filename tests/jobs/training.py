@@ -269,5 +269,21 @@ def asynchronous_calls_in_opposite_orders():
     two_groups(late=True)
 
 
+class SlowRecords(Records):
+    def __getitem__(self, index):
+        with socket.create_connection(("127.0.0.1", *self.arguments)) as server:
+            server.sendall(b"?")
+            ready()
+            server.recv(64)
+        return ones()
+
+
+def loader_on_a_slow_server():
+    """Each of rank 1's records takes 15 s."""
+    under_torchrun(2)
+    rank, _ = join(0)
+    train(SlowRecords(None, store(1, 15)) if rank == 1 else Records())
+
+
 if __name__ == "__main__":
     main(globals())

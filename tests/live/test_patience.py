@@ -211,6 +211,11 @@ def test_a_server_on_this_host_is_read(lab, handle, states, cause):
     assert (verdict["culprit"]["pid"] == int(lab.text("server"))) == (handle is DEADLOCKS) or handle is GENERATES
 
 
+def test_a_loader_whose_server_takes_15_s_is_awaited(lab):
+    job = lab.scenario("training.loader_on_a_slow_server", still=False)
+    assert lab.verdict("attach", job.pid)["state"] in ("slow", "progressing")
+
+
 @needs.root
 def test_of_another_users_server_only_the_counters_enter_the_bundle(lab):
     as_nobody = "import os\nos.setuid(65534)\n" + SERVER.format(NEVER).replace('open("serving", "w").close()\n', "")
