@@ -228,7 +228,7 @@ def test_with_musl_counters_are_read(lab, as_musl):
 
 
 @pytest.mark.parametrize(
-    ("name", "state", "cause"), [("two_locks", "hung", "lock_cycle"), ("two_process_locks", "unknown", "unknown")]
+    ("name", "state", "cause"), [("two_locks", "hung", "lock_cycle"), ("two_process_locks", "hung", "unknown")]
 )
 def test_with_musl_a_holder_is_inferred_or_left_open(lab, as_musl, name, state, cause):
     verdict = lab.attach(scenarios.start(lab, f"locks.{name}", python=find_python("3.12"), before=as_musl))

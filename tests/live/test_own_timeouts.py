@@ -64,7 +64,11 @@ def test_the_one_bundle_comes_before_a_collectives_timeout(lab, loop, fault, sta
 
 @pytest.mark.parametrize(("line", "says"), [(GLOO, "a gloo collective timed out"), (SGLANG, "SGLang's watchdog")])
 def test_run_leaves_a_bundle_of_a_job_that_died_of_a_timeout(lab, line, says):
-    job = lab.write(DIES.format(earlier="started", end=f"print({line!r}, 'frame\\n' * 500); sys.exit(9)"))
+    job = lab.write(
+        DIES.format(
+            earlier="started", end=f"print({line!r}, '\\nframe #0: main + 0x2d (0x5581 in python)' * 500); sys.exit(9)"
+        )
+    )
     run = lab.start(HANGDOCTOR, "run", "--metrics", "job.prom", "--", *job)
     once_its_step_is_known(lab)
     assert run.wait(60) == 9

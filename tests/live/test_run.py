@@ -65,7 +65,7 @@ def test_the_jobs_python_settings_do_not_reach_hangdoctor(lab):
     for module in ("token", "re", "typer", "sitecustomize"):
         (lab.folder / f"site/{module}.py").write_text(f"open('{lab.folder}/ran', 'w')\nraise SystemExit('{module}')")
     theirs = {"PYTHONHOME": "/no/such/python", "PYTHONPATH": str(lab.folder / "site")}
-    job = "sh", "-c", 'echo "$PYTHONHOME $PYTHONPATH"; exec sleep 1000'
+    job = "sh", "-c", 'echo "$PYTHONHOME $PYTHONPATH"; exec sleep infinity'
     (lab.folder / "link").symlink_to(HANGDOCTOR)
     assert lab.start("./link", "run", "--timeout", 1, "--kill", "--no-prepare", *job, env=theirs).wait(60) == 124
     assert lab.text().startswith(" ".join(theirs.values())) and not (lab.folder / "ran").exists()
