@@ -3,7 +3,7 @@
 python -m tests.record                      those that have no recording yet
 python -m tests.record locks.two_locks      that one again; 'locks.*' and '*' work too
 python -m tests.record --verdicts           runs nothing: accepts the verdicts that the recordings now give
-python -m tests.record --sample NAME        adds a whole bundle to sample_dumps/: a plain attach, two minutes into the stall
+python -m tests.record --sample NAME        adds a whole bundle to sample_dumps/, of a stall of two minutes
 """
 
 import argparse
