@@ -1,4 +1,4 @@
-"""A default attach, whose window is 3 s, on real Ray Train and vLLM. Needs TEST_FRAMEWORKS_PYTHON."""
+"""An attach with a window of 3 s, on real Ray Train and vLLM. Needs TEST_FRAMEWORKS_PYTHON."""
 
 import sys
 
@@ -17,7 +17,7 @@ def main():
             job = scenarios.start(lab, name)
             state = lab.attach(job, window=3)["state"]
             assert state == scenarios.EXPECTED[name]["state"], state
-            print(f"{name:35} {state:12} {cost(lab, [HANGDOCTOR, 'attach', job.pid])}", flush=True)
+            print(f"{name:35} {state:12} {cost(lab, [HANGDOCTOR, 'attach', job.pid, '--window', 3])}", flush=True)
 
 
 if __name__ == "__main__":

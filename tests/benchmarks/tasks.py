@@ -59,7 +59,7 @@ def main(count="10000"):
     with scratch_lab() as lab:
         job = lab.program(PROGRAM.format(count=count))
         once = statistics.median(reading_s(job.pid, number, int(count)) for number in range(5))
-        whole = median_s(lab, [HANGDOCTOR, "attach", job.pid, "-o", "bundle.zip"], runs=1)
+        whole = median_s(lab, [HANGDOCTOR, "attach", job.pid, "--window", 3, "-o", "bundle.zip"], runs=1)
         verdict = hangdoctor.diagnose(hangdoctor.load(lab.folder / "bundle.zip"))
         size = (lab.folder / "bundle.zip").stat().st_size
     print(f"{count} tasks: one reading {once:.2f} s, attach {whole:.1f} s, bundle {size / 1e6:.2f} MB")
