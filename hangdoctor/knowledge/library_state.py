@@ -45,6 +45,7 @@ _TRANSPARENT_CLASSES = re.compile(
 _NO_STATE = re.compile(
     r"_thread\.(lock|RLock)|threading\.Condition|logging\..*|re\.Pattern|weakref(\.\w+)?|code|\w+_descriptor"
     r"|\w*(Exception|Error)|StopIteration|(codecs|encodings)\..*|_io\.IncrementalNewlineDecoder"
+    r"|asyncio\.locks\.(Event|Lock|Condition)"
 )
 
 

@@ -30,6 +30,19 @@ def test_generated_twin(lab, index):
     assert verdict["state"] == "hung", (program.parts, verdict["summary"])
 
 
+@pytest.mark.parametrize("index", [220, 278], ids=["a selector only times out", "an asyncio Event gets new waiters"])
+def test_a_wait_that_is_only_begun_again_is_hung(lab, index):
+    _, program = wait_programs.pair(1231, index, period=5)
+    verdict = diagnose(lab, program, "--timeout", 3)
+    assert verdict["state"] == "hung", (program.parts, verdict["summary"])
+
+
+def test_a_parent_that_awaits_a_new_child_in_each_step_is_not_hung(lab):
+    program, _ = wait_programs.pair(1231, 107, period=3)
+    verdict = diagnose(lab, program, "--window", 8, "--timeout", 0)
+    assert verdict["state"] != "hung", (program.parts, verdict["summary"])
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("index", SAMPLE[:6])
 def test_healthy_programs_step_and_twins_do_not(desk, index, kind):

@@ -78,7 +78,8 @@ class Stall:
             return None
         if self._shows_rounds and thread is not self._first and activity.only_polls(thread):
             return None
-        return stillness.moves(self._job, thread, leads_on=wakers.is_named and bool(wakers.parties))
+        is_one_wait = not any(stillness.began_later(party, thread) for party in wakers.parties)
+        return stillness.moves(self._job, thread, leads_on=wakers.is_named and bool(wakers.parties) and is_one_wait)
 
     def _with_own_state(self, thread: ThreadNode, wakers: Wakers) -> Wakers:
         """Return the wakers, with what the thread's own samples and timers add to them."""

@@ -6,7 +6,7 @@ from hangdoctor.analysis import pools, progress
 from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.knowledge import thresholds
 
@@ -63,17 +63,33 @@ def at_work(thread: ThreadNode) -> Objection:
     return Objection("still", fact(key, who=thread, shown=thread.progress.shown_by), about=thread)
 
 
+def began_later(party: Node, waiter: ThreadNode) -> bool:
+    """Return whether a party came into being while its waiter was watched, which cannot have awaited it all along."""
+    if not isinstance(party, ThreadNode):
+        return False
+    if party.proc is waiter.proc:
+        return party.waits[0].sample.index > waiter.waits[0].sample.index
+    age_s = party.proc.record.age_s
+    return age_s is not None and age_s < (waiter.proc.watched_s or 0)
+
+
 def _only_waits_again(thread: ThreadNode) -> bool:
     """Return whether it can do nothing but wait for its party, whatever changes in it meanwhile."""
     is_bound_to_it = thread.has("names_party") or thread.wait.timed is False
     return thread.motion in ("ticking", "unread") and is_bound_to_it
 
 
+def _read_nothing(thread: ThreadNode) -> bool:
+    """Return whether it reads a pipe and has got no byte, so that only a signal can have woken it."""
+    is_counted = all(sample.io_bytes is not None for sample in thread.record.samples)
+    return thread.mechanism == "pipe_read" and is_counted and not traffic.file_bytes(thread)
+
+
 def _was_woken(job: Job, thread: ThreadNode) -> bool:
     """Return whether a wait with no timeout has lately ended and begun again. Somebody has then served it."""
     if not thread.has("fed") or thread.has("polls") or isinstance(thread, TaskNode):
         return False
-    if traffic.rearms_an_alarm(thread):
+    if traffic.rearms_an_alarm(thread) or _read_nothing(thread):
         return False
     if (thread.wait.sample.asleep_s or 0) >= max(job.capture.timeout_s, thresholds.LONG_STALL_S):
         return False
@@ -83,7 +99,7 @@ def _was_woken(job: Job, thread: ThreadNode) -> bool:
 
 
 def moves(job: Job, thread: ThreadNode, leads_on: bool) -> Objection | None:
-    """Return an objection unless it is blocked or repeats itself. `leads_on`: its wait names another party."""
+    """Return an objection unless it is blocked or repeats itself. `leads_on`: it has awaited one party all along."""
     if thread.motion not in _STANDS and not (leads_on and _only_waits_again(thread)):
         return at_work(thread)
     if _was_woken(job, thread):

@@ -119,7 +119,20 @@ def _running(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
     return "busy", loop.unread if loop and loop.goes_round else None
 
 
+def _waits_until_ready(thread: ThreadNode, loop: CircledLoop) -> bool:
+    """Return whether its timed wait is no pause between rounds of work: at each timeout it only begins again."""
+    if loop.may_be_reentered:
+        return False
+    if thread.has("event"):
+        line = thread.proc.host.source(thread.wait.place)
+        return line is not None and line.rearmed and not changes_place(thread)
+    is_the_test = len(loop.source.tests) == 1 and set(loop.lines) == {loop.source.first}
+    return thread.mechanism == "event_loop" and is_the_test and loop.only_times_out
+
+
 def _pausing(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
+    if loop and _waits_until_ready(thread, loop):
+        return "repeating", fact("motion.only_waits")
     if loop is None or (loop.source.kind == "for" and not (loop.only_waits or loop.fails)):
         if changes_place(thread):
             return "advancing", fact("motion.stack")

@@ -234,6 +234,16 @@ def test_a_wait_that_was_served_once_is_no_hang():
     assert objection(changes.each_sample(alone(GETS), woken)).reason.key == "objection.woken"
 
 
+@pytest.mark.parametrize(("got", "state"), [(0, "hung"), (None, "unknown"), (64, "progressing")])
+def test_a_read_from_a_pipe_was_served_only_if_bytes_came(got, state):
+    def woken(sample):
+        is_later = sample.index > 2
+        return replace(sample, runs=1 + is_later, io_bytes=got and got * is_later)
+
+    reads = alone(waiter(call=on("read", pipe(7))), files=(pipe(7), pipe(7, writable=True)))
+    assert hangdoctor.diagnose(changes.each_sample(reads, woken)).state == state
+
+
 def test_an_objection_is_the_reports_sentence_and_its_next_step():
     verdict = hangdoctor.diagnose(on_a_socket(5))
     assert verdict.summary == (
