@@ -37,10 +37,30 @@ def test_a_wait_that_is_only_begun_again_is_hung(lab, index):
     assert verdict["state"] == "hung", (program.parts, verdict["summary"])
 
 
+SUPERVISES = """
+import logging, multiprocessing, threading, time
+def note():
+    while True:
+        time.sleep(0.5)
+        logging.warning("still alive")
+threading.Thread(target=note, daemon=True).start()
+fork, step = multiprocessing.get_context("fork"), 0
+stop = fork.Event()
+while step < 10**6:
+    trial = fork.Process(target=stop.wait)
+    trial.start()
+    ready()
+    trial.join(4)
+    if trial.is_alive():
+        trial.kill()
+        trial.join()
+    step += 1
+"""
+
+
 def test_a_parent_that_awaits_a_new_child_in_each_step_is_not_hung(lab):
-    program, _ = wait_programs.pair(1231, 107, period=3)
-    verdict = diagnose(lab, program, "--window", 8, "--timeout", 0)
-    assert verdict["state"] != "hung", (program.parts, verdict["summary"])
+    verdict = lab.attach(lab.script(SUPERVISES, still=False), window=6)
+    assert verdict["state"] != "hung" and "step went from" in verdict["summary"], verdict["summary"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
