@@ -106,6 +106,8 @@ class SourceLine(Record, frozen=True):
     """When it raises, as a wait does at its timeout, its loop only pauses or logs before it comes back to it."""
     guard: Guard | None = None
     """The innermost in its function that tests the rank, or else the innermost."""
+    after_alarm: bool = False
+    """An earlier line of its function sets an alarm."""
 
 
 class Log(Record, frozen=True):

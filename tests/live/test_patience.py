@@ -255,6 +255,28 @@ def test_kill_spares_a_deadlock_that_an_alarm_ends(lab):
     assert running.poll() is None and lab.bundles() == []
 
 
+SANDBOXES = """
+import multiprocessing, queue, signal
+def sandbox():
+    {}
+    ready()
+    queue.Queue().get()
+for step in range(10**6):
+    attempt = multiprocessing.get_context("fork").Process(target=sandbox)
+    attempt.start()
+    attempt.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "state"),
+    [("signal.alarm(40)", "unknown"), ("signal.setitimer(signal.ITIMER_REAL, 40)", "unknown"), ("pass", "hung")],
+)
+def test_an_alarm_with_no_handler_ends_a_childs_wait_too(lab, first, state):
+    verdict = lab.attach(lab.script(SANDBOXES.format(first)))
+    assert verdict["state"] == state and ("SIGALRM" in verdict["summary"]) == (state == "unknown"), verdict["summary"]
+
+
 @needs.root
 def test_kill_spares_the_jobs_own_pause(lab):
     running = lab.start(*IN_OWN_PIDS, HANGDOCTOR, "run", "--timeout", 2, "--kill", "--", *lab.write(PAUSE))

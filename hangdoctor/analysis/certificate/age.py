@@ -76,7 +76,7 @@ def unread_timer(witnesses: list[Node], age_s: float) -> Objection | None:
     for thread in witnesses:
         if not isinstance(thread, ThreadNode) or thread.has("halted"):
             continue
-        if thread.proc.catches_alarm:
+        if timers.may_have_an_alarm(thread):
             reason = fact("objection.alarm", who=thread.proc)
         elif timers.has_unread_timeout(thread) and thread.proc.record.in_job:
             reason = fact("objection.timeout_unread", who=thread)

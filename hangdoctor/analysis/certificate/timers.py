@@ -109,6 +109,15 @@ def _needs_its_loops_timers(task: TaskNode) -> bool:
     return task.loop.is_between_tasks and not is_held
 
 
+def may_have_an_alarm(thread: ThreadNode) -> bool:
+    """Return whether its process handles SIGALRM, or its code has set an alarm. With no handler, that ends the process.
+
+    Linux does not show another process's ITIMER_REAL.
+    """
+    lines = map(thread.proc.host.source, (*thread.wait.stack, *thread.proc.main.wait.stack))
+    return thread.proc.catches_alarm or any(line and line.after_alarm for line in lines)
+
+
 def _handler_may_work(thread: ThreadNode) -> bool:
     """Return whether a main thread shows signs that a handler of SIGALRM runs in it."""
     if thread is not thread.proc.main or not thread.proc.catches_alarm:
@@ -146,7 +155,7 @@ def only_rearms(thread: ThreadNode) -> bool:
 
 def may_time_out(thread: ThreadNode) -> bool:
     """Return whether time alone may ever end its wait."""
-    if thread.proc.catches_alarm or has_unread_timeout(thread):
+    if may_have_an_alarm(thread) or has_unread_timeout(thread):
         return True
     if thread.wait.sample.timeout_s and thread.mechanism in _RETURN_AT_TIMEOUT:
         return True

@@ -10,6 +10,8 @@ import tokenize
 import warnings
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Gap, Guard, SourceLine
@@ -31,6 +33,7 @@ _RANK_TEST = re.compile(
     r"|process_index|(main|master)_(process|only)",
     re.I,
 )
+_SETS_AN_ALARM = re.compile(r"(signal\.)?(alarm|setitimer)")
 
 
 class Edited(Exception):
@@ -160,9 +163,22 @@ def _describe(found: SourceLine, tree: ast.AST | None, lines: list[str]) -> Sour
     guard = _guard(list(around), line, lines)
     if not on_rank and (earlier := _exit_guard([scope, *around], line, lines) or _decorator_guard(scope)):
         guard, on_rank = earlier, True
-    return SourceLine(
-        found.file, line, found.text, loop, tuple(takes), tuple(holds), on_rank, conditional, rearmed, guard
+    return replace(
+        found,
+        loop=loop,
+        takes=tuple(takes),
+        holds=tuple(holds),
+        on_rank=on_rank,
+        conditional=conditional,
+        rearmed=rearmed,
+        guard=guard,
+        after_alarm=_follows_an_alarm(scope, line),
     )
+
+
+def _follows_an_alarm(scope: ast.AST, line: int) -> bool:
+    calls = (node for node in own_nodes(scope) if isinstance(node, ast.Call) and node.lineno < line)
+    return any(_SETS_AN_ALARM.fullmatch(_name(call.func) or "") for call in calls)
 
 
 def _name(node: ast.expr) -> str | None:
