@@ -93,7 +93,7 @@ class SourceLine(Record, frozen=True):
     line: int
     text: str | None = None
     loop: Loop | None = None
-    """The innermost loop around it in its function."""
+    """The innermost loop around it in its function. A poll that is only begun again at its deadline counts as one."""
     takes: tuple[str, ...] = ()
     """Expressions that this line enters with `with`, or calls acquire() on."""
     holds: tuple[str, ...] = ()

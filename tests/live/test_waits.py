@@ -7,7 +7,6 @@ from tests.support import wait_programs
 
 SEED = 1426  # its first twelve have a wide variety of parts
 SAMPLE = range(12)
-MISSED_TWINS = {1: "unknown: a deadline that an outer loop sets anew looks like that of a new call"}
 
 
 def _pair(index):
@@ -25,8 +24,6 @@ def test_generated_healthy_wait(lab, index):
 def test_generated_twin(lab, index):
     _, program = _pair(index)
     verdict = diagnose(lab, program, "--timeout", 3)
-    if index in MISSED_TWINS and verdict["state"] == "unknown":
-        pytest.xfail(MISSED_TWINS[index])
     assert verdict["state"] == "hung", (program.parts, verdict["summary"])
 
 

@@ -56,6 +56,14 @@ def weigh(
         if change.places and (is_shared or (change.opaque and len(change.places) == 1)) and loop and loop.only_waits:
             return "nothing"
         return "doubt" if _is_a_clock(thread, change) else "work"
+    if (
+        loop.only_waits
+        and "outside" in loop.tested
+        and change.depth == loop.depth
+        and change.name in loop.source.clocks
+    ):
+        # A poll reads the clock in each round.
+        return "nothing"
     if is_tally(change, loop) and (loop.only_waits or loop.parties or loop.fails):
         return _tally_weight(change, loop)
     # A client counts its requests, and a pause draws its jitter.

@@ -53,6 +53,16 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
     )
 
 
+def is_one_try_of_a_poll(loops: list[LoopNode], module: ast.AST) -> bool:
+    """Return whether the innermost loop polls until a deadline, and the one around it only sets the next deadline."""
+    if len(loops) < 2 or not describe_loop(loops, module).has_deadline:
+        return False
+    outer = describe_loop(loops[:-1], module)
+    only_waits = "unknown" not in map(effect_of, outer.calls or ()) and not outer.stores
+    polls = outer.kind != "for" and "outside" in map(effect_of, outer.tests)
+    return polls and only_waits and set(outer.assigns) <= set(outer.clocks)
+
+
 def is_rearmed(node: LoopNode, line: int) -> bool:
     """Whether the line is in a `try` that, when it fails, is simply tried again with no work in between."""
     for at, attempt in enumerate(node.body):

@@ -17,7 +17,7 @@ from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Gap, Guard, SourceLine
 from hangdoctor.model.phrases import shortened
 from hangdoctor.observe.files.job_files import regular_file
-from hangdoctor.observe.files.loops import describe_loop, is_rearmed
+from hangdoctor.observe.files.loops import describe_loop, is_one_try_of_a_poll, is_rearmed
 from hangdoctor.observe.files.syntax import LoopNode, enclosing, own_nodes
 from hangdoctor.observe.linux.environment import INLINE, command_of, inline_program
 from hangdoctor.system import procfs
@@ -155,6 +155,8 @@ def _describe(found: SourceLine, tree: ast.AST | None, lines: list[str]) -> Sour
         elif call_line < line and name in holds:
             holds.remove(name)
     loops = [node for node in around if isinstance(node, LoopNode)]
+    if is_one_try_of_a_poll(loops, tree):
+        loops.pop()
     on_rank = any(isinstance(node, ast.If) and _RANK_TEST.search(ast.unparse(node.test)) for node in around)
     within = around[around.index(loops[-1]) :] if loops else around
     conditional = any(isinstance(node, ast.If | ast.ExceptHandler | ast.Match) for node in within)
