@@ -171,6 +171,12 @@ def test_the_manuals_batch_script_requeues_and_leaves_out_a_broken_node(nodes, s
     assert re.findall(r"^run .*", nodes.text(), re.M) == ["run 0 on n1", f"run 1 on {'n2' if excluded else 'n1'}"]
 
 
+def only_caller(nodes):
+    """None while a child that has just been started still has its parent's name."""
+    named = [pid for pid, name in nodes.names_on("n1").items() if name == "hangdoctor"]
+    return named[0] if len(named) == 1 else None
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_attach_leaves_nothing_running(nodes, number):
     job = nodes.submit(f"srun {' '.join(nodes.write('import time; ready(); time.sleep(1e6)'))}")
@@ -178,8 +184,7 @@ def test_an_interrupted_attach_leaves_nothing_running(nodes, number):
     for engine in (["--slurm", job], ["--hosts", "n1,n2", "--match", "train.py"]):
         nodes.start(*nodes.enter("n1"), HANGDOCTOR, "attach", *engine, "--window", 600, log="attach.log")
         wait_for(lambda: "hangdoctor-nvml" in nodes.names_on("n2").values(), lambda: nodes.text("attach.log"))
-        (caller,) = (pid for pid, name in nodes.names_on("n1").items() if name == "hangdoctor")
-        os.kill(caller, number)
+        os.kill(wait_for(lambda: only_caller(nodes), lambda: nodes.names_on("n1")), number)
         wait_for(lambda: not nodes.leftovers(), nodes.leftovers, 30)
     assert nodes.on("n1", "squeue", "-ho", "%T").strip() == "RUNNING" and "Traceback" not in nodes.text("attach.log")
 
