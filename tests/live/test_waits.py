@@ -60,7 +60,7 @@ while step < 10**6:
 
 def test_a_parent_that_awaits_a_new_child_in_each_step_is_not_hung(lab):
     verdict = lab.attach(lab.script(SUPERVISES, still=False), window=6)
-    assert verdict["state"] != "hung" and "step went from" in verdict["summary"], verdict["summary"]
+    assert verdict["state"] in ("unknown", "progressing", "slow"), verdict["summary"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

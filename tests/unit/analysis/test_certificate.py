@@ -7,7 +7,7 @@ import hangdoctor
 from hangdoctor.analysis.certificate import PREMISES
 from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.api.diagnosis import Diagnosis
-from hangdoctor.model import Driver, Gap, History, LockWait, OpenFile, Silence, Socket, SystemCall
+from hangdoctor.model import Driver, Gap, History, LockWait, OpenFile, Silence, Socket, SystemCall, Value
 from tests.support import recordings
 from tests.unit import builder, changes, pool_jobs
 from tests.unit.gpu_jobs import BUSY_PORT, COLD, HOT, IDLE, IN_CUDA, MIG, ON_A_SOCKET, SILENT, SPINS, gpu, on_gpus
@@ -242,6 +242,16 @@ def test_a_read_from_a_pipe_was_served_only_if_bytes_came(got, state):
 
     reads = alone(waiter(call=on("read", pipe(7))), files=(pipe(7), pipe(7, writable=True)))
     assert hangdoctor.diagnose(changes.each_sample(reads, woken)).state == state
+
+
+@pytest.mark.parametrize(("child_age_s", "state"), [(100, "hung"), (2, "unknown")])
+def test_a_parents_count_is_part_of_its_wait_only_while_the_child_stays_the_same(child_age_s, state):
+    def counting(sample):
+        return replace(sample, values=(Value(0, "waited", "int", number=sample.index),)) if sample.values else sample
+
+    parent = process(1, waiter(CHILD, call=timed(0.5, "wait4"), counts=True), age_s=100)
+    family = job(parent, process(2, GETS, parent=1, age_s=child_age_s))
+    assert hangdoctor.diagnose(changes.each_sample(family, counting)).state == state
 
 
 def test_an_objection_is_the_reports_sentence_and_its_next_step():
