@@ -25,7 +25,7 @@ def _keep_interrupts(lost: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(lost)
 
 
-def main() -> None:
+def _run() -> None:
     sys.unraisablehook = _keep_interrupts
     if on_linux():
         from hangdoctor.system.libc import name_process
@@ -43,12 +43,17 @@ def main() -> None:
 
             with started_early(*second):
                 cli.main()
-    except KeyboardInterrupt:
-        sys.exit(130)
     finally:
         # During Python's shutdown a KeyboardInterrupt would be printed as a traceback.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         gc.freeze()
+
+
+def main() -> None:
+    try:
+        _run()
+    except KeyboardInterrupt:  # it can come as late as the call that takes the handler away
+        sys.exit(130)
 
 
 if __name__ == "__main__":

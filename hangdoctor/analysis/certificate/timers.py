@@ -92,10 +92,16 @@ def _given_timeout(job: Job, thread: ThreadNode) -> Objection | None:
     return _awaited(thread, "objection.timeout_at_latest", given_s - watched_s)
 
 
+def _last_select(loop: ThreadNode) -> Wait:
+    """Return an event loop's latest wait that was read. A sample may catch it awake between two."""
+    return next((wait for wait in reversed(loop.waits) if wait.sample.call), loop.wait)
+
+
 def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
     """Return an objection if an event loop's next timer is no task's, as one of call_later() is."""
-    left_s = _left_s(loop.wait)
-    if not loop.wait.timed or left_s is None or left_s > _horizon_s(job, loop) or _has_fired(loop):
+    select = _last_select(loop)
+    left_s = _left_s(select)
+    if not select.timed or left_s is None or left_s > _horizon_s(job, loop) or _has_fired(loop):
         return None
     timed = (task for task in loop.proc.task_at.values() if task.loop is loop and task.wait.timed)
     if any((_left_s(task.wait) or 0) < left_s + _SAME_TIMER_S for task in timed):
@@ -134,7 +140,7 @@ def has_unread_timeout(thread: ThreadNode) -> bool:
     wait, loop = thread.wait, progress.circled_loop(thread)
     if loop and loop.source.has_deadline and thread.wait.timed is not False:
         return True
-    if isinstance(thread, TaskNode) and _needs_its_loops_timers(thread) and thread.loop.wait.sample.call is None:
+    if isinstance(thread, TaskNode) and _needs_its_loops_timers(thread) and not _last_select(thread.loop).sample.call:
         return True
     if wait.sample.state != "S" or _waits_again_by_itself(thread) or activity.only_keeps_alive(thread):
         return False
