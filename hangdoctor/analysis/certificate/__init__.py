@@ -101,6 +101,7 @@ def judge(job: Job, claim: Claim, findings: list[Finding], fault: Finding | None
         certificate = Certificate({"still": fact("premise.silence", what=silence.what, age_s=silence.seconds)})
         return Judgement("hung", certificate, stalled_s=age.watched_s(job))
     is_seen_to_fail = fault is not None and fault.stalled and fault.observed
-    if fault and is_seen_to_fail and job.watched and job.samples > 1:
+    was_watched = job.watched and job.samples > 1
+    if fault and is_seen_to_fail and was_watched:
         return _of_fault(job, fault, judgement)
     return judgement

@@ -43,7 +43,9 @@ def keeps_its_state(thread: ThreadNode) -> bool:
 def only_polls(thread: ThreadNode) -> bool:
     """Return whether it goes round a loop that only tests and pauses, inside one that could not be read in full."""
     loop = progress.circled_loop(thread) if thread.motion == "unread" else None
-    if loop is None or not (loop.only_waits and loop.goes_round and loop.may_be_reentered):
+    if loop is None or not loop.may_be_reentered:
+        return False
+    if not (loop.only_waits and loop.goes_round):
         return False
     return (thread.share("cpu_s") or 0) < thresholds.ASLEEP_SHARE and not traffic.streams_data(thread)
 
@@ -96,7 +98,9 @@ def was_a_bystander(job: Job, other: ThreadNode, has_parked: bool = False) -> bo
     `has_parked`: the stall is of a kind in which a thread that has done its part may wait by design.
     """
     known, worker = job.capture.history, history.stalled_worker(job)
-    if not (known and known.work and worker) or isinstance(other, TaskNode):
+    if isinstance(other, TaskNode):
+        return False
+    if not (known and known.work and worker):
         return False
     if other.proc is worker.proc:
         was_there = other.record.tid in known.work.active

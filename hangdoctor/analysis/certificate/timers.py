@@ -61,7 +61,8 @@ def _polls(thread: ThreadNode) -> bool:
         return True
     if not loop.only_waits or loop.may_be_reentered:
         return False
-    if loop.fails or loop.parties or loop.is_endless or "outside" in loop.tested:
+    awaits_something = loop.fails or bool(loop.parties) or "outside" in loop.tested
+    if awaits_something or loop.is_endless:
         return True
     return loop.source.kind != "for" and not loop.source.assigns
 
@@ -101,7 +102,9 @@ def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
     """Return an objection if an event loop's next timer is no task's, as one of call_later() is."""
     select = _last_select(loop)
     left_s = _left_s(select)
-    if not select.timed or left_s is None or left_s > _horizon_s(job, loop) or _has_fired(loop):
+    if not select.timed or left_s is None:
+        return None
+    if left_s > _horizon_s(job, loop) or _has_fired(loop):
         return None
     timed = (task for task in loop.proc.task_at.values() if task.loop is loop and task.wait.timed)
     if any((_left_s(task.wait) or 0) < left_s + _SAME_TIMER_S for task in timed):
@@ -153,7 +156,9 @@ def has_unread_timeout(thread: ThreadNode) -> bool:
 def only_rearms(thread: ThreadNode) -> bool:
     """Return whether its timer has fired, and its loop can never do more than set it again."""
     loop, line = progress.circled_loop(thread), thread.proc.host.source(thread.wait.place)
-    if loop is None or line is None or not thread.wait.timed or not _has_fired(thread):
+    if loop is None or line is None:
+        return False
+    if not thread.wait.timed or not _has_fired(thread):
         return False
     may_give_up = loop.source.kind == "for" or loop.source.assigns or loop.source.has_deadline
     return (loop.only_waits or line.rearmed) and not may_give_up and not loop.tested & {"outside", "unknown"}
@@ -194,10 +199,11 @@ def pending(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | 
 
 
 def _own_timer(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | None:
-    is_unread = thread.may_time_out or (thread.wait.sample.call is None and thread.wait.timed is None)
-    if _is_a_pause(thread) and is_unread and _left_s(thread.wait) is None and not _polls(thread):
-        return Objection("read", fact("objection.pause_unread", who=thread), about=thread)
     left_s = _left_s(thread.wait)
+    may_be_timed = thread.may_time_out or (thread.wait.sample.call is None and thread.wait.timed is None)
+    has_unread_length = may_be_timed and left_s is None
+    if has_unread_length and _is_a_pause(thread) and not _polls(thread):
+        return Objection("read", fact("objection.pause_unread", who=thread), about=thread)
     if left_s is None or _waits_again_by_itself(thread) or activity.only_keeps_alive(thread):
         return None
     if _has_fired(thread):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from hangdoctor.analysis.certificate.terms import Objection
+from hangdoctor.analysis.certificate.wakers import processes
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in
 from hangdoctor.analysis.channels import far_ends, is_accepted, socket_peer
 from hangdoctor.analysis.facts import fact
@@ -40,7 +41,7 @@ def _is_halted(node: Node) -> bool:
 
 def of_pipe(job: Job, thread: ThreadNode) -> Wakers:
     if not thread.wait.files:
-        return Wakers(anyone_in([thread.proc.parent or thread.proc]), outside=fact("outside.pipe"))
+        return Wakers(processes.relatives(thread.proc), outside=fact("outside.pipe"))
     ends = other_ends(job, thread, thread.wait.files)
     has_others = any(isinstance(end, Anyone) and end.proc is not thread.proc for end in ends)
     # Anybody may open a named pipe.
@@ -74,14 +75,15 @@ def of_event_loop(job: Job, thread: ThreadNode) -> Wakers:
     is_stranded = thread.wait.timed is False and "event_loop" in thread.roles
     has_a_peer = has_a_peer or holders.selects_by_itself(thread)
     listens = any(file.socket and file.socket.local for file in files)
-    if thread.proc.record.in_job and not (has_a_peer or is_stranded or listens):
+    is_understood = has_a_peer or is_stranded or listens
+    if thread.proc.record.in_job and not is_understood:
         return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
     return Wakers((*other_ends(job, thread, files), *anyone_in([thread.proc])), outside=fact("outside.peer"))
 
 
 def of_storage(job: Job, thread: ThreadNode) -> Wakers:
     if thread.has("named_pipe"):
-        return Wakers(anyone_in([thread.proc.parent or thread.proc]), outside=fact("outside.pipe"))
+        return Wakers(processes.relatives(thread.proc), outside=fact("outside.pipe"))
     return Wakers(other_ends(job, thread, thread.wait.files), outside=fact("outside.storage"))
 
 
