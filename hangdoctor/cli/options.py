@@ -104,6 +104,12 @@ Metrics = Annotated[
     Option("--metrics", metavar="FILE", help="Keep each job's state in this file, in Prometheus's text format."),
 ]
 Kill = Annotated[bool, Option("--kill", help="End a hung job once its bundle is on disk, and exit 124.")]
+KillGrace = Annotated[
+    str,
+    Option(
+        "--kill-grace", metavar="DURATION", help="Give the job this long to save its work, between SIGTERM and SIGKILL."
+    ),
+]
 Once = Annotated[bool, Option("--once", help="Stop watching after the first bundle.")]
 Keep = Annotated[
     int | None, Option("--keep", metavar="N", help="Keep only the newest N of the bundles that this watchdog writes.")

@@ -15,11 +15,11 @@ from hangdoctor.model.capture import (
     Loop,
     LoopKind,
     Machine,
-    Silence,
     Snapshot,
     SourceLine,
     StackTable,
 )
+from hangdoctor.model.checkpoint import Checkpoint
 from hangdoctor.model.collectives import (
     IN_MEMORY,
     Collective,
@@ -35,7 +35,7 @@ from hangdoctor.model.collectives import (
 )
 from hangdoctor.model.culprit import Culprit
 from hangdoctor.model.gpu import Driver, Gpu, GpuHolder, GpuSample, HolderKind, Xid
-from hangdoctor.model.history import History, StepSource, Work
+from hangdoctor.model.history import History, Silence, StepSource, Work
 from hangdoctor.model.infiniband import Port, PortSample
 from hangdoctor.model.pools import PoolDemand, PoolMember, PoolPart, PoolResource, PoolStatus, PoolTask, PoolWork
 from hangdoctor.model.process import (
@@ -101,6 +101,7 @@ __all__ = [
     "Capture",
     "Cause",
     "CertificateKind",
+    "Checkpoint",
     "Collective",
     "CompileCache",
     "Confidence",

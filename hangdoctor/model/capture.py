@@ -2,9 +2,10 @@
 
 from typing import Literal
 
+from hangdoctor.model.checkpoint import Checkpoint
 from hangdoctor.model.collectives import FlightRecord, RasCommunicator
 from hangdoctor.model.gpu import Driver, Xid
-from hangdoctor.model.history import History
+from hangdoctor.model.history import History, Silence
 from hangdoctor.model.infiniband import Port
 from hangdoctor.model.pools import PoolStatus
 from hangdoctor.model.process import Process, Stack
@@ -167,6 +168,7 @@ class Snapshot(Record, frozen=True):
     pools: tuple[PoolStatus, ...] = ()
     removed: dict[str, int] = {}
     """What was taken out while it was observed. Redaction moves these counts to the capture's."""
+    checkpoint: Checkpoint | None = None
 
 
 class Input(Record, frozen=True):
@@ -177,13 +179,6 @@ class Input(Record, frozen=True):
     skipped: str | None = None
     taken_from: tuple[str, ...] = ()
     """Any of Windows, macOS and core file that its text shows."""
-
-
-class Silence(Record, frozen=True):
-    """A sign of progress that the job's owner declared, and for how long it has been missing."""
-
-    what: str
-    seconds: float
 
 
 class Capture(Record, frozen=True):

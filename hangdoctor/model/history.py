@@ -34,6 +34,13 @@ class Work(Record, frozen=True):
     """The other threads of its process that ran or ticked meanwhile."""
 
 
+class Silence(Record, frozen=True):
+    """A sign of progress that the job's owner declared, and for how long it has been missing."""
+
+    what: str
+    seconds: float
+
+
 class History(Record, frozen=True):
     trigger: Literal["timeout", "step", "collective", "ended"]
     """Why the bundle is written: nothing has moved for the timeout; the step has stood while something else moves;
