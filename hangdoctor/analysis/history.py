@@ -29,9 +29,29 @@ def without_a_stale_look(capture: Capture) -> Capture:
     return replace(capture, snapshots=tuple(map(remains, capture.snapshots)))
 
 
+def singled_out(job: Job) -> list[ThreadNode]:
+    """Return the main thread of the one process that a watchdog asks about, if it asks about only one."""
+    history = job.capture.history
+    if history is None or history.trigger != "member":
+        return []
+    return [proc.main for proc in job.members if proc.record.pid == history.member]
+
+
+def doubted_silence(history: History) -> Fact | None:
+    """Return why declared progress that is missing shows no hang, if the bundle was written for that."""
+    silence = history.silence
+    if history.trigger != "silence" or silence is None:
+        return None
+    shown = fact("seen.step_moves", step=step_name(history)) if history.step else fact("seen.not_stalled")
+    key = "end.silence_alone" if silence.was_ever_seen else "end.never_declared"
+    return fact(key, what=silence.what, seconds=silence.seconds, shown=shown)
+
+
 def overdue(job: Job, chain: Chain) -> Chain | None:
     """Something moves, or waits by design, and yet the job does not get on."""
     history = job.capture.history
+    if history and (doubt := doubted_silence(history)):
+        return Chain(End(Ranking.UNCLEAR, "unknown", doubt), chain.path)
     if not history or chain.end.ranking not in (Ranking.MOVING, Ranking.IDLE):
         return None
     if history.trigger == "step":

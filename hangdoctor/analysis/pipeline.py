@@ -65,7 +65,7 @@ def survey(capture: Capture) -> Job:
         proc.recorded = rank
     for thread, judged in progress.judge_progress(job).items():
         thread.progress = judged
-    job.entries = dict.fromkeys(map(topology.task_behind, topology.find_entries(job)))
+    job.entries = dict.fromkeys(map(topology.task_behind, history.singled_out(job) or topology.find_entries(job)))
     job.requests = topology.find_requests(job)
     return job
 

@@ -6,6 +6,7 @@ from hangdoctor.analysis.certificate import Certificate, Judgement
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.culprit import find_culprit
 from hangdoctor.analysis.findings import Finding
+from hangdoctor.analysis.fingerprint import fingerprint
 from hangdoctor.analysis.job import Group, Job, Node, ThreadNode
 from hangdoctor.analysis.needs import Ranking
 from hangdoctor.knowledge import thresholds
@@ -22,6 +23,7 @@ class Conclusion(NamedTuple):
     cause: Cause | None
     confidence: Confidence
     culprit: Culprit
+    fingerprint: str | None
 
 
 def _ends_in_a_rank(chain: Chain) -> bool:
@@ -118,6 +120,8 @@ def conclude(
 ) -> Conclusion:
     is_healthy = judgement.state in ("progressing", "idle")
     cause = (deciding.cause if deciding else chain.end.cause) or (None if is_healthy else "unknown")
+    culprit = find_culprit(job, chain, deciding.blame if deciding else None) if cause else Culprit()
+    is_a_stall = judgement.state in ("hung", "unknown")
     return Conclusion(
         judgement.state,
         bool(judgement.certificate and judgement.certificate.is_proven),
@@ -126,5 +130,6 @@ def conclude(
         "none" if is_healthy else _waits_in(job, chain, findings, deciding),
         cause,
         _confidence(job, chain, deciding, judgement, cause),
-        find_culprit(job, chain, deciding.blame if deciding else None) if cause else Culprit(),
+        culprit,
+        fingerprint(job, chain, cause, culprit) if cause and is_a_stall else None,
     )

@@ -3,7 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from hangdoctor.analysis import deadlines, progress, unrelated
+from hangdoctor.analysis import deadlines, kill_scope, progress, unrelated, unsaved_work
+from hangdoctor.analysis.kill_scope import ElasticRank, OtherWork
 from hangdoctor.analysis.pipeline import analyse, survey
 from hangdoctor.analysis.work import Found, StepReading, find_work, idles_by_design, read_step
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Log, Scan, Snapshot, StackGroup, StepSource, Verdict
@@ -63,6 +64,22 @@ class Diagnosis:
         job, on_chain = self._analysis.job, {each.proc.host for each in self._analysis.chain.threads}
         parts = (part for part in unrelated.separate_parts(job) if job.capture.silence or on_chain.intersection(part))
         return {host.snapshot.host for part in parts for host in part}
+
+    @property
+    def window_s(self) -> float:
+        return self._analysis.job.window_s or 0
+
+    @property
+    def other_work(self) -> list[OtherWork]:
+        return list(kill_scope.other_work(self._analysis.job, self._analysis.chain))
+
+    @property
+    def elastic_ranks(self) -> list[ElasticRank]:
+        return kill_scope.elastic_ranks(self._analysis.job, self._analysis.chain)
+
+    @property
+    def stalled_step(self) -> int | None:
+        return unsaved_work.stalled_step(self._analysis.job, self._analysis.chain)
 
     def read_step(self, source: StepSource) -> StepReading | None:
         return read_step(self._analysis.job, source)

@@ -23,8 +23,8 @@ def _settings(given: dict[str, object], json: bool = False) -> Settings:
     }
     timeout, webhook, metrics = str(given["timeout"]), str(given["webhook"] or "").strip(), given["metrics"]
     chosen |= {"timeout_s": timeout_seconds(timeout, "--timeout"), "learns": is_auto(timeout)}
-    chosen |= {"webhook": webhook or None, "metrics": metrics}
-    durations = {"grace_s": "grace", "command_limit_s": "exec_timeout"}
+    chosen |= {"webhook": webhook or None, "metrics": metrics, "restarts": given.get("restarts", 0)}
+    durations = {"grace_s": "grace", "command_limit_s": "exec_timeout", "kill_grace_s": "kill_grace"}
     chosen |= {key: seconds(str(given[name]), f"--{name.replace('_', '-')}") for key, name in durations.items()}
     chosen |= {"command": given["exec"], "logs": not given["no_logs"], "source": not given["no_source"], "json": json}
     return msgspec.convert(chosen | {"rules": read_rules(msgspec.convert(given["rules"] or [], list[str]))}, Settings)
@@ -51,6 +51,7 @@ def watch(
     webhook: options.Webhook = None,
     metrics: options.Metrics = None,
     kill: options.Kill = False,
+    kill_grace: options.KillGrace = "30s",
     once: options.Once = False,
     keep: options.Keep = None,
     json: Annotated[bool, Option("--json", help="Print each verdict as one line of JSON.")] = False,
@@ -88,8 +89,10 @@ def watch(
             raise Exit(all_gpus.follow_gpus(settings, responder))
         if where:
             job: watched_job.Job = WatchedPods(where, settings.timeout_s, response.say)
+        elif pids:
+            job = local_job.LocalJob(pids, settings.kill_grace_s)
         else:
-            job = local_job.LocalJob(pids) if pids else WatchedSlurmJob(slurm or "", remote_command, settings.timeout_s)
+            job = WatchedSlurmJob(slurm or "", remote_command, settings.timeout_s, settings.kill_grace_s)
         following = follower.Follower(job, settings, responder, heartbeats.signs(settings, follower.tick_s(settings)))
         until = " until its rhythm is known" if settings.learns else ""
         response.say(f"watching {job.name}, with a timeout of {duration(settings.timeout_s)}{until}")
@@ -112,6 +115,10 @@ def run(
     webhook: options.Webhook = None,
     metrics: options.Metrics = None,
     kill: options.Kill = False,
+    kill_grace: options.KillGrace = "30s",
+    restarts: Annotated[
+        int, Option("--restarts", metavar="N", help="With --kill, start the job again after a hang, up to N times.")
+    ] = 0,
     once: options.Once = False,
     keep: options.Keep = None,
     rules: options.Rules = None,
@@ -133,9 +140,14 @@ def run(
     """
     require_linux("run")
     settings = msgspec.json.encode(_settings(locals()))
-    from hangdoctor.watch import spawning, supervisor_main
+    from hangdoctor.system.own_environment import original_environment
+    from hangdoctor.watch import recorder_switch, spawning
 
+    environment, preparation = original_environment(), "none"
+    if not no_prepare:
+        environment = environment | recorder_switch.variables_for(command[0], environment)
+        preparation = "ask-nccl" if ask_nccl else "plain"
     # A fresh interpreter, so that this one's libraries do not stay in memory for the length of the job.
     os.set_inheritable(fd := spawning.shared_file(settings), True)
-    words = spawning.python_command(supervisor_main.__name__, str(fd), "plain" if no_prepare else "prepare", *command)
-    os.execve(words[0], words, supervisor_main.original_environment())
+    words = spawning.python_command("hangdoctor.watch.supervisor_main", str(fd), preparation, *command)
+    os.execve(words[0], words, environment)

@@ -1,6 +1,7 @@
 """What the watchdog has of any job on other hosts: whole captures, and none of the cheap looks of a local one."""
 
 import time
+from collections.abc import Callable, Mapping
 
 from hangdoctor.model import Capture
 from hangdoctor.observe.recorder import Options
@@ -10,6 +11,9 @@ _ASK_EVERY_S = 15
 
 
 class RemoteJob:
+    can_end_ranks = False
+    is_ended_on_every_host = False
+
     def __init__(self, name: str, timeout_s: float) -> None:
         self.name = name
         self.outline: Capture | None = None
@@ -31,3 +35,6 @@ class RemoteJob:
 
     def capture_if_blocked(self, options: Options) -> Capture | None:
         return None
+
+    def end_ranks(self, launchers: Mapping[int, int], say: Callable[[str], None]) -> bool:
+        return False

@@ -99,6 +99,6 @@ def running_steps(job: SlurmJob) -> list[str]:
     return re.findall(r"^[\d_]+\.(\d+)\|(?!hangdoctor$)", done.stdout, re.M)
 
 
-def cancel(job: SlurmJob, names: list[str]) -> None:
-    if (done := ask("scancel", *names)).returncode:
+def cancel(job: SlurmJob, names: list[str], *options: str) -> None:
+    if (done := ask("scancel", *options, *names)).returncode:
         raise TargetError(f"scancel failed: {done.stderr.strip()[:200]}.", f"End job {job.number} by hand.")

@@ -1,19 +1,32 @@
 """A Slurm job, as the watchdog sees it."""
 
 import contextlib
+import time
 from collections.abc import Callable, Collection
 
 from hangdoctor.cluster import gathering, slurm
 from hangdoctor.cluster.remote_job import RemoteJob
 from hangdoctor.errors import TargetError
+from hangdoctor.knowledge.thresholds import MOST_SAVING_S
 from hangdoctor.model import Capture
+from hangdoctor.model.phrases import duration
 from hangdoctor.observe.recorder import Options
+
+_POLL_S = 1.0
+
+
+def _files_being_written(capture: Capture | None) -> set[str]:
+    processes = (process for snapshot in (capture.snapshots if capture else ()) for process in snapshot.processes)
+    files = (file for process in processes if process.in_job for file in process.files)
+    return {file.path for file in files if file.kind == "file" and file.writable}
 
 
 class WatchedSlurmJob(RemoteJob):
-    def __init__(self, job_id: str, remote_command: str | None, timeout_s: float) -> None:
+    is_ended_on_every_host = True
+
+    def __init__(self, job_id: str, remote_command: str | None, timeout_s: float, kill_grace_s: float) -> None:
         self._job: slurm.SlurmJob | None = slurm.find(job_id)
-        self._id, self._remote_command = job_id, remote_command
+        self._id, self._remote_command, self._kill_grace_s = job_id, remote_command, kill_grace_s
         super().__init__(f"Slurm job {job_id}", timeout_s)
 
     def is_alive(self) -> bool:
@@ -44,4 +57,35 @@ class WatchedSlurmJob(RemoteJob):
                 in_steps = not steps or (each.environment or {}).get("SLURM_STEP_ID") in steps
                 if each.in_job and not each.vanished and in_steps:
                     say(f"scancel ends pid {each.pid} ({each.name}) on {snapshot.host}")
-        slurm.cancel(self._job, names)
+        # Without a signal's name scancel kills a step at once, and gives a whole job only Slurm's own KillWait.
+        slurm.cancel(self._job, names, "--signal=TERM", *(() if steps else ("--full",)))
+        if left := self._await_end(self._job, steps, say):
+            say(f"scancel {' '.join(left)}, whose time to save is up")
+            slurm.cancel(self._job, left)
+
+    def _still_running(self, job: slurm.SlurmJob, steps: list[str]) -> list[str]:
+        """Return the names of those steps, or of the job itself where it has none."""
+        if steps:
+            return [f"{job.number}.{step}" for step in slurm.running_steps(job) if step in steps]
+        now = slurm.look_up(job.number)
+        return [job.number] if now and now.may_run else []
+
+    def _await_end(self, job: slurm.SlurmJob, steps: list[str], say: Callable[[str], None]) -> list[str]:
+        """Return what still runs when its time to save is up."""
+        open_before = _files_being_written(self.outline)
+        grace_ends, is_extended = time.monotonic() + self._kill_grace_s, False
+        while left := self._still_running(job, steps):
+            overtime_s = time.monotonic() - grace_ends
+            if overtime_s >= 0:
+                if not self._kill_grace_s or overtime_s >= MOST_SAVING_S or not self._has_new_files(open_before):
+                    return self._still_running(job, steps)
+                if not is_extended:
+                    say(f"the job is still writing, so it gets up to {duration(MOST_SAVING_S)} more")
+                    is_extended = True
+            time.sleep(_POLL_S)
+        return left
+
+    def _has_new_files(self, open_before: set[str]) -> bool:
+        with contextlib.suppress(TargetError):
+            return bool(_files_being_written(self.capture(Options(window_s=0))) - open_before)
+        return False

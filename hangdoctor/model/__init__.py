@@ -35,7 +35,7 @@ from hangdoctor.model.collectives import (
 )
 from hangdoctor.model.culprit import Culprit
 from hangdoctor.model.gpu import Driver, Gpu, GpuHolder, GpuSample, HolderKind, Xid
-from hangdoctor.model.history import History, Silence, StepSource, Work
+from hangdoctor.model.history import History, Silence, StepSource, Trigger, Work
 from hangdoctor.model.infiniband import Port, PortSample
 from hangdoctor.model.pools import PoolDemand, PoolMember, PoolPart, PoolResource, PoolStatus, PoolTask, PoolWork
 from hangdoctor.model.process import (
@@ -76,6 +76,7 @@ from hangdoctor.model.verdict import (
     GpuReport,
     HolderReport,
     HolderStatus,
+    LastCheckpoint,
     Link,
     OtherHang,
     PendingCollective,
@@ -126,6 +127,7 @@ __all__ = [
     "HolderReport",
     "HolderStatus",
     "Input",
+    "LastCheckpoint",
     "Link",
     "LockKind",
     "LockWait",
@@ -175,6 +177,7 @@ __all__ = [
     "TaskSample",
     "Thread",
     "ThreadSample",
+    "Trigger",
     "Value",
     "Verdict",
     "WaitsIn",

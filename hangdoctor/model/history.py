@@ -4,6 +4,16 @@ from typing import Literal
 
 from hangdoctor.model.record import Record
 
+Trigger = Literal[
+    "timeout",  # nothing has moved for the timeout
+    "step",  # the step has stood while something else moves
+    "silence",  # declared progress is missing, but the job's own step moves, or none was ever declared
+    "member",  # one process is deadlocked while the rest of the job goes on
+    "collective",  # a collective is about to time out
+    "ended",  # the job has died
+]
+"""Why a watchdog writes a bundle."""
+
 
 class StepSource(Record, frozen=True):
     """Something that changes with each of the job's steps, and that can be read without a look."""
@@ -39,12 +49,11 @@ class Silence(Record, frozen=True):
 
     what: str
     seconds: float
+    was_ever_seen: bool = True
 
 
 class History(Record, frozen=True):
-    trigger: Literal["timeout", "step", "collective", "ended"]
-    """Why the bundle is written: nothing has moved for the timeout; the step has stood while something else moves;
-    a collective is about to time out; or the job has died."""
+    trigger: Trigger
     stood_s: float | None = None
     """None for a job that has died, where its last look was from before the stall."""
     work: Work | None = None
@@ -53,3 +62,7 @@ class History(Record, frozen=True):
     """The step's."""
     longest_pause_s: float | None = None
     """Between two steps. Only where the timeout was learned from it."""
+    silence: Silence | None = None
+    """Declared progress that is missing, and that shows no hang. One that does is the capture's own `silence`."""
+    member: int | None = None
+    """The PID of the process that the trigger `member` is about."""

@@ -93,6 +93,14 @@ class PendingCollective(Struct, frozen=True):
     calls: tuple[RankCall, ...]
 
 
+class LastCheckpoint(Struct, frozen=True):
+    """The newest checkpoint that was found in the job's folders."""
+
+    path: str
+    age_s: float
+    steps_since: int | None = None
+
+
 class OtherHang(Struct, frozen=True, kw_only=True):
     """A hang on hosts that have nothing to do with the verdict's own. Its keys are those of a verdict on them alone."""
 
@@ -103,6 +111,7 @@ class OtherHang(Struct, frozen=True, kw_only=True):
     cause: Cause | None
     confidence: Confidence
     culprit: Culprit
+    fingerprint: str | None = None
     summary: str
     chain: tuple[Link, ...]
 
@@ -118,6 +127,9 @@ class Verdict(Struct, frozen=True, kw_only=True):
     cause: Cause | None = None
     confidence: Confidence = "low"
     culprit: Culprit = Culprit()
+    fingerprint: str | None = None
+    """The same for the same hang on another day, host or rank."""
+    checkpoint: LastCheckpoint | None = None
     summary: str
     chain: tuple[Link, ...] = ()
     ranks: tuple[RankGroup, ...] = ()

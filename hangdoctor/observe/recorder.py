@@ -12,11 +12,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from hangdoctor.errors import TargetError, UsageError
-from hangdoctor.model import Gap, Process, Snapshot, StackTable
+from hangdoctor.model import Checkpoint, Gap, Process, Snapshot, StackTable
 from hangdoctor.observe import context, notebooks, programs
 from hangdoctor.observe.collectives.recorder_search import Slots
 from hangdoctor.observe.cpython.pyspy import find_py_spy, paused_native_stacks
-from hangdoctor.observe.files import logs
+from hangdoctor.observe.files import checkpoints, logs
 from hangdoctor.observe.gpu.watcher import GpuWatcher
 from hangdoctor.observe.history import History
 from hangdoctor.observe.infiniband import PortWatcher, open_devices
@@ -281,6 +281,14 @@ class Recorder:
             gaps=tuple(replace(gap, host=host) for gap in (*denials, *(gap for each in records for gap in each.gaps))),
         )
 
+    def _last_checkpoint(self, snapshot: Snapshot) -> Checkpoint | None:
+        """The verdict does not rest on the checkpoint, so a search that fails is no gap."""
+        job = [process for process in snapshot.processes if process.in_job and not (process.vanished or process.exit)]
+        search = checkpoints.search_for(job)
+        if search is None or self.stalls[checkpoints.STEP]:
+            return None
+        return self.workers[0].call(checkpoints.find_newest, search).last()
+
     def finish(self) -> Snapshot:
         for worker in self.workers:
             worker.child.deadline = self.deadline
@@ -298,7 +306,7 @@ class Recorder:
         snapshot = notebooks.with_cells(snapshot, self.workers[0])
         driver, gpu_gaps = self.gpus.result()
         ports, port_gaps = self.ports.result() if self.ports else ((), [])
-        snapshot = replace(snapshot, ports=ports)
+        snapshot = replace(snapshot, ports=ports, checkpoint=self._last_checkpoint(snapshot))
         gaps = [*(gap for gap in self.gaps if not _is_denial(gap)), *snapshot.gaps, *gaps, *gpu_gaps, *port_gaps]
         if driver.absent:
             gaps = [gap for gap in gaps if gap.what != context.KERNEL_LOG]

@@ -1,10 +1,12 @@
 """The verdict: the analysis's conclusion, with its words."""
 
 from hangdoctor.analysis.pipeline import Analysis
+from hangdoctor.analysis.unsaved_work import last_checkpoint
 from hangdoctor.model import OtherHang, Verdict
 from hangdoctor.report import chain, evidence
 from hangdoctor.report.collectives import pending_collectives
 from hangdoctor.report.environment import suspect_settings
+from hangdoctor.report.history import of_checkpoint
 from hangdoctor.report.next_steps import next_steps
 from hangdoctor.report.remedies import remedy_for
 from hangdoctor.report.still_threads import still_elsewhere
@@ -21,14 +23,21 @@ def verdict_of(analysis: Analysis) -> Verdict:
     found = analysis.conclusion
     is_healthy = found.state in ("progressing", "idle")
     links = () if is_healthy else chain.links(analysis)
+    checkpoint = last_checkpoint(analysis.job, analysis.chain) if found.state in ("hung", "unknown") else None
     return Verdict(
         **found._asdict(),
+        checkpoint=checkpoint,
         summary=summary(analysis),
         chain=links,
         ranks=chain.rank_groups(analysis),
         collectives=() if is_healthy else pending_collectives(analysis),
         gaps=analysis.job.gaps,
-        evidence=(*evidence.evidence(analysis, found), *still_elsewhere(analysis, links), *suspect_settings(analysis)),
+        evidence=(
+            *evidence.evidence(analysis, found),
+            *still_elsewhere(analysis, links),
+            *suspect_settings(analysis),
+            *of_checkpoint(checkpoint),
+        ),
         advice=(*remedy_for(analysis), *next_steps(analysis)),
         other_hangs=tuple(map(_other_hang, analysis.others)),
         ended=analysis.has_ended,

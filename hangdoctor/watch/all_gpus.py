@@ -33,7 +33,7 @@ def follow_gpus(settings: Settings, responder: Responder) -> int:
             for job in (each for each in jobs if each.top not in followers):
                 with contextlib.suppress(TargetError):
                     # Only the GPUs' own processes count as named: the launcher must go on showing that it is one.
-                    followers[job.top] = Follower(LocalJob(job.pids), settings, responder)
+                    followers[job.top] = Follower(LocalJob(job.pids, settings.kill_grace_s), settings, responder)
                     say(f"watching {followers[job.top].job.name}")
         for top in [top for top, each in followers.items() if not each.job.is_alive()]:
             status: int | None = (ended := followers.pop(top)).ended()

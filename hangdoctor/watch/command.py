@@ -4,12 +4,16 @@ import contextlib
 import os
 import signal
 import subprocess
+import threading
+from typing import IO
 
 from msgspec.structs import replace
 
 from hangdoctor.model import Verdict
 from hangdoctor.model.phrases import shortened
 from hangdoctor.report import wording
+from hangdoctor.watch import output
+from hangdoctor.watch.guard import signalled_if_we_die
 
 # Linux takes at most 128 KiB in one variable.
 _MOST_BYTES = 100_000
@@ -25,6 +29,7 @@ def variables(verdict: Verdict) -> dict[str, str]:
         "STATE": verdict.state,
         "CAUSE": verdict.cause,
         "CONFIDENCE": verdict.confidence,
+        "FINGERPRINT": verdict.fingerprint,
         "SUMMARY": summary,
         "HOST": culprit.host,
         "RANK": culprit.rank,
@@ -34,15 +39,13 @@ def variables(verdict: Verdict) -> dict[str, str]:
     return {f"HANGDOCTOR_{name}": "" if value is None else wording.visible(str(value)) for name, value in facts.items()}
 
 
-def run(command: str, verdict: Verdict, limit_s: float) -> str | None:
-    """How it failed, if it did."""
-    environment = os.environ | variables(verdict)
-    try:
-        child = subprocess.Popen(
-            command, shell=True, stdin=subprocess.DEVNULL, stdout=2, env=environment, start_new_session=True
-        )
-    except OSError as error:
-        return f"did not start: {error.strerror}"
+def _relay(pipe: IO[bytes]) -> None:
+    with pipe:
+        while data := os.read(pipe.fileno(), 1 << 16):
+            output.write(output.STDERR, data.decode(errors="backslashreplace"))
+
+
+def _await(child: "subprocess.Popen[bytes]", limit_s: float) -> str | None:
     try:
         return f"ended with status {status}" if (status := child.wait(limit_s)) else None
     except subprocess.TimeoutExpired:
@@ -50,3 +53,25 @@ def run(command: str, verdict: Verdict, limit_s: float) -> str | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(1)
         return f"was ended after {limit_s:g} s"
+
+
+def run(command: str, verdict: Verdict, limit_s: float) -> str | None:
+    """Return how it failed, if it did. It does not outlive a watchdog that dies meanwhile."""
+    # On a stderr that nobody drains, the command would block at its first `echo`.
+    target = output.STDERR if output.is_flowing(output.STDERR) else subprocess.PIPE
+    try:
+        child = subprocess.Popen(
+            command,
+            shell=True,
+            stdin=subprocess.DEVNULL,
+            stdout=target,
+            stderr=subprocess.STDOUT,
+            env=os.environ | variables(verdict),
+            start_new_session=True,
+        )
+    except OSError as error:
+        return f"did not start: {error.strerror}"
+    if child.stdout:
+        threading.Thread(target=_relay, args=(child.stdout,), daemon=True).start()
+    with signalled_if_we_die(-child.pid, signal.SIGKILL):
+        return _await(child, limit_s)

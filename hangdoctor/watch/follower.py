@@ -10,18 +10,20 @@ from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.api.merging import merge_captures
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.knowledge.thresholds import LONG_STALL_S
-from hangdoctor.model import EXIT_CODES, Capture, Verdict
+from hangdoctor.model import EXIT_CODES, Capture, History, Silence, Verdict
 from hangdoctor.observe.recorder import Options
 from hangdoctor.watch import policy
 from hangdoctor.watch.heartbeats import ProgressSign
+from hangdoctor.watch.killer import Killer
 from hangdoctor.watch.response import Responder, say
 from hangdoctor.watch.settings import Settings
-from hangdoctor.watch.spawning import KILLED_STATUS
+from hangdoctor.watch.spawning import KILLED_STATUS, Phase
 from hangdoctor.watch.tracker import Tracker
 from hangdoctor.watch.watched_job import Job
 
 _WINDOW_S = 1.0
 _SLOW_LOOK_S = 5.0
+_FIRST_SURVEY_S = 2.0
 # A longer sleep than was asked for means that the watchdog was suspended, and the job with it.
 _OVERSLEPT_S = 3.0
 
@@ -47,6 +49,11 @@ def _has_new_ranks(earlier: Capture, later: Capture) -> bool:
     return not set(diagnosis.main_pids(later)) <= known
 
 
+def _joined(stall: Capture | None, fresh: Capture) -> Capture:
+    """Return all that was seen of the stall. A proof needs no more than the last look."""
+    return fresh if diagnosis.is_proven(fresh) else merge_captures(stall, fresh)
+
+
 class Follower:
     def __init__(
         self,
@@ -54,21 +61,32 @@ class Follower:
         settings: Settings,
         responder: Responder,
         signs: Sequence[ProgressSign] = (),
-        before_kill: Callable[[], None] = lambda: None,
+        on_phase: Callable[[Phase], None] = lambda phase: None,
         is_paused: Callable[[], bool] = lambda: False,
     ) -> None:
         self.job, self._settings, self._responder = job, settings, responder
-        self._before_kill, self._is_paused = before_kill, is_paused
+        self._on_phase, self._is_paused = on_phase, is_paused
+        self.killer = Killer(job, settings, on_phase)
         self._options = Options(min(_WINDOW_S, settings.timeout_s / 4), workers=1)
         self._known = Tracker(job, settings, signs)
-        self._survey_at = time.monotonic() + min(2.0, settings.timeout_s / 8)
+        self._survey_at = time.monotonic() + min(_FIRST_SURVEY_S, settings.timeout_s / 8)
         self._last_error = ""
+        self._deadlocked = set[int]()
+        """The processes that were reported alone."""
         self._status_once: int | None = None
         """Under `--once`, while the stall that has its bundle may yet be killed."""
 
     def hold(self) -> None:
         """Restarts the timeout, after the job or the watchdog was paused."""
         self._known.hold()
+
+    def start_over(self, job: Job) -> None:
+        """Follows the job that was started in place of the one that was ended."""
+        if job.name != self.job.name:
+            self._responder.show(self.job.name, None)
+        self.job = self.killer.job = job
+        self._known.start_over(job)
+        self._survey_at = time.monotonic() + min(_FIRST_SURVEY_S, self._settings.timeout_s / 8)
 
     def tick(self) -> int | None:
         """The exit status, once there is no more to do."""
@@ -106,11 +124,16 @@ class Follower:
         has_stepped = known.has_stepped()
         if self._is_held():
             return None
+        if not known.state.reported:
+            self.killer.forget_other_work()
+        if silence := known.take_doubted_silence():
+            return self._report_doubted(silence)
         if known.declared:
             return self._tick_declared()
-        blocked = None if known.state.reported else self.job.capture_if_blocked(self._options)
+        awaits_proof = not known.state.reported and not settings.declares_progress
+        blocked = self.job.capture_if_blocked(self._options) if awaits_proof else None
         if blocked and known.study(blocked).verdict.proven:
-            return self._look_at_all()
+            return self._look_at_blocked(blocked.snapshots[0].targets[0])
         now = time.monotonic()
         if now < min(policy.next_look(settings, known.state, known.since), self._survey_at):
             is_steady = known.state.rhythm.last_at is not None and now < known.state.rhythm.last_at + 2 * _WINDOW_S
@@ -124,15 +147,36 @@ class Follower:
     def _tick_declared(self) -> int | None:
         """It is judged by its silence alone, even if a deadlock could be proven sooner."""
         settings, known, now = self._settings, self._known, time.monotonic()
-        is_due = known.silence(now) and now >= policy.next_look(settings, known.state, known.since)
-        if is_due or now >= policy.look_for_collectives_at(settings, known.state, known.since):
+        look_at = policy.next_look(settings, known.state, known.since)
+        if now >= min(look_at, policy.look_for_collectives_at(settings, known.state, known.since)):
             return self._look_at_all()
         if now >= self._survey_at and known.state.collective_timeout_s is None:
             since = known.since
-            known.study(self.job.capture_one_rank(self._options) or self.job.capture(self._options))
+            known.learn(known.study(self.job.capture_one_rank(self._options) or self.job.capture(self._options)))
             self._looked()
             known.since = since
         return None
+
+    def _report_doubted(self, silence: Silence) -> int | None:
+        """Declared progress is missing, and yet the job goes on. Its path may be wrong, or its log buffered."""
+        history = replace(self._known.history("silence"), silence=silence)
+        verdict = self._report(replace(self._capture_all(), history=history))
+        cause = "while the job's own step changes" if silence.was_ever_seen else "on a sign that was never seen"
+        return self._after_report(verdict, f"does not act {cause}")
+
+    def _look_at_blocked(self, pid: int) -> int | None:
+        """One process seems deadlocked. If the job goes on without it, as a sweep does, it alone is reported."""
+        progress_at = self._known.state.progress_at
+        status = self._look_at_all()
+        state = self._known.state
+        goes_on = not state.reported and state.progress_at > progress_at
+        if status is not None or not goes_on or pid in self._deadlocked or not self.job.is_alive():
+            return status
+        look = Diagnosis(replace(self._capture_all(), history=History("member", member=pid)))
+        if not policy.is_a_deadlock(look.verdict):
+            return None
+        self._deadlocked.add(pid)
+        return self._after_report(self._report(look.capture), "does not act while the rest of the job goes on")
 
     def _one_rank_advances(self) -> bool:
         known, capture = self._known, self.job.capture_one_rank(self._options)
@@ -160,7 +204,7 @@ class Follower:
             workers=None if is_urgent else 1,
             salt=self._options.salt,
         )
-        return replace(self.job.capture(options), rules=settings.rules)
+        return self._known.with_checkpoint_steps(replace(self.job.capture(options), rules=settings.rules))
 
     def _look_at_all(self) -> int | None:
         known, fresh = self._known, self._capture_all()
@@ -176,14 +220,16 @@ class Follower:
             known.learn(known.study(fresh))
             return None
         now = time.monotonic()
-        fresh = replace(fresh, silence=known.silence(now))
-        look = known.study(fresh if diagnosis.is_proven(fresh) else merge_captures(known.stall, fresh))
-        if known.declared and not fresh.silence:
-            known.stall = look.capture
-            return self._warn(look, in_step=False)
-        if known.learn(look) and look.verdict.state in ("progressing", "slow"):
+        look = known.study(_joined(known.stall, fresh))
+        is_healthy = look.verdict.state in ("progressing", "slow")
+        if known.learn(look) and is_healthy:
             known.show(look.verdict)
             return None
+        if silence := known.silence(now):
+            look = Diagnosis(replace(look.capture, silence=silence))
+        elif known.declared:
+            known.stall = None if is_healthy else look.capture
+            return self._warn(look, in_step=False)
         if look.verdict.state in ("hung", "unknown"):
             stalled, _ = policy.on_verdict(self._settings, known.state, now, look.verdict)
             if now >= policy.report_at(self._settings, stalled):
@@ -216,19 +262,24 @@ class Follower:
         return time.monotonic() < policy.due_at(self._settings, self._known.state)
 
     def _report(self, capture: Capture) -> Verdict:
-        known, verdict = self._known, self._responder.report(capture)
-        known.show(verdict)
-        self._responder.show(self.job.name, known.status())
-        self._responder.tell(verdict, self.job.name)
+        known = self._known
+        self._on_phase(Phase.REPORTING)
+        try:
+            verdict = self._responder.report(capture)
+            known.show(verdict)
+            self._responder.show(self.job.name, known.status())
+            self._responder.tell(verdict, self.job.name)
+        finally:
+            self._on_phase(Phase.WATCHING)
         if verdict.bundle is None and self.job.is_alive():
             say(f"{self.job.name} is left running, since its bundle is not on disk; trying again later")
             known.state = known.state._replace(reported=None, warned=False, expires_at=None)
         return verdict
 
-    def _after_report(self, verdict: Verdict) -> int | None:
+    def _after_report(self, verdict: Verdict, why_no_kill: str = "does not act on this verdict") -> int | None:
         may_yet_kill = self._settings.kill and self._known.state.reported and self._is_early()
         if self._settings.kill and verdict.bundle:
-            why = "waits for the full timeout" if may_yet_kill else "does not act on this verdict"
+            why = "waits for the full timeout" if may_yet_kill else why_no_kill
             say(f"{self.job.name} is left running: --kill {why}")
         if verdict.bundle and self._settings.once:
             self._status_once = EXIT_CODES[verdict.state]
@@ -248,14 +299,40 @@ class Follower:
         verdict = look.verdict if action == "kill" else self._report(look.capture)
         if action == "report" or (action != "kill" and verdict.bundle is None):
             return self._after_report(verdict)
+        if self._settings.once:
+            self._status_once = EXIT_CODES[verdict.state]
         # Writing the bundle and running --exec take time.
-        if self._known.has_stepped() or self._is_held():
-            say(f"{self.job.name} is left running, since it has moved on")
-            return EXIT_CODES[verdict.state] if self._settings.once else None
-        say(f"ending {self.job.name}")
-        self._before_kill()
-        self.job.kill(say, look.involved_hosts)
-        return KILLED_STATUS
+        fresh = self._capture_all() if self.job.is_alive() else None
+        self._looked()
+        last = self._if_still_hung(look, fresh) if fresh else None
+        if fresh is None or last is None:
+            if self.job.is_alive():
+                say(f"{self.job.name} is left running, since it has moved on")
+            return self._status_once
+        other_work = self.killer.other_work(look.capture, fresh)
+        if other_work != "none":
+            return self._status_once if other_work == "advances" else None
+        if self.killer.end(last):
+            return KILLED_STATUS
+        self.start_over(self.job)
+        return self._status_once
+
+    def _if_still_hung(self, look: Diagnosis, fresh: Capture) -> Diagnosis | None:
+        """Return the last look before a kill, unless the job has moved on or ended since `look`."""
+        known, before = self._known, look.capture
+        if known.has_stepped() or not known.state.reported or self._is_held() or not self.job.is_alive():
+            return None
+        if set(diagnosis.main_pids(fresh)) != set(diagnosis.main_pids(before)):
+            return None
+        capture = replace(_joined(before, fresh), history=before.history, timeout_s=before.timeout_s)
+        last = Diagnosis(capture)
+        if before.silence:
+            # Silence alone cannot show that a job is still hung, where its waits showed it before.
+            was_stuck = diagnosis.diagnose(replace(before, silence=None)).state == "hung"
+            if was_stuck and last.verdict.state != "hung":
+                return None
+            last = Diagnosis(replace(capture, silence=before.silence))
+        return last if policy.may_kill(last.verdict, _culprit_reads_a_terminal(last)) else None
 
     def _report_death(self, has_failed: bool) -> Verdict | None:
         """Of the job, or of ranks that their launcher has started anew."""

@@ -17,26 +17,42 @@ class ProgressSign(Protocol):
     def what(self) -> str:
         """Completes "... for 5 minutes"."""
 
-    def count(self) -> int | None:
-        """Grows with each sign of progress. None where the job has declared nothing yet."""
+    @property
+    def what_if_unseen(self) -> str | None:
+        """Says that it has never been seen. None for a sign that the job need not give."""
+
+    def count(self) -> int:
+        """Grows with each sign of progress."""
 
     def step(self) -> int | None:
         """The job's own number for it, if it has one."""
 
 
 class DeclaredProgress:
-    """All of a job's signs. It is true once any of them speaks for the job."""
+    """All of a job's signs. It is true once any of them has been seen: until then a wrong path is as likely."""
 
     def __init__(self, signs: Sequence[ProgressSign]) -> None:
-        self._signs, self._counts = signs, [sign.count() for sign in signs]
+        self._signs = signs
+        self._counts = self._first_counts = [0] * len(signs)
         self.step: int | None = None
 
     def __bool__(self) -> bool:
-        return any(count is not None for count in self._counts)
+        return self._counts != self._first_counts
+
+    def forget(self) -> None:
+        """For a job that has been started again, and may take minutes to give its first sign."""
+        self._counts = self._first_counts = [sign.count() for sign in self._signs]
+        self.step = None
 
     @property
     def what(self) -> str:
-        return next(sign.what for sign, count in zip(self._signs, self._counts, strict=True) if count is not None)
+        counts = zip(self._signs, self._counts, self._first_counts, strict=True)
+        return next(sign.what for sign, count, first in counts if count != first)
+
+    @property
+    def awaited(self) -> str | None:
+        """Says which sign the owner has named, for as long as none has been seen."""
+        return None if self else next(filter(None, (sign.what_if_unseen for sign in self._signs)), None)
 
     def new_steps(self) -> int:
         """Since this was last asked."""
@@ -55,11 +71,16 @@ class _FileSign:
         self._error: str | None = None
         threading.Thread(target=self._follow, args=(period_s,), daemon=True).start()
 
+    def _name(self) -> str:
+        return f"{self._file.path}, which cannot be read ({self._error})," if self._error else self._file.path
+
     @property
     def what(self) -> str:
-        """A wrong path is as silent as a hung job."""
-        unread = f", which cannot be read ({self._error})," if self._error else ""
-        return f"{self._file.path}{unread} {self._file.silence}"
+        return f"{self._name()} {self._file.silence}"
+
+    @property
+    def what_if_unseen(self) -> str:
+        return f"{self._name()} {self._file.never}"
 
     def step(self) -> int | None:
         return self._file.step
@@ -82,6 +103,7 @@ class _FileSign:
 
 class _Heartbeat:
     silence = "was not touched"
+    never = "has never been seen to change"
     step = None
 
     def __init__(self, path: str) -> None:
@@ -100,6 +122,7 @@ class _Heartbeat:
 
 class _LogLines:
     silence = "had no new line of progress"
+    never = "has never been seen to get a line of progress"
 
     def __init__(self, path: str, progress: str) -> None:
         self.path, self._pattern = path, re.compile(progress)

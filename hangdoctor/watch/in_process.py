@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -11,8 +12,8 @@ import msgspec
 from hangdoctor.errors import UsageError
 from hangdoctor.system.linux_only import require_linux
 from hangdoctor.watch import spawning
-from hangdoctor.watch.settings import Settings, is_auto, seconds, timeout_seconds
-from hangdoctor.watch.spawning import BEATS, FAILED, JOB, KILLING, OUTCOME, PAUSES, WAITED_FOR
+from hangdoctor.watch.settings import DEFAULT_KILL_GRACE_S, Settings, is_auto, seconds, timeout_seconds
+from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSES, PHASE, WAITED_FOR, Phase
 
 
 class Watchdog:
@@ -29,6 +30,7 @@ class Watchdog:
         grace: float | str = 0,
         output_dir: str | os.PathLike[str] = ".",
         kill: bool = False,
+        kill_grace: float | str = DEFAULT_KILL_GRACE_S,
         exec: str | None = None,
         keep: int | None = None,
     ) -> None:
@@ -38,6 +40,7 @@ class Watchdog:
             "grace_s": seconds(grace, "grace"),
             "output_dir": os.path.abspath(output_dir),
             "kill": kill,
+            "kill_grace_s": seconds(kill_grace, "kill_grace"),
             "command": exec,
             "keep": keep,
         }
@@ -79,17 +82,30 @@ class Watchdog:
             os.close(fd)
         self._cells = cells
         if spawning.must_allow_ptrace():
-            from hangdoctor.watch.allow_ptrace import allow_reading_by
+            from hangdoctor.watch.job_site.sitecustomize import allow_reading_by
 
             allow_reading_by(self._watcher.pid)
 
     def stop(self) -> None:
-        # A forked worker has a copy of this object, and a watcher that is ending the job must finish.
-        if self._watcher and self._cells[JOB] == os.getpid() and not self._cells[KILLING]:
-            self._watcher.kill()
+        watcher, self._watcher = self._watcher, None
+        # A forked worker has a copy of this object.
+        if watcher is None or self._cells[JOB] != os.getpid():
+            return
+        if self._cells[PHASE] != Phase.WATCHING:
+            # It must finish its bundle, its command or its kill.
+            self._leave(watcher, ENDING)
+        elif watcher.poll():
+            print(f"hangdoctor: the watcher had died early, with status {watcher.returncode}", file=sys.stderr)
+        else:
+            watcher.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._watcher.wait(2)
-        self._watcher = None
+                watcher.wait(2)
+
+    def _leave(self, watcher: "subprocess.Popen[bytes]", outcome: int) -> None:
+        """The watcher stops watching, and ends by itself."""
+        self._cells[OUTCOME] = outcome
+        threading.Thread(target=watcher.wait, daemon=True).start()
+        self._reset()
 
     def __enter__(self) -> "Watchdog":
         self.start()
@@ -98,10 +114,8 @@ class Watchdog:
     def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
         is_own = self._watcher and self._cells[JOB] == os.getpid() and self._cells[WAITED_FOR]
         if kind and issubclass(kind, Exception) and is_own and self._watcher:
-            # It may be a collective's timeout. The watcher stops watching, and reads the logs if the job now ends.
-            self._cells[OUTCOME] = FAILED
-            threading.Thread(target=self._watcher.wait, daemon=True).start()
-            self._reset()
+            # It may be a collective's timeout, so the watcher reads the logs if the job now ends.
+            self._leave(self._watcher, FAILED)
         self.stop()
 
     def beat(self) -> None:

@@ -2,23 +2,28 @@
 
 import contextlib
 import dataclasses
+import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from hangdoctor.api import diagnosis
 from hangdoctor.api.observing import observe
 from hangdoctor.errors import TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
+from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.job.launchers import Launcher, find_launchers
 from hangdoctor.observe.linux import syscalls
 from hangdoctor.observe.linux.threads import scheduler_counts
-from hangdoctor.observe.recorder import Options, record, resolve_targets
+from hangdoctor.observe.recorder import Options, probe_worker, record, resolve_targets
 from hangdoctor.system import procfs
 from hangdoctor.watch import killing
 from hangdoctor.watch.membership import Membership, is_alive
 
 _FAMILY_EVERY_S = 4
 _BLOCKED_FOR_S = 2.5
+# torchrun (2.13) gives the other nodes 10 minutes to join, and then exits by itself.
+_MOST_RENDEZVOUS_S = 660
 
 
 def _waits_for_ever(pid: int, tid: int) -> bool:
@@ -28,11 +33,15 @@ def _waits_for_ever(pid: int, tid: int) -> bool:
 
 
 class LocalJob:
-    def __init__(self, pids: Sequence[int], alone: bool = False) -> None:
+    can_end_ranks = True
+    is_ended_on_every_host = True
+
+    def __init__(self, pids: Sequence[int], kill_grace_s: float, alone: bool = False) -> None:
         """`alone` follows these processes for as long as they live, and not the launcher above them."""
         targets = resolve_targets(pids)
         self.name = f"pid {targets[0]}"
         self._membership, self._alone = Membership(targets), alone
+        self._kill_grace_s = kill_grace_s
         if not alone:
             self._membership.refresh()
         self.outline: Capture | None = None
@@ -128,6 +137,27 @@ class LocalJob:
         self._checked = {pid: threads for pid, threads in self._checked.items() if pid in seen}
         return self._capture_process(suspect, options) if suspect else None
 
+    def living_pids(self) -> list[int]:
+        return [stat.pid for stat in self._membership.processes()]
+
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
         self._membership.refresh()
-        killing.end(self._membership.processes, say)
+        with contextlib.closing(probe_worker()) as worker:
+            launchers = worker.call(find_launchers, self.living_pids()).values
+        killing.end(self._membership.processes, launchers, self._kill_grace_s, say)
+
+    def end_ranks(self, launchers: Mapping[int, int], say: Callable[[str], None]) -> bool:
+        known = {member.pid for member in self._members}
+        parents = [Member(stat.pid, stat.started) for stat in map(procfs.stat, set(launchers.values())) if stat]
+        # Another rank's Watchdog may have ended them already.
+        with contextlib.suppress(TargetError):
+            ranks = Membership(list(launchers))
+            agents = [Launcher(parent.pid, is_python=True) for parent in parents]
+            killing.end(ranks.processes, agents, self._kill_grace_s, say)
+        until = time.monotonic() + _MOST_RENDEZVOUS_S
+        while any(map(is_alive, parents)) and time.monotonic() < until:
+            family = discovery.descendants([parent.pid for parent in parents], os.getpid())
+            if any(stat.pid not in known and stat.parent in launchers.values() for stat in family):
+                return True
+            time.sleep(0.1)
+        return False

@@ -35,12 +35,20 @@ class WatchState(NamedTuple):
     """When a collective that is pending will time out."""
     timer_at: float | None = None
     """When a timer of the job's will have fired that may end the stall."""
+    has_declared: bool = False
+    own_step_at: float = 0
+    """Where progress is declared, when the job's own step was last seen to change. Silence counts only from then."""
 
 
 def may_kill(verdict: Verdict, at_a_terminal: bool) -> bool:
     if verdict.state != "hung" or verdict.confidence == "low":
         return False
     return verdict.cause != "stopped" and not (verdict.cause == "prompt" and at_a_terminal)
+
+
+def is_a_deadlock(verdict: Verdict) -> bool:
+    """Return whether it needs no timeout. A rank that has died is the launcher's to deal with first."""
+    return verdict.proven and verdict.cause in ("lock_cycle", "lock_abandoned")
 
 
 def learned_limit_s(settings: Settings, state: WatchState) -> float | None:
@@ -53,8 +61,10 @@ def timeout_s(settings: Settings, state: WatchState) -> float:
 
 
 def due_at(settings: Settings, state: WatchState) -> float:
-    grace_ends = state.began + (0 if state.has_progressed else settings.grace_s)
-    return max((state.stalled_at or state.progress_at) + timeout_s(settings, state), grace_ends)
+    has_begun = state.has_declared if settings.declares_progress else state.has_progressed
+    grace_ends = state.began + (0 if has_begun else settings.grace_s)
+    still_since = max(state.stalled_at or state.progress_at, state.own_step_at)
+    return max(still_since + timeout_s(settings, state), grace_ends)
 
 
 def unusual_at(settings: Settings, state: WatchState) -> float:
@@ -63,7 +73,8 @@ def unusual_at(settings: Settings, state: WatchState) -> float:
     if limit_s is None or stepped_at is None:
         return _NEVER
     # Other work that was seen since the last step, such as a validation, is no part of the stall.
-    return (stepped_at if state.progress_at <= stepped_at else state.stalled_at or _NEVER) + limit_s
+    still_since = stepped_at if state.progress_at <= stepped_at else state.stalled_at or _NEVER
+    return max(still_since, state.own_step_at) + limit_s
 
 
 def report_at(settings: Settings, state: WatchState) -> float:
@@ -143,6 +154,11 @@ def on_step(state: WatchState, now: float, count: int, is_new: bool = False) -> 
     return state._replace(rhythm=rhythm.stepped(now, count), warned=False, expires_at=None)
 
 
+def on_own_step(state: WatchState, now: float) -> WatchState:
+    """Where progress is declared. A stall that follows is a new one."""
+    return state._replace(own_step_at=now, reported=None, stalled_at=None)
+
+
 def on_no_step(state: WatchState, now: float) -> WatchState:
     return state._replace(rhythm=state.rhythm.stood(now))
 
@@ -187,9 +203,8 @@ def on_verdict(
     state = state._replace(was_stopped=stopped, stalled_at=stalled_at, rhythm=rhythm)
     if timer_s is not None:
         return state._replace(timer_at=now + timer_s + _AFTER_TIMER_S), "none"
-    # A rank that has died is the launcher's to deal with first.
-    deadlocked = verdict.proven and verdict.cause in ("lock_cycle", "lock_abandoned")
-    is_due = deadlocked or now >= due_at(settings, state)
+    # The first sign of declared progress may take a whole timeout to come.
+    is_due = (is_a_deadlock(verdict) and not settings.declares_progress) or now >= due_at(settings, state)
     is_unusual = now >= unusual_at(settings, state) and (in_step or verdict.state == "hung")
     if not (is_due or is_unusual):
         return state, "none"

@@ -2,42 +2,50 @@
 
 import contextlib
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from hangdoctor.watch import spawning
 
-
-def _job_environment(environment: dict[str, str], watcher: int, folder: str) -> dict[str, str]:
-    # Not TORCH_NCCL_DUMP_ON_TIMEOUT, although torch reads the pipe only once in minutes without it: with it, every
-    # rank polls the store, and one rank's timeout aborts them all (ProcessGroupNCCL.cpp, 2.13).
-    added = {}
-    if "TORCH_NCCL_DEBUG_INFO_PIPE_FILE" not in environment:
-        # Not in `folder`: ranks that are started on other hosts inherit the name, and torch fails if it cannot make it.
-        added["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = f"/tmp/{os.path.basename(folder)}-rank"
-    if not environment.keys() & {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}:
-        added["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
-    if spawning.must_allow_ptrace():
-        shutil.copy(Path(__file__).with_name("allow_ptrace.py"), Path(folder, "sitecustomize.py"))
-        added["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, environment.get("PYTHONPATH"))))
-        added["HANGDOCTOR_WATCHER"] = str(watcher)
-    return environment | added
+_PIPE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
+# Ranks that are started on other hosts inherit the pipe's name, so its folder must be one that every host has.
+_PIPE_FOLDERS = ("/tmp", "/dev/shm")
 
 
-def _remove_pipes(folder: str) -> None:
-    for pipe in Path("/tmp").glob(f"{os.path.basename(folder)}-rank*"):
-        with contextlib.suppress(OSError):
-            pipe.unlink()
+def _can_make_a_pipe(path: str) -> bool:
+    try:
+        os.mkfifo(path)
+    except OSError:
+        return False
+    os.unlink(path)
+    return True
+
+
+def _pipe_stem() -> str | None:
+    """Return a name at which torch can make its pipes. A rank aborts if it cannot (torch 2.14.1, `DumpPipe`)."""
+    name = f"hangdoctor-run-{os.urandom(6).hex()}-rank"
+    return next(filter(_can_make_a_pipe, (f"{folder}/{name}" for folder in _PIPE_FOLDERS)), None)
+
+
+def _for_yama(environment: dict[str, str], watcher: int) -> dict[str, str]:
+    site = str(Path(__file__).with_name("job_site"))
+    path = os.pathsep.join(filter(None, (site, environment.get("PYTHONPATH"))))
+    return {"PYTHONPATH": path, "HANGDOCTOR_WATCHER": str(watcher)}
 
 
 @contextlib.contextmanager
-def prepared(environment: dict[str, str], watcher: int) -> Iterator[dict[str, str]]:
-    """The files that it names last as long as the block."""
-    folder = tempfile.mkdtemp(prefix="hangdoctor-run-")
+def prepared(environment: dict[str, str], watcher: int, asks_nccl: bool) -> Iterator[dict[str, str]]:
+    """Yield the job's environment. The pipes that torch makes because of it are removed after the block."""
+    added = _for_yama(environment, watcher) if spawning.must_allow_ptrace() else {}
+    # Not TORCH_NCCL_DUMP_ON_TIMEOUT, although torch reads the pipe only once in minutes without it: with it, every
+    # rank polls the store, and one rank's timeout aborts them all (ProcessGroupNCCL.cpp, 2.13).
+    stem = _pipe_stem() if asks_nccl and _PIPE not in environment else None
+    if stem is None:
+        yield environment | added
+        return
     try:
-        yield _job_environment(environment, watcher, folder)
+        yield environment | added | {_PIPE: stem}
     finally:
-        _remove_pipes(folder)
-        shutil.rmtree(folder, ignore_errors=True)
+        for pipe in Path(stem).parent.glob(f"{Path(stem).name}*"):
+            with contextlib.suppress(OSError):
+                pipe.unlink()

@@ -3,14 +3,13 @@
 import contextlib
 import os
 import sys
-import time
 import urllib.parse
 from typing import TYPE_CHECKING
 
 from hangdoctor.api import saving
 from hangdoctor.model import Capture, Verdict
 from hangdoctor.report import screen, terminal, wording
-from hangdoctor.watch import command
+from hangdoctor.watch import command, output
 from hangdoctor.watch.settings import Settings
 from hangdoctor.watch.status import Status
 
@@ -20,16 +19,8 @@ if TYPE_CHECKING:
 _LEAST_SECRET_PATH = 16
 
 
-def _write(fd: int, text: str) -> None:
-    """A full disk or a closed pipe must not end the watch."""
-    data = text.encode(errors="backslashreplace")
-    with contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(fd, data) :]
-
-
 def say(text: str) -> None:
-    _write(2, f"hangdoctor {time.strftime('%H:%M:%S')}: {wording.visible(text)}\n")
+    output.log(wording.visible(text))
 
 
 def _parts_of(url: str | None) -> tuple[str, ...]:
@@ -63,9 +54,9 @@ class Responder:
         privacy = saving.Privacy(settings.anonymize, settings.logs, settings.source, _parts_of(settings.webhook))
         diagnosis = saving.diagnose_and_save(capture, privacy, os.path.join(settings.output_dir, ""), say)
         capture, verdict = diagnosis.capture, diagnosis.verdict
-        _write(2, "\n" + screen.plain(screen.report(verdict, capture, terminal.width(sys.stderr))))
+        output.write(output.STDERR, "\n" + screen.plain(screen.report(verdict, capture, terminal.width(sys.stderr))))
         if settings.json:
-            _write(1, wording.as_json(verdict) + "\n")
+            output.write(output.STDOUT, wording.as_json(verdict) + "\n")
         if verdict.bundle:
             self._written.append(verdict.bundle)
         # Only bundles that this watchdog wrote are ever deleted.

@@ -8,6 +8,7 @@ import msgspec
 from hangdoctor.errors import UsageError
 
 DEFAULT_TIMEOUT_S = 300.0
+DEFAULT_KILL_GRACE_S = 30.0
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _PART = r"(\d{1,9}(?:\.\d{1,9})?|\.\d{1,9}) ?(ms|s|min|m|h|d)"
@@ -51,6 +52,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     command: str | None = None
     command_limit_s: float = 60
     kill: bool = False
+    kill_grace_s: float = DEFAULT_KILL_GRACE_S
+    restarts: int = 0
     once: bool = False
     keep: int | None = None
     json: bool = False
@@ -62,11 +65,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     webhook: str | None = None
     metrics: str | None = None
 
+    @property
+    def declares_progress(self) -> bool:
+        return bool(self.heartbeat or self.log)
+
     def __post_init__(self) -> None:
         if self.timeout_s <= 0:
             raise UsageError(
                 "The timeout must be more than 0.", "Give one longer than the job's longest quiet phase, such as 5m."
             )
+        if self.restarts < 0:
+            raise UsageError(
+                "--restarts cannot be negative.", "Give how often the job may be started again, such as 3."
+            )
+        if self.restarts and not self.kill:
+            raise UsageError("--restarts starts a job again after --kill has ended it.", "Add --kill.")
+        if self.restarts and self.once:
+            raise UsageError("--once stops watching at the first hang, and --restarts goes on.", "Leave out --once.")
         if self.keep is not None and self.keep < 1:
             raise UsageError("--keep must be at least 1.", "Leave it out to keep every bundle.")
         if self.webhook is not None and not _is_a_web_address(self.webhook):

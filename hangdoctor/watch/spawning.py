@@ -3,17 +3,28 @@
 A job imports this with `Watchdog` on any system, so what needs Linux is imported where it is used.
 """
 
+import enum
+
 from hangdoctor.system import spawn
 
-BEATS, PAUSES, KILLING, JOB, OUTCOME, WAITED_FOR = range(6)
+BEATS, PAUSES, PHASE, JOB, OUTCOME, WAITED_FOR, TOLD_TO_END = range(7)
 """The 64-bit cells of the memory that a watcher shares with whoever started it.
 
-The starter sets OUTCOME when the job is over. The watcher sets WAITED_FOR to the least outcome after which it has
-something left to do.
+The starter sets OUTCOME when the job is over, and TOLD_TO_END on a signal such as Ctrl-C. The watcher sets PHASE, and
+sets WAITED_FOR to the least outcome after which it has something left to do.
 """
 ENDING, FAILED = 1, 2
-CELL_BYTES = 48
+CELL_BYTES = 56
 KILLED_STATUS = 124
+
+
+class Phase(enum.IntEnum):
+    WATCHING = 0
+    REPORTING = 1
+    """It writes a bundle, or tells the webhook or `--exec`."""
+    KILLING = 2
+    RESTARTING = 3
+    """It asks `run` to start the job again. `run` then sets JOB, and the phase back to WATCHING."""
 
 
 def python_command(module: str, *arguments: str) -> list[str]:

@@ -1,9 +1,8 @@
 """`hangdoctor run`: stands between the caller and the job, and changes as little as it can.
 
-It stays only because a job that the watcher has killed cannot itself exit with 124.
+It stays because a job that the watcher has killed can neither exit with 124 nor start itself again.
 """
 
-import binascii
 import contextlib
 import errno
 import os
@@ -14,15 +13,14 @@ import socket
 import subprocess
 import sys
 import time
-import zlib
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NoReturn
 
 from hangdoctor.system.libc import name_process
-from hangdoctor.watch import spawning
+from hangdoctor.system.own_environment import original_environment
+from hangdoctor.watch import output, spawning
 from hangdoctor.watch.preparing import prepared
-from hangdoctor.watch.spawning import ENDING, FAILED, JOB, KILLED_STATUS, KILLING, OUTCOME, WAITED_FOR
+from hangdoctor.watch.spawning import ENDING, FAILED, JOB, KILLED_STATUS, OUTCOME, PHASE, TOLD_TO_END, WAITED_FOR, Phase
 
 # Job control reaches the whole process group anyway, and must stop this process as well.
 _PASSED_ON = signal.valid_signals() - {
@@ -37,18 +35,6 @@ _PASSED_ON = signal.valid_signals() - {
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _GROUP_SIGNAL_S = 0.05
 _LAST_BUNDLE_S = 30
-# Set by the `hangdoctor` script.
-_KEPT_ENVIRONMENT = "_HANGDOCTOR_ENVIRONMENT"
-
-
-def original_environment() -> dict[str, str]:
-    """Python adds LC_CTYPE to its own under the C locale, and the `hangdoctor` script's shell changes more."""
-    if kept := os.environ.get(_KEPT_ENVIRONMENT):
-        block = zlib.decompress(binascii.a2b_base64(kept))
-    else:
-        block = Path("/proc/self/environ").read_bytes()
-    entries = (os.fsdecode(entry).partition("=") for entry in block.split(b"\0"))
-    return {name: value for name, equals, value in entries if name and equals and name != _KEPT_ENVIRONMENT}
 
 
 class _GroupSignalDetector:
@@ -73,43 +59,8 @@ class _GroupSignalDetector:
             return self._link.recv(64)[-1:] == bytes([number])
         return False
 
-
-def _collect(living: set[int]) -> dict[int, int]:
-    """Takes those that have ended out of `living`, and returns their statuses.
-
-    As a container's first process it also inherits every orphan, which would otherwise stay a zombie.
-    """
-    statuses = {}
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
-    found = {pid: statuses[pid] for pid in living & statuses.keys()}
-    living.difference_update(found)
-    return found
-
-
-def _wait_for(job: int, living: set[int]) -> tuple[int, bool]:
-    """Its status, and whether it was told to end."""
-    detector, is_told = _GroupSignalDetector(), False
-    while (status := _collect(living).get(job)) is None:
-        received = signal.sigwaitinfo(_PASSED_ON | {signal.SIGCHLD})
-        is_told |= received.si_signo in _ENDING_SIGNALS and received.si_pid != job
-        if received.si_signo != signal.SIGCHLD and not detector.received(received.si_signo) and received.si_pid != job:
-            os.kill(job, received.si_signo)
-    return status, is_told
-
-
-def _end_watcher(watcher: int, living: set[int], cells: "memoryview[int]", outcome: int) -> None:
-    """It may be ending the job, or have a bundle to write of a job that has died."""
-    cells[OUTCOME] = outcome
-    until = time.monotonic() + (_LAST_BUNDLE_S if 0 < cells[WAITED_FOR] <= outcome else 0)
-    while watcher in living and (cells[KILLING] or time.monotonic() < until):
-        received = signal.sigtimedwait(_ENDING_SIGNALS | {signal.SIGCHLD}, 0.1)
-        until = 0 if received and received.si_signo != signal.SIGCHLD else until
-        _collect(living)
-    if watcher in living:
-        os.kill(watcher, signal.SIGKILL)
-        os.waitpid(watcher, 0)
+    def close(self) -> None:
+        self._link.close()
 
 
 def _start(command: list[str], environment: dict[str, str], mask: Iterable[int]) -> "subprocess.Popen[bytes]":
@@ -138,37 +89,105 @@ def _exit_as(status: int) -> NoReturn:
     os._exit(status if status >= 0 else 128 - status)
 
 
+def _start_watcher(shared: int, environment: dict[str, str], mask: Iterable[int]) -> int:
+    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1) if fd != shared]
+    words = spawning.python_command("hangdoctor.watch.watcher_main", str(shared))
+    try:
+        return os.posix_spawn(words[0], words, environment, file_actions=quiet, setsigmask=mask, setsid=True)
+    except NotImplementedError:
+        # conda's Python is built for a glibc that lacks it. A group of its own keeps the terminal's keys away too.
+        return os.posix_spawn(words[0], words, environment, file_actions=quiet, setsigmask=mask, setpgroup=0)
+
+
+class _Supervisor:
+    def __init__(self, watcher: int, cells: "memoryview[int]") -> None:
+        self._watcher, self._cells = watcher, cells
+        self._job: subprocess.Popen[bytes] | None = None
+        self._statuses: dict[int, int] = {}
+        """Of the watcher and the job, once they have ended."""
+
+    def _collect(self) -> None:
+        """As a container's first process it also inherits every orphan, which would otherwise stay a zombie."""
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended[0], os.waitstatus_to_exitcode(ended[1])
+                if pid in (self._watcher, self._cells[JOB]):
+                    self._statuses.setdefault(pid, status)
+                if pid == self._watcher and status and not self._cells[TOLD_TO_END]:
+                    how = f"of signal {-status}" if status < 0 else f"with status {status}"
+                    output.log(f"the watchdog has died {how}, so the job goes on unwatched")
+
+    def _was_killed(self) -> bool:
+        return self._cells[PHASE] >= Phase.KILLING
+
+    def _wait_for(self, job: int) -> int:
+        """Return its exit status. Signals are passed on to it meanwhile."""
+        with contextlib.closing(_GroupSignalDetector()) as detector:
+            self._collect()
+            while job not in self._statuses:
+                if self._was_killed() and self._statuses.get(self._watcher) == 0:
+                    # It is stuck in the kernel, where not even SIGKILL ends it.
+                    return KILLED_STATUS
+                received = signal.sigwaitinfo(_PASSED_ON | {signal.SIGCHLD})
+                if received.si_signo in _ENDING_SIGNALS and received.si_pid != job:
+                    self._cells[TOLD_TO_END] = 1
+                is_for_the_job = received.si_signo != signal.SIGCHLD and not detector.received(received.si_signo)
+                if is_for_the_job and received.si_pid != job:
+                    os.kill(job, received.si_signo)
+                self._collect()
+        return self._statuses.pop(job)
+
+    def _awaits_restart(self, outcome: int) -> bool:
+        """Return whether the watcher asks for one, once it has finished its kill, its report or its post-mortem."""
+        cells = self._cells
+        cells[OUTCOME] = outcome
+        until = time.monotonic() + (_LAST_BUNDLE_S if 0 < cells[WAITED_FOR] <= outcome else 0)
+        is_patient = not cells[TOLD_TO_END] or time.monotonic() < until
+        while self._watcher not in self._statuses and cells[PHASE] != Phase.RESTARTING:
+            is_busy = cells[PHASE] == Phase.REPORTING or time.monotonic() < until
+            if cells[PHASE] != Phase.KILLING and not (is_busy and is_patient):
+                break
+            received = signal.sigtimedwait(_ENDING_SIGNALS | {signal.SIGCHLD}, 0.1)
+            if received and received.si_signo != signal.SIGCHLD:
+                cells[TOLD_TO_END], is_patient = 1, False
+            self._collect()
+        return cells[PHASE] == Phase.RESTARTING and not cells[TOLD_TO_END]
+
+    def _run_once(self, command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:
+        try:
+            self._job = _start(command, environment, mask)
+        except OSError as error:
+            problem = f"Cannot run {command[0]!r}: {error.strerror}."
+            output.write(output.STDERR, f"hangdoctor: {problem} Check the command after `--`.\n")
+            self._cells[PHASE] = self._cells[WAITED_FOR] = 0
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        self._cells[JOB], self._cells[OUTCOME] = self._job.pid, 0
+        self._cells[PHASE] = Phase.WATCHING
+        return self._wait_for(self._job.pid)
+
+    def run(self, command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:
+        """Return the exit status of the job's last run."""
+        while True:
+            status = self._run_once(command, environment, mask)
+            if not self._awaits_restart(FAILED if status and not self._cells[TOLD_TO_END] else ENDING):
+                break
+        if self._watcher not in self._statuses:
+            os.kill(self._watcher, signal.SIGKILL)
+            os.waitpid(self._watcher, 0)
+        return KILLED_STATUS if self._was_killed() else status
+
+
 def main() -> NoReturn:
-    shared, prepare, *command = sys.argv[1:]
+    shared, preparation, *command = sys.argv[1:]
     name_process("hangdoctor-run")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
     environment, fd = original_environment(), int(shared)
     cells, _ = spawning.open_cells(fd)
-    quiet = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in (0, 1) if number != fd]
-    watching = spawning.python_command("hangdoctor.watch.watcher_main", shared)
-    try:
-        watcher = os.posix_spawn(watching[0], watching, environment, file_actions=quiet, setsigmask=mask, setsid=True)
-    except NotImplementedError:
-        # conda's Python is built for a glibc that lacks it. A group of its own keeps the terminal's keys away too.
-        watcher = os.posix_spawn(watching[0], watching, environment, file_actions=quiet, setsigmask=mask, setpgroup=0)
+    watcher = _start_watcher(fd, environment, mask)
     os.close(fd)
-    living, is_told = {watcher}, False
     with contextlib.ExitStack() as cleanup:
-        if prepare == "prepare":
-            with contextlib.suppress(OSError):
-                environment = cleanup.enter_context(prepared(environment, watcher))
-        try:
-            job = _start(command, environment, mask)
-            cells[JOB] = job.pid
-            living.add(job.pid)
-            status, is_told = _wait_for(job.pid, living)
-        except OSError as error:
-            print(
-                f"hangdoctor: Cannot run {command[0]!r}: {error.strerror}. Check the command after `--`.",
-                file=sys.stderr,
-                flush=True,
-            )
-            status = 127 if isinstance(error, FileNotFoundError) else 126
-        _end_watcher(watcher, living, cells, FAILED if status and not is_told else ENDING)
-    _exit_as(KILLED_STATUS if cells[KILLING] else status)
+        if preparation != "none":
+            environment = cleanup.enter_context(prepared(environment, watcher, asks_nccl=preparation == "ask-nccl"))
+        status = _Supervisor(watcher, cells).run(command, environment, mask)
+    _exit_as(status)

@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Sequence
-from typing import Literal
 
 from msgspec.structs import replace
 
 from hangdoctor.api.diagnosis import Diagnosis
-from hangdoctor.model import Capture, Cause, History, Silence, State, Verdict
+from hangdoctor.model import Capture, Cause, History, Silence, Snapshot, State, Trigger, Verdict
 from hangdoctor.watch import policy, status
 from hangdoctor.watch.heartbeats import DeclaredProgress, ProgressSign
 from hangdoctor.watch.post_mortem import PostMortem
 from hangdoctor.watch.response import say
+from hangdoctor.watch.rhythm import Rhythm
 from hangdoctor.watch.settings import Settings
+from hangdoctor.watch.step_trail import StepTrail
 from hangdoctor.watch.steps import Stepped, Steps
 from hangdoctor.watch.watched_job import Job
 
@@ -30,13 +31,26 @@ class Tracker:
         self.stall: Capture | None = None
         """All that was seen since the last progress."""
         self.declared, self.steps = DeclaredProgress(signs), Steps()
+        self._declared_at, self._has_doubted = now, False
+        self._trail = StepTrail()
         paths, owner = job.output_files()
         self.post_mortem = PostMortem([*paths, *filter(None, [settings.log])], owner)
         self._shown: tuple[State, Cause | None] = ("unknown", None)
         self._bundles, self._logged_limit_s, self._calls_since_warning = 0, 0.0, 0
 
     def hold(self) -> None:
-        self.state, self.stall = policy.on_hold(self.state, time.monotonic()), None
+        self._declared_at = time.monotonic()
+        self.state, self.stall = policy.on_hold(self.state, self._declared_at), None
+
+    def start_over(self, job: Job) -> None:
+        """For a job that was ended and has been started again. It has its grace anew."""
+        self._job = job
+        self.since = self._declared_at = now = time.monotonic()
+        self.state = policy.WatchState(now, now)
+        self.stall, self._has_doubted, self._shown = None, False, ("unknown", None)
+        self.declared.forget()
+        self.steps.restart()
+        self.post_mortem.mark_healthy()
 
     def progressed(self, at: float | None = None) -> None:
         self.since, self.stall = at or time.monotonic(), None
@@ -66,11 +80,29 @@ class Tracker:
             self.progressed(now)
         return is_progress
 
+    def _take_own(self, stepped: Stepped | None) -> bool:
+        """Return whether the job's own step is progress. Where progress is declared, it only puts a kill off."""
+        if stepped and stepped.source:
+            self._trail.add(stepped.source, self.steps.value, time.time())
+        if not self.declared:
+            return self._take(stepped)
+        if stepped:
+            self.since, self.stall = time.monotonic(), None
+            self.state = policy.on_own_step(self.state, self.since)
+        return self._take(None)
+
     def has_stepped(self) -> bool:
         """Since this was last asked."""
-        if count := self.declared.new_steps():
-            return self._take(Stepped(None, count))
-        return self._take(None if self.declared else self.steps.read())
+        was_declared = bool(self.declared)
+        count = self.declared.new_steps()
+        if count and not was_declared:
+            # What was learned until now is the rhythm of the job's own step.
+            self.state = self.state._replace(has_declared=True, rhythm=Rhythm())
+        has_progressed = self._take_own(self.steps.read())
+        if not count:
+            return has_progressed
+        self._declared_at, self._has_doubted = time.monotonic(), False
+        return self._take(Stepped(None, count))
 
     def study(self, capture: Capture) -> Diagnosis:
         """For any capture, however partial."""
@@ -83,19 +115,49 @@ class Tracker:
     def learn(self, look: Diagnosis) -> bool:
         """Whether the look shows a step. What one rank counts while the others wait for it is none."""
         is_held_up = policy.ranks_are_held_up(self._settings, self.state, time.monotonic())
-        return not self.declared and self._take(self.steps.learn(look, adopts=not (is_held_up and self.steps.source)))
+        return self._take_own(self.steps.learn(look, adopts=not (is_held_up and self.steps.source)))
 
     def silence(self, now: float) -> Silence | None:
+        """Return the silence that shows a hang: a sign that was seen has stopped, and so has the job's own step."""
         is_silent = self.declared and now >= policy.report_at(self._settings, self.state)
         return Silence(self.declared.what, now - self.state.progress_at) if is_silent else None
 
-    def history(self, trigger: Literal["timeout", "step", "collective"]) -> History:
+    def _unseen_sign(self) -> Silence | None:
+        what = self.declared.awaited
+        return Silence(what, time.monotonic() - self._declared_at, was_ever_seen=False) if what else None
+
+    def take_doubted_silence(self) -> Silence | None:
+        """Return, once, a silence that has outlasted the timeout while the job itself was seen to go on."""
+        state, due_at = self.state, self._declared_at + policy.timeout_s(self._settings, self.state)
+        if self.declared and state.own_step_at >= due_at:
+            silence: Silence | None = Silence(self.declared.what, time.monotonic() - self._declared_at)
+        elif state.progress_at >= max(due_at, state.began + self._settings.grace_s):
+            silence = self._unseen_sign()
+        else:
+            return None
+        has_doubted, self._has_doubted = self._has_doubted, silence is not None
+        return None if has_doubted else silence
+
+    def history(self, trigger: Trigger) -> History:
         rhythm, steps = self.state.rhythm, self.steps
-        step = steps.source if steps.is_there and not self.declared else None
-        since = rhythm.last_at if step and rhythm.last_at else self.state.progress_at
+        step = steps.source if steps.is_there else None
+        stepped_at = self.state.own_step_at if self.declared else rhythm.last_at
+        since = stepped_at if step and stepped_at else self.state.progress_at
         longest_s = rhythm.longest_pause_s if policy.learned_limit_s(self._settings, self.state) else None
         work = None if self.declared else steps.work
-        return History(trigger, round(time.monotonic() - since, 1), work, step, steps.value, longest_s)
+        stood_s = round(time.monotonic() - since, 1)
+        return History(trigger, stood_s, work, step, steps.value, longest_s, self._unseen_sign())
+
+    def with_checkpoint_steps(self, capture: Capture) -> Capture:
+        """Return the capture, with the step that the job was at when each of its checkpoints was written."""
+
+        def dated(snapshot: Snapshot) -> Snapshot:
+            if snapshot.checkpoint is None:
+                return snapshot
+            step = self._trail.step_at(self.steps.source, time.time() - snapshot.checkpoint.age_s)
+            return replace(snapshot, checkpoint=replace(snapshot.checkpoint, step=step))
+
+        return replace(capture, snapshots=tuple(map(dated, capture.snapshots)))
 
     def show(self, verdict: Verdict) -> None:
         """A stall that may still be a pause leaves the state as it was."""

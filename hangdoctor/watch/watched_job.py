@@ -1,6 +1,6 @@
 """What the watchdog needs of a job, whether on this host, under Slurm or in pods."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 from hangdoctor.model import Capture
@@ -11,6 +11,9 @@ class Job(Protocol):
     name: str
     outline: Capture | None
     """The latest capture of all of it."""
+    can_end_ranks: bool
+    is_ended_on_every_host: bool
+    """Otherwise `kill` ends only the hosts that it is given."""
 
     def is_alive(self) -> bool: ...
     def is_suspended(self) -> bool: ...
@@ -25,3 +28,6 @@ class Job(Protocol):
     def capture_if_blocked(self, options: Options) -> Capture | None: ...
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
         """Says what it is about to end, and then does. `hosts` are those that have to do with the hang."""
+
+    def end_ranks(self, launchers: Mapping[int, int], say: Callable[[str], None]) -> bool:
+        """Return whether the ranks, given with their launchers, were ended and then started again by those."""

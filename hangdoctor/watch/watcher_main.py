@@ -1,6 +1,7 @@
 """The watcher's own process, under `hangdoctor run` and Watchdog."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -11,11 +12,11 @@ import msgspec
 from hangdoctor.errors import TargetError
 from hangdoctor.system import procfs
 from hangdoctor.system.libc import name_process
-from hangdoctor.watch import follower, heartbeats, spawning
+from hangdoctor.watch import follower, heartbeats, leftovers, restarts, spawning
 from hangdoctor.watch.local_job import LocalJob
-from hangdoctor.watch.response import Responder
+from hangdoctor.watch.response import Responder, say
 from hangdoctor.watch.settings import Settings
-from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, KILLING, OUTCOME, PAUSES, WAITED_FOR
+from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSES, PHASE, TOLD_TO_END, WAITED_FOR, Phase
 
 # From an exception that leaves a Watchdog's block to the end of its process.
 _LAST_WORDS_S = 15
@@ -23,14 +24,78 @@ _LAST_WORDS_S = 15
 
 class _Beats:
     what = "beat() was not called"
+    what_if_unseen = None
 
     def __init__(self, cells: "memoryview[int]") -> None:
         self._cells = cells
 
-    def count(self) -> int | None:
+    def count(self) -> int:
+        return self._cells[BEATS]
+
+    def step(self) -> int | None:
         return self._cells[BEATS] or None
 
-    step = count
+
+class _Starter:
+    """Whoever started this process: `hangdoctor run`, or the job itself."""
+
+    def __init__(self, cells: "memoryview[int]") -> None:
+        self._cells, self._pid = cells, os.getppid()
+
+    def is_gone(self) -> bool:
+        return os.getppid() != self._pid
+
+    def wants_no_restart(self) -> bool:
+        return self.is_gone() or bool(self._cells[TOLD_TO_END])
+
+    def has_seen_the_end(self) -> bool:
+        return bool(self._cells[OUTCOME])
+
+    def is_paused(self) -> bool:
+        # Ctrl-Z stops `hangdoctor run` with its job. This process has a session of its own, and runs on.
+        supervisor = procfs.stat(self._pid) if self._pid != self._cells[JOB] else None
+        is_stopped = supervisor is not None and supervisor.state == "T"
+        return is_stopped or self._cells[PAUSES] > 0 or self.has_seen_the_end()
+
+    def tell_phase(self, phase: Phase) -> None:
+        self._cells[PHASE] = phase
+
+    def await_job(self, settings: Settings) -> LocalJob | None:
+        """Return the job once it has been started. None if it has not, or has ended already."""
+        while not self._cells[JOB] or self._cells[PHASE] == Phase.RESTARTING:
+            if self.is_gone():
+                return None
+            time.sleep(0.01)
+        try:
+            return LocalJob([self._cells[JOB]], settings.kill_grace_s, alone=True)
+        except TargetError:
+            return None
+
+
+def _reason_not_to_restart(following: follower.Follower, job: LocalJob, starter: _Starter) -> str | None:
+    if reason := restarts.reason_to_give_up(following.killer.hangs):
+        return reason
+    held = leftovers.await_release(job, say, starter.wants_no_restart)
+    return "`run` was told to end" if starter.wants_no_restart() else held
+
+
+def _follow_each_run(following: follower.Follower, job: LocalJob, starter: _Starter, settings: Settings) -> bool:
+    """Return whether the last run has ended by itself."""
+    for number in itertools.count(1):
+        status = follower.follow(following, settings, starter.has_seen_the_end)
+        if status != spawning.KILLED_STATUS or not settings.restarts:
+            return status is None
+        is_spent = number > settings.restarts
+        reason = f"all of --restarts {settings.restarts} are used" if is_spent else None
+        if reason := reason or _reason_not_to_restart(following, job, starter):
+            say(f"the job is not started again: {reason}")
+            break
+        say(f"starting the job again (restart {number} of {settings.restarts})")
+        starter.tell_phase(Phase.RESTARTING)
+        if (started := starter.await_job(settings)) is None:
+            break
+        following.start_over(job := started)
+    return False
 
 
 def main() -> None:
@@ -39,31 +104,16 @@ def main() -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda number, frame: None)
     cells, text = spawning.open_cells(int(sys.argv[1]))
-    settings, parent = msgspec.json.decode(text, type=Settings), os.getppid()
-    while not cells[JOB] and os.getppid() == parent:
-        time.sleep(0.01)
-    try:
-        job = LocalJob([cells[JOB]], alone=True)
-    except TargetError:
+    settings, starter = msgspec.json.decode(text, type=Settings), _Starter(cells)
+    if (job := starter.await_job(settings)) is None:
         return
-
-    def before_kill() -> None:
-        # A launcher that is told to end passes the signal on to all that it started.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        cells[KILLING] = 1
-
-    def is_paused() -> bool:
-        # Ctrl-Z stops `hangdoctor run` with its job. This process has a session of its own, and runs on.
-        supervisor = procfs.stat(parent) if parent != cells[JOB] else None
-        return cells[PAUSES] > 0 or (supervisor is not None and supervisor.state == "T")
-
     signs = [*heartbeats.signs(settings, follower.tick_s(settings)), _Beats(cells)]
     with contextlib.closing(Responder(settings)) as responder:
-        following = follower.Follower(job, settings, responder, signs, before_kill, is_paused)
+        following = follower.Follower(job, settings, responder, signs, starter.tell_phase, starter.is_paused)
         cells[WAITED_FOR] = ENDING if settings.metrics else FAILED
-        if follower.follow(following, settings, lambda: bool(cells[OUTCOME])) is None:
+        if _follow_each_run(following, job, starter, settings):
             until = time.monotonic() + _LAST_WORDS_S
-            while job.is_alive() and time.monotonic() < until:
+            while following.job.is_alive() and time.monotonic() < until:
                 time.sleep(0.05)
-            if not job.is_alive():
+            if not following.job.is_alive():
                 following.ended(has_failed=cells[OUTCOME] == FAILED)

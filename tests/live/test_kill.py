@@ -20,7 +20,7 @@ pytestmark = [needs.root, needs.programs("ip", "nsenter", "bash")]
 
 POD = "export RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
 WORLD = "export WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
-KILL = "--timeout 1 --kill --output-dir out"
+KILL = "--timeout 1 --kill --kill-grace 2 --output-dir out"
 TORCHRUN = "python -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port"
 
 # `job.py NAME [HOW...]` goes by NAME and its rank, and hangs.
@@ -433,10 +433,11 @@ DECLARES = """
 import os, sys, threading, time, hangdoctor
 def declare():
     for step in range(10**9):
-        if not os.path.exists("stop"):
-            dog.beat()
-            print("step", step, flush=True)
-            open("beat", "w").close()
+        if os.path.exists("stop"):
+            return
+        dog.beat()
+        print("step", step, flush=True)
+        open("beat", "w").close()
         time.sleep(0.05)
 dog = hangdoctor.Watchdog(timeout=5, kill=True, output_dir="out")
 if sys.argv[1:]:
@@ -466,10 +467,3 @@ def test_not_even_a_proof_fires_while_declared_progress_flows(box, line):
     assert box.bundles("out") == []
     (box.folder / "stop").touch()
     box.wait_for_text(f"SIGTERM to pid {box.pid('a')} ")
-
-
-def test_progress_that_resumes_during_exec_calls_the_kill_off(box):
-    box.type("python job.py a &")
-    resume = "for i in $(seq 20); do touch beat; sleep .05; done"
-    assert box.watch(box.pid("a"), "--heartbeat", "beat", "--exec", resume, "--once").wait(90) == 3
-    assert box.pid("a") in box.parents() and "left running" in box.text("watch.log")

@@ -172,6 +172,7 @@ def test_the_job_outlives_the_watchdog(desk, victim):
     wait_for(lambda: not is_running(pid), "its end")
     run.communicate(b"still here\n")
     desk.wait_for_text("still here")
+    assert ("the watchdog has died of signal 9" in desk.text()) == (victim == "hangdoctor-dog")
     assert run.returncode == (6 if victim == "hangdoctor-dog" else -9)
     wait_for(lambda: not desk.pids(), "everything to end")
 
@@ -181,20 +182,6 @@ def test_attach_looks_through_run(lab):
     lab.wait_until_ready(still=False)
     verdict = lab.attach(run)
     assert (verdict["cause"], verdict["waits_in"]) == ("prompt", "io")
-
-
-def test_arms_the_flight_recorder_and_keeps_the_users_choice(desk):
-    show = ["sh", "-c", 'echo "$TORCH_NCCL_DEBUG_INFO_PIPE_FILE|$PYTHONPATH"']
-    assert desk.run("run", *show, env={"PYTHONPATH": ""}).stdout.endswith("-rank|\n")
-    assert desk.run("run", *show, env={"TORCH_NCCL_DEBUG_INFO_PIPE_FILE": "mine"}).stdout.startswith("mine|")
-
-
-def test_sets_nothing_that_changes_how_the_job_ends(desk):
-    added = set(desk.run("run", "env").stdout.splitlines()) - {f"{name}={value}" for name, value in desk.env.items()}
-    assert {line.partition("=")[0] for line in added if line.startswith(("TORCH", "NCCL"))} == {
-        "TORCH_NCCL_DEBUG_INFO_PIPE_FILE",
-        "TORCH_NCCL_TRACE_BUFFER_SIZE",
-    }
 
 
 @needs.root

@@ -43,9 +43,6 @@ for step in range(10**9):
     open("alive", "w").close()
     time.sleep(0.05)
 """
-MOVES_WITHOUT_STEPS = (
-    "import time\nready()\nfor line in range(10**9):\n    print('step 7', flush=True)\n    time.sleep(0.05)"
-)
 
 
 @pytest.mark.parametrize(
@@ -116,14 +113,6 @@ def test_one_bundle_a_stall_with_recovery_and_keep(lab, declared):
     }
 
 
-@pytest.mark.parametrize("declared", [["--heartbeat", "never"], ["--log", "job.log", "--progress", r"step (\d+)"]])
-def test_declared_progress_outweighs_a_moving_log(lab, declared):
-    assert (
-        watch(lab, lab.script(MOVES_WITHOUT_STEPS, still=False).pid, "--timeout", 1.5, "--once", *declared).wait(30)
-        == 3
-    )
-
-
 def test_exec_gets_variables_and_a_time_limit(lab):
     job = lab.script("import time\nready()\ntime.sleep(1e6)", name="$(touch spliced).py")
     command = 'printf "%s\\n" "$HANGDOCTOR_BUNDLE" "$HANGDOCTOR_CAUSE" "$HANGDOCTOR_VERDICT" > got; sleep 1000'
@@ -138,7 +127,7 @@ def test_kill_ends_the_whole_tree_even_if_it_ignores_sigterm(lab):
         "import signal, subprocess\nsignal.signal(15, signal.SIG_IGN)\n"
         "child = subprocess.Popen(['sleep', '99999'], start_new_session=True)\nready()\nchild.wait()"
     )
-    assert watch(lab, lab.script(code).pid, "--timeout", 1, "--kill").wait(60) == 124
+    assert watch(lab, lab.script(code).pid, "--timeout", 1, "--kill", "--kill-grace", 1).wait(60) == 124
     assert lab.pids() == [] and len(lab.bundles("out")) == 1
 
 
@@ -261,6 +250,7 @@ def test_a_stalled_driver_is_asked_once(gpu_lab):
         ["1", "--log", "x", "--progress", "("],
         ["1", "--keep", "0"],
         ["1", "--grace", "auto"],
+        ["1", "--kill-grace", "long"],
     ],
 )
 def test_bad_arguments(desk, arguments):

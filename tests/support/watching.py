@@ -1,6 +1,7 @@
 """Runs `hangdoctor watch` beside a job, and reads what it has printed and written."""
 
 import json
+import os
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -11,6 +12,13 @@ def watch(lab, *arguments, **options):
     with open(lab.folder / "verdicts", "ab") as verdicts:
         command = HANGDOCTOR, "watch", *arguments, "--json", "--output-dir", "out"
         return lab.start(*command, log="watch.log", stdout=verdicts, **options)
+
+
+def boxed(lab, script, **options):
+    """Starts a shell script with PIDs and a network of its own, so that a kill that goes too far stays inside."""
+    path = f"{os.path.dirname(HANGDOCTOR)}:{lab.env['PATH']}:/usr/sbin"
+    alone = "unshare", "-npf", "--mount-proc", "--kill-child"
+    return lab.start(*alone, "bash", "-c", f"ip link set lo up\n{script}\nexit $?", env={"PATH": path}, **options)
 
 
 def verdicts(lab):

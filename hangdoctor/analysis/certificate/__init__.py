@@ -4,6 +4,7 @@
 `unknown`. So missing evidence can only take `hung` away, and a false `hung` is one wrong premise.
 """
 
+from hangdoctor.analysis import history
 from hangdoctor.analysis.certificate import age, health, owed
 from hangdoctor.analysis.certificate.stall import Stall
 from hangdoctor.analysis.certificate.terms import PREMISES, Certificate, Claim, Judgement, Objection, Premise
@@ -91,6 +92,8 @@ def judge(job: Job, claim: Claim, findings: list[Finding], fault: Finding | None
     """Return the state, with its certificate or its objections. `fault` is the finding that names the cause."""
     if not job.capture.history and health.has_ended(job):
         return _unknown(Objection("owed", fact("objection.ended"), time_may_tell=False))._replace(has_ended=True)
+    if job.capture.history and (doubt := history.doubted_silence(job.capture.history)):
+        return _unknown(Objection("still", doubt, time_may_tell=False))
     if health.advances(job, claim):
         return Judgement("progressing")
     silence = job.capture.silence

@@ -15,7 +15,15 @@ from tests.support.harness import wait_for
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("kill", "perhaps"), ("kill", None), ("exec", ["echo"]), ("exec", Path("a.sh")), ("keep", 1.5), ("keep", 0)],
+    [
+        ("kill", "perhaps"),
+        ("kill", None),
+        ("exec", ["echo"]),
+        ("exec", Path("a.sh")),
+        ("keep", 1.5),
+        ("keep", 0),
+        ("kill_grace", "long"),
+    ],
 )
 def test_a_wrong_argument_is_named_at_once(name, value):
     with pytest.raises(HangdoctorError) as raised:

@@ -1,0 +1,110 @@
+"""`--kill`, after the last look: spares a job in which other work goes on, and ends no more than a restart needs."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from msgspec.structs import replace
+
+from hangdoctor.api.diagnosis import Diagnosis
+from hangdoctor.api.merging import merge_captures
+from hangdoctor.model import Capture
+from hangdoctor.model.phrases import duration, numbered
+from hangdoctor.watch import restarts
+from hangdoctor.watch.response import say
+from hangdoctor.watch.settings import Settings
+from hangdoctor.watch.spawning import Phase
+from hangdoctor.watch.watched_job import Job
+
+OtherWork = Literal["advances", "may advance", "none"]
+
+
+@contextlib.contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """A launcher that is told to end passes the signal on to all that it started, a watchdog included."""
+    handler = signal.signal(signal.SIGTERM, lambda number, frame: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _grounds(capture: Capture) -> str:
+    """Return what a kill rests on, where the owner has named a sign of progress."""
+    history, silence = capture.history, capture.silence
+    if silence:
+        step = "its step counter stands too" if history and history.step else "no step counter was found in it"
+        return f": {silence.what} for {duration(silence.seconds)}, and {step}"
+    if history and history.silence:
+        return f": it is hung by its own waits; {history.silence.what}"
+    return ""
+
+
+class Killer:
+    def __init__(self, job: Job, settings: Settings, on_phase: Callable[[Phase], None]) -> None:
+        self.job, self._settings, self._on_phase = job, settings, on_phase
+        self.hangs: list[restarts.Hang] = []
+        """Each one for which something was ended."""
+        self._quiet: Capture | None = None
+        """The looks since the job's other work was last seen to advance."""
+        self._last_said = ""
+
+    def forget_other_work(self) -> None:
+        self._quiet, self._last_said = None, ""
+
+    def _other_pids(self, look: Diagnosis, advances: bool) -> list[int]:
+        hosts = None if self.job.is_ended_on_every_host else look.involved_hosts
+        at_risk = (other for other in look.other_work if hosts is None or other.host in hosts)
+        return [other.pid for other in at_risk if other.advances == advances]
+
+    def _say_once(self, text: str) -> None:
+        if text != self._last_said:
+            say(f"{self.job.name} is left running: {text}")
+        self._last_said = text
+
+    def other_work(self, stall: Capture, fresh: Capture) -> OtherWork:
+        """Return whether the kill would take in work that does not depend on the hang, and say so if it would."""
+        earlier = self._quiet
+        since = Diagnosis(replace(merge_captures(earlier or stall, fresh), timeout_s=stall.timeout_s))
+        if pids := self._other_pids(since, advances=True):
+            self._quiet = fresh
+            self._say_once(f"--kill would end {numbered('pid', pids)}, whose work goes on without the hung process")
+            # A long stall's first samples may be from before that work had run dry.
+            return "advances" if earlier or self._other_pids(Diagnosis(fresh), advances=True) else "may advance"
+        self._quiet = since.capture
+        if since.window_s < self._settings.timeout_s and (pids := self._other_pids(since, advances=False)):
+            if not self._last_said:
+                self._say_once(
+                    f"--kill first watches {numbered('pid', pids)} for a timeout, in case work goes on there"
+                )
+            return "may advance"
+        return "none"
+
+    def _restarts_ranks(self, look: Diagnosis) -> bool:
+        """Return whether torchrun has started its ranks again, after only they were ended."""
+        ranks = look.elastic_ranks if self.job.can_end_ranks else []
+        if not ranks:
+            return False
+        if reason := restarts.reason_to_give_up(self.hangs):
+            say(f"torchrun's own restarts are not used, since {reason}")
+            return False
+        left = min(rank.restarts_left for rank in ranks)
+        say(f"ending only the ranks of {self.job.name}, since torchrun can restart them ({left} left)")
+        if self.job.end_ranks({rank.pid: rank.launcher for rank in ranks}, say):
+            say("torchrun has started its ranks again")
+            return True
+        say("torchrun has not started its ranks again")
+        return False
+
+    def end(self, look: Diagnosis) -> bool:
+        """Return whether the whole job was ended. Otherwise its launcher has restarted it."""
+        self.hangs.append(restarts.Hang(look.verdict.cause, look.verdict.fingerprint, look.stalled_step))
+        with _deaf_to_sigterm():
+            self._on_phase(Phase.KILLING)
+            if self._restarts_ranks(look):
+                self._on_phase(Phase.WATCHING)
+                return False
+            say(f"ending {self.job.name}{_grounds(look.capture)}")
+            self.job.kill(say, look.involved_hosts)
+        return True
