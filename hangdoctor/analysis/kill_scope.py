@@ -57,6 +57,17 @@ def _with_fellow_ranks(hung: set[ProcessNode]) -> set[ProcessNode]:
     return hung | ranks | {child for rank in ranks for child in rank.descendants()}
 
 
+def _goes_on_by_itself(proc: ProcessNode, threads: list[ThreadNode]) -> bool:
+    """Return whether a hung process or its fellow rank has work that does not need the hung thread.
+
+    A sweep may run its trials on threads, and the ranks of a batch job may never talk to each other. Any other thread
+    beside a hung one is only its helper.
+    """
+    if proc.group:
+        return proc.main in threads and (proc.main.working or _counts_steps(proc.main))
+    return any(map(_counts_steps, threads))
+
+
 def other_work(job: Job, chain: Chain) -> Iterator[OtherWork]:
     """Yield the processes that advance, or may, and do not depend on the hung one: the other trials of a sweep."""
     hung = {thread.proc for thread in chain.threads}
@@ -67,8 +78,7 @@ def other_work(job: Job, chain: Chain) -> Iterator[OtherWork]:
         threads = [thread for thread in activity.activities(proc) if thread not in chain.threads]
         host, pid = proc.host.snapshot.host, proc.record.pid or 0
         if proc in dependent:
-            # A sweep may run its trials on threads. Any other thread beside a hung one is only its helper.
-            if proc in hung and not proc.group and any(map(_counts_steps, threads)):
+            if _goes_on_by_itself(proc, threads):
                 yield OtherWork(host, pid, advances=True)
         elif any(map(_advances, threads)):
             yield OtherWork(host, pid, advances=True)

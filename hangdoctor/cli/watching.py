@@ -93,7 +93,8 @@ def watch(
             job = local_job.LocalJob(pids, settings.kill_grace_s)
         else:
             job = WatchedSlurmJob(slurm or "", remote_command, settings.timeout_s, settings.kill_grace_s)
-        following = follower.Follower(job, settings, responder, heartbeats.signs(settings, follower.tick_s(settings)))
+        signs = heartbeats.signs(settings, follower.tick_s(settings), job.began)
+        following = follower.Follower(job, settings, responder, signs)
         until = " until its rhythm is known" if settings.learns else ""
         response.say(f"watching {job.name}, with a timeout of {duration(settings.timeout_s)}{until}")
         if (status := follower.follow(following, settings)) is None:

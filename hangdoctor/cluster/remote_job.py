@@ -11,6 +11,7 @@ _ASK_EVERY_S = 15
 
 
 class RemoteJob:
+    began: float | None = None
     can_end_ranks = False
     is_ended_on_every_host = False
 

@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from hangdoctor.api import diagnosis
 from hangdoctor.api.diagnosis import Diagnosis
-from hangdoctor.api.merging import merge_captures
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.knowledge.thresholds import LONG_STALL_S
 from hangdoctor.model import EXIT_CODES, Capture, History, Silence, Verdict
 from hangdoctor.observe.recorder import Options
-from hangdoctor.watch import policy
+from hangdoctor.watch import looks, policy
 from hangdoctor.watch.heartbeats import ProgressSign
 from hangdoctor.watch.killer import Killer
 from hangdoctor.watch.response import Responder, say
@@ -36,22 +35,6 @@ def overslept(seconds: float) -> bool:
     before = time.monotonic()
     time.sleep(seconds)
     return time.monotonic() - before > seconds + _OVERSLEPT_S
-
-
-def _culprit_reads_a_terminal(look: Diagnosis) -> bool:
-    processes = (each for snapshot in look.capture.snapshots for each in snapshot.processes)
-    files = (file for each in processes if each.pid == look.verdict.culprit.pid for file in each.files)
-    return any(file.kind == "terminal" and file.readable and file.fd not in (1, 2) for file in files)
-
-
-def _has_new_ranks(earlier: Capture, later: Capture) -> bool:
-    known = {each.pid for snapshot in earlier.snapshots for each in snapshot.processes}
-    return not set(diagnosis.main_pids(later)) <= known
-
-
-def _joined(stall: Capture | None, fresh: Capture) -> Capture:
-    """Return all that was seen of the stall. A proof needs no more than the last look."""
-    return fresh if diagnosis.is_proven(fresh) else merge_captures(stall, fresh)
 
 
 class Follower:
@@ -211,7 +194,7 @@ class Follower:
         self._looked()
         if not self.job.is_alive() or self._is_held():
             return None
-        if known.stall and _has_new_ranks(known.stall, fresh):
+        if known.stall and looks.has_new_ranks(known.stall, fresh):
             self._report_death(has_failed=False)
             known.steps.restart()
             known.hold()
@@ -220,7 +203,7 @@ class Follower:
             known.learn(known.study(fresh))
             return None
         now = time.monotonic()
-        look = known.study(_joined(known.stall, fresh))
+        look = known.study(looks.joined(known.stall, fresh))
         is_healthy = look.verdict.state in ("progressing", "slow")
         if known.learn(look) and is_healthy:
             known.show(look.verdict)
@@ -239,7 +222,7 @@ class Follower:
     def _judge(self, look: Diagnosis, fresh: Capture, now: float) -> int | None:
         settings, known, before = self._settings, self._known, self._known.state
         in_step = bool(known.declared) or (known.steps.is_there and not look.idles_by_design(known.steps.source))
-        at_a_terminal = _culprit_reads_a_terminal(look)
+        at_a_terminal = looks.culprit_reads_a_terminal(look)
         outlook = look.outlook
         timer_s = outlook.due_s if outlook and outlook.is_timer else None
         known.state, action = policy.on_verdict(settings, before, now, look.verdict, at_a_terminal, in_step, timer_s)
@@ -304,7 +287,8 @@ class Follower:
         # Writing the bundle and running --exec take time.
         fresh = self._capture_all() if self.job.is_alive() else None
         self._looked()
-        last = self._if_still_hung(look, fresh) if fresh else None
+        has_moved = self._known.has_stepped() or not self._known.state.reported or self._is_held()
+        last = looks.if_still_hung(look.capture, fresh) if fresh and not has_moved and self.job.is_alive() else None
         if fresh is None or last is None:
             if self.job.is_alive():
                 say(f"{self.job.name} is left running, since it has moved on")
@@ -316,23 +300,6 @@ class Follower:
             return KILLED_STATUS
         self.start_over(self.job)
         return self._status_once
-
-    def _if_still_hung(self, look: Diagnosis, fresh: Capture) -> Diagnosis | None:
-        """Return the last look before a kill, unless the job has moved on or ended since `look`."""
-        known, before = self._known, look.capture
-        if known.has_stepped() or not known.state.reported or self._is_held() or not self.job.is_alive():
-            return None
-        if set(diagnosis.main_pids(fresh)) != set(diagnosis.main_pids(before)):
-            return None
-        capture = replace(_joined(before, fresh), history=before.history, timeout_s=before.timeout_s)
-        last = Diagnosis(capture)
-        if before.silence:
-            # Silence alone cannot show that a job is still hung, where its waits showed it before.
-            was_stuck = diagnosis.diagnose(replace(before, silence=None)).state == "hung"
-            if was_stuck and last.verdict.state != "hung":
-                return None
-            last = Diagnosis(replace(capture, silence=before.silence))
-        return last if policy.may_kill(last.verdict, _culprit_reads_a_terminal(last)) else None
 
     def _report_death(self, has_failed: bool) -> Verdict | None:
         """Of the job, or of ranks that their launcher has started anew."""

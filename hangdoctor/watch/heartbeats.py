@@ -10,6 +10,8 @@ from typing import Protocol
 from hangdoctor.watch.settings import Settings
 
 _MOST_NEW_BYTES = 4 << 20
+# The kernel gives a process's start to a hundredth of a second.
+_CLOCK_SLACK_S = 0.05
 
 
 class ProgressSign(Protocol):
@@ -66,8 +68,8 @@ class DeclaredProgress:
 class _FileSign:
     """The file is read on a thread of its own, since its mount may be what hangs."""
 
-    def __init__(self, file: "_Heartbeat | _LogLines", period_s: float) -> None:
-        self._file, self._count = file, 0
+    def __init__(self, file: "_Heartbeat | _LogLines", period_s: float, job_began: float) -> None:
+        self._file, self._count, self._job_began = file, 0, job_began
         self._error: str | None = None
         threading.Thread(target=self._follow, args=(period_s,), daemon=True).start()
 
@@ -86,15 +88,16 @@ class _FileSign:
         return self._file.step
 
     def _follow(self, period_s: float) -> None:
-        # The first reading only sets the baseline.
-        weight = 0
+        is_first = True
         while True:
             try:
-                self._count += weight * self._file.has_moved()
+                # What the first reading finds may be left from an earlier run.
+                if self._file.has_moved() and (not is_first or self._file.moved_at > self._job_began):
+                    self._count += 1
                 self._error = None
             except OSError as error:
                 self._error = error.strerror
-            weight = 1
+            is_first = False
             time.sleep(period_s)
 
     def count(self) -> int:
@@ -108,6 +111,10 @@ class _Heartbeat:
 
     def __init__(self, path: str) -> None:
         self.path, self._last = path, (0, 0, 0)
+
+    @property
+    def moved_at(self) -> float:
+        return self._last[1] / 1e9
 
     def has_moved(self) -> bool:
         # NFS refreshes a file's times when it is opened, and otherwise only once a minute.
@@ -123,6 +130,8 @@ class _Heartbeat:
 class _LogLines:
     silence = "had no new line of progress"
     never = "has never been seen to get a line of progress"
+    # A log that is appended to has the lines of earlier runs, however new the file is.
+    moved_at = 0.0
 
     def __init__(self, path: str, progress: str) -> None:
         self.path, self._pattern = path, re.compile(progress)
@@ -151,7 +160,9 @@ class _LogLines:
         return moved
 
 
-def signs(settings: Settings, period_s: float) -> list[ProgressSign]:
+def signs(settings: Settings, period_s: float, job_began: float | None = None) -> list[ProgressSign]:
+    """Return the files' signs. `job_began` is the time of day, where it is known."""
+    began = job_began + _CLOCK_SLACK_S if job_began else float("inf")
     heartbeat = _Heartbeat(settings.heartbeat) if settings.heartbeat else None
     log = _LogLines(settings.log, settings.progress) if settings.log and settings.progress else None
-    return [_FileSign(file, period_s) for file in (heartbeat, log) if file]
+    return [_FileSign(file, period_s, began) for file in (heartbeat, log) if file]

@@ -41,6 +41,8 @@ class LocalJob:
         targets = resolve_targets(pids)
         self.name = f"pid {targets[0]}"
         self._membership, self._alone = Membership(targets), alone
+        first = procfs.stat(targets[0])
+        self.began = time.time() - first.age_s if first else None
         self._kill_grace_s = kill_grace_s
         if not alone:
             self._membership.refresh()

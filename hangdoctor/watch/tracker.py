@@ -87,6 +87,8 @@ class Tracker:
         if not self.declared:
             return self._take(stepped)
         if stepped:
+            if self.state.reported:
+                say(f"{self._job.name} has recovered; watching on")
             self.since, self.stall = time.monotonic(), None
             self.state = policy.on_own_step(self.state, self.since)
         return self._take(None)

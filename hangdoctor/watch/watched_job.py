@@ -11,6 +11,8 @@ class Job(Protocol):
     name: str
     outline: Capture | None
     """The latest capture of all of it."""
+    began: float | None
+    """The time of day, where it is known."""
     can_end_ranks: bool
     is_ended_on_every_host: bool
     """Otherwise `kill` ends only the hosts that it is given."""

@@ -107,7 +107,7 @@ def main() -> None:
     settings, starter = msgspec.json.decode(text, type=Settings), _Starter(cells)
     if (job := starter.await_job(settings)) is None:
         return
-    signs = [*heartbeats.signs(settings, follower.tick_s(settings)), _Beats(cells)]
+    signs = [*heartbeats.signs(settings, follower.tick_s(settings), job.began), _Beats(cells)]
     with contextlib.closing(Responder(settings)) as responder:
         following = follower.Follower(job, settings, responder, signs, starter.tell_phase, starter.is_paused)
         cells[WAITED_FOR] = ENDING if settings.metrics else FAILED

@@ -141,6 +141,29 @@ def test_a_chain_crosses_hosts_through_a_socket_and_watch_ends_the_step(nodes):
     nodes.wait_for_text("step ended")
 
 
+SAVES_ON_SIGTERM = """
+import os, signal, threading, time
+def save(*_):
+    if os.environ["SLURM_PROCID"] == "1":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        with open("checkpoint", "w"):
+            time.sleep(8)
+        open("saved", "w").close()
+        os._exit(0)
+signal.signal(signal.SIGTERM, save)
+ready()
+threading.Event().wait()
+"""
+
+
+def test_a_step_that_is_still_writing_is_waited_for_and_the_rest_of_it_is_then_killed(nodes):
+    job = nodes.submit(f"srun {' '.join(nodes.write(SAVES_ON_SIGTERM))}; echo step ended")
+    nodes.wait_until_ready()
+    done = nodes.run("watch", "--slurm", job, "--timeout", 3, "--kill", "--kill-grace", 2, before=nodes.enter("n1"))
+    assert done.returncode == 124 and "still writing" in done.stderr and (nodes.folder / "saved").exists(), done.stderr
+    nodes.wait_for_text("step ended")
+
+
 FIRST_RUN_HANGS = f"""#!/bin/sh
 echo "run ${{SLURM_RESTART_COUNT:-0}} on $(hostname)"
 [ -n "$SLURM_RESTART_COUNT" ] || exec {sys.executable} {JOBS}/%s.py %s

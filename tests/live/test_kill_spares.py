@@ -16,7 +16,7 @@ import os, socket, subprocess, sys, time
 if "dog" in sys.argv:
     import hangdoctor
     hangdoctor.Watchdog(2, kill=True, exec=os.environ["RESUME"]).start()
-link = socket.create_connection(("127.0.0.1", int(os.environ["PORT"])))
+link = socket.create_connection(("127.0.0.1", 8025))
 for beat in range(30):
     open("beat", "w").close()
     time.sleep(0.05)
@@ -57,7 +57,7 @@ WAYS = {
 def test_a_job_that_resumes_or_finishes_during_exec_is_not_killed(lab, way, then):
     lab.write(RESUMES)
     lab.write(PEER, "peer.py")
-    start = f"export PORT=8025 RESUME='{RESUME}'; mkfifo go; python peer.py &\nuntil ss -ltn | grep -q 8025; do sleep .05; done"
+    start = f"export RESUME='{RESUME}'; mkfifo go; python peer.py &\nuntil ss -ltn | grep -q 8025; do sleep .05; done"
     assert boxed(lab, f"{start}\n{WAYS[way].format(then=then)}").wait(90) == 0, lab.text()
     assert "HUNG" in lab.text() and "finished" in lab.text() and "SIGTERM" not in lab.text(), lab.text()
     assert (lab.folder / "told").exists()
@@ -71,7 +71,9 @@ def trial(number):
     if number == 0:
         lock = threading.Lock()
         with lock, lock: pass
+    weights = [1.0] * 1000
     for step in range(10**9):
+        weights = [weight * 0.999 + 0.01 for weight in weights]
         if os.path.exists("enough"): break
         time.sleep(float(os.environ["STEP_S"]))
     open(f"trained.{number}", "w").close()
@@ -81,6 +83,8 @@ if __name__ == "__main__":
     order = (1, 2, 0) if sys.argv[2:] == ["last"] else (0, 1, 2)
     if how == "trial":
         trial(int(sys.argv[2]))
+    elif how == "rank":
+        trial(int(os.environ["RANK"]))
     elif how == "Popen":
         for child in [subprocess.Popen([sys.executable, "train.py", "trial", str(n)]) for n in order]: child.wait()
     elif how == "executor":
@@ -97,6 +101,7 @@ SWEEPS = {
     "Process": "python train.py Process",
     "Process, joined last": "python train.py Process last",
     "executor": "python train.py executor",
+    "ranks that never talk": "WORLD_SIZE=3 bash -c 'for n in 0 1 2; do RANK=$n python train.py rank & done; wait'",
     "Thread": "python train.py Thread",
 }
 
@@ -161,8 +166,8 @@ def test_silence_kills_only_once_the_step_stands_too_and_says_which(lab, line, s
 
 
 def test_silence_kills_a_job_that_has_no_step_counter_and_says_so(lab):
-    lab.write(
-        "import os, threading, time\nwhile not os.path.exists('hang'):\n    os.utime('train.py')\n    time.sleep(0.05)\nthreading.Event().wait()"
-    )
-    assert boxed(lab, "(sleep 4; touch hang) &\n" + RUN.format("--heartbeat train.py")).wait(60) == 124
-    assert "train.py was not touched for" in lab.text() and "no step counter was found" in lab.text(), lab.text()
+    """Its only heartbeat comes before the watch begins."""
+    lab.write("import threading, time\ntime.sleep(0.2)\nready()\nthreading.Event().wait()")
+    watch = "hangdoctor watch $! --timeout 2 --kill --heartbeat ready.0"
+    assert boxed(lab, f"python train.py &\nuntil [ -e ready.0 ]; do sleep .05; done; {watch}").wait(60) == 124
+    assert "ready.0 was not touched for" in lab.text() and "no step counter was found" in lab.text(), lab.text()

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import needs
+from tests.support import needs, scenarios
 from tests.support.harness import JOBS, members
 from tests.support.watching import boxed
 
@@ -20,6 +20,8 @@ with open("runs", "a") as runs:
     run = runs.tell()
     runs.write("x")
 if os.path.exists("devices") and run == 0:
+    import ctypes
+    ctypes.CDLL("libcuda.so.1")
     with open("devices", "a") as devices:
         print(f"process pid={os.getpid()} gpu=0 used=30000", file=devices)
 for step in range(20):
@@ -73,7 +75,8 @@ def test_the_restart_waits_until_the_gpus_memory_is_free(gpu_lab):
 def test_sigterm_before_the_restart_calls_it_off(gpu_lab):
     gpu_lab.write(HANGS_AT)
     (gpu_lab.folder / "devices").write_text(GPU)
-    script = f"{RUN} --restarts 1 -- python train.py 5 &\nuntil grep -q 'still lists' job.log; do sleep .05; done; kill $!; wait $!"
+    waits = "until grep -q 'still lists' job.log; do sleep .05; done"
+    script = f"{RUN} --restarts 1 -- python train.py 5 &\n{waits}; kill $!; wait $!"
     assert boxed(gpu_lab, script).wait(60) == 124 and gpu_lab.text("runs") == "x", gpu_lab.text()
 
 
@@ -189,3 +192,14 @@ def test_a_checkpoint_from_before_the_job_is_not_its_own(lab):
     (lab.folder / "last.ckpt").write_text("weights")
     os.utime(lab.folder / "last.ckpt", (1e9, 1e9))
     assert lab.attach(lab.script("import threading\nready()\nthreading.Event().wait()"))["checkpoint"] is None
+
+
+@pytest.mark.parametrize("name", ["locks.two_locks", "threads.search_that_never_narrows", "threads.retries_for_ever"])
+def test_two_runs_of_one_hang_have_one_fingerprint(lab, name):
+    fingerprints = set()
+    for _ in range(2):
+        job = scenarios.start(lab, name)
+        fingerprints.add(lab.attach(job)["fingerprint"])
+        job.kill()
+        (lab.folder / "ready.0").unlink()
+    assert len(fingerprints) == 1 and None not in fingerprints

@@ -30,7 +30,8 @@ class Search(NamedTuple):
     pid: int
     """The process through whose view of the file system the folders are read."""
     arguments: tuple[str, ...]
-    age_s: float
+    started: tuple[int, ...]
+    """The PIDs by whose age the job's start is known."""
     being_written: frozenset[str]
 
 
@@ -42,8 +43,8 @@ def search_for(job: list[Process]) -> Search | None:
         return None
     arguments = dict.fromkeys(word.rpartition("=")[2] for process in pythons for word in process.command[1:])
     being_written = frozenset(file.path for process in job for file in process.files if file.writable)
-    age_s = max(process.age_s or 0 for process in pythons)
-    return Search(pythons[-1].pid or 0, tuple(arguments), age_s, being_written)
+    pids = tuple(process.pid or 0 for process in pythons)
+    return Search(pids[-1], tuple(arguments), pids, being_written)
 
 
 def _roots(search: Search) -> list[tuple[str, int]]:
@@ -84,7 +85,8 @@ def _entries(pid: int, folder: str, depth: int) -> Iterator[tuple[str, os.stat_r
 def find_newest(search: Search) -> Iterator[Checkpoint | Step]:
     """Yield the newest checkpoint that the job's user has written since the job began, if there is one."""
     yield Step(STEP)
-    began, owner, until = time.time() - search.age_s, procfs.owner(search.pid), time.monotonic() + _MOST_S
+    age_s = max((process.age_s for process in map(procfs.stat, search.started) if process), default=0)
+    began, owner, until = time.time() - age_s, procfs.owner(search.pid), time.monotonic() + _MOST_S
     # The folders that changed last come first, so that a search that is cut short has seen the likeliest.
     pending = [(float("-inf"), root, depth) for root, depth in _roots(search)]
     written = []

@@ -11,7 +11,7 @@ from hangdoctor.analysis.facts import Fact
 from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.analysis.resolve.registry import RESOLVERS
 from hangdoctor.knowledge.mechanisms import MECHANISMS
-from hangdoctor.model import Exit, Gap, HeldSemaphore, History, LockWait, OpenFile, Socket, SystemCall
+from hangdoctor.model import Exit, Gap, HeldSemaphore, History, LockWait, OpenFile, Silence, Socket, SystemCall
 from hangdoctor.report.sentences import say, templates
 from hangdoctor.report.verdict import verdict_of
 from tests.support import recordings
@@ -211,6 +211,10 @@ BUILT |= {
 BUILT |= {
     key: (replace(alone(WORKS), history=History(trigger, 30)), "unknown", "unknown")
     for key, trigger in (("step_stands", "step"), ("collective_expires", "collective"))
+}
+BUILT |= {
+    key: (replace(alone(GETS), history=History("silence", 30, silence=Silence("beat", 30, seen))), "unknown", "unknown")
+    for key, seen in (("silence_alone", True), ("never_declared", False))
 }
 
 

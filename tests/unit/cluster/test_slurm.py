@@ -95,5 +95,5 @@ def test_a_node_that_lacks_the_program_hears_the_shell_and_no_other_nodes_lines(
 )
 def test_a_watch_outlasts_the_states_that_pass(monkeypatch, state, is_alive):
     monkeypatch.setattr(slurm, "ask", Mock(return_value=subprocess.CompletedProcess([], 0, f"7|{state}|n1|maria\n")))
-    job = WatchedSlurmJob("7", None, 60)
+    job = WatchedSlurmJob("7", None, 60, 30)
     assert (job.is_alive(), job.is_suspended()) == (is_alive, state != "RUNNING")

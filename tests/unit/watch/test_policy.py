@@ -97,3 +97,14 @@ def test_a_timer_of_the_jobs_is_awaited_before_the_bundle():
     state, action = policy.on_verdict(settings, policy.WatchState(0, 0), 100, waiting, timer_s=12)
     assert action == "none" and 112 < policy.next_look(settings, state, 100) < 114
     assert policy.on_verdict(settings, state, 113, HUNG)[1] == "report and kill"
+
+
+def test_silence_counts_only_from_the_jobs_own_last_step():
+    settings, state = Settings(timeout_s=100, heartbeat="beat"), policy.WatchState(0, 10, has_declared=True)
+    assert [policy.due_at(settings, known) for known in (state, policy.on_own_step(state, 70))] == [110, 170]
+
+
+def test_until_a_named_sign_is_seen_neither_a_proof_nor_the_jobs_own_progress_cuts_the_wait_short():
+    deadlock = verdict(cause="lock_cycle", proven=True)
+    events = [(10, MOVING), (11, deadlock), (500, deadlock), (1000, deadlock)]
+    assert actions(events, heartbeat="beat", grace_s=1000) == ["none", "none", "none", "report"]
