@@ -19,7 +19,7 @@ from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSE
 class Watchdog:
     """Watches this job from a process of its own, and writes a bundle if it makes no progress for `timeout`.
 
-    Until the first `beat()`, progress is judged as `hangdoctor attach` does; from then on, by the beats alone.
+    Until the first `beat()`, progress is judged as `hangdoctor attach` does; from then on, by the beats.
     `timeout="auto"` learns the job's rhythm.
     """
 

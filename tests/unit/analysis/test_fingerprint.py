@@ -21,14 +21,14 @@ def fingerprint(capture):
 def elsewhere(capture):
     """On another host, with the job's files in another folder."""
     text = msgspec.json.encode(capture).decode().replace("/jobs/", "/other/place/")
-    return msgspec.json.decode(re.sub(r'"host":"([^"]*)"', r'"host":"\1-b"', text), type=type(capture))
+    yield msgspec.json.decode(re.sub(r'"host":"([^"]*)"', r'"host":"\1-b"', text), type=type(capture))
 
 
 @pytest.mark.parametrize("change", [elsewhere, changes.renumbered, changes.reversed_input])
 @pytest.mark.parametrize("name", sorted({*HUNG[::12], *(name for name in HUNG if name.startswith("training."))}))
 def test_it_survives(name, change):
     capture = recordings.load(name)
-    assert fingerprint(change(capture)) == fingerprint(capture) is not None
+    assert {*map(fingerprint, change(capture))} <= {fingerprint(capture)} != {None}
 
 
 def test_two_hangs_share_one_only_if_they_share_their_cause_and_file():
