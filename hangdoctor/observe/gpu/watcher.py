@@ -1,7 +1,5 @@
 """Samples the GPUs beside the processes, in a worker of its own."""
 
-import re
-import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -10,18 +8,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangdoctor.model import Driver, Gap, Gpu
+from hangdoctor.observe.gpu import stuck_queries
 from hangdoctor.observe.programs import NVML
 from hangdoctor.observe.workers import Worker
-from hangdoctor.system import procfs
 from hangdoctor.system.child import Outcome
 
 # NVML's own utilisation window is between a sixth of a second and one second.
 _PERIOD_S = 0.5
 _MOST_SAMPLES = 60
-# Each further attempt would leave one more process that cannot be killed.
-_REST_AFTER_STALL_S = 3600
-
-_last_stall: tuple[float, Driver] | None = None
+# One lock serves all of the driver's clients (open-gpu-kernel-modules 595.45.04, rmapi.c), so a single call can wait
+# behind another process and then return.
+_STALLS_TO_BELIEVE = 2
 
 
 def _first_reading(began: float) -> Iterator[Any]:
@@ -36,35 +33,47 @@ def _next_reading(began: float) -> Iterator[Any]:
     return nvml.read_samples(began)
 
 
-def _earlier_stall() -> Driver | None:
-    if _last_stall and time.monotonic() - _last_stall[0] < _REST_AFTER_STALL_S:
-        return _last_stall[1]
-    for stat in procfs.Table().stats.values():
-        if stat.name == NVML.name and stat.state == "D" and procfs.is_pending(stat.pid, signal.SIGKILL):
-            return Driver(stalled_call=f"an earlier query (pid {stat.pid})")
-    return None
-
-
 class GpuWatcher:
+    """Reports a stall only where it sees one itself. Nothing is remembered from one capture to the next."""
+
     def __init__(self, limit_s: float, deadline: float) -> None:
         self._began = time.monotonic()
+        self._limit_s, self._deadline = limit_s, deadline
         self._stopped = threading.Event()
         self._driver = Driver()
+        self._stall: Driver | None = None
+        self._stalls_in_a_row = 0
         self._gpus: dict[int, Gpu] = {}
         self._gaps: list[Gap] = []
         self._worker = Worker(NVML, limit_s, deadline)
         self._work = self._worker.submit(self._watch)
 
     def _watch(self) -> None:
-        if stall := _earlier_stall():
-            self._driver = stall
-            return
+        while self._stalls_in_a_row < _STALLS_TO_BELIEVE:
+            if stall := self._await_earlier_queries():
+                self._stall = stall
+                return
+            if not self._sample().stalled or self._stall is None:
+                return
+
+    def _await_earlier_queries(self) -> Driver | None:
+        """Return the stall of a query that stays stuck to the capture's end, and for as long as a new call may take."""
+        until = time.monotonic() + self._limit_s
+
+        def has_waited_enough() -> bool:
+            return self._stopped.is_set() and time.monotonic() >= min(until, self._deadline)
+
+        return stuck_queries.await_their_end(has_waited_enough)
+
+    def _sample(self) -> Outcome[Any]:
+        """Return the last outcome, after sampling the GPUs until the capture ends or a call fails."""
         outcome = self._worker.child.run(_first_reading, self._began)
+        earlier_samples = {index: gpu.samples for index, gpu in self._gpus.items()}
         for value in outcome.values:
             if isinstance(value, Driver):
                 self._driver = value
             else:
-                self._gpus[value.index] = value
+                self._gpus[value.index] = replace(value, samples=earlier_samples.get(value.index, ()) + value.samples)
         period_s = _PERIOD_S
         while self._went_well(outcome) and self._gpus and not self._stopped.wait(period_s):
             outcome = self._worker.child.run(_next_reading, self._began)
@@ -74,15 +83,19 @@ class GpuWatcher:
                     gpu, samples=gpu.samples + value.samples, fault=gpu.fault or value.fault
                 )
             period_s = max(_PERIOD_S, (time.monotonic() - self._began) / _MOST_SAMPLES * 4)
+        return outcome
 
     def _went_well(self, outcome: Outcome[Any]) -> bool:
-        global _last_stall
-        if outcome.stalled and (call := re.fullmatch(r"(nvml\w+)(?: on GPU (\d+))?", outcome.step)):
-            self._driver = replace(self._driver, stalled_call=call[1], stalled_gpu=int(call[2]) if call[2] else None)
-            _last_stall = time.monotonic(), self._driver
-        if gap := outcome.gap():
+        gap = outcome.gap()
+        if gap is None:
+            self._stall, self._stalls_in_a_row = None, 0
+            return True
+        if outcome.stalled:
+            self._stall = stuck_queries.stall_in(outcome.step)
+            self._stalls_in_a_row += 1
+        if gap not in self._gaps:
             self._gaps.append(gap)
-        return gap is None
+        return False
 
     def stop(self) -> None:
         self._stopped.set()
@@ -90,8 +103,12 @@ class GpuWatcher:
     def result(self) -> tuple[Driver, list[Gap]]:
         self.stop()
         self._work.result()
-        return replace(self._driver, gpus=tuple(self._gpus.values())), self._gaps
+        driver = replace(self._driver, gpus=tuple(self._gpus.values()))
+        if stall := self._stall:
+            driver = replace(driver, stalled_call=stall.stalled_call, stalled_gpu=stall.stalled_gpu)
+        return driver, self._gaps
 
     def close(self) -> None:
+        self._deadline = 0
         self.stop()
         self._worker.close()
