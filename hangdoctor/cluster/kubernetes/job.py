@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import re
+import shlex
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -41,7 +42,8 @@ def _error(gaps: list[Gap], has_ended: bool) -> TargetError:
     remedy = next((gap.remedy for gap in gaps if gap.remedy), "`kubectl get pods` shows their names and states")
     said = listed((f"{gap.what}: {gap.why}" for gap in gaps), 3)
     kind = JobEndedError if has_ended else TargetError
-    return kind(f"No pod gave a capture. {said[0].upper()}{said[1:]}.", f"{remedy[0].upper()}{remedy[1:]}.")
+    # A remedy may be a bare command, which a capital letter or a full stop would break.
+    return kind(f"No pod gave a capture. {said[0].upper()}{said[1:]}.", f"Next: {remedy}")
 
 
 class PodJob:
@@ -73,7 +75,7 @@ class PodJob:
             # With no host, it is not suspected: a job's labels are also on the pods that only prepared it.
             return Gap("skipped", what, "it has finished")
         if why := pod.why_closed(self.container_of(pod)):
-            return Gap("unreachable", what, why, pod.name, remedy=f"kubectl describe pod {pod.name}")
+            return Gap("unreachable", what, why, pod.name, remedy=f"kubectl describe pod {shlex.quote(pod.name)}")
         if pod.spec.host_pid and self.where.match is None:
             return Gap("skipped", what, "it sees every process of its node", pod.name, remedy="add --match REGEX")
         return None

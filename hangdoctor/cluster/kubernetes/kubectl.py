@@ -1,12 +1,18 @@
 """Runs kubectl, in bounded time, and passes its own errors on."""
 
+import concurrent.futures
 import subprocess
+import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hangdoctor.errors import TargetError
 
 ASKING_S = 10.0
 _MOST_CHARACTERS = 500
+# kubectl 1.34 sends one request for each name, and holds itself to five a second after the first ten.
+_NAMES_IN_A_BATCH = 10
+_BATCHES_AT_ONCE = 8
 
 
 class Refused(TargetError):
@@ -18,6 +24,14 @@ def _complaint(text: str) -> str:
     lines = [each.strip() for each in text.splitlines() if each.strip()]
     own = [each for each in lines if not each.startswith("Warning:") and not each[1:5].isdigit()]
     return " ".join((own or lines)[-3:])[:_MOST_CHARACTERS].rstrip(".")
+
+
+class Batch(NamedTuple):
+    """One run of kubectl on a few names."""
+
+    names: Sequence[str]
+    printed: str = ""
+    error: TargetError | None = None
 
 
 class Kubectl(NamedTuple):
@@ -48,3 +62,19 @@ class Kubectl(NamedTuple):
                 "Check --pods, --namespace and --context, and your rights there.",
             )
         return done.stdout
+
+
+def run_in_batches(kubectl: Kubectl, arguments: Sequence[str], names: Sequence[str], limit_s: float) -> list[Batch]:
+    """Return what came of the command for any number of names. A batch that fails does not stop the others."""
+    until = time.monotonic() + limit_s
+
+    def run(some_names: Sequence[str]) -> Batch:
+        try:
+            left_s = max(0, until - time.monotonic())
+            return Batch(some_names, kubectl.run(*arguments, *some_names, limit_s=left_s))
+        except TargetError as error:
+            return Batch(some_names, error=error)
+
+    starts = range(0, len(names), _NAMES_IN_A_BATCH)
+    with concurrent.futures.ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
+        return list(pool.map(run, (names[start : start + _NAMES_IN_A_BATCH] for start in starts)))

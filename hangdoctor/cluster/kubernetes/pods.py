@@ -1,12 +1,15 @@
 """What the API server says of a pod: which container has the job, and why it cannot be entered, if it cannot."""
 
+import contextlib
 import re
+import shlex
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from hangdoctor.cluster import hosts
-from hangdoctor.cluster.kubernetes.kubectl import ASKING_S, Kubectl
+from hangdoctor.cluster.kubernetes.kubectl import ASKING_S, Kubectl, Refused, run_in_batches
 from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model.phrases import listed
 
@@ -15,6 +18,12 @@ _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 _KIND = re.compile(r"(?<![^\s,])pods?/")
 # No pod's name has any of these. A label's key alone is a selector too, and the well-known keys have a slash.
 _SELECTOR = re.compile(r"[=!(/]")
+_GET = "get", "pods", "--ignore-not-found", "--output=json"
+# With no --grace-period, each pod gets its own terminationGracePeriodSeconds.
+_DELETE = "delete", "pod", "--wait=false", "--ignore-not-found"
+# A list is one request, but of a whole namespace, which may be far larger than the job.
+_MOST_ASKED_BY_NAME = 40
+_DELETING_S, _DELETING_ONE_S = 30.0, 0.25
 
 
 class _Part(msgspec.Struct, rename="camel", frozen=True):
@@ -151,9 +160,7 @@ def choice_of(texts: list[str]) -> Choice:
     return Choice(selector=plain[0])
 
 
-def look_up(kubectl: Kubectl, choice: Choice, limit_s: float = ASKING_S) -> list[Pod]:
-    which = (f"--selector={choice.selector}",) if choice.selector else choice.names
-    printed = kubectl.run("get", "pods", "--ignore-not-found", "--output=json", *which, limit_s=limit_s)
+def _decoded(printed: str) -> list[Pod]:
     try:
         found = msgspec.json.decode(printed.strip() or '{"items": []}', type=Pod)
     except msgspec.DecodeError as error:
@@ -161,3 +168,35 @@ def look_up(kubectl: Kubectl, choice: Choice, limit_s: float = ASKING_S) -> list
             f"kubectl did not print pods: {error}.", "Check what `kubectl get pods --output json` prints."
         ) from None
     return [found] if found.items is None else list(found.items)
+
+
+def _by_name(kubectl: Kubectl, names: Sequence[str], limit_s: float) -> list[Pod]:
+    if len(names) > _MOST_ASKED_BY_NAME:
+        # A user may have the right to get these pods, and none to list all.
+        with contextlib.suppress(Refused):
+            everyones = {pod.name: pod for pod in _decoded(kubectl.run(*_GET, limit_s=limit_s))}
+            return [everyones[name] for name in names if name in everyones]
+    found: list[Pod] = []
+    for batch in run_in_batches(kubectl, _GET, names, limit_s):
+        if batch.error:
+            raise batch.error
+        found += _decoded(batch.printed)
+    return found
+
+
+def look_up(kubectl: Kubectl, choice: Choice, limit_s: float = ASKING_S) -> list[Pod]:
+    if choice.selector:
+        return _decoded(kubectl.run(*_GET, f"--selector={choice.selector}", limit_s=limit_s))
+    return _by_name(kubectl, choice.names, limit_s)
+
+
+def delete(kubectl: Kubectl, names: Sequence[str]) -> None:
+    """Deletes all that can be deleted. If any may be left, the error's remedy is the command that deletes them."""
+    batches = run_in_batches(kubectl, _DELETE, names, _DELETING_S + _DELETING_ONE_S * len(names))
+    if error := next((batch.error for batch in batches if batch.error), None):
+        left = [name for batch in batches if batch.error for name in batch.names]
+        command = kubectl.words(*_DELETE, *left)
+        raise TargetError(
+            f"Up to {len(left)} of {len(names)} pods are left. {error.problem}",
+            f"To delete them: {shlex.join(command)}",
+        )

@@ -1,8 +1,10 @@
 """The pods of a job, as the watchdog sees them."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Collection
 
+from hangdoctor.cluster.kubernetes import pods
 from hangdoctor.cluster.kubernetes.job import PodJob, Where
 from hangdoctor.cluster.remote_job import RemoteJob
 from hangdoctor.errors import TargetError
@@ -52,5 +54,5 @@ class WatchedPods(RemoteJob):
         """No signal from within ends a container's first process, so pods are deleted. Other replicas are left."""
         self._job.refresh()
         if names := [name for name, run in self._runs().items() if name in hosts and self._captured.get(name) == run]:
-            say(f"kubectl delete pod {' '.join(names)}")
-            self._job.where.kubectl.run("delete", "pod", "--wait=false", "--ignore-not-found", *names)
+            say(f"kubectl delete pod {shlex.join(names)}")
+            pods.delete(self._job.where.kubectl, names)
