@@ -2,23 +2,32 @@
 
 import base64
 import contextlib
-import html
+import email.utils
 import json
+import random
 import threading
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
-
-import msgspec
+from typing import NamedTuple
 
 from hangdoctor.model import Verdict
-from hangdoctor.model.phrases import shortened
 from hangdoctor.report import wording
 from hangdoctor.version import __version__
+from hangdoctor.watch.webhook_bodies import Message, body_for
 
 LIMIT_S = 10.0
-# Slack cuts a message at 40,000.
-_MOST_CHARACTERS = 3000
+# --exec and --kill come after the webhook, so they wait for this too.
+_LONGEST_WAIT_S = 30.0
+# The watchdogs of one job's nodes are refused together, and must not come back together.
+_SPREAD_S = 3.0
+_TOO_MANY_REQUESTS, _UNAVAILABLE = 429, 503
+
+
+class _Failure(NamedTuple):
+    why: str
+    retry_after_s: float | None = None
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -28,18 +37,17 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def payload(verdict: Verdict, job: str) -> bytes:
-    """The verdict's own keys, and the `text` that Slack and hooks like it show."""
+def payload(verdict: Verdict, job: str) -> Message:
+    """Return what there is to tell. `post` gives it the shape that the hook takes."""
     culprit = verdict.culprit
     place = f"{culprit.file}:{culprit.line}" if culprit.file else None
     rank = None if culprit.rank is None else f"rank {culprit.rank}"
     facts = ", ".join(filter(None, (verdict.cause, rank, culprit.host, place)))
-    lines = [shortened(f"hangdoctor, {job}: {wording.headline(verdict)}: {verdict.summary}", _MOST_CHARACTERS)]
-    lines.append(f"Cause: {facts}")
-    lines += [f"Bundle: {verdict.bundle}"] if verdict.bundle else []
-    # Unescaped, a job's "<!channel>" would call everyone.
-    text = html.escape("\n".join(map(wording.visible, lines)), quote=False)
-    return json.dumps(msgspec.to_builtins(verdict) | {"text": text, "mrkdwn": False}).encode()
+    details = [f"Cause: {facts}"]
+    if verdict.bundle:
+        details.append(f"Bundle: {verdict.bundle}")
+    title = f"hangdoctor, {job}: {wording.headline(verdict)}: {verdict.summary}"
+    return Message(verdict, wording.visible(title), tuple(map(wording.visible, details)))
 
 
 def _request(url: str, body: bytes) -> urllib.request.Request:
@@ -51,22 +59,48 @@ def _request(url: str, body: bytes) -> urllib.request.Request:
     return urllib.request.Request(parts._replace(netloc=host).geturl(), body, headers)
 
 
-def _send(url: str, body: bytes) -> str | None:
+def _retry_after_s(refusal: urllib.error.HTTPError) -> float | None:
+    """Return how long the hook asks us to wait, or None if it does not invite a second try."""
+    if refusal.code not in (_TOO_MANY_REQUESTS, _UNAVAILABLE):
+        return None
+    header = refusal.headers.get("Retry-After", "")
+    with contextlib.suppress(ValueError):
+        return max(0.0, float(header))
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(0.0, email.utils.parsedate_to_datetime(header).timestamp() - time.time())
+    return 1.0 if refusal.code == _TOO_MANY_REQUESTS else None
+
+
+def _send(url: str, body: bytes) -> _Failure | None:
     try:
         urllib.request.build_opener(_NoRedirects).open(_request(url, body), timeout=LIMIT_S).close()
     except urllib.error.HTTPError as error:
         with contextlib.closing(error):
-            return f"it answered with status {error.code}"
+            return _Failure(f"it answered with status {error.code}", _retry_after_s(error))
     except Exception as error:  # their texts may quote the URL
         cause = getattr(error, "reason", error)
-        return cause.strerror if isinstance(cause, ConnectionError) and cause.strerror else type(cause).__name__
+        if isinstance(cause, ConnectionError) and cause.strerror:
+            return _Failure(cause.strerror)
+        return _Failure(type(cause).__name__)
     return None
 
 
-def post(url: str, body: bytes) -> str | None:
-    """Why it failed, if it did. A socket's timeout bounds neither a name's look-up nor an answer that trickles in."""
-    failures: list[str | None] = []
+def _send_in_time(url: str, body: bytes) -> _Failure | None:
+    """Return the failure, if any. A socket's timeout bounds neither a name's look-up nor an answer that trickles in."""
+    failures: list[_Failure | None] = []
     sender = threading.Thread(target=lambda: failures.append(_send(url, body)), daemon=True)
     sender.start()
     sender.join(LIMIT_S)
-    return failures[0] if failures else f"no answer within {LIMIT_S:g} s"
+    return failures[0] if failures else _Failure(f"no answer within {LIMIT_S:g} s")
+
+
+def post(url: str, message: Message) -> str | None:
+    """Return why the post failed, if it did. A hook that is busy gets one more try, after the wait that it asks for."""
+    body = json.dumps(body_for(url, message)).encode()
+    failure = _send_in_time(url, body)
+    if failure and failure.retry_after_s is not None:
+        if failure.retry_after_s > _LONGEST_WAIT_S:
+            return f"{failure.why}, and asked for a wait of over {_LONGEST_WAIT_S:g} s"
+        time.sleep(failure.retry_after_s + random.uniform(0, _SPREAD_S))
+        failure = _send_in_time(url, body)
+    return failure.why if failure else None
