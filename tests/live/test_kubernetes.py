@@ -169,7 +169,7 @@ def test_watch_deletes_only_the_hung_replica_and_healthy_jobs_survive(cluster):
     for pod in (job.replace("_", "-") for job in healthy):
         cluster.wait_for_field(pod, ".status.containerStatuses[0].state.terminated.exitCode", 0)
         assert cluster.kubectl("logs", pod) == "finished\n"
-    cluster.wait_for_text('hangdoctor_step{target="pods advances"}', "advances.prom")
+    cluster.wait_for_text('hangdoctor_step{file="advances.prom",target="pods advances"}', "advances.prom")
     cluster.kubectl("delete", "pod", "advances")
     assert beside.wait(90) == 0 and "pods advances has ended" in cluster.text("advances.watch")
     assert "Bundle" not in cluster.text("advances.watch")

@@ -127,3 +127,15 @@ def test_both_work_for_every_gpu_job(gpu_lab, hook):
     )
     assert metrics(gpu_lab)["hangdoctor_cause", "gpu_kernel", f"pid {job.pid}"] == 1
     assert [json.loads(body)["summary"] for *_, body in hook.posts] == [verdicts(gpu_lab)[0]["summary"]]
+
+
+def test_two_watchdogs_in_one_folder_share_no_series(lab):
+    """node_exporter joins the folder's files, and keeps only one of two series with equal labels."""
+    job = lab.script(STALLS_WHEN_TOLD, still=False)
+    series = {}
+    for name in ("a.prom", "b.prom"):
+        watch(lab, job.pid, "--metrics", name)
+        lab.wait_for_text("hangdoctor_state{", name)
+        series[name] = {line.rpartition(" ")[0] for line in lab.text(name).splitlines() if not line.startswith("#")}
+    assert 'hangdoctor_last_update_timestamp_seconds{file="a.prom"}' in series["a.prom"]
+    assert not series["a.prom"] & series["b.prom"]
