@@ -1,9 +1,10 @@
 """Where the bytes of a text, number, buffer or array lie."""
 
 import struct
+from collections.abc import Callable
 
 from hangdoctor.observe.cpython.objects import Objects
-from hangdoctor.observe.memory.reader import PAGE, Memory, Unreadable
+from hangdoctor.observe.memory.reader import PAGE, Unreadable
 
 MOST_BYTES = 1 << 20
 _SPOT_CHECKS = 64
@@ -68,9 +69,9 @@ def span_of(objects: Objects, address: int, base: str) -> Span | None:
     return None
 
 
-def read_span(memory: Memory, start: int, size: int) -> bytes:
+def read_span(read: Callable[[int, int], bytes], start: int, size: int) -> bytes:
     """All of it, or pages spread over it from the first to the last."""
     if size <= MOST_BYTES:
-        return memory.read(start, size) if size else b""
+        return read(start, size) if size else b""
     offsets = ((size - PAGE) * at // (_SPOT_CHECKS - 1) for at in range(_SPOT_CHECKS))
-    return b"".join(memory.read_fresh(start + offset, PAGE) for offset in offsets)
+    return b"".join(read(start + offset, PAGE) for offset in offsets)

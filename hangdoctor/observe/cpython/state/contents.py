@@ -1,5 +1,6 @@
 """A hash of all that an object contains, which is the same for equal contents wherever they lie in memory."""
 
+import contextlib
 import hashlib
 import zlib
 from collections.abc import Callable, Iterable
@@ -12,7 +13,8 @@ from hangdoctor.observe.cpython.interpreter import PythonFrame, frame_of, instru
 from hangdoctor.observe.cpython.objects import MOST_ITEMS, Objects
 from hangdoctor.observe.cpython.state import buffers
 from hangdoctor.observe.cpython.state.classes import Class, Classes
-from hangdoctor.observe.memory.reader import Maps, Unreadable
+from hangdoctor.observe.cpython.state.shared_memory import SharedMemory, is_shared_memory
+from hangdoctor.observe.memory.reader import PAGE, Mapping, Maps, Unreadable
 
 SCALARS = frozenset({"NoneType", "bool", "int", "float", "complex", "str", "bytes"})
 CHANGING = "an object that was being replaced"
@@ -27,8 +29,8 @@ _MOST_NESTING = 24
 _MOST_FIELDS = 512
 _STACK_SLOTS = 12
 _IS_A_TYPE = 1 << 31
-# Reading any other mapping could wait for a file system, or enter a driver.
-_IN_MEMORY = ("[heap]", "[stack]", "[anon", "/dev/zero", "/dev/shm/", "/memfd:")
+# Reading any mapping but these and shared memory could wait for a file system, or enter a driver.
+_PRIVATE_MEMORY = ("[heap]", "[stack]", "[anon:", "/dev/zero")
 
 
 class Target(NamedTuple):
@@ -179,26 +181,38 @@ class Contents:
             return content, self._fields(address, kind) if kind.base == "mmap.mmap" else None
         return self._fields(address, kind)
 
-    def _bytes_at(self, start: int, size: int) -> bytes:
+    def _bytes_at(self, start: int, size: int, read: Callable[[int, int], bytes] | None = None) -> bytes:
         self._bytes += min(size, buffers.MOST_BYTES) if size > 256 else 0
         if size > buffers.MOST_BYTES or self._bytes > _MOST_BUFFER_BYTES:
             self.cannot_read("the rest of a large buffer")
-        within = self._bytes <= _MOST_BUFFER_BYTES
-        return buffers.read_span(self._memory, start, size if within else min(size, 256))
+        if self._bytes > _MOST_BUFFER_BYTES:
+            size = min(size, 256)
+        if read is None:
+            read = self._memory.read_fresh if size > PAGE else self._memory.read
+        return buffers.read_span(read, start, size)
+
+    def _shared_bytes_at(self, mapping: Mapping, start: int, size: int) -> bytes:
+        with contextlib.closing(SharedMemory(self._memory, self._target.maps, mapping)) as shared:
+            data = self._bytes_at(start, size, shared.read)
+        if shared.has_skipped_pages:
+            self.cannot_read("shared memory that it has not touched")
+        return data
 
     def _buffer(self, address: int, base: str) -> tuple[int, int] | None:
         if (span := buffers.span_of(self._objects, address, base)) is None:
             return None
         if base == "numpy.ndarray" and buffers.holds_objects(self._objects, address):
             self.cannot_read("the objects in an array")
-        if base not in SCALARS and span[1] and not self._is_in_memory(span[0]):
-            self.cannot_read("a mapped file")
-            return span[1], 0
-        return span[1], fingerprint(self._bytes_at(*span))
-
-    def _is_in_memory(self, address: int) -> bool:
-        mapping = self._target.maps.at(address)
-        return mapping is not None and (not mapping.path or mapping.path.startswith(_IN_MEMORY))
+        start, size = span
+        if base in SCALARS or not size:
+            return size, fingerprint(self._bytes_at(start, size))
+        mapping = self._target.maps.at(start)
+        if mapping and is_shared_memory(mapping):
+            return size, fingerprint(self._shared_bytes_at(mapping, start, size))
+        if mapping and (not mapping.path or mapping.path.startswith(_PRIVATE_MEMORY)):
+            return size, fingerprint(self._bytes_at(start, size))
+        self.cannot_read("a mapped file")
+        return size, 0
 
     def _sequence(self, start: int, count: int) -> object:
         """Where not every item is read, their addresses show that one was replaced."""
