@@ -8,7 +8,8 @@ from typing import NamedTuple
 from hangdoctor.observe.job.pools import cluster_of
 from hangdoctor.observe.job.process_kinds import ProcessKinds
 from hangdoctor.observe.job.relations import Relations
-from hangdoctor.observe.linux.environment import allowed_environment, command_of
+from hangdoctor.observe.job.slurm_membership import SlurmMembership
+from hangdoctor.observe.linux.environment import command_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 
@@ -92,18 +93,12 @@ def by_job(pids: list[int]) -> dict[Member, list[int]]:
 
 
 def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Step]:
-    """By environment and by control group, each of which also finds orphans."""
-    kinds, found = ProcessKinds(), []
-    own_step = (kinds.environment(observer).get("SLURM_JOB_ID"), kinds.environment(observer).get("SLURM_STEP_ID"))
+    """Yields the job's processes on this host, less Slurm's own and hangdoctor's."""
+    membership = SlurmMembership(job, observer)
     yield Step("looking for the Slurm job's processes")
-    for pid, stat in kinds.table.stats.items():
-        if stat.resident_bytes and not stat.name.startswith(("slurmstepd", "hangdoctor", "srun")):
-            variables = allowed_environment(procfs.live_task(pid)) or {}
-            step = (variables.get("SLURM_JOB_ID"), variables.get("SLURM_STEP_ID"))
-            in_group = re.search(rf"/job_{re.escape(job)}/step_(\d+|batch)", procfs.read(f"/proc/{pid}/cgroup"))
-            if (step[0] == job or in_group) and not (step == own_step and step[0]):
-                found.append(pid)
-    yield found
+    programs = (stat for stat in procfs.Table().stats.values() if stat.resident_bytes)
+    candidates = (stat.pid for stat in programs if not stat.name.startswith(("slurmstepd", "hangdoctor", "srun")))
+    yield list(filter(membership.includes, candidates))
 
 
 def _not_ours(table: procfs.Table, observer: int) -> list[int]:
