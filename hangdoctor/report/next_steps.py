@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Iterator
 
 from hangdoctor.analysis.facts import fact
@@ -21,12 +22,12 @@ def _reach_the_rest(job: Job) -> str | None:
         if unseen_ranks(group) and len(job.hosts) == 1 and not job.capture.gaps:
             first = group.members[0]
             if number := first.variables.get("SLURM_JOB_ID"):
-                return f"to see every rank: hangdoctor attach --slurm {number}"
+                return f"to see every rank: hangdoctor attach --slurm {shlex.quote(number)}"
             if "KUBERNETES_SERVICE_PORT" in first.variables:
                 return "to see every rank, from where you run kubectl: hangdoctor attach --pods SELECTOR"
             script = next((word.rpartition("/")[2] for word in first.record.command if word.endswith(".py")), "")
             match = script if re.fullmatch(r"[\w.-]+", script) else "REGEX"
-            return f"to see every rank: hangdoctor attach --hosts HOSTS --match {match}"
+            return f"to see every rank: hangdoctor attach --hosts HOSTS --match {shlex.quote(match)}"
     return None
 
 

@@ -18,7 +18,8 @@ from hangdoctor.report.guards import lone_call
 from hangdoctor.report.hardware import is_on_amd, is_on_cpus
 from hangdoctor.report.missing import ended_on_an_exception
 from hangdoctor.report.names import label
-from hangdoctor.report.sentences import say
+from hangdoctor.report.resets import asks_for_a_reset, blamed_gpu
+from hangdoctor.report.sentences import gpu_address, say
 
 _MOST_RANKS = 16
 _OF_RANKS = ("rank_mismatch", "rank_exited", "rendezvous", "transport")
@@ -29,6 +30,7 @@ _IF_SLOW = {
     "storage_stall": "copy the data to a local disk, or read it in parallel and ahead of time",
     "sleeping": "if that sleep is not a deliberate limit, shorten it or wait on an event",
 }
+_BEFORE_A_RESET = "end the job and drain the host of other jobs"
 _WITHOUT_GPUS = Remedy(
     "check the network between the ranks' hosts, and any firewall in it",
     "pin GLOO_SOCKET_IFNAME to an interface that every host can reach",
@@ -74,6 +76,12 @@ def advice_by_ending() -> dict[str, dict[str, str]]:
     return {f"end.{key}": row for key, row in toml.beside(__file__, "endings.toml")["end"].items()}
 
 
+def _filled(analysis: Analysis, advice: str) -> str:
+    """Return a table's advice with the culprit's PID and GPU in it, each as one word for the shell."""
+    pid = str(analysis.conclusion.culprit.pid or "PID")
+    return advice.replace("{pid}", pid).replace("{gpu}", gpu_address(blamed_gpu(analysis)))
+
+
 def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Advice]:
     """The most particular advice wins: the analysis's own, a library's, the ending's, and last the cause's."""
     verdict, end = analysis.conclusion, analysis.chain.end
@@ -82,9 +90,10 @@ def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Adv
     elif not analysis.deciding:
         remedy = replace(remedy, **advice_by_ending().get(end.reason.key, {}))
     theirs = _from_libraries(analysis, cause)
-    now = _for_own_peer(analysis) or (theirs.now or remedy.now).replace("{pid}", str(verdict.culprit.pid or "PID"))
+    now = _for_own_peer(analysis) or _filled(analysis, theirs.now or remedy.now)
     if own := analysis.deciding.now if analysis.deciding else end.now:
-        yield Advice("now", say(own))
+        is_a_reset = analysis.deciding and asks_for_a_reset(analysis.deciding)
+        yield Advice("now", f"{_BEFORE_A_RESET}; then {say(own)}" if is_a_reset else say(own))
     elif remedy.outlasts or not analysis.has_ended:
         is_unsure = verdict.state == "unknown" and cause != "gpu_context" and not remedy.outlasts
         yield Advice("now", f"if it is hung: {now}" if is_unsure else now)

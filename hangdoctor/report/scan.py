@@ -14,6 +14,8 @@ from hangdoctor.report.sentences import say
 def _holder(host: Host, gpu: Gpu, holder: GpuHolder) -> HolderReport:
     proc = host.by_pid.get(holder.pid)
     status, detail, command, keepers = judge_holder(host, gpu, holder)
+    if command:
+        command = command._replace(values=command.values | {"gpu": gpu})
     record = proc.record if proc else None
     return HolderReport(
         pid=holder.pid or (holder.reported_id if holder.gone else None),

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 import string
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,8 @@ from hangdoctor.report.wait_labels import in_or_for, is_a_thing, predicate
 
 # What rises faster than this is a sum, and no count of steps.
 _MOST_PER_SECOND = 100_000
+# The tables of templates that advise, and so may hold a command.
+_ADVICE_TABLES = ("now", "next", "command")
 
 
 def _rate(per_second: float) -> str:
@@ -33,6 +36,12 @@ def _rate(per_second: float) -> str:
 def _file(path: object) -> str:
     """The kernel calls a pipe pipe:[641866]."""
     return re.sub(r"^(pipe|socket):\[(\d+)\]$", r"a \1 (inode \2)", say(path))
+
+
+def gpu_address(gpu: Gpu | None) -> str:
+    """Return a word for `nvidia-smi -i`. An index would not do: a container and a Slurm job count their GPUs from 0."""
+    address = gpu and (gpu.bus_id or gpu.uuid)
+    return shlex.quote(address or "BUS_ID")
 
 
 _FORMS: dict[str, Callable[[Any], str]] = {
@@ -52,7 +61,9 @@ _FORMS: dict[str, Callable[[Any], str]] = {
     "gpus": functools.partial(numbered, "GPU"),
     "listed": lambda items: listed(map(say, items)),
     "clauses": lambda items: "; ".join(map(say, items)),
-    "words": lambda items: " ".join(map(say, items)),
+    "words": lambda items: shlex.join(map(say, items)),
+    "address": gpu_address,
+    "own": str,
     "duration": duration,
     "size": size,
     "rate": _rate,
@@ -74,6 +85,15 @@ class _Formatter(string.Formatter):
         return text and before + text
 
 
+class _AdviceFormatter(_Formatter):
+    """Quotes every text for the shell, unless the template marks it as hangdoctor's `own`."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if isinstance(value, str) and format_spec != "own":
+            value = shlex.quote(value)
+        return super().format_field(value, format_spec)
+
+
 @functools.cache
 def templates() -> dict[str, str]:
     files = sorted(Path(__file__).with_name("templates").glob("[!.]*.toml"))
@@ -84,7 +104,8 @@ def templates() -> dict[str, str]:
 def say(value: object) -> str:
     match value:
         case Fact(key, values):
-            return _Formatter().vformat(templates()[key], (), values)
+            formatter = _AdviceFormatter() if key.partition(".")[0] in _ADVICE_TABLES else _Formatter()
+            return formatter.vformat(templates()[key], (), values)
         case ThreadNode() | ProcessNode():
             return label(value)
         case RecordedGroup():

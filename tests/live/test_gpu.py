@@ -107,6 +107,17 @@ def test_bare_attach_takes_the_only_job_or_lists_them(gpu_lab):
     assert done.returncode == 2 and "2 GPU jobs" in done.stderr and f"hangdoctor attach {other.pid}" in done.stderr
 
 
+def test_the_commands_that_bare_attach_lists_hold_none_of_a_jobs_code(gpu_lab):
+    scenarios.start(gpu_lab, "gpus.bare_context")
+    other = gpu_lab.start("sh", "-c", "read line\ntouch x")
+    with open(gpu_lab.folder / "devices", "a") as devices:
+        devices.write(f"process pid={other.pid} gpu=0 used=500\n")
+    listed = gpu_lab.run("attach").stderr.partition("Name one:\n")[2]
+    assert "touch x" in listed
+    pasted = gpu_lab.start("sh", "-c", "hangdoctor() { echo $1; }\n" + listed, log="pasted.log")
+    assert (pasted.wait(), gpu_lab.text("pasted.log")) == (0, "attach\nattach\n")
+
+
 @pytest.mark.parametrize(
     "name",
     ["gpus.endless_kernel", "gpus.all_ranks_wait", "gpus.under_mig", "gpus.straggler_across_a_network", "gpus.healthy"],
