@@ -194,8 +194,8 @@ class Contents:
     def _shared_bytes_at(self, mapping: Mapping, start: int, size: int) -> bytes:
         with contextlib.closing(SharedMemory(self._memory, self._target.maps, mapping)) as shared:
             data = self._bytes_at(start, size, shared.read)
-        if shared.has_skipped_pages:
-            self.cannot_read("shared memory that it has not touched")
+        if shared.may_hide_a_change:
+            self.cannot_read("part of its shared memory")
         return data
 
     def _buffer(self, address: int, base: str) -> tuple[int, int] | None:

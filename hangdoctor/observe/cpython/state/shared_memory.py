@@ -13,7 +13,8 @@ from hangdoctor.observe.memory.reader import Mapping, Maps, Memory, Unreadable
 from hangdoctor.system import procfs
 
 # In /proc/PID/maps, shared memory that has no file is "/dev/zero (deleted)", or "[anon_shmem:NAME]" once it is named.
-_PATHS = ("/dev/shm/", "/memfd:", "/dev/zero (deleted)", "[anon_shmem")
+_ANONYMOUS = ("/dev/zero (deleted)", "[anon_shmem")
+_PATHS = ("/dev/shm/", "/memfd:", *_ANONYMOUS)
 # A page's entry in /proc/PID/pagemap.
 _ENTRY_BYTES, _PRESENT = 8, 1 << 63
 
@@ -55,7 +56,7 @@ class SharedMemory:
     def __init__(self, memory: Memory, maps: Maps, mapping: Mapping) -> None:
         self._memory, self._mapping = memory, mapping
         self._file = _open_file(memory.pid, maps, mapping)
-        self.has_skipped_pages = False
+        self.may_hide_a_change = False
 
     def read(self, address: int, size: int) -> bytes:
         if self._file is None:
@@ -65,26 +66,30 @@ class SharedMemory:
         except OSError:
             raise Unreadable(address) from None
 
-    def _present(self, pages: range) -> list[bool]:
-        """Return whether each page is in the job's own page table. Without a pagemap, none is known to be."""
-        entries = b""
+    def _page_table(self, pages: range) -> bytes:
+        """Return the job's pagemap entries for these pages, or fewer where the kernel does not show them."""
         with contextlib.suppress(OSError), open(f"/proc/{self._memory.pid}/pagemap", "rb", buffering=0) as pagemap:
-            entries = os.pread(pagemap.fileno(), _ENTRY_BYTES * len(pages), _ENTRY_BYTES * pages.start)
-        entries = entries.ljust(_ENTRY_BYTES * len(pages), b"\0")
-        return [bool(entry & _PRESENT) for entry in memoryview(entries).cast("Q")]
+            return os.pread(pagemap.fileno(), _ENTRY_BYTES * len(pages), _ENTRY_BYTES * pages.start)
+        return b""
 
     def _read_touched_pages(self, address: int, size: int) -> bytes:
-        """Return the bytes, with zeros for each page that is skipped."""
+        """Return the bytes, with zeros for each page that the process has not touched."""
         end, parts = address + size, []
         pages = range(address // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE + 1)
-        for page, is_present in zip(pages, self._present(pages), strict=True):
+        entries = self._page_table(pages)
+        if len(entries) < _ENTRY_BYTES * len(pages):
+            self.may_hide_a_change = True
+            return b""
+        for page, entry in zip(pages, memoryview(entries).cast("Q"), strict=True):
             start = max(address, page * mmap.PAGESIZE)
             length = min(end, (page + 1) * mmap.PAGESIZE) - start
-            if is_present:
+            if entry & _PRESENT:
                 parts.append(self._memory.read_fresh(start, length))
-            else:
-                parts.append(bytes(length))
-                self.has_skipped_pages = True
+                continue
+            parts.append(bytes(length))
+            # Anyone may write a file. Only the job's own forks write anonymous memory, and they are read themselves.
+            if not self._mapping.path.startswith(_ANONYMOUS):
+                self.may_hide_a_change = True
         return b"".join(parts)
 
     def close(self) -> None:
