@@ -173,3 +173,14 @@ def test_watch_deletes_only_the_hung_replica_and_healthy_jobs_survive(cluster):
     cluster.kubectl("delete", "pod", "advances")
     assert beside.wait(90) == 0 and "pods advances has ended" in cluster.text("advances.watch")
     assert "Bundle" not in cluster.text("advances.watch")
+
+
+def test_a_deleted_pod_gets_its_own_grace_period(cluster):
+    """Its first process has no handler for SIGTERM, so the pod stays until that period is over."""
+    spec = {"containers": [container(DEADLOCKS)], "restartPolicy": "Never", "terminationGracePeriodSeconds": 600}
+    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "saves"}, "spec": spec}
+    cluster.kubectl("create", "--validate=false", "--filename=-", input=json.dumps(manifest))
+    cluster.wait_for_output("saves", "stuck")
+    assert cluster.run("watch", "--timeout", 8, "--kill", "--pods", "saves", timeout=150).returncode == 124
+    assert cluster.field("saves", ".metadata.deletionGracePeriodSeconds") == "600"
+    assert cluster.field("saves", ".status.phase") == "Running"
