@@ -169,7 +169,18 @@ def test_watch_deletes_only_the_hung_replica_and_healthy_jobs_survive(cluster):
     for pod in (job.replace("_", "-") for job in healthy):
         cluster.wait_for_field(pod, ".status.containerStatuses[0].state.terminated.exitCode", 0)
         assert cluster.kubectl("logs", pod) == "finished\n"
-    cluster.wait_for_text('hangdoctor_step{target="pods advances"}', "advances.prom")
+    cluster.wait_for_text('hangdoctor_step{file="advances.prom",target="pods advances"}', "advances.prom")
     cluster.kubectl("delete", "pod", "advances")
     assert beside.wait(90) == 0 and "pods advances has ended" in cluster.text("advances.watch")
     assert "Bundle" not in cluster.text("advances.watch")
+
+
+def test_a_deleted_pod_gets_its_own_grace_period(cluster):
+    """Its first process has no handler for SIGTERM, so the pod stays until that period is over."""
+    spec = {"containers": [container(DEADLOCKS)], "restartPolicy": "Never", "terminationGracePeriodSeconds": 600}
+    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "saves"}, "spec": spec}
+    cluster.kubectl("create", "--validate=false", "--filename=-", input=json.dumps(manifest))
+    cluster.wait_for_output("saves", "stuck")
+    assert cluster.run("watch", "--timeout", 8, "--kill", "--pods", "saves", timeout=150).returncode == 124
+    assert cluster.field("saves", ".metadata.deletionGracePeriodSeconds") == "600"
+    assert cluster.field("saves", ".status.phase") == "Running"
