@@ -98,7 +98,9 @@ def only_gpu_job() -> list[int]:
     if len(own) == 1:
         return own[0].pids
     if own:
-        rows = "".join(f"\n  hangdoctor attach {job.pids[0]}    # {shortened(job.command, 80)}" for job in own[:32])
+        # A newline in a job's command would end the comment, and the rest would be pasted as a command.
+        lines = (f"hangdoctor attach {job.pids[0]}    # {shortened(job.command, 80)}" for job in own[:32])
+        rows = "".join("\n  " + line.replace("\n", " ") for line in lines)
         raise UsageError(f"There are {len(own)} GPU jobs.", f"Name one:{rows}")
     why = driver.absent or (
         f"{driver.stalled_call} did not return" if driver.stalled_call else "none of your processes is on a GPU"

@@ -201,5 +201,6 @@ def test_two_runs_of_one_hang_have_one_fingerprint(lab, name):
         job = scenarios.start(lab, name)
         fingerprints.add(lab.attach(job)["fingerprint"])
         job.kill()
-        (lab.folder / "ready.0").unlink()
+        for marker in lab.folder.glob("ready.*"):
+            marker.unlink()
     assert len(fingerprints) == 1 and None not in fingerprints

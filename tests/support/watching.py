@@ -33,4 +33,7 @@ def outlast(lab, seconds):
 def metrics(lab, name="job.prom"):
     """As Prometheus's own parser reads them: each value by its name and its labels' values."""
     samples = (each for family in text_string_to_metric_families(lab.text(name)) for each in family.samples)
-    return {(each.name, *sorted(each.labels.values())): each.value for each in samples}
+    return {
+        (each.name, *sorted(value for label, value in each.labels.items() if label != "file")): each.value
+        for each in samples
+    }
