@@ -1,6 +1,7 @@
 """A Slurm job, as the watchdog sees it."""
 
 import contextlib
+import shlex
 import time
 from collections.abc import Callable, Collection
 
@@ -51,7 +52,7 @@ class WatchedSlurmJob(RemoteJob):
             return
         steps = slurm.running_steps(self._job)
         names = [f"{self._job.number}.{step}" for step in steps] or [self._job.number]
-        say(f"scancel {' '.join(names)}")
+        say(f"scancel {shlex.join(names)}")
         for snapshot in self.outline.snapshots if self.outline else ():
             for each in snapshot.processes:
                 in_steps = not steps or (each.environment or {}).get("SLURM_STEP_ID") in steps
@@ -60,7 +61,7 @@ class WatchedSlurmJob(RemoteJob):
         # Without a signal's name scancel kills a step at once, and gives a whole job only Slurm's own KillWait.
         slurm.cancel(self._job, names, "--signal=TERM", *(() if steps else ("--full",)))
         if left := self._await_end(self._job, steps, say):
-            say(f"scancel {' '.join(left)}, whose time to save is up")
+            say(f"scancel {shlex.join(left)}, whose time to save is up")
             slurm.cancel(self._job, left)
 
     def _still_running(self, job: slurm.SlurmJob, steps: list[str]) -> list[str]:

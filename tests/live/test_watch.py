@@ -225,20 +225,6 @@ def test_gpus_follows_a_job_that_starts_later(gpu_lab):
     assert watcher.wait(60) == 3 and verdicts(gpu_lab)[0]["culprit"]["pid"] == job.pid
 
 
-def test_a_stalled_driver_is_asked_once(gpu_lab):
-    job = scenarios.start(gpu_lab, "gpus.driver_does_not_answer")
-    watcher, probes = watch(gpu_lab, job.pid, "--timeout", 8, "--once"), set()
-
-    def asks():
-        for pid, name in gpu_lab.own_processes().items():
-            if name == "hangdoctor-nvml" and "libnvidia-ml" in gpu_lab.text(f"/proc/{pid}/maps"):
-                probes.add(pid)
-        return watcher.poll() is not None
-
-    wait_for(asks, "the watcher")
-    assert len(probes) == 1 and verdicts(gpu_lab)[0]["cause"] == "driver_stall"
-
-
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -38,7 +38,6 @@ SAFE = {
     "last.proc.record.pid or 'PID'": "a number",
     "owner": "a number",
     "shortened(job.command, 80)": "a comment, on one line",
-    "' '.join(names)": "Slurm's own ids of steps, in a line that says what was run",
 }
 OUTSIDE_TEXT = {"host", "path", "device", "bus_id", "uuid", "peer", "local", "command", "environment", "user"}
 
