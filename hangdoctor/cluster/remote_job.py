@@ -37,5 +37,8 @@ class RemoteJob:
     def capture_if_blocked(self, options: Options) -> Capture | None:
         return None
 
+    def still_main(self, for_s: float) -> int | None:
+        return None
+
     def end_ranks(self, launchers: Mapping[int, int], say: Callable[[str], None]) -> bool:
         return False

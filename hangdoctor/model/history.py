@@ -8,7 +8,7 @@ Trigger = Literal[
     "timeout",  # nothing has moved for the timeout
     "step",  # the step has stood while something else moves
     "silence",  # declared progress is missing, but the job's own step moves, or none was ever declared
-    "member",  # one process is deadlocked while the rest of the job goes on
+    "member",  # one process is hung while the rest of the job goes on
     "collective",  # a collective is about to time out
     "ended",  # the job has died
 ]

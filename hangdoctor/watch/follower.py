@@ -54,7 +54,7 @@ class Follower:
         self._known = Tracker(job, settings, signs)
         self._survey_at = time.monotonic() + min(_FIRST_SURVEY_S, settings.timeout_s / 8)
         self._last_error = ""
-        self._deadlocked = set[int]()
+        self._hung_members = set[int]()
         """The processes that were reported alone."""
         self._status_once: int | None = None
         """Under `--once`, while the stall that has its bundle may yet be killed."""
@@ -117,6 +117,9 @@ class Follower:
         blocked = self.job.capture_if_blocked(self._options) if awaits_proof else None
         if blocked and known.study(blocked).verdict.proven:
             return self._look_at_blocked(blocked.snapshots[0].targets[0])
+        # The step may be that of another program than the one that has stalled.
+        if has_stepped and awaits_proof and (pid := self.job.still_main(settings.timeout_s)):
+            return self._report_member(pid, needs_proof=False)
         now = time.monotonic()
         if now < min(policy.next_look(settings, known.state, known.since), self._survey_at):
             is_steady = known.state.rhythm.last_at is not None and now < known.state.rhythm.last_at + 2 * _WINDOW_S
@@ -153,12 +156,18 @@ class Follower:
         status = self._look_at_all()
         state = self._known.state
         goes_on = not state.reported and state.progress_at > progress_at
-        if status is not None or not goes_on or pid in self._deadlocked or not self.job.is_alive():
-            return status
-        look = Diagnosis(replace(self._capture_all(), history=History("member", member=pid)))
-        if not policy.is_a_deadlock(look.verdict):
+        return self._report_member(pid, needs_proof=True) if status is None and goes_on else status
+
+    def _report_member(self, pid: int, needs_proof: bool) -> int | None:
+        """Writes a bundle if this process is hung, while the rest of the job goes on."""
+        if pid in self._hung_members or not self.job.is_alive():
             return None
-        self._deadlocked.add(pid)
+        history = History("member", member=pid)
+        look = Diagnosis(replace(self._capture_all(), history=history, timeout_s=self._settings.timeout_s))
+        is_hung = policy.is_a_deadlock(look.verdict) if needs_proof else look.verdict.state == "hung"
+        if not is_hung:
+            return None
+        self._hung_members.add(pid)
         return self._after_report(self._report(look.capture), "does not act while the rest of the job goes on")
 
     def _one_rank_advances(self) -> bool:

@@ -52,6 +52,7 @@ class LocalJob:
         self._main_pids: list[int] = []
         self._family_at = float("-inf")
         self._last_ran: dict[int, tuple[object, float]] = {}
+        self._still: set[tuple[int, object]] = set()
         self._checked: dict[int, set[tuple[int, object]]] = {}
 
     def is_alive(self) -> bool:
@@ -138,6 +139,16 @@ class LocalJob:
         self._last_ran = {tid: last for tid, last in self._last_ran.items() if tid in seen}
         self._checked = {pid: threads for pid, threads in self._checked.items() if pid in seen}
         return self._capture_process(suspect, options) if suspect else None
+
+    def still_main(self, for_s: float) -> int | None:
+        """Return, once for each stall, one of several programs or ranks whose main thread has not run for so long."""
+        now = time.monotonic()
+        for pid in self._main_pids if len(self._main_pids) > 1 else ():
+            counts, since = self._last_ran.get(pid, (None, now))
+            if now - since >= for_s and (pid, counts) not in self._still:
+                self._still = {known for known in self._still if known[0] != pid} | {(pid, counts)}
+                return pid
+        return None
 
     def living_pids(self) -> list[int]:
         return [stat.pid for stat in self._membership.processes()]

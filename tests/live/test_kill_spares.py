@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import needs
 from tests.support.harness import wait_for
-from tests.support.watching import boxed, verdicts
+from tests.support.watching import boxed, metrics, verdicts
 
 pytestmark = [needs.root, needs.programs("ip", "bash")]
 
@@ -117,6 +117,17 @@ def test_a_deadlocked_trial_is_reported_and_ended_only_once_the_others_have_fini
     (lab.folder / "enough").touch()
     assert box.wait(90) == 124, lab.text()
     assert sorted(path.name for path in lab.folder.glob("trained.*")) == ["trained.1", "trained.2"]
+
+
+def test_a_program_that_hangs_later_is_reported_although_the_step_of_another_goes_on(lab):
+    lab.write(SWEEP)
+    lab.write(SWEEP.replace('"enough"): break', '"hang"): threading.Event().wait()'), "b.py")
+    sweep = "bash -c 'python train.py trial 1 & python b.py trial 2 & wait'"
+    boxed(lab, f"STEP_S=0.05 {sweep} & hangdoctor watch $! --timeout 6 --kill --json --metrics job.prom > verdicts")
+    wait_for(lambda: "hangdoctor_step" in {key[0] for key in metrics(lab)}, lab.text)
+    (lab.folder / "hang").touch()
+    lab.wait_for_text("left running")
+    assert verdicts(lab)[0]["culprit"]["file"].endswith("b.py") and "SIGTERM" not in lab.text(), lab.text()
 
 
 # Its first lines of progress are flushed, and the rest stay in Python's buffer. It hangs once `hang` is made.

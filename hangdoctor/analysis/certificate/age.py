@@ -89,7 +89,9 @@ def unread_timer(witnesses: list[Node], age_s: float) -> Objection | None:
 def too_young(job: Job, age_s: float) -> Objection | None:
     """Return an objection if an open stall is younger than the timeout. A watchdog has waited out its own."""
     timeout_s = job.capture.timeout_s
-    if job.capture.history or age_s >= timeout_s:
+    # A watchdog has waited out the timeout, unless it asks about one process of a job that goes on.
+    has_waited = job.capture.history is not None and job.capture.history.trigger != "member"
+    if has_waited or age_s >= timeout_s:
         return None
     reason = fact("objection.young", age_s=age_s, timeout_s=timeout_s)
     return Objection("old enough", reason, fact("next.watch_on", timeout_s=timeout_s), due_s=timeout_s - age_s)
