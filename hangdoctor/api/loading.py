@@ -4,7 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from hangdoctor.bundle import archive
+from hangdoctor.api.runs import separate_runs
+from hangdoctor.bundle import archive, limits
 from hangdoctor.errors import InputError, UsageError
 from hangdoctor.formats.text import decode
 from hangdoctor.importers.files import Bundles, read_files
@@ -61,41 +62,56 @@ def _quoting(reports: dict[str, QuotedVerdict], others: list[Input]) -> Capture:
     return Capture(CAPTURE_FORMAT, (Snapshot(best.host),), inputs=(Input(name, (_OWN_REPORT,)), *skipped), quoted=best)
 
 
-def gather(paths: Sequence[str], rules: tuple[str, ...] = ()) -> Capture:
+def gather(paths: Sequence[str], rules: tuple[str, ...] = ()) -> list[Capture]:
+    """Return a capture for each run that the files are of. Only bundles can show that there are several."""
     # Their patterns take a while to compile.
     from hangdoctor.formats.own_reports import parse_own_report
     from hangdoctor.importers import paste, reading
 
     captures, readings, reports, rows = [], [], {}, load_rules(rules)
+    allowance = limits.Allowance()
     for name, data in read_files(paths, Bundles(archive.is_bundle, {archive.CAPTURE: archive.MOST_CAPTURE_BYTES})):
         if archive.is_bundle(data):
-            captures.append(archive.unpack(name, data))
+            captures.append(archive.unpack(name, data, allowance))
         elif archive.is_capture(data):
-            captures.append(archive.decode_capture(name, data))
+            captures.append(archive.decode_capture(name, data, allowance))
+        elif archive.is_manifest(data) or archive.is_list_of_contents(data):
+            continue
         elif report := parse_own_report(data):
             reports[name] = report
-        elif not archive.is_manifest(data):
+        else:
             readings.append(reading.read(name, data, rows))
     if reports and not captures:
         # A report has lost its samples, so it cannot be joined with other evidence, and stacks or tables come first.
         if not any(each.dumps or each.drivers or each.xids or each.ras or each.flight_record for each in readings):
-            return _quoting(reports, [each.summary() for each in readings])
+            return [_quoting(reports, [each.summary() for each in readings])]
         readings += [reading.Reading(name, skipped=_ONLY_A_REPORT) for name in reports]
     if not captures and not readings:
         raise InputError(f"There is only a bundle's manifest in {listed(paths, 3)}.", "Give the whole bundle.")
     if any(each.forms for each in readings):
-        captures.append(paste.capture_of(readings))
+        pasted = paste.capture_of(readings)
     elif captures:
-        captures.append(Capture(CAPTURE_FORMAT, inputs=tuple(each.summary() for each in readings)))
+        pasted = Capture(CAPTURE_FORMAT, inputs=tuple(each.summary() for each in readings))
     else:
         raise InputError(
             f"Nothing could be read from {listed((f'{each.name} ({each.skipped})' for each in readings), 3)}.", _FORMS
         )
-    return merged(captures, rules)
+    runs = separate_runs(captures)
+    if len(runs) < 2:
+        return [merged([*captures, pasted], rules)]
+    # Nothing shows which of the runs pasted text is of.
+    if pasted.snapshots:
+        runs.append([pasted])
+    else:
+        runs[0].append(pasted)
+    return [merged(run, rules) for run in runs]
 
 
 def load(*paths: str | os.PathLike[str]) -> Capture:
     """Read bundles, pasted dumps and logs, or folders of them, into one capture."""
     if not paths:
         raise UsageError("load() needs a path.", _FORMS)
-    return redacted(gather([os.fspath(path) for path in paths]), Privacy())
+    first, *others = gather([os.fspath(path) for path in paths])
+    if others:
+        raise InputError(f"These bundles are of {len(others) + 1} different runs.", "Load each run's by themselves.")
+    return redacted(first, Privacy())

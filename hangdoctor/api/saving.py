@@ -1,5 +1,6 @@
 """Bundles from captures."""
 
+import contextlib
 import os
 import re
 import tempfile
@@ -14,18 +15,37 @@ from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.bundle import archive, atomic_write, trimming
 from hangdoctor.errors import HangdoctorError, OutputError
 from hangdoctor.knowledge.rules import load_rules
-from hangdoctor.model import Capture
+from hangdoctor.model import Capture, Verdict
+from hangdoctor.model.phrases import listed
+from hangdoctor.postable import postable
+from hangdoctor.postable.contents import contents
 from hangdoctor.redact import Privacy, redacted
 from hangdoctor.report import markdown, page, screen, stacks, wording
 
-__all__ = ["Privacy", "diagnose_and_save", "diagnose_redacted", "save"]
+__all__ = ["Privacy", "diagnose_and_save", "diagnose_redacted", "save", "to_pass_on"]
 
 _MOST_STACK_GROUPS = 5000
+_DECISIVE_KEYS = ("state", "proven", "certificate", "waits_in", "cause", "confidence", "culprit")
 
 
 class Packed(NamedTuple):
     diagnosis: Diagnosis
     data: bytes
+
+
+class Saved(NamedTuple):
+    bundled: Diagnosis
+    """That of the bundle's own capture. All that is passed on comes from this one."""
+    owners: Diagnosis
+    """That of all that was read, less its secrets. It is for the owner's terminal."""
+
+    @property
+    def capture(self) -> Capture:
+        return self.bundled.capture
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.bundled.verdict
 
 
 def _default_name(capture: Capture) -> str:
@@ -38,19 +58,25 @@ def _redacted(capture: Capture, privacy: Privacy) -> Capture:
     return redacted(capture, privacy._replace(wording=frozenset(re.findall(r"[A-Za-z]{3,}", patterns))))
 
 
-def _pack(capture: Capture) -> Packed:
-    for fitted in trimming.smaller(capture):
-        diagnosis = Diagnosis(fitted)
+def _pack(passed_on: Diagnosis, is_full: bool) -> Packed:
+    for fitted in trimming.smaller(passed_on.capture):
+        diagnosis = passed_on if fitted is passed_on.capture else Diagnosis(fitted)
         verdict, groups = diagnosis.verdict, diagnosis.stack_groups
         reports = {
-            "report.md": markdown.markdown(verdict, fitted, groups),
-            "report.html": page.page(verdict, fitted, groups),
+            "report.md": markdown.markdown(verdict, fitted, groups, is_full),
+            "report.html": page.page(verdict, fitted, groups, is_full),
             "verdict.json": wording.as_json(verdict, indent=1),
             "stacks.txt": screen.plain(stacks.stack_lines(groups[:_MOST_STACK_GROUPS])),
+            "contents.txt": contents(fitted, is_full),
         }
         if len(data := archive.pack(fitted, reports)) <= trimming.MOST_BUNDLE_BYTES:
             break
     return Packed(diagnosis, data)
+
+
+def to_pass_on(owners: Diagnosis, privacy: Privacy) -> Diagnosis:
+    """Return the diagnosis of what may leave the machine: the job's structure, or with `full` all that was read."""
+    return owners if privacy.full else Diagnosis(postable(owners.capture, owners.verdict))
 
 
 def save(
@@ -60,9 +86,14 @@ def save(
     anonymize: bool = False,
     logs: bool = True,
     source: bool = True,
+    full: bool = False,
 ) -> Path:
-    """Write a bundle at `path`, or under a dated name if that is a folder. No file is ever replaced."""
-    data = _pack(_redacted(capture, Privacy(anonymize, logs, source))).data
+    """Write a bundle at `path`, or under a dated name if that is a folder. No file is ever replaced.
+
+    The bundle holds the job's structure. With `full` it holds the job's contents too, and is not for posting.
+    """
+    privacy = Privacy(anonymize, logs, source, full=full)
+    data = _pack(to_pass_on(diagnose_redacted(capture, privacy), privacy), full).data
     return Path(atomic_write.write(data, os.fspath(path), _default_name(capture)))
 
 
@@ -79,19 +110,39 @@ def _place_somewhere(data: bytes, target: str, name: str, warn: Callable[[str], 
 
 
 def diagnose_redacted(capture: Capture, privacy: Privacy) -> Diagnosis:
+    """Return the diagnosis for the owner's terminal. It has no secrets, but it has the job's contents."""
     return Diagnosis(_redacted(capture, privacy))
 
 
-def diagnose_and_save(capture: Capture, privacy: Privacy, target: str, warn: Callable[[str], None]) -> Diagnosis:
-    """Saves the capture, redacted, and elsewhere if need be: a hang may never come again."""
+def _save_unanalysed(capture: Capture, privacy: Privacy, target: str, warn: Callable[[str], None]) -> str:
+    """Return where a capture whose analysis has failed was saved, and whether that file may be posted."""
+    advice = "It holds the job's contents, so do not post it."
+    if not privacy.full:
+        with contextlib.suppress(Exception):
+            capture = postable(capture, Verdict(state="unknown", summary=""))
+            advice = "Please attach it to a bug report."
+    path = _place_somewhere(archive.pack(capture, {}), target, _default_name(capture), warn)
+    return f"The capture is safe in {path}. {advice}"
+
+
+def _differing_keys(first: Verdict, second: Verdict) -> list[str]:
+    return [key for key in _DECISIVE_KEYS if getattr(first, key) != getattr(second, key)]
+
+
+def diagnose_and_save(capture: Capture, privacy: Privacy, target: str, warn: Callable[[str], None]) -> Saved:
+    """Return both diagnoses of a capture, once it is saved. A hang may never come again, so any folder will do."""
     capture = _redacted(capture, privacy)
     try:
-        packed = _pack(capture)
+        owners = Diagnosis(capture)
+        passed_on = to_pass_on(owners, privacy)
+        packed = _pack(passed_on, privacy.full)
     except Exception as error:
-        path = _place_somewhere(archive.pack(capture, {}), target, _default_name(capture), warn)
         raise HangdoctorError(
-            f"The analysis failed: {error!r}.", f"The capture is safe in {path}; please attach it to a bug report."
+            f"The analysis failed: {error!r}.", _save_unanalysed(capture, privacy, target, warn)
         ) from error
-    diagnosis, path = packed.diagnosis, _place_somewhere(packed.data, target, _default_name(capture), warn)
-    diagnosis.verdict = replace(diagnosis.verdict, bundle=path)
-    return diagnosis
+    if keys := _differing_keys(owners.verdict, passed_on.verdict):
+        warn(f"The bundle's verdict differs in {listed(keys)}, for want of the text that --full keeps.")
+    path = _place_somewhere(packed.data, target, _default_name(capture), warn)
+    for diagnosis in (owners, packed.diagnosis):
+        diagnosis.verdict = replace(diagnosis.verdict, bundle=path)
+    return Saved(packed.diagnosis, owners)

@@ -8,14 +8,17 @@ import zlib
 
 import msgspec
 
+from hangdoctor.bundle import limits
 from hangdoctor.errors import InputError
 from hangdoctor.model import CAPTURE_FORMAT, Capture
 from hangdoctor.model.phrases import MIB, size
 from hangdoctor.version import __version__
 
 MANIFEST, CAPTURE = "manifest.json", "capture.json"
-REPORTS = ("report.md", "report.html", "verdict.json", "stacks.txt")
+REPORTS = ("report.md", "report.html", "verdict.json", "stacks.txt", "contents.txt")
+CONTENTS_TITLE = "hangdoctor: the text in this bundle"
 MOST_CAPTURE_BYTES = 768 * MIB
+_PART_BYTES = 4 * MIB
 
 
 class _Versioned(msgspec.Struct):
@@ -58,18 +61,30 @@ def is_manifest(data: bytes) -> bool:
     return data.startswith(b'{\n  "format":') and b'"hangdoctor":' in data[:60]
 
 
+def is_list_of_contents(data: bytes) -> bool:
+    return data.startswith(CONTENTS_TITLE.encode())
+
+
 def is_capture(data: bytes) -> bool:
     """capture.json, from a bundle that a browser has unpacked, and an editor may have indented."""
     return bool(re.match(rb'\{\s*"format": ?[^,]*,\s*"snapshots":', data[:80]))
 
 
-def decode_capture(name: str, data: bytes) -> Capture:
+def decode_capture(name: str, data: bytes, allowance: limits.Allowance | None = None) -> Capture:
+    (allowance or limits.Allowance()).take(name, data)
+    return _decoded(name, data)
+
+
+def _decoded(name: str, data: bytes) -> Capture:
     try:
         # The number comes first, so that a large capture need not be parsed twice.
         _check_format(name, data[:80].partition(b",")[0] + b"}" if is_capture(data) else data)
-        return msgspec.json.decode(data, type=Capture)
+        limits.check_hosts(name, data)
+        capture = msgspec.json.decode(data, type=Capture)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"The capture in {name} is damaged: {error}.", "Ask for the bundle again.") from None
+    limits.check_counts(name, capture)
+    return capture
 
 
 def _check_format(name: str, data: bytes) -> None:
@@ -80,7 +95,7 @@ def _check_format(name: str, data: bytes) -> None:
         )
 
 
-def _member(name: str, archive: zipfile.ZipFile, member: str, limit: int) -> bytes:
+def _member(name: str, archive: zipfile.ZipFile, member: str, limit: int, allowance: limits.Allowance) -> bytes:
     # A bundle that was unpacked and zipped again has its members in a folder.
     info = next((each for each in archive.infolist() if each.filename.rpartition("/")[2] == member), None)
     if info is None:
@@ -91,15 +106,20 @@ def _member(name: str, archive: zipfile.ZipFile, member: str, limit: int) -> byt
             f"{member} in {name} would be larger than {size(limit)}, or is packed in an unknown way.",
             "No real bundle is; ask for it again.",
         )
+    unpacked = io.BytesIO()
     with archive.open(info) as file:
-        return file.read(info.file_size + 1)
+        while part := file.read(_PART_BYTES):
+            allowance.take(name, part)
+            unpacked.write(part)
+    return unpacked.getvalue()
 
 
-def unpack(name: str, data: bytes) -> Capture:
+def unpack(name: str, data: bytes, allowance: limits.Allowance | None = None) -> Capture:
+    allowance = allowance or limits.Allowance()
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            _check_format(name, _member(name, archive, MANIFEST, MIB))
-            return decode_capture(name, _member(name, archive, CAPTURE, MOST_CAPTURE_BYTES))
+            _check_format(name, _member(name, archive, MANIFEST, MIB, allowance))
+            return _decoded(name, _member(name, archive, CAPTURE, MOST_CAPTURE_BYTES, allowance))
     except (
         zipfile.BadZipFile,
         zlib.error,

@@ -23,7 +23,7 @@ def demo() -> None:
     with hung_job() as pid, terminal.progress_bar("sampling") as on_progress:
         warn(f"Started a job that hangs. Running: hangdoctor attach {pid}\n")
         capture = observing.observe([pid], observing.Options(deadline_s=240), on_progress=on_progress)
-    Form().print(saving.diagnose_and_save(capture, saving.Privacy(), ".", warn))
+    Form().print(saving.diagnose_and_save(capture, saving.Privacy(), ".", warn).owners)
 
 
 def check(json: options.Json = False) -> None:

@@ -1,6 +1,7 @@
 """attach, analyze and scan."""
 
 import contextlib
+import os
 import sys
 import time
 from typing import Annotated
@@ -15,6 +16,8 @@ from hangdoctor.errors import UsageError
 from hangdoctor.model import EXIT_CODES
 from hangdoctor.report import screen, terminal, wording
 from hangdoctor.system.linux_only import require_linux
+
+_WORST_FIRST = ("hung", "slow", "unknown", "progressing", "idle")
 
 
 def attach(
@@ -48,6 +51,7 @@ def attach(
         bool, Option("--pause", help="Add py-spy's own native stacks, which stop each process for a moment.")
     ] = False,
     ask_nccl: options.AskNccl = False,
+    full: options.Full = False,
     anonymize: options.Anonymize = False,
     no_logs: options.NoLogs = False,
     no_source: options.NoSource = False,
@@ -82,7 +86,7 @@ def attach(
 
     waiting = patience.Patience(settings.seconds(timeout, "--timeout"), watches_on=window is None)
     watching = observing.Options(patience.DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl)
-    form = Form(json, markdown, all, explain)
+    form = Form(json, markdown, all, explain, full)
     own_rules = loading.read_rules(rules or ())
     names = [*(host_list or ()), *(hosts.read_hostfile(hostfile) or [""] if hostfile else ())]
     if sum(map(bool, (pids, slurm is not None, names, pods))) > 1:
@@ -98,13 +102,13 @@ def attach(
             capture = observing.observe(pids or observing.only_gpu_job(), watching, own_rules, on_progress)
     from hangdoctor.api import saving
 
-    privacy = saving.Privacy(anonymize, not no_logs, not no_source)
+    privacy = saving.Privacy(anonymize, not no_logs, not no_source, full=full)
     source = remote.RemoteSource(gather) if gather else observing.LocalSource(capture)
     with contextlib.ExitStack() as cleanup:
         capture = patience.watch_until_known(capture, source, watching, waiting, watching_on.Terminal(cleanup, privacy))
-    diagnosis = saving.diagnose_and_save(capture, privacy, output, warn)
-    form.print(diagnosis)
-    raise Exit(EXIT_CODES[diagnosis.verdict.state])
+    saved = saving.diagnose_and_save(capture, privacy, output, warn)
+    form.print(saved.bundled if markdown else saved.owners)
+    raise Exit(EXIT_CODES[saved.owners.verdict.state])
 
 
 def analyze(
@@ -115,6 +119,7 @@ def analyze(
     all: options.All = False,
     explain: options.Explain = False,
     rules: options.Rules = None,
+    full: options.Full = False,
     anonymize: options.Anonymize = False,
     no_logs: options.NoLogs = False,
     no_source: options.NoSource = False,
@@ -125,15 +130,28 @@ def analyze(
     """
     from hangdoctor.api import saving
 
-    form = Form(json, markdown, all, explain)
-    capture = loading.gather(paths, loading.read_rules(rules or ()))
-    privacy = saving.Privacy(anonymize, not no_logs, not no_source)
-    if output is None:
-        diagnosis = saving.diagnose_redacted(capture, privacy)
-    else:
-        diagnosis = saving.diagnose_and_save(capture, privacy, output, warn)
-    form.print(diagnosis)
-    raise Exit(EXIT_CODES[diagnosis.verdict.state])
+    form = Form(json, markdown, all, explain, full)
+    runs = loading.gather(paths, loading.read_rules(rules or ()))
+    privacy = saving.Privacy(anonymize, not no_logs, not no_source, full=full)
+    diagnoses = []
+    for number, run in enumerate(runs, 1):
+        if output is None:
+            owners = saving.diagnose_redacted(run, privacy)
+            diagnoses.append(saving.to_pass_on(owners, privacy) if markdown else owners)
+        else:
+            saved = saving.diagnose_and_save(run, privacy, _numbered(output, number), warn)
+            diagnoses.append(saved.bundled if markdown else saved.owners)
+    diagnoses.sort(key=lambda diagnosis: _WORST_FIRST.index(diagnosis.verdict.state))
+    form.print(*diagnoses)
+    raise Exit(EXIT_CODES[diagnoses[0].verdict.state])
+
+
+def _numbered(output: str, number: int) -> str:
+    """Return where a run's bundle goes. From the second on, NEW.zip becomes NEW-2.zip, and a folder stays."""
+    if number == 1 or os.path.isdir(output) or output.endswith(("/", os.sep)):
+        return output
+    stem, ending = os.path.splitext(output)
+    return f"{stem}-{number}{ending}"
 
 
 def scan(json: options.Json = False) -> None:

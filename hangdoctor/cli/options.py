@@ -13,6 +13,10 @@ Rules = Annotated[
     Option("--rules", metavar="FILE", help="Add rules for your own libraries, from a TOML file. May be repeated."),
 ]
 Anonymize = Annotated[bool, Option("--anonymize", help="Replace host names, user names, addresses and home paths.")]
+Full = Annotated[
+    bool,
+    Option("--full", help="Keep the job's contents too: logs, strings, arguments. Such a bundle is not for posting."),
+]
 NoLogs = Annotated[bool, Option("--no-logs", help="Leave the job's logs out.")]
 NoSource = Annotated[bool, Option("--no-source", help="Leave source lines out.")]
 AskNccl = Annotated[

@@ -41,21 +41,42 @@ class Form:
     markdown: bool = False
     all: bool = False
     explain: bool = False
+    full: bool = False
 
     def __post_init__(self) -> None:
         if self.json and self.markdown:
             raise UsageError("--json and --markdown both want standard output.", "Give one; the bundle holds both.")
 
-    def print(self, diagnosis: "Diagnosis") -> None:
+    def print(self, first: "Diagnosis", *others: "Diagnosis") -> None:
+        """Print a verdict. `others` are of other runs, and each gets a report of its own."""
+        if others:
+            warn(f"These bundles are of {len(others) + 1} different runs, so each run is reported by itself.")
+        if self.json:
+            for diagnosis in (first, *others):
+                self._print_beside(diagnosis)
+            show_text(wording.runs_as_json(first.verdict, [other.verdict for other in others]))
+            return
+        self._print_report(first)
+        for other in others:
+            show([[]])
+            self._print_report(other)
+
+    def _more(self, diagnosis: "Diagnosis") -> list[screen.Line]:
+        more = list(stacks.stack_lines(diagnosis.stack_groups)) if self.all else []
+        return more + [[(wording.visible(line), "")] for line in (diagnosis.explanation if self.explain else ())]
+
+    def _print_beside(self, diagnosis: "Diagnosis") -> None:
+        """Print what --all and --explain add, where standard output is taken."""
+        with contextlib.suppress(OSError):
+            terminal.show(self._more(diagnosis), sys.stderr)
+
+    def _print_report(self, diagnosis: "Diagnosis") -> None:
         from hangdoctor.report import markdown  # it loads the analysis
 
         capture, verdict = diagnosis.capture, diagnosis.verdict
-        groups = diagnosis.stack_groups if self.all or self.markdown else []
-        more = list(stacks.stack_lines(groups)) if self.all else []
-        more += [[(wording.visible(line), "")] for line in (diagnosis.explanation if self.explain else ())]
-        if self.json or self.markdown:
-            with contextlib.suppress(OSError):
-                terminal.show(more, sys.stderr)
-            show_text(wording.as_json(verdict) if self.json else markdown.markdown(verdict, capture, groups))
+        if self.markdown:
+            self._print_beside(diagnosis)
+            show_text(markdown.markdown(verdict, capture, diagnosis.stack_groups, self.full))
         else:
+            more = self._more(diagnosis)
             show([*screen.report(verdict, capture, terminal.width(sys.stdout)), *([[]] if more else []), *more])

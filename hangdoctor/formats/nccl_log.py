@@ -1,8 +1,10 @@
 """The lines in which torch's NCCL watchdog says which collective timed out (torch 1.10 to 2.15)."""
 
+import bisect
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +19,8 @@ _COUNTS = re.compile(
 _GLOBAL_RANK = re.compile(r"\[rank(\d{1,7})\]")
 _GROUP_RANK = re.compile(r"Rank (\d{1,7})\]")
 _GROUP = re.compile(r"\[PG (?:ID \d{1,7} PG )?(?:GUID )?(\w{1,60}) ?(?:\(([^()]{1,100})\))?")
+PATTERNS = (_WORK, _COUNTS, _GLOBAL_RANK, _GROUP_RANK, _GROUP)
+"""All that is read of a line that has one of the first two."""
 UNNAMED = "?"
 """Begins the name of a group that the log does not name. Only calls of one number are taken to share it."""
 
@@ -27,19 +31,31 @@ class _Counts(NamedTuple):
     completed: int
 
 
-def _in_its_group(work: Collective, counts: list[_Counts]) -> Collective:
-    fitting = (each.group for each in counts if each.completed < work.sequence <= each.enqueued and each.group)
-    return replace(work, group=work.group or next(fitting, f"{UNNAMED}{work.sequence}"))
-
-
-def _at_rest(counts: list[_Counts], pending: set[tuple[str, int]]) -> Iterator[Collective]:
-    """Equal counts are those of the line's own group: for a dump signal the default one, wherever the work is."""
+def _in_their_groups(works: Collection[Collective], counts: list[_Counts]) -> list[Collective]:
+    """Return a rank's calls. One with no group gets that of the first counts that show it to be pending."""
+    nameless = sorted(work.sequence for work in works if not work.group)
+    groups: dict[int, str] = {}
     for group, enqueued, completed in counts:
+        if group:
+            pending = slice(bisect.bisect(nameless, completed), bisect.bisect(nameless, enqueued))
+            groups |= dict.fromkeys(nameless[pending], group)
+            del nameless[pending]
+    return [replace(work, group=work.group or groups.get(work.sequence, f"{UNNAMED}{work.sequence}")) for work in works]
+
+
+def _at_rest(counts: list[_Counts], pending: dict[int, set[str]]) -> Iterator[Collective]:
+    """Equal counts are those of the line's own group: for a dump signal the default one, wherever the work is."""
+    for group, enqueued, completed in dict.fromkeys(counts):
         if enqueued == completed:
             last = max(completed, 0)
-            names = [name for name, number in pending if number == last + 1 and (name[0] == UNNAMED or not group)]
+            names = [name for name in pending.get(last + 1, ()) if name[0] == UNNAMED or not group]
             for name in sorted(names) or [group]:
                 yield Collective(name, last, "", finished=True, backend="nccl")
+
+
+def is_read(line: str) -> bool:
+    """Return whether a line names a collective call, or counts a group's calls."""
+    return has_calls([line]) or ("enqueued" in line and bool(_COUNTS.search(line)))
 
 
 def has_calls(lines: Iterable[str]) -> bool:
@@ -73,11 +89,13 @@ def parse_timeouts(lines: Iterable[tuple[int | None, str]]) -> list[FlightRecord
                 work[2],
                 point_to_point=work[2] in ("SEND", "RECV", "COALESCED"),
                 backend="nccl",
-                order=len(works[rank].keys() - {int(work[1])}),
+                order=len(works[rank]) - (int(work[1]) in works[rank]),
                 elements=(int(work[3]), int(work[4])) if work[3] else None,
             )
-    entries = {rank: [_in_its_group(each, counts[rank]) for each in own.values()] for rank, own in works.items()}
-    pending = {(each.group, each.sequence) for own in entries.values() for each in own}
+    entries = {rank: _in_their_groups(own.values(), counts[rank]) for rank, own in works.items()}
+    pending: dict[int, set[str]] = defaultdict(set)
+    for call in itertools.chain.from_iterable(entries.values()):
+        pending[call.sequence].add(call.group)
     return [
         FlightRecord(
             "log",

@@ -16,9 +16,9 @@ ATTEMPT = re.compile(r"attempt_(\d{1,7})/")
 WORKERS_FOLDER = re.compile(r"(?:.*/)?attempt_\d+/(\d{1,7})(?=/)")
 """Where torchrun's --log-dir has one rank's files. Its number is the local rank."""
 # Directly under a frame, a class of any name.
-_ANY_EXCEPTION = re.compile(r"(?:\w{1,60}\.){0,8}_?[A-Z][a-z]\w{0,60}(?:: |$)")
-_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-_HARMLESS = ("Exception ignored", "Exception in thread", "--- Logging error", "Task exception was never retrieved")
+ANY_EXCEPTION = re.compile(r"(?:\w{1,60}\.){0,8}_?[A-Z][a-z]\w{0,60}(?:: |$)")
+CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+HARMLESS = ("Exception ignored", "Exception in thread", "--- Logging error", "Task exception was never retrieved")
 
 
 class Raised(NamedTuple):
@@ -40,12 +40,12 @@ def parse_tracebacks(lines: Sequence[str]) -> list[Raised]:
     for at, line in enumerate(lines):
         if frame := FRAME.match(line):
             frames.append(Frame(frame[3], frame[1], int(frame[2])))
-        elif line.startswith(_CHAINED):
+        elif line.startswith(CHAINED):
             chained = True
         elif OPENING in line:
             frames = []
-            harmless = harmless if chained else at > 0 and lines[at - 1].startswith(_HARMLESS)
-        elif EXCEPTION.match(line) or (under_a_frame and _ANY_EXCEPTION.match(line)):
+            harmless = harmless if chained else at > 0 and lines[at - 1].startswith(HARMLESS)
+        elif EXCEPTION.match(line) or (under_a_frame and ANY_EXCEPTION.match(line)):
             # Tools write "Error: ..." of anything.
             if not harmless and (frames or not line.startswith(("Error", "Exit"))):
                 old = found.pop() if chained and found else Raised(at, at, (), ())

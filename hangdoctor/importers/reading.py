@@ -1,8 +1,12 @@
 """Tells one pasted file's formats by content, and reads them."""
 
+import itertools
+import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from hangdoctor.errors import InputError
 from hangdoctor.formats import nvidia_smi, ps
 from hangdoctor.formats.amd_smi import parse_amd_tables
 from hangdoctor.formats.dumps import Dump, DumpedThread, DumpReader, false_headings
@@ -25,6 +29,10 @@ _RANK_IN_NAME = re.compile(r"(?:rank[-_ .=]?|attempt_\d+/|(?:^|[/_.-])r|\d_(?=\d
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _LOG_RECORD = re.compile(r'"(?:log|message|msg|event|text)" ?: ?"')
 _MOST_ERROR_LINES = 2000
+MOST_LINES = 4_000_000
+# How py-spy's and RAS's JSON begin.
+_DOCUMENT = re.compile(r'^[ \t]*(\[\s*\{\s*"(?:pid|thread_id)"|\{\s*"(?:nccl_version|communicators)")', re.M)
+_MOST_DOCUMENTS = 20_000
 
 
 @dataclass
@@ -78,7 +86,7 @@ def _read_the_rest(reading: Reading, rest: dict[Origin, Written], rules: Rules, 
     reading.drivers = nvidia + amd
     reading.rows = ps.parse_ps(short)
     reading.xids = parse_xids(short)
-    reading.ras = parse_ras(text)
+    reading.ras += parse_ras(text)
     known = known_lines(short, rules)
     found = {"nvidia-smi": nvidia, "AMD SMI": amd, "ps": reading.rows, "dmesg": reading.xids, "NCCL RAS": reading.ras}
     reading.forms += [form for form, present in found.items() if present and form not in reading.forms]
@@ -118,12 +126,41 @@ def _read_json(reading: Reading, text: str, rank: int | None) -> bool:
     return bool(reading.forms)
 
 
+def _documents(text: str) -> Iterator[tuple[int, int]]:
+    """Yield where each JSON document of a known kind begins and ends, up to the first that is broken."""
+    end = 0
+    for found in itertools.islice(_DOCUMENT.finditer(text), _MOST_DOCUMENTS):
+        if found.start(1) >= end:
+            try:
+                end = json.JSONDecoder().raw_decode(text, found.start(1))[1]
+            except (ValueError, RecursionError):
+                return
+            yield found.start(1), end
+
+
+def _without_documents(reading: Reading, text: str, rank: int | None) -> str:
+    """Read the JSON that stands among other lines, as below a shell's prompt. Return those other lines."""
+    if '"thread_id"' not in text and '"communicators"' not in text:
+        return text
+    others, at = [], 0
+    for start, end in _documents(text):
+        document = Reading(reading.name)
+        if _read_json(document, text[start:end], rank):
+            reading.forms += [form for form in document.forms if form not in reading.forms]
+            reading.dumps += document.dumps
+            reading.ras += document.ras
+            others.append(text[at:start])
+            at = end
+    return "".join((*others, text[at:]))
+
+
 def _read_text(reading: Reading, text: str, rules: Rules) -> None:
     named = _RANK_IN_NAME.findall(reading.name)
     rank = int(named[-1]) if named else None
     # First as it is, since what undoes a forum's changes could break one of its strings.
     if _is_one_document(text) and _read_json(reading, text.strip(), rank):
         return
+    text = _without_documents(reading, text, rank)
     start = "\n".join(line for _, line in pasted_lines(text[:MOST_LINE_CHARACTERS]))
     lines = list(pasted_lines(text if _is_one_document(start) else thinned(text, wanted_patterns(rules))))
     if (
@@ -161,6 +198,14 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
     _read_the_rest(reading, rest, rules, _is_one_document(text))
 
 
+def _check_length(name: str, text: str) -> None:
+    """Refuse more lines than a real log of the largest size has. Each takes memory, however short it is."""
+    if text.count("\n") + text.count("\r") - text.count("\r\n") > MOST_LINES:
+        raise InputError(
+            f"{name} has more than {MOST_LINES:,} lines.", "Give only the dumps and the end of the log: tail -n 100000."
+        )
+
+
 def read(name: str, data: bytes, rules: Rules) -> Reading:
     reading = Reading(name)
     if is_pickle(data):
@@ -174,6 +219,7 @@ def read(name: str, data: bytes, rules: Rules) -> Reading:
     elif not text.strip():
         reading.skipped = "it is empty"
     else:
+        _check_length(name, text)
         reading.taken_from = taken_from(text)
         _read_text(reading, text, rules)
         if not reading.forms:

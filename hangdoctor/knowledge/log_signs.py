@@ -11,6 +11,7 @@ FOLDED = AnyOf(lambda each: each.logs.folded)
 OF_RANKS = AnyOf(lambda each: each.logs.of_ranks, flags=re.I)
 OF_GPUS = AnyOf(lambda each: each.logs.of_gpus, flags=re.I)
 AMD = AnyOf(lambda each: each.logs.amd)
+KEPT = AnyOf(lambda each: each.logs.kept)
 COLLECTIVE_KERNEL = AnyOf(lambda each: each.collective_kernels, flags=re.I)
 
 MACHINERY = re.compile(r" NCCL INFO |elastic/|^srun: |^slurmstepd\S*: ")

@@ -9,7 +9,7 @@ from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.libraries import AnyOf, Library, RankRow, StandardRanks
 
 COMMUNICATOR_THREAD = AnyOf(lambda library: library.processes.communicator_threads)
-_TITLE = AnyOf(lambda library: library.processes.rank_titles, r"{}(?P<numbers>(?:_[A-Z_]{2,7}\d{1,5})+)")
+TITLE = AnyOf(lambda library: library.processes.rank_titles, r"{}(?P<numbers>(?:_[A-Z_]{2,7}\d{1,5})+)")
 
 
 @functools.cache
@@ -44,7 +44,7 @@ def launch_variables() -> tuple[str, ...]:
 
 def numbers_in_title(title: str) -> tuple[int, ...] | None:
     """(1, 0) for VLLM::Worker_PP1_TP0."""
-    found = _TITLE.match(title)
+    found = TITLE.match(title)
     return tuple(map(int, re.findall(r"\d+", found["numbers"]))) if found else None
 
 

@@ -109,6 +109,8 @@ class SourceLine(Record, frozen=True):
     """The innermost in its function that tests the rank, or else the innermost."""
     after_alarm: bool = False
     """An earlier line of its function sets an alarm."""
+    excerpt: tuple[tuple[int, str], ...] = ()
+    """This line and a few on each side, by number, without comments or the contents of strings. Not of a library."""
 
 
 class Log(Record, frozen=True):
@@ -169,6 +171,8 @@ class Snapshot(Record, frozen=True):
     removed: dict[str, int] = {}
     """What was taken out while it was observed. Redaction moves these counts to the capture's."""
     checkpoint: Checkpoint | None = None
+    commit: str | None = None
+    """The start of the git commit that the job's script is checked out at."""
 
 
 class Input(Record, frozen=True):

@@ -7,20 +7,23 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import FlightRecord, Frame, Gap, Log, Machine, RasCommunicator, Snapshot, SourceLine
+from hangdoctor.knowledge.paths import is_library, owner
+from hangdoctor.model import FlightRecord, Frame, Gap, Log, Machine, Process, RasCommunicator, Snapshot, SourceLine
 from hangdoctor.observe import machine
 from hangdoctor.observe.collectives import dump_owners, dump_pipe, flight_recorder, ras
-from hangdoctor.observe.files import caches, logs, pool_status
+from hangdoctor.observe.files import caches, commits, logs, pool_status
 from hangdoctor.observe.files.sources import read_sources
 from hangdoctor.observe.gpu import kernel_log
 from hangdoctor.observe.linux.environment import INLINE
+from hangdoctor.observe.packages import read_packages
 from hangdoctor.observe.workers import Worker
+from hangdoctor.redact.strangers import without_strangers
 from hangdoctor.system.child import Outcome
 from hangdoctor.system.child_main import Step
 
 T = TypeVar("T")
 KERNEL_LOG = kernel_log.NAME
+_MOST_PROGRAMS = 4
 
 
 def _lines_in_use(snapshot: Snapshot) -> dict[str, tuple[int, set[int]]]:
@@ -39,6 +42,27 @@ def _lines_in_use(snapshot: Snapshot) -> dict[str, tuple[int, set[int]]]:
     return dict(sorted(wanted.items()))
 
 
+def _python_programs(job: list[Process]) -> list[int]:
+    """Return a process of each of the job's first few Python programs. Ranks import alike, and a launcher less."""
+    pids = {process.command: process.pid for process in job if process.python and not _is_a_daemon(process)}
+    return [pid for pid in pids.values() if pid][:_MOST_PROGRAMS]
+
+
+def _is_a_daemon(process: Process) -> bool:
+    return bool(process.pool and process.pool.is_daemon)
+
+
+def _script(snapshot: Snapshot, job: list[Process]) -> tuple[int, str] | None:
+    """Return the outermost file of the user's own in a main thread, and a process that runs it."""
+    for process in job:
+        samples = (sample for thread in process.threads if thread.main for sample in thread.samples)
+        stack = next((snapshot.stacks[sample.stack] for sample in samples if sample.stack is not None), ())
+        for file in (frame.file or "" for frame in reversed(stack)):
+            if process.pid and file.endswith(".py") and owner(file) == "user":
+                return process.pid, file
+    return None
+
+
 def with_own_sources(snapshot: Snapshot, worker: Worker) -> Snapshot:
     wanted = {file: lines for file, lines in _lines_in_use(snapshot).items() if not is_library(file)}
     found = worker.call(read_sources, wanted).values
@@ -53,6 +77,7 @@ def complete(
     ask_nccl: bool,
 ) -> tuple[Snapshot, list[Gap]]:
     """Each kind is a probe of its own, so that one hung mount costs only what lies on it."""
+    snapshot = without_strangers(snapshot)
     in_turn = cycle(workers)
     started: list[Future[Outcome[Any]]] = []
 
@@ -69,14 +94,16 @@ def complete(
     own = start(read_sources, {file: lines for file, lines in files.items() if not is_library(file)}, frameless)
     library = start(read_sources, {file: lines for file, lines in files.items() if is_library(file)})
     # A shared cluster's daemons and other jobs write logs that are not this job's to post.
-    writers = {each.pid for each in snapshot.processes if each.in_job and not (each.pool and each.pool.is_daemon)}
+    writers = {each.pid for each in snapshot.processes if each.in_job and not _is_a_daemon(each)}
     positions = log_positions or dict.fromkeys(logs.log_files(job))
     tails = start(logs.read_logs, {log: at for log, at in positions.items() if writers.intersection(log.pids)})
     statuses = start(pool_status.read_statuses, paths) if (paths := pool_status.status_files(job)) else list
     host = start(machine.read_machine, py_spy)
     kernel = start(kernel_log.read_kernel_log, oldest_s)
-    installed = next((pid for file, (pid, _) in files.items() if "-packages/" in file), None)
-    packages = start(machine.read_packages, installed, list(files))
+    programs = _python_programs(job)
+    packages = start(read_packages, programs, list(files)) if programs else list
+    script = _script(snapshot, job)
+    commit = start(commits.read_commit, *script) if script else list
     shared_memory = start(machine.read_shared_memory, first) if first else list
     # A launcher compiles nothing, so the last Python process is asked.
     compiling = next((each.pid for each in reversed(job) if each.python), None)
@@ -99,6 +126,7 @@ def complete(
         logs=(*tails(), *(each for each in results if isinstance(each, Log))),
         machine=next(iter(host()), Machine()),
         packages=versions,
+        commit=next(iter(commit()), None),
         caches=tuple(folders()),
         pools=tuple(statuses()),
         xids=next((each.xids for each in results if isinstance(each, kernel_log.Xids)), None),

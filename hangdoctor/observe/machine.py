@@ -7,15 +7,11 @@ import re
 import socket
 from collections.abc import Iterator
 
-from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.model import Machine
 from hangdoctor.observe.cpython import pyspy
-from hangdoctor.observe.files.job_files import listing
 from hangdoctor.observe.linux.containers import in_container
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
-
-_VERSIONED = AnyOf(lambda library: library.versions)
 
 
 def iommu_types(groups: str = "/sys/kernel/iommu_groups") -> tuple[str, ...] | None:
@@ -46,17 +42,6 @@ def read_machine(py_spy: str | None) -> Iterator[Machine | Step]:
     libc = " ".join(platform.libc_ver()).strip()
     system = platform.release(), platform.machine(), libc or None, in_container()
     yield Machine(*system, tuple(addresses[:32]), version, iommu_types(), iommu_options(procfs.read("/proc/cmdline")))
-
-
-def read_packages(pid: int, files: list[str]) -> Iterator[dict[str, str] | Step]:
-    """From the names of the .dist-info folders in the environments that the job's frames come from."""
-    yield Step("the job's package versions")
-    packages = {}
-    for folder in {found[0] for file in files if (found := re.match(r".*/(site|dist)-packages(?=/)", file))}:
-        for entry in listing(pid, folder):
-            if (found := re.fullmatch(r"(\w+)-([\w.+!]+)\.dist-info", entry, re.A)) and _VERSIONED.fullmatch(found[1]):
-                packages[found[1]] = found[2]
-    yield packages
 
 
 def read_shared_memory(pid: int) -> Iterator[int | Step]:

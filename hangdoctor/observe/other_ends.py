@@ -74,14 +74,19 @@ def wanted_ends(readings: Iterable[Reading]) -> set[Wanted]:
     return {end for end in wanted if end.mode == "opener" or not any(map(end.met_by, by_path.get(end.target, ())))}
 
 
-def _with_descendants(stat: procfs.Stat, known: set[int], is_private: bool) -> Iterator[Outsider]:
+def _outsider(member: Member, users: set[int | None]) -> Outsider:
+    """Return how to read a process. What another user than the job's runs is not the job owner's to see."""
+    return Outsider(member, counters_only=procfs.owner(member.pid) not in users)
+
+
+def _with_descendants(stat: procfs.Stat, known: set[int], users: set[int | None]) -> Iterator[Outsider]:
     """Yield a process that the job waits for, and those below it, which may do its work."""
-    yield Outsider(Member(stat.pid, stat.started), is_private)
+    yield _outsider(Member(stat.pid, stat.started), users)
     # Below a program such as sshd or an editor's server, there is all that its user runs.
     is_python = "python" in os.path.basename(procfs.link(f"/proc/{stat.pid}/exe"))
     below = [member for member in members(procfs.Table(), [stat.pid], os.getppid())[1:] if member.pid not in known]
     for member in below[:_MOST_DESCENDANTS]:
-        yield Outsider(member, is_private or not is_python)
+        yield _outsider(member, users) if is_python else Outsider(member, counters_only=True)
 
 
 def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Outsider | Process | Step]:
@@ -106,8 +111,6 @@ def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Outsider | 
         state = (ProcessSample(state=stat.state),)
         yield Process(pid, name=stat.name, in_job=False, files=tuple(file for _, file in met), samples=state)
         if modes - {"client", "reader"}:
-            # Another user's server is not the job owner's to put in a bundle.
-            is_private = modes <= {"server", "client"} and procfs.owner(pid) not in users
-            yield from _with_descendants(stat, known, is_private)
+            yield from _with_descendants(stat, known, users)
         elif "reader" in modes:
-            yield Outsider(Member(pid, stat.started))
+            yield _outsider(Member(pid, stat.started), users)

@@ -15,6 +15,8 @@ class Privacy(NamedTuple):
     source: bool = True
     secrets: tuple[str, ...] = ()
     """Texts to take out wherever they are."""
+    full: bool = False
+    """What is passed on keeps the job's contents too, and not only its structure."""
     wording: frozenset[str] = frozenset()
     """The words by which log lines are known. A folder of such a name is not taken for a user's."""
 
@@ -29,7 +31,7 @@ def redacted(capture: Capture, privacy: Privacy) -> Capture:
     if not privacy.source:
         removed["source lines"] += sum(line.text is not None for each in snapshots for line in each.sources)
         snapshots = tuple(
-            replace(each, sources=tuple(replace(line, text=None, guard=None) for line in each.sources))
+            replace(each, sources=tuple(replace(line, text=None, guard=None, excerpt=()) for line in each.sources))
             for each in snapshots
         )
     capture = without_secrets(without_texts(replace(capture, snapshots=snapshots), privacy.secrets, removed), removed)

@@ -82,6 +82,7 @@ def _frames(capture: Capture) -> set[Frame]:
 def without_secrets(capture: Capture, removed: Counter[str]) -> Capture:
     sources = [line for each in capture.snapshots for line in each.sources]
     code = {line.text for line in sources if line.text} | {line.guard.text for line in sources if line.guard}
+    code |= {text for line in sources for _, text in line.excerpt}
     scrubber = _Scrubber(removed, code, {each.function for each in _frames(capture)})
     bare = rewritten(replace(capture, snapshots=tuple(map(_bare, capture.snapshots))), scrubber.text)
     snapshots = tuple(_filled(new, old, scrubber) for new, old in zip(bare.snapshots, capture.snapshots, strict=True))

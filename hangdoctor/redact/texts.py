@@ -16,18 +16,18 @@ _NOT_TEXT = (int, float, bool, type(None), Ellipsis)
 _HOSTS_AT_A_TIME = 8
 
 
-def _may_hold_text(annotation: Any) -> bool:
+def may_hold_text(annotation: Any) -> bool:
     """A Literal is our own word, and must stay valid. A type that is not known here is searched."""
     if annotation in _NOT_TEXT or typing.get_origin(annotation) is typing.Literal:
         return False
     parts = typing.get_args(annotation)
-    return not parts or any(map(_may_hold_text, parts))
+    return not parts or any(map(may_hold_text, parts))
 
 
 @functools.cache
 def _text_fields(kind: type[Struct]) -> tuple[str, ...]:
     """Most fields are numbers. Skipping them by type keeps a capture of thousands of ranks quick."""
-    return tuple(field.name for field in fields(kind) if _may_hold_text(field.type))
+    return tuple(field.name for field in fields(kind) if may_hold_text(field.type))
 
 
 def _collect(values: Iterable[Any], found: dict[str, None]) -> None:

@@ -12,6 +12,7 @@ from hangdoctor.version import __version__
 _SETTING = re.compile(
     r"(NCCL|CUDA|TORCH|PYTORCH|GLOO|OMP|XLA|UCX|FI|HSA|HIP|ROCR|RCCL|AMD|MIOPEN|NVSHMEM|TRITON|TORCHINDUCTOR)_"
 )
+_MOST_COMMANDS = 4
 _NETWORK = AnyOf(lambda library: library.network_filesystems)
 _IOMMU_MODES = {"identity": "passthrough", "DMA": "translating", "DMA-FQ": "translating"}
 
@@ -37,6 +38,7 @@ def versions(capture: Capture) -> dict[str, str]:
             "processor": each.machine.processor,
             "libc": each.machine.libc,
             "py-spy": each.machine.py_spy,
+            "git commit": each.commit,
             "IOMMU": _iommu(each.machine),
         }
         rows |= {f"{cache.name} cache": _where(cache) for cache in each.caches}
@@ -49,6 +51,13 @@ def versions(capture: Capture) -> dict[str, str]:
             name.partition(".so.")[2] for name in libraries if name.startswith("libnccl.so.2.")
         )
     return {name: listed(filter(None, values)) for name, values in found.items() if any(values)}
+
+
+def commands(capture: Capture) -> list[str]:
+    """Return the job's first few different command lines, which begin with the one that launched it."""
+    processes = (process for snapshot in capture.snapshots for process in snapshot.processes if process.in_job)
+    distinct = dict.fromkeys(process.command for process in processes if process.command)
+    return [" ".join(command) for command in list(distinct)[:_MOST_COMMANDS]]
 
 
 def settings(capture: Capture) -> dict[str, str]:

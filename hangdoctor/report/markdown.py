@@ -1,19 +1,22 @@
 """report.md, ready to paste in an issue. All of the job's text is inside fences, where nothing is markup."""
 
+import itertools
 import json
 import re
 
 import msgspec
 
+from hangdoctor.formats.log_shapes import MARK
 from hangdoctor.model import Capture, StackGroup, Verdict
-from hangdoctor.model.phrases import ranges, shortened
+from hangdoctor.model.phrases import counted, ranges, shortened
 from hangdoctor.report import environment, screen
 from hangdoctor.report.stacks import stack_lines
 from hangdoctor.report.terminal import PIPED_WIDTH
-from hangdoctor.report.wording import visible
+from hangdoctor.report.wording import NOT_FOR_POSTING, visible
 
 # A GitHub issue takes 65,536 characters. These add up to less, with room for the fences and the sender's own words.
-_REPORT_ROOM, _TABLE_ROOM, _LOG_ROOM, _STACK_ROOM = 12_000, 3_000, 7_000, 32_000
+_REPORT_ROOM, _TABLE_ROOM, _LOG_ROOM, _STACK_ROOM = 12_000, 3_000, 7_000, 26_000
+_SHORT_ROOM, _VERSIONS_ROOM = 2_000, 5_000
 _LOG_LINES = 30
 _KEYS_ROOM = 4_000
 _KEYS = ("format", "state", "proven", "certificate", "stalled_s", "waits_in", "cause", "confidence", "culprit")
@@ -36,13 +39,33 @@ def _table(rows: dict[str, str]) -> str:
     return "".join(visible(f"{name:{room}}  {shortened(value, 200)}") + "\n" for name, value in rows.items())
 
 
+def _with_stand_ins_counted(lines: tuple[str, ...]) -> list[str]:
+    shown: list[str] = []
+    for is_stand_in, run in itertools.groupby(lines, key=lambda line: bool(MARK.fullmatch(line))):
+        alike = list(run)
+        shown += [f"({counted(len(alike), 'line')} left out)"] if is_stand_in else alike
+    return shown
+
+
 def _log_tails(capture: Capture) -> str:
     logs = [log for each in capture.snapshots for log in each.logs if log.lines][:8]
     return "".join(
         visible(shortened(line, 300)) + "\n"
         for log in logs
-        for line in (f"==> {log.name} <==", *log.lines[-_LOG_LINES:])
+        for line in (f"==> {log.name} <==", *_with_stand_ins_counted(log.lines)[-_LOG_LINES:])
     )
+
+
+def _excerpt(verdict: Verdict, capture: Capture) -> str:
+    place = verdict.culprit.file, verdict.culprit.line
+    sources = (line for snapshot in capture.snapshots for line in snapshot.sources if (line.file, line.line) == place)
+    excerpt = next((line.excerpt for line in sources if line.excerpt), ())
+    rows = (f"{'>' if number == place[1] else ' '} {number:4}  {code}".rstrip() for number, code in excerpt)
+    return "".join(visible(row) + "\n" for row in rows)
+
+
+def _commands(capture: Capture) -> str:
+    return "".join(visible(shortened(command, 600)) + "\n" for command in environment.commands(capture))
 
 
 def _keys(verdict: Verdict) -> str:
@@ -51,15 +74,18 @@ def _keys(verdict: Verdict) -> str:
     return json.dumps(keys | {"summary": shortened(verdict.summary, 600)}) + "\n"
 
 
-def markdown(verdict: Verdict, capture: Capture, groups: list[StackGroup]) -> str:
+def markdown(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: bool = False) -> str:
     cause = f" (`{verdict.cause}`)" if verdict.cause else ""
     ranks = {ranges(group.ranks): f"{group.doing}  {group.place or ''}" for group in verdict.ranks}
     parts = (
+        f"**{NOT_FOR_POSTING}**\n" if is_full else "",
         f"## hangdoctor: {verdict.state}{cause}\n",
         _fenced(screen.plain(screen.report(verdict, capture, PIPED_WIDTH)), _REPORT_ROOM),
         _folded("The verdict, for tools", _keys(verdict), _KEYS_ROOM),
         _folded("Ranks", _table(ranks), _TABLE_ROOM),
-        _folded("Versions", _table(environment.versions(capture)), _TABLE_ROOM),
+        _folded("The lines around the culprit's", _excerpt(verdict, capture), _SHORT_ROOM),
+        _folded("Commands", _commands(capture), _SHORT_ROOM),
+        _folded("Versions", _table(environment.versions(capture)), _VERSIONS_ROOM),
         _folded("NCCL, CUDA and torch settings", _table(environment.settings(capture)), _TABLE_ROOM),
         _folded("Stacks", screen.plain(stack_lines(groups[:500])), _STACK_ROOM),
         _folded("The end of the logs", _log_tails(capture), _LOG_ROOM),

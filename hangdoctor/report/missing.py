@@ -14,7 +14,7 @@ _IN_ANOTHER_PROCESS = ("child", "pool", "channel", "dataloader", "helper", "repl
 _IN_ANOTHER_THREAD = ("lock", "gil", "join", "queue", "future", "backward")
 _OPEN = (None, "unknown", "queue_starved", "busy_loop", "exit_blocked")
 _OF_HARDWARE = ("gpu_fault", "driver_stall", "gpu_exclusive")
-_OF_TORCH = re.compile(r"torch/|c10d|ProcessGroupNCCL|WorkNCCL")
+OF_TORCH = re.compile(r"torch/|c10d|ProcessGroupNCCL|WorkNCCL")
 # torch 2.14 still reads these names beside its TORCH_FR_ ones.
 _RECORDER = (
     "to have every rank's calls compared, set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, "
@@ -92,7 +92,7 @@ def _ranks(analysis: Analysis) -> list[str]:
     has_records = any(host.snapshot.flight_records for host in job.hosts)
     files = (frame.file or "" for each in analysis.chain.threads for frame in each.wait.stack)
     lines = (line for log in logs_of(job) for line in log.lines)
-    can_record = any(map(_OF_TORCH.search, chain(files, lines))) and not (has_records or is_on_cpus(job))
+    can_record = any(map(OF_TORCH.search, chain(files, lines))) and not (has_records or is_on_cpus(job))
     return [first, _RECORDER] if can_record and verdict.cause in ("unknown", "rank_mismatch") else [first]
 
 

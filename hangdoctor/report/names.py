@@ -10,7 +10,7 @@ from hangdoctor.model import Gpu, Process, Value
 from hangdoctor.model.phrases import counted, numbered, shortened, size
 
 # The kernel keeps so many characters of a name.
-_NAME_LENGTH = 15
+NAME_LENGTH = 15
 _MOST_TITLE = 60
 _PYTHON = re.compile(r"python[\d.]*t?")
 
@@ -18,7 +18,7 @@ _PYTHON = re.compile(r"python[\d.]*t?")
 def _title(record: Process) -> str | None:
     """The command line has the whole of a name that was cut, such as ray::Class.method."""
     name, first = record.name, "".join(record.command[:1])
-    wholes = (first, os.path.basename(first)) if name and len(name) == _NAME_LENGTH else ()
+    wholes = (first, os.path.basename(first)) if name and len(name) == NAME_LENGTH else ()
     return next((shortened(each.strip(), _MOST_TITLE) for each in wholes if name and each.startswith(name)), name)
 
 

@@ -151,7 +151,7 @@ def _rows(rows: list[tuple[str, str]]) -> str:
     )
 
 
-def page(verdict: Verdict, capture: Capture, groups: list[StackGroup]) -> str:
+def page(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: bool = False) -> str:
     gpus = [(each.host, gpu) for each in capture.snapshots for gpu in (each.driver.gpus if each.driver else ())]
     gpus.sort(key=lambda found: found[0] != verdict.culprit.host)
     notes = wording.notes(verdict)
@@ -168,15 +168,21 @@ def page(verdict: Verdict, capture: Capture, groups: list[StackGroup]) -> str:
         else "",
         "Stacks, outermost first": '<div class="tree">' + "".join(_tree(_merged(groups))) + "</div>" if groups else "",
         "Versions and settings": _rows(
-            [*environment.versions(capture).items(), *environment.settings(capture).items()]
+            [
+                *(("command", command) for command in environment.commands(capture)),
+                *environment.versions(capture).items(),
+                *environment.settings(capture).items(),
+            ]
         ),
     }
     cause = f"{wording.cause(verdict)}. " if verdict.cause else ""
+    warning = f"<p><strong>{_text(wording.NOT_FOR_POSTING)}</strong></p>" if is_full else ""
     style = Path(__file__).with_name("page.css").read_text("utf-8")
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>hangdoctor: {verdict.state}</title><style>{style}</style>"
+        f"{warning}"
         f'<h1><mark class="{verdict.state}">{wording.headline(verdict)}</mark> {_text(verdict.summary)}</h1>'
         f"<p><span>{cause}{_text(wording.coverage(capture))}</span></p>\n"
         + "".join(f"<h2>{title}</h2>\n{body}\n" for title, body in sections.items() if body)

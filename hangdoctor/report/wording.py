@@ -22,6 +22,7 @@ _READ_FROM = {
     "counters": "the group's counters",
     "ras": "NCCL RAS",
 }
+NOT_FOR_POSTING = "NOT FOR POSTING: this was made with --full, and may hold the job's data and its users' text."
 
 
 def visible(text: str) -> str:
@@ -31,6 +32,15 @@ def visible(text: str) -> str:
 
 def as_json(value: msgspec.Struct, indent: int | None = None) -> str:
     return json.dumps(msgspec.to_builtins(value), indent=indent)
+
+
+def runs_as_json(first: Verdict, others: list[Verdict]) -> str:
+    """Return one object: the first run's verdict, with those of any other runs in it."""
+    if not others:
+        return as_json(first)
+    hangs = (msgspec.convert(other, OtherHang, from_attributes=True) for other in others if other.state == "hung")
+    verdict = msgspec.structs.replace(first, other_hangs=(*first.other_hangs, *hangs))
+    return json.dumps(msgspec.to_builtins(verdict) | {"other_runs": msgspec.to_builtins(others)})
 
 
 def headline(verdict: Verdict) -> str:

@@ -24,9 +24,9 @@ from hangdoctor.model import Cause
 HasStall = Callable[[list[str]], bool]
 """Says whether some lines hold a certain stall."""
 
-_RULE = re.compile(r"[-=*_~^+\s\u2500-\u257f]*")
-_TABLE_HEADING = re.compile(r"\| *(?:NVIDIA|AMD)-SMI ")
-_TABLE_ROW = re.compile(r"[|+].{40}")
+RULE = re.compile(r"[-=*_~^+\s\u2500-\u257f]*")
+TABLE_HEADING = re.compile(r"\| *(?:NVIDIA|AMD)-SMI ")
+TABLE_ROW = re.compile(r"[|+].{40}")
 
 
 class _Ending(NamedTuple):
@@ -44,7 +44,7 @@ def _is_trouble(row: LogRow) -> bool:
     return row.stalled or not (row.passing or row.last)
 
 
-def _is_of_a_stack(line: str) -> bool:
+def is_of_a_stack(line: str) -> bool:
     found = classify(line)
     if isinstance(found, OtherLine):
         return found.kind not in ("library", "rank")
@@ -56,7 +56,7 @@ def _is_aftermath(line: str) -> bool:
     """Return whether a line is a stack's, a fault's or a teardown's, or is written whether or not the job works."""
     if xid := parse_xid(line):
         return marked_fatal(xid) is not False
-    if _RULE.fullmatch(line) or _is_of_a_stack(line):
+    if RULE.fullmatch(line) or is_of_a_stack(line):
         return True
     return any(signs.search(line) for signs in (CHATTER, ECHO, ENDED))
 
@@ -65,7 +65,7 @@ def _in_gpu_tables(lines: list[str]) -> set[int]:
     """Return where the rows of GPU tables stand. A job's own table, as of its metrics, is other text."""
     rows: set[int] = set()
     for at, line in enumerate(lines):
-        if _TABLE_HEADING.match(line) or (at - 1 in rows and _TABLE_ROW.match(line)):
+        if TABLE_HEADING.match(line) or (at - 1 in rows and TABLE_ROW.match(line)):
             rows.add(at)
     return rows
 

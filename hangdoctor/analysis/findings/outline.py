@@ -14,7 +14,8 @@ from hangdoctor.formats.log_shapes import count, shape
 from hangdoctor.knowledge.log_signs import OF_GPUS, OF_RANKS
 from hangdoctor.model import Culprit, Log, WaitsIn
 
-_NAMED_AS_A_LOG = re.compile(r"\.(?:log|out|err|txt|md)(?:\.|$)|std(?:out|err)|^[^.]*$")
+LOG_ENDING = re.compile(r"\.(?:log|out|err|txt|md)(?:\.|$)|std(?:out|err)")
+_NAMED_AS_A_LOG = re.compile(rf"{LOG_ENDING.pattern}|^[^.]*$")
 _TELLING_LINES = 3
 _LAST_LINES = 200
 _FEWEST_REPEATS, _MOST_REPEATED = 3, 2

@@ -13,8 +13,8 @@ from hangdoctor.formats.log_shapes import shape, steps
 from hangdoctor.knowledge.log_signs import CHATTER, ECHO, ENDED, MACHINERY
 from hangdoctor.model import Log
 
-_WORD = re.compile(r"[^\W\d_]{2}|\d%")
-_TROUBLE = re.compile(r"(?i)wait|retry|time[d ]{0,2}out|error|fail|warn|\block|no available|^[|+]")
+WORD = re.compile(r"[^\W\d_]{2}|\d%")
+TROUBLE = re.compile(r"(?i)wait|retry|time[d ]{0,2}out|error|fail|warn|\block|no available|^[|+]")
 # Tables and start-up banners have a line for each GPU of a host.
 _MANY_ALIKE = 17
 _MOST_READ = 400
@@ -39,7 +39,7 @@ def logs_of(job: Job) -> list[Log]:
 
 def is_the_jobs(line: str) -> bool:
     """It is not a rule, a frame, a probe's request, or what a launcher writes as it ends the job."""
-    if not _WORD.search(line) or tracebacks.OPENING in line or tracebacks.FRAME.match(line):
+    if not WORD.search(line) or tracebacks.OPENING in line or tracebacks.FRAME.match(line):
         return False
     return not any(signs.search(line) for signs in (MACHINERY, CHATTER, ENDED, ECHO))
 
@@ -56,7 +56,7 @@ def goes_on(later: Iterable[str]) -> bool:
     counts: Counter[str] = Counter()
     reached: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     for line in list(later)[-_MOST_READ:]:
-        if not _TROUBLE.search(line) and is_the_jobs(line):
+        if not TROUBLE.search(line) and is_the_jobs(line):
             kind = shape(line)
             if marks := steps(line):
                 reached[kind].add(marks)
@@ -76,7 +76,7 @@ def _last_work(end: list[Placed]) -> int:
     for place, rank, line in reversed(end):
         if tracebacks.OPENING in line or ENDED.search(line) or ECHO.search(line):
             break
-        if (marks := tuple(map(float, steps(line)))) and not _TROUBLE.search(line):
+        if (marks := tuple(map(float, steps(line)))) and not TROUBLE.search(line):
             later, length = runs.get(kind := (rank, shape(line)), (marks, 1))
             runs[kind] = marks, 1 if marks > later else length + (marks < later)
             if runs[kind][1] == _RISING_STEPS:

@@ -8,7 +8,7 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ProcessNode, address_scope
 from hangdoctor.model import Exit
 
-_EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?([\w.]*(?:Error|Exception|Exit|Interrupt)\b.*)")
+EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?([\w.]*(?:Error|Exception|Exit|Interrupt))\b")
 TRACEBACK, OF_A_THREAD, OF_A_PROCESS = r"^Traceback \(most", "^Exception in thread", r"^Process [\w:-]+:$"
 OF_A_TASK = "Task exception was never retrieved"
 
@@ -51,8 +51,8 @@ def logged_failure(proc: ProcessNode, opening: str) -> Fact | None:
         if writer in log.pids or not proc.coverage.family:
             starts = [at for at, line in enumerate(log.lines) if re.search(opening, line)]
             for line in log.lines[starts[-1] + 1 :] if starts else ():
-                if found := _EXCEPTION.match(line):
-                    return fact("seen.logged_failure", opening=log.lines[starts[-1]], exception=found[1])
+                if found := EXCEPTION.match(line):
+                    return fact("seen.logged_failure", opening=log.lines[starts[-1]], exception=line[found.start(1) :])
     return None
 
 

@@ -12,6 +12,14 @@ HELPER_ROLES = {"loader_worker", "pool_worker", "helper"}
 
 Claim = tuple[int, int | None]
 """A rank, and the size of its world."""
+RANK_VARIABLES: dict[str, str | None] = {
+    "rank": None,
+    "global_rank": None,
+    "world_size": None,
+    "world": None,
+    "i": "_wrap",
+}
+"""Those whose numbers are read here, so that a postable bundle keeps them; each with its function, or None for any."""
 
 
 def number(proc: ProcessNode, name: str) -> int | None:

@@ -173,13 +173,15 @@ class Logs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """These two tell what a line is about, in any letter case, where no row knows it."""
     amd: Texts = ()
     """Only a job on AMD's GPUs, or their driver, writes it."""
+    kept: Texts = ()
+    """A postable bundle keeps it, though it makes no finding: a row looks ahead for it, or a maintainer will."""
 
 
 class Library(Rules, frozen=True):
     packages: Texts = ()
     """Top-level packages, whose frames are not the user's code."""
-    versions: Texts = ()
-    """Patterns for the distributions whose versions are stored."""
+    native_packages: Texts = ()
+    """Patterns for distributions that are loaded without an import. Their versions are stored where installed."""
     variables: Texts = ()
     """Patterns for environment variables to store, besides those that are named elsewhere in the file."""
     job_ids: Texts = ()
@@ -259,14 +261,14 @@ class AnyOf:
         return "|".join(texts(self._of)) or "(?!)"
 
     @functools.cached_property
-    def _pattern(self) -> re.Pattern[str]:
+    def compiled(self) -> re.Pattern[str]:
         return re.compile(self._around.replace("{}", f"(?:{self.alternatives})"), self._flags)
 
     def search(self, text: str) -> re.Match[str] | None:
-        return self._pattern.search(text)
+        return self.compiled.search(text)
 
     def match(self, text: str) -> re.Match[str] | None:
-        return self._pattern.match(text)
+        return self.compiled.match(text)
 
     def fullmatch(self, text: str) -> re.Match[str] | None:
-        return self._pattern.fullmatch(text)
+        return self.compiled.fullmatch(text)

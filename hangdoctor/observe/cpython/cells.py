@@ -5,10 +5,9 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
-from hangdoctor.observe.cpython import interpreter, modules
+from hangdoctor.observe.cpython import modules
 from hangdoctor.observe.cpython.objects import Objects
-from hangdoctor.observe.linux.environment import maps_of
-from hangdoctor.observe.memory.reader import Memory, Unreadable
+from hangdoctor.observe.memory.reader import Unreadable
 from hangdoctor.system import procfs
 
 _CELL = re.compile(r".*/ipykernel_\d+/\d+\.py|<ipython-input-\d+-\w+>")
@@ -55,14 +54,13 @@ def _text(objects: Objects, entry: int) -> str:
 
 def _read_cells(pid: int, wanted: Container[str] | None) -> dict[str, Cell]:
     """Empty for a process that is no kernel, or cannot be read."""
-    with contextlib.suppress(Unreadable, interpreter.Unsupported, OSError, KeyError, IndexError):
-        memory, maps = Memory(pid), maps_of(pid)
-        if runtime := interpreter.find_runtime(memory, maps, procfs.link(f"/proc/{pid}/exe")):
-            objects = Objects(memory, interpreter.layout_for(runtime, maps))
-            if loaded := modules.sys_modules(objects, runtime):
-                entries = _entries(objects, _global(objects, loaded, "linecache", "cache"), wanted)
-                numbers = _numbers(objects, loaded, entries) if entries else {}
-                return {name: Cell(_text(objects, entry), numbers.get(name)) for name, entry in entries.items()}
+    if not (found := modules.of_process(pid)):
+        return {}
+    objects, loaded = found
+    with contextlib.suppress(Unreadable, OSError, KeyError, IndexError):
+        entries = _entries(objects, _global(objects, loaded, "linecache", "cache"), wanted)
+        numbers = _numbers(objects, loaded, entries) if entries else {}
+        return {name: Cell(_text(objects, entry), numbers.get(name)) for name, entry in entries.items()}
     return {}
 
 

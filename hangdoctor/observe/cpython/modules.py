@@ -2,16 +2,25 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from hangdoctor.observe.cpython.interpreter import Runtime, thread_states
+from hangdoctor.observe.cpython.interpreter import Runtime, Unsupported, find_runtime, layout_for, thread_states
 from hangdoctor.observe.cpython.objects import Objects
-from hangdoctor.observe.memory.reader import Unreadable
+from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
+from hangdoctor.system import procfs
 
 _MOST_ENTRIES = 1 << 20
 _ADDRESS_BITS = (1 << 64) - 1
 _KEYS_AT_ONCE = 128
 _MOST_FRAMES_TRIED = 8
 _MOST_THREADS_TRIED = 16
+_MOST_MODULES = 50_000
+_NAME_BYTES = 48
+
+
+class Imports(NamedTuple):
+    modules: list[str]
+    search_path: list[str]
 
 
 def columns(objects: Objects, dictionary: int) -> tuple[Sequence[int], Sequence[int]]:
@@ -85,6 +94,38 @@ def sys_modules(objects: Objects, runtime: Runtime) -> int | None:
                     return _sys_modules_from(objects, objects.field(frame, "frame_globals"))
                 frame = objects.field(frame, "frame_back")
     return None
+
+
+def of_process(pid: int) -> tuple[Objects, int] | None:
+    """Return a process's objects and its sys.modules, or None if it is no Python that can be read."""
+    with contextlib.suppress(Unreadable, Unsupported, OSError, KeyError, IndexError):
+        memory, maps = Memory(pid), Maps(procfs.read(f"/proc/{pid}/maps"))
+        if runtime := find_runtime(memory, maps, procfs.link(f"/proc/{pid}/exe")):
+            objects = Objects(memory, layout_for(runtime, maps))
+            if loaded := sys_modules(objects, runtime):
+                return objects, loaded
+    return None
+
+
+def read_imports(pid: int) -> Imports | None:
+    if not (found := of_process(pid)):
+        return None
+    objects, loaded = found
+    with contextlib.suppress(Unreadable, KeyError):
+        keys, _ = columns(objects, loaded)
+        (sys,) = look_up(objects, loaded, "sys")
+        (path,) = look_up(objects, globals_of(objects, sys), "path")
+        folders = objects.items(path) if objects.type_name(path) == "list" else ()
+        return Imports(_ascii_texts(objects, keys[:_MOST_MODULES]), list(map(objects.text, folders)))
+    return None
+
+
+def _ascii_texts(objects: Objects, addresses: Sequence[int]) -> list[str]:
+    """Return the start of each text, in one read. A job has thousands of modules."""
+    starts = [address + objects.at["ascii_header"] & _ADDRESS_BITS for address in addresses if address]
+    data = objects.memory.gather(starts, _NAME_BYTES)
+    texts = (data[at : at + _NAME_BYTES].partition(b"\0")[0] for at in range(0, len(data), _NAME_BYTES))
+    return [text.decode("ascii", "replace") for text in texts]
 
 
 def _sys_modules_from(objects: Objects, any_globals: int) -> int:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from hangdoctor.formats.code_lines import without_comments, without_contents
 from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Gap, Guard, SourceLine
@@ -26,6 +27,7 @@ from hangdoctor.system.child_main import Step
 _MOST_BYTES = 2 << 20
 _MOST_CHARACTERS = 240
 _MOST_BACKWARD_LINES = 2
+_LINES_AROUND = 3
 # A process's start is rounded down to a tick of the kernel's clock.
 _START_ERROR_S = 0.03
 _RANK_TEST = re.compile(
@@ -93,16 +95,25 @@ def _backward_lines(text: str) -> set[int]:
 def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
     lines = text.replace("\r\n", "\n").split("\n")
     tree = None if is_library(file) else parsed(text)
-    return [
-        _describe(SourceLine(file, number, shortened(lines[number - 1].strip(), _MOST_CHARACTERS)), tree, lines)
-        for number in sorted(numbers)
-        if 0 < number <= len(lines)
-    ]
+    code = without_contents("\n".join(lines)) if tree else []
+    described = []
+    for number in sorted(numbers):
+        if 0 < number <= len(lines):
+            line_text = shortened(lines[number - 1].strip(), _MOST_CHARACTERS)
+            described.append(
+                _describe(SourceLine(file, number, line_text, excerpt=_excerpt(code, number)), tree, lines)
+            )
+    return described
+
+
+def _excerpt(code: list[str], line: int) -> tuple[tuple[int, str], ...]:
+    numbers = range(max(1, line - _LINES_AROUND), min(len(code), line + _LINES_AROUND) + 1)
+    return tuple((number, shortened(code[number - 1], _MOST_CHARACTERS)) for number in numbers)
 
 
 def _test_text(node: ast.If, lines: list[str]) -> str:
-    parts = (each.partition(" # ")[0].strip() for each in lines[node.lineno - 1 : node.test.end_lineno])
-    return shortened(" ".join(parts), _MOST_CHARACTERS)
+    test = without_comments("\n".join(lines[node.lineno - 1 : node.test.end_lineno]))
+    return shortened(" ".join(part.strip() for part in test.split("\n")), _MOST_CHARACTERS)
 
 
 def _guard(around: list[ast.AST], line: int, lines: list[str]) -> Guard | None:

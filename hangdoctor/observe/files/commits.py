@@ -1,0 +1,51 @@
+"""The git commit that a script is checked out at. git is not run, since a repository can make it run anything."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from hangdoctor.observe.files.job_files import regular_file
+from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Step
+
+_COMMIT = re.compile(r"[0-9a-f]{40,64}")
+# Enough to name a commit. All forty digits would be taken for a key, and removed.
+_DIGITS = 12
+_MOST_BYTES = 4 << 20
+
+
+def _text(pid: int, path: str) -> str:
+    with contextlib.suppress(OSError), regular_file(pid, path) as file:
+        return procfs.decode(file.read(_MOST_BYTES)).strip()
+    return ""
+
+
+def _git_folder(pid: int, script: str) -> str | None:
+    """Return the nearest one above the script. In a worktree or a submodule, a file says where it is."""
+    folder = os.path.normpath(os.path.join(procfs.link(f"/proc/{procfs.live_task(pid)}/cwd") or "/", script))
+    while folder != (folder := os.path.dirname(folder)):
+        if _text(pid, f"{folder}/.git/HEAD"):
+            return f"{folder}/.git"
+        if (pointer := _text(pid, f"{folder}/.git")).startswith("gitdir: "):
+            return os.path.join(folder, pointer.removeprefix("gitdir: "))
+    return None
+
+
+def _head(pid: int, git_folder: str) -> str:
+    head = _text(pid, f"{git_folder}/HEAD")
+    if not head.startswith("ref: "):
+        return head
+    branch = head.removeprefix("ref: ")
+    common = os.path.join(git_folder, _text(pid, f"{git_folder}/commondir"))
+    if commit := _text(pid, f"{common}/{branch}"):
+        return commit
+    packed = (line.partition(" ") for line in _text(pid, f"{common}/packed-refs").splitlines())
+    return next((commit for commit, _, name in packed if name == branch), "")
+
+
+def read_commit(pid: int, script: str) -> Iterator[str | Step]:
+    yield Step("the script's git commit")
+    git_folder = _git_folder(pid, script)
+    if git_folder and _COMMIT.fullmatch(commit := _head(pid, git_folder)):
+        yield commit[:_DIGITS]

@@ -1,0 +1,56 @@
+"""The versions of the packages that a job has imported."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from hangdoctor.knowledge.libraries import AnyOf
+from hangdoctor.observe.cpython import modules
+from hangdoctor.observe.files.job_files import listing, regular_file
+from hangdoctor.system.child_main import Step
+
+_NATIVE = AnyOf(lambda library: library.native_packages)
+_SITE_FOLDER = re.compile(r".*/(?:site|dist)-packages(?=/|$)")
+_DISTRIBUTION = re.compile(r"(\w+)-([\w.+!]+?)(?:-py[\d.]+)?\.(?:dist|egg)-info", re.A)
+_MODULE_FILE = re.compile(r"^(\w[\w/]*?)(?:/__init__\.py|\.py|\.[\w.-]*so),", re.M)
+_MOST_RECORD_BYTES = 4 << 20
+
+
+def _provided_modules(pid: int, folder: str) -> set[str]:
+    """Return the outermost modules of a distribution. A folder that several share, such as `google`, is none."""
+    with contextlib.suppress(OSError), regular_file(pid, f"{folder}/RECORD") as record:
+        paths = _MODULE_FILE.findall(record.read(_MOST_RECORD_BYTES).decode(errors="replace"))
+        least = min((path.count("/") for path in paths), default=0)
+        return {path.replace("/", ".") for path in paths if path.count("/") == least}
+    return set()
+
+
+def _is_imported(pid: int, site: str, entry: str, imported: set[str], beside: set[str]) -> bool:
+    """Return whether a distribution has one of the imported modules. Its name mostly shows that without a read."""
+    name = entry.partition("-")[0]
+    if name in imported or name.lower() in imported:
+        return True
+    return name not in beside and not imported.isdisjoint(_provided_modules(pid, f"{site}/{entry}"))
+
+
+def read_packages(pids: list[int], files: list[str]) -> Iterator[dict[str, str] | Step]:
+    """Yield the versions by name. Where sys.modules cannot be read, the `files` of the frames show what is used."""
+    yield Step("the job's package versions")
+    imported: set[str] = set()
+    paths = list(files)
+    for pid in pids:
+        if found := modules.read_imports(pid):
+            imported.update(found.modules)
+            paths += found.search_path
+    for file in files:
+        if site := _SITE_FOLDER.match(file):
+            imported.add(os.path.splitext(file[site.end() + 1 :].partition("/")[0])[0])
+    versions: dict[str, str] = {}
+    for folder in dict.fromkeys(site[0] for site in map(_SITE_FOLDER.match, paths) if site):
+        entries = listing(pids[0], folder)
+        beside = {entry.removesuffix(".py") for entry in entries}
+        for named in filter(None, map(_DISTRIBUTION.fullmatch, entries)):
+            if _NATIVE.fullmatch(named[1]) or _is_imported(pids[0], folder, named[0], imported, beside):
+                versions.setdefault(named[1], named[2])
+    yield dict(sorted(versions.items()))

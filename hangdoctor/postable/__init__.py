@@ -1,0 +1,61 @@
+"""Makes a capture fit to post: it keeps the job's structure, and leaves the job's contents on the machine.
+
+`fields` says what each text field holds, `rules` what is kept of each kind, and `variables` which numbers stay.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from hangdoctor.model import Capture, Snapshot, Verdict
+from hangdoctor.postable.rules import TextRules
+from hangdoctor.postable.variables import Variables
+from hangdoctor.postable.walking import Rewriter
+from hangdoctor.redact.strangers import without_strangers
+
+__all__ = ["postable"]
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
+def _with_values(owner: Any, variables: Variables) -> Any:
+    """Return a thread or a task with only the numbers that may stay."""
+    if not any(sample.values for sample in owner.samples):
+        return owner
+    samples = zip(owner.samples, variables.of_samples(owner.samples), strict=True)
+    return replace(owner, samples=tuple(replace(sample, values=values) for sample, values in samples))
+
+
+def _without_numbers(snapshot: Snapshot, reported_words: set[str], left_out: Counter[str]) -> Snapshot:
+    variables = Variables(snapshot, reported_words)
+    processes = tuple(
+        replace(
+            process,
+            threads=tuple(_with_values(thread, variables) for thread in process.threads),
+            tasks=tuple(_with_values(task, variables) for task in process.tasks),
+        )
+        for process in snapshot.processes
+    )
+    left_out["numbers in variables"] += variables.left_out
+    return replace(snapshot, processes=processes)
+
+
+def postable(capture: Capture, verdict: Verdict) -> Capture:
+    """Return the capture without the job's contents. `verdict` is that of the whole capture, and stays the same."""
+    said = "\n".join(_texts_in(msgspec.to_builtins(verdict)))
+    reported_words = set(re.findall(r"\w+", " ".join((verdict.summary, *(seen.text for seen in verdict.evidence)))))
+    capture = replace(capture, snapshots=tuple(map(without_strangers, capture.snapshots)))
+    rules = TextRules(capture, verdict, said)
+    snapshots = tuple(_without_numbers(snapshot, reported_words, rules.left_out) for snapshot in capture.snapshots)
+    kept: Capture = Rewriter(rules.by_kind()).rewritten(replace(capture, snapshots=snapshots))
+    return replace(kept, removed=dict(Counter(capture.removed) + rules.left_out))

@@ -1,0 +1,87 @@
+"""A command line's shape: its program, its script and the names of its options."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from hangdoctor.formats.code_lines import is_round
+from hangdoctor.formats.log_shapes import CUT
+from hangdoctor.knowledge.libraries import AnyOf
+from hangdoctor.knowledge.vocabulary import listed
+from hangdoctor.postable.cutting import Matches, cut_down
+from hangdoctor.postable.names import Names
+
+_PROGRAM = re.compile(r"[\w.+/\\:~-]{1,300}")
+_INTERPRETER = re.compile(r"(?:.*[/\\])?(?:python|pypy|(?:ba|da|z)?sh)[\d.]*t?(?:\.exe)?")
+_LAUNCHER = AnyOf(lambda library: library.processes.launchers)
+_SCRIPT = re.compile(r"[\w.+/\\:~-]{1,300}\.(?:py|sh)")
+_MODULE = re.compile(r"[A-Za-z_][\w.]{0,120}")
+_LONG_OPTION = re.compile(r"(--[a-z][a-z\d_.-]{0,60})(?:=(.*))?", re.S)
+# A value may follow a short option with no space, as in `-psecret`.
+_SHORT_OPTION = re.compile(r"(-(?:np|[A-Za-z]))(.*)", re.S)
+# As Hydra and `env` take them. A key in base64 may end in `=` too, but no value follows that.
+_ASSIGNMENT = re.compile(r"([+~]{0,2}[a-z_]+\d?(?:[./_-][a-z_]+\d?)*|[A-Z]+\d?(?:_[A-Z]+\d?)*)=([^=].*)", re.S)
+_COUNTING_OPTION = re.compile(r"(?:rank|port|nodes|node|size|steps|epochs|workers|timeout|len|length)$")
+_COUNT = re.compile(r"\d{1,7}(?::\d{1,4})?")
+# The analysis looks for these in a command, beside the patterns of the role rows.
+_READ_WORDS = re.compile(r"multiprocessing\.forkserver|mps-server")
+
+
+def _is_setting(value: str, option: str) -> bool:
+    if _COUNTING_OPTION.search(option) and _COUNT.fullmatch(value):
+        return True
+    return not value or is_round(value) or value.lower() in listed("choices")
+
+
+class Commands:
+    def __init__(self, names: Names, patterns: Sequence[re.Pattern[str]]) -> None:
+        self._names, self._patterns, self._matches = names, [*patterns, _READ_WORDS], Matches()
+        self._shapes: dict[tuple[tuple[str, ...], bool], tuple[str, ...]] = {}
+
+    def program(self, word: str, is_python: bool) -> str:
+        """Return a program's name or path. A Python process may have set its title to any text."""
+        is_a_title = is_python and not (_INTERPRETER.fullmatch(word) or word.startswith("/"))
+        return word if _PROGRAM.fullmatch(word) and not is_a_title else self._names.name(word)
+
+    def shape(self, words: tuple[str, ...], is_python: bool) -> tuple[str, ...]:
+        if (words, is_python) not in self._shapes:
+            self._shapes[words, is_python] = (self.program(words[0], is_python), *self._arguments(words))
+        return self._shapes[words, is_python]
+
+    def _value(self, value: str, option: str) -> str:
+        if _is_setting(value, option):
+            return value
+        wording = self._matches.wording_in(value, self._patterns) if len(value) > 1 else []
+        # Some patterns are for a whole program's name, such as `as`, which a word of a prompt may be too.
+        return cut_down(value, wording) if wording and len(value) > len("nvlink") else CUT
+
+    def _argument(self, word: str, before: str) -> str:
+        if found := _LONG_OPTION.fullmatch(word) or _ASSIGNMENT.fullmatch(word):
+            return word if found[2] is None else f"{found[1]}={self._value(found[2], found[1])}"
+        if found := _SHORT_OPTION.fullmatch(word):
+            return found[1] + self._value(found[2], found[1])
+        return word if word in ("-", "--") else self._value(word, before if before.startswith("--") else "")
+
+    def _arguments(self, words: tuple[str, ...]) -> Iterator[str]:
+        """Yield the words after the program. Once the script is named, all that follows is the script's own."""
+        follows_an_interpreter = bool(_INTERPRETER.fullmatch(words[0]))
+        has_script = False
+        for before, word in pairwise(words):
+            if has_script or before == "-c":
+                is_code = False
+            elif before == "-m":
+                may_run_modules = follows_an_interpreter or _is_launcher(words[0]) or any(map(_is_launcher, words[1:3]))
+                is_code = may_run_modules and bool(_MODULE.fullmatch(word))
+            else:
+                is_first = follows_an_interpreter and not word.startswith("-") and bool(_PROGRAM.fullmatch(word))
+                is_code = is_first or bool(_SCRIPT.fullmatch(word) or _INTERPRETER.fullmatch(word))
+            yield word if is_code else self._argument(word, before)
+            if is_code:
+                follows_an_interpreter = bool(_INTERPRETER.fullmatch(word))
+                has_script = not (follows_an_interpreter or _is_launcher(word))
+            elif before == "-c":
+                has_script = follows_an_interpreter
+
+
+def _is_launcher(word: str) -> bool:
+    return bool(_LAUNCHER.fullmatch(word.rpartition("/")[2]))

@@ -1,0 +1,29 @@
+"""The values of the stored environment variables, as far as they are settings that hangdoctor knows."""
+
+import re
+
+from hangdoctor.formats.code_lines import is_round
+from hangdoctor.knowledge import ranks
+from hangdoctor.knowledge.vocabulary import listed
+
+_PLACE_IN_THE_JOB = re.compile(r"RANK|SIZE|PORT|_ID$|PROCID|LOCALID|TASKS|NODES|NAMESPACE|TIMEOUT|THREADS")
+_WHOLE_NUMBER = re.compile(r"-?\d{1,10}")
+_NAMES_DEVICES = re.compile(r"IFNAME|_HCA|DEVICES|_IFACE|_PROVIDER|_TLS$|_ARCH_LIST|_GFX_VERSION")
+_DEVICES = re.compile(r"[\w.,:;^=/+ -]{1,400}", re.A)
+_HOST = re.compile(r"[\w.:\[\]%-]{1,255}", re.A)
+_PART = re.compile(r"[^\s,:;=^_-]+")
+
+
+def _is_known(part: str) -> bool:
+    return is_round(part) or any(part.lower() in listed(name) for name in ("words", "choices", "settings"))
+
+
+def is_setting(name: str, value: str) -> bool:
+    """Return whether a value is a rank's number, the rendezvous, some devices, or known words and round numbers."""
+    if name == ranks.standard().address:
+        return bool(_HOST.fullmatch(value))
+    if _PLACE_IN_THE_JOB.search(name) and _WHOLE_NUMBER.fullmatch(value):
+        return True
+    if _NAMES_DEVICES.search(name) and _DEVICES.fullmatch(value):
+        return True
+    return all(map(_is_known, _PART.findall(value)))
