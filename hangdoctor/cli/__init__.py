@@ -68,6 +68,9 @@ def main() -> None:
     except HangdoctorError as error:
         warn(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except MemoryError:
+        warn("There is not enough memory for this input. Give fewer or smaller files, or use a larger machine.")
+        sys.exit(1)
     except Exception as error:
         if os.environ.get("HANGDOCTOR_DEBUG"):
             raise

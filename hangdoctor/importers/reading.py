@@ -1,9 +1,6 @@
 """Tells one pasted file's formats by content, and reads them."""
 
-import itertools
-import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from hangdoctor.errors import InputError
@@ -11,6 +8,7 @@ from hangdoctor.formats import nvidia_smi, ps
 from hangdoctor.formats.amd_smi import parse_amd_tables
 from hangdoctor.formats.dumps import Dump, DumpedThread, DumpReader, false_headings
 from hangdoctor.formats.flight_recorder import is_pickle, parse_flight_record
+from hangdoctor.formats.json_in_text import documents
 from hangdoctor.formats.kernel import parse_xids
 from hangdoctor.formats.pasted_lines import Origin, pasted_lines
 from hangdoctor.formats.provenance import taken_from
@@ -30,9 +28,6 @@ _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _LOG_RECORD = re.compile(r'"(?:log|message|msg|event|text)" ?: ?"')
 _MOST_ERROR_LINES = 2000
 MOST_LINES = 4_000_000
-# How py-spy's and RAS's JSON begin.
-_DOCUMENT = re.compile(r'^[ \t]*(\[\s*\{\s*"(?:pid|thread_id)"|\{\s*"(?:nccl_version|communicators)")', re.M)
-_MOST_DOCUMENTS = 20_000
 
 
 @dataclass
@@ -126,24 +121,10 @@ def _read_json(reading: Reading, text: str, rank: int | None) -> bool:
     return bool(reading.forms)
 
 
-def _documents(text: str) -> Iterator[tuple[int, int]]:
-    """Yield where each JSON document of a known kind begins and ends, up to the first that is broken."""
-    end = 0
-    for found in itertools.islice(_DOCUMENT.finditer(text), _MOST_DOCUMENTS):
-        if found.start(1) >= end:
-            try:
-                end = json.JSONDecoder().raw_decode(text, found.start(1))[1]
-            except (ValueError, RecursionError):
-                return
-            yield found.start(1), end
-
-
 def _without_documents(reading: Reading, text: str, rank: int | None) -> str:
     """Read the JSON that stands among other lines, as below a shell's prompt. Return those other lines."""
-    if '"thread_id"' not in text and '"communicators"' not in text:
-        return text
     others, at = [], 0
-    for start, end in _documents(text):
+    for start, end in documents(text):
         document = Reading(reading.name)
         if _read_json(document, text[start:end], rank):
             reading.forms += [form for form in document.forms if form not in reading.forms]

@@ -15,13 +15,16 @@ _PROGRAM = re.compile(r"[\w.+/\\:~-]{1,300}")
 _INTERPRETER = re.compile(r"(?:.*[/\\])?(?:python|pypy|(?:ba|da|z)?sh)[\d.]*t?(?:\.exe)?")
 _LAUNCHER = AnyOf(lambda library: library.processes.launchers)
 _SCRIPT = re.compile(r"[\w.+/\\:~-]{1,300}\.(?:py|sh)")
+_INLINE_OPTION = re.compile(r"-[a-zA-Z]*c")
 _MODULE = re.compile(r"[A-Za-z_][\w.]{0,120}")
 _LONG_OPTION = re.compile(r"(--[a-z][a-z\d_.-]{0,60})(?:=(.*))?", re.S)
 # A value may follow a short option with no space, as in `-psecret`.
 _SHORT_OPTION = re.compile(r"(-(?:np|[A-Za-z]))(.*)", re.S)
 # As Hydra and `env` take them. A key in base64 may end in `=` too, but no value follows that.
 _ASSIGNMENT = re.compile(r"([+~]{0,2}[a-z_]+\d?(?:[./_-][a-z_]+\d?)*|[A-Z]+\d?(?:_[A-Z]+\d?)*)=([^=].*)", re.S)
-_COUNTING_OPTION = re.compile(r"(?:rank|port|nodes|node|size|steps|epochs|workers|timeout|len|length)$")
+_COUNTING_OPTION = re.compile(
+    r"(?<![a-z])(?:rank|port|nnodes|nodes|node|size|steps|epochs|workers|timeout|len|length)$"
+)
 _COUNT = re.compile(r"\d{1,7}(?::\d{1,4})?")
 # The analysis looks for these in a command, beside the patterns of the role rows.
 _READ_WORDS = re.compile(r"multiprocessing\.forkserver|mps-server")
@@ -51,9 +54,8 @@ class Commands:
     def _value(self, value: str, option: str) -> str:
         if _is_setting(value, option):
             return value
-        wording = self._matches.wording_in(value, self._patterns) if len(value) > 1 else []
-        # Some patterns are for a whole program's name, such as `as`, which a word of a prompt may be too.
-        return cut_down(value, wording) if wording and len(value) > len("nvlink") else CUT
+        wording = self._matches.wording_in(value, self._patterns)
+        return cut_down(value, wording) if wording else CUT
 
     def _argument(self, word: str, before: str) -> str:
         if found := _LONG_OPTION.fullmatch(word) or _ASSIGNMENT.fullmatch(word):
@@ -64,24 +66,29 @@ class Commands:
 
     def _arguments(self, words: tuple[str, ...]) -> Iterator[str]:
         """Yield the words after the program. Once the script is named, all that follows is the script's own."""
-        follows_an_interpreter = bool(_INTERPRETER.fullmatch(words[0]))
-        has_script = False
+        runner: str | None = words[0]
         for before, word in pairwise(words):
-            if has_script or before == "-c":
-                is_code = False
-            elif before == "-m":
-                may_run_modules = follows_an_interpreter or _is_launcher(words[0]) or any(map(_is_launcher, words[1:3]))
-                is_code = may_run_modules and bool(_MODULE.fullmatch(word))
+            if runner is not None and _names_code(word, before, runner):
+                yield word
+                runner = word if _INTERPRETER.fullmatch(word) or _is_launcher(word) else None
             else:
-                is_first = follows_an_interpreter and not word.startswith("-") and bool(_PROGRAM.fullmatch(word))
-                is_code = is_first or bool(_SCRIPT.fullmatch(word) or _INTERPRETER.fullmatch(word))
-            yield word if is_code else self._argument(word, before)
-            if is_code:
-                follows_an_interpreter = bool(_INTERPRETER.fullmatch(word))
-                has_script = not (follows_an_interpreter or _is_launcher(word))
-            elif before == "-c":
-                has_script = follows_an_interpreter
+                yield self._argument(word, before)
+                is_inline = word == "-" or _INLINE_OPTION.fullmatch(before)
+                if is_inline and _INTERPRETER.fullmatch(runner or ""):
+                    runner = None
 
 
 def _is_launcher(word: str) -> bool:
     return bool(_LAUNCHER.fullmatch(word.rpartition("/")[2]))
+
+
+def _names_code(word: str, before: str, runner: str) -> bool:
+    """Return whether a word is the script, module or further program that `runner` is to start."""
+    is_interpreted = bool(_INTERPRETER.fullmatch(runner))
+    if word.startswith("-") or (is_interpreted and _INLINE_OPTION.fullmatch(before)):
+        return False
+    if before == "-m":
+        return (is_interpreted or _is_launcher(runner)) and bool(_MODULE.fullmatch(word))
+    if is_interpreted:
+        return bool(_PROGRAM.fullmatch(word))
+    return bool(_SCRIPT.fullmatch(word) or _INTERPRETER.fullmatch(word) or _is_launcher(word))

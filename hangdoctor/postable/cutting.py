@@ -18,8 +18,10 @@ _OPENING = re.compile(r"""[\])>'"]?[:=,;.@/_-]? ?[(\[{<'"]?""")
 _CLOSING = re.compile(r"""[\])}>'"]?[:=,;.@/_-]? ?[(\[<'"]?$""")
 _REST_OF_A_NUMBER = re.compile(r"\d{1,4}(?![^\W_])")
 _TO_ZEROS = str.maketrans("123456789", "0" * 9)
-# A group of this name takes the rest of its line, so it is not among what a pattern needs.
-_FREE_GROUP = "error"
+# The groups that the analysis reads, in log rows, death rows and source rows. Any other may hold the job's data.
+_READ_GROUP = re.compile(
+    r"(?:culprit|waiter|size|hours|minutes|seconds|ms)\d?|(?:local_)?rank|tasks|pid|host|status|signal|function"
+)
 _MOST_PIECES = 600
 _SHORTEST_PART = 2
 
@@ -76,7 +78,7 @@ def needed_by(reading: Callable[[str], object], text: str) -> list[Span]:
 
 def groups_of(found: re.Match[str] | None) -> tuple[str | None, ...] | None:
     """Return what the analysis takes from a match, or None if there is no match."""
-    return found and tuple(value for name, value in found.groupdict().items() if name != _FREE_GROUP)
+    return found and tuple(value for name, value in found.groupdict().items() if _READ_GROUP.fullmatch(name))
 
 
 @functools.cache

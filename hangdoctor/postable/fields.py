@@ -9,7 +9,8 @@ from hangdoctor.model.quoted import QuotedVerdict
 
 Kind = Literal[
     "ours", "machine", "identifier", "frame", "host", "rules",
-    "source", "excerpt", "log", "log name", "command", "program", "settings", "name", "path", "address", "sentence",
+    "source", "excerpt", "log", "log name", "command", "program", "settings", "name", "path", "address",
+    "function", "operation", "sentence",
 ]  # fmt: skip
 """The first six kinds are kept as they are. The others are cut down, each by its own rule."""
 
@@ -25,9 +26,11 @@ HEADINGS: dict[Kind, str] = {
     "path": "Open files",
     "host": "Hosts and users",
     "address": "Addresses of sockets",
-    "sentence": "What could not be read, and quoted reports",
+    "operation": "What could not be read",
+    "sentence": "Why it could not be read, and quoted reports",
     "rules": "Your own rules",
-    "frame": "Files and functions of frames",
+    "frame": "Files of frames and checkpoints",
+    "function": "Functions of frames",
     "identifier": "Names of variables, types, packages and resources",
     "machine": "What the kernel, the driver and libraries report",
     "ours": "hangdoctor's own terms",
@@ -89,7 +92,7 @@ _BY_KIND: dict[Kind, dict[type[Struct], str]] = {
     "frame": {
         model.Checkpoint: "path",
         model.Collective: "stack",
-        model.Frame: "function file library",
+        model.Frame: "file library",
         model.SourceLine: "file",
         QuotedVerdict: "file function",
     },
@@ -115,7 +118,9 @@ _BY_KIND: dict[Kind, dict[type[Struct], str]] = {
     "name": {model.ProcessGroup: "description", model.Task: "name", model.Thread: "name os_name"},
     "path": {model.CompileCache: "path", model.OpenFile: "path"},
     "address": {model.Socket: "local peer"},
-    "sentence": {model.Gap: "what why", QuotedVerdict: "summary"},
+    "function": {model.Frame: "function"},
+    "operation": {model.Gap: "what"},
+    "sentence": {model.Gap: "why", QuotedVerdict: "summary"},
 }
 
 KINDS: dict[tuple[type[Struct], str], Kind] = {

@@ -37,7 +37,7 @@ _OF_TRACEBACKS = (
     _EXCEPTION.pattern,
 )
 _MAY_SPAN_LINES = re.compile(r"\\[sn]|\[\^")
-_MOST_STEP_DIGITS = 10
+_MOST_STEP_DIGITS = 9
 
 
 class Known(IntEnum):

@@ -81,6 +81,8 @@ class LogCutter:
         self._marks = _marks(self._known.search.lines)
         self._cut = {line: self._cut_line(line) for line in self._known.search.lines}
         self._keep_sources(logs)
+        if self._known.search.matching(last_word.TABLE_HEADING.pattern):
+            self._keep_widths()
 
     def lines(self, lines: Sequence[str], left_out: Counter[str]) -> tuple[str, ...]:
         for line, times in Counter(lines).items():
@@ -100,6 +102,11 @@ class LogCutter:
                     if _reads_alike(line, code, needs):
                         self._cut[line] = code
                         needs.known = Known.BY_FORM
+
+    def _keep_widths(self) -> None:
+        """Pad the rows of GPU tables, which the analysis knows by their width."""
+        for row in filter(last_word.TABLE_ROW.match, self._cut):
+            self._cut[row] = self._cut[row].ljust(_TABLE_WIDTH)
 
     def _readable(self, line: str, known: Known) -> list[Span]:
         """Return what a maintainer can use of a known line. Between quotes, even a known word is the job's data."""
@@ -121,14 +128,14 @@ class LogCutter:
         if needs.known > Known.NOT:
             readable = cut_down(line, [*needs.spans, *self._readable(line, needs.known)], mark)
             if _reads_alike(line, readable, needs):
-                return _as_wide_as(line, readable)
+                return readable
         bare = cut_down(line, needs.spans, mark)
         if not routine.WORD.search(line):
             bare = cut_down(line, needs.spans, "0", "0")
         elif not _reads_alike(line, bare, needs):
             # A pattern allows only so many characters between its words.
             bare = cut_down(line, needs.spans, "_", "_")
-        return _as_wide_as(line, bare)
+        return bare
 
 
 def _without_text(quoted: re.Match[str]) -> str:
@@ -144,8 +151,3 @@ def _stand_in(line: str, mark: str) -> str:
     if last_word.RULE.fullmatch(line):
         return _RULE
     return mark if routine.WORD.search(line) else _FIGURES
-
-
-def _as_wide_as(line: str, cut: str) -> str:
-    """Return the cut line, padded if it is a table's row, which the analysis knows by its width."""
-    return cut.ljust(_TABLE_WIDTH) if last_word.TABLE_ROW.match(line) else cut

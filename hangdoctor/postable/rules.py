@@ -42,6 +42,7 @@ _OF_THE_SYSTEM = re.compile(
 _PRIVATE_ADDRESS = re.compile(
     r"(?:10|127|172\.(?:1[6-9]|2\d|3[01])|192\.168|169\.254|198\.18|100\.(?:6[4-9]|[7-9]\d|1[01]\d|12[0-7]))\.|\[(?:f[cde]|::1?\])"
 )
+_PROSE = re.compile(r"(?!operator |(?:non-)?virtual thunk )[^:<>()*&]*\S \S[^:<>()*&]*|\S+@\S+")
 # The reason for these gaps may be what another program printed. For the others, hangdoctor gives it.
 _QUOTING_GAPS = ("failed", "unreachable", "stalled")
 
@@ -120,6 +121,8 @@ class TextRules:
             "name": self._counted("parts of names", lambda name, owner: self._names.name(name)),
             "path": self._counted("names of files", self._path),
             "address": self._address,
+            "function": self._function,
+            "operation": self._operation,
             "sentence": self._sentence,
         }
 
@@ -180,10 +183,16 @@ class TextRules:
     def _own_wording(self) -> frozenset[str]:
         return listed("words") | listed("units") | words_in(sentences.templates().values())
 
+    def _function(self, name: str, owner: object) -> str:
+        """Return a function's name. A pasted line such as `#1 Ann Lee (12 points)` is read as a frame too."""
+        return self._names.alias(name) if _PROSE.fullmatch(name) else name
+
+    def _operation(self, what: str, gap: Gap) -> str:
+        verb, _, path = what.partition(" ")
+        return f"{verb} {self._path(path, gap)}" if verb == "reading" and "/" in path else what
+
     def _sentence(self, text: str, owner: object) -> str:
-        """Return a gap's text without the names of logs, or another program's message with only its known words."""
-        if isinstance(owner, Gap) and (text is owner.what or owner.kind not in _QUOTING_GAPS):
-            operation, _, path = text.partition(" ")
-            return f"{operation} {self._path(path, owner)}" if operation == "reading" and "/" in path else text
-        kept = [*known_words(text, self._own_wording), *measures(text), *hosts_in(text, self._hosts)]
-        return cut_down(text, kept)
+        """Return a sentence of hangdoctor's own, or only the known words of one that may quote another program."""
+        if isinstance(owner, Gap) and owner.kind not in _QUOTING_GAPS:
+            return text
+        return cut_down(text, [*known_words(text, self._own_wording), *measures(text), *hosts_in(text, self._hosts)])

@@ -6,7 +6,9 @@ from hangdoctor.formats.code_lines import is_round
 from hangdoctor.knowledge import ranks
 from hangdoctor.knowledge.vocabulary import listed
 
-_PLACE_IN_THE_JOB = re.compile(r"RANK|SIZE|PORT|_ID$|PROCID|LOCALID|TASKS|NODES|NAMESPACE|TIMEOUT|THREADS")
+_PLACE_IN_THE_JOB = re.compile(
+    r"(?<![A-Z])(?:RANK|SIZE|PORT|PROCID|LOCALID|N?TASKS|N?NODES|TIMEOUT|N?THREADS)(?![A-Z])"
+)
 _WHOLE_NUMBER = re.compile(r"-?\d{1,10}")
 _NAMES_DEVICES = re.compile(r"IFNAME|_HCA|DEVICES|_IFACE|_PROVIDER|_TLS$|_ARCH_LIST|_GFX_VERSION")
 _DEVICES = re.compile(r"[\w.,:;^=/+ -]{1,400}", re.A)
@@ -22,7 +24,8 @@ def is_setting(name: str, value: str) -> bool:
     """Return whether a value is a rank's number, the rendezvous, some devices, or known words and round numbers."""
     if name == ranks.standard().address:
         return bool(_HOST.fullmatch(value))
-    if _PLACE_IN_THE_JOB.search(name) and _WHOLE_NUMBER.fullmatch(value):
+    is_a_number = name in ranks.launch_variables() or _PLACE_IN_THE_JOB.search(name)
+    if is_a_number and _WHOLE_NUMBER.fullmatch(value):
         return True
     if _NAMES_DEVICES.search(name) and _DEVICES.fullmatch(value):
         return True

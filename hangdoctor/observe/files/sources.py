@@ -95,7 +95,8 @@ def _backward_lines(text: str) -> set[int]:
 def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
     lines = text.replace("\r\n", "\n").split("\n")
     tree = None if is_library(file) else parsed(text)
-    code = without_contents("\n".join(lines)) if tree else []
+    is_own_python = tree is not None or (file.endswith(".py") and not is_library(file))
+    code = without_contents("\n".join(lines)) if is_own_python else []
     described = []
     for number in sorted(numbers):
         if 0 < number <= len(lines):

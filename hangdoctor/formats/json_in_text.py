@@ -1,0 +1,27 @@
+"""Finds py-spy's and RAS's JSON among other lines, as in what was copied from a terminal."""
+
+import re
+from collections.abc import Iterator
+
+_START = re.compile(r'(?:\[\s{0,40}\{\s{0,40}"(?:pid|thread_id)"|\{\s{0,40}"(?:nccl_version|communicators)")')
+# Some versions of RAS leave out a comma, so a JSON parser cannot be asked where a document ends.
+_BRACKET_OR_TEXT = re.compile(r'[][{}]|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?')
+
+
+def _end_of(text: str, start: int) -> int | None:
+    depth = 0
+    for token in _BRACKET_OR_TEXT.finditer(text, start):
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if not depth:
+            return token.end()
+    return None
+
+
+def documents(text: str) -> Iterator[tuple[int, int]]:
+    """Yield where each document begins and ends, up to one that is cut short."""
+    if '"thread_id"' not in text and '"communicators"' not in text:
+        return
+    end: int | None = 0
+    while end is not None and (found := _START.search(text, end)):
+        if end := _end_of(text, found.start()):
+            yield found.start(), end
