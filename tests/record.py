@@ -48,7 +48,7 @@ def without_this_machine(capture, folder):
 def attach_as_a_user_does(lab, name):
     process = scenarios.start(lab, name)
     time.sleep(SAMPLE_AGE_S)
-    return lab.verdict("attach", process.pid, "-o", "bundle.zip")
+    return lab.verdict("attach", process.pid, "--full", "-o", "bundle.zip")
 
 
 def record(name, as_sample):
@@ -66,7 +66,7 @@ def record(name, as_sample):
         finally:
             lab.close()
         capture = without_this_machine(hangdoctor.load(lab.folder / live["bundle"]), folder)
-        bundle = hangdoctor.save(capture, lab.folder / "anonymous.zip", anonymize=True)
+        bundle = hangdoctor.save(capture, lab.folder / "anonymous.zip", anonymize=True, full=True)
         capture, inside, data = hangdoctor.load(bundle), members(bundle), bundle.read_bytes()
 
     verdict = json.loads(inside["verdict.json"])

@@ -12,7 +12,7 @@ MOST_HOSTS, MOST_PROCESSES, MOST_THREADS, MOST_LOG_LINES = 100_000, 500_000, 2_0
 # What a record, a tuple, an item and a text each take once they are decoded (CPython 3.11).
 _WEIGHTS = {b"{": 200, b"[": 56, b",": 16, b'",': 64}
 # In a real capture they come to about four times its own size.
-_MOST_GROWTH, _ALWAYS_ALLOWED = 16, 64 * MIB
+_MOST_GROWTH, _ALWAYS_ALLOWED = 12, 64 * MIB
 _REMEDY = "No real bundle is that large. Ask for it again, or give fewer bundles at a time."
 
 

@@ -23,7 +23,7 @@ _NUMBER = re.compile(
 )
 _MEASURE = re.compile(r"\d{1,9}(?:\.\d{1,20}(?:e[-+]?\d\d?)?|e[-+]?\d\d?|/\d{1,9})?")
 _LABEL = re.compile(r"""([A-Za-z]+)["']?[ =:#(\[]{1,4}-?$""")
-_UNIT = re.compile(r" ?([A-Za-z]+|%)")
+_UNIT = re.compile(r" ?([A-Za-z]+|%)(?:/(?:s|it|step)\b)?")
 _ADDRESS = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?:[:<]\d{1,5})?(?![\w.])")
 _PLACE_OR_VERSION = re.compile(
     r"(?<!\w)\w{1,60}\.(?:py|cc?|cpp|cu|h|hpp):\d{1,5}(?!\d)|(?:(?<=version )|(?<===))\d\d?(?:\.\d\d?){1,2}(?![\w.])"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from hangdoctor.formats.code_lines import lone_line
 from hangdoctor.knowledge import libraries
+from hangdoctor.knowledge.line_search import is_found
 from hangdoctor.knowledge.names import HEARTBEAT
 from hangdoctor.knowledge.ranks import COMMUNICATOR_THREAD, TITLE
 from hangdoctor.knowledge.rules import load_rules, pattern
@@ -14,6 +15,7 @@ from hangdoctor.knowledge.vocabulary import listed, words_in
 from hangdoctor.model import (
     IN_MEMORY,
     Capture,
+    Frame,
     Gap,
     GpuHolder,
     Guard,
@@ -90,6 +92,8 @@ class TextRules:
         self.left_out: Counter[str] = Counter()
         self._matches = Matches()
         self._source_patterns = [pattern(row.source) for row in rows.wait if row.source]
+        self._of_frames = [row.native for row in rows.wait if row.native]
+        self._of_frames += [text for row in rows.role for text in (row.native, row.started_in) if text]
         of_commands = [pattern(row.command) for row in rows.role if row.command]
         of_threads = [pattern(row.thread) for row in rows.role if row.thread]
         titles = libraries.texts(lambda library: (*library.processes.python, *library.processes.worker_titles))
@@ -183,9 +187,11 @@ class TextRules:
     def _own_wording(self) -> frozenset[str]:
         return listed("words") | listed("units") | words_in(sentences.templates().values())
 
-    def _function(self, name: str, owner: object) -> str:
+    def _function(self, name: str, frame: Frame) -> str:
         """Return a function's name. A pasted line such as `#1 Ann Lee (12 points)` is read as a frame too."""
-        return self._names.alias(name) if _PROSE.fullmatch(name) else name
+        if not _PROSE.fullmatch(name) or any(is_found(text, f"{name} [{frame.library}]") for text in self._of_frames):
+            return name
+        return self._names.alias(name)
 
     def _operation(self, what: str, gap: Gap) -> str:
         verb, _, path = what.partition(" ")

@@ -1,5 +1,6 @@
 """The numbers in the job's variables. One that the verdict does not rest on is kept only as the same or different."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,8 +9,8 @@ from msgspec.structs import replace
 
 from hangdoctor.analysis.topology.claims import RANK_VARIABLES
 from hangdoctor.knowledge import libraries
+from hangdoctor.knowledge.libraries import AttributeRow
 from hangdoctor.knowledge.names import LIBRARY_COUNTER, STEP
-from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Snapshot, Stack, TaskSample, ThreadSample, Value
 
 Sample = ThreadSample | TaskSample
@@ -18,6 +19,14 @@ _LARGEST_STEP = 10**9
 _LARGEST_COUNT = 10**6
 _LARGEST_INDEX = 1000
 _NAME = re.compile(r"[A-Za-z_]\w*")
+
+
+@functools.cache
+def _attribute_rows() -> dict[str, list[AttributeRow]]:
+    rows = defaultdict(list)
+    for row in libraries.rows(lambda library: library.attribute):
+        rows[f"self.{row.attribute}"].append(row)
+    return dict(rows)
 
 
 def _is_whole_below(number: int | float | None, limit: int) -> bool:
@@ -33,7 +42,6 @@ class Variables:
     def __init__(self, snapshot: Snapshot, reported_words: set[str]) -> None:
         """`reported_words` are those of the verdict, which names the counter that shows a job's progress."""
         self._stacks, self._reported = snapshot.stacks, reported_words
-        self._of_libraries = {f"self.{row.attribute}" for row in libraries.rows(lambda library: library.attribute)}
         locks = (lock for line in snapshot.sources for lock in (*line.takes, *line.holds))
         self._lock_indexes = {name for lock in locks for name in _NAME.findall(lock.partition("[")[2])}
         self._digests: dict[tuple[str, int | float], int] = {}
@@ -48,8 +56,8 @@ class Variables:
         if value.name in self._lock_indexes:
             return _is_whole_below(value.number, _LARGEST_INDEX)
         frame = stack[-1 - value.depth] if 0 <= value.depth < len(stack) else None
-        if value.name in self._of_libraries:
-            return frame is not None and is_library(frame.file or "")
+        if frame and any(row.matches(frame) for row in _attribute_rows().get(value.name, ())):
+            return True
         function = frame.function.rpartition(".")[2] if frame else None
         is_a_ranks = value.name in RANK_VARIABLES and RANK_VARIABLES[value.name] in (None, function)
         return is_a_ranks and _is_whole_below(value.number, _LARGEST_COUNT)

@@ -33,7 +33,7 @@ def copied_hosts(count, stuck=None):
 
 
 def write_capture(folder, count, odd):
-    return hangdoctor.save(copied_hosts(count, odd), folder / "capture.zip")
+    return hangdoctor.save(copied_hosts(count, odd), folder / "capture.zip", full=True)
 
 
 def flight_record(rank, pid, count, odd):
@@ -70,7 +70,7 @@ def write_records(folder, count, odd):
         )
         for host in capture.snapshots
     )
-    return hangdoctor.save(replace(capture, snapshots=tuple(hosts)), folder / "records.zip")
+    return hangdoctor.save(replace(capture, snapshots=tuple(hosts)), folder / "records.zip", full=True)
 
 
 def write_dumps(folder, count, odd):

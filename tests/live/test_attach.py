@@ -215,7 +215,7 @@ def test_colour_on_a_terminal(lab, deadlock, variables, coloured):
 
 def test_python_api(lab, deadlock):
     capture = hangdoctor.capture(deadlock.pid, window=1)
-    verdict, path = hangdoctor.diagnose(capture), hangdoctor.save(capture, lab.folder)
+    verdict, path = hangdoctor.diagnose(capture), hangdoctor.save(capture, lab.folder, full=True)
     assert verdict.cause == "lock_cycle" and hangdoctor.load(path) == capture
     with pytest.raises(hangdoctor.HangdoctorError, match="exists"):
         hangdoctor.save(capture, path)

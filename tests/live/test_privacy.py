@@ -1,4 +1,4 @@
-"""What a bundle leaves out, and that the job's text stays text."""
+"""What even a full bundle leaves out, and that the job's text stays text."""
 
 import getpass
 import json
@@ -20,7 +20,7 @@ from tests.support.watching import metrics
 
 def all_output(lab, *arguments, **options):
     shown = [
-        lab.run(*arguments, "-o", ".", *form, **options)
+        lab.run(*arguments, "--full", "-o", ".", *form, **options)
         for form in (["--all", "--explain"], ["--json"], ["--markdown"])
     ]
     assert len(lab.bundles()) == 3
@@ -107,7 +107,7 @@ def test_a_jobs_ordinary_lines_stay_whole(lab):
     text = "\n".join(ORDINARY)
     (lab.folder / "text").write_text(text)
     job = lab.script("print(open('text').read(), flush=True)\nready()\ninput()", env={"HF_TOKEN": made_up(20)})
-    (log,) = hangdoctor.load(lab.folder / lab.attach(job, "--window", 0)["bundle"]).snapshots[0].logs
+    (log,) = hangdoctor.load(lab.folder / lab.attach(job, "--window", 0, "--full")["bundle"]).snapshots[0].logs
     assert "\n".join(log.lines) == text
 
 
@@ -131,10 +131,10 @@ def test_anonymize_now_or_afterwards(lab):
         f"print('{host}.lab.example:51:51 [0] NCCL INFO via 10.20.30.40<0>, in {home}', flush=True)\nready()\ninput()"
     )
     job = lab.script(code, f"--out={home}", env={"MASTER_ADDR": host, "RANK": "3"})
-    plain = lab.attach(job, "-o", "plain.zip")
+    plain = lab.attach(job, "--full", "-o", "plain.zip")
     verdicts = [
-        lab.attach(job, "--anonymize", "-o", "now.zip"),
-        lab.verdict("analyze", "plain.zip", "--anonymize", "-o", "later.zip"),
+        lab.attach(job, "--full", "--anonymize", "-o", "now.zip"),
+        lab.verdict("analyze", "plain.zip", "--full", "--anonymize", "-o", "later.zip"),
     ]
     for verdict in verdicts:
         said = json.dumps(verdict) + "".join(members(lab.folder / verdict["bundle"]).values())
@@ -153,7 +153,7 @@ def test_anonymize_now_or_afterwards(lab):
 )
 def test_leaving_out_logs_or_source(lab, flag, gone, kept):
     job = lab.script("print('loss'.upper(), flush=True)\nready()\ninput()  # asks")
-    assert lab.attach(job, flag)["cause"] == "prompt"
+    assert lab.attach(job, "--full", flag)["cause"] == "prompt"
     said = "".join(members(*lab.bundles()).values())
     assert gone not in said and kept in said
 
@@ -171,7 +171,7 @@ ready()
 thread.join()
 """
     job = lab.script(code, HOSTILE, env={"NCCL_X": HOSTILE})
-    screen = lab.run("attach", job.pid, "--all", "--explain", "--window", 0).stdout
+    screen = lab.run("attach", job.pid, "--full", "--all", "--explain", "--window", 0).stdout
     inside = members(*lab.bundles())
     for text in (screen, inside["report.md"], inside["report.html"], inside["stacks.txt"]):
         assert "[bold red]x[/]" in text and not re.search("[\x1b\x07\u202e]", text)
@@ -184,7 +184,9 @@ def test_a_large_capture_is_trimmed_to_fit_and_says_so(tmp_path):
     capture = hangdoctor.load(ROOT / "sample_dumps/locks-two-locks.zip")
     noise = random.Random(1)
     logs = tuple(Log(f"{at}.log", tuple(noise.randbytes(1900).hex(" ", 4) for _ in range(200))) for at in range(60))
-    bundle = hangdoctor.save(replace(capture, snapshots=(replace(capture.snapshots[0], logs=logs),)), tmp_path)
+    bundle = hangdoctor.save(
+        replace(capture, snapshots=(replace(capture.snapshots[0], logs=logs),)), tmp_path, full=True
+    )
     inside = members(bundle)
     assert bundle.stat().st_size < 25_000_000 and len(inside["report.md"]) < 65_536
     assert (

@@ -8,6 +8,7 @@ import pytest
 import hangdoctor
 from tests.support import needs, scenarios
 from tests.support.harness import members
+from tests.support.posting import check_verdict_survives
 
 RUNNABLE = [
     pytest.param(name, marks=[needs.root] if scenarios.needs_framework(name) else [])
@@ -28,3 +29,4 @@ def test_verdict(request, name):
 
     scenarios.check(name, capture, verdict, members(bundle)["report.md"])
     assert msgspec.json.decode(msgspec.json.encode(hangdoctor.diagnose(capture))) == verdict | {"bundle": None}
+    check_verdict_survives(capture)

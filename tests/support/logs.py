@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import hangdoctor
+from tests.support.posting import check_verdict_survives
 
 STEPS = "".join(f"step {n} loss 0.{n}\n" for n in range(5))
 
@@ -15,7 +16,9 @@ def loaded(folder, files):
     for name, text in ({"job.log": files} if isinstance(files, str) else files).items():
         (inner / name).parent.mkdir(parents=True, exist_ok=True)
         (inner / name).write_text(text, encoding="utf-8")
-    return hangdoctor.load(inner)
+    capture = hangdoctor.load(inner)
+    check_verdict_survives(capture)
+    return capture
 
 
 def said(verdict):

@@ -4,6 +4,7 @@ import io
 import zipfile
 
 import hangdoctor
+from tests.support.posting import check_verdict_survives
 
 SITE = "/opt/env/lib/python3.10/site-packages"
 C10D = "torch/distributed/distributed_c10d.py"
@@ -17,7 +18,9 @@ def gist(verdict):
 
 def diagnosed_text(folder, text):
     (folder / "paste.txt").write_text(text, encoding="utf-8")
-    return hangdoctor.diagnose(hangdoctor.load(folder / "paste.txt"))
+    capture = hangdoctor.load(folder / "paste.txt")
+    check_verdict_survives(capture)
+    return hangdoctor.diagnose(capture)
 
 
 def zipped(members):

@@ -59,10 +59,10 @@ def start(lab, name, **options):
 
 
 def attach(lab, name, window=WINDOW_S):
-    """Starts the job and runs the real command on it. Returns the verdict, whose bundle is in the lab's folder."""
+    """Starts the job and runs the real command on it. Returns the verdict, whose full bundle is in its folder."""
     process = start(lab, name)
     target = int(lab.text("target")) if EXPECTED[name].get("target") else process
-    verdict = lab.attach(target, "-o", "bundle.zip", *EXPECTED[name].get("flags", ()), window=window)
+    verdict = lab.attach(target, "--full", "-o", "bundle.zip", *EXPECTED[name].get("flags", ()), window=window)
     if EXPECTED[name].get("outsider"):
         assert verdict["culprit"]["pid"] == int(lab.text("blamed")), verdict
     return verdict
