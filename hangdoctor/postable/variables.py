@@ -1,6 +1,5 @@
 """The numbers in the job's variables. One that the verdict does not rest on is kept only as the same or different."""
 
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,8 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from hangdoctor.analysis.topology.claims import RANK_VARIABLES
-from hangdoctor.knowledge import libraries
-from hangdoctor.knowledge.libraries import AttributeRow
+from hangdoctor.knowledge.frames import attributes_to_store
 from hangdoctor.knowledge.names import LIBRARY_COUNTER, STEP
 from hangdoctor.model import Snapshot, Stack, TaskSample, ThreadSample, Value
 
@@ -19,14 +17,6 @@ _LARGEST_STEP = 10**9
 _LARGEST_COUNT = 10**6
 _LARGEST_INDEX = 1000
 _NAME = re.compile(r"[A-Za-z_]\w*")
-
-
-@functools.cache
-def _attribute_rows() -> dict[str, list[AttributeRow]]:
-    rows = defaultdict(list)
-    for row in libraries.rows(lambda library: library.attribute):
-        rows[f"self.{row.attribute}"].append(row)
-    return dict(rows)
 
 
 def _is_whole_below(number: int | float | None, limit: int) -> bool:
@@ -56,7 +46,8 @@ class Variables:
         if value.name in self._lock_indexes:
             return _is_whole_below(value.number, _LARGEST_INDEX)
         frame = stack[-1 - value.depth] if 0 <= value.depth < len(stack) else None
-        if frame and any(row.matches(frame) for row in _attribute_rows().get(value.name, ())):
+        rows = attributes_to_store(frame.file or "", frame.function) if frame else ()
+        if any(value.name == f"self.{row.attribute}" for row in rows):
             return True
         function = frame.function.rpartition(".")[2] if frame else None
         is_a_ranks = value.name in RANK_VARIABLES and RANK_VARIABLES[value.name] in (None, function)

@@ -36,4 +36,6 @@ def look_at(result):
 def attach(machine, job, ready=0, window=1.5, user="", python="python3"):
     """`job` is a script and its arguments. `user` is "$as_user" for one without rights."""
     start = f"{user} {python} {job} & wait_until_ready {ready}"
-    return look_at(machine.run(f"{start}; {user} hangdoctor attach $! --window {window} --timeout 0 -o bundle.zip"))
+    return look_at(
+        machine.run(f"{start}; {user} hangdoctor attach $! --window {window} --timeout 0 --full -o bundle.zip")
+    )

@@ -16,6 +16,7 @@ import pytest
 import hangdoctor
 from tests.support import needs, scenarios
 from tests.support.harness import HANGDOCTOR, members, wait_for
+from tests.support.posting import decisive
 
 VERDICT_KEYS = {
     "format", "state", "proven", "certificate", "stalled_s", "waits_in", "cause", "confidence", "culprit",
@@ -44,9 +45,18 @@ def test_verdict_and_bundle_keep_their_contract(lab, deadlock):
     assert re.fullmatch(rf"hangdoctor-\d{{8}}-\d{{6}}-{deadlock.pid}\.zip", verdict["bundle"])
     assert stat.S_IMODE(bundle.stat().st_mode) == 0o600
     inside = members(bundle)
-    assert inside.keys() == {"manifest.json", "report.md", "report.html", "verdict.json", "stacks.txt", "capture.json"}
+    assert inside.keys() == {
+        "manifest.json",
+        "report.md",
+        "report.html",
+        "verdict.json",
+        "stacks.txt",
+        "capture.json",
+        "contents.txt",
+    }
     assert json.loads(inside["manifest.json"])["hangdoctor"] == hangdoctor.__version__
-    assert json.loads(inside["verdict.json"]) == verdict | {"bundle": None}
+    assert json.loads(inside["verdict.json"]) == lab.verdict("analyze", bundle)
+    assert decisive(json.loads(inside["verdict.json"])) == decisive(verdict)
 
 
 def test_a_proven_deadlock_ends_the_window(lab, deadlock):

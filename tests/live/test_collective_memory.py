@@ -23,7 +23,7 @@ BOTH = ((0, 2, 1),)
 
 
 def attach(lab, job, window=0):
-    lab.attach(job, "--output", "read.zip", window=window)
+    lab.attach(job, "--full", "--output", "read.zip", window=window)
     (snapshot,) = hangdoctor.load(lab.folder / "read.zip").snapshots
     (lab.folder / "read.zip").unlink()
     return snapshot

@@ -287,7 +287,7 @@ def test_a_compile_cache_behind_a_link(lab, mount, answers):
     settings = {f"{prefix}_SOMETHING": "1" for prefix in ("HSA", "HIP", "NVSHMEM", "TRITON", "TORCHINDUCTOR")}
     job = lab.script(DEADLOCK, env={"XDG_CACHE_HOME": str(lab.folder / ".cache"), "HOME": str(lab.folder)} | settings)
     mount.send_signal(signal.SIGCONT if answers else signal.SIGSTOP)
-    verdict = lab.attach(job, "--deadline", 12, "-o", "b.zip")
+    verdict = lab.attach(job, "--full", "--deadline", 12, "-o", "b.zip")
     mount.send_signal(signal.SIGCONT)
     report = zipfile.ZipFile(lab.folder / "b.zip").read("report.md").decode()
     assert verdict["cause"] == "lock_cycle" and all(name in report for name in settings)

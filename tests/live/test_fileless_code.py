@@ -36,12 +36,12 @@ types.FunctionType(code, {"__file__": __file__, "ready": ready, "__builtins__": 
 def test_a_cell_has_its_number_and_source_and_keeps_its_secrets(lab):
     token = TOKENS[0]
     (lab.folder / "cell.txt").write_text(f"import queue\nready()\nqueue.Queue().get()  # unfed {token}\n")
-    verdict = lab.attach(lab.script(KERNEL), "-o", "whole.zip")
+    verdict = lab.attach(lab.script(KERNEL), "--full", "-o", "whole.zip")
     assert (verdict["culprit"]["file"], verdict["culprit"]["line"]) == ("/tmp/ipykernel_1/Cell In[7]", 3)
     assert verdict["chain"][0]["source"].startswith("queue.Queue().get()  # unfed")
     assert token not in "".join(members(lab.folder / "whole.zip").values())
 
-    bare = hangdoctor.save(hangdoctor.load(lab.folder / "whole.zip"), lab.folder / "bare.zip", source=False)
+    bare = hangdoctor.save(hangdoctor.load(lab.folder / "whole.zip"), lab.folder / "bare.zip", source=False, full=True)
     assert "# unfed" not in "".join(members(bare).values())
 
 

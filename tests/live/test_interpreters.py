@@ -160,7 +160,7 @@ def test_threads_are_read_as_the_job_sees_them(lab, version, py_spy):
     """An older py-spy fails on 3.15."""
     job = lab.program(THREADS, find_python(version))
     lab.wait_until_still()
-    verdict = lab.attach(job, window=0, env={"HANGDOCTOR_PY_SPY": py_spy})
+    verdict = lab.attach(job, "--full", window=0, env={"HANGDOCTOR_PY_SPY": py_spy})
     threads, truth = threads_of(lab, verdict), json.loads(lab.text("truth.json"))
     assert {name: [frame.line for frame in threads[name][0]] for name in truth} == truth
     assert not [gap for gap in verdict["gaps"] if gap["what"] == "Python stacks"]
@@ -193,7 +193,7 @@ def test_an_unknown_build_is_named_and_shows_no_wrong_line(lab, build):
     version, number = UNKNOWN_BUILDS[build]
     job = lab.program(POSES_AS.format(number) + THREADS, find_python(version))
     lab.wait_until_still()
-    verdict = lab.attach(job, window=0)
+    verdict = lab.attach(job, "--full", window=0)
     assert any(f"CPython {build} is not supported" in gap["why"] for gap in verdict["gaps"]), verdict
     truth = json.loads(lab.text("truth.json"))
     shown = {name: [frame.line for frame in stack] for name, (stack, _) in threads_of(lab, verdict).items()}

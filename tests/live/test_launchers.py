@@ -91,7 +91,9 @@ def test_bad_arguments(desk, arguments, says):
     assert done.returncode == 2 and says in done.stderr
 
 
-def test_bundles_of_different_jobs_are_merged_with_a_warning(lab, job):
+def test_bundles_of_different_jobs_are_each_reported(lab, job):
     lab.attach(job, "-o", "a.zip")
     lab.attach(scenarios.start(lab, "threads.sleeps_for_days"), "-o", "b.zip", window=0)
-    assert "different jobs" in str(lab.verdict("analyze", "a.zip", "b.zip")["evidence"])
+    verdict = lab.verdict("analyze", "a.zip", "b.zip")
+    (other,) = verdict["other_runs"]
+    assert (verdict["culprit"]["pid"], other["cause"]) == (job.pid, "sleeping")

@@ -55,7 +55,7 @@ def test_generated_twin(lab, seed):
 def test_change_is_seen_wherever_it_lives(lab, version, amount, motion):
     job = lab.start(find_python(version), JOBS / "states.py", amount)
     lab.wait_until_ready(still=False)
-    (proc,) = survey(hangdoctor.load(lab.folder / lab.attach(job, window=4)["bundle"])).procs
+    (proc,) = survey(hangdoctor.load(lab.folder / lab.attach(job, "--full", window=4)["bundle"])).procs
     others = {task.record.name: task.progress for task in proc.threads[1:] if task.motion != motion}
     assert others == {}
     assert {task.record.name for task in proc.threads[1:]} == set(lab.text("kinds").split("\n"))
@@ -90,7 +90,7 @@ def test_large_and_opaque_state(lab, make, change, states):
 def test_contents_are_not_stored(lab):
     code = "import time\nstate = {'k' + 'ey-4711': ['pri' + 'vate-text', 918273000 + 645]}\nready()\n"
     job = lab.script(code + "while state:\n    time.sleep(0.1)\n", still=False)
-    everything = "".join(members(lab.folder / lab.attach(job)["bundle"]).values())
+    everything = "".join(members(lab.folder / lab.attach(job, "--full")["bundle"]).values())
     assert "frame_states" in everything
     assert not [each for each in ("key-4711", "private-text", "918273645") if each in everything]
 

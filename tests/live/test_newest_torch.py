@@ -21,7 +21,7 @@ def libraries(tmp_path_factory):
 def test_calls_are_read_from_memory(lab, standin, libraries, name, backend):
     cuda_torch.equip(lab, libraries, standin)
     job = scenarios.start(lab, name, python=cuda_torch.NEWEST_PYTHON)
-    verdict = lab.attach(job, "-o", "bundle.zip", window=scenarios.WINDOW_S)
+    verdict = lab.attach(job, "--full", "-o", "bundle.zip", window=scenarios.WINDOW_S)
     capture = hangdoctor.load(bundle := lab.folder / "bundle.zip")
 
     scenarios.check(name, capture, verdict, members(bundle)["report.md"])

@@ -59,7 +59,7 @@ exec "$@"
 def test_waits_are_read_from_frames(lab, version):
     job = lab.program(JOB, find_python(version))
     lab.wait_until_still()
-    verdict = lab.attach(job, before=["unshare", "-m", "sh", "-ec", HIDE, job.pid])
+    verdict = lab.attach(job, "--full", before=["unshare", "-m", "sh", "-ec", HIDE, job.pid])
     assert (verdict["cause"], verdict["proven"]) == ("lock_cycle", True), verdict
     [snapshot] = hangdoctor.load(lab.folder / verdict["bundle"]).snapshots
     last = {thread.name: thread.samples[-1] for thread in snapshot.processes[0].threads}

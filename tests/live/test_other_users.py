@@ -39,7 +39,7 @@ def private(lab):
 
 
 def everything_said(lab, job):
-    done = lab.run("attach", job.pid, "--window", 0, "--all", "-o", "b.zip")
+    done = lab.run("attach", job.pid, "--window", 0, "--all", "--full", "-o", "b.zip")
     return done.stdout + "".join(members(lab.folder / "b.zip").values())
 
 

@@ -73,7 +73,7 @@ def test_tasks_are_read_as_the_job_sees_them(lab, version, loop):
     lab.env["LOOP"] = loop
     job = lab.program(PROGRAM, python_of(version))
     lab.wait_until_still()
-    (snapshot,) = hangdoctor.load(lab.folder / lab.attach(job, window=0)["bundle"]).snapshots
+    (snapshot,) = hangdoctor.load(lab.folder / lab.attach(job, "--full", window=0)["bundle"]).snapshots
     truth, tasks = json.loads(lab.text("truth.json")), {each.name: each for each in snapshot.processes[0].tasks}
     stacks = {name: snapshot.stacks[each.samples[0].stack] for name, each in tasks.items()}
     awaits = {name: each.samples[0].awaits for name, each in tasks.items()}
@@ -94,7 +94,7 @@ def test_tasks_are_read_as_the_job_sees_them(lab, version, loop):
 @pytest.mark.parametrize("version", ["3.10", "3.12", "3.14", "3.15"])
 @pytest.mark.parametrize("name", ["tasks.two_locks", "tasks.own_lock_again", "tasks.worker_died"])
 def test_verdict_on_other_pythons(lab, version, name):
-    verdict = lab.attach(scenarios.start(lab, name, python=find_python(version)))
+    verdict = lab.attach(scenarios.start(lab, name, python=find_python(version)), "--full")
     scenarios.check_verdict(name, hangdoctor.load(lab.folder / verdict["bundle"]), verdict)
 
 
