@@ -11,8 +11,7 @@ Span = tuple[int, int]
 
 WORD = re.compile(r"[^\W_]+")
 _PIECE = re.compile(r"[^\W_]+|\s+|.", re.S)
-_SIGNS = r"[ \t!-/:-@\[-`{-~]"
-_ONLY_SIGNS = re.compile(rf"\s*{_SIGNS}{{0,5}}\s*")
+_FEW_SIGNS = re.compile(r"[ \t!-/:-@\[-`{-~]{0,5}")
 # Enough for `: '` and `') `, and too little to tell anything of a password.
 _OPENING = re.compile(r"""[\])>'"]?[:=,;.@/_-]? ?[(\[{<'"]?""")
 _CLOSING = re.compile(r"""[\])}>'"]?[:=,;.@/_-]? ?[(\[<'"]?$""")
@@ -27,8 +26,7 @@ _SHORTEST_PART = 2
 
 
 def _stand_in(gap: str, cut: str) -> str:
-    if _ONLY_SIGNS.fullmatch(gap):
-        return gap
+    """Return the cut for a stretch of text, between the brackets and quotes that the stretch has at its ends."""
     opening = _OPENING.match(gap)
     start = opening.end() if opening else 0
     closing = _CLOSING.search(gap, max(start, len(gap) - 4))
@@ -41,8 +39,10 @@ def cut_down(text: str, kept: Iterable[Span], first_cut: str = CUT, later_cut: s
     at, cut = 0, first_cut
     for start, end in (*sorted(kept), (len(text), len(text))):
         if start > at:
-            parts.append(_stand_in(text[at:start], cut))
-            cut = cut if parts[-1] == text[at:start] and cut not in parts[-1] else later_cut
+            gap = text[at:start]
+            if not _FEW_SIGNS.fullmatch(gap.strip()):
+                gap, cut = _stand_in(gap, cut), later_cut
+            parts.append(gap)
         parts.append(text[max(at, start) : end])
         at = max(at, end)
     return "".join(parts)

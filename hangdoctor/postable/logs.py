@@ -14,7 +14,7 @@ from hangdoctor.formats import log_shapes
 from hangdoctor.formats.code_lines import lone_line
 from hangdoctor.knowledge.rules import Rules
 from hangdoctor.knowledge.vocabulary import listed, words_in_patterns
-from hangdoctor.postable.cutting import Span, cut_down, known_words
+from hangdoctor.postable.cutting import WORD, Span, cut_down, known_words
 from hangdoctor.postable.known_lines import FRAME, Known, KnownLines, Needs, telling_patterns
 
 # A date, a telephone number or a card's groups are one number, too long to be a measure.
@@ -129,13 +129,17 @@ class LogCutter:
             readable = cut_down(line, [*needs.spans, *self._readable(line, needs.known)], mark)
             if _reads_alike(line, readable, needs):
                 return readable
-        bare = cut_down(line, needs.spans, mark)
         if not routine.WORD.search(line):
-            bare = cut_down(line, needs.spans, "0", "0")
-        elif not _reads_alike(line, bare, needs):
-            # A pattern allows only so many characters between its words.
-            bare = cut_down(line, needs.spans, "_", "_")
-        return bare
+            return cut_down(line, needs.spans, "0", "0")
+        bare = cut_down(line, [*needs.spans, *self._completed_words(line, needs.spans)], mark)
+        # A pattern may allow only so many characters between its words.
+        return bare if _reads_alike(line, bare, needs) else cut_down(line, needs.spans, "_", "_")
+
+    def _completed_words(self, line: str, spans: list[Span]) -> Iterator[Span]:
+        """Yield the known words that the spans begin, such as `retrying` for `retry`."""
+        for start, _ in spans:
+            if (word := WORD.match(line, start)) and word[0].lower() in self._vocabulary:
+                yield word.span()
 
 
 def _without_text(quoted: re.Match[str]) -> str:
