@@ -5,7 +5,7 @@ import re
 _NUMBER = re.compile(r"\b(?:0x)?[0-9a-f]{0,40}\d[0-9a-f]{0,40}\b|\d+")
 _SPACE = re.compile(r"\s+")
 STEP = re.compile(r"(?i)(?:step|(?:(?<![a-z])i|(?-i:I))ter(?:ation)?|epoch|batch|throughput)s?\W{0,12}(\d+(?:\.\d+)?)")
-_NO_COUNT = re.compile(r"(?i)(?:rank|worker|gpu|cuda|node|pid|[tdpe]p)\W{0,3}\d+|\d+(?:[-:/.,]\d+){2,}")
+_NO_COUNT = re.compile(r"(?i)(?:rank|worker|gpu|cuda|node|pid|[tdpe]p)\W{0,3}\d+|(?<!\d)\d+(?:[-:/.,]\d+){2,}")
 _INTEGER = re.compile(r"(?<![\w.])\d{1,12}(?!\w|\.\d)")
 CUT = "_cut_"
 """Stands for text that a postable bundle leaves out. It is one word, so that it fits where a pattern takes any."""

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hangdoctor.model import Capture, Snapshot, Verdict
-from hangdoctor.postable.rules import TextRules
+from hangdoctor.postable.rules import text_rules
 from hangdoctor.postable.variables import Variables
 from hangdoctor.postable.walking import Rewriter
 from hangdoctor.redact.strangers import without_strangers
@@ -55,7 +55,8 @@ def postable(capture: Capture, verdict: Verdict) -> Capture:
     said = "\n".join(_texts_in(msgspec.to_builtins(verdict)))
     reported_words = set(re.findall(r"\w+", " ".join((verdict.summary, *(seen.text for seen in verdict.evidence)))))
     capture = replace(capture, snapshots=tuple(map(without_strangers, capture.snapshots)))
-    rules = TextRules(capture, verdict, said)
-    snapshots = tuple(_without_numbers(snapshot, reported_words, rules.left_out) for snapshot in capture.snapshots)
-    kept: Capture = Rewriter(rules.by_kind()).rewritten(replace(capture, snapshots=snapshots))
-    return replace(kept, removed=dict(Counter(capture.removed) + rules.left_out))
+    left_out: Counter[str] = Counter()
+    rules = text_rules(capture, verdict, said, left_out)
+    snapshots = tuple(_without_numbers(snapshot, reported_words, left_out) for snapshot in capture.snapshots)
+    kept: Capture = Rewriter(rules).rewritten(replace(capture, snapshots=snapshots))
+    return replace(kept, removed=dict(Counter(capture.removed) + left_out))

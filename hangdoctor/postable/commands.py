@@ -8,8 +8,10 @@ from hangdoctor.formats.code_lines import is_round
 from hangdoctor.formats.log_shapes import CUT
 from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.knowledge.vocabulary import listed
+from hangdoctor.model import GpuHolder, Process
 from hangdoctor.postable.cutting import Matches, cut_down
 from hangdoctor.postable.names import Names
+from hangdoctor.report.names import NAME_LENGTH
 
 _PROGRAM = re.compile(r"[\w.+/\\:~-]{1,300}")
 _INTERPRETER = re.compile(r"(?:.*[/\\])?(?:python|pypy|(?:ba|da|z)?sh)[\d.]*t?(?:\.exe)?")
@@ -41,15 +43,26 @@ class Commands:
         self._names, self._patterns, self._matches = names, [*patterns, _READ_WORDS], Matches()
         self._shapes: dict[tuple[tuple[str, ...], bool], tuple[str, ...]] = {}
 
-    def program(self, word: str, is_python: bool) -> str:
+    def _title(self, word: str, is_python: bool) -> str:
         """Return a program's name or path. A Python process may have set its title to any text."""
         is_a_title = is_python and not (_INTERPRETER.fullmatch(word) or word.startswith("/"))
         return word if _PROGRAM.fullmatch(word) and not is_a_title else self._names.name(word)
 
-    def shape(self, words: tuple[str, ...], is_python: bool) -> tuple[str, ...]:
-        if (words, is_python) not in self._shapes:
-            self._shapes[words, is_python] = (self.program(words[0], is_python), *self._arguments(words))
-        return self._shapes[words, is_python]
+    def program(self, name: str, owner: Process | GpuHolder) -> str:
+        if isinstance(owner, GpuHolder):
+            # The driver lists any user's processes, with their folders and sometimes their arguments.
+            return self._title(re.split(r"[/\\]", name.partition(" ")[0])[-1], is_python=False)
+        title = "".join(owner.command[:1])
+        if len(name) == NAME_LENGTH and title.startswith(name):
+            # The kernel's name stays the start of the title, by which a report finds the whole of that.
+            return self._title(title, bool(owner.python))[:NAME_LENGTH]
+        return self._title(name, bool(owner.python))
+
+    def command(self, words: tuple[str, ...], process: Process) -> tuple[str, ...]:
+        key = words, bool(process.python)
+        if key not in self._shapes:
+            self._shapes[key] = (self._title(words[0], bool(process.python)), *self._arguments(words))
+        return self._shapes[key]
 
     def _value(self, value: str, option: str) -> str:
         if _is_setting(value, option):

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import hangdoctor
+from hangdoctor.api.loading import merged
 from hangdoctor.api.runs import separate_runs
 from tests.support import recordings
 from tests.support.posting import posted
@@ -42,6 +43,13 @@ PAIRS = {
 def test_two_bundles(case, form):
     count, make = PAIRS[case]
     assert len(separate_runs(list(map(form, make())))) == count
+
+
+def test_default_bundles_of_two_hosts_agree_on_a_jobs_name():
+    first = posted(moved(RANKS, "a", ranks="0", TORCHELASTIC_RUN_ID="ingeborg"))
+    second = posted(moved(RANKS, "b", ranks="1", NCCL_X="other text", TORCHELASTIC_RUN_ID="ingeborg"))
+    both = merged([first, second])
+    assert "ingeborg" not in str(both) and "different jobs" not in str(hangdoctor.diagnose(both).evidence)
 
 
 def test_load_refuses_to_join_two_runs():

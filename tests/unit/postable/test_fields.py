@@ -1,6 +1,7 @@
 """The allow-list covers the capture, and contents.txt lists all that gets through it."""
 
 import json
+from collections import Counter
 
 import msgspec
 import pytest
@@ -9,7 +10,7 @@ import hangdoctor
 from hangdoctor.model import Capture
 from hangdoctor.model.record import Record
 from hangdoctor.postable.fields import HEADINGS, KINDS
-from hangdoctor.postable.rules import TextRules
+from hangdoctor.postable.rules import text_rules
 from hangdoctor.postable.walking import Rewriter, inner_records, text_fields
 from hangdoctor.report.wording import visible
 from tests.support import recordings
@@ -32,7 +33,7 @@ def test_every_text_field_is_classified():
 
 def test_every_kind_has_a_heading_and_a_rule_or_is_kept():
     capture = recordings.load("locks.two_locks")
-    with_rules = TextRules(capture, hangdoctor.diagnose(capture), "").by_kind().keys()
+    with_rules = text_rules(capture, hangdoctor.diagnose(capture), "", Counter()).keys()
     assert set(KINDS.values()) == HEADINGS.keys() == with_rules | KEPT_AS_THEY_ARE
 
 

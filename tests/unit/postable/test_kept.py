@@ -61,4 +61,4 @@ def test_known_settings_stay():
         "SLURM_JOB_ID": "4821907",
     }
     (process,) = kept(processes=(Process(1, environment=settings | {"TORCH_USER_ID": "904417"}),)).processes
-    assert process.environment == settings | {"TORCH_USER_ID": "_cut1_"}
+    assert process.environment == settings | {"TORCH_USER_ID": "_cut_"}

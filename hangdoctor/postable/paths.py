@@ -1,0 +1,56 @@
+"""The paths and addresses of open files. Only those that the verdict rests on stay."""
+
+import re
+from collections.abc import Iterator
+
+from hangdoctor.model import Capture, OpenFile, Snapshot, Socket
+from hangdoctor.postable.names import Names
+
+_OF_THE_SYSTEM = re.compile(
+    r"(?:pipe|socket):\[\d+\]|anon_inode:\[?[\w-]+\]?"
+    r"|/dev/(?:null|zero|u?random|tty\w*|pts/\d+|ptmx|fuse|kfd|nvidia[\w/-]*|dri/\w+|infiniband/\w+)"
+)
+# RFC 1918, 4193, 6598 and 2544. Bundles of several hosts are joined by these.
+_PRIVATE_ADDRESS = re.compile(
+    r"(?:10|127|172\.(?:1[6-9]|2\d|3[01])|192\.168|169\.254|198\.18|100\.(?:6[4-9]|[7-9]\d|1[01]\d|12[0-7]))\."
+    r"|\[(?:f[cde]|::1?\])"
+)
+
+
+def _awaited_files(snapshot: Snapshot) -> Iterator[OpenFile | None]:
+    for process in snapshot.processes:
+        yield from (file for file in process.files if file.locked)
+        yield from (sample.awaited_file for sample in process.samples)
+        yield from (sample.file for task in process.tasks for sample in task.samples)
+        for thread in process.threads:
+            yield from (file for sample in thread.samples if sample.call for file in sample.call.files)
+
+
+def _awaited_names(capture: Capture) -> set[str | None]:
+    """Return the paths and the addresses that something waits on, or holds a lock on."""
+    files = {file for snapshot in capture.snapshots for file in _awaited_files(snapshot) if file}
+    sockets = [file.socket for file in files if file.socket]
+    return {*(file.path for file in files), *(name for socket in sockets for name in (socket.local, socket.peer))}
+
+
+def _local_hosts(capture: Capture) -> set[str]:
+    files = (file for snapshot in capture.snapshots for process in snapshot.processes for file in process.files)
+    return {file.socket.local.rpartition(":")[0] for file in files if file.socket and file.socket.local}
+
+
+class Paths:
+    def __init__(self, capture: Capture, verdict_text: str, names: Names) -> None:
+        # A log line that the verdict quotes may name any file, so being named is not enough.
+        self._named = {name for name in _awaited_names(capture) if name and name in verdict_text}
+        self._local_hosts, self._names = _local_hosts(capture), names
+
+    def path(self, path: str, owner: object) -> str:
+        return path if path in self._named or _OF_THE_SYSTEM.fullmatch(path) else self._names.alias(path)
+
+    def address(self, address: str, socket: Socket) -> str:
+        """Return an address, unless it is a stranger's on the internet, such as a client's."""
+        if socket.protocol == "unix":
+            return self.path(address, socket)
+        host, _, port = address.rpartition(":")
+        is_the_jobs = address in self._named or host in self._local_hosts or _PRIVATE_ADDRESS.match(host)
+        return address if is_the_jobs else f"{self._names.alias(host)}:{port}"
