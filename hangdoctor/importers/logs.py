@@ -19,7 +19,9 @@ _KERNELS = "|".join(map(re.escape, KERNEL_SIGNS))
 _EXCEPTIONS = "Error|Exception|Exit|Interrupt"
 _TAIL_LINES = 200
 _LAST_KINDS = 200
-_MOST_TELLING_LINES = 20000
+# Of a file, shared among its writers; and the least that each of many writers gets.
+_MOST_TELLING_LINES, _LEAST_TELLING_LINES = 20000, 1000
+_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _BEFORE_A_FAILURE, _AFTER_A_FAILURE = 40, 20
 _MOST_FAILURES_ALIKE, _MOST_FAILURES = 64, 1000
 
@@ -75,7 +77,8 @@ def _around_failures(lines: list[str], failures: set[str]) -> set[int]:
 
 def _last_of_each_kind(lines: list[str]) -> list[int]:
     """Return where the last kinds of line last stand, so that a flood of probes hides no work that came before it."""
-    last_places = {line: at for at, line in enumerate(lines)}
+    # Lines that differ only in their digits are of one kind, which is much quicker to see than a line's shape.
+    last_places = {line.encode(errors="replace").translate(_TO_ZEROS): at for at, line in enumerate(lines)}
     kinds: dict[str, int] = {}
     for at in sorted(last_places.values(), reverse=True):
         kinds.setdefault(shape(lines[at]), at)
@@ -84,11 +87,13 @@ def _last_of_each_kind(lines: list[str]) -> list[int]:
     return list(kinds.values())
 
 
-def kept_log(name: str, rank: int | None, written: Written, known: Known) -> Log:
+def kept_log(name: str, rank: int | None, written: Written, known: Known, writers: int) -> Log:
+    """Return what is kept of the lines of one of a file's `writers`."""
     lines, kept = written.lines, set(range(len(written.lines))[-_TAIL_LINES:])
     if len(lines) > _TAIL_LINES:
         last_places = {line: at for at, line in enumerate(lines) if line in known.telling}
-        kept.update(list(last_places.values())[:_MOST_TELLING_LINES], _around_failures(lines, known.failures))
+        share = max(_MOST_TELLING_LINES // writers, _LEAST_TELLING_LINES)
+        kept.update(list(last_places.values())[:share], _around_failures(lines, known.failures))
         kept.update(_last_of_each_kind(lines) if known.has_signs else ())
     order = sorted(kept)
     return Log(

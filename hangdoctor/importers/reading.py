@@ -90,7 +90,9 @@ def _read_the_rest(reading: Reading, rest: dict[Origin, Written], rules: Rules, 
     if known.telling or not (has_stacks or any(found.values()) or is_json):
         reading.forms.append("log")
     if reading.forms:
-        reading.logs += [kept_log(reading.name, origin.rank, written, known) for origin, written in rest.items()]
+        reading.logs += [
+            kept_log(reading.name, origin.rank, written, known, len(rest)) for origin, written in rest.items()
+        ]
 
 
 def _is_one_document(text: str) -> bool:

@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import sys
 
 import pytest
 
@@ -146,3 +147,25 @@ def test_a_rank_with_nothing_pending_is_told_from_one_that_timed_out():
 @pytest.mark.parametrize("members", [[], [5], [0, 1, 2], [0, 8, 16, 3, 4, 2], [3, 2, 1], list(range(0, 16384, 8))])
 def test_members_keep_their_order_as_runs(members):
     assert [rank for run in as_runs(members) for rank in range(*run)] == members
+
+
+def test_the_work_on_a_flood_of_timeouts_grows_with_their_number():
+    def lines_run(count):
+        calls = [(0, f"WorkNCCL(SeqNum={at}, OpType=ALLREDUCE)") for at in range(count)]
+        counts = [(1, f"[PG 1 Rank 1] last enqueued work: {at}, last completed work: {at}") for at in range(count)]
+        own = [(0, f"[PG 1 Rank 0] last enqueued work: {at + 1}, last completed work: {at}") for at in range(count)]
+        events = []
+
+        def trace(frame, event, argument):
+            events.append(event)
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            parse_timeouts([*calls, *counts, *own])
+        finally:
+            sys.settrace(before)
+        return len(events)
+
+    assert lines_run(1000) < 11 * lines_run(100)
