@@ -7,7 +7,7 @@ from typing import Literal
 
 from hangdoctor.knowledge import toml
 
-WordList = Literal["words", "labels", "units", "choices", "settings"]
+WordList = Literal["words", "labels", "units", "choices", "settings", "errors"]
 # In a pattern, `\bqueue` has the word `queue`, and a set of characters has none.
 _NO_WORDS = re.compile(r"\\[a-zA-Z]|\(\?P<\w+>|\[[^\]]{3,}\]")
 _EITHER_CASE = re.compile(r"\[([a-zA-Z])[a-zA-Z]\]")

@@ -3,7 +3,7 @@
 import functools
 
 from hangdoctor.knowledge.vocabulary import listed, words_in
-from hangdoctor.model import Gap
+from hangdoctor.model import UNTRACEABLE, Gap
 from hangdoctor.postable.cutting import cut_down, known_words
 from hangdoctor.postable.logs import hosts_in, measures
 from hangdoctor.postable.paths import Paths
@@ -15,7 +15,7 @@ _QUOTING_GAPS = ("failed", "unreachable", "stalled")
 
 @functools.cache
 def _own_wording() -> frozenset[str]:
-    return listed("words") | listed("units") | words_in(sentences.templates().values())
+    return listed("words") | listed("units") | listed("errors") | words_in(sentences.templates().values())
 
 
 class Messages:
@@ -28,6 +28,6 @@ class Messages:
 
     def sentence(self, text: str, owner: object) -> str:
         """Return a sentence of hangdoctor's own, or only the known words of one that may quote another program."""
-        if isinstance(owner, Gap) and owner.kind not in _QUOTING_GAPS:
+        if isinstance(owner, Gap) and (owner.kind not in _QUOTING_GAPS or owner.what == UNTRACEABLE):
             return text
         return cut_down(text, [*known_words(text, _own_wording()), *measures(text), *hosts_in(text, self._hosts)])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoctor.model import CAPTURE_FORMAT, Capture, Log, Process, Snapshot
+from hangdoctor.model import CAPTURE_FORMAT, UNTRACEABLE, Capture, Gap, Log, Process, Snapshot
 from tests.support.posting import posted
 
 TIMEOUT = (
@@ -62,3 +62,17 @@ def test_known_settings_stay():
     }
     (process,) = kept(processes=(Process(1, environment=settings | {"TORCH_USER_ID": "904417"}),)).processes
     assert process.environment == settings | {"TORCH_USER_ID": "_cut_"}
+
+
+@pytest.mark.parametrize(
+    "gap",
+    [
+        Gap("stalled", "Python stacks", "it did not return, and was abandoned"),
+        Gap("failed", UNTRACEABLE, "it is built for 64-bit RISC-V, unlike this machine"),
+        Gap("failed", "Python stacks", "Error: Failed to find a python interpreter in the .data section"),
+        Gap("unreachable", "host gpu01", "ssh: connect to host gpu01 port 22: Connection refused", "gpu01"),
+    ],
+    ids=lambda gap: gap.why[:20],
+)
+def test_a_common_reason_for_a_gap_stays_whole(gap):
+    assert kept(gaps=(gap,)).gaps == (gap,)
