@@ -25,7 +25,7 @@ from hangdoctor.report import markdown, page, screen, stacks, wording
 __all__ = ["Privacy", "diagnose_and_save", "diagnose_redacted", "save", "to_pass_on"]
 
 _MOST_STACK_GROUPS = 5000
-_DECISIVE_KEYS = ("state", "proven", "certificate", "waits_in", "cause", "confidence", "culprit")
+_DECISIVE_KEYS = ("state", "proven", "certificate", "waits_in", "cause", "confidence", "culprit", "fingerprint")
 
 
 class Packed(NamedTuple):

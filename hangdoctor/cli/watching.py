@@ -27,6 +27,7 @@ def _settings(given: dict[str, object], json: bool = False) -> Settings:
     durations = {"grace_s": "grace", "command_limit_s": "exec_timeout", "kill_grace_s": "kill_grace"}
     chosen |= {key: seconds(str(given[name]), f"--{name.replace('_', '-')}") for key, name in durations.items()}
     chosen |= {"command": given["exec"], "logs": not given["no_logs"], "source": not given["no_source"], "json": json}
+    chosen |= {"full": given["full"]}
     return msgspec.convert(chosen | {"rules": read_rules(msgspec.convert(given["rules"] or [], list[str]))}, Settings)
 
 
@@ -57,6 +58,7 @@ def watch(
     json: Annotated[bool, Option("--json", help="Print each verdict as one line of JSON.")] = False,
     rules: options.Rules = None,
     ask_nccl: options.AskNccl = False,
+    full: options.Full = False,
     anonymize: options.Anonymize = False,
     no_logs: options.NoLogs = False,
     no_source: options.NoSource = False,
@@ -124,6 +126,7 @@ def run(
     keep: options.Keep = None,
     rules: options.Rules = None,
     ask_nccl: options.AskNccl = False,
+    full: options.Full = False,
     anonymize: options.Anonymize = False,
     no_logs: options.NoLogs = False,
     no_source: options.NoSource = False,

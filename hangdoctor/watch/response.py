@@ -51,10 +51,12 @@ class Responder:
 
     def report(self, capture: Capture) -> Verdict:
         settings = self._settings
-        privacy = saving.Privacy(settings.anonymize, settings.logs, settings.source, _parts_of(settings.webhook))
-        diagnosis = saving.diagnose_and_save(capture, privacy, os.path.join(settings.output_dir, ""), say)
-        capture, verdict = diagnosis.capture, diagnosis.verdict
-        output.write(output.STDERR, "\n" + screen.plain(screen.report(verdict, capture, terminal.width(sys.stderr))))
+        secrets = _parts_of(settings.webhook)
+        privacy = saving.Privacy(settings.anonymize, settings.logs, settings.source, secrets, settings.full)
+        saved = saving.diagnose_and_save(capture, privacy, os.path.join(settings.output_dir, ""), say)
+        owners, verdict = saved.owners, saved.verdict
+        report = screen.report(owners.verdict, owners.capture, terminal.width(sys.stderr))
+        output.write(output.STDERR, "\n" + screen.plain(report))
         if settings.json:
             output.write(output.STDOUT, wording.as_json(verdict) + "\n")
         if verdict.bundle:

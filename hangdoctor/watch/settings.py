@@ -58,6 +58,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     keep: int | None = None
     json: bool = False
     ask_nccl: bool = False
+    full: bool = False
     anonymize: bool = False
     logs: bool = True
     source: bool = True

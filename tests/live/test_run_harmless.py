@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.support import cuda_torch, needs
-from tests.support.harness import HANGDOCTOR, is_running, wait_for
+from tests.support.harness import HANGDOCTOR, is_running, members, wait_for
 from tests.support.watching import boxed, watch
 
 NCCL_JOB = """
@@ -136,3 +136,12 @@ with hangdoctor.Watchdog():
 def test_restarts_that_cannot_work_start_nothing(desk, flags):
     assert desk.start(HANGDOCTOR, "run", *flags, "touch", "ran").wait(30) == 2
     assert "--restarts" in desk.text() and not (desk.folder / "ran").exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--full"]])
+def test_the_watchdog_passes_the_jobs_text_on_only_with_full(lab, flags):
+    job = lab.script("import threading\nready()\nthreading.Event().wait(None and 'Ottoline Quarrenden')")
+    command = 'echo "$HANGDOCTOR_VERDICT" > told'
+    assert watch(lab, job.pid, "--timeout", 1, "--once", "--exec", command, *flags).wait(60) == 3
+    passed_on = lab.text("told"), lab.text("verdicts"), str(members(*lab.bundles("out")))
+    assert ["Quarrenden" in text for text in passed_on] == [bool(flags)] * 3 and "Quarrenden" in lab.text("watch.log")
