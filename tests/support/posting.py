@@ -3,7 +3,18 @@
 import hangdoctor
 from hangdoctor.postable import postable
 
-DECISIVE = ("state", "proven", "certificate", "stalled_s", "waits_in", "cause", "confidence", "culprit", "ended")
+DECISIVE = (
+    "state",
+    "proven",
+    "certificate",
+    "stalled_s",
+    "waits_in",
+    "cause",
+    "confidence",
+    "culprit",
+    "fingerprint",
+    "ended",
+)
 
 
 def decisive(verdict):

@@ -12,6 +12,7 @@ from tests.support.posting import check_verdict_survives, decisive, posted
 def test_of_a_recording(name):
     capture = posted(recordings.load(name))
     assert recordings.gist(capture) == recordings.gist_of(name)
+    assert hangdoctor.diagnose(capture).fingerprint == hangdoctor.diagnose(recordings.load(name)).fingerprint
 
 
 @pytest.mark.parametrize("name", recordings.sample_names()[::3])
