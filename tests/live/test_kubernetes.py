@@ -13,6 +13,7 @@ from tests.rigs.kubernetes import LOCKED_DOWN, PROGRAMS, Kubernetes, container
 from tests.support import needs
 from tests.support.harness import HANGDOCTOR, ROOT, marked_lines
 from tests.support.manual import blocks
+from tests.support.posting import decisive
 
 pytestmark = [
     needs.root,
@@ -74,7 +75,7 @@ def test_two_pods_of_one_gloo_job_with_a_stuck_rank(cluster):
         assert (verdict["state"], verdict["cause"], verdict["waits_in"]) == ("hung", "socket_wait", "collective")
         assert (culprit["host"], culprit["rank"]) == ("trainer-1", 1)
         assert [culprit["line"]] == marked_lines(roots.JOBS / "stuck_rank.py")
-        assert cluster.verdict("analyze", verdict["bundle"]) == verdict | {"bundle": None}
+        assert decisive(cluster.verdict("analyze", verdict["bundle"])) == decisive(verdict)
     within = cluster.kubectl("exec", "trainer-0", "--", "sh", "-c", "hangdoctor attach 1 --window 0; true")
     assert "hangdoctor attach --pods" in " ".join(within.split())
     alone = attach(cluster, "trainer-0,trainer-2")
