@@ -2,25 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from hangdoctor.analysis import (
-    awaits,
-    certificate,
-    findings,
-    gpu_load,
-    history,
-    progress,
-    records,
-    topology,
-    unrelated,
-    verdict,
-    waits,
-)
+from hangdoctor.analysis import certificate, findings, progress, records, topology, verdict
 from hangdoctor.analysis.certificate import Claim, Judgement
 from hangdoctor.analysis.chain import Chain, find_bottleneck, follow_waits
 from hangdoctor.analysis.findings import Finding
-from hangdoctor.analysis.findings.circumstances import has_ended
-from hangdoctor.analysis.job import Job
+from hangdoctor.analysis.findings.logs.job_end import has_ended
+from hangdoctor.analysis.job import Job, gpu_load
 from hangdoctor.analysis.needs import Ranking
+from hangdoctor.analysis.recognise import awaits, waits
+from hangdoctor.analysis.topology import separate_jobs
+from hangdoctor.analysis.watchdog import history
 from hangdoctor.model import Capture
 
 
@@ -93,7 +84,7 @@ def _analyse(capture: Capture) -> Analysis:
 
 def _other_hangs(whole: Analysis) -> tuple[Analysis, ...]:
     job, threads = whole.job, whole.chain.threads
-    parts = unrelated.separate_parts(job)
+    parts = separate_jobs.separate_parts(job)
     if len(parts) < 2 or not threads:
         return ()
     rest = (tuple(host.snapshot for host in part) for part in parts if threads[-1].proc.host not in part)

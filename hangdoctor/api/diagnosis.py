@@ -3,10 +3,12 @@
 import functools
 from typing import NamedTuple
 
-from hangdoctor.analysis import deadlines, kill_scope, progress, unrelated, unsaved_work
-from hangdoctor.analysis.kill_scope import ElasticRank, OtherWork
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.impact import deadlines, kill_scope, unsaved_work
+from hangdoctor.analysis.impact.kill_scope import ElasticRank, OtherWork
 from hangdoctor.analysis.pipeline import analyse, survey
-from hangdoctor.analysis.work import Found, StepReading, find_work, idles_by_design, read_step
+from hangdoctor.analysis.topology import separate_jobs
+from hangdoctor.analysis.watchdog.work import Found, StepReading, find_work, idles_by_design, read_step
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Log, Scan, Snapshot, StackGroup, StepSource, Verdict
 from hangdoctor.report import explain, scan
 from hangdoctor.report.quoted import quoted_verdict
@@ -62,7 +64,9 @@ class Diagnosis:
     def involved_hosts(self) -> set[str | None]:
         """Those of the verdict's chain, and all that are tied to them. Declared progress speaks for every host."""
         job, on_chain = self._analysis.job, {each.proc.host for each in self._analysis.chain.threads}
-        parts = (part for part in unrelated.separate_parts(job) if job.capture.silence or on_chain.intersection(part))
+        parts = (
+            part for part in separate_jobs.separate_parts(job) if job.capture.silence or on_chain.intersection(part)
+        )
         return {host.snapshot.host for part in parts for host in part}
 
     @property

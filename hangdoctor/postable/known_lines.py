@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from hangdoctor.analysis.findings import last_word, routine
+from hangdoctor.analysis.findings.logs import last_word, progress_lines
 from hangdoctor.analysis.parties import family
 from hangdoctor.formats import log_shapes, nccl_log, tracebacks
 from hangdoctor.formats.gpu_kernels import KERNEL_SIGNS, kernel_in
@@ -80,7 +80,7 @@ def telling_patterns(rules: Rules) -> list[str]:
 def _hints() -> list[re.Pattern[str]]:
     """Return the patterns that the analysis tries on any line, known or not."""
     subjects = (re.compile(signs.alternatives, re.I) for signs in (log_signs.OF_RANKS, log_signs.OF_GPUS))
-    return [routine.TROUBLE, WAITING_WORDS, OF_TORCH, pattern(log_signs.AMD.alternatives), *subjects]
+    return [progress_lines.TROUBLE, WAITING_WORDS, OF_TORCH, pattern(log_signs.AMD.alternatives), *subjects]
 
 
 def _xid_in(line: str) -> object:

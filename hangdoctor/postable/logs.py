@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from hangdoctor.analysis.findings import last_word, routine
+from hangdoctor.analysis.findings.logs import last_word, progress_lines
 from hangdoctor.formats import log_shapes
 from hangdoctor.formats.code_lines import lone_line
 from hangdoctor.knowledge.rules import Rules
@@ -129,7 +129,7 @@ class LogCutter:
             readable = cut_down(line, [*needs.spans, *self._readable(line, needs.known)], mark)
             if _reads_alike(line, readable, needs):
                 return readable
-        if not routine.WORD.search(line):
+        if not progress_lines.WORD.search(line):
             return cut_down(line, needs.spans, "0", "0")
         bare = cut_down(line, [*needs.spans, *self._completed_words(line, needs.spans)], mark)
         # A pattern may allow only so many characters between its words.
@@ -154,4 +154,4 @@ def _reads_alike(line: str, cut: str, needs: Needs) -> bool:
 def _stand_in(line: str, mark: str) -> str:
     if last_word.RULE.fullmatch(line):
         return _RULE
-    return mark if routine.WORD.search(line) else _FIGURES
+    return mark if progress_lines.WORD.search(line) else _FIGURES

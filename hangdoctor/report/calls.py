@@ -8,7 +8,7 @@ from hangdoctor.model import Collective
 from hangdoctor.model.phrases import counted
 
 if TYPE_CHECKING:
-    from hangdoctor.analysis.records.nodes import RecordedGroup
+    from hangdoctor.analysis.job.recorded import RecordedGroup
 
 # torch's C++ names for what its users know as torch.float32 and so on. The rest differ only in letter case.
 _DTYPES = {

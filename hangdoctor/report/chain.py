@@ -5,12 +5,12 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from hangdoctor.analysis.job import Group, ProcessNode, ThreadNode
+from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.parties.holders import runners_of
 from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
-from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.topology import meeting_point
 from hangdoctor.model import Link, RankGroup
 from hangdoctor.model.phrases import counted, numbered

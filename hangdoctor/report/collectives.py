@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank, call_site
 from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Collective, Frame, PendingCollective, RankCall, SourceLine

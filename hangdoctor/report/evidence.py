@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import owed
-from hangdoctor.analysis.findings.circumstances import has_ended
+from hangdoctor.analysis.findings.logs.job_end import has_ended
+from hangdoctor.analysis.impact import held_up
 from hangdoctor.analysis.job import Group, Job
 from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.resolve.collectives import why_unrecorded
+from hangdoctor.analysis.resolve.ranks.collectives import why_unrecorded
 from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import job_variables
@@ -75,7 +75,7 @@ def _gpu_notes(job: Job, verdict: Conclusion) -> Iterator[Evidence]:
 
 def _of_the_stall(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
     chain, end = analysis.chain, analysis.chain.end
-    for blocked in filter(None, map(owed.blocked_loop, chain.threads)):
+    for blocked in filter(None, map(held_up.blocked_loop, chain.threads)):
         yield Evidence("seen", say(blocked))
     guesses = (
         *(edge.inferred for _, edge in chain.path if edge),

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from hangdoctor.analysis.certificate import PREMISES
 from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import StackGroup
 from hangdoctor.model.phrases import counted, numbered
 from hangdoctor.report.names import label

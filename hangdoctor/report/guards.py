@@ -3,8 +3,8 @@
 from itertools import islice
 
 from hangdoctor.analysis.job import ProcessNode
+from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.results import bare_name
 from hangdoctor.knowledge.frames import needs_every_rank
 from hangdoctor.model import Frame, SourceLine
 from hangdoctor.report.library_frames import below_own_code

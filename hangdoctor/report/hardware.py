@@ -1,6 +1,6 @@
 """What the job runs on, since advice for one maker's GPUs is no use to another's."""
 
-from hangdoctor.analysis.findings import circumstances
+from hangdoctor.analysis.findings.logs import job_end
 from hangdoctor.analysis.job import Job
 from hangdoctor.knowledge.libraries import AnyOf
 
@@ -18,4 +18,4 @@ def is_on_amd(job: Job) -> bool:
     frames = (frame for host in job.hosts for stack in host.snapshot.stacks for frame in stack)
     names = {f"{frame.function} {frame.file or frame.library}" for frame in frames}
     names.update(name for proc in job.members for name in proc.record.libraries)
-    return circumstances.has_amd_gpus(job) or any(map(_AMD_CODE.search, names))
+    return job_end.has_amd_gpus(job) or any(map(_AMD_CODE.search, names))

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.history import stalled_worker, step_name
 from hangdoctor.analysis.job import Job
+from hangdoctor.analysis.watchdog.history import stalled_worker, step_name
 from hangdoctor.model import Evidence, LastCheckpoint
 from hangdoctor.model.phrases import counted, duration
 from hangdoctor.report.names import label

@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from hangdoctor.analysis.results import Wait, bare_name
+from hangdoctor.analysis.job.results import Wait, bare_name
 from hangdoctor.knowledge.frames import is_landmark
 from hangdoctor.knowledge.paths import owner, package_of
 from hangdoctor.knowledge.rows import type_of

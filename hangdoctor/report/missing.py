@@ -4,8 +4,8 @@ import re
 from itertools import chain
 
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.findings.circumstances import has_ended, kernel_name
-from hangdoctor.analysis.findings.routine import logs_of
+from hangdoctor.analysis.findings.logs.job_end import has_ended, kernel_name
+from hangdoctor.analysis.findings.logs.progress_lines import logs_of
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.report.hardware import is_on_amd, is_on_cpus

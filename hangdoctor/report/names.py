@@ -3,8 +3,7 @@
 import os
 import re
 
-from hangdoctor.analysis import gpu_load
-from hangdoctor.analysis.job import ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job import ProcessNode, TaskNode, ThreadNode, gpu_load
 from hangdoctor.analysis.progress.loops import own_frames
 from hangdoctor.model import Gpu, Process, Value
 from hangdoctor.model.phrases import counted, numbered, shortened, size

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job
+from hangdoctor.analysis.job.recorded import RecordedGroup
 from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Advice
 from hangdoctor.report import missing

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.channels import socket_peer
 from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job.channels import socket_peer
 from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import toml

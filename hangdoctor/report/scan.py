@@ -2,10 +2,9 @@
 
 import shlex
 
-from hangdoctor.analysis import gpu_load
-from hangdoctor.analysis.findings import gpu_faults
-from hangdoctor.analysis.holders import holders_and_notes, judge_holder
-from hangdoctor.analysis.job import Host, Job
+from hangdoctor.analysis.findings.hardware import gpu_faults
+from hangdoctor.analysis.gpu_holders import holders_and_notes, judge_holder
+from hangdoctor.analysis.job import Host, Job, gpu_load
 from hangdoctor.model import Gpu, GpuHolder, GpuReport, HolderReport, Scan
 from hangdoctor.model.phrases import shortened
 from hangdoctor.report.sentences import say

@@ -1,6 +1,6 @@
 """The verdict's one sentence: the chain's end, and for a job at work what a person can check it by."""
 
-from hangdoctor.analysis import owed
+from hangdoctor.analysis.impact import held_up
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.pipeline import Analysis
@@ -71,5 +71,5 @@ def _with_objection(analysis: Analysis) -> str:
 
 
 def summary(analysis: Analysis) -> str:
-    unanswered = owed.unanswered(analysis.job) if analysis.conclusion.state in ("hung", "unknown") else None
+    unanswered = held_up.unanswered(analysis.job) if analysis.conclusion.state in ("hung", "unknown") else None
     return f"{say(unanswered)}; {_with_objection(analysis)}" if unanswered else _with_objection(analysis)

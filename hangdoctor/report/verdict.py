@@ -1,7 +1,7 @@
 """The verdict: the analysis's conclusion, with its words."""
 
+from hangdoctor.analysis.impact.unsaved_work import last_checkpoint
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.unsaved_work import last_checkpoint
 from hangdoctor.model import OtherHang, Verdict
 from hangdoctor.report import chain, evidence
 from hangdoctor.report.collectives import pending_collectives

@@ -2,7 +2,7 @@
 
 import bisect
 
-from hangdoctor.analysis.work import step_order
+from hangdoctor.analysis.watchdog.work import step_order
 from hangdoctor.model import StepSource
 
 _MOST_READINGS = 4096

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from hangdoctor.analysis.work import step_order
+from hangdoctor.analysis.watchdog.work import step_order
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.model import StepSource, Work
 from hangdoctor.observe import programs

@@ -4,15 +4,15 @@
 `unknown`. So missing evidence can only take `hung` away, and a false `hung` is one wrong premise.
 """
 
-from hangdoctor.analysis import history
 from hangdoctor.analysis.certificate import age, health, owed
 from hangdoctor.analysis.certificate.stall import Stall
 from hangdoctor.analysis.certificate.terms import PREMISES, Certificate, Claim, Judgement, Objection, Premise
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.job import Job, Node, ThreadNode
+from hangdoctor.analysis.job.recorded import RecordedGroup
 from hangdoctor.analysis.parties import calls, serving
-from hangdoctor.analysis.records.nodes import RecordedGroup
+from hangdoctor.analysis.watchdog import history
 
 __all__ = ["PREMISES", "Certificate", "Claim", "Judgement", "Objection", "judge"]
 

@@ -1,10 +1,11 @@
 """Which threads may be doing the job's work. No answer here depends on what the job calls its threads or functions."""
 
-from hangdoctor.analysis import history, progress
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import changes_of
-from hangdoctor.analysis.work import is_called_a_step, read_step
+from hangdoctor.analysis.watchdog import history
+from hangdoctor.analysis.watchdog.work import is_called_a_step, read_step
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import owner
 

@@ -1,8 +1,7 @@
 """The evidence that `progressing` and `idle` need. Neither follows from a failure to show a hang."""
 
-from hangdoctor.analysis import pools
 from hangdoctor.analysis.certificate.terms import Claim
-from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.job import Job, ThreadNode, scheduler_roles
 from hangdoctor.analysis.parties import serving
 
 
@@ -11,7 +10,7 @@ def advances(job: Job, claim: Claim) -> bool:
     root = claim.path[-1] if claim.path else None
     if not isinstance(root, ThreadNode) or job.capture.silence or claim.names_a_fault:
         return False
-    if root.motion == "advancing" or pools.results_arrive(root):
+    if root.motion == "advancing" or scheduler_roles.results_arrive(root):
         return True
     if root.proc.record.vanished:
         return root not in job.entries and not root.proc.group

@@ -3,11 +3,11 @@
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import activity, stillness
 from hangdoctor.analysis.certificate.terms import Claim, Objection
-from hangdoctor.analysis.channels import far_ends, is_listener
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
+from hangdoctor.analysis.job.channels import far_ends, is_listener
+from hangdoctor.analysis.job.recorded import RecordedGroup
 from hangdoctor.analysis.parties import family, serving
-from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.analysis.topology.entries import has_left
 
 _FILE_EVENTS = "anon_inode:inotify"

@@ -2,11 +2,11 @@
 
 from itertools import pairwise
 
-from hangdoctor.analysis import pools, progress
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode, scheduler_roles
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.knowledge import thresholds
 
@@ -34,7 +34,11 @@ def unread_process(proc: ProcessNode) -> Objection | None:
 
 def lacks_its_stack(thread: ThreadNode) -> bool:
     """Return whether it runs Python, and no sample has its frames."""
-    if any(wait.stack for wait in thread.waits) or not thread.proc.record.python or pools.is_daemon(thread.proc):
+    if (
+        any(wait.stack for wait in thread.waits)
+        or not thread.proc.record.python
+        or scheduler_roles.is_daemon(thread.proc)
+    ):
         return False
     # MPI_Finalize and other exit handlers are called after the interpreter has shut down.
     if "exiting" in thread.proc.main.roles and not thread.record.ident:

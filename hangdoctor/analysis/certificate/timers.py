@@ -5,8 +5,8 @@ from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
+from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.progress import traffic
-from hangdoctor.analysis.results import Wait
 from hangdoctor.knowledge import thresholds
 
 # An event loop's timeout is rounded up to a millisecond, and its tasks are read a moment after it.

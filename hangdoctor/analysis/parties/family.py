@@ -2,10 +2,9 @@
 
 import re
 
-from hangdoctor.analysis import pools
-from hangdoctor.analysis.channels import socket_peer
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, ProcessNode, address_scope
+from hangdoctor.analysis.job import Job, ProcessNode, address_scope, scheduler_roles
+from hangdoctor.analysis.job.channels import socket_peer
 from hangdoctor.model import Exit
 
 EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?([\w.]*(?:Error|Exception|Exit|Interrupt))\b")
@@ -26,7 +25,9 @@ def live_children(proc: ProcessNode) -> list[ProcessNode]:
 
 def unread_processes(job: Job) -> list[ProcessNode]:
     """Living Python processes of the job, of which no stack could be read."""
-    living = (proc for proc in job.members if proc.record.python and not proc.dead and not pools.is_daemon(proc))
+    living = (
+        proc for proc in job.members if proc.record.python and not proc.dead and not scheduler_roles.is_daemon(proc)
+    )
     # One that is in MPI_Finalize or another exit handler has no interpreter left.
     return [proc for proc in living if not proc.python_threads and "exiting" not in proc.main.roles]
 

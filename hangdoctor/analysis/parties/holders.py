@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.channels import far_ends
 from hangdoctor.analysis.job import Host, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job.channels import far_ends
+from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.parties import family
-from hangdoctor.analysis.results import bare_name
 from hangdoctor.knowledge.paths import is_library, owner
 from hangdoctor.model import HeldSemaphore, LockWait, OpenFile
 

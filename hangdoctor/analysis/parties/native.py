@@ -1,7 +1,7 @@
 """Threads and programs with no Python in them that compute for a caller."""
 
-from hangdoctor.analysis import gpu_load, progress
-from hangdoctor.analysis.job import ProcessNode, ThreadNode
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.job import ProcessNode, ThreadNode, gpu_load
 from hangdoctor.analysis.parties import family
 from hangdoctor.knowledge import thresholds
 

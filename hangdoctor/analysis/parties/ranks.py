@@ -3,8 +3,8 @@
 import re
 
 from hangdoctor.analysis.job import Group, ProcessNode, ThreadNode
+from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.parties import native
-from hangdoctor.analysis.results import bare_name
 
 
 def autograd_thread(thread: ThreadNode) -> ThreadNode | None:

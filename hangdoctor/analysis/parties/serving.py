@@ -1,9 +1,9 @@
 """Which threads serve clients, and whether they answer them."""
 
 from hangdoctor.analysis import progress, topology
-from hangdoctor.analysis.channels import is_accepted, is_listener
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job.channels import is_accepted, is_listener
 from hangdoctor.analysis.parties import family
 from hangdoctor.knowledge import thresholds
 

@@ -3,10 +3,10 @@
 import functools
 from dataclasses import dataclass
 
-from hangdoctor.analysis import pools, progress
-from hangdoctor.analysis.channels import is_accepted, socket_peer
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode, scheduler_roles
+from hangdoctor.analysis.job.channels import is_accepted, socket_peer
 from hangdoctor.analysis.parties import family
 from hangdoctor.knowledge.pools import pool_named
 from hangdoctor.model import PoolStatus, PoolTask
@@ -30,34 +30,36 @@ class Pool:
     @functools.cached_property
     def servers(self) -> list[ThreadNode]:
         threads = (thread for proc in self.job.procs for thread in proc.threads)
-        return [each for each in threads if any(w.serves and w.pool == self.name for w in pools.works_of(each))]
+        return [
+            each for each in threads if any(w.serves and w.pool == self.name for w in scheduler_roles.works_of(each))
+        ]
 
     @functools.cached_property
     def runners(self) -> dict[PoolTask, ThreadNode]:
-        return {task: thread for thread in self.servers for task in pools.tasks_run(thread)}
+        return {task: thread for thread in self.servers for task in scheduler_roles.tasks_run(thread)}
 
     @functools.cached_property
     def actors(self) -> dict[str | None, ProcessNode]:
-        return {actor: proc for proc in self.members if (actor := pools.actor_of(proc))}
+        return {actor: proc for proc in self.members if (actor := scheduler_roles.actor_of(proc))}
 
     @functools.cached_property
     def busy(self) -> list[ThreadNode]:
         """The threads that have a task in hand, less those of the library's own actors."""
         found = [each for each in self.servers if not each.proc.dead and (each.working or not each.is_idle)]
-        found = [each for each in found if not pools.actor_of(each.proc) or _works_for_the_user(each)]
+        found = [each for each in found if not scheduler_roles.actor_of(each.proc) or _works_for_the_user(each)]
         of_actors = (thread for proc in self.actors.values() for thread in proc.python_threads)
         return list(dict.fromkeys([*found, *(each for each in of_actors if _works_for_the_user(each))]))
 
     @functools.cached_property
     def starting(self) -> list[ThreadNode]:
         """A worker that has yet to take its first task, or a program that installs what it needs."""
-        below = (child for proc in self.members if pools.is_daemon(proc) for child in proc.children)
-        new = (each for each in below if pools.part_of(each) in (None, "worker") and not each.dead)
+        below = (child for proc in self.members if scheduler_roles.is_daemon(proc) for child in proc.children)
+        new = (each for each in below if scheduler_roles.part_of(each) in (None, "worker") and not each.dead)
         return [each.main for each in new if not (each.record.samples and _has_always_served(each))]
 
     @functools.cached_property
     def halted(self) -> list[ThreadNode]:
-        needed = (proc for proc in self.members if pools.part_of(proc) == "node" or _is_plain_worker(proc))
+        needed = (proc for proc in self.members if scheduler_roles.part_of(proc) == "node" or _is_plain_worker(proc))
         return [proc.main for proc in needed if proc.main.mechanism == "stopped"]
 
     @functools.cached_property
@@ -92,10 +94,10 @@ class Pool:
 
     def is_whole(self, waiter: ThreadNode) -> bool:
         """Every worker that might have the task was read."""
-        if nodes := sum(pools.part_of(proc) == "node" for proc in self.members):
+        if nodes := sum(scheduler_roles.part_of(proc) == "node" for proc in self.members):
             return self.status is not None and self.status.nodes <= nodes
         # Here the scheduler runs in the client, and each worker is connected to it.
-        proc = waiter.proc.parent if pools.serves(waiter) and waiter.proc.parent else waiter.proc
+        proc = waiter.proc.parent if scheduler_roles.serves(waiter) and waiter.proc.parent else waiter.proc
         accepted = (file for file in proc.record.files if file.socket and file.socket.peer and is_accepted(proc, file))
         return bool(self.servers) and all(socket_peer(self.job, proc, file) for file in accepted)
 
@@ -106,7 +108,7 @@ def _pool(job: Job, name: str) -> Pool:
 
 
 def _is_plain_worker(proc: ProcessNode) -> bool:
-    return pools.part_of(proc) == "worker" and not pools.actor_of(proc)
+    return scheduler_roles.part_of(proc) == "worker" and not scheduler_roles.actor_of(proc)
 
 
 def _has_always_served(proc: ProcessNode) -> bool:
@@ -115,11 +117,13 @@ def _has_always_served(proc: ProcessNode) -> bool:
 
 
 def _works_for_the_user(thread: ThreadNode) -> bool:
-    return "background" not in thread.roles and (any(map(pools.in_own_code, thread.waits)) or _runs_own_tasks(thread))
+    return "background" not in thread.roles and (
+        any(map(scheduler_roles.in_own_code, thread.waits)) or _runs_own_tasks(thread)
+    )
 
 
 def pool_of(job: Job, thread: ThreadNode) -> Pool | None:
-    if works := pools.works_of(thread):
+    if works := scheduler_roles.works_of(thread):
         return _pool(job, works[-1].pool)
     return _pool(job, thread.proc.record.pool.pool) if thread.proc.record.pool else None
 

@@ -4,7 +4,8 @@ from collections import Counter
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.pools import takes_new_tasks
+from hangdoctor.analysis.job.results import Progress
+from hangdoctor.analysis.job.scheduler_roles import takes_new_tasks
 from hangdoctor.analysis.progress import event_loops, message_polls, traffic
 from hangdoctor.analysis.progress.changes import Change, changes_of
 from hangdoctor.analysis.progress.compilers import running_compilers
@@ -15,7 +16,6 @@ from hangdoctor.analysis.progress.motion import has_not_run, motion_of
 from hangdoctor.analysis.progress.sequences import collectives_complete
 from hangdoctor.analysis.progress.traffic import passes_messages, streams_data
 from hangdoctor.analysis.progress.weighing import is_tally
-from hangdoctor.analysis.results import Progress
 from hangdoctor.knowledge.names import HEARTBEAT, STEP
 from hangdoctor.knowledge.paths import owner
 

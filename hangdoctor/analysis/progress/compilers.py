@@ -2,7 +2,7 @@
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ThreadNode
-from hangdoctor.analysis.results import Progress
+from hangdoctor.analysis.job.results import Progress
 
 # Optimisers do loop for ever now and then, so one file that takes longer than this is in doubt again.
 _LONGEST_COMPILE_S = 1800

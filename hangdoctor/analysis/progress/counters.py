@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.results import Wait
+from hangdoctor.analysis.job.results import Wait
 from hangdoctor.knowledge.names import GLOBAL_STEP, LIBRARY_COUNTER, STEP, is_step_counter
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame, Value

@@ -1,12 +1,12 @@
 """The progress of an event loop's thread, which is that of its tasks. Probes and heartbeats wake it too."""
 
-from hangdoctor.analysis.channels import is_listener
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job.channels import is_listener
+from hangdoctor.analysis.job.results import Progress
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.loops import own_frames
 from hangdoctor.analysis.progress.motion import has_not_run
-from hangdoctor.analysis.results import Progress
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.names import HEARTBEAT
 

@@ -6,10 +6,9 @@ any use of a tensor's value can enter it, as `if tensor:` does. So it looks like
 
 from collections.abc import Mapping
 
-from hangdoctor.analysis import gpu_load
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, ThreadNode
-from hangdoctor.analysis.results import Progress
+from hangdoctor.analysis.job import Group, Job, ThreadNode, gpu_load
+from hangdoctor.analysis.job.results import Progress
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Trait
 from hangdoctor.knowledge.paths import is_library

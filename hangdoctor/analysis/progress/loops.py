@@ -8,8 +8,8 @@ from itertools import pairwise
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job.results import Wait, bare_name
 from hangdoctor.analysis.progress.timeouts import always_times_out
-from hangdoctor.analysis.results import Wait, bare_name
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.calls import Effect, effect_of
 from hangdoctor.knowledge.names import NUMERICAL

@@ -2,8 +2,8 @@
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job.results import Progress
 from hangdoctor.analysis.progress.loops import CircledLoop
-from hangdoctor.analysis.results import Progress
 from hangdoctor.knowledge.calls import POLLS_MESSAGE
 
 

@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job.results import Motion
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import Change
 from hangdoctor.analysis.progress.loops import CircledLoop, changes_place, own_frames, pauses
 from hangdoctor.analysis.progress.measures import clearest_change
 from hangdoctor.analysis.progress.weighing import is_tally, weigh
-from hangdoctor.analysis.results import Motion
 from hangdoctor.knowledge.names import HEARTBEAT, WAITING, WAITING_WORDS
 from hangdoctor.model import iterator_name
 

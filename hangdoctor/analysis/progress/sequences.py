@@ -2,7 +2,7 @@
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ProcessNode
-from hangdoctor.analysis.results import bare_name
+from hangdoctor.analysis.job.results import bare_name
 
 
 def _are_a_bystanders(proc: ProcessNode) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
-from hangdoctor.analysis.channels import is_listener
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
-from hangdoctor.analysis.results import Wait
+from hangdoctor.analysis.job.channels import is_listener
+from hangdoctor.analysis.job.results import Wait
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import Socket

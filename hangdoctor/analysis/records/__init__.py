@@ -1,9 +1,9 @@
 """Lines up the ranks' records of their collectives, from whichever source has them."""
 
 from hangdoctor.analysis.job import Job, ProcessNode
-from hangdoctor.analysis.records import ras, sources
+from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
+from hangdoctor.analysis.records import ras_counts, sources
 from hangdoctor.analysis.records.lining_up import line_up
-from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
 
 __all__ = ["arrange"]
 
@@ -17,7 +17,7 @@ def arrange(job: Job) -> tuple[list[RecordedGroup], dict[ProcessNode, RecordedRa
         ranks = sources.recorded_ranks(job, world, is_only)
         found = line_up(ranks)
         if is_only and not any(group.source in ("memory", "dump") for group in found):
-            found = ras.line_up(job, ranks) or found
+            found = ras_counts.line_up(job, ranks) or found
         groups += found
         by_process |= {each.proc: each for each in ranks.values() if each.proc}
     return groups, by_process

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
 from hangdoctor.model import Collective, ProcessGroup, Runs
 
 # "send 0->1" and "recv 1<-0", in the group's own numbers (torch 2.3 to 2.14).

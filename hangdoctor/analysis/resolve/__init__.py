@@ -8,16 +8,18 @@ from dataclasses import replace
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode
+from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Activity, End, Need, Ranking
-from hangdoctor.analysis.records.nodes import RecordedGroup, RecordedRank
-from hangdoctor.analysis.resolve import collectives, full_queues, locks, pools, recorded, servers, tasks
+from hangdoctor.analysis.resolve import scheduled_work, servers
 from hangdoctor.analysis.resolve.cycles import cycle_end
+from hangdoctor.analysis.resolve.ranks import collectives, recorded
 from hangdoctor.analysis.resolve.registry import RESOLVERS, Moving
+from hangdoctor.analysis.resolve.threads import full_queues, locks, tasks
 
 __all__ = ["Moving", "cycle_end", "resolve"]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 
 def _only_pauses(thread: ThreadNode) -> bool:
@@ -43,7 +45,7 @@ def _by_mechanism(job: Job, thread: ThreadNode) -> Need:
 
 def _need_of(job: Job, thread: ThreadNode) -> Need:
     need = _by_mechanism(job, thread)
-    need = pools.with_workers(job, thread, full_queues.for_operation(thread.wait.operation, need))
+    need = scheduled_work.with_workers(job, thread, full_queues.for_operation(thread.wait.operation, need))
     if not any(edge.is_observed for edge in need.edges):
         need = locks.keeps_the_gil(thread) or need
     need = need._replace(edges=(*need.edges, *recorded.may_be_awaited(thread, need)))

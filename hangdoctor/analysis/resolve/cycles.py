@@ -4,7 +4,8 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Node, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Ranking
 from hangdoctor.analysis.parties import ranks
-from hangdoctor.analysis.resolve import crossed_groups, locks
+from hangdoctor.analysis.resolve.ranks import crossed_groups
+from hangdoctor.analysis.resolve.threads import locks
 
 
 def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:

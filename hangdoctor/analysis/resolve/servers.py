@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from hangdoctor.analysis import progress, topology
-from hangdoctor.analysis.channels import is_listener
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job.channels import is_listener
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, serving
-from hangdoctor.analysis.resolve import candidates, failures, tasks
+from hangdoctor.analysis.resolve import candidates, failed_parties
 from hangdoctor.analysis.resolve.candidates import guesses
+from hangdoctor.analysis.resolve.threads import tasks
 from hangdoctor.model import Socket
 
 
@@ -44,7 +45,7 @@ def _unexplained_request(job: Job, handler: ThreadNode, end: End) -> End:
     """A long poll waits just so. One with a timeout, or that streams its answer, is at least meant to."""
     proc = handler.proc
     if dead := next(
-        filter(None, (failures.died(handler, each, below=True) for each in family.with_descendants(proc))), None
+        filter(None, (failed_parties.died(handler, each, below=True) for each in family.with_descendants(proc))), None
     ):
         return dead
     if end.seen:
@@ -108,7 +109,7 @@ def as_an_idle_entry(job: Job, entry: ThreadNode, need: Need) -> Need:
     if job.capture.silence is None and (shown := serving.answers(proc)):
         end = End(Ranking.MOVING, None, fact("end.answers", who=proc, shown=shown))
     elif zombie := next(zombies, None):
-        reason = fact("end.idle_without_child", who=entry, other=zombie, status=failures.known_status(zombie))
+        reason = fact("end.idle_without_child", who=entry, other=zombie, status=failed_parties.known_status(zombie))
         end = End(Ranking.UNCLEAR, "child_died", reason, blame=zombie)
     elif not job.requests and (count := sum(map(_unanswered_connections, members))):
         end = End(Ranking.UNCLEAR, "unknown", fact("end.connections_unanswered", who=entry, count=count))

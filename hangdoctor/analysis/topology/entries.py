@@ -1,7 +1,6 @@
 """Whose waits are the job's: its ranks', or those of its top programs."""
 
-from hangdoctor.analysis import pools
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode, scheduler_roles
 from hangdoctor.analysis.topology.claims import HELPER_ROLES, is_wrapper
 
 
@@ -17,25 +16,27 @@ def _runs_steps(shell: ProcessNode) -> bool:
 
 def _runs_under_a_daemon(proc: ProcessNode) -> bool:
     """As a driver does that was submitted to the cluster."""
-    return proc.parent is not None and (pools.is_daemon(proc.parent) or _runs_under_a_daemon(proc.parent))
+    return proc.parent is not None and (scheduler_roles.is_daemon(proc.parent) or _runs_under_a_daemon(proc.parent))
 
 
 def _tasks(job: Job) -> list[ThreadNode]:
     """On a node that has only workers, what they have in hand."""
-    workers = [proc for proc in job.members if pools.part_of(proc) == "worker" and not proc.dead]
-    threads = (thread for proc in workers for thread in proc.threads if pools.serves(thread) or thread is proc.main)
+    workers = [proc for proc in job.members if scheduler_roles.part_of(proc) == "worker" and not proc.dead]
+    threads = (
+        thread for proc in workers for thread in proc.threads if scheduler_roles.serves(thread) or thread is proc.main
+    )
     busy = [thread for thread in threads if thread.present and not thread.is_idle]
     return busy or [proc.main for proc in workers or job.members if proc.record.pool][:1]
 
 
 def _programs(job: Job) -> list[ProcessNode]:
     """The job's top processes, looking through launchers, shells and a cluster's daemons."""
-    tops = [proc for proc in job.members if proc.parent is None and pools.part_of(proc) in (None, "client")]
-    tops += [proc for proc in job.members if pools.part_of(proc) == "client" and _runs_under_a_daemon(proc)]
+    tops = [proc for proc in job.members if proc.parent is None and scheduler_roles.part_of(proc) in (None, "client")]
+    tops += [proc for proc in job.members if scheduler_roles.part_of(proc) == "client" and _runs_under_a_daemon(proc)]
     found, pending = [], [proc for proc in tops if not proc.roles & HELPER_ROLES] or tops
     for proc in pending:
         below = [child for child in proc.children if not child.dead and "helper" not in child.roles]
-        below = [child for child in below if not pools.is_daemon(child)]
+        below = [child for child in below if not scheduler_roles.is_daemon(child)]
         if (
             is_wrapper(proc)
             and below

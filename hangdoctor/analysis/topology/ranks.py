@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from hangdoctor.analysis.gpu_load import gpu_by_environment
 from hangdoctor.analysis.job import Group, Job, Placement, ProcessNode
+from hangdoctor.analysis.job.gpu_load import gpu_by_environment
 from hangdoctor.analysis.topology.claims import (
     HELPER_ROLES,
     Claim,

@@ -1,8 +1,8 @@
 """What a server owes: the requests that it has read, and did not answer in all the time that it was watched."""
 
-from hangdoctor.analysis.channels import is_accepted, is_listener
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
-from hangdoctor.analysis.pools import in_own_code
+from hangdoctor.analysis.job.channels import is_accepted, is_listener
+from hangdoctor.analysis.job.scheduler_roles import in_own_code
 
 
 def is_handler(node: ThreadNode) -> bool:

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from hangdoctor.analysis import gpu_load
+from hangdoctor.analysis.job import gpu_load
 from hangdoctor.analysis.pipeline import analyse, survey
 from hangdoctor.model import OpenFile, Socket, Value
 from hangdoctor.report.verdict import verdict_of

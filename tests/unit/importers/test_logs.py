@@ -7,7 +7,7 @@ import re
 import pytest
 
 import hangdoctor
-from hangdoctor.analysis.findings import circumstances
+from hangdoctor.analysis.findings.logs import job_end
 from hangdoctor.analysis.pipeline import survey
 from hangdoctor.importers import thinning
 from hangdoctor.knowledge import libraries, log_signs
@@ -175,7 +175,7 @@ def test_amds_tables(tmp_path, name):
     assert (gpus[0].samples[0].used_percent or gpus[0].samples[0].used_bytes) in (60, 90000 * MIB, 90 * GIB)
     verdict = hangdoctor.diagnose(capture)
     assert (verdict.waits_in, verdict.culprit.rank) == ("collective", 2)
-    assert circumstances.has_amd_gpus(survey(capture))
+    assert job_end.has_amd_gpus(survey(capture))
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_amds_tables(tmp_path, name):
     ],
 )
 def test_whether_a_log_is_of_amds_gpus(tmp_path, text, is_amd):
-    assert circumstances.has_amd_gpus(survey(loaded(tmp_path, text))) == is_amd
+    assert job_end.has_amd_gpus(survey(loaded(tmp_path, text))) == is_amd
 
 
 LISTED = (
@@ -219,7 +219,7 @@ def test_a_debugger_names_the_kernel(tmp_path, form, written, name, cause, waits
     capture = loaded(tmp_path, form.format(written))
     verdict = hangdoctor.diagnose(capture)
     assert (verdict.cause, verdict.waits_in) == (cause, waits_in) and re.search(rf"kernel {name}(,|$)", verdict.summary)
-    assert circumstances.kernel_name(survey(capture)) == name
+    assert job_end.kernel_name(survey(capture)) == name
 
 
 def test_no_text_is_cut_in_mid_word():

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers import processes
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in
-from hangdoctor.analysis.channels import far_ends, is_accepted, socket_peer
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode
+from hangdoctor.analysis.job.channels import far_ends, is_accepted, socket_peer
 from hangdoctor.analysis.parties import family, holders
 from hangdoctor.model import OpenFile
 

@@ -1,12 +1,11 @@
 """The wakers of a wait for other processes: children, pools, DataLoader workers and a scheduler's workers."""
 
-from hangdoctor.analysis import pools
 from hangdoctor.analysis.certificate import activity, stillness
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, is_quiet
-from hangdoctor.analysis.channels import far_ends
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode
+from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode, scheduler_roles
+from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.parties import family, holders, native
 from hangdoctor.analysis.parties.shortages import worst_shortage
 from hangdoctor.analysis.parties.workers import Pool, pool_of
@@ -90,7 +89,7 @@ def _of_queued_task(job: Job, pool: Pool, thread: ThreadNode) -> Wakers:
         return Wakers(objection=Objection("read", fact("objection.nodes_unread"), pool.how_to_reach, thread))
     busy = [worker for worker in pool.busy if worker is not thread]
     is_short = pool.status is not None and worst_shortage(pool.status) is not None
-    if not (busy or is_short or thread.has("signal") or pools.serves(thread)):
+    if not (busy or is_short or thread.has("signal") or scheduler_roles.serves(thread)):
         return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
     return Wakers((*busy, *map(Anyone, pool.unread)), outside=fact("outside.scheduler"))
 
@@ -98,7 +97,7 @@ def _of_queued_task(job: Job, pool: Pool, thread: ThreadNode) -> Wakers:
 def of_cluster(job: Job, thread: ThreadNode) -> Wakers:
     if (pool := pool_of(job, thread)) is None:
         return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
-    works = [] if thread.has("whole_pool") else [work for work in pools.works_of(thread) if work.awaits]
+    works = [] if thread.has("whole_pool") else [work for work in scheduler_roles.works_of(thread) if work.awaits]
     tasks = works[-1].awaits if works else ()
     runners = {task: runner for task in tasks if (runner := pool.runners.get(task)) and not runner.is_idle}
     actors = {task: pool.actors[task.actor] for task in tasks if task not in runners and task.actor in pool.actors}

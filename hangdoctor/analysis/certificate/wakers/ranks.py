@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from hangdoctor.analysis import gpu_load, ports, progress
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import stillness
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode
+from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode, gpu_load, ports
+from hangdoctor.analysis.job.recorded import RecordedGroup
 from hangdoctor.analysis.parties import calls, family, native
 from hangdoctor.analysis.parties.ranks import autograd_thread, awaits_every_rank, communicating, held_by_callback
-from hangdoctor.analysis.records.nodes import RecordedGroup
 from hangdoctor.analysis.topology.entries import has_left
 
 

@@ -4,9 +4,9 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers import files, processes, threads
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, is_quiet
-from hangdoctor.analysis.channels import is_accepted
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode, alike
+from hangdoctor.analysis.job.channels import is_accepted
 from hangdoctor.analysis.parties import family, holders
 from hangdoctor.analysis.topology import delegates
 

@@ -8,8 +8,8 @@ from hangdoctor.analysis.certificate.wakers import files, processes
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Entries, Wakers, anyone_in
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.parties import holders, native
-from hangdoctor.analysis.results import bare_name
 from hangdoctor.knowledge.frames import waking_calls
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import LockWait

@@ -1,0 +1,1 @@
+"""What the GPUs, their driver and the network say: faults, Xids, stuck kernels and broken links."""

@@ -1,0 +1,1 @@
+"""What a job's logs say: known lines, the first failure, and how the log ends."""

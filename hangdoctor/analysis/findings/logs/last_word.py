@@ -1,0 +1,168 @@
+"""Whether a stall is the last word of pasted text.
+
+There is no end to the ways in which a job goes on, so only what follows from a stall is listed. Any other text after a
+stall leaves open whether the job still waits.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.findings.finding import Finding
+from hangdoctor.analysis.findings.logs.progress_lines import Files, logs_of, place_of
+from hangdoctor.analysis.job import Job
+from hangdoctor.formats import tracebacks
+from hangdoctor.formats.kernel import marked_fatal, parse_xid
+from hangdoctor.formats.stack_lines import FrameLine, OtherLine, ThreadLine, classify
+from hangdoctor.knowledge import libraries
+from hangdoctor.knowledge.log_signs import CHATTER, ECHO, ENDED, MAY_RESTART
+from hangdoctor.knowledge.rules import LogRow
+from hangdoctor.model import Cause
+
+HasStall = Callable[[list[str]], bool]
+"""Says whether some lines hold a certain stall."""
+
+RULE = re.compile(r"[-=*_~^+\s\u2500-\u257f]*")
+TABLE_HEADING = re.compile(r"\| *(?:NVIDIA|AMD)-SMI ")
+TABLE_ROW = re.compile(r"[|+].{40}")
+
+
+class _Ending(NamedTuple):
+    """A file, cut at the last line that does not follow from a stall."""
+
+    before: list[str]
+    lines: list[str]
+    """That line, if there is one, and all after it."""
+    other_text: str | None
+    """That line."""
+
+
+def _is_trouble(row: LogRow) -> bool:
+    """Return whether a row's line shows trouble wherever it stands, unlike the lines of a start."""
+    return row.stalled or not (row.passing or row.last)
+
+
+def is_of_a_stack(line: str) -> bool:
+    found = classify(line)
+    if isinstance(found, OtherLine):
+        return found.kind not in ("library", "rank")
+    return isinstance(found, FrameLine | ThreadLine) or bool(tracebacks.FRAME.match(line))
+
+
+@functools.lru_cache(maxsize=8192)
+def _is_aftermath(line: str) -> bool:
+    """Return whether a line is a stack's, a fault's or a teardown's, or is written whether or not the job works."""
+    if xid := parse_xid(line):
+        return marked_fatal(xid) is not False
+    if RULE.fullmatch(line) or is_of_a_stack(line):
+        return True
+    return any(signs.search(line) for signs in (CHATTER, ECHO, ENDED))
+
+
+def _in_gpu_tables(lines: list[str]) -> set[int]:
+    """Return where the rows of GPU tables stand. A job's own table, as of its metrics, is other text."""
+    rows: set[int] = set()
+    for at, line in enumerate(lines):
+        if TABLE_HEADING.match(line) or (at - 1 in rows and TABLE_ROW.match(line)):
+            rows.add(at)
+    return rows
+
+
+def _attempt(name: str) -> int:
+    found = tracebacks.ATTEMPT.search(name)
+    return int(found[1]) if found else -1
+
+
+class LastWords:
+    """How each pasted file ends."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._writers = Files(logs_of(job)).writers
+        self._forms = {source.name: set(source.read) for source in job.capture.inputs}
+        self._last_attempt = max(map(_attempt, (*self._forms, *self._writers)), default=-1)
+        self._endings = functools.cache(self._endings_for)
+
+    def weighed(self, finding: Finding, has_stall: HasStall) -> Finding:
+        """Return the finding, which is `outlived` and no longer `stalled` unless its stall is the last word."""
+        if self._job.watched or not finding.stalled:
+            return finding
+        objection = self.objection(finding.cause, has_stall)
+        if objection is None:
+            return finding
+        doubted = fact("finding.not_last", stall=finding.fact, objection=objection)
+        # The collective that its line put on record may be pending no more.
+        is_on_record = finding.waits_in == "collective" and bool(self._job.recorded_groups)
+        settles = is_on_record and not self._job.entries
+        return finding._replace(fact=doubted, stalled=False, seconds=None, settles=settles, outlived=True)
+
+    def objection(self, cause: Cause, has_stall: HasStall) -> Fact | None:
+        """Return what shows that a stall may not be the last word, or None if it is."""
+        endings = self._endings(cause)
+        stalled = [name for name, ending in endings.items() if has_stall(ending.lines)]
+        for name, ending in endings.items():
+            if name not in stalled and has_stall(ending.before):
+                return fact("objection.log_goes_on", line=ending.other_text)
+        if not stalled:
+            return fact("objection.unplaced")
+        if all(self._is_superseded(name) for name in stalled):
+            return fact("objection.later_attempt", attempt=self._last_attempt)
+        return self._other_log(endings, stalled)
+
+    def _other_log(self, endings: dict[str, _Ending], stalled: list[str]) -> Fact | None:
+        """Return an objection for a log that ends in other text, unless the job is seen to be over.
+
+        The lines of two files cannot be put in order, so that text may be later than the stall.
+        """
+        current = {name: ending for name, ending in endings.items() if not self._is_superseded(name)}
+        if any(self._ends_the_job(name, ending) for name, ending in current.items()):
+            return None
+        for name, ending in current.items():
+            forms = self._forms.get(name, set())
+            is_the_jobs = "log" in forms and "dmesg" not in forms
+            if not is_the_jobs or name in stalled or ending.other_text is None:
+                continue
+            if self._trouble.isdisjoint(ending.lines):
+                return fact("objection.other_log", name=name, line=ending.other_text)
+        return None
+
+    def _is_superseded(self, name: str) -> bool:
+        return 0 <= _attempt(name) < self._last_attempt
+
+    def _ends_the_job(self, name: str, ending: _Ending) -> bool:
+        """Return whether a file ends in a teardown, or in the exception of a worker that was not started again."""
+        if tracebacks.WORKERS_FOLDER.match(name) and tracebacks.parse_tracebacks(ending.lines):
+            return True
+        last = next(filter(ENDED.search, reversed(ending.lines)), None)
+        return last is not None and not MAY_RESTART.search(last)
+
+    @functools.cached_property
+    def _trouble(self) -> set[str]:
+        """The lines in which a row finds trouble, or the end of a process."""
+        patterns = [row.pattern for row in self._job.rules.log if _is_trouble(row)]
+        patterns += [row.pattern for row in libraries.rows(lambda library: library.death)]
+        return {line for pattern in patterns for line in self._job.log_search.matching(pattern)}
+
+    def _endings_for(self, cause: Cause) -> dict[str, _Ending]:
+        """Return each file's ending. A line that begins a wait with the stall's cause, as for a lock, is a new try."""
+        tries: set[str] = set()
+        for row in self._job.rules.log:
+            if row.last and not row.passing and row.cause == cause != "unknown":
+                tries.update(self._job.log_search.matching(row.pattern))
+        known = self._trouble | tries
+        return {name: self._ending(name, known) for name in self._writers}
+
+    def _ending(self, name: str, known: set[str]) -> _Ending:
+        logs = self._writers[name]
+        placed = sorted((place_of(log, at), line) for log in logs for at, line in enumerate(log.lines))
+        lines = [line for _, line in placed]
+        raised = {text for log in logs for chain in tracebacks.parse_tracebacks(log.lines) for text in chain.texts}
+        table_rows = _in_gpu_tables(lines)
+        for at in reversed(range(len(lines))):
+            line = lines[at]
+            is_known = line in known or line in raised or at in table_rows
+            if not (is_known or _is_aftermath(line)):
+                return _Ending(lines[:at], lines[at:], line)
+        return _Ending([], lines, None)

@@ -1,0 +1,101 @@
+"""`hangdoctor scan`: who holds each GPU's memory, and what frees it."""
+
+from typing import NamedTuple
+
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.findings.hardware import gpu_faults
+from hangdoctor.analysis.job import Host, ProcessNode, gpu_load
+from hangdoctor.knowledge import thresholds
+from hangdoctor.model import Gpu, GpuHolder, HolderStatus
+
+
+class Holding(NamedTuple):
+    status: HolderStatus
+    detail: Fact
+    command: Fact | None = None
+    keepers: tuple[ProcessNode, ...] = ()
+
+
+def _freeing(gpu: Gpu, procs: list[ProcessNode], status: HolderStatus, what: Fact) -> Holding:
+    threads = (thread for proc in procs for thread in proc.threads)
+    if not any(thread.mechanism == "driver" or thread.wait.sample.state == "D" for thread in threads):
+        key, command = "holder.kill_frees", fact("command.kill", pids=[proc.record.pid for proc in procs])
+    elif gpu.fault or gpu.recovery_action == 2:
+        key, command = "holder.reboot_frees", fact("command.reboot")
+    else:
+        key, command = "holder.reset_frees", fact("command.reset", index=gpu.index)
+    return Holding(status, fact(key, what=what), command, tuple(procs))
+
+
+def _orphans(host: Host, gpu: Gpu) -> list[ProcessNode]:
+    """Forked workers keep their dead parent's device files, and with them its memory."""
+    devices = {f"/dev/nvidia{gpu.minor}"} if gpu.minor is not None else {"/dev/nvidiactl"}
+    listed_pids = {holder.pid for each in host.gpus for holder in each.holders or ()}
+    return [
+        proc
+        for proc in host.procs
+        if proc.record.forked and proc.parent is None and proc.record.pid not in listed_pids
+        and any(file.path in devices for file in proc.record.files)
+    ]  # fmt: skip
+
+
+def _of_absent(host: Host, gpu: Gpu, holder: GpuHolder) -> Holding:
+    if orphans := _orphans(host, gpu):
+        idle = all(proc.main.is_idle and "loader_worker" in proc.roles for proc in orphans)
+        leave = fact("word.leave_within", seconds=thresholds.ORPHAN_GRACE_S) if idle else None
+        what = fact("holder.orphans", pids=[proc.record.pid for proc in orphans], leave=leave)
+        return _freeing(gpu, orphans, "orphan", what)
+    if holder.gone:
+        return Holding(
+            "zombie", fact("holder.gone"), fact("command.fuser", minor="*" if gpu.minor is None else gpu.minor)
+        )
+    return Holding("unknown", fact("holder.other_container"))
+
+
+def _of_living(gpu: Gpu, holder: GpuHolder, proc: ProcessNode) -> Holding:
+    if "mps-server" in " ".join(proc.record.command):
+        return Holding("unknown", fact("holder.mps"))
+    if proc.record.forked and proc.parent is None and proc.roles & {"loader_worker", "pool_worker"}:
+        return _freeing(gpu, [proc], "orphan", fact("holder.orphan"))
+    if gpu_load.is_desktop(holder):
+        return Holding("unknown", fact("holder.desktop"))
+    if gpu_load.is_bare_context(gpu, holder):
+        return Holding("context", fact("holder.context"))
+    load, attach = gpu_load.load(gpu), fact("command.attach", pid=proc.record.pid)
+    if any(thread.working for thread in proc.threads) or (load == "working" and holder.utilization != 0):
+        return Holding("working", fact("holder.works", gpu=gpu))
+    if load == "unclear" and holder.utilization != 0:
+        return Holding("unknown", fact("holder.unclear"), attach)
+    if load is None:
+        why = gpu.missing.get("utilization") or fact("word.none_taken")
+        return Holding("unknown", fact("holder.no_reading", why=why), attach)
+    key = "holder.cold" if load == "waiting" and holder.utilization != 0 else "holder.unused"
+    wait = fact("word.is_in", who=proc.main) if proc.main.mechanism != "unseen" else None
+    return Holding("waiting", fact(key, wait=wait), attach)
+
+
+def judge_holder(host: Host, gpu: Gpu, holder: GpuHolder) -> Holding:
+    proc = host.by_pid.get(holder.pid)
+    if proc is None or (proc.dead and _orphans(host, gpu)):
+        return _of_absent(host, gpu, holder)
+    if proc.dead:
+        return Holding("zombie", fact("holder.exited"), fact("command.reset", index=gpu.index))
+    if proc.main.mechanism == "dead":
+        living = sum(thread.mechanism != "dead" for thread in proc.threads)
+        return _freeing(gpu, [proc], "zombie", fact("holder.defunct", count=living))
+    return _of_living(gpu, holder, proc)
+
+
+def holders_and_notes(host: Host, gpu: Gpu) -> tuple[list[GpuHolder], list[Fact]]:
+    """With an orphan that keeps memory which the driver books to nobody."""
+    holders, notes, used = list(gpu.holders or ()), gpu_faults.troubles(gpu), gpu_load.used_bytes(gpu)
+    if gpu.compute_mode == "exclusive":
+        notes.append(fact("holder.exclusive_mode"))
+    if gpu.holders is None and not gpu.fault:
+        notes.append(fact("holder.not_listed", why=gpu.missing.get("compute_holders") or fact("word.no_answer")))
+    if not holders and (used or 0) > thresholds.GPU_CONTEXT_BYTES:
+        if orphans := _orphans(host, gpu):
+            holders.append(GpuHolder(orphans[0].record.pid or 0, gone=True, used_bytes=used))
+        else:
+            notes.append(fact("holder.unlisted_use", used=used))
+    return holders, notes

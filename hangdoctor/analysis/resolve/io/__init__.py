@@ -1,0 +1,1 @@
+"""Waits on pipes, sockets, files and message queues."""

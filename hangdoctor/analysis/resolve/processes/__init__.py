@@ -1,0 +1,1 @@
+"""Waits between processes: children, pools, loaders, compilers and shutdown."""

@@ -1,0 +1,1 @@
+"""Waits between ranks: collectives, mismatched calls, and the GPU."""

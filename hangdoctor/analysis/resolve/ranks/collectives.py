@@ -1,0 +1,176 @@
+"""A collective of which there is no record: it is taken to need every rank, and leads to those that are not in it."""
+
+from hangdoctor.analysis import topology
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_load
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import family, ranks, serving
+from hangdoctor.analysis.parties.ranks import communicating, unseen_ranks
+from hangdoctor.analysis.resolve import failed_parties
+from hangdoctor.analysis.resolve.candidates import unexplained
+from hangdoctor.analysis.resolve.ranks import mismatches
+from hangdoctor.analysis.resolve.ranks.gpu import device, recorded_wait
+from hangdoctor.analysis.resolve.registry import Moving, resolves
+from hangdoctor.knowledge.ranks import standard
+from hangdoctor.model import Culprit
+
+# Each rank that has not finished is an entry of its own, so a few edges lose nothing and keep the graph linear.
+_MOST_AWAITED = 8
+
+
+@resolves("collective", "rendezvous", "mpi")
+def resolve_collective(job: Job, thread: ThreadNode) -> Need:
+    if gpu_load.load_under(thread) == "working":
+        return device(job, thread)
+    if need := recorded_wait(thread):
+        return need
+    if thread.proc.group:
+        return Need(unexplained(thread), (Edge(thread.proc.group),))
+    if thread.mechanism == "rendezvous":
+        return Need(End(Ranking.STUCK, "rendezvous", fact("end.peers_not_come", who=thread)))
+    return Need(unexplained(thread, "why.peers_unseen"))
+
+
+@resolves("finalize")
+def finalize(job: Job, thread: ThreadNode) -> Need:
+    """It waits for the ranks that have not finished. Whether one of them needs it is that rank's wait to tell."""
+    members = thread.proc.group.members if thread.proc.group else []
+    edges = tuple(Edge(proc.main) for proc in members if not (proc.dead or proc.main.has("leaves")))
+    return Need(End(Ranking.UNCLEAR, "unknown", fact("end.all_leaving", who=thread)), edges[:_MOST_AWAITED])
+
+
+@resolves("transfer")
+def transfer(job: Job, thread: ThreadNode) -> Need:
+    return Need(End(Ranking.UNCLEAR, "unknown", fact("end.was_running", who=thread)))
+
+
+def _gone(procs: list[ProcessNode]) -> list[ProcessNode]:
+    """One that failed comes first."""
+    gone = [proc for proc in procs if proc.main.mechanism == "dead" or "exiting" in proc.main.roles]
+    return sorted(gone, key=lambda each: not (each.record.exit and each.record.exit.status))
+
+
+def _left(proc: ProcessNode, is_certain: bool, inferred: Fact | None = None) -> End:
+    status = failed_parties.known_status(proc)
+    ranking = (
+        Ranking.PERMANENT
+        if status is not None and is_certain
+        else Ranking.UNCLEAR
+        if proc.record.vanished
+        else Ranking.STUCK
+    )
+    reason = fact("end.rank_ended" if proc.dead else "end.rank_left", who=proc, status=status)
+    seen = family.logged_failure(proc, r"Traceback \(most")
+    return End(ranking, "rank_exited", reason, blame=proc.main, seen=seen, inferred=inferred)
+
+
+def _idle(procs: list[ProcessNode]) -> End | None:
+    for proc in procs:
+        if proc.main.is_idle and not serving.listeners(proc):
+            reason, why = fact("end.rank_idle", who=proc), fact("inferred.will_not_call")
+            return End(Ranking.STUCK, "rank_mismatch", reason, blame=proc.main, inferred=why)
+    return None
+
+
+def left_or_idle(procs: list[ProcessNode], is_certain: bool) -> End | None:
+    """Of the ranks that a collective is known to need, one that will never come."""
+    return _left(gone[0], is_certain) if (gone := _gone(procs)) else _idle(procs)
+
+
+def _rank_left(group: Group) -> End | None:
+    gone = _gone(group.members)
+    if not gone or len(gone) == len(group.members):
+        return None
+    is_assumed = gone[0].coverage.family and not ranks.awaits_every_rank(group)
+    elsewhere = [each.main for each in group.members if each not in gone and not communicating(each)]
+    if is_assumed and any(each.lively or not failed_parties.known_status(gone[0]) for each in elsewhere):
+        return None
+    return _left(gone[0], not is_assumed, fact("inferred.assumed_group") if is_assumed else None)
+
+
+def _all_local(job: Job, group: Group) -> bool:
+    """Every rank was started by a launcher that was seen, and none of its children is unaccounted for."""
+    first = group.members[0]
+    launcher = first.parent if first.parent and not first.parent.group else None
+    if not first.coverage.family or launcher is None or any(gap.kind != "unsupported" and gap.pid for gap in job.gaps):
+        return False
+    here = topology.number(first, standard().local_size)
+    accounted = all(child.rank is not None for child in family.live_children(launcher))
+    address = topology.meeting_point(first)
+    host = address[0] if address else first.variables.get(standard().address)
+    return accounted and (here == group.size if here else host in ("127.0.0.1", "localhost"))
+
+
+def _rendezvous(group: Group, inside: dict[ProcessNode, ThreadNode], missing: list[int]) -> End:
+    if end := mismatches.of_addresses(inside):
+        return end
+    forming = [proc for proc, thread in inside.items() if thread.mechanism == "rendezvous"]
+    if missing and forming[0].coverage.family:
+        reason, thing = fact("end.never_formed", size=group.size, ranks=missing), fact("thing.ranks", ranks=missing)
+        why = fact("inferred.no_such_process")
+        return End(Ranking.STUCK, "rendezvous", reason, thing, Culprit(rank=missing[0]), inferred=why)
+    reason = fact("end.still_forming", procs=forming)
+    return End(Ranking.STUCK, "rendezvous", reason, blame=inside[forming[0]], inferred=fact("inferred.no_missing_peer"))
+
+
+def _silent_host(job: Job, group: Group, missing: list[int]) -> str | None:
+    return next((gap.host for gap in job.capture.gaps if gap.host and (missing or not group.size)), None)
+
+
+def ranks_missing(job: Job, group: Group, missing: list[int]) -> End | None:
+    """Where it is known why ranks were not seen."""
+    if missing and _all_local(job, group):
+        reason, thing = fact("end.ranks_gone", ranks=missing), fact("thing.ranks", ranks=missing)
+        blame = Culprit(group.members[0].host.snapshot.host, missing[0])
+        return End(Ranking.STUCK, "rank_exited", reason, thing, blame, inferred=fact("inferred.no_such_child"))
+    if silent := _silent_host(job, group, missing):
+        reason, thing = fact("end.host_silent", host=silent), fact("thing.unread_host", host=silent)
+        blame = Culprit(silent, missing[0] if len(missing) == 1 else None)
+        return End(Ranking.WAITING, "unknown", reason, thing, blame, guess=True)
+    return None
+
+
+def why_unrecorded(group: Group) -> Fact:
+    records = [proc.flight_record for proc in group.members if proc.flight_record]
+    if any(each.backend == "nccl2" for record in records for each in record.process_groups):
+        return fact("why.nccl2")
+    if not records and any(proc.record.rank_state or proc.main.has("spins") for proc in group.members):
+        return fact("why.no_recorder")
+    if len(records) < len(group.members):
+        return fact("why.no_records")
+    return fact("why.none_pending" if any(record.entries for record in records) else "why.recorder_off")
+
+
+def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -> End:
+    missing, first = unseen_ranks(group), next(iter(inside.values()))
+    is_whole = first.proc.coverage.family
+    if any(thread.mechanism == "rendezvous" for thread in inside.values()) and not _silent_host(job, group, missing):
+        return _rendezvous(group, inside, missing)
+    if end := ranks_missing(job, group, missing):
+        return end
+    if not (missing and is_whole) and (mismatch := mismatches.of_calls(list(inside.values()))):
+        return mismatch
+    if missing or not is_whole or len(inside) < 2:
+        others = fact("thing.ranks", ranks=missing) if missing else fact("word.any_other_ranks")
+        reason = fact("end.ranks_unseen", procs=list(inside), first=first, others=others)
+        return End(Ranking.WAITING, "unknown", reason, blame=first, guess=True)
+    reason = fact("end.same_place", why=why_unrecorded(group))
+    return End(Ranking.WAITING, "unknown", reason, blame=Culprit())
+
+
+def resolve_group(group: Group, job: Job, moving: Moving) -> Need:
+    if left := _rank_left(group):
+        return Need(left)
+    inside = {
+        proc: thread
+        for proc in group.members
+        if (thread := communicating(proc)) and not moving(thread) and gpu_load.load_under(thread) != "working"
+    }
+    outside = [proc for proc in group.members if proc not in inside and not proc.dead]
+    outside = [proc for proc in outside if "exiting" not in proc.main.roles] or outside
+    if inside and (idle := _idle(outside)):
+        return Need(idle)
+    if outside or not inside:
+        edges = tuple(Edge(communicating(proc) or proc.main) for proc in outside)
+        return Need(unexplained(group.members[0].main), edges)
+    return Need(_all_inside(job, group, inside))

@@ -1,0 +1,53 @@
+"""Which of a capture's hosts have nothing to do with each other, as the pods of a selector may not."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+
+from hangdoctor.analysis.job import Host, Job, ProcessNode
+from hangdoctor.analysis.job.channels import socket_peer
+from hangdoctor.knowledge.ranks import job_variables, standard
+
+
+def _launch_of(proc: ProcessNode) -> Hashable:
+    address = proc.variables.get(standard().address, "")
+    is_local = address == "localhost" or address.startswith("127.")
+    return proc.host if is_local else address, *map(proc.variables.get, job_variables())
+
+
+def _ties(job: Job) -> Iterator[tuple[Host, Hashable]]:
+    """Hosts that are tied to the same thing belong together."""
+    for group in job.groups:
+        # Ranks of several jobs share their numbers. Otherwise one job's variables may well differ from host to host.
+        counts = Counter(proc.rank for proc in group.members if proc.rank is not None and not proc.dead)
+        is_several = any(count > 1 for count in counts.values())
+        yield from ((proc.host, (group, _launch_of(proc) if is_several else None)) for proc in group.members)
+    for proc in job.members:
+        # Two captures of one process.
+        yield proc.host, (proc.host.snapshot.host, proc.record.pid, proc.record.command)
+        if proc.record.pool:
+            yield proc.host, "a cluster"
+        for file in proc.record.files:
+            if file.socket and file.socket.protocol == "tcp" and (peer := socket_peer(job, proc, file)):
+                yield from ((proc.host, peer.host), (peer.host, peer.host))
+
+
+def separate_parts(job: Job) -> list[list[Host]]:
+    """Of the hosts that were watched. A paste shows too little to tell."""
+    hosts = [host for host in job.hosts if host.snapshot.live]
+    if len(hosts) < 2:
+        return [hosts]
+    things: dict[Host, set[Hashable]] = defaultdict(set)
+    tied: dict[Hashable, set[Host]] = defaultdict(set)
+    for host, thing in _ties(job):
+        things[host].add(thing)
+        tied[thing].add(host)
+    parts, left = [], set(hosts)
+    for first in hosts:
+        part = [first] if first in left else []
+        left.discard(first)
+        for host in part:
+            for thing in things[host]:
+                part += (found := tied.pop(thing, set()) & left)
+                left -= found
+        parts += [part] if part else []
+    return parts
