@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from hangdoctor.api.loading import load
     from hangdoctor.api.saving import save
     from hangdoctor.model import Capture, Verdict
-    from hangdoctor.watch.in_process import Watchdog
+    from hangdoctor.watch.launch.in_process import Watchdog
 
 __all__ = ["Capture", "HangdoctorError", "Verdict", "Watchdog", "__version__", "capture", "diagnose", "load", "save"]
 
@@ -20,7 +20,7 @@ __all__ = ["Capture", "HangdoctorError", "Verdict", "Watchdog", "__version__", "
 _HOMES = {
     "Capture": "model",
     "Verdict": "model",
-    "Watchdog": "watch.in_process",
+    "Watchdog": "watch.launch.in_process",
     "capture": "api.capturing",
     "diagnose": "api.diagnosis",
     "load": "api.loading",

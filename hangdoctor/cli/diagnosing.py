@@ -82,7 +82,7 @@ def attach(
     from hangdoctor.api import observing, patience
     from hangdoctor.cli import remote, watching_on
     from hangdoctor.cluster import hosts
-    from hangdoctor.watch import settings
+    from hangdoctor.watch.policy import settings
 
     waiting = patience.Patience(settings.seconds(timeout, "--timeout"), watches_on=window is None)
     watching = observing.Options(patience.DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl)

@@ -12,7 +12,7 @@ from hangdoctor.cli import options
 from hangdoctor.errors import UsageError
 from hangdoctor.model.phrases import duration
 from hangdoctor.system.linux_only import require_linux
-from hangdoctor.watch.settings import Settings, is_auto, seconds, timeout_seconds
+from hangdoctor.watch.policy.settings import Settings, is_auto, seconds, timeout_seconds
 
 
 def _settings(given: dict[str, object], json: bool = False) -> Settings:
@@ -74,7 +74,9 @@ def watch(
     from hangdoctor.cluster.kubernetes.watched import WatchedPods
     from hangdoctor.cluster.watched_job import WatchedSlurmJob
     from hangdoctor.system.libc import name_process
-    from hangdoctor.watch import all_gpus, follower, heartbeats, local_job, response, watched_job
+    from hangdoctor.watch import all_gpus, follower
+    from hangdoctor.watch.actions import response
+    from hangdoctor.watch.jobs import heartbeats, local_job, watched_job
 
     if sum(map(bool, (pids, gpus, slurm is not None, pods))) != 1:
         raise UsageError(
@@ -145,7 +147,8 @@ def run(
     require_linux("run")
     settings = msgspec.json.encode(_settings(locals()))
     from hangdoctor.system.own_environment import original_environment
-    from hangdoctor.watch import recorder_switch, spawning
+    from hangdoctor.watch import spawning
+    from hangdoctor.watch.launch import recorder_switch
 
     environment, preparation = original_environment(), "none"
     if not no_prepare:
@@ -153,5 +156,5 @@ def run(
         preparation = "ask-nccl" if ask_nccl else "plain"
     # A fresh interpreter, so that this one's libraries do not stay in memory for the length of the job.
     os.set_inheritable(fd := spawning.shared_file(settings), True)
-    words = spawning.python_command("hangdoctor.watch.supervisor_main", str(fd), preparation, *command)
+    words = spawning.python_command("hangdoctor.watch.launch.supervisor_main", str(fd), preparation, *command)
     os.execve(words[0], words, environment)

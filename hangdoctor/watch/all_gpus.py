@@ -6,10 +6,10 @@ import time
 from hangdoctor.errors import TargetError
 from hangdoctor.observe import gpu_jobs
 from hangdoctor.observe.job.discovery import Member
+from hangdoctor.watch.actions.response import Responder, say
 from hangdoctor.watch.follower import Follower, overslept, tick_s
-from hangdoctor.watch.local_job import LocalJob
-from hangdoctor.watch.response import Responder, say
-from hangdoctor.watch.settings import Settings
+from hangdoctor.watch.jobs.local_job import LocalJob
+from hangdoctor.watch.policy.settings import Settings
 
 _LIST_EVERY_S = 30
 

@@ -11,14 +11,14 @@ from hangdoctor.errors import HangdoctorError
 from hangdoctor.knowledge.thresholds import LONG_STALL_S
 from hangdoctor.model import EXIT_CODES, Capture, History, Silence, Verdict
 from hangdoctor.observe.recorder import Options
-from hangdoctor.watch import looks, policy
-from hangdoctor.watch.heartbeats import ProgressSign
-from hangdoctor.watch.killer import Killer
-from hangdoctor.watch.response import Responder, say
-from hangdoctor.watch.settings import Settings
+from hangdoctor.watch.actions.killer import Killer
+from hangdoctor.watch.actions.response import Responder, say
+from hangdoctor.watch.jobs.heartbeats import ProgressSign
+from hangdoctor.watch.jobs.watched_job import Job
+from hangdoctor.watch.policy import checks, decisions
+from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.spawning import KILLED_STATUS, Phase
 from hangdoctor.watch.tracker import Tracker
-from hangdoctor.watch.watched_job import Job
 
 _WINDOW_S = 1.0
 _SLOW_LOOK_S = 5.0
@@ -100,7 +100,7 @@ class Follower:
         known = self._known
         known.since = now = time.monotonic()
         has_a_step = known.steps.is_there or bool(known.declared)
-        self._survey_at = policy.next_survey(self._settings, known.state, now, has_a_step, bool(known.declared))
+        self._survey_at = decisions.next_survey(self._settings, known.state, now, has_a_step, bool(known.declared))
 
     def _tick(self) -> int | None:
         settings, known = self._settings, self._known
@@ -121,20 +121,20 @@ class Follower:
         if has_stepped and awaits_proof and (pid := self.job.still_main(settings.timeout_s)):
             return self._report_member(pid, needs_proof=False)
         now = time.monotonic()
-        if now < min(policy.next_look(settings, known.state, known.since), self._survey_at):
+        if now < min(decisions.next_look(settings, known.state, known.since), self._survey_at):
             is_steady = known.state.rhythm.last_at is not None and now < known.state.rhythm.last_at + 2 * _WINDOW_S
             if is_steady or known.stall or not known.steps.has_a_new_counter(self.job.likely_workers()):
                 return None
         # The rank that advances may be the one for which the others' collective is about to time out.
-        races = policy.races_a_collective(settings, known.state) and not has_stepped
-        needs_all = known.stall or races or now >= policy.step_overdue_at(settings, known.state)
+        races = decisions.races_a_collective(settings, known.state) and not has_stepped
+        needs_all = known.stall or races or now >= decisions.step_overdue_at(settings, known.state)
         return None if not needs_all and self._one_rank_advances() else self._look_at_all()
 
     def _tick_declared(self) -> int | None:
         """It is judged by its silence alone, even if a deadlock could be proven sooner."""
         settings, known, now = self._settings, self._known, time.monotonic()
-        look_at = policy.next_look(settings, known.state, known.since)
-        if now >= min(look_at, policy.look_for_collectives_at(settings, known.state, known.since)):
+        look_at = decisions.next_look(settings, known.state, known.since)
+        if now >= min(look_at, decisions.look_for_collectives_at(settings, known.state, known.since)):
             return self._look_at_all()
         if now >= self._survey_at and known.state.collective_timeout_s is None:
             since = known.since
@@ -164,7 +164,7 @@ class Follower:
             return None
         history = History("member", member=pid)
         look = Diagnosis(replace(self._capture_all(), history=history, timeout_s=self._settings.timeout_s))
-        is_hung = policy.is_a_deadlock(look.verdict) if needs_proof else look.verdict.state == "hung"
+        is_hung = decisions.is_a_deadlock(look.verdict) if needs_proof else look.verdict.state == "hung"
         if not is_hung:
             return None
         self._hung_members.add(pid)
@@ -184,11 +184,11 @@ class Follower:
 
     def _capture_all(self) -> Capture:
         settings, state = self._settings, self._known.state
-        due_at = min(policy.report_at(settings, state), policy.last_chance_at(state))
+        due_at = min(decisions.report_at(settings, state), decisions.last_chance_at(state))
         is_due = time.monotonic() >= due_at and not state.reported
         # A learned limit is so short that it may pass during this look.
         is_urgent = is_due or (
-            not state.reported and time.monotonic() + _SLOW_LOOK_S > policy.unusual_at(settings, state)
+            not state.reported and time.monotonic() + _SLOW_LOOK_S > decisions.unusual_at(settings, state)
         )
         options = Options(
             self._options.window_s,
@@ -203,7 +203,7 @@ class Follower:
         self._looked()
         if not self.job.is_alive() or self._is_held():
             return None
-        if known.stall and looks.has_new_ranks(known.stall, fresh):
+        if known.stall and checks.has_new_ranks(known.stall, fresh):
             self._report_death(has_failed=False)
             known.steps.restart()
             known.hold()
@@ -212,7 +212,7 @@ class Follower:
             known.learn(known.study(fresh))
             return None
         now = time.monotonic()
-        look = known.study(looks.joined(known.stall, fresh))
+        look = known.study(checks.joined(known.stall, fresh))
         is_healthy = look.verdict.state in ("progressing", "slow")
         if known.learn(look) and is_healthy:
             known.show(look.verdict)
@@ -223,18 +223,18 @@ class Follower:
             known.stall = None if is_healthy else look.capture
             return self._warn(look, in_step=False)
         if look.verdict.state in ("hung", "unknown"):
-            stalled, _ = policy.on_verdict(self._settings, known.state, now, look.verdict)
-            if now >= policy.report_at(self._settings, stalled):
+            stalled, _ = decisions.on_verdict(self._settings, known.state, now, look.verdict)
+            if now >= decisions.report_at(self._settings, stalled):
                 look = Diagnosis(replace(look.capture, history=known.history("timeout")))
         return self._judge(look, fresh, now)
 
     def _judge(self, look: Diagnosis, fresh: Capture, now: float) -> int | None:
         settings, known, before = self._settings, self._known, self._known.state
         in_step = bool(known.declared) or (known.steps.is_there and not look.idles_by_design(known.steps.source))
-        at_a_terminal = looks.culprit_reads_a_terminal(look)
+        at_a_terminal = checks.culprit_reads_a_terminal(look)
         outlook = look.outlook
         timer_s = outlook.due_s if outlook and outlook.is_timer else None
-        known.state, action = policy.on_verdict(settings, before, now, look.verdict, at_a_terminal, in_step, timer_s)
+        known.state, action = decisions.on_verdict(settings, before, now, look.verdict, at_a_terminal, in_step, timer_s)
         if known.state.progress_at == before.progress_at:
             known.stall = look.capture
         else:
@@ -251,7 +251,7 @@ class Follower:
         return self._warn(look, in_step)
 
     def _is_early(self) -> bool:
-        return time.monotonic() < policy.due_at(self._settings, self._known.state)
+        return time.monotonic() < decisions.due_at(self._settings, self._known.state)
 
     def _report(self, capture: Capture) -> Verdict:
         known = self._known
@@ -280,14 +280,14 @@ class Follower:
     def _warn(self, look: Diagnosis, in_step: bool) -> int | None:
         """The bundles that no timeout of ours calls for."""
         known, state, now = self._known, self._known.state, time.monotonic()
-        step_stands = in_step and state.stalled_at is None and now >= policy.step_overdue_at(self._settings, state)
-        if not (step_stands or now >= policy.last_chance_at(state)):
+        step_stands = in_step and state.stalled_at is None and now >= decisions.step_overdue_at(self._settings, state)
+        if not (step_stands or now >= decisions.last_chance_at(state)):
             return None
         capture = replace(look.capture, history=known.history("step" if step_stands else "collective"))
-        known.state = policy.on_warning(state, diagnosis.diagnose(capture))
+        known.state = decisions.on_warning(state, diagnosis.diagnose(capture))
         return self._after_report(self._report(capture))
 
-    def _act(self, action: policy.Action, look: Diagnosis) -> int | None:
+    def _act(self, action: decisions.Action, look: Diagnosis) -> int | None:
         verdict = look.verdict if action == "kill" else self._report(look.capture)
         if action == "report" or (action != "kill" and verdict.bundle is None):
             return self._after_report(verdict)
@@ -297,7 +297,7 @@ class Follower:
         fresh = self._capture_all() if self.job.is_alive() else None
         self._looked()
         has_moved = self._known.has_stepped() or not self._known.state.reported or self._is_held()
-        last = looks.if_still_hung(look.capture, fresh) if fresh and not has_moved and self.job.is_alive() else None
+        last = checks.if_still_hung(look.capture, fresh) if fresh and not has_moved and self.job.is_alive() else None
         if fresh is None or last is None:
             if self.job.is_alive():
                 say(f"{self.job.name} is left running, since it has moved on")

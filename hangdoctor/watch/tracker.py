@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.model import Capture, Cause, History, Silence, Snapshot, State, Trigger, Verdict
-from hangdoctor.watch import policy, status
-from hangdoctor.watch.heartbeats import DeclaredProgress, ProgressSign
-from hangdoctor.watch.post_mortem import PostMortem
-from hangdoctor.watch.response import say
-from hangdoctor.watch.rhythm import Rhythm
-from hangdoctor.watch.settings import Settings
-from hangdoctor.watch.step_trail import StepTrail
-from hangdoctor.watch.steps import Stepped, Steps
-from hangdoctor.watch.watched_job import Job
+from hangdoctor.watch.actions.response import say
+from hangdoctor.watch.jobs.heartbeats import DeclaredProgress, ProgressSign
+from hangdoctor.watch.jobs.post_mortem import PostMortem
+from hangdoctor.watch.jobs.steps import Stepped, Steps
+from hangdoctor.watch.jobs.watched_job import Job
+from hangdoctor.watch.policy import decisions, status
+from hangdoctor.watch.policy.rhythm import Rhythm
+from hangdoctor.watch.policy.settings import Settings
+from hangdoctor.watch.policy.step_trail import StepTrail
 
 # A limit that has grown by this factor is logged again.
 _NOTABLE_GROWTH = 2.0
@@ -25,7 +25,7 @@ class Tracker:
     def __init__(self, job: Job, settings: Settings, signs: Sequence[ProgressSign]) -> None:
         self._job, self._settings = job, settings
         now = time.monotonic()
-        self.state = policy.WatchState(now, now)
+        self.state = decisions.WatchState(now, now)
         self.since = now
         """The end of the last look, or the last sign of progress."""
         self.stall: Capture | None = None
@@ -40,13 +40,13 @@ class Tracker:
 
     def hold(self) -> None:
         self._declared_at = time.monotonic()
-        self.state, self.stall = policy.on_hold(self.state, self._declared_at), None
+        self.state, self.stall = decisions.on_hold(self.state, self._declared_at), None
 
     def start_over(self, job: Job) -> None:
         """For a job that was ended and has been started again. It has its grace anew."""
         self._job = job
         self.since = self._declared_at = now = time.monotonic()
-        self.state = policy.WatchState(now, now)
+        self.state = decisions.WatchState(now, now)
         self.stall, self._has_doubted, self._shown = None, False, ("unknown", None)
         self.declared.forget()
         self.steps.restart()
@@ -54,7 +54,7 @@ class Tracker:
 
     def progressed(self, at: float | None = None) -> None:
         self.since, self.stall = at or time.monotonic(), None
-        self.state, action = policy.on_progress(self.state, self.since)
+        self.state, action = decisions.on_progress(self.state, self.since)
         self.post_mortem.mark_healthy()
         if self._shown[0] != "slow" and not self.state.warned:
             self._shown = "progressing", None
@@ -70,10 +70,10 @@ class Tracker:
 
     def _take(self, stepped: Stepped | None) -> bool:
         if stepped is None or self._may_be_the_timeout(stepped):
-            self.state = policy.on_no_step(self.state, time.monotonic())
+            self.state = decisions.on_no_step(self.state, time.monotonic())
             return False
         self._calls_since_warning = 0
-        self.state = policy.on_step(self.state, now := time.monotonic(), stepped.steps, stepped.is_new)
+        self.state = decisions.on_step(self.state, now := time.monotonic(), stepped.steps, stepped.is_new)
         # Collectives may be a heartbeat's, and a server may stall in mid-answer. Those give only the rhythm.
         is_progress = stepped.source is None or stepped.source.kind == "counter"
         if is_progress:
@@ -90,7 +90,7 @@ class Tracker:
             if self.state.reported:
                 say(f"{self._job.name} has recovered; watching on")
             self.since, self.stall = time.monotonic(), None
-            self.state = policy.on_own_step(self.state, self.since)
+            self.state = decisions.on_own_step(self.state, self.since)
         return self._take(None)
 
     def has_stepped(self) -> bool:
@@ -111,17 +111,17 @@ class Tracker:
         look = Diagnosis(replace(capture, rules=self._settings.rules, timeout_s=self._settings.timeout_s))
         self.post_mortem.note(self._job.outline or capture)
         self.post_mortem.note(look.capture)
-        self.state = policy.on_collectives(self.state, time.monotonic(), *look.collective_timeouts)
+        self.state = decisions.on_collectives(self.state, time.monotonic(), *look.collective_timeouts)
         return look
 
     def learn(self, look: Diagnosis) -> bool:
         """Whether the look shows a step. What one rank counts while the others wait for it is none."""
-        is_held_up = policy.ranks_are_held_up(self._settings, self.state, time.monotonic())
+        is_held_up = decisions.ranks_are_held_up(self._settings, self.state, time.monotonic())
         return self._take_own(self.steps.learn(look, adopts=not (is_held_up and self.steps.source)))
 
     def silence(self, now: float) -> Silence | None:
         """Return the silence that shows a hang: a sign that was seen has stopped, and so has the job's own step."""
-        is_silent = self.declared and now >= policy.report_at(self._settings, self.state)
+        is_silent = self.declared and now >= decisions.report_at(self._settings, self.state)
         return Silence(self.declared.what, now - self.state.progress_at) if is_silent else None
 
     def _unseen_sign(self) -> Silence | None:
@@ -130,7 +130,7 @@ class Tracker:
 
     def take_doubted_silence(self) -> Silence | None:
         """Return, once, a silence that has outlasted the timeout while the job itself was seen to go on."""
-        state, due_at = self.state, self._declared_at + policy.timeout_s(self._settings, self.state)
+        state, due_at = self.state, self._declared_at + decisions.timeout_s(self._settings, self.state)
         if self.declared and state.own_step_at >= due_at:
             silence: Silence | None = Silence(self.declared.what, time.monotonic() - self._declared_at)
         elif state.progress_at >= max(due_at, state.began + self._settings.grace_s):
@@ -145,7 +145,7 @@ class Tracker:
         step = steps.source if steps.is_there else None
         stepped_at = self.state.own_step_at if self.declared else rhythm.last_at
         since = stepped_at if step and stepped_at else self.state.progress_at
-        longest_s = rhythm.longest_pause_s if policy.learned_limit_s(self._settings, self.state) else None
+        longest_s = rhythm.longest_pause_s if decisions.learned_limit_s(self._settings, self.state) else None
         work = None if self.declared else steps.work
         stood_s = round(time.monotonic() - since, 1)
         return History(trigger, stood_s, work, step, steps.value, longest_s, self._unseen_sign())
@@ -170,13 +170,13 @@ class Tracker:
 
     def status(self) -> status.Status:
         state = self.state
-        limit_s = policy.learned_limit_s(self._settings, state) or self._settings.timeout_s
+        limit_s = decisions.learned_limit_s(self._settings, state) or self._settings.timeout_s
         moved_at = min(state.progress_at, state.rhythm.last_at or state.progress_at) if state.warned else None
         step = self.declared.step if self.declared else self.steps.value
         return status.Status(*self._shown, step, moved_at or state.progress_at, limit_s, self._bundles)
 
     def log_what_is_learned(self) -> None:
-        limit_s = policy.learned_limit_s(self._settings, self.state)
+        limit_s = decisions.learned_limit_s(self._settings, self.state)
         if limit_s and limit_s >= _NOTABLE_GROWTH * self._logged_limit_s and (self.declared or self.steps.source):
             self._logged_limit_s = limit_s
             source = None if self.declared else self.steps.source

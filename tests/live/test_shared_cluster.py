@@ -4,7 +4,7 @@ import os
 import sys
 
 import hangdoctor
-from hangdoctor.watch.membership import Membership
+from hangdoctor.watch.jobs.membership import Membership
 from tests.support.harness import wait_for
 
 HOLDS_A_LOG = """

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from hangdoctor.watch import membership
+from hangdoctor.watch.jobs import membership
 from tests.support import needs, scenarios
 from tests.support.harness import HANGDOCTOR, ROOT, is_running, wait_for
 from tests.support.watching import outlast, verdicts, watch

@@ -4,8 +4,8 @@ import pytest
 
 from hangdoctor.errors import UsageError
 from hangdoctor.model import Verdict
-from hangdoctor.watch import policy
-from hangdoctor.watch.settings import Settings, seconds
+from hangdoctor.watch.policy import decisions
+from hangdoctor.watch.policy.settings import Settings, seconds
 
 
 def verdict(state="hung", cause="socket_wait", confidence="medium", proven=False, stalled_s=1e6):
@@ -16,9 +16,9 @@ HUNG, MOVING, IDLE, STOPPED = verdict(), verdict("progressing", None), verdict("
 
 
 def actions(events, **settings):
-    memory, found = policy.WatchState(0, 0), []
+    memory, found = decisions.WatchState(0, 0), []
     for now, seen in events:
-        memory, action = policy.on_verdict(Settings(timeout_s=100, **settings), memory, now, seen)
+        memory, action = decisions.on_verdict(Settings(timeout_s=100, **settings), memory, now, seen)
         found.append(action)
     return found
 
@@ -53,8 +53,8 @@ def test_what_is_reported_but_never_killed(spared):
 
 
 def test_a_prompt_is_killed_only_where_nobody_can_answer():
-    assert policy.may_kill(verdict(cause="prompt"), at_a_terminal=False)
-    assert not policy.may_kill(verdict(cause="prompt"), at_a_terminal=True)
+    assert decisions.may_kill(verdict(cause="prompt"), at_a_terminal=False)
+    assert not decisions.may_kill(verdict(cause="prompt"), at_a_terminal=True)
 
 
 def test_time_spent_stopped_does_not_count():
@@ -62,8 +62,8 @@ def test_time_spent_stopped_does_not_count():
 
 
 def test_looks_are_spread_and_one_falls_on_the_timeout():
-    settings, memory = Settings(timeout_s=100), policy.WatchState(0, 0)
-    assert [policy.next_look(settings, memory, now) for now in (0, 90, 100)] == [25, 100, 125]
+    settings, memory = Settings(timeout_s=100), decisions.WatchState(0, 0)
+    assert [decisions.next_look(settings, memory, now) for now in (0, 90, 100)] == [25, 100, 125]
 
 
 def test_durations():
@@ -84,24 +84,24 @@ def test_durations():
 
 def test_ranks_are_held_up_until_the_job_that_timed_out_has_had_time_to_end():
     settings = Settings()
-    pending = policy.on_collectives(policy.WatchState(0, 0), 100, 40, 40)
-    assert [policy.ranks_are_held_up(settings, pending, now) for now in (100.5, 102, 139)] == [False, True, True]
-    assert not policy.ranks_are_held_up(settings, policy.on_collectives(pending, 110, 40, None), 110)
-    timed_out = policy.on_collectives(pending._replace(warned=True), 141, 40, None)
-    assert [policy.ranks_are_held_up(settings, timed_out, now) for now in (141, 300)] == [True, False]
-    assert not policy.ranks_are_held_up(settings, policy.on_step(timed_out, 141, 1), 141)
+    pending = decisions.on_collectives(decisions.WatchState(0, 0), 100, 40, 40)
+    assert [decisions.ranks_are_held_up(settings, pending, now) for now in (100.5, 102, 139)] == [False, True, True]
+    assert not decisions.ranks_are_held_up(settings, decisions.on_collectives(pending, 110, 40, None), 110)
+    timed_out = decisions.on_collectives(pending._replace(warned=True), 141, 40, None)
+    assert [decisions.ranks_are_held_up(settings, timed_out, now) for now in (141, 300)] == [True, False]
+    assert not decisions.ranks_are_held_up(settings, decisions.on_step(timed_out, 141, 1), 141)
 
 
 def test_a_timer_of_the_jobs_is_awaited_before_the_bundle():
     settings, waiting = Settings(timeout_s=100, kill=True), verdict("unknown", confidence="low")
-    state, action = policy.on_verdict(settings, policy.WatchState(0, 0), 100, waiting, timer_s=12)
-    assert action == "none" and 112 < policy.next_look(settings, state, 100) < 114
-    assert policy.on_verdict(settings, state, 113, HUNG)[1] == "report and kill"
+    state, action = decisions.on_verdict(settings, decisions.WatchState(0, 0), 100, waiting, timer_s=12)
+    assert action == "none" and 112 < decisions.next_look(settings, state, 100) < 114
+    assert decisions.on_verdict(settings, state, 113, HUNG)[1] == "report and kill"
 
 
 def test_silence_counts_only_from_the_jobs_own_last_step():
-    settings, state = Settings(timeout_s=100, heartbeat="beat"), policy.WatchState(0, 10, has_declared=True)
-    assert [policy.due_at(settings, known) for known in (state, policy.on_own_step(state, 70))] == [110, 170]
+    settings, state = Settings(timeout_s=100, heartbeat="beat"), decisions.WatchState(0, 10, has_declared=True)
+    assert [decisions.due_at(settings, known) for known in (state, decisions.on_own_step(state, 70))] == [110, 170]
 
 
 def test_until_a_named_sign_is_seen_neither_a_proof_nor_the_jobs_own_progress_cuts_the_wait_short():

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hangdoctor.model import Verdict
-from hangdoctor.watch import policy
-from hangdoctor.watch.rhythm import Rhythm
-from hangdoctor.watch.settings import Settings
+from hangdoctor.watch.policy import decisions
+from hangdoctor.watch.policy.rhythm import Rhythm
+from hangdoctor.watch.policy.settings import Settings
 
 AUTO = Settings(learns=True, kill=True)
 HUNG = Verdict(state="hung", cause="socket_wait", confidence="medium", stalled_s=1, summary="")
@@ -24,8 +24,8 @@ def play(gaps, then_s=0, settings=AUTO, collective_timeout_s=None):
     steps, at = [], 0.0
     for gap in gaps:
         steps.append(at := at + gap)
-    state, now, since, seen, actions = policy.WatchState(0, 0), 0.0, 0.0, 0, []
-    state = policy.on_collectives(state, 0, collective_timeout_s, None)
+    state, now, since, seen, actions = decisions.WatchState(0, 0), 0.0, 0.0, 0, []
+    state = decisions.on_collectives(state, 0, collective_timeout_s, None)
 
     def has_stepped():
         nonlocal state, since, seen
@@ -33,23 +33,23 @@ def play(gaps, then_s=0, settings=AUTO, collective_timeout_s=None):
         while seen < len(steps) and steps[seen] <= now:
             seen += 1
         if seen == before:
-            state = policy.on_no_step(state, now)
+            state = decisions.on_no_step(state, now)
             return False
-        state, since = policy.on_progress(policy.on_step(state, now, seen - before), now)[0], now
+        state, since = decisions.on_progress(decisions.on_step(state, now, seen - before), now)[0], now
         return True
 
     while (now := now + 1) < at + then_s and not (actions and "kill" in actions[-1][0]):
-        if has_stepped() or now < policy.next_look(settings, state, since):
+        if has_stepped() or now < decisions.next_look(settings, state, since):
             continue
         since = now = now + LOOK_S
         if has_stepped():
             continue
         if collective_timeout_s:
             left_s = collective_timeout_s - (now - (steps[seen - 1] if seen else 0))
-            state = policy.on_collectives(state, now, collective_timeout_s, left_s)
-        state, action = policy.on_verdict(settings, state, now, HUNG)
-        if action == "none" and now >= policy.last_chance_at(state):
-            state, action = policy.on_warning(state, HUNG), "report"
+            state = decisions.on_collectives(state, now, collective_timeout_s, left_s)
+        state, action = decisions.on_verdict(settings, state, now, HUNG)
+        if action == "none" and now >= decisions.last_chance_at(state):
+            state, action = decisions.on_warning(state, HUNG), "report"
         actions += [(action, now - at)] * (action != "none")
     return actions
 
@@ -120,14 +120,14 @@ def test_an_outage_adds_at_most_5_minutes_and_is_forgotten_after_a_day():
 
 
 def test_outside_its_loop_only_a_hung_job_is_reported_early():
-    state, busy = policy.WatchState(0, 29, rhythm=steady(Rhythm(), 0, 30)), Verdict(state="unknown", summary="")
+    state, busy = decisions.WatchState(0, 29, rhythm=steady(Rhythm(), 0, 30)), Verdict(state="unknown", summary="")
     cases = (busy, True), (busy, False), (HUNG, False)
-    found = [policy.on_verdict(AUTO, state, 40, seen, in_step=in_step)[1] for seen, in_step in cases]
+    found = [decisions.on_verdict(AUTO, state, 40, seen, in_step=in_step)[1] for seen, in_step in cases]
     assert found == ["report", "none", "report"]
 
 
 def test_a_step_that_stands_is_overdue_after_three_timeouts_and_once():
-    state = policy.WatchState(0, 29, rhythm=steady(Rhythm(), 0, 30))
-    assert policy.step_overdue_at(Settings(timeout_s=10), state) == 29 + 30
-    assert policy.step_overdue_at(AUTO, state) == 29 + 300
-    assert policy.step_overdue_at(AUTO, policy.on_warning(state, HUNG)) == float("inf")
+    state = decisions.WatchState(0, 29, rhythm=steady(Rhythm(), 0, 30))
+    assert decisions.step_overdue_at(Settings(timeout_s=10), state) == 29 + 30
+    assert decisions.step_overdue_at(AUTO, state) == 29 + 300
+    assert decisions.step_overdue_at(AUTO, decisions.on_warning(state, HUNG)) == float("inf")

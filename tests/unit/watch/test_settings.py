@@ -8,8 +8,9 @@ import pytest
 
 from hangdoctor import HangdoctorError, Watchdog
 from hangdoctor.model import Culprit, Evidence, Verdict
-from hangdoctor.watch import command, heartbeats
-from hangdoctor.watch.settings import Settings
+from hangdoctor.watch.actions import command
+from hangdoctor.watch.jobs import heartbeats
+from hangdoctor.watch.policy.settings import Settings
 from tests.support.harness import wait_for
 
 

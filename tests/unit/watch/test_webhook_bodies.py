@@ -3,8 +3,8 @@
 import pytest
 
 from hangdoctor.model import Culprit, Verdict
-from hangdoctor.watch import webhook
-from hangdoctor.watch.webhook_bodies import body_for
+from hangdoctor.watch.actions import webhook
+from hangdoctor.watch.actions.webhook_bodies import body_for
 
 DISCORD, GOOGLE = "https://discord.com/api/webhooks/1/x", "https://chat.googleapis.com/v1/spaces/A/messages?key=x"
 LOUD = "``` @everyone <users/all> <!channel> [here](https://example.test) \x1b" * 500

@@ -3,8 +3,8 @@
 from typing import Literal, NamedTuple
 
 from hangdoctor.model import Verdict
-from hangdoctor.watch.rhythm import Rhythm
-from hangdoctor.watch.settings import Settings
+from hangdoctor.watch.policy.rhythm import Rhythm
+from hangdoctor.watch.policy.settings import Settings
 
 _LOOKS_PER_TIMEOUT = 4
 _TIMEOUTS_FOR_A_STEP = 3

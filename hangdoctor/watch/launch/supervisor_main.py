@@ -19,7 +19,7 @@ from typing import NoReturn
 from hangdoctor.system.libc import name_process
 from hangdoctor.system.own_environment import original_environment
 from hangdoctor.watch import output, spawning
-from hangdoctor.watch.preparing import prepared
+from hangdoctor.watch.launch.preparing import prepared
 from hangdoctor.watch.spawning import ENDING, FAILED, JOB, KILLED_STATUS, OUTCOME, PHASE, TOLD_TO_END, WAITED_FOR, Phase
 
 # Job control reaches the whole process group anyway, and must stop this process as well.
@@ -91,7 +91,7 @@ def _exit_as(status: int) -> NoReturn:
 
 def _start_watcher(shared: int, environment: dict[str, str], mask: Iterable[int]) -> int:
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1) if fd != shared]
-    words = spawning.python_command("hangdoctor.watch.watcher_main", str(shared))
+    words = spawning.python_command("hangdoctor.watch.launch.watcher_main", str(shared))
     try:
         return os.posix_spawn(words[0], words, environment, file_actions=quiet, setsigmask=mask, setsid=True)
     except NotImplementedError:

@@ -12,7 +12,7 @@ import msgspec
 from hangdoctor.errors import UsageError
 from hangdoctor.system.linux_only import require_linux
 from hangdoctor.watch import spawning
-from hangdoctor.watch.settings import DEFAULT_KILL_GRACE_S, Settings, is_auto, seconds, timeout_seconds
+from hangdoctor.watch.policy.settings import DEFAULT_KILL_GRACE_S, Settings, is_auto, seconds, timeout_seconds
 from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSES, PHASE, WAITED_FOR, Phase
 
 
@@ -73,7 +73,7 @@ class Watchdog:
             raise UsageError("This Watchdog has been started already.", "Call stop() first, or make another.")
         cells, _ = spawning.open_cells(fd := spawning.shared_file(msgspec.json.encode(self._settings)))
         cells[JOB], cells[PAUSES] = os.getpid(), self._cells[PAUSES]
-        command = spawning.python_command("hangdoctor.watch.watcher_main", str(fd))
+        command = spawning.python_command("hangdoctor.watch.launch.watcher_main", str(fd))
         try:
             self._watcher = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, pass_fds=[fd], start_new_session=True
@@ -82,7 +82,7 @@ class Watchdog:
             os.close(fd)
         self._cells = cells
         if spawning.must_allow_ptrace():
-            from hangdoctor.watch.job_site.sitecustomize import allow_reading_by
+            from hangdoctor.watch.launch.job_site.sitecustomize import allow_reading_by
 
             allow_reading_by(self._watcher.pid)
 

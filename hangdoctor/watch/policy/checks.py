@@ -6,7 +6,7 @@ from hangdoctor.api import diagnosis
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.api.merging import merge_captures
 from hangdoctor.model import Capture
-from hangdoctor.watch import policy
+from hangdoctor.watch.policy import decisions
 
 
 def joined(stall: Capture | None, fresh: Capture) -> Capture:
@@ -37,4 +37,4 @@ def if_still_hung(before: Capture, fresh: Capture) -> Diagnosis | None:
         if was_stuck and last.verdict.state != "hung":
             return None
         last = Diagnosis(replace(capture, silence=before.silence))
-    return last if policy.may_kill(last.verdict, culprit_reads_a_terminal(last)) else None
+    return last if decisions.may_kill(last.verdict, culprit_reads_a_terminal(last)) else None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hangdoctor.model import Cause, State, StepSource
 from hangdoctor.model.phrases import duration
-from hangdoctor.watch.rhythm import Rhythm
+from hangdoctor.watch.policy.rhythm import Rhythm
 
 
 class Status(NamedTuple):

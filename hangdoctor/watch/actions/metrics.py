@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from hangdoctor.model import State
 from hangdoctor.report import wording
-from hangdoctor.watch.status import Status
+from hangdoctor.watch.policy.status import Status
 
 _EVERY_S = 5.0
 _LAST_WRITE_S = 2.0

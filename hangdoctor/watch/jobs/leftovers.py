@@ -8,7 +8,7 @@ from hangdoctor.model import Capture, Driver, Gpu
 from hangdoctor.model.phrases import duration, size
 from hangdoctor.observe.gpu.watcher import GpuWatcher
 from hangdoctor.observe.recorder import STEP_LIMIT_S
-from hangdoctor.watch.local_job import LocalJob
+from hangdoctor.watch.jobs.local_job import LocalJob
 
 _MOST_WAIT_S = 120.0
 _POLL_S = 1.0

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from hangdoctor.watch.settings import Settings
+from hangdoctor.watch.policy.settings import Settings
 
 _MOST_NEW_BYTES = 4 << 20
 # The kernel gives a process's start to a hundredth of a second.

@@ -14,8 +14,8 @@ from hangdoctor.observe.job.launchers import Launcher
 from hangdoctor.system import procfs
 from hangdoctor.system.procfs import Stat
 from hangdoctor.watch.guard import signalled_if_we_die
-from hangdoctor.watch.membership import is_alive
-from hangdoctor.watch.writes import Writes
+from hangdoctor.watch.jobs.membership import is_alive
+from hangdoctor.watch.jobs.writes import Writes
 
 _POLL_S = 0.05
 _AFTER_SIGKILL_S = 1.0

@@ -11,11 +11,11 @@ from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.api.merging import merge_captures
 from hangdoctor.model import Capture
 from hangdoctor.model.phrases import duration, numbered
-from hangdoctor.watch import restarts
-from hangdoctor.watch.response import say
-from hangdoctor.watch.settings import Settings
+from hangdoctor.watch.actions.response import say
+from hangdoctor.watch.jobs.watched_job import Job
+from hangdoctor.watch.policy import restarts
+from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.spawning import Phase
-from hangdoctor.watch.watched_job import Job
 
 OtherWork = Literal["advances", "may advance", "none"]
 

@@ -17,8 +17,8 @@ from hangdoctor.observe.linux import syscalls
 from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.observe.recorder import Options, probe_worker, record, resolve_targets
 from hangdoctor.system import procfs
-from hangdoctor.watch import killing
-from hangdoctor.watch.membership import Membership, is_alive
+from hangdoctor.watch.jobs import killing
+from hangdoctor.watch.jobs.membership import Membership, is_alive
 
 _FAMILY_EVERY_S = 4
 _BLOCKED_FOR_S = 2.5

@@ -16,7 +16,7 @@ from hangdoctor.observe.linux.environment import read_variables
 from hangdoctor.observe.recorder import probe_worker
 from hangdoctor.redact.secrets import snapshot_without
 from hangdoctor.system import procfs
-from hangdoctor.watch.steps import Reader
+from hangdoctor.watch.jobs.steps import Reader
 
 _MARK_EVERY_S = 5.0
 # A file system's clock lags ours.

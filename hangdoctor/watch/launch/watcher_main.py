@@ -12,10 +12,12 @@ import msgspec
 from hangdoctor.errors import TargetError
 from hangdoctor.system import procfs
 from hangdoctor.system.libc import name_process
-from hangdoctor.watch import follower, heartbeats, leftovers, restarts, spawning
-from hangdoctor.watch.local_job import LocalJob
-from hangdoctor.watch.response import Responder, say
-from hangdoctor.watch.settings import Settings
+from hangdoctor.watch import follower, spawning
+from hangdoctor.watch.actions.response import Responder, say
+from hangdoctor.watch.jobs import heartbeats, leftovers
+from hangdoctor.watch.jobs.local_job import LocalJob
+from hangdoctor.watch.policy import restarts
+from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSES, PHASE, TOLD_TO_END, WAITED_FOR, Phase
 
 # From an exception that leaves a Watchdog's block to the end of its process.

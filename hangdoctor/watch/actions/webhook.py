@@ -15,7 +15,7 @@ from typing import NamedTuple
 from hangdoctor.model import Verdict
 from hangdoctor.report import wording
 from hangdoctor.version import __version__
-from hangdoctor.watch.webhook_bodies import Message, body_for
+from hangdoctor.watch.actions.webhook_bodies import Message, body_for
 
 LIMIT_S = 10.0
 # --exec and --kill come after the webhook, so they wait for this too.

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 from hangdoctor.api import saving
 from hangdoctor.model import Capture, Verdict
 from hangdoctor.report import screen, terminal, wording
-from hangdoctor.watch import command, output
-from hangdoctor.watch.settings import Settings
-from hangdoctor.watch.status import Status
+from hangdoctor.watch import output
+from hangdoctor.watch.actions import command
+from hangdoctor.watch.policy.settings import Settings
+from hangdoctor.watch.policy.status import Status
 
 if TYPE_CHECKING:
-    from hangdoctor.watch.metrics import MetricsFile
+    from hangdoctor.watch.actions.metrics import MetricsFile
 
 _LEAST_SECRET_PATH = 16
 
@@ -36,7 +37,7 @@ class Responder:
         self._metrics: MetricsFile | None = None
         if settings.metrics:
             # prometheus_client takes 5 MB.
-            from hangdoctor.watch import metrics
+            from hangdoctor.watch.actions import metrics
 
             self._metrics = metrics.MetricsFile(settings.metrics, settings.timeout_s / 4, say)
 
@@ -70,7 +71,7 @@ class Responder:
     def tell(self, verdict: Verdict, job: str) -> None:
         if url := self._settings.webhook:
             # urllib and ssl take 5 MB.
-            from hangdoctor.watch import webhook
+            from hangdoctor.watch.actions import webhook
 
             if failure := webhook.post(url, webhook.payload(verdict, job)):
                 say(f"--webhook failed: {failure}")

@@ -1,0 +1,1 @@
+"""What is done about a hang: the bundle, `--exec`, the webhook, metrics and `--kill`."""
