@@ -1,4 +1,4 @@
-"""What the analysis has to say, without the words. Each key has its sentence in report/templates/."""
+"""What the analysis has to say, without the words. Each key has its sentence in report/wording/templates/."""
 
 from typing import NamedTuple
 

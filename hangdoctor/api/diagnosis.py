@@ -10,8 +10,8 @@ from hangdoctor.analysis.pipeline import analyse, survey
 from hangdoctor.analysis.topology import separate_jobs
 from hangdoctor.analysis.watchdog.work import Found, StepReading, find_work, idles_by_design, read_step
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Log, Scan, Snapshot, StackGroup, StepSource, Verdict
-from hangdoctor.report import explain, scan
-from hangdoctor.report.quoted import quoted_verdict
+from hangdoctor.report.render import explain, scan
+from hangdoctor.report.render.quoted import quoted_verdict
 from hangdoctor.report.verdict import verdict_of
 
 

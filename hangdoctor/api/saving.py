@@ -20,7 +20,7 @@ from hangdoctor.model.phrases import listed
 from hangdoctor.postable import postable
 from hangdoctor.postable.contents import contents
 from hangdoctor.redact import Privacy, redacted
-from hangdoctor.report import markdown, page, screen, stacks, wording
+from hangdoctor.report.render import markdown, page, screen, shared_lines, stacks
 
 __all__ = ["Privacy", "diagnose_and_save", "diagnose_redacted", "save", "to_pass_on"]
 
@@ -65,7 +65,7 @@ def _pack(passed_on: Diagnosis, is_full: bool) -> Packed:
         reports = {
             "report.md": markdown.markdown(verdict, fitted, groups, is_full),
             "report.html": page.page(verdict, fitted, groups, is_full),
-            "verdict.json": wording.as_json(verdict, indent=1),
+            "verdict.json": shared_lines.as_json(verdict, indent=1),
             "stacks.txt": screen.plain(stacks.stack_lines(groups[:_MOST_STACK_GROUPS])),
             "contents.txt": contents(fitted, is_full),
         }

@@ -7,7 +7,7 @@ from typer import Exit
 
 from hangdoctor.cli import options
 from hangdoctor.cli.output import Form, show, show_text, warn
-from hangdoctor.report import screen, terminal
+from hangdoctor.report.render import screen, terminal
 from hangdoctor.system.linux_only import require_linux
 
 

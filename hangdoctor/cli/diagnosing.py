@@ -14,7 +14,7 @@ from hangdoctor.cli import options
 from hangdoctor.cli.output import Form, show, show_text, warn
 from hangdoctor.errors import UsageError
 from hangdoctor.model import EXIT_CODES
-from hangdoctor.report import screen, terminal, wording
+from hangdoctor.report.render import screen, shared_lines, terminal
 from hangdoctor.system.linux_only import require_linux
 
 _WORST_FIRST = ("hung", "slow", "unknown", "progressing", "idle")
@@ -164,7 +164,7 @@ def scan(json: options.Json = False) -> None:
 
     found = observing.scan()
     if json:
-        show_text(wording.as_json(found))
+        show_text(shared_lines.as_json(found))
     else:
         show(screen.scan_report(found, terminal.width(sys.stdout)))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hangdoctor.errors import UsageError
-from hangdoctor.report import screen, stacks, terminal, wording
+from hangdoctor.report.render import screen, shared_lines, stacks, terminal
 
 if TYPE_CHECKING:
     from hangdoctor.api.diagnosis import Diagnosis
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def warn(text: str) -> None:
     with contextlib.suppress(OSError):
-        print("hangdoctor:", "\n".join(map(wording.visible, text.split("\n"))), file=sys.stderr, flush=True)
+        print("hangdoctor:", "\n".join(map(shared_lines.visible, text.split("\n"))), file=sys.stderr, flush=True)
 
 
 def show(lines: Iterable[screen.Line]) -> None:
@@ -54,7 +54,7 @@ class Form:
         if self.json:
             for diagnosis in (first, *others):
                 self._print_beside(diagnosis)
-            show_text(wording.runs_as_json(first.verdict, [other.verdict for other in others]))
+            show_text(shared_lines.runs_as_json(first.verdict, [other.verdict for other in others]))
             return
         self._print_report(first)
         for other in others:
@@ -63,7 +63,7 @@ class Form:
 
     def _more(self, diagnosis: "Diagnosis") -> list[screen.Line]:
         more = list(stacks.stack_lines(diagnosis.stack_groups)) if self.all else []
-        return more + [[(wording.visible(line), "")] for line in (diagnosis.explanation if self.explain else ())]
+        return more + [[(shared_lines.visible(line), "")] for line in (diagnosis.explanation if self.explain else ())]
 
     def _print_beside(self, diagnosis: "Diagnosis") -> None:
         """Print what --all and --explain add, where standard output is taken."""
@@ -71,7 +71,7 @@ class Form:
             terminal.show(self._more(diagnosis), sys.stderr)
 
     def _print_report(self, diagnosis: "Diagnosis") -> None:
-        from hangdoctor.report import markdown  # it loads the analysis
+        from hangdoctor.report.render import markdown
 
         capture, verdict = diagnosis.capture, diagnosis.verdict
         if self.markdown:

@@ -12,7 +12,7 @@ from hangdoctor.cli.output import warn
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.model import Capture
 from hangdoctor.model.phrases import duration
-from hangdoctor.report import screen, terminal
+from hangdoctor.report.render import screen, terminal
 
 if TYPE_CHECKING:
     from hangdoctor.api.saving import Privacy

@@ -11,7 +11,7 @@ from hangdoctor.knowledge.vocabulary import listed
 from hangdoctor.model import GpuHolder, Process
 from hangdoctor.postable.cutting import Matches, cut_down
 from hangdoctor.postable.names import Names
-from hangdoctor.report.names import NAME_LENGTH
+from hangdoctor.report.wording.names import NAME_LENGTH
 
 _PROGRAM = re.compile(r"[\w.+/\\:~-]{1,300}")
 _INTERPRETER = re.compile(r"(?:.*[/\\])?(?:python|pypy|(?:ba|da|z)?sh)[\d.]*t?(?:\.exe)?")

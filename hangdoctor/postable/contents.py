@@ -12,7 +12,7 @@ from hangdoctor.model.phrases import counted
 from hangdoctor.postable.fields import HEADINGS, Kind
 from hangdoctor.postable.variables import Sample
 from hangdoctor.postable.walking import texts_by_kind
-from hangdoctor.report.wording import NOT_FOR_POSTING, visible
+from hangdoctor.report.render.shared_lines import NOT_FOR_POSTING, visible
 
 _INTRODUCTION = """The other members hold no text of the job's that is not listed here.
 A word such as _cut_ or _cut12_ stands for text that was left out."""

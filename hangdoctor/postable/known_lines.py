@@ -19,7 +19,7 @@ from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.names import WAITING_WORDS
 from hangdoctor.knowledge.rules import Rules, pattern
 from hangdoctor.postable.cutting import Matches, Span, groups_of, needed_by
-from hangdoctor.report.missing import OF_TORCH
+from hangdoctor.report.advice.missing import OF_TORCH
 
 Reading = Callable[[str], object]
 

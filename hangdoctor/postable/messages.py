@@ -7,7 +7,7 @@ from hangdoctor.model import UNTRACEABLE, Gap
 from hangdoctor.postable.cutting import cut_down, known_words
 from hangdoctor.postable.logs import hosts_in, measures
 from hangdoctor.postable.paths import Paths
-from hangdoctor.report import sentences
+from hangdoctor.report.wording import sentences
 
 # The reason for these gaps may be what another program printed. For the others, hangdoctor gives it.
 _QUOTING_GAPS = ("failed", "unreachable", "stalled")

@@ -3,14 +3,14 @@
 from hangdoctor.analysis.impact.unsaved_work import last_checkpoint
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import OtherHang, Verdict
-from hangdoctor.report import chain, evidence
-from hangdoctor.report.collectives import pending_collectives
-from hangdoctor.report.environment import suspect_settings
-from hangdoctor.report.history import of_checkpoint
-from hangdoctor.report.next_steps import next_steps
-from hangdoctor.report.remedies import remedy_for
-from hangdoctor.report.still_threads import still_elsewhere
-from hangdoctor.report.summary import summary
+from hangdoctor.report.advice.next_steps import next_steps
+from hangdoctor.report.advice.remedies import remedy_for
+from hangdoctor.report.parts import chain, evidence
+from hangdoctor.report.parts.collectives import pending_collectives
+from hangdoctor.report.parts.environment import suspect_settings
+from hangdoctor.report.parts.past import of_checkpoint
+from hangdoctor.report.parts.still_threads import still_elsewhere
+from hangdoctor.report.parts.summary import summary
 
 
 def _other_hang(analysis: Analysis) -> OtherHang:

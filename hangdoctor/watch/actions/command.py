@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hangdoctor.model import Verdict
 from hangdoctor.model.phrases import shortened
-from hangdoctor.report import wording
+from hangdoctor.report.render import shared_lines
 from hangdoctor.watch import output
 from hangdoctor.watch.guard import signalled_if_we_die
 
@@ -20,10 +20,10 @@ _MOST_BYTES = 100_000
 
 
 def variables(verdict: Verdict) -> dict[str, str]:
-    summary, culprit, whole = shortened(verdict.summary, 1000), verdict.culprit, wording.as_json(verdict)
+    summary, culprit, whole = shortened(verdict.summary, 1000), verdict.culprit, shared_lines.as_json(verdict)
     if len(whole) > _MOST_BYTES:
         lists = {name: () for name in verdict.__struct_fields__ if isinstance(getattr(verdict, name), tuple)}
-        whole = wording.as_json(replace(verdict, summary=summary, **lists))
+        whole = shared_lines.as_json(replace(verdict, summary=summary, **lists))
     facts = {
         "BUNDLE": verdict.bundle and os.path.abspath(verdict.bundle),
         "STATE": verdict.state,
@@ -36,7 +36,9 @@ def variables(verdict: Verdict) -> dict[str, str]:
         "PID": culprit.pid,
         "VERDICT": whole,
     }
-    return {f"HANGDOCTOR_{name}": "" if value is None else wording.visible(str(value)) for name, value in facts.items()}
+    return {
+        f"HANGDOCTOR_{name}": "" if value is None else shared_lines.visible(str(value)) for name, value in facts.items()
+    }
 
 
 def _relay(pipe: IO[bytes]) -> None:

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hangdoctor.model import State
-from hangdoctor.report import wording
+from hangdoctor.report.render import shared_lines
 from hangdoctor.watch.policy.status import Status
 
 _EVERY_S = 5.0
@@ -64,7 +64,7 @@ class MetricsFile(Collector):
         self._thread.start()
 
     def collect(self) -> Iterator[Metric]:
-        return _families(wording.visible(os.path.basename(self._path)), dict(self._jobs))
+        return _families(shared_lines.visible(os.path.basename(self._path)), dict(self._jobs))
 
     def show(self, name: str, status: Status | None) -> None:
         """None takes out a job that has ended."""

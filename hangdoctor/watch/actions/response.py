@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from hangdoctor.api import saving
 from hangdoctor.model import Capture, Verdict
-from hangdoctor.report import screen, terminal, wording
+from hangdoctor.report.render import screen, shared_lines, terminal
 from hangdoctor.watch import output
 from hangdoctor.watch.actions import command
 from hangdoctor.watch.policy.settings import Settings
@@ -21,7 +21,7 @@ _LEAST_SECRET_PATH = 16
 
 
 def say(text: str) -> None:
-    output.log(wording.visible(text))
+    output.log(shared_lines.visible(text))
 
 
 def _parts_of(url: str | None) -> tuple[str, ...]:
@@ -59,7 +59,7 @@ class Responder:
         report = screen.report(owners.verdict, owners.capture, terminal.width(sys.stderr))
         output.write(output.STDERR, "\n" + screen.plain(report))
         if settings.json:
-            output.write(output.STDOUT, wording.as_json(verdict) + "\n")
+            output.write(output.STDOUT, shared_lines.as_json(verdict) + "\n")
         if verdict.bundle:
             self._written.append(verdict.bundle)
         # Only bundles that this watchdog wrote are ever deleted.

@@ -13,7 +13,7 @@ import urllib.request
 from typing import NamedTuple
 
 from hangdoctor.model import Verdict
-from hangdoctor.report import wording
+from hangdoctor.report.render import shared_lines
 from hangdoctor.version import __version__
 from hangdoctor.watch.actions.webhook_bodies import Message, body_for
 
@@ -46,8 +46,8 @@ def payload(verdict: Verdict, job: str) -> Message:
     details = [f"Cause: {facts}"]
     if verdict.bundle:
         details.append(f"Bundle: {verdict.bundle}")
-    title = f"hangdoctor, {job}: {wording.headline(verdict)}: {verdict.summary}"
-    return Message(verdict, wording.visible(title), tuple(map(wording.visible, details)))
+    title = f"hangdoctor, {job}: {shared_lines.headline(verdict)}: {verdict.summary}"
+    return Message(verdict, shared_lines.visible(title), tuple(map(shared_lines.visible, details)))
 
 
 def _request(url: str, body: bytes) -> urllib.request.Request:

@@ -12,8 +12,8 @@ from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.analysis.resolve.registry import RESOLVERS
 from hangdoctor.knowledge.mechanisms import MECHANISMS
 from hangdoctor.model import Exit, Gap, HeldSemaphore, History, LockWait, OpenFile, Silence, Socket, SystemCall
-from hangdoctor.report.sentences import say, templates
 from hangdoctor.report.verdict import verdict_of
+from hangdoctor.report.wording.sentences import say, templates
 from tests.support import recordings
 from tests.support.harness import ROOT
 from tests.unit import builder, changes, pool_jobs
@@ -67,7 +67,7 @@ def pasted(thread):
     return once(job(process(1, thread), live=False))
 
 
-# By its key in report/templates/: a capture, and its state and cause.
+# By its key in report/wording/templates/: a capture, and its state and cause.
 BUILT = {
     "no_process": (job(), "unknown", "unknown"),
     "unexplained": (alone(waiter(call=FUTEX)), "hung", "unknown"),
@@ -242,7 +242,7 @@ def test_every_ending_is_reached():
 
 def test_the_code_and_the_sentences_have_the_same_keys():
     tables = "|".join({key.partition(".")[0] for key in templates()})
-    files = [*(ROOT / "hangdoctor/analysis").rglob("*.py"), ROOT / "hangdoctor/report/next_steps.py"]
+    files = [*(ROOT / "hangdoctor/analysis").rglob("*.py"), ROOT / "hangdoctor/report/advice/next_steps.py"]
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
     texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     assert {text for text in texts if re.fullmatch(rf"({tables})\.\w+", text)} == set(templates())

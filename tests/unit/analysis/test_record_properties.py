@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import hangdoctor
-from hangdoctor.report import screen
+from hangdoctor.report.render import screen
 from tests.unit.gpu_jobs import ON_A_SOCKET
 from tests.unit.recorded_jobs import call, dumps, ranks
 

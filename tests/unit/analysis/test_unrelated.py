@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.api.loading import merged
-from hangdoctor.report import screen
+from hangdoctor.report.render import screen
 from tests.support import recordings
 from tests.unit import changes
 

@@ -8,7 +8,7 @@ import pytest
 import hangdoctor
 from hangdoctor.api.loading import merged
 from hangdoctor.knowledge.rules import load_rules
-from hangdoctor.report.wording import headline
+from hangdoctor.report.render.shared_lines import headline
 from tests.support.logs import KNOWN_LINES, STEPS, loaded, said
 from tests.unit.recorded_jobs import call, dumps
 

@@ -7,7 +7,7 @@ import pytest
 
 import hangdoctor
 from hangdoctor.api.diagnosis import Diagnosis
-from hangdoctor.report import markdown, page, screen, stacks, wording
+from hangdoctor.report.render import markdown, page, screen, shared_lines, stacks
 from tests.support import recordings
 from tests.support.pastes import REPORTS
 
@@ -38,7 +38,7 @@ def assert_agrees(found, state, cause, rank):
 def test_each_output_of_each_capture(tmp_path, name):
     diagnosis = Diagnosis(capture := recordings.load(name))
     verdict, groups = diagnosis.verdict, diagnosis.stack_groups
-    for text in (markdown.markdown(verdict, capture, groups), wording.as_json(verdict)):
+    for text in (markdown.markdown(verdict, capture, groups), shared_lines.as_json(verdict)):
         assert keys(verdict_on(tmp_path, text)) == keys(verdict)
     grouped = screen.plain(stacks.stack_lines(groups))
     shown = screen.plain(screen.report(verdict, capture, 80))

@@ -12,7 +12,7 @@ from hangdoctor.model.record import Record
 from hangdoctor.postable.fields import HEADINGS, KINDS
 from hangdoctor.postable.rules import text_rules
 from hangdoctor.postable.walking import Rewriter, inner_records, text_fields
-from hangdoctor.report.wording import visible
+from hangdoctor.report.render.shared_lines import visible
 from tests.support import recordings
 from tests.support.harness import members
 

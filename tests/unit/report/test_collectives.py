@@ -8,7 +8,7 @@ import pytest
 import hangdoctor
 from hangdoctor.model import Driver, Guard, SourceLine
 from hangdoctor.observe.files.sources import describe_lines
-from hangdoctor.report import screen
+from hangdoctor.report.render import screen
 from tests.support.harness import members
 from tests.unit.gpu_jobs import ON_A_SOCKET
 from tests.unit.recorded_jobs import FILE, call, done, ranks

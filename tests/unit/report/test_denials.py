@@ -3,7 +3,7 @@
 import pytest
 
 import hangdoctor
-from hangdoctor.report import screen
+from hangdoctor.report.render import screen
 from tests.support import recordings
 from tests.unit import changes
 

@@ -5,7 +5,7 @@ import pytest
 import hangdoctor
 from hangdoctor.model import CompileCache, Machine
 from hangdoctor.observe.machine import iommu_options, iommu_types
-from hangdoctor.report.environment import versions
+from hangdoctor.report.parts.environment import versions
 from tests.unit.jobs import SLEEP, job, process, waiter
 
 

@@ -16,8 +16,8 @@ from hangdoctor.formats.kernel import parse_xids
 from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.catalog import remedies, xid_meanings
 from hangdoctor.model import Capture
-from hangdoctor.report.scan import scan_of
-from hangdoctor.report.sentences import say, templates
+from hangdoctor.report.render.scan import scan_of
+from hangdoctor.report.wording.sentences import say, templates
 from tests.support import recordings
 from tests.support.harness import ROOT
 from tests.unit import changes

@@ -10,12 +10,12 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.formats.own_reports import parse_own_report
 from hangdoctor.model import Frame
-from hangdoctor.report import page, screen
-from hangdoctor.report.places import short_place
-from hangdoctor.report.remedies import advice_by_ending
-from hangdoctor.report.sentences import say, templates
-from hangdoctor.report.stacks import native_rows
-from hangdoctor.report.wait_labels import predicate
+from hangdoctor.report.advice.remedies import advice_by_ending
+from hangdoctor.report.render import page, screen
+from hangdoctor.report.render.stacks import native_rows
+from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.sentences import say, templates
+from hangdoctor.report.wording.wait_labels import predicate
 from tests.support import recordings
 from tests.support.harness import members
 from tests.support.pastes import diagnosed_text

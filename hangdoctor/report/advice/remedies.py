@@ -14,12 +14,12 @@ from hangdoctor.knowledge.catalog import Remedy, library_remedy, remedies
 from hangdoctor.knowledge.libraries import LibraryRemedy
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Advice, Cause, Frame
-from hangdoctor.report.guards import lone_call
-from hangdoctor.report.hardware import is_on_amd, is_on_cpus
-from hangdoctor.report.missing import ended_on_an_exception
-from hangdoctor.report.names import label
-from hangdoctor.report.resets import asks_for_a_reset, blamed_gpu
-from hangdoctor.report.sentences import gpu_address, say
+from hangdoctor.report.advice.missing import ended_on_an_exception
+from hangdoctor.report.advice.resets import asks_for_a_reset, blamed_gpu
+from hangdoctor.report.wording.guards import lone_call
+from hangdoctor.report.wording.hardware import is_on_amd, is_on_cpus
+from hangdoctor.report.wording.names import label
+from hangdoctor.report.wording.sentences import gpu_address, say
 
 _MOST_RANKS = 16
 _OF_RANKS = ("rank_mismatch", "rank_exited", "rendezvous", "transport")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from hangdoctor.model import Capture, GpuReport, HolderReport, Link, PendingCollective, Scan, Verdict
 from hangdoctor.model.phrases import duration, shortened, size
-from hangdoctor.report import wording
-from hangdoctor.report.places import short_place
-from hangdoctor.report.wording import visible
+from hangdoctor.report.render import shared_lines
+from hangdoctor.report.render.shared_lines import visible
+from hangdoctor.report.wording.places import short_place
 
 Line = list[tuple[str, str]]
 """Text, and its style in rich's words."""
@@ -75,12 +75,13 @@ def _row(cells: list[str], widths: list[int], styles: tuple[str, ...], indent: s
 
 def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
     rows = [
-        _cells(each.who, wording.identity(each), each.doing, short_place(each), each.source, each.gpu) for each in chain
+        _cells(each.who, shared_lines.identity(each), each.doing, short_place(each), each.source, each.gpu)
+        for each in chain
     ]
     widths = _column_widths([row for row, link in zip(rows, chain, strict=True) if link.doing])
     for at, (link, row) in enumerate(zip(chain, rows, strict=True)):
         if link.relation:
-            yield from _indented(wording.relation(chain[at - 1], link), 4, width, "dim")
+            yield from _indented(shared_lines.relation(chain[at - 1], link), 4, width, "dim")
         if link.doing:
             yield from _row(row, widths, ("bold", "dim", "", "cyan", "", "magenta"), "", width)
         else:
@@ -90,8 +91,8 @@ def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
 
 
 def _collective(found: PendingCollective, width: int) -> Iterator[Line]:
-    yield from _indented(wording.collective_heading(found), 2, width, "bold")
-    rows = [_cells(*row) for row in wording.call_rows(found)]
+    yield from _indented(shared_lines.collective_heading(found), 2, width, "bold")
+    rows = [_cells(*row) for row in shared_lines.call_rows(found)]
     for row in rows:
         yield from _row(row, _column_widths(rows), ("bold", "", "", "cyan", "", "yellow"), "  ", width)
 
@@ -107,7 +108,7 @@ def so_far(verdict: Verdict, width: int) -> Iterator[Line]:
 
 
 def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
-    title = wording.headline(verdict)
+    title = shared_lines.headline(verdict)
     first, *more = _wrapped(f"{title}: {shortened(visible(verdict.summary), 600)}", max(width, 60))
     yield [(title, _COLOURS[verdict.state]), (first[len(title) :], "bold")]
     yield from ([(part, "bold")] for part in more)
@@ -117,8 +118,8 @@ def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     for found in verdict.collectives:
         yield []
         yield from _collective(found, width)
-    notes = wording.notes(verdict)
-    gaps = wording.gap_lines(
+    notes = shared_lines.notes(verdict)
+    gaps = shared_lines.gap_lines(
         verdict.gaps
         if verdict.cause
         else (*capture.gaps, *(gap for gap in verdict.gaps if gap.pid and gap.kind != "unsupported"))
@@ -128,11 +129,11 @@ def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
         notes.append(("not read", f"{len(gaps) - _MOST_GAPS} more, which --json lists"))
     if verdict.cause and verdict.state != "idle":
         yield []
-        notes.insert(0, ("cause", wording.cause(verdict)))
+        notes.insert(0, ("cause", shared_lines.cause(verdict)))
     for at, (kind, text) in enumerate(notes):
         yield from labelled("" if at and notes[at - 1][0] == kind else kind.capitalize(), text, width)
     bundle = f"Bundle: {verdict.bundle}" if verdict.bundle else ""
-    yield [(visible("  ".join(filter(None, (wording.coverage(capture), bundle)))), "dim")]
+    yield [(visible("  ".join(filter(None, (shared_lines.coverage(capture), bundle)))), "dim")]
 
 
 def _gpu_heading(gpu: GpuReport) -> Line:
@@ -171,7 +172,7 @@ def scan_report(scan: Scan, width: int) -> Iterator[Line]:
             yield from _holder(holder, width)
     for note in scan.notes:
         yield from labelled("Note", note, width)
-    for text in wording.gap_lines(scan.gaps)[:_MOST_GAPS]:
+    for text in shared_lines.gap_lines(scan.gaps)[:_MOST_GAPS]:
         yield from labelled("Not read", text, width)
 
 

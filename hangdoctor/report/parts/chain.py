@@ -14,11 +14,11 @@ from hangdoctor.analysis.progress import runs_user_code, step_of
 from hangdoctor.analysis.topology import meeting_point
 from hangdoctor.model import Link, RankGroup
 from hangdoctor.model.phrases import counted, numbered
-from hangdoctor.report.calls import operation
-from hangdoctor.report.library_frames import within
-from hangdoctor.report.names import gpu_readings, label, step_name
-from hangdoctor.report.places import short_place
-from hangdoctor.report.sentences import say
+from hangdoctor.report.wording.calls import operation
+from hangdoctor.report.wording.library_frames import within
+from hangdoctor.report.wording.names import gpu_readings, label, step_name
+from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.sentences import say
 
 _MOST_GROUPS = 4
 _MOST_ROWS = 10

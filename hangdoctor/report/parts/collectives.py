@@ -8,8 +8,8 @@ from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Collective, Frame, PendingCollective, RankCall, SourceLine
-from hangdoctor.report.calls import group_name, operation, tensors
-from hangdoctor.report.guards import quoted
+from hangdoctor.report.wording.calls import group_name, operation, tensors
+from hangdoctor.report.wording.guards import quoted
 
 _MOST_GROUPS = 3
 

@@ -9,10 +9,11 @@ import msgspec
 from hangdoctor.formats.log_shapes import MARK
 from hangdoctor.model import Capture, StackGroup, Verdict
 from hangdoctor.model.phrases import counted, ranges, shortened
-from hangdoctor.report import environment, screen
-from hangdoctor.report.stacks import stack_lines
-from hangdoctor.report.terminal import PIPED_WIDTH
-from hangdoctor.report.wording import NOT_FOR_POSTING, visible
+from hangdoctor.report.parts import environment
+from hangdoctor.report.render import screen
+from hangdoctor.report.render.shared_lines import NOT_FOR_POSTING, visible
+from hangdoctor.report.render.stacks import stack_lines
+from hangdoctor.report.render.terminal import PIPED_WIDTH
 
 # A GitHub issue takes 65,536 characters. These add up to less, with room for the fences and the sender's own words.
 _REPORT_ROOM, _TABLE_ROOM, _LOG_ROOM, _STACK_ROOM = 12_000, 3_000, 7_000, 26_000

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
-from hangdoctor.report.screen import Line, plain
+from hangdoctor.report.render.screen import Line, plain
 
 PIPED_WIDTH = 120
 

@@ -8,7 +8,7 @@ from hangdoctor.analysis.findings.logs.job_end import has_ended, kernel_name
 from hangdoctor.analysis.findings.logs.progress_lines import logs_of
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.report.hardware import is_on_amd, is_on_cpus
+from hangdoctor.report.wording.hardware import is_on_amd, is_on_cpus
 
 _IN_ANOTHER_PROCESS = ("child", "pool", "channel", "dataloader", "helper", "reply")
 _IN_ANOTHER_THREAD = ("lock", "gil", "join", "queue", "future", "backward")

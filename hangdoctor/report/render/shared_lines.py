@@ -8,8 +8,8 @@ import msgspec
 
 from hangdoctor.model import Capture, Gap, Link, OtherHang, PendingCollective, RankCall, Verdict
 from hangdoctor.model.phrases import counted, duration, listed, numbered
-from hangdoctor.report.calls import collective_name
-from hangdoctor.report.places import short_place
+from hangdoctor.report.wording.calls import collective_name
+from hangdoctor.report.wording.places import short_place
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_CALLS = 5

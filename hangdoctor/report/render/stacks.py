@@ -6,8 +6,8 @@ from itertools import groupby
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Stack, StackGroup
 from hangdoctor.model.phrases import shortened
-from hangdoctor.report.screen import Line
-from hangdoctor.report.wording import visible
+from hangdoctor.report.render.screen import Line
+from hangdoctor.report.render.shared_lines import visible
 
 _MOST_NATIVE_FRAMES = 16
 

@@ -7,8 +7,8 @@ from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.frames import needs_every_rank
 from hangdoctor.model import Frame, SourceLine
-from hangdoctor.report.library_frames import below_own_code
-from hangdoctor.report.places import short_place
+from hangdoctor.report.wording.library_frames import below_own_code
+from hangdoctor.report.wording.places import short_place
 
 _MOST_RANKS_COMPARED = 64
 

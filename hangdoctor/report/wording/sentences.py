@@ -14,10 +14,10 @@ from hangdoctor.analysis.job.recorded import RecordedGroup
 from hangdoctor.knowledge import toml
 from hangdoctor.model import Collective, Frame, Gpu
 from hangdoctor.model.phrases import counted, duration, ending, listed, numbered, shortened, size
-from hangdoctor.report.calls import call_name, collective_name, group_name
-from hangdoctor.report.names import gpu_readings, label, labels
-from hangdoctor.report.places import short_place
-from hangdoctor.report.wait_labels import in_or_for, is_a_thing, predicate
+from hangdoctor.report.wording.calls import call_name, collective_name, group_name
+from hangdoctor.report.wording.names import gpu_readings, label, labels
+from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.wait_labels import in_or_for, is_a_thing, predicate
 
 # What rises faster than this is a sum, and no count of steps.
 _MOST_PER_SECOND = 100_000

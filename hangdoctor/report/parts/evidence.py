@@ -13,10 +13,10 @@ from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import job_variables
 from hangdoctor.model import Evidence
 from hangdoctor.model.phrases import duration, numbered
-from hangdoctor.report.hardware import is_on_cpus
-from hangdoctor.report.history import from_history
-from hangdoctor.report.seen import samples_showed
-from hangdoctor.report.sentences import say
+from hangdoctor.report.parts.past import from_history
+from hangdoctor.report.parts.seen import samples_showed
+from hangdoctor.report.wording.hardware import is_on_cpus
+from hangdoctor.report.wording.sentences import say
 
 _MOST_FINDINGS = 3
 _MOST_GUESSES = 4

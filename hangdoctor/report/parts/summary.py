@@ -5,10 +5,10 @@ from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
-from hangdoctor.report.library_frames import within
-from hangdoctor.report.names import label, step_name
-from hangdoctor.report.places import short_place
-from hangdoctor.report.sentences import say
+from hangdoctor.report.wording.library_frames import within
+from hangdoctor.report.wording.names import label, step_name
+from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.sentences import say
 
 _SAY_WHAT_IS_OWED = ("end.no_message", "end.request_open")
 

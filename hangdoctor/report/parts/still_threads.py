@@ -9,9 +9,9 @@ from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Evidence, Frame, Link
 from hangdoctor.model.phrases import counted, shortened
-from hangdoctor.report.names import label
-from hangdoctor.report.places import short_place
-from hangdoctor.report.wait_labels import activity
+from hangdoctor.report.wording.names import label
+from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.wait_labels import activity
 
 _MOST_PLACES = 3
 

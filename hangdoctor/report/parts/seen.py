@@ -6,8 +6,8 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model.phrases import counted, duration, listed
-from hangdoctor.report.names import label
-from hangdoctor.report.sentences import say
+from hangdoctor.report.wording.names import label
+from hangdoctor.report.wording.sentences import say
 
 _MOST_BYSTANDERS = 2
 

@@ -1,4 +1,4 @@
-"""What to collect next. For a live job that is a wider or longer look; report/missing.py has it for pasted text."""
+"""What to collect next. For a live job that is a wider or longer look; report/advice/missing.py has it for pasted text."""
 
 import math
 import re
@@ -12,9 +12,9 @@ from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Advice
-from hangdoctor.report import missing
-from hangdoctor.report.hardware import is_on_cpus
-from hangdoctor.report.sentences import say
+from hangdoctor.report.advice import missing
+from hangdoctor.report.wording.hardware import is_on_cpus
+from hangdoctor.report.wording.sentences import say
 
 
 def _reach_the_rest(job: Job) -> str | None:

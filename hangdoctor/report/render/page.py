@@ -9,10 +9,11 @@ from pathlib import Path
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Capture, Frame, Gpu, StackGroup, Verdict
 from hangdoctor.model.phrases import counted, numbered, size
-from hangdoctor.report import environment, wording
-from hangdoctor.report.places import short_place
-from hangdoctor.report.stacks import native_rows
-from hangdoctor.report.wait_labels import activity
+from hangdoctor.report.parts import environment
+from hangdoctor.report.render import shared_lines
+from hangdoctor.report.render.stacks import native_rows
+from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.wait_labels import activity
 
 _COLOURS = 8
 _MOST_GPUS, _MOST_GROUPS, _MOST_DEPTH = 32, 400, 120
@@ -20,7 +21,7 @@ _MOST_NUMBERED_RANKS = 256
 
 
 def _text(text: object) -> str:
-    return html.escape(wording.visible(str(text or "")))
+    return html.escape(shared_lines.visible(str(text or "")))
 
 
 def _tag(name: str, inner: str, *classes: str | bool) -> str:
@@ -45,18 +46,18 @@ def _card(who: str, facts: Iterable[str | None], place: str, source: str | None)
 def _chain(verdict: Verdict) -> Iterator[str]:
     for at, link in enumerate(verdict.chain):
         if link.relation:
-            relation = _sentence(wording.relation(verdict.chain[at - 1], link))
+            relation = _sentence(shared_lines.relation(verdict.chain[at - 1], link))
             is_beside = link.relation in ("and", "while")
             yield _tag("div", relation, "beside" if is_beside else "arrow", not link.observed and "inferred")
-        facts = link.doing and activity(link.doing), wording.identity(link), link.gpu, link.within
+        facts = link.doing and activity(link.doing), shared_lines.identity(link), link.gpu, link.within
         card = _card(link.who, facts, short_place(link), link.source)
         yield _tag("div", card, "link", link is verdict.chain[-1] and "root")
 
 
 def _collectives(verdict: Verdict) -> Iterator[str]:
     for found in verdict.collectives:
-        yield _tag("p", _text(wording.collective_heading(found)))
-        for who, operation, tensors, place, source, remarks in wording.call_rows(found):
+        yield _tag("p", _text(shared_lines.collective_heading(found)))
+        for who, operation, tensors, place, source, remarks in shared_lines.call_rows(found):
             card = _card(who, (f"{operation} {tensors}".strip(), remarks), place, source)
             yield _tag("div", card, "call")
 
@@ -154,13 +155,13 @@ def _rows(rows: list[tuple[str, str]]) -> str:
 def page(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: bool = False) -> str:
     gpus = [(each.host, gpu) for each in capture.snapshots for gpu in (each.driver.gpus if each.driver else ())]
     gpus.sort(key=lambda found: found[0] != verdict.culprit.host)
-    notes = wording.notes(verdict)
+    notes = shared_lines.notes(verdict)
     sections = {
         "The chain of waits": "".join(_chain(verdict)),
         "Pending collectives": "".join(_collectives(verdict)),
         "Evidence and advice": _rows(
             [(kind.capitalize(), text) for kind, text in notes]
-            + [("Not read", text) for text in wording.gap_lines(verdict.gaps)[:50]]
+            + [("Not read", text) for text in shared_lines.gap_lines(verdict.gaps)[:50]]
         ),
         "Ranks": "".join(_rank_grid(verdict)) if verdict.ranks else "",
         "GPUs over the window": '<div class="gpus">' + "".join(_gpu(*each) for each in gpus[:_MOST_GPUS]) + "</div>"
@@ -175,16 +176,16 @@ def page(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: 
             ]
         ),
     }
-    cause = f"{wording.cause(verdict)}. " if verdict.cause else ""
-    warning = f"<p><strong>{_text(wording.NOT_FOR_POSTING)}</strong></p>" if is_full else ""
+    cause = f"{shared_lines.cause(verdict)}. " if verdict.cause else ""
+    warning = f"<p><strong>{_text(shared_lines.NOT_FOR_POSTING)}</strong></p>" if is_full else ""
     style = Path(__file__).with_name("page.css").read_text("utf-8")
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>hangdoctor: {verdict.state}</title><style>{style}</style>"
         f"{warning}"
-        f'<h1><mark class="{verdict.state}">{wording.headline(verdict)}</mark> {_text(verdict.summary)}</h1>'
-        f"<p><span>{cause}{_text(wording.coverage(capture))}</span></p>\n"
+        f'<h1><mark class="{verdict.state}">{shared_lines.headline(verdict)}</mark> {_text(verdict.summary)}</h1>'
+        f"<p><span>{cause}{_text(shared_lines.coverage(capture))}</span></p>\n"
         + "".join(f"<h2>{title}</h2>\n{body}\n" for title, body in sections.items() if body)
         + "</html>\n"
     )

@@ -10,9 +10,9 @@ from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import StackGroup
 from hangdoctor.model.phrases import counted, numbered
-from hangdoctor.report.names import label
-from hangdoctor.report.places import short_place
-from hangdoctor.report.sentences import say
+from hangdoctor.report.wording.names import label
+from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.sentences import say
 
 _MOST_LISTED = 64
 

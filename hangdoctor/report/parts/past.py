@@ -6,8 +6,8 @@ from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.watchdog.history import stalled_worker, step_name
 from hangdoctor.model import Evidence, LastCheckpoint
 from hangdoctor.model.phrases import counted, duration
-from hangdoctor.report.names import label
-from hangdoctor.report.sentences import say
+from hangdoctor.report.wording.names import label
+from hangdoctor.report.wording.sentences import say
 
 
 def from_history(job: Job) -> Iterator[Evidence]:

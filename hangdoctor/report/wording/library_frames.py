@@ -7,7 +7,7 @@ from hangdoctor.knowledge.frames import is_landmark
 from hangdoctor.knowledge.paths import owner, package_of
 from hangdoctor.knowledge.rows import type_of
 from hangdoctor.model import Frame
-from hangdoctor.report.places import short_place
+from hangdoctor.report.wording.places import short_place
 
 
 def below_own_code(wait: Wait) -> list[Frame]:

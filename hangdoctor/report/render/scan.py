@@ -7,7 +7,7 @@ from hangdoctor.analysis.gpu_holders import holders_and_notes, judge_holder
 from hangdoctor.analysis.job import Host, Job, gpu_load
 from hangdoctor.model import Gpu, GpuHolder, GpuReport, HolderReport, Scan
 from hangdoctor.model.phrases import shortened
-from hangdoctor.report.sentences import say
+from hangdoctor.report.wording.sentences import say
 
 
 def _holder(host: Host, gpu: Gpu, holder: GpuHolder) -> HolderReport:

@@ -1,0 +1,1 @@
+"""What to do next: remedies, safe resets, and what is left to collect."""

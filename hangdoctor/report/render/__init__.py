@@ -1,0 +1,1 @@
+"""The forms of the report: the screen, Markdown, HTML, stacks, --explain and `scan`."""

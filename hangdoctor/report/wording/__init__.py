@@ -1,0 +1,1 @@
+"""Turns facts into sentences, and names threads, calls and lines of code."""
