@@ -65,7 +65,7 @@ def _quoting(reports: dict[str, QuotedVerdict], others: list[Input]) -> Capture:
 def gather(paths: Sequence[str], rules: tuple[str, ...] = ()) -> list[Capture]:
     """Return a capture for each run that the files are of. Only bundles can show that there are several."""
     # Their patterns take a while to compile.
-    from hangdoctor.formats.own_reports import parse_own_report
+    from hangdoctor.formats.paste.own_reports import parse_own_report
     from hangdoctor.importers import paste, reading
 
     captures, readings, reports, rows = [], [], {}, load_rules(rules)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangdoctor.formats import tracebacks
-from hangdoctor.formats.gpu_kernels import KERNEL_SIGNS, kernel_in
-from hangdoctor.formats.log_shapes import shape
+from hangdoctor.formats.gpu.gpu_kernels import KERNEL_SIGNS, kernel_in
+from hangdoctor.formats.logs import tracebacks
+from hangdoctor.formats.logs.log_shapes import shape
 from hangdoctor.knowledge import libraries, log_signs
 from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.rules import Rules, pattern

@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from hangdoctor.formats.dumps import Dump, DumpedThread
-from hangdoctor.formats.pasted_lines import Origin
+from hangdoctor.formats.paste.pasted_lines import Origin
 from hangdoctor.formats.ps import PsRow
-from hangdoctor.formats.values import local_value
+from hangdoctor.formats.stacks.dumps import Dump, DumpedThread
+from hangdoctor.formats.stacks.values import local_value
 from hangdoctor.knowledge.names import SECRET
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.ranks import standard

@@ -4,19 +4,20 @@ import re
 from dataclasses import dataclass, field
 
 from hangdoctor.errors import InputError
-from hangdoctor.formats import nvidia_smi, ps
-from hangdoctor.formats.amd_smi import parse_amd_tables
-from hangdoctor.formats.dumps import Dump, DumpedThread, DumpReader, false_headings
-from hangdoctor.formats.flight_recorder import is_pickle, parse_flight_record
-from hangdoctor.formats.json_in_text import documents
-from hangdoctor.formats.kernel import parse_xids
-from hangdoctor.formats.pasted_lines import Origin, pasted_lines
-from hangdoctor.formats.provenance import taken_from
-from hangdoctor.formats.pyspy_json import SpyThread, parse_dump
-from hangdoctor.formats.ras import parse_ras
-from hangdoctor.formats.stack_lines import FrameLine, ThreadLine
+from hangdoctor.formats import ps
+from hangdoctor.formats.collectives.flight_recorder import is_pickle, parse_flight_record
+from hangdoctor.formats.collectives.ras_reply import parse_ras
+from hangdoctor.formats.gpu import nvidia_smi
+from hangdoctor.formats.gpu.amd_smi import parse_amd_tables
+from hangdoctor.formats.logs.kernel import parse_xids
+from hangdoctor.formats.logs.tracebacks import FRAME, parse_error_file
+from hangdoctor.formats.paste.json_in_text import documents
+from hangdoctor.formats.paste.pasted_lines import Origin, pasted_lines
+from hangdoctor.formats.paste.provenance import taken_from
+from hangdoctor.formats.stacks.dumps import Dump, DumpedThread, DumpReader, false_headings
+from hangdoctor.formats.stacks.pyspy_json import SpyThread, parse_dump
+from hangdoctor.formats.stacks.stack_lines import FrameLine, ThreadLine
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS, decode, without_escapes
-from hangdoctor.formats.tracebacks import FRAME, parse_error_file
 from hangdoctor.importers.logs import Written, kept_log, known_lines, wanted_patterns
 from hangdoctor.importers.thinning import thinned
 from hangdoctor.knowledge.rules import Rules

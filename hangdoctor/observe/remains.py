@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from hangdoctor.formats.flight_recorder import parse_flight_record
+from hangdoctor.formats.collectives.flight_recorder import parse_flight_record
 from hangdoctor.model import FlightRecord, Log
 from hangdoctor.observe.collectives.dump_owners import Member, passed_over
 from hangdoctor.observe.collectives.flight_recorder import MOST_DUMP_BYTES

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from hangdoctor.formats.code_lines import is_round
-from hangdoctor.formats.log_shapes import CUT
+from hangdoctor.formats.logs.log_shapes import CUT
 from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.knowledge.vocabulary import listed
 from hangdoctor.model import GpuHolder, Process

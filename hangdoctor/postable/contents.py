@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from hangdoctor.bundle.archive import CONTENTS_TITLE
-from hangdoctor.formats.log_shapes import MARK
+from hangdoctor.formats.logs.log_shapes import MARK
 from hangdoctor.model import Capture
 from hangdoctor.model.phrases import counted
 from hangdoctor.postable.fields import HEADINGS, Kind

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from hangdoctor.formats.log_shapes import CUT
+from hangdoctor.formats.logs.log_shapes import CUT
 from hangdoctor.knowledge.vocabulary import parts_of, words_in_patterns
 
 Span = tuple[int, int]

@@ -11,9 +11,10 @@ from enum import IntEnum
 
 from hangdoctor.analysis.findings.logs import last_word, progress_lines
 from hangdoctor.analysis.parties import family
-from hangdoctor.formats import log_shapes, nccl_log, tracebacks
-from hangdoctor.formats.gpu_kernels import KERNEL_SIGNS, kernel_in
-from hangdoctor.formats.kernel import is_continuation, marked_fatal, parse_xid
+from hangdoctor.formats.collectives import nccl_log
+from hangdoctor.formats.gpu.gpu_kernels import KERNEL_SIGNS, kernel_in
+from hangdoctor.formats.logs import log_shapes, tracebacks
+from hangdoctor.formats.logs.kernel import is_continuation, marked_fatal, parse_xid
 from hangdoctor.knowledge import libraries, log_signs
 from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.names import WAITING_WORDS

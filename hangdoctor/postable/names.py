@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from hangdoctor.analysis.findings.logs.log_summary import LOG_ENDING
-from hangdoctor.formats.log_shapes import mark
+from hangdoctor.formats.logs.log_shapes import mark
 from hangdoctor.knowledge.vocabulary import listed, words_in, words_in_patterns
 from hangdoctor.postable.cutting import WORD, Matches, Span, cut_down, is_known
 

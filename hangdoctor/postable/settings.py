@@ -5,7 +5,7 @@ import re
 import zlib
 
 from hangdoctor.formats.code_lines import is_round
-from hangdoctor.formats.log_shapes import CUT, MARK, mark
+from hangdoctor.formats.logs.log_shapes import CUT, MARK, mark
 from hangdoctor.knowledge import ranks
 from hangdoctor.knowledge.vocabulary import listed
 

@@ -6,7 +6,7 @@ import sys
 from msgspec.structs import replace
 
 import hangdoctor
-from hangdoctor.formats.flight_entries import Entry, EntryFrame, collectives
+from hangdoctor.formats.collectives.flight_entries import Entry, EntryFrame, collectives
 from hangdoctor.model import IN_MEMORY, FlightRecord, ProcessGroup
 from tests.benchmarks.measuring import median_s, peak_mb, scratch_lab
 from tests.support import pastes

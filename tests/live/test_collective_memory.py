@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.api.merging import merge_captures
-from hangdoctor.formats.flight_recorder import parse_flight_record
+from hangdoctor.formats.collectives.flight_recorder import parse_flight_record
 from hangdoctor.model import CAPTURE_FORMAT, IN_MEMORY, Capture
 from hangdoctor.observe.collectives import recorder_search
 from hangdoctor.observe.collectives.recorder_layout import Head

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hangdoctor.analysis.job import Group, Job
 from hangdoctor.analysis.job.recorded import RecordedRank
-from hangdoctor.formats.nccl_log import parse_timeouts
+from hangdoctor.formats.collectives.nccl_log import parse_timeouts
 from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup, RecordSource, as_runs
 
 

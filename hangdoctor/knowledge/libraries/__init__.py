@@ -147,7 +147,7 @@ class Processes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class DeathRow(Row, frozen=True, kw_only=True):
-    """Lines that say how a process ended. `formats/deaths.py` lists the groups that are read."""
+    """Lines that say how a process ended. `formats/logs/deaths.py` lists the groups that are read."""
 
     pattern: str
     out_of_memory: bool = False

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import BinaryIO
 
-from hangdoctor.formats.flight_recorder import parse_flight_record
+from hangdoctor.formats.collectives.flight_recorder import parse_flight_record
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import FlightRecord, Gap, Process
 from hangdoctor.model.phrases import numbered

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hangdoctor.formats.flight_entries import group_name
+from hangdoctor.formats.collectives.flight_entries import group_name
 from hangdoctor.model import Runs, as_runs
 from hangdoctor.observe.collectives.backends import GroupReader, NativeGroup
 from hangdoctor.observe.cpython import modules

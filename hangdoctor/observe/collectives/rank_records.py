@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangdoctor.formats.flight_entries import collectives
+from hangdoctor.formats.collectives.flight_entries import collectives
 from hangdoctor.model import IN_MEMORY, FlightRecord, ProcessGroup
 from hangdoctor.observe.collectives import recorder_search
 from hangdoctor.observe.collectives.backends import Backend

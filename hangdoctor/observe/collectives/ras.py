@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from hangdoctor.formats.ras import parse_ras
+from hangdoctor.formats.collectives.ras_reply import parse_ras
 from hangdoctor.model import Gap, Process, RasCommunicator, Snapshot
 from hangdoctor.observe.linux.sockets import in_network_of, sockets_of
 from hangdoctor.system import procfs

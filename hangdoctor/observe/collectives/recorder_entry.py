@@ -4,7 +4,7 @@ import itertools
 import re
 import struct
 
-from hangdoctor.formats.flight_entries import Entry, EntryFrame, call_site
+from hangdoctor.formats.collectives.flight_entries import Entry, EntryFrame, call_site
 from hangdoctor.observe.collectives.recorder_layout import EntryLayout
 from hangdoctor.observe.cpython.line_numbers import line_at
 from hangdoctor.observe.cpython.objects import Objects

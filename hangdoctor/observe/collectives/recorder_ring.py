@@ -6,7 +6,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hangdoctor.formats.flight_entries import Entry, Outline, calls_of, has_finished, shortlist, worth_keeping
+from hangdoctor.formats.collectives.flight_entries import (
+    Entry,
+    Outline,
+    calls_of,
+    has_finished,
+    shortlist,
+    worth_keeping,
+)
 from hangdoctor.observe.collectives.backends import Status
 from hangdoctor.observe.collectives.recorder_entry import CallSites, read_entry
 from hangdoctor.observe.collectives.recorder_layout import EntryLayout, Head, layouts_for, statuses_offset, was_reset

@@ -11,8 +11,8 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 
-from hangdoctor.formats.pyspy_json import SpyFrame, SpyThread, parse_dump
-from hangdoctor.formats.values import local_value
+from hangdoctor.formats.stacks.pyspy_json import SpyFrame, SpyThread, parse_dump
+from hangdoctor.formats.stacks.values import local_value
 from hangdoctor.knowledge.names import SECRET
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Stack, Value

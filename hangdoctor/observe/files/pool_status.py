@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 
-from hangdoctor.formats import ray_status
+from hangdoctor.formats.logs import ray_status
 from hangdoctor.knowledge import pools
 from hangdoctor.model import PoolStatus, Process
 from hangdoctor.observe.files.job_files import regular_file

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hangdoctor.formats.kernel import parse_xids
+from hangdoctor.formats.logs.kernel import parse_xids
 from hangdoctor.model import Gap, Log, Xid
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hangdoctor.formats.kernel import kernel_frame
+from hangdoctor.formats.logs.kernel import kernel_frame
 from hangdoctor.model import Stack, ThreadSample
 from hangdoctor.observe.linux import syscalls
 from hangdoctor.system import procfs

@@ -5,7 +5,7 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from hangdoctor.formats.pyspy_json import SpyThread
+from hangdoctor.formats.stacks.pyspy_json import SpyThread
 from hangdoctor.model import Frame, ProcessSample
 from hangdoctor.observe.cpython import frame_waits, interpreter, modules, pyspy, stacks, values, wakers
 from hangdoctor.observe.cpython.line_numbers import line_of

@@ -6,7 +6,7 @@ import re
 
 import msgspec
 
-from hangdoctor.formats.log_shapes import MARK
+from hangdoctor.formats.logs.log_shapes import MARK
 from hangdoctor.model import Capture, StackGroup, Verdict
 from hangdoctor.model.phrases import counted, ranges, shortened
 from hangdoctor.report.parts import environment

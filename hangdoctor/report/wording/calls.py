@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING
 
-from hangdoctor.formats.nccl_log import UNNAMED
+from hangdoctor.formats.collectives.nccl_log import UNNAMED
 from hangdoctor.model import Collective
 from hangdoctor.model.phrases import counted
 

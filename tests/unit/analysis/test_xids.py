@@ -3,7 +3,7 @@
 import pytest
 
 import hangdoctor
-from hangdoctor.formats.kernel import parse_xids
+from hangdoctor.formats.logs.kernel import parse_xids
 from hangdoctor.model import Driver, Exit, Gpu, GpuHolder, GpuSample, OpenFile
 from tests.support.pastes import gpu_table
 from tests.unit.jobs import SLEEP, job, process, waiter

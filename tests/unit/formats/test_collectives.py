@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from hangdoctor.formats.flight_entries import Outline, calls_of, shortlist, worth_keeping
-from hangdoctor.formats.flight_recorder import parse_flight_record
-from hangdoctor.formats.nccl_log import parse_timeouts
-from hangdoctor.formats.ras import parse_ras
+from hangdoctor.formats.collectives.flight_entries import Outline, calls_of, shortlist, worth_keeping
+from hangdoctor.formats.collectives.flight_recorder import parse_flight_record
+from hangdoctor.formats.collectives.nccl_log import parse_timeouts
+from hangdoctor.formats.collectives.ras_reply import parse_ras
 from hangdoctor.model import RasCount, RasRank, as_runs
 from tests.support.pastes import timeout_line
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import hangdoctor
-from hangdoctor.formats.nvidia_smi import parse
+from hangdoctor.formats.gpu.nvidia_smi import parse
 from hangdoctor.model.phrases import MIB
 from tests.support.pastes import gpu_table
 

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hangdoctor.formats import ray_status
+from hangdoctor.formats.logs import ray_status
 from hangdoctor.model import PoolDemand, PoolResource, PoolStatus
 
 STATUS = """======== Autoscaler status: 2026-01-02 03:04:05.678 ========

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hangdoctor.formats.kernel import kernel_frame, parse_xid
-from hangdoctor.formats.nvidia_smi.table import parse_tables
+from hangdoctor.formats.gpu.nvidia_smi.table import parse_tables
+from hangdoctor.formats.logs.kernel import kernel_frame, parse_xid
 from hangdoctor.formats.ps import PsRow, parse_ps
 from hangdoctor.model import Frame
 from tests.support.pastes import gpu_table

@@ -15,7 +15,7 @@ from rich.logging import RichHandler
 from rich.traceback import Traceback
 
 import hangdoctor
-from hangdoctor.formats.pasted_lines import pasted_lines
+from hangdoctor.formats.paste.pasted_lines import pasted_lines
 from tests.support.pastes import C10D, IN_A_READ, IN_ALL_REDUCE, IN_BARRIER, REPORTS, py_spy, timeout_line
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 import hangdoctor
 from hangdoctor.analysis.facts import Fact
 from hangdoctor.analysis.pipeline import survey
-from hangdoctor.formats.kernel import parse_xids
+from hangdoctor.formats.logs.kernel import parse_xids
 from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.catalog import remedies, xid_meanings
 from hangdoctor.model import Capture

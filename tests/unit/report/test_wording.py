@@ -8,7 +8,7 @@ import pytest
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.api.diagnosis import Diagnosis
-from hangdoctor.formats.own_reports import parse_own_report
+from hangdoctor.formats.paste.own_reports import parse_own_report
 from hangdoctor.model import Frame
 from hangdoctor.report.advice.remedies import advice_by_ending
 from hangdoctor.report.render import page, screen

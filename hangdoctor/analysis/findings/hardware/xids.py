@@ -12,7 +12,7 @@ from hangdoctor.analysis.findings.hardware.gpu_owners import (
 )
 from hangdoctor.analysis.findings.logs.last_word import HasStall, LastWords
 from hangdoctor.analysis.job import Host
-from hangdoctor.formats.kernel import is_continuation, marked_fatal, parse_xids
+from hangdoctor.formats.logs.kernel import is_continuation, marked_fatal, parse_xids
 from hangdoctor.knowledge.catalog import XidMeaning, xid_meanings
 from hangdoctor.model import Cause, Culprit, Gpu, Xid
 

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, logs_of, place_of
 from hangdoctor.analysis.job import Job
-from hangdoctor.formats.deaths import Death, parse_deaths
-from hangdoctor.formats.tracebacks import Raised, parse_tracebacks
+from hangdoctor.formats.logs.deaths import Death, parse_deaths
+from hangdoctor.formats.logs.tracebacks import Raised, parse_tracebacks
 from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.libraries import DeathRow
 from hangdoctor.knowledge.log_signs import ECHO, ENDED

@@ -11,8 +11,8 @@ from hangdoctor.analysis.findings.logs.job_end import has_ended
 from hangdoctor.analysis.findings.logs.progress_lines import logs_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.job.missing_ranks import only_absentee
-from hangdoctor.formats.log_shapes import shape
-from hangdoctor.formats.tracebacks import ATTEMPT, WORKERS_FOLDER
+from hangdoctor.formats.logs.log_shapes import shape
+from hangdoctor.formats.logs.tracebacks import ATTEMPT, WORKERS_FOLDER
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import pattern
 from hangdoctor.model import Cause, Culprit, Frame

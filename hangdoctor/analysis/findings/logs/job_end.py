@@ -2,8 +2,8 @@
 
 from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, logs_of
 from hangdoctor.analysis.job import Job
-from hangdoctor.formats.gpu_kernels import parse_kernels
-from hangdoctor.formats.tracebacks import WORKERS_FOLDER, parse_tracebacks
+from hangdoctor.formats.gpu.gpu_kernels import parse_kernels
+from hangdoctor.formats.logs.tracebacks import WORKERS_FOLDER, parse_tracebacks
 from hangdoctor.knowledge.log_signs import AMD, COLLECTIVE_KERNEL, ECHO, ENDED
 from hangdoctor.model import Log
 

@@ -13,9 +13,9 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import Finding
 from hangdoctor.analysis.findings.logs.progress_lines import Files, logs_of, place_of
 from hangdoctor.analysis.job import Job
-from hangdoctor.formats import tracebacks
-from hangdoctor.formats.kernel import marked_fatal, parse_xid
-from hangdoctor.formats.stack_lines import FrameLine, OtherLine, ThreadLine, classify
+from hangdoctor.formats.logs import tracebacks
+from hangdoctor.formats.logs.kernel import marked_fatal, parse_xid
+from hangdoctor.formats.stacks.stack_lines import FrameLine, OtherLine, ThreadLine, classify
 from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.log_signs import CHATTER, ECHO, ENDED, MAY_RESTART
 from hangdoctor.knowledge.rules import LogRow

@@ -12,7 +12,7 @@ from hangdoctor.analysis.findings.logs.last_word import HasStall, LastWords
 from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, last_words, logs_of, place_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.job.missing_ranks import only_absentee
-from hangdoctor.formats.nccl_log import has_calls
+from hangdoctor.formats.collectives.nccl_log import has_calls
 from hangdoctor.knowledge.rules import LogRow, pattern
 from hangdoctor.model import Culprit, Log
 

@@ -10,7 +10,7 @@ from hangdoctor.analysis.findings.logs.job_end import ending_line
 from hangdoctor.analysis.findings.logs.progress_lines import Files, is_the_jobs, last_words, logs_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.job.missing_ranks import folds_ranks
-from hangdoctor.formats.log_shapes import count, shape
+from hangdoctor.formats.logs.log_shapes import count, shape
 from hangdoctor.knowledge.log_signs import OF_GPUS, OF_RANKS
 from hangdoctor.model import Culprit, Log, WaitsIn
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hangdoctor.analysis.job import Job
-from hangdoctor.formats import tracebacks
-from hangdoctor.formats.log_shapes import shape, steps
+from hangdoctor.formats.logs import tracebacks
+from hangdoctor.formats.logs.log_shapes import shape, steps
 from hangdoctor.knowledge.log_signs import CHATTER, ECHO, ENDED, MACHINERY
 from hangdoctor.model import Log
 

@@ -7,7 +7,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-from hangdoctor.formats.stack_lines import FrameLine, classify
+from hangdoctor.formats.stacks.stack_lines import FrameLine, classify
 
 _CALLS = r"-{1,2}>|=>|[→⇒⟶➜↳]"
 _CALLED_BY = r"<-{1,2}|[←⟵]"

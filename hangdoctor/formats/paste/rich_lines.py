@@ -6,7 +6,7 @@ Each function returns as many lines as it was given. One that has become part of
 import keyword
 import re
 
-from hangdoctor.formats.stack_lines import FrameLine, classify
+from hangdoctor.formats.stacks.stack_lines import FrameLine, classify
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS
 
 _BOX_TOP = re.compile(r"[╭┌+][─-]{1,400} Traceback \(most")

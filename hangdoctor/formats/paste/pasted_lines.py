@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from hangdoctor.formats import rich_lines
-from hangdoctor.formats.learned_prefixes import learned_prefixes
-from hangdoctor.formats.retyped_frames import as_printed
-from hangdoctor.formats.stack_lines import FrameLine, classify
+from hangdoctor.formats.paste import rich_lines
+from hangdoctor.formats.paste.learned_prefixes import learned_prefixes
+from hangdoctor.formats.paste.retyped_frames import as_printed
+from hangdoctor.formats.stacks.stack_lines import FrameLine, classify
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS, without_escapes
 
 _DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d[-/]\d\d(?:[-/]\d{2,4})?|(?:[A-Z][a-z]{2} )?[A-Z][a-z]{2} [ \d]?\d)"

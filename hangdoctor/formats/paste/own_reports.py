@@ -10,7 +10,7 @@ import re
 
 import msgspec
 
-from hangdoctor.formats.pasted_lines import unprefixed_lines
+from hangdoctor.formats.paste.pasted_lines import unprefixed_lines
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS, decode
 from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.model.verdict import Verdict

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
-from hangdoctor.formats.stack_lines import FrameLine, OtherLine, ProcessLine, ThreadLine, classify
+from hangdoctor.formats.stacks.stack_lines import FrameLine, OtherLine, ProcessLine, ThreadLine, classify
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS
 from hangdoctor.model import Frame
 from hangdoctor.model.phrases import shortened

@@ -2,7 +2,7 @@
 
 import re
 
-from hangdoctor.formats.nvidia_smi.fields import holder
+from hangdoctor.formats.gpu.nvidia_smi.fields import holder
 from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample
 from hangdoctor.model.phrases import MIB
 

@@ -1,8 +1,8 @@
 """What nvidia-smi prints, drivers 390 to 610."""
 
-from hangdoctor.formats.nvidia_smi.query_csv import parse_csv
-from hangdoctor.formats.nvidia_smi.query_log import parse_logs
-from hangdoctor.formats.nvidia_smi.table import parse_tables
+from hangdoctor.formats.gpu.nvidia_smi.query_csv import parse_csv
+from hangdoctor.formats.gpu.nvidia_smi.query_log import parse_logs
+from hangdoctor.formats.gpu.nvidia_smi.table import parse_tables
 from hangdoctor.model import Driver
 
 

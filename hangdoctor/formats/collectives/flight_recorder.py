@@ -8,7 +8,14 @@ from typing import Any
 
 import msgspec
 
-from hangdoctor.formats.flight_entries import Entry, Outline, calls_of, collectives, group_name, worth_keeping
+from hangdoctor.formats.collectives.flight_entries import (
+    Entry,
+    Outline,
+    calls_of,
+    collectives,
+    group_name,
+    worth_keeping,
+)
 from hangdoctor.model import FlightRecord, ProcessGroup, as_runs
 
 _RANK_IN_NAME = re.compile(r"(\d{1,7})(?:\.\w{1,8})?$")

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from hangdoctor.formats.stack_lines import FrameLine, classify
+from hangdoctor.formats.stacks.stack_lines import FrameLine, classify
 
 _Kind = Literal["frame", "short frame", "header", "table"]
 

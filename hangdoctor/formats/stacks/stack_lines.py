@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Literal, NamedTuple
 
-from hangdoctor.formats.kernel import kernel_frame
+from hangdoctor.formats.logs.kernel import kernel_frame
 from hangdoctor.model import Frame
 
 

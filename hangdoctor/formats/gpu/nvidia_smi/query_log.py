@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hangdoctor.formats.nvidia_smi.fields import gpu_of, holder_of, version, whole
+from hangdoctor.formats.gpu.nvidia_smi.fields import gpu_of, holder_of, version, whole
 from hangdoctor.model import Driver, Gpu
 
 _BUS = r"[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.\d"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangdoctor.formats.flight_entries import group_name
+from hangdoctor.formats.collectives.flight_entries import group_name
 from hangdoctor.model import Collective, FlightRecord, ProcessGroup
 
 _WORK = re.compile(r"WorkNCCL\(SeqNum=(\d{1,18}), OpType=(\w{1,60})(?:, NumelIn=(\d{1,18}), NumelOut=(\d{1,18}))?")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hangdoctor.formats.nvidia_smi.fields import Fields, gpu_of, holder_of, text_of, version, whole
+from hangdoctor.formats.gpu.nvidia_smi.fields import Fields, gpu_of, holder_of, text_of, version, whole
 from hangdoctor.model import Driver, Gpu, GpuHolder
 
 _READINGS = ("utilization.gpu", "power.draw", "memory.used", "used_gpu_memory", "used_memory")

@@ -1,0 +1,1 @@
+"""Records of collectives: torch's Flight Recorder and watchdog, and NCCL's RAS service."""

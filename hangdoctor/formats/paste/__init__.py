@@ -1,0 +1,1 @@
+"""Undoes what terminals, log collectors and forums do to pasted text."""

@@ -1,0 +1,1 @@
+"""Stack dumps: py-spy's, pystack's, faulthandler's and the debuggers'."""
