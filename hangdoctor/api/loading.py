@@ -11,8 +11,8 @@ from hangdoctor.formats.text import decode
 from hangdoctor.importers.files import Bundles, read_files
 from hangdoctor.knowledge.rules import load_rules, parse_rules
 from hangdoctor.model import CAPTURE_FORMAT, DEFAULT_TIMEOUT_S, Capture, Input, Snapshot
-from hangdoctor.model.phrases import listed
 from hangdoctor.model.quoted import QuotedVerdict
+from hangdoctor.phrases import listed
 from hangdoctor.redact import Privacy, redacted
 
 _FORMS = "Give a bundle, or the output of py-spy, pystack, faulthandler, gdb, nvidia-smi, ps or dmesg, or a job's log."

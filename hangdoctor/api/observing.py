@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from hangdoctor.errors import JobEndedError, TargetError, UsageError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Scan, Snapshot
-from hangdoctor.model.phrases import shortened
 from hangdoctor.observe import gpu_jobs
 from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.observe.recorder import Options, record
+from hangdoctor.phrases import shortened
 from hangdoctor.redact import Privacy, redacted
 from hangdoctor.system import procfs
 

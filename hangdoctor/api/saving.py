@@ -16,7 +16,7 @@ from hangdoctor.bundle import archive, atomic_write, trimming
 from hangdoctor.errors import HangdoctorError, OutputError
 from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.model import Capture, Verdict
-from hangdoctor.model.phrases import listed
+from hangdoctor.phrases import listed
 from hangdoctor.postable import postable
 from hangdoctor.postable.contents import contents
 from hangdoctor.redact import Privacy, redacted

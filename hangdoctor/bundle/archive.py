@@ -11,7 +11,7 @@ import msgspec
 from hangdoctor.bundle import limits
 from hangdoctor.errors import InputError
 from hangdoctor.model import CAPTURE_FORMAT, Capture
-from hangdoctor.model.phrases import MIB, size
+from hangdoctor.phrases import MIB, size
 from hangdoctor.version import __version__
 
 MANIFEST, CAPTURE = "manifest.json", "capture.json"

@@ -4,7 +4,7 @@ import msgspec
 
 from hangdoctor.errors import InputError
 from hangdoctor.model import Capture
-from hangdoctor.model.phrases import GIB, MIB, size
+from hangdoctor.phrases import GIB, MIB, size
 
 # The largest capture that fits a bundle's 25 MB, of about 50,000 ranks, takes 2.2 GB by these weights.
 MOST_MEMORY_BYTES = 9 * GIB // 4

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 from hangdoctor.api.loading import read_rules
 from hangdoctor.cli import options
 from hangdoctor.errors import UsageError
-from hangdoctor.model.phrases import duration
+from hangdoctor.phrases import duration
 from hangdoctor.system.linux_only import require_linux
 from hangdoctor.watch.policy.settings import Settings, is_auto, seconds, timeout_seconds
 

@@ -11,7 +11,7 @@ from hangdoctor.api.patience import Onlooker
 from hangdoctor.cli.output import warn
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.model import Capture
-from hangdoctor.model.phrases import duration
+from hangdoctor.phrases import duration
 from hangdoctor.report.render import screen, terminal
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from hangdoctor.cluster.replies import RepliesOfOneWindow
 from hangdoctor.cluster.routes import ON_PATH, Route, Routes, Search, same_installation
 from hangdoctor.errors import JobEndedError, TargetError, UsageError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Gap
-from hangdoctor.model.phrases import listed
 from hangdoctor.observe.recorder import Options
+from hangdoctor.phrases import listed
 
 # What must be left beside the window, to capture again, and to search for a route before that.
 _ANOTHER_CAPTURE_S, _SEARCH_S = 8, 4

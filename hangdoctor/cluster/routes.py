@@ -19,7 +19,7 @@ from hangdoctor.cluster.shipping.libraries import Library
 from hangdoctor.cluster.shipping.payload import PYTHON_FLAGS, Payload, build, survey_script
 from hangdoctor.errors import TargetError
 from hangdoctor.model import Gap
-from hangdoctor.model.phrases import listed
+from hangdoctor.phrases import listed
 
 _HANGDOCTOR = "hangdoctor"
 # Each is tried by itself, since an image may have no shell.

@@ -10,8 +10,8 @@ from hangdoctor.cluster.remote_job import RemoteJob
 from hangdoctor.errors import TargetError
 from hangdoctor.knowledge.thresholds import MOST_SAVING_S
 from hangdoctor.model import Capture
-from hangdoctor.model.phrases import duration
 from hangdoctor.observe.recorder import Options
+from hangdoctor.phrases import duration
 
 _POLL_S = 1.0
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
 from hangdoctor.errors import InputError
-from hangdoctor.model.phrases import GIB, MIB, size
+from hangdoctor.phrases import GIB, MIB, size
 
 MOST_FILES = 100_000
 MOST_FILE_BYTES = 256 * MIB

@@ -22,7 +22,7 @@ from hangdoctor.importers.logs import Written, kept_log, known_lines, wanted_pat
 from hangdoctor.importers.thinning import thinned
 from hangdoctor.knowledge.rules import Rules
 from hangdoctor.model import Driver, FlightRecord, Input, Log, RasCommunicator, Xid
-from hangdoctor.model.phrases import shortened
+from hangdoctor.phrases import shortened
 
 _RANK_IN_NAME = re.compile(r"(?:rank[-_ .=]?|attempt_\d+/|(?:^|[/_.-])r|\d_(?=\d+_log\.))(\d{1,7})(?![\da-z])", re.I)
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')

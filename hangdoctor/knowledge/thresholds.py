@@ -1,6 +1,6 @@
 """Every number that a judgement rests on, with its source. None of the GPU figures has been calibrated on hardware."""
 
-from hangdoctor.model.phrases import MIB
+from hangdoctor.phrases import MIB
 
 # A GPU that waits in a kernel reads about 100% at 14-29% of its power limit: NVIDIA-NeMo/Speech#9291 (100 of 700 W),
 # nccl#1550 (152 of 700), GLM-130B#32 (66 of 300), and forum reports of an A100 (76-103 of 400) and a V100S (73 of 250).

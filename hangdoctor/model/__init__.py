@@ -37,7 +37,6 @@ from hangdoctor.model.culprit import Culprit
 from hangdoctor.model.gpu import Driver, Gpu, GpuHolder, GpuSample, HolderKind, Xid
 from hangdoctor.model.history import History, Silence, StepSource, Trigger, Work
 from hangdoctor.model.infiniband import Port, PortSample
-from hangdoctor.model.pools import PoolDemand, PoolMember, PoolPart, PoolResource, PoolStatus, PoolTask, PoolWork
 from hangdoctor.model.process import (
     Await,
     Exit,
@@ -65,6 +64,7 @@ from hangdoctor.model.process import (
     Value,
     iterator_name,
 )
+from hangdoctor.model.schedulers import PoolDemand, PoolMember, PoolPart, PoolResource, PoolStatus, PoolTask, PoolWork
 from hangdoctor.model.verdict import (
     EXIT_CODES,
     VERDICT_FORMAT,

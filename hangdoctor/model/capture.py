@@ -7,10 +7,10 @@ from hangdoctor.model.collectives import FlightRecord, RasCommunicator
 from hangdoctor.model.gpu import Driver, Xid
 from hangdoctor.model.history import History, Silence
 from hangdoctor.model.infiniband import Port
-from hangdoctor.model.pools import PoolStatus
 from hangdoctor.model.process import Process, Stack
 from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.model.record import Record
+from hangdoctor.model.schedulers import PoolStatus
 
 CAPTURE_FORMAT = 1
 DEFAULT_TIMEOUT_S = 60.0

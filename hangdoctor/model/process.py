@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from hangdoctor.model.pools import PoolMember, PoolWork
 from hangdoctor.model.record import Record
+from hangdoctor.model.schedulers import PoolMember, PoolWork
 
 FileKind = Literal["file", "pipe", "fifo", "socket", "terminal", "device", "other"]
 SocketState = Literal["listening", "connecting", "connected", "closed by its peer", "closing", "closed"]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hangdoctor.knowledge.paths import is_library, owner
 from hangdoctor.model import FlightRecord, Frame, Gap, Log, Machine, Process, RasCommunicator, Snapshot, SourceLine
 from hangdoctor.observe import machine
-from hangdoctor.observe.collectives import dump_owners, dump_pipe, flight_recorder, ras
+from hangdoctor.observe.collectives import dump_owners, dump_pipe, flight_recorder, ras_query
 from hangdoctor.observe.files import caches, commits, logs, pool_status
 from hangdoctor.observe.files.sources import read_sources
 from hangdoctor.observe.gpu import kernel_log
@@ -113,7 +113,7 @@ def complete(
     gil_kept = {process.pid for process in job if dump_pipe.keeps_the_gil(process)}
     dumps = start(flight_recorder.read_dumps, outlines, dump_owners.members_of(snapshot, job), gil_kept, ask_nccl)
     versions = next(iter(packages()), {})
-    replies = start(ras.ask, outlines, versions, ras.is_initialising(snapshot)) if ask_nccl else list
+    replies = start(ras_query.ask, outlines, versions, ras_query.is_initialising(snapshot)) if ask_nccl else list
 
     results: list[object] = [*own(), *library(), *kernel(), *dumps(), *replies()]
     free = next(iter(shared_memory()), None)

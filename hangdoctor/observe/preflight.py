@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.model import Gap, Snapshot, ThreadSample
-from hangdoctor.model.phrases import counted
 from hangdoctor.observe import context
 from hangdoctor.observe.cpython import pyspy
 from hangdoctor.observe.linux import permissions
@@ -15,6 +14,7 @@ from hangdoctor.observe.linux.containers import in_container
 from hangdoctor.observe.memory.reader import Memory
 from hangdoctor.observe.probe import messages
 from hangdoctor.observe.recorder import Options, record
+from hangdoctor.phrases import counted
 from hangdoctor.system import procfs
 from hangdoctor.system.libc import die_with_parent
 

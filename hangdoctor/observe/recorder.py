@@ -18,11 +18,11 @@ from hangdoctor.observe.collectives.recorder_search import Slots
 from hangdoctor.observe.cpython.pyspy import find_py_spy, paused_native_stacks
 from hangdoctor.observe.files import checkpoints, logs
 from hangdoctor.observe.gpu.watcher import GpuWatcher
-from hangdoctor.observe.history import History
 from hangdoctor.observe.infiniband import PortWatcher, open_devices
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
-from hangdoctor.observe.job.pools import without_other_jobs
+from hangdoctor.observe.job.scheduler_members import without_other_jobs
+from hangdoctor.observe.joined_samples import History
 from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import Outsider, Wanted, find_outsiders, wanted_ends
 from hangdoctor.observe.probe.messages import ADD_PAUSE, MEMORY, Request, answer, joined

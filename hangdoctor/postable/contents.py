@@ -8,7 +8,7 @@ from typing import Any
 from hangdoctor.bundle.archive import CONTENTS_TITLE
 from hangdoctor.formats.logs.log_shapes import MARK
 from hangdoctor.model import Capture
-from hangdoctor.model.phrases import counted
+from hangdoctor.phrases import counted
 from hangdoctor.postable.fields import HEADINGS, Kind
 from hangdoctor.postable.variables import Sample
 from hangdoctor.postable.walking import texts_by_kind

@@ -9,7 +9,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from hangdoctor.model import Capture
-from hangdoctor.model.phrases import ranges
+from hangdoctor.phrases import ranges
 from hangdoctor.redact.identities import MOST_LISTED, RANGES, expanded, named_in
 from hangdoctor.redact.texts import distinct_texts, rewritten
 

@@ -8,7 +8,7 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode, scheduler_roles
 from hangdoctor.analysis.job.channels import is_accepted, socket_peer
 from hangdoctor.analysis.parties import family
-from hangdoctor.knowledge.pools import pool_named
+from hangdoctor.knowledge.scheduler_rows import pool_named
 from hangdoctor.model import PoolStatus, PoolTask
 
 # Ray's autoscaler writes its status every 5 s.

@@ -16,8 +16,8 @@ from hangdoctor.cluster.kubernetes.pods import Pod
 from hangdoctor.cluster.protocol import NO_PROCESS, Request
 from hangdoctor.errors import JobEndedError, TargetError
 from hangdoctor.model import Capture, Gap
-from hangdoctor.model.phrases import listed
 from hangdoctor.observe.recorder import Options
+from hangdoctor.phrases import listed
 
 _DEBUG_REMEDY = "add --debug-image IMAGE, with any image that has Python 3.10 or later"
 _DEBUG_CONTAINER_S = 3600

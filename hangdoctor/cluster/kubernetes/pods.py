@@ -11,7 +11,7 @@ import msgspec
 from hangdoctor.cluster import hosts
 from hangdoctor.cluster.kubernetes.kubectl import ASKING_S, Kubectl, Refused, run_in_batches
 from hangdoctor.errors import TargetError, UsageError
-from hangdoctor.model.phrases import listed
+from hangdoctor.phrases import listed
 
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 # As `kubectl get --output name` prints them.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from hangdoctor.model import Driver, Gpu, GpuSample
-from hangdoctor.model.phrases import GIB, MIB
+from hangdoctor.phrases import GIB, MIB
 
 _AMOUNT = r"\d{1,7}(?:\.\d{1,6})?"
 # Columns come and go between releases, but the power stands before the clocks, and the last three stay.

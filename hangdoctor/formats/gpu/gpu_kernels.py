@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from hangdoctor.model.phrases import shortened
+from hangdoctor.phrases import shortened
 
 _DIMENSIONS = r"[(\[]\d{1,10}, ?\d{1,10}, ?\d{1,10}[)\]]"
 _FORMS = (

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hangdoctor.model.phrases import signal_name
+from hangdoctor.phrases import signal_name
 
 # The signals that end jobs, by Linux's numbers, in the words of strsignal().
 _USUAL = {

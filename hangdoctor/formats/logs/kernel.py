@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hangdoctor.model import Frame, Xid
-from hangdoctor.model.phrases import shortened
+from hangdoctor.phrases import shortened
 
 _FRAME = re.compile(r"(?:\[<[0-9a-f]{1,16}>\] )?([\w.]{1,120})\+0x[0-9a-f]+/0x[0-9a-f]+(?: \[(\w+)[^\]]{0,80}\])?")
 _BUS = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}"

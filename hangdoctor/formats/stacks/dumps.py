@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from hangdoctor.formats.stacks.stack_lines import FrameLine, OtherLine, ProcessLine, ThreadLine, classify
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS
 from hangdoctor.model import Frame
-from hangdoctor.model.phrases import shortened
+from hangdoctor.phrases import shortened
 
 _LOCAL = re.compile(r"(\w{1,80}): (.*)")
 _NOTEBOOK_ARROW = re.compile(r"(?:-{1,6}>|│ \u2771) +(\d{1,7}) (.*)")

@@ -10,12 +10,12 @@ from typing import BinaryIO
 from hangdoctor.formats.collectives.flight_recorder import parse_flight_record
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import FlightRecord, Gap, Process
-from hangdoctor.model.phrases import numbered
 from hangdoctor.observe.collectives import dump_pipe
 from hangdoctor.observe.collectives.dump_owners import Member, passed_over
 from hangdoctor.observe.files import job_files
 from hangdoctor.observe.linux.environment import full_environment
 from hangdoctor.observe.memory.reader import Maps
+from hangdoctor.phrases import numbered
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 

@@ -16,7 +16,7 @@ from hangdoctor.formats.stacks.values import local_value
 from hangdoctor.knowledge.names import SECRET
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Stack, Value
-from hangdoctor.model.phrases import ending
+from hangdoctor.phrases import ending
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 from hangdoctor.system.libc import die_with_parent

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from hangdoctor.formats.logs import ray_status
-from hangdoctor.knowledge import pools
+from hangdoctor.knowledge import scheduler_rows
 from hangdoctor.model import PoolStatus, Process
 from hangdoctor.observe.files.job_files import regular_file
 from hangdoctor.system import procfs
@@ -19,8 +19,10 @@ def status_files(processes: Iterable[Process]) -> dict[str, int]:
     """Each with a process in whose view of the file system it lies."""
     found = {}
     for process in processes:
-        place = pools.place_of(process.command, [file.path for file in process.files]) if process.pool else None
-        if place and process.pid and (pool := pools.pool_named(place.member.pool)) and pool.status_file:
+        place = (
+            scheduler_rows.place_of(process.command, [file.path for file in process.files]) if process.pool else None
+        )
+        if place and process.pid and (pool := scheduler_rows.pool_named(place.member.pool)) and pool.status_file:
             found[os.path.join(place.folder, pool.status_file)] = process.pid
     return found
 

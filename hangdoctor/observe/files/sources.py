@@ -16,11 +16,11 @@ from hangdoctor.formats.code_lines import without_comments, without_contents
 from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Gap, Guard, SourceLine
-from hangdoctor.model.phrases import shortened
 from hangdoctor.observe.files.job_files import regular_file
 from hangdoctor.observe.files.loops import describe_loop, is_one_try_of_a_poll, is_rearmed
 from hangdoctor.observe.files.syntax import LoopNode, enclosing, own_nodes
 from hangdoctor.observe.linux.environment import INLINE, command_of, inline_program
+from hangdoctor.phrases import shortened
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 

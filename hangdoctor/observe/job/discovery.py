@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hangdoctor.observe.job.pools import cluster_of
 from hangdoctor.observe.job.process_kinds import ProcessKinds
 from hangdoctor.observe.job.relations import Relations
+from hangdoctor.observe.job.scheduler_members import cluster_of
 from hangdoctor.observe.job.slurm_membership import SlurmMembership
 from hangdoctor.observe.linux.environment import command_of
 from hangdoctor.system import procfs

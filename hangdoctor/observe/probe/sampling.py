@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.memory.reader import Memory
-from hangdoctor.observe.probe import pools
+from hangdoctor.observe.probe import scheduler_tasks
 from hangdoctor.observe.probe.collectives import CollectivesProbe
 from hangdoctor.observe.probe.frame_waits import read_frame_waits
 from hangdoctor.observe.probe.messages import (
@@ -70,9 +70,9 @@ def _steps(
     memory = Memory(probe.task)
     yield Step(MEMORY)
     sample = probe.read_memory(memory, sample)
-    pools.read_place(probe)
+    scheduler_tasks.read_place(probe)
     yield reading()
-    if not probe.readable or pools.is_daemon(probe):
+    if not probe.readable or scheduler_tasks.is_daemon(probe):
         return
     if NATIVE not in request.skip:
         yield Step(NATIVE)
@@ -89,7 +89,7 @@ def _steps(
             read_frame_waits(probe, python)
         sample = python_probe.read_locks(python, sample)
         if python:
-            pools.read_work(probe, python)
+            scheduler_tasks.read_work(probe, python)
         yield reading()
         if python and request.compared and STATE not in request.skip:
             yield Step(STATE)

@@ -13,7 +13,7 @@ from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
 from hangdoctor.analysis.topology import meeting_point
 from hangdoctor.model import Link, RankGroup
-from hangdoctor.model.phrases import counted, numbered
+from hangdoctor.phrases import counted, numbered
 from hangdoctor.report.wording.calls import operation
 from hangdoctor.report.wording.library_frames import within
 from hangdoctor.report.wording.names import gpu_readings, label, step_name

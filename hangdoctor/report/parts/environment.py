@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.model import Capture, CompileCache, Evidence, Machine
-from hangdoctor.model.phrases import listed
+from hangdoctor.phrases import listed
 from hangdoctor.version import __version__
 
 _SETTING = re.compile(

@@ -12,7 +12,7 @@ from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import job_variables
 from hangdoctor.model import Evidence
-from hangdoctor.model.phrases import duration, numbered
+from hangdoctor.phrases import duration, numbered
 from hangdoctor.report.parts.past import from_history
 from hangdoctor.report.parts.seen import samples_showed
 from hangdoctor.report.wording.hardware import is_on_cpus

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.watchdog.history import stalled_worker, step_name
 from hangdoctor.model import Evidence, LastCheckpoint
-from hangdoctor.model.phrases import counted, duration
+from hangdoctor.phrases import counted, duration
 from hangdoctor.report.wording.names import label
 from hangdoctor.report.wording.sentences import say
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.model.phrases import counted, duration, listed
+from hangdoctor.phrases import counted, duration, listed
 from hangdoctor.report.wording.names import label
 from hangdoctor.report.wording.sentences import say
 

@@ -8,7 +8,7 @@ from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Evidence, Frame, Link
-from hangdoctor.model.phrases import counted, shortened
+from hangdoctor.phrases import counted, shortened
 from hangdoctor.report.wording.names import label
 from hangdoctor.report.wording.places import short_place
 from hangdoctor.report.wording.wait_labels import activity

@@ -9,7 +9,7 @@ from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import StackGroup
-from hangdoctor.model.phrases import counted, numbered
+from hangdoctor.phrases import counted, numbered
 from hangdoctor.report.wording.names import label
 from hangdoctor.report.wording.places import short_place
 from hangdoctor.report.wording.sentences import say

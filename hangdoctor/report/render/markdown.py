@@ -8,7 +8,7 @@ import msgspec
 
 from hangdoctor.formats.logs.log_shapes import MARK
 from hangdoctor.model import Capture, StackGroup, Verdict
-from hangdoctor.model.phrases import counted, ranges, shortened
+from hangdoctor.phrases import counted, ranges, shortened
 from hangdoctor.report.parts import environment
 from hangdoctor.report.render import screen
 from hangdoctor.report.render.shared_lines import NOT_FOR_POSTING, visible

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Capture, Frame, Gpu, StackGroup, Verdict
-from hangdoctor.model.phrases import counted, numbered, size
+from hangdoctor.phrases import counted, numbered, size
 from hangdoctor.report.parts import environment
 from hangdoctor.report.render import shared_lines
 from hangdoctor.report.render.stacks import native_rows

@@ -6,7 +6,7 @@ from hangdoctor.analysis.findings.hardware import gpu_faults
 from hangdoctor.analysis.gpu_holders import holders_and_notes, judge_holder
 from hangdoctor.analysis.job import Host, Job, gpu_load
 from hangdoctor.model import Gpu, GpuHolder, GpuReport, HolderReport, Scan
-from hangdoctor.model.phrases import shortened
+from hangdoctor.phrases import shortened
 from hangdoctor.report.wording.sentences import say
 
 

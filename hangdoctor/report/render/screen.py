@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from hangdoctor.model import Capture, GpuReport, HolderReport, Link, PendingCollective, Scan, Verdict
-from hangdoctor.model.phrases import duration, shortened, size
+from hangdoctor.phrases import duration, shortened, size
 from hangdoctor.report.render import shared_lines
 from hangdoctor.report.render.shared_lines import visible
 from hangdoctor.report.wording.places import short_place

@@ -7,7 +7,7 @@ from collections import Counter
 import msgspec
 
 from hangdoctor.model import Capture, Gap, Link, OtherHang, PendingCollective, RankCall, Verdict
-from hangdoctor.model.phrases import counted, duration, listed, numbered
+from hangdoctor.phrases import counted, duration, listed, numbered
 from hangdoctor.report.wording.calls import collective_name
 from hangdoctor.report.wording.places import short_place
 

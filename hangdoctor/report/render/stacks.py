@@ -5,7 +5,7 @@ from itertools import groupby
 
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Stack, StackGroup
-from hangdoctor.model.phrases import shortened
+from hangdoctor.phrases import shortened
 from hangdoctor.report.render.screen import Line
 from hangdoctor.report.render.shared_lines import visible
 

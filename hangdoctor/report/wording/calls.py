@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from hangdoctor.formats.collectives.nccl_log import UNNAMED
 from hangdoctor.model import Collective
-from hangdoctor.model.phrases import counted
+from hangdoctor.phrases import counted
 
 if TYPE_CHECKING:
     from hangdoctor.analysis.job.recorded import RecordedGroup

@@ -6,7 +6,7 @@ import re
 from hangdoctor.analysis.job import ProcessNode, TaskNode, ThreadNode, gpu_load
 from hangdoctor.analysis.progress.loops import own_frames
 from hangdoctor.model import Gpu, Process, Value
-from hangdoctor.model.phrases import counted, numbered, shortened, size
+from hangdoctor.phrases import counted, numbered, shortened, size
 
 # The kernel keeps so many characters of a name.
 NAME_LENGTH = 15

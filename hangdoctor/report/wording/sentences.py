@@ -13,7 +13,7 @@ from hangdoctor.analysis.job import ProcessNode, ThreadNode
 from hangdoctor.analysis.job.recorded import RecordedGroup
 from hangdoctor.knowledge import toml
 from hangdoctor.model import Collective, Frame, Gpu
-from hangdoctor.model.phrases import counted, duration, ending, listed, numbered, shortened, size
+from hangdoctor.phrases import counted, duration, ending, listed, numbered, shortened, size
 from hangdoctor.report.wording.calls import call_name, collective_name, group_name
 from hangdoctor.report.wording.names import gpu_readings, label, labels
 from hangdoctor.report.wording.places import short_place

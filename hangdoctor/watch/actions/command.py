@@ -10,7 +10,7 @@ from typing import IO
 from msgspec.structs import replace
 
 from hangdoctor.model import Verdict
-from hangdoctor.model.phrases import shortened
+from hangdoctor.phrases import shortened
 from hangdoctor.report.render import shared_lines
 from hangdoctor.watch import output
 from hangdoctor.watch.guard import signalled_if_we_die

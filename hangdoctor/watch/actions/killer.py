@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.api.merging import merge_captures
 from hangdoctor.model import Capture
-from hangdoctor.model.phrases import duration, numbered
+from hangdoctor.phrases import duration, numbered
 from hangdoctor.watch.actions.response import say
 from hangdoctor.watch.jobs.watched_job import Job
 from hangdoctor.watch.policy import restarts

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from hangdoctor.model import Verdict
-from hangdoctor.model.phrases import shortened
+from hangdoctor.phrases import shortened
 
 Body = dict[str, object]
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from hangdoctor.errors import TargetError
 from hangdoctor.knowledge.thresholds import MOST_SAVING_S
-from hangdoctor.model.phrases import duration
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.job.launchers import Launcher
+from hangdoctor.phrases import duration
 from hangdoctor.system import procfs
 from hangdoctor.system.procfs import Stat
 from hangdoctor.watch.guard import signalled_if_we_die

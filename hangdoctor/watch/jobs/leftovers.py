@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 
 from hangdoctor.model import Capture, Driver, Gpu
-from hangdoctor.model.phrases import duration, size
 from hangdoctor.observe.gpu.watcher import GpuWatcher
 from hangdoctor.observe.recorder import STEP_LIMIT_S
+from hangdoctor.phrases import duration, size
 from hangdoctor.watch.jobs.local_job import LocalJob
 
 _MOST_WAIT_S = 120.0

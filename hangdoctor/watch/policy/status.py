@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hangdoctor.model import Cause, State, StepSource
-from hangdoctor.model.phrases import duration
+from hangdoctor.phrases import duration
 from hangdoctor.watch.policy.rhythm import Rhythm
 
 

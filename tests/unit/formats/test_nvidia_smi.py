@@ -6,7 +6,7 @@ import pytest
 
 import hangdoctor
 from hangdoctor.formats.gpu.nvidia_smi import parse
-from hangdoctor.model.phrases import MIB
+from hangdoctor.phrases import MIB
 from tests.support.pastes import gpu_table
 
 BUS = "00000000:17:00.0"

@@ -13,7 +13,7 @@ from hangdoctor.importers import thinning
 from hangdoctor.knowledge import libraries, log_signs
 from hangdoctor.knowledge.line_search import LineSearch, needed_words
 from hangdoctor.knowledge.rules import load_rules
-from hangdoctor.model.phrases import GIB, MIB, shortened
+from hangdoctor.phrases import GIB, MIB, shortened
 from tests.support.logs import KNOWN_LINES, STEPS, loaded, said
 from tests.unit.jobs import FUTEX, job, process, waiter
 

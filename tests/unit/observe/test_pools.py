@@ -2,9 +2,9 @@
 
 import pytest
 
-from hangdoctor.knowledge.pools import place_of
+from hangdoctor.knowledge.scheduler_rows import place_of
 from hangdoctor.model import PoolMember, Process
-from hangdoctor.observe.job.pools import without_other_jobs
+from hangdoctor.observe.job.scheduler_members import without_other_jobs
 
 LOGS = "/tmp/ray/session_2026-01-02_03-04-05_678901_42/logs/"
 ID = "5a" * 28

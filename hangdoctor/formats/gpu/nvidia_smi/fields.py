@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from hangdoctor.model import Gpu, GpuHolder, GpuSample
-from hangdoctor.model.phrases import MIB
+from hangdoctor.phrases import MIB
 
 Fields = Mapping[str, str]
 

@@ -4,7 +4,7 @@ import re
 
 from hangdoctor.formats.gpu.nvidia_smi.fields import holder
 from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample
-from hangdoctor.model.phrases import MIB
+from hangdoctor.phrases import MIB
 
 # Driver 610 renames both.
 _VERSIONS = re.compile(r"(?:Driver|KMD) Version: (\d[\d.]{1,12})(?: CUDA (?:UMD )?Version: (\d[\d.]{1,6}))?")

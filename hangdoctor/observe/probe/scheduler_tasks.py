@@ -4,7 +4,7 @@ import contextlib
 
 from msgspec.structs import replace
 
-from hangdoctor.knowledge import pools
+from hangdoctor.knowledge import scheduler_rows
 from hangdoctor.knowledge.libraries import WorkRow
 from hangdoctor.model import PoolWork
 from hangdoctor.observe.cpython import ray_ids
@@ -23,7 +23,9 @@ _STACK_BYTES = 48 << 10
 def read_place(probe: ProcessProbe) -> None:
     process = probe.process
     # A fork has its parent's files open.
-    if not process.forked and (place := pools.place_of(process.command, [file.path for file in process.files])):
+    if not process.forked and (
+        place := scheduler_rows.place_of(process.command, [file.path for file in process.files])
+    ):
         known = process.pool if process.pool and process.pool.job else place.member
         probe.process = replace(process, pool=known)
 
@@ -79,7 +81,7 @@ def _work_of(
 ) -> PoolWork | None:
     work, is_between_tasks = None, False
     for frame in frames:
-        if found := pools.work_row(frame.file, frame.function):
+        if found := scheduler_rows.work_row(frame.file, frame.function):
             name, row = found
             work = _with_row(work if work and work.pool == name else PoolWork(name), objects, frame, row)
             _read_actor(probe, objects, frame, row)

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from hangdoctor.knowledge import pools
+from hangdoctor.knowledge import scheduler_rows
 from hangdoctor.model import PoolMember, Process
 from hangdoctor.observe.job.process_kinds import ProcessKinds
 from hangdoctor.system import procfs
 
 
-def _place(kinds: ProcessKinds, pid: int) -> pools.Place | None:
+def _place(kinds: ProcessKinds, pid: int) -> scheduler_rows.Place | None:
     # The command line is read only where there is cause, since that read can block.
     paths = list(procfs.open_paths(pid))
-    return pools.place_of(kinds.command(pid), paths) if pools.may_belong(paths) else None
+    return scheduler_rows.place_of(kinds.command(pid), paths) if scheduler_rows.may_belong(paths) else None
 
 
 def cluster_of(kinds: ProcessKinds, job: Iterable[int]) -> Iterator[int]:
