@@ -62,7 +62,7 @@ def _of_living(gpu: Gpu, holder: GpuHolder, proc: ProcessNode) -> Holding:
     if gpu_load.is_bare_context(gpu, holder):
         return Holding("context", fact("holder.context"))
     load, attach = gpu_load.load(gpu), fact("command.attach", pid=proc.record.pid)
-    if any(thread.working for thread in proc.threads) or (load == "working" and holder.utilization != 0):
+    if any(thread.is_working for thread in proc.threads) or (load == "working" and holder.utilization != 0):
         return Holding("working", fact("holder.works", gpu=gpu))
     if load == "unclear" and holder.utilization != 0:
         return Holding("unknown", fact("holder.unclear"), attach)

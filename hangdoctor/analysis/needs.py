@@ -63,7 +63,7 @@ class Edge(NamedTuple):
     strength: Literal["firm", "likely", "possible"] = "firm"
     inferred: Fact | None = None
     relation: Fact = fact("relation.waits")
-    unless_stuck: End | None = None
+    end_if_target_idles: End | None = None
     """Ends the chain at the target, where that merely waits idly."""
 
     @property
@@ -74,7 +74,7 @@ class Edge(NamedTuple):
 class Activity(NamedTuple):
     """What the graph may know of a node besides its edges."""
 
-    lively: bool = False
+    may_be_working: bool = False
     awaits_mutex: bool = False
     starts_cycles: bool = False
     """A cycle through it is best told from it."""

@@ -8,7 +8,7 @@ import zlib
 
 import msgspec
 
-from hangdoctor.bundle import limits
+from hangdoctor.bundle import limits, upgrade
 from hangdoctor.errors import InputError
 from hangdoctor.model import CAPTURE_FORMAT, Capture
 from hangdoctor.phrases import MIB, size
@@ -80,7 +80,7 @@ def _decoded(name: str, data: bytes) -> Capture:
         # The number comes first, so that a large capture need not be parsed twice.
         _check_format(name, data[:80].partition(b",")[0] + b"}" if is_capture(data) else data)
         limits.check_hosts(name, data)
-        capture = msgspec.json.decode(data, type=Capture)
+        capture = upgrade.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"The capture in {name} is damaged: {error}.", "Ask for the bundle again.") from None
     limits.check_counts(name, capture)

@@ -38,7 +38,7 @@ class Subject:
 
 def _depth(end: Frame, beside: Frame) -> int:
     """1 if a stack would end on this frame, -1 if it would start there, and 0 where the frame does not tell."""
-    name, file = end.function.rpartition(".")[2], end.file or ""
+    name, file = end.name, end.file or ""
     if name in _STARTS_A_STACK:
         return 0 if "importlib" in (beside.file or "") and name == "<module>" else -1
     return int(bool(_ENDS_A_STACK.fullmatch(name)) and (is_library(file) or "distributed_c10d" in file))

@@ -32,7 +32,7 @@ def remedies() -> dict[Cause, Remedy]:
 
 
 def _text(frame: Frame) -> str:
-    return f"{frame.function.rpartition('.')[2]} {frame.file}" if frame.file else f"{frame.function} [{frame.library}]"
+    return f"{frame.name} {frame.file}" if frame.file else f"{frame.function} [{frame.library}]"
 
 
 def _package(frame: Frame) -> str | None:

@@ -38,7 +38,6 @@ HEARTBEAT = re.compile(
     r"heart_?beat|keep_?alive|monitor|watchdog|health|telemetry|metrics|stats|report|ticker|spinner", re.I
 )
 THREAD_START = AnyOf(lambda library: library.thread_starts)
-NUMERICAL = AnyOf(lambda library: library.numerical)
 
 # A line of code that calls backward().
 BACKWARD = re.compile(r"[^#\"']{0,200}\.backward\(")

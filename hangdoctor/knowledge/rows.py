@@ -30,7 +30,7 @@ class FrameRow(Row, frozen=True, kw_only=True):
         if frame.file is None or (self.file is None and self.function is None):
             return False
         # py-spy 0.4.4 prints qualified names for 3.11 and later; nearly everything else prints bare ones.
-        bare = frame.function.rpartition(".")[2]
+        bare = frame.name
         return (self.function is None or _is_whole_match(self.function, bare)) and (
             self.file is None or bool(pattern(f"(?:^|/)(?:{self.file})$").search(frame.file))
         )

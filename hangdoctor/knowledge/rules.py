@@ -1,5 +1,6 @@
 """The rule rows in force: a user's own, checked, and then those of the libraries."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
@@ -23,7 +24,7 @@ _MATCHED_BY = {
 
 
 def parse_rules(text: str, origin: str) -> Rules:
-    remedy = "Rule rows are described in docs/architecture.md."
+    remedy = "Rule rows are described in docs/rules.md."
     try:
         rules = msgspec.convert(toml.parse(text), Rules)
     except (ValueError, msgspec.ValidationError) as error:
@@ -52,7 +53,11 @@ def parse_rules(text: str, origin: str) -> Rules:
 
 def load_rules(own: Sequence[str] = ()) -> Rules:
     """The first row that matches a frame wins, so the user's rows come first, whatever their priority."""
-    parsed = [parse_rules(text, "the capture's rules") for text in own]
+    parsed = []
+    for text in own:
+        # A file from the command line was checked there. One from a bundle has a gap if it does not parse.
+        with contextlib.suppress(InputError):
+            parsed.append(parse_rules(text, "the capture's rules"))
 
     def table(of: Callable[[Rules], Iterable[R]]) -> tuple[R, ...]:
         users = libraries.by_priority(row for rules in parsed for row in of(rules))

@@ -41,15 +41,13 @@ class Loop(Record, frozen=True):
     last: int
     exits: bool = False
     """Its body has a break, return or raise."""
-    bare: bool = False
-    """Its body is one simple statement."""
     retries: bool = False
     """It leaves when a `try` succeeds, and goes round when that fails."""
     until_stopped: bool = False
     """It runs until a flag such as `stop` is set, which is how workers are written as well as waits."""
     takes_lock_file: bool = False
-    calls: tuple[str, ...] | None = None
-    """What a round that does not leave calls, apart from a retry's attempt. None in the first release's captures."""
+    calls: tuple[str, ...] = ()
+    """What a round that does not leave calls, apart from a retry's attempt."""
     tests: tuple[str, ...] = ()
     """The calls and attributes on which leaving depends, those of a retry's attempt included."""
     stores: bool = False

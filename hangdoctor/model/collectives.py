@@ -81,8 +81,6 @@ class FlightRecord(Record, frozen=True):
 
     source: str
     rank: int | None = None
-    groups: dict[str, tuple[int, ...]] = {}
-    """Members by group, in the first release's captures."""
     entries: tuple[Collective, ...] = ()
     """For each group, those around the oldest that is pending, and the newest. Most have only one frame."""
     pid: int | None = None
@@ -93,8 +91,6 @@ class RasRank(Record, frozen=True):
     rank: int
     host: str | None = None
     pid: int | None = None
-    launched: int | None = None
-    """Of all operations together, in the first release's captures."""
     missing: bool = False
     error: bool = False
 
@@ -115,7 +111,6 @@ class RasCommunicator(Record, frozen=True):
     name: str
     query: int = 0
     size: int | None = None
-    most_launched: int | None = None
     ranks: tuple[RasRank, ...] = ()
     counts: tuple[RasCount, ...] = ()
     """Only for the operations in which the ranks differ."""

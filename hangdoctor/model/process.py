@@ -19,6 +19,11 @@ class Frame(Record, frozen=True):
     line: int | None = None
     library: str | None = None
 
+    @property
+    def name(self) -> str:
+        """The function's name without its class. py-spy's names are qualified, and those read from memory are not."""
+        return self.function.rpartition(".")[2]
+
 
 Stack = tuple[Frame, ...]
 """Innermost frame first."""

@@ -57,7 +57,6 @@ _BY_KIND: dict[Kind, dict[type[Struct], str]] = {
         model.Collective: "group operation sizes dtypes backend",
         model.CompileCache: "filesystem",
         model.Driver: "version cuda",
-        model.FlightRecord: "groups",
         model.Gpu: "uuid name bus_id fault",
         model.GpuHolder: "mig_uuid",
         model.Machine: "kernel processor libc py_spy iommu iommu_options",

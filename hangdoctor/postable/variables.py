@@ -49,7 +49,7 @@ class Variables:
         rows = attributes_to_store(frame.file or "", frame.function) if frame else ()
         if any(value.name == f"self.{row.attribute}" for row in rows):
             return True
-        function = frame.function.rpartition(".")[2] if frame else None
+        function = frame.name if frame else None
         is_a_ranks = value.name in RANK_VARIABLES and RANK_VARIABLES[value.name] in (None, function)
         return is_a_ranks and _is_whole_below(value.number, _LARGEST_COUNT)
 

@@ -11,18 +11,18 @@ from hangdoctor.knowledge.paths import owner
 
 
 def does_work(thread: ThreadNode) -> bool:
-    """Return whether it advances, and is more than a periodic helper. Unlike `working`, this ignores names."""
-    if thread.working:
+    """Return whether it advances, and is more than a periodic helper. Unlike `is_working`, this ignores names."""
+    if thread.is_working:
         return True
-    if thread.motion != "advancing" or not thread.lively or progress.is_chatter(thread):
+    if thread.motion != "advancing" or not thread.may_be_working or progress.is_chatter(thread):
         return False
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     return loop is None or not loop.is_endless
 
 
 def only_keeps_alive(thread: ThreadNode) -> bool:
     """Return whether it sleeps in an endless loop that does nothing else."""
-    loop = progress.circled_loop(thread) if thread.mechanism == "sleep" else None
+    loop = progress.enclosing_loop(thread) if thread.mechanism == "sleep" else None
     if loop is None or not loop.is_endless or not loop.only_waits:
         return False
     return loop.effects <= {"pause"} and not loop.source.assigns
@@ -32,18 +32,18 @@ def is_periodic(thread: ThreadNode) -> bool:
     """Return whether it is a thread beside the main one that does a little between pauses, until it is told to stop."""
     if thread is thread.proc.main or not progress.pauses(thread) or traffic.streams_data(thread):
         return False
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     return loop is not None and loop.runs_until_told and (thread.share("cpu_s") or 0) < thresholds.ASLEEP_SHARE
 
 
 def keeps_its_state(thread: ThreadNode) -> bool:
     """Return whether nothing that its loop can reach was seen to change, but for the insides of libraries' objects."""
-    return all(change.opaque for change in changes_of(thread, progress.circled_loop(thread)))
+    return all(change.opaque for change in changes_of(thread, progress.enclosing_loop(thread)))
 
 
 def only_polls(thread: ThreadNode) -> bool:
     """Return whether it goes round a loop that only tests and pauses, inside one that could not be read in full."""
-    loop = progress.circled_loop(thread) if thread.motion == "unread" else None
+    loop = progress.enclosing_loop(thread) if thread.motion == "unread" else None
     if loop is None or not loop.may_be_reentered:
         return False
     if not (loop.only_waits and loop.goes_round):

@@ -61,7 +61,7 @@ def _may_be_a_long_poll(job: Job, root: ThreadNode) -> bool:
 
 def _may_idle_in_its_loop(root: ThreadNode) -> bool:
     """Return whether it goes round an endless loop that does more than wait, as a daemon with nothing to do does."""
-    loop = progress.circled_loop(root) if progress.pauses(root) else None
+    loop = progress.enclosing_loop(root) if progress.pauses(root) else None
     if loop is None or not loop.is_endless or root.proc.group:
         return False
     return not loop.only_waits and root.motion == "repeating"
@@ -95,7 +95,7 @@ def _may_be_scheduled(thread: ThreadNode) -> bool:
         return True
     if thread.motion != "still" or not (progress.pauses(thread) and thread.may_time_out):
         return False
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     return loop is None or not loop.parties
 
 
@@ -110,7 +110,7 @@ def _is_only_a_helper(other: ThreadNode, first: ThreadNode) -> bool:
     if first.proc.group or progress.step_of(first.wait):
         return True
     # On the line of the `for` itself, it may be reading commands.
-    loop = progress.circled_loop(first)
+    loop = progress.enclosing_loop(first)
     is_in_a_round = loop is not None and loop.source.kind == "for" and loop.source.first not in loop.lines
     return is_in_a_round and activity.keeps_its_state(other)
 
@@ -131,10 +131,10 @@ def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool
                 continue
             if stillness.lacks_its_stack(other) and not progress.has_not_run(other):
                 return stillness.unread(other)
-            may_work = other.lively and other not in stuck and not progress.is_chatter(other)
+            may_work = other.may_be_working and other not in stuck and not progress.is_chatter(other)
             may_work = may_work and not _is_only_a_helper(other, claim.threads[0])
             if is_parked and not other.is_between_tasks:
-                may_work = other.lively or _may_be_scheduled(other)
+                may_work = other.may_be_working or _may_be_scheduled(other)
             if may_work and not activity.was_a_bystander(job, other, has_parked):
                 return _not_owed("objection.bystander", other, shown=other.progress.shown_by)
     if activity.threads_come_and_go(root.proc):
@@ -146,7 +146,7 @@ def _may_be_parked(entry: ThreadNode) -> bool:
     """Return whether it may only keep its process alive. A poll for a file waits for something, unless for a stop."""
     if entry.mechanism != "sleep" and not entry.has("event"):
         return False
-    loop = progress.circled_loop(entry)
+    loop = progress.enclosing_loop(entry)
     return loop is None or "outside" not in loop.tested or loop.source.until_stopped
 
 

@@ -29,7 +29,7 @@ def _is_fixed(thread: ThreadNode) -> bool:
 
 def _awaits_each_item(thread: ThreadNode) -> bool:
     """Return whether it waits for the next of many things, and not for some work to be finished."""
-    if thread.has("event") and progress.circled_loop(thread) is None:
+    if thread.has("event") and progress.enclosing_loop(thread) is None:
         return False
     return thread.mechanism in _FOR_AN_ITEM
 

@@ -52,7 +52,7 @@ def _awaited(thread: ThreadNode, key: str, left_s: float) -> Objection:
 
 def _polls(thread: ThreadNode) -> bool:
     """Return whether its pause is part of a loop that only waits, and not the job's own."""
-    if (loop := progress.circled_loop(thread)) is None:
+    if (loop := progress.enclosing_loop(thread)) is None:
         return False
     if "exiting" in thread.proc.main.roles and (loop.is_endless or loop.source.until_stopped):
         return True
@@ -133,14 +133,14 @@ def _handler_may_work(thread: ThreadNode) -> bool:
         return False
     if activity.only_keeps_alive(thread):
         return True
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     logs = loop is not None and "message" in loop.effects
     return bool(traffic.written_bytes(thread)) and not logs
 
 
 def has_unread_timeout(thread: ThreadNode) -> bool:
     """Return whether its wait may have a timeout whose length is not known, and that was not seen to fire."""
-    wait, loop = thread.wait, progress.circled_loop(thread)
+    wait, loop = thread.wait, progress.enclosing_loop(thread)
     if loop and loop.source.has_deadline and thread.wait.timed is not False:
         return True
     if isinstance(thread, TaskNode) and _needs_its_loops_timers(thread) and not _last_select(thread.loop).sample.call:
@@ -155,7 +155,7 @@ def has_unread_timeout(thread: ThreadNode) -> bool:
 
 def only_rearms(thread: ThreadNode) -> bool:
     """Return whether its timer has fired, and its loop can never do more than set it again."""
-    loop, line = progress.circled_loop(thread), thread.proc.host.source(thread.wait.place)
+    loop, line = progress.enclosing_loop(thread), thread.proc.host.source(thread.wait.place)
     if loop is None or line is None:
         return False
     if not thread.wait.timed or not _has_fired(thread):

@@ -83,8 +83,12 @@ class Graph:
         options = []
         for edge in edges:
             beyond = self.outcomes[edge.target]
-            if edge.unless_stuck and beyond.end.waits_idly and not self.needs[beyond.root].activity.lively:
-                options.append(Outcome(edge.unless_stuck, node))
+            if (
+                edge.end_if_target_idles
+                and beyond.end.waits_idly
+                and not self.needs[beyond.root].activity.may_be_working
+            ):
+                options.append(Outcome(edge.end_if_target_idles, node))
             else:
                 options.append(Outcome(beyond.end, beyond.root, edge))
         if need.any_of:

@@ -12,7 +12,7 @@ def _unanswered_s(handler: ThreadNode) -> float:
 
 
 def unanswered(job: Job) -> Fact | None:
-    ages = [_unanswered_s(handler) for handler, team in job.requests.items() if not any(one.working for one in team)]
+    ages = [_unanswered_s(handler) for handler, team in job.requests.items() if not any(one.is_working for one in team)]
     if not ages:
         return None
     are_alike = min(ages) >= thresholds.MOSTLY * max(ages)

@@ -40,15 +40,15 @@ def _counts_steps(thread: ThreadNode) -> bool:
 
 
 def _advances(thread: ThreadNode) -> bool:
-    if thread.working or _counts_steps(thread):
+    if thread.is_working or _counts_steps(thread):
         return True
-    return thread.lively and thread.motion == "busy"
+    return thread.may_be_working and thread.motion == "busy"
 
 
 def _may_advance(thread: ThreadNode) -> bool:
     if not progress.runs_user_code(thread) or activity.is_periodic(thread):
         return False
-    return thread.lively or thread.mechanism in _PASSING_WAITS
+    return thread.may_be_working or thread.mechanism in _PASSING_WAITS
 
 
 def _with_fellow_ranks(hung: set[ProcessNode]) -> set[ProcessNode]:
@@ -64,7 +64,7 @@ def _goes_on_by_itself(proc: ProcessNode, threads: list[ThreadNode]) -> bool:
     beside a hung one is only its helper.
     """
     if proc.group:
-        return proc.main in threads and (proc.main.working or _counts_steps(proc.main))
+        return proc.main in threads and (proc.main.is_working or _counts_steps(proc.main))
     return any(map(_counts_steps, threads))
 
 

@@ -234,7 +234,7 @@ class ThreadNode(Node):
 
     @property
     def waits(self) -> list[Wait]:
-        return self.recognised.each
+        return self.recognised.by_sample
 
     @property
     def wait(self) -> Wait:
@@ -261,12 +261,12 @@ class ThreadNode(Node):
         return self.progress.motion
 
     @property
-    def working(self) -> bool:
-        return self.progress.working
+    def is_working(self) -> bool:
+        return self.progress.is_working
 
     @property
-    def lively(self) -> bool:
-        return self.progress.lively
+    def may_be_working(self) -> bool:
+        return self.progress.may_be_working
 
     def share(self, *names: str) -> float | None:
         """How much of the window these clocks of the thread's took."""

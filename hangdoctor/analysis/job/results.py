@@ -62,18 +62,14 @@ class Wait(NamedTuple):
 
     def values_in(self, function: str, name: str) -> Iterator[Value]:
         for position, frame in enumerate(self.stack):
-            if bare_name(frame) == function and (value := self.value(position, name)):
+            if frame.name == function and (value := self.value(position, name)):
                 yield value
-
-
-def bare_name(frame: Frame) -> str:
-    return frame.function.rpartition(".")[2]
 
 
 class ThreadWaits(NamedTuple):
     """The result of step 1 for a thread."""
 
-    each: list[Wait]
+    by_sample: list[Wait]
     usual: Wait
     """The last sample of the kind of wait that it was most often seen in."""
     roles: frozenset[Role]
@@ -84,9 +80,9 @@ class Progress(NamedTuple):
 
     motion: Motion = "unknown"
     shown_by: Fact | None = None
-    working: bool = False
+    is_working: bool = False
     """It advances, and is more than a heartbeat."""
-    lively: bool = False
+    may_be_working: bool = False
     """It may be doing the job's work, for all that was seen."""
     disguised_wait: Wait | None = None
     """The wait that its running stands for, as a spin in libcuda does."""

@@ -51,7 +51,7 @@ def _as_daemon(found: ThreadWaits) -> ThreadWaits:
             wait if wait.has("halted") else wait._replace(mechanism="idle", label="the cluster's requests", traits=())
         )
 
-    return ThreadWaits(list(map(serving, found.each)), serving(found.usual), frozenset({"service", "background"}))
+    return ThreadWaits(list(map(serving, found.by_sample)), serving(found.usual), frozenset({"service", "background"}))
 
 
 def _does_the_work(thread: ThreadNode, found: ThreadWaits) -> bool:

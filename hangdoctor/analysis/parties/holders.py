@@ -5,7 +5,6 @@ from collections.abc import Collection
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import Host, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends
-from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.parties import family
 from hangdoctor.knowledge.paths import is_library, owner
 from hangdoctor.model import HeldSemaphore, LockWait, OpenFile
@@ -106,7 +105,7 @@ def awaited_children(thread: ThreadNode) -> list[ProcessNode]:
     return named or list(dict.fromkeys(peer for file in thread.wait.files for peer in far_ends(proc, file)))
 
 
-def tested_parties(thread: ThreadNode, loop: progress.CircledLoop) -> list[ThreadNode]:
+def tested_parties(thread: ThreadNode, loop: progress.EnclosingLoop) -> list[ThreadNode]:
     """Return the threads and processes whose end its loop asks for, as with is_alive(), poll() or done()."""
     proc, numbers = thread.proc, {(party.kind, party.number) for party in loop.parties}
     found = [other for other in proc.python_threads if ("thread", other.record.ident) in numbers]
@@ -117,7 +116,10 @@ def tested_parties(thread: ThreadNode, loop: progress.CircledLoop) -> list[Threa
 def in_a_callback(proc: ProcessNode) -> ThreadNode | None:
     """Return a pool's own thread through which every result passes, if it is busy with a callback."""
     busy = (thread for thread in proc.python_threads if not thread.is_idle)
-    return next((thread for thread in busy if "_handle_results" in map(bare_name, thread.wait.stack)), None)
+    for thread in busy:
+        if any(frame.name == "_handle_results" for frame in thread.wait.stack):
+            return thread
+    return None
 
 
 def selects_by_itself(thread: ThreadNode) -> bool:

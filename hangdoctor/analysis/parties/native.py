@@ -63,7 +63,7 @@ def callbacks(thread: ThreadNode) -> list[ThreadNode]:
 
 
 def holds_an_element(stage: ThreadNode) -> bool:
-    return "stage" in stage.roles and not stage.is_idle and (stage.mechanism != "pipeline" or stage.working)
+    return "stage" in stage.roles and not stage.is_idle and (stage.mechanism != "pipeline" or stage.is_working)
 
 
 def busy_stage(threads: list[ThreadNode]) -> ThreadNode | None:

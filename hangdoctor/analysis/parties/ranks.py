@@ -3,7 +3,6 @@
 import re
 
 from hangdoctor.analysis.job import Group, ProcessNode, ThreadNode
-from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.parties import native
 
 
@@ -12,7 +11,7 @@ def autograd_thread(thread: ThreadNode) -> ThreadNode | None:
     if thread.mechanism != "backward":
         return None
     others = (other for other in thread.proc.python_threads if other is not thread and not other.is_idle)
-    return next((each for each in others if bare_name(each.wait.stack[-1]) not in ("_bootstrap", "<module>")), None)
+    return next((each for each in others if each.wait.stack[-1].name not in ("_bootstrap", "<module>")), None)
 
 
 def held_by_callback(thread: ThreadNode) -> bool:

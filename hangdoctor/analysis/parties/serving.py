@@ -31,7 +31,7 @@ def is_parked(entry: ThreadNode) -> bool:
     """It only keeps a server alive, so the waits that matter are its requests'."""
     waits_idly = entry.mechanism in ("event_loop", "sleep", "message", "join", "child") or entry.has("event")
     waits_idly = waits_idly or (isinstance(entry, TaskNode) and entry.mechanism in ("future", "queue"))
-    return entry.mechanism == "idle" or (waits_idly and not entry.lively and bool(listeners(entry.proc)))
+    return entry.mechanism == "idle" or (waits_idly and not entry.may_be_working and bool(listeners(entry.proc)))
 
 
 def answers(proc: ProcessNode, whatever_the_name: bool = False) -> Fact | None:

@@ -45,7 +45,7 @@ class Pool:
     @functools.cached_property
     def busy(self) -> list[ThreadNode]:
         """The threads that have a task in hand, less those of the library's own actors."""
-        found = [each for each in self.servers if not each.proc.dead and (each.working or not each.is_idle)]
+        found = [each for each in self.servers if not each.proc.dead and (each.is_working or not each.is_idle)]
         found = [each for each in found if not scheduler_roles.actor_of(each.proc) or _works_for_the_user(each)]
         of_actors = (thread for proc in self.actors.values() for thread in proc.python_threads)
         return list(dict.fromkeys([*found, *(each for each in of_actors if _works_for_the_user(each))]))

@@ -11,7 +11,7 @@ from hangdoctor.analysis.progress.changes import Change, changes_of
 from hangdoctor.analysis.progress.compilers import running_compilers
 from hangdoctor.analysis.progress.counters import step_of
 from hangdoctor.analysis.progress.gpu_waits import disguised_waits, has_native_stack, pasted_waits
-from hangdoctor.analysis.progress.loops import CircledLoop, circled_loop, own_frames, pauses, wakes_soon
+from hangdoctor.analysis.progress.loops import EnclosingLoop, enclosing_loop, own_frames, pauses, wakes_soon
 from hangdoctor.analysis.progress.motion import has_not_run, motion_of
 from hangdoctor.analysis.progress.sequences import collectives_complete
 from hangdoctor.analysis.progress.traffic import passes_messages, streams_data
@@ -20,8 +20,8 @@ from hangdoctor.knowledge.names import HEARTBEAT, STEP
 from hangdoctor.knowledge.paths import owner
 
 __all__ = [
-    "CircledLoop",
-    "circled_loop",
+    "EnclosingLoop",
+    "enclosing_loop",
     "has_native_stack",
     "has_not_run",
     "is_chatter",
@@ -47,7 +47,7 @@ def is_heartbeat(thread: ThreadNode) -> bool:
 
 def is_chatter(thread: ThreadNode) -> bool:
     """It can only count, log and pause, for ever, so nothing that the job waits for can come of it."""
-    loop = circled_loop(thread) if pauses(thread) else None
+    loop = enclosing_loop(thread) if pauses(thread) else None
     if loop is None or not loop.only_waits or "message" not in loop.effects:
         return False
     return loop.is_endless or (loop.source.nested and not loop.source.exits)
@@ -58,7 +58,7 @@ def _only_serves(thread: ThreadNode) -> bool:
     return "service" in thread.roles and thread.mechanism == "idle"
 
 
-def _is_work(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change]) -> bool:
+def _is_work(thread: ThreadNode, loop: EnclosingLoop | None, changes: list[Change]) -> bool:
     """Of a thread that advances. One that pauses in an endless loop may be a logger."""
     if not thread.wait.stack:
         # A program such as tee moves whenever a heartbeat is printed.
@@ -76,10 +76,10 @@ def _is_work(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change]
     return thread is thread.proc.main and any(STEP.search(each.name) or not is_tally(each, loop) for each in changes)
 
 
-def _judged(thread: ThreadNode, loop: CircledLoop | None, changes: list[Change], shared: set[int]) -> Progress:
+def _judged(thread: ThreadNode, loop: EnclosingLoop | None, changes: list[Change], shared: set[int]) -> Progress:
     motion, shown_by = motion_of(thread, loop, changes, shared)
     if takes_new_tasks(thread):
-        return Progress("advancing", fact("motion.new_tasks"), working=True, lively=True)
+        return Progress("advancing", fact("motion.new_tasks"), is_working=True, may_be_working=True)
     working = motion == "advancing" and _is_work(thread, loop, changes)
     may_work = motion in ("advancing", "ticking", "busy", "unread") and runs_user_code(thread)
     return Progress(motion, shown_by, working, working or may_work)
@@ -92,24 +92,24 @@ def _with_children(proc: ProcessNode, main: Progress) -> Progress:
         return main
     children = {each.children for each in proc.record.samples if each.children is not None}
     if len(children) > 1 and main.motion in ("still", "unread"):
-        main = Progress("advancing", fact("motion.children"), working=True, lively=True)
+        main = Progress("advancing", fact("motion.children"), is_working=True, may_be_working=True)
     if main.motion != "advancing" or proc.record.python:
         return main
     # A shell's loop around `sleep` is a logger, or a poll.
     works = any(child.record.name != "sleep" for child in proc.children if len(child.record.samples) > 1)
-    return main._replace(working=works, lively=works)
+    return main._replace(is_working=works, may_be_working=works)
 
 
 def _with_collectives(proc: ProcessNode, main: Progress) -> Progress:
     waits_or_runs = main.disguised_wait or proc.main.has("communicates") or main.motion == "busy"
     if waits_or_runs and main.motion != "advancing" and (shown_by := collectives_complete(proc)):
-        return main._replace(motion="advancing", shown_by=shown_by, working=True, lively=True)
+        return main._replace(motion="advancing", shown_by=shown_by, is_working=True, may_be_working=True)
     return main
 
 
 def _judge_process(proc: ProcessNode, nodes: list[ThreadNode]) -> dict[ThreadNode, Progress]:
     threads = [thread for thread in nodes if len(thread.waits) > 1 and not thread.has("halted")]
-    loops = {thread: circled_loop(thread) for thread in threads if not (has_not_run(thread) or _only_serves(thread))}
+    loops = {thread: enclosing_loop(thread) for thread in threads if not (has_not_run(thread) or _only_serves(thread))}
     changes = {thread: changes_of(thread, loop) for thread, loop in loops.items()}
     seen_by = Counter(place for found in changes.values() for place in {p for each in found for p in each.places})
     shared = {place for place, count in seen_by.items() if count > 1}
@@ -120,7 +120,7 @@ def _judge_process(proc: ProcessNode, nodes: list[ThreadNode]) -> dict[ThreadNod
     for thread, loop in loops.items():
         found[thread] = message_polls.as_a_wait(thread, loop, _judged(thread, loop, changes[thread], shared))
         if found[thread].motion == "still" and is_unread:
-            found[thread] = Progress("unread", fact("motion.stack_unread"), lively=True)
+            found[thread] = Progress("unread", fact("motion.stack_unread"), may_be_working=True)
     if proc.main in found:
         found[proc.main] = _with_collectives(proc, _with_children(proc, found[proc.main]))
     return found
@@ -128,7 +128,7 @@ def _judge_process(proc: ProcessNode, nodes: list[ThreadNode]) -> dict[ThreadNod
 
 def _with_tasks(proc: ProcessNode) -> dict[ThreadNode, Progress]:
     judged = _judge_process(proc, proc.threads)
-    glances = {task: event_loops.at_a_glance(task) for task in proc.tasks}
+    glances = {task: event_loops.quick_task_progress(task) for task in proc.tasks}
     judged |= {task: found for task, found in glances.items() if found}
     judged |= _judge_process(proc, [task for task, found in glances.items() if not found])
     return judged | event_loops.of_loops(proc, judged)

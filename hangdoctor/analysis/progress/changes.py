@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.progress.counters import counters
-from hangdoctor.analysis.progress.loops import CircledLoop
+from hangdoctor.analysis.progress.loops import EnclosingLoop
 from hangdoctor.knowledge.names import STEP
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Part, Value
@@ -56,7 +56,7 @@ def trend(readings: list[set[object]], racing: bool) -> Trend:
     return "cyclic" if len(steady) > 1 or strays > _MOST_STRAYS else "same"
 
 
-def _of_parts(thread: ThreadNode, loop: CircledLoop | None) -> Iterator[Change]:
+def _of_parts(thread: ThreadNode, loop: EnclosingLoop | None) -> Iterator[Change]:
     histories: dict[tuple[int, str, str], list[Part]] = {}
     racing = loop is not None and loop.spins_round
     # What lasts from one quick round to the next is within reach of the loop's own frame.
@@ -82,7 +82,7 @@ def value_histories(thread: ThreadNode) -> dict[tuple[int, str, str], list[Value
     return {key[:3]: each for key, each in sorted(histories.items(), key=lambda found: len(found[1]))}
 
 
-def _of_values(thread: ThreadNode, loop: CircledLoop | None, only_libraries: bool) -> Iterator[Change]:
+def _of_values(thread: ThreadNode, loop: EnclosingLoop | None, only_libraries: bool) -> Iterator[Change]:
     racing = loop is not None and loop.source.kind != "for" and thread.mechanism == "running"
     for (depth, file, name), values in value_histories(thread).items():
         if is_library(file) or not only_libraries:
@@ -91,7 +91,7 @@ def _of_values(thread: ThreadNode, loop: CircledLoop | None, only_libraries: boo
                 yield Change(name, depth, found == "cyclic" and not STEP.search(name))
 
 
-def changes_of(thread: ThreadNode, loop: CircledLoop | None) -> list[Change]:
+def changes_of(thread: ThreadNode, loop: EnclosingLoop | None) -> list[Change]:
     """py-spy's values stand in where the frames' states were not read."""
     read = sum(bool(sample.frame_states) for sample in thread.record.samples) > 1
     return [*_of_parts(thread, loop), *_of_values(thread, loop, only_libraries=read)]

@@ -10,7 +10,7 @@ _LONGEST_COMPILE_S = 1800
 
 def running_compilers(judged: dict[ThreadNode, Progress]) -> dict[ThreadNode, Progress]:
     return {
-        thread: Progress("advancing", fact("motion.compiles"), working=True, lively=True)
+        thread: Progress("advancing", fact("motion.compiles"), is_working=True, may_be_working=True)
         for thread, found in judged.items()
         if "compiler" in thread.proc.roles
         and found.motion == "busy"

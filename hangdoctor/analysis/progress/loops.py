@@ -1,18 +1,16 @@
 """The loop that a thread stays in, and what its source and its samples say of it."""
 
 import functools
-import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ThreadNode
-from hangdoctor.analysis.job.results import Wait, bare_name
+from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.progress.timeouts import always_times_out
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.calls import Effect, effect_of
-from hangdoctor.knowledge.names import NUMERICAL
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame, FrameState, Loop, Party
 
@@ -27,7 +25,7 @@ def own_frames(wait: Wait) -> list[Frame]:
 
 def _place(wait: Wait) -> _Place:
     # py-spy's names are qualified, and those read from memory are not.
-    frames = ((wait.depth(at), Frame(bare_name(each), each.file, each.line)) for at, each in enumerate(wait.stack))
+    frames = ((wait.depth(at), Frame(each.name, each.file, each.line)) for at, each in enumerate(wait.stack))
     return tuple(each for each in frames if not is_library(each[1].file or ""))[::-1]
 
 
@@ -62,7 +60,7 @@ def wakes_soon(thread: ThreadNode) -> bool:
 
 
 @dataclass
-class CircledLoop:
+class EnclosingLoop:
     """The innermost loop of the job's own that holds every sample of a thread."""
 
     thread: ThreadNode
@@ -71,11 +69,6 @@ class CircledLoop:
     lines: list[int]
     """On which its frame stood."""
 
-    @property
-    def is_from_first_release(self) -> bool:
-        """Those captures have no frame states, and of a loop only its form. They are judged by the values they have."""
-        return self.source.calls is None
-
     @functools.cached_property
     def states(self) -> list[FrameState]:
         samples = self.thread.record.samples
@@ -83,7 +76,7 @@ class CircledLoop:
 
     @functools.cached_property
     def effects(self) -> set[Effect]:
-        return set(map(effect_of, self.source.calls or ()))
+        return set(map(effect_of, self.source.calls))
 
     @functools.cached_property
     def tested(self) -> set[Effect]:
@@ -100,8 +93,6 @@ class CircledLoop:
     @property
     def unread(self) -> Fact | None:
         """What kept all that it can reach from being read, in most samples."""
-        if self.is_from_first_release:
-            return None
         if len(self.states) < 2:
             return fact("motion.state_unread")
         missed = Counter(state.unread for state in self.states)
@@ -120,20 +111,11 @@ class CircledLoop:
         steps = [at for state in self.states for at in state.instructions]
         if any(after < before for before, after in pairwise(steps)):
             return True
-        if self.is_from_first_release and self.thread.mechanism == "running":
-            return self._looked_like_a_spin()
         wakes: dict[_Place, set[int | None]] = {}
         for wait in self.thread.waits:
             if wait.sample.state != "R":
                 wakes.setdefault(_place(wait), set()).add(wait.sample.runs)
         return any(len(each) > 1 for each in wakes.values())
-
-    def _looked_like_a_spin(self) -> bool:
-        natives = [self.thread.proc.host.stack(wait.sample.native) for wait in self.thread.waits]
-        if any(NUMERICAL.search(frame.library or "") for stack in natives for frame in stack):
-            return False
-        interprets = any(re.match(r"_?PyEval_EvalFrame", frame.function) for stack in natives for frame in stack[:1])
-        return interprets or self.source.bare or len({wait.stack for wait in self.thread.waits}) > 1
 
     @functools.cached_property
     def fails(self) -> bool:
@@ -147,8 +129,6 @@ class CircledLoop:
     def only_waits(self) -> bool:
         """A round is nothing but a test or a failed attempt, a pause, a message and perhaps a count."""
         loop = self.source
-        if self.is_from_first_release:
-            return loop.kind == "until" or loop.retries or loop.takes_lock_file
         # A loop that a clock or chance ends needs nobody.
         if loop.stores or "unknown" in self.effects or self.tested & {"clock", "chance"} or not self.states:
             return False
@@ -157,7 +137,7 @@ class CircledLoop:
     def _may_hide_work(self) -> bool:
         """The job's own function may do anything, whatever it is called, and so may `+=` on a tensor."""
         loop, own = self.source, {name for state in self.states for name in state.own_functions}
-        if any(call.rpartition(".")[2] in own for call in loop.calls or ()):
+        if any(call.rpartition(".")[2] in own for call in loop.calls):
             return True
         if any(part.mutable and part.name in loop.assigns for state in self.states for part in state.parts):
             return True
@@ -187,7 +167,7 @@ class CircledLoop:
     @functools.cached_property
     def only_times_out(self) -> bool:
         """Its wait ended at its timeout each time, after which it calls nothing that could be work."""
-        others = set(self.source.calls or ()) - set(self.source.tests)
+        others = set(self.source.calls) - set(self.source.tests)
         return not self.source.stores and "unknown" not in map(effect_of, others) and always_times_out(self.thread)
 
 
@@ -196,7 +176,7 @@ def _counts_its_rounds(state: FrameState, counters: tuple[str, ...]) -> bool:
     return any(part.name in counters and not part.mutable for part in state.parts)
 
 
-def circled_loop(thread: ThreadNode) -> CircledLoop | None:
+def enclosing_loop(thread: ThreadNode) -> EnclosingLoop | None:
     found = None
     for level in zip(*own_places(thread), strict=False):
         depths, frames = zip(*level, strict=True)
@@ -205,7 +185,7 @@ def circled_loop(thread: ThreadNode) -> CircledLoop | None:
         lines = [frame.line or 0 for frame in frames]
         loops = {source.loop for frame in frames if (source := thread.proc.host.source(frame)) and source.loop}
         if around := [loop for loop in loops if loop.first <= min(lines) and max(lines) <= loop.last]:
-            found = CircledLoop(thread, max(around, key=lambda loop: loop.first), max(depths), lines)
+            found = EnclosingLoop(thread, max(around, key=lambda loop: loop.first), max(depths), lines)
         if len(set(lines)) > 1:
             break
     return found

@@ -3,11 +3,11 @@
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.results import Progress
-from hangdoctor.analysis.progress.loops import CircledLoop
+from hangdoctor.analysis.progress.loops import EnclosingLoop
 from hangdoctor.knowledge.calls import POLLS_MESSAGE
 
 
-def as_a_wait(thread: ThreadNode, loop: CircledLoop | None, judged: Progress) -> Progress:
+def as_a_wait(thread: ThreadNode, loop: EnclosingLoop | None, judged: Progress) -> Progress:
     if not (loop and thread.proc.group and judged.motion in ("repeating", "spinning") and loop.only_waits):
         return judged
     if not any(map(POLLS_MESSAGE.fullmatch, loop.source.tests)):

@@ -7,7 +7,7 @@ from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.results import Motion
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import Change
-from hangdoctor.analysis.progress.loops import CircledLoop, changes_place, own_frames, pauses
+from hangdoctor.analysis.progress.loops import EnclosingLoop, changes_place, own_frames, pauses
 from hangdoctor.analysis.progress.measures import clearest_change
 from hangdoctor.analysis.progress.weighing import is_tally, weigh
 from hangdoctor.knowledge.names import HEARTBEAT, WAITING, WAITING_WORDS
@@ -28,7 +28,7 @@ def _is_bookkeeping(change: Change) -> bool:
     return change.opaque or any(words.search(change.name) for words in (WAITING, HEARTBEAT))
 
 
-def _sounds_like_waiting(thread: ThreadNode, loop: CircledLoop | None, work: list[Change]) -> bool:
+def _sounds_like_waiting(thread: ThreadNode, loop: EnclosingLoop | None, work: list[Change]) -> bool:
     """Only in a loop that has something to wait for."""
     if thread.has("polls") and all(map(_is_bookkeeping, work)):
         return True
@@ -43,7 +43,7 @@ def _sounds_like_waiting(thread: ThreadNode, loop: CircledLoop | None, work: lis
     return any(texts and all(map(words.search, texts)) for words, texts in ((WAITING, names), (WAITING_WORDS, lines)))
 
 
-def _counts_beside_others(thread: ThreadNode, loop: CircledLoop | None, work: list[Change]) -> bool:
+def _counts_beside_others(thread: ThreadNode, loop: EnclosingLoop | None, work: list[Change]) -> bool:
     """A main thread that does nothing but count, while other threads or children exist, may be waiting for them."""
     if not (loop and loop.only_waits and thread is thread.proc.main and all(is_tally(each, loop) for each in work)):
         return False
@@ -52,11 +52,11 @@ def _counts_beside_others(thread: ThreadNode, loop: CircledLoop | None, work: li
     return (loop.source.kind != "for" or bool(loop.source.tests)) and (any(threads) or any(children))
 
 
-def _only_tries_again(thread: ThreadNode, loop: CircledLoop) -> bool:
+def _only_tries_again(thread: ThreadNode, loop: EnclosingLoop) -> bool:
     return loop.only_times_out or traffic.rearms_an_alarm(thread)
 
 
-def _bytes_moved(thread: ThreadNode, loop: CircledLoop | None) -> Judgement | None:
+def _bytes_moved(thread: ThreadNode, loop: EnclosingLoop | None) -> Judgement | None:
     """A poll reads the same file again, and a message is bytes too."""
     may_poll = loop and (loop.only_waits or loop.fails or (loop.parties and not traffic.downloads(thread)))
     if thread.has("polls") or may_poll or (loop and "message" in loop.effects and _only_tries_again(thread, loop)):
@@ -83,19 +83,18 @@ def _bytes_moved(thread: ThreadNode, loop: CircledLoop | None) -> Judgement | No
     if loop.unread and (is_plenty or not is_paced):
         return "advancing", shown
     # It may print its results, or write a file as well.
-    return ("ticking", shown) if written and len(set(lines)) != 1 and not loop.is_from_first_release else None
+    return ("ticking", shown) if written and len(set(lines)) != 1 else None
 
 
-def _stayed_in_one_round(loop: CircledLoop) -> bool:
+def _stayed_in_one_round(loop: EnclosingLoop) -> bool:
     name = iterator_name(loop.source.first)
     parts = [part for state in loop.states for part in state.parts if part.name == name]
     return loop.source.kind == "for" and len(parts) > 1 and not any(part.opaque for part in parts)
 
 
-def _unchanged_loop(loop: CircledLoop, repeats: Motion, unread: Motion) -> Judgement:
+def _unchanged_loop(loop: EnclosingLoop, repeats: Motion, unread: Motion) -> Judgement:
     if loop.only_waits and not loop.may_be_reentered:
-        is_failing = loop.source.retries and not loop.is_from_first_release
-        return repeats, fact("motion.fails" if is_failing else "motion.only_waits")
+        return repeats, fact("motion.fails" if loop.source.retries else "motion.only_waits")
     if loop.unread or loop.may_be_reentered:
         return unread, loop.unread or fact("motion.outer_loop_unread")
     if loop.goes_round:
@@ -103,7 +102,7 @@ def _unchanged_loop(loop: CircledLoop, repeats: Motion, unread: Motion) -> Judge
     return unread, fact("motion.no_round")
 
 
-def _running(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
+def _running(thread: ThreadNode, loop: EnclosingLoop | None) -> Judgement:
     if not thread.burns_cpu:
         return ("advancing", fact("motion.stack")) if changes_place(thread) else ("busy", None)
     if thread.mechanism == "spin":
@@ -119,7 +118,7 @@ def _running(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
     return "busy", loop.unread if loop and loop.goes_round else None
 
 
-def _waits_until_ready(thread: ThreadNode, loop: CircledLoop) -> bool:
+def _waits_until_ready(thread: ThreadNode, loop: EnclosingLoop) -> bool:
     """Return whether its timed wait is no pause between rounds of work: at each timeout it only begins again."""
     if loop.may_be_reentered:
         return False
@@ -130,7 +129,7 @@ def _waits_until_ready(thread: ThreadNode, loop: CircledLoop) -> bool:
     return thread.mechanism == "event_loop" and is_the_test and loop.only_times_out
 
 
-def _pausing(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
+def _pausing(thread: ThreadNode, loop: EnclosingLoop | None) -> Judgement:
     if loop and _waits_until_ready(thread, loop):
         return "repeating", fact("motion.only_waits")
     if loop is None or (loop.source.kind == "for" and not (loop.only_waits or loop.fails)):
@@ -150,7 +149,7 @@ def _has_states(thread: ThreadNode) -> bool:
     return len(states) > 1 and bool(thread.proc.host.source(thread.wait.place))
 
 
-def _held_up(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
+def _held_up(thread: ThreadNode, loop: EnclosingLoop | None) -> Judgement:
     if changes_place(thread) and not (loop and (loop.only_waits or loop.fails or not loop.unread)):
         return "advancing", fact("motion.stack")
     if not thread.proc.coverage.clock and len({wait.mechanism for wait in thread.waits}) > 1:
@@ -167,7 +166,7 @@ def _held_up(thread: ThreadNode, loop: CircledLoop | None) -> Judgement:
     return "still", None
 
 
-def _may_count_on_waking(thread: ThreadNode, loop: CircledLoop | None) -> bool:
+def _may_count_on_waking(thread: ThreadNode, loop: EnclosingLoop | None) -> bool:
     """Without scheduler counts, a loop that went round and changed nothing looks like one that has not woken yet."""
     if loop is None or not thread.proc.coverage.clock or thread.wait.sample.runs is not None:
         return False
@@ -175,7 +174,7 @@ def _may_count_on_waking(thread: ThreadNode, loop: CircledLoop | None) -> bool:
 
 
 def motion_of(
-    thread: ThreadNode, loop: CircledLoop | None, changes: list[Change], shared: Collection[int]
+    thread: ThreadNode, loop: EnclosingLoop | None, changes: list[Change], shared: Collection[int]
 ) -> Judgement:
     runs = thread.has("runs")
     held_up = not (runs or pauses(thread) or thread.mechanism == "gil")

@@ -2,14 +2,13 @@
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ProcessNode
-from hangdoctor.analysis.job.results import bare_name
 
 
 def _are_a_bystanders(proc: ProcessNode) -> bool:
     """All that was queued in the window came from other threads that Python started, such as a heartbeat's."""
     entries = proc.flight_record.entries if proc.flight_record else ()
     callers = {each.thread for each in entries if each.age_s is not None and each.age_s <= (proc.watched_s or 0)}
-    started = (each for each in proc.python_threads if bare_name(each.wait.stack[-1]) == "_bootstrap")
+    started = (each for each in proc.python_threads if each.wait.stack[-1].name == "_bootstrap")
     return bool(callers) and callers <= {each.record.ident for each in started if each is not proc.main}
 
 

@@ -5,23 +5,21 @@ from typing import Literal
 
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.progress.changes import Change
-from hangdoctor.analysis.progress.loops import CircledLoop
+from hangdoctor.analysis.progress.loops import EnclosingLoop
 from hangdoctor.knowledge.names import STEP
 from hangdoctor.model import iterator_name
 
 Weight = Literal["work", "doubt", "nothing"]
 
 
-def is_tally(change: Change, loop: CircledLoop) -> bool:
+def is_tally(change: Change, loop: EnclosingLoop) -> bool:
     """The loop's own count of its rounds."""
     if change.depth != loop.depth:
         return False
-    if loop.is_from_first_release:
-        return not STEP.search(change.name)
     return change.name in loop.source.tallies or change.name == iterator_name(loop.source.first)
 
 
-def _tally_weight(change: Change, loop: CircledLoop) -> Weight:
+def _tally_weight(change: Change, loop: EnclosingLoop) -> Weight:
     if loop.parties:
         return "nothing" if loop.only_waits else "doubt"
     if loop.fails:
@@ -30,8 +28,6 @@ def _tally_weight(change: Change, loop: CircledLoop) -> Weight:
     if loop.only_waits and "outside" in loop.tested and not loop.source.until_stopped:
         reported = change.name in loop.source.reported and not STEP.search(change.name)
         return "nothing" if reported and loop.source.kind != "for" and not change.cyclic else "doubt"
-    if loop.only_waits and loop.is_from_first_release:
-        return "doubt"
     return "doubt" if change.cyclic or change.opaque or change.name in loop.source.clocks else "work"
 
 
@@ -41,7 +37,7 @@ def _is_a_clock(thread: ThreadNode, change: Change) -> bool:
 
 
 def weigh(
-    thread: ThreadNode, change: Change, loop: CircledLoop | None, shared: Collection[int], held_up: bool
+    thread: ThreadNode, change: Change, loop: EnclosingLoop | None, shared: Collection[int], held_up: bool
 ) -> Weight:
     """`shared` has what other threads saw change too. `held_up`: it waits for another party, and is not pausing."""
     is_shared = any(place in shared for place in change.places)

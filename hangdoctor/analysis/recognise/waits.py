@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hangdoctor.analysis.job import Host, Job, ProcessNode, ProcessWaits, ThreadNode
 from hangdoctor.analysis.job.channels import is_listener
-from hangdoctor.analysis.job.results import ThreadWaits, Wait, bare_name
+from hangdoctor.analysis.job.results import ThreadWaits, Wait
 from hangdoctor.analysis.job.scheduler_roles import with_work_first
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.line_search import is_found
@@ -158,7 +158,7 @@ class Recogniser:
             nonlocal found
             for row in rows:
                 if not row.over or found.mechanism in row.over:
-                    kind, function = type_of(frame), _called_on(line, row) or bare_name(frame)
+                    kind, function = type_of(frame), _called_on(line, row) or frame.name
                     doing = row.doing.replace("{function}", function).replace("{inner}", found.label)
                     doing = (
                         doing.replace("{type}", kind)
@@ -280,7 +280,7 @@ def _interrupts_itself(stack: Stack) -> bool:
     """A finalizer has called the function that it interrupted, which then stands only if it takes a lock."""
     places = [(frame.file, frame.function) for frame in stack]
     between = stack[1 : places.index(places[0], 1)] if places and places[0] in places[1:] else ()
-    return any(bare_name(frame) == "__del__" or (frame.file or "").endswith("weakref.py") for frame in between)
+    return any(frame.name == "__del__" or (frame.file or "").endswith("weakref.py") for frame in between)
 
 
 def _serving(wait: Wait) -> Wait:
@@ -320,7 +320,7 @@ def _obscurity(thread: ThreadWaits) -> tuple[bool, ...]:
     """In a paste without its main thread, the one whose wait says most stands for the process."""
     wait = thread.usual
     is_idle = "background" in thread.roles or wait.mechanism == "idle"
-    was_started = bool(wait.stack) and bare_name(wait.stack[-1]) == "_bootstrap"
+    was_started = bool(wait.stack) and wait.stack[-1].name == "_bootstrap"
     return not wait.has("communicates"), is_idle, was_started, wait.mechanism in ("unseen", "futex")
 
 
@@ -328,7 +328,7 @@ def _runs_an_exit_handler(proc: ProcessNode, wait: Wait) -> bool:
     """atexit calls it from C, so no module is at the bottom of the main thread's stack. A running one may be cut."""
     is_python = "".join(proc.record.command[:1]).rpartition("/")[2].startswith("python")
     whole = proc.coverage.threads and is_python and not proc.record.forked and wait.sample.state == "S"
-    return whole and bool(wait.stack) and not any(bare_name(frame) in _STARTS_A_PROGRAM for frame in wait.stack)
+    return whole and bool(wait.stack) and not any(frame.name in _STARTS_A_PROGRAM for frame in wait.stack)
 
 
 def _halted(proc: ProcessNode) -> tuple[Mechanism, str] | None:

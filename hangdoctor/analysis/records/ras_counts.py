@@ -18,14 +18,6 @@ def largest_communicator(job: Job) -> list[RasCommunicator]:
     return max(replies.values(), key=lambda each: each[-1].size or 0, default=[])
 
 
-def _counts(reply: RasCommunicator) -> tuple[RasCount, ...]:
-    """The first release kept one count for each rank, and the highest."""
-    behind = [each for each in reply.ranks if each.launched is not None and each.launched < (reply.most_launched or 0)]
-    if reply.counts or not behind:
-        return reply.counts
-    return RasCount("", reply.most_launched or 0, 0), *(RasCount("", r.launched or 0, 1, (r.rank,)) for r in behind)
-
-
 def _members(counts: list[RasCount], everyone: set[int]) -> dict[int, int]:
     """Each rank's count. The text lists only ranks that stand out; where one count has no list, it is the rest's."""
     launched = {rank: each.launched for each in counts for rank in each.ranks}
@@ -38,10 +30,11 @@ def _members(counts: list[RasCount], everyone: set[int]) -> dict[int, int]:
 def line_up(job: Job, ranks: dict[int, RecordedRank]) -> list[RecordedGroup]:
     """Counts are of launches, and differ for a moment in any healthy job, so only those that stay the same count."""
     replies = largest_communicator(job)
-    if not replies or _counts(replies[0]) != _counts(last := replies[-1]):
+    if not replies or replies[0].counts != replies[-1].counts:
         return []
+    last = replies[-1]
     by_operation: dict[str, list[RasCount]] = defaultdict(list)
-    for count in _counts(last):
+    for count in last.counts:
         by_operation[count.operation].append(count)
     listed = {each.rank: each for each in last.ranks}
     silent = {each.rank for each in last.ranks if each.missing}

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from hangdoctor.analysis.job import Group, Job
 from hangdoctor.analysis.job.recorded import RecordedRank
 from hangdoctor.formats.collectives.nccl_log import parse_timeouts
-from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup, RecordSource, as_runs
+from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup, RecordSource
 
 
 def _from_counters(group: ProcessGroup) -> Iterator[Collective]:
@@ -38,9 +38,8 @@ def _take(rank: RecordedRank, source: RecordSource, record: FlightRecord) -> Non
             *(call for call in unused if not any(e.backend == call.backend for e in record.entries)),
             *rank.calls,
         )
-    older = (ProcessGroup(name, members=as_runs(members) or None) for name, members in record.groups.items())
     # A dump of gloo lists no members, but the process's own tables do.
-    for group in (*record.process_groups, *older):
+    for group in record.process_groups:
         if group.name not in rank.groups or not rank.groups[group.name].members:
             rank.groups[group.name] = group
 

@@ -26,9 +26,15 @@ def _only_pauses(thread: ThreadNode) -> bool:
     """`stop.wait(1)` between the rounds of a loop is a sleep, unless the loop is there to wait for that event."""
     if thread.mechanism != "queue" or not progress.pauses(thread):
         return False
-    if (loop := progress.circled_loop(thread)) is None:
+    if (loop := progress.enclosing_loop(thread)) is None:
         return (progress.has_not_run(thread) or thread.proc.coverage.lacks_calls) and progress.wakes_soon(thread)
-    return thread.lively or bool(loop.parties) or not loop.only_waits or bool(loop.source.assigns) or loop.is_endless
+    return (
+        thread.may_be_working
+        or bool(loop.parties)
+        or not loop.only_waits
+        or bool(loop.source.assigns)
+        or loop.is_endless
+    )
 
 
 def _by_mechanism(job: Job, thread: ThreadNode) -> Need:
@@ -69,9 +75,9 @@ resolve.register(RecordedRank, recorded.resolve_rank)
 @resolve.register
 def _resolve_thread(thread: ThreadNode, job: Job, moving: Moving) -> Need:
     if moving(thread):
-        who = next((each for each in tasks.run_by(thread) if each.working), thread)
+        who = next((each for each in tasks.run_by(thread) if each.is_working), thread)
         reason = fact("end.advances", who=who, place=who.wait.place, shown=who.progress.shown_by)
         need = Need(End(Ranking.MOVING, None, reason))
     else:
         need = _need_of(job, thread)
-    return need._replace(activity=Activity(thread.lively, thread.has("mutex"), thread.mechanism == "lock"))
+    return need._replace(activity=Activity(thread.may_be_working, thread.has("mutex"), thread.mechanism == "lock"))

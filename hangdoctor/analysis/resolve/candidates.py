@@ -19,14 +19,14 @@ def guesses(
     """`why` is the key of a sentence about each thread."""
 
     def priority(thread: ThreadNode) -> tuple[bool, ...]:
-        return not thread.working, not thread.lively, thread.mechanism in ("queue", "sleep")
+        return not thread.is_working, not thread.may_be_working, thread.mechanism in ("queue", "sleep")
 
     best = sorted(dict.fromkeys(threads), key=priority)[:_MOST_GUESSES]
     return tuple(Edge(thread, strength, fact(why, who=thread)) for thread in best)
 
 
-def without_stalls(edges: Iterable[Edge]) -> tuple[Edge, ...]:
-    return tuple(each for each in edges if isinstance(each.target, ThreadNode) and each.target.working)
+def edges_to_working_threads(edges: Iterable[Edge]) -> tuple[Edge, ...]:
+    return tuple(each for each in edges if isinstance(each.target, ThreadNode) and each.target.is_working)
 
 
 def other_threads(thread: ThreadNode) -> list[ThreadNode]:
@@ -45,8 +45,8 @@ def worker_below(thread: ThreadNode, periodic: bool = False) -> ThreadNode | Non
     """A thread of this process, or of one below it, that does real work. `periodic`: also in an endless, paced loop."""
 
     def works(other: ThreadNode) -> bool:
-        advances = periodic and other.lively and other.motion == "advancing"
-        return other.working or (advances and not (progress.is_heartbeat(other) or progress.is_chatter(other)))
+        advances = periodic and other.may_be_working and other.motion == "advancing"
+        return other.is_working or (advances and not (progress.is_heartbeat(other) or progress.is_chatter(other)))
 
     procs = (proc for proc in (thread.proc, *thread.proc.descendants()) if "helper" not in proc.roles)
     return next((each for proc in procs for each in _tasks_first(proc) if each is not thread and works(each)), None)

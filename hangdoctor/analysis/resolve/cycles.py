@@ -18,7 +18,7 @@ def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
     if not holding and not any(thread.has("awaits_work") for thread in threads):
         waiter = min(threads, key=lambda thread: (thread is not thread.proc.main, thread.proc.parent is not None))
         starved = End(Ranking.WAITING, "queue_starved", fact("end.both_receive"), blame=waiter)
-        return next((edge.unless_stuck for _, edge in cycle if edge.unless_stuck), starved)
+        return next((edge.end_if_target_idles for _, edge in cycle if edge.end_if_target_idles), starved)
     # Any task can cancel another.
     tasks = sum(isinstance(thread, TaskNode) for thread in threads)
     certain = (

@@ -15,7 +15,7 @@ from hangdoctor.model import PoolTask
 
 def _may_go_on(thread: ThreadNode) -> bool:
     """It works, or only pauses for a moment."""
-    return thread.lively or thread.has("runs") or (progress.pauses(thread) and progress.wakes_soon(thread))
+    return thread.may_be_working or thread.has("runs") or (progress.pauses(thread) and progress.wakes_soon(thread))
 
 
 def _not_here(pool: Pool, thread: ThreadNode) -> End:
@@ -28,7 +28,7 @@ def _not_here(pool: Pool, thread: ThreadNode) -> End:
 
 def _doubts(threads: Iterable[ThreadNode]) -> tuple[Edge, ...]:
     """Work that may yet end a stall, and that does not explain one."""
-    return guesses((each for each in threads if each.lively), "possible", "inferred.may_owe_result")
+    return guesses((each for each in threads if each.may_be_working), "possible", "inferred.may_owe_result")
 
 
 def _owed(pool: Pool, thread: ThreadNode, tasks: list[PoolTask], is_cut: bool) -> Need | None:
@@ -52,7 +52,7 @@ def _owed(pool: Pool, thread: ThreadNode, tasks: list[PoolTask], is_cut: bool) -
     elif rest:
         edges += _doubts(others)
     is_elsewhere = any(each.actor not in pool.actors for each in rest) and not pool.is_whole(thread)
-    if any_of and is_elsewhere and not any(each.working for each in (*running, *held_up)):
+    if any_of and is_elsewhere and not any(each.is_working for each in (*running, *held_up)):
         return Need(_not_here(pool, thread))
     return Need(unexplained(thread), edges, any_of=any_of)
 
@@ -68,7 +68,7 @@ def _every_slot_waits(pool: Pool) -> bool:
     for proc in dict.fromkeys(each.proc for each in pool.servers):
         own = [each for each in pool.servers if each.proc is proc and each.present]
         slots = max((work.slots or 0 for each in own for work in scheduler_roles.works_of(each)), default=0)
-        if not slots or len(own) != slots or any(each.mechanism != "cluster" or each.lively for each in own):
+        if not slots or len(own) != slots or any(each.mechanism != "cluster" or each.may_be_working for each in own):
             return False
     return bool(pool.servers)
 
@@ -76,7 +76,7 @@ def _every_slot_waits(pool: Pool) -> bool:
 def _may_come_first(thread: ThreadNode) -> bool:
     """A wait for the pool or for other ranks may be the consequence, and an actor's own threads may wait by design."""
     if thread.mechanism == "cluster" or thread.has("collective"):
-        return thread.working
+        return thread.is_working
     return scheduler_roles.serves(thread) or "task_loop" in thread.roles or _may_go_on(thread)
 
 
@@ -89,11 +89,11 @@ def _queued(pool: Pool, thread: ThreadNode) -> Need:
     plain = [each for each in others if not scheduler_roles.actor_of(each.proc)]
     shortage = worst_shortage(pool.status) if pool.status and not pool.starting else None
     names_tasks = any(work.awaits for work in scheduler_roles.works_of(thread)) and not thread.has("whole_pool")
-    is_served = not names_tasks and any(each.working for each in others)
+    is_served = not names_tasks and any(each.is_working for each in others)
     if shortage and not is_served and (shortage.is_lasting or not plain):
         return _unschedulable(thread, shortage)
     own = [each for each in (plain if shortage and not is_served else others) if shortage or each.proc.record.in_job]
-    if not any(each.working for each in own):
+    if not any(each.is_working for each in own):
         if pool.starting:
             return Need(
                 End(Ranking.UNCLEAR, "unknown", fact("end.worker_starts", who=thread, other=pool.starting[0].proc))
@@ -137,6 +137,6 @@ def with_workers(job: Job, thread: ThreadNode, need: Need) -> Need:
     others = [each for each in pool.busy if each is not thread and each.proc.record.in_job]
     if need.end.ranking == Ranking.IDLE:
         # As beside any server, a task may wait on the network by design.
-        stuck = (each for each in others if not each.lively and each.mechanism != "socket")
+        stuck = (each for each in others if not each.may_be_working and each.mechanism != "socket")
         return need._replace(edges=(*need.edges, *guesses(stuck, "possible", "inferred.stuck_task")))
     return need._replace(edges=(*need.edges, *guesses(others, "possible", "inferred.may_owe_result")))

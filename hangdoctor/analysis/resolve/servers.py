@@ -23,7 +23,7 @@ def _engines(job: Job, handler: ThreadNode) -> list[ThreadNode]:
     return [
         *candidates.main_threads_of_children(proc),
         *(each.main for each in siblings),
-        *(each for each in inside if each.working or not (each.lively or _may_wait_by_design(each))),
+        *(each for each in inside if each.is_working or not (each.may_be_working or _may_wait_by_design(each))),
     ]
 
 
@@ -66,7 +66,7 @@ def as_a_handler(job: Job, handler: ThreadNode, need: Need) -> Need:
     known = [edge for edge in need.edges if edge.strength == "likely"]
     named = {edge.target for edge in known}
     known += guesses((each for each in _engines(job, handler) if each not in named), "likely", "inferred.engine")
-    return Need(end, tuple(edge._replace(unless_stuck=end) for edge in known), any_of=True)
+    return Need(end, tuple(edge._replace(end_if_target_idles=end) for edge in known), any_of=True)
 
 
 def _is_fed(handler: ThreadNode) -> bool:

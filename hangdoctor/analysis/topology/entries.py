@@ -11,7 +11,7 @@ def _has_python(proc: ProcessNode) -> bool:
 def _runs_steps(shell: ProcessNode) -> bool:
     """One program after another, none of which lasted the window."""
     lasting = (each for each in shell.descendants() if len(each.record.samples) >= len(shell.record.samples))
-    return shell.main.working and not any(each.record.python and not each.dead for each in lasting)
+    return shell.main.is_working and not any(each.record.python and not each.dead for each in lasting)
 
 
 def _runs_under_a_daemon(proc: ProcessNode) -> bool:
@@ -52,7 +52,9 @@ def _programs(job: Job) -> list[ProcessNode]:
 
 def has_left(rank: ProcessNode) -> bool:
     """Its main code has ended, and all that it still runs is paced, as a heartbeat is."""
-    return "exiting" in rank.main.roles and not any(each.lively and each.mechanism != "sleep" for each in rank.threads)
+    return "exiting" in rank.main.roles and not any(
+        each.may_be_working and each.mechanism != "sleep" for each in rank.threads
+    )
 
 
 def find_entries(job: Job) -> dict[ThreadNode, None]:

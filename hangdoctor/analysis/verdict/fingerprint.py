@@ -18,7 +18,7 @@ def _named(place: Frame | Culprit, line: int | None) -> str:
 
 def _place_of_loop(thread: ThreadNode) -> str | None:
     """Return where its loop begins. The line on which a running thread is caught is chance."""
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     if loop is None:
         return None
     position = thread.wait.depth(0) - loop.depth

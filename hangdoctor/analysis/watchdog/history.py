@@ -70,5 +70,7 @@ def stalled_worker(job: Job) -> ThreadNode | None:
         return None
     proc = process_of(job, work.host, work.pid)
     return (
-        next((each for each in proc.threads if each.record.tid == work.tid and not each.lively), None) if proc else None
+        next((each for each in proc.threads if each.record.tid == work.tid and not each.may_be_working), None)
+        if proc
+        else None
     )

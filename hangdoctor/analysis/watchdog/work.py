@@ -7,7 +7,6 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted
-from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.progress.changes import value_histories
@@ -58,7 +57,7 @@ def _counter(thread: ThreadNode, depth: int, name: str) -> StepSource | None:
         record.ident,
         task.address if task else None,
         depth,
-        bare_name(wait.stack[position]),
+        wait.stack[position].name,
         name,
         (line.loop.first, line.loop.last) if line and line.loop else None,
     )
@@ -95,9 +94,9 @@ def _of_collectives(proc: ProcessNode) -> Iterator[StepSource]:
 
 def _workers(job: Job, chain: Chain) -> list[ThreadNode]:
     """Only the entries and those that they wait for, so that no bystander is taken for one."""
-    threads = [*(each for each in job.entries if each.working), *chain.threads[::-1]][:_MOST_THREADS]
+    threads = [*(each for each in job.entries if each.is_working), *chain.threads[::-1]][:_MOST_THREADS]
     threads = [each for thread in threads for each in (*tasks.run_by(thread), thread)]
-    return [each for each in dict.fromkeys(threads) if each.working and each.proc.record.in_job]
+    return [each for each in dict.fromkeys(threads) if each.is_working and each.proc.record.in_job]
 
 
 def find_work(job: Job, chain: Chain) -> Found | None:
@@ -108,7 +107,7 @@ def find_work(job: Job, chain: Chain) -> Found | None:
     best = min(counters, key=step_order, default=None)
     worker, first = counters[best] if best else next(iter(workers), chain.threads[-1]), chain.threads[0]
     others = (each for each in worker.proc.python_threads if each.record.tid != worker.record.tid)
-    active = (each.record.tid or 0 for each in others if each.lively or progress.pauses(each))
+    active = (each.record.tid or 0 for each in others if each.may_be_working or progress.pauses(each))
     work = Work(worker.proc.host.snapshot.host, worker.proc.record.pid or 0, worker.record.tid, tuple(active))
     named = (*filter(None, [_named(first) or _named(worker)]), *_of_collectives(first.proc))
     return Found(work, (*_of_requests(job, first), *filter(None, [best])), named)
@@ -132,10 +131,10 @@ def read_step(job: Job, source: StepSource) -> StepReading | None:
         position = wait.depth(0) - source.depth
         frame = wait.stack[position] if 0 <= position < len(wait.stack) else None
         first, last = source.lines or (0, float("inf"))
-        is_there = frame and bare_name(frame) == source.function and first <= (frame.line or first) <= last
+        is_there = frame and frame.name == source.function and first <= (frame.line or first) <= last
         value = wait.value(position, source.name) if is_there else None
         numbers.append(value.number if value and isinstance(value.number, int) else None)
-    is_no_work = len(set(numbers) - {None}) > 2 and not thread.working
+    is_no_work = len(set(numbers) - {None}) > 2 and not thread.is_working
     return StepReading(numbers[-1], is_no_work) if numbers else None
 
 

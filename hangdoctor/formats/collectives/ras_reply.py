@@ -119,7 +119,9 @@ def _from_text(text: str, query: int) -> list[RasCommunicator]:
             if rank["launched"] or rank["never"]:
                 block.counts[operation, int(rank["launched"] or 0)] = 1, (listed := [])
             listed.append(number)
-            block.ranks.setdefault(number, RasRank(number, host, pid, None, kind == "INCOMPLETE", kind == "ERROR"))
+            block.ranks.setdefault(
+                number, RasRank(number, host, pid, missing=kind == "INCOMPLETE", error=kind == "ERROR")
+            )
         elif missing := _MISSING.match(line):
             numbers = [int(each) for each in re.findall(r"\d{1,7}", missing[1])]
             # Its process is named in a section of its own, and only one of each can be paired.

@@ -188,8 +188,6 @@ class Library(Rules, frozen=True):
     """Variables that are the same for all ranks of a job, on every host."""
     launch_ids: Texts = ()
     """Variables that are the same for the ranks that one command started."""
-    numerical: Texts = ()
-    """Patterns for part of the name of a shared library in which a thread is computing."""
     thread_starts: Texts = ()
     """Patterns for the native frames, as "function [library]", that lie below a thread's own first function."""
     not_steps: Texts = ()

@@ -54,7 +54,7 @@ def _with_attributes(objects: Objects, depth: int, name: str, address: int, used
 def _own_frames(frames: list[PythonFrame], stack: Stack) -> list[tuple[int, PythonFrame]]:
     """With their depths, innermost first, and only those that py-spy saw too."""
     depths = worth_reading([frame.file for frame in frames[: len(stack)]], _MOST_FRAMES)
-    return [(at, frames[at]) for at in depths if frames[at].function == stack[-1 - at].function.rpartition(".")[2]]
+    return [(at, frames[at]) for at in depths if frames[at].function == stack[-1 - at].name]
 
 
 def _of_own_frames(

@@ -33,7 +33,6 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
         node.lineno,
         node.end_lineno or node.lineno,
         exits=any(isinstance(each, _LEAVING) for each in inside),
-        bare=len(node.body) == 1 and isinstance(node.body[0], ast.Expr | ast.Pass | ast.Continue),
         retries=retry is not None,
         until_stopped=any(_STOP_FLAG.search(ast.unparse(each)) for each in _with_bindings(deciding, module)),
         takes_lock_file=kind != "for" and _takes_lock_file(node, retry),

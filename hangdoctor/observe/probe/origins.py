@@ -75,7 +75,7 @@ class Origins:
         return frame
 
     def _renamed(self, frame: Frame) -> Frame:
-        name, line = frame.function.rpartition(".")[2], frame.line or 0
+        name, line = frame.name, frame.line or 0
         files = [
             file
             for file, scopes in self._scopes.items()

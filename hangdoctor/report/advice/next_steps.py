@@ -1,4 +1,4 @@
-"""What to collect next. For a live job that is a wider or longer look; report/advice/missing.py has it for pasted text."""
+"""What to collect next. For a live job that is a wider or longer look; missing.py has it for pasted text."""
 
 import math
 import re

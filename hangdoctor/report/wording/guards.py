@@ -3,7 +3,6 @@
 from itertools import islice
 
 from hangdoctor.analysis.job import ProcessNode
-from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.frames import needs_every_rank
 from hangdoctor.model import Frame, SourceLine
@@ -44,7 +43,7 @@ def _rank_guard(lines: list[SourceLine], others: list[ProcessNode]) -> str | Non
 def _joint_call(proc: ProcessNode) -> str | None:
     """The outermost of the library's calls that every rank must make."""
     frames = reversed(below_own_code(proc.main.wait))
-    return next((bare_name(each) for each in frames if needs_every_rank(each.file or "", each.function)), None)
+    return next((each.name for each in frames if needs_every_rank(each.file or "", each.function)), None)
 
 
 def _differs(proc: ProcessNode, odd: ProcessNode) -> bool:

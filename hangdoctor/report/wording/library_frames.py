@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from hangdoctor.analysis.job.results import Wait, bare_name
+from hangdoctor.analysis.job.results import Wait
 from hangdoctor.knowledge.frames import is_landmark
 from hangdoctor.knowledge.paths import owner, package_of
 from hangdoctor.knowledge.rows import type_of
@@ -27,7 +27,7 @@ def within(wait: Wait) -> str | None:
     package = package_of(frames[-1].file or "")
     frames = [each for each in frames if package_of(each.file or "") == package]
     inner = frames[0]
-    outer = next((each for each in frames if bare_name(each) != bare_name(inner)), None)
-    name = bare_name(inner) if outer and type_of(outer) == type_of(inner) else _method(inner)
+    outer = next((each for each in frames if each.name != inner.name), None)
+    name = inner.name if outer and type_of(outer) == type_of(inner) else _method(inner)
     place = short_place(inner).rpartition("/")[2]
     return f"{package}: {f'{_method(outer)} > ' if outer else ''}{name} ({place})"

@@ -16,9 +16,8 @@ _PART = r"(\d{1,9}(?:\.\d{1,9})?|\.\d{1,9}) ?(ms|s|min|m|h|d)"
 
 def seconds(value: str | float, name: str) -> float:
     text = str(value).strip().lower()
-    if text[-1:].isdigit():
-        # The 30 of 1h30 is in the next smaller unit.
-        text += {"d": "h", "h": "m"}.get(text.rstrip("0123456789. ")[-1:], "s")
+    if text.replace(".", "").isdigit():
+        text += "s"
     if not re.fullmatch(f"(?:{_PART} ?)+", text):
         raise UsageError(f"{name} cannot be {value!r}.", "Give a duration such as 90, 90s, 5m or 1h30m.")
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import hangdoctor
-from hangdoctor.model import Exit, Guard, RasCommunicator, RasCount, RasRank, SourceLine
+from hangdoctor.model import Exit, Guard, RasCommunicator, RasCount, SourceLine
 from tests.unit.changes import each_process
 from tests.unit.gpu_jobs import ON_A_SOCKET, SPINS
 from tests.unit.jobs import FUTEX, SAMPLES, job, process, waiter
@@ -340,12 +340,8 @@ def ahead(rank):
         (asked((*ahead(5), *BEHIND)), ("rank_mismatch", 5)),
         (asked(ahead(0)), ("unknown", None)),
         (asked(ahead(0), BEHIND), ("unknown", None)),
-        (
-            job(live=False, ras=(RasCommunicator("ab", 0, 2, 41, (RasRank(0, launched=41), RasRank(1, launched=40))),)),
-            ("unknown", 1),
-        ),
     ],
-    ids=["behind", "another is ahead", "called another operation", "most are behind", "counts move", "first release"],
+    ids=["behind", "another is ahead", "called another operation", "most are behind", "counts move"],
 )
 def test_ras(capture, expected):
     assert gist(capture) == expected

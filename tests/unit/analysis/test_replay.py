@@ -11,9 +11,24 @@ from tests.support import recordings, scenarios
 from tests.support.harness import members
 
 VERDICTS = recordings.read_verdicts()
-# The bundle has no records, and ranks that stand on one line may still have made different calls.
-CORRECTED = {"standin-gpu-all-ranks-wait.zip": {"cause": "unknown", "confidence": "low"}}
+CORRECTED = {
+    # The bundle has no records, and ranks that stand on one line may still have made different calls.
+    "standin-gpu-all-ranks-wait.zip": {"cause": "unknown", "confidence": "low"},
+}
+# These hold no variables of their loops, so nothing shows that the loops do no work.
+WITHOUT_LOOP_STATE = (
+    "files-polls-the-lock-of-another-run.zip",
+    "threads-search-that-never-narrows.zip",
+    "training-spawned-rank-polls.zip",
+)
 PLACE = ("waits_in", "cause", "culprit")
+
+
+def without_retired(record):
+    """Return a stored record less the keys that hold no observation: a loop's form, and an empty list of its calls."""
+    if {"kind", "first", "last"} <= record.keys():
+        return {key: value for key, value in record.items() if key != "bare" and value != []}
+    return record
 
 
 def test_every_scenario_has_a_recording_and_a_verdict():
@@ -35,7 +50,10 @@ def test_what_a_recordings_report_says(name, tmp_path, save_in_process):
 def test_sample_opens_whole_and_gives_its_verdict(name):
     inside, capture = members(recordings.SAMPLES / name), hangdoctor.load(recordings.SAMPLES / name)
     assert capture == recordings.load(name)
-    assert json.loads(msgspec.json.encode(recordings.load(name))) == json.loads(inside["capture.json"])
+    assert json.loads(msgspec.json.encode(capture)) == json.loads(inside["capture.json"], object_hook=without_retired)
+    if name in WITHOUT_LOOP_STATE:
+        assert recordings.gist(replace(capture, timeout_s=0))["state"] == "unknown"
+        return
     shipped = json.loads(inside["verdict.json"]) | CORRECTED.get(name, {})
     if "certificate" in shipped:
         assert recordings.gist(capture) == {key: shipped[key] for key in recordings.CONTRACT}

@@ -36,7 +36,7 @@ def test_the_built_in_rows_name_only_known_mechanisms():
 
 
 @pytest.mark.parametrize("label", ["a frame", "a Ray-traced frame"])
-def test_a_rule_file_of_the_first_release(label):
+def test_a_rows_label_is_shown_and_decides_nothing(label):
     rule = f'[[wait]]\nname = "frames"\nfile = "render.py"\nmechanism = "future"\ndoing = "{label}"\n'
     verdict = hangdoctor.diagnose(replace(job(process(1, waiter("next render.py", call=FUTEX))), rules=(rule,)))
     assert (verdict.state, verdict.cause, verdict.chain[0].doing) == ("hung", "queue_starved", label)

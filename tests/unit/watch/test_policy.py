@@ -76,8 +76,7 @@ def test_durations():
         120,
         3,
     ]
-    assert [seconds(text, "x") for text in ("1m30", "1h30", "1d 12")] == [90, 5400, 129_600]
-    for text in ("", "-1", "5 parsecs", "nan", "m"):
+    for text in ("", "-1", "5 parsecs", "nan", "m", "1h30", "1m30", "1.2.3"):
         with pytest.raises(UsageError):
             seconds(text, "x")
 

@@ -66,7 +66,7 @@ def _can_only_tick(job: Job, node: Anyone, thread: ThreadNode) -> bool:
     # The timer before it has fired, and the wait goes on.
     if activity.is_a_renewed_timer(thread):
         return True
-    return thread.lively and activity.was_a_bystander(job, thread)
+    return thread.may_be_working and activity.was_a_bystander(job, thread)
 
 
 def _was_searched(thread: ThreadNode) -> bool:
@@ -86,7 +86,7 @@ def _unread(proc: ProcessNode) -> Objection | None:
 
 def _at_work(proc: ProcessNode, others: list[ThreadNode]) -> Objection | None:
     """Return an objection if a thread that is not followed any further is seen to work."""
-    if worker := next((thread for thread in others if thread.working and activity.is_a_frameworks(thread)), None):
+    if worker := next((thread for thread in others if thread.is_working and activity.is_a_frameworks(thread)), None):
         return stillness.at_work(worker)
     # A worker or a server with short tasks is nearly always caught between two of them.
     between = [thread for thread in proc.threads if thread.mechanism in ("idle", "event_loop", "unseen")]

@@ -91,7 +91,7 @@ def _late_party(proc: ProcessNode) -> Node:
 
 def of_departed(job: Job, node: Departed) -> Wakers:
     """Return its shutdown's wait. What it still runs between pauses, as a heartbeat does, only leaves the wait open."""
-    if any(thread.lively for thread in node.proc.threads):
+    if any(thread.may_be_working for thread in node.proc.threads):
         return Wakers(outside=fact("outside.other_threads", who=node.proc))
     return Wakers((node.proc.main,))
 

@@ -8,7 +8,6 @@ from hangdoctor.analysis.certificate.wakers import files, processes
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Entries, Wakers, anyone_in
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode
-from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.parties import holders, native
 from hangdoctor.knowledge.frames import waking_calls
 from hangdoctor.knowledge.paths import is_library
@@ -80,12 +79,12 @@ def _searched_address(thread: ThreadNode) -> int | None:
     """Return the object that it waits on, if the other threads' code was searched for that."""
     address, _ = holders.awaited_object(thread)
     called = list(itertools.takewhile(lambda frame: is_library(frame.file or ""), thread.wait.stack))
-    is_known = bool(called) and bool(waking_calls(called[-1].file or "", bare_name(called[-1])))
+    is_known = bool(called) and bool(waking_calls(called[-1].file or "", called[-1].name))
     return address if is_known else None
 
 
 def of_queue(job: Job, thread: ThreadNode) -> Wakers:
-    loop = progress.circled_loop(thread) if progress.pauses(thread) else None
+    loop = progress.enclosing_loop(thread) if progress.pauses(thread) else None
     if loop and (loop.parties or "outside" in loop.tested):
         return of_poll(job, thread)
     if thread.has("proxy"):
@@ -106,7 +105,7 @@ def of_future(job: Job, thread: ThreadNode) -> Wakers:
 
 def of_poll(job: Job, thread: ThreadNode) -> Wakers:
     """Return whom a sleep or a spin may wait for: the parties that its loop tests, or else anybody."""
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     if loop and loop.parties:
         if tested := holders.tested_parties(thread, loop):
             return Wakers(tuple(tested), is_named=True)
@@ -119,14 +118,14 @@ def of_poll(job: Job, thread: ThreadNode) -> Wakers:
 def of_sleep(job: Job, thread: ThreadNode) -> Wakers:
     if "launcher" in thread.proc.roles and thread is thread.proc.main:
         return processes.of_child(job, thread)
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     if (loop and loop.source.takes_lock_file) or holders.contested_file(thread.proc):
         return files.of_file_lock(job, thread)
     return of_poll(job, thread)
 
 
 def of_spin(job: Job, thread: ThreadNode) -> Wakers:
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     waits_for_a_change = loop is not None and (loop.only_waits or loop.source.kind == "until")
     parties = of_poll(job, thread).parties if waits_for_a_change and thread.mechanism == "running" else ()
     return Wakers(parties, outside=fact("outside.spin"))

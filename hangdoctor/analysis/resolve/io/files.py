@@ -95,7 +95,7 @@ def _into_a_server(client: ThreadNode, server: ProcessNode) -> tuple[Edge, ...]:
     # With several clients, its work may be for another. A client that advances shows more by itself.
     is_for_this_client = clients <= 1 and client.motion != "advancing"
     working = (
-        thread for thread in threads if is_for_this_client and thread.working and progress.runs_user_code(thread)
+        thread for thread in threads if is_for_this_client and thread.is_working and progress.runs_user_code(thread)
     )
     return *guesses(locked, "possible", "inferred.socket_peer"), *guesses(working, "likely", "inferred.socket_peer")
 
@@ -196,6 +196,8 @@ def file_lock(job: Job, thread: ThreadNode) -> Need:
         return Need(End(Ranking.STUCK, "file_lock", reason, thing), edges)
     reason = fact("end.file_lock_kept", who=thread, holder=holder)
     held = End(Ranking.STUCK, "file_lock", reason, blame=holder.main, seen=fact("seen.lock_file", path=file.path))
-    if holder.record.in_job or holder.main.mechanism == "stopped" or any(each.working for each in holder.threads):
-        return Need(held, (Edge(holder.main, relation=fact("relation.held_by", lock=file.path), unless_stuck=held),))
+    if holder.record.in_job or holder.main.mechanism == "stopped" or any(each.is_working for each in holder.threads):
+        return Need(
+            held, (Edge(holder.main, relation=fact("relation.held_by", lock=file.path), end_if_target_idles=held),)
+        )
     return Need(held)

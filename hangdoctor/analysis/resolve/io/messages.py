@@ -21,7 +21,7 @@ def _awaits_work(thread: ThreadNode) -> bool:
     """A worker's loop begins with the receive. A client has sent something first."""
     line, is_bound = thread.proc.host.source(thread.wait.place), any(map(is_listener, thread.proc.record.files))
     if line and line.loop and line.loop.kind != "for":
-        sends = any("send" in call for call in line.loop.calls or ())
+        sends = any("send" in call for call in line.loop.calls)
         return is_bound or not sends or line.line <= line.loop.first + 1
     return is_bound and not thread.proc.children
 

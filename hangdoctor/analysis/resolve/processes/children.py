@@ -18,7 +18,7 @@ def child(job: Job, thread: ThreadNode) -> Need:
     children, exact = family.live_children(thread.proc), holders.awaited_children(thread)
     why = None if exact or len(children) == 1 else fact("inferred.any_child")
     edges = tuple(
-        Edge(each.main, "firm", why, unless_stuck=shutdown.blocked_by(thread, each.main))
+        Edge(each.main, "firm", why, end_if_target_idles=shutdown.blocked_by(thread, each.main))
         for each in dict.fromkeys(exact or children)
     )
     if "exiting" in thread.roles:

@@ -13,13 +13,13 @@ def _ends_by_itself(thread: ThreadNode) -> bool:
         thread.proc.coverage.clock and progress.pauses(thread) and thread.may_time_out and thread.motion == "still"
     ):
         return False
-    if (loop := progress.circled_loop(thread)) is None:
+    if (loop := progress.enclosing_loop(thread)) is None:
         return progress.wakes_soon(thread)
     return not (loop.runs_until_told or (loop.only_waits and not loop.source.assigns))
 
 
 def blocked_by(thread: ThreadNode, other: ThreadNode) -> End | None:
-    if "exiting" not in thread.roles or other.lively or _ends_by_itself(other):
+    if "exiting" not in thread.roles or other.may_be_working or _ends_by_itself(other):
         return None
     failure = family.logged_failure(thread.proc, family.TRACEBACK)
     return End(
@@ -29,8 +29,8 @@ def blocked_by(thread: ThreadNode, other: ThreadNode) -> End | None:
 
 def outlived_by(thread: ThreadNode, other: ThreadNode) -> End | None:
     """A monitor that goes on counting looks like a worker that was left to run."""
-    goes_on = "exiting" in thread.roles and other.lively and progress.pauses(other)
-    if not (goes_on and (loop := progress.circled_loop(other)) and loop.runs_until_told):
+    goes_on = "exiting" in thread.roles and other.may_be_working and progress.pauses(other)
+    if not (goes_on and (loop := progress.enclosing_loop(other)) and loop.runs_until_told):
         return None
     failure = family.logged_failure(thread.proc, family.TRACEBACK)
     if not (failure or thread.proc.record.main_raised or progress.is_heartbeat(other)):

@@ -83,7 +83,7 @@ def _rank_left(group: Group) -> End | None:
         return None
     is_assumed = gone[0].coverage.family and not ranks.awaits_every_rank(group)
     elsewhere = [each.main for each in group.members if each not in gone and not communicating(each)]
-    if is_assumed and any(each.lively or not failed_parties.known_status(gone[0]) for each in elsewhere):
+    if is_assumed and any(each.may_be_working or not failed_parties.known_status(gone[0]) for each in elsewhere):
         return None
     return _left(gone[0], not is_assumed, fact("inferred.assumed_group") if is_assumed else None)
 

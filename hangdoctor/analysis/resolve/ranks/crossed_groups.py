@@ -5,7 +5,6 @@ from collections import Counter
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Node, ThreadNode
 from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
-from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.needs import Edge, End, Ranking
 from hangdoctor.model import Culprit
 
@@ -21,7 +20,7 @@ def _blamed(rank: RecordedRank, group: RecordedGroup) -> Culprit:
     call = rank.pending[group]
     main = rank.proc.main if rank.proc else None
     place = main.wait.place if main and main.has("collective") and not group.on_gpu else None
-    awaited_there = place and (place.file, bare_name(place)) in {(file, function) for function, file, _ in call.stack}
+    awaited_there = place and (place.file, place.name) in {(file, function) for function, file, _ in call.stack}
     is_guarded = any(each.on_rank for each in rank.sources(call))
     return rank.culprit(None if awaited_there and not is_guarded else call)
 

@@ -6,7 +6,6 @@ from collections import Counter
 from hangdoctor.analysis import topology
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
-from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame
@@ -43,7 +42,7 @@ def of_addresses(inside: dict[ProcessNode, ThreadNode]) -> End | None:
 def _call(thread: ThreadNode) -> _Call:
     """Two ranks make the same call if the operation and the whole path through the job's own code agree."""
     own = (frame for frame in thread.wait.stack if not is_library(frame.file or ""))
-    return thread.wait.operation, tuple(Frame(bare_name(f), os.path.basename(f.file or ""), f.line) for f in own)
+    return thread.wait.operation, tuple(Frame(f.name, os.path.basename(f.file or ""), f.line) for f in own)
 
 
 def _usualness(call: _Call, threads: list[ThreadNode]) -> tuple[object, ...]:

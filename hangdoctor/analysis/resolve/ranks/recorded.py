@@ -34,7 +34,7 @@ def _lead(job: Job, group: RecordedGroup, rank: RecordedRank) -> Node | None:
         return rank
     thread = communicating(rank.proc) or rank.proc.main if rank.proc else None
     # Only its memory can show that a wait for the GPU is for no collective.
-    if thread and thread.has("cuda") and not (rank.pending or thread.lively or group.source == "memory"):
+    if thread and thread.has("cuda") and not (rank.pending or thread.may_be_working or group.source == "memory"):
         return thread if gpu_load.load_under(thread) == "working" else None
     return thread
 
@@ -123,7 +123,7 @@ def resolve_group(group: RecordedGroup, job: Job, moving: Moving) -> Need:
 
 
 def _polls_a_call(thread: ThreadNode) -> bool:
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     return loop is not None and any(map(POLLS_COLLECTIVE.search, loop.source.tests))
 
 

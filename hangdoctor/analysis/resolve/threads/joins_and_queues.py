@@ -30,7 +30,7 @@ def join(job: Job, thread: ThreadNode) -> Need:
     return Need(
         unexplained(thread, "why.thread_unseen"),
         tuple(
-            edge._replace(unless_stuck=shutdown.blocked_by(thread, edge.target))
+            edge._replace(end_if_target_idles=shutdown.blocked_by(thread, edge.target))
             for edge in edges
             if isinstance(edge.target, ThreadNode)
         ),

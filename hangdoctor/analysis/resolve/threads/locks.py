@@ -8,7 +8,6 @@ from dataclasses import replace
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ThreadNode
-from hangdoctor.analysis.job.results import bare_name
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, native
 from hangdoctor.analysis.parties.holders import recorded_holder, sharers
@@ -77,7 +76,7 @@ def _reenters(thread: ThreadNode) -> bool:
     calls = Counter(
         (frame.file, frame.function, value.address if (value := wait.value(at, "self")) else None)
         for at, frame in enumerate(wait.stack)
-        if bare_name(frame) in _TAKES_A_LOCK and (frame.file or "").endswith("queue.py")
+        if frame.name in _TAKES_A_LOCK and (frame.file or "").endswith("queue.py")
     )
     return any(count > 1 for count in calls.values()) or (
         len(wait.stack) > 1
@@ -101,7 +100,7 @@ def _held_by(
     """A lock that was taken with a bare acquire() may be meant for another party to release."""
     why = inferred or (fact("inferred.bare_acquire") if releasers else None)
     # One that is stuck itself is no way out, but neither is it shown to be the cause.
-    able = [each for each in releasers if each.lively or (progress.pauses(each) and each.motion == "still")]
+    able = [each for each in releasers if each.may_be_working or (progress.pauses(each) and each.motion == "still")]
     held = Edge(holder, "firm", why, fact("relation.held_by", lock=lock))
     return Need(unexplained(thread), (held, *guesses(able, "likely", "inferred.may_release")), any_of=bool(releasers))
 

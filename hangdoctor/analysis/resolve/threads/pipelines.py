@@ -27,6 +27,6 @@ def pipeline(job: Job, thread: ThreadNode) -> Need:
     edges += native_pools.awaited_by(thread)
     if helper := native.working_thread(proc) or native.busy_stage(threads):
         computes = End(Ranking.UNCLEAR, "unknown", fact("end.gpu_beside_computing", who=thread, other=helper))
-        return Need(computes, candidates.without_stalls(edges))
+        return Need(computes, candidates.edges_to_working_threads(edges))
     edges += guesses((each for each in children if "stage" not in each.roles), "possible", "inferred.may_be_starting")
     return Need(_nothing_in_hand(thread), edges)

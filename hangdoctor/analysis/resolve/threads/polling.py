@@ -5,7 +5,7 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode, gpu_load
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import holders, serving
-from hangdoctor.analysis.progress import CircledLoop
+from hangdoctor.analysis.progress import EnclosingLoop
 from hangdoctor.analysis.resolve import candidates, failed_parties
 from hangdoctor.analysis.resolve.candidates import guesses, unexplained
 from hangdoctor.analysis.resolve.io import files
@@ -24,7 +24,7 @@ def _polls_out_of_sight(thread: ThreadNode) -> bool:
     return source is not None and len({wait.sample.runs for wait in thread.waits}) > _LEAST_POLLS
 
 
-def _polls(thread: ThreadNode, loop: CircledLoop | None) -> bool:
+def _polls(thread: ThreadNode, loop: EnclosingLoop | None) -> bool:
     if loop is None:
         return thread.motion == "still" and _polls_out_of_sight(thread)
     if thread.motion == "repeating":
@@ -36,16 +36,16 @@ def _polls(thread: ThreadNode, loop: CircledLoop | None) -> bool:
     return loop.fails or bool(loop.parties) or not (counts or loop.is_endless)
 
 
-def _paces(thread: ThreadNode, loop: CircledLoop | None) -> bool:
+def _paces(thread: ThreadNode, loop: EnclosingLoop | None) -> bool:
     """The sleep is part of every round, as between two batches or two syncs. A library's loops are not read."""
     if loop is None:
         return any(is_library(frame.file or "") for frame in thread.wait.stack[:1])
     frames = (frame for at, frame in enumerate(thread.wait.stack) if thread.wait.depth(at) >= loop.depth)
     lines = (thread.proc.host.source(frame) for frame in frames)
-    return not loop.is_from_first_release and not any(line and line.conditional for line in lines)
+    return not any(line and line.conditional for line in lines)
 
 
-def _long_sleep(thread: ThreadNode, loop: CircledLoop | None) -> End:
+def _long_sleep(thread: ThreadNode, loop: EnclosingLoop | None) -> End:
     call = thread.wait.sample.call
     left_s = call.expires_s if call else None
     limit_s = thresholds.LONGEST_PACE_S if _paces(thread, loop) else thresholds.LONG_STALL_S
@@ -57,9 +57,9 @@ def _long_sleep(thread: ThreadNode, loop: CircledLoop | None) -> End:
     )
 
 
-def _endless(job: Job, thread: ThreadNode, loop: CircledLoop) -> End:
+def _endless(job: Job, thread: ThreadNode, loop: EnclosingLoop) -> End:
     group, repeats = thread.proc.group, thread.motion == "repeating"
-    does_nothing = loop.source.bare if loop.is_from_first_release else loop.effects <= {"pause"} and loop.only_waits
+    does_nothing = loop.effects <= {"pause"} and loop.only_waits
     if (does_nothing and not loop.source.tallies) or (repeats and (group or loop.only_waits)):
         return End(Ranking.WAITING, "sleeping", fact("end.no_way_out", who=thread))
     if repeats and "outside" not in loop.effects:
@@ -69,7 +69,7 @@ def _endless(job: Job, thread: ThreadNode, loop: CircledLoop) -> End:
     return _long_sleep(thread, loop)
 
 
-def _sleeper(job: Job, thread: ThreadNode, loop: CircledLoop | None) -> End:
+def _sleeper(job: Job, thread: ThreadNode, loop: EnclosingLoop | None) -> End:
     if (servers := serving.listeners(thread.proc)) and not thread.proc.group:
         return candidates.awaits_request(servers[0])
     if thread.motion in ("ticking", "unread"):
@@ -89,7 +89,7 @@ def bare_context(thread: ThreadNode) -> End | None:
     return None
 
 
-def tested_parties(job: Job, thread: ThreadNode, loop: CircledLoop) -> Need | None:
+def tested_parties(job: Job, thread: ThreadNode, loop: EnclosingLoop) -> Need | None:
     """A loop on is_alive(), poll() or ready() waits for that party."""
     kinds = {party.kind for party in loop.parties}
     if found := holders.tested_parties(thread, loop):
@@ -99,28 +99,28 @@ def tested_parties(job: Job, thread: ThreadNode, loop: CircledLoop) -> Need | No
     return joins_and_queues.pooled_future(thread) if "future" in kinds else None
 
 
-def _parks(thread: ThreadNode, loop: CircledLoop | None) -> bool:
+def _parks(thread: ThreadNode, loop: EnclosingLoop | None) -> bool:
     """It waits for nothing, and only keeps the process alive."""
     return loop is not None and loop.is_endless and loop.only_waits
 
 
 @resolves("sleep")
 def sleep(job: Job, thread: ThreadNode) -> Need:
-    proc, loop = thread.proc, progress.circled_loop(thread)
+    proc, loop = thread.proc, progress.enclosing_loop(thread)
     if "launcher" in proc.roles and thread is proc.main:
         return children.child(job, thread)
     polls = _polls(thread, loop)
     if polls and ((loop and loop.source.takes_lock_file) or holders.contested_file(proc)):
         return files.file_lock(job, thread)
     if loop and (awaited := tested_parties(job, thread, loop)):
-        if loop.only_waits or not thread.lively:
+        if loop.only_waits or not thread.may_be_working:
             return awaited
         # It may be the one that works, while the party is only its helper.
-        return Need(_sleeper(job, thread, loop), candidates.without_stalls(awaited.edges))
+        return Need(_sleeper(job, thread, loop), candidates.edges_to_working_threads(awaited.edges))
     if worker := candidates.worker_below(thread, periodic=_parks(thread, loop)) if thread is proc.main else None:
         return candidates.waits_for(thread, worker, fact("relation.sleeps_beside"))
     end = (bare_context(thread) if thread in job.entries and not polls else None) or _sleeper(job, thread, loop)
     others = [*candidates.other_threads(thread), *candidates.main_threads_of_children(proc)]
     edges = guesses(others if thread is proc.main else (), "possible", "inferred.may_be_polled")
     # A sleep that ends by itself needs nobody, so another's stall does not explain it.
-    return Need(end, candidates.without_stalls(edges) if end.ranking == Ranking.UNCLEAR else edges)
+    return Need(end, candidates.edges_to_working_threads(edges) if end.ranking == Ranking.UNCLEAR else edges)

@@ -70,7 +70,7 @@ def dead(job: Job, thread: ThreadNode) -> Need:
 
 
 def _spinning(job: Job, thread: ThreadNode) -> Need:
-    loop = progress.circled_loop(thread)
+    loop = progress.enclosing_loop(thread)
     if loop and loop.only_waits and (awaited := polling.tested_parties(job, thread, loop)):
         return awaited
     key = "end.regex" if thread.has("regex") else "end.spins" if thread.mechanism == "running" else "end.spins_on"

@@ -20,7 +20,7 @@ T = TypeVar("T", bound=ThreadNode)
 
 def only_ticks(task: TaskNode) -> bool:
     """A logger or a heartbeat, which never ends and does nothing for the others."""
-    loop = progress.circled_loop(task) if progress.pauses(task) else None
+    loop = progress.enclosing_loop(task) if progress.pauses(task) else None
     goes_on = loop is not None and (loop.is_endless or loop.source.until_stopped)
     return progress.is_chatter(task) or (goes_on and progress.is_heartbeat(task))
 
@@ -127,7 +127,7 @@ def _queue(job: Job, task: TaskNode) -> Need:
         # The workers that are left wait on the same queue, for want of work.
         feeders = [each for each in feeders if not _shares_subject(task, each) or each.motion != "still"]
     edges = (
-        *(edge._replace(unless_stuck=rather) for edge in guesses(feeders, "likely", "inferred.can_feed")),
+        *(edge._replace(end_if_target_idles=rather) for edge in guesses(feeders, "likely", "inferred.can_feed")),
         *guesses([*unknown, *candidates.main_threads_of_children(proc)], "possible", "inferred.may_feed"),
     )
     return Need(need.end, (*need.edges, *edges), any_of=True)
@@ -171,7 +171,7 @@ def _sleep(job: Job, task: TaskNode) -> Need:
         return candidates.waits_for(task, worker, fact("relation.sleeps_beside"))
     others = [*_others(task), *candidates.main_threads_of_children(task.proc)]
     edges = guesses(others, "possible", "inferred.may_be_polled")
-    return Need(need.end, candidates.without_stalls(edges) if need.end.ranking == Ranking.UNCLEAR else edges)
+    return Need(need.end, candidates.edges_to_working_threads(edges) if need.end.ranking == Ranking.UNCLEAR else edges)
 
 
 _RESOLVERS: dict[str, Callable[[Job, TaskNode], Need]] = {

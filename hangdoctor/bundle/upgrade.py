@@ -1,0 +1,66 @@
+"""Converts a stored capture to today's form. No other code knows that a capture is old."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from hangdoctor.errors import InputError
+from hangdoctor.knowledge.rules import parse_rules
+from hangdoctor.model import Capture, Gap, as_runs
+
+_Json = dict[str, Any]
+
+# The keys that early captures of format 1 have, and that today's lack.
+_RETIRED_KEYS = (b'"groups":', b'"most_launched":')
+
+
+def _move_members_to_groups(flight_record: _Json) -> None:
+    members_by_name = flight_record.pop("groups", {})
+    groups = [{"name": name, "members": as_runs(members) or None} for name, members in members_by_name.items()]
+    flight_record["process_groups"] = [*flight_record.get("process_groups", ()), *groups]
+
+
+def _move_launches_to_counts(communicator: _Json) -> None:
+    """Early captures have one count for each rank, of all operations together, and the highest of those counts."""
+    most = communicator.pop("most_launched", None) or 0
+    behind = []
+    for rank in communicator.get("ranks", ()):
+        launched = rank.pop("launched", None)
+        if launched is not None and launched < most:
+            behind.append({"operation": "", "launched": launched, "size": 1, "ranks": [rank["rank"]]})
+    if behind and not communicator.get("counts"):
+        communicator["counts"] = [{"operation": "", "launched": most, "size": 0}, *behind]
+
+
+def _without_retired_keys(data: bytes) -> Capture:
+    stored = msgspec.json.decode(data)
+    try:
+        for snapshot in stored["snapshots"]:
+            for flight_record in snapshot.get("flight_records", ()):
+                _move_members_to_groups(flight_record)
+            for communicator in snapshot.get("ras", ()):
+                _move_launches_to_counts(communicator)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise msgspec.ValidationError("a record of collectives has the wrong form") from error
+    return msgspec.convert(stored, Capture, str_keys=True)
+
+
+def _with_gaps_for_unusable_rules(capture: Capture) -> Capture:
+    """Return the capture with a gap for each `--rules` file that this version cannot use. The file's text stays."""
+    gaps = list(capture.gaps)
+    for text in capture.rules:
+        try:
+            parse_rules(text, "this version cannot use it")
+        except InputError as error:
+            gaps.append(Gap("skipped", "a stored --rules file", error.problem, remedy="Pass a corrected file."))
+    return replace(capture, gaps=tuple(dict.fromkeys(gaps))) if capture.rules else capture
+
+
+def decode(data: bytes) -> Capture:
+    """Return the capture in a capture.json of any release."""
+    if any(key in data for key in _RETIRED_KEYS):
+        capture = _without_retired_keys(data)
+    else:
+        capture = msgspec.json.decode(data, type=Capture)
+    return _with_gaps_for_unusable_rules(capture)
