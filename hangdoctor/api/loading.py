@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from hangdoctor.api.runs import separate_runs
 from hangdoctor.bundle import archive, limits
@@ -14,6 +15,9 @@ from hangdoctor.model import CAPTURE_FORMAT, DEFAULT_TIMEOUT_S, Capture, Input, 
 from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.phrases import listed
 from hangdoctor.redact import Privacy, redacted
+
+if TYPE_CHECKING:
+    from hangdoctor.importers.reading import Reading
 
 _FORMS = "Give a bundle, or the output of py-spy, pystack, faulthandler, gdb, nvidia-smi, ps or dmesg, or a job's log."
 _OWN_REPORT = "hangdoctor's own report"
@@ -31,45 +35,60 @@ def read_rules(paths: Sequence[str]) -> tuple[str, ...]:
     return tuple(texts)
 
 
+def _quoted(captures: Sequence[Capture]) -> QuotedVerdict | None:
+    """Return the verdict of a bundle that was made from a report, unless there is real evidence beside it."""
+    if any(snapshot.processes or snapshot.driver for capture in captures for snapshot in capture.snapshots):
+        return None
+    return next((capture.quoted for capture in captures if capture.quoted), None)
+
+
 def merged(captures: Sequence[Capture], rules: tuple[str, ...] = ()) -> Capture:
-    snapshots = {(each.host, each.started_at or id(each)): each for capture in captures for each in capture.snapshots}
+    """Return the captures as one. A snapshot that is in several of them is taken once."""
+    every = [snapshot for capture in captures for snapshot in capture.snapshots]
+    snapshots = {(snapshot.host, snapshot.started_at or id(snapshot)): snapshot for snapshot in every}
     watched = [capture for capture in captures if any(snapshot.live for snapshot in capture.snapshots)]
-    reached = {each.host for each in snapshots.values()}
+    reached = {snapshot.host for snapshot in every}
     return Capture(
         CAPTURE_FORMAT,
         tuple(snapshots.values()),
-        tuple(gap for capture in captures for gap in capture.gaps if gap.host not in reached),
-        tuple(each for capture in captures for each in capture.inputs),
-        next((capture.silence for capture in captures if capture.silence), None),
-        tuple(dict.fromkeys((*rules, *(text for capture in captures for text in capture.rules)))),
-        dict(sum((Counter(capture.removed) for capture in captures), Counter())),
-        next((capture.history for capture in captures if capture.history), None),
-        # A bundle that was made from a report says no more than the report, and real evidence comes first.
-        quoted=None
-        if any(each.processes or each.driver for each in snapshots.values())
-        else next((each.quoted for each in captures if each.quoted), None),
+        gaps=tuple(gap for capture in captures for gap in capture.gaps if gap.host not in reached),
+        inputs=tuple(file for capture in captures for file in capture.inputs),
+        silence=next((capture.silence for capture in captures if capture.silence), None),
+        rules=tuple(dict.fromkeys((*rules, *(text for capture in captures for text in capture.rules)))),
+        removed=dict(sum((Counter(capture.removed) for capture in captures), Counter())),
+        history=next((capture.history for capture in captures if capture.history), None),
+        quoted=_quoted(captures),
         timeout_s=max((capture.timeout_s for capture in watched), default=DEFAULT_TIMEOUT_S),
         ended=any(capture.ended for capture in captures),
     )
 
 
-def _quoting(reports: dict[str, QuotedVerdict], others: list[Input]) -> Capture:
-    """Of several reports, the one that says most."""
-    name, best = max(
-        reports.items(), key=lambda each: (each[1].state == "hung", bool(each[1].waits_in), bool(each[1].summary))
-    )
-    skipped = (Input(each, skipped=_NOT_JOINED) for each in (*reports, *(each.name for each in others)) if each != name)
-    return Capture(CAPTURE_FORMAT, (Snapshot(best.host),), inputs=(Input(name, (_OWN_REPORT,)), *skipped), quoted=best)
+def _quoting(reports: dict[str, QuotedVerdict], others: list["Reading"]) -> Capture:
+    """Return a capture of the report that says most: one of a hang, or else one with a verdict."""
+    best = max(reports, key=lambda name: (reports[name].state == "hung", bool(reports[name].summary)))
+    names = [*reports, *(reading.name for reading in others)]
+    skipped = [Input(name, skipped=_NOT_JOINED) for name in names if name != best]
+    inputs = (Input(best, (_OWN_REPORT,)), *skipped)
+    return Capture(CAPTURE_FORMAT, (Snapshot(reports[best].host),), inputs=inputs, quoted=reports[best])
 
 
-def gather(paths: Sequence[str], rules: tuple[str, ...] = ()) -> list[Capture]:
-    """Return a capture for each run that the files are of. Only bundles can show that there are several."""
-    # Their patterns take a while to compile.
+def _says_more(reading: "Reading", reports: dict[str, QuotedVerdict]) -> bool:
+    """Return whether a file is better evidence than the reports, which have lost their samples."""
+    if not any(report.summary for report in reports.values()):
+        return bool(reading.forms)
+    return any((reading.dumps, reading.drivers, reading.xids, reading.ras, reading.flight_record))
+
+
+def _read_all(
+    paths: Sequence[str], rules: tuple[str, ...]
+) -> tuple[list[Capture], list["Reading"], dict[str, QuotedVerdict]]:
+    """Return the bundles, the pasted files, and hangdoctor's own reports by name."""
+    # The readers' patterns take a while to compile, and `attach` needs none of them.
     from hangdoctor.formats.paste.own_reports import parse_own_report
-    from hangdoctor.importers import paste, reading
+    from hangdoctor.importers import reading
 
-    captures, readings, reports, rows = [], [], {}, load_rules(rules)
-    allowance = limits.Allowance()
+    captures, readings, reports = [], [], {}
+    rows, allowance = load_rules(rules), limits.Allowance()
     for name, data in read_files(paths, Bundles(archive.is_bundle, {archive.CAPTURE: archive.MOST_CAPTURE_BYTES})):
         if archive.is_bundle(data):
             captures.append(archive.unpack(name, data, allowance))
@@ -81,30 +100,39 @@ def gather(paths: Sequence[str], rules: tuple[str, ...] = ()) -> list[Capture]:
             reports[name] = report
         else:
             readings.append(reading.read(name, data, rows))
-    if reports and not captures:
-        # A report has lost its samples, so it cannot be joined with other evidence, and stacks or tables come first.
-        if not any(each.dumps or each.drivers or each.xids or each.ras or each.flight_record for each in readings):
-            return [_quoting(reports, [each.summary() for each in readings])]
-        readings += [reading.Reading(name, skipped=_ONLY_A_REPORT) for name in reports]
-    if not captures and not readings:
-        raise InputError(f"There is only a bundle's manifest in {listed(paths, 3)}.", "Give the whole bundle.")
-    if any(each.forms for each in readings):
-        pasted = paste.capture_of(readings)
-    elif captures:
-        pasted = Capture(CAPTURE_FORMAT, inputs=tuple(each.summary() for each in readings))
-    else:
-        raise InputError(
-            f"Nothing could be read from {listed((f'{each.name} ({each.skipped})' for each in readings), 3)}.", _FORMS
-        )
+    return captures, readings, reports
+
+
+def _by_run(captures: list[Capture], pasted: Capture) -> list[list[Capture]]:
     runs = separate_runs(captures)
     if len(runs) < 2:
-        return [merged([*captures, pasted], rules)]
+        return [[*captures, pasted]]
     # Nothing shows which of the runs pasted text is of.
     if pasted.snapshots:
-        runs.append([pasted])
+        return [*runs, [pasted]]
+    return [[*runs[0], pasted], *runs[1:]]
+
+
+def gather(paths: Sequence[str], rules: tuple[str, ...] = ()) -> list[Capture]:
+    """Return a capture for each run that the files are of. Only bundles can show that there are several."""
+    from hangdoctor.importers.paste import capture_of
+    from hangdoctor.importers.reading import Reading
+
+    captures, readings, reports = _read_all(paths, rules)
+    if reports and not captures:
+        if not any(_says_more(reading, reports) for reading in readings):
+            return [_quoting(reports, readings)]
+        readings += [Reading(name, skipped=_ONLY_A_REPORT) for name in reports]
+    if any(reading.forms for reading in readings):
+        pasted = capture_of(readings)
+    elif captures:
+        pasted = Capture(CAPTURE_FORMAT, inputs=tuple(reading.summary() for reading in readings))
+    elif readings:
+        unread = listed((f"{reading.name} ({reading.skipped})" for reading in readings), 3)
+        raise InputError(f"Nothing could be read from {unread}.", _FORMS)
     else:
-        runs[0].append(pasted)
-    return [merged(run, rules) for run in runs]
+        raise InputError(f"There is only a bundle's manifest in {listed(paths, 3)}.", "Give the whole bundle.")
+    return [merged(run, rules) for run in _by_run(captures, pasted)]
 
 
 def load(*paths: str | os.PathLike[str]) -> Capture:

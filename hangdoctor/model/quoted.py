@@ -4,7 +4,7 @@ from hangdoctor.model.culprit import Culprit
 
 
 class QuotedVerdict(Culprit, frozen=True, kw_only=True, omit_defaults=True):
-    """The verdict's keys beside the culprit's, as far as the report gives them. With no summary, it was only stacks."""
+    """The verdict's keys beside the culprit's, as far as the report gives them. With no summary, it gave none."""
 
     state: str = "unknown"
     summary: str | None = None

@@ -7,20 +7,19 @@ from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.model.verdict import Cause, CertificateKind, Confidence, State, WaitsIn
 
 _QUOTED = "this is the verdict of an earlier hangdoctor report, repeated here and not checked again"
-_IN_PART = "; this form of it leaves out some keys, such as waits_in"
-_ONLY_STACKS = "these are hangdoctor's own grouped stacks, which leave out the samples that a verdict rests on"
+_NO_VERDICT = "this is hangdoctor's own report, which leaves out the samples that a verdict rests on"
 _ASK = "get the bundle that it came with (hangdoctor-*.zip), and run: hangdoctor analyze BUNDLE"
 
 
 def _known(word: str | None, words: object, otherwise: str | None) -> Any:
-    """A later version's report may have words that this one lacks."""
+    """Return the word if it is among `words`. A later version's report may have words that this version lacks."""
     return word if word in get_args(words) else otherwise
 
 
 def quoted_verdict(said: QuotedVerdict) -> Verdict:
     advice = (Advice("next", _ASK),)
     if said.summary is None:
-        return Verdict(state="unknown", cause="unknown", summary=_ONLY_STACKS, advice=advice)
+        return Verdict(state="unknown", cause="unknown", summary=_NO_VERDICT, advice=advice)
     return Verdict(
         state=_known(said.state, State, "unknown"),
         proven=said.proven,
@@ -31,6 +30,6 @@ def quoted_verdict(said: QuotedVerdict) -> Verdict:
         confidence=_known(said.confidence, Confidence, "low"),
         culprit=Culprit(said.host, said.rank, said.pid, said.tid, said.file, said.line, said.function),
         summary=said.summary,
-        evidence=(Evidence("note", _QUOTED + ("" if said.waits_in else _IN_PART)),),
+        evidence=(Evidence("note", _QUOTED),),
         advice=advice,
     )

@@ -23,15 +23,9 @@ def keys(verdict):
     return {key: getattr(verdict, key) for key in KEYS}
 
 
-def asks_for_the_bundle(verdict):
-    return "bundle" in verdict.advice[0].text
-
-
-def assert_agrees(found, state, cause, rank):
-    # The screen names no cause for an idle job.
-    assert found.state == state and (found.cause == cause or (state, found.cause) == ("idle", None))
-    assert found.culprit.rank in (None, rank)
-    assert asks_for_the_bundle(found)
+def assert_asks_for_the_bundle(verdict):
+    assert (verdict.state, verdict.cause, verdict.culprit.rank) == ("unknown", "unknown", None)
+    assert "own report" in verdict.summary and "bundle" in verdict.advice[0].text
 
 
 @pytest.mark.parametrize("name", [*recordings.sample_names(), *recordings.names()[::3]])
@@ -42,10 +36,10 @@ def test_each_output_of_each_capture(tmp_path, name):
         assert keys(verdict_on(tmp_path, text)) == keys(verdict)
     grouped = screen.plain(stacks.stack_lines(groups))
     shown = screen.plain(screen.report(verdict, capture, 80))
-    for text in (f"{shown}\n{grouped}", page.page(verdict, capture, groups)):
-        assert_agrees(verdict_on(tmp_path, text), verdict.state, verdict.cause, verdict.culprit.rank)
+    for text in (shown, f"{shown}\n{grouped}", page.page(verdict, capture, groups)):
+        assert_asks_for_the_bundle(verdict_on(tmp_path, text))
     if any(group.python or group.native for group in groups):
-        assert_agrees(verdict_on(tmp_path, grouped), "unknown", "unknown", None)
+        assert_asks_for_the_bundle(verdict_on(tmp_path, grouped))
 
 
 @pytest.mark.parametrize("name", recordings.sample_names())
@@ -53,8 +47,10 @@ def test_the_reports_in_released_bundles(tmp_path, name):
     with zipfile.ZipFile(recordings.SAMPLES / name) as bundle:
         report, then = bundle.read("report.md").decode(), bundle.read("verdict.json").decode()
     said, found = msgspec.json.decode(then, type=hangdoctor.Verdict), verdict_on(tmp_path, report)
-    assert_agrees(found, said.state, said.cause, said.culprit.rank)
-    assert (found.culprit.rank, found.proven, found.summary) == (said.culprit.rank, said.proven, said.summary)
+    if '"state":' in report:
+        assert keys(found) == keys(said)
+    else:
+        assert_asks_for_the_bundle(found)
     assert keys(verdict_on(tmp_path, then)) == keys(said)
 
 
@@ -100,8 +96,17 @@ def test_stacks_come_before_a_report_beside_them(tmp_path, straggler):
 def test_the_other_headlines_of_an_unknown_state(tmp_path, straggler, title, keys):
     verdict = msgspec.structs.replace(straggler[0], state="unknown", **keys)
     shown = screen.plain(screen.report(verdict, recordings.load("standin-nccl-one-rank-validates.zip"), 80))
-    found = verdict_on(tmp_path, shown)
-    assert shown.startswith(title) and (found.state, found.cause) == ("unknown", keys["cause"])
+    assert shown.startswith(title)
+    assert_asks_for_the_bundle(verdict_on(tmp_path, shown))
+
+
+def test_a_log_comes_before_a_screen_beside_it(tmp_path, straggler):
+    shown = screen.plain(screen.report(straggler[0], recordings.load("standin-nccl-one-rank-validates.zip"), 80))
+    (tmp_path / "screen.txt").write_text(shown, "utf-8")
+    (tmp_path / "job.log").write_text("OSError: [Errno 37] No locks available\n")
+    capture = hangdoctor.load(tmp_path)
+    assert "No locks available" in hangdoctor.diagnose(capture).summary
+    assert [file.name for file in capture.inputs if file.skipped] == ["screen.txt"]
 
 
 def test_a_verdict_whose_keys_were_sorted(tmp_path, straggler):
