@@ -41,12 +41,12 @@ class Diagnosis:
 
     @functools.cached_property
     def work(self) -> Found | None:
-        """None unless the job advances."""
+        """Return the thread that does the job's work, or None unless the job advances."""
         return find_work(self._analysis.job, self._analysis.chain)
 
     @property
     def outlook(self) -> Outlook | None:
-        """None if there is an answer, or time cannot give one."""
+        """Return what watching on could show. None means that there is an answer, or that time cannot give one."""
         objections = [objection for objection in self._analysis.judgement.objections if objection.time_may_tell]
         if not objections:
             return None
@@ -62,8 +62,8 @@ class Diagnosis:
 
     @property
     def involved_hosts(self) -> set[str | None]:
-        """Those of the verdict's chain, and all that are tied to them. Declared progress speaks for every host."""
-        job, on_chain = self._analysis.job, {each.proc.host for each in self._analysis.chain.threads}
+        """Return the chain's hosts and all that are tied to them; or every host, if declared progress has stopped."""
+        job, on_chain = self._analysis.job, {thread.proc.host for thread in self._analysis.chain.threads}
         parts = (
             part for part in separate_jobs.separate_parts(job) if job.capture.silence or on_chain.intersection(part)
         )
@@ -97,7 +97,7 @@ class Diagnosis:
 
 
 def diagnose(capture: Capture) -> Verdict:
-    """The same capture gives the same verdict on any machine."""
+    """Return the verdict. The same capture gives the same verdict on any machine."""
     return Diagnosis(capture).verdict
 
 
@@ -112,7 +112,7 @@ def is_proven(capture: Capture) -> bool:
 
 
 def main_pids(capture: Capture) -> list[int]:
-    """The ranks, or the program itself."""
+    """Return the PIDs of the ranks, or of the program itself."""
     return [thread.proc.record.pid for thread in survey(capture).entries if thread.proc.record.pid]
 
 

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from hangdoctor.api.runs import separate_runs
 from hangdoctor.bundle import archive, limits
@@ -19,6 +19,8 @@ from hangdoctor.redact import Privacy, redacted
 if TYPE_CHECKING:
     from hangdoctor.importers.reading import Reading
 
+T = TypeVar("T")
+
 _FORMS = "Give a bundle, or the output of py-spy, pystack, faulthandler, gdb, nvidia-smi, ps or dmesg, or a job's log."
 _OWN_REPORT = "hangdoctor's own report"
 _ONLY_A_REPORT = "it is hangdoctor's own report; give its bundle"
@@ -26,8 +28,10 @@ _NOT_JOINED = "only a bundle can be joined with it, not a report"
 
 
 def read_rules(paths: Sequence[str]) -> tuple[str, ...]:
+    if not paths:
+        return ()
     texts = []
-    for name, data in read_files(paths) if paths else ():
+    for name, data in read_files(paths):
         if (text := decode(data)) is None:
             raise InputError(f"{name} is binary.", "A rules file is TOML text.")
         parse_rules(text, name)
@@ -35,30 +39,38 @@ def read_rules(paths: Sequence[str]) -> tuple[str, ...]:
     return tuple(texts)
 
 
+def _first(values: Iterable[T | None]) -> T | None:
+    return next(filter(None, values), None)
+
+
 def _quoted(captures: Sequence[Capture]) -> QuotedVerdict | None:
     """Return the verdict of a bundle that was made from a report, unless there is real evidence beside it."""
     if any(snapshot.processes or snapshot.driver for capture in captures for snapshot in capture.snapshots):
         return None
-    return next((capture.quoted for capture in captures if capture.quoted), None)
+    return _first(capture.quoted for capture in captures)
+
+
+def _longest_timeout_s(captures: Sequence[Capture]) -> float:
+    watched = (capture for capture in captures if any(snapshot.live for snapshot in capture.snapshots))
+    return max((capture.timeout_s for capture in watched), default=DEFAULT_TIMEOUT_S)
 
 
 def merged(captures: Sequence[Capture], rules: tuple[str, ...] = ()) -> Capture:
     """Return the captures as one. A snapshot that is in several of them is taken once."""
     every = [snapshot for capture in captures for snapshot in capture.snapshots]
     snapshots = {(snapshot.host, snapshot.started_at or id(snapshot)): snapshot for snapshot in every}
-    watched = [capture for capture in captures if any(snapshot.live for snapshot in capture.snapshots)]
     reached = {snapshot.host for snapshot in every}
     return Capture(
         CAPTURE_FORMAT,
         tuple(snapshots.values()),
         gaps=tuple(gap for capture in captures for gap in capture.gaps if gap.host not in reached),
         inputs=tuple(file for capture in captures for file in capture.inputs),
-        silence=next((capture.silence for capture in captures if capture.silence), None),
+        silence=_first(capture.silence for capture in captures),
         rules=tuple(dict.fromkeys((*rules, *(text for capture in captures for text in capture.rules)))),
         removed=dict(sum((Counter(capture.removed) for capture in captures), Counter())),
-        history=next((capture.history for capture in captures if capture.history), None),
+        history=_first(capture.history for capture in captures),
         quoted=_quoted(captures),
-        timeout_s=max((capture.timeout_s for capture in watched), default=DEFAULT_TIMEOUT_S),
+        timeout_s=_longest_timeout_s(captures),
         ended=any(capture.ended for capture in captures),
     )
 

@@ -1,92 +1,93 @@
 """Joins captures made minutes apart into one long window, so that attach's analysis judges the whole of it."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 from msgspec.structs import replace
 
 from hangdoctor.model import Capture, Process, Snapshot, StackTable, Task, TaskSample, Thread, ThreadSample
+
+Sample = TypeVar("Sample", ThreadSample, TaskSample)
 
 # The first sample of a stall and the latest few are kept, so that memory stays flat however long it lasts.
 _KEPT = 6
 _SAME_START_S = 5
 
 
-def _renumbered(sample: ThreadSample, index: int, snapshot: Snapshot, table: StackTable) -> ThreadSample:
-    stack, native, kernel = (
-        None if at is None else table.add(snapshot.stacks[at]) for at in (sample.stack, sample.native, sample.kernel)
-    )
-    return replace(sample, index=index, stack=stack, native=native, kernel=kernel)
+class _Merger:
+    """Puts a later snapshot's samples after the kept ones of an earlier snapshot, with one table of stacks."""
 
+    def __init__(self, earlier: Snapshot, later: Snapshot) -> None:
+        self._earlier, self._later = earlier, later
+        self._gap_s = (later.started_at or 0) - (earlier.started_at or 0)
+        self._table = StackTable()
+        indexes = sorted({sample.index for process in earlier.processes for sample in process.samples})
+        kept = indexes[:1] + indexes[1:][1 - _KEPT :]
+        self._new_index = {index: position for position, index in enumerate(kept)}
 
-def _is_same_process(old: Process, new: Process, gap_s: float) -> bool:
-    """PIDs are reused, so its age must have grown by the time that has passed."""
-    if not (old.samples and new.samples) or old.age_s is None or new.age_s is None:
-        return False
-    passed_s = gap_s + (new.samples[-1].at_s or 0) - (old.samples[-1].at_s or 0)
-    return abs(new.age_s - old.age_s - passed_s) < _SAME_START_S
+    def _moved(self, sample: Sample, index: int, snapshot: Snapshot) -> Sample:
+        """Return the sample with a new index, and with its stacks in the joint table."""
+        names = ("stack", "native", "kernel") if isinstance(sample, ThreadSample) else ("stack",)
+        numbers = {name: getattr(sample, name) for name in names if getattr(sample, name) is not None}
+        stacks = {name: self._table.add(snapshot.stacks[number]) for name, number in numbers.items()}
+        return replace(sample, index=index, **stacks)
 
+    def _samples(self, old: Sequence[Sample], new: Sequence[Sample]) -> tuple[Sample, ...]:
+        samples = []
+        for sample in old:
+            if sample.index in self._new_index:
+                samples.append(self._moved(sample, self._new_index[sample.index], self._earlier))
+        samples += [self._moved(sample, sample.index + len(self._new_index), self._later) for sample in new]
+        return tuple(samples)
 
-def _merge_snapshots(earlier: Snapshot, later: Snapshot) -> Snapshot:
-    gap_s, table = (later.started_at or 0) - (earlier.started_at or 0), StackTable()
-    before = {process.pid: process for process in earlier.processes}
-    indexes = sorted({sample.index for process in earlier.processes for sample in process.samples})
-    kept = {index: at for at, index in enumerate(indexes[:1] + indexes[1:][1 - _KEPT :])}
-
-    def thread(new: Thread, old: Thread | None) -> Thread:
-        first = (
-            _renumbered(each, kept[each.index], earlier, table)
-            for each in (old.samples if old else ())
-            if each.index in kept
+    def _threads(self, old: Process, new: Process) -> tuple[Thread, ...]:
+        before = {thread.tid: thread.samples for thread in old.threads}
+        return tuple(
+            replace(thread, samples=self._samples(before.get(thread.tid, ()), thread.samples)) for thread in new.threads
         )
-        return replace(
-            new, samples=(*first, *(_renumbered(each, each.index + len(kept), later, table) for each in new.samples))
-        )
 
-    def task(new: Task | None, old: Task | None) -> Task | None:
-        """One that has ended since is kept, since that is progress."""
+    def _tasks(self, old: Process, new: Process) -> tuple[Task, ...]:
+        """Return the tasks of both. A task that has ended since is kept, because its end is progress."""
+        before = {(task.address, task.name): task for task in old.tasks}
+        now = {(task.address, task.name): task for task in new.tasks}
+        tasks = []
+        for key, task in (before | now).items():
+            old_samples = before[key].samples if key in before else ()
+            if samples := self._samples(old_samples, task.samples if key in now else ()):
+                tasks.append(replace(task, samples=samples))
+        return tuple(tasks)
 
-        def moved(sample: TaskSample, index: int, snapshot: Snapshot) -> TaskSample:
-            stack = None if sample.stack is None else table.add(snapshot.stacks[sample.stack])
-            return replace(sample, index=index, stack=stack)
+    def _is_same_process(self, old: Process, new: Process) -> bool:
+        """Return whether its age has grown by the time that has passed. A PID alone may have been reused."""
+        if not (old.samples and new.samples):
+            return False
+        if old.age_s is None or new.age_s is None:
+            return False
+        passed_s = self._gap_s + (new.samples[-1].at_s or 0) - (old.samples[-1].at_s or 0)
+        return abs(new.age_s - old.age_s - passed_s) < _SAME_START_S
 
-        samples = [
-            moved(each, kept[each.index], earlier) for each in (old.samples if old else ()) if each.index in kept
-        ]
-        samples += [moved(each, each.index + len(kept), later) for each in (new.samples if new else ())]
-        return replace(either, samples=tuple(samples)) if samples and (either := new or old) else None
+    def _process(self, old: Process | None, new: Process) -> Process:
+        if old is None or not self._is_same_process(old, new):
+            old = Process()
+        kept = (sample for sample in old.samples if sample.index in self._new_index)
+        samples = [replace(sample, index=self._new_index[sample.index]) for sample in kept]
+        for sample in new.samples:
+            at_s = (sample.at_s or 0) + self._gap_s
+            samples.append(replace(sample, index=sample.index + len(self._new_index), at_s=at_s))
+        return replace(new, samples=tuple(samples), threads=self._threads(old, new), tasks=self._tasks(old, new))
 
-    def tasks(new: Process, old: Process) -> tuple[Task, ...]:
-        now, then = ({(each.address, each.name): each for each in process.tasks} for process in (new, old))
-        return tuple(filter(None, (task(now.get(key), then.get(key)) for key in then | now)))
-
-    def process(new: Process) -> Process:
-        old = before.get(new.pid)
-        old = old if old and _is_same_process(old, new, gap_s) else Process()
-        threads = {each.tid: each for each in old.threads}
-        samples = (
-            *(replace(each, index=kept[each.index]) for each in old.samples if each.index in kept),
-            *(replace(each, index=each.index + len(kept), at_s=(each.at_s or 0) + gap_s) for each in new.samples),
-        )
-        joined = tuple(thread(each, threads.get(each.tid)) for each in new.threads)
-        return replace(new, samples=samples, threads=joined, tasks=tasks(new, old))
-
-    processes = tuple(map(process, later.processes))
-    places = {(frame.file, frame.line) for stack in table.stacks() for frame in stack}
-    sources = {
-        (each.file, each.line): each for each in (*earlier.sources, *later.sources) if (each.file, each.line) in places
-    }
-    return replace(
-        later,
-        started_at=earlier.started_at,
-        processes=processes,
-        stacks=table.stacks(),
-        sources=tuple(sources.values()),
-    )
+    def snapshot(self) -> Snapshot:
+        earlier, later = self._earlier, self._later
+        before = {process.pid: process for process in earlier.processes}
+        processes = tuple(self._process(before.get(process.pid), process) for process in later.processes)
+        stacks = self._table.stacks()
+        places = {(frame.file, frame.line) for stack in stacks for frame in stack}
+        lines = {(line.file, line.line): line for line in (*earlier.sources, *later.sources)}
+        sources = tuple(line for place, line in lines.items() if place in places)
+        return replace(later, started_at=earlier.started_at, processes=processes, stacks=stacks, sources=sources)
 
 
 def merge_captures(earlier: Capture | None, later: Capture) -> Capture:
-    before = {each.host: each for each in earlier.snapshots} if earlier else {}
-    return replace(
-        later,
-        snapshots=tuple(
-            _merge_snapshots(before[each.host], each) if each.host in before else each for each in later.snapshots
-        ),
-    )
+    before = {snapshot.host: snapshot for snapshot in earlier.snapshots} if earlier else {}
+    merged = (_Merger(before[new.host], new).snapshot() if new.host in before else new for new in later.snapshots)
+    return replace(later, snapshots=tuple(merged))

@@ -84,17 +84,19 @@ def scan() -> Scan:
 
 
 def check() -> list["Check"]:
-    """Whether this host and user have what attach needs."""
+    """Return whether this host and user have what attach needs."""
     from hangdoctor.observe.preflight import checks
 
     return checks()
 
 
 def only_gpu_job() -> list[int]:
-    """The caller's own; root's are everybody's."""
+    """Return the PIDs of the caller's only GPU job. For root with no job of its own, everybody's jobs count."""
     driver, jobs = gpu_jobs.find()
     user = int(os.environ.get("SUDO_UID") or os.getuid())
-    own = [job for job in jobs if job.user == user] or (jobs if os.geteuid() == 0 else [])
+    own = [job for job in jobs if job.user == user]
+    if not own and os.geteuid() == 0:
+        own = jobs
     if len(own) == 1:
         return own[0].pids
     if own:
@@ -102,9 +104,8 @@ def only_gpu_job() -> list[int]:
         lines = (f"hangdoctor attach {job.pids[0]}    # {shortened(job.command, 80)}" for job in own[:32])
         rows = "".join("\n  " + line.replace("\n", " ") for line in lines)
         raise UsageError(f"There are {len(own)} GPU jobs.", f"Name one:{rows}")
-    why = driver.absent or (
-        f"{driver.stalled_call} did not return" if driver.stalled_call else "none of your processes is on a GPU"
-    )
-    raise (TargetError if driver.stalled_call else UsageError)(
-        f"No GPU job was found: {why}.", "Name the job: hangdoctor attach PID."
-    )
+    remedy = "Name the job: hangdoctor attach PID."
+    if driver.stalled_call:
+        why = driver.absent or f"{driver.stalled_call} did not return"
+        raise TargetError(f"No GPU job was found: {why}.", remedy)
+    raise UsageError(f"No GPU job was found: {driver.absent or 'none of your processes is on a GPU'}.", remedy)

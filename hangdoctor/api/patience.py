@@ -52,14 +52,14 @@ class Source(Protocol):
     """Where the later captures come from."""
 
     def capture(self, options: Options) -> Capture:
-        """Raises JobEndedError if nothing of the job is left."""
+        """Return a new capture, or raise JobEndedError if nothing of the job is left."""
 
     def signs(self, outlook: "Outlook") -> object:
         """Return something that is cheap to read, and differs once there is more to see."""
 
 
 class Onlooker:
-    """Is told how the watching goes. This one ignores it."""
+    """Is told how the watching goes. This base class does nothing with that."""
 
     def begins(self, so_far: Capture, longest_s: float) -> None: ...
     def goes_on(self, watched_s: float, longest_s: float) -> None: ...
@@ -75,7 +75,7 @@ def _outlook(capture: Capture) -> "Outlook | None":
         return None
 
 
-class _Vigil:
+class _Watching:
     def __init__(
         self, first: Capture, source: Source, options: Options, patience: Patience, onlooker: Onlooker
     ) -> None:
@@ -116,7 +116,7 @@ class _Vigil:
                 return False
         return True
 
-    def _look_again(self, outlook: "Outlook", last_start_s: float) -> None:
+    def _capture_again(self, outlook: "Outlook", last_start_s: float) -> None:
         due_s = last_start_s
         if outlook.due_s is not None:
             is_an_age = not (outlook.is_timer or outlook.is_pause)
@@ -134,14 +134,14 @@ class _Vigil:
         fresh = replace(self._source.capture(options), rules=self.capture.rules, timeout_s=self.capture.timeout_s)
         self.capture = merge_captures(self.capture, fresh)
 
-    def keep(self) -> None:
+    def go_on(self) -> None:
         has_begun = False
         while (outlook := _outlook(self.capture)) and (last_start_s := self._last_start_s(outlook)) is not None:
             if not has_begun:
                 has_begun = True
                 self._onlooker.begins(self.capture, last_start_s + _LATER_WINDOW_S)
             try:
-                self._look_again(outlook, last_start_s)
+                self._capture_again(outlook, last_start_s)
             except JobEndedError:
                 self.capture = replace(self.capture, ended=True)
             except HangdoctorError as error:
@@ -153,8 +153,10 @@ def watch_until_known(
     first: Capture, source: Source, options: Options, patience: Patience, onlooker: Onlooker | None = None
 ) -> Capture:
     """Return the first capture, joined with as many later ones as it takes. Ctrl-C returns what there is so far."""
-    vigil = _Vigil(replace(first, timeout_s=patience.timeout_s), source, options, patience, onlooker or Onlooker())
+    watching = _Watching(
+        replace(first, timeout_s=patience.timeout_s), source, options, patience, onlooker or Onlooker()
+    )
     if patience.watches_on:
         with contextlib.suppress(KeyboardInterrupt):
-            vigil.keep()
-    return vigil.capture
+            watching.go_on()
+    return watching.capture

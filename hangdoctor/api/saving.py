@@ -35,9 +35,9 @@ class Packed(NamedTuple):
 
 class Saved(NamedTuple):
     bundled: Diagnosis
-    """That of the bundle's own capture. All that is passed on comes from this one."""
+    """The diagnosis of the bundle's own capture, from which all that is passed on comes."""
     owners: Diagnosis
-    """That of all that was read, less its secrets. It is for the owner's terminal."""
+    """The diagnosis of all that was read, less its secrets, for the owner's terminal."""
 
     @property
     def capture(self) -> Capture:
@@ -49,7 +49,7 @@ class Saved(NamedTuple):
 
 
 def _default_name(capture: Capture) -> str:
-    pid = next((f"-{each.targets[0]}" for each in capture.snapshots if each.targets), "")
+    pid = next((f"-{host.targets[0]}" for host in capture.snapshots if host.targets), "")
     return f"hangdoctor-{time.strftime('%Y%m%d-%H%M%S')}{pid}.zip"
 
 

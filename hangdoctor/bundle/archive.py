@@ -19,6 +19,7 @@ REPORTS = ("report.md", "report.html", "verdict.json", "stacks.txt", "contents.t
 CONTENTS_TITLE = "hangdoctor: the text in this bundle"
 MOST_CAPTURE_BYTES = 768 * MIB
 _PART_BYTES = 4 * MIB
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError, msgspec.DecodeError)
 
 
 class _Versioned(msgspec.Struct):
@@ -31,7 +32,7 @@ def pack(capture: Capture, reports: dict[str, str]) -> bytes:
     manifest = {
         "format": capture.format,
         "hangdoctor": __version__,
-        "py_spy": next((each.machine.py_spy for each in capture.snapshots if each.machine.py_spy), None),
+        "py_spy": next((host.machine.py_spy for host in capture.snapshots if host.machine.py_spy), None),
         "written": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "members": {name: len(data) for name, data in members.items()},
         "removed": capture.removed,
@@ -48,10 +49,10 @@ def is_zip(data: bytes) -> bool:
 
 
 def is_bundle(data: bytes) -> bool:
-    """A zip file of one bundle's members and nothing else, perhaps in a folder."""
+    """Return whether this is a zip file of one bundle's members and nothing else, perhaps in a folder."""
     try:
         paths = zipfile.ZipFile(io.BytesIO(data)).namelist() if is_zip(data) else []
-    except (zipfile.BadZipFile, RuntimeError, ValueError, OverflowError):
+    except _DAMAGE:
         return False
     names = [path.rpartition("/")[2] for path in paths if not path.endswith("/")]
     return names.count(MANIFEST) == 1 and all(name in (MANIFEST, CAPTURE, *REPORTS) for name in names)
@@ -66,7 +67,7 @@ def is_list_of_contents(data: bytes) -> bool:
 
 
 def is_capture(data: bytes) -> bool:
-    """capture.json, from a bundle that a browser has unpacked, and an editor may have indented."""
+    """Return whether this is a capture.json, as a browser unpacks it and an editor may have indented it."""
     return bool(re.match(rb'\{\s*"format": ?[^,]*,\s*"snapshots":', data[:80]))
 
 
@@ -88,16 +89,17 @@ def _decoded(name: str, data: bytes) -> Capture:
 
 
 def _check_format(name: str, data: bytes) -> None:
-    if (found := msgspec.json.decode(data, type=_Versioned).format) > CAPTURE_FORMAT:
+    number = msgspec.json.decode(data, type=_Versioned).format
+    if number > CAPTURE_FORMAT:
         raise InputError(
-            f"{name} has format {found}, from a newer hangdoctor; version {__version__} reads up to {CAPTURE_FORMAT}.",
+            f"{name} has format {number}, from a newer hangdoctor; version {__version__} reads up to {CAPTURE_FORMAT}.",
             "Upgrade hangdoctor.",
         )
 
 
 def _member(name: str, archive: zipfile.ZipFile, member: str, limit: int, allowance: limits.Allowance) -> bytes:
     # A bundle that was unpacked and zipped again has its members in a folder.
-    info = next((each for each in archive.infolist() if each.filename.rpartition("/")[2] == member), None)
+    info = next((info for info in archive.infolist() if info.filename.rpartition("/")[2] == member), None)
     if info is None:
         raise InputError(f"{name} is not a whole bundle: it has no {member}.", "Ask for the bundle again.")
     # zipfile bounds what it inflates at a time for deflate alone.
@@ -120,13 +122,5 @@ def unpack(name: str, data: bytes, allowance: limits.Allowance | None = None) ->
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             _check_format(name, _member(name, archive, MANIFEST, MIB, allowance))
             return _decoded(name, _member(name, archive, CAPTURE, MOST_CAPTURE_BYTES, allowance))
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        RuntimeError,
-        ValueError,
-        OverflowError,
-        msgspec.DecodeError,
-    ) as error:
+    except _DAMAGE as error:
         raise InputError(f"{name} is damaged or cut short: {error}.", "Fetch it again.") from None

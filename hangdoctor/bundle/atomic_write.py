@@ -19,7 +19,7 @@ def _cannot_write(target: str, why: object) -> OutputError:
 
 
 def write(data: bytes, target: str, default_name: str) -> str:
-    """Returns the new file's path. `target` is that path, or a folder in which it gets `default_name`."""
+    """Return the new file's path. `target` is that path, or a folder in which it gets `default_name`."""
     if on_linux():
         return _write_in_a_child(data, target, default_name)
     try:

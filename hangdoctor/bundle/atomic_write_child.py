@@ -15,7 +15,7 @@ from hangdoctor.system.child_main import Step
 from hangdoctor.system.libc import outlive_parent
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
-_MOST_STEPS = 256
+_MOST_PATH_PARTS = 256
 
 
 class Result(NamedTuple):
@@ -44,23 +44,25 @@ def _link(folder: int, source: str, name: str) -> None:
 
 
 def _open_folder(path: str) -> int:
-    """Root follows no symlink that another user has made: it could lead anywhere."""
+    """Return a descriptor of the folder. Root follows no symlink of another user's, which could lead anywhere."""
     if os.geteuid():
         return os.open(path or ".", os.O_PATH | os.O_DIRECTORY)
     trusted = (0, int(os.environ["SUDO_UID"]) if os.environ.get("SUDO_UID", "").isdecimal() else 0)
     folder, parts = os.open("/" if path.startswith("/") else ".", os.O_PATH), path.split("/")
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MOST_PATH_PARTS):
         if not parts:
             return folder
         entry = os.open(parts.pop(0) or ".", os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-        found = os.fstat(entry)
-        if not stat.S_ISLNK(found.st_mode):
+        status = os.fstat(entry)
+        if not stat.S_ISLNK(status.st_mode):
             folder = entry
-        elif found.st_uid not in trusted:
+        elif status.st_uid not in trusted:
             raise PermissionError(errno.EPERM, "the way to it leads through another user's symlink")
         else:
             target = os.readlink("", dir_fd=entry)
-            folder, parts = os.open("/", os.O_PATH) if target.startswith("/") else folder, target.split("/") + parts
+            parts = target.split("/") + parts
+            if target.startswith("/"):
+                folder = os.open("/", os.O_PATH)
     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
 
 
@@ -73,7 +75,7 @@ def _make_folder(path: str) -> None:
 
 
 def _create(target: str, default_name: str, data: bytes) -> str:
-    """`target` is a file, or a folder to which a free name is added."""
+    """Return the new file's path. `target` is that path, or a folder in which the file gets a free name."""
     if target.endswith("/"):
         _make_folder(target)
     where, names = candidates(target, default_name)
@@ -98,7 +100,7 @@ def _create(target: str, default_name: str, data: bytes) -> str:
 
 
 def write(target: bytes, default_name: bytes, data: bytes) -> Iterator[Result | Step]:
-    """Paths travel as bytes, since the child's encoding may differ from its parent's."""
+    """Write the bundle. Paths travel as bytes, since the child's encoding may differ from its parent's."""
     yield Step("writing the bundle")
     # All the data is here, and an end in mid-write could leave a part of it behind.
     outlive_parent()

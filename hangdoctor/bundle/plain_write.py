@@ -6,7 +6,7 @@ _MOST_NUMBERED_NAMES = 100
 
 
 def candidates(target: str, default_name: str) -> tuple[str, list[str]]:
-    """The folder, and the names to try in it. `target` is a file, or a folder to which a free name is added."""
+    """Return the folder, and the names to try in it. `target` is a file, or a folder that gets a free name."""
     if not os.path.isdir(target):
         return os.path.dirname(target), [os.path.basename(target)]
     return target, [default_name, *(default_name.replace(".zip", f"-{n}.zip") for n in range(2, _MOST_NUMBERED_NAMES))]

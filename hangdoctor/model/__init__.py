@@ -1,189 +1,98 @@
-"""The data that flows from observation to verdict."""
+"""The data that flows from observation to verdict. `X as X` marks a name as exported."""
 
-from hangdoctor.model.capture import (
-    CAPTURE_FORMAT,
-    DEFAULT_TIMEOUT_S,
-    LOCK_HOLDERS,
-    UNTRACEABLE,
-    Capture,
-    CompileCache,
-    Gap,
-    GapKind,
-    Guard,
-    Input,
-    Log,
-    Loop,
-    LoopKind,
-    Machine,
-    Snapshot,
-    SourceLine,
-    StackTable,
-)
-from hangdoctor.model.checkpoint import Checkpoint
-from hangdoctor.model.collectives import (
-    IN_MEMORY,
-    Collective,
-    FlightRecord,
-    ProcessGroup,
-    RasCommunicator,
-    RasCount,
-    RasRank,
-    RecordSource,
-    Runs,
-    as_runs,
-    count_ranks,
-)
-from hangdoctor.model.culprit import Culprit
-from hangdoctor.model.gpu import Driver, Gpu, GpuHolder, GpuSample, HolderKind, Xid
-from hangdoctor.model.history import History, Silence, StepSource, Trigger, Work
-from hangdoctor.model.infiniband import Port, PortSample
-from hangdoctor.model.process import (
-    Await,
-    Exit,
-    FileKind,
-    Frame,
-    FrameState,
-    HeldSemaphore,
-    LockKind,
-    LockWait,
-    OpenFile,
-    Part,
-    Party,
-    PartyKind,
-    Process,
-    ProcessSample,
-    RankState,
-    Socket,
-    SocketState,
-    Stack,
-    SystemCall,
-    Task,
-    TaskSample,
-    Thread,
-    ThreadSample,
-    Value,
-    iterator_name,
-)
-from hangdoctor.model.schedulers import PoolDemand, PoolMember, PoolPart, PoolResource, PoolStatus, PoolTask, PoolWork
-from hangdoctor.model.verdict import (
-    EXIT_CODES,
-    VERDICT_FORMAT,
-    Advice,
-    Cause,
-    CertificateKind,
-    Confidence,
-    Evidence,
-    GpuReport,
-    HolderReport,
-    HolderStatus,
-    LastCheckpoint,
-    Link,
-    OtherHang,
-    PendingCollective,
-    RankCall,
-    RankGroup,
-    Scan,
-    StackGroup,
-    State,
-    Verdict,
-    WaitsIn,
-)
-
-__all__ = [
-    "CAPTURE_FORMAT",
-    "DEFAULT_TIMEOUT_S",
-    "EXIT_CODES",
-    "IN_MEMORY",
-    "LOCK_HOLDERS",
-    "UNTRACEABLE",
-    "VERDICT_FORMAT",
-    "Advice",
-    "Await",
-    "Capture",
-    "Cause",
-    "CertificateKind",
-    "Checkpoint",
-    "Collective",
-    "CompileCache",
-    "Confidence",
-    "Culprit",
-    "Driver",
-    "Evidence",
-    "Exit",
-    "FileKind",
-    "FlightRecord",
-    "Frame",
-    "FrameState",
-    "Gap",
-    "GapKind",
-    "Gpu",
-    "GpuHolder",
-    "GpuReport",
-    "GpuSample",
-    "Guard",
-    "HeldSemaphore",
-    "History",
-    "HolderKind",
-    "HolderReport",
-    "HolderStatus",
-    "Input",
-    "LastCheckpoint",
-    "Link",
-    "LockKind",
-    "LockWait",
-    "Log",
-    "Loop",
-    "LoopKind",
-    "Machine",
-    "OpenFile",
-    "OtherHang",
-    "Part",
-    "Party",
-    "PartyKind",
-    "PendingCollective",
-    "PoolDemand",
-    "PoolMember",
-    "PoolPart",
-    "PoolResource",
-    "PoolStatus",
-    "PoolTask",
-    "PoolWork",
-    "Port",
-    "PortSample",
-    "Process",
-    "ProcessGroup",
-    "ProcessSample",
-    "RankCall",
-    "RankGroup",
-    "RankState",
-    "RasCommunicator",
-    "RasCount",
-    "RasRank",
-    "RecordSource",
-    "Runs",
-    "Scan",
-    "Silence",
-    "Snapshot",
-    "Socket",
-    "SocketState",
-    "SourceLine",
-    "Stack",
-    "StackGroup",
-    "StackTable",
-    "State",
-    "StepSource",
-    "SystemCall",
-    "Task",
-    "TaskSample",
-    "Thread",
-    "ThreadSample",
-    "Trigger",
-    "Value",
-    "Verdict",
-    "WaitsIn",
-    "Work",
-    "Xid",
-    "as_runs",
-    "count_ranks",
-    "iterator_name",
-]
+from hangdoctor.model.capture import CAPTURE_FORMAT as CAPTURE_FORMAT
+from hangdoctor.model.capture import DEFAULT_TIMEOUT_S as DEFAULT_TIMEOUT_S
+from hangdoctor.model.capture import LOCK_HOLDERS as LOCK_HOLDERS
+from hangdoctor.model.capture import UNTRACEABLE as UNTRACEABLE
+from hangdoctor.model.capture import Capture as Capture
+from hangdoctor.model.capture import CompileCache as CompileCache
+from hangdoctor.model.capture import Gap as Gap
+from hangdoctor.model.capture import GapKind as GapKind
+from hangdoctor.model.capture import Guard as Guard
+from hangdoctor.model.capture import Input as Input
+from hangdoctor.model.capture import Log as Log
+from hangdoctor.model.capture import Loop as Loop
+from hangdoctor.model.capture import LoopKind as LoopKind
+from hangdoctor.model.capture import Machine as Machine
+from hangdoctor.model.capture import Snapshot as Snapshot
+from hangdoctor.model.capture import SourceLine as SourceLine
+from hangdoctor.model.capture import StackTable as StackTable
+from hangdoctor.model.checkpoint import Checkpoint as Checkpoint
+from hangdoctor.model.collectives import IN_MEMORY as IN_MEMORY
+from hangdoctor.model.collectives import Collective as Collective
+from hangdoctor.model.collectives import FlightRecord as FlightRecord
+from hangdoctor.model.collectives import ProcessGroup as ProcessGroup
+from hangdoctor.model.collectives import RasCommunicator as RasCommunicator
+from hangdoctor.model.collectives import RasCount as RasCount
+from hangdoctor.model.collectives import RasRank as RasRank
+from hangdoctor.model.collectives import RecordSource as RecordSource
+from hangdoctor.model.collectives import Runs as Runs
+from hangdoctor.model.collectives import as_runs as as_runs
+from hangdoctor.model.collectives import count_ranks as count_ranks
+from hangdoctor.model.culprit import Culprit as Culprit
+from hangdoctor.model.gpu import Driver as Driver
+from hangdoctor.model.gpu import Gpu as Gpu
+from hangdoctor.model.gpu import GpuHolder as GpuHolder
+from hangdoctor.model.gpu import GpuSample as GpuSample
+from hangdoctor.model.gpu import HolderKind as HolderKind
+from hangdoctor.model.gpu import Xid as Xid
+from hangdoctor.model.history import History as History
+from hangdoctor.model.history import Silence as Silence
+from hangdoctor.model.history import StepSource as StepSource
+from hangdoctor.model.history import Trigger as Trigger
+from hangdoctor.model.history import Work as Work
+from hangdoctor.model.infiniband import Port as Port
+from hangdoctor.model.infiniband import PortSample as PortSample
+from hangdoctor.model.process import Await as Await
+from hangdoctor.model.process import Exit as Exit
+from hangdoctor.model.process import FileKind as FileKind
+from hangdoctor.model.process import Frame as Frame
+from hangdoctor.model.process import FrameState as FrameState
+from hangdoctor.model.process import HeldSemaphore as HeldSemaphore
+from hangdoctor.model.process import LockKind as LockKind
+from hangdoctor.model.process import LockWait as LockWait
+from hangdoctor.model.process import OpenFile as OpenFile
+from hangdoctor.model.process import Part as Part
+from hangdoctor.model.process import Party as Party
+from hangdoctor.model.process import PartyKind as PartyKind
+from hangdoctor.model.process import Process as Process
+from hangdoctor.model.process import ProcessSample as ProcessSample
+from hangdoctor.model.process import RankState as RankState
+from hangdoctor.model.process import Socket as Socket
+from hangdoctor.model.process import SocketState as SocketState
+from hangdoctor.model.process import Stack as Stack
+from hangdoctor.model.process import SystemCall as SystemCall
+from hangdoctor.model.process import Task as Task
+from hangdoctor.model.process import TaskSample as TaskSample
+from hangdoctor.model.process import Thread as Thread
+from hangdoctor.model.process import ThreadSample as ThreadSample
+from hangdoctor.model.process import Value as Value
+from hangdoctor.model.process import iterator_name as iterator_name
+from hangdoctor.model.schedulers import PoolDemand as PoolDemand
+from hangdoctor.model.schedulers import PoolMember as PoolMember
+from hangdoctor.model.schedulers import PoolPart as PoolPart
+from hangdoctor.model.schedulers import PoolResource as PoolResource
+from hangdoctor.model.schedulers import PoolStatus as PoolStatus
+from hangdoctor.model.schedulers import PoolTask as PoolTask
+from hangdoctor.model.schedulers import PoolWork as PoolWork
+from hangdoctor.model.verdict import EXIT_CODES as EXIT_CODES
+from hangdoctor.model.verdict import VERDICT_FORMAT as VERDICT_FORMAT
+from hangdoctor.model.verdict import Advice as Advice
+from hangdoctor.model.verdict import Cause as Cause
+from hangdoctor.model.verdict import CertificateKind as CertificateKind
+from hangdoctor.model.verdict import Confidence as Confidence
+from hangdoctor.model.verdict import Evidence as Evidence
+from hangdoctor.model.verdict import GpuReport as GpuReport
+from hangdoctor.model.verdict import HolderReport as HolderReport
+from hangdoctor.model.verdict import HolderStatus as HolderStatus
+from hangdoctor.model.verdict import LastCheckpoint as LastCheckpoint
+from hangdoctor.model.verdict import Link as Link
+from hangdoctor.model.verdict import OtherHang as OtherHang
+from hangdoctor.model.verdict import PendingCollective as PendingCollective
+from hangdoctor.model.verdict import RankCall as RankCall
+from hangdoctor.model.verdict import RankGroup as RankGroup
+from hangdoctor.model.verdict import Scan as Scan
+from hangdoctor.model.verdict import StackGroup as StackGroup
+from hangdoctor.model.verdict import State as State
+from hangdoctor.model.verdict import Verdict as Verdict
+from hangdoctor.model.verdict import WaitsIn as WaitsIn

@@ -18,7 +18,7 @@ class GpuSample(Record, frozen=True):
     clock_events: int | None = None
     temperature_c: int | None = None
     used_percent: int | None = None
-    """Of its memory, where the amount is not given."""
+    """The share of its memory in use, where the amount is not given."""
 
 
 class GpuHolder(Record, frozen=True):
@@ -28,7 +28,7 @@ class GpuHolder(Record, frozen=True):
     """May be a PID of the host, a thread id, or a process that is gone."""
     pid: int | None = None
     gone: bool = False
-    """Only where the id can be trusted to be ours and names no process."""
+    """The process has ended. That is known only where the id belongs to our PID namespace."""
     kind: HolderKind = "compute"
     name: str | None = None
     used_bytes: int | None = None

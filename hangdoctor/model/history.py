@@ -1,4 +1,4 @@
-"""What a watchdog knows that one look cannot: which thread and counter did the work, and until when."""
+"""What a watchdog knows that one check cannot: which thread and counter did the work, and until when."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from hangdoctor.model.record import Record
 
 Trigger = Literal[
     "timeout",  # nothing has moved for the timeout
-    "step",  # the step has stood while something else moves
+    "step",  # the step has not changed while something else moves
     "silence",  # declared progress is missing, but the job's own step moves, or none was ever declared
     "member",  # one process is hung while the rest of the job goes on
     "collective",  # a collective is about to time out
@@ -16,7 +16,7 @@ Trigger = Literal[
 
 
 class StepSource(Record, frozen=True):
-    """Something that changes with each of the job's steps, and that can be read without a look."""
+    """Something that changes with each of the job's steps, and that can be read without a capture."""
 
     kind: Literal["counter", "collectives", "requests"]
     host: str | None
@@ -28,13 +28,13 @@ class StepSource(Record, frozen=True):
     depth: int = 0
     function: str = ""
     name: str = ""
-    """These three are as in the counter's `Value`."""
+    """`depth`, `function` and `name` find the counter, as in its `Value`."""
     lines: tuple[int, int] | None = None
-    """Those of the loop that its frame stood in."""
+    """The first and last line of the loop that the counter's frame was in."""
 
 
 class Work(Record, frozen=True):
-    """What a look at a healthy job showed."""
+    """What a check of a healthy job showed."""
 
     host: str | None
     pid: int
@@ -55,14 +55,14 @@ class Silence(Record, frozen=True):
 class History(Record, frozen=True):
     trigger: Trigger
     stood_s: float | None = None
-    """None for a job that has died, where its last look was from before the stall."""
+    """None for a job that has died, where its last check was from before the stall."""
     work: Work | None = None
     step: StepSource | None = None
     value: int | None = None
-    """The step's."""
+    """The step counter's last value."""
     longest_pause_s: float | None = None
-    """Between two steps. Only where the timeout was learned from it."""
+    """The longest time between two steps. Only where the timeout was learned from it."""
     silence: Silence | None = None
-    """Declared progress that is missing, and that shows no hang. One that does is the capture's own `silence`."""
+    """Declared progress that is missing without showing a hang. Where it shows one, it is the capture's `silence`."""
     member: int | None = None
     """The PID of the process that the trigger `member` is about."""

@@ -21,7 +21,7 @@ class Frame(Record, frozen=True):
 
     @property
     def name(self) -> str:
-        """The function's name without its class. py-spy's names are qualified, and those read from memory are not."""
+        """Return the function's name without its class. py-spy qualifies names, and our own reader does not."""
         return self.function.rpartition(".")[2]
 
 
@@ -49,9 +49,9 @@ class Part(Record, frozen=True):
 
     name: str
     digests: tuple[int, ...]
-    """Keyed like a value's. A running thread is read several times, and each different reading is kept."""
+    """Keyed as `Value.digest` is. A running thread is read several times, and each different reading is kept."""
     place: int | None = None
-    """The same in every thread that reaches the same thing. None for a number or text in a local."""
+    """A number that is the same in every thread that reaches the same thing. None for a number or text in a local."""
     opaque: bool = False
     """A library's object, whose bytes can change without any work being done."""
     mutable: bool = False
@@ -59,7 +59,7 @@ class Part(Record, frozen=True):
 
 
 def iterator_name(line: int) -> str:
-    """That of the part which is the iterator of the `for` on this line."""
+    """Return the name of the part that is the iterator of the `for` on this line."""
     return f"the `for` on line {line}"
 
 
@@ -81,7 +81,7 @@ class FrameState(Record, frozen=True):
     unread: str | None = None
     """What kept the read from being whole."""
     own_functions: tuple[str, ...] = ()
-    """Of the names that it uses, those of the job's own functions; and the special methods that it may call."""
+    """The job's own functions that the frame names, and the special methods that it may call."""
     instructions: tuple[int, ...] = ()
     """Where the frame stood, each time that it was seen to have moved during the read."""
 
@@ -190,19 +190,19 @@ class Await(Record, frozen=True):
     turn: int | None = None
     """Differs once the same wait has ended and begun again. A future's address may not."""
     tasks: tuple[int, ...] = ()
-    """Those whose end it awaits."""
+    """The tasks whose end it awaits."""
     started: tuple[int, ...] = ()
-    """Those of the task groups that it is inside."""
+    """The tasks of the task groups that it is inside."""
     holds: tuple[int, ...] = ()
     """The locks and semaphores whose `async with` blocks it is inside."""
     threads: tuple[int, ...] = ()
-    """Those that work on its future."""
+    """The threads that work on its future."""
     pooled: bool = False
-    """Its future stands for one of an executor's."""
+    """Its future wraps an executor's future."""
     child: int | None = None
     timed: bool = False
     left_s: float | None = None
-    """Until its sleep or its nearest timeout ends."""
+    """The time until its sleep or its nearest timeout ends."""
 
 
 class TaskSample(Record, frozen=True):
@@ -215,7 +215,7 @@ class TaskSample(Record, frozen=True):
     file: OpenFile | None = None
     """The socket or pipe behind the stream that it waits on."""
     connection: OpenFile | None = None
-    """The one behind what it was started with, as a server's handler is."""
+    """The socket behind the arguments that the task was started with, such as a request's connection."""
     values: tuple[Value, ...] = ()
     serves: tuple[int, ...] | None = None
     frame_states: tuple[FrameState, ...] | None = None
@@ -224,7 +224,7 @@ class TaskSample(Record, frozen=True):
 class Task(Record, frozen=True):
     address: int
     thread: int
-    """That of its event loop."""
+    """The id of the thread that runs its event loop."""
     samples: tuple[TaskSample, ...]
     name: str | None = None
     main: bool = False
@@ -270,7 +270,7 @@ class ProcessSample(Record, frozen=True):
     has_tasks: bool = False
     """Its asyncio tasks were listed in this sample."""
     segment_digest: int | None = None
-    """Of the shared memory through which it passes messages."""
+    """A digest of the shared memory through which it passes messages."""
     catches_alarm: bool = False
     """It has a handler for SIGALRM. The kernel does not show whether an alarm is set, or for when."""
 

@@ -75,7 +75,9 @@ class Commands:
             return word if found[2] is None else f"{found[1]}={self._value(found[2], found[1])}"
         if found := _SHORT_OPTION.fullmatch(word):
             return found[1] + self._value(found[2], found[1])
-        return word if word in ("-", "--") else self._value(word, before if before.startswith("--") else "")
+        if word in ("-", "--"):
+            return word
+        return self._value(word, before if before.startswith("--") else "")
 
     def _arguments(self, words: tuple[str, ...]) -> Iterator[str]:
         """Yield the words after the program. Once the script is named, all that follows is the script's own."""
