@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 MIB = 1 << 20
 GIB = 1 << 30
-# Linux's numbers, from 1. Those of the system that reads a bundle may differ.
+# Linux's numbers, from 1. The system that reads a bundle may number its signals differently.
 _SIGNALS = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP TTIN TTOU URG "
     "XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
@@ -33,7 +33,7 @@ def size(count: int) -> str:
 
 
 def ranges(numbers: Iterable[int], most: int = 6) -> str:
-    """0,2-7. Past `most` runs the rest are counted, so that a report stays one screen at any size."""
+    """Return a text such as 0,2-7. Past `most` runs the rest are only counted, so that a report fits one screen."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and number == runs[-1][1] + 1:
@@ -51,7 +51,8 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count} {noun if count == 1 else plural}"
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:
@@ -60,13 +61,13 @@ def listed(names: Iterable[str], most: int = 4) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """It ends with a whole word. A path or the like is cut between its parts, and only one endless word anywhere."""
+    """Return at most `most` characters, cut after a word; failing that, between the parts of a path, or anywhere."""
     if len(text) <= most:
         return text
     start = text[: most - 2]
     end = start.rfind(" ")
     if end < most // 2:
-        end = max((at for at, each in enumerate(start) if not (each.isalnum() or each == "_")), default=0)
+        end = max((index for index, char in enumerate(start) if not (char.isalnum() or char == "_")), default=0)
     return (start[:end].rstrip() or start[:-1]) + "..."
 
 

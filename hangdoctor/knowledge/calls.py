@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 Effect = Literal["pause", "message", "party", "outside", "clock", "chance", "pure", "unknown"]
-"""`party` asks whether a thread, process or result is finished; `outside` asks the file system."""
+"""A `party` call asks whether a thread, process or result is finished; an `outside` call asks the file system."""
 
 _PURE_BUILTINS = (
     "abs all any bool bytes dict divmod enumerate float format frozenset getattr hasattr int isinstance len list max "
@@ -12,10 +12,10 @@ _PURE_BUILTINS = (
 )
 # mpi4py's calls that ask whether a message has come. Its `test` is left out, since too much else has that name.
 POLLS_MESSAGE = re.compile(r".*\.(Test(all|any)?|[Ii]probe)")
-# The first match decides. Each is matched against the whole dotted name.
+# The first match decides. Each pattern is matched against the whole dotted name.
 _EFFECTS: tuple[tuple[Effect, str], ...] = (
     ("pause", r"(.*\.)?sleep|.*\.(wait|join)|(select\.)?select|os\.sched_yield"),
-    # These only set the timer of the wait that follows.
+    # These calls only set the timer of the wait that follows.
     ("pure", r".*\.settimeout|(signal\.)?(alarm|setitimer)"),
     (
         "message",

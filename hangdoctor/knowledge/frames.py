@@ -14,14 +14,14 @@ def attributes_to_store(file: str, function: str) -> tuple[libraries.AttributeRo
 
 @functools.lru_cache(maxsize=4096)
 def waking_calls(file: str, function: str) -> frozenset[str]:
-    """Empty if the function is not a known wait."""
+    """Return the methods that wake a thread in this function, if it is a known wait."""
     frame, rows = Frame(function, file), libraries.rows(lambda library: library.waker)
     return frozenset(next((row.calls for row in rows if row.matches(frame)), ()))
 
 
 @functools.lru_cache(maxsize=4096)
 def lock_file_attributes(file: str, function: str) -> tuple[str, ...]:
-    """Empty if the function does not poll for a lock file."""
+    """Return the attributes that may hold the path of the lock file, if this function polls for one."""
     frame, rows = Frame(function, file), libraries.rows(lambda library: library.lock_file)
     return next((row.attributes for row in rows if row.matches(frame)), ())
 

@@ -8,7 +8,7 @@ BYTES_PER_COUNT = {
     "hw_counters/rx_bytes": 1,
 }
 LINK_DOWNED = "counters/link_downed"
-# Not those that congestion or a slow receiver raises on a sound link, such as port_xmit_wait and out_of_sequence.
+# port_xmit_wait, out_of_sequence and the like are left out: congestion or a slow receiver raises them on a sound link.
 ERRORS = (
     "counters/link_error_recovery",
     "counters/symbol_error",

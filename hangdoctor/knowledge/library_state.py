@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from hangdoctor.model import PartyKind
 
-# By class: what it is a handle on, and the attribute that numbers that (CPython 3.8 to 3.15).
+# For each class: the kind of party that an instance stands for, and the attribute with its id (CPython 3.8 to 3.15).
 PARTIES: dict[str, tuple[PartyKind, str | None]] = {
     "threading.Thread": ("thread", "_ident"),
     "subprocess.Popen": ("process", "pid"),
@@ -18,12 +18,12 @@ PARTIES: dict[str, tuple[PartyKind, str | None]] = {
 PARTLY_STATELESS_MODULES = frozenset({"asyncio", "os", "time", "select"})
 # What these methods of a Path do shows neither in the job's memory nor in the bytes that it writes.
 UNSEEN_EFFECTS = frozenset({"touch", "mkdir", "rmdir", "unlink", "rename", "replace", "symlink_to", "hardlink_to"})
-# With these, code reaches variables and attributes that it does not name.
+# With these names, code reaches variables and attributes that it does not name.
 LOOKUPS = frozenset(
     {"getattr", "setattr", "vars", "globals", "locals", "eval", "exec", "__dict__", "attrgetter", "methodcaller"}
 )
 
-# These keep nothing between calls, and change nothing but their arguments and the job's log.
+# These functions keep nothing between calls, and change nothing but their arguments and the job's log.
 _STATELESS = re.compile(
     r"_?(bisect|builtins|collections|contextlib|copy|functools|genericpath|glob|heapq|itertools|json|logging|math"
     r"|operator|pathlib|posixpath|queue|re|string|struct|sys|textwrap|traceback|typing)\..*"
@@ -41,7 +41,7 @@ _MIXINS = re.compile(r"abc\.ABC|typing\.\w+|threading\.Thread|multiprocessing\.(
 _TRANSPARENT_CLASSES = re.compile(
     rf"{_MIXINS.pattern}|(argparse|collections|enum|pathlib|queue)\..*|socket\.socket|threading\.(Event|\w*Semaphore)"
 )
-# Their bytes change as threads wait and log, which is no work.
+# The bytes of these objects change as threads wait and log, which is no work.
 _NO_STATE = re.compile(
     r"_thread\.(lock|RLock)|threading\.Condition|logging\..*|re\.Pattern|weakref(\.\w+)?|code|\w+_descriptor"
     r"|\w*(Exception|Error)|StopIteration|(codecs|encodings)\..*|_io\.IncrementalNewlineDecoder"
@@ -54,10 +54,9 @@ def is_stateless(module: str, name: str) -> bool:
 
 
 def counts_its_items(iterator: str) -> bool:
-    """Whether an iterator of this type is different after each item."""
-    return iterator in ("enumerate", "itertools.count") or (
-        iterator.endswith("iterator") and "callable" not in iterator
-    )
+    """Return whether an iterator of this type is different after each item."""
+    walks_a_container = iterator.endswith("iterator") and "callable" not in iterator
+    return walks_a_container or iterator in ("enumerate", "itertools.count")
 
 
 @functools.cache
@@ -71,5 +70,5 @@ def is_transparent(base: str, inherited: tuple[str, ...]) -> bool:
 
 
 def adds_no_state(base: str, inherited: Iterable[str]) -> bool:
-    """Whether a class of the job's own with these bases has only the attributes that the job's code gives it."""
+    """Return whether a class of the job's own with these bases has only the attributes that the job gives it."""
     return base in ("object", "typing.Generic") and all(map(_MIXINS.fullmatch, inherited))

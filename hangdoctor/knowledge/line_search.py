@@ -1,4 +1,4 @@
-"""Searches a long log for many patterns. Most need a word that the log lacks, and those are never run."""
+"""Searches a long log for many patterns. A pattern is not run if it needs a word that the log lacks."""
 
 import functools
 import re
@@ -12,12 +12,19 @@ _NOT_UNDERSTOOD = re.compile(r"\(\?[aiLux#]|\(\?[ms]+[aiLux]|\\[xuUN\d]")
 _SHORTEST_WORD = 3
 
 
+def _is_literal(token: str) -> bool:
+    """Return whether a token of a pattern stands for one fixed character, other than a digit."""
+    is_a_class = token[0] == "\\" and token[-1].isalpha()
+    return not (is_a_class or token[0] in "[.^$+" or token[-1].isdigit())
+
+
 @functools.cache
 def needed_words(text: str) -> tuple[str, ...] | None:
-    """Every match of the pattern holds one of these, none of which has a digit. None where that cannot be told."""
+    """Return words without digits, one of which is in every match of the pattern; or None if that cannot be told."""
     if _NOT_UNDERSTOOD.search(text):
         return None
-    branches, depth = [[""]], 0
+    branches = [[""]]  # for each alternative, its runs of literal characters
+    depth = 0
     for token in _TOKEN.findall(text):
         runs = branches[-1]
         depth += (token == "(") - (token == ")")
@@ -26,17 +33,17 @@ def needed_words(text: str) -> tuple[str, ...] | None:
         elif token == "|":
             branches.append([""])
         elif token in ("*", "?") or token[0] == "{":
-            runs[-1:] = runs[-1][:-1], ""
-        elif token[0] in "[.^$+" or token[-1].isdigit() or (token[0] == "\\" and token[-1].isalpha()):
-            runs.append("")
-        else:
+            runs[-1:] = runs[-1][:-1], ""  # the last character is optional
+        elif _is_literal(token):
             runs[-1] += token[-1]
+        else:
+            runs.append("")
     words = tuple(max(runs, key=len) for runs in branches)
     return words if min(map(len, words)) >= _SHORTEST_WORD else None
 
 
 def is_found(text: str, subject: str) -> bool:
-    """Whether the pattern is in the subject. It is compiled only if it may be."""
+    """Return whether the pattern is in the subject. The pattern is compiled only if it may match."""
     words = needed_words(text)
     return (words is None or any(word in subject for word in words)) and bool(pattern(text).search(subject))
 
@@ -53,12 +60,12 @@ class LineSearch:
         return words is None or any(word.encode(errors="replace") in self._wording for word in words)
 
     def candidates(self, text: str) -> list[str]:
-        """The lines that hold a word which the pattern needs, in order."""
+        """Return the lines that hold a word which the pattern needs, in order."""
         if (words := needed_words(text)) is None:
             return self.lines
         present = [word for word in words if word.encode(errors="replace") in self._wording]
-        found = {line for word in present for line in self.lines if word in line}
-        return [line for line in self.lines if line in found] if found else []
+        holding = {line for word in present for line in self.lines if word in line}
+        return [line for line in self.lines if line in holding] if holding else []
 
     def matching(self, text: str) -> list[str]:
         lines = self.candidates(text)

@@ -7,13 +7,14 @@ from hangdoctor.model import WaitsIn
 Mechanism = str
 """A key of MECHANISMS."""
 
+# In the comments on traits, "it" is the waiting thread.
 MechanismTrait = Literal[
-    "communicates",  # in a rank, it may be a wait for the other ranks
-    "collective",  # it certainly is
+    "communicates",  # in a rank, the thread may be waiting for the other ranks
+    "collective",  # the thread is certainly waiting for the other ranks
     "delegates",  # another thread may do the real waiting
     "fed",  # with no timeout, it wakes only when it is given something
     "has_holder",  # it waits for something that another party has taken
-    "mutex",  # the same, within one process
+    "mutex",  # it waits for something that another thread of its process has taken
     "awaits_work",  # it waits for another party to finish
     "names_party",  # whom it waits for holds even if it has a timeout
     "rearms",  # at a timeout it waits again, inside its library
@@ -27,9 +28,9 @@ RowTrait = Literal[
     "any_result",  # the first of several results ends the wait
     "cuda",  # a wait for the GPU itself, and not for a framework's executor
     "event",  # an Event, on which a main thread may park and a loop may pause
-    "from_source",  # only the text of the line suggests it
-    "guessed",  # it may as well be computation
-    "hidden",  # it may stand for any collective
+    "from_source",  # only the text of the source line suggests the wait
+    "guessed",  # it may be computing, and not waiting
+    "hidden",  # it may be waiting for any collective
     "internal",  # it serves its own program, and not clients
     "listens",  # it waits for clients
     "named_pipe",
@@ -51,7 +52,7 @@ class Spec(NamedTuple):
     traits: tuple[MechanismTrait, ...] = ()
 
 
-# Each has a resolver in analysis/resolve/.
+# Each mechanism has a resolver in analysis/resolve/.
 MECHANISMS: dict[Mechanism, Spec] = {
     "collective": Spec("collective", ("communicates", "collective", "fed", "names_party", "rearms")),
     "rendezvous": Spec("collective", ("communicates", "collective", "names_party", "rearms")),

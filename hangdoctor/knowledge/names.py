@@ -1,4 +1,4 @@
-"""What the name of a variable, thread or library says about it. A name can raise a doubt, but never shows a hang."""
+"""What the name of a variable, thread or library suggests. A name can raise a doubt, but never shows a hang."""
 
 import re
 
@@ -20,6 +20,9 @@ _SETTING = re.compile(
 NOT_A_STEP = AnyOf(lambda library: map(re.escape, library.not_steps))
 LIBRARY_COUNTER = AnyOf(
     lambda library: (re.escape(row.attribute) for row in library.attribute if row.counts), r"^self\.{}$"
+)
+COMPILE_BACKLOG = AnyOf(
+    lambda library: (re.escape(row.attribute) for row in library.attribute if row.is_compile_backlog), r"self\.{}"
 )
 # Counters and clocks that move while a loop only waits.
 WAITING = re.compile(
@@ -46,5 +49,6 @@ POLLS_COLLECTIVE = re.compile(r"\bis_completed\b")
 
 
 def is_step_counter(name: str) -> bool:
-    """For a number that has not been seen to change."""
-    return bool(LIBRARY_COUNTER.match(name) or not _SETTING.search(name)) and bool(STEP.search(name))
+    """Return whether a number is a step counter by its name alone, without having been seen to change."""
+    is_a_setting = _SETTING.search(name) and not LIBRARY_COUNTER.match(name)
+    return not is_a_setting and bool(STEP.search(name))

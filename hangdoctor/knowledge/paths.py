@@ -24,8 +24,8 @@ def _frameworks() -> frozenset[str]:
 
 @functools.cache
 def _standard_modules() -> frozenset[str]:
-    """A fixed list, so that a verdict does not depend on the Python that makes it."""
-    return frozenset(toml.beside(__file__, "standard_modules.toml")["names"].split())
+    """Return a fixed list, so that a verdict does not depend on the Python that makes it."""
+    return frozenset(toml.own_file("knowledge/standard_modules.toml")["names"].split())
 
 
 @functools.lru_cache(maxsize=65536)
@@ -45,7 +45,7 @@ def owner(file: str) -> Owner:
 
 
 def package_of(file: str) -> str | None:
-    """The top-level package of a file that is neither the user's nor the standard library's."""
+    """Return the top-level package of a file that is neither the user's nor the standard library's."""
     if installed := _INSTALLED.findall(file):
         return str(installed[-1])
     return file.partition("/")[0] if owner(file) == "framework" else None
@@ -56,9 +56,10 @@ def is_library(file: str) -> bool:
 
 
 def worth_reading(files: Sequence[str], most: int) -> list[int]:
-    """The depths of the innermost frames that are no known library's, innermost first. `files` has the outermost first.
+    """Return the depths of at most `most` frames outside the known libraries, innermost first.
 
-    Half are kept for the user's own, which the deep stack of an unknown package would otherwise crowd out.
+    `files` has the outermost frame first. Half of the places are reserved for the user's own frames, which the deep
+    stack of an unknown package would otherwise crowd out.
     """
     depths = [depth for depth, file in enumerate(files) if not is_library(file)][::-1]
     users = [depth for depth in depths if owner(files[depth]) == "user"][: most // 2]

@@ -6,7 +6,7 @@ import re
 from msgspec.structs import astuple
 
 from hangdoctor.knowledge import libraries
-from hangdoctor.knowledge.libraries import AnyOf, Library, RankRow, StandardRanks
+from hangdoctor.knowledge.libraries import AnyOf, Library, RankArguments, RankRow, StandardRanks
 
 COMMUNICATOR_THREAD = AnyOf(lambda library: library.processes.communicator_threads)
 TITLE = AnyOf(lambda library: library.processes.rank_titles, r"{}(?P<numbers>(?:_[A-Z_]{2,7}\d{1,5})+)")
@@ -14,38 +14,42 @@ TITLE = AnyOf(lambda library: library.processes.rank_titles, r"{}(?P<numbers>(?:
 
 @functools.cache
 def standard() -> StandardRanks:
-    (found,) = (library.standard_ranks for library in libraries.built_in() if library.standard_ranks)
-    return found
+    return libraries.only(lambda library: library.standard_ranks)
+
+
+@functools.cache
+def arguments() -> RankArguments:
+    return libraries.only(lambda library: library.rank_arguments)
 
 
 @functools.cache
 def by_launcher() -> tuple[RankRow, ...]:
-    """The most trusted first. All are less so than the standard variables."""
+    """Return each launcher's variables, the most trusted first. The standard variables come before all of them."""
     return libraries.rows(lambda library: library.ranks)
 
 
 @functools.cache
 def local_rank_variables() -> tuple[str, ...]:
-    """The most trusted first."""
+    """Return the variables that may hold a local rank, the most trusted first."""
     return standard().local_rank, *(row.local_rank for row in by_launcher() if row.local_rank)
 
 
 @functools.cache
 def job_variables() -> tuple[str, ...]:
-    """Those on which a job's ranks agree, on every host."""
+    """Return the variables on which a job's ranks agree, on every host."""
     return *libraries.texts(lambda library: library.job_ids), standard().port, standard().size
 
 
 @functools.cache
 def launch_variables() -> tuple[str, ...]:
-    """Those on which the ranks that one command started agree."""
+    """Return the variables on which the ranks that one command started agree."""
     return *job_variables(), standard().address, *libraries.texts(lambda library: library.launch_ids)
 
 
 def numbers_in_title(title: str) -> tuple[int, ...] | None:
-    """(1, 0) for VLLM::Worker_PP1_TP0."""
-    found = TITLE.match(title)
-    return tuple(map(int, re.findall(r"\d+", found["numbers"]))) if found else None
+    """Return the numbers in a rank's title: (1, 0) for VLLM::Worker_PP1_TP0."""
+    match = TITLE.match(title)
+    return tuple(map(int, re.findall(r"\d+", match["numbers"]))) if match else None
 
 
 def _stored_variables(library: Library) -> list[str]:

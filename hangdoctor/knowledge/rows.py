@@ -19,7 +19,7 @@ Role = Literal[
 
 class Row(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     priority: int = 0
-    """Higher rows are tried first. Rows of one file that are equal in this keep their order."""
+    """Higher rows are tried first. Rows of one file with the same priority keep their order."""
 
 
 class FrameRow(Row, frozen=True, kw_only=True):
@@ -30,10 +30,9 @@ class FrameRow(Row, frozen=True, kw_only=True):
         if frame.file is None or (self.file is None and self.function is None):
             return False
         # py-spy 0.4.4 prints qualified names for 3.11 and later; nearly everything else prints bare ones.
-        bare = frame.name
-        return (self.function is None or _is_whole_match(self.function, bare)) and (
-            self.file is None or bool(pattern(f"(?:^|/)(?:{self.file})$").search(frame.file))
-        )
+        if self.function is not None and not _is_whole_match(self.function, frame.name):
+            return False
+        return self.file is None or bool(path_pattern(self.file).search(frame.file))
 
 
 class WaitRow(FrameRow, frozen=True, kw_only=True):
@@ -47,15 +46,15 @@ class WaitRow(FrameRow, frozen=True, kw_only=True):
     name: str
     mechanism: Mechanism
     doing: str
-    """`{function}` and `{type}` are the frame's, and `{inner}` is the label that this one replaces."""
+    """`{function}` and `{type}` are the frame's, and `{inner}` is the label that this row replaces."""
     native: str | None = None
     kernel: str | None = None
     source: str | None = None
-    """A group named `function` in it stands for {function}."""
+    """A group named `function` in this pattern gives {function}."""
     over: tuple[Mechanism, ...] = ()
     innermost: bool = False
     enclosing: bool = False
-    """Not in the innermost Python frame. With `native`: only under a Python frame, so not in the library's threads."""
+    """The row skips the innermost Python frame. With `native`, it skips threads that have no Python frames."""
     type: str | None = None
     """The class in a qualified function name, which is empty where only the bare name is known."""
     traits: tuple[RowTrait, ...] = ()
@@ -68,6 +67,11 @@ class WaitRow(FrameRow, frozen=True, kw_only=True):
 
 def type_of(frame: Frame) -> str:
     return frame.function.rpartition(".")[0].rpartition(".")[2]
+
+
+def native_text(frame: Frame) -> str:
+    """Return a native or kernel frame in the form that rows match."""
+    return f"{frame.function} [{frame.library or ''}]"
 
 
 class RoleRow(FrameRow, frozen=True, kw_only=True):
@@ -95,13 +99,13 @@ class LogRow(Row, frozen=True, kw_only=True):
     stalled: bool = False
     """The line shows a stall by itself."""
     fatal: bool = False
-    """The job ends itself with it, so that a watchdog writes a bundle afterwards."""
+    """The job ends itself after this line, so a watchdog writes a bundle afterwards."""
     last: bool = False
-    """It counts only where the log ends in it."""
+    """The line counts only at the end of a log."""
     passing: bool = False
-    """A healthy job may log it too, so it does not count where the log goes on to show work.
+    """A healthy job may log the line too, so it does not count where the log goes on to show work.
 
-    With `last`, the longest log must end in it: a rank that logs nothing after start-up ends in it for ever.
+    With `last`, the longest log must end in the line, since a rank that logs nothing after start-up always does.
     """
 
 
@@ -117,11 +121,17 @@ def pattern(text: str) -> re.Pattern[str]:
 
 
 @functools.cache
+def path_pattern(text: str) -> re.Pattern[str]:
+    """Return the pattern of a row's `file`, which matches the last parts of a path."""
+    return re.compile(f"(?:^|/)(?:{text})$")
+
+
+@functools.cache
 def _plain_names(text: str) -> frozenset[str] | None:
     return frozenset(text.split("|")) if text.replace("|", "_").isidentifier() else None
 
 
 def _is_whole_match(text: str, name: str) -> bool:
-    """Most of these patterns only list names, and compiling them all would take longer than the analysis."""
+    """Return whether the pattern matches the whole name. Compiling plain lists of names would outlast the analysis."""
     names = _plain_names(text)
     return bool(pattern(text).fullmatch(name)) if names is None else name in names

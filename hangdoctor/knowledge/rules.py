@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -10,9 +10,9 @@ import msgspec
 from hangdoctor.errors import InputError
 from hangdoctor.knowledge import libraries, toml
 from hangdoctor.knowledge.mechanisms import MECHANISMS
-from hangdoctor.knowledge.rows import LogRow, Role, Row, Rules, WaitRow, pattern, type_of
+from hangdoctor.knowledge.rows import LogRow, Role, Row, Rules, path_pattern, pattern
 
-__all__ = ["LogRow", "Role", "Rules", "WaitRow", "load_rules", "parse_rules", "pattern", "type_of"]
+__all__ = ["LogRow", "Role", "Rules", "load_rules", "parse_rules", "pattern"]
 
 R = TypeVar("R", bound=Row)
 
@@ -23,44 +23,47 @@ _MATCHED_BY = {
 }
 
 
+def _problems(rules: Rules) -> Iterator[str]:
+    """Yield what is wrong with rows whose keys and types are right."""
+    for number, wait in enumerate(rules.wait):
+        for key, name in (("mechanism", wait.mechanism), *(("over", replaced) for replaced in wait.over)):
+            if name not in MECHANISMS:
+                yield f"`wait[{number}].{key}` has {name!r}, which is none of {', '.join(MECHANISMS)}"
+    for table, keys in _MATCHED_BY.items():
+        for number, row in enumerate(getattr(rules, table)):
+            if all(getattr(row, key) is None for key in keys):
+                yield f"`{table}[{number}]` needs one of {', '.join(keys)}"
+            for key in (*keys, "type"):
+                text = getattr(row, key, None) or ""
+                try:
+                    pattern(text)
+                    if key == "file":
+                        path_pattern(text)
+                except re.error as error:
+                    yield f"`{table}[{number}].{key}` is not a regular expression: {error}"
+
+
 def parse_rules(text: str, origin: str) -> Rules:
     remedy = "Rule rows are described in docs/rules.md."
     try:
         rules = msgspec.convert(toml.parse(text), Rules)
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"{origin}: {str(error).replace('`$.', '`')}.", remedy) from None
-    for number, wait in enumerate(rules.wait):
-        for key, name in (("mechanism", wait.mechanism), *(("over", each) for each in wait.over)):
-            if name not in MECHANISMS:
-                problem = f"{origin}: `wait[{number}].{key}` has {name!r}, which is none of {', '.join(MECHANISMS)}."
-                raise InputError(problem, remedy)
-    for table, keys in _MATCHED_BY.items():
-        for number, row in enumerate(getattr(rules, table)):
-            given = [key for key in keys if getattr(row, key) is not None]
-            if not given:
-                raise InputError(f"{origin}: `{table}[{number}]` needs one of {', '.join(keys)}.", remedy)
-            for key in given + ["type"] * bool(getattr(row, "type", None)):
-                try:
-                    pattern(getattr(row, key))
-                    if key == "file":
-                        pattern(f"(?:^|/)(?:{row.file})$")
-                except re.error as error:
-                    raise InputError(
-                        f"{origin}: `{table}[{number}].{key}` is not a regular expression: {error}.", remedy
-                    ) from None
+    if problem := next(_problems(rules), None):
+        raise InputError(f"{origin}: {problem}.", remedy)
     return rules
 
 
 def load_rules(own: Sequence[str] = ()) -> Rules:
-    """The first row that matches a frame wins, so the user's rows come first, whatever their priority."""
+    """Return all rows, with the user's first whatever their priority, since the first row that matches wins."""
     parsed = []
     for text in own:
-        # A file from the command line was checked there. One from a bundle has a gap if it does not parse.
+        # A file from the command line was checked there. A file from a bundle gets a gap if it does not parse.
         with contextlib.suppress(InputError):
             parsed.append(parse_rules(text, "the capture's rules"))
 
     def table(of: Callable[[Rules], Iterable[R]]) -> tuple[R, ...]:
         users = libraries.by_priority(row for rules in parsed for row in of(rules))
-        return users + libraries.by_priority(row for rules in libraries.built_in() for row in of(rules))
+        return users + libraries.rows(of)
 
-    return Rules(table(lambda each: each.wait), table(lambda each: each.role), table(lambda each: each.log))
+    return Rules(table(lambda rules: rules.wait), table(lambda rules: rules.role), table(lambda rules: rules.log))

@@ -10,13 +10,13 @@ GPU_WAITING_POWER_SHARE = 0.35
 # Thinner evidence: comments in public code on NCCL barriers and stuck kernels report 0% memory traffic.
 GPU_WAITING_MEMORY_PERCENT = 2
 # With no memory traffic, a warmer card still waits: an RTX 3090 is reported at 110 of 350 W while it only holds memory.
-# Under a power cap the share can be anything, so from there up to nearly the limit it says nothing.
+# Under a power cap the share can be anything, so a share between these two says nothing.
 GPU_QUIET_POWER_SHARE = 0.5
 GPU_FULL_POWER_SHARE = 0.85
 # Cards such as the T4 (70 W) and L4 (72 W) spend much of their limit on being awake.
 GPU_SMALL_LIMIT_W = 100
 GPU_SMALL_QUIET_POWER_SHARE = 0.7
-# The GB10 has no power limit, and reports no memory traffic even under load (mostlygeek/llama-swap#782). A hung one
+# The GB10 has no power limit, and reports no memory traffic even under load (mostlygeek/llama-swap#782). A hung GB10
 # is reported at 18 W.
 GPU_WAITING_W = 20
 # Judgement: the highest of a waiting GPU's power readings, over the lowest.
@@ -35,7 +35,7 @@ LONG_STALL_S = 60
 LAST_MOMENT_S = 5
 # What follows a timer takes a moment to show.
 TIMER_LAG_S = 1
-# A loop that sleeps in every round may be a daily job.
+# A loop that sleeps in every iteration may be a daily job.
 LONGEST_PACE_S = 24 * 3600
 # The share of samples in one wait from which a thread is said to be mostly waiting.
 MOSTLY = 0.6
@@ -50,14 +50,14 @@ YIELD_SYSTEM_SHARE = 0.3
 # Heartbeats between ranks move a few hundred bytes a second; a collective under way moves far more.
 TRANSFER_BYTES_PER_S = 16 * 1024
 # In a stall every rank's monitor asks the store once a second whether to dump, in 32 bytes (torch 2.13,
-# ProcessGroupNCCL.cpp). These allow for twice that on one connection, and for 65,536 such connections.
+# ProcessGroupNCCL.cpp). These limits allow for twice that on one connection, and for 65,536 such connections.
 HEARTBEAT_BYTES_PER_S = 64
 STORE_HEARTBEATS_BYTES_PER_S = 4 * MIB
 SHM_FULL_BYTES = 4 * MIB
 NVLINK_BYTES_PER_S = 8 * MIB
 # Keep-alives and management datagrams on an RDMA port are far below this, and a collective under way far above.
 PORT_BYTES_PER_S = 8 * MIB
-# A health probe is answered within a millisecond, so it is seldom caught open, and hardly ever twice in one look.
+# A health probe is answered within a millisecond, so it is seldom caught open, and hardly ever twice in one check.
 LEAST_ANSWERS = 2
 # The share of a CPU from which an event loop serves more than probes. With one a second uvicorn 0.58 takes under 1%.
 SERVING_SHARE = 0.05

@@ -1,13 +1,8 @@
-"""TOML on every supported Python."""
+"""Parses TOML on every supported Python, and reads hangdoctor's own TOML files."""
 
-import marshal
 import sys
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType
 from typing import Any
-
-from hangdoctor.knowledge import package_files
 
 
 def parse(text: str) -> dict[str, Any]:
@@ -19,22 +14,26 @@ def parse(text: str) -> dict[str, Any]:
     return tomllib.loads(text)
 
 
-class _CachingLoader(SourceFileLoader):
-    """Has Python keep the parsed file in __pycache__, as it would a module: one whose only constant is the tables."""
+def own_file(path: str) -> dict[str, Any]:
+    """Return the tables of a file below the package, which is a zip file where the collector was sent to a host."""
+    from importlib.resources import files
 
-    def source_to_code(self, data: Any, path: Any, *_: Any, **__: Any) -> CodeType:  # type: ignore[override]
-        return compile(repr(marshal.dumps(parse(data.decode()))), path, "eval")
+    return parse(files("hangdoctor").joinpath(path).read_text("utf-8"))
 
 
-def own_file(path: Path) -> dict[str, Any]:
-    """One of hangdoctor's, and never a user's."""
-    if package_files.ARCHIVE:
-        return parse(package_files.read_text(path))
-    code = _CachingLoader(path.stem, str(path)).get_code(path.stem)
-    assert code
-    tables: dict[str, Any] = marshal.loads(code.co_consts[0])
-    return tables
+def own_folder(path: str) -> dict[str, dict[str, Any]]:
+    """Return the tables of each TOML file in a folder below the package, by the file's name and in that order."""
+    from importlib.resources import files
+
+    parsed = {}
+    for file in sorted(files("hangdoctor").joinpath(path).iterdir(), key=lambda file: file.name):
+        if file.name.endswith(".toml") and not file.name.startswith("."):
+            try:
+                parsed[file.name] = parse(file.read_text("utf-8"))
+            except ValueError as error:
+                raise ValueError(f"{file}: {error}") from None
+    return parsed
 
 
 def beside(module_file: str, name: str) -> dict[str, Any]:
-    return own_file(Path(module_file).with_name(name))
+    return own_file(str(Path(module_file).with_name(name).relative_to(Path(__file__).parents[1])))

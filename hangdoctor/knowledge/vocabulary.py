@@ -1,4 +1,4 @@
-"""The words that hangdoctor knows. A postable bundle keeps these of the job's text, and no others."""
+"""The words that hangdoctor knows. A postable bundle keeps only these words of the job's text."""
 
 import functools
 import re
@@ -17,7 +17,7 @@ _PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 @functools.cache
 def listed(name: WordList) -> frozenset[str]:
-    return frozenset(toml.beside(__file__, "vocabulary.toml")[name].split())
+    return frozenset(toml.own_file("knowledge/vocabulary.toml")[name].split())
 
 
 def parts_of(word: str) -> list[str]:

@@ -1,37 +1,40 @@
-"""Makes a node of each asyncio task, and recognises its wait. Later steps then judge it as they do a thread."""
+"""Makes a node of each asyncio task, and recognises its wait. Later stages judge a task as they do a thread."""
 
-from hangdoctor.analysis.job import Job, ProcessNode, TaskNode
+from hangdoctor.analysis.job import Host, Job, ProcessNode, TaskNode
 from hangdoctor.analysis.job.results import ThreadWaits, Wait
-from hangdoctor.analysis.recognise.waits import Recogniser
-from hangdoctor.knowledge.mechanisms import Mechanism
-from hangdoctor.model import Await, SystemCall, TaskSample, Thread, ThreadSample
+from hangdoctor.analysis.recognise.waits import Recogniser, basic, relabelled
+from hangdoctor.model import Await, SystemCall, Task, TaskSample, Thread, ThreadSample
 
-_ON_A_FILE: dict[str, tuple[Mechanism, str]] = {
-    "socket": ("socket", "recv"),
-    "pipe": ("pipe_read", "a read from a pipe"),
-}
+_WAIT_BY_FILE_KIND = {"socket": "recv", "pipe": "pipe_read"}
 
 
-def _mark(sample: TaskSample, awaits: Await) -> int:
-    """It stands for a thread's count of runs: if it differs between two samples, the task has run.
+def _run_digest(sample: TaskSample, awaits: Await) -> int:
+    """Return a stand-in for a thread's count of runs: if it differs between two samples, the task has run.
 
-    A future's address is reused at once, so the task's own numbers and its socket's counters go in too.
+    A future's address is reused at once, so the task's own variables and its socket's counters go in too.
     """
     parts = (part for state in sample.frame_states or () for part in state.parts if not part.opaque)
-    link = sample.file.socket if sample.file else None
-    moved = (link.received or 0) + (link.sent or 0) if link else 0
-    own = tuple(part.place or hash(part.digests) for part in parts if part.mutable or not part.place)
-    return hash((sample.stack or 0, awaits.future or 0, awaits.turn or 0, moved, own))
+    socket = sample.file.socket if sample.file else None
+    traffic = (socket.received or 0) + (socket.sent or 0) if socket else 0
+    variables = tuple(part.place or hash(part.digests) for part in parts if part.mutable or not part.place)
+    return hash((sample.stack or 0, awaits.future or 0, awaits.turn or 0, traffic, variables))
 
 
-def _as_a_threads(sample: TaskSample, mark: int | None) -> ThreadSample:
+def _run_digests(samples: tuple[TaskSample, ...]) -> list[int | None]:
+    """Return each sample's digest. On a busy process only some samples have variables, and then none are compared."""
+    if not all(sample.frame_states for sample in samples):
+        samples = tuple(TaskSample(sample.index, sample.stack, sample.awaits, sample.file) for sample in samples)
+    return [_run_digest(sample, sample.awaits) if sample.awaits else None for sample in samples]
+
+
+def _as_thread_sample(sample: TaskSample, run_digest: int | None) -> ThreadSample:
     if (awaits := sample.awaits) is None:
         return ThreadSample(sample.index, "R", stack=sample.stack, serves=sample.serves)
     files = (sample.file,) if sample.file else ()
     return ThreadSample(
         sample.index,
         "S",
-        runs=mark,
+        runs=run_digest,
         call=SystemCall("await", files, child=awaits.child, timed=awaits.timed, expires_s=awaits.left_s),
         stack=sample.stack,
         values=sample.values,
@@ -40,39 +43,43 @@ def _as_a_threads(sample: TaskSample, mark: int | None) -> ThreadSample:
     )
 
 
-def _marks(samples: tuple[TaskSample, ...]) -> list[int | None]:
-    """On a busy process its state is read in only some samples, and that it was left out is no change."""
-    if not all(each.frame_states for each in samples):
-        samples = tuple(TaskSample(each.index, each.stack, each.awaits, each.file) for each in samples)
-    return [_mark(each, each.awaits) if each.awaits else None for each in samples]
+def _by_frames(recogniser: Recogniser, host: Host, sample: ThreadSample, start: str) -> Wait:
+    """Return the wait that the rows make of a basic wait. A task has only Python frames to go by."""
+    kind = recogniser.by_stack_numbers(host, basic(start), None, None, None, sample.stack)
+    return Wait(kind.mechanism, kind.label, sample, host.stack(sample.stack), traits=kind.traits, rules=kind.rules)
 
 
-def _wait(recogniser: Recogniser, proc: ProcessNode, seen: TaskSample, sample: ThreadSample) -> Wait:
-    wait = recogniser.awaiting(proc.host, sample, ("future", "a future"))
+def _wait(recogniser: Recogniser, host: Host, seen: TaskSample, sample: ThreadSample) -> Wait:
+    wait = _by_frames(recogniser, host, sample, "future")
     if seen.awaits is None:
-        return Wait("running", "running", sample, wait.stack)
+        return relabelled(wait, "running")._replace(traits=(), rules=())
     if seen.awaits.tasks and wait.mechanism == "future":
-        return wait._replace(mechanism="join", label="a task" if len(seen.awaits.tasks) == 1 else "its tasks")
+        return relabelled(wait, "task" if len(seen.awaits.tasks) == 1 else "tasks")
     if seen.awaits.pooled or seen.awaits.threads:
-        return wait._replace(mechanism="future", label="an executor", traits=())
-    if seen.file and seen.file.kind in _ON_A_FILE and wait.mechanism in ("future", "queue"):
-        return recogniser.awaiting(proc.host, sample, _ON_A_FILE[seen.file.kind])
+        return relabelled(wait, "executor")._replace(traits=())
+    if seen.file and seen.file.kind in _WAIT_BY_FILE_KIND and wait.mechanism in ("future", "queue"):
+        return _by_frames(recogniser, host, sample, _WAIT_BY_FILE_KIND[seen.file.kind])
     return wait
 
 
+def _name_order(task: Task) -> tuple[int, str, int]:
+    """Return a sort key that puts Task-9 before Task-10."""
+    return len(task.name or ""), task.name or "", task.address
+
+
 def _tasks_of(recogniser: Recogniser, proc: ProcessNode) -> dict[TaskNode, ThreadWaits]:
-    found = {}
-    for task in sorted(proc.record.tasks, key=lambda each: (len(each.name or ""), each.name or "", each.address)):
-        samples = tuple(map(_as_a_threads, task.samples, _marks(task.samples)))
-        waits = [_wait(recogniser, proc, *each) for each in zip(task.samples, samples, strict=True)]
+    tasks = {}
+    for task in sorted(proc.record.tasks, key=_name_order):
+        samples = tuple(map(_as_thread_sample, task.samples, _run_digests(task.samples)))
+        waits = [_wait(recogniser, proc.host, seen, sample) for seen, sample in zip(task.samples, samples, strict=True)]
         if task.failure:
-            waits = [each._replace(mechanism="dead", label=f"ended with {task.failure}") for each in waits]
-        usual = next((each for each in reversed(waits) if each.sample.state != "R"), waits[-1])
+            label = basic("failed_task").label.format(failure=task.failure)
+            waits = [relabelled(wait, "failed_task")._replace(label=label) for wait in waits]
+        usual = next((wait for wait in reversed(waits) if wait.sample.state != "R"), waits[-1])
+        roles = recogniser.roles.of_task(proc.host, usual.sample.stack, task.name or "")
         node = TaskNode(Thread(samples, task.thread, name=task.name), proc, task=task)
-        found[node] = ThreadWaits(
-            waits, usual, recogniser.roles_of_task(proc.host, usual.sample.stack, task.name or "")
-        )
-    return found
+        tasks[node] = ThreadWaits(waits, usual, roles)
+    return tasks
 
 
 def recognise(job: Job) -> dict[ProcessNode, dict[TaskNode, ThreadWaits]]:

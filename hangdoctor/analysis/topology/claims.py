@@ -12,23 +12,25 @@ HELPER_ROLES = {"loader_worker", "pool_worker", "helper"}
 
 Claim = tuple[int, int | None]
 """A rank, and the size of its world."""
+# What a script's own variables for these numbers are usually called.
+_RANK_NAMES = ("global_rank", "rank")
+_SIZE_NAMES = ("world_size", "world")
+_TORCH = ranks.arguments()
 RANK_VARIABLES: dict[str, str | None] = {
-    "rank": None,
-    "global_rank": None,
-    "world_size": None,
-    "world": None,
-    "i": "_wrap",
+    **dict.fromkeys((*_RANK_NAMES, *_SIZE_NAMES, _TORCH.rank, _TORCH.size)),
+    _TORCH.spawn_index: _TORCH.spawn_function,
 }
-"""Those whose numbers are read here, so that a postable bundle keeps them; each with its function, or None for any."""
+"""The variables that are read here, each with its function or None for any. A postable bundle keeps their numbers."""
 
 
 def number(proc: ProcessNode, name: str) -> int | None:
+    """Return the value of an environment variable, if it is a plausible rank or size."""
     text = proc.variables.get(name, "")
     return int(text) if re.fullmatch(r"[0-9]{1,7}", text) else None
 
 
 def meeting_point(proc: ProcessNode) -> tuple[str | None, str] | None:
-    """The host and port at which it looks for the other ranks."""
+    """Return the host and port at which a rank looks for the other ranks."""
     if (state := proc.record.rank_state) and state.address:
         host, _, port = state.address.rpartition(":")
         return host, port
@@ -37,15 +39,23 @@ def meeting_point(proc: ProcessNode) -> tuple[str | None, str] | None:
 
 
 def _argument(proc: ProcessNode, function: str, name: str) -> int | None:
-    found = (value.number for value in proc.main.wait.values_in(function, name))
-    return next((each for each in found if isinstance(each, int) and each >= 0), None)
+    for value in proc.main.wait.values_in(function, name):
+        if isinstance(value.number, int) and value.number >= 0:
+            return value.number
+    return None
 
 
-def _own_local(proc: ProcessNode, *names: str) -> int | None:
+def _own_local(proc: ProcessNode, names: tuple[str, ...]) -> int | None:
+    """Return the innermost variable with one of these names, outside the libraries' frames."""
     wait = proc.main.wait
-    for position, frame in enumerate(wait.stack if wait.sample.values else ()):
-        for name in () if is_library(frame.file or "") else names:
-            if (value := wait.value(position, name)) and isinstance(value.number, int) and value.number >= 0:
+    if not wait.sample.values:
+        return None
+    for position, frame in enumerate(wait.stack):
+        if is_library(frame.file or ""):
+            continue
+        for name in names:
+            value = wait.value(position, name)
+            if value and isinstance(value.number, int) and value.number >= 0:
                 return value.number
     return None
 
@@ -54,57 +64,70 @@ def title_parts(proc: ProcessNode) -> tuple[int, ...] | None:
     return ranks.numbers_in_title(" ".join(proc.record.command) or proc.record.name or "")
 
 
-def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int]) -> Claim | None:
-    """The most direct evidence first: launchers nest, and each leaves its own numbers behind."""
+def _recorded_claim(proc: ProcessNode) -> Claim | None:
+    """Return the claim in torch's Flight Recorder, or in a library's own state."""
     if (record := proc.flight_record) and record.rank is not None:
-        sizes = (count_ranks(each.members or ()) for each in record.process_groups)
-        if (world := max(sizes, default=0)) > max(1, record.rank):
-            return record.rank, world
-    if (state := proc.record.rank_state) and state.size > 1:
-        return state.rank, state.size
-    size = _argument(proc, "init_process_group", "world_size") or number(proc, standard().size)
-    spawned = _argument(proc, "_wrap", "i")
-    inherited = (
-        spawned is not None
-        and proc.parent is not None
-        and number(proc.parent, standard().rank) == number(proc, standard().rank)
-    )
-    for rank in (
-        proc.record.rank,
-        _argument(proc, "init_process_group", "rank"),
-        None if inherited else number(proc, standard().rank),
-    ):
+        size = max((count_ranks(group.members or ()) for group in record.process_groups), default=0)
+        if size > max(1, record.rank):
+            return record.rank, size
+    state = proc.record.rank_state
+    return (state.rank, state.size) if state and state.size > 1 else None
+
+
+def _stated_rank(proc: ProcessNode, is_spawned: bool) -> int | None:
+    """Return the rank in a paste's prefix, in torch's arguments or in $RANK, unless a spawned child inherited that."""
+    for rank in (proc.record.rank, _argument(proc, _TORCH.init_function, _TORCH.rank)):
         if rank is not None:
-            return rank, size
+            return rank
+    rank = number(proc, standard().rank)
+    is_inherited = is_spawned and proc.parent and number(proc.parent, standard().rank) == rank
+    return None if is_inherited else rank
+
+
+def _ranks_on_host(proc: ProcessNode) -> int:
+    if size := number(proc, standard().local_size):
+        return size
+    family = [*proc.parent.children, proc.parent] if proc.parent else [proc]
+    return len({number(relative, standard().local_rank) for relative in family + proc.children} - {None})
+
+
+def _scripts_own_rank(proc: ProcessNode) -> int | None:
+    """Return the script's variable for the rank, if the process communicates as a rank does."""
+    names = (thread.record.os_name or "" for thread in proc.threads)
+    if not proc.uses_cuda and not any(map(ranks.COMMUNICATOR_THREAD.search, names)):
+        return None
+    # A script that starts its own ranks is left with the variable of that loop.
+    if proc.main.mechanism in ("child", "sleep") and any(not child.roles & HELPER_ROLES for child in proc.children):
+        return None
+    return _own_local(proc, _RANK_NAMES)
+
+
+def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int]) -> Claim | None:
+    """Return the claim with the most direct evidence, since launchers nest and each leaves its own numbers behind."""
+    if claim := _recorded_claim(proc):
+        return claim
+    size = _argument(proc, _TORCH.init_function, _TORCH.size) or number(proc, standard().size)
+    spawn_index = _argument(proc, _TORCH.spawn_function, _TORCH.spawn_index)
+    if (rank := _stated_rank(proc, is_spawned=spawn_index is not None)) is not None:
+        return rank, size
     if (parts := title_parts(proc)) and parts in titles:
         return titles[parts], None
-    size = size or _own_local(proc, "world_size", "world")
-    if spawned is not None:
-        named = _own_local(proc, "global_rank", "rank")
-        return spawned if named is None else named, size
-    if (local := number(proc, standard().local_rank)) is not None:
-        family = [*proc.parent.children, proc.parent] if proc.parent else [proc]
-        here = number(proc, standard().local_size) or len(
-            {number(each, standard().local_rank) for each in family + proc.children} - {None}
-        )
-        return (number(proc, standard().node_rank) or 0) * here + local, size
+    size = size or _own_local(proc, _SIZE_NAMES)
+    if spawn_index is not None:
+        rank = _own_local(proc, _RANK_NAMES)
+        return spawn_index if rank is None else rank, size
+    if (local_rank := number(proc, standard().local_rank)) is not None:
+        return (number(proc, standard().node_rank) or 0) * _ranks_on_host(proc) + local_rank, size
     for row in ranks.by_launcher():
-        rank, count = number(proc, row.rank), number(proc, row.size)
-        if rank is not None and (count or 0) > 1:
-            return rank, count
-    communicates = proc.uses_cuda or any(
-        ranks.COMMUNICATOR_THREAD.search(thread.record.os_name or "") for thread in proc.threads
-    )
-    # A script that starts its own ranks is left with the variable of that loop.
-    starts_others = proc.main.mechanism in ("child", "sleep") and any(
-        not child.roles & HELPER_ROLES for child in proc.children
-    )
-    rank = _own_local(proc, "global_rank", "rank") if communicates and not starts_others else None
+        rank, launched = number(proc, row.rank), number(proc, row.size)
+        if rank is not None and (launched or 0) > 1:
+            return rank, launched
+    rank = _scripts_own_rank(proc)
     return None if rank is None else (rank, size)
 
 
 def is_wrapper(proc: ProcessNode) -> bool:
-    """A launcher, or a shell that stands between one and the program."""
+    """Return whether the process is a launcher, or a shell between a launcher and the program."""
     if "launcher" in proc.roles:
         return True
     is_program = proc.record.python or proc.main.wait.stack or proc.main.mechanism in ("stopped", "dead", "running")

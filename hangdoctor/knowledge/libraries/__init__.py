@@ -3,16 +3,16 @@
 import functools
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from hangdoctor.knowledge import package_files, toml
+from hangdoctor.knowledge import toml
 from hangdoctor.knowledge.rows import FrameRow, Row, Rules
 from hangdoctor.model import Cause
 
 R = TypeVar("R", bound=Row)
+T = TypeVar("T")
 Texts = tuple[str, ...]
 
 
@@ -23,14 +23,14 @@ class RankRow(Row, frozen=True, kw_only=True):
     size: str
     local_rank: str | None = None
     set_for_single_tasks: bool = False
-    """The launcher sets them for any program, so they mark a rank only if the size is above 1."""
+    """The launcher sets these variables for any program, so they mark a rank only if the size is above 1."""
 
 
 class RankStateRow(Row, frozen=True, kw_only=True):
-    """A module's global object, and those of its attributes that number the process."""
+    """A module's global object, and its attributes that number the process."""
 
     mapped_file: str
-    """Part of a path. Only a process that has mapped it is searched."""
+    """Part of a path. Only a process that has mapped such a file is searched."""
     module: str
     object: str
     rank: str
@@ -50,14 +50,35 @@ class StandardRanks(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     port: str
 
 
+class RankArguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The functions of torch whose arguments number a rank, and the names of those arguments."""
+
+    init_function: str
+    rank: str
+    size: str
+    spawn_function: str
+    spawn_index: str
+
+
+class GpuDriver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How the GPUs' driver shows on a host. cuda.toml explains each key."""
+
+    device_prefix: str
+    control_device: str
+    sharing_server: str
+    reboot_action: int
+
+
 class AttributeRow(FrameRow, frozen=True, kw_only=True):
     """An attribute of `self` to store from a matching frame: whom it waits for, or a counter."""
 
     attribute: str
     sum_of: Texts = ()
-    """Where it is a property or lies deeper: dotted paths from `self`, whose numbers or lengths add up to it."""
+    """For a property or a nested value: dotted paths from `self`, whose numbers or lengths are added up."""
     counts: Literal["steps", "items"] | None = None
-    """Both show progress. The name of a counter of steps is taken for a step in any code, so it must be distinctive."""
+    """Both kinds show progress. A step counter's name is taken for a step in any code, so it must be distinctive."""
+    is_compile_backlog: bool = False
+    """The attribute counts the compiles that the process has sent to its workers and not got back."""
 
 
 class WakerRow(FrameRow, frozen=True, kw_only=True):
@@ -77,31 +98,31 @@ class CacheRow(Row, frozen=True, kw_only=True):
 
     name: str
     paths: Texts
-    """It is at the first of these whose $VARIABLES the job has."""
+    """The folder is the first of these paths whose $VARIABLES the job has."""
 
 
 class WorkRow(FrameRow, frozen=True, kw_only=True):
-    """A frame that waits for a pool or serves it. Each text is a variable of the frame, or attributes of one."""
+    """A frame that waits for a scheduler or works for it. Each text is a variable, perhaps with attributes."""
 
     awaits: str | None = None
     """A list of references to results."""
     serves: bool = False
-    """Its thread runs the pool's tasks."""
+    """The frame's thread runs the scheduler's tasks."""
     taken: str | None = None
     slots: str | None = None
-    """As in `PoolWork`."""
+    """`taken` counts the tasks that the worker has been given so far, and `slots` those it can run at once."""
     actors: str | None = None
     """A dict whose key is the id of the actor that the process is."""
 
 
 class Pool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Workers that a scheduler feeds. These patterns decide only what is read, and never what `--kill` ends."""
+    """A scheduler and its workers. These patterns decide only what is read, and never what `--kill` ends."""
 
     name: str
     ask: str
     """For people: how to see the scheduler's own view."""
     match: str
-    """For people: the `--match` that finds the pool on another host."""
+    """For people: the `--match` that finds the workers on another host."""
     folder: str | None = None
     """The start of a path that every process of one cluster has open."""
     status_file: str | None = None
@@ -115,12 +136,12 @@ class Pool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class LibraryRemedy(Row, frozen=True, kw_only=True):
-    """Advice for a cause, where a frame of the library's packages is on the chain. What it omits stays as it is."""
+    """Advice that replaces a cause's own `now` or `fix`, where a frame of the library's packages is on the chain."""
 
     now: str | None = None
     fix: str | None = None
     on_amd: bool = False
-    """Instead of the packages, it applies to every job on AMD's GPUs."""
+    """The advice applies to every job on AMD's GPUs, whatever its frames."""
     frames: str | None = None
     """Instead of the packages, a pattern for a frame at the chain's end: "function file" or "function [library]"."""
 
@@ -139,7 +160,7 @@ class Processes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     worker_titles: Texts = ()
     """The start of the name of a process that is part of its parent's program."""
     worker_commands: Texts = ()
-    """The same, anywhere in its command line."""
+    """Any part of the command line of such a process."""
     rank_titles: Texts = ()
     """The start of a title that goes on with numbers such as _TP0_PP1."""
     communicator_threads: Texts = ()
@@ -154,7 +175,7 @@ class DeathRow(Row, frozen=True, kw_only=True):
     stops: bool = False
     """A launcher ends the process with that `pid`, or else all that are left, so that their signals are its own."""
     starts_ranks: bool = False
-    """A launcher of its own wrote it. The scheduler's tasks are then launchers, and not ranks."""
+    """The job's own launcher wrote the line. Slurm's tasks are then launchers, and not ranks."""
 
 
 class Logs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -165,16 +186,16 @@ class Logs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     echoes: Texts = ()
     """What a process raises or logs because another has failed, besides the `log` rows that wait in a collective."""
     chatter: Texts = ()
-    """It goes on whether or not the job does."""
+    """Lines that keep coming whether or not the job advances."""
     folded: Texts = ()
-    """It stands for like lines of other ranks, so that a rank's silence shows nothing."""
+    """A line that stands for similar lines of other ranks, so that a rank's silence shows nothing."""
     of_ranks: Texts = ()
     of_gpus: Texts = ()
-    """These two tell what a line is about, in any letter case, where no row knows it."""
+    """`of_ranks` and `of_gpus` give the subject of a line that no row matches. Letter case does not count."""
     amd: Texts = ()
-    """Only a job on AMD's GPUs, or their driver, writes it."""
+    """Lines that only a job on AMD's GPUs, or their driver, writes."""
     kept: Texts = ()
-    """A postable bundle keeps it, though it makes no finding: a row looks ahead for it, or a maintainer will."""
+    """Lines that make no finding but stay in a postable bundle, because a row or a maintainer looks for them."""
 
 
 class Library(Rules, frozen=True):
@@ -191,26 +212,28 @@ class Library(Rules, frozen=True):
     thread_starts: Texts = ()
     """Patterns for the native frames, as "function [library]", that lie below a thread's own first function."""
     not_steps: Texts = ()
-    """Attributes, as Class.name, that are called like a step and are none."""
+    """Attributes, as Class.name, that are named like a step counter and are not one."""
     generated: Texts = ()
-    """Patterns for the end of the path of code that it writes, which is not the user's either."""
+    """Patterns for the end of the path of code that the library generates, which is not the user's either."""
     mapped_files: Texts = ()
     """Parts of paths. The capture records which such files a process has mapped."""
     spinning_files: Texts = ()
-    """Parts of the paths of libraries that wait by spinning, which is then found without perf events too."""
+    """Parts of the paths of libraries that wait by spinning. Such a spin is found even without perf events."""
     message_segments: Texts = ()
     """Parts of the paths of shared memory that changes only when ranks pass messages."""
     amd_code: Texts = ()
     """Patterns for part of a frame or a mapped file that only a job on AMD's GPUs has."""
     network_filesystems: Texts = ()
-    """Patterns for their types."""
+    """Patterns for the types of network file systems."""
     processes: Processes = Processes()
     logs: Logs = Logs()
     death: tuple[DeathRow, ...] = ()
     collective_kernels: Texts = ()
     """Patterns for part of the name of a GPU kernel that waits for other ranks."""
     pool: Pool | None = None
+    gpu_driver: GpuDriver | None = None
     standard_ranks: StandardRanks | None = None
+    rank_arguments: RankArguments | None = None
     ranks: tuple[RankRow, ...] = ()
     rank_state: tuple[RankStateRow, ...] = ()
     attribute: tuple[AttributeRow, ...] = ()
@@ -224,28 +247,34 @@ class Library(Rules, frozen=True):
     advice: dict[Cause, LibraryRemedy | tuple[LibraryRemedy, ...]] = {}
 
 
-def _read(path: Path) -> Library:
+def _library(file_name: str, tables: dict[str, Any]) -> Library:
     try:
-        return msgspec.convert(toml.own_file(path), Library)
-    except (ValueError, msgspec.ValidationError) as error:
-        raise ValueError(f"{path}: {error}") from None
+        return msgspec.convert(tables, Library)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{file_name}: {error}") from None
 
 
 @functools.cache
 def built_in() -> list[Library]:
-    return [_read(path) for path in package_files.toml_files(Path(__file__).parent)]
+    return [_library(name, tables) for name, tables in toml.own_folder("knowledge/libraries").items()]
 
 
 def texts(of: Callable[[Library], Iterable[str]]) -> Texts:
     return tuple(text for library in built_in() for text in of(library))
 
 
-def by_priority(found: Iterable[R]) -> tuple[R, ...]:
-    return tuple(sorted(found, key=lambda row: -row.priority))
+def by_priority(unsorted: Iterable[R]) -> tuple[R, ...]:
+    return tuple(sorted(unsorted, key=lambda row: -row.priority))
 
 
 def rows(of: Callable[[Library], Iterable[R]]) -> tuple[R, ...]:
     return by_priority(row for library in built_in() for row in of(library))
+
+
+def only(of: Callable[[Library], T | None]) -> T:
+    """Return a table that exactly one library has."""
+    (table,) = filter(None, map(of, built_in()))
+    return table
 
 
 class AnyOf:

@@ -73,7 +73,7 @@ def _for_own_peer(analysis: Analysis) -> str | None:
 
 @functools.cache
 def advice_by_ending() -> dict[str, dict[str, str]]:
-    return {f"end.{key}": row for key, row in toml.beside(__file__, "endings.toml")["end"].items()}
+    return {f"end.{key}": row for key, row in toml.own_file("report/advice/endings.toml")["end"].items()}
 
 
 def _filled(analysis: Analysis, advice: str) -> str:

@@ -5,7 +5,6 @@ import re
 import shlex
 import string
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from hangdoctor.analysis.facts import Fact
@@ -96,9 +95,12 @@ class _AdviceFormatter(_Formatter):
 
 @functools.cache
 def templates() -> dict[str, str]:
-    files = sorted(Path(__file__).with_name("templates").glob("[!.]*.toml"))
-    tables = (each for file in files for each in toml.own_file(file).items())
-    return {f"{table}.{key}": text for table, rows in tables for key, text in rows.items()}
+    """Return every template by its key, such as end.cycle."""
+    texts = {}
+    for tables in toml.own_folder("report/wording/templates").values():
+        for table, rows in tables.items():
+            texts |= {f"{table}.{key}": text for key, text in rows.items()}
+    return texts
 
 
 def say(value: object) -> str:

@@ -10,13 +10,14 @@ from hangdoctor.knowledge.rules import load_rules
 from tests.support import recordings
 from tests.unit.analysis.test_endings import BUILT
 from tests.unit.jobs import FUTEX, job, process, waiter
+from tests.unit.report.sample import RECORDINGS_TO_TRY
 
 # Each of these words once meant something to the analysis.
 LOADED = "a Ray manager's regular Event on a named pipe, in batch send"
 
 
 def test_rewording_every_label_and_renaming_every_rule_changes_no_verdict(monkeypatch):
-    expected = {name: recordings.gist_of(name) for name in recordings.names()}
+    expected = {name: recordings.gist_of(name) for name in RECORDINGS_TO_TRY}
     expected_built = {key: recordings.gist(capture) for key, (capture, *_) in BUILT.items()}
     rules = load_rules()
     reworded = replace(

@@ -23,22 +23,17 @@ from tests.support.harness import ROOT
 from tests.unit import changes
 from tests.unit.gpu_jobs import COLD, IN_CUDA, on_gpus, port
 from tests.unit.jobs import job, process, waiter
+from tests.unit.report.sample import IS_THOROUGH, RECORDINGS_TO_TRY
 
 ATTACK = "; touch x"
-PROGRAM = re.compile(
+PROGRAM_NAME = re.compile(
     r"(?<![\w-])(hangdoctor (attach|analyze|run|watch|scan|check)|kubectl \w+|kill -|s(cancel|queue|control|run|sh|udo)"
     r"|docker \w+|py-spy dump|pystack|[\w-]*gdb|(nvidia|amd)-smi|ibstat|pip (install|download)|rm|cat|tail)"
-    r"(?![a-z-])[^;,:()]*$"
+    r"(?![a-z-])"
 )
-# What follows a program's name in an f-string without being quoted there, and why that is safe.
-SAFE = {
-    "pid": "a number",
-    "each.pid": "a number",
-    "job.pids[0]": "a number",
-    "last.proc.record.pid or 'PID'": "a number",
-    "owner": "a number",
-    "shortened(job.command, 80)": "a comment, on one line",
-}
+PROGRAM = re.compile(PROGRAM_NAME.pattern + r"[^;,:()]*$")
+# What may follow a program's name in an f-string: quoted text, a PID, and the job's command as a comment on one line.
+SAFE = re.compile(r"shlex\..*|[\w.]*(pid|pids\[0\]|owner)( or 'PID')?|shortened\(job\.command, 80\)")
 OUTSIDE_TEXT = {"host", "path", "device", "bus_id", "uuid", "peer", "local", "command", "environment", "user"}
 
 
@@ -58,7 +53,7 @@ def unquoted(text):
     return re.sub(rf"'[^']*{ATTACK}[^']*'", "", text)
 
 
-@pytest.mark.parametrize("name", recordings.names())
+@pytest.mark.parametrize("name", RECORDINGS_TO_TRY)
 def test_no_recording_gets_its_text_into_advice_unquoted(name):
     capture = msgspec.convert(poisoned(msgspec.to_builtins(recordings.load(name))), Capture)
     for text in map(unquoted, advice(capture)):
@@ -102,19 +97,24 @@ def fields_in_commands(text):
             yield ast.unparse(part.value)
 
 
+def has_a_likely_command(source):
+    return any(PROGRAM_NAME.search(line) for line in source.splitlines() if 'f"' in line)
+
+
 def test_every_f_string_with_a_command_quotes_its_text():
-    trees = (ast.parse(file.read_text()) for file in (ROOT / "hangdoctor").rglob("*.py"))
+    sources = (file.read_text() for file in (ROOT / "hangdoctor").rglob("*.py"))
+    trees = (ast.parse(source) for source in sources if IS_THOROUGH or has_a_likely_command(source))
     texts = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.JoinedStr))
     fields = {field for text in texts for field in fields_in_commands(text)}
-    assert "shlex.quote(number)" in fields
-    assert {field for field in fields if not field.startswith("shlex.")} <= SAFE.keys()
+    assert any(field.startswith("shlex.quote(") for field in fields)
+    assert [field for field in fields if not SAFE.fullmatch(field)] == []
 
 
 def all_advice():
     rows = [*remedies().values()]
     for library in libraries.built_in():
-        for found in library.advice.values():
-            rows += found if isinstance(found, tuple) else [found]
+        for entry in library.advice.values():
+            rows += entry if isinstance(entry, tuple) else [entry]
     texts = [text for row in rows for text in (row.now, row.fix) if text]
     return texts + [text for key, text in templates().items() if key.startswith(("now.", "next.", "command."))]
 

@@ -19,6 +19,7 @@ from hangdoctor.report.wording.wait_labels import predicate
 from tests.support import recordings
 from tests.support.harness import members
 from tests.support.pastes import diagnosed_text
+from tests.unit.report.sample import RECORDINGS_TO_TRY
 
 SITE = "/opt/venv/lib/python3.11/site-packages/"
 SLIPS = re.compile(
@@ -41,7 +42,7 @@ def advice(name, kind):
 
 
 def test_no_recordings_sentences_have_a_known_slip():
-    for name in recordings.names():
+    for name in RECORDINGS_TO_TRY:
         verdict = diagnosis(name).verdict
         texts = verdict.summary, *(each.text for each in verdict.evidence), *(link.who for link in verdict.chain)
         assert not [text for text in texts if SLIPS.search(text)], name

@@ -15,11 +15,11 @@ from hangdoctor.knowledge.rules import Role
 
 @resolves("child")
 def child(job: Job, thread: ThreadNode) -> Need:
-    children, exact = family.live_children(thread.proc), holders.awaited_children(thread)
-    why = None if exact or len(children) == 1 else fact("inferred.any_child")
+    children, awaited = family.live_children(thread.proc), holders.awaited_children(thread)
+    why = None if awaited or len(children) == 1 else fact("inferred.any_child")
     edges = tuple(
-        Edge(each.main, "firm", why, end_if_target_idles=shutdown.blocked_by(thread, each.main))
-        for each in dict.fromkeys(exact or children)
+        Edge(proc.main, "firm", why, end_if_target_idles=shutdown.blocked_by(thread, proc.main))
+        for proc in dict.fromkeys(awaited or children)
     )
     if "exiting" in thread.roles:
         reason = fact("end.exit_awaits_a_child", who=thread)
@@ -27,110 +27,118 @@ def child(job: Job, thread: ThreadNode) -> Need:
     return Need(End(Ranking.UNCLEAR, "unknown", fact("end.child_unseen", who=thread)), edges)
 
 
-def _workers(thread: ThreadNode, role: Role) -> list[ProcessNode]:
-    """A paste seldom says whose child a worker is."""
-    proc = thread.proc
-    others = () if proc.coverage.family else proc.host.procs
-    loose = (each for each in others if each.parent is None and each.rank in (None, proc.rank))
-    return [each for each in (*family.live_children(proc), *loose) if role in each.roles and each is not proc]
+def _workers(proc: ProcessNode, role: Role) -> list[ProcessNode]:
+    """Return the children with that role. A paste seldom names parents, so there any process of the rank may be one."""
+    children = list(family.live_children(proc))
+    if not proc.coverage.family:
+        children += [loose for loose in proc.host.procs if loose.parent is None and loose.rank in (None, proc.rank)]
+    return [worker for worker in children if role in worker.roles and worker is not proc]
 
 
-def _owing(workers: list[ThreadNode]) -> tuple[Edge, ...]:
-    busy = [each for each in workers if not each.is_idle]
+def _edges_to_busy(workers: list[ThreadNode]) -> tuple[Edge, ...]:
+    busy = [worker for worker in workers if not worker.is_idle]
     why = fact("inferred.only_busy_worker") if len(busy) == 1 < len(workers) else None
-    return tuple(Edge(each, "firm", why) for each in busy)
+    return tuple(Edge(worker, "firm", why) for worker in busy)
 
 
-def _carriers(thread: ThreadNode, workers: list[ProcessNode]) -> tuple[Edge, ...]:
-    """Feeder, handler and pin-memory threads, which a result passes through."""
-    helpers = (each for proc in (thread.proc, *workers) for each in proc.python_threads if each is not proc.main)
-    return guesses(
-        (each for each in helpers if each is not thread and not each.is_idle), "possible", "inferred.may_carry"
-    )
+def _edges_to_carriers(thread: ThreadNode, workers: list[ProcessNode]) -> tuple[Edge, ...]:
+    """Return edges to the feeder, handler and pin-memory threads, which a result passes through."""
+    helpers = (helper for proc in (thread.proc, *workers) for helper in proc.python_threads if helper is not proc.main)
+    busy = (helper for helper in helpers if helper is not thread and not helper.is_idle)
+    return guesses(busy, "possible", "inferred.may_carry")
+
+
+def _may_be_starting(parent: ProcessNode, workers: list[ProcessNode]) -> list[ThreadNode]:
+    """Return the main threads of the children that are not yet recognisable as workers."""
+    return [proc.main for proc in family.live_children(parent) if proc not in workers]
 
 
 @resolves("pool")
 def pool(job: Job, thread: ThreadNode) -> Need:
-    proc, workers = thread.proc, _workers(thread, "pool_worker")
-    pooled = [each for each in proc.python_threads if "pool_worker" in each.roles and each is not proc.main]
-    if edges := _owing([*(each.main for each in workers), *pooled]):
+    proc, workers = thread.proc, _workers(thread.proc, "pool_worker")
+    pooled = [worker for worker in proc.python_threads if "pool_worker" in worker.roles and worker is not proc.main]
+    if edges := _edges_to_busy([*(worker.main for worker in workers), *pooled]):
         return Need(unexplained(thread), edges)
     if handler := holders.in_a_callback(proc):
         return candidates.waits_for(thread, handler, fact("relation.callback"))
-    starting = [each.main for each in family.live_children(proc) if each not in workers]
-    edges = _carriers(thread, workers) + guesses(starting, "possible", "inferred.may_be_starting")
-    if not (workers or pooled) or any(each.mechanism == "unseen" or each.proc.coverage.gaps for each in starting):
+    starting = _may_be_starting(proc, workers)
+    edges = _edges_to_carriers(thread, workers) + guesses(starting, "possible", "inferred.may_be_starting")
+    some_are_unread = any(main.mechanism == "unseen" or main.proc.coverage.gaps for main in starting)
+    if some_are_unread or not (workers or pooled):
         return Need(failed_parties.died(thread) or unexplained(thread, "why.workers_unseen"), edges)
     if failure := family.logged_failure(proc, family.OF_A_THREAD):
-        return Need(
-            End(Ranking.WAITING, "queue_starved", fact("end.pool_thread_failed", who=thread), seen=failure), edges
-        )
+        reason = fact("end.pool_thread_failed", who=thread)
+        return Need(End(Ranking.WAITING, "queue_starved", reason, seen=failure), edges)
     why = fact("inferred.task_lost", oom=fact("word.oom_kill") if proc.record.oom_kills else None)
     lost = End(Ranking.STUCK, "child_died", fact("end.task_lost", who=thread), fact("thing.lost_task"), inferred=why)
     return Need(failed_parties.died(thread) or lost, edges)
 
 
-@resolves("dataloader")
-def loader(job: Job, thread: ThreadNode) -> Need:
-    proc, workers = thread.proc, _workers(thread, "loader_worker")
-    if edges := _owing([each.main for each in workers]):
-        return Need(unexplained(thread), edges)
-    starting = [each.main for each in family.live_children(proc) if each not in workers]
-    edges = _carriers(thread, workers) + guesses(
-        starting, "possible" if workers else "likely", "inferred.may_be_starting"
-    )
-    if not workers or any(each.mechanism == "unseen" for each in starting):
-        return Need(failed_parties.died(thread) or unexplained(thread, "why.loader_workers_unseen"), edges)
-    free = min(
-        (each.record.shm_free_bytes for each in proc.host.procs if each.record.shm_free_bytes is not None), default=None
-    )
-    full = fact("seen.shm_full", free=free) if free is not None and free < thresholds.SHM_FULL_BYTES else None
-    lost = End(
+def _lost_batch(thread: ThreadNode) -> End:
+    readings = (proc.record.shm_free_bytes for proc in thread.proc.host.procs)
+    free = min((reading for reading in readings if reading is not None), default=None)
+    is_shm_full = free is not None and free < thresholds.SHM_FULL_BYTES
+    return End(
         Ranking.WAITING,
         "queue_starved",
         fact("end.batch_lost", who=thread),
-        seen=full or family.logged_failure(proc, family.TRACEBACK),
+        seen=fact("seen.shm_full", free=free) if is_shm_full else family.logged_failure(thread.proc, family.TRACEBACK),
         inferred=fact("inferred.batch_lost"),
-        now=fact("now.more_shm") if full else None,
-        guess=not proc.coverage.family,
+        now=fact("now.more_shm") if is_shm_full else None,
+        guess=not thread.proc.coverage.family,
     )
-    return Need(failed_parties.died(thread) or lost, edges)
+
+
+@resolves("dataloader")
+def loader(job: Job, thread: ThreadNode) -> Need:
+    workers = _workers(thread.proc, "loader_worker")
+    if edges := _edges_to_busy([worker.main for worker in workers]):
+        return Need(unexplained(thread), edges)
+    starting = _may_be_starting(thread.proc, workers)
+    edges = _edges_to_carriers(thread, workers)
+    edges += guesses(starting, "possible" if workers else "likely", "inferred.may_be_starting")
+    if not workers or any(main.mechanism == "unseen" for main in starting):
+        return Need(failed_parties.died(thread) or unexplained(thread, "why.loader_workers_unseen"), edges)
+    return Need(failed_parties.died(thread) or _lost_batch(thread), edges)
 
 
 def _channel_peers(thread: ThreadNode) -> list[ProcessNode]:
     proc = thread.proc
     # ZeroMQ waits on an eventfd, which has no other end.
     if any(file.kind != "other" for file in thread.wait.files):
-        return [each for file in thread.wait.files for each in far_ends(proc, file)]
-    peers = [
-        *family.live_children(proc),
-        *((proc.parent, *family.live_children(proc.parent)) if proc.parent else ()),
-    ]
-    peers += [each for each in proc.host.procs if each.group] if not proc.coverage.family and not proc.group else []
-    return [each for each in peers if each is not proc]
+        return [peer for file in thread.wait.files for peer in far_ends(proc, file)]
+    peers = list(family.live_children(proc))
+    if proc.parent:
+        peers += [proc.parent, *family.live_children(proc.parent)]
+    if not proc.coverage.family and not proc.group:
+        peers += [rank for rank in proc.host.procs if rank.group]
+    return [peer for peer in peers if peer is not proc]
 
 
-def _failed_party(thread: ThreadNode) -> End | None:
-    """A worker's peers are its siblings, as at a barrier. They share its log, so a traceback there is a sibling's."""
+def _dead_peer(thread: ThreadNode) -> End | None:
+    """Return an end for a dead child or sibling. Workers share a log, so a traceback in a worker's is a sibling's."""
     proc = thread.proc
-    own = failed_parties.died(thread) if proc.children or proc.record.ended_children or not proc.parent else None
-    return own or (failed_parties.died(thread, proc.parent) if proc.parent else None)
+    if not proc.parent:
+        return failed_parties.died(thread)
+    dead_child = failed_parties.died(thread) if proc.children or proc.record.ended_children else None
+    return dead_child or failed_parties.died(thread, proc.parent)
 
 
-def _waits_along(thread: ThreadNode, other: ThreadNode) -> bool:
-    return other.wait.place == thread.wait.place or (other.proc is thread.proc.parent and other.mechanism == "child")
+def _waits_with_or_for(peer: ThreadNode, thread: ThreadNode) -> bool:
+    return peer.wait.place == thread.wait.place or (peer.proc is thread.proc.parent and peer.mechanism == "child")
 
 
 @resolves("channel")
 def channel(job: Job, thread: ThreadNode) -> Need:
-    """After a fork nearly every relative holds both ends, so who would send is always a guess."""
+    """Guess who would send. That cannot be observed, since after a fork nearly every relative holds both ends."""
     proc, peers = thread.proc, _channel_peers(thread)
-    senders = [each.main for each in peers if "launcher" not in each.roles and not each.main.is_idle]
-    if failure := _failed_party(thread):
-        # Those that wait with it, or for it, explain less than that.
-        senders = [each for each in senders if not _waits_along(thread, each)]
-    edges = guesses(senders, "likely", "inferred.could_send") + _carriers(thread, peers)
-    if (servers := serving.listeners(proc.parent or proc)) and not family.failed_children(proc):
+    senders = [peer.main for peer in peers if "launcher" not in peer.roles and not peer.main.is_idle]
+    if failure := _dead_peer(thread):
+        # A dead peer is the likelier cause, so skip peers that wait in the same place, or for this process.
+        senders = [sender for sender in senders if not _waits_with_or_for(sender, thread)]
+    edges = guesses(senders, "likely", "inferred.could_send") + _edges_to_carriers(thread, peers)
+    servers = serving.listeners(proc.parent or proc)
+    if servers and not family.failed_children(proc):
         return Need(candidates.awaits_request(servers[0]), edges, any_of=True)
     if senders or proc.coverage.family:
         why = fact("inferred.senders_wait" if senders else "inferred.no_sender")
