@@ -33,6 +33,8 @@ class Remedy(msgspec.Struct, frozen=True):
     fix: str
     outlasts: bool = False
     """`now` holds even after the job has ended."""
+    if_slow: str = ""
+    without_gpus: "Remedy | None" = None
 
 
 class XidMeaning(msgspec.Struct, frozen=True):

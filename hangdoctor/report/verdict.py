@@ -20,12 +20,12 @@ def _other_hang(analysis: Analysis) -> OtherHang:
 
 
 def verdict_of(analysis: Analysis) -> Verdict:
-    found = analysis.conclusion
-    is_healthy = found.state in ("progressing", "idle")
+    conclusion = analysis.conclusion
+    is_healthy = conclusion.state in ("progressing", "idle")
     links = () if is_healthy else chain.links(analysis)
-    checkpoint = last_checkpoint(analysis.job, analysis.chain) if found.state in ("hung", "unknown") else None
+    checkpoint = last_checkpoint(analysis.job, analysis.chain) if conclusion.state in ("hung", "unknown") else None
     return Verdict(
-        **found._asdict(),
+        **conclusion._asdict(),
         checkpoint=checkpoint,
         summary=summary(analysis),
         chain=links,
@@ -33,7 +33,7 @@ def verdict_of(analysis: Analysis) -> Verdict:
         collectives=() if is_healthy else pending_collectives(analysis),
         gaps=analysis.job.gaps,
         evidence=(
-            *evidence.evidence(analysis, found),
+            *evidence.evidence(analysis),
             *still_elsewhere(analysis, links),
             *suspect_settings(analysis),
             *of_checkpoint(checkpoint),

@@ -87,7 +87,7 @@ def _apply_first(rows: Iterable[WaitRow], inner: WaitKind, frame: Frame, line: s
 
 
 def _is_the_users(stack: Stack, position: int) -> bool:
-    """Return whether a frame is the user's. With a bare file name, a caller in that file may yet be a library's."""
+    """Return whether a frame is the user's. If a paste gives only the file's name, a caller in that file decides."""
     file = stack[position].file or ""
     is_undecided = "/" not in file and any(caller.file == file for caller in stack[position + 1 : position + 2])
     return owner(file) == "user" and not is_undecided

@@ -6,14 +6,14 @@ from itertools import chain
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.findings.logs.job_end import has_ended, kernel_name
 from hangdoctor.analysis.findings.logs.progress_lines import logs_of
-from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job import Job, ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.report.wording.hardware import is_on_amd, is_on_cpus
 
 _IN_ANOTHER_PROCESS = ("child", "pool", "channel", "dataloader", "helper", "reply")
 _IN_ANOTHER_THREAD = ("lock", "gil", "join", "queue", "future", "backward")
-_OPEN = (None, "unknown", "queue_starved", "busy_loop", "exit_blocked")
-_OF_HARDWARE = ("gpu_fault", "driver_stall", "gpu_exclusive")
+_UNSETTLED_CAUSES = (None, "unknown", "queue_starved", "busy_loop", "exit_blocked")
+_HARDWARE_CAUSES = ("gpu_fault", "driver_stall", "gpu_exclusive")
 OF_TORCH = re.compile(r"torch/|c10d|ProcessGroupNCCL|WorkNCCL")
 # torch 2.14 still reads these names beside its TORCH_FR_ ones.
 _RECORDER = (
@@ -24,12 +24,12 @@ _NEXT_RUN = "start the next run with `hangdoctor run -- COMMAND`, which saves th
 
 
 def ended_on_an_exception(analysis: Analysis) -> bool:
-    """Then its traceback is the whole answer."""
+    """Return whether the job has died of an exception, whose traceback is then the whole answer."""
     now = analysis.deciding.now if analysis.deciding else None
     return now == fact("now.first_failure") and has_ended(analysis.job)
 
 
-def the_kernel(analysis: Analysis) -> str:
+def to_name_the_kernel(analysis: Analysis) -> str:
     pid = analysis.conclusion.culprit.pid or "PID"
     if is_on_amd(analysis.job):
         return (
@@ -42,8 +42,8 @@ def the_kernel(analysis: Analysis) -> str:
     )
 
 
-def _for_thread(thread: ThreadNode) -> tuple[str, str] | None:
-    """What would lead on from the chain's last thread, and the options of `py-spy dump` that show it."""
+def _wanted_dump(thread: ThreadNode) -> tuple[str, str] | None:
+    """Return what would lead on from the chain's last thread, and the options of `py-spy dump` that show it."""
     if thread.mechanism in _IN_ANOTHER_PROCESS:
         whose = "the child's dump" if thread.mechanism == "child" else "the workers' dumps"
         return whose, "--subprocesses "
@@ -64,65 +64,77 @@ def _py_spy(systems: set[str]) -> str:
     return "sudo py-spy dump" if "macOS" in systems else "py-spy dump"
 
 
-def _dump(analysis: Analysis, systems: set[str]) -> str | None:
-    if not analysis.chain.threads or not (found := _for_thread(last := analysis.chain.threads[-1])):
-        return None
-    what, options = found
-    is_elsewhere = last.is_idle or last.mechanism == "cluster"
+def _ask_for_dump(job: Job, thread: ThreadNode, systems: set[str]) -> list[str]:
+    if not (wanted := _wanted_dump(thread)):
+        return []
+    what, options = wanted
+    is_elsewhere = thread.is_idle or thread.mechanism == "cluster"
     if "core file" in systems:
-        in_this_core = not (is_elsewhere or last.mechanism in _IN_ANOTHER_PROCESS or last.has("runs"))
-        return f"add {what}: pystack core --native-all CORE" if in_this_core else None
-    pid, when = None if is_elsewhere else last.proc.record.pid, "add"
-    if has_ended(analysis.job):
-        pid, when = None, "when it is stuck again, take"
+        in_this_core = not (is_elsewhere or thread.mechanism in _IN_ANOTHER_PROCESS or thread.has("runs"))
+        return [f"add {what}: pystack core --native-all CORE"] if in_this_core else []
+    pid = None if is_elsewhere or has_ended(job) else thread.proc.record.pid
+    when = "when it is stuck again, take" if has_ended(job) else "add"
     # py-spy 0.4 reads no native frames on macOS.
-    command = "sample" if "macOS" in systems and "native" in options else f"{_py_spy(systems)} {options}--pid"
-    return f"{when} {what}: {command} {pid or 'PID'}"
+    command = "sample" if "macOS" in systems and options == "--native " else f"{_py_spy(systems)} {options}--pid"
+    return [f"{when} {what}: {command} {pid or 'PID'}"]
 
 
-def _ranks(analysis: Analysis) -> list[str]:
-    job, verdict = analysis.job, analysis.conclusion
+def _ask_for_ranks(analysis: Analysis) -> str:
+    verdict = analysis.conclusion
     has_stacks = any(thread.wait.stack for thread in analysis.chain.threads)
     if verdict.culprit.rank is not None and verdict.cause != "rank_mismatch" and not has_stacks:
-        first = f"add the last lines of rank {verdict.culprit.rank}'s log"
-    elif has_stacks and not has_ended(job):
-        first = "add the other ranks' dumps, from every host: the cause is usually with one that does not wait here"
-    else:
-        first = "add the other ranks' last lines, from every host: the cause is usually with one that logs no error"
-    has_records = any(host.snapshot.flight_records for host in job.hosts)
-    files = (frame.file or "" for each in analysis.chain.threads for frame in each.wait.stack)
+        return f"add the last lines of rank {verdict.culprit.rank}'s log"
+    if has_stacks and not has_ended(analysis.job):
+        return "add the other ranks' dumps, from every host: the cause is usually with one that does not wait here"
+    return "add the other ranks' last lines, from every host: the cause is usually with one that logs no error"
+
+
+def _ask_for_records(analysis: Analysis) -> list[str]:
+    """Return the request for Flight Recorder dumps, if the job uses torch on GPUs and the paste has none."""
+    job = analysis.job
+    if analysis.conclusion.cause not in ("unknown", "rank_mismatch"):
+        return []
+    if any(host.snapshot.flight_records for host in job.hosts) or is_on_cpus(job):
+        return []
+    files = (frame.file or "" for thread in analysis.chain.threads for frame in thread.wait.stack)
     lines = (line for log in logs_of(job) for line in log.lines)
-    can_record = any(map(OF_TORCH.search, chain(files, lines))) and not (has_records or is_on_cpus(job))
-    return [first, _RECORDER] if can_record and verdict.cause in ("unknown", "rank_mismatch") else [first]
+    return [_RECORDER] if any(map(OF_TORCH.search, chain(files, lines))) else []
 
 
-def _particular(analysis: Analysis, systems: set[str]) -> list[str]:
+def _is_at_a_collective(analysis: Analysis, last: ThreadNode | None) -> bool:
+    if last and last is analysis.chain.root and not last.has("communicates"):
+        return False
+    return analysis.conclusion.waits_in == "collective" or bool(last and "distributed" in last.roles)
+
+
+def _particular_asks(analysis: Analysis, systems: set[str]) -> list[str]:
     job, verdict = analysis.job, analysis.conclusion
     last = analysis.chain.threads[-1] if analysis.chain.threads else None
-    if verdict.cause in _OF_HARDWARE:
+    if verdict.cause in _HARDWARE_CAUSES:
         return []
-    is_at_a_collective = analysis.chain.root is not last or last is None or last.has("communicates")
-    if is_at_a_collective and (verdict.waits_in == "collective" or (last and "distributed" in last.roles)):
-        return _ranks(analysis)
+    if _is_at_a_collective(analysis, last):
+        return [_ask_for_ranks(analysis), *_ask_for_records(analysis)]
     if verdict.waits_in == "gpu" and (last is None or last.has("cuda")):
-        kernel = [] if kernel_name(job) or systems else [the_kernel(analysis)]
-        return [*_ranks(analysis)[:1], *kernel] if last and verdict.cause == "unknown" else kernel
-    if last and last.wait.sample.state == "D" and last.wait.sample.kernel is None:
+        kernel = [] if kernel_name(job) or systems else [to_name_the_kernel(analysis)]
+        return [_ask_for_ranks(analysis), *kernel] if last and verdict.cause == "unknown" else kernel
+    if last is None:
+        return []
+    if last.wait.sample.state == "D" and last.wait.sample.kernel is None:
         return [f"add its place in the kernel: sudo cat /proc/{last.proc.record.pid or 'PID'}/stack"]
-    return list(filter(None, [_dump(analysis, systems)])) if verdict.cause in _OPEN else []
+    return _ask_for_dump(job, last, systems) if verdict.cause in _UNSETTLED_CAUSES else []
 
 
 def from_a_paste(analysis: Analysis) -> list[str]:
     job, verdict = analysis.job, analysis.conclusion
     if verdict.state == "progressing" or verdict.cause == "gpu_context" or ended_on_an_exception(analysis):
         return []
-    systems = {each for file in job.capture.inputs for each in file.taken_from}
-    asks = _particular(analysis, systems)
+    systems = {system for file in job.capture.inputs for system in file.taken_from}
+    asks = _particular_asks(analysis, systems)
     if systems & {"Windows", "macOS"}:
         command = f"{_py_spy(systems)} --subprocesses --pid PID"
         return asks or [f"while it is stuck, run this twice, some seconds apart, and add both: {command}"]
     if has_ended(job) or systems:
         return [*asks, _NEXT_RUN]
-    if asks or verdict.cause in _OF_HARDWARE:
+    if asks or verdict.cause in _HARDWARE_CAUSES:
         return asks
     return ["to settle it, run this while the job is stuck: hangdoctor attach PID (or --slurm JOBID)"]

@@ -1,4 +1,4 @@
-"""What to collect next. For a live job that is a wider or longer look; missing.py has it for pasted text."""
+"""What to collect next. For a live job that is a wider or longer capture; missing.py advises on pasted text."""
 
 import math
 import re
@@ -17,24 +17,24 @@ from hangdoctor.report.wording.hardware import is_on_cpus
 from hangdoctor.report.wording.sentences import say
 
 
-def _reach_the_rest(job: Job) -> str | None:
-    for group in job.groups:
-        if unseen_ranks(group) and len(job.hosts) == 1 and not job.capture.gaps:
-            first = group.members[0]
-            if number := first.variables.get("SLURM_JOB_ID"):
-                return f"to see every rank: hangdoctor attach --slurm {shlex.quote(number)}"
-            if "KUBERNETES_SERVICE_PORT" in first.variables:
-                return "to see every rank, from where you run kubectl: hangdoctor attach --pods SELECTOR"
-            script = next((word.rpartition("/")[2] for word in first.record.command if word.endswith(".py")), "")
-            match = script if re.fullmatch(r"[\w.-]+", script) else "REGEX"
-            return f"to see every rank: hangdoctor attach --hosts HOSTS --match {shlex.quote(match)}"
-    return None
+def _to_see_every_rank(job: Job) -> str | None:
+    incomplete = next((group for group in job.groups if unseen_ranks(group)), None)
+    if incomplete is None or len(job.hosts) != 1 or job.capture.gaps:
+        return None
+    first = incomplete.members[0]
+    if job_id := first.variables.get("SLURM_JOB_ID"):
+        return f"to see every rank: hangdoctor attach --slurm {shlex.quote(job_id)}"
+    if "KUBERNETES_SERVICE_PORT" in first.variables:
+        return "to see every rank, from where you run kubectl: hangdoctor attach --pods SELECTOR"
+    script = next((word.rpartition("/")[2] for word in first.record.command if word.endswith(".py")), "")
+    match = script if re.fullmatch(r"[\w.-]+", script) else "REGEX"
+    return f"to see every rank: hangdoctor attach --hosts HOSTS --match {shlex.quote(match)}"
 
 
 def _to_compare_calls(job: Job) -> str | None:
     records = [proc.flight_record for proc in job.members if proc.flight_record]
-    if records and not any(each.entries for each in records):
-        if any(group.backend == "nccl2" for each in records for group in each.process_groups):
+    if records and not any(record.entries for record in records):
+        if any(group.backend == "nccl2" for record in records for group in record.process_groups):
             return None
         return (
             "to have the calls compared, start the job with `hangdoctor run`, or set TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
@@ -45,7 +45,7 @@ def _to_compare_calls(job: Job) -> str | None:
 
 
 def _for_objections(analysis: Analysis) -> str | None:
-    """Return what would meet the first objection that something can."""
+    """Return the next step of the first objection that has one, or else how to watch for longer."""
     job, objections = analysis.job, analysis.judgement.objections
     if step := next((objection.next_step for objection in objections if objection.next_step), None):
         return say(step)
@@ -57,26 +57,25 @@ def _for_objections(analysis: Analysis) -> str | None:
     return say(fact("next.longer_timeout", minutes=minutes))
 
 
-def _another_look(analysis: Analysis) -> str | None:
-    job, verdict = analysis.job, analysis.conclusion
-    if verdict.state == "unknown" and any(each.proc.coverage.denied for each in analysis.chain.threads[-1:]):
+def _next_capture(analysis: Analysis) -> str | None:
+    job, verdict, threads = analysis.job, analysis.conclusion, analysis.chain.threads
+    if verdict.state == "unknown" and threads and threads[-1].proc.coverage.denied:
         return None  # the gap has the remedy, and watching for longer would show no more
-    if verdict.cause != "rank_exited" and (reach := _reach_the_rest(job)):
-        return reach
-    is_at_a_collective = isinstance(analysis.chain.root, Group | RecordedGroup)
-    if is_at_a_collective and verdict.cause == "unknown" and (how := _to_compare_calls(job)):
-        return how
-    return None if job.capture.history else _for_objections(analysis)
+    advice = None if verdict.cause == "rank_exited" else _to_see_every_rank(job)
+    if isinstance(analysis.chain.root, Group | RecordedGroup) and verdict.cause == "unknown":
+        advice = advice or _to_compare_calls(job)
+    return advice if job.capture.history else advice or _for_objections(analysis)
 
 
 def next_steps(analysis: Analysis) -> Iterator[Advice]:
     job, verdict = analysis.job, analysis.conclusion
     if analysis.judgement.has_ended or (job.capture.history and analysis.has_ended):
-        texts = []  # all that there was has been saved
-    elif not job.watched:
-        texts = missing.from_a_paste(analysis)
-    else:
-        # The debugger stops the job, so it is not offered for what may be a pause.
-        is_long = verdict.cause == "gpu_kernel" and (verdict.stalled_s or 0) > thresholds.LONG_STALL_S
-        texts = [*filter(None, [_another_look(analysis)]), *([missing.the_kernel(analysis)] if is_long else [])]
-    return (Advice("next", text) for text in texts)
+        return  # all that there was has been saved
+    if not job.watched:
+        yield from (Advice("next", text) for text in missing.from_a_paste(analysis))
+        return
+    if text := _next_capture(analysis):
+        yield Advice("next", text)
+    # The debugger stops the job, so it is not offered for what may be a pause.
+    if verdict.cause == "gpu_kernel" and (verdict.stalled_s or 0) > thresholds.LONG_STALL_S:
+        yield Advice("next", missing.to_name_the_kernel(analysis))

@@ -9,9 +9,9 @@ from hangdoctor.knowledge.catalog import xid_meanings
 from hangdoctor.model import Gpu
 
 
-def _values(found: Fact, name: str) -> Iterator[object]:
-    """Yields each value of that name, in the fact and in the facts within it."""
-    for key, value in found.values.items():
+def _values(fact: Fact, name: str) -> Iterator[object]:
+    """Yield each value of that name, in the fact and in the facts within it."""
+    for key, value in fact.values.items():
         if isinstance(value, Fact):
             yield from _values(value, name)
         elif key == name:
@@ -19,7 +19,7 @@ def _values(found: Fact, name: str) -> Iterator[object]:
 
 
 def blamed_gpu(analysis: Analysis) -> Gpu | None:
-    """Return the GPU that the deciding finding names. The culprit's own is no substitute: it may use several."""
+    """Return the GPU that the deciding finding names. The culprit's GPU is no substitute: it may use several."""
     if analysis.deciding is None:
         return None
     index = next(_values(analysis.deciding.fact, "index"), None)

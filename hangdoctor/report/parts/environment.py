@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.libraries import AnyOf
-from hangdoctor.model import Capture, CompileCache, Evidence, Machine
+from hangdoctor.model import Capture, CompileCache, Evidence, Machine, Snapshot
 from hangdoctor.phrases import listed
 from hangdoctor.version import __version__
 
@@ -20,7 +20,7 @@ _IOMMU_MODES = {"identity": "passthrough", "DMA": "translating", "DMA-FQ": "tran
 def _iommu(machine: Machine) -> str | None:
     if machine.iommu is None:
         return " ".join(machine.iommu_options)
-    modes = " and ".join(dict.fromkeys(_IOMMU_MODES.get(each, each) for each in machine.iommu)) or "off"
+    modes = " and ".join(dict.fromkeys(_IOMMU_MODES.get(mode, mode) for mode in machine.iommu)) or "off"
     return f"{modes} ({' '.join(machine.iommu_options)})" if machine.iommu_options else modes
 
 
@@ -29,28 +29,35 @@ def _where(cache: CompileCache) -> str:
     return f"{cache.path} ({cache.filesystem}{remark})"
 
 
+def _versions_on(snapshot: Snapshot) -> Iterator[tuple[str, str | None]]:
+    """Yield each name and version on one host. A name may come several times."""
+    driver, machine = snapshot.driver, snapshot.machine
+    rows = {"driver": driver.version, "CUDA (driver)": driver.cuda} if driver else {}
+    rows |= {
+        "kernel": machine.kernel,
+        "processor": machine.processor,
+        "libc": machine.libc,
+        "py-spy": machine.py_spy,
+        "git commit": snapshot.commit,
+        "IOMMU": _iommu(machine),
+    }
+    rows |= {f"{cache.name} cache": _where(cache) for cache in snapshot.caches}
+    for name, version in (rows | snapshot.packages).items():
+        yield "NCCL" if name.startswith("nvidia_nccl") else name, version
+    # A name keeps its place in the table even if only a later host has a version for it.
+    yield from (("GPU", None), ("Python", None), ("NCCL", None))
+    yield from (("GPU", gpu.name) for gpu in (driver.gpus if driver else ()))
+    yield from (("Python", process.python) for process in snapshot.processes if process.in_job)
+    libraries = (name for process in snapshot.processes for name in process.libraries)
+    yield from (("NCCL", name.partition(".so.")[2]) for name in libraries if name.startswith("libnccl.so.2."))
+
+
 def versions(capture: Capture) -> dict[str, str]:
-    found: dict[str, list[str | None]] = {"hangdoctor": [__version__]}
-    for each in capture.snapshots:
-        rows = {"driver": each.driver.version, "CUDA (driver)": each.driver.cuda} if each.driver else {}
-        rows |= {
-            "kernel": each.machine.kernel,
-            "processor": each.machine.processor,
-            "libc": each.machine.libc,
-            "py-spy": each.machine.py_spy,
-            "git commit": each.commit,
-            "IOMMU": _iommu(each.machine),
-        }
-        rows |= {f"{cache.name} cache": _where(cache) for cache in each.caches}
-        for name, value in (rows | each.packages).items():
-            found.setdefault("NCCL" if name.startswith("nvidia_nccl") else name, []).append(value)
-        found.setdefault("GPU", []).extend(gpu.name for gpu in (each.driver.gpus if each.driver else ()))
-        found.setdefault("Python", []).extend(process.python for process in each.processes if process.in_job)
-        libraries = (name for process in each.processes for name in process.libraries)
-        found.setdefault("NCCL", []).extend(
-            name.partition(".so.")[2] for name in libraries if name.startswith("libnccl.so.2.")
-        )
-    return {name: listed(filter(None, values)) for name, values in found.items() if any(values)}
+    by_name: dict[str, list[str | None]] = {"hangdoctor": [__version__]}
+    for snapshot in capture.snapshots:
+        for name, version in _versions_on(snapshot):
+            by_name.setdefault(name, []).append(version)
+    return {name: listed(filter(None, values)) for name, values in by_name.items() if any(values)}
 
 
 def commands(capture: Capture) -> list[str]:
@@ -61,19 +68,21 @@ def commands(capture: Capture) -> list[str]:
 
 
 def settings(capture: Capture) -> dict[str, str]:
-    found: dict[str, dict[str, None]] = {}
-    for process in (process for each in capture.snapshots for process in each.processes):
-        for name, value in (process.environment or {}).items():
-            found.setdefault(name, {})[value] = None
-    return {name: listed(values) for name, values in sorted(found.items()) if _SETTING.match(name)}
+    by_name: dict[str, list[str]] = {}
+    for snapshot in capture.snapshots:
+        for process in snapshot.processes:
+            for name, value in (process.environment or {}).items():
+                by_name.setdefault(name, []).append(value)
+    return {name: listed(values) for name, values in sorted(by_name.items()) if _SETTING.match(name)}
 
 
 def suspect_settings(analysis: Analysis) -> Iterator[Evidence]:
-    """Those that are known to cause this kind of hang."""
+    """Yield a note on each setting that is known to cause this kind of hang."""
     cause, threads = analysis.conclusion.cause, analysis.chain.threads
-    if cause in ("file_lock", "storage_stall") or (cause and any("compiling" in each.roles for each in threads)):
-        caches = (cache for each in threads[-1:] for cache in each.proc.host.snapshot.caches)
-        if shared := [f"{each.name} ({each.filesystem})" for each in caches if _NETWORK.fullmatch(each.filesystem)]:
+    is_in_a_compile = cause and any("compiling" in thread.roles for thread in threads)
+    if threads and (cause in ("file_lock", "storage_stall") or is_in_a_compile):
+        caches = threads[-1].proc.host.snapshot.caches
+        if shared := [f"{cache.name} ({cache.filesystem})" for cache in caches if _NETWORK.fullmatch(cache.filesystem)]:
             yield Evidence("note", f"compile caches on a network file system: {listed(shared)}")
     hosts = {proc.host for proc in analysis.job.members if proc.group and proc.uses_cuda}
     if cause == "transport" and any("DMA" in mode for host in hosts for mode in host.snapshot.machine.iommu or ()):

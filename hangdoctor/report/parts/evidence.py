@@ -8,7 +8,6 @@ from hangdoctor.analysis.job import Group, Job
 from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.resolve.ranks.collectives import why_unrecorded
-from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import job_variables
 from hangdoctor.model import Evidence
@@ -20,41 +19,40 @@ from hangdoctor.report.wording.sentences import say
 
 _MOST_FINDINGS = 3
 _MOST_GUESSES = 4
-# A shorter timeout is most likely one round of a poll.
+# A shorter timeout is most likely one iteration of a poll.
 _LEAST_TIMEOUT_S = 5
+# NVML's clock events for a hardware slowdown, heat (by software and by hardware) and the power brake.
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
 
 
-def _watching(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
-    job = analysis.job
+def _watching(analysis: Analysis) -> Iterator[Evidence]:
+    job, verdict = analysis.job, analysis.conclusion
+    may_be_healthy = verdict.state == "unknown" and verdict.cause != "gpu_context"
     if silence := job.capture.silence:
         yield Evidence("seen", f"{silence.what} for {duration(silence.seconds)}")
     elif verdict.stalled_s and job.window_s:
-        yield Evidence("seen", samples_showed(analysis))
+        yield Evidence("seen", samples_showed(job, analysis.chain))
     elif job.samples > 1 and not job.watched and verdict.state != "progressing":
         yield Evidence("seen", f"it stands in the same place in {job.samples} dumps")
-    elif job.samples == 1 and verdict.state == "unknown" and verdict.cause != "gpu_context" and not has_ended(job):
+    elif job.samples == 1 and may_be_healthy and not has_ended(job):
         yield Evidence("note", "one sample cannot show a hang, so the job may also be healthy")
 
 
 def _mixed_bundles(job: Job) -> Iterator[Evidence]:
     starts = [host.snapshot.started_at for host in job.hosts if host.snapshot.started_at]
-    if starts and max(starts) - min(starts) > thresholds.LONG_STALL_S:
-        yield Evidence(
-            "note", f"these captures were made {duration(max(starts) - min(starts))} apart, and may not show one moment"
-        )
-    names = job_variables()
-    by_host = [[proc for proc in host.procs if proc.group] for host in job.hosts]
-    jobs = {tuple(procs[0].variables.get(name) for name in names) for procs in by_host if procs}
+    apart_s = max(starts) - min(starts) if starts else 0
+    if apart_s > thresholds.LONG_STALL_S:
+        yield Evidence("note", f"these captures were made {duration(apart_s)} apart, and may not show one moment")
+    ranks_by_host = [[proc for proc in host.procs if proc.group] for host in job.hosts]
+    job_ids = {tuple(map(ranks[0].variables.get, job_variables())) for ranks in ranks_by_host if ranks}
     hosts = [host.snapshot.host for host in job.hosts if host.snapshot.live]
-    if len(jobs) > 1 or len(set(hosts)) < len(hosts):
-        yield Evidence(
-            "note", "these captures may be of different jobs: their job ids or ports differ, or a host appears twice"
-        )
+    if len(job_ids) > 1 or len(set(hosts)) < len(hosts):
+        why = "their job ids or ports differ, or a host appears twice"
+        yield Evidence("note", f"these captures may be of different jobs: {why}")
 
 
 def _may_use_a_gpu(job: Job) -> bool:
-    unread = not job.watched or any(proc.coverage.gaps for proc in job.members if not job.groups)
+    unread = not job.watched or (not job.groups and any(proc.coverage.gaps for proc in job.members))
     return not is_on_cpus(job) and (unread or any(proc.uses_cuda for proc in job.members))
 
 
@@ -64,61 +62,70 @@ def _by_stacks_alone(analysis: Analysis) -> Iterator[Evidence]:
         yield Evidence("note", f"the calls were compared by their stacks alone: {say(why_unrecorded(root))}")
 
 
-def _gpu_notes(job: Job, verdict: Conclusion) -> Iterator[Evidence]:
+def _gpu_notes(job: Job, is_healthy: bool) -> Iterator[Evidence]:
     gpus = {id(proc.gpu): proc.gpu for proc in job.members if proc.gpu}.values()
-    if slowed := [gpu.index for gpu in gpus if any((each.clock_events or 0) & _SLOWDOWNS for each in gpu.samples)]:
+    if slowed := [gpu.index for gpu in gpus if any((sample.clock_events or 0) & _SLOWDOWNS for sample in gpu.samples)]:
         yield Evidence("note", f"{numbered('GPU', slowed)}: clocks are held down by heat or the power supply")
-    absent = next((driver.absent for host in job.hosts if (driver := host.snapshot.driver) and driver.absent), None)
-    if absent and verdict.state not in ("progressing", "idle") and _may_use_a_gpu(job):
-        yield Evidence("note", f"no GPU readings: {absent}")
+    drivers = (host.snapshot.driver for host in job.hosts)
+    why_absent = next((driver.absent for driver in drivers if driver and driver.absent), None)
+    if why_absent and not is_healthy and _may_use_a_gpu(job):
+        yield Evidence("note", f"no GPU readings: {why_absent}")
 
 
-def _of_the_stall(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
-    chain, end = analysis.chain, analysis.chain.end
-    for blocked in filter(None, map(held_up.blocked_loop, chain.threads)):
-        yield Evidence("seen", say(blocked))
+def _guesses(analysis: Analysis) -> Iterator[Evidence]:
+    chain = analysis.chain
     guesses = (
-        *(edge.inferred for _, edge in chain.path if edge),
+        *(edge.inferred for edge in chain.edges),
         *(thread.wait.inferred for thread in chain.threads),
-        None if analysis.deciding else end.inferred,
+        None if analysis.deciding else chain.end.inferred,
     )
     for text in list(dict.fromkeys(map(say, filter(None, guesses))))[:_MOST_GUESSES]:
         yield Evidence("inferred", text)
-    if not chain.threads or verdict.state == "slow" or end.cause == "sleeping" or chain.ends_in_records:
+
+
+def _coming_timeout(analysis: Analysis) -> Iterator[Evidence]:
+    chain = analysis.chain
+    if not chain.threads or chain.ends_in_records:
+        return
+    if analysis.conclusion.state == "slow" or chain.end.cause == "sleeping":
         return
     call = chain.threads[-1].wait.sample.call
-    is_said = any(objection.due_s and objection.about for objection in analysis.judgement.objections)
-    if call and call.expires_s and call.expires_s > _LEAST_TIMEOUT_S and not is_said:
-        yield Evidence("note", f"that wait times out in {duration(call.expires_s)}")
+    left_s = (call.expires_s if call else None) or 0
+    is_in_summary = any(objection.due_s and objection.about for objection in analysis.judgement.objections)
+    if left_s > _LEAST_TIMEOUT_S and not is_in_summary:
+        yield Evidence("note", f"that wait times out in {duration(left_s)}")
 
 
-def _other_findings(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
+def _other_findings(analysis: Analysis) -> Iterator[Evidence]:
+    findings = [finding for finding in analysis.findings if finding is not analysis.deciding]
+    if analysis.conclusion.state == "progressing":
+        findings = [finding for finding in findings if finding.observed]
     quoted = analysis.deciding.fact.values.get("excerpt") if analysis.deciding else None
-    others = [
-        each
-        for each in analysis.findings
-        if each is not analysis.deciding
-        and (each.observed or verdict.state != "progressing")
-        and not (quoted and each.fact.values.get("excerpt") == quoted)
-    ]
-    for finding in others[:_MOST_FINDINGS]:
+    if quoted:
+        findings = [finding for finding in findings if finding.fact.values.get("excerpt") != quoted]
+    for finding in findings[:_MOST_FINDINGS]:
         yield Evidence("seen" if finding.observed or finding.rule else "inferred", say(finding.fact))
 
 
-def evidence(analysis: Analysis, verdict: Conclusion) -> Iterator[Evidence]:
-    job, end = analysis.job, analysis.chain.end
-    yield from _watching(analysis, verdict)
+def evidence(analysis: Analysis) -> Iterator[Evidence]:
+    job, chain, verdict = analysis.job, analysis.chain, analysis.conclusion
+    is_healthy = verdict.state in ("progressing", "idle")
+    yield from _watching(analysis)
     yield from from_history(job)
-    if analysis.deciding and analysis.chain.path:
-        yield Evidence("seen", say(end.reason))
-    if end.seen:
-        yield Evidence("seen", say(end.seen))
-    if verdict.state not in ("progressing", "idle"):
-        yield from _of_the_stall(analysis, verdict)
-    yield from _other_findings(analysis, verdict)
+    if analysis.deciding and chain.path:
+        yield Evidence("seen", say(chain.end.reason))
+    if chain.end.seen:
+        yield Evidence("seen", say(chain.end.seen))
+    if not is_healthy:
+        for blocked in filter(None, map(held_up.blocked_loop, chain.threads)):
+            yield Evidence("seen", say(blocked))
+        yield from _guesses(analysis)
+        yield from _coming_timeout(analysis)
+    yield from _other_findings(analysis)
     for group in job.groups:
-        if (missing := unseen_ranks(group)) and verdict.cause not in ("rank_exited", "rendezvous"):
+        missing = unseen_ranks(group)
+        if missing and verdict.cause not in ("rank_exited", "rendezvous"):
             yield Evidence("note", f"not seen: {numbered('rank', missing)} of {group.size or 'this job'}")
     yield from _by_stacks_alone(analysis)
     yield from _mixed_bundles(job)
-    yield from _gpu_notes(job, verdict)
+    yield from _gpu_notes(job, is_healthy)

@@ -1,4 +1,4 @@
-"""The evidence about a job's past: a watchdog's earlier looks, and the last checkpoint."""
+"""The evidence about a job's past: a watchdog's earlier checks, and the last checkpoint."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Where the chain breaks off or ends in a guess, a way on: what else stands still in the job's own code."""
+"""Other threads that do not move in the job's own code, as leads where the chain breaks off or ends in a guess."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,31 +16,30 @@ from hangdoctor.report.wording.wait_labels import activity
 _MOST_PLACES = 3
 
 
-def _activities(proc: ProcessNode) -> list[ThreadNode]:
-    threads = (each for each in proc.python_threads if not each.is_between_tasks)
-    return [each for each in (*threads, *proc.typical_tasks) if not each.is_idle]
-
-
 def _is_broken(analysis: Analysis) -> bool:
     end = analysis.chain.end
     is_guess = not analysis.deciding and (end.guess or end.ranking == Ranking.WAITING)
     return analysis.conclusion.state in ("hung", "unknown") and (analysis.conclusion.cause == "unknown" or is_guess)
 
 
-def _by_place(analysis: Analysis, shown: tuple[Link, ...]) -> dict[Frame, list[ThreadNode]]:
-    places = {(link.file, link.line) for link in shown}
-    found: dict[Frame, list[ThreadNode]] = defaultdict(list)
+def _still_threads(proc: ProcessNode) -> list[ThreadNode]:
+    starts_ranks = not proc.group and any(child.group for child in proc.children) and proc.main.mechanism == "child"
+    if starts_ranks or proc.roles & {"helper", "launcher"}:
+        return []
+    threads = [*(thread for thread in proc.python_threads if not thread.is_between_tasks), *proc.typical_tasks]
+    return [thread for thread in threads if not thread.is_idle and thread.motion in ("still", "repeating", "spinning")]
+
+
+def _by_place(analysis: Analysis, chain: tuple[Link, ...]) -> dict[Frame, list[ThreadNode]]:
+    """Return the still threads by their line of the user's code, without the lines that the chain shows."""
+    shown = {(link.file, link.line) for link in chain}
+    threads: dict[Frame, list[ThreadNode]] = defaultdict(list)
     for proc in analysis.job.members:
-        for each in () if proc.roles & {"helper", "launcher"} or _starts_ranks(proc) else _activities(proc):
-            place = each.wait.place
-            is_new = place and owner(place.file or "") == "user" and (place.file, place.line) not in places
-            if place and is_new and each.motion in ("still", "repeating", "spinning"):
-                found[place].append(each)
-    return found
-
-
-def _starts_ranks(proc: ProcessNode) -> bool:
-    return not proc.group and any(child.group for child in proc.children) and proc.main.mechanism == "child"
+        for thread in _still_threads(proc):
+            place = thread.wait.place
+            if place and owner(place.file or "") == "user" and (place.file, place.line) not in shown:
+                threads[place].append(thread)
+    return threads
 
 
 def _line(place: Frame, alike: list[ThreadNode]) -> str:
@@ -51,12 +50,13 @@ def _line(place: Frame, alike: list[ThreadNode]) -> str:
     return f"also standing still: {who}, {doing} at {short_place(place)}{code}"
 
 
-def still_elsewhere(analysis: Analysis, shown: tuple[Link, ...]) -> Iterator[Evidence]:
-    """`shown` is the chain. A sleep says least, and many threads in one place are more often victims than the cause."""
+def still_elsewhere(analysis: Analysis, chain: tuple[Link, ...]) -> Iterator[Evidence]:
     if not _is_broken(analysis):
         return
-    found = sorted(_by_place(analysis, shown).items(), key=lambda each: (each[1][0].mechanism == "sleep", len(each[1])))
-    for place, alike in found[:_MOST_PLACES]:
-        yield Evidence("note", _line(place, alike))
-    if len(found) > _MOST_PLACES:
-        yield Evidence("note", f"--all shows {counted(len(found) - _MOST_PLACES, 'more such place')}")
+    threads = _by_place(analysis, chain)
+    # A sleep says least, and many threads in one place are more often victims than the cause.
+    places = sorted(threads, key=lambda place: (threads[place][0].mechanism == "sleep", len(threads[place])))
+    for place in places[:_MOST_PLACES]:
+        yield Evidence("note", _line(place, threads[place]))
+    if len(places) > _MOST_PLACES:
+        yield Evidence("note", f"--all shows {counted(len(places) - _MOST_PLACES, 'more such place')}")

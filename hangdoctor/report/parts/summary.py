@@ -1,5 +1,6 @@
-"""The verdict's one sentence: the chain's end, and for a job at work what a person can check it by."""
+"""The verdict's one sentence: the chain's end, and for a progressing job its step and place."""
 
+from hangdoctor.analysis.facts import Fact
 from hangdoctor.analysis.impact import held_up
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.needs import Ranking
@@ -10,45 +11,55 @@ from hangdoctor.report.wording.names import label, step_name
 from hangdoctor.report.wording.places import short_place
 from hangdoctor.report.wording.sentences import say
 
-_SAY_WHAT_IS_OWED = ("end.no_message", "end.request_open")
+_ENDS_WITH_THEIR_OWN_DOUBT = ("end.no_message", "end.request_open")
 
 
-def _compiles(threads: list[ThreadNode]) -> bool:
-    """An autotuner's benchmark or a backend of the user's may wait for anything, so the last thread must run."""
+def _is_compiling(threads: list[ThreadNode]) -> bool:
+    """Return whether the chain ends in a running compile. An autotuner or a user's backend may wait for anything."""
     last = threads[-1]
     if not (last.has("runs") or last.motion == "advancing"):
         return False
-    return "compiler" in last.proc.roles or any("compiling" in each.roles for each in threads)
+    return "compiler" in last.proc.roles or any("compiling" in thread.roles for thread in threads)
 
 
-def _compiling(threads: list[ThreadNode], is_seen_to_advance: bool) -> str:
+def _of_compile(threads: list[ThreadNode], is_seen_to_advance: bool) -> str:
     last = threads[-1]
-    asking = next((each for each in reversed(threads) if each.proc.group), threads[0])
-    text = f"{label(asking)} is compiling" + (f" at {short_place(place)}" if (place := asking.wait.place) else "")
+    asking = next((thread for thread in reversed(threads) if thread.proc.group), threads[0])
+    place = asking.wait.place
+    text = f"{label(asking)} is compiling" + (f" at {short_place(place)}" if place else "")
     worker = "it" if last is asking else label(last)
     if not is_seen_to_advance:
         return f"{text}: {worker} computes, and its progress cannot be seen"
     return text if last is asking else f"{text}: {worker} is at work"
 
 
-def _whereabouts(thread: ThreadNode, said: str) -> str:
-    step, library = step_of(thread.wait), within(thread.wait) if runs_user_code(thread) else None
-    at = f"at {step_name(step)} {step.number}" if step and " went from " not in said else None
-    return "".join(f"; {each}" for each in (at, library and f"in {library}") if each)
+def _shows_a_counter(reason: Fact) -> bool:
+    inner = (value for value in reason.values.values() if isinstance(value, Fact))
+    return reason.key == "motion.went" or any(map(_shows_a_counter, inner))
+
+
+def _of_progress(thread: ThreadNode, reason: Fact) -> str:
+    clauses = [say(reason)]
+    step = step_of(thread.wait)
+    if step and not _shows_a_counter(reason):
+        clauses.append(f"at {step_name(step)} {step.number}")
+    library = within(thread.wait) if runs_user_code(thread) else None
+    if library:
+        clauses.append(f"in {library}")
+    return "; ".join(clauses)
 
 
 def _of_the_end(analysis: Analysis) -> str:
     if analysis.deciding:
         return say(analysis.deciding.fact)
-    end, threads, state = analysis.chain.end, analysis.chain.threads, analysis.conclusion.state
-    said = say(end.reason)
-    if (
-        threads
-        and (state == "progressing" or (end.ranking == Ranking.UNCLEAR and end.cause == "unknown"))
-        and _compiles(threads)
-    ):
-        return _compiling(threads, state == "progressing")
-    return said + _whereabouts(threads[-1], said) if threads and state == "progressing" else said
+    end, threads = analysis.chain.end, analysis.chain.threads
+    if not threads:
+        return say(end.reason)
+    is_progressing = analysis.conclusion.state == "progressing"
+    is_unclear = end.ranking == Ranking.UNCLEAR and end.cause == "unknown"
+    if (is_progressing or is_unclear) and _is_compiling(threads):
+        return _of_compile(threads, is_progressing)
+    return _of_progress(threads[-1], end.reason) if is_progressing else say(end.reason)
 
 
 def _with_objection(analysis: Analysis) -> str:
@@ -65,7 +76,7 @@ def _with_objection(analysis: Analysis) -> str:
             return say(objection.reason)
         if objection.due_s and root.mechanism == "sleep":
             return say(objection.reason)
-        if end.ranking == Ranking.UNCLEAR or end.reason.key in _SAY_WHAT_IS_OWED:
+        if end.ranking == Ranking.UNCLEAR or end.reason.key in _ENDS_WITH_THEIR_OWN_DOUBT:
             return said
     return f"{said}; but {say(objection.reason)}"
 

@@ -1,4 +1,4 @@
-"""--explain and --all: each step's result, and every thread with like stacks grouped."""
+"""--explain and --all: each stage's result, and every thread with identical stacks grouped."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import StackGroup
 from hangdoctor.phrases import counted, numbered
-from hangdoctor.report.wording.names import label
+from hangdoctor.report.wording.names import label, label_by_role
 from hangdoctor.report.wording.places import short_place
 from hangdoctor.report.wording.sentences import say
 
@@ -35,14 +35,13 @@ def _wait(thread: ThreadNode) -> str:
 
 
 def _roles(job: Job, proc: ProcessNode) -> str:
-    name, number = label(proc), f"pid {proc.record.pid}"
-    facts = [
-        *([number] if proc.record.pid and number not in name else []),
-        *sorted(proc.roles),
-        *(["a chain may start here"] if any(each.proc is proc for each in job.entries) else []),
-        *([f"GPU {proc.gpu.index}"] if proc.gpu else []),
-    ]
-    return f"{name}: {', '.join(facts)}" if facts else name
+    facts = [f"pid {proc.record.pid}"] if proc.record.pid and label_by_role(proc) else []
+    facts += sorted(proc.roles)
+    if any(entry.proc is proc for entry in job.entries):
+        facts.append("a chain may start here")
+    if proc.gpu:
+        facts.append(f"GPU {proc.gpu.index}")
+    return f"{label(proc)}: {', '.join(facts)}" if facts else label(proc)
 
 
 def _progress(thread: ThreadNode) -> str:
@@ -50,7 +49,7 @@ def _progress(thread: ThreadNode) -> str:
     return f"{label(thread)}: {thread.motion}" + (f" ({shown})" if shown else "")
 
 
-def _step_of_path(node: Node, edge: Edge | None) -> str:
+def _path_line(node: Node, edge: Edge | None) -> str:
     if edge is None:
         return f"{_node_name(node)} is where the chain ends"
     how = f"{edge.strength}, {'inferred' if edge.inferred else 'observed'}"
@@ -85,17 +84,17 @@ def _premises(analysis: Analysis) -> Iterator[str]:
 
 def explain(analysis: Analysis) -> Iterator[str]:
     job = analysis.job
-    others = (each for proc in job.procs for each in (*(proc.python_threads or [proc.main]), *proc.typical_tasks))
+    others = (thread for proc in job.procs for thread in (*(proc.python_threads or [proc.main]), *proc.typical_tasks))
     shown = list(dict.fromkeys([*analysis.chain.threads, *others]))[:_MOST_LISTED]
-    steps: dict[str, Iterable[str]] = {
+    stages: dict[str, Iterable[str]] = {
         "1. Topology": (_roles(job, proc) for proc in job.procs[:_MOST_LISTED]),
         "2. Progress": map(_progress, shown),
         "3. Waits, and the rules that fired": map(_wait, shown),
-        "4. Who waits for whom": (_step_of_path(*each) for each in analysis.chain.path[:_MOST_LISTED]),
+        "4. Who waits for whom": (_path_line(node, edge) for node, edge in analysis.chain.path[:_MOST_LISTED]),
         "5. Cause": _causes(analysis),
         "6. State": _premises(analysis),
     }
-    for title, lines in steps.items():
+    for title, lines in stages.items():
         yield title
         yield from (f"   {line}" + (f" ({count} alike)" if count > 1 else "") for line, count in Counter(lines).items())
 
@@ -109,32 +108,30 @@ def _names(threads: list[ThreadNode]) -> str:
     return names if len(threads) == 1 else f"{counted(len(threads), kind)}: {names}"
 
 
+def _stack_group(threads: list[ThreadNode]) -> StackGroup:
+    host, wait = threads[0].proc.host, threads[0].wait
+    return StackGroup(
+        _names(threads),
+        len(threads),
+        wait.label,
+        threads[0].motion,
+        wait.stack,
+        tuple(source.text if source else None for source in map(host.source, wait.stack)),
+        host.stack(wait.sample.native),
+        host.stack(wait.sample.kernel),
+    )
+
+
 def stack_groups(job: Job) -> list[StackGroup]:
+    """Return the threads and tasks grouped by stack: the job's entries first, then Python threads, idle ones last."""
     groups: dict[object, list[ThreadNode]] = defaultdict(list)
     tasks = (task for proc in job.procs for task in proc.tasks if task.present)
     for thread in (*(thread for proc in job.procs for thread in proc.threads), *tasks):
-        host, sample = thread.proc.host, thread.wait.sample
-        groups[thread.wait.stack, host.stack(sample.native), thread.wait.label, host.stack(sample.kernel)[:1]].append(
-            thread
-        )
-    found = []
-    for threads in sorted(
-        groups.values(),
-        key=lambda threads: (threads[0] not in job.entries, not threads[0].wait.stack, threads[0].is_idle),
-    ):
-        first = threads[0]
-        host, wait = first.proc.host, first.wait
-        sources = (host.source(frame) for frame in wait.stack)
-        found.append(
-            StackGroup(
-                _names(threads),
-                len(threads),
-                wait.label,
-                first.motion,
-                wait.stack,
-                tuple(source.text if source else None for source in sources),
-                host.stack(wait.sample.native),
-                host.stack(wait.sample.kernel),
-            )
-        )
-    return found
+        host, wait = thread.proc.host, thread.wait
+        native, kernel = host.stack(wait.sample.native), host.stack(wait.sample.kernel)
+        groups[wait.stack, native, wait.label, kernel[:1]].append(thread)
+
+    def importance(threads: list[ThreadNode]) -> tuple[bool, bool, bool]:
+        return threads[0] not in job.entries, not threads[0].wait.stack, threads[0].is_idle
+
+    return list(map(_stack_group, sorted(groups.values(), key=importance)))

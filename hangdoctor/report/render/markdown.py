@@ -15,10 +15,10 @@ from hangdoctor.report.render.shared_lines import NOT_FOR_POSTING, visible
 from hangdoctor.report.render.stacks import stack_lines
 from hangdoctor.report.render.terminal import PIPED_WIDTH
 
-# A GitHub issue takes 65,536 characters. These add up to less, with room for the fences and the sender's own words.
+# A GitHub issue takes 65,536 characters. These limits leave room for the fences and the sender's own words.
 _REPORT_ROOM, _TABLE_ROOM, _LOG_ROOM, _STACK_ROOM = 12_000, 3_000, 7_000, 26_000
 _SHORT_ROOM, _VERSIONS_ROOM = 2_000, 5_000
-_LOG_LINES = 30
+_MOST_LOGS, _LOG_LINES, _MOST_STACKS = 8, 30, 500
 _KEYS_ROOM = 4_000
 _KEYS = ("format", "state", "proven", "certificate", "stalled_s", "waits_in", "cause", "confidence", "culprit")
 
@@ -49,7 +49,7 @@ def _with_stand_ins_counted(lines: tuple[str, ...]) -> list[str]:
 
 
 def _log_tails(capture: Capture) -> str:
-    logs = [log for each in capture.snapshots for log in each.logs if log.lines][:8]
+    logs = [log for snapshot in capture.snapshots for log in snapshot.logs if log.lines][:_MOST_LOGS]
     return "".join(
         visible(shortened(line, 300)) + "\n"
         for log in logs
@@ -70,7 +70,7 @@ def _commands(capture: Capture) -> str:
 
 
 def _keys(verdict: Verdict) -> str:
-    """So that `hangdoctor analyze report.md` can give the same verdict."""
+    """Return the verdict's main keys as JSON, so that `hangdoctor analyze report.md` can give the same verdict."""
     keys = {name: msgspec.to_builtins(getattr(verdict, name)) for name in _KEYS}
     return json.dumps(keys | {"summary": shortened(verdict.summary, 600)}) + "\n"
 
@@ -88,7 +88,7 @@ def markdown(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_fu
         _folded("Commands", _commands(capture), _SHORT_ROOM),
         _folded("Versions", _table(environment.versions(capture)), _VERSIONS_ROOM),
         _folded("NCCL, CUDA and torch settings", _table(environment.settings(capture)), _TABLE_ROOM),
-        _folded("Stacks", screen.plain(stack_lines(groups[:500])), _STACK_ROOM),
+        _folded("Stacks", screen.plain(stack_lines(groups[:_MOST_STACKS])), _STACK_ROOM),
         _folded("The end of the logs", _log_tails(capture), _LOG_ROOM),
     )
     return "\n".join(filter(None, parts))

@@ -17,16 +17,16 @@ from hangdoctor.report.wording.wait_labels import activity
 
 _COLOURS = 8
 _MOST_GPUS, _MOST_GROUPS, _MOST_DEPTH = 32, 400, 120
-_MOST_NUMBERED_RANKS = 256
+_MOST_NUMBERED_RANKS, _MOST_NATIVE_FRAMES, _MOST_GAPS = 256, 6, 50
 
 
 def _text(text: object) -> str:
     return html.escape(shared_lines.visible(str(text or "")))
 
 
-def _tag(name: str, inner: str, *classes: str | bool) -> str:
-    """`inner` is HTML already."""
-    names = " ".join(each for each in classes if isinstance(each, str))
+def _tag(name: str, inner: str, *classes: str) -> str:
+    """Return an element around `inner`, which is HTML already."""
+    names = " ".join(filter(None, classes))
     return f'<{name} class="{names}">{inner}</{name}>' if names else f"<{name}>{inner}</{name}>"
 
 
@@ -44,26 +44,26 @@ def _card(who: str, facts: Iterable[str | None], place: str, source: str | None)
 
 
 def _chain(verdict: Verdict) -> Iterator[str]:
-    for at, link in enumerate(verdict.chain):
+    for index, link in enumerate(verdict.chain):
         if link.relation:
-            relation = _sentence(shared_lines.relation(verdict.chain[at - 1], link))
+            relation = _sentence(shared_lines.relation(verdict.chain[index - 1], link))
             is_beside = link.relation in ("and", "while")
-            yield _tag("div", relation, "beside" if is_beside else "arrow", not link.observed and "inferred")
+            yield _tag("div", relation, "beside" if is_beside else "arrow", "" if link.observed else "inferred")
         facts = link.doing and activity(link.doing), shared_lines.identity(link), link.gpu, link.within
         card = _card(link.who, facts, short_place(link), link.source)
-        yield _tag("div", card, "link", link is verdict.chain[-1] and "root")
+        yield _tag("div", card, "link", "root" if link is verdict.chain[-1] else "")
 
 
 def _collectives(verdict: Verdict) -> Iterator[str]:
-    for found in verdict.collectives:
-        yield _tag("p", _text(shared_lines.collective_heading(found)))
-        for who, operation, tensors, place, source, remarks in shared_lines.call_rows(found):
+    for collective in verdict.collectives:
+        yield _tag("p", _text(shared_lines.collective_heading(collective)))
+        for who, operation, tensors, place, source, remarks in shared_lines.call_rows(collective):
             card = _card(who, (f"{operation} {tensors}".strip(), remarks), place, source)
             yield _tag("div", card, "call")
 
 
 def _rank_grid(verdict: Verdict) -> Iterator[str]:
-    colours = [f"c{min(at, _COLOURS - 1)}" for at in range(len(verdict.ranks))]
+    colours = [f"c{min(index, _COLOURS - 1)}" for index in range(len(verdict.ranks))]
     groups = list(zip(colours, verdict.ranks, strict=True))
     ranks = sorted((rank, colour) for colour, group in groups for rank in group.ranks)
     has_numbers = len(ranks) <= _MOST_NUMBERED_RANKS
@@ -80,15 +80,15 @@ def _rank_grid(verdict: Verdict) -> Iterator[str]:
 
 def _curve(shares: list[float], name: str) -> str:
     points = shares * 2 if len(shares) == 1 else shares
-    path = " ".join(
-        f"{200 * at / (len(points) - 1):.0f},{58 - 56 * min(1, max(0, share)):.0f}" for at, share in enumerate(points)
-    )
+    heights = (58 - 56 * min(1, max(0, share)) for share in points)
+    path = " ".join(f"{200 * index / (len(points) - 1):.0f},{height:.0f}" for index, height in enumerate(heights))
     return f'<polyline class="{name}" points="{path}"/>' if points else ""
 
 
 def _gpu(host: str | None, gpu: Gpu) -> str:
-    busy = [each.utilization / 100 for each in gpu.samples if each.utilization is not None]
-    power = [each.power_w / gpu.power_limit_w for each in gpu.samples if each.power_w is not None and gpu.power_limit_w]
+    busy = [sample.utilization / 100 for sample in gpu.samples if sample.utilization is not None]
+    limit_w = gpu.power_limit_w
+    power = [sample.power_w / limit_w for sample in gpu.samples if sample.power_w is not None and limit_w]
     used = gpu.samples[-1].used_bytes if gpu.samples else None
     facts = (
         f'<span class="busy">{busy[-1]:.0%} busy</span>' if busy else "",
@@ -97,14 +97,21 @@ def _gpu(host: str | None, gpu: Gpu) -> str:
     )
     curves = _curve(busy, "busy") + _curve(power, "power")
     chart = f'<svg viewBox="0 0 200 60" role="img" aria-label="readings over the window">{curves}</svg>'
-    title = (
-        f"<b>GPU {gpu.index}</b> {_aside(' · '.join(filter(None, (host, size(used) + ' in use' if used else None))))}"
-    )
+    in_use = f"{size(used)} in use" if used else None
+    title = f"<b>GPU {gpu.index}</b> {_aside(' · '.join(filter(None, (host, in_use))))}"
     return f"<figure>{title}{chart}<figcaption>{' · '.join(filter(None, facts))}</figcaption></figure>"
+
+
+def _gpus(capture: Capture, culprit_host: str | None) -> str:
+    snapshots = sorted(capture.snapshots, key=lambda snapshot: snapshot.host != culprit_host)
+    gpus = [(snapshot.host, gpu) for snapshot in snapshots if snapshot.driver for gpu in snapshot.driver.gpus]
+    return _tag("div", "".join(_gpu(host, gpu) for host, gpu in gpus[:_MOST_GPUS]), "gpus") if gpus else ""
 
 
 @dataclass
 class _Branch:
+    """A node of the tree of stacks: how many threads pass through it, and the rows that follow it, as HTML."""
+
     count: int = 0
     below: dict[str, "_Branch"] = field(default_factory=dict)
 
@@ -121,10 +128,8 @@ def _merged(groups: list[StackGroup]) -> _Branch:
     for group in groups[:_MOST_GROUPS]:
         rows = list(map(_python_row, group.python[:_MOST_DEPTH], group.sources))[::-1]
         rows = rows or [_tag("div", "threads with no Python frames", "library")]
-        rows += [
-            _tag("div", f"{_text(name)} {_aside(library)}", "library")
-            for name, library in native_rows(group.native)[:6][::-1]
-        ]
+        for name, library in reversed(native_rows(group.native)[:_MOST_NATIVE_FRAMES]):
+            rows.append(_tag("div", f"{_text(name)} {_aside(library)}", "library"))
         branch = root
         for row in (*rows, f'<div class="leaf">{_text(group.who)}: {_text(activity(group.doing))}</div>'):
             branch = branch.below.setdefault(row, _Branch())
@@ -142,39 +147,24 @@ def _tree(branch: _Branch) -> Iterator[str]:
         yield f"<details{is_open}><summary><em>{counted(child.count, 'thread')}</em>{row}</summary>{inner}</details>"
 
 
-def _rows(rows: list[tuple[str, str]]) -> str:
-    return (
-        "<table>"
-        + "".join(f"<tr><th>{_text(name)}</th><td>{_sentence(value)}</td></tr>" for name, value in rows)
-        + "</table>"
-        if rows
-        else ""
-    )
+def _table(rows: list[tuple[str, str]]) -> str:
+    inner = "".join(f"<tr><th>{_text(name)}</th><td>{_sentence(value)}</td></tr>" for name, value in rows)
+    return _tag("table", inner) if rows else ""
 
 
 def page(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: bool = False) -> str:
-    gpus = [(each.host, gpu) for each in capture.snapshots for gpu in (each.driver.gpus if each.driver else ())]
-    gpus.sort(key=lambda found: found[0] != verdict.culprit.host)
-    notes = shared_lines.notes(verdict)
+    notes = [(kind.capitalize(), text) for kind, text in shared_lines.notes(verdict)]
+    notes += [("Not read", text) for text in shared_lines.gap_lines(verdict.gaps)[:_MOST_GAPS]]
+    setup = [("command", command) for command in environment.commands(capture)]
+    setup += [*environment.versions(capture).items(), *environment.settings(capture).items()]
     sections = {
         "The chain of waits": "".join(_chain(verdict)),
         "Pending collectives": "".join(_collectives(verdict)),
-        "Evidence and advice": _rows(
-            [(kind.capitalize(), text) for kind, text in notes]
-            + [("Not read", text) for text in shared_lines.gap_lines(verdict.gaps)[:50]]
-        ),
+        "Evidence and advice": _table(notes),
         "Ranks": "".join(_rank_grid(verdict)) if verdict.ranks else "",
-        "GPUs over the window": '<div class="gpus">' + "".join(_gpu(*each) for each in gpus[:_MOST_GPUS]) + "</div>"
-        if gpus
-        else "",
-        "Stacks, outermost first": '<div class="tree">' + "".join(_tree(_merged(groups))) + "</div>" if groups else "",
-        "Versions and settings": _rows(
-            [
-                *(("command", command) for command in environment.commands(capture)),
-                *environment.versions(capture).items(),
-                *environment.settings(capture).items(),
-            ]
-        ),
+        "GPUs over the window": _gpus(capture, verdict.culprit.host),
+        "Stacks, outermost first": _tag("div", "".join(_tree(_merged(groups))), "tree") if groups else "",
+        "Versions and settings": _table(setup),
     }
     cause = f"{shared_lines.cause(verdict)}. " if verdict.cause else ""
     warning = f"<p><strong>{_text(shared_lines.NOT_FOR_POSTING)}</strong></p>" if is_full else ""

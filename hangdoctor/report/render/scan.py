@@ -24,14 +24,14 @@ def _holder(host: Host, gpu: Gpu, holder: GpuHolder) -> HolderReport:
         command=shortened(shlex.join(record.command) or record.name or "", 200) if record else None,
         age_s=record.age_s if record else None,
         used_bytes=holder.used_bytes,
-        held_by=tuple(each.record.pid for each in keepers if each.record.pid),
+        held_by=tuple(keeper.record.pid for keeper in keepers if keeper.record.pid),
         detail=say(detail),
         next=say(command) or None,
     )
 
 
 def _report(host: Host, gpu: Gpu) -> GpuReport:
-    (holders, notes), used = holders_and_notes(host, gpu), gpu_load.used_bytes(gpu)
+    holders, notes = holders_and_notes(host, gpu)
     busy, watts = gpu_load.utilization(gpu), gpu_load.mean(sample.power_w for sample in gpu.samples)
     return GpuReport(
         index=gpu.index,
@@ -40,9 +40,9 @@ def _report(host: Host, gpu: Gpu) -> GpuReport:
         utilization=None if busy is None else round(busy),
         power_w=None if watts is None else round(watts, 1),
         power_limit_w=gpu.power_limit_w,
-        used_bytes=used,
+        used_bytes=gpu_load.used_bytes(gpu),
         total_bytes=gpu.total_bytes,
-        holders=tuple(_holder(host, gpu, each) for each in holders),
+        holders=tuple(_holder(host, gpu, holder) for holder in holders),
         notes=tuple(map(say, notes)),
     )
 
@@ -51,7 +51,7 @@ def scan_of(job: Job) -> Scan:
     host = job.hosts[0]
     driver = host.snapshot.driver
     notes = [f"no GPU: {driver.absent}"] if driver and driver.absent else []
-    notes += [say(each.fact) for each in (*gpu_faults.of_xids(host), *gpu_faults.of_driver(host))]
+    notes += [say(finding.fact) for finding in (*gpu_faults.of_xids(host), *gpu_faults.of_driver(host))]
     return Scan(
         host=host.snapshot.host,
         driver=driver.version if driver else None,

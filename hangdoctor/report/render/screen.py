@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hangdoctor.model import Capture, GpuReport, HolderReport, Link, PendingCollective, Scan, Verdict
 from hangdoctor.phrases import duration, shortened, size
@@ -11,15 +11,9 @@ from hangdoctor.report.render.shared_lines import visible
 from hangdoctor.report.wording.places import short_place
 
 Line = list[tuple[str, str]]
-"""Text, and its style in rich's words."""
+"""Pieces of text, each with its style in rich's words."""
 
-_COLOURS = {
-    "hung": "bold red",
-    "slow": "bold yellow",
-    "unknown": "bold yellow",
-    "progressing": "bold green",
-    "idle": "bold green",
-}
+_STATE_COLOURS = {"hung": "red", "slow": "yellow", "unknown": "yellow", "progressing": "green", "idle": "green"}
 _STATUS_COLOURS = {
     "working": "green",
     "context": "green",
@@ -30,20 +24,21 @@ _STATUS_COLOURS = {
 }
 _LABEL_WIDTH = 10
 _ALIGNED = 4
+# A number stays on one line with its noun or its unit.
 _TIED = re.compile(r"(?:\b(?:ranks?|pid|GPUs?|\d+[dhm])|--window) \d|\d (?:s|[KMG]iB)\b")
 _MOST_GAPS = 4
 
 
 def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
-    """Visible text has no NUL, so that stands for a space at which no line may end."""
-    tied = _TIED.sub(lambda found: found[0].replace(" ", "\0"), text)
+    """Return the text in lines. Visible text has no NUL, so a NUL can stand for a space that must not break."""
+    tied = _TIED.sub(lambda match: match[0].replace(" ", "\0"), text)
     parts = textwrap.wrap(tied, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False)
     return [part.replace("\0", " ") for part in parts]
 
 
 def labelled(label: str, text: str, width: int, style: str = "bold") -> Iterator[Line]:
-    for at, part in enumerate(_wrapped(shortened(visible(text), 1000), max(30, width - _LABEL_WIDTH))):
-        yield [(f"{'' if at else label:{_LABEL_WIDTH}}", style), (part, "")]
+    for index, part in enumerate(_wrapped(shortened(visible(text), 1000), max(30, width - _LABEL_WIDTH))):
+        yield [(f"{'' if index else label:{_LABEL_WIDTH}}", style), (part, "")]
 
 
 def _indented(text: str, indent: int, width: int, style: str) -> Iterator[Line]:
@@ -52,8 +47,8 @@ def _indented(text: str, indent: int, width: int, style: str) -> Iterator[Line]:
 
 
 def _cells(*texts: str | None) -> list[str]:
-    """A table's row. Four columns are aligned, and the rest follow as they come."""
-    return [shortened(visible(text or ""), 60 if at < _ALIGNED else 100) for at, text in enumerate(texts)]
+    """Return a table's row. The first columns are aligned, and the rest follow as they come."""
+    return [shortened(visible(text or ""), 60 if column < _ALIGNED else 100) for column, text in enumerate(texts)]
 
 
 def _column_widths(rows: list[list[str]]) -> list[int]:
@@ -61,11 +56,12 @@ def _column_widths(rows: list[list[str]]) -> list[int]:
 
 
 def _row(cells: list[str], widths: list[int], styles: tuple[str, ...], indent: str, width: int) -> Iterator[Line]:
-    """From the place on, a cell that does not fit begins a new line."""
+    """Yield a row's lines. From the last aligned column on, a cell that does not fit begins a new line."""
     line: Line = [(indent, "")]
-    for at, (cell, style) in enumerate(zip(cells, styles, strict=True)):
-        room = widths[at] if at < _ALIGNED else 0
-        if cell and at >= _ALIGNED - 1 and sum(len(text) for text, _ in line) + 2 + len(cell) > width:
+    for column, (cell, style) in enumerate(zip(cells, styles, strict=True)):
+        room = widths[column] if column < _ALIGNED else 0
+        overflows = sum(len(text) for text, _ in line) + 2 + len(cell) > width
+        if cell and overflows and column >= _ALIGNED - 1:
             yield line
             line, room = [(f"{indent}    ", "")], 0
         if cell or room:
@@ -75,13 +71,13 @@ def _row(cells: list[str], widths: list[int], styles: tuple[str, ...], indent: s
 
 def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
     rows = [
-        _cells(each.who, shared_lines.identity(each), each.doing, short_place(each), each.source, each.gpu)
-        for each in chain
+        _cells(link.who, shared_lines.identity(link), link.doing, short_place(link), link.source, link.gpu)
+        for link in chain
     ]
     widths = _column_widths([row for row, link in zip(rows, chain, strict=True) if link.doing])
-    for at, (link, row) in enumerate(zip(chain, rows, strict=True)):
+    for index, (link, row) in enumerate(zip(chain, rows, strict=True)):
         if link.relation:
-            yield from _indented(shared_lines.relation(chain[at - 1], link), 4, width, "dim")
+            yield from _indented(shared_lines.relation(chain[index - 1], link), 4, width, "dim")
         if link.doing:
             yield from _row(row, widths, ("bold", "dim", "", "cyan", "", "magenta"), "", width)
         else:
@@ -90,9 +86,9 @@ def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
             yield from _indented(f"in {link.within}", 6, width, "dim")
 
 
-def _collective(found: PendingCollective, width: int) -> Iterator[Line]:
-    yield from _indented(shared_lines.collective_heading(found), 2, width, "bold")
-    rows = [_cells(*row) for row in shared_lines.call_rows(found)]
+def _collective(collective: PendingCollective, width: int) -> Iterator[Line]:
+    yield from _indented(shared_lines.collective_heading(collective), 2, width, "bold")
+    rows = [_cells(*row) for row in shared_lines.call_rows(collective)]
     for row in rows:
         yield from _row(row, _column_widths(rows), ("bold", "", "", "cyan", "", "yellow"), "  ", width)
 
@@ -107,31 +103,34 @@ def so_far(verdict: Verdict, width: int) -> Iterator[Line]:
     yield []
 
 
+def _notes(verdict: Verdict, capture: Capture) -> list[tuple[str, str]]:
+    """Return the verdict's notes and its first gaps. A job that has no fault gets only the gaps that matter."""
+    gaps = verdict.gaps
+    if not verdict.cause:
+        gaps = (*capture.gaps, *(gap for gap in verdict.gaps if gap.pid and gap.kind != "unsupported"))
+    gap_lines = shared_lines.with_rest_counted(shared_lines.gap_lines(gaps), _MOST_GAPS)
+    return shared_lines.notes(verdict) + [("not read", text) for text in gap_lines]
+
+
 def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     title = shared_lines.headline(verdict)
     first, *more = _wrapped(f"{title}: {shortened(visible(verdict.summary), 600)}", max(width, 60))
-    yield [(title, _COLOURS[verdict.state]), (first[len(title) :], "bold")]
+    yield [(title, f"bold {_STATE_COLOURS[verdict.state]}"), (first[len(title) :], "bold")]
     yield from ([(part, "bold")] for part in more)
     if verdict.chain:
         yield []
         yield from _chain(verdict.chain, width)
-    for found in verdict.collectives:
+    for collective in verdict.collectives:
         yield []
-        yield from _collective(found, width)
-    notes = shared_lines.notes(verdict)
-    gaps = shared_lines.gap_lines(
-        verdict.gaps
-        if verdict.cause
-        else (*capture.gaps, *(gap for gap in verdict.gaps if gap.pid and gap.kind != "unsupported"))
-    )
-    notes += [("not read", text) for text in gaps[:_MOST_GAPS]]
-    if len(gaps) > _MOST_GAPS:
-        notes.append(("not read", f"{len(gaps) - _MOST_GAPS} more, which --json lists"))
+        yield from _collective(collective, width)
+    notes = _notes(verdict, capture)
     if verdict.cause and verdict.state != "idle":
         yield []
         notes.insert(0, ("cause", shared_lines.cause(verdict)))
-    for at, (kind, text) in enumerate(notes):
-        yield from labelled("" if at and notes[at - 1][0] == kind else kind.capitalize(), text, width)
+    previous_kind = None
+    for kind, text in notes:
+        yield from labelled("" if kind == previous_kind else kind.capitalize(), text, width)
+        previous_kind = kind
     bundle = f"Bundle: {verdict.bundle}" if verdict.bundle else ""
     yield [(visible("  ".join(filter(None, (shared_lines.coverage(capture), bundle)))), "dim")]
 
@@ -176,5 +175,5 @@ def scan_report(scan: Scan, width: int) -> Iterator[Line]:
         yield from labelled("Not read", text, width)
 
 
-def plain(lines: Iterator[Line] | list[Line]) -> str:
+def plain(lines: Iterable[Line]) -> str:
     return "".join("".join(text for text, _ in line).rstrip() + "\n" for line in lines)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 
 import msgspec
 
@@ -26,8 +25,8 @@ NOT_FOR_POSTING = "NOT FOR POSTING: this was made with --full, and may hold the 
 
 
 def visible(text: str) -> str:
-    """Control characters could move the cursor, set the title or reorder the line."""
-    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\t", " "))
+    """Return the text with its control characters escaped: they could move the cursor or reorder the line."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\t", " "))
 
 
 def as_json(value: msgspec.Struct, indent: int | None = None) -> str:
@@ -38,7 +37,7 @@ def runs_as_json(first: Verdict, others: list[Verdict]) -> str:
     """Return one object: the first run's verdict, with those of any other runs in it."""
     if not others:
         return as_json(first)
-    hangs = (msgspec.convert(other, OtherHang, from_attributes=True) for other in others if other.state == "hung")
+    hangs = (msgspec.convert(run, OtherHang, from_attributes=True) for run in others if run.state == "hung")
     verdict = msgspec.structs.replace(first, other_hangs=(*first.other_hangs, *hangs))
     return json.dumps(msgspec.to_builtins(verdict) | {"other_runs": msgspec.to_builtins(others)})
 
@@ -66,84 +65,80 @@ def cause(verdict: Verdict | OtherHang) -> str:
 
 def _other_hang(hang: OtherHang) -> str:
     culprit = hang.culprit
-    where = (culprit.host, f"pid {culprit.pid}" if culprit.pid else None, short_place(culprit))
-    return (
-        f"{', '.join(filter(None, where)) or 'elsewhere'}: {_headline_of_a_hang(hang)}: {hang.summary} ({cause(hang)})"
-    )
+    where = ", ".join(filter(None, (culprit.host, f"pid {culprit.pid}" if culprit.pid else None, short_place(culprit))))
+    return f"{where or 'elsewhere'}: {_headline_of_a_hang(hang)}: {hang.summary} ({cause(hang)})"
 
 
-def _other_hangs(verdict: Verdict) -> list[str]:
-    lines = list(map(_other_hang, verdict.other_hangs[:_MOST_OTHER_HANGS]))
-    if (more := len(verdict.other_hangs) - len(lines)) > 0:
-        lines.append(f"{more} more, which --json lists")
-    return lines
+def with_rest_counted(lines: list[str], most: int) -> list[str]:
+    return [*lines[:most], f"{len(lines) - most} more, which --json lists"] if len(lines) > most else lines
 
 
 def notes(verdict: Verdict) -> list[tuple[str, str]]:
-    evidence = sorted(verdict.evidence, key=lambda each: _EVIDENCE_ORDER.index(each.kind))
+    """Return the kind and text of the evidence, the advice and the other hangs."""
+    evidence = sorted(verdict.evidence, key=lambda note: _EVIDENCE_ORDER.index(note.kind))
+    other_hangs = with_rest_counted(list(map(_other_hang, verdict.other_hangs)), _MOST_OTHER_HANGS)
     return [
-        *((each.kind, each.text) for each in evidence),
-        *((each.kind, each.text) for each in verdict.advice),
-        *(("also hung", text) for text in _other_hangs(verdict)),
+        *((note.kind, note.text) for note in evidence),
+        *((advice.kind, advice.text) for advice in verdict.advice),
+        *(("also hung", text) for text in other_hangs),
     ]
 
 
 def relation(above: Link, link: Link) -> str:
-    is_plural = above.who.startswith("ranks") or above.who.endswith(" processes")
     text = link.relation or ""
-    return (text.replace("waits for", "wait for") if is_plural else text) + ("" if link.observed else " (inferred)")
+    if len(set(above.ranks)) > 1 or above.who.endswith(" processes"):
+        text = text.replace("waits for", "wait for")
+    return text if link.observed else f"{text} (inferred)"
 
 
-def collective_heading(found: PendingCollective) -> str:
-    text = collective_name(found.group, found.sequence, found.read_from)
-    if found.pending_s is None:
-        return f"{text}, read from {_READ_FROM[found.read_from]}"
-    text += f", pending for {duration(max(found.pending_s, 0))}"
-    if found.timeout_in_s is None:
+def collective_heading(collective: PendingCollective) -> str:
+    text = collective_name(collective.group, collective.sequence, collective.read_from)
+    if collective.pending_s is None:
+        return f"{text}, read from {_READ_FROM[collective.read_from]}"
+    text += f", pending for {duration(max(collective.pending_s, 0))}"
+    if collective.timeout_in_s is None:
         return text
-    if found.timeout_in_s <= 0:
+    if collective.timeout_in_s <= 0:
         return f"{text}; its timeout has passed"
-    ending = "it times out" if found.backend == "gloo" else "torch ends the job"
-    return f"{text}; {ending} in {duration(found.timeout_in_s)}"
+    ending = "it times out" if collective.backend == "gloo" else "torch ends the job"
+    return f"{text}; {ending} in {duration(collective.timeout_in_s)}"
 
 
-def _call_row(call: RankCall, found: PendingCollective) -> tuple[str, ...]:
-    remarks = {
-        "finished": call.operation and call.state == "finished",
-        call.guard or "": call.guard,
-        "(line inferred)": not call.observed,
-        "(no Python frames, as under backward)": call.state == "pending"
-        and not call.file
-        and found.read_from == "memory",
-    }
+def _call_row(call: RankCall, collective: PendingCollective) -> tuple[str, ...]:
+    remarks = []
+    if call.operation and call.state == "finished":
+        remarks.append("finished")
+    if call.guard:
+        remarks.append(call.guard)
+    if not call.observed:
+        remarks.append("(line inferred)")
+    if call.state == "pending" and not call.file and collective.read_from == "memory":
+        remarks.append("(no Python frames, as under backward)")
     cells = call.operation or call.state.replace("_", " "), call.tensors or "", short_place(call), call.source or ""
-    return numbered("rank", call.ranks), *cells, "; ".join(text for text, applies in remarks.items() if applies)
+    return numbered("rank", call.ranks), *cells, "; ".join(remarks)
 
 
-def call_rows(found: PendingCollective) -> list[tuple[str, ...]]:
-    """Who, the operation, its tensors, its place, its line, and remarks."""
-    calls = [each for each in found.calls if each.operation]
-    rows = [_call_row(each, found) for each in calls[:_MOST_CALLS]]
+def call_rows(collective: PendingCollective) -> list[tuple[str, ...]]:
+    """Return a row for each call: the ranks, the operation, its tensors, its place, its line, and remarks."""
+    calls = [call for call in collective.calls if call.operation]
+    rows = [_call_row(call, collective) for call in calls[:_MOST_CALLS]]
     if len(calls) > _MOST_CALLS:
         rest = calls[_MOST_CALLS - 1 :]
-        rows[-1] = counted(sum(len(each.ranks) for each in rest), "rank"), f"{len(rest)} other calls", "", "", "", ""
-    return rows + [_call_row(each, found) for each in found.calls if not each.operation]
+        rows[-1] = counted(sum(len(call.ranks) for call in rest), "rank"), f"{len(rest)} other calls", "", "", "", ""
+    return rows + [_call_row(call, collective) for call in collective.calls if not call.operation]
 
 
 def identity(link: Link) -> str:
-    """What the row's name leaves out."""
-    pid = (
-        f"pid {link.pid}"
-        if link.pid and f"pid {link.pid}" not in link.who and not link.who.startswith("thread")
-        else None
-    )
-    return " ".join(filter(None, (link.host, link.step or pid)))
+    """Return a row's host, and its step or else its PID, if the row's name leaves that out."""
+    pid = f"pid {link.pid}"
+    needs_pid = link.pid and pid not in link.who and not link.who.startswith("thread")
+    return " ".join(filter(None, (link.host, link.step or (pid if needs_pid else None))))
 
 
 def gap_lines(gaps: tuple[Gap, ...]) -> list[str]:
-    """Like gaps are folded, and each remedy is said once."""
+    """Return a line for each kind of gap. Each remedy is said once."""
     alike: dict[tuple[str, str], list[Gap]] = {}
-    for gap in sorted(gaps, key=lambda each: each.kind == "unsupported"):
+    for gap in sorted(gaps, key=lambda gap: gap.kind == "unsupported"):
         alike.setdefault((gap.what, gap.why), []).append(gap)
     lines, said = [], set()
     for (what, why), group in alike.items():
@@ -154,26 +149,26 @@ def gap_lines(gaps: tuple[Gap, ...]) -> list[str]:
     return lines
 
 
+def _processes_read(capture: Capture) -> str | None:
+    snapshots = capture.snapshots
+    live = (snapshot for snapshot in snapshots if snapshot.live)
+    members = [(snapshot.host, process.pid) for snapshot in live for process in snapshot.processes if process.in_job]
+    if not members:
+        return None
+    unread = {(gap.host, gap.pid) for snapshot in snapshots for gap in snapshot.gaps if gap.kind != "unsupported"}
+    hosts = f" on {counted(len(snapshots), 'host')}" if len(snapshots) > 1 and not capture.inputs else ""
+    return f"Read {sum(member not in unread for member in members)} of {counted(len(members), 'process')}{hosts}."
+
+
 def coverage(capture: Capture) -> str:
-    job = [
-        (each.host, process) for each in capture.snapshots if each.live for process in each.processes if process.in_job
-    ]
-    unread = {(gap.host, gap.pid) for each in capture.snapshots for gap in each.gaps if gap.kind != "unsupported"}
-    hosts = (
-        f" on {counted(len(capture.snapshots), 'host')}" if len(capture.snapshots) > 1 and not capture.inputs else ""
-    )
-    parts = (
-        [f"Read {sum((host, each.pid) not in unread for host, each in job)} of {counted(len(job), 'process')}{hosts}."]
-        if job
-        else []
-    )
-    forms = Counter(form for each in capture.inputs for form in each.read)
-    if read := [each for each in capture.inputs if each.read]:
-        parts.append(f"Read {listed((each.name for each in read), 3)} as {', '.join(forms)}.")
-    if skipped := [each for each in capture.inputs if each.skipped]:
-        parts.append(f"Skipped {listed((f'{each.name} ({each.skipped})' for each in skipped), 3)}.")
-    if trimmed := [
-        f"{count} {kind.partition(',')[0]}" for kind, count in capture.removed.items() if kind.endswith("for size")
-    ]:
-        parts.append(f"Trimmed {', '.join(trimmed)} to fit 25 MB.")
-    return " ".join(parts)
+    """Return the report's last line: what was read, skipped and trimmed."""
+    sentences = [_processes_read(capture)]
+    if read := [file.name for file in capture.inputs if file.read]:
+        forms = dict.fromkeys(form for file in capture.inputs for form in file.read)
+        sentences.append(f"Read {listed(read, 3)} as {', '.join(forms)}.")
+    if skipped := [f"{file.name} ({file.skipped})" for file in capture.inputs if file.skipped]:
+        sentences.append(f"Skipped {listed(skipped, 3)}.")
+    removed = capture.removed.items()
+    if trimmed := [f"{count} {kind.partition(',')[0]}" for kind, count in removed if kind.endswith("for size")]:
+        sentences.append(f"Trimmed {', '.join(trimmed)} to fit 25 MB.")
+    return " ".join(filter(None, sentences))

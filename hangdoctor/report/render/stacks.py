@@ -1,4 +1,4 @@
-"""Every thread, with like stacks grouped."""
+"""Every thread, with identical stacks grouped."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,7 +13,7 @@ _MOST_NATIVE_FRAMES = 16
 
 
 def native_rows(frames: Stack) -> list[tuple[str, str | None]]:
-    """Each function and its library. A run of like frames, as of those with no symbol, is one row."""
+    """Return each function and its library. A run of identical frames, such as those with no symbol, is one row."""
     runs = groupby((shortened(frame.function, 160), frame.library) for frame in frames)
     counts = ((name, library, len(list(run))) for (name, library), run in runs)
     return [(name if count == 1 else f"{name} ({count} frames)", library) for name, library, count in counts]

@@ -24,7 +24,7 @@ def width(stream: TextIO) -> int:
 
 def show(lines: Iterable[Line], stream: TextIO) -> None:
     if not _is_fancy(stream):
-        stream.write(plain(list(lines)))
+        stream.write(plain(lines))
         stream.flush()
         return
     from rich.console import Console

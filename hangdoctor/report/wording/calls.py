@@ -24,13 +24,13 @@ def operation(call: Collective) -> str:
 
 
 def tensors(call: Collective) -> str:
-    """float32[1024], or a count where no more is known."""
+    """Return a call's tensors, such as float32[1024], or a count of elements where no more is known."""
     if operation(call) == "barrier":
         return ""
     shapes, dtypes = re.findall(r"\[[^\[\]]*\]", call.sizes), call.dtypes.split(", ")
     if not shapes:
         return counted(call.elements[0], "element") if call.elements and call.elements[0] else ""
-    names = [_DTYPES.get(each, each.lower()) for each in dtypes] + [""] * len(shapes)
+    names = [_DTYPES.get(dtype, dtype.lower()) for dtype in dtypes] + [""] * len(shapes)
     return ", ".join(name + shape for name, shape in zip(names, shapes, strict=False))
 
 
@@ -39,7 +39,7 @@ def call_name(call: Collective) -> str:
 
 
 def group_name(group: "RecordedGroup") -> str:
-    """Its description, if it was given one. Otherwise that is "undefined" (torch 2.13)."""
+    """Return a group's description, or else its name. The default description is "undefined" (torch 2.13)."""
     if group.description in ("", "undefined"):
         return UNNAMED if group.name.startswith(UNNAMED) else group.name
     return group.description

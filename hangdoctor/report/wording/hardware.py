@@ -8,7 +8,7 @@ _AMD_CODE = AnyOf(lambda library: library.amd_code)
 
 
 def is_on_cpus(job: Job) -> bool:
-    """It has ranks, and they use gloo and no GPU."""
+    """Return whether the job has ranks, and they use gloo and no GPU."""
     if job.recorded_groups and not job.watched:
         return not any(group.on_gpu for group in job.recorded_groups)
     return bool(job.groups) and job.watched and not any(proc.uses_cuda for proc in job.members)

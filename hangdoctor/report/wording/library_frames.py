@@ -1,4 +1,4 @@
-"""Where a thread stands inside a library that runs the loop, below a line such as `trainer.train()`."""
+"""Where a thread is inside a library that runs the loop, below a line such as `trainer.train()`."""
 
 from itertools import takewhile
 
@@ -11,7 +11,7 @@ from hangdoctor.report.wording.places import short_place
 
 
 def below_own_code(wait: Wait) -> list[Frame]:
-    """The frames that the user's innermost line has called, innermost first."""
+    """Return the frames that the user's innermost line has called, innermost first."""
     return list(takewhile(lambda frame: owner(frame.file or "") != "user", wait.stack))
 
 
@@ -20,14 +20,13 @@ def _method(frame: Frame) -> str:
 
 
 def within(wait: Wait) -> str | None:
-    """transformers: Trainer._run_epoch > training_step (trainer.py:4012)"""
-    frames = [each for each in below_own_code(wait) if is_landmark(each.file or "", each.function)]
-    if not frames:
+    """Return a text such as "transformers: Trainer._run_epoch > training_step (trainer.py:4012)"."""
+    landmarks = [frame for frame in below_own_code(wait) if is_landmark(frame.file or "", frame.function)]
+    if not landmarks:
         return None
-    package = package_of(frames[-1].file or "")
-    frames = [each for each in frames if package_of(each.file or "") == package]
-    inner = frames[0]
-    outer = next((each for each in frames if each.name != inner.name), None)
-    name = inner.name if outer and type_of(outer) == type_of(inner) else _method(inner)
-    place = short_place(inner).rpartition("/")[2]
-    return f"{package}: {f'{_method(outer)} > ' if outer else ''}{name} ({place})"
+    package = package_of(landmarks[-1].file or "")
+    inner, *callers = (frame for frame in landmarks if package_of(frame.file or "") == package)
+    calls = _method(inner)
+    if outer := next((frame for frame in callers if frame.name != inner.name), None):
+        calls = f"{_method(outer)} > {inner.name if type_of(outer) == type_of(inner) else calls}"
+    return f"{package}: {calls} ({short_place(inner).rpartition('/')[2]})"

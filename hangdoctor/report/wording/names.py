@@ -8,25 +8,35 @@ from hangdoctor.analysis.progress.loops import own_frames
 from hangdoctor.model import Gpu, Process, Value
 from hangdoctor.phrases import counted, numbered, shortened, size
 
-# The kernel keeps so many characters of a name.
+# The kernel keeps only this many characters of a process's name.
 NAME_LENGTH = 15
 _MOST_TITLE = 60
 _PYTHON = re.compile(r"python[\d.]*t?")
 
 
 def _title(record: Process) -> str | None:
-    """The command line has the whole of a name that was cut, such as ray::Class.method."""
-    name, first = record.name, "".join(record.command[:1])
-    wholes = (first, os.path.basename(first)) if name and len(name) == NAME_LENGTH else ()
-    return next((shortened(each.strip(), _MOST_TITLE) for each in wholes if name and each.startswith(name)), name)
+    """Return a process's name. Where the kernel has cut it, as with ray::Class.method, the command line has it all."""
+    if record.name and len(record.name) == NAME_LENGTH:
+        program = "".join(record.command[:1])
+        for whole in (program, os.path.basename(program)):
+            if whole.startswith(record.name):
+                return shortened(whole.strip(), _MOST_TITLE)
+    return record.name
 
 
-def _process_label(proc: ProcessNode) -> str:
-    number = f"pid {proc.record.pid}" if proc.record.pid else "a process"
+def label_by_role(proc: ProcessNode) -> str | None:
+    """Return the label of a rank or a DataLoader worker. Any other process is called by its PID."""
     if proc.group and proc.rank is not None:
         return f"rank {proc.rank}"
     if "loader_worker" in proc.roles:
         return "a DataLoader worker" if proc.rank is None else f"rank {proc.rank}'s DataLoader worker"
+    return None
+
+
+def _process_label(proc: ProcessNode) -> str:
+    if by_role := label_by_role(proc):
+        return by_role
+    number = f"pid {proc.record.pid}" if proc.record.pid else "a process"
     # In a Python job, that a process is Python goes without saying.
     is_plain = not proc.record.name or (proc.record.in_job and _PYTHON.fullmatch(proc.record.name))
     named = number if is_plain else f"{number} ({_title(proc.record)})"
@@ -36,7 +46,7 @@ def _process_label(proc: ProcessNode) -> str:
 
 
 def _task_label(task: TaskNode) -> str:
-    """Task-17 alone says little, so it gets the name of its outermost function in the job's own code."""
+    """Return a task's label. Task-17 alone says little, so its outermost function in the job's own code is added."""
     name, own = task.record.name or "", own_frames(task.wait)
     if "cell" in task.roles:
         return "the running cell"
@@ -74,7 +84,7 @@ def step_name(step: Value) -> str:
 
 
 def gpu_readings(gpu: Gpu) -> str:
-    """100% busy, 24% of power; or 0% busy, 37 GiB held."""
+    """Return a text such as "100% busy, 24% of power" or "0% busy, 37 GiB held"."""
     busy, share, used = gpu_load.utilization(gpu), gpu_load.power_share(gpu), gpu_load.used_bytes(gpu)
     if gpu.fault or busy is None:
         return gpu.fault or (f"{size(used)} held" if used else "not read")

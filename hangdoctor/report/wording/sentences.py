@@ -16,9 +16,9 @@ from hangdoctor.phrases import counted, duration, ending, listed, numbered, shor
 from hangdoctor.report.wording.calls import call_name, collective_name, group_name
 from hangdoctor.report.wording.names import gpu_readings, label, labels
 from hangdoctor.report.wording.places import short_place
-from hangdoctor.report.wording.wait_labels import in_or_for, is_a_thing, predicate
+from hangdoctor.report.wording.wait_labels import in_or_for, inside, is_a_thing, predicate
 
-# What rises faster than this is a sum, and no count of steps.
+# A number that rises faster than this is a sum, and not a count of steps.
 _MOST_PER_SECOND = 100_000
 # The tables of templates that advise, and so may hold a command.
 _ADVICE_TABLES = ("now", "next", "command")
@@ -33,7 +33,7 @@ def _rate(per_second: float) -> str:
 
 
 def _file(path: object) -> str:
-    """The kernel calls a pipe pipe:[641866]."""
+    """Return a file's name for people. The kernel calls a pipe pipe:[641866]."""
     return re.sub(r"^(pipe|socket):\[(\d+)\]$", r"a \1 (inode \2)", say(path))
 
 
@@ -48,7 +48,7 @@ _FORMS: dict[str, Callable[[Any], str]] = {
     "waits": lambda thread: predicate(thread.wait.label),
     "wait": lambda thread: thread.wait.label,
     "in": lambda thread: in_or_for(thread.wait.label),
-    "inside": lambda thread: thread.wait.label.replace("a call into", "in"),
+    "inside": lambda thread: inside(thread.wait.label),
     "lock": lambda name: name if is_a_thing(name) else f"the lock `{name}`",
     "variable": lambda name: name if " " in name else f"`{name}`",
     "file": _file,
@@ -96,7 +96,7 @@ class _AdviceFormatter(_Formatter):
 @functools.cache
 def templates() -> dict[str, str]:
     """Return every template by its key, such as end.cycle."""
-    texts = {}
+    texts: dict[str, str] = {}
     for tables in toml.own_folder("report/wording/templates").values():
         for table, rows in tables.items():
             texts |= {f"{table}.{key}": text for key, text in rows.items()}
@@ -104,6 +104,7 @@ def templates() -> dict[str, str]:
 
 
 def say(value: object) -> str:
+    """Return the words for a fact, or for any value in one."""
     match value:
         case Fact(key, values):
             formatter = _AdviceFormatter() if key.partition(".")[0] in _ADVICE_TABLES else _Formatter()

@@ -1,42 +1,43 @@
 """Makes a phrase of a wait's label, which may be a thing ("a lock"), a call ("all_reduce") or a state ("stopped")."""
 
-# The labels that name no wait, each as it follows a name in a list and in a sentence.
-_STATES = {
-    "running": ("running", "is running"),
-    "one regular expression": ("in one regular expression", "is in one regular expression"),
-    "sleep": ("sleeping", "sleeps"),
-    "stopped": ("stopped", "is stopped"),
-    "frozen": ("frozen", "is frozen"),
-    "ended": ("ended", "has ended"),
-    "not known": ("state not known", "is in a state that is not known"),
-}
+import functools
+from typing import Any
+
+from hangdoctor.knowledge import toml
+
+
+@functools.cache
+def _grammar() -> dict[str, Any]:
+    return toml.own_file("report/wording/wait_labels.toml")
 
 
 def is_a_thing(label: str) -> bool:
-    return label.startswith(("a ", "an ", "the ", "its ", "something")) or "'s " in label
+    return label.startswith(tuple(_grammar()["things"])) or "'s " in label
 
 
 def in_or_for(label: str) -> str:
-    """For a lock; in all_reduce; while opening a named pipe."""
-    first = label.partition(" ")[0]
-    if first == "inside":
-        return label
-    if first in ("opening", "forming", "moving", "running"):
-        return f"while {label}"
-    return f"{'for' if is_a_thing(label) else 'in'} {label}"
+    """Return a phrase such as "for a lock", "in all_reduce" or "while opening a named pipe"."""
+    usual = "for " if is_a_thing(label) else "in "
+    return f"{_grammar()['prepositions'].get(label.partition(' ')[0], usual)}{label}"
 
 
-def _phrases(label: str) -> tuple[str, str]:
-    if label.startswith("ended with"):
-        return label, f"has {label}"
-    return _STATES.get(label) or (f"waiting {in_or_for(label)}", f"waits {in_or_for(label)}")
+def inside(label: str) -> str:
+    for words, replacement in _grammar()["inside"].items():
+        label = label.replace(words, replacement)
+    return label
+
+
+def _phrases(label: str) -> list[str]:
+    if label.startswith(tuple(_grammar()["endings"])):
+        return [label, f"has {label}"]
+    return _grammar()["states"].get(label) or [f"waiting {in_or_for(label)}", f"waits {in_or_for(label)}"]
 
 
 def activity(label: str) -> str:
-    """Waiting for a lock; running."""
+    """Return a phrase for a list, such as "waiting for a lock" or "running"."""
     return _phrases(label)[0]
 
 
 def predicate(label: str) -> str:
-    """Waits for a lock; is running."""
+    """Return a phrase for a sentence, such as "waits for a lock" or "is running"."""
     return _phrases(label)[1]

@@ -35,8 +35,8 @@ def test_every_form_has_the_table(tmp_path, save_in_process):
     inside = members(hangdoctor.save(capture, tmp_path))
     assert " ".join(table.split()) in " ".join(inside["report.md"].split())
     assert "all_reduce bfloat16[25165824]" in inside["report.html"] and "if rank &lt;1:" in inside["report.html"]
-    (found,) = json.loads(inside["verdict.json"])["collectives"]
-    assert [(each["ranks"], each["operation"], each["line"], each["observed"]) for each in found["calls"]] == [
+    (collective,) = json.loads(inside["verdict.json"])["collectives"]
+    assert [(row["ranks"], row["operation"], row["line"], row["observed"]) for row in collective["calls"]] == [
         ([0], "all_gather", 41, True),
         ([1, 2, 3, 4, 5, 6, 7], "all_reduce", 72, False),
     ]

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.knowledge import libraries
+from hangdoctor.knowledge.catalog import advice_rows
 from hangdoctor.knowledge.names import is_step_counter
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rows import pattern
@@ -20,16 +21,18 @@ C10D = "torch/distributed/distributed_c10d.py"
 
 
 def advice(capture):
-    return " | ".join(each.text for each in hangdoctor.diagnose(capture).advice)
+    return " | ".join(line.text for line in hangdoctor.diagnose(capture).advice)
 
 
 def notes(capture):
-    return [each.text for each in hangdoctor.diagnose(capture).evidence if each.kind == "note"]
+    return [line.text for line in hangdoctor.diagnose(capture).evidence if line.kind == "note"]
 
 
 def two_ranks(*frames, **more):
-    """They wait alike, on different lines."""
-    return job(*(process(10 + at, waiter(*frames, line=1 + at, call=FUTEX, **more), rank=(at, 2)) for at in (0, 1)))
+    """Return a job of two ranks that wait in the same call, on different lines."""
+    return job(
+        *(process(10 + rank, waiter(*frames, line=1 + rank, call=FUTEX, **more), rank=(rank, 2)) for rank in (0, 1))
+    )
 
 
 @pytest.mark.parametrize("name", ["step", "state.global_step", "engine.global_steps", "batch_idx", "self._num_yielded"])
@@ -84,7 +87,7 @@ def test_a_fork_after_tokenizers():
 
 def test_a_full_queue_lacks_a_consumer():
     verdict = hangdoctor.diagnose(job(process(1, waiter("put queue.py", "wait threading.py", call=FUTEX))))
-    text = " ".join([verdict.summary, *(each.text for each in (*verdict.evidence, *verdict.advice))])
+    text = " ".join([verdict.summary, *(line.text for line in (*verdict.evidence, *verdict.advice))])
     assert (verdict.cause, "consumer" in text, "feed" in text) == ("queue_starved", True, False)
 
 
@@ -138,11 +141,13 @@ def test_a_stopped_pool_that_owes_nothing_is_not_blamed():
     capture = recordings.load("on_inductor.worker_stopped")
     (host,) = capture.snapshots
 
-    def settled(thread):
-        kept = (tuple(v for v in each.values if v.name != "self.pending_compiles") for each in thread.samples)
-        return replace(thread, samples=tuple(replace(s, values=v) for s, v in zip(thread.samples, kept, strict=True)))
+    def without_backlog(sample):
+        return replace(sample, values=tuple(value for value in sample.values if value.name != "self.pending_compiles"))
 
-    processes = tuple(replace(each, threads=tuple(map(settled, each.threads))) for each in host.processes)
+    def settled(thread):
+        return replace(thread, samples=tuple(map(without_backlog, thread.samples)))
+
+    processes = tuple(replace(record, threads=tuple(map(settled, record.threads))) for record in host.processes)
     assert hangdoctor.diagnose(replace(capture, snapshots=(replace(host, processes=processes),))).cause != "stopped"
 
 
@@ -187,7 +192,7 @@ def test_an_earlier_call_that_put_a_rank_out_of_step(own, theirs, line):
 
 def test_all_advice_can_apply():
     for library in libraries.built_in():
-        for rows in library.advice.values():
-            for row in rows if isinstance(rows, tuple) else (rows,):
+        for cause in library.advice:
+            for row in advice_rows(library, cause):
                 assert row.now or row.fix
                 assert pattern(row.frames) if row.frames else library.packages or row.on_amd

@@ -24,7 +24,7 @@ ON_NVIDIA = "cuda-gdb|nvidia|CUDA_"
 
 
 def advice(verdict, *kinds):
-    return "\n".join(each.text for each in verdict.advice if each.kind in kinds)
+    return "\n".join(line.text for line in verdict.advice if line.kind in kinds)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_it_asks_for_what_is_missing(tmp_path, text, wanted):
     assert re.search(wanted, asked) and "hangdoctor attach" not in asked, asked
 
 
-def test_where_nothing_in_particular_is_missing_a_live_look_settles_it(tmp_path):
+def test_where_nothing_in_particular_is_missing_a_live_capture_settles_it(tmp_path):
     assert "hangdoctor attach PID" in advice(diagnosed_text(tmp_path, READS), "next")
 
 

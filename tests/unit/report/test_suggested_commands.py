@@ -14,7 +14,7 @@ from hangdoctor.analysis.facts import Fact
 from hangdoctor.analysis.pipeline import survey
 from hangdoctor.formats.logs.kernel import parse_xids
 from hangdoctor.knowledge import libraries
-from hangdoctor.knowledge.catalog import remedies, xid_meanings
+from hangdoctor.knowledge.catalog import advice_rows, remedies, xid_meanings
 from hangdoctor.model import Capture
 from hangdoctor.report.render.scan import scan_of
 from hangdoctor.report.wording.sentences import say, templates
@@ -88,7 +88,7 @@ def test_every_template_with_a_command_quotes_its_text():
 
 
 def fields_in_commands(text):
-    """Yields the expressions that an f-string puts after a program's name."""
+    """Yield the expressions that an f-string puts after a program's name."""
     before = ""
     for part in text.values:
         if isinstance(part, ast.Constant):
@@ -113,8 +113,8 @@ def test_every_f_string_with_a_command_quotes_its_text():
 def all_advice():
     rows = [*remedies().values()]
     for library in libraries.built_in():
-        for entry in library.advice.values():
-            rows += entry if isinstance(entry, tuple) else [entry]
+        for cause in library.advice:
+            rows += advice_rows(library, cause)
     texts = [text for row in rows for text in (row.now, row.fix) if text]
     return texts + [text for key, text in templates().items() if key.startswith(("now.", "next.", "command."))]
 

@@ -38,13 +38,13 @@ def shown(name, width=200):
 
 
 def advice(name, kind):
-    return " ".join(each.text for each in diagnosis(name).verdict.advice if each.kind == kind)
+    return " ".join(line.text for line in diagnosis(name).verdict.advice if line.kind == kind)
 
 
 def test_no_recordings_sentences_have_a_known_slip():
     for name in RECORDINGS_TO_TRY:
         verdict = diagnosis(name).verdict
-        texts = verdict.summary, *(each.text for each in verdict.evidence), *(link.who for link in verdict.chain)
+        texts = verdict.summary, *(line.text for line in verdict.evidence), *(link.who for link in verdict.chain)
         assert not [text for text in texts if SLIPS.search(text)], name
 
 
@@ -65,8 +65,8 @@ def test_a_narrow_screen_and_the_shipped_page_are_read_back(name):
 )
 def test_only_the_jobs_own_lines_are_wider_than_the_screen(name):
     verdict = diagnosis(name).verdict
-    rows = (*verdict.chain, *(call for each in verdict.collectives for call in each.calls))
-    sources = tuple(each.source[:40] for each in rows if each.source)
+    rows = (*verdict.chain, *(call for collective in verdict.collectives for call in collective.calls))
+    sources = tuple(row.source[:40] for row in rows if row.source)
     assert [
         line for line in shown(name, 90).splitlines() if len(line) > 90 and not line.strip().startswith(sources)
     ] == []
@@ -119,7 +119,7 @@ def test_a_sum_gets_no_rate(rate, said):
 @pytest.mark.parametrize("name", ["training.one_rank_at_the_wrong_port", "training-one-rank-at-the-wrong-port.zip"])
 def test_the_rank_at_the_wrong_port_has_a_row_of_its_own(name):
     verdict = diagnosis(name).verdict
-    assert [each.ranks for each in verdict.chain] == [each.ranks for each in verdict.ranks] == [(0, 1), (2,)]
+    assert [link.ranks for link in verdict.chain] == [group.ranks for group in verdict.ranks] == [(0, 1), (2,)]
 
 
 def test_advice_fits_the_ending():
