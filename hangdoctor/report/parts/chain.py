@@ -81,7 +81,8 @@ def _group_link(threads: list[ThreadNode], relation: str | None) -> Link:
     ranks = tuple(thread.proc.rank for thread in threads if thread.proc.rank is not None)
     who = numbered("rank", ranks) if len(ranks) == len(threads) else counted(len(threads), "process")
     steps = (step_of(thread.wait) for thread in threads[:_MOST_STEPS_COMPARED])
-    common_step = first.step if len({step.number if step else None for step in steps}) == 1 else None
+    numbers = {step.number if step else None for step in steps}
+    common_step = first.step if len(numbers) == 1 else None
     return replace(first, who=who, relation=relation, ranks=ranks, step=common_step, host=None, pid=None, tid=None)
 
 

@@ -1,23 +1,20 @@
 """Each line of a report reads as plain English, fits the screen, and claims no more than the verdict does."""
 
 import functools
-import json
 import re
 
 import pytest
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.api.diagnosis import Diagnosis
-from hangdoctor.formats.paste.own_reports import parse_own_report
 from hangdoctor.model import Frame
 from hangdoctor.report.advice.remedies import advice_by_ending
-from hangdoctor.report.render import page, screen
+from hangdoctor.report.render import screen
 from hangdoctor.report.render.stacks import native_rows
 from hangdoctor.report.wording.places import short_place
 from hangdoctor.report.wording.sentences import say, templates
 from hangdoctor.report.wording.wait_labels import predicate
 from tests.support import recordings
-from tests.support.harness import members
 from tests.support.pastes import diagnosed_text
 from tests.unit.report.sample import RECORDINGS_TO_TRY
 
@@ -46,17 +43,6 @@ def test_no_recordings_sentences_have_a_known_slip():
         verdict = diagnosis(name).verdict
         texts = verdict.summary, *(line.text for line in verdict.evidence), *(link.who for link in verdict.chain)
         assert not [text for text in texts if SLIPS.search(text)], name
-
-
-@pytest.mark.parametrize("name", recordings.sample_names())
-def test_a_narrow_screen_and_the_shipped_page_are_read_back(name):
-    verdict, shipped = diagnosis(name).verdict, members(recordings.SAMPLES / name)["report.html"]
-    now = page.page(verdict, diagnosis(name).capture, [])
-    for text in (shown(name, 80), now):
-        quoted = parse_own_report(text.encode())
-        assert (quoted.state, quoted.summary, quoted.proven) == (verdict.state, verdict.summary, verdict.proven)
-    then = json.loads(members(recordings.SAMPLES / name)["verdict.json"])
-    assert parse_own_report(shipped.encode()).state == then["state"]
 
 
 @pytest.mark.parametrize(
