@@ -22,24 +22,68 @@ from hangdoctor.system.child import Outcome
 from hangdoctor.system.child_main import Step
 
 T = TypeVar("T")
-KERNEL_LOG = kernel_log.NAME
 _MOST_PROGRAMS = 4
 
+_Lines = dict[str, tuple[int, set[int]]]
+"""For each file, a process that runs it and the line numbers."""
 
-def _lines_in_use(snapshot: Snapshot) -> dict[str, tuple[int, set[int]]]:
-    wanted: dict[str, tuple[int, set[int]]] = {}
-    called = {
+
+class _Probes:
+    """Runs probes side by side, on the workers in turn."""
+
+    def __init__(self, workers: list[Worker]) -> None:
+        self._workers = cycle(workers)
+        self._started: list[tuple[object, Future[Outcome[Any]]]] = []
+
+    def start(self, probe: Callable[..., Iterator[Any]], *arguments: object) -> None:
+        self._started.append((probe, next(self._workers).begin(probe, *arguments)))
+
+    def values_of(self, probe: Callable[..., Iterator[T | Step]]) -> tuple[T, ...]:
+        """Wait for one probe, and return its values. A probe that was not started has none."""
+        return tuple(value for started, future in self._started if started is probe for value in future.result().values)
+
+    def answer_of(self, probe: Callable[..., Iterator[T | Step]]) -> T | None:
+        return next(iter(self.values_of(probe)), None)
+
+    def all_of(self, kind: type[T]) -> tuple[T, ...]:
+        """Wait for every probe, and return the values of this type."""
+        values = (value for _, future in self._started for value in future.result().values)
+        return tuple(value for value in values if isinstance(value, kind))
+
+    def gaps(self) -> list[Gap]:
+        failures = filter(None, (future.result().gap() for _, future in self._started))
+        return list(dict.fromkeys([*failures, *self.all_of(Gap)]))
+
+
+def living_job(snapshot: Snapshot) -> list[Process]:
+    return [process for process in snapshot.processes if process.in_job and not process.vanished and not process.exit]
+
+
+def _has_source(file: str) -> bool:
+    return not file.startswith("<") or file.startswith(INLINE)
+
+
+def _lines_in_use(snapshot: Snapshot) -> _Lines:
+    """Return the lines in the stacks of threads, tasks and recorded collectives."""
+    wanted: _Lines = {}
+    call_sites = {
         record.pid: {Frame(*frame) for entry in record.entries for frame in entry.stack}
         for record in snapshot.flight_records
     }
     for process in snapshot.processes:
-        samples = [each.samples for each in process.threads] + [each.samples for each in process.tasks]
-        numbers = {sample.stack for each in samples for sample in each if sample.stack is not None}
-        for frame in called.get(process.pid, set()).union(*(snapshot.stacks[number] for number in numbers)):
-            has_source = frame.file and (frame.file[0] != "<" or frame.file.startswith(INLINE))
-            if process.pid and not process.vanished and has_source and frame.file and frame.line:
+        if not process.pid or process.vanished:
+            continue
+        numbers = {sample.stack for thread in process.threads for sample in thread.samples}
+        numbers |= {sample.stack for task in process.tasks for sample in task.samples}
+        stacks = (snapshot.stacks[number] for number in numbers if number is not None)
+        for frame in call_sites.get(process.pid, set()).union(*stacks):
+            if frame.file and frame.line and _has_source(frame.file):
                 wanted.setdefault(frame.file, (process.pid, set()))[1].add(frame.line)
     return dict(sorted(wanted.items()))
+
+
+def _own_lines(lines: _Lines) -> _Lines:
+    return {file: lines[file] for file in lines if not is_library(file)}
 
 
 def _python_programs(job: list[Process]) -> list[int]:
@@ -63,10 +107,53 @@ def _script(snapshot: Snapshot, job: list[Process]) -> tuple[int, str] | None:
     return None
 
 
+def _job_logs(snapshot: Snapshot, positions: dict[logs.LogFile, int | None]) -> dict[logs.LogFile, int | None]:
+    """Return the logs to read. A shared cluster's daemons and other jobs write logs that are not this job's to post."""
+    writers = {process.pid for process in snapshot.processes if process.in_job and not _is_a_daemon(process)}
+    positions = positions or dict.fromkeys(logs.log_files(living_job(snapshot)))
+    return {log: position for log, position in positions.items() if writers.intersection(log.pids)}
+
+
 def with_own_sources(snapshot: Snapshot, worker: Worker) -> Snapshot:
-    wanted = {file: lines for file, lines in _lines_in_use(snapshot).items() if not is_library(file)}
-    found = worker.call(read_sources, wanted).values
-    return replace(snapshot, sources=tuple(each for each in found if isinstance(each, SourceLine)))
+    values = worker.call(read_sources, _own_lines(_lines_in_use(snapshot))).values
+    return replace(snapshot, sources=tuple(line for line in values if isinstance(line, SourceLine)))
+
+
+def _start_sources(probes: _Probes, snapshot: Snapshot, lines: _Lines) -> None:
+    pending = (entry for record in snapshot.flight_records for entry in record.entries if not entry.finished)
+    with_backward = any(not entry.stack for entry in pending)
+    probes.start(read_sources, _own_lines(lines), with_backward)
+    probes.start(read_sources, {file: lines[file] for file in lines if is_library(file)})
+
+
+def _start_setup(probes: _Probes, snapshot: Snapshot, files: list[str], py_spy: str | None) -> None:
+    """Start the probes of what the job runs on: its scheduler, host, packages, commit and caches."""
+    job = living_job(snapshot)
+    if paths := pool_status.status_files(job):
+        probes.start(pool_status.read_statuses, paths)
+    probes.start(machine.read_machine, py_spy)
+    oldest_s = max((process.age_s or 0 for process in snapshot.processes if process.in_job), default=0)
+    probes.start(kernel_log.read_kernel_log, oldest_s)
+    if programs := _python_programs(job):
+        probes.start(read_packages, programs, files)
+    if script := _script(snapshot, job):
+        probes.start(commits.read_commit, *script)
+    if job and job[0].pid:
+        probes.start(machine.read_shared_memory, job[0].pid)
+    # A launcher compiles nothing, so the last Python process is asked.
+    if last_python := next((process.pid for process in reversed(job) if process.python), None):
+        probes.start(caches.read_caches, last_python)
+
+
+def _start_collectives(probes: _Probes, snapshot: Snapshot, ask_nccl: bool) -> None:
+    job = living_job(snapshot)
+    # These two probes need no samples, which would be slow to send.
+    outlines = [replace(process, threads=(), tasks=(), samples=()) for process in job]
+    gil_kept = {process.pid for process in job if dump_pipe.keeps_the_gil(process)}
+    probes.start(flight_recorder.read_dumps, outlines, dump_owners.members_of(snapshot, job), gil_kept, ask_nccl)
+    if ask_nccl:
+        versions = probes.answer_of(read_packages) or {}
+        probes.start(ras_query.ask, outlines, versions, ras_query.is_initialising(snapshot))
 
 
 def complete(
@@ -76,62 +163,31 @@ def complete(
     py_spy: str | None,
     ask_nccl: bool,
 ) -> tuple[Snapshot, list[Gap]]:
-    """Each kind is a probe of its own, so that one hung mount costs only what lies on it."""
+    """Return the snapshot with its context. Each part has its own probe, so a hung mount costs only what is on it."""
     snapshot = without_strangers(snapshot)
-    in_turn = cycle(workers)
-    started: list[Future[Outcome[Any]]] = []
+    probes, lines = _Probes(workers), _lines_in_use(snapshot)
+    _start_sources(probes, snapshot, lines)
+    probes.start(logs.read_logs, _job_logs(snapshot, log_positions))
+    _start_setup(probes, snapshot, list(lines), py_spy)
+    _start_collectives(probes, snapshot, ask_nccl)
 
-    def start(probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Callable[[], list[T]]:
-        work = next(in_turn).begin(probe, *arguments)
-        started.append(work)
-        return lambda: work.result().values
-
-    job = [process for process in snapshot.processes if process.in_job and not process.vanished and not process.exit]
-    first = job[0].pid if job else None
-    oldest_s = max((process.age_s or 0 for process in snapshot.processes if process.in_job), default=0)
-    files = _lines_in_use(snapshot)
-    frameless = any(not (each.stack or each.finished) for record in snapshot.flight_records for each in record.entries)
-    own = start(read_sources, {file: lines for file, lines in files.items() if not is_library(file)}, frameless)
-    library = start(read_sources, {file: lines for file, lines in files.items() if is_library(file)})
-    # A shared cluster's daemons and other jobs write logs that are not this job's to post.
-    writers = {each.pid for each in snapshot.processes if each.in_job and not _is_a_daemon(each)}
-    positions = log_positions or dict.fromkeys(logs.log_files(job))
-    tails = start(logs.read_logs, {log: at for log, at in positions.items() if writers.intersection(log.pids)})
-    statuses = start(pool_status.read_statuses, paths) if (paths := pool_status.status_files(job)) else list
-    host = start(machine.read_machine, py_spy)
-    kernel = start(kernel_log.read_kernel_log, oldest_s)
-    programs = _python_programs(job)
-    packages = start(read_packages, programs, list(files)) if programs else list
-    script = _script(snapshot, job)
-    commit = start(commits.read_commit, *script) if script else list
-    shared_memory = start(machine.read_shared_memory, first) if first else list
-    # A launcher compiles nothing, so the last Python process is asked.
-    compiling = next((each.pid for each in reversed(job) if each.python), None)
-    folders = start(caches.read_caches, compiling) if compiling else list
-    # These two probes need no samples, which would be slow to send.
-    outlines = [replace(process, threads=(), tasks=(), samples=()) for process in job]
-    gil_kept = {process.pid for process in job if dump_pipe.keeps_the_gil(process)}
-    dumps = start(flight_recorder.read_dumps, outlines, dump_owners.members_of(snapshot, job), gil_kept, ask_nccl)
-    versions = next(iter(packages()), {})
-    replies = start(ras_query.ask, outlines, versions, ras_query.is_initialising(snapshot)) if ask_nccl else list
-
-    results: list[object] = [*own(), *library(), *kernel(), *dumps(), *replies()]
-    free = next(iter(shared_memory()), None)
+    first_pid = next((process.pid for process in living_job(snapshot)), None)
+    free_bytes = probes.answer_of(machine.read_shared_memory)
     snapshot = replace(
         snapshot,
         processes=tuple(
-            replace(each, shm_free_bytes=free) if each.pid == first else each for each in snapshot.processes
+            replace(process, shm_free_bytes=free_bytes) if process.pid == first_pid else process
+            for process in snapshot.processes
         ),
-        sources=tuple(each for each in results if isinstance(each, SourceLine)),
-        logs=(*tails(), *(each for each in results if isinstance(each, Log))),
-        machine=next(iter(host()), Machine()),
-        packages=versions,
-        commit=next(iter(commit()), None),
-        caches=tuple(folders()),
-        pools=tuple(statuses()),
-        xids=next((each.xids for each in results if isinstance(each, kernel_log.Xids)), None),
-        flight_records=(*snapshot.flight_records, *(each for each in results if isinstance(each, FlightRecord))),
-        ras=tuple(each for each in results if isinstance(each, RasCommunicator)),
+        sources=probes.all_of(SourceLine),
+        logs=probes.all_of(Log),
+        machine=probes.answer_of(machine.read_machine) or Machine(),
+        packages=probes.answer_of(read_packages) or {},
+        commit=probes.answer_of(commits.read_commit),
+        caches=probes.values_of(caches.read_caches),
+        pools=probes.values_of(pool_status.read_statuses),
+        xids=next((log.xids for log in probes.all_of(kernel_log.Xids)), None),
+        flight_records=(*snapshot.flight_records, *probes.all_of(FlightRecord)),
+        ras=probes.all_of(RasCommunicator),
     )
-    gaps = [gap for work in started if (gap := work.result().gap())]
-    return snapshot, list(dict.fromkeys([*gaps, *(each for each in results if isinstance(each, Gap))]))
+    return snapshot, probes.gaps()

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from hangdoctor.errors import TargetError
 from hangdoctor.model import Driver, Gap, Snapshot
-from hangdoctor.observe.gpu.nvml_holders import has_a_gpu_open
 from hangdoctor.observe.gpu.watcher import GpuWatcher
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.linux.environment import command_of
@@ -30,8 +29,8 @@ class GpuJob(NamedTuple):
 def _read_driver() -> tuple[Driver, list[Gap], list[int]]:
     with contextlib.closing(GpuWatcher(STEP_LIMIT_S, time.monotonic() + 25)) as watcher:
         driver, gaps = watcher.result()
-    holders = (each for gpu in driver.gpus for each in gpu.holders or () if each.kind != "graphics")
-    return driver, gaps, list(dict.fromkeys(each.pid for each in holders if each.pid))
+    holders = (holder for gpu in driver.gpus for holder in gpu.holders or () if holder.kind != "graphics")
+    return driver, gaps, list(dict.fromkeys(holder.pid for holder in holders if holder.pid))
 
 
 def _jobs(pids: list[int]) -> Iterator[GpuJob | Step]:
@@ -44,7 +43,7 @@ def _jobs(pids: list[int]) -> Iterator[GpuJob | Step]:
 def _forked_users() -> Iterator[int | Step]:
     yield Step("looking for other processes with a GPU open")
     for pid, stat in procfs.Table().stats.items():
-        if stat.forked and stat.resident_bytes and has_a_gpu_open(pid):
+        if stat.forked and stat.resident_bytes and procfs.has_a_gpu_open(pid):
             yield pid
 
 
@@ -61,7 +60,7 @@ def record_holders(options: Options) -> Snapshot:
     if driver.gpus:
         with contextlib.closing(probe_worker()) as worker:
             pids += worker.call(_forked_users).values
-    # Whoever has ended since is left out; the driver's row for it still gets its answer.
+    # A process that has ended since is left out. Its row in the driver's list is still reported.
     if alive := [pid for pid in pids if procfs.process_of(pid) and pid != os.getpid()]:
         with contextlib.suppress(TargetError):
             return record(alive, options)

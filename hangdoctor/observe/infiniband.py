@@ -18,14 +18,14 @@ from hangdoctor.system import procfs
 from hangdoctor.system.child import Outcome
 from hangdoctor.system.child_main import Step
 
-_STEP = "InfiniBand's counters"
+_OPERATION = "InfiniBand's counters"
 _DEVICES = "/sys/class/infiniband"
 _VERBS = "/sys/class/infiniband_verbs"
 
 
 def open_devices(processes: Iterable[Process]) -> list[str]:
-    """Such as uverbs0."""
-    paths = {file.path for each in processes if each.in_job for file in each.files}
+    """Return the verbs devices that the job has open, such as uverbs0."""
+    paths = {file.path for process in processes if process.in_job for file in process.files}
     return sorted(os.path.basename(path) for path in paths if path.startswith("/dev/infiniband/uverbs"))
 
 
@@ -44,27 +44,28 @@ def _sample(folder: str, began: float) -> PortSample:
 
 
 def read_ports(verbs: list[str], began: float) -> Iterator[Port | Step]:
-    yield Step(_STEP)
+    yield Step(_OPERATION)
     opened = {procfs.read(f"{_VERBS}/{name}/ibdev").strip() for name in verbs} - {""}
-    for device in (each for each in _entries(_DEVICES) if each in opened or not opened):
+    devices = [device for device in _entries(_DEVICES) if device in opened or not opened]
+    for device in devices:
         for number in filter(str.isdecimal, _entries(f"{_DEVICES}/{device}/ports")):
-            yield Step(_STEP)
+            yield Step(_OPERATION)
             sample = _sample(f"{_DEVICES}/{device}/ports/{number}", began)
             yield Port(device, int(number), True if opened else None, (sample,))
 
 
 class PortWatcher:
-    """It has a child of its own, so that a blocked read holds up no sample of the job."""
+    """Reads the ports in a child of its own, so that a blocked read holds up no sample of the job."""
 
     def __init__(self, verbs: list[str], limit_s: float, deadline: float, began: float) -> None:
         self._arguments = verbs, began
         self._worker = Worker(programs.READER, limit_s, deadline)
-        # A watchdog would otherwise leave one more child in the kernel at each look.
-        is_stuck = _STEP in unkillable_probes().values()
+        # A watchdog would otherwise leave one more child in the kernel at each check.
+        is_stuck = _OPERATION in unkillable_probes().values()
         self._readings = [] if is_stuck else [self._worker.begin(read_ports, *self._arguments)]
 
     def stop(self) -> None:
-        """Takes the second reading, if the first came back whole."""
+        """Take the second reading, if the first came back whole."""
         if self._readings:
             self._readings.append(self._worker.submit(self._read_again))
 
@@ -72,7 +73,7 @@ class PortWatcher:
         return Outcome() if self._readings[0].result().gap() else self._worker.child.run(read_ports, *self._arguments)
 
     def result(self) -> tuple[tuple[Port, ...], list[Gap]]:
-        outcomes = [each.result() for each in self._readings]
+        outcomes = [reading.result() for reading in self._readings]
         ports: dict[tuple[str, int], Port] = {}
         for port in (port for outcome in outcomes for port in outcome.values):
             earlier = ports.get((port.device, port.number))

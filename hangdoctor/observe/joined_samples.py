@@ -15,26 +15,31 @@ class History:
 
     in_job: bool = True
     readings: list[Reading] = field(default_factory=list)
-    skipped_steps: set[str] = field(default_factory=set)
+    skipped_operations: set[str] = field(default_factory=set)
     vanished: bool = False
 
     @property
+    def current_reading(self) -> Reading | None:
+        """Return the last reading, unless the process has vanished since."""
+        return self.readings[-1] if self.readings and not self.vanished else None
+
+    @property
     def records(self) -> Records | None:
-        """An earlier sample's would make the rank seem to be behind the others."""
-        return self.readings[-1].records if self.readings and not self.vanished else None
+        """Return the current records of collectives. Earlier records would make the rank seem behind the others."""
+        return self.current_reading.records if self.current_reading else None
 
     def process(self, stacks: StackTable) -> Process:
         by_thread: dict[int, list[ThreadReading]] = {}
         for reading in self.readings:
             for thread in reading.threads:
                 by_thread.setdefault(thread.tid, []).append(thread)
-        # A task's address is soon reused, but not its number.
+        # A task's address is soon reused, but not the number in its name.
         by_task: dict[tuple[int, str], list[TaskReading]] = {}
         for task in (task for reading in self.readings for task in reading.tasks):
             by_task.setdefault((task.address, task.name), []).append(task)
         # A worker that replaced an abandoned one may not have learnt the command line again.
         latest = self.readings[-1].process
-        described = next((each.process for each in reversed(self.readings) if each.process.command), latest)
+        described = next((reading.process for reading in reversed(self.readings) if reading.process.command), latest)
         return replace(
             described,
             exit=latest.exit,
@@ -50,11 +55,11 @@ def _thread(readings: list[ThreadReading], pid: int | None, stacks: StackTable) 
         python, native, kernel = map(stacks.add, (reading.python, reading.native, reading.kernel))
         return replace(reading.sample, stack=python, native=native, kernel=kernel)
 
-    named = next((each for each in reversed(readings) if each.ident), readings[-1])
+    named = next((reading for reading in reversed(readings) if reading.ident), readings[-1])
     return Thread(tuple(map(numbered, readings)), named.tid, named.ident, named.name, named.os_name, named.tid == pid)
 
 
 def _task(readings: list[TaskReading], stacks: StackTable) -> Task:
     last = readings[-1]
-    samples = tuple(replace(each.sample, stack=stacks.add(each.stack)) for each in readings)
+    samples = tuple(replace(reading.sample, stack=stacks.add(reading.stack)) for reading in readings)
     return Task(last.address, last.thread, samples, last.name, last.main, last.reports_to, last.failure)

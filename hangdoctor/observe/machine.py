@@ -18,28 +18,28 @@ def iommu_types(groups: str = "/sys/kernel/iommu_groups") -> tuple[str, ...] | N
     if not os.path.isdir(groups):
         return None
     # A group has no `type` before Linux 5.3.
-    return tuple(sorted({procfs.read(f"{groups}/{each}/type").strip() or "unknown" for each in os.listdir(groups)}))
+    return tuple(sorted({procfs.read(f"{groups}/{group}/type").strip() or "unknown" for group in os.listdir(groups)}))
 
 
 def iommu_options(command_line: str) -> tuple[str, ...]:
     return tuple(word for word in command_line.split() if "iommu" in word.partition("=")[0])
 
 
+def _py_spy_version(py_spy: str | None) -> str | None:
+    with contextlib.suppress(pyspy.PySpyFailed):
+        if py_spy and (version := re.search(rb"\d+\.\d+\.\d+", pyspy.run(py_spy, "--version"))):
+            return version[0].decode()
+    return None
+
+
 def read_machine(py_spy: str | None) -> Iterator[Machine | Step]:
     import psutil
 
     yield Step("the machine's versions")
-    addresses = [
-        each.address
-        for interface in psutil.net_if_addrs().values()
-        for each in interface
-        if each.family in (socket.AF_INET, socket.AF_INET6) and not each.address.startswith(("127.", "::1", "fe80"))
-    ]
-    version = None
-    with contextlib.suppress(pyspy.PySpyFailed):
-        found = re.search(rb"\d+\.\d+\.\d+", pyspy.run(py_spy, "--version")) if py_spy else None
-        version = found[0].decode() if found else None
-    libc = " ".join(platform.libc_ver()).strip()
+    entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
+    addresses = [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
+    addresses = [address for address in addresses if not address.startswith(("127.", "::1", "fe80"))]
+    version, libc = _py_spy_version(py_spy), " ".join(platform.libc_ver()).strip()
     system = platform.release(), platform.machine(), libc or None, in_container()
     yield Machine(*system, tuple(addresses[:32]), version, iommu_types(), iommu_options(procfs.read("/proc/cmdline")))
 

@@ -23,13 +23,15 @@ class ReadCell(NamedTuple):
 def read_lines(pids: list[int], wanted: dict[str, set[int]]) -> Iterator[ReadCell | Step]:
     for pid in pids:
         yield Step("the notebook's cells")
-        for file, cell in cells.read_cells(pid, wanted).items() if wanted else ():
+        if not wanted:
+            return
+        for file, cell in cells.read_cells(pid, wanted).items():
             yield ReadCell(file, cell.number, describe_lines(file, cell.text, wanted.pop(file)))
 
 
 def _wanted(snapshot: Snapshot) -> dict[str, set[int]]:
     frames = {(frame.file, frame.line) for stack in snapshot.stacks for frame in stack}
-    frames |= {each[1:] for record in snapshot.flight_records for entry in record.entries for each in entry.stack}
+    frames |= {frame[1:] for record in snapshot.flight_records for entry in record.entries for frame in entry.stack}
     wanted: dict[str, set[int]] = {}
     for file, line in frames:
         if file and line and cells.is_cell(file):
@@ -37,23 +39,24 @@ def _wanted(snapshot: Snapshot) -> dict[str, set[int]]:
     return wanted
 
 
-def _shown_names(found: list[ReadCell]) -> dict[str, str]:
-    """The folder tells kernels apart. Code that a front end runs silently shares its number with the next cell."""
-    names = {each.file: os.path.join(os.path.dirname(each.file), f"Cell In[{each.number}]") for each in found}
+def _shown_names(read: list[ReadCell]) -> dict[str, str]:
+    """Return each cell's name, by its file. The folder stays in the name, to tell kernels apart."""
+    names = {cell.file: os.path.join(os.path.dirname(cell.file), f"Cell In[{cell.number}]") for cell in read}
+    # Code that a front end runs silently shares its number with the next cell, so neither is renamed.
     given = list(names.values())
-    return {each.file: names[each.file] for each in found if each.number and given.count(names[each.file]) == 1}
+    return {cell.file: names[cell.file] for cell in read if cell.number and given.count(names[cell.file]) == 1}
 
 
 def with_cells(snapshot: Snapshot, worker: Worker) -> Snapshot:
     if not (wanted := _wanted(snapshot)):
         return snapshot
-    pids = [each.pid for each in snapshot.processes if each.pid and each.python and not each.vanished]
+    pids = [process.pid for process in snapshot.processes if process.pid and process.python and not process.vanished]
     outcome = worker.call(read_lines, pids, wanted)
-    names, read = _shown_names(outcome.values), {each.file for each in outcome.values}
-    others = (line for line in snapshot.sources if line.file not in read)
+    names, cell_files = _shown_names(outcome.values), {cell.file for cell in outcome.values}
+    other_lines = (line for line in snapshot.sources if line.file not in cell_files)
     snapshot = replace(
         snapshot,
-        sources=(*others, *(line for each in outcome.values for line in each.lines)),
+        sources=(*other_lines, *(line for cell in outcome.values for line in cell.lines)),
         gaps=(*snapshot.gaps, *filter(None, [outcome.gap()])),
     )
     return rewritten(Capture(CAPTURE_FORMAT, (snapshot,)), lambda text: names.get(text, text)).snapshots[0]

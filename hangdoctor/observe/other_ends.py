@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from hangdoctor.model import OpenFile, Process, ProcessSample
+from hangdoctor.model import OpenFile, Process, ProcessSample, SystemCall
 from hangdoctor.observe.job.discovery import Member, members
 from hangdoctor.observe.linux.descriptors import MOST_FILES, Descriptors
 from hangdoctor.observe.probe.messages import Reading
@@ -17,11 +17,11 @@ _MOST_DESCENDANTS = 32
 
 
 class Wanted(NamedTuple):
-    """`mode` is what the other end must be."""
+    """The other end of a pipe, socket or lock. `mode` is what its holder must be."""
 
     target: str
     mode: Literal["reader", "writer", "feeder", "server", "client", "locker", "opener"]
-    """A feeder writes to the job's standard input. A server is any peer but one that has connected to the job."""
+    """A feeder writes to the job's standard input. A client has connected to the job; other peers are servers."""
     inode: int | None = None
 
     def met_by(self, file: OpenFile) -> bool:
@@ -34,7 +34,7 @@ class Wanted(NamedTuple):
 class Outsider(NamedTuple):
     member: Member
     counters_only: bool = False
-    """Only /proc's counters are read. They show whether it works, and nothing of what it holds."""
+    """Only /proc's counters are read, which show whether the process works and nothing of what it holds."""
 
 
 def _wanted_peers(reading: Reading) -> Iterator[Wanted]:
@@ -48,39 +48,50 @@ def _wanted_peers(reading: Reading) -> Iterator[Wanted]:
         yield Wanted(f"socket:[{socket.peer_inode}]", "client" if is_accepted else "server")
 
 
+def _wanted_by_call(call: SystemCall) -> Iterator[Wanted]:
+    """Yield the other ends of the pipes and locks that a system call waits on."""
+    for file in call.files[:4]:
+        is_pipe = file.kind in ("pipe", "fifo")
+        if call.name in ("flock", "fcntl"):
+            yield Wanted(file.path, "locker", file.inode)
+        elif is_pipe and call.writing:
+            yield Wanted(file.path, "reader")
+        elif is_pipe:
+            yield Wanted(file.path, "writer" if file.fd else "feeder")
+
+
+def _wanted_by_process(reading: Reading, locked_inodes: set[int]) -> Iterator[Wanted]:
+    # A loop that polls for a lock is asleep nearly always, but keeps the file open.
+    for file in reading.process.files:
+        if file.kind == "file" and file.inode in locked_inodes:
+            yield Wanted(file.path, "locker", file.inode)
+    yield from _wanted_peers(reading)
+    if awaited := reading.sample.awaited_file:
+        yield Wanted(awaited.path, "opener")
+    for thread in reading.threads:
+        if thread.sample.call and (thread.python or not reading.process.python):
+            yield from _wanted_by_call(thread.sample.call)
+
+
 def wanted_ends(readings: Iterable[Reading]) -> set[Wanted]:
-    """The ends that no process of the job holds."""
-    wanted, held = set[Wanted](), list[OpenFile]()
-    locked = {int(inode) for inode in re.findall(r":(\d+) \d+ \w+$", procfs.read("/proc/locks"), re.M)}
+    """Return the ends that the job waits on, and that none of its own processes holds."""
+    locked_inodes = {int(inode) for inode in re.findall(r":(\d+) \d+ \w+$", procfs.read("/proc/locks"), re.M)}
+    wanted: set[Wanted] = set()
+    held: dict[str, list[OpenFile]] = {}
     for reading in readings:
-        held += reading.process.files
-        # A loop that polls for a lock is asleep nearly always, but keeps the file open.
-        wanted |= {
-            Wanted(f.path, "locker", f.inode) for f in reading.process.files if f.kind == "file" and f.inode in locked
-        }
-        wanted.update(_wanted_peers(reading))
-        if file := reading.sample.awaited_file:
-            wanted.add(Wanted(file.path, "opener"))
-        for thread in reading.threads:
-            if (call := thread.sample.call) and (thread.python or not reading.process.python):
-                for file in call.files[:4]:
-                    if call.name in ("flock", "fcntl"):
-                        wanted.add(Wanted(file.path, "locker", file.inode))
-                    elif file.kind in ("pipe", "fifo"):
-                        wanted.add(Wanted(file.path, "reader" if call.writing else "writer" if file.fd else "feeder"))
-    by_path: dict[str, list[OpenFile]] = {}
-    for file in held:
-        by_path.setdefault(file.path, []).append(file)
-    return {end for end in wanted if end.mode == "opener" or not any(map(end.met_by, by_path.get(end.target, ())))}
+        wanted.update(_wanted_by_process(reading, locked_inodes))
+        for file in reading.process.files:
+            held.setdefault(file.path, []).append(file)
+    return {end for end in wanted if end.mode == "opener" or not any(map(end.met_by, held.get(end.target, ())))}
 
 
 def _outsider(member: Member, users: set[int | None]) -> Outsider:
-    """Return how to read a process. What another user than the job's runs is not the job owner's to see."""
+    """Return how to read a process. The job's owner may not see what another user runs."""
     return Outsider(member, counters_only=procfs.owner(member.pid) not in users)
 
 
 def _with_descendants(stat: procfs.Stat, known: set[int], users: set[int | None]) -> Iterator[Outsider]:
-    """Yield a process that the job waits for, and those below it, which may do its work."""
+    """Yield a process that the job waits for, and its descendants, which may do its work."""
     yield _outsider(Member(stat.pid, stat.started), users)
     # Below a program such as sshd or an editor's server, there is all that its user runs.
     is_python = "python" in os.path.basename(procfs.link(f"/proc/{stat.pid}/exe"))
@@ -94,19 +105,18 @@ def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Outsider | 
     yield Step("looking for the other ends of pipes, sockets and locks")
     names = {os.path.basename(end.target) for end in wanted}
     users = set(map(procfs.owner, known))
-    found = 0
+    count = 0
     for pid in procfs.numbered_entries("/proc"):
-        if pid in known or found == _MOST_OUTSIDERS:
+        if pid in known or count == _MOST_OUTSIDERS:
             continue
         descriptors = Descriptors(pid)
         fds = procfs.numbered_entries(f"/proc/{pid}/fd")[:MOST_FILES]
-        files = (
-            descriptors.describe(fd) for fd in fds if os.path.basename(procfs.link(f"/proc/{pid}/fd/{fd}")) in names
-        )
-        met = [(end, file) for file in files if file for end in wanted if end.met_by(file)]
+        fds = [fd for fd in fds if os.path.basename(procfs.link(f"/proc/{pid}/fd/{fd}")) in names]
+        files = filter(None, map(descriptors.describe, fds))
+        met = [(end, file) for file in files for end in wanted if end.met_by(file)]
         if not met or (stat := procfs.stat(pid)) is None or stat.name.startswith("hangdoctor"):
             continue
-        found += 1
+        count += 1
         modes = {end.mode for end, _ in met}
         state = (ProcessSample(state=stat.state),)
         yield Process(pid, name=stat.name, in_job=False, files=tuple(file for _, file in met), samples=state)

@@ -18,7 +18,7 @@ _MOST_RECORD_BYTES = 4 << 20
 
 
 def _provided_modules(pid: int, folder: str) -> set[str]:
-    """Return the outermost modules of a distribution. A folder that several share, such as `google`, is none."""
+    """Return the outermost modules of a distribution. A shared folder, such as `google`, is no module."""
     with contextlib.suppress(OSError), regular_file(pid, f"{folder}/RECORD") as record:
         paths = _MODULE_FILE.findall(record.read(_MOST_RECORD_BYTES).decode(errors="replace"))
         least = min((path.count("/") for path in paths), default=0)
@@ -26,12 +26,12 @@ def _provided_modules(pid: int, folder: str) -> set[str]:
     return set()
 
 
-def _is_imported(pid: int, site: str, entry: str, imported: set[str], beside: set[str]) -> bool:
+def _is_imported(pid: int, site: str, entry: str, imported: set[str], site_modules: set[str]) -> bool:
     """Return whether a distribution has one of the imported modules. Its name mostly shows that without a read."""
     name = entry.partition("-")[0]
     if name in imported or name.lower() in imported:
         return True
-    return name not in beside and not imported.isdisjoint(_provided_modules(pid, f"{site}/{entry}"))
+    return name not in site_modules and not imported.isdisjoint(_provided_modules(pid, f"{site}/{entry}"))
 
 
 def read_packages(pids: list[int], files: list[str]) -> Iterator[dict[str, str] | Step]:
@@ -40,17 +40,18 @@ def read_packages(pids: list[int], files: list[str]) -> Iterator[dict[str, str] 
     imported: set[str] = set()
     paths = list(files)
     for pid in pids:
-        if found := modules.read_imports(pid):
-            imported.update(found.modules)
-            paths += found.search_path
+        if imports := modules.read_imports(pid):
+            imported.update(imports.modules)
+            paths += imports.search_path
     for file in files:
         if site := _SITE_FOLDER.match(file):
             imported.add(os.path.splitext(file[site.end() + 1 :].partition("/")[0])[0])
     versions: dict[str, str] = {}
     for folder in dict.fromkeys(site[0] for site in map(_SITE_FOLDER.match, paths) if site):
         entries = listing(pids[0], folder)
-        beside = {entry.removesuffix(".py") for entry in entries}
-        for named in filter(None, map(_DISTRIBUTION.fullmatch, entries)):
-            if _NATIVE.fullmatch(named[1]) or _is_imported(pids[0], folder, named[0], imported, beside):
-                versions.setdefault(named[1], named[2])
+        site_modules = {entry.removesuffix(".py") for entry in entries}
+        for distribution in filter(None, map(_DISTRIBUTION.fullmatch, entries)):
+            name, version = distribution.groups()
+            if _NATIVE.fullmatch(name) or _is_imported(pids[0], folder, distribution[0], imported, site_modules):
+                versions.setdefault(name, version)
     yield dict(sorted(versions.items()))

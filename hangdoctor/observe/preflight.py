@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.model import Gap, Snapshot, ThreadSample
-from hangdoctor.observe import context
 from hangdoctor.observe.cpython import pyspy
+from hangdoctor.observe.gpu import kernel_log
 from hangdoctor.observe.linux import permissions
 from hangdoctor.observe.linux.containers import in_container
 from hangdoctor.observe.memory.reader import Memory
@@ -20,7 +20,7 @@ from hangdoctor.system.libc import die_with_parent
 
 # There is no hurry, and under emulation the trial takes over a minute.
 _DEADLINE_S = 240
-# One thread spins while it holds a lock. It says so once the other has gone to sleep on that lock.
+# One thread spins while it holds a lock. It writes a byte once the other thread sleeps on that lock.
 _TRIAL = """
 import _thread, os, time
 def blocked():
@@ -50,11 +50,11 @@ class Check(NamedTuple):
     detail: str
     remedy: str | None = None
     needed: bool = False
-    """Without it there are no stacks."""
+    """Without this ability there are no stacks."""
 
 
 def _record_trial() -> Snapshot:
-    """Like a real job, the process is no child of the probes that read it."""
+    """Return a snapshot of a trial process. Like a real job, that process is no child of the probes."""
     command = [sys.executable, "-I", "-S", "-c", _TRIAL]
     with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=die_with_parent) as child:
         try:
@@ -73,12 +73,12 @@ class _Trial:
         threads = (thread for process in snapshot.processes if process.in_job for thread in process.threads)
         self.blocked = next((thread.samples[-1] for thread in threads if not thread.main), ThreadSample())
 
-    def gap(self, *steps: str) -> Gap | None:
-        return next((self._gaps[step] for step in steps if step in self._gaps), None)
+    def gap(self, *operations: str) -> Gap | None:
+        return next((self._gaps[operation] for operation in operations if operation in self._gaps), None)
 
-    def failure(self, name: str, *steps: str, needed: bool = False) -> Check:
-        """By the gap of one of these steps, or else by whatever kept them from being reached."""
-        if gap := self.gap(*steps):
+    def failure(self, name: str, *operations: str, needed: bool = False) -> Check:
+        """Return a failed check, explained by a gap of these operations or by what kept them from being tried."""
+        if gap := self.gap(*operations):
             remedy = f"to attach, {gap.remedy}" if gap.remedy == messages.ADD_PAUSE else gap.remedy
             return Check(name, False, gap.why, None if gap.kind == "skipped" else remedy, needed)
         if self.denied:
@@ -100,21 +100,21 @@ def _py_spy(trial: _Trial) -> Check:
 
 
 def _rights(trial: _Trial) -> Iterator[Check]:
-    scope, anything = procfs.yama_scope(), permissions.may_trace_anything()
+    scope, may_trace_all = procfs.yama_scope(), permissions.may_trace_anything()
     if trial.denied:
         yield Check("ptrace", False, trial.denied.why, trial.denied.remedy, True)
     elif not any(process.python for process in trial.snapshot.processes):
         yield trial.failure("ptrace", messages.MEMORY, needed=True)
     else:
         others = "another user's cannot" if in_container() else "another user's need sudo"
-        detail = "any process can be read" if anything else f"your own processes can be read; {others}"
+        detail = "any process can be read" if may_trace_all else f"your own processes can be read; {others}"
         yield Check("ptrace", True, detail, needed=True)
     remedy = None if trial.denied else permissions.ptrace_remedy()
-    if scope and not anything:
+    if scope and not may_trace_all:
         yield Check("Yama", False, f"ptrace_scope is {scope}", remedy)
     else:
         yield Check("Yama", True, "it is not in use" if scope is None else f"ptrace_scope is {scope}")
-    if in_container() and os.geteuid() == 0 and not anything:
+    if in_container() and os.geteuid() == 0 and not may_trace_all:
         yield Check("container", False, "it lacks SYS_PTRACE, so only root's own processes may be readable", remedy)
     elif in_container():
         yield Check("container", True, "only this container's processes are seen")
@@ -153,14 +153,12 @@ def _gpus(trial: _Trial) -> Iterator[Check]:
         remedy = "the driver is stuck: see `hangdoctor scan`"
         yield Check("NVML", False, f"{driver.stalled_call} did not return", remedy)
     elif driver and driver.absent:
-        yield Check(
-            "NVML", False, driver.absent, "all but the GPU readings work without it; a container needs --gpus all"
-        )
+        remedy = "all but the GPU readings work without it; a container needs --gpus all"
+        yield Check("NVML", False, driver.absent, remedy)
     elif driver and (driver.version or driver.gpus):
-        yield Check(
-            "NVML", True, f"driver {driver.version or 'of unknown version'}, {counted(len(driver.gpus), 'GPU')}"
-        )
-        gap = trial.gap(context.KERNEL_LOG)
+        version = driver.version or "of unknown version"
+        yield Check("NVML", True, f"driver {version}, {counted(len(driver.gpus), 'GPU')}")
+        gap = trial.gap(kernel_log.NAME)
         yield Check("kernel log", False, gap.why, gap.remedy) if gap else Check("kernel log", True, "Xids can be read")
     else:
         yield Check("NVML", False, "it could not be asked")

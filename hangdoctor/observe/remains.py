@@ -22,11 +22,12 @@ _TAIL_BYTES, _TAIL_LINES = 512 << 10, 2000
 
 @contextlib.contextmanager
 def _own_file(path: str, user: int | None) -> Iterator[BinaryIO]:
-    """With its process gone, a file cannot be opened as the job would. Root takes only what the job's user owns."""
+    """Open a regular file. Root opens only what the job's user owns, since no process is left to open it as."""
     handle = os.open(procfs.encode(path), os.O_PATH)
     try:
-        found = os.fstat(handle)
-        if not stat.S_ISREG(found.st_mode) or (os.geteuid() == 0 and user not in (0, found.st_uid)):
+        status = os.fstat(handle)
+        is_forbidden = os.geteuid() == 0 and user not in (0, status.st_uid)
+        if is_forbidden or not stat.S_ISREG(status.st_mode):
             raise PermissionError(path)
         with open(f"/proc/self/fd/{handle}", "rb") as file:
             yield file
@@ -35,7 +36,7 @@ def _own_file(path: str, user: int | None) -> Iterator[BinaryIO]:
 
 
 def read_logs(logs: list[Log], sizes: dict[str, int], user: int | None) -> Iterator[Log | Step]:
-    """`sizes` are from when the job was last healthy. What has been written since counts as new."""
+    """Yield the end of each log. Lines beyond `sizes`, from when the job was last healthy, count as new."""
     for log in logs:
         yield Step(f"reading {log.name}")
         with contextlib.suppress(OSError), _own_file(log.name, user) as file:
@@ -53,6 +54,6 @@ def read_dumps(
         with contextlib.suppress(OSError), _own_file(path, user) as file:
             if os.fstat(file.fileno()).st_mtime >= since:
                 records += filter(None, [parse_flight_record(path, file.read(MOST_DUMP_BYTES), int(now * 1e9))])
-    # What was read from memory is older than these.
-    others = passed_over(records, [each._replace(in_memory=()) for each in members], {}, now)
-    yield from (each for each in records if each.source not in others)
+    # The records that were read from memory are older than the dumps, and so cannot vouch for them.
+    rejected = passed_over(records, [member._replace(in_memory=()) for member in members], {}, now)
+    yield from (record for record in records if record.source not in rejected)

@@ -16,7 +16,7 @@ _unkillable: list[tuple["subprocess.Popen[bytes]", str]] = []
 
 
 def unkillable_probes() -> dict[int, str]:
-    """Abandoned probes that are still in the kernel, with the step that each is stuck in."""
+    """Return the abandoned probes that are still in the kernel: each PID, with the operation that it is stuck in."""
     _unkillable[:] = [(child, step) for child, step in _unkillable if group_lives(child)]
     return {child.pid: step for child, step in _unkillable}
 

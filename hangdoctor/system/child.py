@@ -1,7 +1,7 @@
 """The one way to run code that may block: in a child process that can be abandoned.
 
 A read of /proc, py-spy, NVML or a write to a hung mount can block for ever and outlive SIGKILL, so nothing here waits
-without a limit. The code is a generator function, called a probe, which yields a `Step` before whatever may block.
+without a limit. The code is a generator function, called a probe, which yields a `Step` before each such operation.
 """
 
 import contextlib
@@ -23,14 +23,14 @@ T = TypeVar("T")
 
 _GRACE_S = 0.3
 _STARTING = Step("starting a probe", 3)
-# A start takes a fifth of this much CPU time. Where it takes more, as under emulation, every step will too.
+# A start takes a fifth of this much CPU time. Where it takes more, as under emulation, every operation will too.
 _USUAL_START_S = 1.0
 _MOST_SLOWNESS = 10
 _MOST_EXTENSIONS = 30
 
 
 def group_lives(child: "subprocess.Popen[bytes]") -> bool:
-    """Whether the child, or a program that it started such as py-spy, still runs."""
+    """Return whether the child, or a program that it started such as py-spy, still runs."""
     return child.poll() is None or any(
         stat.group == child.pid and stat.state != "Z" for stat in procfs.Table().stats.values()
     )
@@ -44,7 +44,7 @@ class Outcome(Generic[T]):
     step: str = _STARTING.name
     stalled: bool = False
     cut_short: bool = False
-    """The deadline came first, which says nothing against the step."""
+    """The deadline came first, which says nothing against the operation."""
     error: str | None = None
 
     def last(self) -> T | None:
@@ -71,7 +71,7 @@ class Child:
         deadline: float,
         on_unkillable: Callable[["subprocess.Popen[bytes]", str], None] = lambda child, step: None,
     ) -> None:
-        """`limit_s` bounds each step. `deadline`, on the monotonic clock, bounds them all."""
+        """`limit_s` bounds each operation. `deadline`, on the monotonic clock, bounds all operations together."""
         self.deadline = deadline
         self._program, self._limit_s, self._on_unkillable = program, limit_s, on_unkillable
         self._child: subprocess.Popen[bytes] | None = None
@@ -103,7 +103,8 @@ class Child:
             outcome.error = message.error
             return outcome
         except TimeoutError:
-            outcome.stalled, outcome.cut_short = self._limit <= self.deadline, self._limit > self.deadline
+            outcome.cut_short = self._limit > self.deadline
+            outcome.stalled = not outcome.cut_short
         except (OSError, EOFError) as error:
             outcome.error = "the probe crashed" if isinstance(error, EOFError | BrokenPipeError) else str(error)
         self._abandon(step.name)
@@ -114,7 +115,7 @@ class Child:
         self._extensions = _MOST_EXTENSIONS if step is _STARTING else 0
 
     def _wait(self, child: "subprocess.Popen[bytes]", fd: int, event: int) -> None:
-        """A start is slow, and has not stalled, for as long as it keeps using the CPU."""
+        """Wait for the pipe, or raise TimeoutError. A starting child gets more time while it keeps using the CPU."""
         poller, used_s = select.poll(), _cpu_s(child.pid) if self._extensions else 0
         poller.register(fd, event)
         while not poller.poll(max(0, min(self._limit, self.deadline) - time.monotonic()) * 1000):
@@ -161,7 +162,7 @@ class Child:
             time.sleep(0.002)
 
     def interrupt(self) -> None:
-        """Makes `run` return, now and from now on. Unlike the other methods, any thread may call it."""
+        """Make `run` return, now and from now on. Unlike the other methods, this may be called from any thread."""
         self._closed = True
         self._kill()
 
@@ -175,5 +176,5 @@ def _cpu_s(pid: int) -> float:
 
 
 def _slowness(pid: int) -> float:
-    """Of a child that has just started. By CPU time, so that a machine that is merely busy keeps its limits."""
+    """Return the factor for a new child's limits. It goes by CPU time, so a merely busy machine keeps its limits."""
     return min(max(1, _cpu_s(pid) / _USUAL_START_S), _MOST_SLOWNESS)

@@ -1,4 +1,4 @@
-"""The child that runs probes. It announces each step, so that the parent knows which one never came back."""
+"""The child that runs probes. It announces each operation, so that the parent knows which one never came back."""
 
 import gc
 import os
@@ -9,6 +9,8 @@ from hangdoctor.system.libc import die_with_parent, name_process
 
 
 class Step(NamedTuple):
+    """Announces an operation that may block."""
+
     name: str
     patience: float = 1.0
     """A multiple of the usual time limit."""

@@ -18,12 +18,12 @@ def die_with_parent() -> None:
 
 
 def terminate_with_parent() -> None:
-    """SIGTERM instead of SIGKILL: a launcher needs the chance to end what it has started."""
+    """Ask for SIGTERM when the parent ends. With SIGKILL, a launcher could not end what it has started."""
     LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
 
 
 def name_process(name: str) -> None:
-    """The name is how hangdoctor's own processes are told from the job's."""
+    """Set this process's name, by which hangdoctor's own processes are told from the job's."""
     LIBC.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 

@@ -1,4 +1,4 @@
-"""Looking at a live job needs Linux. Reading bundles and pastes does not, so import what needs it after this check."""
+"""Reading a live job needs Linux. Reading bundles and pastes does not, so import Linux's modules after this check."""
 
 import sys
 

@@ -6,7 +6,7 @@ _MFD_CLOEXEC = 1
 
 
 def memory_file(name: str) -> int:
-    """Through libc, since a Python that was built for an old glibc, as conda's is, has no os.memfd_create."""
+    """Return a new file's descriptor. A Python built for an old glibc, as conda's is, has no os.memfd_create."""
     if (fd := int(LIBC.memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
         raise last_error()
     return fd

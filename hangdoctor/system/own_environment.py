@@ -12,7 +12,7 @@ _KEEPER = "_HANGDOCTOR_KEEPER"
 
 
 def _take_from_keeper(pid: int) -> bytes:
-    """Return the environment of the script's forked shell, and end that. Any other process raises an OSError."""
+    """Return the environment of the script's forked shell, and end the shell. Raise OSError if `pid` is no child."""
     os.waitpid(pid, os.WNOHANG)
     try:
         return procfs.read_bytes(f"/proc/{pid}/environ")
@@ -24,7 +24,7 @@ def _take_from_keeper(pid: int) -> bytes:
 
 @functools.cache
 def original_environment() -> dict[str, str]:
-    """Python adds LC_CTYPE to its own under the C locale, and the `hangdoctor` script's shell changes more."""
+    """Return the variables before Python added LC_CTYPE (under the C locale) and the script's shell changed more."""
     try:
         block = _take_from_keeper(int(os.environ.pop(_KEEPER)))
     except (KeyError, ValueError, OSError):

@@ -25,18 +25,18 @@ def read_bytes(path: str, most: int = 1 << 26) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    """Bytes that are not UTF-8 stay visible as \\xNN; the usual surrogates would crash the JSON encoder."""
+    """Return the text, with bytes that are not UTF-8 as \\xNN. The usual surrogates would crash the JSON encoder."""
     return data.decode(errors="backslashreplace")
 
 
 def encode(text: str) -> bytes:
-    """The inverse of `decode`."""
+    """Return the bytes that `decode` was given."""
     escaped = re.compile(rb"\\x([89a-f][0-9a-f])")
-    return escaped.sub(lambda found: bytes.fromhex(found[1].decode()), text.encode(errors="surrogateescape"))
+    return escaped.sub(lambda escape: bytes.fromhex(escape[1].decode()), text.encode(errors="surrogateescape"))
 
 
 def read(path: str) -> str:
-    """Empty where it cannot be read."""
+    """Return the file's text, or "" if it cannot be read."""
     try:
         return decode(read_bytes(path))
     except OSError:
@@ -58,7 +58,7 @@ def numbered_entries(path: str) -> list[int]:
 
 
 def fields(path: str) -> dict[str, str]:
-    """A file of `name: value` lines, such as status or fdinfo."""
+    """Return the fields of a file of `name: value` lines, such as status or fdinfo."""
     return {name: value.strip() for name, _, value in (line.partition(":") for line in read(path).split("\n"))}
 
 
@@ -70,12 +70,12 @@ class Stat(NamedTuple):
     group: int
     session: int
     forked: bool
-    """It was forked, and has not run exec since."""
+    """The process was forked, and has not run exec since."""
     user_s: float
     system_s: float
     threads: int
     started: int
-    """In ticks since boot. With the PID it identifies a process, although PIDs are reused."""
+    """The start, in ticks since boot. With the PID it identifies a process, although PIDs are reused."""
     resident_bytes: int
     processor: int
     wait_status: int
@@ -102,15 +102,15 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
 
 
 def process_of(tid: int) -> int | None:
-    """nvidia-smi and top may show a thread's id."""
+    """Return the PID of a thread's process. nvidia-smi and top may show a thread's id."""
     group = fields(f"/proc/{tid}/status").get("Tgid")
     return int(group) if group else None
 
 
 def live_task(pid: int) -> int:
-    """A zombie leader's own maps, cmdline and fd are empty; a live thread's are not."""
+    """Return the id of a living thread, by which to read the process. A zombie leader has no maps, cmdline or fd."""
     for tid in (pid, *numbered_entries(f"/proc/{pid}/task")):
-        if (found := stat(pid, tid)) and found.state not in "ZX":
+        if (thread := stat(pid, tid)) and thread.state not in "ZX":
             return tid
     return pid
 
@@ -128,7 +128,7 @@ def read_and_written(pid: int, tid: int) -> tuple[int, int] | None:
 
 
 def is_pending(pid: int, signal: int) -> bool:
-    """Whether the signal was sent to the process, and has not been delivered yet."""
+    """Return whether the signal was sent to the process, and has not been delivered yet."""
     return bool(int(fields(f"/proc/{pid}/status").get("ShdPnd", "0"), 16) >> (signal - 1) & 1)
 
 
@@ -136,14 +136,18 @@ def open_paths(pid: int) -> Iterator[str]:
     return (link(f"/proc/{pid}/fd/{fd}") for fd in numbered_entries(f"/proc/{pid}/fd"))
 
 
+def has_a_gpu_open(pid: int) -> bool:
+    return any(path.startswith("/dev/nvidia") for path in open_paths(pid))
+
+
 def file_position(pid: int, fd: int) -> int | None:
-    """From fdinfo, which cannot block as a stat can."""
+    """Return the descriptor's offset, from fdinfo, which cannot block as a stat can."""
     position = fields(f"/proc/{pid}/fdinfo/{fd}").get("pos")
     return int(position) if position else None
 
 
 def yama_scope() -> int | None:
-    """None where the kernel has no Yama."""
+    """Return Yama's ptrace_scope, or None where the kernel has no Yama."""
     text = read("/proc/sys/kernel/yama/ptrace_scope").strip()
     return int(text) if text else None
 
@@ -152,19 +156,19 @@ class Table:
     """Every process, by its parent. /proc/PID/task/TID/children is absent on some kernels."""
 
     def __init__(self) -> None:
-        self.stats = {found.pid: found for pid in numbered_entries("/proc") if (found := stat(pid))}
+        self.stats = {process.pid: process for pid in numbered_entries("/proc") if (process := stat(pid))}
         self.children: dict[int, list[int]] = defaultdict(list)
-        for found in self.stats.values():
-            self.children[found.parent].append(found.pid)
+        for process in self.stats.values():
+            self.children[process.parent].append(process.pid)
 
     def family(self, pids: Iterable[int], without: Iterable[int] = ()) -> list[int]:
-        """These and all their descendants."""
+        """Return the processes and all their descendants, but for the branches that begin at `without`."""
         skipped = set(without)
-        found = [pid for pid in dict.fromkeys(pids) if pid in self.stats]
-        seen = set(found)
-        for pid in found:
+        family = [pid for pid in dict.fromkeys(pids) if pid in self.stats]
+        seen = set(family)
+        for pid in family:
             for child in self.children.get(pid, ()):
                 if child not in seen and child not in skipped:
                     seen.add(child)
-                    found.append(child)
-        return found
+                    family.append(child)
+        return family

@@ -13,9 +13,9 @@ class Program(NamedTuple):
     name: str
     """The process's name, of at most 15 characters."""
     module: str
-    """What it imports while it waits for its first probe."""
+    """What the process imports while it waits for its first probe."""
     folder: str | None = "/"
-    """Where it runs. None means our own working folder, which may be on a hung mount."""
+    """Where the process runs. None means our own working folder, which may be on a hung mount."""
 
 
 _spares: dict[Program, list["subprocess.Popen[bytes]"]] = {}
@@ -30,7 +30,7 @@ def start(program: Program) -> "subprocess.Popen[bytes]":
 
 @contextlib.contextmanager
 def started_early(*programs: Program) -> Iterator[None]:
-    """Starts children for `start` to hand out, so that their start-up overlaps the caller's."""
+    """Start children for `start` to hand out, so that their start-up overlaps the caller's."""
     with contextlib.suppress(OSError):
         for program in programs:
             _spares.setdefault(program, []).append(_spawn(program))
@@ -44,17 +44,18 @@ def started_early(*programs: Program) -> Iterator[None]:
 
 
 def python_command(code: str, *flags: str) -> list[str]:
-    """Runs `code` on our own import path: whatever the job has put in PYTHONPATH or its folder is kept out."""
+    """Return a command that runs `code` on our own import path, without the job's PYTHONPATH or folder."""
     paths = [os.path.dirname(os.path.dirname(os.path.dirname(__file__))), *filter(os.path.isabs, sys.path)]
     # A collector that was sent to a host leaves nothing there, not even bytecode beside Python's own library.
-    flags += ("-B",) * isinstance(__spec__.loader, zipimport.zipimporter)
+    if isinstance(__spec__.loader, zipimport.zipimporter):
+        flags += ("-B",)
     return [sys.executable, "-I", "-S", *flags, "-c", f"import sys; sys.path[:] = {paths!r}; {code}"]
 
 
 def _spawn(program: Program) -> "subprocess.Popen[bytes]":
     name, module, folder = program
     code = f"from hangdoctor.system.child_main import serve; serve({os.getpid()}, {name!r}, {module!r})"
-    # Its own session keeps Ctrl-Z away from it. It must not hold our output, or ssh and srun wait for it.
+    # A new session keeps Ctrl-Z away from the child. It must not hold our output, or ssh and srun would wait for it.
     return subprocess.Popen(
         python_command(code, "-X", "utf8"),
         stdin=subprocess.PIPE,

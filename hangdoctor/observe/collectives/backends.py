@@ -25,7 +25,7 @@ _MOST_CALLS = 1 << 48
 
 
 class Status(NamedTuple):
-    """A backend keeps one even when the recorder is off. Both numbers are -1 at first."""
+    """A backend's counts of calls, which it keeps even when the recorder is off. Both numbers are -1 at first."""
 
     address: int
     enqueued: int
@@ -33,7 +33,7 @@ class Status(NamedTuple):
     operation: str
     elements: int | None
     calls: int
-    """It changes with each call, also with gloo's sends and receives, which `enqueued` does not follow."""
+    """A count that changes with each call, also with gloo's sends and receives, which `enqueued` does not follow."""
 
 
 class Backend(NamedTuple):
@@ -50,7 +50,7 @@ class NativeGroup(NamedTuple):
 
 
 class GroupReader:
-    """For one process. It remembers where each class keeps its status."""
+    """Reads the groups of one process, and remembers where each class keeps its status."""
 
     def __init__(self) -> None:
         self._classes = cxx.Classes()
@@ -64,31 +64,33 @@ class GroupReader:
                 raise Unreadable(address)
         backends = self._backends(memory, address, name)
         # From 2.14 the group's own rank and size count only if it has no backend.
-        places = {memory.read(each + _BACKEND_RANK, 8) for each in backends} or {memory.read(address + _GROUP_RANK, 8)}
-        rank, size = struct.unpack("<2i", places.pop())
-        if places or not 0 <= rank < size:
+        fields = [backend + _BACKEND_RANK for backend in backends] or [address + _GROUP_RANK]
+        (rank, size), *disagreeing = {struct.unpack("<2i", memory.read(field, 8)) for field in fields}
+        if disagreeing or not 0 <= rank < size:
             raise Unreadable(address)
         description = ""
         for string_size in set(backends.values()) or cxx.STRING_SIZES[:1]:
             with contextlib.suppress(Unreadable):
                 description = cxx.string(memory, address + _GROUP_DESCRIPTION, string_size)
-        return NativeGroup(rank, size, description, [self._backend(memory, *each) for each in backends.items()])
+        return NativeGroup(rank, size, description, [self._backend(memory, *backend) for backend in backends.items()])
 
     def _backends(self, memory: Memory, group: int, name: str) -> dict[int, int]:
-        """The address of each, and the size of its strings. They are the values of some of the group's hash maps."""
-        found: dict[int, int] = {}
+        """Return the size of each backend's strings, by its address. Backends are values in the group's hash maps."""
+        backends: dict[int, int] = {}
         for offset in cxx.hash_maps(memory.read_some(group, _GROUP_BYTES)):
             with contextlib.suppress(Unreadable):
                 values = [memory.word(key + 8) for key in cxx.hash_map_items(memory, group + offset)]
-                found |= {each: self._string_size(memory, each, name) for each in values}
-        # Only a subclass, as for a group that is written in Python, works without one.
-        if not found and self._classes.of(memory, group)[0] == _GROUP:
+                backends |= {backend: self._string_size(memory, backend, name) for backend in values}
+        # Only a subclass, as for a group that is written in Python, works without a backend.
+        if not backends and self._classes.of(memory, group)[0] == _GROUP:
             raise Unreadable(group)
-        return found
+        return backends
 
     def _string_size(self, memory: Memory, backend: int, name: str) -> int:
-        """Raises unless this is a backend of the group with that name."""
-        for size in cxx.STRING_SIZES if _BACKEND in self._classes.of(memory, backend) else ():
+        """Return the size of a backend's strings. Raise Unreadable unless it is a backend of the named group."""
+        if _BACKEND not in self._classes.of(memory, backend):
+            raise Unreadable(backend)
+        for size in cxx.STRING_SIZES:
             with contextlib.suppress(Unreadable):
                 if cxx.string(memory, backend + _BACKEND_NAME, size) == name:
                     return size
@@ -97,19 +99,23 @@ class GroupReader:
     def _backend(self, memory: Memory, address: int, string_size: int) -> Backend:
         if _WRAPPER in self._classes.of(memory, address):
             inside = filter(cxx.is_pointer, memory.words(address, _WRAPPER_BYTES // 8))
-            address = next((each for each in inside if _BACKEND in self._classes.of(memory, each)), address)
-        kind = next((_KINDS[each] for each in self._classes.of(memory, address) if each in _KINDS), "")
+            address = next((pointer for pointer in inside if _BACKEND in self._classes.of(memory, pointer)), address)
+        kind = next((_KINDS[name] for name in self._classes.of(memory, address) if name in _KINDS), "")
         offset = self._status_offset(memory, address, kind) if kind in ("gloo", "nccl") else None
         return Backend(kind, None if offset is None else _status(memory, address + offset, kind, string_size))
 
     def _status_offset(self, memory: Memory, backend: int, kind: str) -> int | None:
-        """make_shared puts the status right after a control block, whose class is named after it."""
+        """Return the offset of a backend's shared_ptr to its status. The control block's class names the status."""
         data = memory.read_some(backend, _BACKEND_BYTES)
         words = memoryview(data[: len(data) & ~7]).cast("Q")
         known = self._status_offsets.get(kind)
-        for at in range(len(words) - 1) if known is None else range(len(words) - 1)[known // 8 :][:1]:
-            if words[at] == words[at + 1] + 16 and _STATUS in "".join(self._classes.of(memory, words[at + 1])[:1]):
-                return self._status_offsets.setdefault(kind, 8 * at)
+        indexes = range(len(words) - 1)
+        if known is not None:
+            indexes = indexes[known // 8 : known // 8 + 1]
+        for index in indexes:
+            status, control_block = words[index], words[index + 1]  # make_shared puts the status right after the block
+            if status == control_block + 16 and _STATUS in "".join(self._classes.of(memory, control_block)[:1]):
+                return self._status_offsets.setdefault(kind, 8 * index)
         if known is not None or kind == "nccl":
             raise Unreadable(backend)
         return None
@@ -126,13 +132,14 @@ def _status(memory: Memory, holder: int, kind: str, string_size: int) -> Status:
     if kind == "gloo":
         calls = _gloo_sequence(memory, holder, calls)
     # gloo leaves the number of elements at 0, and for a batch NCCL does not set it (torch 2.6).
-    has_elements = kind == "nccl" and enqueued >= 0 and operation != "COALESCED" and elements < 1 << 62
+    is_single_nccl_call = kind == "nccl" and enqueued >= 0 and operation != "COALESCED"
+    has_elements = is_single_nccl_call and elements < 1 << 62
     return Status(address, enqueued, completed, operation, elements if has_elements else None, calls)
 
 
 def _gloo_sequence(memory: Memory, holder: int, enqueued: int) -> int:
-    """Before the status come the sequence number, the group's id, and in torch 2.14 a vector."""
+    """Return gloo's sequence number. It precedes the group's id, a vector (in torch 2.14) and the status."""
     sequence, _, begin, end, capacity = memory.words(holder - 40, 5)
     is_vector = begin <= end <= capacity and (cxx.is_pointer(begin) or not capacity)
-    found = sequence if is_vector else end
-    return found if enqueued <= found < 1 << 40 else enqueued
+    number = sequence if is_vector else end
+    return number if enqueued <= number < 1 << 40 else enqueued

@@ -15,7 +15,7 @@ _WORLD = "default_pg"
 
 
 class Member(NamedTuple):
-    """A process of the job on this host, in as much detail as a dump can be held against."""
+    """A process of the job on this host, with all that a dump can be compared against."""
 
     pid: int
     rank: int | None
@@ -23,8 +23,11 @@ class Member(NamedTuple):
     began_at: float
     idents: frozenset[int]
     files: frozenset[str]
-    """Those of the user's own that its stacks stand in."""
+    """The user's own files in the process's stacks."""
     in_memory: tuple[FlightRecord, ...] = ()
+
+
+_ByRank = dict[int | None, list[Member]]
 
 
 def _number(process: Process, name: str | None) -> int | None:
@@ -33,38 +36,39 @@ def _number(process: Process, name: str | None) -> int | None:
 
 
 def _world_size(record: FlightRecord) -> int | None:
-    worlds = (each.members for each in record.process_groups if each.description == _WORLD and each.members)
+    worlds = (group.members for group in record.process_groups if group.description == _WORLD and group.members)
     return next(map(count_ranks, worlds), None)
 
 
 def _claim(process: Process) -> tuple[int | None, int | None]:
-    """Its rank and its world's size, by its variables."""
+    """Return the process's rank and its world's size, as its variables give them."""
     rank, size = _number(process, standard().rank), _number(process, standard().size)
-    rows = (row for row in by_launcher() if size and _number(process, row.size) == size)
-    return next((_number(process, row.rank) for row in rows), None) if rank is None else rank, size
+    if rank is None and size:
+        rank = next((_number(process, row.rank) for row in by_launcher() if _number(process, row.size) == size), None)
+    return rank, size
 
 
 def _numbered_by_node(job: list[Process]) -> set[int | None]:
-    """The variables of a launcher, and those that its spawned ranks inherit, may count nodes and not ranks."""
+    """Return the PIDs whose variables may count nodes and not ranks: a launcher, and the ranks that it spawns."""
     claims = {process.pid: _claim(process) for process in job}
-    found: set[int | None] = set()
+    pids: set[int | None] = set()
     for child in job:
         if child.parent in claims and claims[child.pid][0] is not None:
             if claims[child.pid] != claims[child.parent]:
-                found.add(child.parent)
+                pids.add(child.parent)
             elif "--multiprocessing-fork" in child.command:
-                found |= {pid for pid, claim in claims.items() if claim == claims[child.pid]}
-    return found
+                pids |= {pid for pid, claim in claims.items() if claim == claims[child.pid]}
+    return pids
 
 
 def _member(snapshot: Snapshot, process: Process, trusted: bool) -> Member:
     rank, size = _claim(process) if trusted else (None, None)
-    in_memory = tuple(each for each in snapshot.flight_records if each.pid == process.pid)
+    in_memory = tuple(record for record in snapshot.flight_records if record.pid == process.pid)
     stacks = {sample.stack for thread in process.threads for sample in thread.samples if sample.stack is not None}
     files = {frame.file for number in stacks for frame in snapshot.stacks[number] if frame.file}
     return Member(
         process.pid or 0,
-        next((each.rank for each in in_memory if each.rank is not None), rank),
+        next((record.rank for record in in_memory if record.rank is not None), rank),
         next(filter(None, map(_world_size, in_memory)), size),
         (snapshot.started_at or 0) - (process.age_s or 0),
         frozenset(thread.ident for thread in process.threads if thread.ident),
@@ -83,20 +87,21 @@ def _is_from_main(entry: Collective) -> bool:
 
 
 def _has_our_thread(record: FlightRecord, members: Iterable[Member]) -> bool:
-    """An ident is an address, and so differs from process to process."""
+    """Return whether a member's thread made an entry. An ident is an address, so it differs between processes."""
     threads = {entry.thread for entry in record.entries}
-    return any(not threads.isdisjoint(each.idents) for each in members)
+    return any(not threads.isdisjoint(member.idents) for member in members)
 
 
 def _has_other_threads(record: FlightRecord, owners: list[Member], maps: Mapping[int, Maps]) -> bool:
-    """Autograd's threads have no ident in Python, but theirs too is an address in the process."""
+    """Return whether the entries were made by threads that are not the owners'."""
     entries = [entry for entry in record.entries if entry.thread]
     if not entries or _has_our_thread(record, owners):
         return False
-    if any(map(_is_from_main, entries)) and any(each.idents for each in owners):
+    if any(map(_is_from_main, entries)) and any(owner.idents for owner in owners):
         return True
+    # Autograd's threads have no ident in Python, but their ids too are addresses in the process.
     threads = {entry.thread or 0 for entry in entries}
-    return all(each.pid in maps and not any(map(maps[each.pid].at, threads)) for each in owners)
+    return all(owner.pid in maps and not any(map(maps[owner.pid].at, threads)) for owner in owners)
 
 
 def _is_same_file(first: str, second: str) -> bool:
@@ -105,29 +110,30 @@ def _is_same_file(first: str, second: str) -> bool:
 
 
 def _has_other_code(record: FlightRecord, members: list[Member]) -> bool:
-    """A stack that reaches the main script shares at least that file with any later stack of the program."""
+    """Return whether the stacks from a main script share no file with the members', as one program's would."""
     stacks = (entry.stack for entry in record.entries if _is_from_main(entry))
     theirs = {file for stack in stacks for _, file, _ in stack if not is_library(file)}
-    ours = {file for each in members for file in each.files}
+    ours = {file for member in members for file in member.files}
     return bool(theirs and ours) and not any(_is_same_file(first, second) for first in theirs for second in ours)
 
 
 def _calls(entries: Iterable[Collective]) -> dict[tuple[str, str, int], tuple[str, str, bool]]:
-    """Sends and receives are left out, since a batch of them shares one number."""
+    """Return the collectives by backend, group and number. Sends and receives are left out: a batch has one number."""
     return {
-        (each.backend, each.group, each.sequence): (each.operation, each.sizes, each.finished)
-        for each in entries
-        if not each.point_to_point
+        (entry.backend, entry.group, entry.sequence): (entry.operation, entry.sizes, entry.finished)
+        for entry in entries
+        if not entry.point_to_point
     }
 
 
 def _differs_from_memory(record: FlightRecord, owners: list[Member]) -> bool:
+    """Return whether the dump and the rank's memory disagree on a call, or on which call of a group is the newest."""
     dumped = _calls(record.entries)
-    held = _calls(entry for each in owners for memory in each.in_memory for entry in memory.entries)
-    newest = [{key[:2]: key[2] for key in sorted(calls)} for calls in (dumped, held)]
-    return any(dumped[key] != held[key] for key in dumped.keys() & held.keys()) or any(
-        newest[0][group] != newest[1][group] for group in newest[0].keys() & newest[1].keys()
-    )
+    held = _calls(entry for owner in owners for memory in owner.in_memory for entry in memory.entries)
+    if any(dumped[key] != held[key] for key in dumped.keys() & held.keys()):
+        return True
+    last_dumped, last_held = ({key[:2]: key[2] for key in sorted(calls)} for calls in (dumped, held))
+    return any(last_dumped[group] != last_held[group] for group in last_dumped.keys() & last_held.keys())
 
 
 def _is_of_another_world(record: FlightRecord, sizes: set[int]) -> bool:
@@ -139,6 +145,23 @@ def _is_older(record: FlightRecord, began_at: float, read_at: float) -> bool:
     return any(entry.age_s is not None and read_at - entry.age_s < began_at for entry in record.entries)
 
 
+def _ranks_and_sizes(members: list[Member], proven: list[FlightRecord]) -> tuple[_ByRank, set[int]]:
+    """Return the members whose ranks can be trusted, and the sizes of the job's world. `proven` are the job's own."""
+    sizes = set(filter(None, map(_world_size, proven)))
+    by_rank: _ByRank = {}
+    for member in members:
+        if member.rank is not None:
+            by_rank.setdefault(member.rank, []).append(member)
+    # A job may number its ranks otherwise than its variables do.
+    if any(record.rank not in by_rank for record in proven):
+        return {rank: owners for rank, owners in by_rank.items() if any(owner.in_memory for owner in owners)}, sizes
+    return by_rank, sizes or {owner.size for owners in by_rank.values() for owner in owners if owner.size}
+
+
+def _prefix(record: FlightRecord) -> str:
+    return record.source.rstrip("0123456789")
+
+
 def passed_over(
     records: list[FlightRecord],
     members: list[Member],
@@ -146,23 +169,14 @@ def passed_over(
     read_at: float,
     requested: Collection[str] = (),
 ) -> dict[str, str]:
-    """Why, for the source of each that is another job's or out of date. The entries' ages are as of `read_at`."""
-    proven = [each for each in records if each.source in requested or _has_our_thread(each, members)]
-    sizes = set(filter(None, map(_world_size, proven)))
-    by_rank: dict[int | None, list[Member]] = {}
-    for member in members:
-        if member.rank is not None:
-            by_rank.setdefault(member.rank, []).append(member)
-    # A job may number its ranks otherwise than its variables do.
-    if any(each.rank not in by_rank for each in proven):
-        by_rank = {rank: same for rank, same in by_rank.items() if any(each.in_memory for each in same)}
-    else:
-        sizes = sizes or {each.size for same in by_rank.values() for each in same if each.size}
-    certain = {each.source for each in proven}
+    """Return a reason for each dump, by source, that is another job's or out of date. Ages are as of `read_at`."""
+    proven = [record for record in records if record.source in requested or _has_our_thread(record, members)]
+    by_rank, sizes = _ranks_and_sizes(members, proven)
+    certain = {record.source for record in proven}
 
     def objection(record: FlightRecord) -> str | None:
         owners = by_rank.get(record.rank, [])
-        began_at = min((each.began_at for each in owners or members), default=0)
+        began_at = min((member.began_at for member in owners or members), default=0)
         if record.source in requested:
             return None
         if _differs_from_memory(record, owners):
@@ -177,10 +191,10 @@ def passed_over(
             return "their calls were made by another process"
         return "their calls were made by another program" if _has_other_code(record, members) else None
 
-    found = {record.source: why for record in records if (why := objection(record))}
-    # Little can be checked of another host's rank, but its dump was written together with those of this host's.
-    condemned = {each.source.rstrip("0123456789") for each in records if each.source in found and each.rank in by_rank}
+    reasons = {record.source: why for record in records if (why := objection(record))}
+    # Little can be checked of another host's rank, but its dump was written together with this host's dumps.
+    rejected = {_prefix(record) for record in records if record.source in reasons and record.rank in by_rank}
     for record in records:
-        if record.source not in certain and record.source.rstrip("0123456789") in condemned:
-            found.setdefault(record.source, "they lie among dumps that are another job's or out of date")
-    return found
+        if record.source not in certain and _prefix(record) in rejected:
+            reasons.setdefault(record.source, "they lie among dumps that are another job's or out of date")
+    return reasons

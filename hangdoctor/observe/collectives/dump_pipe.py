@@ -23,7 +23,7 @@ class Request(NamedTuple):
     pid: int
     pipe: str
     read_within_s: int | None
-    """Where the job's variables say that the pipe is read too seldom to wait for."""
+    """How often torch reads the pipe, if the job's variables make that too seldom to wait for."""
 
 
 def _slow_period_s(variables: dict[str, str]) -> int | None:
@@ -33,18 +33,15 @@ def _slow_period_s(variables: dict[str, str]) -> int | None:
 
 
 def request_dump(process: Process) -> Request | None:
-    """Only through a pipe that the process itself has open, under the name that torch gives it."""
+    """Ask for a dump, but only through a pipe that the process has open under the name that torch gives it."""
     variables = process.environment or {}
     if not process.pid or not (stem := variables.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")):
         return None
-    for file in process.files:
-        if file.readable and (found := re.fullmatch(rf".*{re.escape(os.path.basename(stem))}(\d+)\.pipe", file.path)):
-            with (
-                contextlib.suppress(OSError),
-                job_files.opened(process.pid, file.path, stat.S_IFIFO, os.O_WRONLY) as fd,
-            ):
+    for path in (file.path for file in process.files if file.readable):
+        if name := re.fullmatch(rf".*{re.escape(os.path.basename(stem))}(\d+)\.pipe", path):
+            with contextlib.suppress(OSError), job_files.opened(process.pid, path, stat.S_IFIFO, os.O_WRONLY) as fd:
                 os.write(fd, b"1")
-                return Request(int(found[1]), process.pid, file.path, _slow_period_s(variables))
+                return Request(int(name[1]), process.pid, path, _slow_period_s(variables))
     return None
 
 
@@ -55,7 +52,7 @@ def is_unread(request: Request) -> bool:
 
 
 def keeps_the_gil(process: Process) -> bool:
-    """One thread had it in every sample, and never left its line."""
+    """Return whether one thread had the GIL in every sample, and never left its line."""
     return any(
         len(thread.samples) > 1
         and all(sample.has_gil for sample in thread.samples)

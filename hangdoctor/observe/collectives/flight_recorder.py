@@ -37,14 +37,14 @@ def may_dump(process: Process) -> bool:
 
 
 def read_prefixes(ranks: list[Process]) -> Iterator[str | Step]:
-    """How the paths of their dumps will begin."""
+    """Yield the prefixes of the paths to which the ranks will write their dumps."""
     yield Step(_WHAT)
-    for each in ranks:
-        yield from (os.path.join(procfs.link(f"/proc/{each.pid}/cwd"), prefix) for prefix in _prefixes(each))
+    for rank in ranks:
+        yield from (os.path.join(procfs.link(f"/proc/{rank.pid}/cwd"), prefix) for prefix in _prefixes(rank))
 
 
 def _dump_files(places: dict[str, int]) -> Iterator[tuple[str, float, BinaryIO]]:
-    """Each with the time when it was written."""
+    """Yield each dump's path, the time when it was written, and the open file. `places` has a PID for each prefix."""
     for prefix, pid in places.items():
         folder, start = os.path.split(prefix)
         for name in job_files.listing(pid, folder or "."):
@@ -69,23 +69,24 @@ class _Dumps:
 
 
 def _request(job: list[Process], dumps: _Dumps, gil_kept: set[int]) -> Generator[Gap | Step, None, set[str]]:
-    """Returns the paths of the dumps that came."""
+    """Ask each rank for a dump, and yield a gap for each that gives none. Return the paths of the new dumps."""
     # A file system's clock lags ours, so a new dump is told by a change of its time.
     before = {path: written_at for path, written_at, _ in _dump_files(dumps.places)}
     until = time.monotonic() + dump_pipe.WAIT_S
-    requests = {found.rank: found for each in job if not each.forked and (found := dump_pipe.request_dump(each))}
+    sent = (dump_pipe.request_dump(process) for process in job if not process.forked)
+    requests = {request.rank: request for request in sent if request}
     if not requests:
         remedy = "start the job with `hangdoctor run`, or set TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
         yield Gap("skipped", "the Flight Recorder", "no rank has its pipe open", remedy=remedy)
     awaited = dict(requests)
-    while any(not each.read_within_s for each in awaited.values()) and time.monotonic() < until:
+    while any(not request.read_within_s for request in awaited.values()) and time.monotonic() < until:
         yield Step(_WHAT, 2)
         time.sleep(0.05)
         yield from dumps.read(lambda path, written_at: written_at != before.get(path))
         for record in dumps.by_path.values():
             awaited.pop(record.rank or 0, None)
-    for _, each in sorted(awaited.items()):
-        yield dump_pipe.unanswered(each, dump_pipe.is_unread(each), each.pid in gil_kept)
+    for _, request in sorted(awaited.items()):
+        yield dump_pipe.unanswered(request, dump_pipe.is_unread(request), request.pid in gil_kept)
     return {path for path, record in dumps.by_path.items() if (record.rank or 0) in requests}
 
 
@@ -103,10 +104,10 @@ def read_dumps(
     job: list[Process], members: list[Member], gil_kept: set[int], request: bool
 ) -> Iterator[FlightRecord | Gap | Step]:
     yield Step(_WHAT, 2)
-    ranks = {each.pid: each for each in job if each.pid and may_dump(each)}
-    dumps = _Dumps({prefix: pid for pid, each in ranks.items() for prefix in _prefixes(each)})
+    ranks = {process.pid: process for process in job if process.pid and may_dump(process)}
+    dumps = _Dumps({prefix: pid for pid, process in ranks.items() for prefix in _prefixes(process)})
     requested = (yield from _request(job, dumps, gil_kept)) if request else set()
-    job_began = min((each.began_at for each in members if each.pid in ranks), default=0)
+    job_began = min((member.began_at for member in members if member.pid in ranks), default=0)
     yield from dumps.read(lambda path, written_at: written_at >= job_began)
     if not (records := list(dumps.by_path.values())):
         return

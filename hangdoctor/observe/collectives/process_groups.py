@@ -10,7 +10,7 @@ from hangdoctor.observe.cpython import modules
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.memory.reader import Unreadable
 
-MODULE = "torch.distributed.distributed_c10d"
+_MODULE = "torch.distributed.distributed_c10d"
 _MOST_GROUPS = 4096
 _MEMBERS_SAMPLED = 128
 
@@ -31,18 +31,17 @@ class Group(NamedTuple):
 
 
 def find_tables(objects: Objects, sys_modules: int) -> Tables | None:
-    """None until the module has been imported."""
+    """Return the tables, or None until the module has been imported."""
     try:
-        (module,) = modules.look_up(objects, sys_modules, MODULE)
-        return Tables(
-            *modules.look_up(objects, modules.globals_of(objects, module), "_pg_names", "_pg_group_ranks", "_world")
-        )
+        (module,) = modules.look_up(objects, sys_modules, _MODULE)
+        variables = modules.globals_of(objects, module)
+        return Tables(*modules.look_up(objects, variables, "_pg_names", "_pg_group_ranks", "_world"))
     except KeyError:
         return None
 
 
 class Groups:
-    """For one process. It remembers the members, which never change."""
+    """Reads the groups of one process, and remembers their members, which never change."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -50,12 +49,13 @@ class Groups:
         self._members: dict[tuple[int, int, str], Runs] = {}
 
     def read(self, objects: Objects) -> list[Group]:
-        named = [each for each in zip(*modules.columns(objects, self._tables.names), strict=True) if each[0]]
+        rows = zip(*modules.columns(objects, self._tables.names), strict=True)
+        named = [(group, text) for group, text in rows if group]
         if len(named) > _MOST_GROUPS:
             raise Unreadable(self._tables.names)
         ranks = dict(zip(*modules.columns(objects, self._tables.ranks), strict=True))
         default = objects.follow(self._tables.world, "_default_pg")
-        found = []
+        groups = []
         for group, text in named:
             if not (name := objects.text(text)):
                 raise Unreadable(text)
@@ -65,12 +65,12 @@ class Groups:
             key = group, ranks.get(group, 0), name
             if group in ranks and key not in self._members and (runs := _members(objects, ranks[group], native.size)):
                 self._members[key] = runs
-            found.append(Group(group_name(name), self._members.get(key), native, group == default))
-        return found
+            groups.append(Group(group_name(name), self._members.get(key), native, group == default))
+        return groups
 
 
 def _members(objects: Objects, table: int, size: int) -> Runs | None:
-    """The table maps global ranks to the ranks in the group, in the order of those."""
+    """Return a group's global ranks: the keys of its table, whose values are the ranks in the group, in order."""
     try:
         keys, values = modules.columns(objects, table)
         if len(keys) != size or modules.integers(objects, values[-1:]) != [size - 1]:
@@ -83,19 +83,20 @@ def _members(objects: Objects, table: int, size: int) -> Runs | None:
         ranks = modules.integers(objects, keys)
     except Unreadable:
         return None
-    step = ranks[1] - ranks[0] if size > 1 else 1
-    if step > 0 and ranks[-1] == ranks[0] + step * (size - 1) and ranks == list(range(ranks[0], ranks[-1] + 1, step)):
-        return ((ranks[0], ranks[-1] + 1, step),)
+    stride = ranks[1] - ranks[0] if size > 1 else 1
+    may_be_a_range = stride > 0 and ranks[-1] == ranks[0] + stride * (size - 1)
+    if may_be_a_range and ranks == list(range(ranks[0], ranks[-1] + 1, stride)):
+        return ((ranks[0], ranks[-1] + 1, stride),)
     return as_runs(ranks) if len(set(ranks)) == size else None
 
 
 def _start_of_block(objects: Objects, keys: Sequence[int]) -> int | None:
-    """Members are distinct, and sorted unless the job asks otherwise. So a few show that no rank is skipped."""
-    places = [*range(0, len(keys), len(keys) // _MEMBERS_SAMPLED), len(keys) - 1]
-    ranks = modules.integers(objects, [keys[at] for at in places])
-    return ranks[0] if ranks == [ranks[0] + at for at in places] else None
+    """Return the first rank, if a sample shows none skipped. Members are distinct, and by default sorted."""
+    indexes = [*range(0, len(keys), len(keys) // _MEMBERS_SAMPLED), len(keys) - 1]
+    ranks = modules.integers(objects, [keys[index] for index in indexes])
+    return ranks[0] if ranks == [ranks[0] + index for index in indexes] else None
 
 
 def global_rank(groups: list[Group]) -> int | None:
-    default = next((each for each in groups if each.is_default), None)
+    default = next((group for group in groups if group.is_default), None)
     return default.native.rank if default and default.members == ((0, default.native.size, 1),) else None

@@ -1,4 +1,4 @@
-"""One rank's groups and flight recorders, joined. It lives from one sample to the next."""
+"""One rank's groups and flight recorders, joined into a record."""
 
 import contextlib
 import time
@@ -16,7 +16,7 @@ from hangdoctor.observe.collectives.process_groups import Group, global_rank
 from hangdoctor.observe.collectives.recorder_entry import CallSites
 from hangdoctor.observe.collectives.recorder_layout import Head
 from hangdoctor.observe.collectives.recorder_ring import Call, Contents, LiveGroups, Ring
-from hangdoctor.observe.collectives.recorder_search import MAPS_SEARCHED, Slots
+from hangdoctor.observe.collectives.recorder_search import MAPS_SEARCHED, Slots, recorders_at
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.memory.reader import Mapping, Maps, Memory, Unreadable
 
@@ -36,11 +36,11 @@ class RankReading(NamedTuple):
 
 
 class NotObserved(Exception):
-    """With the reason why a backend's entries are left out."""
+    """A backend's entries are left out. The message says why."""
 
 
 class NotWatched(NotObserved):
-    """Such a backend has no watchdog, so its status never changes and every entry seems pending (torch 2.14)."""
+    """The backend has no watchdog, so its status never changes and every entry seems pending (torch 2.14)."""
 
     def __init__(self) -> None:
         super().__init__("with TORCH_NCCL_BLOCKING_WAIT, torch does not note which of NCCL's calls have finished")
@@ -49,7 +49,7 @@ class NotWatched(NotObserved):
 class _Part(NamedTuple):
     calls: list[Call]
     counts: list[tuple[int, int]]
-    """Of calls that were queued, and completed."""
+    """Pairs of how many calls were queued, and how many completed."""
 
 
 class RankRecords:
@@ -62,7 +62,7 @@ class RankRecords:
     def read(
         self, instant: Callable[[], Objects], maps: Maps, groups: list[Group], blocking_wait: bool = False
     ) -> RankReading:
-        """`instant` gives a view of the process with nothing cached. `blocking_wait` is what its environment says."""
+        """Return the rank's record. `instant` gives an uncached view; `blocking_wait` is from the rank's variables."""
         parts, doubts, unwatched = [], [], False
         for is_nccl in (False, True):
             try:
@@ -71,75 +71,79 @@ class RankRecords:
                 doubts.append(str(doubt))
                 unwatched |= isinstance(doubt, NotWatched)
         entries = collectives((call for part in parts for call in part.calls), time.time_ns())
-        described = tuple(each for group in groups for each in _described(group, unwatched))
+        described = tuple(row for group in groups for row in _described(group, unwatched))
         record = FlightRecord(IN_MEMORY, global_rank(groups), entries=entries, pid=self._pid, process_groups=described)
-        counts = [each for part in parts for each in part.counts]
+        counts = [pair for part in parts for pair in part.counts]
         # A total that lacked a part would seem to have changed.
         if doubts or not counts:
             return RankReading(record, None, None, doubts)
-        return RankReading(record, sum(each[0] for each in counts), sum(each[1] for each in counts), doubts)
+        queued, completed = zip(*counts, strict=True)
+        return RankReading(record, sum(queued), sum(completed), doubts)
 
     def _part(
         self, instant: Callable[[], Objects], maps: Maps, groups: list[Group], is_nccl: bool, blocking_wait: bool
     ) -> _Part:
-        """What one library has recorded: all of it, or NotObserved."""
-        users = [each for group in groups for each in group.native.backends if (each.kind == "nccl") == is_nccl]
+        """Return all that one library has recorded, or raise NotObserved."""
+        users = [user for group in groups for user in group.native.backends if (user.kind == "nccl") == is_nccl]
         if not users:
             return _Part([], [])
-        name = " and ".join(sorted({each.kind for each in users if each.kind})) or "torch"
-        statuses = [each.status for each in users if each.status]
-        in_use = {each.address for each in statuses if each.enqueued > 0}
-        if is_nccl and blocking_wait and not in_use:
+        if is_nccl and blocking_wait and not _statuses_in_use(users):
             raise NotWatched
-        files = maps.containing(*_GPU_LIBRARIES if is_nccl else (CPU_LIBRARY,))
-        library = next((each for each in files if each.offset == 0), None)
+        live = {group.name: dict(group.native.backends) for group in groups}
+        rings = self._rings(instant, _library(maps, is_nccl), users, live)
+        statuses = [user.status for user in users if user.status]
+        if not rings:
+            return _Part([], [(status.calls, max(status.completed, 0)) for status in statuses])
+        calls = [call for ring in rings for call in ring.calls]
+        if is_nccl and _is_unwatched(calls, live):
+            raise NotWatched
+        counts = [(ring.queued, ring.completed) for ring in rings]
+        if not is_nccl:  # gloo's sends and receives have no entries
+            counts += [(status.calls, 0) for status in statuses]
+        return _Part(calls, counts)
+
+    def _rings(
+        self, instant: Callable[[], Objects], library: Mapping | None, users: list[Backend], live: LiveGroups
+    ) -> list[Contents]:
+        """Return the contents of the library's recorders that are on. They must cover every backend in use."""
+        name = " and ".join(sorted({user.kind for user in users if user.kind})) or "torch"
+        in_use = _statuses_in_use(users)
         addresses = self._recorders(instant().memory, library, users) if library else []
         if in_use and not addresses:
             raise NotObserved(f"the Flight Recorder of {name} was not found")
-        live = {group.name: dict(group.native.backends) for group in groups}
-        damaged = NotObserved(f"the entries in the Flight Recorder of {name} are not as hangdoctor knows them")
-        try:
-            contents = [each for address in addresses if (each := self._contents(instant, address, live))]
-        except Unreadable:
-            raise damaged from None
-        if not contents:
-            return _Part([], [(each.calls, max(each.completed, 0)) for each in statuses])
-        if in_use.difference(*(each.statuses for each in contents)):
-            raise damaged
-        calls = [call for each in contents for call in each.calls]
-        if is_nccl and _is_unwatched(calls, live):
-            raise NotWatched
-        # gloo's sends and receives have no entries.
-        unrecorded = [] if is_nccl else [(each.calls, 0) for each in statuses]
-        return _Part(calls, [*((each.queued, each.completed) for each in contents), *unrecorded])
+        with contextlib.suppress(Unreadable):
+            rings = [ring for address in addresses if (ring := self._contents(instant, address, live))]
+            if not rings or not in_use.difference(*(ring.statuses for ring in rings)):
+                return rings
+        raise NotObserved(f"the entries in the Flight Recorder of {name} are not as hangdoctor knows them")
 
     def _recorders(self, memory: Memory, library: Mapping, users: list[Backend]) -> list[int]:
         key = library.device, library.inode
 
         def at_slots() -> list[int]:
             slots = sorted(self.slots.get(key, ()))
-            return list({each: 0 for slot in slots for each in recorder_search.recorders_at(memory, library, slot)})
+            return list(dict.fromkeys(address for slot in slots for address in recorders_at(memory, library, slot)))
 
         # A backend with no status of its own is recorded by a hook: nccl2, and gloo too in torch 2.16.
-        found, with_maps = at_slots(), any(each.status is None for each in users)
-        lacks_own = not found and any(each.status for each in users)
+        addresses, with_maps = at_slots(), any(user.status is None for user in users)
+        lacks_own = not addresses and any(user.status for user in users)
         lacks_maps = with_maps and MAPS_SEARCHED not in self.slots.get(key, ())
-        # A recorder may be made on first use, so a search is worth repeating once, when that has come.
-        attempt = library, any(each.status and each.status.calls for each in users)
+        # A recorder may be made on first use, so a search is worth repeating once, after the first call.
+        attempt = library, any(user.status and user.status.calls for user in users)
         if lacks_maps or (lacks_own and attempt not in self._searched):
             self._searched.add(attempt)
             self.slots[key] = self.slots.get(key, frozenset()) | recorder_search.search(memory, library, with_maps)
-            found = at_slots()
-        return found
+            addresses = at_slots()
+        return addresses
 
     def _contents(self, instant: Callable[[], Objects], address: int, live: LiveGroups) -> Contents | None:
-        """None if the recorder is off."""
-        groups = {name: {kind: each and each.address for kind, each in kinds.items()} for name, kinds in live.items()}
+        """Return a recorder's contents, or None if it is off."""
+        groups = {name: {kind: status and status.address for kind, status in live[name].items()} for name in live}
         first = Head.read(instant().memory, address)
         for share in _SHARES_OF_RING:
             objects = instant()
             with contextlib.suppress(Unreadable):
-                # Less of a ring that stands still would only hide what is wrong with it.
+                # To read less of a ring that has not changed would only hide what is wrong with it.
                 has_moved = Head.read(objects.memory, address) != first
                 ring = Ring(objects.memory, address, share if has_moved else 1.0)
                 if not ring.head.enabled:
@@ -151,8 +155,17 @@ class RankRecords:
         raise Unreadable(address)
 
 
+def _library(maps: Maps, is_nccl: bool) -> Mapping | None:
+    names = _GPU_LIBRARIES if is_nccl else (CPU_LIBRARY,)
+    return next((mapping for mapping in maps.containing(*names) if mapping.offset == 0), None)
+
+
+def _statuses_in_use(backends: list[Backend]) -> set[int]:
+    return {status.address for _, status in backends if status and status.enqueued > 0}
+
+
 def _is_unwatched(calls: list[Call], live: LiveGroups) -> bool:
-    """A call is recorded just before it is handed to the watchdog, so one alone may be stuck in between."""
+    """Return whether a group's watchdog was handed none of its pending calls. A single call may be on its way there."""
     pending = Counter(entries[0].group for entries, finished in calls if not finished)
     statuses = (live[name].get("nccl") for name, count in pending.items() if count > 1)
     return any(status and status.enqueued < 0 for status in statuses)

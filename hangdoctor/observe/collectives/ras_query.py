@@ -1,13 +1,12 @@
 """--ask-nccl: the status from NCCL's RAS service. A query crashes some versions, so it is sent only when safe."""
 
-import contextlib
 import re
 import socket
 import time
 from collections.abc import Iterator
 
 from hangdoctor.formats.collectives.ras_reply import parse_ras
-from hangdoctor.model import Gap, Process, RasCommunicator, Snapshot
+from hangdoctor.model import Gap, Process, RasCommunicator, Snapshot, Socket
 from hangdoctor.observe.linux.sockets import in_network_of, sockets_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
@@ -21,43 +20,41 @@ _REPLY_S = 3
 _MOST_BYTES = 32 << 20
 
 
+def _lacks_stacks(process: Process) -> bool:
+    samples = (sample for thread in process.threads for sample in thread.samples)
+    return bool(process.python) and not process.exit and all(sample.stack is None for sample in samples)
+
+
 def is_initialising(snapshot: Snapshot) -> bool:
-    """Whether a communicator may be starting up. A process whose stacks were not read counts as one that may."""
-    unread = any(
-        process.in_job
-        and process.python
-        and not process.exit
-        and all(s.stack is None for t in process.threads for s in t.samples)
-        for process in snapshot.processes
-    )
+    """Return whether a communicator may be starting up, as it may in a process whose stacks were not read."""
+    unread = any(_lacks_stacks(process) for process in snapshot.processes if process.in_job)
     return unread or any(_INITIALISING.search(frame.function) for stack in snapshot.stacks for frame in stack)
 
 
 def _version(job: list[Process], packages: dict[str, str]) -> tuple[int, ...] | None:
-    """The loaded library's name decides, since LD_PRELOAD may have replaced the package's."""
+    """Return NCCL's version. The loaded library's name comes first, since LD_PRELOAD may replace the package's."""
     names = [name for process in job for name in process.libraries if name.startswith("libnccl.so")]
-    texts = [name.removeprefix("libnccl.so.") for name in names] + [v for k, v in packages.items() if "nccl" in k]
-    return next(
-        (tuple(map(int, found.groups())) for text in texts if (found := re.match(r"(\d+)\.(\d+)\.(\d+)", text))), None
-    )
+    texts = [name.removeprefix("libnccl.so.") for name in names]
+    for text in texts + [version for package, version in packages.items() if "nccl" in package]:
+        if numbers := re.match(r"(\d+)\.(\d+)\.(\d+)", text):
+            return tuple(map(int, numbers.groups()))
+    return None
+
+
+def _listening_address(end: Socket | None) -> str:
+    return (end.local or "") if end and end.state == "listening" else ""
 
 
 def _listener(job: list[Process]) -> tuple[int, str] | str:
-    """A process of the job that listens on the RAS port, with the address; or why there is none to ask."""
+    """Return the PID and address of a process of the job that listens on the RAS port, or why there is none to ask."""
     own = {file.inode for process in job for file in process.files}
     for process in job:
         port = (process.environment or {}).get("NCCL_RAS_ADDR", "28028").rpartition(":")[2]
-        for file in process.files:
-            if (
-                file.socket
-                and file.socket.state == "listening"
-                and (address := file.socket.local or "").endswith(f":{port}")
-            ):
+        for address in (_listening_address(file.socket) for file in process.files):
+            if address.endswith(f":{port}"):
                 # NCCL shares the port among all of a user's processes, and any of them may be the one to answer.
-                sharing = sockets_of(process.pid or 0, fresh=True).items()
-                if any(
-                    inode not in own and each.state == "listening" and each.local == address for inode, each in sharing
-                ):
+                sockets = sockets_of(process.pid or 0, fresh=True)
+                if any(_listening_address(sockets[inode]) == address for inode in sockets.keys() - own):
                     return "another job listens on the same port"
                 return process.pid or 0, address
     return "no process of the job listens on its port"
@@ -66,11 +63,10 @@ def _listener(job: list[Process]) -> tuple[int, str] | str:
 def _query(pid: int, address: str) -> str:
     host, _, port = address.rpartition(":")
     host = {"0.0.0.0": "127.0.0.1", "[::]": "::1"}.get(host, host.strip("[]"))
-    elsewhere = procfs.link(f"/proc/{pid}/ns/net") != procfs.link("/proc/self/ns/net")
-    with in_network_of(pid) if elsewhere else contextlib.nullcontext():
+    with in_network_of(pid):
         connection = socket.create_connection((host, int(port)), timeout=_REPLY_S + 1)
     with connection, connection.makefile("rwb") as stream:
-        # Before 2.28.7 the third is refused, and the status then comes as text.
+        # Before 2.28.7 the third command is refused, and the status then comes as text.
         for command in ("CLIENT PROTOCOL 2", f"TIMEOUT {_REPLY_S}", "SET FORMAT json"):
             stream.write(f"{command}\n".encode())
             stream.flush()
@@ -94,7 +90,7 @@ def ask(job: list[Process], packages: dict[str, str], initialising: bool) -> Ite
     elif initialising:
         yield Gap("skipped", _WHAT, "a communicator may be starting up, when a query can crash the job")
     else:
-        # One difference in counts is normal; only one that stays means anything.
+        # A passing difference in counts is normal, so ask twice: only a lasting difference means anything.
         for query in range(2):
             yield Step(_WHAT, 2)
             time.sleep(0.5 * query)

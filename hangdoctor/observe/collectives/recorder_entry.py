@@ -29,7 +29,7 @@ _FRAME = struct.Struct("<Qi4x")
 
 
 def _numbers(memory: Memory, address: int, most: int) -> tuple[int, ...]:
-    """Of a c10::SmallVector of int64."""
+    """Return the contents of a c10::SmallVector of int64."""
     start, count, capacity = struct.unpack("<QII", memory.read(address, 16))
     if count > min(most, capacity):
         raise Unreadable(address)
@@ -39,45 +39,45 @@ def _numbers(memory: Memory, address: int, most: int) -> tuple[int, ...]:
     return numbers
 
 
-def read_entry(memory: Memory, address: int, at: EntryLayout) -> Entry:
-    """Without its frames."""
-    data = memory.read(address, at["size"])
+def read_entry(memory: Memory, address: int, layout: EntryLayout) -> Entry:
+    """Return the entry at this address, without its frames."""
+    data = memory.read(address, layout["size"])
     words = memoryview(data).cast("q")
-    operation, group, description = (
-        cxx.string(memory, address + at[name], at["string"]) for name in ("operation", "group", "description")
-    )
-    sizes, used = _numbers(memory, address + at["sizes"], _MOST_SIZES), 0
+    strings = (address + layout[name] for name in ("operation", "group", "description"))
+    operation, group, description = (cxx.string(memory, string, layout["string"]) for string in strings)
+    sizes, used = _numbers(memory, address + layout["sizes"], _MOST_SIZES), 0
     shapes, dtypes = {}, {}
     for side in ("input", "output"):
-        dims = _numbers(memory, address + at[f"{side}_dims"], _MOST_TENSORS)
-        dtypes[side] = cxx.vector(memory, address + at[f"{side}_dtypes"], 1, _MOST_TENSORS)
+        dims = _numbers(memory, address + layout[f"{side}_dims"], _MOST_TENSORS)
+        dtypes[side] = cxx.vector(memory, address + layout[f"{side}_dtypes"], 1, _MOST_TENSORS)
         if len(dims) != len(dtypes[side]) or max(dtypes[side], default=0) >= _MOST_DTYPES:
             raise Unreadable(address)
         ends = list(itertools.accumulate(dims, initial=used))
         shapes[side], used = [list(sizes[start:end]) for start, end in itertools.pairwise(ends)], ends[-1]
     if used != len(sizes) or not _OPERATION.fullmatch(operation):
         raise Unreadable(address)
+    state = next((flag for flag in ("completed", "started") if data[layout[flag]]), "scheduled")
     return Entry(
         profiling_name=operation,
-        record_id=words[at["id"] // 8],
+        record_id=words[layout["id"] // 8],
         process_group=(group, description),
-        pg_id=words[at["group_id"] // 8],
-        collective_seq_id=words[at["collectives"] // 8],
-        p2p_seq_id=words[at["transfers"] // 8],
-        is_p2p=bool(data[at["is_transfer"]]),
+        pg_id=words[layout["group_id"] // 8],
+        collective_seq_id=words[layout["collectives"] // 8],
+        p2p_seq_id=words[layout["transfers"] // 8],
+        is_p2p=bool(data[layout["is_transfer"]]),
         input_sizes=shapes["input"],
         input_dtypes=[_DTYPES[code] if code < len(_DTYPES) else f"dtype {code}" for code in dtypes["input"]],
         output_sizes=shapes["output"],
-        state="completed" if data[at["completed"]] else "started" if data[at["started"]] else "scheduled",
-        retired=bool(data[at["retired"]]),
-        time_created_ns=words[at["created"] // 8],
-        timeout_ms=max(0, words[at["timeout"] // 8]),
-        thread_id=words[at["thread"] // 8] if "thread" in at else None,
+        state=state,
+        retired=bool(data[layout["retired"]]),
+        time_created_ns=words[layout["created"] // 8],
+        timeout_ms=max(0, words[layout["timeout"] // 8]),
+        thread_id=words[layout["thread"] // 8] if "thread" in layout else None,
     )
 
 
 class CallSites:
-    """Decodes tracebacks. Each owns its code objects, so they are alive even if the call has long returned."""
+    """Decodes tracebacks. A traceback owns its code objects, so they live even if the call has long returned."""
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
@@ -86,14 +86,13 @@ class CallSites:
         self._frames: dict[tuple[int, int], EntryFrame] = {}
 
     def of(self, traceback: int) -> list[EntryFrame]:
-        """Innermost first. None are given if any is in doubt, and the entry is still good for a comparison."""
+        """Return the frames, innermost first, or none if any is in doubt. The entry can be compared without them."""
         try:
-            places = tuple(
-                _FRAME.iter_unpack(cxx.vector(self._objects.memory, traceback + 8, _FRAME.size, _MOST_FRAMES))
-            )
+            data = cxx.vector(self._objects.memory, traceback + 8, _FRAME.size, _MOST_FRAMES)
+            places = tuple(_FRAME.iter_unpack(data))
             if places not in self._sites:
                 kept = call_site([self._file(code) for code, _ in places])
-                self._sites[places] = [self._frame(*places[at]) for at in kept]
+                self._sites[places] = [self._frame(*places[index]) for index in kept]
             return self._sites[places]
         except Unreadable:
             return []

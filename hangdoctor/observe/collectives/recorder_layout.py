@@ -17,7 +17,7 @@ EntryLayout = dict[str, int]
 
 
 def head_format() -> struct.Struct:
-    """Two flags, a mutex, and the ring."""
+    """Return the format of a `Head`: two flags, a mutex, and the ring."""
     return struct.Struct(f"<BB6x{PROCESSOR.glibc_mutex_size}x6Q")
 
 
@@ -32,7 +32,7 @@ class Head(NamedTuple):
     capacity: int
     next: int
     total: int
-    """Since the last reset."""
+    """The number of entries since the last reset."""
 
     @classmethod
     def read(cls, memory: Memory, address: int) -> "Head":
@@ -40,27 +40,28 @@ class Head(NamedTuple):
         return cls(*head.unpack(memory.read_fresh(address, head.size)))
 
     def is_plausible(self) -> bool:
+        if self.enabled > 1 or self.cpp_stacks > 1:
+            return False
         if not self.enabled:
-            return self.cpp_stacks <= 1 and self.begin == self.end == self.next == self.total == 0
+            return self.begin == self.end == self.next == self.total == 0
         in_order = self.begin <= self.end <= self.allocated_end < cxx.ADDRESS_LIMIT
-        return self.enabled == 1 >= self.cpp_stacks and in_order and self.next < self.capacity <= _MOST_CAPACITY
+        return in_order and self.next < self.capacity <= _MOST_CAPACITY
 
 
 def statuses_offset(memory: Memory, address: int) -> int | None:
-    """None unless the recorder's two maps are there, which shows it to be one even if it is off or empty."""
+    """Return where the recorder's two maps begin, or None. The maps identify a recorder that is off or empty."""
     words = memory.words(address, (_STATUSES_BEFORE + cxx.MAP_SIZE) // 8 + 4)
     for offset in range(head_format().size, _STATUSES_BEFORE, 8):
         maps = (offset, offset + cxx.MAP_SIZE)
         # Even an empty map points to a first node, which rules most places out at no cost.
-        if all(cxx.is_pointer(words[at // 8 + 3]) for at in maps) and all(
-            cxx.is_map(memory, address + at) for at in maps
-        ):
+        have_first_nodes = all(cxx.is_pointer(words[start // 8 + 3]) for start in maps)
+        if have_first_nodes and all(cxx.is_map(memory, address + start) for start in maps):
             return offset
     return None
 
 
 def entry_layout(string: int, epochs: bool, threads: bool) -> EntryLayout:
-    """Versions differ only in the size of a string and in two additions. All eight sizes differ."""
+    """Return the offsets of an entry's fields. Each of the eight choices gives an entry of another size."""
     sizes = {
         "id": 8, "epoch": 8 * epochs, "group_id": 8, "description": string, "group": string,
         "collectives": 8, "transfers": 8, "operation_id": 8, "operation": string, "traceback": 16, "events": 16,
@@ -79,12 +80,13 @@ def _every_layout() -> list[EntryLayout]:
 
 
 def layouts_for(head: Head) -> list[EntryLayout]:
-    """Until the ring is full, `next` stays 0 (torch 2.9) or counts the entries, as `total` does not after a reset."""
-    counts = (head.next, head.total, head.capacity)
-    return [at for at in _every_layout() if any(head.end - head.begin == count * at["size"] for count in counts)]
+    """Return the layouts whose size fits the length of the ring."""
+    # Until the ring is full, `next` stays 0 (torch 2.9) or counts the entries, as `total` does not after a reset.
+    counts, length = (head.next, head.total, head.capacity), head.end - head.begin
+    return [layout for layout in _every_layout() if any(length == count * layout["size"] for count in counts)]
 
 
 def was_reset(memory: Memory, address: int, statuses: int) -> bool:
-    """The number of the epoch follows the head, in the versions that have one."""
+    """Return whether the epoch is above 0. Its number follows the head, in the versions that have epochs."""
     size = head_format().size
     return statuses > size and 0 < memory.word(address + size) < 1 << 32

@@ -17,16 +17,16 @@ _OVERLAP = 64
 
 class Slot(NamedTuple):
     offset: int
-    """From the start of the library."""
+    """The distance from the start of the library."""
     is_map: bool
-    """Otherwise it is the pointer itself. After 2.14 there is an unordered_map with a recorder for each backend."""
+    """After torch 2.14 the slot is an unordered_map with a recorder for each backend. Otherwise it is a pointer."""
 
 
 MAPS_SEARCHED = Slot(0, True)
-"""Leads nowhere. It spares each rank of torch 2.14 the search for a map that is not there."""
+"""A mark, and no real slot. It spares each rank of torch 2.14 the search for a map that is not there."""
 
 Slots = dict[tuple[str, int], frozenset[Slot]]
-"""By the library's device and inode. They are hints: what they lead to is checked on each use."""
+"""The slots, by the library's device and inode. They are hints: what they lead to is checked on each use."""
 
 
 def is_recorder(memory: Memory, address: int) -> bool:
@@ -42,28 +42,31 @@ def recorders_at(memory: Memory, library: Mapping, slot: Slot) -> list[int]:
     try:
         address = library.start + slot.offset
         places = [key + cxx.NEW_STRING for key in cxx.hash_map_items(memory, address)] if slot.is_map else [address]
-        return [each for each in map(memory.word, places) if is_recorder(memory, each)]
+        return [recorder for recorder in map(memory.word, places) if is_recorder(memory, recorder)]
     except Unreadable:
         return []
 
 
 def search(memory: Memory, library: Mapping, with_maps: bool) -> frozenset[Slot]:
-    pointers: dict[int, int] = {}
+    offsets: dict[int, int] = {}  # of the candidate pointers, by their value
     slots = set()
     with contextlib.suppress(Unreadable):
-        for offset, data in _static_storage(memory, library):
-            pointers |= {word: offset + at for at, word in _guarded_pointers(data)}
-            slots |= {Slot(offset + at, True) for at in cxx.hash_maps(data)} if with_maps else set()
-            if len(pointers) + len(slots) > _MOST_CANDIDATES:
+        for start, data in _static_storage(memory, library):
+            offsets |= {pointer: start + offset for offset, pointer in _guarded_pointers(data)}
+            if with_maps:
+                slots |= {Slot(start + offset, True) for offset in cxx.hash_maps(data)}
+            if len(offsets) + len(slots) > _MOST_CANDIDATES:
                 break
-    heads = head_format().iter_unpack(memory.gather(list(pointers), head_format().size))
-    slots |= {Slot(at, False) for at, head in zip(pointers.values(), heads, strict=True) if Head(*head).is_plausible()}
-    found = [slot for slot in slots if recorders_at(memory, library, slot)]
-    return frozenset([*found, MAPS_SEARCHED] if with_maps else found)
+    heads = head_format().iter_unpack(memory.gather(list(offsets), head_format().size))
+    for offset, head in zip(offsets.values(), heads, strict=True):
+        if Head(*head).is_plausible():
+            slots.add(Slot(offset, False))
+    confirmed = [slot for slot in slots if recorders_at(memory, library, slot)]
+    return frozenset([*confirmed, MAPS_SEARCHED] if with_maps else confirmed)
 
 
 def _static_storage(memory: Memory, library: Mapping) -> Iterator[tuple[int, bytes]]:
-    """The library's .bss, in pieces that overlap: the part of each writable segment that its file does not hold."""
+    """Yield the library's .bss, in overlapping pieces: the part of each writable segment that is not in its file."""
     for segment in elf.segments_of(memory, library)[1]:
         if segment.is_data:
             start, in_file, size = segment.start - library.start, segment.in_file, segment.size
@@ -73,11 +76,11 @@ def _static_storage(memory: Memory, library: Mapping) -> Iterator[tuple[int, byt
 
 
 def _guarded_pointers(data: bytes) -> Iterator[tuple[int, int]]:
-    """A function's static has a guard word, 1 once it is made, which the compilers put beside it."""
+    """Yield the offset and value of each pointer beside a 1. Compilers put such a guard beside a function's static."""
     words, low_bytes = memoryview(data).cast("Q"), data[::8] if 1 in data else b""
-    at = -1
-    while (at := low_bytes.find(1, at + 1)) >= 0:
-        if words[at] == 1:
-            for index in (at - 1, at + 1):
+    guard = -1
+    while (guard := low_bytes.find(1, guard + 1)) >= 0:
+        if words[guard] == 1:
+            for index in (guard - 1, guard + 1):
                 if 0 <= index < len(words) and words[index] % 16 == 0 and cxx.is_pointer(words[index]):
                     yield 8 * index, words[index]

@@ -28,7 +28,7 @@ def read_caches(pid: int) -> Iterator[CompileCache | Step]:
     mounts = mounts_of(pid)
     for row in libraries.rows(lambda library: library.cache):
         if path := _folder(row, variables):
-            # It is opened, because ~/.cache is often a link to another file system.
+            # The folder is opened, because ~/.cache is often a link to another file system.
             with contextlib.suppress(OSError), opened(pid, path, stat.S_IFDIR, os.O_PATH) as fd:
                 if mount := mounts.get(procfs.fields(f"/proc/self/fdinfo/{fd}").get("mnt_id", "")):
                     yield CompileCache(row.name, path, mount[1])

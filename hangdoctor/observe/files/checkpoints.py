@@ -15,10 +15,10 @@ from hangdoctor.observe.files import job_files
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 
-STEP = "looking for the last checkpoint"
+OPERATION = "looking for the last checkpoint"
 
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|keras)$")
-_NAMED_SO = re.compile(r"ckpt|checkpoint", re.I)
+_CHECKPOINT_NAME = re.compile(r"ckpt|checkpoint", re.I)
 _NOT_SAVED_STATE = re.compile(r"\.(log|out|err|py|pyc|sh|lock|tmp|part|zip)$|tfevents")
 _SKIPPED_FOLDERS = re.compile(r"\..*|__pycache__|(site|dist)-packages|node_modules|wandb")
 _SYSTEM_FOLDERS = re.compile(r"/$|/(proc|sys|dev)(/|$)")
@@ -36,7 +36,7 @@ class Search(NamedTuple):
 
 
 def search_for(job: list[Process]) -> Search | None:
-    """Return what to search. None if a thread waits in a file system, where the search would be stuck too."""
+    """Return what to search, or None if a thread waits in a file system, where the search would be stuck too."""
     pythons = [process for process in job if process.python]
     last_samples = [thread.samples[-1] for process in job for thread in process.threads if thread.samples]
     if not pythons or any(sample.state == "D" or "request_wait" in (sample.wchan or "") for sample in last_samples):
@@ -56,12 +56,12 @@ def _roots(search: Search) -> list[tuple[str, int]]:
 
 
 def _is_a_checkpoint(path: str, depth: int) -> bool:
-    """Only the folders from the search's root down count: everything may lie below one called `checkpoint`."""
+    """Judge a file by its path from the search's root down, since the root may lie in a folder named `checkpoint`."""
     parts = path.split("/")
     if _NOT_SAVED_STATE.search(parts[-1]):
         return False
     own_parts = parts[-depth - 1 :]
-    return bool(_WEIGHTS.search(parts[-1]) or any(map(_NAMED_SO.search, own_parts)))
+    return bool(_WEIGHTS.search(parts[-1]) or any(map(_CHECKPOINT_NAME.search, own_parts)))
 
 
 def _entries(pid: int, folder: str, depth: int) -> Iterator[tuple[str, os.stat_result]]:
@@ -84,7 +84,7 @@ def _entries(pid: int, folder: str, depth: int) -> Iterator[tuple[str, os.stat_r
 
 def find_newest(search: Search) -> Iterator[Checkpoint | Step]:
     """Yield the newest checkpoint that the job's user has written since the job began, if there is one."""
-    yield Step(STEP)
+    yield Step(OPERATION)
     age_s = max((process.age_s for process in map(procfs.stat, search.started) if process), default=0)
     began, owner, until = time.time() - age_s, procfs.owner(search.pid), time.monotonic() + _MOST_S
     # The folders that changed last come first, so that a search that is cut short has seen the likeliest.
@@ -92,11 +92,11 @@ def find_newest(search: Search) -> Iterator[Checkpoint | Step]:
     written = []
     while pending and time.monotonic() < until:
         _, folder, depth = heapq.heappop(pending)
-        for path, found in _entries(search.pid, folder, depth):
-            if stat.S_ISDIR(found.st_mode):
-                heapq.heappush(pending, (-found.st_mtime, path, depth + 1))
-            elif stat.S_ISREG(found.st_mode) and found.st_uid == owner and path not in search.being_written:
-                written.append((found.st_mtime, path))
+        for path, info in _entries(search.pid, folder, depth):
+            if stat.S_ISDIR(info.st_mode):
+                heapq.heappush(pending, (-info.st_mtime, path, depth + 1))
+            elif stat.S_ISREG(info.st_mode) and info.st_uid == owner and path not in search.being_written:
+                written.append((info.st_mtime, path))
     if written and max(written)[0] >= began:
         written_at, path = max(written)
         yield Checkpoint(path, max(0.0, time.time() - written_at))

@@ -22,7 +22,7 @@ def _text(pid: int, path: str) -> str:
 
 
 def _git_folder(pid: int, script: str) -> str | None:
-    """Return the nearest one above the script. In a worktree or a submodule, a file says where it is."""
+    """Return the nearest git folder above the script. In a worktree or a submodule, a file says where that is."""
     folder = os.path.normpath(os.path.join(procfs.link(f"/proc/{procfs.live_task(pid)}/cwd") or "/", script))
     while folder != (folder := os.path.dirname(folder)):
         if _text(pid, f"{folder}/.git/HEAD"):

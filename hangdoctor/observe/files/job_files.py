@@ -27,10 +27,10 @@ def _as_user(status: dict[str, str]) -> Iterator[None]:
         return
     groups, group = os.getgroups(), os.getegid()
     try:
-        os.setgroups([int(each) for each in status["Groups"].split()])
+        os.setgroups([int(number) for number in status["Groups"].split()])
         os.setegid(int(status["Gid"].split()[0]))
         os.seteuid(user)
-        die_with_parent()  # each change of user clears it
+        die_with_parent()  # each change of user clears this setting
         yield
     finally:
         os.seteuid(0)
@@ -52,7 +52,7 @@ def _open_below(root: int, path: str, flags: int) -> int:
 
 @contextlib.contextmanager
 def opened(pid: int, path: str, kind: int, flags: int) -> Iterator[int]:
-    """Opens only a file of the expected kind: merely opening a FIFO or a device would disturb its other users."""
+    """Open a file, only if it is of the expected kind: merely opening a FIFO or device would disturb its users."""
     task = procfs.live_task(pid)
     status = procfs.fields(f"/proc/{task}/status")
     if "Uid" not in status or "\0" in path:
@@ -64,9 +64,9 @@ def opened(pid: int, path: str, kind: int, flags: int) -> Iterator[int]:
         with _as_user(status):
             handle = _open_below(root, path, os.O_PATH)
             cleanup.callback(os.close, handle)
-            found = os.fstat(handle)
+            info = os.fstat(handle)
             # What /proc shows depends on who opens it, whatever the file's mode says.
-            if stat.S_IFMT(found.st_mode) != kind or (kind == stat.S_IFREG and not found.st_size):
+            if stat.S_IFMT(info.st_mode) != kind or (kind == stat.S_IFREG and not info.st_size):
                 raise FileNotFoundError(errno.ENOENT, "it is empty, or not the kind of file expected")
             fd = os.open(f"/proc/self/fd/{handle}", flags | os.O_NONBLOCK)
             cleanup.callback(os.close, fd)

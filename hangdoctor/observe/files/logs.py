@@ -25,8 +25,10 @@ class LogFile(NamedTuple):
 def log_files(processes: Iterable[Process]) -> list[LogFile]:
     writers: dict[str, dict[int, int]] = {}
     for process in processes:
-        for file in process.files if process.in_job else ():
-            if file.kind == "file" and file.fd in (1, 2) and process.pid:
+        if not (process.in_job and process.pid):
+            continue
+        for file in process.files:
+            if file.kind == "file" and file.fd in (1, 2):
                 writers.setdefault(file.path, {})[process.pid] = file.fd
     return [LogFile(path, tuple(fds), next(iter(fds.values()))) for path, fds in writers.items()][:_MOST_LOGS]
 
@@ -43,7 +45,7 @@ def read_sizes(paths: list[str]) -> Iterator[tuple[str, int] | Step]:
 
 
 def tail(file: BinaryIO, position: int, most_bytes: int, most_lines: int) -> tuple[tuple[str, ...], int]:
-    """Its last lines, and how many of them begin after `position`."""
+    """Return the file's last lines, and how many of them begin after `position`."""
     start = file.seek(max(0, file.seek(0, os.SEEK_END) - most_bytes))
     data = file.read(most_bytes)
     # A line that was cut may have lost the words that mark a secret in it.
@@ -52,12 +54,13 @@ def tail(file: BinaryIO, position: int, most_bytes: int, most_lines: int) -> tup
 
 
 def read_logs(logs: dict[LogFile, int | None]) -> Iterator[Log | Step]:
-    """`logs` has the position at which each was being written when the window began."""
+    """Yield the tail of each log. `logs` has the position at which each was being written when the window began."""
     for log, began_at in logs.items():
         yield Step(f"reading {log.path}")
         pid = log.pids[0]
         with contextlib.suppress(OSError):
             with regular_file(pid, os.readlink(f"/proc/{procfs.live_task(pid)}/fd/{log.fd}")) as file:
                 lines, new_lines = tail(file, began_at or 0, _TAIL_BYTES, _TAIL_LINES)
-            has_grown = write_position(log) != began_at
-            yield Log(log.path, lines, log.pids, new_lines=None if began_at is None else new_lines * has_grown)
+            if write_position(log) == began_at:
+                new_lines = 0
+            yield Log(log.path, lines, log.pids, new_lines=None if began_at is None else new_lines)

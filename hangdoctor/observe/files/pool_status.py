@@ -16,15 +16,15 @@ _TAIL_BYTES = 256 << 10
 
 
 def status_files(processes: Iterable[Process]) -> dict[str, int]:
-    """Each with a process in whose view of the file system it lies."""
-    found = {}
+    """Return the path of each status log, with a process in whose view of the file system it lies."""
+    pids = {}
     for process in processes:
-        place = (
-            scheduler_rows.place_of(process.command, [file.path for file in process.files]) if process.pool else None
-        )
-        if place and process.pid and (pool := scheduler_rows.pool_named(place.member.pool)) and pool.status_file:
-            found[os.path.join(place.folder, pool.status_file)] = process.pid
-    return found
+        if not (process.pool and process.pid):
+            continue
+        place = scheduler_rows.place_of(process.command, [file.path for file in process.files])
+        if place and (scheduler := scheduler_rows.pool_named(place.member.pool)) and scheduler.status_file:
+            pids[os.path.join(place.folder, scheduler.status_file)] = process.pid
+    return pids
 
 
 def read_statuses(files: dict[str, int]) -> Iterator[PoolStatus | Step]:

@@ -12,9 +12,9 @@ _DIGEST_BITS = 0xFFFF
 
 
 def segment_digest(pid: int, maps: Maps) -> int | None:
-    """Of the segment that the process mapped first, which is its own. Too short to reveal anything of the content.
+    """Return a digest, too short to reveal any content, of the process's own segment: the first that it mapped.
 
-    It is read as a file, since reading a mapping would give memory to the pages that were never used.
+    The segment is read as a file, since reading a mapping would give memory to the pages that were never used.
     """
     if segments := maps.containing(*libraries.texts(lambda library: library.message_segments)):
         # Mappings are made from the top of the address space down.

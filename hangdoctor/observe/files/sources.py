@@ -1,4 +1,4 @@
-"""The source lines that frames stand on, and the loops and locks around them. Analysis cannot come back for them."""
+"""The source lines of frames, and the loops and locks around them. The analysis cannot come back for them."""
 
 import ast
 import contextlib
@@ -43,9 +43,11 @@ class Edited(Exception):
 
 
 def _program_age_s(pid: int) -> float:
-    """A forked child runs the code that its parent had read."""
+    """Return how long ago the process's program started. A forked child runs the code that its parent had read."""
     stat = procfs.stat(pid)
-    while stat and stat.forked and stat.parent > 1 and (parent := procfs.stat(stat.parent)):
+    while stat and stat.forked and stat.parent > 1:
+        if not (parent := procfs.stat(stat.parent)):
+            break
         stat = parent
     return stat.age_s if stat else 0
 
@@ -72,7 +74,7 @@ def parsed(text: str) -> ast.AST | None:
 def read_sources(
     wanted: dict[str, tuple[int, set[int]]], with_backward: bool = False
 ) -> Iterator[SourceLine | Gap | Step]:
-    """`wanted` has, for each file, a process that runs it and the line numbers.
+    """Yield the wanted lines. `wanted` has, for each file, a process that runs it and the line numbers.
 
     `with_backward` adds the lines that call backward(), whose collectives are recorded without Python frames.
     """
@@ -82,14 +84,14 @@ def read_sources(
             text = source_text(pid, file)
         except Edited:
             yield Gap("mismatch", f"the lines of {file}", "the file was changed after the job started")
-        else:
-            more = _backward_lines(text) if text and with_backward else set()
-            yield from describe_lines(file, text, numbers | more) if text else ()
+            continue
+        if text:
+            yield from describe_lines(file, text, numbers | _backward_lines(text) if with_backward else numbers)
 
 
 def _backward_lines(text: str) -> set[int]:
-    found = [number for number, line in enumerate(text.split("\n"), 1) if BACKWARD.match(line)]
-    return set(found[:_MOST_BACKWARD_LINES])
+    numbers = [number for number, line in enumerate(text.split("\n"), 1) if BACKWARD.match(line)]
+    return set(numbers[:_MOST_BACKWARD_LINES])
 
 
 def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
@@ -101,9 +103,8 @@ def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
     for number in sorted(numbers):
         if 0 < number <= len(lines):
             line_text = shortened(lines[number - 1].strip(), _MOST_CHARACTERS)
-            described.append(
-                _describe(SourceLine(file, number, line_text, excerpt=_excerpt(code, number)), tree, lines)
-            )
+            source = SourceLine(file, number, line_text, excerpt=_excerpt(code, number))
+            described.append(source if tree is None else _with_surroundings(source, tree, lines))
     return described
 
 
@@ -117,42 +118,45 @@ def _test_text(node: ast.If, lines: list[str]) -> str:
     return shortened(" ".join(part.strip() for part in test.split("\n")), _MOST_CHARACTERS)
 
 
+def _tests_the_rank(node: ast.If) -> bool:
+    return bool(_RANK_TEST.search(ast.unparse(node.test)))
+
+
 def _guard(around: list[ast.AST], line: int, lines: list[str]) -> Guard | None:
-    tests = [(node, ast.unparse(node.test)) for node in around[::-1] if isinstance(node, ast.If)]
-    tests = [(node, text) for node, text in tests if line >= node.body[0].lineno and "__name__" not in text]
+    """Return the innermost test of the rank that the line is under, or else the innermost `if`."""
+    tests = [node for node in reversed(around) if isinstance(node, ast.If) and line >= node.body[0].lineno]
+    tests = [node for node in tests if "__name__" not in ast.unparse(node.test)]
     if not tests:
         return None
-    node, _ = min(tests, key=lambda found: not _RANK_TEST.search(found[1]))
+    node = next(filter(_tests_the_rank, tests), tests[0])
     in_else = bool(node.orelse) and line >= node.orelse[0].lineno
     branch = node.orelse if in_else else node.body
     return Guard(node.lineno, _test_text(node, lines), branch[0].lineno, branch[-1].end_lineno or line, in_else)
 
 
 def _exit_guard(blocks: list[ast.AST], line: int, lines: list[str]) -> Guard | None:
-    """`if rank != 0: return` guards all that follows it."""
-    for body in (getattr(each, "body", []) for each in reversed(blocks)):
+    """Return an earlier test such as `if rank != 0: return`, which guards all that follows it."""
+    for body in (getattr(block, "body", []) for block in reversed(blocks)):
         last = (body[-1].end_lineno or 0) if body else 0
         for node in body[::-1]:
             leaves = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return | ast.Continue)
-            if leaves and (end := node.end_lineno or line) < line <= last and _RANK_TEST.search(ast.unparse(node.test)):
+            end = node.end_lineno or line
+            if leaves and end < line <= last and _tests_the_rank(node):
                 return Guard(node.lineno, _test_text(node, lines), end + 1, last, after_exit=True)
     return None
 
 
 def _decorator_guard(scope: ast.AST) -> Guard | None:
-    """Such as @rank_zero_only."""
+    """Return a decorator such as @rank_zero_only."""
     if isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef):
-        for each in scope.decorator_list:
-            if (name := _name(each)) and _RANK_TEST.search(name):
-                return Guard(each.lineno, f"@{name}", scope.lineno, scope.end_lineno or scope.lineno)
+        for decorator in scope.decorator_list:
+            if (name := _name(decorator)) and _RANK_TEST.search(name):
+                return Guard(decorator.lineno, f"@{name}", scope.lineno, scope.end_lineno or scope.lineno)
     return None
 
 
-def _describe(found: SourceLine, tree: ast.AST | None, lines: list[str]) -> SourceLine:
-    if tree is None:
-        return found
-    line = found.line
-    scope, around = enclosing(tree, line)
+def _locks(scope: ast.AST, around: list[ast.AST], line: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the names of the locks that the line takes, and of the locks that are held there."""
     takes: list[str] = []
     holds: list[str] = []
     for node in around:
@@ -166,25 +170,30 @@ def _describe(found: SourceLine, tree: ast.AST | None, lines: list[str]) -> Sour
             holds.append(name)
         elif call_line < line and name in holds:
             holds.remove(name)
+    return tuple(takes), tuple(holds)
+
+
+def _with_surroundings(source: SourceLine, tree: ast.AST, lines: list[str]) -> SourceLine:
+    """Return the line with the loop, the locks and the conditions around it."""
+    line = source.line
+    scope, around = enclosing(tree, line)
+    takes, holds = _locks(scope, around, line)
     loops = [node for node in around if isinstance(node, LoopNode)]
     if is_one_try_of_a_poll(loops, tree):
         loops.pop()
-    on_rank = any(isinstance(node, ast.If) and _RANK_TEST.search(ast.unparse(node.test)) for node in around)
-    within = around[around.index(loops[-1]) :] if loops else around
-    conditional = any(isinstance(node, ast.If | ast.ExceptHandler | ast.Match) for node in within)
-    loop = describe_loop(loops, tree) if loops else None
-    rearmed = bool(loops) and is_rearmed(loops[-1], line)
-    guard = _guard(list(around), line, lines)
+    within_loop = around[around.index(loops[-1]) :] if loops else around
+    on_rank = any(isinstance(node, ast.If) and _tests_the_rank(node) for node in around)
+    guard = _guard(around, line, lines)
     if not on_rank and (earlier := _exit_guard([scope, *around], line, lines) or _decorator_guard(scope)):
         guard, on_rank = earlier, True
     return replace(
-        found,
-        loop=loop,
-        takes=tuple(takes),
-        holds=tuple(holds),
+        source,
+        loop=describe_loop(loops, tree) if loops else None,
+        takes=takes,
+        holds=holds,
         on_rank=on_rank,
-        conditional=conditional,
-        rearmed=rearmed,
+        conditional=any(isinstance(node, ast.If | ast.ExceptHandler | ast.Match) for node in within_loop),
+        rearmed=bool(loops) and is_rearmed(loops[-1], line),
         guard=guard,
         after_alarm=_follows_an_alarm(scope, line),
     )
@@ -196,7 +205,7 @@ def _follows_an_alarm(scope: ast.AST, line: int) -> bool:
 
 
 def _name(node: ast.expr) -> str | None:
-    """Of a plain reference such as self.locks[i]. Anything with a call or a string in it is left out."""
+    """Return the text of a plain reference such as self.locks[i], or None if it has a call or a string in it."""
     for part in ast.walk(node):
         if isinstance(part, ast.Call) or (isinstance(part, ast.Constant) and not isinstance(part.value, int)):
             return None
@@ -206,9 +215,7 @@ def _name(node: ast.expr) -> str | None:
 def _lock_calls(scope: ast.AST) -> Iterator[tuple[int, str, str]]:
     for node in own_nodes(scope):
         called = node.func if isinstance(node, ast.Call) else None
-        if (
-            isinstance(called, ast.Attribute)
-            and called.attr in ("acquire", "release")
-            and (name := _name(called.value))
-        ):
+        if not isinstance(called, ast.Attribute) or called.attr not in ("acquire", "release"):
+            continue
+        if name := _name(called.value):
             yield called.lineno, called.attr, name

@@ -1,4 +1,4 @@
-"""Finds what stands around a line of Python source."""
+"""Finds the statements and names around a line of Python source."""
 
 import ast
 from collections.abc import Iterator
@@ -21,30 +21,34 @@ class UsedNames(NamedTuple):
     variables: frozenset[str]
     attributes: frozenset[str]
     iterators: tuple[int, ...] = ()
-    """The line of each `for` that a frame there is inside."""
+    """The first line of each `for` loop around the line."""
 
 
 class Scope(NamedTuple):
-    """What has a code object of its own, by that object's name and first line."""
+    """A stretch of source with a code object of its own, by that object's name and first line."""
 
     name: str
     first: int
     last: int
 
 
+def _first_line(definition: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> int:
+    """Return the first line of a definition's code object, which is the line of its first decorator."""
+    return min(node.lineno for node in (definition, *definition.decorator_list))
+
+
 def scopes(tree: ast.AST) -> list[Scope]:
-    found = []
+    all_scopes = []
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            first = min(each.lineno for each in (node, *node.decorator_list))
-            found.append(Scope(node.name, first, node.end_lineno or first))
+            all_scopes.append(Scope(node.name, _first_line(node), node.end_lineno or _first_line(node)))
         elif isinstance(node, ast.expr) and (name := _UNNAMED.get(type(node))):
-            found.append(Scope(name, node.lineno, node.end_lineno or node.lineno))
-    return found
+            all_scopes.append(Scope(name, node.lineno, node.end_lineno or node.lineno))
+    return all_scopes
 
 
 def enclosing(tree: ast.AST, line: int) -> tuple[ast.AST, list[ast.AST]]:
-    """The function or module that has the line, and the statements around the line within it, outermost first."""
+    """Return the function or module that has the line, and its statements around the line, outermost first."""
     scope = tree
     around: list[ast.AST] = []
     while inner := next((child for child in _statements(around[-1] if around else scope) if _spans(child, line)), None):
@@ -56,12 +60,12 @@ def enclosing(tree: ast.AST, line: int) -> tuple[ast.AST, list[ast.AST]]:
 
 
 def _used_names(node: ast.AST) -> UsedNames:
-    attributes = (each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute))
+    attributes = (child.attr for child in ast.walk(node) if isinstance(child, ast.Attribute))
     return UsedNames(frozenset(names_in(node)), frozenset(attributes))
 
 
 def names_at_line(tree: ast.AST, line: int) -> UsedNames | None:
-    """What a frame can use until it leaves its outermost loop, or its statement if it is in none."""
+    """Return what a frame can use until it leaves its outermost loop, or its statement if it is in no loop."""
     around = enclosing(tree, line)[1]
     if not around:
         return None
@@ -71,17 +75,17 @@ def names_at_line(tree: ast.AST, line: int) -> UsedNames | None:
 
 
 def names_by_function(tree: ast.AST) -> dict[int, UsedNames]:
-    """By the first line of each one's code, which is that of its first decorator."""
-    functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef))
-    return {min(node.lineno for node in (each, *each.decorator_list)): _used_names(each) for each in functions}
+    """Return the names that each function uses, by the first line of its code."""
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
+    return {_first_line(function): _used_names(function) for function in functions}
 
 
 def names_in(*nodes: ast.AST) -> set[str]:
-    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return {child.id for node in nodes for child in ast.walk(node) if isinstance(child, ast.Name)}
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Everything below, less the bodies of inner functions."""
+    """Yield every node below this one, less the bodies of inner functions."""
     pending = list(ast.iter_child_nodes(node))
     while pending:
         yield (child := pending.pop())

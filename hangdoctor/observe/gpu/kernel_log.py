@@ -37,7 +37,7 @@ def read_kernel_log(since_s_ago: float) -> Iterator[Xids | Log | Gap | Step]:
                 if not records[-1]:
                     break
     since_us = (time.monotonic() - since_s_ago) * 1e6
-    lines = [text for at, text in _RECORD.findall(procfs.decode(b"".join(records))) if int(at) >= since_us]
+    lines = [text for time_us, text in _RECORD.findall(procfs.decode(b"".join(records))) if int(time_us) >= since_us]
     yield Xids(tuple(parse_xids(lines)))
     if kept := [line for line in lines if _BEARS_ON_A_HANG.search(line)]:
         yield Log(NAME, tuple(kept[-_MOST_LINES:]))

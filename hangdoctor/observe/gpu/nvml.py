@@ -16,7 +16,7 @@ T = TypeVar("T")
 Announced = Generator[Step, None, T]
 """A call that yields its Step and returns its result: use it with `yield from`."""
 
-# Newer than the oldest binding that is supported.
+# These field ids are newer than the oldest supported binding.
 _NVLINK_SENT, _NVLINK_RECEIVED, _RECOVERY_ACTION = 138, 139, 230
 _ALL_LINKS = 0xFFFFFFFF
 _NOT_FOUND, _UNKNOWN_ERROR = 6, 999
@@ -53,7 +53,7 @@ class _Calls:
         return (yield from self.attempt(reading, name, lambda: getattr(pynvml, name)(*arguments), patience))
 
     def device(self, reading: str, *names: str, arguments: tuple[object, ...] = ()) -> Announced[Any]:
-        """The first of these calls that works: drivers differ in what they export."""
+        """Return the result of the first of these calls that works. Drivers differ in what they export."""
         for name in names:
             if (result := (yield from self.get(reading, f"nvmlDeviceGet{name}", self.handle, *arguments))) is not None:
                 return result
@@ -73,7 +73,7 @@ class _Calls:
         return (yield from self.attempt(reading, "nvmlDeviceGetFieldValues", call))
 
     def memory(self, handle: object) -> Announced[Any]:
-        """The first version counts the driver's own reserve as used."""
+        """Return the GPU's memory figures. The call's first version counts the driver's own reserve as used."""
         newer = yield from self.get("memory", "nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
         return newer or (yield from self.get("memory", "nvmlDeviceGetMemoryInfo", handle))
 
@@ -102,37 +102,45 @@ def _sample(calls: _Calls, began: float) -> Announced[GpuSample]:
     )
 
 
-def _holders(calls: _Calls, mig: bool) -> Announced[tuple[GpuHolder, ...] | None]:
-    places: list[tuple[object, str | None]] = [] if mig else [(calls.handle, None)]
-    # Under MIG an ordinary user may ask about each slice, but not about the whole.
-    for slot in range((yield from calls.device("mig", "MaxMigDeviceCount")) or 0 if mig else 0):
-        if part := (yield from calls.device("mig_slot", "MigDeviceHandleByIndex", arguments=(slot,))):
-            places.append((part, (yield from calls.get("mig_uuid", "nvmlDeviceGetUUID", part))))
+def _mig_slices(calls: _Calls) -> Announced[list[tuple[object, str | None]]]:
+    """Return each slice's handle and UUID. An ordinary user may ask about a slice, but not about the whole GPU."""
+    slices = []
+    for slot in range((yield from calls.device("mig", "MaxMigDeviceCount")) or 0):
+        if handle := (yield from calls.device("mig_slot", "MigDeviceHandleByIndex", arguments=(slot,))):
+            slices.append((handle, (yield from calls.get("mig_uuid", "nvmlDeviceGetUUID", handle))))
     calls.missing.pop("mig_slot", None)
+    return slices
+
+
+def _utilization_by_pid(calls: _Calls) -> Announced[dict[int, int] | None]:
     since_us = int((time.time() - 1) * 1e6)
     rates = yield from calls.device("process_utilization", "ProcessUtilization", arguments=(since_us,))
-    # Idle processes are left out, so no samples at all means that every one is idle.
+    # Idle processes are left out, so no samples at all means that every process is idle.
     if calls.codes.get("process_utilization") in (0, _NOT_FOUND):
-        rates = []
         del calls.missing["process_utilization"]
-    busy = {rate.pid: rate.smUtil for rate in rates or ()}
+        return {}
+    return None if rates is None else {rate.pid: rate.smUtil for rate in rates}
+
+
+def _holders(calls: _Calls, mig: bool) -> Announced[tuple[GpuHolder, ...] | None]:
+    devices = (yield from _mig_slices(calls)) if mig else [(calls.handle, None)]
+    busy = yield from _utilization_by_pid(calls)
     holders: dict[int, GpuHolder] = {}
-    for handle, uuid in places:
+    for handle, uuid in devices:
         for kind, name in LISTS.items():
-            rows = yield from calls.attempt(
-                f"{kind}_holders",
-                f"nvmlDeviceGet{name}RunningProcesses",
-                functools.partial(running_processes, pynvml, handle, kind),
-            )
+            call = functools.partial(running_processes, pynvml, handle, kind)
+            rows = yield from calls.attempt(f"{kind}_holders", f"nvmlDeviceGet{name}RunningProcesses", call)
             for pid, used in rows or ():
                 first = holders.setdefault(pid, GpuHolder(pid, kind=kind, used_bytes=used, mig_uuid=uuid))
                 if kind == "graphics" and first.kind != kind:
                     holders[pid] = replace(first, draws=True)
-    # In a container the two calls may number the same process differently, and then neither may be read as idle.
-    comparable = rates is not None and busy.keys() <= holders.keys()
+    # In a container the two calls may number the same process differently, and then no process may be read as idle.
+    if busy is not None and busy.keys() <= holders.keys():
+        busy = dict.fromkeys(holders, 0) | busy
     yield Step("matching the driver's PIDs")
-    found = (replace(each, utilization=busy.get(pid, 0 if comparable else None)) for pid, each in holders.items())
-    return None if "compute_holders" in calls.missing else tuple(map(resolved, found))
+    if "compute_holders" in calls.missing:
+        return None
+    return tuple(resolved(replace(holder, utilization=(busy or {}).get(pid))) for pid, holder in holders.items())
 
 
 def _describe(index: int, began: float) -> Iterator[Gpu | Step]:
@@ -179,7 +187,7 @@ def _fault(calls: _Calls) -> str | None:
 
 
 def read_driver(began: float) -> Iterator[Driver | Gpu | Step]:
-    """A later record of a GPU replaces the earlier one."""
+    """Yield the driver, and then ever fuller records of each GPU. A later record replaces the earlier one."""
     calls = _Calls(None)
     yield from calls.get("driver", "nvmlInit", patience=_SLOW_START)
     if calls.missing:

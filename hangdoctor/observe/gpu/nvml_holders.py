@@ -11,14 +11,14 @@ from hangdoctor.observe.linux.containers import sees_every_process
 from hangdoctor.system import procfs
 
 LISTS: dict[HolderKind, str] = {"compute": "Compute", "graphics": "Graphics", "mps": "MPSCompute"}
-_ROOM = 1024
+_MOST_ROWS = 1024
 _FILLER = 0xA5
 _NO_MEMORY_FIGURE = (1 << 64) - 1
 _MOST_PID = 1 << 22
 
 
 def running_processes(nvml: Any, handle: object, kind: HolderKind) -> list[tuple[int, int | None]]:
-    """Each row's id and memory.
+    """Return the id and the used memory of each process in one of the driver's lists.
 
     Drivers 535.43 to 535.86 write 32-byte records under the symbol that means 24 elsewhere, and the binding then
     returns nonsense without an error. So the call is made directly, and the size is told from how much of a
@@ -31,28 +31,25 @@ def running_processes(nvml: Any, handle: object, kind: HolderKind) -> list[tuple
         except Exception:  # not always an NVMLError, in nvidia-ml-py 13.620
             if not suffix:
                 raise
-    count = ctypes.c_uint(_ROOM)
-    buffer = ctypes.create_string_buffer(bytes([_FILLER]) * 32 * _ROOM, 32 * _ROOM)
+    count = ctypes.c_uint(_MOST_ROWS)
+    buffer = ctypes.create_string_buffer(bytes([_FILLER]) * 32 * _MOST_ROWS, 32 * _MOST_ROWS)
     nvml._nvmlCheckReturn(function(handle, ctypes.byref(count), buffer))
-    if not 0 < count.value <= _ROOM:
+    if not 0 < count.value <= _MOST_ROWS:
         return []
     written = len(buffer.raw.rstrip(bytes([_FILLER])))
-    size = next((each for each in (16, 24) if written <= each * count.value), 32)
+    size = next((size for size in (16, 24) if written <= size * count.value), 32)
     rows = (struct.unpack_from("<I4xQ", buffer.raw, size * index) for index in range(count.value))
     return [(pid, None if used == _NO_MEMORY_FIGURE else used) for pid, used in rows if 0 < pid <= _MOST_PID]
 
 
-def has_a_gpu_open(pid: int) -> bool:
-    return any(path.startswith("/dev/nvidia") for path in procfs.open_paths(pid))
-
-
 def _uses_the_driver(pid: int) -> bool:
     task = procfs.live_task(pid)
-    return has_a_gpu_open(task) or "/libcuda.so" in procfs.read(f"/proc/{task}/maps")
+    return procfs.has_a_gpu_open(task) or "/libcuda.so" in procfs.read(f"/proc/{task}/maps")
 
 
 def resolved(holder: GpuHolder) -> GpuHolder:
-    """Drivers 535.113 to 560 report the thread that opened the driver, and older ones the host's PID."""
+    """Return the holder with its PID in our namespace."""
+    # Drivers 535.113 to 560 report the thread that opened the driver, and older drivers the host's PID.
     pid = procfs.process_of(holder.reported_id)
     if sees_every_process():
         # With hidepid, other users' processes are missing from /proc although they run.

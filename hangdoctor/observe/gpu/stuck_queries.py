@@ -14,9 +14,9 @@ _CALL = re.compile(r"(nvml\w+)(?: on GPU (\d+))?")
 _POLL_S = 0.1
 
 
-def stall_in(step: str) -> Driver | None:
-    """Return a driver that does not answer this step of a probe, or None if the step is no NVML call."""
-    if call := _CALL.fullmatch(step):
+def stall_in(operation: str) -> Driver | None:
+    """Return a driver that is stalled in this operation, or None if the operation is no NVML call."""
+    if call := _CALL.fullmatch(operation):
         return Driver(stalled_call=call[1], stalled_gpu=int(call[2]) if call[2] else None)
     return None
 
@@ -38,9 +38,9 @@ def _killed_queries() -> list[int]:
 
 
 def _stall_of(pids: list[int]) -> Driver | None:
-    """Return the stall of a query that is stuck at this instant: this process's own, or one of these."""
-    for step in unkillable_probes().values():
-        if stall := stall_in(step):
+    """Return the stall of a query that is stuck at this instant: one of our own probes, or one of `pids`."""
+    for operation in unkillable_probes().values():
+        if stall := stall_in(operation):
             return stall
     for pid in pids:
         if _outlives_its_kill(procfs.stat(pid)):
@@ -51,7 +51,7 @@ def _stall_of(pids: list[int]) -> Driver | None:
 def await_their_end(has_waited_enough: Callable[[], bool]) -> Driver | None:
     """Return None as soon as no killed query is left in the kernel, or else the stall of one that stays there.
 
-    One look is not enough: a query that is merely closing a sound driver is in the same state for a moment.
+    One check is not enough: a query that is merely closing a sound driver is in the same state for a moment.
     """
     pids = _killed_queries()
     while (stall := _stall_of(pids)) and not has_waited_enough():

@@ -34,7 +34,7 @@ def _next_reading(began: float) -> Iterator[Any]:
 
 
 class GpuWatcher:
-    """Reports a stall only where it sees one itself. Nothing is remembered from one capture to the next."""
+    """Reports only the stalls that it sees itself. Nothing is remembered from one capture to the next."""
 
     def __init__(self, limit_s: float, deadline: float) -> None:
         self._began = time.monotonic()
@@ -75,17 +75,17 @@ class GpuWatcher:
             else:
                 self._gpus[value.index] = replace(value, samples=earlier_samples.get(value.index, ()) + value.samples)
         period_s = _PERIOD_S
-        while self._went_well(outcome) and self._gpus and not self._stopped.wait(period_s):
+        while self._note_outcome(outcome) and self._gpus and not self._stopped.wait(period_s):
             outcome = self._worker.child.run(_next_reading, self._began)
             for value in outcome.values:
                 gpu = self._gpus[value.index]
-                self._gpus[gpu.index] = replace(
-                    gpu, samples=gpu.samples + value.samples, fault=gpu.fault or value.fault
-                )
+                fault = gpu.fault or value.fault
+                self._gpus[gpu.index] = replace(gpu, samples=gpu.samples + value.samples, fault=fault)
             period_s = max(_PERIOD_S, (time.monotonic() - self._began) / _MOST_SAMPLES * 4)
         return outcome
 
-    def _went_well(self, outcome: Outcome[Any]) -> bool:
+    def _note_outcome(self, outcome: Outcome[Any]) -> bool:
+        """Keep the outcome's gap or stall, and return whether it had neither."""
         gap = outcome.gap()
         if gap is None:
             self._stall, self._stalls_in_a_row = None, 0

@@ -22,13 +22,13 @@ class Member(NamedTuple):
 
 
 def members(table: procfs.Table, roots: list[int], observer: int) -> list[Member]:
-    """The roots and their descendants, less hangdoctor itself, which the job may have started."""
+    """Return the roots and their descendants, less hangdoctor itself, which the job may have started."""
     own = [observer, *(stat.pid for stat in table.stats.values() if _OWN_PROCESS.fullmatch(stat.name))]
     return [Member(pid, table.stats[pid].started) for pid in table.family(roots, without=own)]
 
 
 def find_job(targets: list[int], observer: int) -> Iterator[list[Member] | Step]:
-    """Yields ever fuller answers. The descendants come first, since reading about other processes can block."""
+    """Yield ever fuller lists of the job. The descendants come first, since reading other processes can block."""
     kinds = ProcessKinds()
     relations, table = Relations(kinds), kinds.table
     targets = [pid for pid in targets if pid in table.stats]
@@ -49,39 +49,38 @@ def _oldest_first(table: procfs.Table, pids: list[int]) -> list[int]:
 
 
 def find_roots(known: list[Member], earlier: list[Member]) -> Iterator[list[Member] | Step]:
-    """The top processes of the job that `known` belong to. `earlier` were found to be its launchers before."""
+    """Yield the top processes of the job that `known` belong to. `earlier` are its launchers as found before."""
     yield Step("looking for the job's launcher and other ranks")
     kinds = ProcessKinds()
     present = {Member(pid, stat.started) for pid, stat in kinds.table.stats.items() if not stat.ended}
-    job = Relations(kinds).job(
-        (each.pid for each in known if each in present), {each.pid for each in earlier if each in present}
-    )
+    launchers = {member.pid for member in earlier if member in present}
+    job = Relations(kinds).job((member.pid for member in known if member in present), launchers)
     yield [Member(pid, kinds.table.stats[pid].started) for pid in job]
 
 
+def _children(stat: procfs.Stat) -> list[int]:
+    tasks = f"/proc/{stat.pid}/task"
+    tids = procfs.numbered_entries(tasks) if stat.threads > 1 else [stat.pid]
+    return [int(word) for tid in tids for word in procfs.read(f"{tasks}/{tid}/children").split()]
+
+
 def descendants(roots: list[int], observer: int) -> list[procfs.Stat]:
-    """As `members`, and only the living. A watchdog asks often, so the whole process table is read only if need be."""
+    """Return the living `members`. A watchdog asks often, so the whole process table is read only if need be."""
     if not os.path.exists(f"/proc/{observer}/task/{observer}/children"):
         table = procfs.Table()
         return [table.stats[pid] for pid, _ in members(table, roots, observer) if not table.stats[pid].ended]
-    pids, found = dict.fromkeys(roots), []
-    pending = list(pids)
+    pending, seen, living = list(roots), {observer}, []
     for pid in pending:
-        if (stat := procfs.stat(pid)) and pid != observer and not stat.ended and not _OWN_PROCESS.fullmatch(stat.name):
-            found.append(stat)
-            for tid in procfs.numbered_entries(f"/proc/{pid}/task") if stat.threads > 1 else (pid,):
-                children = [
-                    child
-                    for word in procfs.read(f"/proc/{pid}/task/{tid}/children").split()
-                    if (child := int(word)) not in pids
-                ]
-                pids.update(dict.fromkeys(children))
-                pending += children
-    return found
+        stat = None if pid in seen else procfs.stat(pid)
+        seen.add(pid)
+        if stat and not stat.ended and not _OWN_PROCESS.fullmatch(stat.name):
+            living.append(stat)
+            pending += _children(stat)
+    return living
 
 
 def by_job(pids: list[int]) -> dict[Member, list[int]]:
-    """Groups the PIDs by job. A job's key is its oldest process."""
+    """Group the PIDs by job. A job's key is its oldest process."""
     kinds, jobs = ProcessKinds(), dict[Member, list[int]]()
     relations, table, top_of = Relations(kinds), kinds.table, dict[int, Member]()
     for pid in _oldest_first(table, [pid for pid in pids if pid in table.stats]):
@@ -93,7 +92,7 @@ def by_job(pids: list[int]) -> dict[Member, list[int]]:
 
 
 def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Step]:
-    """Yields the job's processes on this host, less Slurm's own and hangdoctor's."""
+    """Yield the job's processes on this host, less Slurm's own and hangdoctor's."""
     membership = SlurmMembership(job, observer)
     yield Step("looking for the Slurm job's processes")
     programs = (stat for stat in procfs.Table().stats.values() if stat.resident_bytes)
@@ -102,7 +101,7 @@ def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Step]:
 
 
 def _not_ours(table: procfs.Table, observer: int) -> list[int]:
-    """All but hangdoctor and whatever started it."""
+    """Return every process but hangdoctor and its ancestors."""
     own = set(table.family([observer]))
     while observer in table.stats:
         own.add(observer)
@@ -110,33 +109,36 @@ def _not_ours(table: procfs.Table, observer: int) -> list[int]:
     return [pid for pid, stat in table.stats.items() if pid not in own and not stat.name.startswith("hangdoctor")]
 
 
-def _in_this_pod(kinds: ProcessKinds, pids: list[int], observer: int) -> list[int]:
-    """The job's processes, of the first kind that there is: ranks and GPU holders, Python programs, any program."""
-    pids = [pid for pid in pids if not kinds.table.stats[pid].ended or kinds.table.stats[pid].threads > 1]
-    pids = [pid for pid in pids if not kinds.only_keeps_a_pod_alive(pid)]
-    # A pod's containers may share their PIDs. A debug container has no program of its own.
+def _of_this_container(kinds: ProcessKinds, pids: list[int], observer: int) -> list[int]:
+    """Return the programs of the observer's container. A debug container has none, so there return the pod's."""
+    pids = [pid for pid in pids if not kinds.table.stats[pid].ended and not kinds.only_keeps_a_pod_alive(pid)]
+    # A pod's containers may share their PIDs.
     group = procfs.read(f"/proc/{observer}/cgroup")
-    pids = [pid for pid in pids if procfs.read(f"/proc/{pid}/cgroup") == group and not kinds.is_shell(pid)] or pids
-    programs = [pid for pid in pids if not kinds.is_service(pid) and not kinds.is_interactive(pid)]
-    pythons = list(filter(kinds.is_python, programs))
-    holders = [pid for pid in pids if any(path.startswith("/dev/nvidia") for path in procfs.open_paths(pid))]
-    ranks = [pid for pid in pythons if kinds.is_known_launcher(pid) or kinds.is_connected_to_store(pid)]
-    workers = [pid for pid in holders if kinds.is_python(pid)] + ranks
-    others = [pid for pid in pids if not (kinds.is_shell(pid) and kinds.is_interactive(pid))]
-    return list(dict.fromkeys(workers or pythons or holders or list(filter(kinds.is_python, pids)) or others))
+    return [pid for pid in pids if procfs.read(f"/proc/{pid}/cgroup") == group and not kinds.is_shell(pid)] or pids
+
+
+def _likeliest_job(kinds: ProcessKinds, pids: list[int]) -> list[int]:
+    """Return the processes of the first kind that there is: ranks and GPU holders, Python programs, any program."""
+    pythons = list(filter(kinds.is_python, pids))
+    scripts = [pid for pid in pythons if not kinds.is_service(pid) and not kinds.is_interactive(pid)]
+    holders = list(filter(procfs.has_a_gpu_open, pids))
+    ranks = [pid for pid in scripts if kinds.is_known_launcher(pid) or kinds.is_connected_to_store(pid)]
+    workers = list(dict.fromkeys([*filter(kinds.is_python, holders), *ranks]))
+    programs = [pid for pid in pids if not (kinds.is_shell(pid) and kinds.is_interactive(pid))]
+    return next(filter(None, (workers, scripts, holders, pythons)), programs)
 
 
 def find_matching(pattern: str | None, observer: int) -> Iterator[list[int] | Step]:
-    """As `pgrep -f` would. With no pattern, the job that this container is there for."""
-    kinds, found = ProcessKinds(), []
+    """Yield ever fuller lists of what `pgrep -f` would find. With no pattern, yield this container's job."""
+    kinds, matches = ProcessKinds(), []
     pids = _not_ours(kinds.table, observer)
     yield Step("looking for the job's processes")
     if pattern is None:
-        yield _in_this_pod(kinds, pids, observer)
+        yield _likeliest_job(kinds, _of_this_container(kinds, pids, observer))
         return
     for pid in pids:
         command = command_of(pid)
         if "--match" not in command and re.search(pattern, " ".join(command)):
-            found.append(pid)
-            yield found
-    yield found
+            matches.append(pid)
+            yield matches
+    yield matches

@@ -1,4 +1,4 @@
-"""What kind of process each one is, as far as that bears on which job it belongs to. These reads can block."""
+"""The kinds of process, as far as they bear on which job a process belongs to. These reads can block."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hangdoctor.knowledge import ranks
 from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.model import Socket
-from hangdoctor.observe.linux.environment import allowed_environment, command_of, maps_of
+from hangdoctor.observe.linux.environment import allowed, command_of, full_environment, maps_of
 from hangdoctor.observe.linux.sockets import sockets_of
 from hangdoctor.system import procfs
 
@@ -23,7 +23,7 @@ _OPTIONS_WITH_A_VALUE = ("-o", "+o", "-O", "+O", "--rcfile", "--init-file", "-W"
 
 
 def _options_and_operand(command: Sequence[str]) -> tuple[str, str]:
-    """An interpreter's one-letter options, and the script, module or code that it was given."""
+    """Return an interpreter's one-letter options, and the script, module or code that it was given."""
     letters, words = "", iter(command[1:])
     for word in words:
         if word in _OPTIONS_WITH_A_VALUE or re.fullmatch(r"-[a-z]+o", word):
@@ -36,7 +36,7 @@ def _options_and_operand(command: Sequence[str]) -> tuple[str, str]:
 
 
 class ProcessKinds:
-    """The answers are cached, so make a new one for each look at the processes."""
+    """The answers are cached, so make a new instance for each check of the processes."""
 
     def __init__(self) -> None:
         self.table = procfs.Table()
@@ -46,17 +46,17 @@ class ProcessKinds:
 
     def _environment(self, pid: int) -> dict[str, str]:
         task = procfs.live_task(pid)
-        return allowed_environment(task, maps_of(task) if self.is_python(pid) else None) or {}
+        return allowed(full_environment(task, maps_of(task) if self.is_python(pid) else None)) or {}
 
     def _connections(self, pid: int) -> dict[int, Socket]:
-        """Its TCP connections, by inode."""
+        """Return the process's TCP connections, by inode."""
         inodes = [int(link[8:-1]) for link in procfs.open_paths(pid) if link.startswith("socket:")]
         known = sockets_of(pid) if inodes else {}
-        found = {inode: known[inode] for inode in inodes if inode in known}
-        return {inode: each for inode, each in found.items() if (each.protocol, each.state) == ("tcp", "connected")}
+        tcp = [inode for inode in inodes if inode in known and known[inode].protocol == "tcp"]
+        return {inode: known[inode] for inode in tcp if known[inode].state == "connected"}
 
     def _executable(self, pid: int) -> str:
-        """A script with a `#!` line gives the process its own name, and the interpreter's stays here."""
+        """Return the command's first word. For a script with a `#!` line, only this word names the interpreter."""
         return os.path.basename(next(iter(self.command(pid)), ""))
 
     def program(self, pid: int) -> str:
@@ -73,11 +73,11 @@ class ProcessKinds:
         return bool(_SHELL.fullmatch(self.table.stats[pid].name) or _SHELL.fullmatch(self._executable(pid)))
 
     def is_service(self, pid: int) -> bool:
-        """It starts or adopts processes for anybody."""
+        """Return whether the process starts or adopts processes for anybody."""
         return bool(_SERVICE.fullmatch(self.table.stats[pid].name)) or (pid == 1 and not self.is_python(pid))
 
     def is_interactive(self, pid: int) -> bool:
-        """It runs whatever it is told next, so its children need have nothing in common."""
+        """Return whether the process runs whatever it is told next, so that its children may be unrelated."""
         if self.table.stats[pid].forked:
             return False
         if self.is_shell(pid):
@@ -89,11 +89,11 @@ class ProcessKinds:
         return bool(_PLACEHOLDER.fullmatch(" ".join((self._executable(pid), *self.command(pid)[1:]))))
 
     def is_known_launcher(self, pid: int) -> bool:
-        """A program whose only children are the ranks of one job."""
+        """Return whether the process runs a program whose only children are the ranks of one job."""
         return bool(_LAUNCHER.fullmatch(self.program(pid)) or _LAUNCHER.fullmatch(self.table.stats[pid].name))
 
     def rank(self, pid: int) -> tuple[tuple[str, str], ...]:
-        """The variables that number it, if any. They may be merely inherited."""
+        """Return the variables that give the process a rank, if any. They may be merely inherited."""
         variables = self.environment(pid)
         names = [ranks.standard().rank, ranks.standard().local_rank]
         for row in ranks.by_launcher():
@@ -102,7 +102,7 @@ class ProcessKinds:
         return tuple((name, variables[name]) for name in names if name in variables)
 
     def job_identity(self, pid: int) -> tuple[str | None, ...] | None:
-        """The variables that all ranks of a job share; None if it is no rank. Equal values do not prove one job."""
+        """Return the values that all ranks of a job share, or None for no rank. Equal values do not prove one job."""
         variables = self.environment(pid)
         if not self.rank(pid) or variables.get(ranks.standard().size) == "1":
             return None
@@ -110,5 +110,5 @@ class ProcessKinds:
 
     def is_connected_to_store(self, pid: int) -> bool:
         port = self.environment(pid).get(ranks.standard().port)
-        ends = (end for each in self.connections(pid).values() for end in (each.local, each.peer))
+        ends = (end for socket in self.connections(pid).values() for end in (socket.local, socket.peer))
         return port is not None and any(end and end.endswith(f":{port}") for end in ends)

@@ -1,4 +1,4 @@
-"""Finds the processes of one job. `--kill` ends these, so a variable that may be inherited is not evidence enough."""
+"""Finds the processes of one job. `--kill` ends them, so a variable that may be inherited is not evidence enough."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator
@@ -17,84 +17,82 @@ class Relations:
         self._programs_under = functools.cache(self._find_programs_under)
 
     def with_owners(self, pids: Iterable[int]) -> list[int]:
-        """These, and the parents that they work for. It reads few processes, so it is unlikely to block."""
-        found = list(pids)
-        for pid in found:
-            found += [each for each in self._owner(pid) if each not in found]
-        return found
+        """Return `pids` and the parents that they work for. This reads few processes, so it is unlikely to block."""
+        pids_and_owners = list(pids)
+        for pid in pids_and_owners:
+            pids_and_owners += [owner for owner in self._owner(pid) if owner not in pids_and_owners]
+        return pids_and_owners
 
     def job(self, pids: Iterable[int], earlier: Collection[int] = ()) -> list[int]:
-        """The roots of the job that `pids` belong to. `earlier` were found to be its launchers before."""
+        """Return the roots of the job that `pids` belong to. `earlier` are its launchers as found before."""
         job, asked = dict.fromkeys(pids), set[int]()
-        while fresh := [pid for pid in job if pid not in asked]:
-            asked.update(fresh)
-            for pid in fresh:
+        while new_pids := [pid for pid in job if pid not in asked]:
+            asked.update(new_pids)
+            for pid in new_pids:
                 job |= dict.fromkeys([*self._owner(pid), *self._orphaned_together(pid), *self._sibling_ranks(pid)])
             inside = set(self._table.family(job))
             job |= dict.fromkeys(self._connected_ranks(inside))
-            for parent in {self._stats[each].parent for pid in job for each in (pid, self._outermost(pid))}:
+            for parent in {self._stats[child].parent for pid in job for child in (pid, self._outermost(pid))}:
                 if parent in self._stats and self._is_launcher(parent, inside, parent in earlier):
                     job[parent] = None
         return list(job)
 
     def informative_parents(self, pids: Iterable[int]) -> Iterator[int]:
-        """Parents that may hold the exit status of a dead process or missing rank. They are read, but never killed."""
+        """Yield the parents that may hold a dead process's or missing rank's exit status. They are never killed."""
         kinds = self._kinds
         for pid in pids:
             stat, parent = self._stats[pid], self._parent(pid)
-            if parent is None or kinds.is_shell(parent) or kinds.is_service(parent):
+            if parent is None or self._is_shell_or_service(parent):
                 continue
-            is_last_rank = (
-                kinds.job_identity(pid)
-                and kinds.rank(pid) != kinds.rank(parent)
-                and self._programs_under(parent) == [pid]
-            )
+            has_own_rank = kinds.job_identity(pid) and kinds.rank(pid) != kinds.rank(parent)
+            is_last_rank = has_own_rank and self._programs_under(parent) == [pid]
             if is_last_rank or (stat.ended and stat.session == self._stats[parent].session):
                 yield parent
+
+    def _is_shell_or_service(self, pid: int) -> bool:
+        return self._kinds.is_shell(pid) or self._kinds.is_service(pid)
 
     def _parent(self, pid: int) -> int | None:
         return parent if (parent := self._stats[pid].parent) in self._stats else None
 
     def _is_worker(self, pid: int) -> bool:
-        """Whether it is a worker of its parent's program: a fork, or a known kind of spawned worker."""
+        """Return whether the process is a worker of its parent's program: a fork, or a known spawned worker."""
         kinds, stat, parent = self._kinds, self._stats[pid], self._parent(pid)
-        if parent is None or kinds.is_shell(parent) or kinds.is_service(parent):
+        if parent is None or self._is_shell_or_service(parent):
             return False
         if _WORKER_TITLE.match(stat.name) or _WORKER_COMMAND.search(" ".join(kinds.command(pid))):
             return stat.session == self._stats[parent].session or self._is_fork_of(pid, parent)
         return self._is_fork_of(pid, parent)
 
-    def _is_fork_of(self, pid: int, other: int) -> bool:
+    def _is_fork_of(self, pid: int, original: int) -> bool:
         # The addresses in auxv are drawn anew at each exec, so they tell two runs of one command apart.
         return (
             self._stats[pid].forked
-            and self._kinds.command(pid) == self._kinds.command(other)
-            and procfs.read(f"/proc/{pid}/auxv") == procfs.read(f"/proc/{other}/auxv")
+            and self._kinds.command(pid) == self._kinds.command(original)
+            and procfs.read(f"/proc/{pid}/auxv") == procfs.read(f"/proc/{original}/auxv")
         )
 
     def _find_programs_under(self, parent: int) -> list[int]:
-        """Its children that are programs of their own: not zombies, its workers, `sleep` or a `| tee`."""
+        """Return the children that are programs of their own: not zombies, workers, `sleep` or a `| tee`."""
         children = [pid for pid in self._table.children.get(parent, ()) if not self._stats[pid].ended]
         if self._stats[parent].name == "hangdoctor-run":
             return [pid for pid in children if not self._stats[pid].name.startswith("hangdoctor")]
         outputs = {procfs.link(f"/proc/{pid}/fd/{fd}") for pid in self._table.family(children) for fd in (1, 2)}
-        pipes = {each for each in outputs if each.startswith("pipe:")}
+        pipes = {output for output in outputs if output.startswith("pipe:")}
 
         def is_filter(pid: int) -> bool:
             return procfs.link(f"/proc/{pid}/fd/0") in pipes and not self._kinds.is_python(pid)
 
-        return [
-            pid for pid in children if not (self._stats[pid].name == "sleep" or is_filter(pid) or self._is_worker(pid))
-        ]
+        programs = [pid for pid in children if self._stats[pid].name != "sleep"]
+        return [pid for pid in programs if not is_filter(pid) and not self._is_worker(pid)]
 
     def _is_wrapper(self, pid: int) -> bool:
-        """A script, `timeout` or the like, around a single program."""
+        """Return whether the process is a script, `timeout` or the like, around a single program."""
         kinds = self._kinds
         if kinds.is_service(pid) or kinds.is_interactive(pid) or kinds.is_known_launcher(pid):
             return False
-        return (self._stats[pid].name == "hangdoctor-run" or not kinds.is_python(pid)) and len(
-            self._programs_under(pid)
-        ) == 1
+        may_wrap = self._stats[pid].name == "hangdoctor-run" or not kinds.is_python(pid)
+        return may_wrap and len(self._programs_under(pid)) == 1
 
     def _outermost(self, pid: int) -> int:
         while (parent := self._parent(pid)) and self._is_wrapper(parent) and self._programs_under(parent) == [pid]:
@@ -107,40 +105,35 @@ class Relations:
         return pid
 
     def _owner(self, pid: int) -> Iterator[int]:
-        """The program whose worker or helper it is, or the well-known launcher that started it."""
-        kinds, parent = self._kinds, self._parent(pid)
-        if parent is None:
-            return
+        """Yield the program that has this process as a worker or helper, or the known launcher that started it."""
+        kinds = self._kinds
         if self._is_worker(pid):
-            yield parent
-        elif (above := self._parent(self._outermost(pid))) is None:
+            yield self._stats[pid].parent
+        elif (starter := self._parent(self._outermost(pid))) is None:
             return
-        elif kinds.is_known_launcher(above):
-            # As a container's first process it also adopts the orphans of others.
-            if above != 1 or kinds.rank(pid) != kinds.rank(above):
-                yield above
-        elif (
-            self._is_connected_rank(above) and kinds.rank(above) == kinds.rank(pid) and not kinds.is_interactive(above)
-        ):
-            yield above
+        elif kinds.is_known_launcher(starter):
+            # As a container's first process, a launcher also adopts the orphans of others.
+            if starter != 1 or kinds.rank(pid) != kinds.rank(starter):
+                yield starter
+        elif self._is_helper_of_rank(pid, starter):
+            yield starter
 
-    def _is_connected_rank(self, pid: int) -> bool:
-        return (
-            not self._kinds.is_service(pid)
-            and bool(self._kinds.job_identity(pid))
-            and self._kinds.is_connected_to_store(pid)
-        )
+    def _is_helper_of_rank(self, pid: int, rank: int) -> bool:
+        """Return whether `rank` is connected to its store, and `pid` has merely inherited its number."""
+        kinds = self._kinds
+        is_connected = not kinds.is_service(rank) and kinds.job_identity(rank) and kinds.is_connected_to_store(rank)
+        return bool(is_connected) and kinds.rank(rank) == kinds.rank(pid) and not kinds.is_interactive(rank)
 
     def _orphaned_together(self, pid: int) -> Iterator[int]:
-        """Workers that were orphaned together."""
+        """Yield the forks of the same program that share this process's parent and session."""
         stat = self._stats[pid]
-        if stat.forked and stat.resident_bytes and not (self._kinds.is_shell(pid) or self._kinds.is_service(pid)):
-            for other in self._table.children[stat.parent]:
-                if self._stats[other].session == stat.session and self._is_fork_of(other, pid):
-                    yield other
+        if stat.forked and stat.resident_bytes and not self._is_shell_or_service(pid):
+            for sibling in self._table.children[stat.parent]:
+                if self._stats[sibling].session == stat.session and self._is_fork_of(sibling, pid):
+                    yield sibling
 
     def _sibling_ranks(self, pid: int) -> list[int]:
-        """The ranks that one script or one Slurm step started with it, each under a number of its own."""
+        """Return the ranks that one script or one Slurm step started with this process, each with its own number."""
         kinds, outer, own = self._kinds, self._outermost(pid), self._innermost(pid)
         parent = self._parent(outer)
         if parent is None or kinds.is_interactive(parent):
@@ -148,60 +141,60 @@ class Relations:
         is_step = self._stats[parent].name.startswith("slurmstepd")
         # A container's first process may be the script, but what it has adopted comes from other sessions.
         is_entry_script = parent == 1 and kinds.is_shell(1) and self._stats[outer].session == self._stats[1].session
-        if (kinds.is_service(parent) and not (is_step or is_entry_script)) or not kinds.job_identity(own):
+        may_start_ranks = is_step or is_entry_script or not kinds.is_service(parent)
+        if not may_start_ranks or not kinds.job_identity(own):
             return []
-        inner = {child: self._innermost(child) for child in self._programs_under(parent)}
-        ranks = {
-            child: kinds.rank(each)
-            for child, each in inner.items()
-            if kinds.job_identity(each) == kinds.job_identity(own)
-            and not kinds.is_shell(each)
-            and (is_step or kinds.program(each) == kinds.program(own))
-        }
-        # A number that comes twice was inherited, or these are several jobs.
+        ranks = {}
+        for child in self._programs_under(parent):
+            inner = self._innermost(child)
+            is_of_same_job = kinds.job_identity(inner) == kinds.job_identity(own) and not kinds.is_shell(inner)
+            if is_of_same_job and (is_step or kinds.program(inner) == kinds.program(own)):
+                ranks[child] = kinds.rank(inner)
+        # A number that comes twice was inherited, or the ranks are of several jobs.
         return list(ranks) if outer in ranks and len(set(ranks.values())) == len(ranks) > 1 else []
 
     def _connected_ranks(self, inside: set[int]) -> Iterator[int]:
-        """Ranks of other numbers, whoever started them, that are connected to the job's ranks or to their store."""
-        kinds = self._kinds
-
-        def ranks() -> Iterator[int]:
-            """Each costs a read of its memory, so they are listed only once another rank has been seen."""
-            return (pid for pid in inside if kinds.connections(pid) and kinds.job_identity(pid))
-
+        """Yield the ranks of other numbers, whoever started them, that are connected to the job's ranks or store."""
         users = {procfs.owner(pid) for pid in inside}
-        for other, stat in self._stats.items() if any(ranks()) else ():
-            if other in inside or not stat.resident_bytes or procfs.owner(other) not in users:
+        if not any(map(self._is_rank_with_connections, inside)):
+            return
+        for outsider, stat in self._stats.items():
+            if outsider in inside or not stat.resident_bytes or procfs.owner(outsider) not in users:
                 continue
-            if kinds.is_shell(other) or kinds.is_service(other):
+            if self._is_shell_or_service(outsider) or not self._is_rank_with_connections(outsider):
                 continue
-            ours = list(ranks()) if kinds.connections(other) and kinds.job_identity(other) else []
-            if procfs.owner(other) not in map(procfs.owner, ours) or kinds.rank(other) in map(kinds.rank, ours):
-                continue
-            if any(
-                kinds.job_identity(pid) == kinds.job_identity(other) and self._are_connected(pid, other) for pid in ours
-            ):
-                yield other
+            # Each of our ranks costs a read of its memory, so they are listed only once another rank has been seen.
+            ours = list(filter(self._is_rank_with_connections, inside))
+            has_same_user = procfs.owner(outsider) in map(procfs.owner, ours)
+            has_new_number = self._kinds.rank(outsider) not in map(self._kinds.rank, ours)
+            if has_same_user and has_new_number and any(self._are_peers(pid, outsider) for pid in ours):
+                yield outsider
 
-    def _are_connected(self, pid: int, other: int) -> bool:
+    def _is_rank_with_connections(self, pid: int) -> bool:
+        return bool(self._kinds.connections(pid) and self._kinds.job_identity(pid))
+
+    def _are_peers(self, pid: int, peer: int) -> bool:
+        """Return whether two ranks have the same job variables, and are connected to each other or both to a store."""
         kinds = self._kinds
-        if procfs.link(f"/proc/{pid}/ns/net") != procfs.link(f"/proc/{other}/ns/net"):
+        if kinds.job_identity(pid) != kinds.job_identity(peer):
             return False
-        directly = any(each.peer_inode in kinds.connections(other) for each in kinds.connections(pid).values())
-        return directly or (kinds.is_connected_to_store(pid) and kinds.is_connected_to_store(other))
+        if procfs.link(f"/proc/{pid}/ns/net") != procfs.link(f"/proc/{peer}/ns/net"):
+            return False
+        directly = any(socket.peer_inode in kinds.connections(peer) for socket in kinds.connections(pid).values())
+        return directly or (kinds.is_connected_to_store(pid) and kinds.is_connected_to_store(peer))
 
     def _is_launcher(self, pid: int, inside: set[int], was_launcher: bool) -> bool:
-        """Whether an unknown program is the launcher: it gave its children ranks, and runs nothing else."""
+        """Return whether an unknown program is the launcher: it gave its children ranks, and runs nothing else."""
         kinds = self._kinds
         if kinds.is_service(pid) or kinds.is_interactive(pid):
             return False
         # Whoever started a watchdog waits for its exit status.
         if any(self._stats[child].name.startswith("hangdoctor") for child in self._table.children[pid]):
             return False
-        runs = [self._innermost(child) for child in self._programs_under(pid)]
-        if not runs or not inside.issuperset(runs):
+        programs = [self._innermost(child) for child in self._programs_under(pid)]
+        if not programs or not inside.issuperset(programs):
             return False
-        ranks = {kinds.rank(each) for each in runs if kinds.job_identity(each)}
+        ranks = {kinds.rank(program) for program in programs if kinds.job_identity(program)}
         # Lightning's rank 0 starts the others by running its own script again.
-        starts_itself = kinds.program(pid) == kinds.program(runs[0]) and bool(ranks - {kinds.rank(pid)})
+        starts_itself = kinds.program(pid) == kinds.program(programs[0]) and bool(ranks - {kinds.rank(pid)})
         return was_launcher or len(ranks) > 1 or starts_itself

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from hangdoctor.knowledge import scheduler_rows
-from hangdoctor.model import PoolMember, Process
+from hangdoctor.model import Process
 from hangdoctor.observe.job.process_kinds import ProcessKinds
 from hangdoctor.system import procfs
 
@@ -17,12 +17,14 @@ def _place(kinds: ProcessKinds, pid: int) -> scheduler_rows.Place | None:
 
 
 def cluster_of(kinds: ProcessKinds, job: Iterable[int]) -> Iterator[int]:
-    """Its daemons on this host, under which the workers run; and its clients, unless the job has one of its own."""
+    """Yield the cluster's daemons on this host, under which its workers run; and its clients, if the job has none."""
     inside = set(kinds.table.family(job))
     places = [place for pid in inside if (place := _place(kinds, pid))]
+    if not places:
+        return
     folders = {place.folder for place in places}
     lacks_client = all(place.member.part != "client" for place in places)
-    for pid, stat in kinds.table.stats.items() if folders else ():
+    for pid, stat in kinds.table.stats.items():
         place = _place(kinds, pid) if pid not in inside and stat.resident_bytes else None
         if place and place.folder in folders:
             is_client = place.member.part == "client" and kinds.is_python(pid)
@@ -31,32 +33,32 @@ def cluster_of(kinds: ProcessKinds, job: Iterable[int]) -> Iterator[int]:
 
 
 def _lineage(process: Process, by_pid: dict[int | None, Process]) -> list[Process]:
-    """Itself, and then its ancestors."""
-    found = [process]
-    while (parent := by_pid.get(found[-1].parent)) and len(found) <= len(by_pid):
-        found.append(parent)
-    return found
+    """Return the process, and then its ancestors."""
+    lineage = [process]
+    while (parent := by_pid.get(lineage[-1].parent)) and len(lineage) <= len(by_pid):
+        lineage.append(parent)
+    return lineage
 
 
 def without_other_jobs(processes: list[Process], targets: Iterable[int]) -> list[Process]:
-    """Marks the clients and workers of a shared cluster's other jobs as outsiders."""
-    if not any(each.pool for each in processes):
+    """Return the processes, with the clients and workers of a shared cluster's other jobs marked as outsiders."""
+    if not any(process.pool for process in processes):
         return processes
-    by_pid, named = {each.pid: each for each in processes}, set(targets)
-    lineages = {each.pid: _lineage(each, by_pid) for each in processes}
+    by_pid, named = {process.pid: process for process in processes}, set(targets)
+    lineages = {process.pid: _lineage(process, by_pid) for process in processes}
 
-    def member(process: Process) -> PoolMember | None:
-        return next((each.pool for each in lineages[process.pid] if each.pool), None)
+    def job_of(process: Process) -> str | None:
+        return next((ancestor.pool.job for ancestor in lineages[process.pid] if ancestor.pool), None)
 
     def is_started_by_target(process: Process) -> bool:
         is_client = process.pool is not None and process.pool.part == "client"
-        return is_client and any(each.pid in named for each in lineages[process.pid])
+        return is_client and any(ancestor.pid in named for ancestor in lineages[process.pid])
 
-    own = (member(each) for each in processes if each.pid in named or is_started_by_target(each))
-    jobs = {each.job for each in own if each and each.job}
+    own = (process for process in processes if process.pid in named or is_started_by_target(process))
+    own_jobs = set(filter(None, map(job_of, own)))
 
-    def is_foreign(process: Process) -> bool:
-        found = member(process)
-        return bool(jobs and found and found.job and found.job not in jobs)
+    def marked(process: Process) -> Process:
+        job = job_of(process)
+        return replace(process, in_job=False, environment=None) if job and job not in own_jobs else process
 
-    return [replace(each, in_job=False, environment=None) if is_foreign(each) else each for each in processes]
+    return list(map(marked, processes)) if own_jobs else processes

@@ -33,7 +33,7 @@ def _by_environment(pid: int) -> _Step:
 
 
 def _by_control_group(pid: int) -> set[_Group]:
-    return {_Group(*found) for found in _STEP_GROUP.findall(procfs.read(f"/proc/{pid}/cgroup"))}
+    return {_Group(*match) for match in _STEP_GROUP.findall(procfs.read(f"/proc/{pid}/cgroup"))}
 
 
 class SlurmMembership:
@@ -43,12 +43,12 @@ class SlurmMembership:
         self._own_groups = _by_control_group(observer) if self._own_step.job == job else set()
 
     def _is_the_jobs_folder(self, folder: str) -> bool:
-        """Slurm 26.05 names the folder by the job's SLUID (cgroup_v2.c), so it is known by the observer's own."""
+        """Return whether a cgroup is the job's. Slurm 26.05 names it by SLUID (cgroup_v2.c), so try the observer's."""
         is_the_observers = any(folder == group.job_folder for group in self._own_groups)
         return is_the_observers or folder.endswith(f"/job_{self._job}")
 
     def includes(self, pid: int) -> bool:
-        """Return whether the process is in the job, and outside the observer's step. Both signs also find orphans."""
+        """Return whether the process, even an orphan, is in the job and outside the observer's step."""
         groups = _by_control_group(pid)
         if groups & self._own_groups:
             return False

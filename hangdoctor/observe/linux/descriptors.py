@@ -1,4 +1,4 @@
-"""A process's open files, from readlink and fdinfo alone: a stat of one on a hung mount could never be killed."""
+"""A process's open files, from readlink and fdinfo alone: a stat of a file on a hung mount could never be killed."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ def _kind(target: str) -> FileKind:
 
 
 def mounts_of(pid: int) -> dict[str, tuple[str, str]]:
-    """Mount point and type, by mount id."""
+    """Return the point and the type of each mount, by its id."""
     mounts = {}
     for line in procfs.read(f"/proc/{pid}/mountinfo").split("\n")[:-1]:
         own, _, filesystem = line.partition(" - ")
@@ -32,7 +32,7 @@ def mounts_of(pid: int) -> dict[str, tuple[str, str]]:
 
 
 class Descriptors:
-    """The answers are cached, so make a new one for each sample."""
+    """The answers are cached, so make a new instance for each sample."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -48,17 +48,18 @@ class Descriptors:
         kind = _kind(target)
         if kind == "socket":
             inode = int(target[8:-1])
-            found = sockets_of(self.pid).get(inode) or sockets_of(self.pid, fresh=True).get(inode)
-            return OpenFile(kind, target, fd, inode, readable=True, writable=True, socket=found)
+            socket = sockets_of(self.pid).get(inode) or sockets_of(self.pid, fresh=True).get(inode)
+            return OpenFile(kind, target, fd, inode, readable=True, writable=True, socket=socket)
         if kind in ("other", "device"):
             return OpenFile(kind, target, fd)
         info = procfs.fields(f"/proc/{self.pid}/fdinfo/{fd}")
         access = int(info.get("flags", "0"), 8) & os.O_ACCMODE
+        number = target[6:-1] if kind == "pipe" else info.get("ino")
         return OpenFile(
             kind,
             target,
             fd,
-            inode=int(target[6:-1]) if kind == "pipe" else int(info["ino"]) if "ino" in info else None,
+            inode=None if number is None else int(number),
             readable=access != os.O_WRONLY,
             writable=access != os.O_RDONLY,
             filesystem=self._mounts.get(info.get("mnt_id", ""), (None, None))[1] if kind == "file" else None,
@@ -69,10 +70,11 @@ class Descriptors:
         return tuple(filter(None, map(self.describe, procfs.numbered_entries(f"/proc/{self.pid}/fd")[:MOST_FILES])))
 
     def at_path(self, path: str) -> OpenFile:
-        """A file that a call names and has not opened yet."""
+        """Return a file that a call names and has not opened yet."""
         path = os.path.normpath(os.path.join(procfs.link(f"/proc/{self.pid}/cwd"), path))
-        above = [mount for mount in self._mounts.values() if f"{path}/".startswith(mount[0].rstrip("/") + "/")]
-        return OpenFile("file", path, filesystem=max(reversed(above), key=lambda m: len(m[0]), default=(0, None))[1])
+        types = dict(self._mounts.values())  # of two mounts at one point, the later hides the earlier
+        above = [point for point in types if f"{path}/".startswith(point.rstrip("/") + "/")]
+        return OpenFile("file", path, filesystem=types[max(above, key=len)] if above else None)
 
     def watched_by(self, epoll: int) -> list[int]:
         return [int(fd) for fd in re.findall(r"^tfd:\s*(\d+)", procfs.read(f"/proc/{self.pid}/fdinfo/{epoll}"), re.M)]

@@ -23,7 +23,7 @@ def command_of(pid: int) -> tuple[str, ...]:
 
 
 def inline_program(command: Sequence[str]) -> tuple[str, str] | None:
-    """A file name for the code of `python -c`, and that code. Python's own name is shared by all generated code."""
+    """Return a file name for the code of `python -c`, and that code. All generated code shares Python's own name."""
     for flag, code in pairwise(command[1:]):
         if re.fullmatch(r"-[a-zA-Z]*c", flag):
             is_bootstrap = re.match(r"from (multiprocess|joblib|loky)", code)
@@ -34,7 +34,7 @@ def inline_program(command: Sequence[str]) -> tuple[str, str] | None:
 
 
 def full_environment(pid: int, maps: Maps | None = None) -> dict[str, str] | None:
-    """It may hold secrets, so never store it. With `maps`, it includes variables set after the start, as RANK is."""
+    """Return every variable, secrets too: never store them. `maps` adds those set after the start, as RANK is."""
     entries = _live_entries(pid, maps) if maps else None
     if entries is None:
         try:
@@ -45,7 +45,7 @@ def full_environment(pid: int, maps: Maps | None = None) -> dict[str, str] | Non
 
 
 def all_variables(pid: int, live: dict[str, str] | None = None) -> set[tuple[str, str]]:
-    """For taking secret values out of a capture. A job may have unset one that it was started with."""
+    """Return the first and the live variables, whose secrets must be kept out of a capture. A job may unset some."""
     return {*(full_environment(pid) or {}).items(), *(live or {}).items()}
 
 
@@ -55,14 +55,10 @@ def read_variables(pids: list[int]) -> Iterator[set[tuple[str, str]] | Step]:
         yield all_variables(pid, full_environment(pid, maps_of(pid)))
 
 
-def allowed_environment(pid: int, maps: Maps | None = None) -> dict[str, str] | None:
-    return allowed(full_environment(pid, maps))
-
-
-def allowed(found: dict[str, str] | None) -> dict[str, str] | None:
-    if found is None:
+def allowed(variables: dict[str, str] | None) -> dict[str, str] | None:
+    if variables is None:
         return None
-    return {name: found[name][:_MOST_CHARACTERS] for name in sorted(found) if STORED_VARIABLE.fullmatch(name)}
+    return {name: variables[name][:_MOST_CHARACTERS] for name in sorted(variables) if STORED_VARIABLE.fullmatch(name)}
 
 
 def maps_of(pid: int) -> Maps:

@@ -21,7 +21,7 @@ def may_trace_anything() -> bool:
 
 
 def ptrace_remedy(owner: int | None = None) -> str:
-    """`owner` is the user of the process that could not be read."""
+    """Return what to do about a process that could not be read. `owner` is that process's user."""
     scope = procfs.yama_scope()
     if scope == 3:
         return "kernel.yama.ptrace_scope is 3, which forbids tracing until the next boot; set it to 1 and reboot"
@@ -30,10 +30,9 @@ def ptrace_remedy(owner: int | None = None) -> str:
     is_anothers = owner not in (None, os.geteuid())
     with_run = "; or start the job with `hangdoctor run`" if scope == 1 else ""
     if not _has(_CAP_SYS_PTRACE, "CapBnd") or (os.geteuid() == 0 and in_container()):
-        # This one alone needs no restart, which would end the hang.
-        as_owner = (
-            f"run hangdoctor as the job's user (`docker exec -u {owner}`); or " if is_anothers and not scope else ""
-        )
+        as_owner = ""
+        if is_anothers and not scope:  # the only remedy without a restart, which would end the hang
+            as_owner = f"run hangdoctor as the job's user (`docker exec -u {owner}`); or "
         return (
             f"{as_owner}start the container with `--cap-add SYS_PTRACE`, or give the pod "
             f"`securityContext: {{capabilities: {{add: [SYS_PTRACE]}}}}`, and run hangdoctor as root there{with_run}"
@@ -45,7 +44,7 @@ def ptrace_remedy(owner: int | None = None) -> str:
 
 
 def perf_remedy() -> str | None:
-    """Docker's seccomp profile lets PERFMON allow perf events from 23.0 (moby/moby#43988)."""
+    """Return how to allow perf events. Docker's seccomp profile honours PERFMON from 23.0 (moby/moby#43988)."""
     if not os.path.exists("/proc/sys/kernel/perf_event_paranoid"):
         return None
     if not in_container():

@@ -30,31 +30,30 @@ _tables: dict[str, tuple[float, dict[int, Socket]]] = {}
 
 
 def sockets_of(pid: int, fresh: bool = False) -> dict[int, Socket]:
-    """Every socket in the process's network namespace, by inode."""
+    """Return every socket in the process's network namespace, by inode."""
     namespace = procfs.link(f"/proc/{pid}/ns/net")
     read_at, table = _tables.get(namespace, (0.0, {}))
     if time.monotonic() - read_at > (0.01 if fresh else _FRESH_S):
         try:
-            with _diag_socket(pid, namespace) as diag:
+            # A netlink socket stays in the namespace where it was made.
+            with in_network_of(pid):
+                diag = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+            with diag:
                 internet, local = list(_internet_sockets(diag)), dict(_unix_sockets(diag))
         except OSError:
             internet, local = list(_listed_sockets(pid)), {}
-        ends = {(each.local, each.peer): inode for inode, each in internet}
-        table = local | {inode: replace(each, peer_inode=ends.get((each.peer, each.local))) for inode, each in internet}
+        inodes = {(end.local, end.peer): inode for inode, end in internet}
+        table = local | {inode: replace(end, peer_inode=inodes.get((end.peer, end.local))) for inode, end in internet}
         _tables[namespace] = time.monotonic(), table
     return table
 
 
-def _diag_socket(pid: int, namespace: str) -> socket.socket:
-    """A netlink socket stays in the namespace where it was made. Entering another takes root."""
-    if namespace == procfs.link("/proc/self/ns/net"):
-        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
-    with in_network_of(pid):
-        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
-
-
 @contextlib.contextmanager
 def in_network_of(pid: int) -> Iterator[None]:
+    """Enter the process's network namespace for a while. That takes root, unless the namespace is our own."""
+    if procfs.link(f"/proc/{pid}/ns/net") == procfs.link("/proc/self/ns/net"):
+        yield
+        return
     with open("/proc/self/ns/net") as ours, open(f"/proc/{pid}/ns/net") as theirs:
         if LIBC.setns(theirs.fileno(), _CLONE_NEWNET):
             raise last_error()
@@ -64,27 +63,42 @@ def in_network_of(pid: int) -> Iterator[None]:
             LIBC.setns(ours.fileno(), _CLONE_NEWNET)
 
 
-def _dump(diag: socket.socket, request: bytes, fixed: int) -> Iterator[tuple[bytes, dict[int, bytes]]]:
+def _dump(diag: socket.socket, request: bytes, header_size: int) -> Iterator[tuple[bytes, dict[int, bytes]]]:
+    """Yield the header and the attributes of each socket in sock_diag's reply."""
     diag.send(struct.pack("=IHHII", 16 + len(request), _BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
     while True:
-        data, at = diag.recv(1 << 16), 0
-        while at < len(data):
-            length, kind = struct.unpack_from("=IH", data, at)
+        data, start = diag.recv(1 << 16), 0
+        while start < len(data):
+            length, kind = struct.unpack_from("=IH", data, start)
             if kind != _BY_FAMILY:
                 return
-            attributes, position = {}, at + 16 + fixed
-            while position + 4 <= at + length:
+            attributes, position = {}, start + 16 + header_size
+            while position + 4 <= start + length:
                 size, name = struct.unpack_from("=HH", data, position)
                 attributes[name] = data[position + 4 : position + size]
                 position += max(4, size + 3 & ~3)
-            yield data[at + 16 : at + 16 + fixed], attributes
-            at += length + 3 & ~3
+            yield data[start + 16 : start + 16 + header_size], attributes
+            start += length + 3 & ~3
 
 
 def _address(raw: bytes, port: int) -> str:
     if len(raw) == 16 and not raw.startswith(bytes(10) + b"\xff\xff"):
         return f"[{socket.inet_ntop(socket.AF_INET6, raw)}]:{port}"
     return f"{socket.inet_ntoa(raw[-4:])}:{port}"
+
+
+def _with_counters(connection: Socket, tcp_info: bytes, unsent: int) -> Socket:
+    since_sent, since_received = struct.unpack_from("=I4xI", tcp_info, 44)
+    sent, received = struct.unpack_from("=QQ", tcp_info, 120)
+    return replace(
+        connection,
+        received=received,
+        sent=sent,
+        unsent=unsent,
+        silent_s=min(since_sent, since_received) / 1000 if connection.state != "connecting" else None,
+        retransmits=max(tcp_info[2:4]),
+        unanswered=received > 0 and (not sent or since_received < since_sent),
+    )
 
 
 def _internet_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
@@ -94,48 +108,31 @@ def _internet_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
             for row, attributes in _dump(diag, request, 72):
                 local_port, peer_port, local, peer = struct.unpack_from("!HH16s16s", row, 4)
                 unsent, _, inode = struct.unpack_from("=III", row, 60)
-                found = Socket(
+                end = Socket(
                     "tcp" if protocol == socket.IPPROTO_TCP else "udp",
                     _STATES.get(row[1], "closing"),
                     _address(local[:width], local_port),
                     _address(peer[:width], peer_port) if peer_port else None,
                 )
-                if len(info := attributes.get(_TCP_INFO, b"")) >= 136 and peer_port:
-                    since_sent, since_received = struct.unpack_from("=I4xI", info, 44)
-                    sent, received = struct.unpack_from("=QQ", info, 120)
-                    silent_s = min(since_sent, since_received) / 1000 if found.state != "connecting" else None
-                    found = replace(
-                        found,
-                        received=received,
-                        sent=sent,
-                        unsent=unsent,
-                        silent_s=silent_s,
-                        retransmits=max(info[2:4]),
-                        unanswered=received > 0 and (not sent or since_received < since_sent),
-                    )
-                yield inode, found
+                tcp_info = attributes.get(_TCP_INFO, b"")
+                yield inode, _with_counters(end, tcp_info, unsent) if peer_port and len(tcp_info) >= 136 else end
 
 
 def _unix_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
     for row, attributes in _dump(diag, struct.pack("=B3xIII8x", socket.AF_UNIX, 0xFFFFFFFF, 0, 0x5), 16):
         name, peer = attributes.get(_UNIX_NAME), attributes.get(_UNIX_PEER)
-        yield (
-            int.from_bytes(row[4:8], "little"),
-            Socket(
-                "unix",
-                "closed by its peer" if attributes.get(_UNIX_SHUTDOWN) == _BOTH_WAYS else _STATES.get(row[2]),
-                procfs.decode(name.rstrip(b"\0").replace(b"\0", b"@")) if name else None,
-                peer_inode=int.from_bytes(peer, "little") if peer else None,
-            ),
-        )
+        state = "closed by its peer" if attributes.get(_UNIX_SHUTDOWN) == _BOTH_WAYS else _STATES.get(row[2])
+        path = procfs.decode(name.rstrip(b"\0").replace(b"\0", b"@")) if name else None
+        peer_inode = int.from_bytes(peer, "little") if peer else None
+        yield int.from_bytes(row[4:8], "little"), Socket("unix", state, path, peer_inode=peer_inode)
 
 
 def _listed_sockets(pid: int) -> Iterator[tuple[int, Socket]]:
-    """/proc/PID/net has the addresses, but no counters."""
+    """Yield the TCP sockets from /proc/PID/net, which has their addresses but no counters."""
 
     def address(text: str) -> str:
         host, _, port = text.partition(":")
-        words = [int(host[at : at + 8], 16) for at in range(0, len(host), 8)]
+        words = [int(host[start : start + 8], 16) for start in range(0, len(host), 8)]
         return _address(struct.pack(f"={len(words)}I", *words), int(port, 16))
 
     for name in ("tcp", "tcp6"):

@@ -1,6 +1,7 @@
 """The system call that a thread is blocked in: its name, and the files, child or timeout among its arguments."""
 
 import contextlib
+import os
 import select
 import struct
 import time
@@ -20,6 +21,8 @@ _ON_A_DESCRIPTOR = _WRITES | {
 }  # fmt: skip
 _ON_A_PATH = {"open", "stat", "lstat", "access", "statfs", "rename", "mkdir", "unlink"}
 _ON_A_RELATIVE_PATH = {"openat", "fstatat", "statx", "faccessat", "mkdirat", "unlinkat", "renameat"}
+_TIMEOUT_ARGUMENT = {"futex": 3, "nanosleep": 0, "clock_nanosleep": 2, "select": 4, "pselect": 4, "ppoll": 2}
+_IS_TIMED = {"sleep": True, "wait4": False, "waitid": False, "flock": False, "pause": False}
 _MOST_WATCHED = 64
 _FUTEX_WAIT_BITSET, _FUTEX_REALTIME = 9, 256
 
@@ -46,7 +49,7 @@ class RawCall(NamedTuple):
 
 
 def parse(text: str, wchan: str) -> RawCall | None:
-    """None for a running thread."""
+    """Return the call that /proc/TID/syscall shows, or None for a running thread."""
     words = text.split()
     if len(words) < 3:
         return None
@@ -54,7 +57,7 @@ def parse(text: str, wchan: str) -> RawCall | None:
     name = PROCESSOR.system_calls.get(int(words[0]), f"system call {words[0]}") if arguments else "page fault"
     if name == "restart_syscall":
         # A timed call that a debugger or stop signal interrupted resumes under this name, with its arguments.
-        name = "futex" if "futex" in wchan else "poll" if "poll" in wchan else "sleep"
+        name = next((call for call in ("futex", "poll") if call in wchan), "sleep")
     elif name == "ppoll" and not any(arguments[1:3]):
         name = "pause"  # as glibc does it on aarch64, which lacks that call
     return RawCall(name, tuple(arguments), sp, pc)
@@ -70,7 +73,7 @@ def _seconds(memory: Memory, address: int, unit: float = 1e-9) -> float:
 
 
 def _watched(call: RawCall, memory: Memory, descriptors: Descriptors) -> tuple[list[int], bool]:
-    """The descriptors of a poll, select or epoll, and whether it waits only to write."""
+    """Return the descriptors of a poll, select or epoll, and whether the call waits only to write."""
     first, second, third = call.arguments[:3]
     if call.name.startswith("epoll"):
         return descriptors.watched_by(_signed(first)), False
@@ -78,19 +81,19 @@ def _watched(call: RawCall, memory: Memory, descriptors: Descriptors) -> tuple[l
         rows = list(struct.iter_unpack("<ih2x", memory.read(first, 8 * min(second, _MOST_WATCHED)))) if second else []
         return [fd for fd, _ in rows], bool(rows) and all(not events & select.POLLIN for _, events in rows)
     count = min(max(_signed(first), 0), 4096)
-    reads, writes = (int.from_bytes(memory.read(at, (count + 7) // 8), "little") if at else 0 for at in (second, third))
+    fd_sets = (memory.read(address, (count + 7) // 8) if address else b"" for address in (second, third))
+    reads, writes = (int.from_bytes(fd_set, "little") for fd_set in fd_sets)
     return [fd for fd in range(count) if (reads | writes) >> fd & 1], bool(writes) and not reads
 
 
 def _timeout(call: RawCall, memory: Memory, asleep_s: float) -> tuple[bool | None, float | None]:
-    """Whether the call has a timeout, and in how long that expires."""
+    """Return whether the call has a timeout (None if that is unknown), and in how many seconds it expires."""
     name, arguments = call.name, call.arguments
     if name in ("poll", "epoll_wait", "epoll_pwait"):
         milliseconds = _signed(arguments[2 if name == "poll" else 3])
         return (True, milliseconds / 1000 - asleep_s) if milliseconds >= 0 else (False, None)
-    position = {"futex": 3, "nanosleep": 0, "clock_nanosleep": 2, "select": 4, "pselect": 4, "ppoll": 2}.get(name)
-    if position is None:
-        return (True if name == "sleep" else False if name in ("wait4", "waitid", "flock", "pause") else None), None
+    if (position := _TIMEOUT_ARGUMENT.get(name)) is None:
+        return _IS_TIMED.get(name), None
     if not arguments[position]:
         return False, None
     seconds = _seconds(memory, arguments[position], 1e-6 if name == "select" else 1e-9)
@@ -101,28 +104,33 @@ def _timeout(call: RawCall, memory: Memory, asleep_s: float) -> tuple[bool | Non
     return True, seconds - asleep_s
 
 
-def describe(call: RawCall, memory: Memory, descriptors: Descriptors, wchan: str, asleep_s: float) -> SystemCall:
+def _with_subject(call: RawCall, memory: Memory, descriptors: Descriptors, wchan: str) -> SystemCall:
+    """Return the call with the files or the child that it waits on."""
     name, arguments = call.name, call.arguments
-    found = SystemCall(name, writing=name in _WRITES)
+    if name in _ON_A_DESCRIPTOR and (file := descriptors.describe(_signed(arguments[0]))):
+        is_fifo = file.kind == "file" and "pipe" in wchan
+        return SystemCall(name, files=(replace(file, kind="fifo") if is_fifo else file,), writing=name in _WRITES)
+    if name in _ON_A_PATH | _ON_A_RELATIVE_PATH:
+        is_relative = name in _ON_A_RELATIVE_PATH
+        path = memory.text(arguments[1 if is_relative else 0], 1024)
+        base = descriptors.describe(_signed(arguments[0])) if is_relative else None
+        if base and not path.startswith("/"):
+            path = f"{base.path}/{path}"
+        return SystemCall(name, files=(descriptors.at_path(path),) if path else ())
+    if "poll" in name or "select" in name:
+        fds, writing = _watched(call, memory, descriptors)
+        files = filter(None, map(descriptors.describe, fds[:_MOST_WATCHED]))
+        return SystemCall(name, files=tuple(files), writing=writing)
+    if name == "wait4" or (name == "waitid" and arguments[0] == os.P_PID):
+        child = _signed(arguments[1 if name == "waitid" else 0])
+        return SystemCall(name, child=child if child > 0 else None)
+    return SystemCall(name, writing=name in _WRITES)
+
+
+def describe(call: RawCall, memory: Memory, descriptors: Descriptors, wchan: str, asleep_s: float) -> SystemCall:
+    described = SystemCall(call.name, writing=call.name in _WRITES)
     with contextlib.suppress(Unreadable):
-        if name in _ON_A_DESCRIPTOR and (file := descriptors.describe(_signed(arguments[0]))):
-            found = replace(
-                found, files=(replace(file, kind="fifo") if file.kind == "file" and "pipe" in wchan else file,)
-            )
-        elif name in _ON_A_PATH | _ON_A_RELATIVE_PATH:
-            path = memory.text(arguments[name in _ON_A_RELATIVE_PATH], 1024)
-            base = descriptors.describe(_signed(arguments[0])) if name in _ON_A_RELATIVE_PATH else None
-            if base and not path.startswith("/"):
-                path = f"{base.path}/{path}"
-            found = replace(found, files=(descriptors.at_path(path),) if path else ())
-        elif "poll" in name or "select" in name:
-            fds, writing = _watched(call, memory, descriptors)
-            found = replace(
-                found, files=tuple(filter(None, map(descriptors.describe, fds[:_MOST_WATCHED]))), writing=writing
-            )
-        elif name == "wait4" or (name == "waitid" and arguments[0] == 1):
-            child = _signed(arguments[name == "waitid"])
-            found = replace(found, child=child if child > 0 else None)
+        described = _with_subject(call, memory, descriptors, wchan)
         timed, expires_s = _timeout(call, memory, asleep_s)
-        found = replace(found, timed=timed, expires_s=None if expires_s is None else round(max(0, expires_s), 3))
-    return found
+        return replace(described, timed=timed, expires_s=None if expires_s is None else round(max(0, expires_s), 3))
+    return described

@@ -16,7 +16,7 @@ from hangdoctor.system import procfs
 
 @dataclass
 class ThreadReading:
-    """A sample with its stacks, before these are replaced by their numbers in the snapshot's table."""
+    """A sample with its stacks, before the stacks are replaced by their numbers in the snapshot's table."""
 
     tid: int
     os_name: str
@@ -32,19 +32,19 @@ class ThreadReading:
 
 
 def scheduler_counts(pid: int, tid: int) -> tuple[float, float, int] | None:
-    """Seconds on a CPU, seconds queued for one, and how often it ran. If none has changed, it has not run."""
+    """Return the seconds on a CPU, the seconds queued, and the number of runs. They change only if the thread runs."""
     words = procfs.read(f"/proc/{pid}/task/{tid}/schedstat").split()
     return (int(words[0]) / 1e9, int(words[1]) / 1e9, int(words[2])) if len(words) == 3 and words[2] != "0" else None
 
 
 def _last_ran(path: str) -> float | None:
-    _, found, rest = procfs.read(path).partition("se.exec_start")
-    return float(rest.split()[1]) / 1000 if found else None
+    _, label, rest = procfs.read(path).partition("se.exec_start")
+    return float(rest.split()[1]) / 1000 if label else None
 
 
 @functools.lru_cache(maxsize=1024)
 def _clock_offset(processor: int, _period: int) -> float | None:
-    """The scheduler keeps a clock for each CPU, less stolen time. Only a task on that CPU can read it."""
+    """Return how far a CPU's scheduler clock, which omits stolen time, lags. Only a task on that CPU can read it."""
     allowed = os.sched_getaffinity(0)
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, {processor})
@@ -58,7 +58,7 @@ def _clock_offset(processor: int, _period: int) -> float | None:
 
 
 def _asleep_s(pid: int, stat: procfs.Stat) -> float | None:
-    """How long ago the thread last ran. The scheduler records it, so one reading is enough."""
+    """Return how long ago the thread last ran. The scheduler records that, so one reading is enough."""
     last = _last_ran(f"/proc/{pid}/task/{stat.pid}/sched")
     offset = _clock_offset(stat.processor, int(time.monotonic() / 10)) if last else None
     if not last or offset is None:
@@ -107,5 +107,5 @@ def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) ->
 
 @functools.lru_cache(maxsize=256)
 def shared(stack: Stack) -> Stack:
-    """One object for equal stacks, which is then sent and kept once for a thousand threads."""
+    """Return one object for all equal stacks, so that it is sent and kept once for a thousand threads."""
     return stack

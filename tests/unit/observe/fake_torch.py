@@ -41,7 +41,7 @@ class Heap:
         self.string_size = string_size
 
     def write(self, address, *values):
-        data = b"".join(each if isinstance(each, bytes) else struct.pack("<q", each) for each in values)
+        data = b"".join(value if isinstance(value, bytes) else struct.pack("<q", value) for value in values)
         self.bytes[address - self.start : address - self.start + len(data)] = data
         return len(data)
 
@@ -128,7 +128,7 @@ class Rank:
         self.world._default_pg = None
 
     def call(self, group, operation="all_reduce", finished=True, watched=True, name=None):
-        """Returns the address of its entry."""
+        """Return the address of the call's entry."""
         heap, at = self.heap, self.at
         self.numbers[group] += 1
         number = self.numbers[group]
@@ -156,7 +156,9 @@ class Rank:
         end = self.ring + min(self.total, self.capacity) * at["size"]
         following = self.total % self.capacity if "epoch" in at or self.total > self.capacity else 0
         heap.write(self.ring_at, self.ring, end, end, self.capacity, following, self.total)
-        heap.map(self.statuses_at, [each for each in enumerate(self.statuses) if self.numbers[each[0]]])
+        heap.map(
+            self.statuses_at, [(group, status) for group, status in enumerate(self.statuses) if self.numbers[group]]
+        )
         return entry
 
     def read(self, **options):
@@ -165,6 +167,6 @@ class Rank:
         return self.records.read(objects, maps, self.groups.read(objects()), **options)
 
     def forget(self):
-        """As if another probe were to read it."""
+        """Forget what was read, as if another probe were to read the rank."""
         self.groups = Groups(Tables(id(self.names), id(self.ranks), id(self.world)))
         self.records = RankRecords(os.getpid())

@@ -23,11 +23,11 @@ def calls(reading):
 
 
 def numbers(reading):
-    return [(each.group, each.sequence, each.finished) for each in reading.record.entries]
+    return [(entry.group, entry.sequence, entry.finished) for entry in reading.record.entries]
 
 
 def stuck_rank(*arguments):
-    """Its ring has wrapped, and a call is pending in the second of its groups."""
+    """Return a rank whose ring has wrapped, with a call pending in its second group."""
     rank = Rank(*arguments)
     world, pair = rank.new_group("0", [0, 1, 2, 3]), rank.new_group("1", [1, 3])
     for _ in range(20):
@@ -38,7 +38,7 @@ def stuck_rank(*arguments):
 
 
 def test_the_sizes_of_entries_tell_the_layouts_apart():
-    sizes = {each: entry_layout(*each)["size"] for each in LAYOUTS}
+    sizes = {layout: entry_layout(*layout)["size"] for layout in LAYOUTS}
     assert len(set(sizes.values())) == 8 and (sizes[32, True, True], sizes[8, False, False]) == (512, 392)
 
 
@@ -51,7 +51,7 @@ def test_each_layout_with_a_ring_that_has_wrapped_is_full_or_has_room(backend, c
     last = reading.record.entries[-1]
     assert (last.backend, last.sizes, last.dtypes, last.elements) == (backend, "[2, 2]", "BFloat16", (4, 3))
     assert last.stack[0][:2] == ("call", Rank.call.__code__.co_filename)
-    assert [(each.description, each.members, each.enqueued) for each in reading.record.process_groups] == [
+    assert [(group.description, group.members, group.enqueued) for group in reading.record.process_groups] == [
         ("about 0", ((0, 4, 1),), None if backend == "nccl2" else 20),
         ("about 1", ((1, 4, 2),), None if backend == "nccl2" else 2),
     ]
@@ -80,8 +80,8 @@ def test_each_total_changes_with_its_own_kind_of_event():
     queued = rank.read()
     rank.heap.write(entry + rank.at["completed"], 1)
     completed = rank.read()
-    assert [each[1:3] for each in (before, queued, completed)] == [(22, 21), (23, 21), (23, 22)]
-    assert [numbers(each)[-1] for each in (queued, completed)] == [("0", 21, False), ("0", 21, True)]
+    assert [reading[1:3] for reading in (before, queued, completed)] == [(22, 21), (23, 21), (23, 22)]
+    assert [numbers(reading)[-1] for reading in (queued, completed)] == [("0", 21, False), ("0", 21, True)]
 
 
 def test_a_ring_that_has_lost_the_oldest_pending_call():

@@ -43,7 +43,7 @@ def reasons(*dumps, job=(), memory=(), requested=()):
     job = list(job) or [rank(0), rank(1)]
     stacks = ((Frame("<module>", "/job/train.py", 20),),)
     snapshot = Snapshot(started_at=NOW, stacks=stacks, flight_records=memory)
-    maps = {each.pid: Maps("7000-a000 rw-p 00000000 00:00 0\n") for each in job}
+    maps = {member.pid: Maps("7000-a000 rw-p 00000000 00:00 0\n") for member in job}
     found = passed_over(list(dumps), members_of(snapshot, job), maps, NOW, requested)
     return {int(source.rpartition("_")[2]): why for source, why in found.items()}
 

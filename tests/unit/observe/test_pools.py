@@ -22,7 +22,7 @@ OF_A_WORKER = ["raylet.out", f"python-core-worker-{ID}_7.log", f"worker-{ID}-020
     ],
 )
 def test_a_process_is_placed_by_its_command_and_its_logs(command, logs, part, job):
-    assert place_of(command.split(), [LOGS + each for each in logs]) == (PoolMember("ray", part, job), LOGS)
+    assert place_of(command.split(), [LOGS + log for log in logs]) == (PoolMember("ray", part, job), LOGS)
 
 
 def test_reading_a_clusters_log_makes_no_member():
@@ -46,4 +46,4 @@ CLUSTER = [
     [(2, [5, 6, 7]), (3, [5, 6, 7]), (4, [5, 6, 7]), (6, [3, 4]), (7, [3, 4]), (1, []), (8, [])],
 )
 def test_other_jobs_are_outsiders(target, outsiders):
-    assert [each.pid for each in without_other_jobs(CLUSTER, [target]) if not each.in_job] == outsiders
+    assert [process.pid for process in without_other_jobs(CLUSTER, [target]) if not process.in_job] == outsiders

@@ -17,6 +17,6 @@ TRIED = ("py-spy", "ptrace", "Python stacks", "memory", "native stacks", "NVML")
 )
 def test_a_trial_that_never_began(gap, monkeypatch):
     monkeypatch.setattr(preflight.pyspy, "find_py_spy", lambda: "/bin/py-spy")
-    found = {each.name: each for each in preflight.checks_of(Snapshot(driver=Driver(), gaps=(gap,)))}
-    assert not any(found[name].passed or found[name].remedy for name in TRIED)
-    assert gap.why in found["py-spy"].detail and "None" not in found["NVML"].detail
+    checks = {check.name: check for check in preflight.checks_of(Snapshot(driver=Driver(), gaps=(gap,)))}
+    assert not any(checks[name].passed or checks[name].remedy for name in TRIED)
+    assert gap.why in checks["py-spy"].detail and "None" not in checks["NVML"].detail

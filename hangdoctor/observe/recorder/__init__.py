@@ -1,0 +1,217 @@
+"""Watches a job on this host for a window, and returns the snapshot."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from hangdoctor.errors import TargetError
+from hangdoctor.model import Checkpoint, Gap, Process, Snapshot, StackTable
+from hangdoctor.observe import context, notebooks, programs
+from hangdoctor.observe.files import checkpoints, logs
+from hangdoctor.observe.gpu import kernel_log
+from hangdoctor.observe.gpu.watcher import GpuWatcher
+from hangdoctor.observe.infiniband import PortWatcher, open_devices
+from hangdoctor.observe.job.scheduler_members import without_other_jobs
+from hangdoctor.observe.linux.permissions import ptrace_remedy
+from hangdoctor.observe.other_ends import wanted_ends
+from hangdoctor.observe.probe.messages import ADD_PAUSE, Reading
+from hangdoctor.observe.recorder.options import Options
+from hangdoctor.observe.recorder.sampler import Sampler
+from hangdoctor.observe.workers import Worker, unkillable_probes
+from hangdoctor.redact.secrets import snapshot_without
+from hangdoctor.system import procfs
+
+__all__ = ["STEP_LIMIT_S", "Options", "probe_worker", "record", "resolve_targets"]
+
+STEP_LIMIT_S = 4.0
+_ROUNDING_S = 0.002
+
+
+def probe_worker(limit_s: float = STEP_LIMIT_S, deadline: float = float("inf")) -> Worker:
+    return Worker(programs.READER, limit_s, deadline)
+
+
+def resolve_targets(pids: Sequence[int]) -> list[int]:
+    targets = []
+    for pid in pids:
+        if (process := procfs.process_of(pid)) is None:
+            raise TargetError(
+                f"There is no process {pid}.",
+                "If nvidia-smi lists it, it has ended or belongs to another container: try `hangdoctor scan`.",
+            )
+        targets.append(process)
+    return list(dict.fromkeys(targets))
+
+
+def _is_denial(gap: Gap) -> bool:
+    return gap.kind == "denied" and gap.pid is not None
+
+
+def _with_peers(sampled: list[Process], peers: dict[int | None, Process]) -> tuple[Process, ...]:
+    """Return the sampled processes, and the peers that were only named. A peer keeps the files it was found by."""
+    processes, unsampled = [], dict(peers)
+    for process in sampled:
+        unsampled.pop(process.pid, None)
+        lacks_files = process.pid in peers and not process.files
+        processes.append(replace(process, files=peers[process.pid].files) if lacks_files else process)
+    return *processes, *unsampled.values()
+
+
+def _abandoned_probes() -> Iterator[Gap]:
+    for pid, operation in unkillable_probes().items():
+        why = f"it is stuck in the kernel ({operation}), and ends when that does"
+        yield Gap("abandoned", f"hangdoctor's probe {pid}", why)
+
+
+class _Recorder:
+    """One window: the samples of the processes, and what is read beside and after the samples."""
+
+    def __init__(self, targets: list[int], options: Options, cleanup: contextlib.ExitStack) -> None:
+        self._targets, self._options, self._cleanup = targets, options, cleanup
+        self._began, self._started_at = time.monotonic(), time.time()
+        # Time is kept back for source lines and logs, and after that for the verdict and the bundle.
+        spare_s = options.limit_s - options.window_s
+        self._deadline = self._began + options.limit_s - min(2.0, spare_s / 4)
+        self._sampling_deadline = self._deadline - min(4.0, spare_s / 4)
+        self._limit_s = min(STEP_LIMIT_S, max(1.0, spare_s / 5))
+        self._sampler = Sampler(options, self._began, self._start_worker)
+        self._gpus: GpuWatcher | None = None
+        if options.whole_job:
+            self._gpus = cleanup.enter_context(contextlib.closing(GpuWatcher(self._limit_s, self._deadline)))
+        self._ports: PortWatcher | None = None
+        self._log_positions: dict[logs.LogFile, int | None] = {}
+
+    def _start_worker(self) -> Worker:
+        return self._cleanup.enter_context(contextlib.closing(probe_worker(self._limit_s, self._sampling_deadline)))
+
+    def sample_window(
+        self,
+        settled: Callable[[Snapshot], bool],
+        on_progress: Callable[[int, int], None],
+        meanwhile: Callable[[], object],
+    ) -> None:
+        self._sampler.find_job(self._targets)
+        times, first_at = self._options.sample_times(), time.monotonic()
+        for index, time_s in enumerate(times):
+            # On a large job a sample may outlast the time of the next. The last sample is always taken.
+            if 1 < index < len(times) - 1 and time.monotonic() > first_at + times[index + 1]:
+                continue
+            time.sleep(max(0, min(first_at + time_s, self._sampling_deadline - 0.5) - time.monotonic()))
+            if index and time.monotonic() > self._sampling_deadline:
+                break
+            self._sampler.sample(index, meanwhile)
+            if index == 0:
+                self._widen_after_first_sample()
+                first_at = self._first_read_at()
+            on_progress(index + 1, len(times))
+            everyone_gone = all(history.vanished for history in self._sampler.histories.values() if history.in_job)
+            may_end_early = 0 < index < min(3, len(times) - 1)
+            if everyone_gone or (may_end_early and settled(self._snapshot())):
+                break
+
+    def _first_readings(self) -> list[Reading]:
+        return [history.readings[0] for history in self._sampler.histories.values() if history.readings]
+
+    def _first_read_at(self) -> float:
+        """Return when the window began. The workers take a moment to start, in which nothing is seen."""
+        delay_s = min((reading.sample.at_s or 0 for reading in self._first_readings()), default=0)
+        return self._began + delay_s + _ROUNDING_S
+
+    def _widen_after_first_sample(self) -> None:
+        """Begin to watch what the job has open: its logs, its RDMA ports, and the other ends of what it waits on."""
+        readings = self._first_readings()
+        processes = [reading.process for reading in readings]
+        if self._options.window_s:
+            self._log_positions = {log: logs.write_position(log) for log in logs.log_files(processes)}
+        if self._options.whole_job and (verbs := open_devices(processes)):
+            watcher = PortWatcher(verbs, self._limit_s, self._deadline, self._began)
+            self._ports = self._cleanup.enter_context(contextlib.closing(watcher))
+        if self._options.whole_job and (wanted := wanted_ends(readings)):
+            self._sampler.add_outsiders(wanted)
+
+    def _snapshot(self) -> Snapshot:
+        """Return what the samples so far have shown."""
+        stacks, histories = StackTable(), self._sampler.histories.values()
+        processes = [history.process(stacks) for history in histories if history.readings]
+        records = [history.records for history in histories if history.records]
+        # Even an early or a partial snapshot must say what was denied, and why a record has no entries.
+        gaps = [self._with_remedy(gap) for gap in self._sampler.gaps if _is_denial(gap)]
+        gaps += [gap for record in records for gap in record.gaps]
+        host = procfs.decode(os.fsencode(socket.gethostname()))
+        return Snapshot(
+            host=host,
+            live=True,
+            started_at=self._started_at,
+            targets=tuple(self._targets),
+            processes=_with_peers(without_other_jobs(processes, self._targets), self._sampler.peers),
+            stacks=stacks.stacks(),
+            flight_records=tuple(record.flight_record for record in records if record.flight_record),
+            gaps=tuple(replace(gap, host=host) for gap in gaps),
+        )
+
+    def finish(self) -> Snapshot:
+        """Return the snapshot with its context, and without the secrets in the job's variables."""
+        workers = self._sampler.workers
+        for worker in workers:
+            worker.child.deadline = self._deadline
+        if self._gpus:
+            snapshot = self._whole_snapshot(self._gpus)
+        else:
+            snapshot = notebooks.with_cells(context.with_own_sources(self._snapshot(), workers[0]), workers[0])
+        readings = (reading for history in self._sampler.histories.values() for reading in history.readings)
+        return snapshot_without(snapshot, {variable for reading in readings for variable in reading.variables})
+
+    def _whole_snapshot(self, gpus: GpuWatcher) -> Snapshot:
+        sampler = self._sampler
+        gpus.stop()
+        if self._ports and self._options.window_s:
+            self._ports.stop()
+        if self._options.pause:
+            sampler.add_paused_stacks()
+        snapshot, context_gaps = context.complete(
+            self._snapshot(), sampler.workers, self._log_positions, sampler.py_spy, self._options.ask_nccl
+        )
+        snapshot = notebooks.with_cells(snapshot, sampler.workers[0])
+        driver, gpu_gaps = gpus.result()
+        ports, port_gaps = self._ports.result() if self._ports else ((), [])
+        checkpoint = self._last_checkpoint(snapshot)
+        gaps = [gap for gap in sampler.gaps if not _is_denial(gap)]
+        gaps += [*snapshot.gaps, *context_gaps, *gpu_gaps, *port_gaps, *_abandoned_probes()]
+        if driver.absent:
+            gaps = [gap for gap in gaps if gap.what != kernel_log.NAME]
+        gaps = [replace(self._with_remedy(gap), host=snapshot.host) for gap in gaps]
+        return replace(snapshot, driver=driver, ports=ports, checkpoint=checkpoint, gaps=tuple(gaps))
+
+    def _last_checkpoint(self, snapshot: Snapshot) -> Checkpoint | None:
+        """Return the job's newest checkpoint. The verdict does not rest on it, so a search that fails is no gap."""
+        search = checkpoints.search_for(context.living_job(snapshot))
+        if search is None or self._sampler.stalls[checkpoints.OPERATION]:
+            return None
+        return self._sampler.workers[0].call(checkpoints.find_newest, search).last()
+
+    def _with_remedy(self, gap: Gap) -> Gap:
+        if gap.pid and _is_denial(gap) and not gap.remedy:
+            return replace(gap, remedy=ptrace_remedy(procfs.owner(gap.pid)))
+        return replace(gap, remedy=None) if self._options.pause and gap.remedy == ADD_PAUSE else gap
+
+
+def record(
+    pids: Sequence[int],
+    options: Options,
+    settled: Callable[[Snapshot], bool] = lambda snapshot: False,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> Snapshot:
+    """Return a snapshot of the job. `settled` may end the window early. `meanwhile` is called as the workers read."""
+    targets = resolve_targets(pids)
+    with contextlib.ExitStack() as cleanup:
+        recorder = _Recorder(targets, options, cleanup)
+        recorder.sample_window(settled, on_progress, meanwhile)
+        snapshot = recorder.finish()
+    if not snapshot.processes and not snapshot.gaps:
+        raise TargetError(f"Process {targets[0]} ended before it could be read.", "There is nothing left to look at.")
+    return snapshot
