@@ -6,4 +6,4 @@ from hangdoctor.observe.arch import aarch64, x86_64
 from hangdoctor.observe.arch.processor import Processor
 
 PROCESSOR = {"x86_64": x86_64.PROCESSOR, "aarch64": aarch64.PROCESSOR}.get(os.uname().machine, Processor({}))
-"""This machine's. It holds for a process only if that one's ELF headers name it too: see native/foreign.py."""
+"""This machine's processor. It holds for a process only if its ELF headers agree: see native/foreign.py."""

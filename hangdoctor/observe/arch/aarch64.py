@@ -30,21 +30,21 @@ def _signed(value: int, bits: int) -> int:
 
 def _branches(code: bytes, address: int) -> Iterator[Branch]:
     for index, (word,) in enumerate(struct.iter_unpack("<I", code)):
-        at = address + 4 * index
+        place = address + 4 * index
         if word >> 26 in (_B, _BL):
-            yield Branch(at, word >> 26 == _BL, at + 4 * _signed(word, 26))
+            yield Branch(place, word >> 26 == _BL, place + 4 * _signed(word, 26))
         elif word & 0xFEFFF000 == 0xD63F0000:  # blr, and its forms that authenticate
-            yield Branch(at, True, None)
+            yield Branch(place, True, None)
 
 
 def _ends_in_a_call(code: bytes) -> bool:
-    return any(each.is_call for each in _branches(code, 0))
+    return any(branch.is_call for branch in _branches(code, 0))
 
 
 def _stub(code: bytes, address: int) -> Stub | None:
-    """An entry of the procedure linkage table, or a veneer for a call that is out of reach."""
+    """Return where an entry of the procedure linkage table leads, or a veneer for a call that is out of reach."""
     words = struct.unpack("<4I", code)
-    first, second, third = words[words[0] == _BTI_C :][:3]
+    first, second, third = words[1:] if words[0] == _BTI_C else words[:3]
     if first & ~_ADRP_IMMEDIATE != _ADRP_X16:
         return None
     pages = _signed(first >> 3 & ~3 | first >> 29 & 3, 21)

@@ -8,7 +8,7 @@ class Branch(NamedTuple):
     address: int
     is_call: bool
     target: int | None
-    """None if it goes where a register says."""
+    """None if the branch goes through a register."""
 
 
 class Stub(NamedTuple):
@@ -20,7 +20,7 @@ class Stub(NamedTuple):
 
 
 class LinkRegister(NamedTuple):
-    """Where a call leaves its return address in a register. /proc does not show that, so the code must be read."""
+    """How to read code whose calls leave the return address in a register, which /proc does not show."""
 
     branches: Callable[[bytes, int], Iterator[Branch]]
     """Given code and its address, the calls and the unconditional jumps."""
@@ -29,7 +29,7 @@ class LinkRegister(NamedTuple):
 
 
 class Unwinding(NamedTuple):
-    """For native stacks. Registers go by their DWARF numbers."""
+    """What native stacks need. Registers go by their DWARF numbers."""
 
     frame_pointer: int
     stack_pointer: int
@@ -41,11 +41,11 @@ class Unwinding(NamedTuple):
     perf_registers: dict[str, int]
     """perf's number for each field of `Registers`."""
     longest_call: int
-    """In bytes."""
+    """The size of the longest call instruction, in bytes."""
     ends_in_a_call: Callable[[bytes], bool]
     """Given the `longest_call` bytes of code before an address, whether that can be a return address."""
     address_mask: int = (1 << 64) - 1
-    """It takes the signature off a return address."""
+    """The bits of a return address that are not its signature."""
     link_register: LinkRegister | None = None
 
 
@@ -53,7 +53,7 @@ class Processor(NamedTuple):
     system_calls: dict[int, str]
     elf_machine: int | None = None
     glibc_tid_offset: int | None = None
-    """Of `tid` in glibc's struct pthread. Set it only where cpython/layouts.toml and cpython/locks.py also hold."""
+    """Where `tid` is in glibc's struct pthread. Set it only if cpython/layouts.toml and cpython/locks.py hold too."""
     glibc_mutex_size: int = 0
-    """Of pthread_mutex_t, and so of std::mutex."""
+    """The size of pthread_mutex_t, and so of std::mutex."""
     unwinding: Unwinding | None = None

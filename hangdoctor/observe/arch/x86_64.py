@@ -16,7 +16,7 @@ _SYSTEM_CALLS = {
 
 
 def _ends_in_a_call(code: bytes) -> bool:
-    """A direct call is E8 and four bytes. An indirect one is FF /2, and 2 to 7 bytes long."""
+    # A direct call is E8 and four bytes. An indirect call is FF /2, and 2 to 7 bytes long.
     return code[-5] == 0xE8 or any(code[-size] == 0xFF and code[1 - size] >> 3 & 7 == 2 for size in (2, 3, 4, 6, 7))
 
 

@@ -1,12 +1,13 @@
-"""C++ objects in another process: libstdc++'s containers, and the Itanium ABI's class names. All is bounded."""
+"""C++ objects in another process: libstdc++'s containers, and the Itanium ABI's class names. Every read is bounded."""
 
+import contextlib
 import struct
 from collections.abc import Iterator
 
 from hangdoctor.observe.memory.reader import Memory, Unreadable
 
 STRING_SIZES = NEW_STRING, OLD_STRING = 32, 8
-"""A std::string in the C++11 ABI, and in the one before it, which torch's wheels used up to 2.6."""
+"""The size of a std::string in the C++11 ABI, and in the one before it, which torch's wheels used up to 2.6."""
 MAP_SIZE = 48
 ADDRESS_LIMIT = 1 << 48
 """aarch64 uses all 48 bits, and x86-64 the lower half."""
@@ -23,7 +24,7 @@ def is_pointer(word: int) -> bool:
 
 
 def string(memory: Memory, address: int, size: int) -> str:
-    """It must be UTF-8. The new ABI keeps the length after the pointer; the old one, 24 bytes before the text."""
+    """Return a UTF-8 std::string. The new ABI keeps the length after the pointer; the old, 24 bytes before the text."""
     start = memory.word(address)
     length = memory.word(address + 8 if size == NEW_STRING else start - 24)
     if length > _MOST_CHARACTERS:
@@ -45,7 +46,7 @@ def vector(memory: Memory, address: int, width: int, most: int) -> bytes:
 
 
 def is_map(memory: Memory, address: int) -> bool:
-    """Whether a std::map is there: its root points back to its header, which points to itself if there is none."""
+    """Return whether a std::map is there: its root points back to its header, or an empty map's header to itself."""
     header = address + 8
     try:
         root, first, last, count = memory.words(header + 8, 4)
@@ -55,7 +56,7 @@ def is_map(memory: Memory, address: int) -> bool:
 
 
 def map_items(memory: Memory, address: int) -> Iterator[int]:
-    """Where each key of a std::map is. Its value follows."""
+    """Yield the address of each key of a std::map. The key's value follows it."""
     pending = [memory.word(address + 16)]
     for _ in range(2 * _MOST_NODES):
         if not pending:
@@ -67,27 +68,27 @@ def map_items(memory: Memory, address: int) -> Iterator[int]:
 
 
 def hash_maps(data: bytes) -> Iterator[int]:
-    """The offsets in `data` of what may be small std::unordered_maps, known by their default load factor."""
-    # One byte is searched for many times as fast as four.
-    at = data.find(_LOAD_FACTOR[-1], 35)
-    while at >= 0:
-        if at % 8 == 3 and data[at - 3 : at + 1] == _LOAD_FACTOR:
-            node, count = struct.unpack_from("<2Q", data, at - 19)
+    """Yield the offsets in `data` of what may be small std::unordered_maps, known by their default load factor."""
+    # A search for one byte is many times as fast as a search for four.
+    last_byte = data.find(_LOAD_FACTOR[-1], 35)
+    while last_byte >= 0:
+        if last_byte % 8 == 3 and data[last_byte - 3 : last_byte + 1] == _LOAD_FACTOR:
+            node, count = struct.unpack_from("<2Q", data, last_byte - 19)
             if is_pointer(node) and 0 < count <= _MOST_HASHED:
-                yield at - 35
-        at = data.find(_LOAD_FACTOR[-1], at + 1)
+                yield last_byte - 35
+        last_byte = data.find(_LOAD_FACTOR[-1], last_byte + 1)
 
 
 def hash_map_items(memory: Memory, address: int) -> list[int]:
-    """Where each key of a small std::unordered_map is. Its value follows."""
+    """Return the address of each key of a small std::unordered_map. The key's value follows it."""
     node, count = memory.words(address + 16, 2)
-    found = []
+    keys = []
     for _ in range(min(count, _MOST_HASHED)):
-        found.append(node + 8)
+        keys.append(node + 8)
         node = memory.word(node)
     if node:
         raise Unreadable(address)
-    return found
+    return keys
 
 
 class Classes:
@@ -97,7 +98,7 @@ class Classes:
         self._by_vtable: dict[int, list[str]] = {}
 
     def of(self, memory: Memory, address: int) -> list[str]:
-        """The mangled names of its class, that class's base, and so on. Empty for anything without a vtable."""
+        """Return the mangled names of an object's class, its base, and so on, or none if it has no vtable."""
         try:
             vtable = memory.word(address)
         except Unreadable:
@@ -109,13 +110,11 @@ class Classes:
 
 def _lineage(memory: Memory, vtable: int) -> list[str]:
     names: list[str] = []
-    try:
+    with contextlib.suppress(Unreadable):
         kind = memory.word(vtable - 8)
         while is_pointer(kind) and len(names) < _MOST_BASES:
             _, name, base, first_of_several = memory.words(kind, 4)
             names.append(memory.text(name, 128))
             # With several bases, flags and their number come first.
             kind = first_of_several if 0 < base >> 32 < 8 else base
-    except Unreadable:
-        pass
     return names

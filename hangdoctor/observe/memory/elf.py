@@ -58,7 +58,7 @@ def machine_of(memory: Memory, base: Mapping) -> Machine:
 
 
 def segments_of(memory: Memory, base: Mapping) -> tuple[int, list[Segment]]:
-    """How far the file was moved from the addresses that it was linked for, and its segments where they are now.
+    """Return how far the file was moved from the addresses that it was linked for, and its loaded segments.
 
     A library need not be linked for address 0: those of torch 2.9 for aarch64 begin at 0x400000.
     """
@@ -76,7 +76,7 @@ class Module:
         self.key = (base.device, base.inode)
         self.name = os.path.basename(base.path.removesuffix(" (deleted)"))
         self.bias, self._segments = segments_of(memory, base)
-        segments = {each.kind: each.start for each in self._segments}
+        segments = {segment.kind: segment.start for segment in self._segments}
         self.unwind_table = segments.get(_PT_GNU_EH_FRAME)
         self._dynamic: dict[int, int] = {}
         entries = memory.read_some(segments.get(_PT_DYNAMIC, 0), 16 * 256)
@@ -87,13 +87,11 @@ class Module:
             self._dynamic[tag] = value if value >= self.bias else value + self.bias
 
     def has_code_in(self, mapping: Mapping) -> bool:
-        return any(
-            each.is_code and each.start < mapping.end and mapping.start < each.start + each.size
-            for each in self._segments
-        )
+        code = (segment for segment in self._segments if segment.is_code)
+        return any(segment.start < mapping.end and mapping.start < segment.start + segment.size for segment in code)
 
     def _tables(self, memory: Memory) -> tuple[int, int, int, int]:
-        """The GNU hash table: number of buckets, first hashed symbol, and where the buckets and chains start."""
+        """Return the GNU hash table's number of buckets, its first symbol, and where its buckets and chains start."""
         if not {_DT_GNU_HASH, _DT_SYMTAB, _DT_STRTAB} <= self._dynamic.keys():
             raise Unreadable(self.bias)
         table = self._dynamic[_DT_GNU_HASH]
@@ -104,7 +102,7 @@ class Module:
         return count, first, buckets, buckets + 4 * count
 
     def symbol(self, memory: Memory, name: str) -> tuple[int, int] | None:
-        """The address and size of an exported symbol."""
+        """Return the address and size of an exported symbol."""
         count, first, buckets, chains = self._tables(memory)
         hashed = functools.reduce(lambda total, byte: (total * 33 + byte) & 0xFFFFFFFF, name.encode(), 5381)
         start = memory.integer(buckets + 4 * (hashed % count))
@@ -118,7 +116,7 @@ class Module:
         return None
 
     def name_at(self, memory: Memory, address: int) -> str | None:
-        """The exported function that starts exactly there. A nearer guess would name the wrong one."""
+        """Return the exported function that starts exactly there. The nearest symbol would often be the wrong one."""
         if self.key not in _symbol_tables:
             count, first, buckets, chains = self._tables(memory)
             last = max(memoryview(memory.read(buckets, 4 * count)).cast("I"))
@@ -127,14 +125,14 @@ class Module:
                     break
                 last += 1
             rows = memoryview(memory.read(self._dynamic[_DT_SYMTAB], _SYMBOL_SIZE * (last + 1))).cast("I")
-            _symbol_tables[self.key] = _Symbols(*(rows[at :: _SYMBOL_SIZE // 4].tobytes() for at in (2, 0)))
+            _symbol_tables[self.key] = _Symbols(*(rows[column :: _SYMBOL_SIZE // 4].tobytes() for column in (2, 0)))
         table, wanted = _symbol_tables[self.key], struct.pack("<I", address - self.bias & 0xFFFFFFFF)
-        found = table.addresses.find(wanted)
-        while found >= 0 and found % 4:
-            found = table.addresses.find(wanted, found + 1)
-        if found < 0:
+        offset = table.addresses.find(wanted)
+        while offset >= 0 and offset % 4:
+            offset = table.addresses.find(wanted, offset + 1)
+        if offset < 0:
             return None
-        name_at = int.from_bytes(table.names[found : found + 4], "little")
+        name_at = int.from_bytes(table.names[offset : offset + 4], "little")
         return _demangle(memory.text(self._dynamic[_DT_STRTAB] + name_at, 1024))
 
 

@@ -23,7 +23,7 @@ _MOST_BYTES = 32 << 20
 _MOST_CACHED_PAGES = 1024
 _IOV_MAX = 1024
 _REFUSED = (errno.EPERM, errno.EACCES, errno.ENOSYS)
-# For how long a map is believed where it allows a read, and where it does not: the job may have mapped more since.
+# How long a map is trusted where it allows a read, and where it forbids one: the job may have mapped more since.
 _ALLOWS_FOR_S, _FORBIDS_FOR_S = 0.5, 0.02
 _DEVICE = re.compile(r"/dev/|/sys/|/proc/|/dmabuf|anon_inode:|\[vvar|\[vsyscall")
 _PLAIN_MEMORY = re.compile(r"/dev/(shm/|zero\b|hugepages/)")
@@ -49,15 +49,15 @@ class Mapping(NamedTuple):
 
     @property
     def is_device(self) -> bool:
-        """By its name, since a stat can block. A driver's container has its nodes in a dev folder elsewhere."""
+        """Return whether the path is a device's; a stat could block. A driver's container has its own dev folder."""
         elsewhere = "s" in self.permissions and "/dev/" in self.path
         return bool(elsewhere or _DEVICE.match(self.path)) and not _PLAIN_MEMORY.match(self.path)
 
 
 class _MemoryFile:
-    """/proc/PID/mem, kept to what process_vm_readv would read.
+    """/proc/PID/mem, limited to what process_vm_readv would read.
 
-    Left alone it reads guard pages too, and hands a read of a device's mapping to the driver, where it can block.
+    By itself that file reads guard pages too, and hands a read of a device's mapping to the driver, where it can block.
     """
 
     def __init__(self, pid: int) -> None:
@@ -104,7 +104,7 @@ class Memory:
         self._refusal: str | None = None
 
     def _falls_back(self) -> bool:
-        """Whether /proc/PID/mem takes over from process_vm_readv, which has just failed."""
+        """Switch to /proc/PID/mem if process_vm_readv has just been refused, and return whether that file is in use."""
         if ctypes.get_errno() in _REFUSED:
             try:
                 self._file = _MemoryFile(self.pid)
@@ -129,31 +129,31 @@ class Memory:
         raise Unreadable(address)
 
     def read_joined(self, *pieces: tuple[int, int]) -> bytearray:
-        """Each piece is an address and a size. No copy is made, which for a megabyte would cost more than the read."""
-        size = sum(each for _, each in pieces)
-        if size > _MOST_BYTES or not all(PAGE <= address < 1 << 63 and each >= 0 for address, each in pieces):
+        """Return the pieces, each an address and a size, in one buffer. A copy would cost more than the read."""
+        total = sum(size for _, size in pieces)
+        if total > _MOST_BYTES or not all(PAGE <= address < 1 << 63 and size >= 0 for address, size in pieces):
             raise Unreadable(pieces[0][0])
-        buffer = bytearray(size)
-        if size and self._read_pieces(buffer, 0, array.array("Q", itertools.chain(*pieces))) != size:
+        buffer = bytearray(total)
+        if total and self._read_pieces(buffer, 0, array.array("Q", itertools.chain(*pieces))) != total:
             raise Unreadable(pieces[0][0])
         return buffer
 
     def _read_pieces(self, buffer: bytearray, offset: int, pieces: "array.array[int]") -> int:
-        """How many bytes were read. The kernel stops at the first piece that fails."""
+        """Return how many bytes were read. The kernel stops at the first piece that fails."""
         if self._file:
-            view, at = memoryview(buffer), offset
+            view, position = memoryview(buffer), offset
             for address, size in zip(pieces[::2], pieces[1::2], strict=True):
-                if not self._file.read_into(view[at : at + size], address):
+                if not self._file.read_into(view[position : position + size], address):
                     break
-                at += size
-            return at - offset
+                position += size
+            return position - offset
         local = _Vector(ctypes.addressof(ctypes.c_char.from_buffer(buffer, offset)), len(buffer) - offset)
         remote, count = ctypes.c_void_p(pieces.buffer_info()[0]), ctypes.c_ulong(len(pieces) // 2)
         read: int = LIBC.process_vm_readv(self.pid, local, _ONE, remote, count, _NO_FLAGS)
         return self._read_pieces(buffer, offset, pieces) if read < 0 and self._falls_back() else max(read, 0)
 
     def gather(self, addresses: Sequence[int], size: int) -> bytes:
-        """`size` bytes from each address, with one system call for a thousand. What is not mapped reads as zeros."""
+        """Return `size` bytes from each address, with one system call for a thousand. Unmapped bytes read as zeros."""
         if not 0 < size * len(addresses) <= _MOST_BYTES:
             return b""
         remote = array.array("Q", [size]) * (2 * len(addresses))
@@ -165,7 +165,7 @@ class Memory:
         return bytes(buffer)
 
     def refusal(self) -> str | None:
-        """Why the kernel lets nothing be read, in either way. It checks the right before the address."""
+        """Return why the kernel refuses both ways of reading, or None. It checks the right before the address."""
         self.gather([PAGE], 1)
         return self._refusal
 
@@ -173,7 +173,7 @@ class Memory:
         return not self.refusal() and self._file is not None
 
     def forget(self) -> None:
-        """Begins a new instant."""
+        """Drop the cached pages."""
         self._pages.clear()
 
     def _page(self, number: int) -> bytes:
@@ -192,7 +192,7 @@ class Memory:
         return data if len(data) == size else data + self._page(number + 1)[: size - len(data)]
 
     def read_some(self, address: int, size: int) -> bytes:
-        """Up to `size` bytes: as many as are mapped."""
+        """Return up to `size` bytes: as many as are mapped."""
         parts = []
         end = address + size
         try:
@@ -248,10 +248,10 @@ class Maps:
         for word in words:
             if word not in self._containing:
                 self._containing[word] = self._search(word)
-        return [each for word in words for each in self._containing[word]]
+        return [mapping for word in words for mapping in self._containing[word]]
 
     def _search(self, word: str) -> list[Mapping]:
-        """Most words are paths that the process has not mapped, which the list of its distinct paths shows sooner."""
+        # Most words are paths that the process has not mapped, which the list of its distinct paths shows sooner.
         if word.startswith("/") and word not in self._paths:
             return []
         return [_parse(line) for line in self._lines if word in line]
@@ -261,7 +261,7 @@ class Maps:
         return "\n".join({line[line.find("/") :] for line in self._lines})
 
     def base_of(self, mapping: Mapping) -> Mapping | None:
-        """The mapping that holds the start of the same file."""
+        """Return the mapping that holds the start of the same file."""
         wanted = f" 00000000 {mapping.device} {mapping.inode} "
         before = reversed(self._lines[: self._index(mapping.start) + 1])
         return next((_parse(line) for line in before if wanted in line), None)

@@ -17,7 +17,7 @@ class Place(NamedTuple):
     rule: FrameRule | None
 
 
-# Ranks load the same libraries.
+# Ranks load the same libraries, so places are shared between processes, by file and offset.
 _places: dict[tuple[tuple[str, int], int], Place] = {}
 
 
@@ -36,7 +36,7 @@ class Code:
         return self._modules[mapping.start]
 
     def _load(self, memory: Memory, mapping: Mapping) -> Module | None:
-        """With pages of 64 KiB, several segments of a small library each map the start of its file."""
+        """Return the mapping's module. With 64 KiB pages, several segments of a small library map its file's start."""
         base = self._maps.base_of(mapping) if mapping.inode else mapping
         with contextlib.suppress(Unreadable):
             while base:
@@ -61,7 +61,7 @@ class Code:
         return self._places[pc]
 
     def rule(self, memory: Memory, pc: int) -> FrameRule | None:
-        """Without the search for a name."""
+        """Return the frame rule at an address, without the search for a name that `place` makes."""
         with contextlib.suppress(Unreadable):
             if module := self._module(memory, pc):
                 return find_rule(memory, module.unwind_table or 0, pc, self._cpu)

@@ -1,4 +1,4 @@
-"""Tells a process that was built for another processor or word size. None of this machine's offsets hold for it."""
+"""Recognises a process that was built for another processor or word size, where this machine's offsets are wrong."""
 
 import contextlib
 
@@ -6,7 +6,7 @@ from hangdoctor.observe.arch import PROCESSOR
 from hangdoctor.observe.memory.elf import Machine, machine_of
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
 
-# Under an emulator such as qemu-user the executable is this machine's, and only these show what really runs.
+# Under an emulator such as qemu-user the executable is this machine's, and only these files show what really runs.
 _RUNTIMES = ("/libc.so", "/libc-2.", "/ld-musl-", "/libpython", "/bin/python")
 _NAMES = {3: "x86", 21: "POWER", 22: "IBM Z", 40: "Arm", 62: "x86", 183: "Arm", 243: "RISC-V"}
 
@@ -16,7 +16,7 @@ def is_native(machine: Machine) -> bool:
 
 
 def built_for(memory: Memory, maps: Maps, executable: str) -> str | None:
-    """The other processor, in words. None for this machine's, and where no header can be read."""
+    """Return the name of a process's processor, or None if it is this machine's or no header can be read."""
     for mapping in maps.containing(*filter(None, (executable, *_RUNTIMES))):
         with contextlib.suppress(Unreadable):
             if mapping.offset == 0 and not is_native(machine := machine_of(memory, mapping)):

@@ -1,8 +1,8 @@
-"""Does without the registers that /proc leaves out, on a processor whose calls put the return address in a register.
+"""Finds callers on a processor whose calls put the return address in a register, which /proc does not show.
 
 A function that calls no other never stores its return address, so its caller is nowhere on the stack. But the caller
 has stored its own, just above the frame pointer that it saved. A stack also holds such pairs from calls that have long
-returned, so one counts only if the machine code and the frame sizes bear it out.
+returned, so a pair counts only if the machine code and the frame sizes confirm it.
 """
 
 import struct
@@ -27,18 +27,20 @@ class CallerSearch:
         self._calls: dict[int, list[Branch]] = {}
 
     def caller_of(self, memory: Memory, leaf: int, sp: int) -> tuple[int, int] | None:
-        """Where the function that starts at `leaf` was called, and the base of the caller's frame, which ends at `sp`.
+        """Return where the function at `leaf` was called, and the base of the caller's frame, which ends at `sp`.
 
-        The call before a stored return address names the function that stored it. That must have a call to the leaf,
-        and a frame that reaches from `sp` to just that slot. If the frame has no fixed size and the call goes
-        through a pointer, no lower pair may lead to this one, for then it may have called something else.
+        The call before a stored return address names the function that stored the address. That function must call
+        the leaf, and its frame must reach from `sp` to exactly that slot. If the frame has no fixed size and the call
+        goes through a pointer, no lower pair may lead to this pair, for the function may then have called another.
         """
         led_to = set()
-        for slot, call in self._stored_calls(memory, sp):
+        for slot, stored_call in self._stored_calls(memory, sp):
             led_to.add(memory.word(slot - 8) + 8)
-            for function in sorted(self._reaches(memory, call.target)) if call.target else ():
+            if not stored_call.target:
+                continue
+            for function in sorted(self._reaches(memory, stored_call.target)):
                 calls = self._calls_in(memory, function)
-                # A frame is the same at each of its calls, so one rules most functions out before any is followed.
+                # A frame is the same at each of its calls, so the first call's rule excludes most functions at once.
                 rule = self._code.rule(memory, calls[0].address) if calls else None
                 if rule is None or self._cpu.return_address not in rule.saved:
                     continue
@@ -46,31 +48,34 @@ class CallerSearch:
                 if rule.base_register == self._cpu.stack_pointer:
                     fits = base == sp + rule.base_offset
                 else:
-                    fits = self._is_linked(memory, slot, call)
-                    calls = [each for each in calls if each.target or slot not in led_to]
-                if fits and (site := next((each for each in calls if self._may_reach(memory, each, leaf)), None)):
-                    return site.address, base
+                    fits = self._is_linked(memory, slot, stored_call)
+                    calls = [call for call in calls if call.target or slot not in led_to]
+                for call in calls:
+                    if fits and self._may_reach(memory, call, leaf):
+                        return call.address, base
         return None
 
     def is_unnamed_frame(self, memory: Memory, sp: int) -> bool:
-        """Whether a function that was called through a pointer has its pair at `sp`, which is where GCC puts it."""
+        """Return whether a function that was called through a pointer has its pair at `sp`, where GCC puts it."""
         slot, call = next(self._stored_calls(memory, sp), (0, None))
-        return call is not None and slot == sp + 8 and call.target is None and self._is_linked(memory, slot, call)
+        if call is None or slot != sp + 8:
+            return False
+        return call.target is None and self._is_linked(memory, slot, call)
 
     def return_slot(self, memory: Memory, function: int, sp: int) -> int | None:
-        """Where that function, whose frame has no fixed size, has stored its return address."""
+        """Return where a function whose frame has no fixed size has stored its return address."""
         for slot, call in self._stored_calls(memory, sp):
             if self._may_reach(memory, call, function) and self._is_linked(memory, slot, call):
                 return slot
         return None
 
     def _stored_calls(self, memory: Memory, sp: int) -> Iterator[tuple[int, Branch]]:
-        """Each slot that holds a return address, and the call that it follows."""
-        data, found = memory.read_some(sp, _SCAN_BYTES), 0
+        """Yield each slot that holds a return address, and the call that the address follows."""
+        data, count = memory.read_some(sp, _SCAN_BYTES), 0
         for index, (value,) in enumerate(struct.iter_unpack("<Q", data[: len(data) // 8 * 8])):
             if call := self._call_before(memory, value):
                 yield sp + 8 * index, call
-                if (found := found + 1) == _MOST_CANDIDATES:
+                if (count := count + 1) == _MOST_CANDIDATES:
                     return
 
     def _call_before(self, memory: Memory, value: int) -> Branch | None:
@@ -80,7 +85,7 @@ class CallerSearch:
         return next(self._link.branches(memory.read(address - size, size), address - size))
 
     def _is_linked(self, memory: Memory, slot: int, call: Branch) -> bool:
-        """Whether the frame pointer saved below `slot` leads to the pair of the function that made `call`."""
+        """Return whether the frame pointer saved below `slot` leads to the pair of the function that made `call`."""
         pointer, rule = memory.word(slot - 8), self._code.rule(memory, call.address)
         if rule is None or self._cpu.frame_pointer not in rule.saved or not slot < pointer < slot + (1 << 20):
             return False
@@ -93,7 +98,7 @@ class CallerSearch:
     def _calls_in(self, memory: Memory, function: int) -> list[Branch]:
         if function not in self._calls:
             branches = self._branches(memory, function, _MOST_FUNCTION_BYTES)
-            self._calls[function] = [each for each in branches if each.is_call]
+            self._calls[function] = [branch for branch in branches if branch.is_call]
         return self._calls[function]
 
     def _branches(self, memory: Memory, function: int, most_bytes: int) -> list[Branch]:
@@ -104,18 +109,18 @@ class CallerSearch:
         return list(self._link.branches(memory.read(function, size), function))
 
     def _reaches(self, memory: Memory, target: int, hops: int = _MOST_HOPS) -> frozenset[int]:
-        """The functions that may return in place of the one at `target`: through stubs, and calls that became jumps."""
+        """Return the functions that may return in place of the one at `target`, through stubs and tail calls."""
         if not hops:
             return frozenset({target})
         if (target, hops) not in self._reached:
             start = memory.read_some(target, self._link.stub_bytes).ljust(self._link.stub_bytes, b"\0")
             if stub := self._link.stub(start, target):
-                found = self._reaches(memory, memory.word(stub.address) if stub.is_slot else stub.address, hops - 1)
+                reached = self._reaches(memory, memory.word(stub.address) if stub.is_slot else stub.address, hops - 1)
             else:
-                jumps = (each for each in self._branches(memory, target, _MOST_WRAPPER_BYTES) if not each.is_call)
+                jumps = (jump for jump in self._branches(memory, target, _MOST_WRAPPER_BYTES) if not jump.is_call)
                 rule = self._code.rule(memory, target)
                 inside = range(target, target + (rule.function_size if rule else 0))
-                outside = {each.target for each in jumps if each.target and each.target not in inside}
-                found = frozenset({target}).union(*(self._reaches(memory, each, hops - 1) for each in outside))
-            self._reached[target, hops] = found
+                outside = {jump.target for jump in jumps if jump.target and jump.target not in inside}
+                reached = frozenset({target}).union(*(self._reaches(memory, callee, hops - 1) for callee in outside))
+            self._reached[target, hops] = reached
         return self._reached[target, hops]

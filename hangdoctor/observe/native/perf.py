@@ -14,26 +14,18 @@ _SOFTWARE, _CPU_CLOCK = 1, 0
 _USER_REGISTERS, _USER_STACK = 1 << 12, 1 << 13
 _USER_ONLY = 1 << 5 | 1 << 6
 _RECORD_SAMPLE, _ABI_64 = 9, 2
+_ATTRIBUTES_BYTES = 128
 _PERIOD_NS = 250_000
 _STACK_BYTES = 16384
 _WAIT_MS = 40
 
 
 def sample_registers(tid: int, cpu: Unwinding) -> Registers | None:
-    """None if the thread did not run in user space in time. Raises OSError where perf events are denied."""
-    attributes = struct.pack(
-        "<IIQQQQQI28xQI36x",
-        _SOFTWARE,
-        128,
-        _CPU_CLOCK,
-        _PERIOD_NS,
-        _USER_REGISTERS | _USER_STACK,
-        0,
-        _USER_ONLY,
-        1,
-        sum(1 << number for number in cpu.perf_registers.values()),
-        _STACK_BYTES,
-    )
+    """Return the registers, or None if the thread does not run in user space in time. Raise OSError if denied."""
+    # struct perf_event_attr, in two parts: the event, and then what each sample holds and after how many we wake.
+    attributes = struct.pack("<IIQQ", _SOFTWARE, _ATTRIBUTES_BYTES, _CPU_CLOCK, _PERIOD_NS)
+    registers = sum(1 << number for number in cpu.perf_registers.values())
+    attributes += struct.pack("<Q8xQI28xQI36x", _USER_REGISTERS | _USER_STACK, _USER_ONLY, 1, registers, _STACK_BYTES)
     arguments = map(ctypes.c_long, (tid, -1, -1, 0))
     event = LIBC.syscall(ctypes.c_long(cpu.perf_event_open), ctypes.create_string_buffer(attributes), *arguments)
     if event < 0:

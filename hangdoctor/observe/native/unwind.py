@@ -15,7 +15,7 @@ from hangdoctor.observe.native.link_register import CallerSearch
 
 _MOST_FRAMES = 200
 _SCAN_BYTES = 8192
-# What lies beyond is the Python stack, which py-spy gives.
+# Beyond this function lies the Python stack, which py-spy gives.
 _INTERPRETER = "_PyEval_EvalFrameDefault"
 
 
@@ -51,57 +51,59 @@ class Unwinder:
 
         cpu, search = self._cpu, self._search
         # A return address may lie just past its function; a sampled one is exact.
-        at, is_innermost = start._replace(pc=start.pc if start.stack else start.pc - 1), start.is_sp_exact
+        current, is_innermost = start._replace(pc=start.pc if start.stack else start.pc - 1), start.is_sp_exact
         base: int | None = None
-        while place := self._code.place(memory, at.pc):
+        while place := self._code.place(memory, current.pc):
             yield place.frame
             if (rule := place.rule) is None or cpu.return_address in rule.lost:
                 return
-            base = base or self._base(memory, rule, at)
-            bp = word(base + rule.saved[cpu.frame_pointer]) if cpu.frame_pointer in rule.saved else at.bp
+            base = base or self._base(memory, rule, current)
+            bp = word(base + rule.saved[cpu.frame_pointer]) if cpu.frame_pointer in rule.saved else current.bp
             if cpu.return_address in rule.saved:
                 # A frame may be empty: libffi 3.4.8 keeps the return address in its caller's.
-                if min(base, slot := base + rule.saved[cpu.return_address]) < at.sp:
+                slot = base + rule.saved[cpu.return_address]
+                if min(base, slot) < current.sp:
                     return
-                at, base = Registers(base, word(slot), bp), None
+                current, base = Registers(base, word(slot), bp), None
             elif not (search and is_innermost):
                 return
-            elif at.lr is not None:
-                at, base = Registers(base, at.lr, bp), None
-            elif caller := search.caller_of(memory, at.pc - rule.function_offset, base):
-                at, base = Registers(base, caller[0] + cpu.longest_call), caller[1]
+            elif current.lr is not None:
+                current, base = Registers(base, current.lr, bp), None
+            elif caller := search.caller_of(memory, current.pc - rule.function_offset, base):
+                call, callers_base = caller
+                current, base = Registers(base, call + cpu.longest_call), callers_base
             elif search.is_unnamed_frame(memory, base):
                 yield Frame(UNNAMED)
-                at, base = Registers(base + 16, word(base + 8), word(base), is_sp_exact=False), None
+                current, base = Registers(base + 16, word(base + 8), word(base), is_sp_exact=False), None
             else:
                 return
-            address, is_innermost = at.pc & cpu.address_mask, False
+            address, is_innermost = current.pc & cpu.address_mask, False
             if search and not self._code.follows_a_call(memory, address):
                 return
-            at = at._replace(pc=address - 1)
+            current = current._replace(pc=address - 1)
 
-    def _base(self, memory: Memory, rule: FrameRule, at: Registers) -> int:
+    def _base(self, memory: Memory, rule: FrameRule, current: Registers) -> int:
         cpu = self._cpu
-        if rule.base_register == cpu.stack_pointer and at.is_sp_exact:
-            return at.sp + rule.base_offset
-        if rule.base_register == cpu.frame_pointer and at.bp is not None:
-            return at.bp + rule.base_offset
+        if rule.base_register == cpu.stack_pointer and current.is_sp_exact:
+            return current.sp + rule.base_offset
+        if rule.base_register == cpu.frame_pointer and current.bp is not None:
+            return current.bp + rule.base_offset
         if self._search is None:
             if rule.base_register is None:
-                raise Unreadable(at.pc)
-            return self._guess_base(memory, at.sp)
+                raise Unreadable(current.pc)
+            return self._guess_base(memory, current.sp)
         # Arm's procedure call standard has the frame pointer point at its saved copy, with the return address next.
         saved = rule.saved.get(cpu.frame_pointer)
         if saved is None or rule.saved.get(cpu.return_address) != saved + 8:
-            raise Unreadable(at.pc)
-        if at.bp is not None:
-            return at.bp - saved
-        if (slot := self._search.return_slot(memory, at.pc - rule.function_offset, at.sp)) is None:
-            raise Unreadable(at.pc)
+            raise Unreadable(current.pc)
+        if current.bp is not None:
+            return current.bp - saved
+        if (slot := self._search.return_slot(memory, current.pc - rule.function_offset, current.sp)) is None:
+            raise Unreadable(current.pc)
         return slot - 8 - saved
 
     def _guess_base(self, memory: Memory, sp: int) -> int:
-        """/proc does not give the frame pointer, so the frame is taken to end at the first return address found."""
+        """Return the address after the first return address on the stack, since /proc gives no frame pointer."""
         data = memory.read_some(sp, _SCAN_BYTES)
         for index, (value,) in enumerate(struct.iter_unpack("<Q", data[: len(data) // 8 * 8])):
             if self._code.follows_a_call(memory, value):

@@ -12,7 +12,7 @@ BASE, STACK, SIZE = 0xFFFF_8000_0000, 0xFFFF_F000_0000, 0x10000
 SIGNATURE = 0x5A << 48
 NOP, BLR_X1 = 0xD503201F, 0xD63F0020
 # Where each part is in the library. Its code is in a segment of its own, one page of 64 KiB further on.
-_DYNAMIC, _HASH, _SYMBOLS, _NAMES, _TABLE, _RECORDS, _SLOTS, _CODE = (0x400 * at for at in range(1, 9))
+_DYNAMIC, _HASH, _SYMBOLS, _NAMES, _TABLE, _RECORDS, _SLOTS, _CODE = (0x400 * part for part in range(1, 9))
 _FUNCTION_BYTES = 64
 _PREPARES = 3
 """So many instructions come before a function's body."""
@@ -25,9 +25,9 @@ def header(machine=183, word_bytes=8, order="<", segments=0):
 
 
 def frame(size, pair_at=0, signs=False, grows=False):
-    """The rules of a frame with x29 and x30 at `pair_at`, which hold from the third instruction on."""
+    """Return the rules of a frame with x29 and x30 at `pair_at`, which hold from the third instruction on."""
     below = (size - pair_at) // 8
-    rules = b"\x41" + b"\x2d" * signs + bytes([0x41, 0x0E, size, 0x80 | 29, below, 0x80 | 30, below - 1])
+    rules = (b"\x41\x2d" if signs else b"\x41") + bytes([0x41, 0x0E, size, 0x80 | 29, below, 0x80 | 30, below - 1])
     # d8, whose number needs the long form.
     return rules + b"\x05\x48\x01" + (bytes([0x41, 0x0C, 29, size - pair_at]) if grows else b"")
 
@@ -48,7 +48,7 @@ class Process:
     def __init__(self, linked_for=0, **functions):
         """Each function is its frame's rules, and then lines of `bl NAME`, `b NAME`, `blr` or `stub NAME`."""
         self._file, self.stack = bytearray(SIZE), bytearray(SIZE)
-        self.starts = {name: BASE + SIZE + _CODE + _FUNCTION_BYTES * at for at, name in enumerate(functions)}
+        self.starts = {name: BASE + SIZE + _CODE + _FUNCTION_BYTES * index for index, name in enumerate(functions)}
         linked = {name: start - BASE + linked_for for name, start in self.starts.items()}
         segments = [
             (1, 4, 0, linked_for, _CODE),
@@ -56,20 +56,20 @@ class Process:
             (2, 4, _DYNAMIC, linked_for + _DYNAMIC, 64),
             (0x6474E550, 4, _TABLE, linked_for + _TABLE, 0x400),
         ]
-        rows = (struct.pack("<IIQQ8xQQ8x", *each, each[-1]) for each in segments)
+        rows = (struct.pack("<IIQQ8xQQ8x", *segment, segment[-1]) for segment in segments)
         self._put(0, header(segments=len(segments)), *rows)
         self._put(_DYNAMIC, struct.pack("<6Q", 5, BASE + _NAMES, 6, BASE + _SYMBOLS, 0x6FFFFEF5, BASE + _HASH))
         self._put(_HASH, struct.pack("<5I", 1, 1, 0, 0, 1), bytes(4 * len(functions) - 4), b"\1")
         self._put(_TABLE, b"\x01\x1b\x03\x3b", struct.pack("<4xI", len(functions)))
         # An instruction counts 4 bytes and a slot -8; the return address is in x30, and the base is sp.
         self._put(_RECORDS, struct.pack("<2I", 16, 0), b"\x01zR\0\x04\x78\x1e\x01\x1b\x0c\x1f\0")
-        for at, (name, (rules, *body)) in enumerate(functions.items()):
-            self._put(_NAMES + 32 * at, name.encode())
-            self._put(_SYMBOLS + 24 * (at + 1), struct.pack("<I2xHQ", 32 * at, 1, linked[name]))
-            record = _RECORDS + 64 * (at + 1)
-            self._put(_TABLE + 12 + 8 * at, struct.pack("<2i", self.starts[name] - BASE - _TABLE, record - _TABLE))
+        for index, (name, (rules, *body)) in enumerate(functions.items()):
+            self._put(_NAMES + 32 * index, name.encode())
+            self._put(_SYMBOLS + 24 * (index + 1), struct.pack("<I2xHQ", 32 * index, 1, linked[name]))
+            record = _RECORDS + 64 * (index + 1)
+            self._put(_TABLE + 12 + 8 * index, struct.pack("<2i", self.starts[name] - BASE - _TABLE, record - _TABLE))
             self._put(record, struct.pack("<2I4xIx", 60, record + 4 - _RECORDS, _FUNCTION_BYTES), rules)
-            self._assemble(self.starts[name], body, _SLOTS + 8 * at)
+            self._assemble(self.starts[name], body, _SLOTS + 8 * index)
         inode = next(_inodes)
         # With such pages both segments map the start of the file.
         self._maps = Maps(
@@ -96,14 +96,14 @@ class Process:
         self._put(start - BASE - SIZE, struct.pack(f"<{len(words)}I", *words))
 
     def after(self, name, line=0):
-        """The address that follows that line of the function's body."""
+        """Return the address that follows that line of the function's body."""
         return self.starts[name] + 4 * (_PREPARES + line + 1)
 
     def push(self, offset, pointer, return_address):
-        """A pair of x29 and x30. `pointer` is the offset of the caller's pair."""
+        """Store a pair of x29 and x30. `pointer` is the offset of the caller's pair."""
         struct.pack_into("<2Q", self.stack, offset, STACK + pointer, return_address)
 
     def unwind(self, name, sp=0, **registers):
         memory = Bytes({BASE: self._file, BASE + SIZE: self._file, STACK: self.stack})
         start = Registers(STACK + sp, self.after(name), **registers)
-        return [each.function for each in Unwinder(self._maps, CPU).unwind(memory, start)]
+        return [unwound.function for unwound in Unwinder(self._maps, CPU).unwind(memory, start)]

@@ -33,7 +33,7 @@ def process(inner, calls_inner="bl inner", pair_at=0, signature=0, **more):
 
 
 def leave_old_frames(made):
-    """As they are after outer has called old, and that older."""
+    """Leave the pairs that remain on the stack after outer has called old, and old has called older."""
     made.push(0, 16, made.after("old"))
     made.push(16, 64, made.after("outer", 1))
 
@@ -125,7 +125,7 @@ def test_a_spin_gives_only_the_frame_pointer():
 
 
 @pytest.mark.parametrize(
-    ("word", "found"),
+    ("word", "expected"),
     [
         (0x94000010, [Branch(0x1000, True, 0x1040)]),
         (0x97FFFFFF, [Branch(0x1000, True, 0xFFC)]),
@@ -138,12 +138,12 @@ def test_a_spin_gives_only_the_frame_pointer():
     ],
     ids=["bl", "bl back", "b", "blr", "blraa", "ret", "br", "svc"],
 )
-def test_branches(word, found):
-    assert list(CPU.link_register.branches(struct.pack("<I", word), 0x1000)) == found
+def test_branches(word, expected):
+    assert list(CPU.link_register.branches(struct.pack("<I", word), 0x1000)) == expected
 
 
 @pytest.mark.parametrize(
-    ("words", "found"),
+    ("words", "expected"),
     [
         ((0xF00000F0, 0xF9400611, 0x91002210, 0xD61F0220), Stub(0x20008, True)),
         ((0xD503245F, 0xF00000F0, 0xF9400611, 0x91002210), Stub(0x20008, True)),
@@ -152,8 +152,8 @@ def test_branches(word, found):
     ],
     ids=["linkage table", "with a landing pad", "veneer", "a function that loads a global"],
 )
-def test_stubs(words, found):
-    assert CPU.link_register.stub(struct.pack("<4I", *words), 0x1100) == found
+def test_stubs(words, expected):
+    assert CPU.link_register.stub(struct.pack("<4I", *words), 0x1100) == expected
 
 
 @pytest.mark.parametrize(

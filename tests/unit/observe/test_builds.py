@@ -17,7 +17,9 @@ class Build:
     machine = Machine(PROCESSOR.elf_machine)
 
     def __init__(self, number, exports):
-        self.number, self.exports = number, {"_PyRuntime", *exports, *["Py_Version"] * bool(number)}
+        self.number, self.exports = number, {"_PyRuntime", *exports}
+        if number:
+            self.exports.add("Py_Version")
 
     def symbol(self, memory, name):
         return (4096, 8) if name in self.exports else None
@@ -31,7 +33,7 @@ def layout_of(monkeypatch):
     def find(number, exports, libc):
         build, files = Build(number, exports), enumerate(("/usr/bin/python", libc), 1)
         monkeypatch.setattr(interpreter, "Module", lambda *_: build)
-        maps = Maps("".join(f"{at}000-{at}fff r--p 00000000 08:01 {at} {file}\n" for at, file in files))
+        maps = Maps("".join(f"{page}000-{page}fff r--p 00000000 08:01 {page} {file}\n" for page, file in files))
         return interpreter.layout_for(interpreter.find_runtime(build, maps, "/usr/bin/python"), maps)
 
     return find

@@ -26,10 +26,10 @@ X86, ARM = header(62), header(183)
         (aarch64, {"/bin/job": ARM, "/usr/bin/python3.11": X86}, "64-bit x86"),
     ],
 )
-def test_a_process_of_another_processor_is_told(monkeypatch, host, files, expected):
+def test_a_process_of_another_processor_is_recognised(monkeypatch, host, files, expected):
     monkeypatch.setattr(foreign, "PROCESSOR", host.PROCESSOR)
-    starts = {path: at << 16 for at, path in enumerate(files, 1)}
-    maps = Maps("".join(f"{at:x}-{at + 4096:x} r--p 00000000 00:01 7 {path}\n" for path, at in starts.items()))
+    starts = {path: index << 16 for index, path in enumerate(files, 1)}
+    maps = Maps("".join(f"{start:x}-{start + 4096:x} r--p 00000000 00:01 7 {path}\n" for path, start in starts.items()))
     memory = Bytes({starts[path]: data.ljust(4096, b"\0") for path, data in files.items()})
     assert foreign.built_for(memory, maps, "/bin/job") == expected
 

@@ -1,4 +1,4 @@
-"""Both ways of reading memory give the same, on this process's own."""
+"""Both ways of reading memory give the same bytes, tested on this process's own memory."""
 
 import ctypes
 import errno
@@ -36,7 +36,7 @@ def address_of(region):
 
 @pytest.fixture
 def pages():
-    """Four, in three mappings: writable, read-only, a guard, and writable."""
+    """Yield the address of four pages: writable, read-only, a guard, and writable."""
     with mmap.mmap(-1, 4 * SIZE) as region:
         region.write(b"".join(letter * SIZE for letter in (b"a", b"b", b"c", b"d")))
         start = address_of(region)
@@ -95,7 +95,7 @@ def test_a_device_is_not_entered(monkeypatch, tmp_path):
         ("rw-p", "", False),
     ],
 )
-def test_devices_are_told_by_name(permissions, path, is_device):
+def test_devices_are_recognised_by_name(permissions, path, is_device):
     assert Mapping(0, PAGE, permissions, 0, "00:05", 1, path).is_device == is_device
 
 

@@ -24,8 +24,8 @@ class Spinner:
 
     def read_fresh(self, address, size):
         stack = bytearray(size)
-        for at, value in next(self._copies).items():
-            struct.pack_into("<Q", stack, at, value)
+        for slot, value in next(self._copies).items():
+            struct.pack_into("<Q", stack, slot, value)
         return bytes(stack)
 
     def read(self, address, size):
@@ -37,15 +37,15 @@ def registers(*copies):
 
 
 def test_it_unwinds_from_the_outermost_slot_that_changes():
-    found = registers({OUTER: ONE_CALL, INNER: OTHER_CALL}, {OUTER: OTHER_CALL, INNER: ONE_CALL})
-    assert (found.sp, found.pc) == (STACK.start + OUTER + 8, OTHER_CALL - 1)
+    spin = registers({OUTER: ONE_CALL, INNER: OTHER_CALL}, {OUTER: OTHER_CALL, INNER: ONE_CALL})
+    assert (spin.sp, spin.pc) == (STACK.start + OUTER + 8, OTHER_CALL - 1)
 
 
 def test_on_aarch64_the_frame_pointer_lies_below_a_signed_slot():
-    spinner = Spinner(*({OUTER: each | 0x5A << 48, OUTER - 8: STACK.end - 32} for each in (ONE_CALL, OTHER_CALL)))
+    spinner = Spinner(*({OUTER: call | 0x5A << 48, OUTER - 8: STACK.end - 32} for call in (ONE_CALL, OTHER_CALL)))
     spinner.read = lambda address, size: b"\0\0\0\x94"
-    found = spins.spinning_registers(spinner, STACK, [LIBRARY], aarch64.PROCESSOR.unwinding)
-    assert (found.pc, found.bp, found.is_sp_exact) == (OTHER_CALL - 1, STACK.end - 32, False)
+    spin = spins.spinning_registers(spinner, STACK, [LIBRARY], aarch64.PROCESSOR.unwinding)
+    assert (spin.pc, spin.bp, spin.is_sp_exact) == (OTHER_CALL - 1, STACK.end - 32, False)
 
 
 @pytest.mark.parametrize(
@@ -54,4 +54,4 @@ def test_on_aarch64_the_frame_pointer_lies_below_a_signed_slot():
     ids=["left by an earlier call", "overwritten by other code", "a pointer to a function"],
 )
 def test_what_shows_no_spin(values):
-    assert registers(*({OUTER: each} for each in values)) is None
+    assert registers(*({OUTER: value} for value in values)) is None
