@@ -18,7 +18,7 @@ _MOST_KEYS = 20_000
 class Cell(NamedTuple):
     text: str
     number: int | None
-    """As in `In[3]`."""
+    """The 3 of `In[3]`."""
 
 
 def is_cell(file: str) -> bool:
@@ -28,47 +28,44 @@ def is_cell(file: str) -> bool:
 def _entries(objects: Objects, dictionary: int, wanted: Container[str] | None) -> dict[str, int]:
     keys, values = modules.columns(objects, dictionary)
     named = ((objects.text(key), value) for key, value in zip(keys[-_MOST_KEYS:], values[-_MOST_KEYS:], strict=True))
-    found = [(name, value) for name, value in named if is_cell(name) and (wanted is None or name in wanted)]
-    return dict(found[-_MOST_CELLS:])
-
-
-def _global(objects: Objects, loaded: int, module: str, name: str) -> int:
-    (found,) = modules.look_up(objects, loaded, module)
-    return modules.look_up(objects, modules.globals_of(objects, found), name)[0]
+    cells = [(name, value) for name, value in named if is_cell(name) and (wanted is None or name in wanted)]
+    return dict(cells[-_MOST_CELLS:])
 
 
 def _numbers(objects: Objects, loaded: int, wanted: Container[str]) -> dict[str, int]:
-    """Empty for a shell that keeps no such table."""
+    """Return each cell's number, or nothing for a shell that keeps no such table."""
     with contextlib.suppress(Unreadable, KeyError):
-        shell = objects.memory.word(_global(objects, loaded, "__main__", "get_ipython") + objects.header + 8)
+        get_ipython = modules.global_of(objects, loaded, "__main__", "get_ipython")
+        shell = objects.memory.word(get_ipython + objects.header + 8)
         if table := objects.follow(shell, "compile._filename_map"):
-            return {name: modules.integers(objects, [at])[0] for name, at in _entries(objects, table, wanted).items()}
+            entries = _entries(objects, table, wanted)
+            return {name: modules.integers(objects, [address])[0] for name, address in entries.items()}
     return {}
 
 
 def _text(objects: Objects, entry: int) -> str:
-    """An entry is (size, mtime, lines, name). A line that was too long to be read whole has lost its end."""
+    """Return the text of an entry: (size, mtime, lines, name). A line that is too long to read loses its end."""
     lines = objects.items(objects.items(entry)[2])
     return "".join(objects.text(line).rstrip("\n") + "\n" for line in lines)
 
 
 def _read_cells(pid: int, wanted: Container[str] | None) -> dict[str, Cell]:
-    """Empty for a process that is no kernel, or cannot be read."""
-    if not (found := modules.of_process(pid)):
+    """Return one process's cells, or nothing if it is no kernel or cannot be read."""
+    if not (process := modules.of_process(pid)):
         return {}
-    objects, loaded = found
+    objects, loaded = process
     with contextlib.suppress(Unreadable, OSError, KeyError, IndexError):
-        entries = _entries(objects, _global(objects, loaded, "linecache", "cache"), wanted)
+        entries = _entries(objects, modules.global_of(objects, loaded, "linecache", "cache"), wanted)
         numbers = _numbers(objects, loaded, entries) if entries else {}
         return {name: Cell(_text(objects, entry), numbers.get(name)) for name, entry in entries.items()}
     return {}
 
 
 def read_cells(pid: int, wanted: Container[str] | None = None) -> dict[str, Cell]:
-    """Its own, or those of the kernel that started it. Only processes of the same user are asked."""
+    """Return the cells of a process, or of the kernel that started it. Only the same user's processes are read."""
     user = procfs.fields(f"/proc/{pid}/status").get("Uid")
     while pid > 1 and procfs.fields(f"/proc/{pid}/status").get("Uid") == user and (stat := procfs.stat(pid)):
-        if found := _read_cells(pid, wanted):
-            return found
+        if cells := _read_cells(pid, wanted):
+            return cells
         pid = stat.parent
     return {}

@@ -2,32 +2,26 @@
 
 import math
 
-from hangdoctor.knowledge.paths import is_library
 from hangdoctor.observe.cpython import interpreter
-from hangdoctor.observe.cpython.interpreter import PythonFrame
-from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.interpreter import PythonFrame, c_method, variable
+from hangdoctor.observe.cpython.objects import POINTER_BITS, Objects
 
 # The opcode that calls __enter__, by minor version. From 3.14 that is an ordinary call, of four code units.
 _ENTERS = {8: 143, 9: 143, 10: 143, 11: 53, 12: 53, 13: 2}
 _CALL_UNITS = 4
-_MOST_NESTED_SLOTS = 32
+_MOST_SLOTS = 32
 _LOCKS = ("_thread.lock", "_thread.RLock")
 
 
-def _is_threadings(frame: PythonFrame, *functions: str) -> bool:
+def _is_in_threading(frame: PythonFrame, *functions: str) -> bool:
     return frame.function in functions and frame.file.endswith("/threading.py")
 
 
-def _variable(objects: Objects, frame: PythonFrame, name: str) -> int:
-    slot = interpreter.variable_slots(objects, frame).get(name)
-    return objects.memory.word(slot) & ~3 if slot else 0
-
-
 def has_timeout(objects: Objects, frame: PythonFrame) -> bool | None:
-    """Of a join, and of Condition.wait, in which queues, events, futures and semaphores wait."""
-    if not _is_threadings(frame, "wait", "join", "_wait_for_tstate_lock"):
+    """Return whether a join or Condition.wait has a timeout. Queues, events, futures and semaphores use the latter."""
+    if not _is_in_threading(frame, "wait", "join", "_wait_for_tstate_lock"):
         return None
-    timeout = _variable(objects, frame, "timeout")
+    timeout = variable(objects, frame, "timeout")
     if not (kind := objects.type_name(timeout)):
         return None
     return kind != "NoneType" and objects.number(timeout) != -1
@@ -35,34 +29,25 @@ def has_timeout(objects: Objects, frame: PythonFrame) -> bool | None:
 
 def given_timeout_s(objects: Objects, frames: list[PythonFrame]) -> float | None:
     """Return the `timeout` of the outermost library call below the job's own code that has one."""
-    own = [depth for depth, frame in enumerate(frames) if not is_library(frame.file)]
-    for frame in frames[own[-1] + 1 :] if own else ():
-        # selectors turns its own into milliseconds, and the system call shows that one.
-        if not frame.file.endswith("/selectors.py") and (timeout := _variable(objects, frame, "timeout")):
+    for frame in interpreter.library_calls(frames):
+        # selectors turns its timeout into milliseconds, which the system call shows.
+        if not frame.file.endswith("/selectors.py") and (timeout := variable(objects, frame, "timeout")):
             seconds = objects.number(timeout)
             return float(seconds) if seconds and 0 < seconds < math.inf else None
     return None
 
 
-def _method_of(objects: Objects, slot: int) -> tuple[str, int]:
-    """The name of a method that is written in C, and the object if it is bound to one."""
-    memory, kind, body = objects.memory, objects.type_name(slot), slot + objects.header
-    if kind in ("builtin_function_or_method", "builtin_method"):
-        return memory.text(memory.word(memory.word(body)), 16), memory.word(body + 8)
-    return memory.text(memory.word(memory.word(body + 24)), 16) if kind == "method_descriptor" else "", 0
-
-
 def _is_at_enter(objects: Objects, frame: PythonFrame, instruction: int) -> bool:
     if objects.minor < 11:
         # Before 3.11 the bytecode is an object of its own, whose pointer is followed by co_consts and co_names.
-        start = objects.memory.word(frame.code + objects.at["code_names"] - 16) + objects.at["bytes_data"]
+        start = objects.memory.word(frame.code + objects.layout["code_names"] - 16) + objects.layout["bytes_data"]
     else:
-        start = frame.code + objects.at["code_bytes"]
+        start = frame.code + objects.layout["code_bytes"]
     return objects.memory.read(start + 2 * instruction, 1)[0] == _ENTERS[objects.minor]
 
 
 def _depth_of_block_at(objects: Objects, frame: PythonFrame, instruction: int) -> int:
-    """The height of the value stack in a block that begins there, or 0."""
+    """Return the height of the value stack in a block that begins at the instruction, or 0."""
     begun = set()
     for first, _, handler, depth in interpreter.handlers(objects, frame.code):
         if first == instruction and handler not in begun:
@@ -72,10 +57,10 @@ def _depth_of_block_at(objects: Objects, frame: PythonFrame, instruction: int) -
 
 
 def _entering_before_3_11(objects: Objects, frame: PythonFrame) -> int:
-    """Its __exit__ is the first above those of the blocks that it is inside."""
+    """Return the lock that is being entered. Its __exit__ is the first above those of the enclosing blocks."""
     floor = interpreter.handler_depth(objects, frame)
-    slots = interpreter.stack_slots(objects, frame, floor + _MOST_NESTED_SLOTS)[floor:]
-    lock = next((found[1] for slot in slots if (found := _method_of(objects, slot))[0] == "__exit__"), 0)
+    methods = (c_method(objects, slot) for slot in interpreter.stack_slots(objects, frame, floor + _MOST_SLOTS)[floor:])
+    lock = next((owner for name, owner in methods if name == "__exit__"), 0)
     if objects.type_name(lock) not in _LOCKS:
         return 0
     # A thread can lose the GIL just after it has entered, and that slot is then stale. glibc counts the waiters.
@@ -83,15 +68,15 @@ def _entering_before_3_11(objects: Objects, frame: PythonFrame) -> int:
 
 
 def lock_being_entered(objects: Objects, frame: PythonFrame) -> int:
-    """The lock whose `with` the frame has begun and not got into, or 0. Such a wait has no timeout."""
-    if _is_threadings(frame, "__enter__"):
-        return objects.follow(_variable(objects, frame, "self"), "_lock") or 0
+    """Return the lock that the frame's `with` is waiting to enter, or 0. Such a wait has no timeout."""
+    if _is_in_threading(frame, "__enter__"):
+        return objects.follow(variable(objects, frame, "self"), "_lock") or 0
     instruction = interpreter.instruction_of(objects, frame)
     if objects.minor not in _ENTERS:
         if (depth := _depth_of_block_at(objects, frame, instruction + _CALL_UNITS)) < 2:
             return 0
-        leave, lock, enter = (each & ~3 for each in interpreter.stack_slots(objects, frame, depth + 1)[-3:])
-        names = _method_of(objects, leave)[0], _method_of(objects, enter)[0]
+        leave, lock, enter = (slot & POINTER_BITS for slot in interpreter.stack_slots(objects, frame, depth + 1)[-3:])
+        names = c_method(objects, leave)[0], c_method(objects, enter)[0]
         return lock if names == ("__exit__", "__enter__") else 0
     if not _is_at_enter(objects, frame, instruction):
         return 0
@@ -101,4 +86,4 @@ def lock_being_entered(objects: Objects, frame: PythonFrame) -> int:
         return 0
     # 3.11 has put the bound __exit__ in the object's place by now; later versions do that afterwards.
     top = interpreter.stack_slots(objects, frame, depth)[-1]
-    return _method_of(objects, top)[1] or top
+    return c_method(objects, top)[1] or top

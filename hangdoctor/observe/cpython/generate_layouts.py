@@ -8,11 +8,10 @@ lies after a pthread mutex or the like, whose size differs; where one does, this
 import re
 import subprocess
 import sys
-from typing import TypeVar
-
-T = TypeVar("T")
 
 COMPILERS = ("x86_64-linux-gnu-gcc", "aarch64-linux-gnu-gcc")
+_TYPE_FIELDS = ("name", "basicsize", "flags", "dict", "dictoffset", "iter", "iternext", "mro")
+_FUNCTION_FIELDS = ("code", "globals", "closure", "defaults", "dict")
 
 INCLUDES = """
 #define Py_BUILD_CORE
@@ -34,22 +33,18 @@ INCLUDES = """
 """
 
 
-def _by_version(minor: int, since: dict[int, T]) -> T:
+def _by_version(minor: int, since: dict[int, str]) -> str:
     return since[max(first for first in since if first <= minor)]
 
 
-def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
+def _fields(minor: int, free_threaded: bool) -> dict[str, tuple[str, str]]:
+    """Return the structure and the field for each name in the layout."""
     frame = "_PyInterpreterFrame" if minor >= 11 else "PyFrameObject"
+    top = _by_version(minor, {14: "stackpointer", 11: "stacktop", 10: "f_stackdepth", 8: "f_stacktop"})
+    state = _by_version(minor, {11: "gi_frame_state", 10: "f_state", 8: "gi_running"})
     fields = {
         "ob_type": ("PyObject", "ob_type"),
-        "tp_name": ("PyTypeObject", "tp_name"),
-        "tp_basicsize": ("PyTypeObject", "tp_basicsize"),
-        "tp_flags": ("PyTypeObject", "tp_flags"),
-        "tp_dict": ("PyTypeObject", "tp_dict"),
-        "tp_dictoffset": ("PyTypeObject", "tp_dictoffset"),
-        "tp_iter": ("PyTypeObject", "tp_iter"),
-        "tp_iternext": ("PyTypeObject", "tp_iternext"),
-        "tp_mro": ("PyTypeObject", "tp_mro"),
+        **{f"tp_{name}": ("PyTypeObject", f"tp_{name}") for name in _TYPE_FIELDS},
         "cached_keys": ("PyHeapTypeObject", "ht_cached_keys"),
         "dict_keys": ("PyDictObject", "ma_keys"),
         "dict_values": ("PyDictObject", "ma_values"),
@@ -57,11 +52,7 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
         "list_items": ("PyListObject", "ob_item"),
         "bytes_data": ("PyBytesObject", "ob_sval"),
         "text_state": ("PyASCIIObject", "state"),
-        "function_code": ("PyFunctionObject", "func_code"),
-        "function_globals": ("PyFunctionObject", "func_globals"),
-        "function_closure": ("PyFunctionObject", "func_closure"),
-        "function_defaults": ("PyFunctionObject", "func_defaults"),
-        "function_dict": ("PyFunctionObject", "func_dict"),
+        **{f"function_{name}": ("PyFunctionObject", f"func_{name}") for name in _FUNCTION_FIELDS},
         "member_definition": ("PyMemberDescrObject", "d_member"),
         "bytearray_data": ("PyByteArrayObject", "ob_start"),
         "set_mask": ("PySetObject", "mask"),
@@ -72,7 +63,7 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
         "threads": ("PyInterpreterState", "threads.head" if minor >= 11 else "tstate_head"),
         "thread_next": ("PyThreadState", "next"),
         "thread_ident": ("PyThreadState", "thread_id"),
-        "thread_frame": ("PyThreadState", "current_frame" if minor >= 13 else "cframe" if minor >= 11 else "frame"),
+        "thread_frame": ("PyThreadState", _by_version(minor, {13: "current_frame", 11: "cframe", 8: "frame"})),
         "frame_back": (frame, "previous" if minor >= 11 else "f_back"),
         "frame_code": (frame, "f_executable" if minor >= 13 else "f_code"),
         "frame_globals": (frame, "f_globals"),
@@ -85,13 +76,8 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
         "code_variables": ("PyCodeObject", "co_localsplusnames" if minor >= 11 else "co_varnames"),
         "code_lines": ("PyCodeObject", "co_linetable" if minor >= 10 else "co_lnotab"),
         "code_first_line": ("PyCodeObject", "co_firstlineno"),
-        "frame_top": (
-            frame,
-            _by_version(minor, {14: "stackpointer", 11: "stacktop", 10: "f_stackdepth", 8: "f_stacktop"}),
-        ),
-        "generator_state": _by_version(
-            minor, {11: ("PyGenObject", "gi_frame_state"), 10: (frame, "f_state"), 8: ("PyGenObject", "gi_running")}
-        ),
+        "frame_top": (frame, top),
+        "generator_state": (frame if minor == 10 else "PyGenObject", state),
         "generator_frame": ("PyGenObject", "gi_iframe" if minor >= 11 else "gi_frame"),
     }
     if minor >= 11:
@@ -128,21 +114,25 @@ def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
         }
     if free_threaded and minor >= 14:
         fields |= {"frame_copy_index": (frame, "tlbc_index"), "code_copies": ("PyCodeObject", "co_tlbc")}
+    return fields
+
+
+def expressions(minor: int, free_threaded: bool) -> dict[str, str]:
     sizes = {"header": "PyObject", "ascii_header": "PyASCIIObject", "compact_header": "PyCompactUnicodeObject"}
     return (
         {name: f"sizeof({kind})" for name, kind in sizes.items()}
-        | {name: f"offsetof({kind}, {field})" for name, (kind, field) in fields.items()}
+        | {name: f"offsetof({kind}, {field})" for name, (kind, field) in _fields(minor, free_threaded).items()}
         | {"state_running": "(size_t)FRAME_EXECUTING" if minor >= 10 else "(size_t)1"}
     )
 
 
 def _evaluated(compiler: str, include: str, wanted: dict[str, str]) -> dict[str, int]:
-    """The constants are read from the assembly, so nothing has to run. A zero would be written in another way."""
+    """Return the values, read from the assembly so that nothing runs. 1 is added, as a zero is written differently."""
     source = INCLUDES + "".join(f"const size_t at_{name} = 1 + {value};\n" for name, value in wanted.items())
     folders = [f"-I{include}{below}" for below in ("", "/internal", "/internal/mimalloc")]
     assembly = subprocess.check_output([compiler, "-w", "-S", *folders, "-xc", "-", "-o-"], input=source, text=True)
-    found = dict(re.findall(r"^at_(\w+):\s+\.(?:quad|xword)\s+(\d+)", assembly, re.MULTILINE))
-    return {name: int(found[name]) - 1 for name in wanted}
+    constants = dict(re.findall(r"^at_(\w+):\s+\.(?:quad|xword)\s+(\d+)", assembly, re.MULTILINE))
+    return {name: int(constants[name]) - 1 for name in wanted}
 
 
 def layout(python: str) -> str:

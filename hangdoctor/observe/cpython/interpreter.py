@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.knowledge import toml
-from hangdoctor.observe.cpython.objects import Layout, Objects
+from hangdoctor.knowledge.paths import is_library
+from hangdoctor.observe.cpython.objects import C_METHODS, POINTER_BITS, Layout, Objects
 from hangdoctor.observe.memory.elf import Module
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
 from hangdoctor.observe.native import foreign, glibc
@@ -21,6 +22,8 @@ _MOST_TABLE_BYTES = 1 << 18
 _MUSL = re.compile(r"/ld-musl-(x86_64|aarch64)\.so|/(x86_64|aarch64)-linux-musl/libc\.so")
 # From 3.11 a thread's state has its tid, and from 3.11.2 that is renewed after a fork.
 _KEEPS_TIDS = 0x030B0200
+# The bytes of a PyTryBlock, whose last field is the height of the value stack, and CO_MAXBLOCKS (before 3.11).
+_BLOCK_BYTES, _MOST_BLOCKS = 12, 20
 
 
 class Unsupported(Exception):
@@ -34,7 +37,7 @@ class Runtime(NamedTuple):
     module: Module
     free_threaded: bool
     number: int
-    """As sys.hexversion. 0 before 3.11."""
+    """sys.hexversion, or 0 before 3.11."""
 
     @property
     def minor(self) -> int:
@@ -68,7 +71,7 @@ def find_runtime(memory: Memory, maps: Maps, executable: str) -> Runtime | None:
 
 
 def _version(memory: Memory, module: Module, free_threaded: bool, number: int) -> str:
-    """The key of its layout. A plain debug build has the offsets of its release; the builds named here do not."""
+    """Return the key of a build's layout. A plain debug build has its release's offsets; those named here do not."""
     if number:
         # Structures change until the first release candidate.
         stage = {0xA: " alpha", 0xB: " beta"}.get(number >> 4 & 0xF, "")
@@ -86,7 +89,7 @@ def layout_for(runtime: Runtime, maps: Maps) -> Layout:
     if not foreign.is_native(runtime.module.machine):
         raise Unsupported("a CPython that runs under an emulator is not supported")
     if not glibc.is_known(maps):
-        if not any(_MUSL.search(each.path) for each in maps.containing("musl")):
+        if not any(_MUSL.search(mapping.path) for mapping in maps.containing("musl")):
             raise Unsupported("only glibc and musl on x86-64 and aarch64 are supported")
         if runtime.number < _KEEPS_TIDS:
             raise Unsupported("with musl, a CPython before 3.11.2 is not supported")
@@ -96,7 +99,7 @@ def layout_for(runtime: Runtime, maps: Maps) -> Layout:
 
 
 def thread_states(objects: Objects, runtime: Runtime) -> dict[int, int]:
-    """The address of each thread's PyThreadState, by its ident."""
+    """Return the address of each thread's PyThreadState, by the thread's ident."""
     threads: dict[int, int] = {}
     seen: set[int] = set()
     with contextlib.suppress(Unreadable):
@@ -110,94 +113,100 @@ def thread_states(objects: Objects, runtime: Runtime) -> dict[int, int]:
     return threads
 
 
+def innermost_frame(objects: Objects, state: int) -> int:
+    address = objects.field(state, "thread_frame")
+    return objects.field(address, "cframe_frame") if "cframe_frame" in objects.layout else address
+
+
 def frames_of_thread(objects: Objects, state: int) -> list[PythonFrame]:
-    """Outermost first."""
+    """Return a thread's frames, outermost first, or none if any cannot be read."""
+    frames = []
     try:
-        return _frames(objects, state)[::-1]
+        address = innermost_frame(objects, state)
+        for _ in range(_MOST_FRAMES):
+            if not address:
+                break
+            frame = frame_at(objects, address)
+            if frame and frame.file != "<shim>":
+                frames.append(frame)
+            address = objects.field(address, "frame_back")
     except Unreadable:
         return []
+    return frames[::-1]
 
 
-def _frames(objects: Objects, state: int) -> list[PythonFrame]:
-    address = objects.field(state, "thread_frame")
-    if "cframe_frame" in objects.at:
-        address = objects.field(address, "cframe_frame")
-    frames = []
-    for _ in range(_MOST_FRAMES):
-        if not address:
-            break
-        frame = frame_at(objects, address)
-        if frame and frame.file != "<shim>":
-            frames.append(frame)
-        address = objects.field(address, "frame_back")
-    return frames
+def library_calls(frames: list[PythonFrame]) -> list[PythonFrame]:
+    """Return the frames below the job's innermost own frame, or none if the job has no frame."""
+    own = [depth for depth, frame in enumerate(frames) if not is_library(frame.file)]
+    return frames[own[-1] + 1 :] if own else []
 
 
 def frame_at(objects: Objects, address: int) -> PythonFrame | None:
-    code = objects.field(address, "frame_code") & ~3
+    code = objects.field(address, "frame_code") & POINTER_BITS
     if objects.type_name(code) != "code":
         return None
-    file, function = (objects.text(objects.field(code, name)) for name in ("code_file", "code_name"))
-    return PythonFrame(address, code, file, function)
+    return PythonFrame(address, code, objects.text_field(code, "code_file"), objects.text_field(code, "code_name"))
 
 
 def stack_start(objects: Objects, frame: PythonFrame) -> int:
     if objects.minor < 11:
         return objects.field(frame.address, "frame_stack")
-    return (
-        frame.address + objects.at["frame_locals"] + 8 * objects.memory.integer(frame.code + objects.at["code_slots"])
-    )
+    return frame.address + objects.layout["frame_locals"] + 8 * objects.int_field(frame.code, "code_slots")
 
 
 def variables(objects: Objects, frame: PythonFrame) -> list[int]:
-    start = frame.address + objects.at["frame_locals"]
+    start = frame.address + objects.layout["frame_locals"]
     count = min((stack_start(objects, frame) - start) // 8, _MOST_SLOTS)
-    return [objects.unboxed(slot & ~3) for slot in objects.memory.words(start, count) if slot > 3]
+    return [objects.unboxed(slot & POINTER_BITS) for slot in objects.memory.words(start, count) if slot > 3]
 
 
 def variable_slots(objects: Objects, frame: PythonFrame) -> dict[str, int]:
-    """Where each variable is stored, those of a closure included."""
-    tables = (
-        objects.field(frame.code, name) for name in ("code_variables", "code_cells", "code_free") if name in objects.at
-    )
-    names = [objects.text(name) for table in tables for name in objects.items(table)][:_MOST_SLOTS]
-    return {name: frame.address + objects.at["frame_locals"] + 8 * at for at, name in enumerate(names)}
+    """Return where each variable is stored, a closure's variables included."""
+    tables = (table for table in ("code_variables", "code_cells", "code_free") if table in objects.layout)
+    names = [objects.text(name) for table in tables for name in objects.items(objects.field(frame.code, table))]
+    start = frame.address + objects.layout["frame_locals"]
+    return {name: start + 8 * index for index, name in enumerate(names[:_MOST_SLOTS])}
+
+
+def variable(objects: Objects, frame: PythonFrame, name: str) -> int:
+    """Return the object or the cell that a variable holds, or 0."""
+    slot = variable_slots(objects, frame).get(name)
+    return objects.reference(slot) if slot else 0
 
 
 def names_used(objects: Objects, code: int) -> set[str]:
-    """The globals and attributes that the code names."""
+    """Return the globals and attributes that the code names."""
     return {objects.text(name) for name in objects.items(objects.field(code, "code_names"))}
 
 
 def instruction_of(objects: Objects, frame: PythonFrame) -> int:
-    memory, at = objects.memory, objects.at
     if objects.minor < 11:
-        # Before 3.10 it is counted in bytes.
-        return memory.integer(frame.address + at["frame_instruction"]) // (2 if objects.minor < 10 else 1)
-    start = frame.code + at["code_bytes"]
-    if "code_copies" in at:
-        copy = memory.integer(frame.address + at["frame_copy_index"])
-        start = memory.word(objects.field(frame.code, "code_copies") + 8 + 8 * copy)
+        # Before 3.10 the position is counted in bytes.
+        return objects.int_field(frame.address, "frame_instruction") // (2 if objects.minor < 10 else 1)
+    start = frame.code + objects.layout["code_bytes"]
+    if "code_copies" in objects.layout:
+        copy = objects.int_field(frame.address, "frame_copy_index")
+        start = objects.memory.word(objects.field(frame.code, "code_copies") + 8 + 8 * copy)
     return (objects.field(frame.address, "frame_instruction") - start) // 2
 
 
 def table_of(objects: Objects, code: int, name: str) -> bytes:
     table = objects.field(code, name)
-    return objects.memory.read(table + objects.at["bytes_data"], min(objects.length(table), _MOST_TABLE_BYTES))
+    return objects.memory.read(table + objects.layout["bytes_data"], min(objects.length(table), _MOST_TABLE_BYTES))
 
 
 def handler_depth(objects: Objects, frame: PythonFrame) -> int:
-    """How many slots of the value stack are certainly live. Above them may lie the lock that is being waited for."""
-    memory, at = objects.memory, objects.at
+    """Return how many slots of the value stack are certainly live. An awaited lock may lie above those."""
     if objects.minor < 11:
-        blocks = memory.integer(frame.address + at["frame_block_count"])
-        return memory.integer(frame.address + at["frame_blocks"] + 12 * blocks - 4) if 0 < blocks <= 20 else 0
+        blocks = objects.int_field(frame.address, "frame_block_count")
+        end = frame.address + objects.layout["frame_blocks"] + _BLOCK_BYTES * blocks
+        return objects.memory.integer(end - 4) if 0 < blocks <= _MOST_BLOCKS else 0
     instruction, entries = instruction_of(objects, frame), handlers(objects, frame.code)
     return next((depth for first, length, _, depth in entries if first <= instruction < first + length), 0)
 
 
 def handlers(objects: Objects, code: int) -> list[tuple[int, int, int, int]]:
-    """From 3.11: each range's first instruction and length, its handler, and the height of the value stack there."""
+    """Return each range's first instruction and length, its handler, and the value stack's height there (from 3.11)."""
     return _parsed_handlers(table_of(objects, code, "code_handlers"))
 
 
@@ -213,22 +222,30 @@ def _parsed_handlers(table: bytes) -> list[tuple[int, int, int, int]]:
     return list(zip(numbers[::4], numbers[1::4], numbers[2::4], depths, strict=False))
 
 
+def c_method(objects: Objects, address: int) -> tuple[str, int]:
+    """Return the name of a method that is written in C, and the object that it is bound to, or 0."""
+    memory, kind, body = objects.memory, objects.type_name(address), address + objects.header
+    if kind in C_METHODS:
+        return memory.text(memory.word(memory.word(body)), 64), memory.word(body + 8)
+    return memory.text(memory.word(memory.word(body + 24)), 64) if kind == "method_descriptor" else "", 0
+
+
 def entered(objects: Objects, frame: PythonFrame, nesting: int = 3, exit_name: str = "__exit__") -> Iterator[int]:
-    """The objects whose `with` or `async with` blocks the frame is inside, looking into @contextmanager generators."""
-    memory, header = objects.memory, objects.header
+    """Yield the objects whose `with` or `async with` blocks the frame is inside, also within @contextmanager."""
     depth = min(handler_depth(objects, frame), _MOST_SLOTS)
-    slots = [slot & ~3 for slot in memory.words(stack_start(objects, frame), depth)]
+    slots = [slot & POINTER_BITS for slot in stack_slots(objects, frame, depth)]
     for slot, following in zip(slots, [*slots[1:], 0], strict=False):
         kind = objects.type_name(slot)
         # From 3.14 the stack holds the unbound __exit__, and then the object.
-        if kind in ("builtin_function_or_method", "builtin_method"):
-            name, target = memory.text(memory.word(memory.word(slot + header)), 16), memory.word(slot + header + 8)
+        if kind in C_METHODS:
+            name, target = c_method(objects, slot)
         elif kind == "method_descriptor":
-            name, target = memory.text(memory.word(memory.word(slot + header + 24)), 16), following
+            name, target = c_method(objects, slot)[0], following
         elif kind == "method":
-            name, target = function_name(objects, memory.word(slot + header)), memory.word(slot + header + 8)
+            function, target = objects.memory.words(slot + objects.header, 2)
+            name = _function_name(objects, function)
         elif kind == "function":
-            name, target = function_name(objects, slot), following
+            name, target = _function_name(objects, slot), following
         else:
             continue
         if name != exit_name:
@@ -240,17 +257,24 @@ def entered(objects: Objects, frame: PythonFrame, nesting: int = 3, exit_name: s
 
 
 def frame_of(objects: Objects, generator: int) -> PythonFrame | None:
-    embedded = generator + objects.at["generator_frame"]
+    embedded = generator + objects.layout["generator_frame"]
     address = embedded if objects.minor >= 11 else objects.memory.word(embedded)
     return frame_at(objects, address) if address else None
 
 
 def stack_slots(objects: Objects, frame: PythonFrame, count: int) -> tuple[int, ...]:
-    """The bottom of the value stack, where `for` keeps its iterators. Slots above the live ones hold stale pointers."""
+    """Return the bottom of the value stack, where `for` keeps its iterators. Slots above the live ones are stale."""
     return objects.memory.words(stack_start(objects, frame), count)
 
 
-def function_name(objects: Objects, function: int) -> str:
+def _function_name(objects: Objects, function: int) -> str:
     if objects.type_name(function) != "function":
         return ""
-    return objects.text(objects.field(objects.field(function, "function_code"), "code_name"))
+    return objects.text_field(objects.field(function, "function_code"), "code_name")
+
+
+def is_own_function(objects: Objects, address: int) -> bool:
+    """Return whether the object is a function in the job's own code."""
+    if objects.type_name(address) != "function":
+        return False
+    return not is_library(objects.text_field(objects.field(address, "function_code"), "code_file"))

@@ -1,4 +1,4 @@
-"""The line that a frame stands on, for where py-spy gives none. The formats are those of CPython's Objects/ notes."""
+"""The line that a frame is on, where py-spy gives none. The formats are those of CPython's notes in Objects/."""
 
 import functools
 import struct
@@ -9,7 +9,7 @@ from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.memory.reader import Unreadable
 
 _Spans = Iterator[tuple[int, int]]
-"""Each is a number of instructions, and by how much the line changes at their start."""
+"""A span is a number of instructions, and by how much the line changes at their start."""
 
 
 def _pairs(table: bytes) -> list[tuple[int, int]]:
@@ -17,7 +17,7 @@ def _pairs(table: bytes) -> list[tuple[int, int]]:
 
 
 def _spans_before_3_10(table: bytes) -> _Spans:
-    """The change comes after its span."""
+    """Yield the spans of co_lnotab, in which a change comes after its span."""
     pending = 0
     for length, change in _pairs(table):
         yield length // 2, pending
@@ -29,31 +29,38 @@ def _spans_of_3_10(table: bytes) -> _Spans:
     return ((length // 2, 0 if change == -128 else change) for length, change in _pairs(table))
 
 
+def _signed_varint(data: bytes) -> int:
+    value = 0
+    for place, byte in enumerate(data):
+        value |= (byte & 0x3F) << 6 * place
+        if not byte & 0x40:
+            break
+    return -(value >> 1) if value & 1 else value >> 1
+
+
 def _spans_since_3_11(table: bytes) -> _Spans:
-    for at, first in enumerate(table):
+    """Yield the spans of a location table. An entry's first byte has the top bit set, then its kind and length."""
+    for offset, first in enumerate(table):
         if first & 0x80:
-            kind, change = first >> 3 & 15, 0
+            kind, length = first >> 3 & 15, (first & 7) + 1
             if kind in (13, 14):
-                for place, byte in enumerate(table[at + 1 : at + 6]):
-                    change |= (byte & 0x3F) << 6 * place
-                    if not byte & 0x40:
-                        break
-                change = -(change >> 1) if change & 1 else change >> 1
-            yield (first & 7) + 1, kind - 10 if kind in (11, 12) else change
+                yield length, _signed_varint(table[offset + 1 : offset + 6])
+            else:
+                yield length, kind - 10 if kind in (11, 12) else 0
 
 
 def line_at(objects: Objects, code: int, instruction: int) -> int | None:
-    # A frame that has not begun stands at -1. Below that, its code and its place were read at different instants.
+    # A frame that has not begun is at -1. Below that, its code and its place were read at different instants.
     if instruction < -1:
         return None
-    first = objects.memory.integer(code + objects.at["code_first_line"])
+    first = objects.int_field(code, "code_first_line")
     return _line(objects.minor, table_of(objects, code, "code_lines"), first, instruction)
 
 
-# A job's processes and threads mostly stand on the same few lines.
+# A job's processes and threads are mostly on the same few lines.
 @functools.lru_cache(maxsize=256)
 def _line(minor: int, table: bytes, line: int, instruction: int) -> int | None:
-    spans = _spans_before_3_10 if minor < 10 else _spans_of_3_10 if minor == 10 else _spans_since_3_11
+    spans = {8: _spans_before_3_10, 9: _spans_before_3_10, 10: _spans_of_3_10}.get(minor, _spans_since_3_11)
     for length, change in spans(table):
         line, instruction = line + change, instruction - length
         if instruction < 0:

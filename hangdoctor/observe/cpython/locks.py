@@ -15,12 +15,13 @@ from hangdoctor.observe.native.glibc import tid_of
 
 _WAIT, _WAIT_BITSET = 0, 9
 _MOST_TID = 1 << 22
+_PARKED_WITHIN_BYTES = 8192
 
 
 class Python(NamedTuple):
     objects: Objects
     frames: dict[int, list[PythonFrame]]
-    """By thread id."""
+    """Each thread's frames, by its id."""
 
 
 class LockReader:
@@ -49,6 +50,11 @@ class LockReader:
             return self._owned("join", address, futex.value)
         if self.python and tid in self.python.frames and (lock := self._python_lock(self.python.objects, futex)):
             return lock
+        return self._pthread_lock(futex)
+
+    def _pthread_lock(self, futex: Futex) -> LockWait | None:
+        """Return the pthread_mutex_t, or the write-locked pthread_rwlock_t, that the futex is part of."""
+        memory, address = self.memory, futex.address
         if futex.command in (_WAIT, _WAIT_BITSET) and futex.value == 2:
             state, _, owner, users = struct.unpack("<4i", memory.read(address, 16))
             if state == 2 and users == 1 and 0 < owner <= _MOST_TID:
@@ -61,7 +67,7 @@ class LockReader:
 
     def _python_lock(self, objects: Objects, futex: Futex) -> LockWait | None:
         memory, header = self.memory, objects.header
-        if 0 <= futex.address - futex.sp < 8192:
+        if 0 <= futex.address - futex.sp < _PARKED_WITHIN_BYTES:
             # The parking lot of 3.13 and later: the futex is on the waiter's own stack, after the lock's address.
             return self.first_lock(objects, [memory.word(futex.address - 8) - header])
         stack, wanted = memory.read_some(futex.sp & ~7, 1024), struct.pack("<Q", futex.address)
@@ -80,7 +86,7 @@ class LockReader:
 
     @functools.cached_property
     def _inside_with(self) -> dict[int, tuple[int, int]]:
-        """For each object that a `with` has entered, the thread and frame. A plain Lock records no owner."""
+        """Return the thread and depth of each object's `with` block, because a plain Lock records no owner."""
         assert self.python
         objects = self.python.objects
         inside = {}

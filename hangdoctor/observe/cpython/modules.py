@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hangdoctor.observe.cpython.interpreter import Runtime, Unsupported, find_runtime, layout_for, thread_states
+from hangdoctor.observe.cpython import interpreter
+from hangdoctor.observe.cpython.interpreter import Runtime
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
 from hangdoctor.system import procfs
@@ -24,7 +25,7 @@ class Imports(NamedTuple):
 
 
 def columns(objects: Objects, dictionary: int) -> tuple[Sequence[int], Sequence[int]]:
-    """The keys and the values of a plain dict. Those of a deleted entry are 0."""
+    """Return the keys and the values of a plain dict. A deleted entry has 0 for both."""
     if objects.type_name(dictionary) != "dict":
         raise Unreadable(dictionary)
     start, count, width = objects.table(objects.field(dictionary, "dict_keys"))
@@ -35,27 +36,26 @@ def columns(objects: Objects, dictionary: int) -> tuple[Sequence[int], Sequence[
 
 
 def look_up(objects: Objects, dictionary: int, *names: str) -> list[int]:
-    """The values of these ASCII keys. Raises KeyError if one is missing."""
+    """Return the values of these ASCII keys. Raise KeyError if a key is missing."""
     keys, values = columns(objects, dictionary)
-    header, size = objects.at["ascii_header"], max(map(len, names)) + 1
-    found: dict[str, int] = {}
+    header, size = objects.layout["ascii_header"], max(map(len, names)) + 1
+    by_name: dict[str, int] = {}
     for first in range(0, len(keys), _KEYS_AT_ONCE):
-        texts = objects.memory.gather(
-            [key + header & _ADDRESS_BITS for key in keys[first : first + _KEYS_AT_ONCE]], size
-        )
+        starts = [key + header & _ADDRESS_BITS for key in keys[first : first + _KEYS_AT_ONCE]]
+        texts = objects.memory.gather(starts, size)
         for name in names:
-            at = -1
-            while (at := texts.find(name.encode() + b"\0", at + 1)) >= 0:
-                if at % size == 0 and objects.text(keys[first + at // size]) == name:
-                    found[name] = values[first + at // size]
-        if len(found) == len(names):
+            offset = -1
+            while (offset := texts.find(name.encode() + b"\0", offset + 1)) >= 0:
+                if offset % size == 0 and objects.text(keys[first + offset // size]) == name:
+                    by_name[name] = values[first + offset // size]
+        if len(by_name) == len(names):
             break
-    return [found[name] for name in names]
+    return [by_name[name] for name in names]
 
 
 def integers(objects: Objects, addresses: Sequence[int]) -> list[int]:
-    """The values of many small ints that are not negative."""
-    start, size = objects.at["ob_type"], objects.header + 12 - objects.at["ob_type"]
+    """Return the values of many small ints that are not negative."""
+    start, size = objects.layout["ob_type"], objects.header + 12 - objects.layout["ob_type"]
     data = objects.memory.gather([address + start & _ADDRESS_BITS for address in addresses], size)
     if not data or objects.type_name(addresses[-1]) != "int":
         return [_integer(objects, address) for address in addresses]
@@ -64,9 +64,9 @@ def integers(objects: Objects, addresses: Sequence[int]) -> list[int]:
     if digits[-1] != _integer(objects, addresses[-1]) or not digits[-1]:
         return [_integer(objects, address) for address in addresses]
     if data.count(usual) < len(addresses):
-        for at, address in enumerate(addresses):
-            if not data.startswith(usual, at * size):
-                digits[at] = _integer(objects, address)
+        for index, address in enumerate(addresses):
+            if not data.startswith(usual, index * size):
+                digits[index] = _integer(objects, address)
     return digits
 
 
@@ -83,12 +83,16 @@ def globals_of(objects: Objects, module: int) -> int:
     return objects.memory.word(module + objects.header)
 
 
+def global_of(objects: Objects, loaded: int, module: str, name: str) -> int:
+    """Return a global of the module that the dict `loaded` has under that name. Raise KeyError if either is missing."""
+    return look_up(objects, globals_of(objects, look_up(objects, loaded, module)[0]), name)[0]
+
+
 def sys_modules(objects: Objects, runtime: Runtime) -> int | None:
-    """None if no thread is in Python code. A running thread's frame may be gone, so several are tried."""
-    for state in list(thread_states(objects, runtime).values())[::-1][:_MOST_THREADS_TRIED]:
+    """Return sys.modules, or None if no thread is in Python. A running frame may be gone, so several are tried."""
+    for state in list(interpreter.thread_states(objects, runtime).values())[::-1][:_MOST_THREADS_TRIED]:
         with contextlib.suppress(Unreadable):
-            frame = objects.field(state, "thread_frame")
-            frame = objects.field(frame, "cframe_frame") if "cframe_frame" in objects.at else frame
+            frame = interpreter.innermost_frame(objects, state)
             for _ in range(_MOST_FRAMES_TRIED):
                 with contextlib.suppress(Unreadable, KeyError):
                     return _sys_modules_from(objects, objects.field(frame, "frame_globals"))
@@ -98,23 +102,22 @@ def sys_modules(objects: Objects, runtime: Runtime) -> int | None:
 
 def of_process(pid: int) -> tuple[Objects, int] | None:
     """Return a process's objects and its sys.modules, or None if it is no Python that can be read."""
-    with contextlib.suppress(Unreadable, Unsupported, OSError, KeyError, IndexError):
+    with contextlib.suppress(Unreadable, interpreter.Unsupported, OSError, KeyError, IndexError):
         memory, maps = Memory(pid), Maps(procfs.read(f"/proc/{pid}/maps"))
-        if runtime := find_runtime(memory, maps, procfs.link(f"/proc/{pid}/exe")):
-            objects = Objects(memory, layout_for(runtime, maps))
+        if runtime := interpreter.find_runtime(memory, maps, procfs.link(f"/proc/{pid}/exe")):
+            objects = Objects(memory, interpreter.layout_for(runtime, maps))
             if loaded := sys_modules(objects, runtime):
                 return objects, loaded
     return None
 
 
 def read_imports(pid: int) -> Imports | None:
-    if not (found := of_process(pid)):
+    if not (process := of_process(pid)):
         return None
-    objects, loaded = found
+    objects, loaded = process
     with contextlib.suppress(Unreadable, KeyError):
         keys, _ = columns(objects, loaded)
-        (sys,) = look_up(objects, loaded, "sys")
-        (path,) = look_up(objects, globals_of(objects, sys), "path")
+        path = global_of(objects, loaded, "sys", "path")
         folders = objects.items(path) if objects.type_name(path) == "list" else ()
         return Imports(_ascii_texts(objects, keys[:_MOST_MODULES]), list(map(objects.text, folders)))
     return None
@@ -122,26 +125,25 @@ def read_imports(pid: int) -> Imports | None:
 
 def _ascii_texts(objects: Objects, addresses: Sequence[int]) -> list[str]:
     """Return the start of each text, in one read. A job has thousands of modules."""
-    starts = [address + objects.at["ascii_header"] & _ADDRESS_BITS for address in addresses if address]
+    starts = [address + objects.layout["ascii_header"] & _ADDRESS_BITS for address in addresses if address]
     data = objects.memory.gather(starts, _NAME_BYTES)
-    texts = (data[at : at + _NAME_BYTES].partition(b"\0")[0] for at in range(0, len(data), _NAME_BYTES))
+    texts = (data[offset : offset + _NAME_BYTES].partition(b"\0")[0] for offset in range(0, len(data), _NAME_BYTES))
     return [text.decode("ascii", "replace") for text in texts]
 
 
 def _sys_modules_from(objects: Objects, any_globals: int) -> int:
-    """It needs no offset in the interpreter's state: a method of builtins.__spec__ has `sys` in its globals."""
+    """Return sys.modules with no offset into the interpreter: a method of builtins.__spec__ has a global `sys`."""
     (builtins,) = look_up(objects, any_globals, "__builtins__")
     is_module = objects.type_name(builtins) == "module"
     (spec,) = look_up(objects, globals_of(objects, builtins) if is_module else builtins, "__spec__")
     (method,) = look_up(objects, objects.field(objects.field(spec, "ob_type"), "tp_dict"), "__init__")
-    (sys,) = look_up(objects, objects.field(method, "function_globals"), "sys")
-    return look_up(objects, globals_of(objects, sys), "modules")[0]
+    return global_of(objects, objects.field(method, "function_globals"), "sys", "modules")
 
 
 def has_uncaught_exception(objects: Objects, runtime: Runtime) -> bool:
-    """Return whether the interpreter has printed one. It then sets sys.last_value (CPython 3.8 to 3.15)."""
+    """Return whether the interpreter has printed an exception. It then sets sys.last_value (3.8 to 3.15)."""
     with contextlib.suppress(Unreadable, KeyError):
         if loaded := sys_modules(objects, runtime):
-            (sys,) = look_up(objects, loaded, "sys")
-            return bool(look_up(objects, globals_of(objects, sys), "last_value"))
+            global_of(objects, loaded, "sys", "last_value")  # raises KeyError if it is not set
+            return True
     return False

@@ -9,6 +9,9 @@ from hangdoctor.observe.memory.reader import Memory, Unreadable
 Layout = dict[str, int]
 
 MOST_ITEMS = 1024
+POINTER_BITS = ~3
+"""From 3.14 a frame's references carry a tag in their lowest two bits."""
+C_METHODS = ("builtin_function_or_method", "builtin_method")
 _DEQUE_BLOCK = 64
 _NUMBERS = ("int", "bool", "float")
 _NUMPY_FORMS = {"numpy.int32": "<i", "numpy.int64": "<q", "numpy.float32": "<f", "numpy.float64": "<d"}
@@ -23,7 +26,7 @@ class TypeInfo(NamedTuple):
 
 
 def _decoded(data: bytes, width: int) -> str:
-    """The bytes of a path that are not UTF-8 are held as surrogates, and become \\xNN as they do in /proc's text."""
+    """Return a str's text. A path's bytes that are not UTF-8 are held as surrogates, and become \\xNN as in /proc."""
     if width == 1 and data.isascii():
         return data.decode()
     encoding = {2: "utf-16-le", 4: "utf-32-le"}.get(width, "latin-1")
@@ -36,7 +39,7 @@ def _decoded(data: bytes, width: int) -> str:
 class Objects:
     def __init__(self, memory: Memory, layout: Layout) -> None:
         self.memory = memory
-        self.at = layout
+        self.layout = layout
         self.header = layout["header"]
         self.minor = layout["minor"]
         self.free_threaded = bool(layout["free_threaded"])
@@ -45,7 +48,17 @@ class Objects:
         self._texts: dict[int, str] = {}
 
     def field(self, address: int, name: str) -> int:
-        return self.memory.word(address + self.at[name])
+        return self.memory.word(address + self.layout[name])
+
+    def int_field(self, address: int, name: str, size: int = 4) -> int:
+        return self.memory.integer(address + self.layout[name], size)
+
+    def text_field(self, address: int, name: str) -> str:
+        return self.text(self.field(address, name))
+
+    def reference(self, slot: int) -> int:
+        """Return the object in a frame's slot."""
+        return self.memory.word(slot) & POINTER_BITS
 
     def type_of(self, address: int) -> TypeInfo:
         kind = self.memory.word(address + self._type_at)
@@ -56,20 +69,20 @@ class Objects:
             self._types[kind] = TypeInfo(
                 self.memory.text(self.field(kind, "tp_name"), 64),
                 self.field(kind, "tp_flags"),
-                self.memory.integer(kind + self.at["tp_dictoffset"], 8),
+                self.int_field(kind, "tp_dictoffset", 8),
                 self.field(kind, "tp_basicsize"),
             )
         return self._types[kind]
 
     def type_name(self, address: int) -> str:
-        """Empty for anything that is not an object."""
+        """Return the name of an object's type, or "" for anything that is not an object."""
         try:
             return self.type_of(address).name
         except Unreadable:
             return ""
 
     def type_names(self, addresses: list[int]) -> Iterator[str]:
-        """As `type_name` of each, without reading the pages that they lie in."""
+        """Yield the `type_name` of each object, without reading the pages that the objects lie in."""
         places = [address + self._type_at & (1 << 64) - 1 for address in addresses]
         for kind in memoryview(self.memory.gather(places, 8)).cast("Q"):
             try:
@@ -78,15 +91,15 @@ class Objects:
                 yield ""
 
     def length(self, address: int) -> int:
-        """Of a list, tuple, deque, bytes, dict or str."""
+        """Return the length of a list, tuple, deque, bytes, dict or str."""
         return self.memory.integer(address + self.header, 8)
 
     def characters(self, address: int) -> tuple[int, int]:
-        """Where those of an exact str begin, and the width of each."""
-        state = self.memory.integer(address + self.at["text_state"])
+        """Return where an exact str's characters begin, and the width of each."""
+        state = self.int_field(address, "text_state")
         # From 3.14 a free-threaded build gives `interned` a whole byte; the others give it two bits.
         state >>= 8 if self.free_threaded and self.minor >= 14 else 2
-        return address + self.at["ascii_header" if state & 16 else "compact_header"], state & 7
+        return address + self.layout["ascii_header" if state & 16 else "compact_header"], state & 7
 
     def text(self, address: int) -> str:
         if address not in self._texts:
@@ -108,10 +121,10 @@ class Objects:
         return None
 
     def number_now(self, slot: int) -> int | float | None:
-        """The number that a variable holds, past the cache and in as few reads as can be."""
-        address = int.from_bytes(self.memory.read_fresh(slot, 8), "little") & ~3
+        """Return the number that a variable holds, bypassing the cache and with as few reads as possible."""
+        address = int.from_bytes(self.memory.read_fresh(slot, 8), "little") & POINTER_BITS
         data = self.memory.read_fresh(address, self.header + 16)
-        kind = self.type_at(int.from_bytes(data[self.at["ob_type"] :][:8], "little")).name
+        kind = self.type_at(int.from_bytes(data[self.layout["ob_type"] :][:8], "little")).name
         return self._number(kind, data[self.header :]) if kind in ("int", "float") else None
 
     def _number(self, kind: str, body: bytes) -> int | float | None:
@@ -125,26 +138,25 @@ class Objects:
         return int(sum(digit << 30 * place for place, digit in enumerate(digits[:count]))) * (-1 if negative else 1)
 
     def items(self, address: int, most: int = MOST_ITEMS) -> tuple[int, ...]:
-        """Of a tuple or list."""
+        """Return the items of a tuple or list."""
         count = min(self.length(address), most)
         is_list = self.type_name(address) == "list"
-        return self.memory.words(
-            self.field(address, "list_items") if is_list else address + self.at["tuple_items"], count
-        )
+        start = self.field(address, "list_items") if is_list else address + self.layout["tuple_items"]
+        return self.memory.words(start, count)
 
     def fields(self, address: int) -> tuple[int, ...]:
-        """The words of its C structure, slots included."""
+        """Return the words of an object's C structure, slots included."""
         count = min((self.type_of(address).size - self.header) // 8, MOST_ITEMS)
         return self.memory.words(address + self.header, count)
 
     def members(self, address: int) -> list[int]:
-        """Of a set. A deleted entry has the hash -1."""
+        """Return the members of a set. A deleted entry has the hash -1."""
         size = 16 * (self.field(address, "set_mask") + 1)
         words = memoryview(self.memory.read(self.field(address, "set_table"), size)).cast("Q")
         return [key for key, code in zip(words[::2], words[1::2], strict=True) if key and code != 2**64 - 1]
 
     def queued(self, address: int) -> list[int]:
-        """Of a deque: blocks of a link, 64 items and a link, as in _collectionsmodule.c from 3.8 to 3.15."""
+        """Return a deque's items. A block is a link, 64 items and a link (_collectionsmodule.c, 3.8 to 3.15)."""
         length, block, _, index = self.memory.words(address + self.header, 4)
         items: list[int] = []
         while len(items) < min(length, MOST_ITEMS) and index < _DEQUE_BLOCK:
@@ -153,27 +165,30 @@ class Objects:
         return items[:length]
 
     def table(self, keys: int) -> tuple[int, int, int]:
-        """Where a dict's entries begin, how many there are, deleted ones included, and the words in each."""
+        """Return where a dict's entries begin, how many there are with the deleted ones, and the words in each."""
         if self.minor >= 11:
-            width = 3 if self.memory.integer(keys + self.at["keys_kind"], 1) == 0 else 2
+            width = 3 if self.int_field(keys, "keys_kind", 1) == 0 else 2
             count = self.field(keys, "keys_count")
-            index_bytes = 1 << self.memory.read(keys + self.at["keys_index_bytes"], 1)[0]
-            start = keys + self.at["keys_indices"] + index_bytes
+            index_bytes = 1 << self.memory.read(keys + self.layout["keys_index_bytes"], 1)[0]
+            start = keys + self.layout["keys_indices"] + index_bytes
         else:
             # Objects/dict-common.h, the same from 3.6 to 3.10, is not installed with the headers.
             _, size, _, _, count = self.memory.words(keys, 5)
-            width, start = 3, keys + 40 + size * (1 if size <= 0xFF else 2 if size <= 0xFFFF else 4)
+            bytes_per_index = next((fit for fit in (1, 2) if size < 256**fit), 4)
+            width, start = 3, keys + 40 + size * bytes_per_index
         return start, count, width
 
     def _places(self, keys: int, values: int) -> list[tuple[int, int, int]]:
-        """Each key and value, and where that value is stored."""
+        """Return each key and value, and where the value is stored. Only a split dict has an array of `values`."""
         start, count, width = self.table(keys)
         count = min(count, MOST_ITEMS)
         words = self.memory.words(start, count * width)
-        first, step = (values + self.at.get("values_items", 0), 8) if values else (start + 8 * (width - 1), 8 * width)
-        found = self.memory.words(first, count) if values else words[width - 1 :: width]
-        pairs = enumerate(zip(words[width - 2 :: width], found, strict=True))
-        return [(key, value, first + step * at) for at, (key, value) in pairs if key and value]
+        first, stride, stored = start + 8 * (width - 1), 8 * width, words[width - 1 :: width]
+        if values:
+            first, stride = values + self.layout.get("values_items", 0), 8
+            stored = self.memory.words(first, count)
+        pairs = enumerate(zip(words[width - 2 :: width], stored, strict=True))
+        return [(key, value, first + stride * index) for index, (key, value) in pairs if key and value]
 
     def _dictionary(self, address: int) -> list[tuple[int, int, int]]:
         return self._places(self.field(address, "dict_keys"), self.field(address, "dict_values"))
@@ -188,7 +203,7 @@ class Objects:
         return {self.text(key): value for key, value in self.entries(dictionary)}
 
     def attributes(self, address: int) -> dict[str, int]:
-        """An instance's own attributes, wherever this version keeps them."""
+        """Return an instance's own attributes, wherever this version keeps them."""
         kind = self.type_of(address)
         if not kind.flags & HEAP_TYPE:
             return {}
@@ -211,7 +226,7 @@ class Objects:
         return {self.text(key): value for key, value, _ in self._places(keys, values)}
 
     def follow(self, address: int, path: str) -> int | None:
-        """The object at a dotted path of attributes."""
+        """Return the object at a dotted path of attributes, or None."""
         try:
             for name in path.split("."):
                 address = self.attributes(address)[name]
@@ -220,5 +235,5 @@ class Objects:
         return address
 
     def unboxed(self, address: int) -> int:
-        """A variable that a closure shares is kept in a cell."""
+        """Return the object in a cell, where a closure keeps a variable. Any other object is returned as it is."""
         return self.memory.word(address + self.header) if self.type_name(address) == "cell" else address

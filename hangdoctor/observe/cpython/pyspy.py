@@ -24,7 +24,7 @@ from hangdoctor.system.memory_files import memory_file
 
 INSTALL = "install it beside hangdoctor: pip install py-spy"
 NEWEST_MINOR = 14
-"""Of the CPythons that every py-spy from 0.4.2 on knows."""
+"""The newest CPython that every py-spy from 0.4.2 on knows."""
 _TRIES = 3
 _MOST_OUTPUT_BYTES = 64 << 20
 OUTERMOST = re.compile(r".*(<module>|_bootstrap|_run_module_as_main|_shutdown|_exit_function)")
@@ -37,7 +37,7 @@ class PySpyFailed(Exception):
 
 
 def find_py_spy() -> str | None:
-    """Beside the interpreter first: under sudo the environment's bin folder is off PATH."""
+    """Return py-spy's path. Look beside the interpreter first: under sudo the environment's bin is not on PATH."""
     if chosen := os.environ.get("HANGDOCTOR_PY_SPY"):
         return shutil.which(os.path.abspath(chosen))
     folders = (os.path.dirname(sys.executable), sysconfig.get_path("scripts"), os.path.dirname(sys.argv[0]))
@@ -73,13 +73,13 @@ def _dump(program: str, pid: int, *flags: str) -> list[SpyThread]:
 
 
 def dump(program: str, pid: int, running: bool) -> list[SpyThread]:
-    """py-spy 0.4.4 can fail on a running thread, or cut its stack short and still exit 0, so those are read again."""
+    """Return a dump. py-spy 0.4.4 can fail on a running thread, or cut its stack short and exit 0, so try again."""
     for _ in range(_TRIES - 1):
         try:
             threads = _dump(program, pid, "--nonblocking", "--locals")
         except PySpyFailed:
             continue
-        if not running or all(OUTERMOST.match(each.frames[-1].name) for each in threads if each.frames):
+        if not running or all(OUTERMOST.match(thread.frames[-1].name) for thread in threads if thread.frames):
             return threads
     try:
         return _dump(program, pid, "--nonblocking", "--locals")
@@ -88,13 +88,13 @@ def dump(program: str, pid: int, running: bool) -> list[SpyThread]:
 
 
 def paused_native_stacks(py_spy: str, pid: int) -> Iterator[dict[int, Stack] | Step]:
-    """For --pause: stops the process. Gives the native frames inside the innermost Python one, by thread ident."""
+    """Stop the process, for --pause, and yield the native frames inside each innermost Python frame, by ident."""
     yield Step("py-spy --native", 2)
     yield {thread.thread_id: thread.native_stack() for thread in _dump(py_spy, pid, "--native")}
 
 
 def local_values(frames: list[SpyFrame], salt: bytes) -> tuple[Value, ...]:
-    """Numbers, types and addresses. Of any other content, only a keyed digest that shows whether it changed."""
+    """Return the locals' numbers, types and addresses. Other content gets only a keyed digest, to show changes."""
     values = []
     for depth, frame in enumerate(reversed(frames)):
         library = is_library(frame.filename)

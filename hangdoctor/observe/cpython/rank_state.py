@@ -12,17 +12,15 @@ from hangdoctor.observe.memory.reader import Maps, Unreadable
 
 
 def _read(objects: Objects, loaded: int, row: RankStateRow) -> RankState | None:
-    (module,) = modules.look_up(objects, loaded, row.module)
-    (state,) = modules.look_up(objects, modules.globals_of(objects, module), row.object)
-    found = objects.attributes(state)
-    rank, size = objects.number(found[row.rank]), objects.number(found[row.size])
+    state = objects.attributes(modules.global_of(objects, loaded, row.module, row.object))
+    rank, size = objects.number(state[row.rank]), objects.number(state[row.size])
     if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size):
         return None
-    return RankState(row.module, rank, size, objects.text(found.get(row.address, 0)) or None)
+    return RankState(row.module, rank, size, objects.text(state.get(row.address, 0)) or None)
 
 
 def read_rank_state(objects: Objects, runtime: Runtime, maps: Maps) -> RankState | None:
-    """None until the library has been told its rank."""
+    """Return the rank that a library keeps, or None until the library has been told its rank."""
     for row in libraries.rows(lambda library: library.rank_state):
         with contextlib.suppress(Unreadable, KeyError):
             if maps.containing(row.mapped_file) and (loaded := modules.sys_modules(objects, runtime)):

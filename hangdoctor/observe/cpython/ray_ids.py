@@ -8,7 +8,7 @@ from hangdoctor.observe.memory import cxx
 
 # After the object's header come Cython's table of methods and the id's cached hash.
 _ID_AT = 16
-# A job's id ends an actor's, which ends a task's, which begins that of each object that the task returns.
+# An object's id begins with its task's id. A task's id ends with its actor's, and an actor's ends with its job's.
 _JOB_SIZE, _ACTOR_SIZE, _TASK_SIZE = 4, 16, 24
 _NO_ACTOR = b"\xff" * (_ACTOR_SIZE - _JOB_SIZE)
 _MOST_REFERENCES = 64
@@ -19,9 +19,9 @@ def _id(objects: Objects, address: int, size: int) -> bytes:
 
 
 def _task(objects: Objects, address: int) -> PoolTask:
-    found = _id(objects, address, _TASK_SIZE)
-    actor = found[-_ACTOR_SIZE:]
-    return PoolTask(found.hex(), None if actor.startswith(_NO_ACTOR) else actor.hex())
+    task = _id(objects, address, _TASK_SIZE)
+    actor = task[-_ACTOR_SIZE:]
+    return PoolTask(task.hex(), None if actor.startswith(_NO_ACTOR) else actor.hex())
 
 
 def job_of(task_or_actor: str) -> str:
@@ -29,7 +29,7 @@ def job_of(task_or_actor: str) -> str:
 
 
 def owing_task(objects: Objects, address: int) -> PoolTask | None:
-    """Of an ObjectRef, or of a generator of them."""
+    """Return the task that is to produce an ObjectRef, or a generator of ObjectRefs."""
     if objects.type_name(address) == "ObjectRefGenerator":
         address = objects.follow(address, "_generator_ref") or 0
     return _task(objects, address) if objects.type_name(address) == "ray.ObjectRef" else None
@@ -40,7 +40,7 @@ def actor_id(objects: Objects, address: int) -> str | None:
 
 
 def tasks_on_stack(objects: Objects, stack: bytes) -> tuple[PoolTask, ...]:
-    """No Python frame has the running task's id, but `execute_task` keeps a TaskID in a C variable."""
+    """Return the running tasks. No Python frame has their ids, but `execute_task` keeps a TaskID in a C variable."""
     pointers = list(filter(cxx.is_pointer, dict.fromkeys(memoryview(stack).cast("Q"))))
     heads = struct.iter_unpack("<2Q", objects.memory.gather(pointers, 16))
     # A stack also has stale pointers. A freed object has a link or zero in place of its count of references.

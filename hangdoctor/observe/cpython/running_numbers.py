@@ -5,12 +5,12 @@ from collections import Counter
 from itertools import groupby
 
 from hangdoctor.observe.cpython.interpreter import PythonFrame, names_used, variable_slots
-from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.objects import POINTER_BITS, Objects
 from hangdoctor.observe.memory.reader import Unreadable
 
 _READS = 24
 _MOST_SLOTS = 32
-# A racing read may find the number's memory reused for one of the loop's temporary results. Those are few, so a
+# A racing read may find the number's memory reused for one of the loop's temporary results. These are few, so a
 # variable that shows more distinct values than this is really changing.
 _MOST_TEMPORARIES = 6
 
@@ -18,7 +18,7 @@ Number = int | float
 
 
 def _best_value(readings: list[Number]) -> Number | None:
-    """One value that changes between samples if, and only if, the variable does. None where it cannot be told."""
+    """Return a value that changes between samples if, and only if, the variable does, or None if that is unclear."""
     counts = Counter(readings)
     if len(counts) > _MOST_TEMPORARIES:
         # Temporary results repeat, so the rarest value is the likeliest to be the variable's own.
@@ -34,8 +34,8 @@ def _slots(objects: Objects, frame: PythonFrame) -> dict[str, int]:
 
 
 def running_numbers(objects: Objects, frame: PythonFrame) -> dict[str, Number | None]:
-    """Of its locals and the globals that it uses, those that were seen to hold a number."""
-    found = {}
+    """Return the numbers in a frame's locals, and in the globals that it uses."""
+    numbers = {}
     for name, slot in list(_slots(objects, frame).items())[:_MOST_SLOTS]:
         readings: list[Number] = []
         for attempt in range(_READS):
@@ -45,7 +45,7 @@ def running_numbers(objects: Objects, frame: PythonFrame) -> dict[str, Number | 
             if attempt == _READS // 4 and not readings:
                 break
         if readings:
-            found[name] = _best_value(readings)
+            numbers[name] = _best_value(readings)
     # Another call may have taken the frame's place meanwhile.
-    code = objects.memory.read_fresh(frame.address + objects.at["frame_code"], 8)
-    return found if int.from_bytes(code, "little") & ~3 == frame.code else {}
+    code = objects.memory.read_fresh(frame.address + objects.layout["frame_code"], 8)
+    return numbers if int.from_bytes(code, "little") & POINTER_BITS == frame.code else {}

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from hangdoctor.model import HeldSemaphore
 from hangdoctor.observe.cpython.interpreter import entered, variables
 from hangdoctor.observe.cpython.locks import Python
-from hangdoctor.observe.cpython.objects import Objects
-from hangdoctor.observe.memory.reader import Maps, Unreadable
+from hangdoctor.observe.cpython.objects import C_METHODS, Objects
+from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
 from hangdoctor.observe.native.glibc import tid_of
 
 _SEMLOCK = "_multiprocessing.SemLock"
@@ -28,18 +28,12 @@ class SemaphoreReader:
 
     def held(self, python: Python, maps: Maps, tids: Mapping[int, int]) -> tuple[HeldSemaphore, ...]:
         objects, memory = python.objects, python.objects.memory
-        contended = {}
-        for mapping in maps.containing("/sem."):
-            with contextlib.suppress(Unreadable):
-                # glibc 2.21 and later: the value, then the number of waiters.
-                value, waiters = struct.unpack("<II", memory.read(mapping.start, 8))
-                if value == 0 and waiters:
-                    contended[mapping.start] = mapping.inode
+        contended = _contended(memory, maps)
         if contended.keys() - self._semlocks.keys():
             for semlock in _near_frames(python):
                 with contextlib.suppress(Unreadable):
                     self._semlocks[memory.word(semlock + objects.header)] = semlock
-        found = []
+        held = []
         for handle, inode in contended.items():
             with contextlib.suppress(Unreadable):
                 if semlock := self._semlocks.get(handle, 0) or self._scan(objects, maps, handle):
@@ -48,14 +42,14 @@ class SemaphoreReader:
                     # Only a lock has a holder; counting semaphores also serve as events and as a queue's bound.
                     if recorded == handle and most == 1:
                         holder = tids.get(tid_of(memory, ident)) if count > 0 else None
-                        bare = bool(holder) and _anyone_may_release(python, holder or 0, semlock)
-                        found.append(HeldSemaphore(inode, holder, bare))
-        return tuple(found)
+                        is_bare = _anyone_may_release(python, holder, semlock) if holder else False
+                        held.append(HeldSemaphore(inode, holder, is_bare))
+        return tuple(held)
 
     def _scan(self, objects: Objects, maps: Maps, handle: int) -> int:
         wanted = struct.pack("<Q", handle)
         # Python's arenas are small mappings, and tensors large ones.
-        for mapping in sorted(maps.containing(" rw-p 00000000 00:00 0"), key=lambda each: each.end - each.start):
+        for mapping in sorted(maps.containing(" rw-p 00000000 00:00 0"), key=lambda area: area.end - area.start):
             if mapping.end - mapping.start == _THREAD_STACK:
                 continue
             for start in range(mapping.start, mapping.end, _CHUNK):
@@ -73,21 +67,33 @@ class SemaphoreReader:
         return 0
 
 
+def _contended(memory: Memory, maps: Maps) -> dict[int, int]:
+    """Return the inode of each semaphore that has waiters, by its address."""
+    contended = {}
+    for mapping in maps.containing("/sem."):
+        with contextlib.suppress(Unreadable):
+            # glibc 2.21 and later: the value, then the number of waiters.
+            value, waiters = struct.unpack("<II", memory.read(mapping.start, 8))
+            if value == 0 and waiters:
+                contended[mapping.start] = mapping.inode
+    return contended
+
+
 def _anyone_may_release(python: Python, holder: int, semlock: int) -> bool:
-    """True for a plain lock that was taken with acquire(), outside any `with` block."""
+    """Return whether the SemLock is a plain lock that was taken with acquire(), outside any `with` block."""
     objects = python.objects
     if objects.memory.integer(semlock + objects.header + 24) == _RECURSIVE:
         return False
     for frame in python.frames.get(holder, ()):
         with contextlib.suppress(Unreadable):
-            for each in entered(objects, frame):
-                if semlock in (each, objects.follow(each, "_semlock"), objects.follow(each, "_lock._semlock")):
+            for target in entered(objects, frame):
+                if semlock in (target, objects.follow(target, "_semlock"), objects.follow(target, "_lock._semlock")):
                     return False
     return True
 
 
 def _near_frames(python: Python) -> Iterator[int]:
-    """SemLocks within two attributes of a variable or a `with` block, which is nearly always where they are."""
+    """Yield the SemLocks within two attributes of a variable or a `with` block, where nearly all of them are."""
     objects = python.objects
     level: set[int] = set()
     for frames in python.frames.values():
@@ -101,7 +107,7 @@ def _near_frames(python: Python) -> Iterator[int]:
                 kind = objects.type_name(address)
                 if kind == _SEMLOCK:
                     yield address
-                elif kind in ("builtin_function_or_method", "builtin_method"):
+                elif kind in C_METHODS:
                     following.add(objects.memory.word(address + objects.header + 8))
                 else:
                     following.update(objects.attributes(address).values())

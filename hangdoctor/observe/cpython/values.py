@@ -1,4 +1,4 @@
-"""Counters and named locks that py-spy does not show: globals, attributes and closures."""
+"""The values that py-spy does not show: globals, attributes, closures, and the locals of a suspended coroutine."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,20 @@ _SIZED = {"list", "dict", "collections.deque", "bytearray", "bytes", "collection
 _AWAITED = {"_thread.lock", "_thread.RLock", "Lock", "RLock", "Queue", "Event", "Condition", "Semaphore"}
 
 
+def local_values(objects: Objects, frames: list[PythonFrame]) -> tuple[Value, ...]:
+    """Return the locals of the job's own frames, where there is no dump by py-spy to give them."""
+    values = []
+    for depth, frame in enumerate(frames):
+        if is_library(frame.file):
+            continue
+        for name, slot in variable_slots(objects, frame).items():
+            address = objects.unboxed(objects.reference(slot))
+            if (kind := objects.type_name(address)) and not SECRET.search(name):
+                number = objects.number(address)
+                values.append(Value(depth, name, kind, address if number is None else None, number))
+    return tuple(values)
+
+
 def _describe(objects: Objects, depth: int, name: str, address: int) -> Value | None:
     kind = objects.type_name(address)
     if kind in ("int", "float", "bool") and not SECRET.search(name):
@@ -29,15 +43,15 @@ def _describe(objects: Objects, depth: int, name: str, address: int) -> Value | 
 
 
 def _sum_of_items(objects: Objects, depth: int, name: str, address: int) -> Value | None:
-    """Counters are often kept in a small dict or list, whose length does not show that they move."""
+    """Return the sum of a small dict or list, whose length would not show that the counters in it move."""
     kind = objects.type_name(address)
     if kind not in ("dict", "list", "collections.defaultdict", "Counter") or SECRET.search(name):
         return None
     if not 0 < objects.length(address) <= _MOST_SUMMED:
         return None
     named = dict(enumerate(objects.items(address))) if kind == "list" else objects.named(address)
-    counters = (each for key, each in named.items() if not (WAITING.search(str(key)) or SECRET.search(str(key))))
-    total = sum(number for each in counters if isinstance(number := objects.number(each), int))
+    counters = (counter for key, counter in named.items() if not (WAITING.search(str(key)) or SECRET.search(str(key))))
+    total = sum(number for counter in counters if isinstance(number := objects.number(counter), int))
     return Value(depth, f"sum({name})", "int", number=total % 2**31, shared=True) if total else None
 
 
@@ -52,9 +66,14 @@ def _with_attributes(objects: Objects, depth: int, name: str, address: int, used
 
 
 def _own_frames(frames: list[PythonFrame], stack: Stack) -> list[tuple[int, PythonFrame]]:
-    """With their depths, innermost first, and only those that py-spy saw too."""
+    """Return the job's own frames that py-spy saw too, each with its depth, innermost first."""
     depths = worth_reading([frame.file for frame in frames[: len(stack)]], _MOST_FRAMES)
-    return [(at, frames[at]) for at in depths if frames[at].function == stack[-1 - at].name]
+    return [(depth, frames[depth]) for depth in depths if frames[depth].function == stack[-1 - depth].name]
+
+
+def _cells(objects: Objects, frame: PythonFrame) -> dict[str, int]:
+    held = {name: objects.reference(slot) for name, slot in variable_slots(objects, frame).items()}
+    return {name: address for name, address in held.items() if objects.type_name(address) == "cell"}
 
 
 def _of_own_frames(
@@ -63,13 +82,13 @@ def _of_own_frames(
     for position, (depth, frame) in enumerate(_own_frames(frames, stack)):
         with contextlib.suppress(Unreadable):
             used = names_used(objects, frame.code)
-            found = {local.name: local.address for local in known if local.depth == depth and local.address}
-            # py-spy 0.4.4 leaves a closure's variables out. Those of an outer frame may be another thread's doing.
-            for name, slot in variable_slots(objects, frame).items() if position == 0 else ():
-                if objects.type_name(cell := objects.memory.word(slot) & ~3) == "cell":
-                    found[name] = cell
-            shared = objects.named(objects.field(frame.address, "frame_globals"))
-            for name, address in (*found.items(), *(each for each in shared.items() if each[0] in used)):
+            own = {local.name: local.address for local in known if local.depth == depth and local.address}
+            # py-spy 0.4.4 leaves a closure's variables out. Another thread may change those of an outer frame.
+            if position == 0:
+                own |= _cells(objects, frame)
+            scope = objects.named(objects.field(frame.address, "frame_globals"))
+            used_globals = [(name, address) for name, address in scope.items() if name in used]
+            for name, address in (*own.items(), *used_globals):
                 with contextlib.suppress(Unreadable):
                     yield from _with_attributes(objects, depth, name, objects.unboxed(address), used)
 
@@ -88,8 +107,8 @@ def _of_library_frames(objects: Objects, frames: list[PythonFrame]) -> Iterator[
             with contextlib.suppress(Unreadable, IndexError):
                 owner, name = variables(objects, frame)[0], f"self.{row.attribute}"
                 if row.sum_of:
-                    counts = [_count(objects, at) for path in row.sum_of if (at := objects.follow(owner, path))]
-                    if known := [each for each in counts if each is not None]:
+                    counts = [_count(objects, part) for path in row.sum_of if (part := objects.follow(owner, path))]
+                    if known := [count for count in counts if count is not None]:
                         yield Value(depth, name, number=sum(known), shared=True)
                 elif address := objects.follow(owner, row.attribute):
                     number = objects.number(address)
@@ -99,32 +118,29 @@ def _of_library_frames(objects: Objects, frames: list[PythonFrame]) -> Iterator[
 def read_values(objects: Objects, frames: list[PythonFrame], stack: Stack, known: tuple[Value, ...]) -> list[Value]:
     have = {(value.depth, value.name) for value in known if value.type != "cell"}
     own = [value for value in _of_own_frames(objects, frames, stack, known) if value]
-    return [value for value in own if (value.depth, value.name) not in have][:_MOST_VALUES] + list(
-        _of_library_frames(objects, frames)
-    )
+    new = [value for value in own if (value.depth, value.name) not in have]
+    return [*new[:_MOST_VALUES], *_of_library_frames(objects, frames)]
 
 
 def reread_numbers(
     objects: Objects, frames: list[PythonFrame], stack: Stack, values: tuple[Value, ...]
 ) -> tuple[Value, ...]:
-    """Corrects the values of a running thread's innermost frame, for which one read gives garbage half the time."""
+    """Return the values with a running thread's innermost numbers read again. Half of single reads give garbage."""
     for depth, frame in _own_frames(frames, stack)[:1]:
         with contextlib.suppress(Unreadable):
-            numbers = {name: each for name, each in running_numbers(objects, frame).items() if not SECRET.search(name)}
+            seen = running_numbers(objects, frame)
+            numbers = {name: number for name, number in seen.items() if not SECRET.search(name)}
             shared = {value.name for value in values if value.depth == depth and value.shared}
-            return (
-                *(value for value in values if value.depth != depth or value.name not in numbers),
-                *(
-                    Value(depth, name, type(each).__name__, number=each, shared=name in shared)
-                    for name, each in numbers.items()
-                    if each is not None
-                ),
-            )
+            corrected = [value for value in values if value.depth != depth or value.name not in numbers]
+            for name, number in numbers.items():
+                if number is not None:
+                    corrected.append(Value(depth, name, type(number).__name__, number=number, shared=name in shared))
+            return tuple(corrected)
     return values
 
 
 def awaited_lock_file(objects: Objects, frames: list[PythonFrame]) -> str | None:
-    """The lock file that a library is polling for."""
+    """Return the lock file that a library is polling for."""
     for frame in frames[-4:]:
         if paths := lock_file_attributes(frame.file, frame.function):
             with contextlib.suppress(Unreadable, IndexError):
@@ -133,14 +149,14 @@ def awaited_lock_file(objects: Objects, frames: list[PythonFrame]) -> str | None
                     if address := objects.follow(lock, path):
                         return objects.text(address)
                 # filelock keeps its context in a thread-local, but names the file in a local.
-                texts = (objects.text(address) for address in variables(objects, frame))
-                if text := next((text for text in texts if text), None):
-                    return text
+                for address in variables(objects, frame):
+                    if text := objects.text(address):
+                        return text
     return None
 
 
 def ended_children(objects: Objects, frames: list[PythonFrame]) -> set[Exit]:
-    """Children that were collected already, and whose Process or Popen objects the job's code still has."""
+    """Return the children that were already collected, and whose Process or Popen objects the job still has."""
     near: list[int] = []
     for frame in frames:
         if not is_library(frame.file):

@@ -5,16 +5,18 @@ A queue or event has no holder, so this is the best evidence of which thread its
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hangdoctor.knowledge.frames import waking_calls
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.observe.cpython.interpreter import PythonFrame, names_used, variables
-from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython import interpreter
+from hangdoctor.observe.cpython.interpreter import PythonFrame, c_method, is_own_function, names_used, variables
+from hangdoctor.observe.cpython.objects import C_METHODS, Objects
 from hangdoctor.observe.memory.reader import Unreadable
 
 _MOST_OBJECTS = 1500
+_MOST_ITEMS = 64
 _MOST_LIBRARY_HOPS = 3
 _LEAVES = {"", "str", "int", "float", "bool", "bytes", "NoneType", "module", "code", "Logger", "Tensor", "Parameter"}
 # An event loop leads to every timer and task.
@@ -24,14 +26,14 @@ _LOOP = ("EventLoop", "Loop")
 class Awaited(NamedTuple):
     address: int
     woken_by: frozenset[str]
-    """Empty for a lock, which `with` releases without naming a call."""
+    """The methods that wake a waiter. A lock has none, since `with` releases it without naming a call."""
 
 
 def awaited_object(objects: Objects, frames: list[PythonFrame]) -> Awaited | None:
-    """The queue, event or future on which the job's own code has called a wait."""
-    called = next((frames[at + 1] for at in range(len(frames) - 2, -1, -1) if not is_library(frames[at].file)), None)
-    if called is None or not is_library(frames[-1].file):
+    """Return the queue, event or future on which the job's own code has called a wait."""
+    if not (below := interpreter.library_calls(frames)):
         return None
+    called = below[0]
     with contextlib.suppress(Unreadable, IndexError):
         if calls := waking_calls(called.file, called.function):
             target = variables(objects, called)[0]
@@ -49,7 +51,7 @@ class _Walk:
         # Attributes and methods of the job's own objects, followed only once some code names them.
         self.unnamed: dict[str, list[int]] = {}
 
-    def add(self, addresses: Iterator[int] | list[int] | tuple[int, ...], hops: int = 0) -> None:
+    def add(self, addresses: Iterable[int], hops: int = 0) -> None:
         self.pending.extend((address, hops) for address in addresses)
 
     def add_code(self, code: int, scope: int) -> None:
@@ -63,18 +65,11 @@ class _Walk:
         objects, methods = self.objects, dict[str, int]()
         for base in objects.items(objects.field(kind, "tp_mro"))[-2::-1]:
             with contextlib.suppress(Unreadable):
-                functions = {
-                    name: value
-                    for name, value in objects.named(objects.field(base, "tp_dict")).items()
-                    if objects.type_name(value) == "function"
-                }
-                if functions and self._is_own(next(iter(functions.values()))):
+                members = objects.named(objects.field(base, "tp_dict"))
+                functions = {name: value for name, value in members.items() if objects.type_name(value) == "function"}
+                if functions and is_own_function(objects, next(iter(functions.values()))):
                     methods |= functions
         return methods
-
-    def _is_own(self, function: int) -> bool:
-        objects = self.objects
-        return not is_library(objects.text(objects.field(objects.field(function, "function_code"), "code_file")))
 
     def visit(self, address: int, hops: int) -> None:
         objects = self.objects
@@ -82,33 +77,37 @@ class _Walk:
         if kind in _LEAVES or kind.endswith(_LOOP):
             return
         if kind in ("list", "tuple"):
-            self.add(objects.items(address)[:64], hops)
-        elif kind in ("set", "collections.deque"):
-            self.add((objects.members if kind == "set" else objects.queued)(address)[:64], hops)
+            self.add(objects.items(address)[:_MOST_ITEMS], hops)
+        elif kind == "set":
+            self.add(objects.members(address)[:_MOST_ITEMS], hops)
+        elif kind == "collections.deque":
+            self.add(objects.queued(address)[:_MOST_ITEMS], hops)
         elif kind == "dict":
-            self.add([value for _, value in objects.entries(address)[:64]], hops)
+            self.add([value for _, value in objects.entries(address)[:_MOST_ITEMS]], hops)
         elif kind == "cell":
             self.add([objects.unboxed(address)], hops)
         elif kind in ("method", "functools.partial"):
-            first, second = objects.memory.words(address + objects.header, 2)
-            self.add([first, second])
-            self.names.add(objects.text(objects.field(objects.field(first, "function_code"), "code_name")))
-        elif kind in ("builtin_function_or_method", "builtin_method"):
-            definition, owner = objects.memory.words(address + objects.header, 2)
+            function, bound = objects.memory.words(address + objects.header, 2)
+            self.add([function, bound])
+            self.names.add(objects.text_field(objects.field(function, "function_code"), "code_name"))
+        elif kind in C_METHODS:
+            name, owner = c_method(objects, address)
             self.add([owner])
-            self.names.add(objects.memory.text(objects.memory.word(definition), 64))
+            self.names.add(name)
         elif kind == "function":
-            if self._is_own(address):
+            if is_own_function(objects, address):
                 self.add_code(objects.field(address, "function_code"), objects.field(address, "function_globals"))
                 self.add([objects.field(address, "function_closure")])
         elif kind in ("type", "ABCMeta"):
-            self.add(list(self._own_methods(address).values()))
+            self.add(self._own_methods(address).values())
         else:
             self._visit_instance(address, hops)
 
     def _visit_instance(self, address: int, hops: int) -> None:
         attributes = self.objects.attributes(address)
-        if methods := self._own_methods(self.objects.field(address, "ob_type")) if attributes else {}:
+        if not attributes:
+            return
+        if methods := self._own_methods(self.objects.field(address, "ob_type")):
             for name, value in (methods | attributes).items():
                 if name in self.names or name in ("__call__", "__iter__", "__next__", "__enter__", "__exit__"):
                     self.add([value])
@@ -116,11 +115,11 @@ class _Walk:
                     self.unnamed.setdefault(name, []).append(value)
         # Another thread's target and arguments are not this thread's.
         elif hops < _MOST_LIBRARY_HOPS and "_daemonic" not in attributes:
-            self.add(list(attributes.values()), hops + 1)
+            self.add(attributes.values(), hops + 1)
 
 
 def can_wake(objects: Objects, frames: list[PythonFrame], awaited: set[Awaited]) -> tuple[int, ...] | None:
-    """Those of `awaited` that this thread could wake. None if the search was cut short, which rules nothing out."""
+    """Return the awaited objects that these frames could wake, or None if the search ended early and found none."""
     walk = _Walk(objects)
     for frame in frames:
         with contextlib.suppress(Unreadable, IndexError):
@@ -138,9 +137,6 @@ def can_wake(objects: Objects, frames: list[PythonFrame], awaited: set[Awaited])
             walk.seen.add(address)
             with contextlib.suppress(Unreadable):
                 walk.visit(address, hops)
-    found = {
-        each.address
-        for each in awaited
-        if each.address in walk.seen and (not each.woken_by or each.woken_by & walk.names)
-    }
-    return None if walk.pending and not found else tuple(sorted(found))
+    reached = [target for target in awaited if target.address in walk.seen]
+    woken = {target.address for target in reached if not target.woken_by or target.woken_by & walk.names}
+    return None if walk.pending and not woken else tuple(sorted(woken))

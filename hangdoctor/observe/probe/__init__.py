@@ -1,1 +1,1 @@
-"""Takes one sample of one process, from all the sources. It runs in a worker's child."""
+"""Takes one sample of one process, from all the sources. This package runs in a worker's child process."""

@@ -32,28 +32,28 @@ class CollectivesProbe:
         self._records = RankRecords(probe.pid)
 
     def _thread_names(self) -> list[str]:
-        """The main thread of a forked process is named after the thread that forked."""
+        """Return the names of all threads but the main one, which a fork names after the thread that forked."""
         return [thread.os_name for tid, thread in self._probe.threads.items() if tid != self._probe.pid]
 
     def _communicates(self) -> bool:
+        if any(map(COMMUNICATOR_THREAD.search, self._thread_names())):
+            return True
         frames = (frame for thread in self._probe.threads.values() for frame in thread.native or ())
-        return any(map(COMMUNICATOR_THREAD.search, self._thread_names())) or any(
-            frame.function.startswith(_GLOO_WORKER) for frame in frames
-        )
+        return any(frame.function.startswith(_GLOO_WORKER) for frame in frames)
 
     def may_be_rank(self) -> bool:
-        """It reads nothing. A forked child has a copy of its parent's groups, but none of their threads."""
+        """Return whether to look for groups. A forked child has a copy of its parent's, but none of their threads."""
         probe = self._probe
-        if probe.process.forked and not (
-            self._communicates() or any(name.startswith(_DRIVER_THREAD) for name in self._thread_names())
-        ):
-            return False
+        if probe.process.forked:
+            uses_cuda = any(name.startswith(_DRIVER_THREAD) for name in self._thread_names())
+            if not (uses_cuda or self._communicates()):
+                return False
         return probe.runtime is not None and bool(probe.maps.containing(CPU_LIBRARY))
 
     def read(self, sample: ProcessSample, slots: Slots) -> tuple[ProcessSample, Records]:
         probe = self._probe
         assert probe.runtime
-        if probe.runtime is not self._runtime:  # it has run a new program
+        if probe.runtime is not self._runtime:  # the process has run a new program
             self._runtime, self._groups, self._records = probe.runtime, None, RankRecords(probe.pid)
         try:
             layout = interpreter.layout_for(probe.runtime, probe.maps)
@@ -62,18 +62,22 @@ class CollectivesProbe:
             return sample, Records(None, self._gaps([str(reason)] if self._communicates() else []), {})
         if groups is None:
             return sample, Records(None, self._gaps(["torch's process groups are not as hangdoctor knows them"]), {})
-        # nccl2 has no named thread. But CUDA does not survive a fork, so a child that uses it has its own groups.
-        on_gpu = any(backend.kind.startswith("nccl") for group in groups for backend in group.native.backends)
-        if not groups or (probe.process.forked and not (on_gpu or self._communicates())):
+        if not groups or self._are_inherited(groups):
             return sample, Records(None, [], {})
         self._records.slots = slots | self._records.slots
         variables = probe.process.environment or {}
         blocking_wait = any(variables.get(name, "").lower() in _TRUE for name in _BLOCKING_WAIT)
-        found = self._records.read(lambda: Objects(Memory(probe.task), layout), probe.maps, groups, blocking_wait)
-        sample = replace(sample, queued_collectives=found.queued, completed_collectives=found.completed)
-        return sample, Records(found.record, self._gaps(found.doubts), self._records.slots)
+        read = self._records.read(lambda: Objects(Memory(probe.task), layout), probe.maps, groups, blocking_wait)
+        sample = replace(sample, queued_collectives=read.queued, completed_collectives=read.completed)
+        return sample, Records(read.record, self._gaps(read.doubts), self._records.slots)
+
+    def _are_inherited(self, groups: list[Group]) -> bool:
+        # nccl2 has no named thread. But CUDA does not survive a fork, so a child that uses it has its own groups.
+        on_gpu = any(backend.kind.startswith("nccl") for group in groups for backend in group.native.backends)
+        return bool(self._probe.process.forked) and not (on_gpu or self._communicates())
 
     def _read_groups(self, runtime: interpreter.Runtime, layout: Layout) -> list[Group] | None:
+        """Return the process groups, or None if the process seems to have groups that cannot be read."""
         for _ in range(_ATTEMPTS):
             objects = Objects(Memory(self._probe.task), layout)
             with contextlib.suppress(Unreadable):

@@ -21,12 +21,12 @@ from hangdoctor.observe.linux.threads import ThreadReading
 from hangdoctor.observe.probe import origins
 from hangdoctor.system import procfs
 
-# Of our own CPU time, for one sample of one process. A thread that is left out counts as unread.
+# Our own CPU time for one sample of one process. A thread that is left out counts as unread.
 _BUDGET_S = 0.25
 
 
 class LoopStateReader:
-    """Parses each of the job's files once."""
+    """Reads the frame states of one process, and parses each of its source files only once."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -56,7 +56,7 @@ class LoopStateReader:
     def read_suspended(
         self, task: int, objects: Objects, frames: list[PythonFrame], salt: bytes
     ) -> tuple[FrameState, ...]:
-        """Of a coroutine. Should it resume meanwhile, it has moved, which is all that a torn reading could show."""
+        """Return a coroutine's frame states. A torn reading means that it has resumed, so one reading is enough."""
         return tuple(read_once(self._target_for(task, objects), own_frames(frames), self._source, salt))
 
     def read(
@@ -68,8 +68,9 @@ class LoopStateReader:
         salt: bytes,
     ) -> None:
         def idleness(thread: ThreadReading) -> tuple[bool, bool, float]:
-            call = thread.sample.call
-            return thread.tid != self._pid, call is not None and call.timed is False, thread.sample.asleep_s or 0
+            is_side_thread = thread.tid != self._pid
+            waits_forever = thread.sample.call is not None and thread.sample.call.timed is False
+            return is_side_thread, waits_forever, thread.sample.asleep_s or 0
 
         if not threads:
             return

@@ -13,7 +13,7 @@ from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.threads import ThreadReading
 from hangdoctor.system.child_main import Step
 
-# The steps that can block. They are named in gaps, and can be skipped by name.
+# The operations that can block. Gaps name them, and a request can skip them by name.
 MEMORY, NATIVE, PYTHON, LOCKS = "command line and memory", "native stacks", "Python stacks", LOCK_HOLDERS
 TASKS = "its asyncio tasks"
 STATE = "the state of its loops"
@@ -26,7 +26,7 @@ RUNNING_NATIVE = "the native stack of a running thread"
 class Request(NamedTuple):
     member: Member
     number: int
-    """Of the sample, from 0."""
+    """The sample's number, from 0."""
     began: float
     in_job: bool
     skip: frozenset[str]
@@ -36,11 +36,11 @@ class Request(NamedTuple):
     compared: bool
     """Whether there will be another sample to compare this one with."""
     slots: Slots
-    """What any probe has learnt of torch's libraries, so that only one need search them."""
+    """What any probe has learnt of torch's libraries, so that only one probe has to search them."""
 
 
 class Records(NamedTuple):
-    """Only the last sample's count, gaps included: a read that a running job tore says nothing of the next."""
+    """Only the last sample's records and gaps are kept: a read that a running job tore says nothing of the next."""
 
     flight_record: FlightRecord | None
     gaps: list[Gap]
@@ -48,7 +48,7 @@ class Records(NamedTuple):
 
 
 class TaskReading(NamedTuple):
-    """A sample with its stack, before that is replaced by its number in the snapshot's table."""
+    """A task's sample with its stack, before the stack is replaced by its number in the snapshot's table."""
 
     address: int
     name: str
@@ -72,11 +72,11 @@ class Reading:
     records: Records | None = None
     tasks: list[TaskReading] = field(default_factory=list)
     variables: set[tuple[str, str]] = field(default_factory=set, repr=False)
-    """All of them, and only in the sample that read them. They go into no capture."""
+    """The whole environment, only in the sample that read it. It is never stored in a capture."""
 
 
 class Update(NamedTuple):
-    """What a step has changed of a reading. With many threads, sending all of it each time would take longest."""
+    """What an operation has changed in a reading. With many threads, sending whole readings would take longest."""
 
     fields: dict[str, Any]
     threads: list[ThreadReading]
@@ -89,25 +89,25 @@ def as_updates(messages: Iterable[Reading | Step]) -> Iterator[Update | Step]:
         before, sent[key] = sent.get(key, sent), value
         return before != value
 
-    for each in messages:
-        if isinstance(each, Step):
-            yield each
+    for message in messages:
+        if isinstance(message, Step):
+            yield message
         else:
-            fields = {name: value for name, value in vars(each).items() if name != "threads"}
+            fields = {name: value for name, value in vars(message).items() if name != "threads"}
             yield Update(
                 {name: value for name, value in fields.items() if is_new(name, copy.copy(value))},
-                [thread for thread in each.threads if is_new(thread.tid, tuple(vars(thread).values()))],
+                [thread for thread in message.threads if is_new(thread.tid, tuple(vars(thread).values()))],
             )
 
 
 def joined(updates: list[Update]) -> Reading | None:
-    threads = {thread.tid: thread for each in updates for thread in each.threads}
-    fields = {name: value for each in updates for name, value in each.fields.items()}
+    threads = {thread.tid: thread for update in updates for thread in update.threads}
+    fields = {name: value for update in updates for name, value in update.fields.items()}
     return Reading(threads=list(threads.values()), **fields) if updates else None
 
 
 def answer(request: Request) -> Iterator[Update | Step]:
-    """The probe itself. The recorder names this one, and so need not import all that a worker reads with."""
+    """The old place of entry.answer, until the recorder imports that."""
     from hangdoctor.observe.probe.sampling import sample_process
 
     return sample_process(request)

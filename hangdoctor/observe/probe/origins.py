@@ -19,7 +19,7 @@ SENT = "<dynamic-code>"
 
 
 def source_text(pid: int, file: str) -> str | None:
-    """Of a file or a cell."""
+    """Return the text of a file or of a notebook's cell."""
     if cells.is_cell(file) and (cell := cells.read_cells(pid, {file}).get(file)):
         return cell.text
     return sources.source_text(pid, file)
@@ -29,13 +29,17 @@ def _scopes_in(text: str | None) -> list[syntax.Scope]:
     return syntax.scopes(tree) if text and (tree := sources.parsed(text)) else []
 
 
+def _defines(scopes: list[syntax.Scope], name: str, first_line: int) -> bool:
+    return any(scope.name == name and scope.first == first_line for scope in scopes)
+
+
 class Origins:
-    """For one process. A frame keeps cloudpickle's name unless one place fits it."""
+    """Restores the file names in one process. A frame keeps cloudpickle's name unless exactly one file fits it."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._scopes: dict[str, list[syntax.Scope]] = {}
-        """Those of each file that sent code was found in."""
+        """The scopes of each file in which sent code was found."""
         self._files: dict[tuple[int, str, int], str] = {}
         self._read = functools.cache(self._scopes_of_file)
 
@@ -44,45 +48,46 @@ class Origins:
             return _scopes_in(sources.source_text(self._pid, file))
         return []
 
-    def _in_cells(self, name: str, first: int, used: set[str]) -> dict[str, list[syntax.Scope]]:
-        """A cell that was edited and run again leaves both versions, which only the names in their code tell apart."""
-        found = cells.read_cells(self._pid).items()
-        word = "lambda" if name == "<lambda>" else "for" if name.startswith("<") else name
-        fitting = {file: each.text for file, each in found if all(part in each.text for part in (word, *used))}
-        scopes = {file: _scopes_in(text) for file, text in fitting.items()}
-        return {file: each for file, each in scopes.items() if any(scope[:2] == (name, first) for scope in each)}
+    def _in_cells(self, name: str, used: set[str]) -> dict[str, list[syntax.Scope]]:
+        """Return the scopes of each cell that has these names, which alone tell an edited cell from its old version."""
+        comprehension_or_function = "for" if name.startswith("<") else name
+        words = {*used, "lambda" if name == "<lambda>" else comprehension_or_function}
+        texts = {file: cell.text for file, cell in cells.read_cells(self._pid).items()}
+        return {file: _scopes_in(text) for file, text in texts.items() if all(word in text for word in words)}
 
     def _find(self, objects: Objects, frame: PythonFrame, first: int) -> str:
-        file = objects.text(objects.named(objects.field(frame.address, "frame_globals")).get("__file__", 0))
-        if file:
-            # On another host the sender's file may not exist.
-            scopes = self._read(file) or [*self._scopes.get(file, ()), syntax.Scope(frame.function, first, 1 << 30)]
-            found = {file: scopes} if any(each[:2] == (frame.function, first) for each in scopes) else {}
+        if file := objects.text(objects.named(objects.field(frame.address, "frame_globals")).get("__file__", 0)):
+            # On another host the sender's file may not exist. The function is then taken to reach to its end.
+            assumed = [*self._scopes.get(file, ()), syntax.Scope(frame.function, first, 1 << 30)]
+            candidates = {file: self._read(file) or assumed}
         else:
-            found = self._in_cells(frame.function, first, names_used(objects, frame.code))
-        if len(found) != 1:
+            candidates = self._in_cells(frame.function, names_used(objects, frame.code))
+        fitting = {file: scopes for file, scopes in candidates.items() if _defines(scopes, frame.function, first)}
+        if len(fitting) != 1:
             return SENT
-        self._scopes |= found
-        return next(iter(found))
+        self._scopes |= fitting
+        return next(iter(fitting))
 
     def located(self, objects: Objects, frame: PythonFrame) -> PythonFrame:
         if frame.file == SENT:
             with contextlib.suppress(Unreadable):
-                first = objects.memory.integer(frame.code + objects.at["code_first_line"])
+                first = objects.int_field(frame.code, "code_first_line")
                 if (key := (frame.code, frame.function, first)) not in self._files:
                     self._files[key] = self._find(objects, frame, first)
                 return frame._replace(file=self._files[key])
         return frame
 
     def _renamed(self, frame: Frame) -> Frame:
+        if frame.file != SENT:
+            return frame
         name, line = frame.name, frame.line or 0
         files = [
             file
             for file, scopes in self._scopes.items()
-            if any(each.name == name and each.first <= line <= each.last for each in scopes)
+            if any(scope.name == name and scope.first <= line <= scope.last for scope in scopes)
         ]
         return replace(frame, file=files[0]) if len(files) == 1 else frame
 
     def renamed(self, stack: Stack) -> Stack:
-        """py-spy's stack, which may be of another instant than the frames that were located."""
-        return tuple(self._renamed(each) if each.file == SENT else each for each in stack) if self._scopes else stack
+        """Return py-spy's stack with its files restored. It may be of another instant than the located frames."""
+        return tuple(map(self._renamed, stack)) if self._scopes else stack

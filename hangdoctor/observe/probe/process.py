@@ -24,20 +24,20 @@ from hangdoctor.observe.native.unwind import Registers, Unwinder
 from hangdoctor.observe.probe.messages import ADD_PAUSE, NATIVE, RUNNING_NATIVE, SCHEDULER, SYSTEM_CALLS, Request
 from hangdoctor.system import procfs
 
-# Each costs up to 40 ms.
+# Sampling a running thread's registers takes up to 40 ms.
 _MOST_SAMPLED_RUNNERS = 3
 
 
 class ProcessProbe:
-    """It lives from one sample to the next, so that a thread that has not run need not be read again."""
+    """Reads one process. The probe lasts between samples, so a thread that has not run is not read again."""
 
     def __init__(self, member: Member) -> None:
         self.pid = self.task = member.pid
         """`task` is the thread through which memory is read: a live one, if the main thread has ended."""
         self.process = Process(self.pid)
         self.threads: dict[int, ThreadReading] = {}
-        self.stood_still = False
-        """No thread has run since the last sample, so its private memory is as it was."""
+        self.is_unchanged = False
+        """No thread has run since the last sample, so the process's private memory has not changed."""
         self.own_tids: dict[int, int] = {}
         """Our id for each thread, by the id that it has in its own PID namespace."""
         self.maps = Maps("")
@@ -56,9 +56,9 @@ class ProcessProbe:
     def read_proc(self, stat: procfs.Stat, request: Request) -> ProcessSample:
         status = procfs.fields(f"/proc/{self.pid}/status")
         tids = procfs.numbered_entries(f"/proc/{self.pid}/task")
-        found = (read_thread(self.pid, tid, request.number, self.threads.get(tid)) for tid in tids)
-        threads = {thread.tid: thread for thread in found if thread}
-        self.stood_still = threads.keys() == self.threads.keys() and not any(each.ran for each in threads.values())
+        readings = (read_thread(self.pid, tid, request.number, self.threads.get(tid)) for tid in tids)
+        threads = {thread.tid: thread for thread in readings if thread}
+        self.is_unchanged = threads.keys() == self.threads.keys() and not any(thread.ran for thread in threads.values())
         self.threads = threads
         if all(thread.sample.runs is None for thread in self.threads.values()) and not stat.ended:
             self.gap("unsupported", SCHEDULER, "this kernel has no schedstat, so any thread may have run")
@@ -118,27 +118,31 @@ class ProcessProbe:
             self.readable = False
         except OSError:
             pass
-        other = foreign.built_for(memory, self.maps, executable)
-        self._is_foreign = other is not None
+        foreign_processor = foreign.built_for(memory, self.maps, executable)
+        self._is_foreign = foreign_processor is not None
         if not self.readable:
             self.gap("denied", UNTRACEABLE, "there is no right to trace it")
-        elif other:
+        elif foreign_processor:
             self.readable = False
-            self.gap("failed", "stacks and memory", f"it is built for {other}, unlike this machine")
+            self.gap("failed", "stacks and memory", f"it is built for {foreign_processor}, unlike this machine")
         elif not self.shows_calls:
             self.gap("unsupported", SYSTEM_CALLS, "this kernel does not show them, so waits are known by Python frames")
-        self.runtime = None if other else interpreter.find_runtime(memory, self.maps, executable)
+        self.runtime = None if foreign_processor else interpreter.find_runtime(memory, self.maps, executable)
         notable = libraries.texts(lambda library: library.mapped_files)
-        looks_like_python = "python" in os.path.basename(executable) or self.maps.containing("/libpython")
         environment = full_environment(self.task, self.maps) if self.process.in_job else None
         self.variables = all_variables(self.task, environment) if self.process.in_job else set()
         self.process = replace(
             self.process,
             command=command_of(self.task),
             environment=allowed(environment),
-            python=self.runtime.version if self.runtime else "unknown" if looks_like_python else None,
-            libraries=tuple(sorted({os.path.basename(each.path) for each in self.maps.containing(*notable)})),
+            python=self._python_version(executable),
+            libraries=tuple(sorted({os.path.basename(mapping.path) for mapping in self.maps.containing(*notable)})),
         )
+
+    def _python_version(self, executable: str) -> str | None:
+        if self.runtime:
+            return self.runtime.version
+        return "unknown" if "python" in os.path.basename(executable) or self.maps.containing("/libpython") else None
 
     def _read_maps(self) -> None:
         self.maps = maps_of(self.task)
@@ -167,19 +171,19 @@ class ProcessProbe:
                 thread.native = unwinder.unwind(memory, registers) if registers else None
 
     def _spinning_registers(self, memory: Memory, cpu: Unwinding) -> Registers | None:
-        """Of the main thread."""
+        """Return the main thread's registers, if it spins in a known library."""
         files = self.maps.containing(*libraries.texts(lambda library: library.spinning_files))
-        code, stacks = [each for each in files if "x" in each.permissions], self.maps.containing("[stack]")
+        code, stacks = [mapping for mapping in files if "x" in mapping.permissions], self.maps.containing("[stack]")
         return spins.spinning_registers(memory, stacks[0], code, cpu) if code and stacks else None
 
 
 def _served_bytes(files: tuple[OpenFile, ...]) -> dict[int, int]:
     sockets = [file.socket for file in files if file.socket and file.socket.protocol == "tcp"]
-    listening = {each.local_port for each in sockets if each.state == "listening"}
+    listening = {socket.local_port for socket in sockets if socket.state == "listening"}
     served: dict[int, int] = {}
-    for each in sockets:
-        if each.received and each.local_port and each.local_port in listening:
-            served[each.local_port] = served.get(each.local_port, 0) + each.received
+    for socket in sockets:
+        if socket.received and socket.local_port and socket.local_port in listening:
+            served[socket.local_port] = served.get(socket.local_port, 0) + socket.received
     return served
 
 
@@ -202,4 +206,5 @@ def _user_name(ids: str) -> str | None:
 
 
 def _exit_status(wait_status: int) -> int:
+    """Return the exit code, or minus the signal that ended the process."""
     return -(wait_status & 0x7F) or wait_status >> 8 & 0xFF

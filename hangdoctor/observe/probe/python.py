@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from hangdoctor.formats.stacks.pyspy_json import SpyThread
-from hangdoctor.model import Frame, ProcessSample
+from hangdoctor.model import Frame, ProcessSample, Stack
 from hangdoctor.observe.cpython import frame_waits, interpreter, modules, pyspy, stacks, values, wakers
 from hangdoctor.observe.cpython.line_numbers import line_of
 from hangdoctor.observe.cpython.locks import LockReader, Python
@@ -25,16 +26,49 @@ from hangdoctor.observe.probe.process import ProcessProbe
 from hangdoctor.observe.probe.tasks import TaskProbe
 
 _MOST_WAKER_SEARCHES = 32
-# Beyond this many threads, py-spy's speed outweighs its start.
+# Beyond this many threads, py-spy's speed outweighs its start-up time.
 _FEW_THREADS = 64
 
 # py-spy spends most of a dump on the interpreter's symbols, again for each process. So once it has confirmed our own
-# reading of an interpreter, that reading serves for the interpreter's other processes. These are by device and inode.
+# reading of an interpreter, that reading serves for the interpreter's other processes. The keys are device and inode.
 _confirmed: set[tuple[str, int]] = set()
 
 
+def _any_running(threads: Iterable[ThreadReading]) -> bool:
+    return any(thread.sample.state == "R" for thread in threads)
+
+
+def _add_values(objects: Objects, thread: ThreadReading, frames: list[interpreter.PythonFrame], stack: Stack) -> None:
+    """Add the values that py-spy does not show to the thread's sample, and the timeout of its wait."""
+    known = tuple(value for value in thread.sample.values if not value.shared)
+    known += tuple(values.read_values(objects, frames, stack, known))
+    if thread.sample.state == "R":
+        known = values.reread_numbers(objects, frames, stack, known)
+    thread.sample = replace(thread.sample, values=known)
+    if thread.ran and thread.sample.state == "S":
+        with contextlib.suppress(Unreadable):
+            thread.sample = replace(thread.sample, timeout_s=frame_waits.given_timeout_s(objects, frames))
+
+
+def _read_frame_waits(probe: ProcessProbe, python: Python) -> None:
+    """Read each sleeping thread's lock and timeout from its Python frames, because gVisor shows no system calls."""
+    objects = python.objects
+    locks = LockReader(objects.memory, probe.maps, probe.own_tids, probe.runtime, python)
+    for tid, frames in python.frames.items():
+        if (thread := probe.threads[tid]).sample.state != "S":
+            continue
+        with contextlib.suppress(Unreadable):
+            entering = frame_waits.lock_being_entered(objects, frames[-1])
+            lock = locks.first_lock(objects, [entering]) if entering else None
+            # A thread never waits for an RLock that it holds.
+            if lock and (lock.kind, lock.holder) != ("rlock", tid):
+                thread.sample = replace(thread.sample, lock=lock, timed=False)
+            else:
+                thread.sample = replace(thread.sample, timed=frame_waits.has_timeout(objects, frames[-1]))
+
+
 class PythonProbe:
-    """Adds to the threads that `probe` has read."""
+    """Adds what the interpreter knows to the threads that `probe` has read."""
 
     def __init__(self, probe: ProcessProbe) -> None:
         self._probe = probe
@@ -45,13 +79,13 @@ class PythonProbe:
         self._thread_states: dict[int, int] = {}
         self._python_tids: set[int] = set()
         self._awaited: set[wakers.Awaited] = set()
-        self._read: Objects | None = None
+        self._sample_objects: Objects | None = None
         self._dumped = self._has_variables = False
         self._lock_file: str | None = None
         self._read_without_py_spy: interpreter.Runtime | None = None
 
     def _stays_native(self, thread: ThreadReading) -> bool:
-        """Threads such as gloo's wake all the time and never enter Python, so they call for no new dump."""
+        """Return whether the thread never enters Python. gloo's threads wake all the time, and need no new dump."""
         outside_python = bool(thread.native) and all("Py" not in frame.function for frame in thread.native or ())
         return outside_python and bool(self._python_tids) and thread.tid not in self._python_tids
 
@@ -60,48 +94,55 @@ class PythonProbe:
         return inline[0] if inline else name
 
     def read_stacks(self, memory: Memory, request: Request) -> None:
-        changed = [each for each in self._probe.threads.values() if each.ran and not self._stays_native(each)]
+        changed = [thread for thread in self._probe.threads.values() if thread.ran and not self._stays_native(thread)]
         if not changed:
             return
-        runtime, running = self._probe.runtime, any(each.sample.state == "R" for each in changed)
+        runtime = self._probe.runtime
         # The two readers' digests differ, so a process keeps the reader that it began with.
-        is_simple = not (self._dumped or running) and len(changed) <= _FEW_THREADS
-        if runtime and is_simple and runtime.module.key in _confirmed:
+        suits_own_reader = not (self._dumped or _any_running(changed)) and len(changed) <= _FEW_THREADS
+        if runtime and suits_own_reader and runtime.module.key in _confirmed:
             self._read_without_py_spy = runtime
         # py-spy 0.4.4 fails on 3.13t. On 3.14t it overlooks that each thread runs a copy of the bytecode.
         if runtime and (runtime.free_threaded or runtime is self._read_without_py_spy):
             self._read_own_stacks(runtime, changed, request.salt)
-        elif request.py_spy is None:
+        elif not self._read_with_py_spy(memory, changed, request):
+            return
+        elif runtime and suits_own_reader and self._own_stacks_agree(runtime, changed):
+            _confirmed.add(runtime.module.key)
+
+    def _read_with_py_spy(self, memory: Memory, changed: list[ThreadReading], request: Request) -> bool:
+        """Return whether py-spy gave a dump. If it fails on a CPython that is too new for it, our reader takes over."""
+        if request.py_spy is None:
             self._probe.gap("failed", PYTHON, "py-spy was not found", pyspy.INSTALL)
-        else:
-            try:
-                self._dumped = True
-                self._add_dump(memory, pyspy.dump(request.py_spy, self._probe.task, running), request.salt)
-                if runtime and is_simple and self._own_stacks_agree(runtime, changed):
-                    _confirmed.add(runtime.module.key)
-            except pyspy.PySpyFailed as error:
-                if runtime and runtime.minor > pyspy.NEWEST_MINOR:
-                    has_layout = self._read_own_stacks(runtime, changed, request.salt)
-                    self._read_without_py_spy = runtime if has_layout else None
-                else:
-                    self._probe.gap("failed", PYTHON, str(error))
+            return False
+        runtime, self._dumped = self._probe.runtime, True
+        try:
+            self._add_dump(memory, pyspy.dump(request.py_spy, self._probe.task, _any_running(changed)), request.salt)
+        except pyspy.PySpyFailed as error:
+            if runtime and runtime.minor > pyspy.NEWEST_MINOR:
+                has_layout = self._read_own_stacks(runtime, changed, request.salt)
+                self._read_without_py_spy = runtime if has_layout else None
+            else:
+                self._probe.gap("failed", PYTHON, str(error))
+            return False
+        return True
 
     def _objects(self, runtime: interpreter.Runtime) -> Objects:
-        """One sample's steps share what has been read, but only its names if a thread may be changing the rest."""
-        if self._read is None:
-            self._read = Objects(Memory(self._probe.task), interpreter.layout_for(runtime, self._probe.maps))
-        elif any(each.sample.state == "R" for each in self._probe.threads.values()):
-            self._read.memory.forget()
-        return self._read
+        """Return the reader that one sample's operations share. While a thread runs, only its names stay cached."""
+        if self._sample_objects is None:
+            self._sample_objects = Objects(Memory(self._probe.task), interpreter.layout_for(runtime, self._probe.maps))
+        elif _any_running(self._probe.threads.values()):
+            self._sample_objects.memory.forget()
+        return self._sample_objects
 
     def forget(self) -> None:
-        """After each sample. The pages of all the processes together would be most of a worker's memory."""
-        if self._read:
-            self._read.memory.forget()
-        self._read = None
+        """Drop the cached pages after a sample. All processes' pages together would be most of a worker's memory."""
+        if self._sample_objects:
+            self._sample_objects.memory.forget()
+        self._sample_objects = None
 
     def _own_stacks_agree(self, runtime: interpreter.Runtime, dumped: list[ThreadReading]) -> bool:
-        blank = [dataclasses.replace(each, python=None) for each in dumped]
+        blank = [dataclasses.replace(thread, python=None) for thread in dumped]
         with contextlib.suppress(interpreter.Unsupported):
             objects = self._objects(runtime)
             states = interpreter.thread_states(objects, runtime).values()
@@ -110,7 +151,7 @@ class PythonProbe:
         return False
 
     def _read_own_stacks(self, runtime: interpreter.Runtime, threads: list[ThreadReading], salt: bytes) -> bool:
-        """False for a build that has no layout."""
+        """Read the threads' stacks without py-spy, and return whether this build has a layout."""
         try:
             objects = self._objects(runtime)
         except interpreter.Unsupported as reason:
@@ -122,59 +163,66 @@ class PythonProbe:
         idents = {self._tid(objects, ident, state): ident for ident, state in states.items()}
         for thread in threads:
             ident = idents.get(thread.tid)
-            if ident and (found := stacks.read_thread(objects, runtime, states[ident], salt)):
-                stack = tuple(replace(each, file=self._file(each.file or "")) for each in found.stack)
+            if ident and (reading := stacks.read_thread(objects, runtime, states[ident], salt)):
+                stack = tuple(replace(frame, file=self._file(frame.file or "")) for frame in reading.stack)
                 thread.ident, thread.name, thread.python = ident, names.get(ident), self._origins.renamed(stack)
-                thread.sample = replace(thread.sample, values=found.values, has_gil=found.attached)
+                thread.sample = replace(thread.sample, values=reading.values, has_gil=reading.attached)
                 self._python_tids.add(thread.tid)
         return True
 
     def _tid(self, objects: Objects, ident: int, state: int) -> int | None:
-        """Of a build that has a layout. glibc's record is cleared when the thread ends, and so is preferred."""
+        """Return our id for a thread. glibc's record is preferred, because it is cleared when the thread ends."""
         if glibc.is_known(self._probe.maps):
             return self._probe.own_tids.get(glibc.tid_of(objects.memory, ident))
         with contextlib.suppress(Unreadable):
             return self._probe.own_tids.get(objects.field(state, "thread_tid"))
         return None
 
-    def _by_stack(self, ident: int) -> int:
-        """Where libc's record cannot be read: a thread's ident points into the mapping that holds its stack."""
+    def _tid_by_stack(self, ident: int) -> int:
+        """Return the thread whose stack's mapping `ident` points into, or 0. This is for a libc other than glibc."""
         mapping = None if glibc.is_known(self._probe.maps) else self._probe.maps.at(ident)
-        calls = ((tid, each.raw_call) for tid, each in self._probe.threads.items())
+        calls = ((tid, thread.raw_call) for tid, thread in self._probe.threads.items())
         tids = [tid for tid, call in calls if mapping and call and mapping.start <= call.sp < ident]
         return tids[0] if len(tids) == 1 else 0
 
+    def _tid_of_dumped(self, memory: Memory, spied: SpyThread) -> int:
+        # py-spy 0.4.4 gives no tid before 3.11 without pausing, and in a PID namespace gives that namespace's.
+        own_tid = spied.os_thread_id or glibc.tid_of(memory, spied.thread_id)
+        if own_tid not in self._probe.own_tids and glibc.is_known(self._probe.maps):
+            own_tid = glibc.tid_of(memory, spied.thread_id)
+        if tid := self._probe.own_tids.get(own_tid):
+            return tid
+        return self._probe.pid if spied.thread_name == "MainThread" else self._tid_by_stack(spied.thread_id)
+
     def _add_dump(self, memory: Memory, dump: list[SpyThread], salt: bytes) -> None:
         for spied in dump:
-            spied.frames[:] = [replace(each, filename=self._file(each.filename)) for each in spied.frames]
-            # py-spy 0.4.4 gives no tid before 3.11 without pausing, and in a PID namespace gives that namespace's.
-            own_tid = spied.os_thread_id or glibc.tid_of(memory, spied.thread_id)
-            if own_tid not in self._probe.own_tids and glibc.is_known(self._probe.maps):
-                own_tid = glibc.tid_of(memory, spied.thread_id)
-            is_main = spied.thread_name == "MainThread"
-            tid = self._probe.own_tids.get(own_tid) or (self._probe.pid if is_main else self._by_stack(spied.thread_id))
+            spied.frames[:] = [replace(frame, filename=self._file(frame.filename)) for frame in spied.frames]
+            tid = self._tid_of_dumped(memory, spied)
             if (thread := self._probe.threads.get(tid)) and spied.frames:
-                thread.ident, thread.name, thread.python = spied.thread_id, spied.thread_name, spied.stack()
-                thread.python = shared(self._origins.renamed(thread.python))
-                found = pyspy.local_values(spied.frames, salt)
-                thread.sample = replace(thread.sample, values=found, has_gil=spied.owns_gil)
+                thread.ident, thread.name = spied.thread_id, spied.thread_name
+                thread.python = shared(self._origins.renamed(spied.stack()))
+                local_values = pyspy.local_values(spied.frames, salt)
+                thread.sample = replace(thread.sample, values=local_values, has_gil=spied.owns_gil)
                 self._python_tids.add(tid)
 
     def read_locks(self, python: Python | None, sample: ProcessSample) -> ProcessSample:
-        """Native locks are read for any process; all else only where `python` is known."""
+        """Read the native locks of any process, and the variables, wakers and semaphores of a Python process."""
         probe, with_glibc = self._probe, glibc.is_known(self._probe.maps)
+        if python and not probe.shows_calls:
+            _read_frame_waits(probe, python)
         if with_glibc:
             memory = python.objects.memory if python else Memory(probe.task)
             locks = LockReader(memory, probe.maps, probe.own_tids, probe.runtime, python)
             for thread in probe.threads.values():
-                is_known = probe.stood_still and (known := thread.sample.lock) and known.kind in ("lock", "rlock")
+                lock = thread.sample.lock
+                is_known = probe.is_unchanged and lock and lock.kind in ("lock", "rlock")
                 if thread.raw_call and not is_known and (futex := thread.raw_call.futex()):
                     thread.sample = replace(thread.sample, lock=locks.awaited(thread.tid, futex))
         elif python:
             probe.gap("unsupported", LOCKS, "only glibc's locks are known, so they are inferred from the source")
         if python is None:
             return sample
-        if not (probe.stood_still and self._has_variables):
+        if not (probe.is_unchanged and self._has_variables):
             self._read_variables(python)
         self._read_wakers(python)
         return replace(
@@ -191,20 +239,14 @@ class PythonProbe:
             if thread.python is None:
                 if thread.sample.state == "R" and tid in self._python_tids:
                     continue  # its frames change too fast for py-spy, and so for us
-                thread.python = tuple(Frame(each.function, each.file, line_of(objects, each)) for each in frames[::-1])
+                stack = [Frame(frame.function, frame.file, line_of(objects, frame)) for frame in frames]
+                thread.python = tuple(reversed(stack))
             thread.python = self._origins.renamed(thread.python)
-            known = tuple(value for value in thread.sample.values if not value.shared)
-            known += tuple(values.read_values(objects, frames, thread.python, known))
-            if thread.sample.state == "R":
-                known = values.reread_numbers(objects, frames, thread.python, known)
-            thread.sample = replace(thread.sample, values=known)
-            if thread.ran and thread.sample.state == "S":
-                with contextlib.suppress(Unreadable):
-                    thread.sample = replace(thread.sample, timeout_s=frame_waits.given_timeout_s(objects, frames))
+            _add_values(objects, thread, frames, thread.python)
             lock_file = lock_file or values.awaited_lock_file(objects, frames)
             if tid == probe.pid and thread.ran:
                 ended |= values.ended_children(objects, frames)
-        probe.process = replace(probe.process, ended_children=tuple(sorted(ended, key=lambda each: each.pid or 0)))
+        probe.process = replace(probe.process, ended_children=tuple(sorted(ended, key=lambda child: child.pid or 0)))
         if probe.runtime and probe.process.in_job and not probe.process.rank_state:
             probe.process = replace(probe.process, rank_state=read_rank_state(objects, probe.runtime, probe.maps))
         main = python.frames.get(probe.pid, [])
@@ -221,40 +263,41 @@ class PythonProbe:
             self._probe.gap("unsupported", LOCKS, f"{reason}, so they are inferred from the source")
             self._probe.gap("unsupported", STATE, f"{reason}, so no loop can be shown to be stuck")
             return None
-        frames = {}
+        frames_by_tid = {}
         self._thread_states = interpreter.thread_states(objects, self._probe.runtime)
         for ident, state in self._thread_states.items():
-            if (tid := self._tid(objects, ident, state)) and (found := self._frames(objects, ident)):
+            if (tid := self._tid(objects, ident, state)) and (frames := self._frames(objects, ident)):
                 self._probe.threads[tid].ident = ident
-                frames[tid] = found
-        return Python(objects, frames)
+                frames_by_tid[tid] = frames
+        return Python(objects, frames_by_tid)
 
     def _frames(self, objects: Objects, ident: int) -> list[interpreter.PythonFrame]:
-        found = (
-            interpreter.frames_of_thread(objects, self._thread_states[ident]) if ident in self._thread_states else []
-        )
-        return [self._origins.located(objects, each._replace(file=self._file(each.file))) for each in found]
+        if ident not in self._thread_states:
+            return []
+        frames = interpreter.frames_of_thread(objects, self._thread_states[ident])
+        return [self._origins.located(objects, frame._replace(file=self._file(frame.file))) for frame in frames]
 
     def _read_wakers(self, python: Python) -> None:
         awaited = set(self.tasks.awaited)
         for tid, frames in python.frames.items():
             lock = self._probe.threads[tid].sample.lock
-            if found := wakers.awaited_object(python.objects, frames):
-                awaited.add(found)
-            elif lock and lock.kind == "lock" and not lock.holder and not frames[-1].file.endswith("threading.py"):
+            is_unheld = lock and lock.kind == "lock" and not lock.holder
+            if target := wakers.awaited_object(python.objects, frames):
+                awaited.add(target)
+            elif lock and is_unheld and not frames[-1].file.endswith("threading.py"):
                 awaited.add(wakers.Awaited(lock.address, frozenset()))
-        for tid, frames in list(python.frames.items())[: _MOST_WAKER_SEARCHES if awaited else 0]:
+        for tid, frames in list(python.frames.items())[:_MOST_WAKER_SEARCHES]:
             thread = self._probe.threads[tid]
-            if thread.ran or awaited != self._awaited:
+            if awaited and (thread.ran or awaited != self._awaited):
                 with contextlib.suppress(Unreadable):
                     thread.sample = replace(thread.sample, serves=wakers.can_wake(python.objects, frames, awaited))
         self._awaited = awaited
 
     def read_tasks(self, python: Python, request: Request) -> list[TaskReading] | None:
-        before, found = self.tasks.awaited, self.tasks.read(python, request, self._awaited - self.tasks.awaited)
+        before, tasks = self.tasks.awaited, self.tasks.read(python, request, self._awaited - self.tasks.awaited)
         if self.tasks.awaited != before:
             self._read_wakers(python)
-        return found
+        return tasks
 
     def read_loop_states(self, python: Python, salt: bytes) -> None:
         threads = self._probe.threads

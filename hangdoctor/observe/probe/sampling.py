@@ -1,107 +1,98 @@
-"""The steps of one sample. Safe reads come first, and each step's result is sent before the next step begins."""
+"""The operations of one sample. Safe reads come first, and each result is sent before the next operation begins."""
 
 import dataclasses
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from hangdoctor.model import ProcessSample
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.memory.reader import Memory
-from hangdoctor.observe.probe import scheduler_tasks
+from hangdoctor.observe.probe import messages, scheduler_tasks
 from hangdoctor.observe.probe.collectives import CollectivesProbe
-from hangdoctor.observe.probe.frame_waits import read_frame_waits
-from hangdoctor.observe.probe.messages import (
-    COLLECTIVES,
-    LOCKS,
-    MEMORY,
-    NATIVE,
-    PYTHON,
-    STATE,
-    TASKS,
-    Reading,
-    Request,
-    TaskReading,
-    Update,
-    as_updates,
-)
+from hangdoctor.observe.probe.messages import Reading, Request, TaskReading, Update
 from hangdoctor.observe.probe.process import ProcessProbe
 from hangdoctor.observe.probe.python import PythonProbe
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Step
 
-_probes: dict[Member, tuple[ProcessProbe, PythonProbe, CollectivesProbe]] = {}
+
+class _Probes:
+    """The probes of one process, and the sample that they are taking."""
+
+    def __init__(self, member: Member) -> None:
+        self._probe = ProcessProbe(member)
+        self.python = PythonProbe(self._probe)
+        self._collectives = CollectivesProbe(self._probe)
+        self._sample = ProcessSample()
+        self._tasks: list[TaskReading] | None = None
+
+    def _reading(self) -> Reading:
+        probe, tasks = self._probe, self._tasks or []
+        threads = list(probe.threads.values())
+        return Reading(probe.process, self._sample, threads, probe.gaps, tasks=tasks, variables=probe.variables)
+
+    def read(self, request: Request, stat: procfs.Stat) -> Iterator[Reading | Step]:
+        probe = self._probe
+        probe.gaps, probe.variables, self._tasks = [], set(), None
+        self._sample = probe.read_proc(stat, request)
+        yield self._reading()
+        if stat.ended or messages.MEMORY in request.skip:
+            return
+        memory = Memory(probe.task)
+        yield Step(messages.MEMORY)
+        self._sample = probe.read_memory(memory, self._sample)
+        scheduler_tasks.read_place(probe)
+        yield self._reading()
+        if not probe.readable or scheduler_tasks.is_daemon(probe):
+            return
+        if messages.NATIVE not in request.skip:
+            yield Step(messages.NATIVE)
+            probe.read_native(memory)
+            yield self._reading()
+        if probe.process.python and messages.PYTHON not in request.skip:
+            yield Step(messages.PYTHON)
+            self.python.read_stacks(memory, request)
+            yield self._reading()
+        if messages.LOCKS not in request.skip:
+            yield from self._read_locks_and_state(request)
+        if request.in_job and messages.COLLECTIVES not in request.skip and self._collectives.may_be_rank():
+            yield Step(messages.COLLECTIVES)
+            self._sample, records = self._collectives.read(self._sample, request.slots)
+            yield dataclasses.replace(self._reading(), records=records)
+
+    def _read_locks_and_state(self, request: Request) -> Iterator[Reading | Step]:
+        yield Step(messages.LOCKS)
+        python = self.python.read_frames()
+        self._sample = self.python.read_locks(python, self._sample)
+        if python:
+            scheduler_tasks.read_work(self._probe, python)
+        yield self._reading()
+        if python and request.compared and messages.STATE not in request.skip:
+            yield Step(messages.STATE)
+            self.python.read_loop_states(python, request.salt)
+            yield self._reading()
+        if python and messages.TASKS not in request.skip and self.python.tasks.may_have_tasks(python):
+            yield Step(messages.TASKS)
+            python.objects.memory.forget()
+            self._tasks = self.python.read_tasks(python, request)
+            self._sample = replace(self._sample, has_tasks=self._tasks is not None)
+            yield self._reading()
+
+
+_probes: dict[Member, _Probes] = {}
 
 
 def sample_process(request: Request) -> Iterator[Update | Step]:
-    """Sends nothing for a process that is gone, or whose PID now belongs to another."""
+    """Yield one sample in parts, or nothing if the process is gone or its PID has been reused."""
     member = request.member
     yield Step("/proc")
-    if (stat := procfs.stat(member.pid)) is None or stat.started != member.started:
+    stat = procfs.stat(member.pid)
+    if stat is None or stat.started != member.started:
         return
     if member not in _probes:
-        probe = ProcessProbe(member)
-        _probes[member] = probe, PythonProbe(probe), CollectivesProbe(probe)
-    probe, python_probe, collectives_probe = _probes[member]
+        _probes[member] = _Probes(member)
     try:
-        yield from as_updates(_steps(request, stat, probe, python_probe, collectives_probe))
+        yield from messages.as_updates(_probes[member].read(request, stat))
     finally:
-        python_probe.forget()
-
-
-def _steps(
-    request: Request,
-    stat: procfs.Stat,
-    probe: ProcessProbe,
-    python_probe: PythonProbe,
-    collectives_probe: CollectivesProbe,
-) -> Iterator[Reading | Step]:
-    probe.gaps, probe.variables = [], set()
-    sample = probe.read_proc(stat, request)
-
-    tasks: list[TaskReading] | None = None
-
-    def reading() -> Reading:
-        threads = list(probe.threads.values())
-        return Reading(probe.process, sample, threads, probe.gaps, tasks=tasks or [], variables=probe.variables)
-
-    yield reading()
-    if stat.ended or MEMORY in request.skip:
-        return
-    memory = Memory(probe.task)
-    yield Step(MEMORY)
-    sample = probe.read_memory(memory, sample)
-    scheduler_tasks.read_place(probe)
-    yield reading()
-    if not probe.readable or scheduler_tasks.is_daemon(probe):
-        return
-    if NATIVE not in request.skip:
-        yield Step(NATIVE)
-        probe.read_native(memory)
-        yield reading()
-    if probe.process.python and PYTHON not in request.skip:
-        yield Step(PYTHON)
-        python_probe.read_stacks(memory, request)
-        yield reading()
-    if LOCKS not in request.skip:
-        yield Step(LOCKS)
-        python = python_probe.read_frames()
-        if python and not probe.shows_calls:
-            read_frame_waits(probe, python)
-        sample = python_probe.read_locks(python, sample)
-        if python:
-            scheduler_tasks.read_work(probe, python)
-        yield reading()
-        if python and request.compared and STATE not in request.skip:
-            yield Step(STATE)
-            python_probe.read_loop_states(python, request.salt)
-            yield reading()
-        if python and TASKS not in request.skip and python_probe.tasks.may_have_tasks(python):
-            yield Step(TASKS)
-            python.objects.memory.forget()
-            tasks = python_probe.read_tasks(python, request)
-            sample = replace(sample, has_tasks=tasks is not None)
-            yield reading()
-    if request.in_job and COLLECTIVES not in request.skip and collectives_probe.may_be_rank():
-        yield Step(COLLECTIVES)
-        sample, records = collectives_probe.read(sample, request.slots)
-        yield dataclasses.replace(reading(), records=records)
+        _probes[member].python.forget()

@@ -1,4 +1,4 @@
-"""A process's place in a pool of workers, and the tasks that its threads run and await."""
+"""A process's place under a scheduler such as Ray or Dask, and the tasks that its threads run and await."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ from hangdoctor.knowledge import scheduler_rows
 from hangdoctor.knowledge.libraries import WorkRow
 from hangdoctor.model import PoolWork
 from hangdoctor.observe.cpython import ray_ids
-from hangdoctor.observe.cpython.interpreter import PythonFrame, variable_slots
+from hangdoctor.observe.cpython.interpreter import PythonFrame, variable
 from hangdoctor.observe.cpython.locks import Python
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.linux.threads import ThreadReading
@@ -22,10 +22,9 @@ _STACK_BYTES = 48 << 10
 
 def read_place(probe: ProcessProbe) -> None:
     process = probe.process
-    # A fork has its parent's files open.
-    if not process.forked and (
-        place := scheduler_rows.place_of(process.command, [file.path for file in process.files])
-    ):
+    if process.forked:
+        return  # the files that it has open are its parent's
+    if place := scheduler_rows.place_of(process.command, [file.path for file in process.files]):
         known = process.pool if process.pool and process.pool.job else place.member
         probe.process = replace(process, pool=known)
 
@@ -35,11 +34,9 @@ def is_daemon(probe: ProcessProbe) -> bool:
 
 
 def _follow(objects: Objects, frame: PythonFrame, path: str | None) -> int:
-    """The object at a variable of the frame, or at attributes of that. 0 if there is none."""
+    """Return the object at a dotted path that begins with a variable of the frame, or 0."""
     name, _, attributes = (path or "").partition(".")
-    if not name or (slot := variable_slots(objects, frame).get(name)) is None:
-        return 0
-    address = objects.unboxed(objects.memory.word(slot) & ~3)
+    address = objects.unboxed(variable(objects, frame, name)) if name else 0
     return (objects.follow(address, attributes) or 0) if attributes else address
 
 
@@ -50,7 +47,7 @@ def _count(objects: Objects, frame: PythonFrame, path: str | None) -> int | None
 
 def _with_row(work: PoolWork, objects: Objects, frame: PythonFrame, row: WorkRow) -> PoolWork:
     if objects.type_name(awaited := _follow(objects, frame, row.awaits)) == "list":
-        tasks = (ray_ids.owing_task(objects, each) for each in objects.items(awaited)[:_MOST_AWAITED])
+        tasks = (ray_ids.owing_task(objects, reference) for reference in objects.items(awaited)[:_MOST_AWAITED])
         is_cut = objects.length(awaited) > _MOST_AWAITED
         work = replace(work, awaits=tuple(dict.fromkeys(filter(None, tasks))), awaits_more=is_cut)
     if row.serves:
@@ -68,11 +65,11 @@ def _read_actor(probe: ProcessProbe, objects: Objects, frame: PythonFrame, row: 
 
 
 def _outer_stack(probe: ProcessProbe, objects: Objects, thread: ThreadReading) -> bytes:
-    """glibc keeps a thread's descriptor, whose address is its ident, at the outer end of its stack."""
-    first = probe.maps.containing("[stack]") if thread.tid == probe.pid else []
-    end = first[0].end if first else thread.ident or 0
-    # The first thread's stack begins with the environment, of any size, and is mapped as it grows.
-    size = min(4 * _STACK_BYTES, end - first[0].start) if first else _STACK_BYTES
+    """Return the outer end of a thread's stack. glibc keeps the thread's descriptor there, at the address `ident`."""
+    end, size = thread.ident or 0, _STACK_BYTES
+    if thread.tid == probe.pid and (stacks := probe.maps.containing("[stack]")):
+        # The main thread's stack begins with the environment, of any size, and is mapped as it grows.
+        end, size = stacks[0].end, min(4 * _STACK_BYTES, stacks[0].end - stacks[0].start)
     return objects.memory.read_fresh(end - size, size)
 
 
@@ -81,13 +78,14 @@ def _work_of(
 ) -> PoolWork | None:
     work, is_between_tasks = None, False
     for frame in frames:
-        if found := scheduler_rows.work_row(frame.file, frame.function):
-            name, row = found
+        if named_row := scheduler_rows.work_row(frame.file, frame.function):
+            name, row = named_row
             work = _with_row(work if work and work.pool == name else PoolWork(name), objects, frame, row)
             _read_actor(probe, objects, frame, row)
             is_between_tasks = row.serves and frame is frames[-1]
     member = probe.process.pool
-    if work and work.serves and member and not is_between_tasks:
+    runs_a_task = work and work.serves and not is_between_tasks
+    if work and member and runs_a_task:
         work = replace(work, runs=ray_ids.tasks_on_stack(objects, _outer_stack(probe, objects, thread)))
         if work.runs and not member.job:
             probe.process = replace(probe.process, pool=replace(member, job=ray_ids.job_of(work.runs[0].id)))

@@ -1,4 +1,4 @@
-"""Reads a job's step straight from its memory or its sockets, in about a millisecond, where a look takes hundreds."""
+"""Reads a job's step straight from its memory or sockets, in about a millisecond. A whole check takes hundreds."""
 
 import contextlib
 import functools
@@ -14,7 +14,6 @@ from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.cpython.tasks.coroutines import Coroutines
 from hangdoctor.observe.cpython.tasks.futures import Futures
 from hangdoctor.observe.cpython.tasks.registry import Registry
-from hangdoctor.observe.cpython.tasks.variables import local_values
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.linux.environment import maps_of
 from hangdoctor.observe.memory.reader import Memory, Unreadable
@@ -25,7 +24,7 @@ WHAT = "the job's step"
 # A cached name is stale once its object has been freed.
 _READS_PER_CACHE = 60
 _MOST_THREADS, _MOST_FRAMES = 8, 4
-_OPEN_FROM_S = 1.0
+_LEAST_UNANSWERED_S = 1.0
 
 _never_the_same = itertools.count(-1, -1)
 
@@ -40,7 +39,7 @@ class _Interpreter:
         self._objects, self._reads = Objects(self._memory, self._layout), 0
         self._task_size = 0
 
-    def now(self) -> Objects:
+    def fresh_objects(self) -> Objects:
         self._memory.forget()
         self._reads += 1
         if self._reads % _READS_PER_CACHE == 0:
@@ -66,34 +65,33 @@ def _interpreter(pid: int, started: int, program: str) -> _Interpreter | None:
 
 
 def _interpreter_of(stat: procfs.Stat) -> _Interpreter | None:
-    """A program that runs another under the same name is laid out anew, and its stack then starts elsewhere."""
+    # After an exec the PID and the name may be the same, but the stack starts elsewhere, so that keys the cache.
     stack_start = procfs.read(f"/proc/{stat.pid}/stat").rpartition(")")[2].split()[25:26]
-    # gVisor gives 0 for it. The auxiliary vector has addresses on that stack.
+    # gVisor gives 0 for the start. The auxiliary vector has addresses on that stack.
     program = procfs.read(f"/proc/{stat.pid}/auxv") if stack_start == ["0"] else "".join(stack_start)
     return _interpreter(stat.pid, stat.started, program)
 
 
 def _integers(objects: Objects, frame: PythonFrame) -> dict[str, int]:
-    found = local_values(objects, [frame])
-    found += tuple(values.read_values(objects, [frame], (Frame(frame.function),), found))
-    return {each.name: each.number for each in found if isinstance(each.number, int)}
+    known = values.local_values(objects, [frame])
+    known += tuple(values.read_values(objects, [frame], (Frame(frame.function),), known))
+    return {value.name: value.number for value in known if isinstance(value.number, int)}
 
 
 def _counter(stat: procfs.Stat, source: StepSource) -> int | None:
     if (python := _interpreter_of(stat)) is None:
         return None
-    objects = python.now()
+    objects = python.fresh_objects()
     for frame in python.frames(source)[source.depth : source.depth + 1]:
         if frame.function == source.function:
-            slot = interpreter.variable_slots(objects, frame).get(source.name)
-            local = objects.number(objects.unboxed(objects.memory.word(slot) & ~3)) if slot else None
+            local = objects.number(objects.unboxed(interpreter.variable(objects, frame, source.name)))
             return local if isinstance(local, int) else _integers(objects, frame).get(source.name)
     return None
 
 
 @functools.lru_cache(maxsize=16)
 def _collectives_reader(pid: int, started: int) -> Callable[[], int | None]:
-    # Few jobs need these, and they would double this process's memory.
+    # Few jobs need these modules, and they would double this process's memory.
     from hangdoctor.observe.job.discovery import Member
     from hangdoctor.observe.probe.collectives import CollectivesProbe
     from hangdoctor.observe.probe.messages import Request
@@ -109,15 +107,16 @@ def _collectives_reader(pid: int, started: int) -> Callable[[], int | None]:
 
 
 def _oldest_request(pid: int) -> int:
-    """It stays the same for as long as one client waits for its answer. Health probes take nothing from that."""
+    """Return a number that stays the same while one client waits for its answer, even if health probes get theirs."""
     sockets = [(file.inode or 0, file.socket) for file in Descriptors(pid).all() if file.socket]
-    ports = {each.local_port for _, each in sockets if each.state == "listening"} - {None}
-    owed = [
-        (each.silent_s or 0, inode, each.received)
-        for inode, each in sockets
-        if each.unanswered and each.local_port in ports
+    ports = {socket.local_port for _, socket in sockets if socket.state == "listening"} - {None}
+    unanswered = [
+        (socket.silent_s or 0, inode, socket.received)
+        for inode, socket in sockets
+        if socket.unanswered and socket.local_port in ports
     ]
-    return hash(max(owed)[1:]) if owed and max(owed)[0] >= _OPEN_FROM_S else next(_never_the_same)
+    silent_s, *request = max(unanswered, default=(0, 0, 0))
+    return hash(tuple(request)) if silent_s >= _LEAST_UNANSWERED_S else next(_never_the_same)
 
 
 def _read(source: StepSource) -> int | None:
@@ -136,18 +135,19 @@ def read_steps(sources: list[StepSource]) -> Iterator[int | Step | None]:
 
 
 def read_integers(pids: list[int]) -> Iterator[dict[tuple[int, str, str], int] | Step]:
-    """All that might be a step, by process, function and name."""
+    """Yield each process's integers that might be its step, by process, function and name."""
     yield Step(WHAT)
     for stat in filter(None, map(procfs.stat, pids)):
         if (python := _interpreter_of(stat)) is None:
             continue
-        objects, found = python.now(), dict[tuple[int, str, str], int]()
+        objects, integers = python.fresh_objects(), dict[tuple[int, str, str], int]()
         # The oldest threads are listed last.
         for state in list(python.threads().values())[-_MOST_THREADS:]:
             frames = interpreter.frames_of_thread(objects, state)
-            own = [frames[depth] for depth in worth_reading([each.file for each in frames], _MOST_FRAMES)]
-            for frame in (each for each in frames if each in own or values.has_library_counter(each)):
+            own = [frames[depth] for depth in worth_reading([frame.file for frame in frames], _MOST_FRAMES)]
+            for frame in (frame for frame in frames if frame in own or values.has_library_counter(frame)):
                 with contextlib.suppress(Unreadable):
-                    named = _integers(objects, frame).items()
-                    found |= {(stat.pid, frame.function, name): n for name, n in named if not WAITING.search(name)}
-        yield found
+                    for name, number in _integers(objects, frame).items():
+                        if not WAITING.search(name):
+                            integers[stat.pid, frame.function, name] = number
+        yield integers

@@ -1,4 +1,4 @@
-"""Reads a process's asyncio tasks: where each stands, and for a few at each place, all that is read of a thread."""
+"""Reads a process's asyncio tasks: the place of each and, for a few at each place, all that is read of a thread."""
 
 import contextlib
 import itertools
@@ -22,7 +22,6 @@ from hangdoctor.observe.cpython.tasks.coroutines import Coroutines
 from hangdoctor.observe.cpython.tasks.futures import Futures
 from hangdoctor.observe.cpython.tasks.nearby import tasks_near
 from hangdoctor.observe.cpython.tasks.registry import MOST_TASKS, Registry
-from hangdoctor.observe.cpython.tasks.variables import local_values
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.memory.reader import Unreadable
 from hangdoctor.observe.probe.loop_state import LoopStateReader
@@ -35,45 +34,79 @@ _MOST_DETAILED = 32
 _MOST_WITH_FILES = 512
 _MOST_FAILED = 16
 _MOST_ARGUMENTS = 6
-# Of our own CPU time, for one sample of one process.
+# Our own CPU time for one sample of one process.
 _LISTING_BUDGET_S = 1.5
 _DETAIL_BUDGET_S = 0.25
 
 
 @dataclass
-class _Read:
+class _Task:
     loop: int
     frames: list[PythonFrame]
     reading: TaskReading
 
 
-def _own(frames: list[PythonFrame]) -> list[PythonFrame]:
-    return [each for each in frames if not is_library(each.file)]
-
-
 def _loop_thread(objects: Objects, loop: int, idents: dict[int, int]) -> int | None:
-    """A loop that runs has its thread's ident, which uvloop keeps in its C structure."""
+    """Return the thread that runs an event loop. A running loop has its ident, which uvloop keeps in a C structure."""
     if ident := objects.follow(loop, "_thread_id"):
         return idents.get(int(objects.number(ident) or 0))
-    return next((idents[each] for each in objects.fields(loop) if each in idents), None)
+    return next((idents[field] for field in objects.fields(loop) if field in idents), None)
 
 
 def _was_forked_from(task: PythonFrame, thread: list[PythonFrame]) -> bool:
-    """A child of multiprocessing has copies of its parent's loop and tasks, which will never run."""
+    """Return whether the thread has forked inside the task. The child's copies of the loop's tasks will never run."""
     below = itertools.dropwhile(lambda frame: frame.address != task.address, thread)
     return any(frame.file.endswith("/popen_fork.py") for frame in below)
 
 
 def _held_by_libraries(python: Python) -> dict[int, int]:
-    """With the thread that has each: the task that run() awaits, and the future that a pool works on."""
+    """Return the task that run() awaits and the future that a pool works on, each with the thread that has it."""
     objects, held = python.objects, dict[int, int]()
     for tid, frames in python.frames.items():
         for frame in frames:
             if frame.function in ("run", "run_until_complete") and is_library(frame.file):
                 with contextlib.suppress(Unreadable, IndexError):
-                    found = variables(objects, frame)
-                    held |= dict.fromkeys([*found, objects.follow(found[0], "future") or 0], tid)
+                    addresses = variables(objects, frame)
+                    held |= dict.fromkeys([*addresses, objects.follow(addresses[0], "future") or 0], tid)
     return held
+
+
+class _TaskReader:
+    """Reads the place and the wait of each task, for one sample."""
+
+    def __init__(self, probe: ProcessProbe, python: Python, futures: Futures, listed: list[int], number: int) -> None:
+        self._python, self._futures, self._number = python, futures, number
+        self._idents = {thread.ident: tid for tid, thread in probe.threads.items() if thread.ident}
+        self._coroutines, self._held = Coroutines(python.objects), _held_by_libraries(python)
+        self._awaits = Awaits(python.objects, futures, set(listed), self._held)
+        self._loop_threads: dict[int, int | None] = {}
+        self.tasks: list[_Task] = []
+        self.inherited_loops: set[int] = set()
+
+    def read(self, address: int) -> None:
+        objects, fields = self._python.objects, self._futures.task(address)
+        if fields.loop not in self._loop_threads:
+            self._loop_threads[fields.loop] = _loop_thread(objects, fields.loop, self._idents)
+        if (tid := self._loop_threads[fields.loop]) is None or not fields.name:
+            return
+        failure = awaits = None
+        if fields.exception:
+            failure, frames, places = self._futures.failure(address, fields.exception)
+        else:
+            frames, places, running = chain = self._coroutines.chain(fields.coroutine)
+            if not frames:
+                return
+            if not running:
+                future = fields.awaited if objects.type_name(fields.awaited) != "NoneType" else 0
+                awaits = self._awaits.of(address, chain, future)
+            elif _was_forked_from(frames[0], self._python.frames.get(tid, [])):
+                self.inherited_loops.add(fields.loop)
+        # Before Python 3.11, uvloop.run() keeps neither its task nor its wrapper around main (0.24).
+        is_wrapper = any(frame.file.endswith("/uvloop/__init__.py") for frame in frames)
+        is_main = is_wrapper or tid in (self._held.get(address), self._held.get(fields.coroutine))
+        sample = TaskSample(self._number, awaits=awaits)
+        reading = TaskReading(address, fields.name, tid, is_main, failure, places[::-1], sample)
+        self.tasks.append(_Task(fields.loop, frames, reading))
 
 
 class TaskProbe:
@@ -86,16 +119,16 @@ class TaskProbe:
         """What the tasks wait on, so that threads can be searched for code that would wake them."""
 
     def may_have_tasks(self, python: Python) -> bool:
-        """uvloop's run_forever() leaves no frame."""
+        """Return whether an event loop may run. uvloop's run_forever() leaves no frame, so its library counts too."""
         in_asyncio = any("/asyncio/" in frame.file for frames in python.frames.values() for frame in frames)
         return in_asyncio or bool(self._probe.maps.containing("/uvloop/"))
 
     def read(self, python: Python, request: Request, by_threads: set[wakers.Awaited]) -> list[TaskReading] | None:
-        """None if they could not be listed. `by_threads` is what threads wait on, which a task may feed."""
+        """Return the tasks, or None if they cannot be listed. A task may feed `by_threads`, which threads wait on."""
         probe, objects = self._probe, python.objects
-        loops = {each.thread for each in self._last}
-        if loops and not any(tid not in probe.threads or probe.threads[tid].ran for tid in loops):
-            return [each.with_sample(index=request.number) for each in self._last]
+        loop_tids = {task.thread for task in self._last}
+        if loop_tids and all(tid in probe.threads and not probe.threads[tid].ran for tid in loop_tids):
+            return [task.with_sample(index=request.number) for task in self._last]
         assert probe.runtime
         try:
             self._registry = self._registry or Registry(objects, probe.runtime, probe.maps)
@@ -106,137 +139,107 @@ class TaskProbe:
             probe.gap("unsupported", TASKS, "asyncio's tables were not found where this version should have them")
             return None
         futures = Futures(objects, self._registry.task_size)
-        found = self._read_all(python, futures, listed, request)
-        _add_files(objects, Descriptors(probe.task), found)
-        self._add_details(objects, futures, self._chosen(found), request, by_threads)
-        self._last = [each.reading for each in found]
+        tasks = self._read_all(python, futures, listed, request)
+        _add_files(objects, Descriptors(probe.task), tasks)
+        self._add_details(objects, futures, self._chosen(tasks), request, by_threads)
+        self._last = [task.reading for task in tasks]
         return self._last
 
-    def _read_all(self, python: Python, futures: Futures, listed: list[int], request: Request) -> list[_Read]:
+    def _read_all(self, python: Python, futures: Futures, listed: list[int], request: Request) -> list[_Task]:
         objects, until = python.objects, time.thread_time() + _LISTING_BUDGET_S
-        idents = {each.ident: tid for tid, each in self._probe.threads.items() if each.ident}
-        coroutines, held = Coroutines(objects), _held_by_libraries(python)
-        awaits = Awaits(objects, futures, set(listed), held)
-        threads: dict[int, int | None] = {}
-        found: list[_Read] = []
-        inherited: set[int] = set()
-
-        def read_one(address: int) -> None:
-            fields = futures.task(address)
-            if fields.loop not in threads:
-                threads[fields.loop] = _loop_thread(objects, fields.loop, idents)
-            if (tid := threads[fields.loop]) is None or not fields.name:
-                return
-            if fields.exception:
-                failure, frames, places = futures.failure(address, fields.exception)
-                sample = TaskSample(request.number)
-            else:
-                failure, chain = None, coroutines.chain(fields.coroutine)
-                frames, places, running = chain
-                if not frames:
-                    return
-                future = fields.awaited if objects.type_name(fields.awaited) != "NoneType" else 0
-                sample = TaskSample(request.number, awaits=None if running else awaits.of(address, chain, future))
-                if running and _was_forked_from(frames[0], python.frames.get(tid, [])):
-                    inherited.add(fields.loop)
-            # Before Python 3.11, uvloop.run() keeps neither its task nor its wrapper around main (0.24).
-            is_wrapper = any(each.file.endswith("/uvloop/__init__.py") for each in frames)
-            is_main = is_wrapper or tid in (held.get(address), held.get(fields.coroutine))
-            found.append(
-                _Read(
-                    fields.loop, frames, TaskReading(address, fields.name, tid, is_main, failure, places[::-1], sample)
-                )
-            )
-
+        reader = _TaskReader(self._probe, python, futures, listed, request.number)
         for count, address in enumerate(listed):
             if count == MOST_TASKS or time.thread_time() > until:
                 self._probe.gap("skipped", TASKS, f"there are more than could be read: {len(listed):,} or so")
                 break
-            # A task that runs is freed and replaced as it is read.
+            # A running task may be freed and replaced while it is read.
             with contextlib.suppress(Unreadable):
-                read_one(address)
+                reader.read(address)
         if objects.minor >= 14:
-            frames = (frame for each in (*python.frames.values(), *(one.frames for one in found)) for frame in each)
+            frames = itertools.chain(*python.frames.values(), *(task.frames for task in reader.tasks))
             for address in set(tasks_near(objects, frames)).difference(listed):
                 with contextlib.suppress(Unreadable):
-                    read_one(address) if futures.task(address).exception else None
-        found = [each for each in found if each.loop not in inherited]
-        failed = [each for each in found if each.reading.failure][:_MOST_FAILED]
-        return _spliced(objects, [each for each in found if not each.reading.failure]) + failed
+                    if futures.task(address).exception:
+                        reader.read(address)
+        tasks = [task for task in reader.tasks if task.loop not in reader.inherited_loops]
+        failed = [task for task in tasks if task.reading.failure][:_MOST_FAILED]
+        return _spliced(objects, [task for task in tasks if not task.reading.failure]) + failed
 
-    def _chosen(self, found: list[_Read]) -> list[_Read]:
-        """A few from each place in the job's own code, and the same ones from sample to sample."""
+    def _chosen(self, tasks: list[_Task]) -> list[_Task]:
+        """Return a few tasks from each place in the job's own code. Those of the last sample come first."""
         at_place: Counter[Stack] = Counter()
-        chosen: list[tuple[int, _Read]] = []
-        for each in sorted(found, key=lambda each: each.reading.address not in self._detailed):
-            at_place[each.reading.stack] += 1
-            if at_place[each.reading.stack] <= _MOST_DETAILED_AT_A_PLACE and _own(each.frames):
-                chosen.append((0 if each.reading.address in self._detailed else at_place[each.reading.stack], each))
-        return [each for _, each in sorted(chosen, key=lambda pair: pair[0])[:_MOST_DETAILED]]
+        chosen: list[tuple[int, _Task]] = []
+        for task in sorted(tasks, key=lambda task: task.reading.address not in self._detailed):
+            at_place[task.reading.stack] += 1
+            position = at_place[task.reading.stack]
+            if position <= _MOST_DETAILED_AT_A_PLACE and not all(is_library(frame.file) for frame in task.frames):
+                chosen.append((0 if task.reading.address in self._detailed else position, task))
+        return [task for _, task in sorted(chosen, key=lambda pair: pair[0])[:_MOST_DETAILED]]
 
     def _add_details(
-        self, objects: Objects, futures: Futures, chosen: list[_Read], request: Request, by_threads: set[wakers.Awaited]
+        self, objects: Objects, futures: Futures, chosen: list[_Task], request: Request, by_threads: set[wakers.Awaited]
     ) -> None:
-        self._detailed = {each.reading.address for each in chosen}
+        self._detailed = {task.reading.address for task in chosen}
         self.awaited = set(filter(None, map(_awaited_by, chosen)))
         until = time.thread_time() + _DETAIL_BUDGET_S
-        for each in chosen:
+        for task in chosen:
             if time.thread_time() > until:
                 break
             with contextlib.suppress(Unreadable):
-                pooled = filter(futures.is_pooled, futures.in_first_callback(each.reading.address))
-                each.reading = each.reading._replace(reports_to=next(pooled, None))
+                pooled = filter(futures.is_pooled, futures.in_first_callback(task.reading.address))
+                task.reading = task.reading._replace(reports_to=next(pooled, None))
                 if awaited := self.awaited | by_threads:
-                    each.reading = each.reading.with_sample(serves=wakers.can_wake(objects, each.frames, awaited))
-                if each.reading.sample.awaits:
-                    known = local_values(objects, each.frames)
-                    known += tuple(values.read_values(objects, each.frames, each.reading.stack, known))
-                    each.reading = each.reading.with_sample(values=known)
+                    task.reading = task.reading.with_sample(serves=wakers.can_wake(objects, task.frames, awaited))
+                if task.reading.sample.awaits:
+                    known = values.local_values(objects, task.frames)
+                    known += tuple(values.read_values(objects, task.frames, task.reading.stack, known))
+                    task.reading = task.reading.with_sample(values=known)
                     if request.compared:
-                        states = self._states.read_suspended(self._probe.task, objects, each.frames, request.salt)
-                        each.reading = each.reading.with_sample(frame_states=states)
+                        states = self._states.read_suspended(self._probe.task, objects, task.frames, request.salt)
+                        task.reading = task.reading.with_sample(frame_states=states)
 
 
-def _spliced(objects: Objects, found: list[_Read]) -> list[_Read]:
-    """Before 3.12 wait_for() runs its argument as another task. The two are joined, as they are from then on."""
-    tasks = {each.reading.address: each for each in found}
-    for outer in found:
-        while outer.reading.address in tasks and outer.frames[-1].function == "wait_for":
+def _spliced(objects: Objects, tasks: list[_Task]) -> list[_Task]:
+    """Return the tasks, each joined with the task that wait_for() runs for it. From 3.12 the two are one task."""
+    remaining = {task.reading.address: task for task in tasks}
+    for outer in tasks:
+        while outer.reading.address in remaining and outer.frames[-1].function == "wait_for":
             own = outer.reading.sample.awaits
-            inner = tasks.get(own.tasks[0]) if own and len(own.tasks) == 1 else None
-            if not (own and inner and inner is not outer and (awaits := inner.reading.sample.awaits)):
+            if own is None or len(own.tasks) != 1:
                 break
-            # Behind shield(), the other task outlives the timeout.
-            if inner.reading.address not in variables(objects, outer.frames[-1]):
+            inner = remaining.get(own.tasks[0], outer)
+            awaits = inner.reading.sample.awaits
+            # Behind shield() the inner task is no variable of wait_for(), and outlives the timeout.
+            if inner is outer or awaits is None or inner.reading.address not in variables(objects, outer.frames[-1]):
                 break
-            del tasks[inner.reading.address]
+            del remaining[inner.reading.address]
             awaits = replace(awaits, holds=own.holds + awaits.holds, timed=own.timed or awaits.timed)
             if own.left_s is not None and (awaits.left_s is None or own.left_s < awaits.left_s):
                 awaits = replace(awaits, left_s=own.left_s, turn=own.turn)
             stack = inner.reading.stack + outer.reading.stack
-            outer.frames, outer.reading = outer.frames + inner.frames, outer.reading._replace(stack=stack)
-            outer.reading = outer.reading.with_sample(awaits=awaits)
-    return list(tasks.values())
+            outer.frames = outer.frames + inner.frames
+            outer.reading = outer.reading._replace(stack=stack).with_sample(awaits=awaits)
+    return list(remaining.values())
 
 
-def _awaited_by(task: _Read) -> wakers.Awaited | None:
-    """The queue, event, lock or future that the job's own code awaits."""
+def _awaited_by(task: _Task) -> wakers.Awaited | None:
+    """Return the queue, event, lock or future that the job's own code awaits."""
     if (awaits := task.reading.sample.awaits) is None:
         return None
     if awaits.subject:
-        called = next(each for each in task.frames[-2:] if each.file.endswith(PRIMITIVES))
+        called = next(frame for frame in task.frames[-2:] if frame.file.endswith(PRIMITIVES))
         return wakers.Awaited(awaits.subject, waking_calls(called.file, called.function))
     return wakers.Awaited(awaits.future, _SETS_A_FUTURE) if awaits.future and not awaits.tasks else None
 
 
-def _add_files(objects: Objects, descriptors: Descriptors, found: list[_Read]) -> None:
-    """What its innermost frames wait on, and the connection that it was started for."""
+def _add_files(objects: Objects, descriptors: Descriptors, tasks: list[_Task]) -> None:
+    """Add to each task the file that its innermost frames wait on, and the connection that it was started for."""
     classes = Classes(objects)
-    for each in (each for each in found[:_MOST_WITH_FILES] if each.reading.sample.awaits):
+    for task in (task for task in tasks[:_MOST_WITH_FILES] if task.reading.sample.awaits):
         with contextlib.suppress(Unreadable):
-            inner = [frame for frame in each.frames[:-4:-1] if owner(frame.file) != "user"]
+            inner = [frame for frame in task.frames[:-4:-1] if owner(frame.file) != "user"]
             waited = (address for frame in inner for address in variables(objects, frame)[:2])
-            given = variables(objects, each.frames[0])[:_MOST_ARGUMENTS]
+            given = variables(objects, task.frames[0])[:_MOST_ARGUMENTS]
             fds = (transports.descriptor_behind(objects, classes, starts) for starts in (waited, given))
             file, connection = (descriptors.describe(fd) if fd is not None and fd >= 0 else None for fd in fds)
-            each.reading = each.reading.with_sample(file=file, connection=connection)
+            task.reading = task.reading.with_sample(file=file, connection=connection)

@@ -1,1 +1,1 @@
-"""Digests of all that a loop can reach, which show whether its rounds change anything."""
+"""Digests of all that a loop can reach, which show whether its iterations change anything."""

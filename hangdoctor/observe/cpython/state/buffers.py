@@ -15,27 +15,28 @@ Span = tuple[int, int]
 
 
 def _ndarray(objects: Objects, address: int) -> Span:
-    """PyArrayObject begins with data, nd, dimensions and strides, in numpy 1 and 2."""
+    """Return an array's span. PyArrayObject begins with data, nd, dimensions and strides, in numpy 1 and 2."""
     memory = objects.memory
-    data, count, dimensions, strides = struct.unpack("<Qi4xQQ", memory.read(address + objects.header, 32))
+    data, count, *tables = struct.unpack("<Qi4xQQ", memory.read(address + objects.header, 32))
     if not 0 <= count <= _MOST_DIMENSIONS:
         raise Unreadable(address)
     if not count:
         return data, 8
-    lengths, steps = (struct.unpack(f"<{count}q", memory.read(at, 8 * count)) for at in (dimensions, strides))
-    reaches = [(length - 1) * step for length, step in zip(lengths, steps, strict=True)]
-    last_item = min(min(map(abs, steps)), 16)
-    return data + sum(min(0, each) for each in reaches), sum(map(abs, reaches)) + last_item if all(lengths) else 0
+    lengths, strides = (struct.unpack(f"<{count}q", memory.read(table, 8 * count)) for table in tables)
+    reaches = [(length - 1) * stride for length, stride in zip(lengths, strides, strict=True)]
+    start = data + sum(min(0, reach) for reach in reaches)
+    last_item = min(min(map(abs, strides)), 16)
+    return start, sum(map(abs, reaches)) + last_item if all(lengths) else 0
 
 
 def holds_objects(objects: Objects, array: int) -> bool:
-    """After its strides an array has its base and its dtype, and a dtype begins with a class and the kind's letter."""
+    # After its strides an array has its base and its dtype, and a dtype begins with a class and the kind's letter.
     dtype = objects.memory.word(array + objects.header + 40)
     return objects.memory.read(dtype + objects.header + 8, 1) not in b"biufcmMSU"
 
 
 def span_of(objects: Objects, address: int, base: str) -> Span | None:
-    """The structures that CPython keeps out of its headers are as its source has them from 3.8 to 3.15."""
+    """Return where an object's bytes lie. Structures that are in no header follow CPython's source, 3.8 to 3.15."""
     memory, body = objects.memory, address + objects.header
     match base:
         case "float":
@@ -49,7 +50,7 @@ def span_of(objects: Objects, address: int, base: str) -> Span | None:
             start, width = objects.characters(address)
             return start, width * objects.length(address)
         case "bytes":
-            return address + objects.at["bytes_data"], objects.length(address)
+            return address + objects.layout["bytes_data"], objects.length(address)
         case "bytearray":
             return objects.field(address, "bytearray_data"), objects.length(address)
         case "memoryview":
@@ -70,8 +71,8 @@ def span_of(objects: Objects, address: int, base: str) -> Span | None:
 
 
 def read_span(read: Callable[[int, int], bytes], start: int, size: int) -> bytes:
-    """All of it, or pages spread over it from the first to the last."""
+    """Return a span's bytes or, for a large span, pages spread from its first to its last."""
     if size <= MOST_BYTES:
         return read(start, size) if size else b""
-    offsets = ((size - PAGE) * at // (_SPOT_CHECKS - 1) for at in range(_SPOT_CHECKS))
+    offsets = ((size - PAGE) * index // (_SPOT_CHECKS - 1) for index in range(_SPOT_CHECKS))
     return b"".join(read(start + offset, PAGE) for offset in offsets)

@@ -14,7 +14,7 @@ class Class(NamedTuple):
     own: tuple[int, ...]
     """The classes of its MRO that the job's own code defines, nearest first."""
     inherited: tuple[str, ...]
-    """The library's Python classes in it, each as module.name."""
+    """The libraries' Python classes in its MRO, each as module.name."""
     base: str
     """The nearest class that is written in C."""
     base_size: int
@@ -40,7 +40,7 @@ class Classes:
         return self._known[kind]
 
     def members(self, kind: int) -> dict[str, int]:
-        """From 3.12 a static builtin type keeps its dict elsewhere."""
+        """Return a class's dict. From 3.12 a static builtin type keeps its dict elsewhere, and gives nothing."""
         dictionary = self._objects.field(kind, "tp_dict")
         return self._objects.named(dictionary) if dictionary else {}
 
@@ -51,19 +51,19 @@ class Classes:
     def _read(self, kind: int) -> Class:
         objects = self._objects
         own, inherited, modules, slots, bases = [], [], [], {}, []
-        for each in objects.items(objects.field(kind, "tp_mro")):
-            info = objects.type_at(each)
+        for ancestor in objects.items(objects.field(kind, "tp_mro")):
+            info = objects.type_at(ancestor)
             # A class statement makes a heap type whose C name has no module in it.
             if "." in info.name or not info.flags & HEAP_TYPE:
                 bases.append(info)
                 modules.append(info.name.rpartition(".")[0] or "builtins")
                 continue
-            members = self.members(each)
+            members = self.members(ancestor)
             modules.append(objects.text(members.get("__module__", 0)))
             if is_library_module(modules[-1]):
                 inherited.append(f"{modules[-1]}.{info.name}")
             else:
-                own.append(each)
+                own.append(ancestor)
             for name, member in members.items():
                 if objects.type_name(member) == "member_descriptor":
                     slots[name] = objects.memory.word(objects.field(member, "member_definition") + _MEMBER_OFFSET)

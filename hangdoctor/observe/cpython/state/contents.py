@@ -4,19 +4,20 @@ import contextlib
 import hashlib
 import zlib
 from collections.abc import Callable, Iterable
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from hangdoctor.knowledge import library_state
 from hangdoctor.model import OpenFile, Party
 from hangdoctor.observe.cpython.interpreter import PythonFrame, frame_of, instruction_of, stack_slots, variables
-from hangdoctor.observe.cpython.objects import MOST_ITEMS, Objects
+from hangdoctor.observe.cpython.objects import C_METHODS, MOST_ITEMS, POINTER_BITS, Objects
 from hangdoctor.observe.cpython.state import buffers
 from hangdoctor.observe.cpython.state.classes import Class, Classes
 from hangdoctor.observe.cpython.state.shared_memory import SharedMemory, is_shared_memory
 from hangdoctor.observe.memory.reader import PAGE, Mapping, Maps, Unreadable
 
 SCALARS = frozenset({"NoneType", "bool", "int", "float", "complex", "str", "bytes"})
+GENERATORS = ("generator", "coroutine", "async_generator")
 CHANGING = "an object that was being replaced"
 _TOO_MANY = "the rest of its many objects"
 _MOST_OBJECTS = 4000
@@ -44,7 +45,7 @@ class Target(NamedTuple):
 
 
 def fingerprint(content: object) -> int:
-    """Unlike hash(), the same in every probe, so that a watchdog can compare its looks."""
+    """Return a hash that, unlike hash(), is the same in every probe, so that a watchdog can compare its checks."""
     data = content if isinstance(content, bytes) else repr(content).encode()
     if len(data) > _LONG_BYTES:
         return zlib.crc32(data)
@@ -65,7 +66,7 @@ class Contents:
         self.modules: set[str] = set()
 
     def read(self, address: int) -> tuple[int, bool]:
-        """The hash, and whether an opaque object went into it."""
+        """Return an object's hash, and whether an opaque object went into the hash."""
         self._opaque, self._limit = False, min(self._visits + _MOST_OBJECTS_IN_ONE, _MOST_OBJECTS)
         return self._hash(address), self._opaque
 
@@ -74,31 +75,31 @@ class Contents:
 
     def _hash(self, address: int) -> int:
         if address in self._hashes:
-            found, opaque = self._hashes[address]
+            hashed, opaque = self._hashes[address]
             self._opaque |= opaque
-            return found
+            return hashed
         self._visits += 1
         self._hashes[address] = 0, False  # a placeholder, in case the object contains itself
         outer, self._opaque = self._opaque, False
         self._nesting += 1
         try:
-            found = fingerprint(self._content(address))
+            hashed = fingerprint(self._content(address))
         except Unreadable:
-            found = 0
+            hashed = 0
             self.cannot_read(CHANGING)
         self._nesting -= 1
-        self._hashes[address] = found, self._opaque
+        self._hashes[address] = hashed, self._opaque
         self._opaque |= outer
-        return found
+        return hashed
 
     def _all(self, addresses: Iterable[int]) -> tuple[int, ...]:
-        found = []
+        hashes = []
         for address in addresses:
             if self._visits >= self._limit or self._nesting > _MOST_NESTING:
                 self.cannot_read(_TOO_MANY)
                 break
-            found.append(self._hash(address) if address else 0)
-        return tuple(found)
+            hashes.append(self._hash(address) if address else 0)
+        return tuple(hashes)
 
     def _content(self, address: int) -> object:
         info = self._objects.type_of(address)
@@ -121,7 +122,7 @@ class Contents:
         return self._opaque_content(address, kind, info.name)
 
     def _opaque_content(self, address: int, kind: Class, name: str) -> object:
-        """A little of it is read all the same, since a change in it still shows that something is going on."""
+        """Return a little of an object that is not understood, because a change there still shows activity."""
         self.cannot_read(f"a {name.rpartition('.')[2]} object")
         limit, inside = self._limit, self._in_opaque
         self._limit, self._in_opaque = min(limit, self._visits + _MOST_OBJECTS_IN_OPAQUE), True
@@ -129,15 +130,16 @@ class Contents:
             size = min(kind.base_size - self._objects.header, 8 * _MOST_FIELDS)
             fields = self._memory.read(address + self._objects.header, max(size, 0))
             attributes = self._target.classes.attributes(address).values()
-            numbers_first = sorted(attributes, key=lambda each: self._objects.type_name(each) not in SCALARS)
+            numbers_first = sorted(attributes, key=lambda value: self._objects.type_name(value) not in SCALARS)
             return address, fields, self._buffer(address, kind.base), self._all(numbers_first)
         finally:
             self._limit, self._in_opaque, self._opaque = limit, inside, True
 
     def note_party(self, address: int, kind: Class) -> bool:
+        """Note the thread or process that the object stands for, and return whether its class is of that sort."""
         for name in kind.inherited:
-            if found := library_state.PARTIES.get(name):
-                party, path = found
+            if row := library_state.PARTIES.get(name):
+                party, path = row
                 number = self._objects.number(self._objects.follow(address, path) or 0) if path else address
                 if not self._in_opaque and isinstance(number, int):
                     self.parties[Party(party, number)] = None
@@ -152,25 +154,16 @@ class Contents:
             case "list":
                 return self._sequence(objects.field(address, "list_items"), objects.length(address))
             case "tuple":
-                return self._sequence(address + objects.at["tuple_items"], objects.length(address))
+                return self._sequence(address + objects.layout["tuple_items"], objects.length(address))
             case "dict" | "collections.defaultdict" | "collections.OrderedDict":
                 return self._dictionary(address)
             case "set" | "frozenset":
-                size = 16 * (objects.field(address, "set_mask") + 1)
-                entries = self._bytes_at(objects.field(address, "set_table"), size)
-                words = memoryview(entries).cast("Q")
-                # A deleted entry has the hash -1.
-                keys = [key for key, code in zip(words[::2], words[1::2], strict=True) if key and code != 2**64 - 1]
-                return (
-                    len(keys),
-                    fingerprint(bytes(words[1::2])) if len(keys) > MOST_ITEMS else 0,
-                    sorted(self._all(keys)),
-                )
+                return self._set(address)
             case "collections.deque":
                 return self._deque(address)
-            case "generator" | "coroutine" | "async_generator":
+            case base if base in GENERATORS:
                 return self._generator(address)
-            case "builtin_function_or_method" | "builtin_method":
+            case base if base in C_METHODS:
                 return self._builtin(address)
             case "_io.FileIO" | "_socket.socket":
                 return self._file(self._memory.integer(address + objects.header))
@@ -215,11 +208,11 @@ class Contents:
         return size, 0
 
     def _sequence(self, start: int, count: int) -> object:
-        """Where not every item is read, their addresses show that one was replaced."""
+        """Return the items' hashes. If there are too many, their addresses still show that an item was replaced."""
         if count <= max(self._limit - self._visits, 0):
             return self._all(self._memory.words(start, count))
         self.cannot_read(_TOO_MANY)
-        ends = (self._memory.words(at, min(count, 16)) for at in (start, start + 8 * max(count - 16, 0)))
+        ends = (self._memory.words(first, min(count, 16)) for first in (start, start + 8 * max(count - 16, 0)))
         return count, fingerprint(self._bytes_at(start, 8 * count)), tuple(map(self._all, ends))
 
     def _dictionary(self, address: int) -> object:
@@ -227,10 +220,18 @@ class Contents:
         start, count, width = objects.table(objects.field(address, "dict_keys"))
         entries = objects.entries(address)
         if count <= MOST_ITEMS and 2 * count <= self._limit - self._visits:
-            return self._all(each for entry in entries for each in entry)
+            return self._all(chain.from_iterable(entries))
         self.cannot_read(_TOO_MANY)
         values = self._all(value for _, value in entries[:64])
         return objects.length(address), fingerprint(self._bytes_at(start, 8 * width * count)), values
+
+    def _set(self, address: int) -> object:
+        size = 16 * (self._objects.field(address, "set_mask") + 1)
+        words = memoryview(self._bytes_at(self._objects.field(address, "set_table"), size)).cast("Q")
+        # A deleted entry has the hash -1.
+        keys = [key for key, code in zip(words[::2], words[1::2], strict=True) if key and code != 2**64 - 1]
+        of_hashes = fingerprint(bytes(words[1::2])) if len(keys) > MOST_ITEMS else 0
+        return len(keys), of_hashes, sorted(self._all(keys))
 
     def _deque(self, address: int) -> object:
         length, *_, changes = self._memory.words(address + self._objects.header, 6)
@@ -240,29 +241,31 @@ class Contents:
         return self._all(self._objects.queued(address))
 
     def iterators(self, frame: PythonFrame, count: int) -> list[tuple[int, int]]:
-        """Those of its `for` loops, each with the index that 3.15 keeps beside it."""
-        found: list[tuple[int, int]] = []
-        slots = stack_slots(self._objects, frame, _STACK_SLOTS + 1)
-        for slot, following in pairwise(slots):
+        """Return the iterators of the frame's `for` loops, each with the index that 3.15 keeps beside it."""
+        iterators: list[tuple[int, int]] = []
+        for slot, following in pairwise(stack_slots(self._objects, frame, _STACK_SLOTS + 1)):
+            if len(iterators) == count:
+                break
+            address = slot & POINTER_BITS
             index = following if self._objects.minor >= 15 and following & 3 == 3 else 0
-            if len(found) < count and self._is_object(slot & ~3) and (index or self._iterates(slot & ~3)):
-                found.append((slot & ~3, index))
-        return found
+            if self._is_object(address) and (index or self._iterates(address)):
+                iterators.append((address, index))
+        return iterators
 
     def _iterates(self, address: int) -> bool:
-        return bool(self._objects.field(self._objects.field(address, "ob_type"), "tp_iternext")) and bool(
-            self._objects.field(self._objects.field(address, "ob_type"), "tp_iter")
-            or self._target.classes.of(address).own
-        )
+        kind = self._objects.field(address, "ob_type")
+        if not self._objects.field(kind, "tp_iternext"):
+            return False
+        return bool(self._objects.field(kind, "tp_iter") or self._target.classes.at(kind).own)
 
     def _generator(self, address: int) -> object:
         if (frame := frame_of(self._objects, address)) is None:
             return None
         self._reached(address)
-        # How many loops it is in is not known, so only its outermost iterator is certain to be alive.
+        # How many loops the generator is in is unknown, so only its outermost iterator is certain to be alive.
         self.cannot_read("a generator")
         iterators = self.iterators(frame, 1)
-        held = [*variables(self._objects, frame), *(each for each, _ in iterators)]
+        held = [*variables(self._objects, frame), *(iterator for iterator, _ in iterators)]
         return instruction_of(self._objects, frame), self._all(held), tuple(index for _, index in iterators)
 
     def _builtin(self, address: int) -> object:
@@ -274,27 +277,32 @@ class Contents:
         return definition
 
     def _holds_data(self, stream: int) -> bool:
-        """Whether a buffered stream leads to an open file other than the job's log."""
+        """Return whether a buffered stream leads to an open file other than the job's log."""
         for _ in range(3):
             if self._objects.type_name(stream) == "_io.FileIO":
                 return self._memory.integer(stream + self._objects.header) not in (-1, 1, 2)
             inner = filter(self._is_object, self._memory.words(stream + self._objects.header, 4))
-            if not (stream := next((each for each in inner if self._objects.type_name(each).startswith("_io.")), 0)):
+            stream = next((field for field in inner if self._objects.type_name(field).startswith("_io.")), 0)
+            if not stream:
                 break
         return True
 
     def _file(self, fd: int) -> int | None:
+        """Return the position in a file that is not a standard stream."""
         file = self._target.descriptor(fd) if fd > 2 else None
+        if file is None:
+            return None
         # What is sent on a socket leaves no trace in the sender.
-        if file and file.kind == "socket" and not (file.socket and file.socket.state == "closed by its peer"):
+        if file.kind == "socket" and not (file.socket and file.socket.state == "closed by its peer"):
             self.cannot_read("a socket")
-        return self._target.offset(fd) if file and file.kind == "file" else None
+        return self._target.offset(fd) if file.kind == "file" else None
 
     def _is_object(self, address: int) -> bool:
         try:
             for _ in range(2):
                 mapping = self._target.maps.at(address)
-                if address % 8 or not mapping or mapping.permissions != "rw-p" or mapping.path.startswith("/dev/"):
+                is_in_heap = mapping and mapping.permissions == "rw-p" and not mapping.path.startswith("/dev/")
+                if address % 8 or not is_in_heap:
                     return False
                 address = self._objects.field(address, "ob_type")
             return bool(self._objects.type_at(address).flags & _IS_A_TYPE)
@@ -302,9 +310,9 @@ class Contents:
             return False
 
     def _fields(self, address: int, kind: Class, only: str = "") -> object:
-        """Of a C structure: its numbers, and the objects that it points to."""
+        """Return the numbers in a C structure, and the hashes of the objects that it points to."""
         count = min((kind.base_size - self._objects.header) // 8, _MOST_FIELDS)
         words = self._memory.words(address + self._objects.header, count)
-        pointers = [each for each in words if self._target.maps.at(each)]
-        held = (each for each in pointers if self._is_object(each) and self._objects.type_name(each).startswith(only))
-        return tuple(each for each in words if each not in pointers), self._all(held)
+        pointers = [word for word in words if self._target.maps.at(word)]
+        held = (word for word in pointers if self._is_object(word) and self._objects.type_name(word).startswith(only))
+        return tuple(word for word in words if word not in pointers), self._all(held)

@@ -26,11 +26,11 @@ def is_shared_memory(mapping: Mapping) -> bool:
 @functools.lru_cache(maxsize=1)
 def _descriptors(pid: int, maps: Maps) -> dict[str, list[int]]:
     """Return the process's descriptors of shared memory, by path. They are listed once for each reading of its map."""
-    found: dict[str, list[int]] = {}
+    by_path: dict[str, list[int]] = {}
     for fd in procfs.numbered_entries(f"/proc/{pid}/fd"):
         if (path := procfs.link(f"/proc/{pid}/fd/{fd}")).startswith(_PATHS):
-            found.setdefault(path, []).append(fd)
-    return found
+            by_path.setdefault(path, []).append(fd)
+    return by_path
 
 
 def _open_file(pid: int, maps: Maps, mapping: Mapping) -> int | None:

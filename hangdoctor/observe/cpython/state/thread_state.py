@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from hangdoctor.knowledge.paths import worth_reading
 from hangdoctor.model import FrameState, Part
 from hangdoctor.observe.cpython.interpreter import PythonFrame, instruction_of
+from hangdoctor.observe.cpython.objects import POINTER_BITS
 from hangdoctor.observe.cpython.state.contents import Target
 from hangdoctor.observe.cpython.state.frame_state import Source, Walk
 from hangdoctor.observe.memory.reader import Unreadable
@@ -26,11 +27,11 @@ _MOST_INSTRUCTIONS = 8
 _PAUSE_S = 0.0002
 
 _Frames = dict[int, PythonFrame]
-"""By depth, innermost first."""
+"""Frames by depth, innermost first."""
 
 
 def own_frames(frames: list[PythonFrame]) -> _Frames:
-    return {depth: frames[depth] for depth in worth_reading([each.file for each in frames], _MOST_FRAMES)}
+    return {depth: frames[depth] for depth in worth_reading([frame.file for frame in frames], _MOST_FRAMES)}
 
 
 def read_once(target: Target, frames: _Frames, source: Source, salt: bytes) -> list[FrameState]:
@@ -47,35 +48,37 @@ def _merged(readings: list[FrameState]) -> FrameState:
         known = parts.get(part.name, part)
         parts[part.name] = replace(known, digests=tuple(dict.fromkeys(known.digests + part.digests)))
     # A torn reading can look like anything, so the majority decides whether the frame was read in full.
-    whole = [each for each in readings if not each.unread]
-    usual = whole[0] if 2 * len(whole) >= len(readings) else next(each for each in readings if each.unread)
+    whole = [reading for reading in readings if not reading.unread]
+    partial = [reading for reading in readings if reading.unread]
+    usual = whole[0] if len(whole) >= len(partial) else partial[0]
     return replace(usual, parts=tuple(parts.values()))
 
 
 def _instructions(target: Target, frames: _Frames) -> dict[int, tuple[int, ...]]:
-    """Samples each frame's instruction pointer many times. A jump backwards shows that its loop is running."""
+    """Return each frame's instruction pointer, sampled many times. A jump backwards shows that its loop runs."""
     seen: dict[int, list[int]] = {depth: [] for depth in frames}
     for count in range(_MOST_INSTRUCTION_SAMPLES):
-        if count and count % _INSTRUCTION_SAMPLES == 0 and any(each != sorted(each) for each in seen.values()):
+        if count % _INSTRUCTION_SAMPLES == 0 and any(trail != sorted(trail) for trail in seen.values()):
             break
         target.objects.memory.forget()
         for depth, frame in frames.items():
             with contextlib.suppress(Unreadable):
-                if target.objects.field(frame.address, "frame_code") & ~3 == frame.code:
+                if target.objects.field(frame.address, "frame_code") & POINTER_BITS == frame.code:
                     seen[depth].append(instruction_of(target.objects, frame))
         time.sleep(_PAUSE_S)
-    return {depth: tuple(at for at, _ in groupby(each))[:_MOST_INSTRUCTIONS] for depth, each in seen.items()}
+    return {depth: tuple(place for place, _ in groupby(trail))[:_MOST_INSTRUCTIONS] for depth, trail in seen.items()}
 
 
 def read_frame_states(
     target: Target, frames_now: Callable[[], list[PythonFrame]], running: bool, source: Source, salt: bytes
 ) -> tuple[FrameState, ...]:
-    """Innermost first. A thread that sleeps may wake meanwhile, so it is read until two readings agree."""
+    """Return a thread's frame states, innermost first. A sleeping thread may wake, so two readings must agree."""
     reads: list[list[FrameState]] = []
     frames: _Frames = {}
     until = time.thread_time() + _REREAD_S
     while len(reads) < _MOST_READS:
-        if len(reads) > 1 and (time.thread_time() > until or (not running and reads[-1] == reads[-2])):
+        is_settled = not running and len(reads) > 1 and reads[-1] == reads[-2]
+        if is_settled or (len(reads) > 1 and time.thread_time() > until):
             break
         if running:
             time.sleep(_PAUSE_S)
@@ -87,6 +90,6 @@ def read_frame_states(
     for state in (state for read in reads for state in read):
         by_frame.setdefault((state.depth, state.function), []).append(state)
     instructions = _instructions(target, frames) if running and frames else {}
-    sampled = {(depth, frames[depth].function): each for depth, each in instructions.items()}
+    sampled = {(depth, frames[depth].function): trail for depth, trail in instructions.items()}
     innermost_first = sorted(by_frame, reverse=True)
     return tuple(replace(_merged(by_frame[key]), instructions=sampled.get(key, ())) for key in innermost_first)

@@ -1,1 +1,1 @@
-"""asyncio's tasks: which there are, where each stands, and what it awaits."""
+"""asyncio's tasks: which there are, where each is suspended, and what it awaits."""

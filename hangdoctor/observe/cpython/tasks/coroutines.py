@@ -5,23 +5,23 @@ from typing import NamedTuple
 from hangdoctor.model import Frame
 from hangdoctor.observe.cpython.interpreter import PythonFrame, instruction_of, stack_start
 from hangdoctor.observe.cpython.line_numbers import line_at
-from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.objects import POINTER_BITS, Objects
 
 COROUTINES = ("coroutine", "generator", "async_generator")
-# Each has the coroutine or generator that it drives as its first field.
+# A wrapper has the coroutine or generator that it drives as its first field.
 _WRAPPERS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper", "anext_awaitable")
 _MOST_FRAMES = 200
 
 
 class Chain(NamedTuple):
     frames: list[PythonFrame]
-    """Outermost first. Of a running coroutine only the first, since the others are on its thread's stack."""
+    """Outermost first. A running coroutine has only the first, since the others are on its thread's stack."""
     places: tuple[Frame, ...]
     running: bool
 
 
 def is_coroutine(kind: str) -> bool:
-    """Cython's are called _cython_3_2_8.coroutine."""
+    """Return whether a type's name is a coroutine's. Cython's have names such as _cython_3_2_8.coroutine."""
     return kind.rpartition(".")[2] in COROUTINES
 
 
@@ -30,41 +30,41 @@ def _is_a_wrapper(kind: str) -> bool:
 
 
 class Coroutines:
-    """Thousands of tasks share a few places, so each of those is worked out once."""
+    """Reads chains of coroutines. Thousands of tasks share a few places, so each place is worked out once."""
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._places: dict[tuple[int, int], Frame] = {}
 
     def _state(self, coroutine: int, frame: int) -> int:
-        """Below 0 if it is suspended or new, 0 if it runs, and above if it has ended."""
+        """Return a number below 0 if the coroutine is suspended or new, 0 if it runs, and above 0 if it has ended."""
         objects = self._objects
         holder = frame if objects.minor == 10 else coroutine
-        return objects.memory.integer(holder + objects.at["generator_state"], 1) - objects.at["state_running"]
+        return objects.int_field(holder, "generator_state", 1) - objects.layout["state_running"]
 
     def _awaited_by(self, frame: PythonFrame) -> int:
-        """It is on top of the value stack."""
+        """Return what a suspended frame awaits, which is on top of its value stack."""
         objects, start = self._objects, stack_start(self._objects, frame)
         if 10 <= objects.minor < 14:
-            base = start if objects.minor == 10 else frame.address + objects.at["frame_locals"]
-            top = base + 8 * objects.memory.integer(frame.address + objects.at["frame_top"])
+            base = start if objects.minor == 10 else frame.address + objects.layout["frame_locals"]
+            top = base + 8 * objects.int_field(frame.address, "frame_top")
         else:
             top = objects.field(frame.address, "frame_top")
-        # From 3.15 the slot of an iterator's index lies above it.
+        # From 3.15 the slot of an iterator's index lies above the awaited object.
         top -= 16 if objects.minor >= 15 else 8
-        return objects.memory.word(top) & ~3 if top >= start else 0
+        return objects.reference(top) if top >= start else 0
 
     def _inside_cython(self, coroutine: int) -> int:
-        """It has no frame, and among its fields is what it awaits (Cython 3.2, Coroutine.c)."""
-        kinds = ((each, self._objects.type_name(each)) for each in self._objects.fields(coroutine))
-        return next((each for each, kind in kinds if is_coroutine(kind) or _is_a_wrapper(kind)), 0)
+        """Return what a Cython coroutine awaits. It has no frame, but has that in a field (Cython 3.2, Coroutine.c)."""
+        kinds = ((field, self._objects.type_name(field)) for field in self._objects.fields(coroutine))
+        return next((field for field, kind in kinds if is_coroutine(kind) or _is_a_wrapper(kind)), 0)
 
     def _frame(self, address: int) -> tuple[PythonFrame, Frame]:
         objects = self._objects
-        code = objects.field(address, "frame_code") & ~3
+        code = objects.field(address, "frame_code") & POINTER_BITS
         key = code, instruction_of(objects, PythonFrame(address, code, "", ""))
         if key not in self._places:
-            file, function = (objects.text(objects.field(code, name)) for name in ("code_file", "code_name"))
+            file, function = objects.text_field(code, "code_file"), objects.text_field(code, "code_name")
             self._places[key] = Frame(function, file, line_at(objects, code, max(key[1], 0)))
         place = self._places[key]
         return PythonFrame(address, code, place.file or "", place.function), place
@@ -74,7 +74,7 @@ class Coroutines:
         for _ in range(_MOST_FRAMES):
             kind = objects.type_name(coroutine)
             if kind in COROUTINES:
-                address = coroutine + objects.at["generator_frame"]
+                address = coroutine + objects.layout["generator_frame"]
                 address = address if objects.minor >= 11 else objects.memory.word(address)
                 if not address or (state := self._state(coroutine, address)) > 0:
                     break

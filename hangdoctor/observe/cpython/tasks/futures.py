@@ -22,13 +22,13 @@ class TaskFields(NamedTuple):
     coroutine: int
     name: str
     exception: int
-    """One that ended it, and that nobody has retrieved."""
+    """The exception that ended the task, if nobody has retrieved it."""
 
 
 class Failed(NamedTuple):
     exception: str
     frames: list[PythonFrame]
-    """Those of its traceback, outermost first."""
+    """The traceback's frames, outermost first."""
     places: tuple[Frame, ...]
 
 
@@ -38,11 +38,11 @@ class Futures:
         self._coroutine_at: int | None = None
 
     def _is_in_c(self, future: int) -> bool:
-        """nest_asyncio puts the Python task in its place."""
+        """Return whether the task is the one written in C, which nest_asyncio replaces with the Python one."""
         return self._objects.type_of(future).size >= self._objects.header + 8 * self._words
 
     def _name(self, address: int) -> str:
-        """From 3.12 a task keeps only its number until it is asked for its name."""
+        """Return a task's name. From 3.12 a task keeps only its number until it is asked for its name."""
         number = self._objects.number(address)
         return self._objects.text(address) if number is None else f"Task-{number}"
 
@@ -56,41 +56,41 @@ class Futures:
         words = objects.memory.words(address + objects.header, self._words)
         # The awaited future, the coroutine and the name lie side by side, wherever that is.
         if self._coroutine_at is None:
-            found = (at for at in range(self._words - 2, _EXCEPTION, -1) if is_coroutine(objects.type_name(words[at])))
-            if (at := next(found, None)) is None:
-                raise Unreadable(address)
-            self._coroutine_at = at
+            for index in range(self._words - 2, _EXCEPTION, -1):
+                if is_coroutine(objects.type_name(words[index])):
+                    self._coroutine_at = index
+                    break
+        if self._coroutine_at is None:
+            raise Unreadable(address)
         awaited, coroutine, name = words[self._coroutine_at - 1 : self._coroutine_at + 2]
         exception = words[_EXCEPTION] if words[_EXCEPTION] and self._is_unretrieved(words) else 0
         return TaskFields(words[_LOOP], awaited, coroutine, self._name(name), exception)
 
     def _is_unretrieved(self, words: tuple[int, ...]) -> bool:
-        """The flag that has it logged at the end follows the state, which is the first field that is no pointer."""
-        state = next((each for each in words if each & 0xFFFFFFFF == _FINISHED), 0)
+        """Return the flag for logging the exception. It follows the state, the first field that is no pointer."""
+        state = next((word for word in words if word & 0xFFFFFFFF == _FINISHED), 0)
         return bool(state >> (48 if self._objects.minor >= 14 else 32) & 1)
 
     def is_pooled(self, future: int) -> bool:
-        """It is one of concurrent.futures."""
+        """Return whether the object is a future of concurrent.futures."""
         return self._objects.type_name(future) == "Future" and self._objects.follow(future, "_condition") is not None
 
     def in_first_callback(self, future: int) -> list[int]:
-        """shield(), wrap_future() and the like leave the future that this one is tied to in a callback's closure."""
+        """Return the futures in the first callback's closure, where shield() and wrap_future() leave the tied one."""
         objects = self._objects
         if objects.type_name(future) not in ("_asyncio.Future", "_asyncio.Task"):
             return []
         callback = objects.memory.word(future + objects.header + 8 * _FIRST_CALLBACK)
         cells = objects.field(callback, "function_closure") if objects.type_name(callback) == "function" else 0
         held = map(objects.unboxed, objects.items(cells)) if cells else ()
-        return [each for each in held if objects.type_name(each).endswith(("Future", "Task"))]
+        return [address for address in held if objects.type_name(address).endswith(("Future", "Task"))]
 
     def failure(self, task: int, exception: int) -> Failed:
-        """From 3.11 the future keeps the traceback apart from the exception."""
+        """Return a task's exception and traceback. From 3.11 the future keeps the two apart."""
         objects, frames, places = self._objects, list[PythonFrame](), list[Frame]()
-        near = [
-            objects.follow(task, "_exception_tb") or objects.memory.word(task + objects.header + 8 * _EXCEPTION + 8)
-        ]
-        near += objects.memory.words(exception + objects.header, _MOST_EXCEPTION_FIELDS)
-        link = next((each for each in near if objects.type_name(each) == "traceback"), 0)
+        apart = objects.follow(task, "_exception_tb") or objects.memory.word(task + objects.header + 8 * _EXCEPTION + 8)
+        candidates = apart, *objects.memory.words(exception + objects.header, _MOST_EXCEPTION_FIELDS)
+        link = next((field for field in candidates if objects.type_name(field) == "traceback"), 0)
         while link and len(frames) < _MOST_FRAMES:
             offset = objects.memory.integer(link + objects.header + 16)
             link, address = objects.memory.words(link + objects.header, 2)

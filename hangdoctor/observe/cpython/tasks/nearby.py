@@ -23,15 +23,16 @@ def _held_by(objects: Objects, address: int, kind: str) -> Iterable[int]:
 
 
 def tasks_near(objects: Objects, frames: Iterable[PythonFrame]) -> Iterator[int]:
-    found: list[int] = []
-    for frame in {each.code: each for each in frames if not is_library(each.file)}.values():
+    reached: list[int] = []
+    for frame in {frame.code: frame for frame in frames if not is_library(frame.file)}.values():
         with contextlib.suppress(Unreadable):
-            found += [*variables(objects, frame), objects.field(frame.address, "frame_globals")]
-    seen = set(found)
-    for address in found:
+            reached += [*variables(objects, frame), objects.field(frame.address, "frame_globals")]
+    seen = set(reached)
+    for address in reached:
         if (kind := objects.type_name(address)) == "_asyncio.Task":
             yield address
-        elif len(found) < _MOST_OBJECTS:
+        elif len(reached) < _MOST_OBJECTS:
             with contextlib.suppress(Unreadable):
-                found += (fresh := [each for each in _held_by(objects, address, kind) if each not in seen])
-                seen.update(fresh)
+                new = [held for held in _held_by(objects, address, kind) if held not in seen]
+                reached += new
+                seen.update(new)

@@ -7,7 +7,7 @@ from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.cpython.state.classes import Classes
 from hangdoctor.observe.memory.reader import Unreadable
 
-# The attributes that lead there in asyncio's streams, and in uvicorn, aiohttp, anyio and websockets.
+# The attributes that lead to a descriptor in asyncio's streams, and in uvicorn, aiohttp, anyio and websockets.
 _TOWARDS = ("_transport", "transport", "_protocol", "protocol", "_ssl_protocol", "_writer", "_pipe")
 _MOST_OBJECTS = 24
 # Where io_watcher.fd is in a uv_stream_t, whose layout is fixed for libuv 1.x.
@@ -15,7 +15,7 @@ _UV_STREAM_FD = 184
 
 
 def _of_uvloop(objects: Objects, transport: int) -> int | None:
-    """Its libuv handle is the one whose first word points back to it."""
+    """Return a uvloop transport's descriptor. Its libuv handle is the field whose first word points back to it."""
     for handle in objects.fields(transport):
         if objects.memory.read_some(handle, 8) == transport.to_bytes(8, "little"):
             return objects.memory.integer(handle + _UV_STREAM_FD)
@@ -39,6 +39,6 @@ def descriptor_behind(objects: Objects, classes: Classes, starts: Iterable[int])
             if _is_part_of_tls(kind):
                 if "SSL" not in kind:
                     return _of_uvloop(objects, address)
-                following = [each for each in objects.fields(address) if _is_part_of_tls(objects.type_name(each))]
-            pending += [each for each in following if each not in pending][: 2 * _MOST_OBJECTS - len(pending)]
+                following = [field for field in objects.fields(address) if _is_part_of_tls(objects.type_name(field))]
+            pending += [link for link in following if link not in pending][: 2 * _MOST_OBJECTS - len(pending)]
     return None
