@@ -10,7 +10,7 @@ from hangdoctor.model import Cause, Culprit
 
 
 class Ranking(enum.IntEnum):
-    """Which of several ends the chain leads to: the lowest. It has no say in the state, which the checker decides.
+    """How much an end explains. The chain leads to the lowest end. This has no say in the state: the checker decides.
 
     Movement comes before any stall that may pass, so that a rank which only waits is not blamed beside one that works.
     """
@@ -35,7 +35,7 @@ class End:
     thing: Fact | str | None = None
     """What is waited for, as the chain's last row. A string is the job's own text, such as a path."""
     blame: ThreadNode | ProcessNode | Culprit | None = None
-    """The node itself, unless given."""
+    """The culprit, if that is not the waiting node itself."""
     seen: Fact | None = None
     inferred: Fact | None = None
     guess: bool = False
@@ -44,17 +44,16 @@ class End:
 
     @property
     def priority(self) -> tuple[Ranking, bool]:
-        """The lowest explains most."""
+        """The key by which ends are compared. The lowest explains most."""
         return self.ranking, self.cause == "unknown"
 
     @property
     def waits_idly(self) -> bool:
-        return self.ranking >= Ranking.IDLE or (
-            self.ranking == Ranking.UNCLEAR and self.cause in ("sleeping", "queue_starved")
-        )
+        may_be_idle = self.ranking == Ranking.UNCLEAR and self.cause in ("sleeping", "queue_starved")
+        return self.ranking >= Ranking.IDLE or may_be_idle
 
     def awaits(self, node: Node) -> bool:
-        """Whether it stands for a wait for this node, as a blocked shutdown does."""
+        """Return whether this end stands for a wait for the node, as a blocked shutdown does."""
         return self.cause == "exit_blocked" and self.blame is node
 
 
@@ -64,7 +63,7 @@ class Edge(NamedTuple):
     inferred: Fact | None = None
     relation: Fact = fact("relation.waits")
     end_if_target_idles: End | None = None
-    """Ends the chain at the target, where that merely waits idly."""
+    """The end to use in place of this edge, if the chain beyond the edge only waits idly."""
 
     @property
     def is_observed(self) -> bool:
@@ -77,7 +76,7 @@ class Activity(NamedTuple):
     may_be_working: bool = False
     awaits_mutex: bool = False
     starts_cycles: bool = False
-    """A cycle through it is best told from it."""
+    """A cycle through this node is best reported with this node first."""
 
 
 class Need(NamedTuple):

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
-from hangdoctor.analysis.chain.graph import Graph
+from hangdoctor.analysis.chain.graph import Graph, Outcome
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode, alike
 from hangdoctor.analysis.job.recorded import RecordedGroup
@@ -14,7 +14,8 @@ from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
 from hangdoctor.knowledge import thresholds
 
 _SLOW_ENDS = {"socket_wait": "end.slow_network", "storage_stall": "end.slow_storage", "sleeping": "end.slow_sleep"}
-_OF_REQUESTS = (
+# Among requests, one that is seen to be stuck says more than any number that may only be waiting.
+_REQUEST_RANKINGS = (
     Ranking.PERMANENT,
     Ranking.STOPPED,
     Ranking.MOVING,
@@ -23,8 +24,8 @@ _OF_REQUESTS = (
     Ranking.WAITING,
     Ranking.IDLE,
 )
-# That other requests get on takes nothing from these.
-_LASTING = ("lock_cycle", "lock_abandoned", "child_died")
+# These causes are permanent, even while the server answers other requests.
+_PERMANENT_CAUSES = ("lock_cycle", "lock_abandoned", "child_died")
 
 
 class Chain(NamedTuple):
@@ -45,13 +46,10 @@ class Chain(NamedTuple):
 
     @property
     def ends_in_records(self) -> bool:
-        """At a collective, or in a cycle of them, and not at what some thread does."""
-        if not self.path:
-            return False
-        node, edge = self.path[-1]
-        return isinstance(node, RecordedGroup) or bool(
-            edge and self.recorded_groups and self.end.cause == "rank_mismatch"
-        )
+        """Whether the chain ends at a collective, or in a cycle of collectives, and not at what some thread does."""
+        if isinstance(self.root, RecordedGroup):
+            return True
+        return bool(self.recorded_groups) and self.path[-1][1] is not None and self.end.cause == "rank_mismatch"
 
     @property
     def edges(self) -> list[Edge]:
@@ -59,61 +57,82 @@ class Chain(NamedTuple):
 
     @property
     def is_observed(self) -> bool:
-        """Neither a link nor the cause is inferred, and no better explanation is to be expected."""
+        """Whether neither a link nor the cause is inferred, and no better explanation is to be expected."""
         is_sure = not self.end.inferred and not self.end.guess and self.end.ranking != Ranking.WAITING
         return is_sure and all(edge.is_observed for edge in self.edges)
 
 
+class _StartOrder(NamedTuple):
+    """How little the chain from one start says. The lowest is chosen, and earlier fields count for more."""
+
+    is_idle_in_a_paste: bool
+    """One pasted process that is idle does not show that the job is."""
+    ranking: Ranking
+    has_no_cause: bool
+    ignores_records: bool
+    """Records say more than the stacks of a collective that has none."""
+    is_outside_communication: bool
+    is_a_poor_start: bool
+    """The start is a thread that is itself to blame, or a group that is not itself the root."""
+    is_a_transfer: bool
+    absent_ranks: int
+    """Of the groups that wait for a rank, the group that lacks the fewest ranks points at it best."""
+
+
+def _start_order(job: Job, start: Node, outcome: Outcome) -> _StartOrder:
+    end, root, _ = outcome
+    # In a paste a rank that could not be read says less than one whose wait is known.
+    ranking = Ranking.WAITING if end.ranking == Ranking.UNCLEAR and not job.watched else end.ranking
+    group = start if isinstance(start, RecordedGroup) else None
+    return _StartOrder(
+        is_idle_in_a_paste=ranking == Ranking.IDLE and not job.watched,
+        ranking=ranking,
+        has_no_cause=end.cause == "unknown",
+        ignores_records=isinstance(root, Group) and bool(job.recorded_groups),
+        is_outside_communication=not (isinstance(start, ThreadNode) and start.has("communicates")),
+        is_a_poor_start=root is not start if group else start is end.blame,
+        is_a_transfer=group is not None and group.sequence is None,
+        absent_ranks=len(group.absent) if group else 0,
+    )
+
+
 def _follow(job: Job, moving: Moving) -> Chain:
-    # Records that were pasted may be of ranks of which no stack was.
-    starts: list[Node] = [*job.entries, *(() if job.watched else job.recorded_groups)]
+    # A paste may have the records of ranks whose stacks it lacks.
+    starts: list[Node] = [*job.entries] if job.watched else [*job.entries, *job.recorded_groups]
     if not starts:
         return Chain(End(Ranking.UNCLEAR, "unknown", fact("end.no_process"), guess=True), [])
     graph = Graph(starts, functools.partial(resolve, job=job, moving=moving), cycle_end)
-
-    def priority(node: Node) -> tuple[object, ...]:
-        end, root, _ = graph.outcomes[node]
-        # In a paste a rank that could not be read says less than one whose wait is known.
-        ranking = Ranking.WAITING if end.ranking == Ranking.UNCLEAR and not job.watched else end.ranking
-        # Nor does one process that is seen to be idle show that the job is.
-        is_weak = ranking == Ranking.IDLE and not job.watched
-        # Records say more than the stacks of a collective that has none.
-        worth = is_weak, ranking, end.cause == "unknown", isinstance(root, Group) and bool(job.recorded_groups)
-        if isinstance(node, ThreadNode):
-            return *worth, not node.has("communicates"), node is end.blame
-        # Of the groups that wait for a rank, the one that lacks the fewest tells it best.
-        lacks = (node.sequence is None, len(node.absent)) if isinstance(node, RecordedGroup) else ()
-        return *worth, True, root is not node, lacks
-
-    entry = min(starts, key=priority)
-    return Chain(graph.outcomes[entry].end, list(graph.path(entry)))
+    best = min(starts, key=lambda start: _start_order(job, start, graph.outcomes[start]))
+    return Chain(graph.outcomes[best].end, list(graph.path(best)))
 
 
 def _follow_requests(job: Job, moving: Moving) -> Chain | None:
-    """One that is seen to be stuck says more than any number that may only be waiting."""
-    handlers = [each for each in job.requests if not isinstance(each, TaskNode)]
-    handlers += alike(each for each in job.requests if isinstance(each, TaskNode))
+    """Return the chain from the request that says most, or None if all are idle."""
+    handlers = [handler for handler in job.requests if not isinstance(handler, TaskNode)]
+    handlers += alike(handler for handler in job.requests if isinstance(handler, TaskNode))
     graph = Graph(handlers, functools.partial(resolve, job=job, moving=moving), cycle_end)
 
-    def priority(node: Node) -> tuple[object, ...]:
-        end, root, _ = graph.outcomes[node]
-        ranking = Ranking.PERMANENT if end.ranking == Ranking.STUCK and end.cause in _LASTING else end.ranking
-        return _OF_REQUESTS.index(ranking), end.cause == "unknown", root is not node
+    def handler_order(handler: Node) -> tuple[int, bool, bool]:
+        end, root, _ = graph.outcomes[handler]
+        ranking = Ranking.PERMANENT if end.ranking == Ranking.STUCK and end.cause in _PERMANENT_CAUSES else end.ranking
+        has_no_cause, waits_for_another = end.cause == "unknown", root is not handler
+        return _REQUEST_RANKINGS.index(ranking), has_no_cause, waits_for_another
 
-    entry = min(handlers, key=priority)
-    end = graph.outcomes[entry].end
-    # That one request will never be answered proves nothing of the server.
+    best = min(handlers, key=handler_order)
+    end = graph.outcomes[best].end
+    # One request that will never be answered does not prove that the whole server is stuck for good.
     end = replace(end, ranking=Ranking.STUCK) if end.ranking == Ranking.PERMANENT else end
-    return None if end.ranking == Ranking.IDLE else Chain(end, list(graph.path(entry)))
+    return None if end.ranking == Ranking.IDLE else Chain(end, list(graph.path(best)))
 
 
 def follow_waits(job: Job) -> Chain:
     def moving(thread: ThreadNode) -> bool:
-        # Where its owner has declared what progress is, nothing else counts.
+        # Where the job's owner has declared what progress is, nothing else counts.
         return thread.motion == "advancing" and job.capture.silence is None
 
-    owes = job.requests and all(map(serving.is_parked, job.entries))
-    return (_follow_requests(job, moving) if owes else None) or _follow(job, moving)
+    only_serves = job.requests and all(map(serving.is_parked, job.entries))
+    from_requests = _follow_requests(job, moving) if only_serves else None
+    return from_requests or _follow(job, moving)
 
 
 def _computes(thread: ThreadNode) -> bool:
@@ -123,7 +142,7 @@ def _computes(thread: ThreadNode) -> bool:
 
 
 def find_bottleneck(job: Job, advancing: End) -> Chain | None:
-    """For a job that advances: the same graph, over what each thread mostly waits in."""
+    """Return the chain to what slows an advancing job, by following what each thread mostly waits in."""
     end, path = _follow(job, _computes)
     root = path[-1][0]
     # A task is nearly always caught waiting, however busy its loop is.

@@ -7,10 +7,13 @@ from typing import NamedTuple
 from hangdoctor.analysis.job import Node
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 
-_MOST_ROUNDS = 8
+_MOST_ITERATIONS = 8
+_MAY_YET_SERVE = (Ranking.MOVING, Ranking.UNCLEAR)
 
 
 class Outcome(NamedTuple):
+    """Where a node's wait leads: to this end at this root, first along the edge `via`."""
+
     end: End
     root: Node
     via: Edge | None = None
@@ -31,14 +34,16 @@ class Graph:
             if (node := pending.popleft()) not in self.needs:
                 self.needs[node] = resolve(node)
                 pending.extend(edge.target for edge in self.needs[node].edges)
-        self._followed = {node: [e for e in need.edges if e.strength == "firm"] for node, need in self.needs.items()}
-        for _ in range(_MOST_ROUNDS):
+        self._followed = {
+            node: [edge for edge in need.edges if edge.strength == "firm"] for node, need in self.needs.items()
+        }
+        for _ in range(_MOST_ITERATIONS):
             self._settle()
-            if not self._follow_more():
+            if not self._follow_guesses():
                 break
 
     def path(self, node: Node) -> Iterator[tuple[Node, Edge | None]]:
-        """From the node to its root, or once round its cycle."""
+        """Yield each node and its edge, from the given node to its root, or once around its cycle."""
         seen = set()
         while node not in seen:
             seen.add(node)
@@ -47,29 +52,29 @@ class Graph:
                 return
             node = via.target
 
-    def _follow_more(self) -> bool:
-        """A guessed edge is followed only where it explains more than the node's own end does."""
-        more = False
+    def _follow_guesses(self) -> bool:
+        """Follow each guessed edge that explains more than its node's own end does. Return whether there was any."""
+        has_grown = False
         for node, need in self.needs.items():
-            followed = {edge.target for edge in self._followed[node]}
+            targets = {edge.target for edge in self._followed[node]}
             for edge in need.edges:
-                if edge.target in followed:
-                    continue
-                if self._explains(node, edge, self.outcomes[edge.target]):
+                if edge.target not in targets and self._explains(node, edge):
                     self._followed[node].append(edge)
-                    more = True
-        return more
+                    has_grown = True
+        return has_grown
 
-    def _explains(self, node: Node, edge: Edge, beyond: Outcome) -> bool:
+    def _explains(self, node: Node, edge: Edge) -> bool:
+        beyond = self.outcomes[edge.target]
         if beyond.root is node or beyond.end.awaits(node):
-            return any(self.needs[each].activity.awaits_mutex for each, _ in self.path(edge.target))
+            # A guess may close a cycle only if a mutex is part of the cycle.
+            return any(self.needs[member].activity.awaits_mutex for member, _ in self.path(edge.target))
         if beyond.end.ranking in (Ranking.PERMANENT, Ranking.STOPPED, Ranking.STUCK):
             return True
-        return edge.strength == "likely" and (
-            beyond.end.ranking < Ranking.STUCK or self.needs[node].end.ranking == Ranking.WAITING
-        )
+        says_more = beyond.end.ranking < Ranking.STUCK or self.needs[node].end.ranking == Ranking.WAITING
+        return edge.strength == "likely" and says_more
 
     def _settle(self) -> None:
+        """Work out every node's outcome over the edges that are followed so far."""
         self.outcomes = {}
         for component in _components(self._followed):
             members = set(component)
@@ -78,42 +83,45 @@ class Graph:
             else:
                 self.outcomes[component[0]] = self._best(component[0], self._followed[component[0]])
 
+    def _along(self, node: Node, edge: Edge) -> Outcome:
+        end, root, _ = self.outcomes[edge.target]
+        if edge.end_if_target_idles and end.waits_idly and not self.needs[root].activity.may_be_working:
+            return Outcome(edge.end_if_target_idles, node)
+        return Outcome(end, root, edge)
+
     def _best(self, node: Node, edges: list[Edge]) -> Outcome:
         need = self.needs[node]
-        options = []
-        for edge in edges:
-            beyond = self.outcomes[edge.target]
-            if (
-                edge.end_if_target_idles
-                and beyond.end.waits_idly
-                and not self.needs[beyond.root].activity.may_be_working
-            ):
-                options.append(Outcome(edge.end_if_target_idles, node))
-            else:
-                options.append(Outcome(beyond.end, beyond.root, edge))
+        options = [self._along(node, edge) for edge in edges]
         if need.any_of:
-            options = [each for each in options if each.end.ranking in (Ranking.MOVING, Ranking.UNCLEAR)] or options
-        return min(options, key=lambda each: each.end.priority, default=Outcome(need.end, node))
+            options = [option for option in options if option.end.ranking in _MAY_YET_SERVE] or options
+        return min(options, key=lambda option: option.end.priority, default=Outcome(need.end, node))
 
     def _settle_cycle(self, component: list[Node], members: set[Node]) -> None:
         inner = {node: [edge for edge in self._followed[node] if edge.target in members] for node in component}
-        exits = {node: [edge for edge in self._followed[node] if edge.target not in members] for node in component}
-        ways_out = {node: self._best(node, exits[node]) for node in component if exits[node]}
         # A cycle is no deadlock while a member has another party that may yet serve it, or that is the real cause.
-        open_ends = {n: out for n, out in ways_out.items() if self.needs[n].any_of and out.end.ranking <= Ranking.STUCK}
-        if open_ends:
-            node = min(open_ends, key=lambda each: open_ends[each].end.ranking not in (Ranking.MOVING, Ranking.UNCLEAR))
-            self.outcomes[node] = open_ends[node]
+        ways_out = {}
+        for node in component:
+            exits = [edge for edge in self._followed[node] if edge.target not in members]
+            outcome = self._best(node, exits)
+            if exits and self.needs[node].any_of and outcome.end.ranking <= Ranking.STUCK:
+                ways_out[node] = outcome
+        if ways_out:
+            best = min(ways_out, key=lambda node: ways_out[node].end.ranking not in _MAY_YET_SERVE)
+            self.outcomes[best] = ways_out[best]
         else:
             start = min(component, key=lambda node: not self.needs[node].activity.starts_cycles)
             cycle = _shortest_cycle(start, inner)
             end = self._cycle_end(cycle)
             self.outcomes |= {node: Outcome(end, start, edge) for node, edge in cycle}
+        self._settle_rest(inner)
+
+    def _settle_rest(self, edges: dict[Node, list[Edge]]) -> None:
+        """Give each node that has no outcome yet the outcome of the nearest node that has one."""
         entering: dict[Node, list[tuple[Node, Edge]]] = {}
-        for node in component:
-            for edge in inner[node]:
+        for node, leaving in edges.items():
+            for edge in leaving:
                 entering.setdefault(edge.target, []).append((node, edge))
-        settled = [node for node in component if node in self.outcomes]
+        settled = [node for node in edges if node in self.outcomes]
         for target in settled:
             for node, edge in entering.get(target, ()):
                 if node not in self.outcomes:
@@ -136,7 +144,10 @@ def _shortest_cycle(start: Node, edges: dict[Node, list[Edge]]) -> list[tuple[No
 
 
 def _components(edges: dict[Node, list[Edge]]) -> Iterator[list[Node]]:
-    """Tarjan's strongly connected components, each after those that it leads to. A chain may be 1,000 threads long."""
+    """Yield the strongly connected components, each after the components that it leads to.
+
+    This is Tarjan's algorithm without recursion, because a chain may be 1,000 threads long.
+    """
     order: dict[Node, int] = {}
     low: dict[Node, int] = {}
     stack: list[Node] = []

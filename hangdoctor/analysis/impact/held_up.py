@@ -6,24 +6,24 @@ from hangdoctor.knowledge import thresholds
 
 
 def _unanswered_s(handler: ThreadNode) -> float:
-    """At the least. Nothing has crossed its connection for so long, or its thread has not run."""
+    """Return the least age of a request: for so long its connection was silent, or its handler did not run."""
     link = handler.connection.socket if isinstance(handler, TaskNode) and handler.connection else None
     return max((link.silent_s if link else handler.wait.sample.asleep_s) or 0, handler.proc.watched_s or 0)
 
 
 def unanswered(job: Job) -> Fact | None:
-    ages = [_unanswered_s(handler) for handler, team in job.requests.items() if not any(one.is_working for one in team)]
+    stalled = (handler for handler, team in job.requests.items() if not any(member.is_working for member in team))
+    ages = list(map(_unanswered_s, stalled))
     if not ages:
         return None
-    are_alike = min(ages) >= thresholds.MOSTLY * max(ages)
-    return fact(
-        "owed.alike" if are_alike else "owed.oldest", count=len(ages), seconds=(min if are_alike else max)(ages)
-    )
+    if min(ages) >= thresholds.MOSTLY * max(ages):
+        return fact("owed.alike", count=len(ages), seconds=min(ages))
+    return fact("owed.oldest", count=len(ages), seconds=max(ages))
 
 
 def blocked_loop(thread: ThreadNode) -> Fact | None:
-    """For a thread that stands still inside one of its event loop's tasks or callbacks."""
+    """Return how many tasks a thread holds up, if it is stuck inside a task or callback of its event loop."""
     if thread.proc.event_loops.get(thread.record.tid) is not thread or thread.is_between_tasks:
         return None
-    others = sum(each.loop is thread and not each.is_running for each in thread.proc.task_at.values())
-    return fact("seen.blocks_loop", who=thread, count=others or None)
+    waiting = sum(task.loop is thread and not task.is_running for task in thread.proc.task_at.values())
+    return fact("seen.blocks_loop", who=thread, count=waiting or None)

@@ -22,7 +22,7 @@ class OtherWork(NamedTuple):
     host: str | None
     pid: int
     advances: bool
-    """False where it was not seen to, and only a longer look can show that it does not."""
+    """False where the process was not seen to advance, and only a longer check can show that it does not."""
 
 
 class ElasticRank(NamedTuple):
@@ -87,13 +87,13 @@ def other_work(job: Job, chain: Chain) -> Iterator[OtherWork]:
 
 
 def _restarts_left(proc: ProcessNode) -> int:
-    """torchrun tells each rank both numbers (torch 2.13, local_elastic_agent.py)."""
+    """Return the restarts allowed less those used. torchrun sets both (torch 2.13, local_elastic_agent.py)."""
     allowed, used = number(proc, "TORCHELASTIC_MAX_RESTARTS"), number(proc, "TORCHELASTIC_RESTART_COUNT")
     return 0 if allowed is None or used is None else allowed - used
 
 
 def _launcher_of(proc: ProcessNode) -> ProcessNode | None:
-    """Return the torchrun that started it. What a rank starts in turn only inherits the variables."""
+    """Return the torchrun that started the process. What a rank starts in turn only inherits the variables."""
     parent = proc.parent
     if parent is None or "launcher" not in parent.roles:
         return None

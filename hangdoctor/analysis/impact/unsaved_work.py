@@ -32,8 +32,8 @@ def _steps_since(job: Job, chain: Chain, checkpoint: Checkpoint) -> int | None:
 
 def last_checkpoint(job: Job, chain: Chain) -> LastCheckpoint | None:
     """Return the newest checkpoint that any host found."""
-    found = filter(None, (host.snapshot.checkpoint for host in job.hosts))
-    newest = min(found, key=lambda checkpoint: checkpoint.age_s, default=None)
+    checkpoints = filter(None, (host.snapshot.checkpoint for host in job.hosts))
+    newest = min(checkpoints, key=lambda checkpoint: checkpoint.age_s, default=None)
     if newest is None:
         return None
     return LastCheckpoint(newest.path, round(newest.age_s, 1), _steps_since(job, chain, newest))

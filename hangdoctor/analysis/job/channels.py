@@ -1,30 +1,35 @@
 """Who is at the other end of a pipe or a socket."""
 
-from hangdoctor.analysis.job import Job, ProcessNode, address_scope
+from hangdoctor.analysis.job import Job, ProcessNode
 from hangdoctor.model import OpenFile
 
 
 def is_listener(file: OpenFile) -> bool:
-    socket = file.socket
-    return socket is not None and (socket.state == "listening" or (socket.protocol == "udp" and not socket.peer))
+    if file.socket is None:
+        return False
+    return file.socket.state == "listening" or (file.socket.protocol == "udp" and not file.socket.peer)
 
 
-def is_accepted(proc: ProcessNode, file: OpenFile) -> bool:
-    """The process listens on this connection's port, so a client made it."""
-    port = (file.socket.local or "").rpartition(":")[2] if file.socket else ""
-    sockets = (each.socket for each in proc.record.files if each.socket and each.socket.state == "listening")
-    return bool(port) and any((each.local or "").rpartition(":")[2] == port for each in sockets)
+def _local_port(file: OpenFile) -> str:
+    return (file.socket.local or "").rpartition(":")[2] if file.socket else ""
+
+
+def is_accepted(proc: ProcessNode, connection: OpenFile) -> bool:
+    """Return whether a client made the connection, which is so if the process listens on its port."""
+    port = _local_port(connection)
+    listening = (file for file in proc.record.files if file.socket and file.socket.state == "listening")
+    return bool(port) and port in map(_local_port, listening)
 
 
 def far_ends(proc: ProcessNode, file: OpenFile, writing: bool = False) -> list[ProcessNode]:
-    """The other processes that hold the far end of a pipe or of a Unix socket."""
+    """Return the other living processes that hold the far end of a pipe or of a Unix socket."""
     path = f"socket:[{file.socket.peer_inode}]" if file.socket else file.path
-    held = proc.host.open_files.get(path, ())
-    found = (each for each, end in held if (end.readable if writing else end.writable) and not each.dead)
-    return [each for each in dict.fromkeys(found) if each is not proc and "helper" not in each.roles]
+    ends = proc.host.open_files.get(path, ())
+    peers = dict.fromkeys(peer for peer, end in ends if (end.readable if writing else end.writable))
+    return [peer for peer in peers if peer is not proc and not peer.dead and "helper" not in peer.roles]
 
 
 def socket_peer(job: Job, proc: ProcessNode, file: OpenFile) -> ProcessNode | None:
-    if (link := file.socket) is None or link.protocol == "unix":
+    if file.socket is None or file.socket.protocol == "unix":
         return next(iter(far_ends(proc, file)), None)
-    return job.tcp_ends.get((address_scope(proc, link.peer), link.peer, link.local))
+    return job.tcp_peer(proc, file.socket)

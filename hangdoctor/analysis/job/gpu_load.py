@@ -9,7 +9,7 @@ from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Gpu, GpuHolder
 
 Load = Literal["waiting", "unclear", "working", "idle"]
-"""`waiting` is busy but cold: a kernel is resident and does next to nothing. `unclear` is busy, and may be either."""
+"""`waiting` is busy at low power: a resident kernel does next to nothing. `unclear` is busy, and may wait or work."""
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -27,7 +27,7 @@ def power_share(gpu: Gpu) -> float | None:
 
 
 def _without_traffic(gpu: Gpu) -> Load:
-    """Of a busy GPU that reports no memory traffic. Some never report any, so its power has to agree."""
+    """Return the load of a busy GPU that reports no memory traffic. Some never report any, so power decides."""
     if (share := power_share(gpu)) is None:
         watts = mean(sample.power_w for sample in gpu.samples)
         return "waiting" if watts is not None and watts <= thresholds.GPU_WAITING_W else "unclear"
@@ -38,14 +38,23 @@ def _without_traffic(gpu: Gpu) -> Load:
     return "unclear" if share < thresholds.GPU_FULL_POWER_SHARE else "working"
 
 
+def _by_power_alone(gpu: Gpu) -> Load | None:
+    """Return the load of a busy GPU whose memory traffic was not read."""
+    share = power_share(gpu)
+    if share is None or (gpu.power_limit_w or 0) < thresholds.GPU_SMALL_LIMIT_W:
+        return None
+    return "waiting" if share <= thresholds.GPU_WAITING_POWER_SHARE else "working"
+
+
 def _is_steady(gpu: Gpu) -> bool:
-    """A kernel that only waits gives level readings. Light kernels that follow one another seldom do."""
-    watts = [each.power_w for each in gpu.samples if each.power_w]
-    return (not watts or max(watts) <= thresholds.GPU_STEADY_POWER_RATIO * min(watts)) and all(
-        (each.memory_utilization or 0) <= thresholds.GPU_WAITING_MEMORY_PERCENT
-        and (each.utilization is None or each.utilization >= thresholds.GPU_BUSY_PERCENT)
-        for each in gpu.samples
-    )
+    """Return whether the readings are level, as a waiting kernel's are. Those of many light kernels seldom are."""
+    watts = [sample.power_w for sample in gpu.samples if sample.power_w]
+    if watts and max(watts) > thresholds.GPU_STEADY_POWER_RATIO * min(watts):
+        return False
+    if any((sample.memory_utilization or 0) > thresholds.GPU_WAITING_MEMORY_PERCENT for sample in gpu.samples):
+        return False
+    percents = (sample.utilization for sample in gpu.samples if sample.utilization is not None)
+    return all(percent >= thresholds.GPU_BUSY_PERCENT for percent in percents)
 
 
 def load(gpu: Gpu | None) -> Load | None:
@@ -54,38 +63,27 @@ def load(gpu: Gpu | None) -> Load | None:
     if busy <= thresholds.GPU_IDLE_PERCENT:
         return "idle"
     traffic = mean(sample.memory_utilization for sample in gpu.samples)
-    if (
-        busy < thresholds.GPU_BUSY_PERCENT
-        or nvlink_moves(gpu)
-        or (traffic or 0) > thresholds.GPU_WAITING_MEMORY_PERCENT
-    ):
+    has_traffic = (traffic or 0) > thresholds.GPU_WAITING_MEMORY_PERCENT
+    if busy < thresholds.GPU_BUSY_PERCENT or has_traffic or _nvlink_moves(gpu):
         return "working"
-    if traffic is not None:
-        found = _without_traffic(gpu)
-    elif (share := power_share(gpu)) is None or (gpu.power_limit_w or 0) < thresholds.GPU_SMALL_LIMIT_W:
-        return None
-    else:
-        found = "waiting" if share <= thresholds.GPU_WAITING_POWER_SHARE else "working"
-    return "unclear" if found == "waiting" and not _is_steady(gpu) else found
+    by_power = _by_power_alone(gpu) if traffic is None else _without_traffic(gpu)
+    return "unclear" if by_power == "waiting" and not _is_steady(gpu) else by_power
 
 
 def load_under(thread: ThreadNode) -> Load | None:
-    """A thread that advances does some work in each step. The question is then whether its GPU is mostly cold."""
+    """Return the GPU's load. An advancing thread does some work in each step, so low mean power counts as waiting."""
     gpu = thread.proc.gpu
     if gpu and thread.motion == "advancing" and (power_share(gpu) or 1) <= thresholds.GPU_WAITING_POWER_SHARE:
         return "waiting"
     return load(gpu)
 
 
-def nvlink_moves(gpu: Gpu) -> bool:
-    counted = [
-        (each.at_s, each.nvlink_bytes)
-        for each in gpu.samples
-        if each.at_s is not None and each.nvlink_bytes is not None
-    ]
-    if len(counted) < 2:
+def _nvlink_moves(gpu: Gpu) -> bool:
+    readings = ((sample.at_s, sample.nvlink_bytes) for sample in gpu.samples)
+    counts = [(at_s, count) for at_s, count in readings if at_s is not None and count is not None]
+    if len(counts) < 2:
         return False
-    (began, before), (ended, after) = counted[0], counted[-1]
+    (began, before), (ended, after) = counts[0], counts[-1]
     return after - before > thresholds.NVLINK_BYTES_PER_S * (ended - began)
 
 
@@ -94,7 +92,7 @@ def used_bytes(gpu: Gpu) -> int | None:
 
 
 def is_desktop(holder: GpuHolder) -> bool:
-    """A simulator also draws and computes, but holds more."""
+    """Return whether the holder is a desktop program. A simulator also draws and computes, but holds more memory."""
     return holder.kind == "graphics" or (holder.draws and (holder.used_bytes or 0) <= thresholds.GPU_CONTEXT_BYTES)
 
 
@@ -109,31 +107,33 @@ def only_a_context(gpu: Gpu, holder: GpuHolder) -> Fact:
 
 
 def holder_of(proc: ProcessNode) -> GpuHolder | None:
-    holders = proc.gpu.holders or () if proc.gpu else ()
-    return next((holder for holder in holders if holder.pid is not None and holder.pid == proc.record.pid), None)
+    if proc.gpu is None or proc.record.pid is None:
+        return None
+    return next((holder for holder in proc.gpu.holders or () if holder.pid == proc.record.pid), None)
 
 
 def heavy_holders(gpu: Gpu) -> list[GpuHolder]:
-    return [each for each in gpu.holders or () if (each.used_bytes or 0) > thresholds.GPU_CONTEXT_BYTES]
+    return [holder for holder in gpu.holders or () if (holder.used_bytes or 0) > thresholds.GPU_CONTEXT_BYTES]
 
 
-def _keeps_busy(gpu: Gpu, holder: GpuHolder) -> bool:
-    return load(gpu) in ("waiting", "unclear", "working") and bool(holder.utilization or heavy_holders(gpu) == [holder])
+def _strength_of_hold(gpu: Gpu, holder: GpuHolder) -> tuple[bool, int]:
+    """Return whether the holder keeps the GPU busy, and how much memory it holds there."""
+    is_busy = load(gpu) in ("waiting", "unclear", "working")
+    return is_busy and bool(holder.utilization or heavy_holders(gpu) == [holder]), holder.used_bytes or 0
 
 
 def held_gpus(host: Host) -> dict[ProcessNode, Gpu]:
-    """Ranks often keep a context on GPU 0 as well, so a process's GPU is the one it keeps busy, or holds most of."""
-    rows = sorted(
-        ((gpu, holder) for gpu in host.gpus for holder in gpu.holders or ()),
-        key=lambda row: (_keeps_busy(*row), row[1].used_bytes or 0),
-    )
-    return {proc: gpu for gpu, holder in rows if (proc := host.by_pid.get(holder.pid))}
+    """Return the GPU on which each process has the strongest hold. Ranks often keep a context on GPU 0 as well."""
+    holds = [(gpu, holder) for gpu in host.gpus for holder in gpu.holders or ()]
+    holds.sort(key=lambda hold: _strength_of_hold(*hold))
+    return {host.by_pid[holder.pid]: gpu for gpu, holder in holds if holder.pid in host.by_pid}
 
 
 def gpu_by_environment(proc: ProcessNode, local_rank: int) -> Gpu | None:
-    """For a process that the driver does not list under a PID of ours: in a container, or on a lost GPU."""
+    """Return the GPU of a process that the driver does not list under our PID, as in a container or on a lost GPU."""
     gpus = proc.host.gpus
     visible = proc.variables.get("CUDA_VISIBLE_DEVICES")
     names = [str(gpu.index) for gpu in gpus] if visible is None else [name.strip() for name in visible.split(",")]
-    name = names[0] if len(names) == 1 else names[local_rank] if 0 <= local_rank < len(names) else ""
+    position = 0 if len(names) == 1 else local_rank
+    name = names[position] if 0 <= position < len(names) else ""
     return next((gpu for gpu in gpus if name and (name == str(gpu.index) or (gpu.uuid or "").startswith(name))), None)

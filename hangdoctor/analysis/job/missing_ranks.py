@@ -10,14 +10,19 @@ _LEAST_PRESENT = 3
 
 
 def folds_ranks(job: Job) -> bool:
-    """One line stands for like lines of other ranks, so a rank's silence shows nothing."""
+    """Return whether a log prints one line for the same line of several ranks. A rank's silence then shows nothing."""
     return bool(job.log_search.matching(FOLDED.alternatives))
 
 
 def only_absentee(job: Job, present: Collection[int], size: int = 0, known: Collection[int] = ()) -> int | None:
-    """Without the size, only a gap below the highest rank shows. Something else shows that the `known` ranks exist."""
-    size = max(size, max((*present, *known), default=0) + 1)
-    if job.watched or not present or len(set(present)) != size - 1 or folds_ranks(job):
+    """Return the one rank that is not `present` in a pasted log, if exactly one is not.
+
+    Without the size, only a gap below the highest rank shows. The `known` ranks exist by other evidence.
+    """
+    if job.watched or not present:
+        return None
+    size = max(size, max((*present, *known)) + 1)
+    if len(set(present)) != size - 1 or folds_ranks(job):
         return None
     (rank,) = set(range(size)) - set(present)
     return rank if rank in known or size > _LEAST_PRESENT else None

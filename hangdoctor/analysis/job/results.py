@@ -1,4 +1,4 @@
-"""What the steps find out about one thread or task: its waits, and its progress."""
+"""What the stages find out about one thread or task: its waits, and its progress."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -25,10 +25,10 @@ class Wait(NamedTuple):
     """For people only."""
     sample: ThreadSample
     stack: Stack = ()
-    """Less the frames that a forked child inherited."""
+    """Innermost first, and without the frames that a forked child inherited."""
     inherited: int = 0
     traits: tuple[Trait, ...] = ()
-    """Beyond those of its mechanism."""
+    """The traits that this wait has in addition to its mechanism's."""
     operation: str = ""
     rules: tuple[str, ...] = ()
     """The names of the rows that applied, for --explain."""
@@ -47,18 +47,24 @@ class Wait(NamedTuple):
 
     @property
     def place(self) -> Frame | None:
-        """The innermost frame in the user's own code; failing that, the nearest thing to it."""
+        """The innermost frame in the user's own code; failing that, in a package; failing that, in a framework."""
         for kinds in (("user",), ("package",), ("framework", "stdlib")):
-            if frame := next((each for each in self.stack if owner(each.file or "") in kinds), None):
-                return frame
+            for frame in self.stack:
+                if owner(frame.file or "") in kinds:
+                    return frame
         return None
 
     def depth(self, position: int) -> int:
+        """Return the depth, counted from the outermost frame, of the frame at a position in `stack`."""
         return self.inherited + len(self.stack) - 1 - position
 
+    def frame_at(self, depth: int) -> Frame | None:
+        position = self.depth(0) - depth
+        return self.stack[position] if 0 <= position < len(self.stack) else None
+
     def value(self, position: int, name: str) -> Value | None:
-        depth = self.depth(position)
-        return next((each for each in reversed(self.sample.values) if each.depth == depth and each.name == name), None)
+        depth, values = self.depth(position), reversed(self.sample.values)
+        return next((value for value in values if value.depth == depth and value.name == name), None)
 
     def values_in(self, function: str, name: str) -> Iterator[Value]:
         for position, frame in enumerate(self.stack):
@@ -67,22 +73,22 @@ class Wait(NamedTuple):
 
 
 class ThreadWaits(NamedTuple):
-    """The result of step 1 for a thread."""
+    """What the stage `recognise` finds of a thread."""
 
     by_sample: list[Wait]
     usual: Wait
-    """The last sample of the kind of wait that it was most often seen in."""
+    """The last sample of the kind of wait that the thread was most often seen in."""
     roles: frozenset[Role]
 
 
 class Progress(NamedTuple):
-    """The result of step 3 for a thread."""
+    """What the stage `progress` finds of a thread."""
 
     motion: Motion = "unknown"
     shown_by: Fact | None = None
     is_working: bool = False
-    """It advances, and is more than a heartbeat."""
+    """The thread advances, and is more than a heartbeat."""
     may_be_working: bool = False
-    """It may be doing the job's work, for all that was seen."""
+    """Nothing that was seen rules out that the thread does the job's work."""
     disguised_wait: Wait | None = None
-    """The wait that its running stands for, as a spin in libcuda does."""
+    """What the thread really waits in although it runs, as in a spin in libcuda."""

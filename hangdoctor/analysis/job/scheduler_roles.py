@@ -1,4 +1,4 @@
-"""What each process and thread is to a pool of workers, such as Ray's or Dask's."""
+"""What each process and thread is to a scheduler such as Ray or Dask."""
 
 from hangdoctor.analysis.job import ProcessNode, ProcessWaits, ThreadNode
 from hangdoctor.analysis.job.results import ThreadWaits, Wait
@@ -36,8 +36,11 @@ def in_own_code(wait: Wait) -> bool:
 
 
 def takes_new_tasks(thread: ThreadNode) -> bool:
-    """An actor is also polled, by its library or with a trivial method, so it must be caught at work more than once."""
-    waits = [(wait, work) for wait in thread.waits if (work := wait.sample.work) and work.serves]
+    """Return whether the thread went from one of the scheduler's tasks to another.
+
+    An actor is also polled, by its library or with a trivial method, so only calls in the job's own code count.
+    """
+    waits = [(wait, wait.sample.work) for wait in thread.waits if wait.sample.work and wait.sample.work.serves]
     if len({work.taken for _, work in waits} - {None}) > 1:
         return True
     if actor_of(thread.proc):
@@ -45,41 +48,43 @@ def takes_new_tasks(thread: ThreadNode) -> bool:
     return len({work.runs[0] for _, work in waits if work.runs}) > 1
 
 
-def _as_daemon(found: ThreadWaits) -> ThreadWaits:
-    def serving(wait: Wait) -> Wait:
-        return (
-            wait if wait.has("halted") else wait._replace(mechanism="idle", label="the cluster's requests", traits=())
-        )
-
-    return ThreadWaits(list(map(serving, found.by_sample)), serving(found.usual), frozenset({"service", "background"}))
+def _as_idle(wait: Wait) -> Wait:
+    return wait if wait.has("halted") else wait._replace(mechanism="idle", label="the cluster's requests", traits=())
 
 
-def _does_the_work(thread: ThreadNode, found: ThreadWaits) -> bool:
-    if "work" in found.roles:
+def _as_daemon(waits: ThreadWaits) -> ThreadWaits:
+    by_sample = list(map(_as_idle, waits.by_sample))
+    return ThreadWaits(by_sample, _as_idle(waits.usual), frozenset({"service", "background"}))
+
+
+def _does_the_work(thread: ThreadNode, waits: ThreadWaits) -> bool:
+    if "work" in waits.roles:
         return True
-    is_rank = standard().rank in thread.proc.variables or found.usual.has("collective")
-    return is_rank and in_own_code(found.usual) and (serves(thread) or found.usual.has("collective"))
+    serves_as_a_rank = standard().rank in thread.proc.variables and serves(thread)
+    return (serves_as_a_rank or waits.usual.has("collective")) and in_own_code(waits.usual)
 
 
 def with_work_first(proc: ProcessNode, described: ProcessWaits) -> ProcessWaits:
-    """Where the main thread is only a library's loop, the thread that does the rank's work stands for the process."""
+    """Put the thread that does the rank's work first, where the main thread only runs a library's loop."""
     threads = described.threads
     if is_daemon(proc):
-        return described._replace(threads={thread: _as_daemon(found) for thread, found in threads.items()})
-    main, first = next(iter(threads.items()))
-    if in_own_code(first.usual) and not (serves(main) and any("work" in each.roles for each in threads.values())):
+        return described._replace(threads={thread: _as_daemon(waits) for thread, waits in threads.items()})
+    main, main_waits = next(iter(threads.items()))
+    hands_work_on = serves(main) and any("work" in waits.roles for waits in threads.values())
+    if in_own_code(main_waits.usual) and not hands_work_on:
         return described
-    able = [thread for thread, found in threads.items() if thread.present and _does_the_work(thread, found)]
-    if able and (first.usual.mechanism == "idle" or "work" in threads[able[0]].roles):
-        worker = min(able, key=lambda thread: not threads[thread].usual.has("communicates"))
+    main_idles = main_waits.usual.mechanism == "idle"
+    workers = [thread for thread, waits in threads.items() if thread.present and _does_the_work(thread, waits)]
+    if workers and (main_idles or "work" in threads[workers[0]].roles):
+        worker = min(workers, key=lambda thread: not threads[thread].usual.has("communicates"))
         return described._replace(threads={worker: threads[worker]} | threads)
-    if "work_host" in described.roles and first.usual.mechanism == "idle" and proc.coverage.threads:
-        return described._replace(threads=threads | {main: first._replace(roles=first.roles | {"exiting"})})
+    if "work_host" in described.roles and main_idles and proc.coverage.threads:
+        return described._replace(threads=threads | {main: main_waits._replace(roles=main_waits.roles | {"exiting"})})
     return described
 
 
 def results_arrive(thread: ThreadNode) -> bool:
-    """Return whether it waits for the pool, and for other results than it did in an earlier sample."""
+    """Return whether the thread waits for a scheduler, and for other results than it did in an earlier sample."""
     if thread.mechanism != "cluster" or thread.has("whole_pool"):
         return False
     return len({frozenset(work.awaits) for work in works_of(thread) if work.awaits}) > 1

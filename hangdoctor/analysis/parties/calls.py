@@ -9,11 +9,8 @@ from hangdoctor.model import Collective
 
 # torch has several names for what is one operation to the backend, and its log has others again.
 _VARIANT = re.compile(r"_|base|into|tensor|coalesced|oop|single")
-
-
-# For the rest, such as all_to_all and scatter, the ranks' sizes may rightly differ.
+# For other operations, such as all_to_all and scatter, the ranks' sizes may rightly differ.
 _EQUAL_SIZES = {"allreduce", "allgather", "broadcast", "reduce", "reducescatter", "transfer"}
-
 
 Calls = list[tuple[RecordedRank, Collective]]
 
@@ -27,8 +24,10 @@ class Signature(NamedTuple):
 
 
 def _operation(call: Collective) -> str:
+    if call.point_to_point:
+        return "transfer"
     name = _VARIANT.sub("", call.operation.lower()) or call.operation.lower()
-    return "transfer" if call.point_to_point else "barrier" if "barrier" in name else name
+    return "barrier" if "barrier" in name else name
 
 
 def signature(call: Collective) -> Signature:
@@ -40,23 +39,26 @@ def signature(call: Collective) -> Signature:
 
 
 def differing_calls(group: RecordedGroup) -> list[Calls]:
+    """Return the ranks and their calls, in one list for each signature. Empty if all the signatures are equal."""
     named = [(rank, call) for rank, call in group.calls.items() if call.operation]
     # A log has no dtypes and calls a barrier an all-reduce, so it is compared only with other logs.
-    fuller = [each for each in named if each[0].has_entries]
-    logged = [each for each in named if not each[0].has_entries]
-    for calls in (fuller, logged):
+    recorded = [(rank, call) for rank, call in named if rank.has_entries]
+    logged = [(rank, call) for rank, call in named if not rank.has_entries]
+    for calls in (recorded, logged):
         alike: dict[Signature, Calls] = defaultdict(list)
-        signatures: dict[object, Signature] = {}
+        cache: dict[object, Signature] = {}
         for rank, call in calls:
             key = call.operation, call.sizes, call.elements, call.dtypes
-            alike[signatures.get(key) or signatures.setdefault(key, signature(call))].append((rank, call))
+            if key not in cache:
+                cache[key] = signature(call)
+            alike[cache[key]].append((rank, call))
         if len(alike) > 1:
             return list(alike.values())
     return []
 
 
 def unequal_totals(group: RecordedGroup) -> tuple[int, int] | None:
-    """Return what is sent and what is expected in an all-to-all, if they differ. Each rank's own sizes may."""
+    """Return the totals sent and expected in an all-to-all, if they differ. One rank's two sizes may rightly differ."""
     counts = [call.elements for call in group.calls.values() if call.elements and _operation(call) == "alltoall"]
     if not (group.is_whole and counts and len(counts) == len(group.calls)):
         return None

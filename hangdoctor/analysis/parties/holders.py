@@ -7,80 +7,90 @@ from hangdoctor.analysis.job import Host, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.parties import family
 from hangdoctor.knowledge.paths import is_library, owner
-from hangdoctor.model import HeldSemaphore, LockWait, OpenFile
+from hangdoctor.model import HeldSemaphore, LockWait, OpenFile, Stack
 
 
-def joined_threads(thread: ThreadNode) -> list[ThreadNode]:
-    awaited, others = thread.wait.sample.lock, [each for each in thread.proc.threads if each.present]
+def _refers_to(thread: ThreadNode, function: str, name: str, addresses: Collection[int | None]) -> bool:
+    """Return whether a variable of one of the thread's functions is an object at one of these addresses."""
+    return any(value.address in addresses for value in thread.wait.values_in(function, name))
+
+
+def _is_no_daemon(thread: ThreadNode) -> bool:
+    return any(value.number == 0 for value in thread.wait.values_in("_bootstrap", "self._daemonic"))
+
+
+def joined_threads(waiter: ThreadNode) -> list[ThreadNode]:
+    awaited, threads = waiter.wait.sample.lock, [thread for thread in waiter.proc.threads if thread.present]
     if awaited and awaited.kind == "join":
-        return [each for each in others if each.record.tid == awaited.holder]
-    if handles := {value.address for value in thread.wait.values_in("join", "self")} - {None}:
-        return [each for each in others if any(v.address in handles for v in each.wait.values_in("_bootstrap", "self"))]
-    if "exiting" in thread.roles:
-        return [
-            each for each in others if any(v.number == 0 for v in each.wait.values_in("_bootstrap", "self._daemonic"))
-        ]
-    return []
+        return [thread for thread in threads if thread.record.tid == awaited.holder]
+    if handles := {value.address for value in waiter.wait.values_in("join", "self")} - {None}:
+        return [thread for thread in threads if _refers_to(thread, "_bootstrap", "self", handles)]
+    return list(filter(_is_no_daemon, threads)) if "exiting" in waiter.roles else []
+
+
+def _own_position(stack: Stack) -> int | None:
+    """Return the position of the innermost frame of the job's own code."""
+    return next((position for position, frame in enumerate(stack) if not is_library(frame.file or "")), None)
 
 
 def awaited_object(thread: ThreadNode) -> tuple[int | None, str | None]:
-    """The queue, event or future that the job's own code called, and the call."""
-    stack = thread.wait.stack
-    own = next((at for at, frame in enumerate(stack) if not is_library(frame.file or "")), 0)
-    value = thread.wait.value(own - 1, "self") if own else None
-    return (value.address, stack[own - 1].function) if value else (None, None)
+    """Return the address of the queue, event or future that the job's own code called, and the method's name."""
+    own = _own_position(thread.wait.stack)
+    if own and (value := thread.wait.value(own - 1, "self")):
+        return value.address, thread.wait.stack[own - 1].function
+    return None, None
 
 
 def runners_of(proc: ProcessNode, futures: Collection[int | None]) -> list[ThreadNode]:
-    tasks = [each for each in proc.typical_tasks if each.task.reports_to and each.task.reports_to in futures]
-    return [*tasks] or [
-        each
-        for each in (proc.python_threads if futures else ())
-        if any(value.address in futures for value in each.wait.values_in("run", "self.future"))
-    ]
+    """Return the tasks, or else the executor's threads, that would complete the futures at these addresses."""
+    if not futures:
+        return []
+    tasks = [node for node in proc.typical_tasks if node.task.reports_to and node.task.reports_to in futures]
+    return [*tasks] or [thread for thread in proc.python_threads if _refers_to(thread, "run", "self.future", futures)]
 
 
-def recorded_holder(thread: ThreadNode) -> ThreadNode | None:
-    awaited, threads = thread.wait.sample.lock, thread.proc.threads
+def recorded_holder(waiter: ThreadNode) -> ThreadNode | None:
+    awaited, proc = waiter.wait.sample.lock, waiter.proc
     if awaited and awaited.holder:
-        return thread.proc.by_tid.get(awaited.holder)
-    owners = {value.number for value in thread.wait.values_in("acquire", "self.owner") if value.number}
-    return next((each for each in threads if each.record.ident in owners), None) if owners else None
+        return proc.by_tid.get(awaited.holder)
+    owners = {value.number for value in waiter.wait.values_in("acquire", "self.owner") if value.number}
+    return next((thread for thread in proc.threads if thread.record.ident in owners), None) if owners else None
 
 
 def contested_file(proc: ProcessNode) -> OpenFile | None:
-    """A file that this process has open and another has locked."""
+    """Return a file that this process has open and another has locked."""
     unlocked = (file for file in proc.record.files if file.kind == "file" and not file.locked)
-    return next(
-        (f for f in unlocked if any(end.locked and each is not proc for each, end in proc.host.open_files[f.path])),
-        None,
-    )
+    for file in unlocked:
+        if any(end.locked and holder is not proc for holder, end in proc.host.open_files[file.path]):
+            return file
+    return None
 
 
 def awaited_file(thread: ThreadNode) -> OpenFile | None:
     call, samples = thread.wait.sample.call, thread.proc.record.samples
     if call and call.files and call.name in ("flock", "fcntl"):
         return call.files[0]
-    return next((each.awaited_file for each in reversed(samples) if each.awaited_file), contested_file(thread.proc))
+    files = (sample.awaited_file for sample in reversed(samples) if sample.awaited_file)
+    return next(files, None) or contested_file(thread.proc)
+
+
+def _is_same_file(file: OpenFile, end: OpenFile) -> bool:
+    has_its_inode = bool(file.inode) and end.inode == file.inode and end.kind == "file"
+    return end.path == file.path or has_its_inode
 
 
 def file_holders(proc: ProcessNode, file: OpenFile) -> list[ProcessNode]:
-    ends = [
-        (each, end)
-        for each in proc.host.procs
-        for end in each.record.files
-        if end.path == file.path or (file.inode and end.inode == file.inode and end.kind == "file")
-    ]
-    # A lock that is only the file's existence is held by whoever has it open and is not waiting too.
-    return [each for each, end in ends if end.locked] or [
-        each for each, _ in ends if all(thread.mechanism != "file_lock" for thread in each.threads)
-    ]
+    ends = [(opener, end) for opener in proc.host.procs for end in opener.record.files if _is_same_file(file, end)]
+    if lockers := [opener for opener, end in ends if end.locked]:
+        return lockers
+    # A lock that is only the file's existence is held by whoever has the file open and is not waiting too.
+    return [opener for opener, _ in ends if all(thread.mechanism != "file_lock" for thread in opener.threads)]
 
 
 def is_called_by_the_job(task: TaskNode) -> bool:
     """Return whether the job's own code awaits asyncio directly. Only then is it that code which would end the wait."""
-    inside = next((at for at, frame in enumerate(task.wait.stack) if not is_library(frame.file or "")), None)
-    return inside is not None and all("asyncio/" in (frame.file or "") for frame in task.wait.stack[:inside])
+    own = _own_position(task.wait.stack)
+    return own is not None and all("asyncio/" in (frame.file or "") for frame in task.wait.stack[:own])
 
 
 def is_searched_for(task: TaskNode) -> bool:
@@ -96,7 +106,7 @@ def sharers(host: Host, awaited: LockWait) -> list[tuple[ProcessNode, HeldSemaph
 
 
 def awaited_children(thread: ThreadNode) -> list[ProcessNode]:
-    """Return the children that its wait names, by their PID or by their pipes."""
+    """Return the children that the thread's wait names, by their PID or by their pipes."""
     proc, call = thread.proc, thread.wait.sample.call
     pids: set[object] = {call.child if call else None}
     for function in ("wait", "_wait", "communicate"):
@@ -106,18 +116,18 @@ def awaited_children(thread: ThreadNode) -> list[ProcessNode]:
 
 
 def tested_parties(thread: ThreadNode, loop: progress.EnclosingLoop) -> list[ThreadNode]:
-    """Return the threads and processes whose end its loop asks for, as with is_alive(), poll() or done()."""
+    """Return the threads and processes whose end the thread's loop asks for, as with is_alive(), poll() or done()."""
     proc, numbers = thread.proc, {(party.kind, party.number) for party in loop.parties}
-    found = [other for other in proc.python_threads if ("thread", other.record.ident) in numbers]
-    found += [child.main for child in proc.descendants() if ("process", child.record.pid) in numbers and not child.dead]
-    return found + runners_of(proc, {number for kind, number in numbers if kind == "future"})
+    parties = [sibling for sibling in proc.python_threads if ("thread", sibling.record.ident) in numbers]
+    living = (child for child in proc.descendants() if not child.dead)
+    parties += [child.main for child in living if ("process", child.record.pid) in numbers]
+    return parties + runners_of(proc, {number for kind, number in numbers if kind == "future"})
 
 
 def in_a_callback(proc: ProcessNode) -> ThreadNode | None:
     """Return a pool's own thread through which every result passes, if it is busy with a callback."""
-    busy = (thread for thread in proc.python_threads if not thread.is_idle)
-    for thread in busy:
-        if any(frame.name == "_handle_results" for frame in thread.wait.stack):
+    for thread in proc.python_threads:
+        if not thread.is_idle and any(frame.name == "_handle_results" for frame in thread.wait.stack):
             return thread
     return None
 

@@ -6,21 +6,21 @@ from hangdoctor.analysis.job import Group, ProcessNode, ThreadNode
 from hangdoctor.analysis.parties import native
 
 
-def autograd_thread(thread: ThreadNode) -> ThreadNode | None:
-    """backward() only waits; hooks and their collectives run on a thread that Python did not start."""
-    if thread.mechanism != "backward":
+def autograd_thread(caller: ThreadNode) -> ThreadNode | None:
+    """Return the thread that runs hooks and their collectives while backward() waits. Python did not start it."""
+    if caller.mechanism != "backward":
         return None
-    others = (other for other in thread.proc.python_threads if other is not thread and not other.is_idle)
-    return next((each for each in others if each.wait.stack[-1].name not in ("_bootstrap", "<module>")), None)
+    active = (thread for thread in caller.proc.python_threads if thread is not caller and not thread.is_idle)
+    return next((thread for thread in active if thread.wait.stack[-1].name not in ("_bootstrap", "<module>")), None)
 
 
 def held_by_callback(thread: ThreadNode) -> bool:
-    """It waits for an executor that has called back into the job's code, and so is in no collective yet."""
+    """Return whether the thread waits for an executor that runs the job's own code, and so is in no collective yet."""
     return thread.mechanism == "gpu" and not thread.has("cuda") and bool(native.callbacks(thread))
 
 
 def communicating(proc: ProcessNode) -> ThreadNode | None:
-    """The thread through which a rank takes part."""
+    """Return the thread through which a rank takes part in a collective."""
     main = autograd_thread(proc.main) or proc.main
     if main.has("communicates"):
         return None if held_by_callback(main) else main
@@ -35,7 +35,7 @@ def _uses_default_group(thread: ThreadNode) -> bool:
 
 
 def awaits_every_rank(group: Group) -> bool:
-    """Otherwise its members are only assumed: the call may be a subgroup's."""
+    """Return whether the pending call is known to need the whole group. Otherwise it may be a subgroup's."""
     waiting = (thread for proc in group.members if not proc.dead and (thread := communicating(proc)))
     return (group.size or len(group.members)) == 2 or any(map(_uses_default_group, waiting))
 
@@ -44,4 +44,5 @@ def unseen_ranks(group: Group) -> list[int]:
     seen = {proc.rank for proc in group.members}
     if None in seen:
         return []
-    return [rank for rank in range(group.size or max(each or 0 for each in seen) + 1) if rank not in seen]
+    size = group.size or max(rank or 0 for rank in seen) + 1
+    return [rank for rank in range(size) if rank not in seen]

@@ -40,13 +40,13 @@ def _of_demand(demand: PoolDemand, status: PoolStatus) -> Iterator[Shortage | No
     wanted: Counter[str] = Counter()
     for bundle in demand.bundles:
         wanted.update(bundle)
-    known = {each.name: each for each in status.resources}
+    known = {resource.name: resource for resource in status.resources}
     for name, amount in wanted.items():
-        # The status leaves these out of its table, whether or not the cluster has them.
+        # The status leaves these resources out of its table, whether or not the cluster has them.
         if not name.startswith(("node:", "accelerator_type:", "bundle")):
             yield _of_resource(demand, known.get(name, PoolResource(name, 0, 0)), float(amount))
 
 
 def worst_shortage(status: PoolStatus) -> Shortage | None:
-    found = filter(None, (each for demand in status.demands for each in _of_demand(demand, status)))
-    return min(found, key=lambda each: not each.is_lasting, default=None)
+    shortages = filter(None, (shortage for demand in status.demands for shortage in _of_demand(demand, status)))
+    return min(shortages, key=lambda shortage: not shortage.is_lasting, default=None)

@@ -17,7 +17,7 @@ _FRESH_STATUS_S = 30
 
 @dataclass(eq=False)
 class Pool:
-    """One library's workers, those that serve other jobs included."""
+    """One scheduler's workers, including the workers that serve other jobs."""
 
     job: Job
     name: str
@@ -29,10 +29,9 @@ class Pool:
 
     @functools.cached_property
     def servers(self) -> list[ThreadNode]:
-        threads = (thread for proc in self.job.procs for thread in proc.threads)
-        return [
-            each for each in threads if any(w.serves and w.pool == self.name for w in scheduler_roles.works_of(each))
-        ]
+        """The threads that take tasks from the scheduler."""
+        works = {thread: scheduler_roles.works_of(thread) for proc in self.job.procs for thread in proc.threads}
+        return [thread for thread in works if any(work.serves and work.pool == self.name for work in works[thread])]
 
     @functools.cached_property
     def runners(self) -> dict[PoolTask, ThreadNode]:
@@ -44,18 +43,19 @@ class Pool:
 
     @functools.cached_property
     def busy(self) -> list[ThreadNode]:
-        """The threads that have a task in hand, less those of the library's own actors."""
-        found = [each for each in self.servers if not each.proc.dead and (each.is_working or not each.is_idle)]
-        found = [each for each in found if not scheduler_roles.actor_of(each.proc) or _works_for_the_user(each)]
-        of_actors = (thread for proc in self.actors.values() for thread in proc.python_threads)
-        return list(dict.fromkeys([*found, *(each for each in of_actors if _works_for_the_user(each))]))
+        """The threads that have a task in hand, except in the scheduler's own actors."""
+        living = (thread for thread in self.servers if not thread.proc.dead)
+        active = (thread for thread in living if thread.is_working or not thread.is_idle)
+        busy = [thread for thread in active if not scheduler_roles.actor_of(thread.proc) or _works_for_the_user(thread)]
+        in_actors = (thread for proc in self.actors.values() for thread in proc.python_threads)
+        return list(dict.fromkeys([*busy, *filter(_works_for_the_user, in_actors)]))
 
     @functools.cached_property
     def starting(self) -> list[ThreadNode]:
-        """A worker that has yet to take its first task, or a program that installs what it needs."""
-        below = (child for proc in self.members if scheduler_roles.is_daemon(proc) for child in proc.children)
-        new = (each for each in below if scheduler_roles.part_of(each) in (None, "worker") and not each.dead)
-        return [each.main for each in new if not (each.record.samples and _has_always_served(each))]
+        """The workers that have yet to take their first task, and the programs that install what a worker needs."""
+        children = (child for proc in self.members if scheduler_roles.is_daemon(proc) for child in proc.children)
+        workers = (child for child in children if scheduler_roles.part_of(child) in (None, "worker") and not child.dead)
+        return [worker.main for worker in workers if not (worker.record.samples and _has_always_served(worker))]
 
     @functools.cached_property
     def halted(self) -> list[ThreadNode]:
@@ -64,8 +64,8 @@ class Pool:
 
     @functools.cached_property
     def status(self) -> PoolStatus | None:
-        found = (each for host in self.job.hosts for each in host.snapshot.pools if each.pool == self.name)
-        return next((each for each in found if (each.age_s or 0) <= _FRESH_STATUS_S), None)
+        statuses = (status for host in self.job.hosts for status in host.snapshot.pools if status.pool == self.name)
+        return next((status for status in statuses if (status.age_s or 0) <= _FRESH_STATUS_S), None)
 
     @property
     def how_to_ask(self) -> Fact | None:
@@ -76,16 +76,16 @@ class Pool:
         return fact("now.reach_nodes", match=known.match) if (known := pool_named(self.name)) else None
 
     def threads_of(self, actor: ProcessNode) -> list[ThreadNode]:
-        """The threads that keep it from a call, or that run the call as a coroutine."""
+        """Return the threads that keep an actor from a call, or the tasks that run the call as a coroutine."""
         if actor.main.mechanism == "stopped":
             return [actor.main]
-        loops = [each for each in actor.threads if "task_loop" in each.roles]
+        loops = [thread for thread in actor.threads if "task_loop" in thread.roles]
+        if not loops:
+            active = (thread for thread in actor.threads if thread.present and not thread.is_idle)
+            return [thread for thread in active if thread in self.servers]
         # A library's own actor, such as a queue, has none of the job's code in its tasks.
-        if calls := [
-            each for each in actor.typical_tasks if each.lasts and each.loop in loops and not _runs_own_tasks(each.loop)
-        ]:
-            return [*calls]
-        return loops or [each for each in actor.threads if each in self.servers and each.present and not each.is_idle]
+        tasks = (task for task in actor.typical_tasks if task.lasts and task.loop in loops)
+        return [task for task in tasks if not _runs_own_tasks(task.loop)] or loops
 
     @functools.cached_property
     def unread(self) -> list[ProcessNode]:
@@ -93,7 +93,7 @@ class Pool:
         return family.unread_processes(self.job)
 
     def is_whole(self, waiter: ThreadNode) -> bool:
-        """Every worker that might have the task was read."""
+        """Return whether every worker that might have the waiter's task was read."""
         if nodes := sum(scheduler_roles.part_of(proc) == "node" for proc in self.members):
             return self.status is not None and self.status.nodes <= nodes
         # Here the scheduler runs in the client, and each worker is connected to it.
@@ -102,9 +102,7 @@ class Pool:
         return bool(self.servers) and all(socket_peer(self.job, proc, file) for file in accepted)
 
 
-@functools.lru_cache(maxsize=2)
-def _pool(job: Job, name: str) -> Pool:
-    return Pool(job, name)
+_cached_pool = functools.lru_cache(maxsize=2)(Pool)
 
 
 def _is_plain_worker(proc: ProcessNode) -> bool:
@@ -112,24 +110,22 @@ def _is_plain_worker(proc: ProcessNode) -> bool:
 
 
 def _has_always_served(proc: ProcessNode) -> bool:
-    firsts = (thread.record.samples[0] for thread in proc.threads)
-    return any(each.index == 0 and each.work and each.work.serves for each in firsts)
+    first_samples = (thread.record.samples[0] for thread in proc.threads)
+    return any(sample.index == 0 and sample.work and sample.work.serves for sample in first_samples)
 
 
 def _works_for_the_user(thread: ThreadNode) -> bool:
-    return "background" not in thread.roles and (
-        any(map(scheduler_roles.in_own_code, thread.waits)) or _runs_own_tasks(thread)
-    )
+    if "background" in thread.roles:
+        return False
+    return any(map(scheduler_roles.in_own_code, thread.waits)) or _runs_own_tasks(thread)
 
 
 def pool_of(job: Job, thread: ThreadNode) -> Pool | None:
     if works := scheduler_roles.works_of(thread):
-        return _pool(job, works[-1].pool)
-    return _pool(job, thread.proc.record.pool.pool) if thread.proc.record.pool else None
+        return _cached_pool(job, works[-1].pool)
+    return _cached_pool(job, thread.proc.record.pool.pool) if thread.proc.record.pool else None
 
 
 def _runs_own_tasks(thread: ThreadNode) -> bool:
-    tasks = thread.proc.typical_tasks if thread.is_between_tasks else ()
-    return any(
-        task.loop is thread and progress.runs_user_code(task) and not progress.is_chatter(task) for task in tasks
-    )
+    tasks = (task for task in thread.proc.typical_tasks if task.loop is thread and progress.runs_user_code(task))
+    return thread.is_between_tasks and not all(map(progress.is_chatter, tasks))

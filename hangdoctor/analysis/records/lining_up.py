@@ -1,8 +1,7 @@
-"""For each group, its oldest pending collective, and where every member stands to it."""
+"""For each group, its oldest pending collective, and which members have made that call."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ class _Key(NamedTuple):
 
 
 _Series = dict[RecordedRank, list[Collective]]
+"""Each rank's calls in one group: either its collectives, or its sends and receives."""
 
 
 def _expanded(runs: Runs) -> list[int]:
@@ -30,98 +30,117 @@ def _expanded(runs: Runs) -> list[int]:
 
 
 def _shows_every_call(rank: RecordedRank, backend: str) -> bool:
-    return rank.source == "dump" or (rank.source == "memory" and any(each.backend == backend for each in rank.calls))
+    return rank.source == "dump" or (rank.source == "memory" and any(call.backend == backend for call in rank.calls))
 
 
-def _is_ahead(rank: RecordedRank, call: Collective) -> bool:
-    """In a dump of active entries only, a call that is not there may have finished. Later ones then are pending."""
-    orders = [each.order for each in rank.calls if each.order is not None]
-    is_cut = rank.source == "dump" and not any(each.finished for each in rank.calls)
-    return is_cut and bool(orders) and call.order is not None and min(orders) > call.order
+def _is_ahead(rank: RecordedRank, missing: Collective) -> bool:
+    """Return whether the rank may have finished a call that its dump lacks: the dump has only later, active calls."""
+    if rank.source != "dump" or missing.order is None or any(call.finished for call in rank.calls):
+        return False
+    orders = [call.order for call in rank.calls if call.order is not None]
+    return bool(orders) and min(orders) > missing.order
 
 
-def _place(group: RecordedGroup, rank: RecordedRank, calls: list[Collective], example: Collective) -> None:
-    if call := next((each for each in calls if each.sequence == group.sequence), None):
-        group.calls[rank] = call
+def _place(group: RecordedGroup, rank: RecordedRank, calls: list[Collective], oldest: Collective) -> None:
+    """Enter a member in the group, by how its calls relate to the oldest pending call."""
+    if same := next((call for call in calls if call.sequence == oldest.sequence), None):
+        group.calls[rank] = same
+    elif calls and calls[-1].sequence < oldest.sequence:
+        group.absent.append(rank)
     elif calls:
-        (group.absent if calls[-1].sequence < example.sequence else group.past).append(rank)
-    elif _shows_every_call(rank, group.backend) and not _is_ahead(rank, example):
+        group.past.append(rank)
+    elif _shows_every_call(rank, group.backend) and not _is_ahead(rank, oldest):
         group.absent.append(rank)
     else:
         group.unread.append(rank)
 
 
 def _collective(key: _Key, series: _Series, ranks: dict[int, RecordedRank], description: str) -> RecordedGroup | None:
+    """Return the group at its oldest pending collective, if there is one."""
     pending = ((call, rank) for rank, calls in series.items() for call in calls if not call.finished)
-    example, first = min(pending, key=lambda found: found[0].sequence, default=(None, None))
-    if example is None or first is None or first.source is None:
+    oldest, caller = min(pending, key=lambda pair: pair[0].sequence, default=(None, None))
+    if oldest is None or caller is None or caller.source is None:
         return None
-    group = RecordedGroup(key.name, description, key.backend, first.source, example.sequence, bool(key.members))
-    assumed = ranks if description == _WORLD and first.source != "log" else (rank.rank for rank in series)
-    for number in _expanded(key.members) if key.members else sorted(assumed):
+    group = RecordedGroup(key.name, description, key.backend, caller.source, oldest.sequence, bool(key.members))
+    assumed = ranks if description == _WORLD and caller.source != "log" else (rank.rank for rank in series)
+    members = _expanded(key.members) if key.members else sorted(assumed)
+    for number in members:
         if rank := ranks.get(number):
-            _place(group, rank, series.get(rank, []), example)
+            _place(group, rank, series.get(rank, []), oldest)
         else:
             group.unseen.append(number)
     # Sends and receives overwrite the counters, which then no longer meet at one call.
-    is_garbled = group.past or any(
-        series[rank][-1].sequence != example.sequence - 1 for rank in group.absent if rank in series
-    )
-    return None if (group.source == "counters" and is_garbled) or not group.waiting else group
+    last_made = {series[rank][-1].sequence for rank in group.absent if rank in series}
+    is_garbled = group.source == "counters" and bool(group.past or last_made - {oldest.sequence - 1})
+    return group if group.waiting and not is_garbled else None
 
 
-def _transfers(
-    key: _Key, series: _Series, ranks: dict[int, RecordedRank], description: str
-) -> Iterator[tuple[RecordedGroup, _Series]]:
-    """A sender and its receiver are a group of two."""
-    members = _expanded(key.members or ())
+def _pending_transfers(series: _Series, members: list[int]) -> dict[tuple[int, int], _Series]:
+    """Return the pending sends and receives, by the global ranks of the sender and the receiver."""
     pairs: dict[tuple[int, int], _Series] = defaultdict(lambda: defaultdict(list))
     for rank, calls in series.items():
         for call in calls:
-            if not call.finished and (found := _TRANSFER.fullmatch(call.operation)):
-                sender, receiver = int(found[1] or found[4]), int(found[2] or found[3])
+            if not call.finished and (match := _TRANSFER.fullmatch(call.operation)):
+                sender, receiver = int(match[1] or match[4]), int(match[2] or match[3])
                 if max(sender, receiver) < len(members) and sender != receiver:
                     pairs[members[sender], members[receiver]][rank].append(call)
-    for pair, halves in pairs.items():
-        group = RecordedGroup(key.name, description, key.backend, next(iter(halves)).source or "dump", None, True)
+    return pairs
+
+
+def _transfers(key: _Key, series: _Series, ranks: dict[int, RecordedRank], description: str) -> list[RecordedGroup]:
+    """Return a group of two for each sender and receiver between which a transfer is pending."""
+    groups = []
+    for pair, halves in _pending_transfers(series, _expanded(key.members or ())).items():
+        source = next(iter(halves)).source or "dump"
+        group = RecordedGroup(key.name, description, key.backend, source, sequence=None, has_members=True)
         for number in pair:
             if (peer := ranks.get(number)) is None:
                 group.unseen.append(number)
             elif peer in halves:
                 group.calls[peer] = halves[peer][0]
+            elif _shows_every_call(peer, key.backend):
+                group.absent.append(peer)
             else:
-                (group.absent if _shows_every_call(peer, key.backend) else group.unread).append(peer)
+                group.unread.append(peer)
         if group.calls:
-            yield group, halves
+            _note_on_ranks(group, halves)
+            groups.append(group)
+    return groups
 
 
-def line_up(ranks: dict[int, RecordedRank]) -> list[RecordedGroup]:
-    """Also gives each rank its pending calls, each with the group that it waits in."""
-    known: dict[str, ProcessGroup] = {}
-    for rank in ranks.values():
-        known |= {name: each for name, each in rank.groups.items() if not (name in known and known[name].members)}
-    all_series: dict[tuple[_Key, bool], _Series] = defaultdict(lambda: defaultdict(list))
+def _note_on_ranks(group: RecordedGroup, series: _Series) -> None:
+    for rank in group.absent:
+        rank.is_late = True
+    for rank, calls in series.items():
+        if oldest := next((call for call in calls if not call.finished), None):
+            rank.pending[group] = oldest
+
+
+def _all_series(ranks: dict[int, RecordedRank], known: dict[str, ProcessGroup]) -> dict[tuple[_Key, bool], _Series]:
+    """Return the ranks' calls, by their group and by whether they are transfers."""
+    all_series: dict[tuple[_Key, bool], _Series] = defaultdict(dict)
     for _, rank in sorted(ranks.items()):
         by_group: dict[tuple[str, str, bool], list[Collective]] = defaultdict(list)
         for call in rank.calls:
             by_group[call.backend, call.group, call.point_to_point].append(call)
         for (backend, name, is_transfer), calls in by_group.items():
-            members = next(
-                (each[name].members for each in (rank.groups, known) if name in each and each[name].members), None
-            )
+            listings = (rank.groups.get(name), known.get(name))
+            members = next((group.members for group in listings if group and group.members), None)
             all_series[_Key(backend, name, members), is_transfer][rank] = calls
+    return all_series
+
+
+def line_up(ranks: dict[int, RecordedRank]) -> list[RecordedGroup]:
+    """Return the groups that have a call pending, and set each rank's `pending` and `is_late`."""
+    known: dict[str, ProcessGroup] = {}
+    for rank in ranks.values():
+        known |= {name: group for name, group in rank.groups.items() if not (name in known and known[name].members)}
     groups = []
-    for (key, is_transfer), series in all_series.items():
+    for (key, is_transfer), series in _all_series(ranks, known).items():
         description = known[key.name].description if key.name in known else ""
         if is_transfer:
-            found = list(_transfers(key, series, ranks, description))
-        else:
-            found = [(group, series)] if (group := _collective(key, series, ranks, description)) else []
-        for group, calls_by_rank in found:
+            groups += _transfers(key, series, ranks, description)
+        elif group := _collective(key, series, ranks, description):
+            _note_on_ranks(group, series)
             groups.append(group)
-            for rank in group.absent:
-                rank.is_late = True
-            for rank, calls in calls_by_rank.items():
-                if oldest := next((each for each in calls if not each.finished), None):
-                    rank.pending[group] = oldest
     return groups

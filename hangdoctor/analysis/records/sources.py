@@ -11,7 +11,7 @@ from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup, 
 
 
 def _from_counters(group: ProcessGroup) -> Iterator[Collective]:
-    """The call that the numbers stand at. Its operation is known only where it is also the last that was queued."""
+    """Yield the call that the counters are at, if any. Its operation is known only if it is the last one queued."""
     if group.enqueued is None or group.completed is None:
         return
     # Both begin at -1, and the first call is number 1 (torch 2.6 to 2.14).
@@ -28,42 +28,45 @@ def _from_counters(group: ProcessGroup) -> Iterator[Collective]:
 
 
 def _take(rank: RecordedRank, source: RecordSource, record: FlightRecord) -> None:
+    """Make the record the source of the rank's calls and groups."""
     rank.source, rank.calls = source, record.entries
+    counted = (call for group in record.process_groups for call in _from_counters(group))
     if source == "counters":
-        rank.calls = tuple(call for group in record.process_groups for call in _from_counters(group))
+        rank.calls = tuple(counted)
     elif source == "memory":
         # A backend with no entries was either never used, which its counters show, or could not be read.
-        unused = (call for group in record.process_groups for call in _from_counters(group) if not call.sequence)
-        rank.calls = (
-            *(call for call in unused if not any(e.backend == call.backend for e in record.entries)),
-            *rank.calls,
-        )
+        with_entries = {entry.backend for entry in record.entries}
+        never_used = (call for call in counted if not call.sequence and call.backend not in with_entries)
+        rank.calls = (*never_used, *record.entries)
     # A dump of gloo lists no members, but the process's own tables do.
     for group in record.process_groups:
         if group.name not in rank.groups or not rank.groups[group.name].members:
             rank.groups[group.name] = group
 
 
-def recorded_ranks(job: Job, world: Group | None, takes_files: bool) -> dict[int, RecordedRank]:
-    """`takes_files`: it is the capture's only world, so dumps and logs, which name no process, are its own."""
+def read_from_memory(world: Group | None) -> dict[int, RecordedRank]:
+    """Return the world's numbered ranks, with the calls that were read from their processes."""
+    # Of two processes with one rank, the living process comes last and is kept.
     procs = sorted(world.members if world else (), key=lambda proc: not proc.dead)
     ranks = {proc.rank: RecordedRank(proc.rank, world, proc) for proc in procs if proc.rank is not None}
-    read = [(rank, record) for rank in ranks.values() if rank.proc and (record := rank.proc.flight_record)]
-    for rank, record in read:
-        _take(rank, "memory" if record.entries else "counters", record)
-    if not takes_files:
-        return ranks
-    dumps = (each for host in job.hosts for each in host.snapshot.flight_records if each.source != IN_MEMORY)
-    found: list[tuple[RecordSource, FlightRecord]] = [
-        ("dump", each) for each in sorted(dumps, key=lambda each: each.source)
-    ]
+    for rank in ranks.values():
+        if rank.proc and (record := rank.proc.flight_record):
+            _take(rank, "memory" if record.entries else "counters", record)
+    return ranks
+
+
+def add_dumps_and_logs(job: Job, world: Group | None, ranks: dict[int, RecordedRank]) -> None:
+    """Add the ranks of which only a dump or a log tells, and fill in the ranks whose processes told less."""
+    dumps = [record for host in job.hosts for record in host.snapshot.flight_records if record.source != IN_MEMORY]
+    dumps.sort(key=lambda dump: dump.source)
+    records: list[tuple[RecordSource, FlightRecord]] = [("dump", dump) for dump in dumps]
     # A log may hold an earlier run's timeouts, so it is not set against what a process says now.
-    if not read:
+    if not any(rank.source for rank in ranks.values()):
         lines = ((log.rank, line) for host in job.hosts for log in host.snapshot.logs for line in log.lines)
-        found += [("log", each) for each in parse_timeouts(lines)]
-    for source, record in found:
+        records += [("log", record) for record in parse_timeouts(lines)]
+    for source, record in records:
         if record.rank is not None:
             rank = ranks.setdefault(record.rank, RecordedRank(record.rank, world))
-            if rank.source is None or (record.entries and (rank.source == "counters" or not rank.calls)):
+            lacks_entries = rank.source == "counters" or not rank.calls
+            if rank.source is None or (record.entries and lacks_entries):
                 _take(rank, source, record)
-    return ranks

@@ -1,4 +1,4 @@
-"""What a server owes: the requests that it has read, and did not answer in all the time that it was watched."""
+"""A server's unanswered requests: it has read them, and did not answer in all the time that it was watched."""
 
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted, is_listener
@@ -6,11 +6,13 @@ from hangdoctor.analysis.job.scheduler_roles import in_own_code
 
 
 def is_handler(node: ThreadNode) -> bool:
-    """By its library's frames, or as the task that was started with a connection on which a client waits."""
+    """Return whether the node handles a request: by its frames, or as a task started with a waiting client's socket."""
     if "request" in node.roles:
         return True
     file = node.connection if isinstance(node, TaskNode) else None
-    return bool(file and file.socket and file.socket.unanswered and is_accepted(node.proc, file))
+    if file is None or file.socket is None:
+        return False
+    return bool(file.socket.unanswered) and is_accepted(node.proc, file)
 
 
 def _awaits_its_client(node: ThreadNode) -> bool:
@@ -19,54 +21,55 @@ def _awaits_its_client(node: ThreadNode) -> bool:
 
 
 def delegates(node: ThreadNode) -> list[ThreadNode]:
-    """The tasks and threads that do its work."""
+    """Return the tasks and threads to which a task has handed its work."""
     if not isinstance(node, TaskNode):
         return []
     proc, awaits = node.proc, node.awaits
-    tasks = [proc.task_at[each] for each in (*awaits.tasks, *awaits.started) if each in proc.task_at]
-    return [*tasks, *(each for each in proc.threads if each.record.tid in awaits.threads)]
+    tasks = [proc.task_at[address] for address in (*awaits.tasks, *awaits.started) if address in proc.task_at]
+    return [*tasks, *(thread for thread in proc.threads if thread.record.tid in awaits.threads)]
 
 
-def _with_delegates(node: ThreadNode) -> list[ThreadNode]:
-    found = {node: None}
-    pending = [node]
-    for each in pending:
-        pending += (fresh := [other for other in delegates(each) if other not in found])
-        found.update(dict.fromkeys(fresh))
-    return pending
+def _team_of(handler: ThreadNode) -> list[ThreadNode]:
+    team, seen = [handler], {handler}
+    for member in team:
+        fresh = [delegate for delegate in delegates(member) if delegate not in seen]
+        team += fresh
+        seen.update(fresh)
+    return team
 
 
-def _owed_by(proc: ProcessNode) -> dict[ThreadNode, list[ThreadNode]]:
-    threads = (each for each in proc.python_threads if len(each.waits) == len(proc.record.samples))
-    found: dict[ThreadNode, list[ThreadNode]] = {}
-    taken: set[ThreadNode] = set()
-    for handler in (*(each for each in proc.tasks if each.lasts), *threads):
-        if handler not in taken and is_handler(handler):
-            team = _with_delegates(handler)
-            taken.update(team)
-            # A task that only waits for the others of its team says nothing of its own.
-            at_work = [each for each in team if not (each.is_idle or _awaits_its_client(each))]
-            if any(not delegates(each) for each in at_work):
-                found[handler] = at_work
-    return found
+def _requests_of(proc: ProcessNode) -> dict[ThreadNode, list[ThreadNode]]:
+    lasting: list[ThreadNode] = [task for task in proc.tasks if task.lasts]
+    lasting += [thread for thread in proc.python_threads if len(thread.waits) == len(proc.record.samples)]
+    requests = {}
+    in_a_team: set[ThreadNode] = set()
+    for node in lasting:
+        if node not in in_a_team and is_handler(node):
+            team = _team_of(node)
+            in_a_team.update(team)
+            at_work = [member for member in team if not (member.is_idle or _awaits_its_client(member))]
+            # A task that only waits for the rest of its team does not show that the request is being worked on.
+            if any(not delegates(member) for member in at_work):
+                requests[node] = at_work
+    return requests
 
 
 def _takes_requests(proc: ProcessNode) -> bool:
-    """From a port of its own, or from a broker, as the workers of a task queue do."""
-    from_a_broker = any(each and each.main.has("listens") for each in (proc, proc.parent))
+    """Return whether requests reach the process: on a port of its own, or from a broker, as in a task queue."""
+    from_a_broker = any(taker and taker.main.has("listens") for taker in (proc, proc.parent))
     return "helper" not in proc.roles and (from_a_broker or any(map(is_listener, proc.record.files)))
 
 
 def find_requests(job: Job) -> dict[ThreadNode, list[ThreadNode]]:
-    """Each one's handler, with the tasks and threads that are busy with it."""
-    servers = filter(_takes_requests, job.members)
-    return {handler: team for proc in servers if proc.watched_s for handler, team in _owed_by(proc).items()}
+    """Return each unanswered request's handler, with the tasks and threads that are busy with the request."""
+    servers = (proc for proc in job.members if proc.watched_s and _takes_requests(proc))
+    return {handler: team for proc in servers for handler, team in _requests_of(proc).items()}
 
 
 def task_behind(entry: ThreadNode) -> ThreadNode:
-    """An event loop's wait is that of a notebook's cell, or of the task in the job's own code that it was run for."""
-    tasks = [each for each in entry.proc.typical_tasks if each.lasts and each.loop.is_between_tasks]
-    cells = (each for each in tasks if "cell" in each.roles)
-    mains = (each for each in tasks if each.task.main and each.loop is entry and each.mechanism != "idle")
-    own = (each for each in mains if in_own_code(each.wait))
+    """Return the task that an event loop waits for: a notebook's cell, or the job's main task. Else the entry."""
+    tasks = [task for task in entry.proc.typical_tasks if task.lasts and task.loop.is_between_tasks]
+    cells = (task for task in tasks if "cell" in task.roles)
+    mains = (node for node in tasks if node.task.main and node.loop is entry and node.mechanism != "idle")
+    own = (task for task in mains if in_own_code(task.wait))
     return next(cells, None) or next(own, None) or entry

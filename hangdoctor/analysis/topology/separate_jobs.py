@@ -1,6 +1,6 @@
 """Which of a capture's hosts have nothing to do with each other, as the pods of a selector may not."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from hangdoctor.analysis.job import Host, Job, ProcessNode
@@ -15,14 +15,14 @@ def _launch_of(proc: ProcessNode) -> Hashable:
 
 
 def _ties(job: Job) -> Iterator[tuple[Host, Hashable]]:
-    """Hosts that are tied to the same thing belong together."""
+    """Yield each host with each thing that it is tied to. Hosts that share a tie belong together."""
     for group in job.groups:
         # Ranks of several jobs share their numbers. Otherwise one job's variables may well differ from host to host.
-        counts = Counter(proc.rank for proc in group.members if proc.rank is not None and not proc.dead)
-        is_several = any(count > 1 for count in counts.values())
+        numbers = [proc.rank for proc in group.members if proc.rank is not None and not proc.dead]
+        is_several = len(set(numbers)) < len(numbers)
         yield from ((proc.host, (group, _launch_of(proc) if is_several else None)) for proc in group.members)
     for proc in job.members:
-        # Two captures of one process.
+        # This ties two captures of one process.
         yield proc.host, (proc.host.snapshot.host, proc.record.pid, proc.record.command)
         if proc.record.pool:
             yield proc.host, "a cluster"
@@ -32,22 +32,25 @@ def _ties(job: Job) -> Iterator[tuple[Host, Hashable]]:
 
 
 def separate_parts(job: Job) -> list[list[Host]]:
-    """Of the hosts that were watched. A paste shows too little to tell."""
+    """Return the watched hosts, in sets that have no tie to each other. A paste shows too little to tell."""
     hosts = [host for host in job.hosts if host.snapshot.live]
     if len(hosts) < 2:
         return [hosts]
-    things: dict[Host, set[Hashable]] = defaultdict(set)
-    tied: dict[Hashable, set[Host]] = defaultdict(set)
-    for host, thing in _ties(job):
-        things[host].add(thing)
-        tied[thing].add(host)
-    parts, left = [], set(hosts)
+    ties_of: dict[Host, set[Hashable]] = defaultdict(set)
+    hosts_with: dict[Hashable, set[Host]] = defaultdict(set)
+    for host, tie in _ties(job):
+        ties_of[host].add(tie)
+        hosts_with[tie].add(host)
+    parts, unplaced = [], set(hosts)
     for first in hosts:
-        part = [first] if first in left else []
-        left.discard(first)
+        if first not in unplaced:
+            continue
+        unplaced.remove(first)
+        part = [first]
         for host in part:
-            for thing in things[host]:
-                part += (found := tied.pop(thing, set()) & left)
-                left -= found
-        parts += [part] if part else []
+            for tie in ties_of[host]:
+                tied = hosts_with.pop(tie, set()) & unplaced
+                part += tied
+                unplaced -= tied
+        parts.append(part)
     return parts

@@ -10,7 +10,7 @@ from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.verdict.culprit import find_culprit
 from hangdoctor.analysis.verdict.fingerprint import fingerprint
 from hangdoctor.knowledge import thresholds
-from hangdoctor.knowledge.mechanisms import MECHANISMS
+from hangdoctor.knowledge.mechanisms import MECHANISMS, Mechanism
 from hangdoctor.model import Cause, CertificateKind, Confidence, Culprit, State, WaitsIn
 
 
@@ -26,55 +26,74 @@ class Conclusion(NamedTuple):
     fingerprint: str | None
 
 
-def _ends_in_a_rank(chain: Chain) -> bool:
-    return isinstance(root := chain.root, ThreadNode) and root.proc.rank is not None
+def _lone_wait(chain: Chain) -> Mechanism | None:
+    """Return the mechanism of a chain that is only one thread."""
+    return chain.threads[0].mechanism if len(chain.path) == len(chain.threads) == 1 else None
 
 
 def _is_for_a_logged_collective(job: Job, chain: Chain, finding: Finding) -> bool:
-    """A lone stack that waits for the GPU, beside a log in which a collective stalls."""
-    is_lone = not job.watched and len(chain.path) == len(chain.threads) == 1 and chain.threads[0].mechanism == "gpu"
-    return is_lone and finding.is_a_stall and finding.waits_in == "collective"
+    """Return whether a lone pasted stack waits for the GPU, and the finding is a stalled collective."""
+    is_a_stalled_collective = finding.is_a_stall and finding.waits_in == "collective"
+    return is_a_stalled_collective and not job.watched and _lone_wait(chain) == "gpu"
+
+
+def _rivals(job: Job, chain: Chain, findings: list[Finding]) -> list[Finding]:
+    """Return the findings that may replace the chain's end."""
+    end = chain.end
+    is_weak = end.guess and end.ranking != Ranking.STUCK and not job.watched
+    cause = end.cause if end.cause and not is_weak else "unknown"
+    rivals = [finding for finding in findings if cause in finding.replaces]
+    if end.ranking == Ranking.IDLE:
+        rivals = [finding for finding in rivals if finding.is_a_stall]
+    if chain.ends_in_records and isinstance(end.blame, Culprit) and end.blame.rank is not None:
+        # What the other ranks log is then only the consequence.
+        rivals = [finding for finding in rivals if not finding.rule]
+    return rivals
+
+
+def _says_more(finding: Finding, chain: Chain) -> bool:
+    if finding.cause != "unknown" or finding.settles:
+        return True
+    # A chain that ends in a rank already says more than a finding that only names a culprit.
+    ends_in_a_rank = isinstance(chain.root, ThreadNode) and chain.root.proc.rank is not None
+    return finding.blame is not None and not ends_in_a_rank
 
 
 def deciding_finding(job: Job, chain: Chain, findings: list[Finding]) -> Finding | None:
-    end = chain.end
-    if end.ranking == Ranking.MOVING or (end.ranking == Ranking.IDLE and job.watched):
+    """Return the finding that explains more than the chain's end does, if there is one."""
+    is_idle = chain.end.ranking == Ranking.IDLE
+    if chain.end.ranking == Ranking.MOVING or (is_idle and job.watched):
         return None
-    is_weak = end.guess and end.ranking != Ranking.STUCK and not job.watched
-    cause = "unknown" if is_weak else end.cause or "unknown"
-    able = [each for each in findings if cause in each.replaces and (each.is_a_stall or end.ranking != Ranking.IDLE)]
-    if chain.ends_in_records and isinstance(end.blame, Culprit) and end.blame.rank is not None:
-        # What the other ranks log is then only the consequence.
-        able = [each for each in able if not each.rule]
-    # A chain that ends in a thread already says more than a finding that names no cause.
-    named = [x for x in able if x.cause != "unknown" or x.settles or (x.blame and not _ends_in_a_rank(chain))]
-    named += [each for each in able if _is_for_a_logged_collective(job, chain, each)]
-    names_no_wait = len(chain.path) == len(chain.threads) == 1 and chain.threads[0].mechanism in ("running", "unseen")
-    says_nothing = not chain.path or end.ranking == Ranking.IDLE or names_no_wait
-    return next(iter(named or (able if says_nothing and not job.watched else ())), None)
+    rivals = _rivals(job, chain, findings)
+    better = [finding for finding in rivals if _says_more(finding, chain)]
+    better += [finding for finding in rivals if _is_for_a_logged_collective(job, chain, finding)]
+    says_nothing = not chain.path or is_idle or _lone_wait(chain) in ("running", "unseen")
+    if says_nothing and not job.watched:
+        better += rivals
+    return better[0] if better else None
 
 
-def _is_with_a_child(thread: ThreadNode, following: Node | None) -> bool:
+def _waits_for_a_child(thread: ThreadNode, following: Node | None) -> bool:
     if isinstance(following, ThreadNode):
         return following.proc.parent is thread.proc
     ends = (proc for file in thread.wait.files for proc, _ in thread.proc.host.open_files.get(file.path, ()))
-    return (
-        thread.mechanism == "pipe_write"
-        and any(proc.parent is thread.proc for proc in ends)
-        and thread.wait.files[0].fd not in (1, 2)
-    )
+    writes_to_a_child = thread.mechanism == "pipe_write" and any(proc.parent is thread.proc for proc in ends)
+    # A child also has the standard output and error that it inherited.
+    return writes_to_a_child and thread.wait.files[0].fd not in (1, 2)
 
 
 def _chain_waits_in(job: Job, chain: Chain) -> WaitsIn:
     if chain.recorded_groups or any(isinstance(node, Group) for node, _ in chain.path):
         return "collective"
-    first, following = chain.threads[0], chain.path[1][0] if len(chain.path) > 1 else None
+    first = chain.threads[0]
+    following = chain.path[1][0] if len(chain.path) > 1 else None
     if "loader_worker" in first.proc.roles and not job.watched:
         return "dataloader"
-    delegates = first.mechanism in ("backward", "gpu", "futex", "unseen")
-    if delegates and isinstance(following, ThreadNode) and following.proc is first.proc:
-        first = following if following.mechanism in ("collective", "rendezvous", "gpu", "driver") else first
-    if first.mechanism in ("pipe_read", "pipe_write", "event_loop", "sleep") and _is_with_a_child(first, following):
+    if isinstance(following, ThreadNode) and following.proc is first.proc:
+        may_delegate = first.mechanism in ("backward", "gpu", "futex", "unseen")
+        if may_delegate and following.mechanism in ("collective", "rendezvous", "gpu", "driver"):
+            first = following
+    if first.mechanism in ("pipe_read", "pipe_write", "event_loop", "sleep") and _waits_for_a_child(first, following):
         return "subprocess"
     if first.mechanism == "idle" and chain.end.ranking != Ranking.IDLE:
         return MECHANISMS[following.mechanism].waits_in if isinstance(following, ThreadNode) else "subprocess"
@@ -82,16 +101,15 @@ def _chain_waits_in(job: Job, chain: Chain) -> WaitsIn:
 
 
 def _waits_in(job: Job, chain: Chain, findings: list[Finding], deciding: Finding | None) -> WaitsIn:
-    if deciding and deciding.settles:
+    if deciding and (deciding.settles or _is_for_a_logged_collective(job, chain, deciding)):
         return deciding.waits_in
-    found = _chain_waits_in(job, chain) if chain.path else "none"
-    if deciding and _is_for_a_logged_collective(job, chain, deciding):
-        return "collective"
-    if found != "none" or job.watched or chain.end.cause not in ("unknown", None):
-        return found
+    by_chain = _chain_waits_in(job, chain) if chain.path else "none"
+    if by_chain != "none" or job.watched or chain.end.cause not in ("unknown", None):
+        return by_chain
     if deciding and deciding.cause != "unknown":
         return deciding.waits_in
-    return next((each.waits_in for each in (deciding, *findings) if each and each.waits_in != "none"), found)
+    claimed = (finding.waits_in for finding in (deciding, *findings) if finding)
+    return next((waits_in for waits_in in claimed if waits_in != "none"), "none")
 
 
 def _confidence(
@@ -99,8 +117,8 @@ def _confidence(
 ) -> Confidence:
     if judgement.state in ("progressing", "slow", "idle"):
         return "medium" if job.watched and job.samples > 1 else "low"
-    certificate = judgement.certificate
-    if certificate is None or cause == "unknown" or (chain.end.guess and not deciding):
+    certificate, is_a_guess = judgement.certificate, chain.end.guess and not deciding
+    if certificate is None or cause == "unknown" or is_a_guess:
         return "low"
     is_observed = chain.is_observed
     if deciding:
@@ -120,7 +138,7 @@ def conclude(
 ) -> Conclusion:
     is_healthy = judgement.state in ("progressing", "idle")
     cause = (deciding.cause if deciding else chain.end.cause) or (None if is_healthy else "unknown")
-    culprit = find_culprit(job, chain, deciding.blame if deciding else None) if cause else Culprit()
+    culprit = find_culprit(job, chain, deciding) if cause else Culprit()
     is_a_stall = judgement.state in ("hung", "unknown")
     return Conclusion(
         judgement.state,

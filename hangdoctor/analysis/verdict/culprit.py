@@ -1,21 +1,17 @@
 """The rank, process and line that a verdict names."""
 
-from msgspec.structs import replace
-
 from hangdoctor.analysis.chain import Chain
+from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.job.nodes import on_line
 from hangdoctor.knowledge.paths import owner
-from hangdoctor.model import Culprit, Frame
+from hangdoctor.model import Culprit
 
 
-def _on_line(culprit: Culprit, place: Frame | None) -> Culprit:
-    return replace(culprit, file=place.file, line=place.line, function=place.function) if place else culprit
-
-
-def _at(who: ThreadNode | ProcessNode) -> Culprit:
+def _as_culprit(who: ThreadNode | ProcessNode) -> Culprit:
     thread = who if isinstance(who, ThreadNode) else who.main
     proc = thread.proc
-    return _on_line(Culprit(proc.host.snapshot.host, proc.rank, proc.record.pid, thread.record.tid), thread.wait.place)
+    return on_line(Culprit(proc.host.snapshot.host, proc.rank, proc.record.pid, thread.record.tid), thread.wait.place)
 
 
 def _process_of(job: Job, blame: Culprit) -> ProcessNode | None:
@@ -25,21 +21,22 @@ def _process_of(job: Job, blame: Culprit) -> ProcessNode | None:
     return next((proc for proc in on_host if proc.record.pid == blame.pid), None)
 
 
-def _blamed(job: Job, chain: Chain, by_finding: Culprit | None) -> Culprit:
-    if by_finding:
-        proc = None if by_finding.file else _process_of(job, by_finding)
-        return _at(proc) if proc else by_finding
+def _blamed(job: Job, chain: Chain, deciding: Finding | None) -> Culprit:
+    if deciding and deciding.blame:
+        proc = None if deciding.blame.file else _process_of(job, deciding.blame)
+        return _as_culprit(proc) if proc else deciding.blame
     if isinstance(chain.end.blame, Culprit):
         return chain.end.blame
     if chain.end.blame:
-        return _at(chain.end.blame)
-    return _at(chain.threads[-1]) if chain.threads else Culprit()
+        return _as_culprit(chain.end.blame)
+    return _as_culprit(chain.threads[-1]) if chain.threads else Culprit()
 
 
-def find_culprit(job: Job, chain: Chain, by_finding: Culprit | None) -> Culprit:
-    culprit = _blamed(job, chain, by_finding)
-    if (culprit.file and owner(culprit.file) == "user") or not culprit.pid or not job.watched:
+def find_culprit(job: Job, chain: Chain, deciding: Finding | None) -> Culprit:
+    culprit = _blamed(job, chain, deciding)
+    is_in_user_code = culprit.file and owner(culprit.file) == "user"
+    if is_in_user_code or not culprit.pid or not job.watched:
         return culprit
-    # A tool or a dead child has no line of the user's, so it gets the one on which its own rank waits for it.
+    # A tool or a dead child has no line of the user's, so it gets the line on which its own rank waits for it.
     places = (thread.wait.place for thread in reversed(chain.threads) if thread.proc.rank == culprit.rank)
-    return _on_line(culprit, next((each for each in places if each and owner(each.file or "") == "user"), None))
+    return on_line(culprit, next((place for place in places if place and owner(place.file or "") == "user"), None))

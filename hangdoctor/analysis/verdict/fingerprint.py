@@ -17,12 +17,11 @@ def _named(place: Frame | Culprit, line: int | None) -> str:
 
 
 def _place_of_loop(thread: ThreadNode) -> str | None:
-    """Return where its loop begins. The line on which a running thread is caught is chance."""
+    """Return where the thread's loop begins. The line on which a running thread is caught is chance."""
     loop = progress.enclosing_loop(thread)
-    if loop is None:
-        return None
-    position = thread.wait.depth(0) - loop.depth
-    return _named(thread.wait.stack[position], loop.source.first) if 0 <= position < len(thread.wait.stack) else None
+    if loop and (frame := thread.wait.frame_at(loop.depth)):
+        return _named(frame, loop.source.first)
+    return None
 
 
 def _equal_parties(job: Job, chain: Chain, cause: Cause) -> list[ThreadNode]:

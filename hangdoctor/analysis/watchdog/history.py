@@ -1,4 +1,4 @@
-"""What a watchdog's history decides, where one look leaves it open."""
+"""What a watchdog's history decides, where one check leaves the verdict open."""
 
 from msgspec.structs import replace
 
@@ -17,16 +17,16 @@ def step_name(history: History) -> Fact:
     return fact("word.counter", name=step.name.removeprefix("self."), value=history.value)
 
 
-def without_a_stale_look(capture: Capture) -> Capture:
-    """Of a job that died between two looks, only its logs and its dumps say why."""
-    if not (capture.history and capture.history.trigger == "ended" and capture.history.stood_s is None):
-        return capture
+def _logs_and_dumps(snapshot: Snapshot) -> Snapshot:
+    dumps = tuple(record for record in snapshot.flight_records if record.source != IN_MEMORY)
+    return Snapshot(snapshot.host, logs=snapshot.logs, flight_records=dumps)
 
-    def remains(old: Snapshot) -> Snapshot:
-        dumps = tuple(each for each in old.flight_records if each.source != IN_MEMORY)
-        return Snapshot(old.host, logs=old.logs, flight_records=dumps)
 
-    return replace(capture, snapshots=tuple(map(remains, capture.snapshots)))
+def without_stale_samples(capture: Capture) -> Capture:
+    """Drop the samples of a job that died between two checks. Only its logs and its dumps say why."""
+    if capture.history and capture.history.trigger == "ended" and capture.history.stood_s is None:
+        return replace(capture, snapshots=tuple(map(_logs_and_dumps, capture.snapshots)))
+    return capture
 
 
 def singled_out(job: Job) -> list[ThreadNode]:
@@ -48,7 +48,7 @@ def doubted_silence(history: History) -> Fact | None:
 
 
 def overdue(job: Job, chain: Chain) -> Chain | None:
-    """Something moves, or waits by design, and yet the job does not get on."""
+    """Return the chain with an unclear end, if the job makes no progress although a thread moves or waits by design."""
     history = job.capture.history
     if history and (doubt := doubted_silence(history)):
         return Chain(End(Ranking.UNCLEAR, "unknown", doubt), chain.path)
@@ -64,13 +64,10 @@ def overdue(job: Job, chain: Chain) -> Chain | None:
 
 
 def stalled_worker(job: Job) -> ThreadNode | None:
-    """The thread that used to do the work, if it has stood for the timeout."""
+    """Return the thread that used to do the work, if it has not worked for the timeout."""
     history = job.capture.history
-    if not (history and history.trigger == "timeout" and (work := history.work)):
+    if history is None or history.trigger != "timeout" or history.work is None:
         return None
-    proc = process_of(job, work.host, work.pid)
-    return (
-        next((each for each in proc.threads if each.record.tid == work.tid and not each.may_be_working), None)
-        if proc
-        else None
-    )
+    proc = process_of(job, history.work.host, history.work.pid)
+    thread = proc.by_tid.get(history.work.tid) if proc else None
+    return thread if thread and not thread.may_be_working else None

@@ -1,4 +1,4 @@
-"""Which thread does a healthy job's work, what its step can be read from, and what a later look finds there."""
+"""Which thread does a healthy job's work, what its step can be read from, and what a later check finds there."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted
+from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.progress.changes import value_histories
@@ -18,17 +19,19 @@ _MOST_THREADS = 16
 
 
 class Found(NamedTuple):
+    """What a check of a healthy job shows: the working thread, and the sources from which its step may be read."""
+
     work: Work
     moving: tuple[StepSource, ...]
     named: tuple[StepSource, ...]
-    """Called a step, and too slow to have been seen moving."""
+    """The sources that only their name or kind recommends. They may be too slow to have been seen moving."""
 
 
 class StepReading(NamedTuple):
     value: int | None = None
-    """None once its thread has left the loop."""
+    """None once the counter's thread has left the loop."""
     is_no_work: bool = False
-    """It changed, and its thread was judged not to work: it counts attempts, or the like."""
+    """The counter changed, but its thread was judged not to work: it counts attempts, or the like."""
 
 
 def is_called_a_step(source: StepSource) -> bool:
@@ -36,7 +39,7 @@ def is_called_a_step(source: StepSource) -> bool:
 
 
 def step_order(source: StepSource) -> int:
-    """Of several that are there, the lowest is the step."""
+    """Return a sort key. Of several sources, the lowest is taken for the step."""
     if source.kind != "counter":
         return 0 if source.kind == "requests" else 4
     if is_called_a_step(source):
@@ -45,102 +48,117 @@ def step_order(source: StepSource) -> int:
 
 
 def _counter(thread: ThreadNode, depth: int, name: str) -> StepSource | None:
-    wait, record = thread.wait, thread.record
-    if not 0 <= (position := wait.depth(0) - depth) < len(wait.stack):
+    if (frame := thread.wait.frame_at(depth)) is None:
         return None
-    line, task = thread.proc.host.source(wait.stack[position]), thread.task if isinstance(thread, TaskNode) else None
+    line = thread.proc.host.source(frame)
     return StepSource(
         "counter",
-        thread.proc.host.snapshot.host,
-        thread.proc.record.pid or 0,
-        record.tid,
-        record.ident,
-        task.address if task else None,
-        depth,
-        wait.stack[position].name,
-        name,
-        (line.loop.first, line.loop.last) if line and line.loop else None,
+        *_address(thread.proc),
+        tid=thread.record.tid,
+        ident=thread.record.ident,
+        task=thread.task.address if isinstance(thread, TaskNode) else None,
+        depth=depth,
+        function=frame.name,
+        name=name,
+        lines=(line.loop.first, line.loop.last) if line and line.loop else None,
     )
 
 
-def _rising(thread: ThreadNode) -> Iterator[StepSource]:
-    """Outermost first, and a local before what is only reached through one. It must be there in most samples."""
-    histories = sorted(value_histories(thread).items(), key=lambda each: (each[0][0], not each[0][2].isidentifier()))
-    for (depth, _, name), values in histories:
-        numbers = [each.number for each in values if isinstance(each.number, int) and each.type != "bool"]
+def _address(proc: ProcessNode) -> tuple[str | None, int]:
+    return proc.host.snapshot.host, proc.record.pid or 0
+
+
+def _rising_counters(thread: ThreadNode) -> Iterator[StepSource]:
+    """Yield the integers that rise and are there in most samples: outermost first, and locals before attributes."""
+    histories = value_histories(thread)
+    for key in sorted(histories, key=lambda variable: (variable[0], not variable[2].isidentifier())):
+        depth, _, name = key
+        numbers = [value.number for value in histories[key] if isinstance(value.number, int) and value.type != "bool"]
         moves = len(set(numbers)) > 1 and (numbers == sorted(numbers) or is_step_counter(name))
-        if moves and 2 * len(numbers) > len(thread.waits) and not WAITING.search(name):
-            yield from filter(None, [_counter(thread, depth, name)])
+        is_a_counter = moves and 2 * len(numbers) > len(thread.waits) and not WAITING.search(name)
+        if is_a_counter and (source := _counter(thread, depth, name)):
+            yield source
 
 
-def _named(thread: ThreadNode) -> StepSource | None:
+def _named_counter(thread: ThreadNode) -> StepSource | None:
     return _counter(thread, step.depth, step.name) if (step := progress.step_of(thread.wait)) else None
 
 
-def _of_requests(job: Job, moving: ThreadNode) -> Iterator[StepSource]:
-    """The process that has most clients."""
+def _answered_requests(job: Job, moving: ThreadNode) -> StepSource | None:
+    """Return, for a server, the requests of the process that has most clients."""
     serves = job.requests or serving.listens(moving) or serving.answers(moving.proc)
-    if serves and all(serving.is_parked(each) or serving.listens(each) for each in job.entries):
-        listening = [each.proc for each in (*job.requests, *serving.listeners(moving.proc))]
-        if listening:
-            proc = max(listening, key=lambda each: sum(is_accepted(each, file) for file in each.record.files))
-            yield StepSource("requests", proc.host.snapshot.host, proc.record.pid or 0)
+    if not serves or not all(serving.is_parked(entry) or serving.listens(entry) for entry in job.entries):
+        return None
+    servers = [thread.proc for thread in (*job.requests, *serving.listeners(moving.proc))]
+    busiest = max(servers, key=lambda proc: sum(is_accepted(proc, file) for file in proc.record.files), default=None)
+    return StepSource("requests", *_address(busiest)) if busiest else None
 
 
-def _of_collectives(proc: ProcessNode) -> Iterator[StepSource]:
-    if proc.record.samples and proc.record.samples[-1].completed_collectives:
-        yield StepSource("collectives", proc.host.snapshot.host, proc.record.pid or 0)
+def _completed_collectives(proc: ProcessNode) -> int | None:
+    return proc.record.samples[-1].completed_collectives if proc.record.samples else None
 
 
 def _workers(job: Job, chain: Chain) -> list[ThreadNode]:
-    """Only the entries and those that they wait for, so that no bystander is taken for one."""
-    threads = [*(each for each in job.entries if each.is_working), *chain.threads[::-1]][:_MOST_THREADS]
-    threads = [each for thread in threads for each in (*tasks.run_by(thread), thread)]
-    return [each for each in dict.fromkeys(threads) if each.is_working and each.proc.record.in_job]
+    """Return the working threads among the entries and what they wait for, so that no bystander is among them."""
+    threads = [*(entry for entry in job.entries if entry.is_working), *chain.threads[::-1]][:_MOST_THREADS]
+    nodes = dict.fromkeys(node for thread in threads for node in (*tasks.run_by(thread), thread))
+    return [node for node in nodes if node.is_working and node.proc.record.in_job]
+
+
+def _work_of(worker: ThreadNode) -> Work:
+    beside = (thread for thread in worker.proc.python_threads if thread.record.tid != worker.record.tid)
+    active = tuple(thread.record.tid or 0 for thread in beside if thread.may_be_working or progress.pauses(thread))
+    return Work(*_address(worker.proc), worker.record.tid, active)
 
 
 def find_work(job: Job, chain: Chain) -> Found | None:
     if chain.end.ranking != Ranking.MOVING or not job.watched:
         return None
-    workers = _workers(job, chain)
-    counters = {source: thread for thread in workers for source in _rising(thread)}
+    first, workers = chain.threads[0], _workers(job, chain)
+    counters = {source: thread for thread in workers for source in _rising_counters(thread)}
     best = min(counters, key=step_order, default=None)
-    worker, first = counters[best] if best else next(iter(workers), chain.threads[-1]), chain.threads[0]
-    others = (each for each in worker.proc.python_threads if each.record.tid != worker.record.tid)
-    active = (each.record.tid or 0 for each in others if each.may_be_working or progress.pauses(each))
-    work = Work(worker.proc.host.snapshot.host, worker.proc.record.pid or 0, worker.record.tid, tuple(active))
-    named = (*filter(None, [_named(first) or _named(worker)]), *_of_collectives(first.proc))
-    return Found(work, (*_of_requests(job, first), *filter(None, [best])), named)
+    worker = counters[best] if best else next(iter(workers), chain.threads[-1])
+    collectives = StepSource("collectives", *_address(first.proc)) if _completed_collectives(first.proc) else None
+    moving = _answered_requests(job, first), best
+    named = _named_counter(first) or _named_counter(worker), collectives
+    return Found(_work_of(worker), tuple(filter(None, moving)), tuple(filter(None, named)))
 
 
-def process_of(job: Job, host: str | None, pid: int) -> ProcessNode | None:
-    return next((each.by_pid.get(pid) for each in job.hosts if each.snapshot.host == host), None)
+def process_of(job: Job, host_name: str | None, pid: int) -> ProcessNode | None:
+    return next((host.by_pid.get(pid) for host in job.hosts if host.snapshot.host == host_name), None)
+
+
+def _value_in(wait: Wait, counter: StepSource) -> int | None:
+    """Return the counter's value in one sample, if the thread was still in the counter's function and loop."""
+    frame = wait.frame_at(counter.depth)
+    first, last = counter.lines or (0, float("inf"))
+    if frame is None or frame.name != counter.function or not first <= (frame.line or first) <= last:
+        return None
+    value = wait.value(wait.depth(0) - counter.depth, counter.name)
+    return value.number if value and isinstance(value.number, int) else None
 
 
 def read_step(job: Job, source: StepSource) -> StepReading | None:
-    """None where the capture says nothing of it."""
-    if (proc := process_of(job, source.host, source.pid)) is None or source.kind == "requests":
+    """Return what the capture shows of the source, or None if it shows nothing."""
+    proc = process_of(job, source.host, source.pid)
+    if proc is None or source.kind == "requests":
         return None
     if source.kind == "collectives":
-        return StepReading(proc.record.samples[-1].completed_collectives if proc.record.samples else None)
-    threads = (each for each in proc.threads if each.record.tid == source.tid)
-    if (thread := proc.task_at.get(source.task) if source.task else next(threads, None)) is None:
+        return StepReading(_completed_collectives(proc))
+    thread = proc.task_at.get(source.task) if source.task else proc.by_tid.get(source.tid)
+    if thread is None:
         return StepReading()
-    numbers: list[int | None] = []
-    for wait in (each for each in thread.waits if each.stack):
-        position = wait.depth(0) - source.depth
-        frame = wait.stack[position] if 0 <= position < len(wait.stack) else None
-        first, last = source.lines or (0, float("inf"))
-        is_there = frame and frame.name == source.function and first <= (frame.line or first) <= last
-        value = wait.value(position, source.name) if is_there else None
-        numbers.append(value.number if value and isinstance(value.number, int) else None)
+    numbers = [_value_in(wait, source) for wait in thread.waits if wait.stack]
     is_no_work = len(set(numbers) - {None}) > 2 and not thread.is_working
     return StepReading(numbers[-1], is_no_work) if numbers else None
 
 
 def idles_by_design(job: Job, source: StepSource | None) -> bool:
-    """Of an idle job. A server's counter stands between requests; a training loop's stands beside its metrics page."""
+    """Return whether an idle job's step may rightly stay the same.
+
+    A server's counter stays the same between requests. A stuck training loop can look idle too, beside a metrics page.
+    """
     if source is None or source.kind != "counter" or not is_called_a_step(source):
         return True
-    own = (each for each in job.entries if (each.proc.record.pid, each.record.tid) == (source.pid, source.tid))
-    return not any(each.mechanism not in ("idle", "message", "socket", "event_loop") for each in own)
+    owners = (entry for entry in job.entries if (entry.proc.record.pid, entry.record.tid) == (source.pid, source.tid))
+    return all(entry.mechanism in ("idle", "message", "socket", "event_loop") for entry in owners)
