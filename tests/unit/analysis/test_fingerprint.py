@@ -19,14 +19,14 @@ def fingerprint(capture):
 
 
 def elsewhere(capture):
-    """On another host, with the job's files in another folder."""
+    """Yield the capture as on another host, with the job's files in another folder."""
     text = msgspec.json.encode(capture).decode().replace("/jobs/", "/other/place/")
     yield msgspec.json.decode(re.sub(r'"host":"([^"]*)"', r'"host":"\1-b"', text), type=type(capture))
 
 
 @pytest.mark.parametrize("change", [elsewhere, changes.renumbered, changes.reversed_input])
 @pytest.mark.parametrize("name", sorted({*HUNG[::12], *(name for name in HUNG if name.startswith("training."))}))
-def test_it_survives(name, change):
+def test_a_fingerprint_survives_the_change(name, change):
     capture = recordings.load(name)
     assert {*map(fingerprint, change(capture))} <= {fingerprint(capture)} != {None}
 

@@ -1,4 +1,4 @@
-"""Waits for a pool's results, in the states that a recording cannot be made to hold."""
+"""Waits for a scheduler's results, in the states that a recording cannot be made to hold."""
 
 import pytest
 
@@ -47,7 +47,7 @@ def test_an_unread_node_may_end_only_a_wait_for_any_result(function, state):
 def test_the_way_to_other_nodes_is_given():
     verdict = hangdoctor.diagnose(on_ray(driver(A), says=None))
     assert verdict.state == "unknown"
-    assert any("--hosts" in each.text for each in verdict.advice)
+    assert any("--hosts" in advice.text for advice in verdict.advice)
 
 
 def test_a_call_that_may_be_done_closes_no_cycle():
@@ -88,7 +88,7 @@ def test_the_shortage_is_named(demand, said):
     says = PoolStatus("ray", 1, resources=(PoolResource("CPU", 4, 1, reserved=3),), demands=(demand,))
     verdict = hangdoctor.diagnose(on_ray(driver(A), says=says))
     assert verdict.cause == "unschedulable"
-    assert any(said in each.text for each in verdict.evidence)
+    assert any(said in evidence.text for evidence in verdict.evidence)
 
 
 @pytest.mark.parametrize(
@@ -111,4 +111,4 @@ def test_a_submitted_driver_is_found_below_the_daemons():
     shell = process(13, waiter(line=0), parent=12)
     submitted = process(1, *threads, parent=13, pool=client.pool)
     capture = on_ray(submitted, shell, worker(11, A, **ON_A_SOCKET), worker(12, actor="supervisor"))
-    assert [each.pid for each in hangdoctor.diagnose(capture).chain] == [1, 11]
+    assert [link.pid for link in hangdoctor.diagnose(capture).chain] == [1, 11]

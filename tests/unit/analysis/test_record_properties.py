@@ -37,8 +37,8 @@ def program(chance):
 def run(steps, late, stops_at):
     """Each rank queues all of its calls, but `late` only those before that step."""
     calls, blocked = [[] for _ in range(SIZE)], set()
-    for at, step in enumerate(steps):
-        away = {late} & step.keys() if at >= stops_at else set()
+    for index, step in enumerate(steps):
+        away = {late} & step.keys() if index >= stops_at else set()
         finishes = not (away or blocked & step.keys())
         blocked |= set() if finishes else step.keys()
         for rank in step.keys() - away:
@@ -60,9 +60,9 @@ def test_in_a_right_program_every_chain_leads_to_the_late_rank(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_records_that_make_no_sense_still_give_a_report(seed):
     chance = random.Random(seed)
-    pool = [each for step in program(chance) for each in step.values()]
+    entries = [entry for step in program(chance) for entry in step.values()]
     calls = [
-        [replace(each, finished=chance.random() < 0.5) for each in chance.sample(pool, chance.randrange(6))]
+        [replace(entry, finished=chance.random() < 0.5) for entry in chance.sample(entries, chance.randrange(6))]
         for _ in range(SIZE)
     ]
     for capture in (ranks(*calls, groups=GROUPS, backend=chance.choice(["gloo", "nccl"])), dumps(*calls)):

@@ -24,7 +24,7 @@ def gist(capture):
 
 def said(capture):
     verdict = hangdoctor.diagnose(capture)
-    return " / ".join([verdict.summary, *(each.text for each in (*verdict.evidence, *verdict.advice))])
+    return " / ".join([verdict.summary, *(line.text for line in (*verdict.evidence, *verdict.advice))])
 
 
 @both_backends
@@ -109,7 +109,7 @@ def test_the_rank_that_calls_in_another_group(make, backend, odd):
 @both_backends
 def test_a_cycle_across_groups_is_shown_whole(backend):
     verdict = hangdoctor.diagnose(ranks(*([call(1, group=name)] for name in "abc"), backend=backend, groups=PAIRS))
-    assert (verdict.cause, sorted(each.group for each in verdict.collectives)) == ("rank_mismatch", ["a", "b", "c"])
+    assert (verdict.cause, sorted(row.group for row in verdict.collectives)) == ("rank_mismatch", ["a", "b", "c"])
 
 
 CROSSED = [call(1, group="c"), call(5)], [call(5)], [call(5), call(1, group="c")]
@@ -131,7 +131,7 @@ def test_a_late_rank_leads_on_to_its_own_stall(backend):
     calls = [call(1, group="a")], [call(1, group="b")], [done(4)]
     verdict = hangdoctor.diagnose(ranks(*calls, backend=backend, groups=PAIRS, threads={2: ON_A_SOCKET}))
     assert (verdict.waits_in, verdict.cause, verdict.culprit.rank) == ("collective", "socket_wait", 2)
-    assert [each.who for each in verdict.chain[:3]] == ["rank 0", "rank 1", "rank 2"]
+    assert [link.who for link in verdict.chain[:3]] == ["rank 0", "rank 1", "rank 2"]
     assert verdict.stalled_s < 250, "it may have worked for most of the time that the others have waited"
 
 
@@ -264,7 +264,7 @@ def test_a_batch_whose_other_half_is_through_is_no_cycle():
 def completing(capture, counts):
     def change(old):
         return replace(
-            old, samples=tuple(replace(each, completed_collectives=counts[each.index]) for each in old.samples)
+            old, samples=tuple(replace(sample, completed_collectives=counts[sample.index]) for sample in old.samples)
         )
 
     return each_process(capture, change)
@@ -282,7 +282,8 @@ def test_a_heartbeats_collectives_are_not_the_main_threads_progress():
 
     def with_heartbeat(old):
         asleep = (
-            replace(each, stack=len(host.stacks), native=None, state="S", cpu_s=0) for each in old.threads[0].samples
+            replace(sample, stack=len(host.stacks), native=None, state="S", cpu_s=0)
+            for sample in old.threads[0].samples
         )
         beat = replace(old.threads[0], tid=old.pid + 100, ident=7, main=False, samples=tuple(asleep))
         return replace(old, threads=(*old.threads, beat))
@@ -294,7 +295,7 @@ def test_a_heartbeats_collectives_are_not_the_main_threads_progress():
 def test_the_job_has_stood_since_its_last_call_and_ends_at_the_first_timeout():
     verdict = hangdoctor.diagnose(ranks([call(5, "barrier")], *[[call(5, age_s=200.0), call(6, age_s=90.0)]] * 2))
     assert (verdict.stalled_s, verdict.confidence) == (90, "high")
-    assert [(each.pending_s, each.timeout_in_s) for each in verdict.collectives] == [(250, 350)]
+    assert [(collective.pending_s, collective.timeout_in_s) for collective in verdict.collectives] == [(250, 350)]
 
 
 def test_the_rank_that_torch_holds_outranks_the_environments():
@@ -322,7 +323,8 @@ def test_a_dump_signals_counts_are_the_default_groups(group, count, blamed):
 
 
 def asked(*replies):
-    return job(live=False, ras=tuple(RasCommunicator("ab", at, 8, counts=each) for at, each in enumerate(replies)))
+    ras = tuple(RasCommunicator("ab", query, 8, counts=reply) for query, reply in enumerate(replies))
+    return job(live=False, ras=ras)
 
 
 BEHIND = RasCount("AllReduce", 900, 7), RasCount("AllReduce", 899, 1, (5,))
@@ -352,14 +354,17 @@ def test_where_all_wait_for_their_gpus_ras_names_the_one_that_is_behind():
 
 
 def test_two_jobs_under_one_script_are_not_compared_with_each_other():
-    (one,), (other,) = (ranks([each], [each]).snapshots for each in (call(5), call(5, "barrier")))
+    (first,), (second,) = (ranks([last], [last]).snapshots for last in (call(5), call(5, "barrier")))
     moved = {"MASTER_PORT": "2"}
     both = replace(
-        one,
+        first,
         processes=(
-            *one.processes,
-            *(replace(p, pid=p.pid + 5, environment=p.environment | moved) for p in other.processes),
+            *first.processes,
+            *(replace(proc, pid=proc.pid + 5, environment=proc.environment | moved) for proc in second.processes),
         ),
-        flight_records=(*one.flight_records, *(replace(each, pid=each.pid + 5) for each in other.flight_records)),
+        flight_records=(
+            *first.flight_records,
+            *(replace(record, pid=record.pid + 5) for record in second.flight_records),
+        ),
     )
     assert gist(replace(job(process(1)), snapshots=(both,))) == ("transport", None)

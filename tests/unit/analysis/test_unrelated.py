@@ -20,7 +20,7 @@ HANGS = [
 
 
 def on(host, name):
-    return changes.each_snapshot(recordings.load(name), lambda each: replace(each, host=host))
+    return changes.each_snapshot(recordings.load(name), lambda snapshot: replace(snapshot, host=host))
 
 
 def told(hang):
@@ -34,7 +34,7 @@ def test_two_hangs_are_both_reported(first, second):
     alone = list(map(hangdoctor.diagnose, parts))
     assert sorted(map(told, (verdict, *verdict.other_hangs))) == list(map(told, alone))
     said = screen.plain(screen.report(verdict, capture, 300))
-    assert all(each.culprit.host in said and each.cause in said and f":{each.culprit.line}" in said for each in alone)
+    assert all(hang.culprit.host in said and hang.cause in said and f":{hang.culprit.line}" in said for hang in alone)
 
 
 def test_a_job_at_work_does_not_hide_another_pods_hang():
@@ -50,17 +50,17 @@ def test_a_job_at_work_is_not_listed():
 
 
 def test_the_hosts_of_one_job_are_one_hang():
-    captures = [each for each in map(recordings.load, recordings.sample_names()) if len(each.snapshots) > 1]
-    assert captures and not any(hangdoctor.diagnose(each).other_hangs for each in captures)
+    captures = [capture for capture in map(recordings.load, recordings.sample_names()) if len(capture.snapshots) > 1]
+    assert captures and not any(hangdoctor.diagnose(capture).other_hangs for capture in captures)
 
 
 def test_two_captures_of_one_job_are_one_hang():
     first = recordings.load("locks.two_locks")
-    later = changes.each_snapshot(first, lambda each: replace(each, started_at=(each.started_at or 0) + 9))
+    later = changes.each_snapshot(first, lambda old: replace(old, started_at=(old.started_at or 0) + 9))
     assert len((both := merged([first, later])).snapshots) == 2 and not hangdoctor.diagnose(both).other_hangs
 
 
 def test_many_fit_the_screen():
-    verdict = hangdoctor.diagnose(capture := merged([on(f"pod-{at}", "locks.two_locks") for at in range(30)]))
+    verdict = hangdoctor.diagnose(capture := merged([on(f"pod-{index}", "locks.two_locks") for index in range(30)]))
     said = screen.plain(screen.report(verdict, capture, 300))
     assert len(verdict.other_hangs) == 29 and "21 more, which --json lists" in said
