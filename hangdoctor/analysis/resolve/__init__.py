@@ -14,7 +14,8 @@ from hangdoctor.analysis.resolve import scheduled_work, servers
 from hangdoctor.analysis.resolve.cycles import cycle_end
 from hangdoctor.analysis.resolve.ranks import collectives, recorded
 from hangdoctor.analysis.resolve.registry import RESOLVERS, Moving
-from hangdoctor.analysis.resolve.threads import full_queues, locks, tasks
+from hangdoctor.analysis.resolve.threads import gil, queues, tasks
+from hangdoctor.knowledge.mechanisms import Mechanism
 
 __all__ = ["Moving", "cycle_end", "resolve"]
 
@@ -23,43 +24,46 @@ for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
 
 
 def _only_pauses(thread: ThreadNode) -> bool:
-    """`stop.wait(1)` between the rounds of a loop is a sleep, unless the loop is there to wait for that event."""
+    """Return whether a wait such as `stop.wait(1)` is only a sleep, in a loop that is not there to await the event."""
     if thread.mechanism != "queue" or not progress.pauses(thread):
         return False
     if (loop := progress.enclosing_loop(thread)) is None:
         return (progress.has_not_run(thread) or thread.proc.coverage.lacks_calls) and progress.wakes_soon(thread)
-    return (
-        thread.may_be_working
-        or bool(loop.parties)
-        or not loop.only_waits
-        or bool(loop.source.assigns)
-        or loop.is_endless
-    )
+    awaits_the_event = loop.only_waits and not (loop.parties or loop.source.assigns)
+    return thread.may_be_working or loop.is_endless or not awaits_the_event
 
 
-def _by_mechanism(job: Job, thread: ThreadNode) -> Need:
-    mechanism = "sleep" if _only_pauses(thread) else thread.mechanism
-    if isinstance(thread, TaskNode):
-        need = tasks.need_of(job, thread, mechanism)
-    else:
-        need = tasks.need_of_loop(thread) or RESOLVERS[mechanism](job, thread)
-    if thread in job.handlers:
-        return servers.as_a_handler(job, thread, need)
-    is_idle = thread in job.entries and need.end.ranking == Ranking.IDLE and job.watched
-    return servers.as_an_idle_entry(job, thread, need) if is_idle else need
+def _mechanism_of(thread: ThreadNode) -> Mechanism:
+    has_started_tasks = isinstance(thread, TaskNode) and thread.awaits.started
+    if has_started_tasks and thread.is_idle and not thread.has("listens"):
+        # The task only watches for its client to leave, while the tasks of its group do the work.
+        return "join"
+    return "sleep" if _only_pauses(thread) else thread.mechanism
 
 
-def _need_of(job: Job, thread: ThreadNode) -> Need:
-    need = _by_mechanism(job, thread)
-    need = scheduled_work.with_workers(job, thread, full_queues.for_operation(thread.wait.operation, need))
-    if not any(edge.is_observed for edge in need.edges):
-        need = locks.keeps_the_gil(thread) or need
-    need = need._replace(edges=(*need.edges, *recorded.may_be_awaited(thread, need)))
+def _in_shutdown(thread: ThreadNode, need: Need) -> Need:
+    """Return the need with `exit_blocked` as its cause, if the thread waits idly while its process exits."""
     waits_idly = need.end.cause in ("queue_starved", "sleeping") or thread.mechanism == "futex"
     if "exiting" in thread.roles and need.end.ranking == Ranking.WAITING and waits_idly:
         reason = fact("end.in_shutdown", stall=need.end.reason)
         return need._replace(end=replace(need.end, cause="exit_blocked", reason=reason))
     return need
+
+
+def _need_of(job: Job, thread: ThreadNode) -> Need:
+    """Return what the thread's mechanism needs, amended for the thread's part in the job."""
+    need = tasks.through_event_loop(thread) or RESOLVERS[_mechanism_of(thread)](job, thread)
+    if thread in job.handlers:
+        need = servers.as_a_handler(job, thread, need)
+    elif thread in job.entries and need.end.ranking == Ranking.IDLE and job.watched:
+        need = servers.as_an_idle_entry(job, thread, need)
+    if thread.wait.operation == "put":
+        need = queues.as_a_put(need)
+    need = scheduled_work.with_workers(job, thread, need)
+    if not any(edge.is_observed for edge in need.edges):
+        need = gil.starves_others(thread) or need
+    need = need._replace(edges=(*need.edges, *recorded.edges_to_pending_calls(thread, need)))
+    return _in_shutdown(thread, need)
 
 
 @functools.singledispatch
@@ -75,7 +79,7 @@ resolve.register(RecordedRank, recorded.resolve_rank)
 @resolve.register
 def _resolve_thread(thread: ThreadNode, job: Job, moving: Moving) -> Need:
     if moving(thread):
-        who = next((each for each in tasks.run_by(thread) if each.is_working), thread)
+        who = next((task for task in tasks.run_by(thread) if task.is_working), thread)
         reason = fact("end.advances", who=who, place=who.wait.place, shown=who.progress.shown_by)
         need = Need(End(Ranking.MOVING, None, reason))
     else:

@@ -1,4 +1,4 @@
-"""The other threads and processes that a wait may be for, where nothing names one."""
+"""What all resolvers share: the threads that a wait may be for where nothing names one, and the commonest needs."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -13,57 +13,76 @@ from hangdoctor.analysis.parties import family
 _MOST_GUESSES = 32
 
 
+def _most_active_first(thread: ThreadNode) -> tuple[bool, ...]:
+    return not thread.is_working, not thread.may_be_working, thread.mechanism in ("queue", "sleep")
+
+
 def guesses(
     threads: Iterable[ThreadNode], strength: Literal["firm", "likely", "possible"], why: str
 ) -> tuple[Edge, ...]:
-    """`why` is the key of a sentence about each thread."""
-
-    def priority(thread: ThreadNode) -> tuple[bool, ...]:
-        return not thread.is_working, not thread.may_be_working, thread.mechanism in ("queue", "sleep")
-
-    best = sorted(dict.fromkeys(threads), key=priority)[:_MOST_GUESSES]
+    """Return guessed edges to the most active of these threads. `why` is the key of a sentence about each thread."""
+    best = sorted(dict.fromkeys(threads), key=_most_active_first)[:_MOST_GUESSES]
     return tuple(Edge(thread, strength, fact(why, who=thread)) for thread in best)
 
 
 def edges_to_working_threads(edges: Iterable[Edge]) -> tuple[Edge, ...]:
-    return tuple(each for each in edges if isinstance(each.target, ThreadNode) and each.target.is_working)
+    return tuple(edge for edge in edges if isinstance(edge.target, ThreadNode) and edge.target.is_working)
 
 
-def other_threads(thread: ThreadNode) -> list[ThreadNode]:
-    return [each for each in thread.proc.python_threads if each is not thread and not each.is_idle]
+def other_threads(waiter: ThreadNode) -> list[ThreadNode]:
+    return [thread for thread in waiter.proc.python_threads if thread is not waiter and not thread.is_idle]
 
 
 def main_threads_of_children(proc: ProcessNode) -> list[ThreadNode]:
     return [child.main for child in family.live_children(proc)]
 
 
-def _tasks_first(proc: ProcessNode) -> list[ThreadNode]:
-    return [*filter(progress.runs_user_code, proc.typical_tasks), *proc.threads]
+def other_threads_and_children(waiter: ThreadNode) -> list[ThreadNode]:
+    return other_threads(waiter) + main_threads_of_children(waiter.proc)
 
 
-def worker_below(thread: ThreadNode, periodic: bool = False) -> ThreadNode | None:
-    """A thread of this process, or of one below it, that does real work. `periodic`: also in an endless, paced loop."""
+def _works_periodically(thread: ThreadNode) -> bool:
+    advances = thread.may_be_working and thread.motion == "advancing"
+    return advances and not (progress.is_heartbeat(thread) or progress.is_chatter(thread))
 
-    def works(other: ThreadNode) -> bool:
-        advances = periodic and other.may_be_working and other.motion == "advancing"
-        return other.is_working or (advances and not (progress.is_heartbeat(other) or progress.is_chatter(other)))
 
-    procs = (proc for proc in (thread.proc, *thread.proc.descendants()) if "helper" not in proc.roles)
-    return next((each for proc in procs for each in _tasks_first(proc) if each is not thread and works(each)), None)
+def worker_below(waiter: ThreadNode, periodic: bool = False) -> ThreadNode | None:
+    """Return a working task or thread in or below the waiter's process. `periodic` accepts an endless, paced loop."""
+    for proc in family.with_descendants(waiter.proc):
+        for thread in (*filter(progress.runs_user_code, proc.typical_tasks), *proc.threads):
+            works = thread.is_working or (periodic and _works_periodically(thread))
+            if works and thread is not waiter:
+                return thread
+    return None
 
 
 def unexplained(thread: ThreadNode, why: str | None = None) -> End:
-    """`why` is the key of a sentence. It is left out where an edge always leads further."""
+    """Return the end of a wait whose cause is not known. `why` is the key of a sentence."""
     return End(Ranking.WAITING, "unknown", fact("end.unexplained", who=thread, why=why and fact(why)), guess=True)
 
 
+def unclear(reason: Fact) -> End:
+    """Return the end of a wait that has no known cause, and may be healthy."""
+    return End(Ranking.UNCLEAR, "unknown", reason)
+
+
+def party_unseen(thread: ThreadNode, why: str) -> Need:
+    """Return the need of a wait whose other party was not seen, and may be at work. `why` is the key of a sentence."""
+    return Need(unclear(unexplained(thread, why).reason))
+
+
 def starved(thread: ThreadNode) -> Fact:
-    """A paste may have left out the thread or process that would feed it."""
+    """Return the reason for a wait that nobody feeds. A paste may only have left the feeder out."""
     return fact("end.starved" if thread.proc.coverage.threads else "end.feeder_unseen", who=thread)
 
 
-def waits_for(thread: ThreadNode, other: ThreadNode, relation: Fact) -> Need:
-    return Need(unexplained(thread), (Edge(other, relation=relation),))
+def leads_on(thread: ThreadNode, edges: Iterable[Edge], any_of: bool = False) -> Need:
+    """Return a need with no end of its own, since the graph always follows one of its firm edges."""
+    return Need(unexplained(thread), tuple(edges), any_of)
+
+
+def waits_for(thread: ThreadNode, target: ThreadNode, relation: Fact) -> Need:
+    return leads_on(thread, [Edge(target, relation=relation)])
 
 
 def waits_beside(thread: ThreadNode, worker: ThreadNode) -> Need:

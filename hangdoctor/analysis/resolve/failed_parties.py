@@ -1,4 +1,4 @@
-"""Children and threads that have failed, from their exit statuses and from tracebacks in the log."""
+"""Child processes that have failed, from their exit statuses and from tracebacks in the log."""
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
@@ -12,11 +12,12 @@ def known_status(proc: ProcessNode) -> int | None:
 
 
 def died(thread: ThreadNode, parent: ProcessNode | None = None, below: bool = False) -> End | None:
-    """The end of a wait for a result, where a child has failed: its own, or else one of `parent`.
+    """Return the end of a wait for a result, if a child of `parent` (by default the thread's process) has failed.
 
-    `below`: that parent is the thread's own process, or a descendant.
+    `below` says that `parent` is the thread's process or a descendant, so that the child is not called a sibling.
     """
-    proc, kin = parent or thread.proc, fact("word.sibling" if parent and not below else "word.child")
+    proc = parent or thread.proc
+    kin = fact("word.sibling" if parent and not below else "word.child")
     logged = family.logged_failure(proc, family.OF_A_PROCESS)
     if failed := family.failed_children(proc):
         last = failed[-1]

@@ -8,7 +8,7 @@ from hangdoctor.knowledge.mechanisms import Mechanism
 
 Resolver = Callable[[Job, ThreadNode], Need]
 Moving = Callable[[ThreadNode], bool]
-"""Which threads count as needing nothing."""
+"""Returns whether a thread makes progress, and so needs nothing."""
 
 RESOLVERS: dict[Mechanism, Resolver] = {}
 

@@ -1,6 +1,4 @@
-"""A result that a pool of workers owes: who computes it, what it queues behind, or why it cannot be placed."""
-
-from collections.abc import Iterable
+"""A result that a scheduler's workers owe: who computes it, what it queues behind, or why it cannot be placed."""
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
@@ -8,53 +6,69 @@ from hangdoctor.analysis.job import Job, ThreadNode, scheduler_roles
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties.shortages import Shortage, worst_shortage
 from hangdoctor.analysis.parties.workers import Pool, pool_of
-from hangdoctor.analysis.resolve.candidates import guesses, starved, unexplained
+from hangdoctor.analysis.resolve.candidates import guesses, leads_on, party_unseen, starved, unclear, waits_for
 from hangdoctor.analysis.resolve.registry import resolves
-from hangdoctor.model import PoolTask
+from hangdoctor.model import PoolTask, PoolWork
 
 
 def _may_go_on(thread: ThreadNode) -> bool:
-    """It works, or only pauses for a moment."""
-    return thread.may_be_working or thread.has("runs") or (progress.pauses(thread) and progress.wakes_soon(thread))
+    """Return whether a thread works, or only pauses for a moment."""
+    pauses_briefly = progress.pauses(thread) and progress.wakes_soon(thread)
+    return thread.may_be_working or thread.has("runs") or pauses_briefly
 
 
-def _not_here(pool: Pool, thread: ThreadNode) -> End:
+def _any_works(workers: list[ThreadNode]) -> bool:
+    return any(worker.is_working for worker in workers)
+
+
+def _outside_actors(workers: list[ThreadNode]) -> list[ThreadNode]:
+    return [worker for worker in workers if not scheduler_roles.actor_of(worker.proc)]
+
+
+def _runner_unseen(pool: Pool, thread: ThreadNode) -> Need:
     if pool.is_whole(thread):
-        return End(Ranking.UNCLEAR, "unknown", fact("end.nobody_runs_it", who=thread), now=pool.how_to_ask)
+        return Need(End(Ranking.UNCLEAR, "unknown", fact("end.nobody_runs_it", who=thread), now=pool.how_to_ask))
     nodes = pool.status.nodes if pool.status else None
     reason = fact("end.on_another_node", who=thread, nodes=nodes and fact("word.cluster_nodes", count=nodes))
-    return End(Ranking.UNCLEAR, "unknown", reason, now=pool.how_to_reach)
+    return Need(End(Ranking.UNCLEAR, "unknown", reason, now=pool.how_to_reach))
 
 
-def _doubts(threads: Iterable[ThreadNode]) -> tuple[Edge, ...]:
-    """Work that may yet end a stall, and that does not explain one."""
-    return guesses((each for each in threads if each.may_be_working), "possible", "inferred.may_owe_result")
+def _actor_threads(pool: Pool, tasks: list[PoolTask]) -> list[ThreadNode]:
+    """Return the threads that keep the actors of these tasks busy."""
+    actors = dict.fromkeys(pool.actors[task.actor] for task in tasks if task.actor in pool.actors)
+    return [thread for actor in actors for thread in pool.threads_of(actor)]
 
 
-def _owed(pool: Pool, thread: ThreadNode, tasks: list[PoolTask], is_cut: bool) -> Need | None:
-    """By the ids of the tasks that it awaits. Of several, some may be done already."""
-    runners = list(dict.fromkeys(pool.runners[each] for each in tasks if each in pool.runners))
-    running = [each for each in runners if not each.is_idle]
-    rest = [each for each in tasks if pool.runners.get(each) not in running]
-    actors = dict.fromkeys(pool.actors[each.actor] for each in rest if each.actor in pool.actors)
-    held_up = [each for actor in actors for each in pool.threads_of(actor)]
-    relation, others = fact("relation.task"), [each for each in pool.busy if each is not thread]
-    if len(tasks) == 1 and len(held_up) == 1 and not running:
-        return Need(unexplained(thread), (Edge(held_up[0], relation=fact("relation.actor")),))
-    if not (running or held_up):
+def _other_workers(pool: Pool, thread: ThreadNode, work: PoolWork, unstarted: list[PoolTask]) -> tuple[Edge, ...]:
+    """Return the edges to busy workers that may yet deliver a result which no thread was seen to compute."""
+    others = [worker for worker in pool.busy if worker is not thread]
+    if work.awaits_more:
+        return guesses(filter(_may_go_on, others), "firm", "inferred.may_owe_result")
+    if not unstarted:
+        return ()
+    if thread.has("any_result"):
+        return guesses(filter(_may_go_on, _outside_actors(others)), "firm", "inferred.may_owe_result")
+    # Their work may yet end a stall, but does not explain one.
+    return guesses((worker for worker in others if worker.may_be_working), "possible", "inferred.may_owe_result")
+
+
+def _by_task_ids(pool: Pool, thread: ThreadNode, work: PoolWork) -> Need | None:
+    """Return the wait for whoever has the tasks that a thread awaits. Of several tasks, some may be done already."""
+    runners = dict.fromkeys(pool.runners[task] for task in work.awaits if task in pool.runners)
+    running = [runner for runner in runners if not runner.is_idle]
+    unstarted = [task for task in work.awaits if pool.runners.get(task) not in running]
+    in_actors = _actor_threads(pool, unstarted)
+    if not (running or in_actors):
         return None
-    edges = tuple(Edge(each, relation=relation) for each in running)
+    if len(work.awaits) == len(in_actors) == 1 and not running:
+        return waits_for(thread, in_actors[0], fact("relation.actor"))
     any_of = thread.has("any_result") or not running
-    edges += guesses((each for each in held_up if not running or _may_go_on(each)), "firm", "inferred.actor_is_called")
-    if is_cut or (rest and thread.has("any_result")):
-        queue = (each for each in others if _may_go_on(each) and (is_cut or not scheduler_roles.actor_of(each.proc)))
-        edges += guesses(queue, "firm", "inferred.may_owe_result")
-    elif rest:
-        edges += _doubts(others)
-    is_elsewhere = any(each.actor not in pool.actors for each in rest) and not pool.is_whole(thread)
-    if any_of and is_elsewhere and not any(each.is_working for each in (*running, *held_up)):
-        return Need(_not_here(pool, thread))
-    return Need(unexplained(thread), edges, any_of=any_of)
+    may_run_elsewhere = any(task.actor not in pool.actors for task in unstarted) and not pool.is_whole(thread)
+    if any_of and may_run_elsewhere and not _any_works(running + in_actors):
+        return _runner_unseen(pool, thread)
+    edges = tuple(Edge(runner, relation=fact("relation.task")) for runner in running)
+    edges += guesses(filter(_may_go_on, in_actors) if running else in_actors, "firm", "inferred.actor_is_called")
+    return leads_on(thread, edges + _other_workers(pool, thread, work, unstarted), any_of)
 
 
 def _unschedulable(thread: ThreadNode, shortage: Shortage) -> Need:
@@ -64,79 +78,86 @@ def _unschedulable(thread: ThreadNode, shortage: Shortage) -> Need:
 
 
 def _every_slot_waits(pool: Pool) -> bool:
-    """Each worker has as many tasks as it can run, and they all wait for the pool."""
-    for proc in dict.fromkeys(each.proc for each in pool.servers):
-        own = [each for each in pool.servers if each.proc is proc and each.present]
-        slots = max((work.slots or 0 for each in own for work in scheduler_roles.works_of(each)), default=0)
-        if not slots or len(own) != slots or any(each.mechanism != "cluster" or each.may_be_working for each in own):
+    """Return whether each worker has as many tasks as it can run, and all of those tasks wait for the pool."""
+    for proc in dict.fromkeys(server.proc for server in pool.servers):
+        threads = [server for server in pool.servers if server.proc is proc and server.present]
+        slots = max((work.slots or 0 for thread in threads for work in scheduler_roles.works_of(thread)), default=0)
+        all_wait = all(thread.mechanism == "cluster" and not thread.may_be_working for thread in threads)
+        if not (slots and len(threads) == slots and all_wait):
             return False
     return bool(pool.servers)
 
 
-def _may_come_first(thread: ThreadNode) -> bool:
-    """A wait for the pool or for other ranks may be the consequence, and an actor's own threads may wait by design."""
+def _may_be_ahead(thread: ThreadNode) -> bool:
+    """Return whether a task may be queued behind this busy thread. An actor's own threads may wait by design."""
+    # A wait for the pool or for other ranks may be the consequence, and not the cause.
     if thread.mechanism == "cluster" or thread.has("collective"):
         return thread.is_working
     return scheduler_roles.serves(thread) or "task_loop" in thread.roles or _may_go_on(thread)
 
 
-def _queued(pool: Pool, thread: ThreadNode) -> Need:
-    """No thread was seen to run it, so it waits for its turn or for its arguments."""
-    if pool.halted:
-        return Need(unexplained(thread), guesses(pool.halted, "firm", "inferred.may_owe_result"))
-    others = [each for each in pool.busy if each is not thread and _may_come_first(each)]
-    # A task gives its resources back when it ends. An actor keeps them, busy or not.
-    plain = [each for each in others if not scheduler_roles.actor_of(each.proc)]
-    shortage = worst_shortage(pool.status) if pool.status and not pool.starting else None
-    names_tasks = any(work.awaits for work in scheduler_roles.works_of(thread)) and not thread.has("whole_pool")
-    is_served = not names_tasks and any(each.is_working for each in others)
-    if shortage and not is_served and (shortage.is_lasting or not plain):
-        return _unschedulable(thread, shortage)
-    own = [each for each in (plain if shortage and not is_served else others) if shortage or each.proc.record.in_job]
-    if not any(each.is_working for each in own):
-        if pool.starting:
-            return Need(
-                End(Ranking.UNCLEAR, "unknown", fact("end.worker_starts", who=thread, other=pool.starting[0].proc))
-            )
-        if not pool.is_whole(thread):
-            return Need(_not_here(pool, thread))
-    if own:
-        edges = guesses(own, "firm", "inferred.queues_behind" if names_tasks else "inferred.has_a_task")
-        return Need(unexplained(thread), edges, any_of=True)
-    waiting = [each for each in pool.busy if each.proc.record.in_job and scheduler_roles.serves(each)]
+def _with_nobody_ahead(pool: Pool, thread: ThreadNode, names_tasks: bool) -> Need:
+    waiting = [worker for worker in pool.busy if worker.proc.record.in_job and scheduler_roles.serves(worker)]
     if waiting and not scheduler_roles.serves(thread) and not names_tasks:
-        return Need(unexplained(thread), guesses(waiting, "firm", "inferred.has_a_task"), any_of=True)
+        return leads_on(thread, guesses(waiting, "firm", "inferred.has_a_task"), any_of=True)
     if thread.has("signal"):
-        why = fact("inferred.every_task_waits")
-        return Need(End(Ranking.WAITING, "queue_starved", starved(thread), inferred=why))
+        return Need(End(Ranking.WAITING, "queue_starved", starved(thread), inferred=fact("inferred.every_task_waits")))
     if scheduler_roles.serves(thread) and _every_slot_waits(pool):
         why = fact("inferred.every_slot_waits")
         return Need(End(Ranking.STUCK, "lock_cycle", fact("end.no_thread_left", who=thread), inferred=why))
-    return Need(_not_here(pool, thread))
+    return _runner_unseen(pool, thread)
+
+
+def _behind(pool: Pool, thread: ThreadNode, ahead: list[ThreadNode], names_tasks: bool) -> Need:
+    if not _any_works(ahead):
+        if pool.starting:
+            return Need(unclear(fact("end.worker_starts", who=thread, other=pool.starting[0].proc)))
+        if not pool.is_whole(thread):
+            return _runner_unseen(pool, thread)
+    if not ahead:
+        return _with_nobody_ahead(pool, thread, names_tasks)
+    why = "inferred.queues_behind" if names_tasks else "inferred.has_a_task"
+    return leads_on(thread, guesses(ahead, "firm", why), any_of=True)
+
+
+def _queued(pool: Pool, thread: ThreadNode, names_tasks: bool) -> Need:
+    """Return the wait for a task that no thread was seen to run, and so awaits its turn or its arguments."""
+    if pool.halted:
+        return leads_on(thread, guesses(pool.halted, "firm", "inferred.may_owe_result"))
+    ahead = [worker for worker in pool.busy if worker is not thread and _may_be_ahead(worker)]
+    shortage = worst_shortage(pool.status) if pool.status and not pool.starting else None
+    if shortage is None:
+        ahead = [worker for worker in ahead if worker.proc.record.in_job]
+    elif names_tasks or not _any_works(ahead):
+        # A task gives its resources back when it ends. An actor keeps them, busy or not.
+        ahead = _outside_actors(ahead)
+        if shortage.is_lasting or not ahead:
+            return _unschedulable(thread, shortage)
+    return _behind(pool, thread, ahead, names_tasks)
 
 
 @resolves("cluster")
 def cluster(job: Job, thread: ThreadNode) -> Need:
     if (pool := pool_of(job, thread)) is None:
-        return Need(End(Ranking.UNCLEAR, "unknown", unexplained(thread, "why.runner_unseen").reason))
-    works = [] if thread.has("whole_pool") else [work for work in scheduler_roles.works_of(thread) if work.awaits]
-    if not works:
-        return _queued(pool, thread)
+        return party_unseen(thread, "why.runner_unseen")
+    works = [work for work in scheduler_roles.works_of(thread) if work.awaits]
+    if not works or thread.has("whole_pool"):
+        return _queued(pool, thread, names_tasks=False)
     if scheduler_roles.results_arrive(thread):
         return Need(End(Ranking.MOVING, None, fact("end.results_arrive", who=thread, place=thread.wait.place)))
-    return _owed(pool, thread, list(works[-1].awaits), works[-1].awaits_more) or _queued(pool, thread)
+    return _by_task_ids(pool, thread, works[-1]) or _queued(pool, thread, names_tasks=True)
 
 
 def with_workers(job: Job, thread: ThreadNode, need: Need) -> Need:
-    """A client or an async actor may wait for its tasks without naming them: in a coroutine, a callback or a poll."""
+    """Return the need with edges to busy workers, which a client or async actor may await in a callback or poll."""
     is_client = scheduler_roles.part_of(thread.proc) == "client" and thread is thread.proc.main
     if thread.mechanism == "cluster" or not (is_client or "task_loop" in thread.roles):
         return need
     if need.end.ranking not in (Ranking.IDLE, Ranking.WAITING) or (pool := pool_of(job, thread)) is None:
         return need
-    others = [each for each in pool.busy if each is not thread and each.proc.record.in_job]
+    workers = [worker for worker in pool.busy if worker is not thread and worker.proc.record.in_job]
     if need.end.ranking == Ranking.IDLE:
         # As beside any server, a task may wait on the network by design.
-        stuck = (each for each in others if not each.may_be_working and each.mechanism != "socket")
-        return need._replace(edges=(*need.edges, *guesses(stuck, "possible", "inferred.stuck_task")))
-    return need._replace(edges=(*need.edges, *guesses(others, "possible", "inferred.may_owe_result")))
+        stuck = (worker for worker in workers if not worker.may_be_working and worker.mechanism != "socket")
+        return need._replace(edges=need.edges + guesses(stuck, "possible", "inferred.stuck_task"))
+    return need._replace(edges=need.edges + guesses(workers, "possible", "inferred.may_owe_result"))

@@ -46,9 +46,10 @@ OPENMP = waiter(call=FUTEX, native=["gomp_barrier_wait libgomp.so.1"])
 
 
 def ranks(*calls, size=None, lines=(1, 1, 1), **record):
+    size = size or len(calls)
     return [
-        process(10 + at, waiter(f"{name} {C10D}", line=lines[at], call=FUTEX), rank=(at, size or len(calls)), **record)
-        for at, name in enumerate(calls)
+        process(10 + rank, waiter(f"{name} {C10D}", line=lines[rank], call=FUTEX), rank=(rank, size), **record)
+        for rank, name in enumerate(calls)
     ]
 
 
@@ -59,7 +60,7 @@ def alone(*threads, log=(), source=None, **record):
 def once(capture):
     (host,) = capture.snapshots
     (record,) = host.processes
-    threads = tuple(replace(each, samples=each.samples[:1]) for each in record.threads)
+    threads = tuple(replace(thread, samples=thread.samples[:1]) for thread in record.threads)
     return replace(capture, snapshots=(replace(host, processes=(replace(record, threads=threads, samples=()),)),))
 
 
@@ -202,12 +203,8 @@ BUILT = {
 
 
 BUILT |= pool_jobs.ENDINGS
-BUILT |= {
-    key: (*change(recordings.load(name)), "unknown", cause)
-    for key, change, name, cause in (
-        ("connections_unread", changes.as_under_gvisor, "tasks.protocol_server_never_answers", "unknown"),
-    )
-}
+(UNDER_GVISOR,) = changes.as_under_gvisor(recordings.load("tasks.protocol_server_never_answers"))
+BUILT["connections_unread"] = UNDER_GVISOR, "unknown", "unknown"
 BUILT |= {
     key: (replace(alone(WORKS), history=History(trigger, 30)), "unknown", "unknown")
     for key, trigger in (("step_stands", "step"), ("collective_expires", "collective"))

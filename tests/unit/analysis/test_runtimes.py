@@ -48,7 +48,7 @@ def test_a_call_that_does_not_block_is_no_wait():
 @pytest.mark.parametrize(("port", "says"), [(1234, "rank 2 did not join"), (4321, "looks for the process group at")])
 def test_the_coordinator_may_call_itself_by_another_name(port, says):
     states = [RankState("jax", 0, 3, "localhost:1234"), RankState("jax", 1, 3, f"node0:{port}")]
-    capture = job(*(process(1 + each.rank, INITIALIZES, rank_state=each) for each in states))
+    capture = job(*(process(1 + state.rank, INITIALIZES, rank_state=state) for state in states))
     assert says in hangdoctor.diagnose(capture).summary
 
 
@@ -57,7 +57,8 @@ def test_work_that_is_spread_thinly_over_a_pool_is_no_hang(share, state):
     capture = job(process(1, waiter(call=FUTEX), *[waiter(line=0, call=FUTEX)] * 16))
     (host,) = capture.snapshots
     main, *pool = host.processes[0].threads
-    pool = [replace(each, samples=tuple(replace(s, cpu_s=share * s.index) for s in each.samples)) for each in pool]
+    samples = tuple(replace(sample, cpu_s=share * sample.index) for sample in pool[0].samples)
+    pool = [replace(thread, samples=samples) for thread in pool]
     host = replace(host, processes=(replace(host.processes[0], threads=(main, *pool)),))
     assert hangdoctor.diagnose(replace(capture, snapshots=(host,))).state == state
 

@@ -11,31 +11,27 @@ from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.parties.holders import awaited_file, file_holders, selects_by_itself
 from hangdoctor.analysis.resolve import candidates
-from hangdoctor.analysis.resolve.candidates import guesses, unexplained
+from hangdoctor.analysis.resolve.candidates import guesses, leads_on, unexplained
 from hangdoctor.analysis.resolve.processes import compiles
 from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.knowledge.paths import package_of
 from hangdoctor.model import OpenFile
 
 
-def at_a_terminal(thread: ThreadNode) -> bool:
-    files = thread.wait.files or tuple(file for file in thread.proc.record.files if file.fd == 0)
-    return any(file.kind == "terminal" for file in files)
-
-
 @resolves("prompt")
 def prompt(job: Job, thread: ThreadNode) -> Need:
     thing = fact("thing.line", source=next((file.path for file in thread.wait.files), fact("word.stdin")))
-    now = fact("now.no_terminal") if thread.proc.coverage.threads and not at_a_terminal(thread) else None
+    files = thread.wait.files or [file for file in thread.proc.record.files if file.fd == 0]
+    lacks_terminal = thread.proc.coverage.threads and not any(file.kind == "terminal" for file in files)
+    now = fact("now.no_terminal") if lacks_terminal else None
     return Need(End(Ranking.STUCK, "prompt", fact("end.prompt", who=thread), thing, now=now))
 
 
 def _as_a_consumer(thread: ThreadNode, need: Need) -> Need:
-    """A rank, a handler or a loop of steps needs its next message. Any other may well have nothing to do."""
+    """Return the need as that of a reader with nothing to do, unless it is a rank, a handler or a loop of steps."""
     if thread.proc.group or "request" in thread.roles or progress.step_of(thread.wait):
         return need
-    reason = fact("end.no_message", who=thread)
-    return need._replace(end=replace(need.end, ranking=Ranking.WAITING, reason=reason))
+    return need._replace(end=replace(need.end, ranking=Ranking.WAITING, reason=fact("end.no_message", who=thread)))
 
 
 @resolves("pipe_read")
@@ -46,14 +42,12 @@ def pipe_read(job: Job, thread: ThreadNode) -> Need:
     writers = far_ends(proc, file)
     if file.fd == 0 and not writers:
         return _as_a_consumer(thread, prompt(job, thread)) if thread.has("subscribes") else prompt(job, thread)
-    if file.kind == "fifo" and not any(each.record.in_job for each in writers):
+    if file.kind == "fifo" and not any(writer.record.in_job for writer in writers):
         return storage(job, thread)
     end = End(Ranking.WAITING, "queue_starved", fact("end.no_writer", who=thread), fact("thing.pipe", path=file.path))
     # A child that reads from its parent while the parent waits for it is starved, which is no deadlock of locks.
-    edges = tuple(
-        Edge(each.main, "likely" if each is proc.parent else "firm", relation=fact("relation.reads"))
-        for each in writers
-    )
+    reads = fact("relation.reads")
+    edges = tuple(Edge(writer.main, "likely" if writer is proc.parent else "firm", None, reads) for writer in writers)
     return Need(end, edges or guesses(candidates.other_threads(thread), "possible", "inferred.may_write"), any_of=True)
 
 
@@ -61,46 +55,58 @@ def _package(thread: ThreadNode) -> str | None:
     return next(filter(None, (package_of(frame.file or "") for frame in thread.wait.stack)), None)
 
 
-def _librarys_readers(writer: ThreadNode, file: OpenFile) -> list[ThreadNode]:
-    """A library that passes things on through a pipe, as a logger does, reads it in a thread of its own."""
-    holders = (proc for proc, end in writer.proc.host.open_files.get(file.path, ()) if end.readable)
-    others = (each for proc in holders for each in proc.python_threads if each is not proc.main and each is not writer)
+def _readers_in_same_library(writer: ThreadNode, file: OpenFile) -> list[ThreadNode]:
+    """Return the threads in which the writer's library reads the pipe back, as a logger does."""
+    procs = (proc for proc, end in writer.proc.host.open_files.get(file.path, ()) if end.readable)
+    threads = (thread for proc in procs for thread in proc.python_threads if thread not in (proc.main, writer))
     package = _package(writer)
-    return [each for each in others if package and _package(each) == package and each.mechanism != "pipe_write"]
+    return [
+        thread for thread in threads if package and _package(thread) == package and thread.mechanism != "pipe_write"
+    ]
+
+
+def _is_forked_sibling(reader: ProcessNode, proc: ProcessNode) -> bool:
+    return reader.parent is not None and reader.parent is proc.parent and bool(reader.record.forked)
 
 
 @resolves("pipe_write")
 def pipe_write(job: Job, thread: ThreadNode) -> Need:
     file = next(iter(thread.wait.files), None)
-    readers = far_ends(thread.proc, file, writing=True) if file else []
     stream = fact({1: "word.stdout", 2: "word.stderr"}.get((file and file.fd) or 0, "word.pipe"))
-    thing = fact("thing.full_pipe", path=file.path, readers=readers or None) if file else fact("thing.a_full_pipe")
-    end = End(Ranking.STUCK, "pipe_full", fact("end.pipe_full", who=thread, stream=stream), thing)
-    # After a fork its siblings hold the reading end too, and are stuck for the same reason.
-    draining = [
-        each.main
-        for each in readers
-        if each.parent is None or each.parent is not thread.proc.parent or not each.record.forked
-    ]
+    reason = fact("end.pipe_full", who=thread, stream=stream)
+    if file is None:
+        return Need(End(Ranking.STUCK, "pipe_full", reason, fact("thing.a_full_pipe")), any_of=True)
+    readers = far_ends(thread.proc, file, writing=True)
+    # After a fork the writer's siblings hold the reading end too, and are stuck for the same reason.
+    draining = [reader.main for reader in readers if not _is_forked_sibling(reader, thread.proc)]
     edges = guesses(draining, "possible", "inferred.holds_reading_end")
-    edges += guesses(_librarys_readers(thread, file) if file else (), "likely", "inferred.same_library")
-    return Need(end, edges, any_of=True)
+    edges += guesses(_readers_in_same_library(thread, file), "likely", "inferred.same_library")
+    thing = fact("thing.full_pipe", path=file.path, readers=readers or None)
+    return Need(End(Ranking.STUCK, "pipe_full", reason, thing), edges, any_of=True)
 
 
 def _into_a_server(client: ThreadNode, server: ProcessNode) -> tuple[Edge, ...]:
     """Return the edges to a server outside the job: to a thread that is stuck on a lock, or works for this client."""
     threads = [thread for proc in (server, *server.descendants()) for thread in (*proc.threads, *proc.typical_tasks)]
-    locked = (thread for thread in threads if thread.mechanism == "lock" and progress.runs_user_code(thread))
+    threads = list(filter(progress.runs_user_code, threads))
+    edges = guesses((thread for thread in threads if thread.mechanism == "lock"), "possible", "inferred.socket_peer")
     clients = sum(is_accepted(server, file) and bool(file.socket and file.socket.peer) for file in server.record.files)
-    # With several clients, its work may be for another. A client that advances shows more by itself.
-    is_for_this_client = clients <= 1 and client.motion != "advancing"
-    working = (
-        thread for thread in threads if is_for_this_client and thread.is_working and progress.runs_user_code(thread)
-    )
-    return *guesses(locked, "possible", "inferred.socket_peer"), *guesses(working, "likely", "inferred.socket_peer")
+    # With several clients, the server's work may be for another. A client that advances shows more by itself.
+    if clients > 1 or client.motion == "advancing":
+        return edges
+    return edges + guesses((thread for thread in threads if thread.is_working), "likely", "inferred.socket_peer")
 
 
-def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
+def _into_a_peer(job: Job, waiter: ThreadNode, peer: ProcessNode) -> tuple[Edge, ...]:
+    """Return the edges to the threads that could answer, in the process at a socket's other end."""
+    busy = (thread for thread in peer.python_threads or [peer.main] if not thread.is_idle)
+    threads = [thread for thread in busy if peer.record.in_job or thread.mechanism == "stopped"]
+    threads += [handler for handler in job.requests if handler.proc is peer]
+    edges = guesses((thread for thread in threads if thread is not waiter), "possible", "inferred.socket_peer")
+    return edges if peer.record.in_job else edges + _into_a_server(waiter, peer)
+
+
+def silent_socket(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
     reason = fact("end.silent_socket", who=thread)
     if file is None or (link := file.socket) is None:
         return Need(End(Ranking.STUCK, "socket_wait", reason))
@@ -114,15 +120,7 @@ def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
         silent_s=link.silent_s if (link.silent_s or 0) >= 1 else None,
         unsent=fact("word.unsent", bytes=link.unsent) if link.unsent and link.state != "connecting" else None,
     )
-    serving = [
-        each
-        for each in (peer.python_threads or [peer.main] if peer else ())
-        if each is not thread and not each.is_idle and (each.proc.record.in_job or each.mechanism == "stopped")
-    ]
-    serving += [each for each in job.requests if each.proc is peer and each is not thread]
-    edges = guesses(serving, "possible", "inferred.socket_peer")
-    if peer and not peer.record.in_job:
-        edges += _into_a_server(thread, peer)
+    edges = _into_a_peer(job, thread, peer) if peer else ()
     return Need(End(Ranking.STUCK, "socket_wait", reason, thing), edges, any_of=True)
 
 
@@ -130,74 +128,71 @@ def silent(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
 def socket(job: Job, thread: ThreadNode) -> Need:
     if thread is not thread.proc.main and serving.reads_from_a_client(thread):
         return Need(End(Ranking.IDLE, None, fact("end.awaits_next_request", who=thread)))
-    need = silent(job, thread, next(iter(thread.wait.files), None))
+    need = silent_socket(job, thread, next(iter(thread.wait.files), None))
     return _as_a_consumer(thread, need) if thread.has("subscribes") or serving.has_answered(thread) else need
 
 
+def tcp_connections(files: Sequence[OpenFile]) -> list[OpenFile]:
+    return [file for file in files if file.socket and file.socket.protocol == "tcp" and file.socket.peer]
+
+
 def watched_by_loop(job: Job, thread: ThreadNode, files: Sequence[OpenFile]) -> Need | None:
-    """The wait may be for any of these: the connection that has been silent longest, or a pipe's writer."""
-    if remote := [file for file in files if file.socket and file.socket.protocol == "tcp" and file.socket.peer]:
-        return silent(job, thread, max(remote, key=lambda file: (file.socket and file.socket.silent_s) or 0))
-    if writers := [each for file in files if file.kind == "pipe" for each in far_ends(thread.proc, file)]:
-        edges = tuple(Edge(each.main, relation=fact("relation.reads")) for each in writers)
-        return Need(unexplained(thread), edges, any_of=True)
+    """Return the wait for any of these files: for the connection that has been silent longest, or a pipe's writer."""
+    if remote := tcp_connections(files):
+        return silent_socket(job, thread, max(remote, key=lambda file: (file.socket and file.socket.silent_s) or 0))
+    if writers := [writer for file in files if file.kind == "pipe" for writer in far_ends(thread.proc, file)]:
+        return leads_on(thread, (Edge(writer.main, relation=fact("relation.reads")) for writer in writers), any_of=True)
     return None
 
 
 @resolves("event_loop")
 def event_loop(job: Job, thread: ThreadNode) -> Need:
-    """With no task of the job's own to go by, only what the loop watches says what it waits for."""
-    proc = thread.proc
+    """Return the need of a loop with none of the job's own tasks, which shows only in the files that it watches."""
     if worker := candidates.worker_below(thread):
         return candidates.waits_beside(thread, worker)
-    others = [*candidates.other_threads(thread), *candidates.main_threads_of_children(proc)]
-    edges = guesses(others, "possible", "inferred.may_be_awaited_by_loop")
+    edges = guesses(candidates.other_threads_and_children(thread), "possible", "inferred.may_be_awaited_by_loop")
     if serving.listens(thread):
         return Need(candidates.awaits_request(thread), edges)
     if watched := watched_by_loop(job, thread, thread.wait.files):
         return watched
     if selects_by_itself(thread) and (sockets := [file for file in thread.wait.files if file.socket]):
-        return silent(job, thread, sockets[0])
-    if serving.listeners(proc):
+        return silent_socket(job, thread, sockets[0])
+    if serving.listeners(thread.proc):
         return Need(candidates.awaits_request(thread), edges)
     if thread.wait.timed is False and "event_loop" in thread.roles:
         reason = fact("end.coroutines_starved", who=thread)
         return Need(End(Ranking.WAITING, "queue_starved", reason, inferred=fact("inferred.nothing_wakes_loop")), edges)
-    return Need(
-        End(Ranking.UNCLEAR, "sleeping" if thread.wait.timed else "unknown", fact("end.event_loop", who=thread)), edges
-    )
+    reason = fact("end.event_loop", who=thread)
+    return Need(End(Ranking.UNCLEAR, "sleeping" if thread.wait.timed else "unknown", reason), edges)
 
 
 @resolves("storage")
 def storage(job: Job, thread: ThreadNode) -> Need:
     file = next(iter(thread.wait.files), None)
     is_pipe = thread.has("named_pipe") or (file is not None and file.kind == "fifo")
-    thing = fact("thing.named_pipe" if is_pipe else "thing.file", path=file.path, on=file.filesystem) if file else None
-    return Need(
-        End(Ranking.STUCK, "storage_stall", fact("end.named_pipe" if is_pipe else "end.storage", who=thread), thing)
-    )
+    reason_key, thing_key = ("end.named_pipe", "thing.named_pipe") if is_pipe else ("end.storage", "thing.file")
+    thing = fact(thing_key, path=file.path, on=file.filesystem) if file else None
+    return Need(End(Ranking.STUCK, "storage_stall", fact(reason_key, who=thread), thing))
 
 
 @resolves("file_lock")
 def file_lock(job: Job, thread: ThreadNode) -> Need:
     if (file := awaited_file(thread)) is None:
-        return Need(
-            End(Ranking.STUCK, "file_lock", fact("end.file_lock", who=thread), inferred=fact("why.holder_unseen"))
-        )
+        reason = fact("end.file_lock", who=thread)
+        return Need(End(Ranking.STUCK, "file_lock", reason, inferred=fact("why.holder_unseen")))
     holders = file_holders(thread.proc, file)
-    if doubt := compiles.build_elsewhere(thread, holders):
-        return Need(doubt)
+    if build := compiles.build_elsewhere(thread, holders):
+        return Need(build)
     if not holders:
         reason = fact("end.stale_file_lock", who=thread)
         return Need(End(Ranking.STUCK, "file_lock", reason, fact("thing.stale_file_lock", path=file.path)))
-    if (holder := next((each for each in holders if each is not thread.proc), None)) is None:
+    if (holder := next((proc for proc in holders if proc is not thread.proc), None)) is None:
         reason, thing = fact("end.own_file_lock", who=thread), fact("thing.own_file_lock", path=file.path)
         edges = guesses(candidates.other_threads(thread), "possible", "inferred.may_hold")
         return Need(End(Ranking.STUCK, "file_lock", reason, thing), edges)
     reason = fact("end.file_lock_kept", who=thread, holder=holder)
     held = End(Ranking.STUCK, "file_lock", reason, blame=holder.main, seen=fact("seen.lock_file", path=file.path))
-    if holder.record.in_job or holder.main.mechanism == "stopped" or any(each.is_working for each in holder.threads):
-        return Need(
-            held, (Edge(holder.main, relation=fact("relation.held_by", lock=file.path), end_if_target_idles=held),)
-        )
+    if holder.record.in_job or holder.main.mechanism == "stopped" or any(peer.is_working for peer in holder.threads):
+        edge = Edge(holder.main, relation=fact("relation.held_by", lock=file.path), end_if_target_idles=held)
+        return Need(held, (edge,))
     return Need(held)

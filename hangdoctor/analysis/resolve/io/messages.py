@@ -6,19 +6,18 @@ from hangdoctor.analysis.job.channels import is_accepted, is_listener, socket_pe
 from hangdoctor.analysis.needs import End, Need, Ranking
 from hangdoctor.analysis.parties import family, native
 from hangdoctor.analysis.resolve import candidates, failed_parties
-from hangdoctor.analysis.resolve.candidates import guesses, unexplained
+from hangdoctor.analysis.resolve.candidates import guesses, leads_on
 from hangdoctor.analysis.resolve.io import files
 from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.model import OpenFile
 
 
 def _outgoing(proc: ProcessNode) -> list[OpenFile]:
-    links = (file for file in proc.record.files if file.socket and file.socket.protocol == "tcp" and file.socket.peer)
-    return [file for file in links if not is_accepted(proc, file)]
+    return [file for file in files.tcp_connections(proc.record.files) if not is_accepted(proc, file)]
 
 
 def _awaits_work(thread: ThreadNode) -> bool:
-    """A worker's loop begins with the receive. A client has sent something first."""
+    """Return whether a receiver is a worker, whose loop begins with the receive. A client has sent something first."""
     line, is_bound = thread.proc.host.source(thread.wait.place), any(map(is_listener, thread.proc.record.files))
     if line and line.loop and line.loop.kind != "for":
         sends = any("send" in call for call in line.loop.calls)
@@ -31,24 +30,22 @@ def message(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
     if not proc.coverage.threads:
         return files.event_loop(job, thread)
-    peers = [each.main for each in (*family.connected(job, proc), *family.live_children(proc))]
-    senders = [each for each in peers if not each.is_idle and "launcher" not in each.proc.roles]
+    peers = family.connected(job, proc) + family.live_children(proc)
+    senders = [peer.main for peer in peers if not peer.main.is_idle and "launcher" not in peer.roles]
     dead = failed_parties.died(thread)
-    if _awaits_work(thread) and not (dead and not senders):
+    if _awaits_work(thread) and (senders or not dead):
         if thread not in job.entries:
             return Need(End(Ranking.WAITING, "queue_starved", fact("end.nobody_sends", who=thread)))
         if worker := candidates.worker_below(thread):
             return candidates.waits_beside(thread, worker)
         return Need(candidates.awaits_request(thread), guesses(senders, "possible", "inferred.could_send"))
-    edges = guesses(senders, "likely", "inferred.could_send")
     if dead or senders:
-        starved = End(
-            Ranking.WAITING, "queue_starved", candidates.starved(thread), inferred=fact("inferred.senders_wait")
-        )
-        return Need(dead or starved, edges, any_of=True)
-    if thread.proc.host.source(thread.wait.place) is None:
-        return Need(End(Ranking.UNCLEAR, "unknown", unexplained(thread, "why.other_side_unseen").reason))
-    return files.watched_by_loop(job, thread, _outgoing(proc)) or files.silent(job, thread, None)
+        why = fact("inferred.senders_wait")
+        starved = End(Ranking.WAITING, "queue_starved", candidates.starved(thread), inferred=why)
+        return Need(dead or starved, guesses(senders, "likely", "inferred.could_send"), any_of=True)
+    if proc.host.source(thread.wait.place) is None:
+        return candidates.party_unseen(thread, "why.other_side_unseen")
+    return files.watched_by_loop(job, thread, _outgoing(proc)) or files.silent_socket(job, thread, None)
 
 
 @resolves("reply")
@@ -56,10 +53,10 @@ def reply(job: Job, thread: ThreadNode) -> Need:
     proc, links = thread.proc, _outgoing(thread.proc)
     peers = {socket_peer(job, proc, file) for file in links}
     if peers == {proc} and thread in job.handlers:
-        pool = [each for each in proc.python_threads if "executor" in each.roles]
-        if thread in pool and all(each.mechanism == "reply" and each.motion == "still" for each in pool):
+        pool = [worker for worker in proc.python_threads if "executor" in worker.roles]
+        if thread in pool and all(worker.mechanism == "reply" and worker.motion == "still" for worker in pool):
             reason, why = fact("end.pool_calls_itself", who=thread, count=len(pool)), fact("inferred.only_peer")
             return Need(End(Ranking.STUCK, "lock_cycle", reason, fact("thing.own_server"), inferred=why))
-    if calls := [each for peer in peers if peer for each in native.callbacks(peer.main) if each is not thread]:
-        return Need(unexplained(thread), guesses(calls, "firm", "inferred.runs_call"), any_of=True)
-    return files.watched_by_loop(job, thread, links) or files.silent(job, thread, None)
+    if runners := [runner for peer in peers if peer for runner in native.callbacks(peer.main) if runner is not thread]:
+        return leads_on(thread, guesses(runners, "firm", "inferred.runs_call"), any_of=True)
+    return files.watched_by_loop(job, thread, links) or files.silent_socket(job, thread, None)

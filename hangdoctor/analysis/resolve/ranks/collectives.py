@@ -7,7 +7,7 @@ from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, ranks, serving
 from hangdoctor.analysis.parties.ranks import communicating, unseen_ranks
 from hangdoctor.analysis.resolve import failed_parties
-from hangdoctor.analysis.resolve.candidates import unexplained
+from hangdoctor.analysis.resolve.candidates import leads_on, unclear, unexplained
 from hangdoctor.analysis.resolve.ranks import mismatches
 from hangdoctor.analysis.resolve.ranks.gpu import device, recorded_wait
 from hangdoctor.analysis.resolve.registry import Moving, resolves
@@ -25,7 +25,7 @@ def resolve_collective(job: Job, thread: ThreadNode) -> Need:
     if need := recorded_wait(thread):
         return need
     if thread.proc.group:
-        return Need(unexplained(thread), (Edge(thread.proc.group),))
+        return leads_on(thread, [Edge(thread.proc.group)])
     if thread.mechanism == "rendezvous":
         return Need(End(Ranking.STUCK, "rendezvous", fact("end.peers_not_come", who=thread)))
     return Need(unexplained(thread, "why.peers_unseen"))
@@ -33,32 +33,29 @@ def resolve_collective(job: Job, thread: ThreadNode) -> Need:
 
 @resolves("finalize")
 def finalize(job: Job, thread: ThreadNode) -> Need:
-    """It waits for the ranks that have not finished. Whether one of them needs it is that rank's wait to tell."""
+    """Return the wait for the ranks that have not finished. Their own waits tell whether they need this rank."""
     members = thread.proc.group.members if thread.proc.group else []
     edges = tuple(Edge(proc.main) for proc in members if not (proc.dead or proc.main.has("leaves")))
-    return Need(End(Ranking.UNCLEAR, "unknown", fact("end.all_leaving", who=thread)), edges[:_MOST_AWAITED])
+    return Need(unclear(fact("end.all_leaving", who=thread)), edges[:_MOST_AWAITED])
 
 
 @resolves("transfer")
 def transfer(job: Job, thread: ThreadNode) -> Need:
-    return Need(End(Ranking.UNCLEAR, "unknown", fact("end.was_running", who=thread)))
+    return Need(unclear(fact("end.was_running", who=thread)))
 
 
 def _gone(procs: list[ProcessNode]) -> list[ProcessNode]:
-    """One that failed comes first."""
+    """Return the ranks that have ended or are exiting, the failed ones first."""
     gone = [proc for proc in procs if proc.main.mechanism == "dead" or "exiting" in proc.main.roles]
-    return sorted(gone, key=lambda each: not (each.record.exit and each.record.exit.status))
+    return sorted(gone, key=lambda proc: not (proc.record.exit and proc.record.exit.status))
 
 
 def _left(proc: ProcessNode, is_certain: bool, inferred: Fact | None = None) -> End:
     status = failed_parties.known_status(proc)
-    ranking = (
-        Ranking.PERMANENT
-        if status is not None and is_certain
-        else Ranking.UNCLEAR
-        if proc.record.vanished
-        else Ranking.STUCK
-    )
+    if status is not None and is_certain:
+        ranking = Ranking.PERMANENT
+    else:
+        ranking = Ranking.UNCLEAR if proc.record.vanished else Ranking.STUCK
     reason = fact("end.rank_ended" if proc.dead else "end.rank_left", who=proc, status=status)
     seen = family.logged_failure(proc, r"Traceback \(most")
     return End(ranking, "rank_exited", reason, blame=proc.main, seen=seen, inferred=inferred)
@@ -73,7 +70,7 @@ def _idle(procs: list[ProcessNode]) -> End | None:
 
 
 def left_or_idle(procs: list[ProcessNode], is_certain: bool) -> End | None:
-    """Of the ranks that a collective is known to need, one that will never come."""
+    """Return the end of a collective that needs these ranks, if one of them has left or idles and will never come."""
     return _left(gone[0], is_certain) if (gone := _gone(procs)) else _idle(procs)
 
 
@@ -82,23 +79,24 @@ def _rank_left(group: Group) -> End | None:
     if not gone or len(gone) == len(group.members):
         return None
     is_assumed = gone[0].coverage.family and not ranks.awaits_every_rank(group)
-    elsewhere = [each.main for each in group.members if each not in gone and not communicating(each)]
-    if is_assumed and any(each.may_be_working or not failed_parties.known_status(gone[0]) for each in elsewhere):
+    has_failed = failed_parties.known_status(gone[0])
+    elsewhere = [proc.main for proc in group.members if proc not in gone and not communicating(proc)]
+    if is_assumed and any(thread.may_be_working or not has_failed for thread in elsewhere):
         return None
     return _left(gone[0], not is_assumed, fact("inferred.assumed_group") if is_assumed else None)
 
 
 def _all_local(job: Job, group: Group) -> bool:
-    """Every rank was started by a launcher that was seen, and none of its children is unaccounted for."""
+    """Return whether one launcher on this host started every rank, and each of its children is a known rank."""
     first = group.members[0]
     launcher = first.parent if first.parent and not first.parent.group else None
     if not first.coverage.family or launcher is None or any(gap.kind != "unsupported" and gap.pid for gap in job.gaps):
         return False
-    here = topology.number(first, standard().local_size)
+    local_size = topology.number(first, standard().local_size)
     accounted = all(child.rank is not None for child in family.live_children(launcher))
     address = topology.meeting_point(first)
     host = address[0] if address else first.variables.get(standard().address)
-    return accounted and (here == group.size if here else host in ("127.0.0.1", "localhost"))
+    return accounted and (local_size == group.size if local_size else host in ("127.0.0.1", "localhost"))
 
 
 def _rendezvous(group: Group, inside: dict[ProcessNode, ThreadNode], missing: list[int]) -> End:
@@ -118,7 +116,7 @@ def _silent_host(job: Job, group: Group, missing: list[int]) -> str | None:
 
 
 def ranks_missing(job: Job, group: Group, missing: list[int]) -> End | None:
-    """Where it is known why ranks were not seen."""
+    """Return the end for ranks that were not seen, if the reason is known: they have exited, or a host is silent."""
     if missing and _all_local(job, group):
         reason, thing = fact("end.ranks_gone", ranks=missing), fact("thing.ranks", ranks=missing)
         blame = Culprit(group.members[0].host.snapshot.host, missing[0])
@@ -132,7 +130,7 @@ def ranks_missing(job: Job, group: Group, missing: list[int]) -> End | None:
 
 def why_unrecorded(group: Group) -> Fact:
     records = [proc.flight_record for proc in group.members if proc.flight_record]
-    if any(each.backend == "nccl2" for record in records for each in record.process_groups):
+    if any(recorded.backend == "nccl2" for record in records for recorded in record.process_groups):
         return fact("why.nccl2")
     if not records and any(proc.record.rank_state or proc.main.has("spins") for proc in group.members):
         return fact("why.no_recorder")
@@ -143,14 +141,14 @@ def why_unrecorded(group: Group) -> Fact:
 
 def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -> End:
     missing, first = unseen_ranks(group), next(iter(inside.values()))
-    is_whole = first.proc.coverage.family
+    is_live = first.proc.coverage.family
     if any(thread.mechanism == "rendezvous" for thread in inside.values()) and not _silent_host(job, group, missing):
         return _rendezvous(group, inside, missing)
     if end := ranks_missing(job, group, missing):
         return end
-    if not (missing and is_whole) and (mismatch := mismatches.of_calls(list(inside.values()))):
+    if not (missing and is_live) and (mismatch := mismatches.of_calls(list(inside.values()))):
         return mismatch
-    if missing or not is_whole or len(inside) < 2:
+    if missing or not is_live or len(inside) < 2:
         others = fact("thing.ranks", ranks=missing) if missing else fact("word.any_other_ranks")
         reason = fact("end.ranks_unseen", procs=list(inside), first=first, others=others)
         return End(Ranking.WAITING, "unknown", reason, blame=first, guess=True)
@@ -161,11 +159,11 @@ def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -
 def resolve_group(group: Group, job: Job, moving: Moving) -> Need:
     if left := _rank_left(group):
         return Need(left)
-    inside = {
-        proc: thread
-        for proc in group.members
-        if (thread := communicating(proc)) and not moving(thread) and gpu_load.load_under(thread) != "working"
-    }
+    inside = {}
+    for proc in group.members:
+        thread = communicating(proc)
+        if thread and not moving(thread) and gpu_load.load_under(thread) != "working":
+            inside[proc] = thread
     outside = [proc for proc in group.members if proc not in inside and not proc.dead]
     outside = [proc for proc in outside if "exiting" not in proc.main.roles] or outside
     if inside and (idle := _idle(outside)):

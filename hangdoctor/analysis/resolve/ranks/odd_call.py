@@ -1,54 +1,104 @@
 """Among the ranks' records of one collective, the call that differs."""
 
+from typing import NamedTuple
+
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.parties.calls import Calls, differing_calls, signature, unequal_totals
-from hangdoctor.analysis.resolve.ranks.stray_call import is_on_rank, stray_call
 from hangdoctor.model import Collective, Culprit
 
-
-def _history(rank: RecordedRank, call: Collective) -> dict[int, object]:
-    """The rank's calls in that group, each as what it was and where it was made."""
-    same = (each for each in rank.calls if (each.group, each.backend) == (call.group, call.backend))
-    return {each.sequence: (signature(each), each.stack[:1]) for each in same if not each.point_to_point}
+# Ranks that are out of step seldom get further.
+_MOST_CALLS_SINCE_STRAY = 8
 
 
-def _usualness(calls: Calls) -> tuple[object, ...]:
-    """The fewest are odd. Between as many, the call under a test of the rank, and then the one that breaks a habit."""
+class _MajorityOrder(NamedTuple):
+    """Sorts the call to blame first: the minority's; in a tie, one inside `if rank == ...`, then one that is new."""
+
+    ranks: int
+    is_outside_rank_test: bool
+    follows_its_usual_call: bool
+    was_made_before: bool
+    is_unconditional: bool
+    lacks_stack: bool
+    operation_and_sizes: tuple[object, ...]
+
+
+def is_in_rank_test(rank: RecordedRank, call: Collective) -> bool:
+    """Return whether a call is made under a test such as `if rank == 0`."""
+    return any(line.on_rank for line in rank.sources(call))
+
+
+def _calls_in_group(rank: RecordedRank, like: Collective) -> list[Collective]:
+    calls = (call for call in rank.calls if not call.point_to_point)
+    return [call for call in calls if (call.group, call.backend) == (like.group, like.backend)]
+
+
+def _history(rank: RecordedRank, like: Collective) -> dict[int, object]:
+    """Return what each of a rank's calls in a group was and where it was made, by its sequence number."""
+    return {call.sequence: (signature(call), call.stack[:1]) for call in _calls_in_group(rank, like)}
+
+
+def _majority_order(calls: Calls) -> _MajorityOrder:
     rank, call = calls[0]
-    history, at = _history(rank, call), call.sequence
-    again = [number for number, each in history.items() if number < at and each == history.get(at)]
-    as_before = any(history.get(number - 1) == history.get(at - 1) for number in again)
-    lines = rank.sources(call)
-    on_rank, guarded = any(each.on_rank for each in lines), any(each.guard for each in lines)
-    return (
-        len(calls),
-        not on_rank,
-        as_before,
-        bool(again),
-        not guarded,
-        not call.stack,
-        signature(call)[:1],
-        call.sizes,
+    history, now = _history(rank, call), call.sequence
+    earlier = [sequence for sequence in history if sequence < now and history[sequence] == history.get(now)]
+    return _MajorityOrder(
+        ranks=len(calls),
+        is_outside_rank_test=not is_in_rank_test(rank, call),
+        follows_its_usual_call=any(history.get(sequence - 1) == history.get(now - 1) for sequence in earlier),
+        was_made_before=bool(earlier),
+        is_unconditional=not any(line.guard for line in rank.sources(call)),
+        lacks_stack=not call.stack,
+        operation_and_sizes=(signature(call).operation, call.sizes),
     )
 
 
 def _shift(odd: Calls, usual: Calls) -> Fact | None:
-    """Whether one side's next call is the other's present one."""
-    (rank, call), (other, usual_call) = odd[0], usual[0]
+    """Return how the odd ranks are out of step, if one side's next call is the other side's present call."""
+    (rank, call), (usual_rank, usual_call) = odd[0], usual[0]
     if (call.operation, call.stack[:1]) == (usual_call.operation, usual_call.stack[:1]):
         return None
-    own, theirs, at = _history(rank, call), _history(other, usual_call), call.sequence
-    ranks = [each.rank for each, _ in odd]
-    is_extra = at in theirs and own.get(at + 1) == theirs[at]
-    is_skipped = at in own and theirs.get(at + 1) == own[at]
-    if is_extra or is_skipped:
-        key = (
-            "seen.swapped_calls" if is_extra and is_skipped else "seen.extra_call" if is_extra else "seen.skipped_call"
-        )
-        return fact(key, ranks=ranks, call=call, usual=usual_call)
-    return None
+    own, theirs, now = _history(rank, call), _history(usual_rank, usual_call), call.sequence
+    is_extra = now in theirs and own.get(now + 1) == theirs[now]
+    is_skipped = now in own and theirs.get(now + 1) == own[now]
+    keys = {(True, True): "seen.swapped_calls", (True, False): "seen.extra_call", (False, True): "seen.skipped_call"}
+    key = keys.get((is_extra, is_skipped))
+    return fact(key, ranks=_ranks(odd), call=call, usual=usual_call) if key else None
+
+
+def _ranks(calls: Calls) -> list[int]:
+    return [rank.rank for rank, _ in calls]
+
+
+def _finished(rank: RecordedRank, like: Collective) -> dict[int, Collective]:
+    return {call.sequence: call for call in _calls_in_group(rank, like) if call.finished}
+
+
+def _stray_call(rank: RecordedRank, pending: Collective, peers: list[RecordedRank]) -> Collective | None:
+    """Return a rank's one recent call under a test of the rank, if each peer met it with a call that is under none.
+
+    Such an extra call may pass for the peers' next, as one barrier does for another. The hang then comes later.
+    """
+    guarded = [call for call in _finished(rank, pending).values() if is_in_rank_test(rank, call)]
+    # A call that is made again and again has been passing all along.
+    if len(guarded) != 1 or pending.sequence - guarded[0].sequence > _MOST_CALLS_SINCE_STRAY:
+        return None
+    for peer in peers:
+        met = _finished(peer, pending).get(guarded[0].sequence)
+        if met is None or not peer.sources(met) or is_in_rank_test(peer, met):
+            return None
+    return guarded[0]
+
+
+def _odd_side(sides: list[Calls]) -> tuple[Calls, Collective | None]:
+    """Return the side to blame, and its stray call: a smallest side that made one, or else the first side."""
+    if not any(is_in_rank_test(*side[0]) for side in sides):
+        for side in sides:
+            peers = [opposite[0][0] for opposite in sides if opposite is not side]
+            if len(side) == len(sides[0]) and (stray := _stray_call(*side[0], peers)):
+                return side, stray
+    return sides[0], None
 
 
 def _unequal_totals(group: RecordedGroup) -> End | None:
@@ -58,39 +108,19 @@ def _unequal_totals(group: RecordedGroup) -> End | None:
     return End(Ranking.STUCK, "rank_mismatch", reason, blame=Culprit())
 
 
-def _strayed(classes: list[Calls]) -> tuple[Calls, Collective] | None:
-    """Among the smallest classes, the one that an earlier call of its own has put out of step."""
-    if any(is_on_rank(*each[0]) for each in classes):
-        return None
-    for each in (each for each in classes if len(each) == len(classes[0])):
-        if call := stray_call(*each[0], (other[0][0] for other in classes if other is not each)):
-            return each, call
-    return None
-
-
 def mismatch(group: RecordedGroup) -> End | None:
-    if not (classes := differing_calls(group)):
+    """Return the end of a collective whose ranks have made different calls. A side is the ranks that agree."""
+    if not (sides := sorted(differing_calls(group), key=_majority_order)):
         return _unequal_totals(group)
-    classes.sort(key=_usualness)
-    odd, stray = _strayed(classes) or (classes[0], None)
-    usual = next(each for each in reversed(classes) if each is not odd)
-    (rank, call), is_tie = odd[0], sum(len(each) == len(odd) for each in classes) > 1
+    odd, stray = _odd_side(sides)
+    usual = next(side for side in reversed(sides) if side is not odd)
+    (rank, call), (_, usual_call) = odd[0], usual[0]
     reason = fact(
-        "end.calls_differ",
-        group=group,
-        odd=[each.rank for each, _ in odd],
-        odd_call=call,
-        usual=[each.rank for each, _ in usual],
-        usual_call=usual[0][1],
+        "end.calls_differ", group=group, odd=_ranks(odd), odd_call=call, usual=_ranks(usual), usual_call=usual_call
     )
     if stray:
         guess = fact("inferred.stray_call", rank=rank.rank, call=stray, sequence=stray.sequence, place=call_site(stray))
         return End(Ranking.STUCK, "rank_mismatch", reason, blame=rank.culprit(stray), inferred=guess)
-    why = (
-        fact("inferred.from_counters")
-        if group.source == "counters"
-        else fact("inferred.no_majority")
-        if is_tie
-        else None
-    )
+    tie = fact("inferred.no_majority") if len(sides[0]) == len(sides[1]) else None
+    why = fact("inferred.from_counters") if group.source == "counters" else tie
     return End(Ranking.STUCK, "rank_mismatch", reason, blame=rank.culprit(call), seen=_shift(odd, usual), inferred=why)

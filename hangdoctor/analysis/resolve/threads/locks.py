@@ -1,140 +1,198 @@
-"""Locks and the GIL: the holder as read from memory, or failing that as the source and the frames suggest."""
+"""The holder of a thread's or task's lock: as read from memory, or else as the source and the frames suggest."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, alike
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
-from hangdoctor.analysis.parties import family, native
+from hangdoctor.analysis.parties import family
 from hangdoctor.analysis.parties.holders import recorded_holder, sharers
-from hangdoctor.analysis.resolve import candidates
-from hangdoctor.analysis.resolve.candidates import guesses, unexplained
+from hangdoctor.analysis.resolve.candidates import guesses, leads_on, party_unseen, unclear, unexplained
 from hangdoctor.analysis.resolve.processes import children
 from hangdoctor.analysis.resolve.registry import resolves
-from hangdoctor.model import Culprit, LockWait
+from hangdoctor.analysis.resolve.threads import tasks
+from hangdoctor.model import LockWait
 
 _TAKES_A_LOCK = {"put", "get", "handle", "emit", "flush", "callHandlers"}
 
 
-def is_fixed(thread: ThreadNode) -> bool:
-    """It was in the same wait, with no timeout, in the last two samples, and has not run since."""
+def is_blocked_for_good(thread: ThreadNode) -> bool:
+    """Return whether a thread was in the same wait, with no timeout, in the last two samples, and has not run."""
     last = thread.waits[-2:]
     if len(last) < 2 or last[0].sample.lock != last[1].sample.lock or last[0].stack != last[1].stack:
         return False
     # Without scheduler counts, each sample must itself show the wait: a lock that was read, and no timeout.
-    before, now = (each.sample for each in last)
-    is_same = before.runs == now.runs if now.runs else bool(now.lock) and before.cpu_s == now.cpu_s
+    before, now = last[0].sample, last[1].sample
+    has_not_run = before.runs == now.runs if now.runs else bool(now.lock) and before.cpu_s == now.cpu_s
     # A wait for the GIL has a timeout, after which it only waits again.
-    return thread.mechanism == "gil" or (thread.wait.timed is False and is_same)
+    return thread.mechanism == "gil" or (thread.wait.timed is False and has_not_run)
 
 
-def _keys(thread: ThreadNode, position: int, names: tuple[str, ...]) -> set[object]:
-    """What each expression stands for: an address where one was read, else its text with the locals filled in."""
+def _identity(thread: ThreadNode, position: int, expression: str) -> int | str:
+    """Return the address of the lock that an expression names, or else its text with the frame's locals filled in."""
 
-    def filled(found: re.Match[str]) -> str:
-        value = thread.wait.value(position, found[0])
-        return str(
-            found[0] if value is None else value.number if value.number is not None else value.address or found[0]
-        )
+    def fill_in(name: re.Match[str]) -> str:
+        local = thread.wait.value(position, name[0])
+        if local is None:
+            return name[0]
+        return str(local.address or name[0]) if local.number is None else str(local.number)
 
-    keys: set[object] = set()
-    for name in names:
-        value = thread.wait.value(position, name)
-        keys.add(value.address if value and value.address else re.sub(r"(?<![\w.])[A-Za-z_]\w*", filled, name))
-    return keys
+    lock = thread.wait.value(position, expression)
+    return lock.address if lock and lock.address else re.sub(r"(?<![\w.])[A-Za-z_]\w*", fill_in, expression)
 
 
-def _held(thread: ThreadNode) -> set[object]:
-    sources = ((at, thread.proc.host.source(frame)) for at, frame in enumerate(thread.wait.stack))
-    return {key for at, source in sources if source and source.holds for key in _keys(thread, at, source.holds)}
+def _held_locks(thread: ThreadNode) -> set[int | str]:
+    lines = enumerate(map(thread.proc.host.source, thread.wait.stack))
+    return {_identity(thread, position, name) for position, line in lines if line for name in line.holds}
 
 
-def _wanted(thread: ThreadNode) -> tuple[str | None, set[object]]:
+def _wanted_lock(thread: ThreadNode) -> tuple[str | None, set[int | str]]:
+    """Return the name in the source of the lock that a thread waits for, and the identities that the lock may have."""
     for position, frame in enumerate(thread.wait.stack[:4]):
-        if (source := thread.proc.host.source(frame)) and source.takes:
-            return source.takes[-1], _keys(thread, position, source.takes)
+        if (line := thread.proc.host.source(frame)) and line.takes:
+            return line.takes[-1], {_identity(thread, position, name) for name in line.takes}
     return None, set()
 
 
-def name_of(thread: ThreadNode) -> str:
-    """Of the lock that it waits for."""
-    return _wanted(thread)[0] or thread.wait.label
-
-
-def holders_by_source(thread: ThreadNode, others: Iterable[ThreadNode], address: int | None) -> list[ThreadNode]:
-    keys = _wanted(thread)[1] | ({address} if address else set())
-    return [each for each in others if keys & _held(each)] if keys else []
+def _holders_by_source(waiter: ThreadNode, threads: Iterable[ThreadNode], address: int | None) -> list[ThreadNode]:
+    _, wanted = _wanted_lock(waiter)
+    if address:
+        wanted.add(address)
+    return [thread for thread in threads if wanted & _held_locks(thread)] if wanted else []
 
 
 def _reenters(thread: ThreadNode) -> bool:
-    """The same lock-taking call twice in one stack, on the same object if that shows: a signal handler or __del__."""
-    wait = thread.wait
-    calls = Counter(
-        (frame.file, frame.function, value.address if (value := wait.value(at, "self")) else None)
-        for at, frame in enumerate(wait.stack)
-        if frame.name in _TAKES_A_LOCK and (frame.file or "").endswith("queue.py")
-    )
-    return any(count > 1 for count in calls.values()) or (
-        len(wait.stack) > 1
-        and not thread.proc.coverage.threads
-        and any(
-            (frame.file, frame.function) == (wait.stack[0].file, wait.stack[0].function) for frame in wait.stack[1:]
-        )
-    )
+    """Return whether a stack has one lock-taking call twice, on one object if that shows: a signal or `__del__`."""
+    calls = []
+    for position, frame in enumerate(thread.wait.stack):
+        if frame.name in _TAKES_A_LOCK and (frame.file or "").endswith("queue.py"):
+            instance = thread.wait.value(position, "self")
+            calls.append((frame.file, frame.function, instance.address if instance else None))
+    functions = [(frame.file, frame.function) for frame in thread.wait.stack]
+    innermost_recurs = bool(functions) and functions[0] in functions[1:]
+    return len(set(calls)) < len(calls) or (innermost_recurs and not thread.proc.coverage.threads)
+
+
+def _can_release(peer: ThreadNode, waiter: ThreadNode) -> bool:
+    if peer is waiter or peer.is_idle:
+        return False
+    awaited, theirs, serves = waiter.wait.sample.lock, peer.wait.sample.lock, peer.wait.sample.serves
+    is_in_same_frame = peer.wait.stack[:1] == waiter.wait.stack[:1] != ()
+    if peer.mechanism == "lock" and is_in_same_frame and theirs == awaited:
+        return False
+    if awaited is None:
+        return True
+    awaits_the_same = theirs is not None and theirs.address == awaited.address
+    return (serves is None or awaited.address in serves) and not awaits_the_same
+
+
+def _holder_gone(thread: ThreadNode, lock: str, inferred: Fact | None) -> End:
+    reason, thing = fact("end.holder_gone", who=thread), fact("thing.abandoned", lock=lock)
+    return End(Ranking.STUCK, "lock_abandoned", reason, thing, inferred=inferred)
 
 
 def _abandoned(thread: ThreadNode, lock: str, seen: Fact | None = None, inferred: Fact | None = None) -> End:
-    forked = thread.proc.record.forked or "child_start" in thread.proc.roles
-    reason = fact("end.lock_held_at_fork" if forked else "end.holder_gone", who=thread)
-    ranking = Ranking.PERMANENT if seen and is_fixed(thread) else Ranking.STUCK
-    return End(ranking, "lock_abandoned", reason, fact("thing.abandoned", lock=lock), seen=seen, inferred=inferred)
+    """Return the end of a wait for a lock of one process, whose holder has ended or was left behind by a fork."""
+    end = _holder_gone(thread, lock, inferred)
+    if thread.proc.record.forked or "child_start" in thread.proc.roles:
+        end = replace(end, reason=fact("end.lock_held_at_fork", who=thread))
+    return replace(end, ranking=Ranking.PERMANENT if seen and is_blocked_for_good(thread) else Ranking.STUCK, seen=seen)
 
 
 def _held_by(
     thread: ThreadNode, lock: str, holder: ThreadNode, releasers: list[ThreadNode], inferred: Fact | None = None
 ) -> Need:
-    """A lock that was taken with a bare acquire() may be meant for another party to release."""
+    """Return the wait for a holder, or for `releasers`: a bare acquire() may be meant for another party to undo."""
     why = inferred or (fact("inferred.bare_acquire") if releasers else None)
-    # One that is stuck itself is no way out, but neither is it shown to be the cause.
-    able = [each for each in releasers if each.may_be_working or (progress.pauses(each) and each.motion == "still")]
+    # Only a running or sleeping thread could release the lock. A stuck thread is not shown to be the cause.
+    able = [peer for peer in releasers if peer.may_be_working or (progress.pauses(peer) and peer.motion == "still")]
     held = Edge(holder, "firm", why, fact("relation.held_by", lock=lock))
-    return Need(unexplained(thread), (held, *guesses(able, "likely", "inferred.may_release")), any_of=bool(releasers))
+    return leads_on(thread, (held, *guesses(able, "likely", "inferred.may_release")), any_of=bool(releasers))
+
+
+def _no_sharer_holds(thread: ThreadNode, lock: str, sharer_count: int) -> End:
+    failed = [child for proc in (thread.proc.parent, thread.proc) if proc for child in family.failed_children(proc)]
+    death = fact("word.pid_ended", pid=failed[-1].pid, status=failed[-1].status) if failed else None
+    return _holder_gone(thread, lock, fact("inferred.no_sharer_holds", count=sharer_count, death=death))
 
 
 def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, lock: str) -> Need:
+    """Return the need of a wait for a multiprocessing lock."""
     states = sharers(thread.proc.host, awaited)
     if not states:
         return children.channel(job, thread)
-    unread = family.unread_processes(job) if all(held.bare or not held.holder for _, held in states) else []
-    if unread:
-        return Need(End(Ranking.UNCLEAR, "unknown", fact("end.sharer_unread", who=thread, other=unread[0])))
+    if all(held.bare or not held.holder for _, held in states) and (unread := family.unread_processes(job)):
+        return Need(unclear(fact("end.sharer_unread", who=thread, other=unread[0])))
     for proc, held in states:
-        if holder := next((each for each in proc.threads if held.holder and each.record.tid == held.holder), None):
-            threads = (each for other, _ in states for each in other.python_threads if each not in (holder, thread))
-            releasers = [
-                each for each in threads if held.bare and not each.is_idle and each.wait.sample.lock != awaited
-            ]
+        if held.holder and (holder := proc.by_tid.get(held.holder)):
+            peers = (peer for sharer, _ in states for peer in sharer.python_threads if peer not in (holder, thread))
+            releasers = [peer for peer in peers if held.bare and not peer.is_idle and peer.wait.sample.lock != awaited]
             return _held_by(thread, lock, holder, releasers)
-    failed = [each for proc in (thread.proc.parent, thread.proc) if proc for each in family.failed_children(proc)]
-    death = fact("word.pid_ended", pid=failed[-1].pid, status=failed[-1].status) if failed else None
-    why = fact("inferred.no_sharer_holds", count=len(states), death=death)
-    reason, thing = fact("end.holder_gone", who=thread), fact("thing.abandoned", lock=lock)
-    return Need(End(Ranking.STUCK, "lock_abandoned", reason, thing, inferred=why))
+    return Need(_no_sharer_holds(thread, lock, len(states)))
 
 
-def _is_alone(job: Job, thread: ThreadNode) -> bool:
+def _asyncio_lock(waiter: TaskNode, lock: str) -> Need:
+    proc, held_by = waiter.proc, fact("relation.held_by", lock=lock)
+    if holders := proc.task_holders.get(waiter.awaits.subject or 0):
+        return leads_on(waiter, (Edge(task, relation=held_by) for task in alike(holders)), any_of=True)
+    if takers := _holders_by_source(waiter, proc.typical_tasks, waiter.awaits.subject):
+        edges = (Edge(task, "firm", fact("inferred.held_by_source", who=task, lock=lock), held_by) for task in takers)
+        return leads_on(waiter, edges, any_of=True)
+    wakers, unsearched = tasks.wakers_among(waiter, tasks.peers_of(waiter))
+    # A task in a join or at a lock is no suspect: its source would show the lock, which it only handed to its tasks.
+    suspects = (peer for peer in wakers + unsearched if peer.mechanism not in ("join", "lock"))
+    end = _holder_gone(waiter, lock, fact("inferred.no_task_holds"))
+    return Need(end, guesses(suspects, "likely", "inferred.may_hold"), any_of=True)
+
+
+def _without_holder(thread: ThreadNode, lock: str) -> Need:
+    awaited, proc = thread.wait.sample.lock, thread.proc
+    threads = proc.python_threads if proc.coverage.threads else proc.threads
+    peers = [peer for peer in threads if _can_release(peer, thread)]
+    blocked = [peer for peer in peers if peer.has("mutex")]
+    reaching = [peer for peer in peers if peer not in blocked and awaited and peer.wait.sample.serves]
+    edges = guesses(blocked, "likely", "inferred.also_waits_for_lock")
+    edges += guesses(reaching, "likely", "inferred.may_release")
+    edges += guesses((peer for peer in peers if peer not in blocked + reaching), "possible", "inferred.may_hold")
+    inherited = not peers and proc.roles & {"loader_worker", "child_start"} and not thread.has("shared")
+    if not ((proc.coverage.threads and thread.wait.stack) or inherited):
+        return Need(unexplained(thread, "why.holder_unseen"), edges)
+    end = _abandoned(thread, lock, inferred=fact("inferred.no_holder"))
+    return Need(replace(end, ranking=Ranking.WAITING, guess=True) if awaited is None and peers else end, edges)
+
+
+def _may_be_shared(job: Job, thread: ThreadNode) -> bool:
+    """Return whether another process may have the thread's lock. Only the lock itself, if read, rules that out."""
+    coverage = thread.proc.coverage
+    if thread.wait.sample.lock or not (coverage.lacks_calls or coverage.lacks_holders):
+        return False
     others = (proc for proc in job.members if proc is not thread.proc and "helper" not in proc.roles)
-    return not any(proc.record.python and not proc.dead for proc in others)
+    return any(proc.record.python and not proc.dead for proc in others)
+
+
+def _inferred_holder(job: Job, thread: ThreadNode, lock: str) -> Need:
+    awaited, threads = thread.wait.sample.lock, thread.proc.python_threads
+    holders = _holders_by_source(thread, threads, awaited.address if awaited else None)
+    holder = next((peer for peer in holders if peer is not thread), thread)
+    if holder is thread and _may_be_shared(job, thread):
+        return party_unseen(thread, "why.holder_unseen")
+    if holders:
+        releasers = [peer for peer in threads if peer is not holder and _can_release(peer, thread)]
+        return _held_by(thread, lock, holder, releasers, fact("inferred.held_by_source", who=holder, lock=lock))
+    if _reenters(thread):
+        return _held_by(thread, lock, thread, [], fact("inferred.reenters"))
+    return _without_holder(thread, lock)
 
 
 @resolves("lock")
 def resolve_lock(job: Job, thread: ThreadNode) -> Need:
-    awaited, proc = thread.wait.sample.lock, thread.proc
-    lock = name_of(thread)
+    awaited = thread.wait.sample.lock
+    lock = _wanted_lock(thread)[0] or thread.wait.label
+    if isinstance(thread, TaskNode):
+        return _asyncio_lock(thread, lock)
     if awaited and awaited.kind == "semaphore":
         return _shared_lock(job, thread, awaited, lock)
     if holder := recorded_holder(thread):
@@ -143,93 +201,4 @@ def resolve_lock(job: Job, thread: ThreadNode) -> Need:
         return _held_by(thread, lock, holder, [])
     if awaited and awaited.holder_gone:
         return Need(_abandoned(thread, lock, seen=fact("seen.owner_gone")))
-    holders = holders_by_source(thread, proc.python_threads, awaited.address if awaited else None)
-    is_unread = awaited is None and (proc.coverage.lacks_calls or proc.coverage.lacks_holders)
-    if is_unread and set(holders) <= {thread} and not _is_alone(job, thread):
-        # It may be shared with another process, which only the lock itself would show.
-        return Need(End(Ranking.UNCLEAR, "unknown", unexplained(thread, "why.holder_unseen").reason))
-    if holders:
-        holder = next((each for each in holders if each is not thread), thread)
-        releasers = [each for each in proc.python_threads if each is not holder and _can_release(each, thread)]
-        return _held_by(thread, lock, holder, releasers, fact("inferred.held_by_source", who=holder, lock=lock))
-    if _reenters(thread):
-        return _held_by(thread, lock, thread, [], fact("inferred.reenters"))
-    return _without_holder(thread, lock)
-
-
-def _can_release(other: ThreadNode, thread: ThreadNode) -> bool:
-    awaited, theirs, serves = thread.wait.sample.lock, other.wait.sample.lock, other.wait.sample.serves
-    if (
-        other is thread
-        or other.is_idle
-        or (other.mechanism == "lock" and other.wait.stack[:1] == thread.wait.stack[:1] != () and theirs == awaited)
-    ):
-        return False
-    return not awaited or (
-        (serves is None or awaited.address in serves) and not (theirs and theirs.address == awaited.address)
-    )
-
-
-def _without_holder(thread: ThreadNode, lock: str) -> Need:
-    awaited, proc = thread.wait.sample.lock, thread.proc
-    seen = proc.python_threads if proc.coverage.threads else proc.threads
-    others = [each for each in seen if _can_release(each, thread)]
-    blocked = [each for each in others if each.has("mutex")]
-    reaching = [each for each in others if each not in blocked and awaited and each.wait.sample.serves]
-    edges = (
-        *guesses(blocked, "likely", "inferred.also_waits_for_lock"),
-        *guesses(reaching, "likely", "inferred.may_release"),
-        *guesses((each for each in others if each not in blocked + reaching), "possible", "inferred.may_hold"),
-    )
-    inherited = not others and proc.roles & {"loader_worker", "child_start"} and not thread.has("shared")
-    if not ((proc.coverage.threads and thread.wait.stack) or inherited):
-        return Need(unexplained(thread, "why.holder_unseen"), edges)
-    end = _abandoned(thread, lock, inferred=fact("inferred.no_holder"))
-    return Need(replace(end, ranking=Ranking.WAITING, guess=True) if awaited is None and others else end, edges)
-
-
-@resolves("gil")
-def gil(job: Job, thread: ThreadNode) -> Need:
-    others = [each for each in thread.proc.threads if each is not thread and each.mechanism != "gil"]
-    if owners := [each for each in others if each.wait.sample.has_gil]:
-        return candidates.waits_for(thread, owners[0], fact("relation.gil"))
-    suspects = [
-        each
-        for each in others
-        if (each.mechanism == "lock" or each.has("runs")) and (each.wait.stack or not each.proc.coverage.threads)
-    ]
-    end = unexplained(thread, "why.owner_unseen")
-    if not thread.proc.coverage.threads:
-        end = replace(end, cause="gil_held", blame=Culprit())
-    return Need(end, guesses(suspects, "likely", "inferred.may_keep_gil"))
-
-
-def keeps_the_gil(thread: ThreadNode) -> Need | None:
-    if not all(wait.sample.has_gil for wait in thread.waits) or len({wait.stack for wait in thread.waits}) > 1:
-        return None
-    # A thread that waits for the GIL wakes every 5 ms to ask for it, and is now and then caught running.
-    # On a busy machine that is most of the time.
-    others = (each for each in thread.proc.threads if each is not thread)
-    starved = [each for each in others if any(wait.mechanism == "gil" for wait in each.waits)]
-    if not starved or any(
-        each.motion == "advancing" or len({wait.stack for wait in each.waits[-3:]}) > 1 for each in starved
-    ):
-        return None
-    # A long computation that keeps the GIL may yet end.
-    ranking = Ranking.UNCLEAR if thread.motion == "busy" else Ranking.STUCK
-    seen = fact("seen.gil", who=thread, count=len(starved))
-    return Need(End(ranking, "gil_held", fact("end.gil_held", who=thread), seen=seen))
-
-
-@resolves("fork_unsafe")
-def fork_unsafe(job: Job, thread: ThreadNode) -> Need:
-    """A library's pool or lock, which is known to be left broken by a fork."""
-    proc = thread.proc
-    if helper := native.busy_native_thread(proc):
-        return Need(End(Ranking.UNCLEAR, "unknown", fact("end.pool_beside_computing", who=thread, other=helper)))
-    forked = proc.record.forked or proc.roles & {"loader_worker", "child_start"}
-    if not forked and (proc.coverage.family or len(proc.threads) > 1):
-        return Need(unexplained(thread, "why.no_thread_runs"))
-    why = fact("inferred.forked" if forked else "inferred.follows_a_fork")
-    reason = fact("end.broken_by_fork", who=thread)
-    return Need(End(Ranking.STUCK, "lock_abandoned", reason, fact("thing.left_at_fork"), inferred=why))
+    return _inferred_holder(job, thread, lock)

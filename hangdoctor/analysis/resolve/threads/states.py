@@ -6,17 +6,21 @@ from hangdoctor.analysis.job import Job, ThreadNode, gpu_load
 from hangdoctor.analysis.needs import End, Need, Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.resolve import candidates, failed_parties
-from hangdoctor.analysis.resolve.candidates import guesses
+from hangdoctor.analysis.resolve.candidates import guesses, unclear
 from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.analysis.resolve.threads import polling
 
-_BY_DESIGN = ("socket", "reply")
+
+def _may_be_stuck_handler(thread: ThreadNode) -> bool:
+    """Return whether a server's thread may be stuck. A thread with no request may wait on the network by design."""
+    by_design = thread.mechanism in ("socket", "reply") and not thread.roles & {"request", "executor"}
+    return not (thread.is_idle or by_design)
 
 
 @resolves("idle")
 def idle(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
-    if worker := candidates.worker_below(thread) if thread is proc.main else None:
+    if thread is proc.main and (worker := candidates.worker_below(thread)):
         return candidates.waits_beside(thread, worker)
     is_orphan = proc.coverage.family and proc.parent is None and proc.roles & {"pool_worker", "loader_worker"}
     if is_orphan and thread is proc.main:
@@ -25,14 +29,10 @@ def idle(job: Job, thread: ThreadNode) -> Need:
     if thread not in job.entries and not serving.listens(thread):
         reason = fact("end.nobody_sends", who=thread) if proc.coverage.threads else candidates.starved(thread)
         return Need(End(Ranking.WAITING, "queue_starved", reason))
-    # A server whose handlers are stuck still accepts. Its other threads may wait on the network by design.
-    others = [
-        each
-        for each in (*candidates.other_threads(thread), *candidates.main_threads_of_children(proc))
-        if not each.is_idle and (each.mechanism not in _BY_DESIGN or each.roles & {"request", "executor"})
-    ]
+    # A server whose handlers are stuck still accepts.
+    handlers = filter(_may_be_stuck_handler, candidates.other_threads_and_children(thread))
     end = polling.bare_context(thread) or End(Ranking.IDLE, None, fact("end.idle", who=thread))
-    return Need(end, guesses(others, "possible", "inferred.stuck_handler"))
+    return Need(end, guesses(handlers, "possible", "inferred.stuck_handler"))
 
 
 @resolves("stopped")
@@ -50,16 +50,15 @@ def stopped(job: Job, thread: ThreadNode) -> Need:
 @resolves("dead")
 def dead(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
-    if living := [each for each in proc.threads if each.mechanism != "dead" and each.present]:
+    if living := [peer for peer in proc.threads if peer.mechanism != "dead" and peer.present]:
         holder = gpu_load.holder_of(proc)
         held = fact("word.gpu_memory", used=holder.used_bytes) if holder and holder.used_bytes else None
-        in_kernel = any(each.mechanism == "driver" or each.wait.sample.state == "D" for each in living)
+        in_kernel = any(peer.mechanism == "driver" or peer.wait.sample.state == "D" for peer in living)
         reason = fact("end.defunct", pid=proc.record.pid, count=len(living), held=held)
         return Need(End(Ranking.STUCK, "zombie", reason, blame=living[0], now=fact("now.reset") if in_kernel else None))
     if proc.record.vanished:
-        return Need(
-            End(Ranking.UNCLEAR if thread in job.entries else Ranking.MOVING, None, fact("end.vanished", who=proc))
-        )
+        ranking = Ranking.UNCLEAR if thread in job.entries else Ranking.MOVING
+        return Need(End(ranking, None, fact("end.vanished", who=proc)))
     status = failed_parties.known_status(proc)
     if thread in job.entries and not proc.coverage.threads:
         return Need(End(Ranking.UNCLEAR, "zombie", fact("end.shown_defunct", who=proc), now=fact("now.scan")))
@@ -73,11 +72,11 @@ def _spinning(job: Job, thread: ThreadNode) -> Need:
     loop = progress.enclosing_loop(thread)
     if loop and loop.only_waits and (awaited := polling.tested_parties(job, thread, loop)):
         return awaited
-    key = "end.regex" if thread.has("regex") else "end.spins" if thread.mechanism == "running" else "end.spins_on"
-    why = fact("inferred.spin")
+    key = "end.spins" if thread.mechanism == "running" else "end.spins_on"
+    reason = fact("end.regex" if thread.has("regex") else key, who=thread)
     # A spin that waits for a flag is over when another thread has done its work.
     others = candidates.other_threads(thread) if loop and (loop.only_waits or loop.source.kind == "until") else ()
-    end = End(Ranking.STUCK, "busy_loop", fact(key, who=thread), inferred=why)
+    end = End(Ranking.STUCK, "busy_loop", reason, inferred=fact("inferred.spin"))
     return Need(end, guesses(others, "possible", "inferred.may_be_spun_for"))
 
 
@@ -94,4 +93,4 @@ def running(job: Job, thread: ThreadNode) -> Need:
         key = "end.was_running" if thread.wait.sample.has_gil else "end.was_in_native_code"
     else:
         key = "end.computes_in_loop" if thread.progress.shown_by else "end.long_call"
-    return Need(End(Ranking.UNCLEAR, "unknown", fact(key, who=thread, shown=thread.progress.shown_by)))
+    return Need(unclear(fact(key, who=thread, shown=thread.progress.shown_by)))
