@@ -18,7 +18,7 @@ def _interrupt_soon() -> None:
 
 
 def _keep_interrupts(lost: "sys.UnraisableHookArgs") -> None:
-    """Python prints and drops a Ctrl-C that comes inside a finalizer. It is raised again once that has returned."""
+    """Raise a Ctrl-C again that came inside a finalizer, where Python would print it and drop it."""
     if lost.exc_type is KeyboardInterrupt:
         _thread.start_new_thread(_interrupt_soon, ())
     else:
@@ -30,12 +30,12 @@ def _run() -> None:
     if on_linux():
         from hangdoctor.system.libc import name_process
 
-        # Our script runs Python by its own name, and hangdoctor's processes are told by theirs.
+        # Our script runs Python by its own name, and hangdoctor's processes are recognised by their names.
         name_process("hangdoctor")
     if sys.argv[1:2] in (["attach"], ["analyze"]):
-        # They end soon and free next to nothing before; on a large capture, collecting takes a third of the time.
+        # These commands end soon and free next to nothing; on a large capture, collecting takes a third of the time.
         gc.disable()
-    # In two lots, since with few cores more at once would hold up our own imports, for which they all wait.
+    # Children start in two batches: with few cores, more at once would slow our own imports, which they wait for.
     first, second = ([READER, WRITER], [READER]) if sys.argv[1:2] == ["attach"] and on_linux() else ([], [])
     try:
         with started_early(*first):

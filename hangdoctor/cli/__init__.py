@@ -51,8 +51,8 @@ def _options(
     pass
 
 
-def _mend_streams() -> None:
-    """With a standard descriptor closed, the next file that is opened would take its place."""
+def _fix_streams() -> None:
+    """Open each standard stream that is closed, since the next file to be opened would take its descriptor."""
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.open(os.devnull, os.O_RDWR), "w" if fd else "r"))  # noqa: SIM115
@@ -62,7 +62,7 @@ def _mend_streams() -> None:
 
 
 def main() -> None:
-    _mend_streams()
+    _fix_streams()
     try:
         app(prog_name="hangdoctor")
     except HangdoctorError as error:

@@ -35,14 +35,14 @@ def check(json: options.Json = False) -> None:
     from hangdoctor.api import observing
 
     results = observing.check()
-    ready = all(each.passed for each in results if each.needed)
+    ready = all(result.passed for result in results if result.needed)
     if json:
-        show_text(json_module.dumps({"ready": ready, "checks": [each._asdict() for each in results]}))
-    for each in () if json else results:
-        label, style = (
-            ("ok", "green") if each.passed else ("MISSING", "bold red") if each.needed else ("limited", "yellow")
-        )
-        show(screen.labelled(label, f"{each.name}: {each.detail}", terminal.width(sys.stdout), style))
-        if each.remedy:
-            show([[(" " * 10 + each.remedy, "cyan")]])
+        show_text(json_module.dumps({"ready": ready, "checks": [result._asdict() for result in results]}))
+    else:
+        for result in results:
+            failed = ("MISSING", "bold red") if result.needed else ("limited", "yellow")
+            label, style = ("ok", "green") if result.passed else failed
+            show(screen.labelled(label, f"{result.name}: {result.detail}", terminal.width(sys.stdout), style))
+            if result.remedy:
+                show([[(" " * 10 + result.remedy, "cyan")]])
     raise Exit(0 if ready else 1)

@@ -85,27 +85,29 @@ def attach(
     from hangdoctor.watch.policy import settings
 
     waiting = patience.Patience(settings.seconds(timeout, "--timeout"), watches_on=window is None)
-    watching = observing.Options(patience.DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl)
+    sampling = observing.Options(patience.DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl)
     form = Form(json, markdown, all, explain, full)
     own_rules = loading.read_rules(rules or ())
-    names = [*(host_list or ()), *(hosts.read_hostfile(hostfile) or [""] if hostfile else ())]
+    names = list(host_list or ())
+    if hostfile:
+        names += hosts.read_hostfile(hostfile) or [""]  # an empty file is refused later, as naming no host
     if sum(map(bool, (pids, slurm is not None, names, pods))) > 1:
         raise UsageError("A PID, --slurm, --hosts and --pods each name the job.", "Give one of them.")
     where = remote.pods_of(pods, namespace, container, context, debug_image, match, remote_command)
-    gather = remote.gatherer(where, slurm, names, match, via, remote_command, watching.limit_s)
+    gather = remote.gatherer(where, slurm, names, match, via, remote_command, sampling.limit_s)
     if pause:
         warn("--pause stops each process for a moment, which can make a blocked system call return early.")
     with terminal.progress_bar("hosts" if gather else "sampling") as on_progress:
         if gather:
-            capture = replace(gather(watching, on_progress, time.monotonic() - waiting.began), rules=own_rules)
+            capture = replace(gather(sampling, on_progress, time.monotonic() - waiting.began), rules=own_rules)
         else:
-            capture = observing.observe(pids or observing.only_gpu_job(), watching, own_rules, on_progress)
+            capture = observing.observe(pids or observing.only_gpu_job(), sampling, own_rules, on_progress)
     from hangdoctor.api import saving
 
     privacy = saving.Privacy(anonymize, not no_logs, not no_source, full=full)
     source = remote.RemoteSource(gather) if gather else observing.LocalSource(capture)
     with contextlib.ExitStack() as cleanup:
-        capture = patience.watch_until_known(capture, source, watching, waiting, watching_on.Terminal(cleanup, privacy))
+        capture = patience.watch_until_known(capture, source, sampling, waiting, watching_on.Terminal(cleanup, privacy))
     saved = saving.diagnose_and_save(capture, privacy, output, warn)
     form.print(saved.bundled if markdown else saved.owners)
     raise Exit(EXIT_CODES[saved.owners.verdict.state])
@@ -162,11 +164,11 @@ def scan(json: options.Json = False) -> None:
     require_linux("scan")
     from hangdoctor.api import observing
 
-    found = observing.scan()
+    holders = observing.scan()
     if json:
-        show_text(shared_lines.as_json(found))
+        show_text(shared_lines.as_json(holders))
     else:
-        show(screen.scan_report(found, terminal.width(sys.stdout)))
+        show(screen.scan_report(holders, terminal.width(sys.stdout)))
 
 
 def collect(request: str) -> None:

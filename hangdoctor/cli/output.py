@@ -61,14 +61,16 @@ class Form:
             show([[]])
             self._print_report(other)
 
-    def _more(self, diagnosis: "Diagnosis") -> list[screen.Line]:
-        more = list(stacks.stack_lines(diagnosis.stack_groups)) if self.all else []
-        return more + [[(shared_lines.visible(line), "")] for line in (diagnosis.explanation if self.explain else ())]
+    def _extra_lines(self, diagnosis: "Diagnosis") -> list[screen.Line]:
+        lines = list(stacks.stack_lines(diagnosis.stack_groups)) if self.all else []
+        if self.explain:
+            lines += [[(shared_lines.visible(line), "")] for line in diagnosis.explanation]
+        return lines
 
     def _print_beside(self, diagnosis: "Diagnosis") -> None:
         """Print what --all and --explain add, where standard output is taken."""
         with contextlib.suppress(OSError):
-            terminal.show(self._more(diagnosis), sys.stderr)
+            terminal.show(self._extra_lines(diagnosis), sys.stderr)
 
     def _print_report(self, diagnosis: "Diagnosis") -> None:
         from hangdoctor.report.render import markdown
@@ -78,5 +80,6 @@ class Form:
             self._print_beside(diagnosis)
             show_text(markdown.markdown(verdict, capture, diagnosis.stack_groups, self.full))
         else:
-            more = self._more(diagnosis)
-            show([*screen.report(verdict, capture, terminal.width(sys.stdout)), *([[]] if more else []), *more])
+            report = screen.report(verdict, capture, terminal.width(sys.stdout))
+            extra = self._extra_lines(diagnosis)
+            show([*report, [], *extra] if extra else report)

@@ -1,8 +1,11 @@
 """watch and run."""
 
 import contextlib
+import functools
+import inspect
 import os
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import msgspec
 from typer import Argument, Exit, Option
@@ -15,23 +18,115 @@ from hangdoctor.system.linux_only import require_linux
 from hangdoctor.watch.policy.settings import Settings, is_auto, seconds, timeout_seconds
 
 
-def _settings(given: dict[str, object], json: bool = False) -> Settings:
-    """From the options that both commands have."""
-    chosen = {
-        name: given[name]
-        for name in ("heartbeat", "log", "progress", "output_dir", "kill", "once", "keep", "ask_nccl", "anonymize")
-    }
-    timeout, webhook, metrics = str(given["timeout"]), str(given["webhook"] or "").strip(), given["metrics"]
-    chosen |= {"timeout_s": timeout_seconds(timeout, "--timeout"), "learns": is_auto(timeout)}
-    chosen |= {"webhook": webhook or None, "metrics": metrics, "restarts": given.get("restarts", 0)}
-    durations = {"grace_s": "grace", "command_limit_s": "exec_timeout", "kill_grace_s": "kill_grace"}
-    chosen |= {key: seconds(str(given[name]), f"--{name.replace('_', '-')}") for key, name in durations.items()}
-    chosen |= {"command": given["exec"], "logs": not given["no_logs"], "source": not given["no_source"], "json": json}
-    chosen |= {"full": given["full"]}
-    return msgspec.convert(chosen | {"rules": read_rules(msgspec.convert(given["rules"] or [], list[str]))}, Settings)
+def _settings(
+    timeout: Annotated[
+        str,
+        Option(
+            metavar="DURATION",
+            help="Write a bundle after this long with no progress: 90, 90s, 5m; or `auto`, to learn the job's rhythm.",
+        ),
+    ] = "5m",
+    grace: Annotated[
+        str, Option(metavar="DURATION", help="Allow this long for start-up, until the first progress.")
+    ] = "0",
+    heartbeat: Annotated[
+        str | None, Option(metavar="FILE", help="Count it as progress when this file is touched.")
+    ] = None,
+    log: Annotated[
+        str | None, Option(metavar="FILE", help="Count a new line in this file as progress, if it matches --progress.")
+    ] = None,
+    progress: Annotated[
+        str | None,
+        Option(metavar="REGEX", help="The pattern for --log. If it has a (group), that group's text must change."),
+    ] = None,
+    output_dir: Annotated[str, Option(metavar="FOLDER", help="Where bundles go.")] = ".",
+    exec: Annotated[
+        str | None,
+        Option(
+            metavar="COMMAND",
+            help="A shell command to run after each bundle. It gets $HANGDOCTOR_BUNDLE, $HANGDOCTOR_SUMMARY and more.",
+        ),
+    ] = None,
+    exec_timeout: Annotated[str, Option(metavar="DURATION", help="End the --exec command after this long.")] = "60s",
+    webhook: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            envvar="HANGDOCTOR_WEBHOOK",
+            help="Post each verdict to this URL, as JSON that Slack accepts.",
+        ),
+    ] = None,
+    metrics: Annotated[
+        str | None, Option(metavar="FILE", help="Keep each job's state in this file, in Prometheus's text format.")
+    ] = None,
+    kill: Annotated[bool, Option("--kill", help="End a hung job once its bundle is on disk, and exit 124.")] = False,
+    kill_grace: Annotated[
+        str, Option(metavar="DURATION", help="Give the job this long to save its work, between SIGTERM and SIGKILL.")
+    ] = "30s",
+    restarts: Annotated[
+        int, Option(metavar="N", help="With --kill, start the job again after a hang, up to N times.")
+    ] = 0,
+    once: Annotated[bool, Option("--once", help="Stop watching after the first bundle.")] = False,
+    keep: Annotated[
+        int | None, Option(metavar="N", help="Keep only the newest N of the bundles that this watchdog writes.")
+    ] = None,
+    json: Annotated[bool, Option("--json", help="Print each verdict as one line of JSON.")] = False,
+    rules: options.Rules = None,
+    ask_nccl: options.AskNccl = False,
+    full: options.Full = False,
+    anonymize: options.Anonymize = False,
+    no_logs: options.NoLogs = False,
+    no_source: options.NoSource = False,
+) -> Settings:
+    """Return the watchdog's settings. The parameters are the options of both `watch` and `run`."""
+    return Settings(
+        timeout_s=timeout_seconds(timeout, "--timeout"),
+        learns=is_auto(timeout),
+        grace_s=seconds(grace, "--grace"),
+        heartbeat=heartbeat,
+        log=log,
+        progress=progress,
+        output_dir=output_dir,
+        command=exec,
+        command_limit_s=seconds(exec_timeout, "--exec-timeout"),
+        webhook=(webhook or "").strip() or None,
+        metrics=metrics,
+        kill=kill,
+        kill_grace_s=seconds(kill_grace, "--kill-grace"),
+        restarts=restarts,
+        once=once,
+        keep=keep,
+        json=json,
+        rules=read_rules(rules or ()),
+        ask_nccl=ask_nccl,
+        full=full,
+        anonymize=anonymize,
+        logs=not no_logs,
+        source=not no_source,
+    )
 
 
+def _with_settings(command: Callable[..., None], without: str) -> Callable[..., None]:
+    """Return the command with the options of `_settings` in place of its `settings`. Typer cannot share options."""
+    shared = {name: option for name, option in inspect.signature(_settings).parameters.items() if name != without}
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        require_linux(command.__name__)
+        settings = _settings(**{name: arguments.pop(name) for name in shared})
+        command(settings=settings, **arguments)
+
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        parameters += shared.values() if name == "settings" else [parameter]
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    wrapper.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    return wrapper
+
+
+@functools.partial(_with_settings, without="restarts")
 def watch(
+    *,
     pids: Annotated[list[int] | None, Argument(metavar="PID", help="Any of the job's processes.")] = None,
     gpus: Annotated[bool, Option("--gpus", help="Watch every GPU job on this machine, new ones included.")] = False,
     slurm: options.Slurm = None,
@@ -41,35 +136,13 @@ def watch(
     context: options.Context = None,
     debug_image: options.DebugImage = None,
     match: options.Match = None,
-    timeout: options.Timeout = "5m",
-    grace: options.Grace = "0",
-    heartbeat: options.Heartbeat = None,
-    log: options.Log = None,
-    progress: options.Progress = None,
-    output_dir: options.OutputDir = ".",
-    exec: options.Exec = None,
-    exec_timeout: options.ExecTimeout = "60s",
-    webhook: options.Webhook = None,
-    metrics: options.Metrics = None,
-    kill: options.Kill = False,
-    kill_grace: options.KillGrace = "30s",
-    once: options.Once = False,
-    keep: options.Keep = None,
-    json: Annotated[bool, Option("--json", help="Print each verdict as one line of JSON.")] = False,
-    rules: options.Rules = None,
-    ask_nccl: options.AskNccl = False,
-    full: options.Full = False,
-    anonymize: options.Anonymize = False,
-    no_logs: options.NoLogs = False,
-    no_source: options.NoSource = False,
+    settings: Settings,
     remote_command: options.RemoteCommand = None,
 ) -> None:
     """Follow a running job, and write a bundle when it hangs.
 
     Example: hangdoctor watch 21090 --timeout 5m --output-dir hangs
     """
-    require_linux("watch")
-    settings = _settings(locals(), json)
     from hangdoctor.cli import remote
     from hangdoctor.cluster.kubernetes.watched import WatchedPods
     from hangdoctor.cluster.watched_job import WatchedSlurmJob
@@ -85,7 +158,7 @@ def watch(
     if match is not None and not pods:
         raise UsageError("For watch, --match goes with --pods.", "Leave it out.")
     where = remote.pods_of(pods, namespace, container, context, debug_image, match, remote_command)
-    if gpus and (heartbeat or log):
+    if gpus and settings.declares_progress:
         raise UsageError("--heartbeat and --log speak for one job, and --gpus watches many.", "Name that job's PID.")
     name_process("hangdoctor-dog")
     with contextlib.closing(response.Responder(settings)) as responder:
@@ -97,7 +170,7 @@ def watch(
             job = local_job.LocalJob(pids, settings.kill_grace_s)
         else:
             job = WatchedSlurmJob(slurm or "", remote_command, settings.timeout_s, settings.kill_grace_s)
-        signs = heartbeats.signs(settings, follower.tick_s(settings), job.began)
+        signs = heartbeats.signs(settings, settings.tick_s, job.began)
         following = follower.Follower(job, settings, responder, signs)
         until = " until its rhythm is known" if settings.learns else ""
         response.say(f"watching {job.name}, with a timeout of {duration(settings.timeout_s)}{until}")
@@ -107,31 +180,10 @@ def watch(
     raise Exit(status)
 
 
+@functools.partial(_with_settings, without="json")
 def run(
     command: Annotated[list[str], Argument(metavar="COMMAND", help="The job.")],
-    timeout: options.Timeout = "5m",
-    grace: options.Grace = "0",
-    heartbeat: options.Heartbeat = None,
-    log: options.Log = None,
-    progress: options.Progress = None,
-    output_dir: options.OutputDir = ".",
-    exec: options.Exec = None,
-    exec_timeout: options.ExecTimeout = "60s",
-    webhook: options.Webhook = None,
-    metrics: options.Metrics = None,
-    kill: options.Kill = False,
-    kill_grace: options.KillGrace = "30s",
-    restarts: Annotated[
-        int, Option("--restarts", metavar="N", help="With --kill, start the job again after a hang, up to N times.")
-    ] = 0,
-    once: options.Once = False,
-    keep: options.Keep = None,
-    rules: options.Rules = None,
-    ask_nccl: options.AskNccl = False,
-    full: options.Full = False,
-    anonymize: options.Anonymize = False,
-    no_logs: options.NoLogs = False,
-    no_source: options.NoSource = False,
+    settings: Settings,
     no_prepare: Annotated[
         bool,
         Option(
@@ -144,8 +196,6 @@ def run(
 
     Example: hangdoctor run --timeout 5m --kill -- torchrun --nproc-per-node 8 train.py
     """
-    require_linux("run")
-    settings = msgspec.json.encode(_settings(locals()))
     from hangdoctor.system.own_environment import original_environment
     from hangdoctor.watch import spawning
     from hangdoctor.watch.launch import recorder_switch
@@ -153,8 +203,9 @@ def run(
     environment, preparation = original_environment(), "none"
     if not no_prepare:
         environment = environment | recorder_switch.variables_for(command[0], environment)
-        preparation = "ask-nccl" if ask_nccl else "plain"
+        preparation = "ask-nccl" if settings.ask_nccl else "plain"
     # A fresh interpreter, so that this one's libraries do not stay in memory for the length of the job.
-    os.set_inheritable(fd := spawning.shared_file(settings), True)
+    fd = spawning.shared_file(msgspec.json.encode(settings))
+    os.set_inheritable(fd, True)
     words = spawning.python_command("hangdoctor.watch.launch.supervisor_main", str(fd), preparation, *command)
     os.execve(words[0], words, environment)

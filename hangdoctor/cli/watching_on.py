@@ -33,7 +33,7 @@ class Terminal(Onlooker):
     def begins(self, so_far: Capture, longest_s: float) -> None:
         from hangdoctor.api import saving
 
-        # The program turns it off for an attach that ends within seconds.
+        # __main__ turns the garbage collector off, for an attach that ends within seconds.
         gc.enable()
         # `timeout 30 hangdoctor attach`, or a connection that drops, must not cost the bundle.
         self._stop_as_on_ctrl_c(signal.SIGTERM)

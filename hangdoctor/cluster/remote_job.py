@@ -1,4 +1,4 @@
-"""What the watchdog has of any job on other hosts: whole captures, and none of the cheap looks of a local one."""
+"""What the watchdog has of any job on other hosts: whole captures, and none of the cheap checks of a local job."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -37,7 +37,7 @@ class RemoteJob:
     def capture_if_blocked(self, options: Options) -> Capture | None:
         return None
 
-    def still_main(self, for_s: float) -> int | None:
+    def stalled_main_pid(self, for_s: float) -> int | None:
         return None
 
     def end_ranks(self, launchers: Mapping[int, int], say: Callable[[str], None]) -> bool:

@@ -7,11 +7,27 @@ from hangdoctor.errors import TargetError
 from hangdoctor.observe import gpu_jobs
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.watch.actions.response import Responder, say
-from hangdoctor.watch.follower import Follower, overslept, tick_s
+from hangdoctor.watch.follower import Follower, overslept
 from hangdoctor.watch.jobs.local_job import LocalJob
 from hangdoctor.watch.policy.settings import Settings
 
 _LIST_EVERY_S = 30
+
+
+def _follow_new_jobs(
+    followers: dict[Member, Follower], jobs: list[gpu_jobs.GpuJob], settings: Settings, responder: Responder
+) -> None:
+    for job in jobs:
+        # Ranks that were followed one by one until they connected are one job now.
+        for top in list(followers):
+            if top != job.top and top.pid in job.pids:
+                responder.show(followers.pop(top).job.name, None)
+    for job in jobs:
+        if job.top not in followers:
+            with contextlib.suppress(TargetError):
+                # Only the GPUs' own processes count as named: the launcher must go on showing that it is one.
+                followers[job.top] = Follower(LocalJob(job.pids, settings.kill_grace_s), settings, responder)
+                say(f"watching {followers[job.top].job.name}")
 
 
 def follow_gpus(settings: Settings, responder: Responder) -> int:
@@ -26,24 +42,17 @@ def follow_gpus(settings: Settings, responder: Responder) -> int:
             if not jobs and not list_at:
                 say("no job uses a GPU yet; each is watched once it does")
             list_at = time.monotonic() + min(_LIST_EVERY_S, settings.timeout_s / 4)
-            for job in jobs:
-                # Ranks that were followed one by one until they connected are one job now.
-                for top in [each for each in followers if each != job.top and each.pid in job.pids]:
-                    responder.show(followers.pop(top).job.name, None)
-            for job in (each for each in jobs if each.top not in followers):
-                with contextlib.suppress(TargetError):
-                    # Only the GPUs' own processes count as named: the launcher must go on showing that it is one.
-                    followers[job.top] = Follower(LocalJob(job.pids, settings.kill_grace_s), settings, responder)
-                    say(f"watching {followers[job.top].job.name}")
-        for top in [top for top, each in followers.items() if not each.job.is_alive()]:
-            status: int | None = (ended := followers.pop(top)).ended()
-            if status:
-                return status
-            say(f"{ended.job.name} has ended")
-            responder.show(ended.job.name, None)
+            _follow_new_jobs(followers, jobs, settings, responder)
+        for top in [top for top, follower in followers.items() if not follower.job.is_alive()]:
+            follower = followers.pop(top)
+            if last_status := follower.ended():
+                return last_status
+            say(f"{follower.job.name} has ended")
+            responder.show(follower.job.name, None)
         for follower in followers.values():
-            if (status := follower.tick()) is not None and settings.once:
+            status = follower.tick()
+            if status is not None and settings.once:
                 return status
-        if overslept(tick_s(settings)):
+        if overslept(settings.tick_s):
             for follower in followers.values():
-                follower.hold()
+                follower.tracker.hold()

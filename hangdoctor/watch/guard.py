@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def signalled_if_we_die(pid: int, number: signal.Signals) -> Iterator[None]:
-    """A shell sends the signal unless the block ends normally. A negative `pid` is a process group."""
+    """Have a shell send the signal unless the block ends normally. A negative `pid` is a process group."""
     script = f"read -r _ || kill -s {number.name.removeprefix('SIG')} -- {pid}"
     with subprocess.Popen(
         script,

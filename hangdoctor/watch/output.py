@@ -59,7 +59,7 @@ _stream = functools.cache(_Stream)
 
 
 def write(fd: int, text: str) -> None:
-    """Waits a second at most. What a blocked stream does not take is written, in order, once it does."""
+    """Write the text, waiting a second at most. What a blocked stream does not take is written later, in order."""
     _stream(fd).write(text.encode(errors="backslashreplace"))
 
 

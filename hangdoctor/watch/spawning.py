@@ -21,10 +21,10 @@ KILLED_STATUS = 124
 class Phase(enum.IntEnum):
     WATCHING = 0
     REPORTING = 1
-    """It writes a bundle, or tells the webhook or `--exec`."""
+    """The watcher writes a bundle, or tells the webhook or `--exec`."""
     KILLING = 2
     RESTARTING = 3
-    """It asks `run` to start the job again. `run` then sets JOB, and the phase back to WATCHING."""
+    """The watcher asks `run` to start the job again. `run` then sets JOB, and the phase back to WATCHING."""
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -32,7 +32,7 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 
 def shared_file(settings: bytes) -> int:
-    """The cells, and then the settings. They hold the webhook's URL, which anyone could read on a command line."""
+    """Return a file of the cells and then the settings, whose webhook URL must stay off command lines."""
     from hangdoctor.system.memory_files import memory_file
 
     fd = memory_file("hangdoctor")
@@ -42,7 +42,7 @@ def shared_file(settings: bytes) -> int:
 
 
 def open_cells(fd: int) -> tuple["memoryview[int]", bytes]:
-    """With the settings."""
+    """Return the cells and the settings."""
     import mmap
 
     shared = mmap.mmap(fd, 0)
@@ -50,7 +50,7 @@ def open_cells(fd: int) -> tuple["memoryview[int]", bytes]:
 
 
 def must_allow_ptrace() -> bool:
-    """Under Yama's scope 1 a job must name its tracer. At 0 that is not needed, and at 2 and 3 it does not help."""
+    """Return whether a job must name its tracer. Yama's scope 0 does not need that, and 2 and 3 ignore it."""
     from hangdoctor.system import procfs
 
     return procfs.yama_scope() == 1

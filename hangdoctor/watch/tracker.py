@@ -1,4 +1,4 @@
-"""What is known of one watched job: its steps, its declared progress, and the looks at its present stall."""
+"""What is known of one watched job: its steps, its declared progress, and the checks at its present stall."""
 
 import time
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ _NOTABLE_GROWTH = 2.0
 
 class Tracker:
     def __init__(self, job: Job, settings: Settings, signs: Sequence[ProgressSign]) -> None:
-        self._job, self._settings = job, settings
+        self.job, self._settings = job, settings
         now = time.monotonic()
         self.state = decisions.WatchState(now, now)
         self.since = now
-        """The end of the last look, or the last sign of progress."""
+        """The end of the last check, or the last sign of progress."""
         self.stall: Capture | None = None
         """All that was seen since the last progress."""
         self.declared, self.steps = DeclaredProgress(signs), Steps()
@@ -38,13 +38,17 @@ class Tracker:
         self._shown: tuple[State, Cause | None] = ("unknown", None)
         self._bundles, self._logged_limit_s, self._calls_since_warning = 0, 0.0, 0
 
+    def say_recovered(self) -> None:
+        say(f"{self.job.name} has recovered; watching on")
+
     def hold(self) -> None:
+        """Restart the timeout, after the job or the watchdog was paused."""
         self._declared_at = time.monotonic()
         self.state, self.stall = decisions.on_hold(self.state, self._declared_at), None
 
     def start_over(self, job: Job) -> None:
-        """For a job that was ended and has been started again. It has its grace anew."""
-        self._job = job
+        """Forget the run that was ended. The new run gets the grace period too."""
+        self.job = job
         self.since = self._declared_at = now = time.monotonic()
         self.state = decisions.WatchState(now, now)
         self.stall, self._has_doubted, self._shown = None, False, ("unknown", None)
@@ -52,72 +56,74 @@ class Tracker:
         self.steps.restart()
         self.post_mortem.mark_healthy()
 
-    def progressed(self, at: float | None = None) -> None:
-        self.since, self.stall = at or time.monotonic(), None
+    def mark_progress(self, now: float | None = None) -> None:
+        self.since, self.stall = now or time.monotonic(), None
         self.state, action = decisions.on_progress(self.state, self.since)
         self.post_mortem.mark_healthy()
         if self._shown[0] != "slow" and not self.state.warned:
             self._shown = "progressing", None
         if action == "recovered":
-            say(f"{self._job.name} has recovered; watching on")
+            self.say_recovered()
 
     def _may_be_the_timeout(self, stepped: Stepped) -> bool:
-        """gloo counts a collective that has timed out as finished (torch 2.13), so it takes a second to be a step."""
+        """Return whether this is the first collective since a warning: gloo counts a timeout as one (torch 2.13)."""
         is_awaited = self.state.warned and self.state.expires_at is not None
         counts = is_awaited and stepped.source is not None and stepped.source.kind == "collectives"
         self._calls_since_warning = self._calls_since_warning + stepped.steps if counts else 0
         return self._calls_since_warning == 1
 
-    def _take(self, stepped: Stepped | None) -> bool:
+    def _note_step(self, stepped: Stepped | None) -> bool:
+        """Add a reading to the rhythm, and return whether it is progress."""
         if stepped is None or self._may_be_the_timeout(stepped):
             self.state = decisions.on_no_step(self.state, time.monotonic())
             return False
         self._calls_since_warning = 0
-        self.state = decisions.on_step(self.state, now := time.monotonic(), stepped.steps, stepped.is_new)
-        # Collectives may be a heartbeat's, and a server may stall in mid-answer. Those give only the rhythm.
+        now = time.monotonic()
+        self.state = decisions.on_step(self.state, now, stepped.steps, stepped.is_new)
+        # Collectives may be a heartbeat's, and a server may stall in mid-answer. Both give only the rhythm.
         is_progress = stepped.source is None or stepped.source.kind == "counter"
         if is_progress:
-            self.progressed(now)
+            self.mark_progress(now)
         return is_progress
 
-    def _take_own(self, stepped: Stepped | None) -> bool:
-        """Return whether the job's own step is progress. Where progress is declared, it only puts a kill off."""
+    def _note_own_step(self, stepped: Stepped | None) -> bool:
+        """Return whether the job's own step is progress. Where progress is declared, a step only delays a kill."""
         if stepped and stepped.source:
             self._trail.add(stepped.source, self.steps.value, time.time())
         if not self.declared:
-            return self._take(stepped)
+            return self._note_step(stepped)
         if stepped:
             if self.state.reported:
-                say(f"{self._job.name} has recovered; watching on")
+                self.say_recovered()
             self.since, self.stall = time.monotonic(), None
             self.state = decisions.on_own_step(self.state, self.since)
-        return self._take(None)
+        return self._note_step(None)
 
-    def has_stepped(self) -> bool:
-        """Since this was last asked."""
+    def read_progress(self) -> bool:
+        """Read the step and the declared signs, and return whether they show progress since the last reading."""
         was_declared = bool(self.declared)
         count = self.declared.new_steps()
         if count and not was_declared:
             # What was learned until now is the rhythm of the job's own step.
             self.state = self.state._replace(has_declared=True, rhythm=Rhythm())
-        has_progressed = self._take_own(self.steps.read())
+        has_progressed = self._note_own_step(self.steps.read())
         if not count:
             return has_progressed
         self._declared_at, self._has_doubted = time.monotonic(), False
-        return self._take(Stepped(None, count))
+        return self._note_step(Stepped(None, count))
 
-    def study(self, capture: Capture) -> Diagnosis:
-        """For any capture, however partial."""
-        look = Diagnosis(replace(capture, rules=self._settings.rules, timeout_s=self._settings.timeout_s))
-        self.post_mortem.note(self._job.outline or capture)
-        self.post_mortem.note(look.capture)
-        self.state = decisions.on_collectives(self.state, time.monotonic(), *look.collective_timeouts)
-        return look
+    def diagnose(self, capture: Capture) -> Diagnosis:
+        """Return the diagnosis of a capture, however partial, and note its files and its collectives' timeouts."""
+        check = Diagnosis(replace(capture, rules=self._settings.rules, timeout_s=self._settings.timeout_s))
+        self.post_mortem.note(self.job.outline or capture)
+        self.post_mortem.note(check.capture)
+        self.state = decisions.on_collectives(self.state, time.monotonic(), *check.collective_timeouts)
+        return check
 
-    def learn(self, look: Diagnosis) -> bool:
-        """Whether the look shows a step. What one rank counts while the others wait for it is none."""
+    def learn(self, check: Diagnosis) -> bool:
+        """Return whether the check shows a step. What one rank counts while the others wait for it is no step."""
         is_held_up = decisions.ranks_are_held_up(self._settings, self.state, time.monotonic())
-        return self._take_own(self.steps.learn(look, adopts=not (is_held_up and self.steps.source)))
+        return self._note_own_step(self.steps.learn(check, adopts=not (is_held_up and self.steps.source)))
 
     def silence(self, now: float) -> Silence | None:
         """Return the silence that shows a hang: a sign that was seen has stopped, and so has the job's own step."""
@@ -131,24 +137,33 @@ class Tracker:
     def take_doubted_silence(self) -> Silence | None:
         """Return, once, a silence that has outlasted the timeout while the job itself was seen to go on."""
         state, due_at = self.state, self._declared_at + decisions.timeout_s(self._settings, self.state)
+        silence: Silence | None
         if self.declared and state.own_step_at >= due_at:
-            silence: Silence | None = Silence(self.declared.what, time.monotonic() - self._declared_at)
+            silence = Silence(self.declared.what, time.monotonic() - self._declared_at)
         elif state.progress_at >= max(due_at, state.began + self._settings.grace_s):
             silence = self._unseen_sign()
         else:
             return None
-        has_doubted, self._has_doubted = self._has_doubted, silence is not None
-        return None if has_doubted else silence
+        was_taken, self._has_doubted = self._has_doubted, silence is not None
+        return None if was_taken else silence
 
     def history(self, trigger: Trigger) -> History:
         rhythm, steps = self.state.rhythm, self.steps
-        step = steps.source if steps.is_there else None
+        step = steps.source if steps.is_in_loop else None
         stepped_at = self.state.own_step_at if self.declared else rhythm.last_at
         since = stepped_at if step and stepped_at else self.state.progress_at
         longest_s = rhythm.longest_pause_s if decisions.learned_limit_s(self._settings, self.state) else None
         work = None if self.declared else steps.work
-        stood_s = round(time.monotonic() - since, 1)
-        return History(trigger, stood_s, work, step, steps.value, longest_s, self._unseen_sign())
+        unchanged_s = round(time.monotonic() - since, 1)
+        return History(trigger, unchanged_s, work, step, steps.value, longest_s, self._unseen_sign())
+
+    def with_history_if_due(self, check: Diagnosis, now: float) -> Diagnosis:
+        """Return the check, diagnosed anew with the job's history if its stall is old enough for a bundle."""
+        if check.verdict.state in decisions.STALLED:
+            stalled, _ = decisions.on_verdict(self._settings, self.state, now, check.verdict)
+            if now >= decisions.report_at(self._settings, stalled):
+                return Diagnosis(replace(check.capture, history=self.history("timeout")))
+        return check
 
     def with_checkpoint_steps(self, capture: Capture) -> Capture:
         """Return the capture, with the step that the job was at when each of its checkpoints was written."""
@@ -161,23 +176,26 @@ class Tracker:
 
         return replace(capture, snapshots=tuple(map(dated, capture.snapshots)))
 
-    def show(self, verdict: Verdict) -> None:
-        """A stall that may still be a pause leaves the state as it was."""
+    def note_verdict(self, verdict: Verdict) -> None:
+        """Update what the metrics show. A stall that may still be a pause changes nothing."""
         self._bundles += bool(verdict.bundle)
-        is_healthy = verdict.state not in ("hung", "unknown") and not self.state.warned
+        is_healthy = verdict.state not in decisions.STALLED and not self.state.warned
         if verdict.bundle or self.state.reported or is_healthy:
             self._shown = verdict.state, verdict.cause
 
     def status(self) -> status.Status:
         state = self.state
         limit_s = decisions.learned_limit_s(self._settings, state) or self._settings.timeout_s
-        moved_at = min(state.progress_at, state.rhythm.last_at or state.progress_at) if state.warned else None
+        moved_at = state.progress_at
+        if state.warned and state.rhythm.last_at:
+            moved_at = min(moved_at, state.rhythm.last_at)
         step = self.declared.step if self.declared else self.steps.value
-        return status.Status(*self._shown, step, moved_at or state.progress_at, limit_s, self._bundles)
+        return status.Status(*self._shown, step, moved_at, limit_s, self._bundles)
 
     def log_what_is_learned(self) -> None:
         limit_s = decisions.learned_limit_s(self._settings, self.state)
-        if limit_s and limit_s >= _NOTABLE_GROWTH * self._logged_limit_s and (self.declared or self.steps.source):
+        has_a_step = self.declared or self.steps.source
+        if limit_s and has_a_step and limit_s >= _NOTABLE_GROWTH * self._logged_limit_s:
             self._logged_limit_s = limit_s
             source = None if self.declared else self.steps.source
-            say(f"learned that {self._job.name} {status.learned(source, self.state.rhythm)}")
+            say(f"learned that {self.job.name} {status.learned(source, self.state.rhythm)}")

@@ -58,7 +58,7 @@ def _await(child: "subprocess.Popen[bytes]", limit_s: float) -> str | None:
 
 
 def run(command: str, verdict: Verdict, limit_s: float) -> str | None:
-    """Return how it failed, if it did. It does not outlive a watchdog that dies meanwhile."""
+    """Run the command, and return how it failed, if it did. It does not outlive a watchdog that dies meanwhile."""
     # On a stderr that nobody drains, the command would block at its first `echo`.
     target = output.STDERR if output.is_flowing(output.STDERR) else subprocess.PIPE
     try:

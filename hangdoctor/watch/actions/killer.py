@@ -1,4 +1,4 @@
-"""`--kill`, after the last look: spares a job in which other work goes on, and ends no more than a restart needs."""
+"""`--kill`, after the last check: spares a job in which other work goes on, and ends no more than a restart needs."""
 
 import contextlib
 import signal
@@ -22,7 +22,7 @@ OtherWork = Literal["advances", "may advance", "none"]
 
 @contextlib.contextmanager
 def _deaf_to_sigterm() -> Iterator[None]:
-    """A launcher that is told to end passes the signal on to all that it started, a watchdog included."""
+    """Ignore SIGTERM. A launcher that is told to end passes it on to all that it started, a watchdog included."""
     handler = signal.signal(signal.SIGTERM, lambda number, frame: None)
     try:
         yield
@@ -45,18 +45,18 @@ class Killer:
     def __init__(self, job: Job, settings: Settings, on_phase: Callable[[Phase], None]) -> None:
         self.job, self._settings, self._on_phase = job, settings, on_phase
         self.hangs: list[restarts.Hang] = []
-        """Each one for which something was ended."""
-        self._quiet: Capture | None = None
-        """The looks since the job's other work was last seen to advance."""
+        """The hangs for which something was ended."""
+        self._since_other_work: Capture | None = None
+        """The checks since the job's other work was last seen to advance."""
         self._last_said = ""
 
     def forget_other_work(self) -> None:
-        self._quiet, self._last_said = None, ""
+        self._since_other_work, self._last_said = None, ""
 
-    def _other_pids(self, look: Diagnosis, advances: bool) -> list[int]:
-        hosts = None if self.job.is_ended_on_every_host else look.involved_hosts
-        at_risk = (other for other in look.other_work if hosts is None or other.host in hosts)
-        return [other.pid for other in at_risk if other.advances == advances]
+    def _other_pids(self, check: Diagnosis, advances: bool) -> list[int]:
+        hosts = None if self.job.is_ended_on_every_host else check.involved_hosts
+        at_risk = (work for work in check.other_work if hosts is None or work.host in hosts)
+        return [work.pid for work in at_risk if work.advances == advances]
 
     def _say_once(self, text: str) -> None:
         if text != self._last_said:
@@ -65,25 +65,22 @@ class Killer:
 
     def other_work(self, stall: Capture, fresh: Capture) -> OtherWork:
         """Return whether the kill would take in work that does not depend on the hang, and say so if it would."""
-        earlier = self._quiet
-        since = Diagnosis(replace(merge_captures(earlier or stall, fresh), timeout_s=stall.timeout_s))
-        if pids := self._other_pids(since, advances=True):
-            self._quiet = fresh
+        earlier = self._since_other_work
+        recent = Diagnosis(replace(merge_captures(earlier or stall, fresh), timeout_s=stall.timeout_s))
+        if pids := self._other_pids(recent, advances=True):
+            self._since_other_work = fresh
             self._say_once(f"--kill would end {numbered('pid', pids)}, whose work goes on without the hung process")
             # A long stall's first samples may be from before that work had run dry.
             return "advances" if earlier or self._other_pids(Diagnosis(fresh), advances=True) else "may advance"
-        self._quiet = since.capture
-        if since.window_s < self._settings.timeout_s and (pids := self._other_pids(since, advances=False)):
-            if not self._last_said:
-                self._say_once(
-                    f"--kill first watches {numbered('pid', pids)} for a timeout, in case work goes on there"
-                )
-            return "may advance"
-        return "none"
+        self._since_other_work = recent.capture
+        pids = self._other_pids(recent, advances=False) if recent.window_s < self._settings.timeout_s else []
+        if pids and not self._last_said:
+            self._say_once(f"--kill first watches {numbered('pid', pids)} for a timeout, in case work goes on there")
+        return "may advance" if pids else "none"
 
-    def _restarts_ranks(self, look: Diagnosis) -> bool:
+    def _restarts_ranks(self, check: Diagnosis) -> bool:
         """Return whether torchrun has started its ranks again, after only they were ended."""
-        ranks = look.elastic_ranks if self.job.can_end_ranks else []
+        ranks = check.elastic_ranks if self.job.can_end_ranks else []
         if not ranks:
             return False
         if reason := restarts.reason_to_give_up(self.hangs):
@@ -97,14 +94,14 @@ class Killer:
         say("torchrun has not started its ranks again")
         return False
 
-    def end(self, look: Diagnosis) -> bool:
+    def end(self, check: Diagnosis) -> bool:
         """Return whether the whole job was ended. Otherwise its launcher has restarted it."""
-        self.hangs.append(restarts.Hang(look.verdict.cause, look.verdict.fingerprint, look.stalled_step))
+        self.hangs.append(restarts.Hang(check.verdict.cause, check.verdict.fingerprint, check.stalled_step))
         with _deaf_to_sigterm():
             self._on_phase(Phase.KILLING)
-            if self._restarts_ranks(look):
+            if self._restarts_ranks(check):
                 self._on_phase(Phase.WATCHING)
                 return False
-            say(f"ending {self.job.name}{_grounds(look.capture)}")
-            self.job.kill(say, look.involved_hosts)
+            say(f"ending {self.job.name}{_grounds(check.capture)}")
+            self.job.kill(say, check.involved_hosts)
         return True

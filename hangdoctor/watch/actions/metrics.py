@@ -19,7 +19,7 @@ _LAST_WRITE_S = 2.0
 
 
 def _families(file: str, jobs: dict[str, Status]) -> Iterator[Metric]:
-    """Yields every series with the file's name as a label.
+    """Yield every series with the file's name as a label.
 
     node_exporter 1.5 joins a folder's files and keeps one of two series with equal labels. Two watchdogs would
     otherwise hide each other's timestamp, and each other's jobs where those have the same name.
@@ -54,20 +54,20 @@ def _families(file: str, jobs: dict[str, Status]) -> Iterator[Metric]:
 
 
 class MetricsFile(Collector):
-    """It is written on a thread of its own, since its mount may be what hangs."""
+    """The file is written on a thread of its own, since its mount may be what hangs."""
 
     def __init__(self, path: str, every_s: float, say: Callable[[str], None]) -> None:
         self._path, self._every_s, self._say = path, min(_EVERY_S, every_s), say
         self._jobs: dict[str, Status] = {}
         self._changed, self._closing = threading.Event(), False
-        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
     def collect(self) -> Iterator[Metric]:
         return _families(shared_lines.visible(os.path.basename(self._path)), dict(self._jobs))
 
     def show(self, name: str, status: Status | None) -> None:
-        """None takes out a job that has ended."""
+        """Set a job's status. None takes out a job that has ended."""
         old = self._jobs.get(name)
         if status:
             self._jobs[name] = status
@@ -76,7 +76,7 @@ class MetricsFile(Collector):
         if not (old and status) or (old.state, old.cause, old.bundles) != (status.state, status.cause, status.bundles):
             self._changed.set()
 
-    def _keep(self) -> None:
+    def _keep_writing(self) -> None:
         registry, last_error, is_last = CollectorRegistry(), None, False
         registry.register(self)
         while not is_last:

@@ -24,10 +24,10 @@ def say(text: str) -> None:
     output.log(shared_lines.visible(text))
 
 
-def _parts_of(url: str | None) -> tuple[str, ...]:
-    """A script may build the URL from a host and a secret path."""
-    path = urllib.parse.urlsplit(url or "").path
-    return (url, *([path] if len(path) >= _LEAST_SECRET_PATH else [])) if url else ()
+def _secrets_in(url: str) -> tuple[str, ...]:
+    """Return the URL, and its path if that is long: a script may build the URL from a host and a secret path."""
+    path = urllib.parse.urlsplit(url).path
+    return (url, path) if len(path) >= _LEAST_SECRET_PATH else (url,)
 
 
 class Responder:
@@ -42,7 +42,7 @@ class Responder:
             self._metrics = metrics.MetricsFile(settings.metrics, settings.timeout_s / 4, say)
 
     def show(self, job: str, status: Status | None) -> None:
-        """None for a job that is no longer watched."""
+        """Update a job's metrics. The status is None for a job that is no longer watched."""
         if self._metrics:
             self._metrics.show(job, status)
 
@@ -52,7 +52,7 @@ class Responder:
 
     def report(self, capture: Capture) -> Verdict:
         settings = self._settings
-        secrets = _parts_of(settings.webhook)
+        secrets = _secrets_in(settings.webhook) if settings.webhook else ()
         privacy = saving.Privacy(settings.anonymize, settings.logs, settings.source, secrets, settings.full)
         saved = saving.diagnose_and_save(capture, privacy, os.path.join(settings.output_dir, ""), say)
         owners, verdict = saved.owners, saved.verdict
@@ -69,12 +69,12 @@ class Responder:
         return verdict
 
     def tell(self, verdict: Verdict, job: str) -> None:
-        if url := self._settings.webhook:
+        settings = self._settings
+        if url := settings.webhook:
             # urllib and ssl take 5 MB.
             from hangdoctor.watch.actions import webhook
 
             if failure := webhook.post(url, webhook.payload(verdict, job)):
                 say(f"--webhook failed: {failure}")
-        settings = self._settings
         if settings.command and (failure := command.run(settings.command, verdict, settings.command_limit_s)):
             say(f"--exec {failure}")

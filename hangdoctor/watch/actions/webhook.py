@@ -31,7 +31,7 @@ class _Failure(NamedTuple):
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow one with a GET, and the message would be lost without a word."""
+    """urllib would follow a redirect with a GET, and the message would be lost without a word."""
 
     def redirect_request(self, *_: object) -> None:
         return None
@@ -77,7 +77,7 @@ def _send(url: str, body: bytes) -> _Failure | None:
     except urllib.error.HTTPError as error:
         with contextlib.closing(error):
             return _Failure(f"it answered with status {error.code}", _retry_after_s(error))
-    except Exception as error:  # their texts may quote the URL
+    except Exception as error:  # an error's text may quote the URL
         cause = getattr(error, "reason", error)
         if isinstance(cause, ConnectionError) and cause.strerror:
             return _Failure(cause.strerror)

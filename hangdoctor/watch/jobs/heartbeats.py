@@ -17,17 +17,17 @@ _CLOCK_SLACK_S = 0.05
 class ProgressSign(Protocol):
     @property
     def what(self) -> str:
-        """Completes "... for 5 minutes"."""
+        """Return the words that complete "... for 5 minutes"."""
 
     @property
     def what_if_unseen(self) -> str | None:
-        """Says that it has never been seen. None for a sign that the job need not give."""
+        """Return the words for a sign that was never seen. None for a sign that the job need not give."""
 
     def count(self) -> int:
-        """Grows with each sign of progress."""
+        """Return a number that grows with each sign of progress."""
 
     def step(self) -> int | None:
-        """The job's own number for it, if it has one."""
+        """Return the job's own step number, if the sign gives it."""
 
 
 class DeclaredProgress:
@@ -42,7 +42,7 @@ class DeclaredProgress:
         return self._counts != self._first_counts
 
     def forget(self) -> None:
-        """For a job that has been started again, and may take minutes to give its first sign."""
+        """Forget the signs seen so far: a job that is started again may take minutes to give its first sign."""
         self._counts = self._first_counts = [sign.count() for sign in self._signs]
         self.step = None
 
@@ -53,15 +53,16 @@ class DeclaredProgress:
 
     @property
     def awaited(self) -> str | None:
-        """Says which sign the owner has named, for as long as none has been seen."""
+        """Return the words for the sign that the owner has named, for as long as no sign has been seen."""
         return None if self else next(filter(None, (sign.what_if_unseen for sign in self._signs)), None)
 
     def new_steps(self) -> int:
-        """Since this was last asked."""
+        """Return how many steps were declared since the last call."""
         counts, self._counts = self._counts, [sign.count() for sign in self._signs]
         if counts == self._counts:
             return 0
-        before, self.step = self.step, next((step for sign in self._signs if (step := sign.step()) is not None), None)
+        numbers = (sign.step() for sign in self._signs)
+        before, self.step = self.step, next((number for number in numbers if number is not None), None)
         return 1 if before is None or self.step is None else max(1, self.step - before)
 
 
@@ -120,10 +121,10 @@ class _Heartbeat:
         # NFS refreshes a file's times when it is opened, and otherwise only once a minute.
         fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            found = os.fstat(fd)
+            stat = os.fstat(fd)
         finally:
             os.close(fd)
-        before, self._last = self._last, (found.st_ino, found.st_mtime_ns, found.st_size)
+        before, self._last = self._last, (stat.st_ino, stat.st_mtime_ns, stat.st_size)
         return before != self._last
 
 
@@ -140,14 +141,15 @@ class _LogLines:
 
     @property
     def step(self) -> int | None:
-        return next((int(each) for each in self._captured[-1:] if each and re.fullmatch("[0-9]{1,18}", each)), None)
+        last_group = self._captured[-1] if self._captured else None
+        return int(last_group) if last_group and re.fullmatch("[0-9]{1,18}", last_group) else None
 
     def has_moved(self) -> bool:
         with open(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            found = os.fstat(file.fileno())
-            if found.st_ino != self._inode or found.st_size < self._position:
-                self._inode, self._position, self._partial = found.st_ino, 0, b""
-            file.seek(max(self._position, found.st_size - _MOST_NEW_BYTES))
+            stat = os.fstat(file.fileno())
+            if stat.st_ino != self._inode or stat.st_size < self._position:
+                self._inode, self._position, self._partial = stat.st_ino, 0, b""
+            file.seek(max(self._position, stat.st_size - _MOST_NEW_BYTES))
             data = file.read(_MOST_NEW_BYTES)
             self._position = file.tell()
         *lines, partial = re.split(rb"[\r\n]", self._partial + data)

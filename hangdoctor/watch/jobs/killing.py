@@ -36,10 +36,10 @@ class _Victims:
         self.refused = set[int]()
 
     def left(self) -> list[Stat]:
-        # `hangdoctor run` ends with its job, and has an exit status to give.
-        found = (stat for stat in self._processes() if stat.name != "hangdoctor-run" and stat.pid not in self.refused)
+        # `hangdoctor run` is spared: it ends with its job, and has an exit status to give.
+        victims = (stat for stat in self._processes() if stat.name != "hangdoctor-run" and stat.pid not in self.refused)
         # Parents come first, so that a script does not go on to its next line.
-        return sorted(found, key=lambda stat: (stat.started, stat.pid))
+        return sorted(victims, key=lambda stat: (stat.started, stat.pid))
 
     def send(self, number: signal.Signals, victims: list[Stat]) -> None:
         for victim in victims:
@@ -64,7 +64,7 @@ def _paused(pid: int) -> Iterator[None]:
             os.kill(pid, signal.SIGCONT)
 
 
-class _Launchers(contextlib.ExitStack):
+class _LauncherPauser(contextlib.ExitStack):
     """Keeps launchers from killing the ranks that are still saving."""
 
     def __init__(self, launchers: Sequence[Launcher], say: Callable[[str], None]) -> None:
@@ -92,8 +92,8 @@ def _needed_for_saving(victims: list[Stat]) -> list[Stat]:
     return [worker for worker in workers if _catches_sigterm(worker.parent)]
 
 
-def _ask_to_end(victims: _Victims, launchers: _Launchers, grace_s: float, say: Callable[[str], None]) -> None:
-    """Sends SIGTERM, and returns when they have ended or their time is up."""
+def _ask_to_end(victims: _Victims, launchers: _LauncherPauser, grace_s: float, say: Callable[[str], None]) -> None:
+    """Send SIGTERM, and return when the processes have ended or their time is up."""
     left = victims.left()
     writes, workers = Writes([stat.pid for stat in left]), _needed_for_saving(left)
     launchers.update(left)
@@ -104,7 +104,7 @@ def _ask_to_end(victims: _Victims, launchers: _Launchers, grace_s: float, say: C
         victims.send(signal.SIGTERM, [worker for worker in workers if worker.pid in pids and worker.parent not in pids])
         workers = [worker for worker in workers if worker.parent in pids]
         launchers.update(left)
-        is_writing, overtime_s = writes.go_on(pids), time.monotonic() - grace_ends
+        is_writing, overtime_s = writes.is_saving(pids), time.monotonic() - grace_ends
         if overtime_s >= (MOST_SAVING_S if is_writing else 0):
             return
         if overtime_s >= 0 and not is_extended:
@@ -117,9 +117,9 @@ def end(
     processes: Callable[[], list[Stat]], launchers: Sequence[Launcher], grace_s: float, say: Callable[[str], None]
 ) -> None:
     victims = _Victims(processes, say)
-    with _Launchers(launchers, say) as held:
+    with _LauncherPauser(launchers, say) as held:
         _ask_to_end(victims, held, grace_s, say)
-        # The second round is for what was forked during the first.
+        # The second pass is for what was forked during the first.
         for _ in range(2):
             victims.send(signal.SIGKILL, victims.left())
             until = time.monotonic() + _AFTER_SIGKILL_S

@@ -23,21 +23,22 @@ def _unlisted_bytes(gpu: Gpu) -> int:
 
 def _job_gpus(capture: Capture) -> list[tuple[Gpu, dict[int, int]]]:
     """Return each GPU that the job is on, with the bytes of each of its holders, by the driver's id for it."""
-    found = []
+    used = []
     for snapshot in capture.snapshots:
         pids = {process.pid for process in snapshot.processes if process.in_job and not process.pool}
-        for gpu in snapshot.driver.gpus if snapshot.driver else ():
+        gpus = snapshot.driver.gpus if snapshot.driver else ()
+        for gpu in gpus:
             held = {holder.reported_id: holder.used_bytes or 0 for holder in gpu.holders or () if holder.pid in pids}
             if held:
-                found.append((gpu, held))
-    return found
+                used.append((gpu, held))
+    return used
 
 
 def held_memory(hung: Capture, driver: Driver) -> str | None:
     """Return what the driver shows to be left of the hung job's GPU memory, or None if that is free."""
-    now = {gpu.index: gpu for gpu in driver.gpus}
+    gpus_now = {gpu.index: gpu for gpu in driver.gpus}
     for before, held in _job_gpus(hung):
-        gpu = now.get(before.index)
+        gpu = gpus_now.get(before.index)
         if gpu is None or driver.stalled_call:
             return f"GPU {before.index} cannot be read"
         for holder in gpu.holders or ():
@@ -59,10 +60,10 @@ def _left_over(job: LocalJob) -> str | None:
         return held_memory(hung, watcher.result()[0])
 
 
-def await_release(job: LocalJob, say: Callable[[str], None], is_off: Callable[[], bool]) -> str | None:
+def await_release(job: LocalJob, say: Callable[[str], None], is_called_off: Callable[[], bool]) -> str | None:
     """Return what is still held when the time is up or the restart is called off, or None once all is free."""
     until, is_said = time.monotonic() + _MOST_WAIT_S, False
-    while (left := _left_over(job)) and time.monotonic() < until and not is_off():
+    while (left := _left_over(job)) and time.monotonic() < until and not is_called_off():
         if not is_said:
             say(f"{left}; waiting up to {duration(_MOST_WAIT_S)} for that before the restart")
             is_said = True

@@ -20,7 +20,7 @@ from hangdoctor.system import procfs
 from hangdoctor.watch.jobs import killing
 from hangdoctor.watch.jobs.membership import Membership, is_alive
 
-_FAMILY_EVERY_S = 4
+_MEMBERS_EVERY_S = 4
 _BLOCKED_FOR_S = 2.5
 # torchrun (2.13) gives the other nodes 10 minutes to join, and then exits by itself.
 _MOST_RENDEZVOUS_S = 660
@@ -37,7 +37,7 @@ class LocalJob:
     is_ended_on_every_host = True
 
     def __init__(self, pids: Sequence[int], kill_grace_s: float, alone: bool = False) -> None:
-        """`alone` follows these processes for as long as they live, and not the launcher above them."""
+        """With `alone`, follow these processes for as long as they live, and not the launcher above them."""
         targets = resolve_targets(pids)
         self.name = f"pid {targets[0]}"
         self._membership, self._alone = Membership(targets), alone
@@ -50,9 +50,10 @@ class LocalJob:
         self._members: list[Member] = []
         self._youngest: int | None = None
         self._main_pids: list[int] = []
-        self._family_at = float("-inf")
+        self._members_read_at = float("-inf")
         self._last_ran: dict[int, tuple[object, float]] = {}
-        self._still: set[tuple[int, object]] = set()
+        """Each thread's scheduler counts, and when they last changed."""
+        self._stalled_mains: dict[int, object] = {}
         self._checked: dict[int, set[tuple[int, object]]] = {}
 
     def is_alive(self) -> bool:
@@ -65,27 +66,26 @@ class LocalJob:
         return [], None
 
     def likely_workers(self) -> list[int]:
-        """Its first rank; and the program that it started last, which may be a rank that no look has seen."""
+        """Return the first rank, and the program that was started last, which may be a rank that no check has seen."""
         return list(dict.fromkeys(filter(None, (self._first_main(), self._youngest))))
 
-    def _family(self) -> list[Member]:
-        self._family_at, stats = time.monotonic(), self._membership.processes()
+    def _read_members(self) -> None:
+        self._members_read_at, stats = time.monotonic(), self._membership.processes()
         self._members = [Member(stat.pid, stat.started) for stat in stats]
-        self._youngest = max(((each.started, each.pid) for each in stats if not each.forked), default=(0, None))[1]
-        return self._members
+        _, self._youngest = max(((stat.started, stat.pid) for stat in stats if not stat.forked), default=(0, None))
 
     def capture(self, options: Options) -> Capture:
         self._membership.refresh()
-        self._family()
-        roots = self._membership.roots
-        capture = observe([each.pid for each in roots if is_alive(each)] or [self._membership.named[0].pid], options)
+        self._read_members()
+        roots = [root.pid for root in self._membership.roots if is_alive(root)]
+        capture = observe(roots or [self._membership.named[0].pid], options)
         self.outline, self._main_pids = capture, diagnosis.main_pids(capture)
         return capture
 
     def _capture_process(self, pid: int, options: Options) -> Capture | None:
         def has_answer(snapshot: Snapshot) -> bool:
-            look = diagnosis.Diagnosis(Capture(CAPTURE_FORMAT, (snapshot,)))
-            return look.verdict.proven or bool(look.work and look.work.moving)
+            check = diagnosis.Diagnosis(Capture(CAPTURE_FORMAT, (snapshot,)))
+            return check.verdict.proven or bool(check.work and check.work.moving)
 
         try:
             return Capture(CAPTURE_FORMAT, (record([pid], dataclasses.replace(options, whole_job=False), has_answer),))
@@ -93,60 +93,62 @@ class LocalJob:
             return None
 
     def capture_one_rank(self, options: Options) -> Capture | None:
-        """One rank that advances shows that the job does, at a small part of the cost."""
+        """Return a capture of the first rank. If it advances, so does the job, and it costs far less to read."""
         if self._first_main() is None:
             self._find_main_processes(dataclasses.replace(options, window_s=0, whole_job=False))
         pid = self._first_main()
         return self._capture_process(pid, options) if pid else None
 
     def _find_main_processes(self, options: Options) -> None:
-        """Most forks are a loader's workers. If the ranks are forks too, the next look at all of the job finds them."""
+        """Find the ranks, skipping forks, which are mostly a loader's workers. A full check finds forked ranks."""
         self._membership.refresh()
-        roots = {each.pid for each in self._membership.roots}
-        pids = [each.pid for each in self._membership.processes() if each.pid in roots or not each.forked]
-        self._family()
+        roots = {root.pid for root in self._membership.roots}
+        pids = [stat.pid for stat in self._membership.processes() if stat.pid in roots or not stat.forked]
+        self._read_members()
         with contextlib.suppress(TargetError):
             self.outline = Capture(CAPTURE_FORMAT, (record(pids, options),)) if pids else self.outline
         self._main_pids = diagnosis.main_pids(self.outline) if self.outline else []
 
     def _first_main(self) -> int | None:
-        return next((each.pid for each in self._members if each.pid in self._main_pids[:1] and is_alive(each)), None)
+        first = (member for member in self._members if member.pid in self._main_pids[:1])
+        return next((member.pid for member in first if is_alive(member)), None)
 
-    def _blocked(self, pid: int, tid: int, now: float) -> object:
-        """The thread's counts, if it has not run for a while and no timeout will wake it."""
-        counts = scheduler_counts(pid, tid) or procfs.fields(f"/proc/{pid}/task/{tid}/status").get(
-            "voluntary_ctxt_switches"
-        )
-        if self._last_ran.get(tid, (None, 0))[0] != counts:
+    def _counts_if_blocked(self, pid: int, tid: int, now: float) -> object:
+        """Return the thread's scheduler counts, if it has not run for a while and no timeout will wake it."""
+        status = f"/proc/{pid}/task/{tid}/status"
+        counts = scheduler_counts(pid, tid) or procfs.fields(status).get("voluntary_ctxt_switches")
+        counts_before, ran_at = self._last_ran.get(tid, (None, now))
+        if counts != counts_before:
             self._last_ran[tid] = counts, now
-        return (
-            counts
-            if now - self._last_ran.get(tid, (None, now))[1] >= _BLOCKED_FOR_S and _waits_for_ever(pid, tid)
-            else None
-        )
+            return None
+        return counts if now - ran_at >= _BLOCKED_FOR_S and _waits_for_ever(pid, tid) else None
 
     def capture_if_blocked(self, options: Options) -> Capture | None:
-        """Captures a process whose main thread is blocked, again each time that another of its threads blocks."""
-        now, seen, suspect = time.monotonic(), set(), None
-        for pid, _ in self._family() if now - self._family_at > _FAMILY_EVERY_S else self._members:
+        """Capture a process whose main thread is blocked, again each time that another of its threads blocks."""
+        now, seen, suspect_pid = time.monotonic(), set(), None
+        if now - self._members_read_at > _MEMBERS_EVERY_S:
+            self._read_members()
+        for pid, _ in self._members:
             seen.add(pid)
-            if self._blocked(pid, pid, now):
+            if self._counts_if_blocked(pid, pid, now):
                 tids = procfs.numbered_entries(f"/proc/{pid}/task")
                 seen.update(tids)
-                blocked = {(tid, counts) for tid in tids if (counts := self._blocked(pid, tid, now))}
-                if blocked - self._checked.get(pid, set()) and suspect is None:
-                    suspect, self._checked[pid] = pid, blocked
+                blocked = {(tid, counts) for tid in tids if (counts := self._counts_if_blocked(pid, tid, now))}
+                if blocked - self._checked.get(pid, set()) and suspect_pid is None:
+                    suspect_pid, self._checked[pid] = pid, blocked
         self._last_ran = {tid: last for tid, last in self._last_ran.items() if tid in seen}
         self._checked = {pid: threads for pid, threads in self._checked.items() if pid in seen}
-        return self._capture_process(suspect, options) if suspect else None
+        return self._capture_process(suspect_pid, options) if suspect_pid else None
 
-    def still_main(self, for_s: float) -> int | None:
+    def stalled_main_pid(self, for_s: float) -> int | None:
         """Return, once for each stall, one of several programs or ranks whose main thread has not run for so long."""
+        if len(self._main_pids) < 2:
+            return None
         now = time.monotonic()
-        for pid in self._main_pids if len(self._main_pids) > 1 else ():
-            counts, since = self._last_ran.get(pid, (None, now))
-            if now - since >= for_s and (pid, counts) not in self._still:
-                self._still = {known for known in self._still if known[0] != pid} | {(pid, counts)}
+        for pid in self._main_pids:
+            counts, ran_at = self._last_ran.get(pid, (None, now))
+            if now - ran_at >= for_s and (pid, counts) not in self._stalled_mains.items():
+                self._stalled_mains[pid] = counts
                 return pid
         return None
 

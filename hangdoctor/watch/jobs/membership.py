@@ -1,4 +1,4 @@
-"""Which processes are the watched job's, as it changes. Being in a capture does not make a process one."""
+"""Which processes belong to the watched job, as it changes. Being in a capture is not enough."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ def is_alive(member: Member) -> bool:
 
 
 def _family(roots: list[Member]) -> list[procfs.Stat]:
-    return discovery.descendants([each.pid for each in roots if is_alive(each)], os.getpid())
+    return discovery.descendants([root.pid for root in roots if is_alive(root)], os.getpid())
 
 
 class Membership:
@@ -29,25 +29,25 @@ class Membership:
         self._seen: list[Member] = []
 
     def processes(self) -> list[procfs.Stat]:
-        """The living ones. A descendant that was once seen stays one when it is orphaned."""
-        found = _family([*self.roots, *self._seen])
-        self._seen = [Member(stat.pid, stat.started) for stat in found]
-        return found
+        """Return the living processes. A descendant that was once seen stays in the job when it is orphaned."""
+        stats = _family([*self.roots, *self._seen])
+        self._seen = [Member(stat.pid, stat.started) for stat in stats]
+        return stats
 
     def refresh(self) -> None:
-        """Ranks connect late, and a script that launched the job may since have started another beside it."""
+        """Find the roots anew. Ranks connect late, and a launching script may since have started another job."""
         stats = {stat.pid: stat for stat in _family(self.roots)}
-        roots = [each for each in self.roots if each.pid in stats and is_alive(each)]
-        above = set[int]()
+        roots = [root for root in self.roots if root.pid in stats and is_alive(root)]
+        ancestors = set[int]()
         for pid, _ in roots:
             while (pid := stats[pid].parent) in stats:
-                above.add(pid)
-        launchers = [each for each in roots if each.pid in above and each not in self.named]
-        ranks = [each for each in roots if each not in launchers]
+                ancestors.add(pid)
+        launchers = [root for root in roots if root.pid in ancestors and root not in self.named]
+        ranks = [root for root in roots if root not in launchers]
         with contextlib.closing(probe_worker()) as worker:
-            found = worker.call(discovery.find_roots, ranks, launchers)
+            shown = worker.call(discovery.find_roots, ranks, launchers).last()
         # Ranks that ended meanwhile, as at a restart, show no launcher.
-        if (shown := found.last()) is not None and any(map(is_alive, ranks)):
+        if shown is not None and any(map(is_alive, ranks)):
             # Forget the old roots' descendants, or those of a launcher that was just dropped would pass for orphans.
-            self._seen = [each for each in self._seen if each.pid not in stats]
+            self._seen = [member for member in self._seen if member.pid not in stats]
             self.roots = shown

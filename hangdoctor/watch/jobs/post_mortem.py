@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from hangdoctor.api import diagnosis
-from hangdoctor.model import Capture, History, Log
+from hangdoctor.model import Capture, History, Log, Process, Snapshot
 from hangdoctor.observe import remains
 from hangdoctor.observe.collectives import dump_owners, flight_recorder
 from hangdoctor.observe.files import logs
@@ -24,6 +24,10 @@ _CLOCK_SLACK_S = 1.0
 _LIMIT_S = 10.0
 
 
+def _is_the_jobs_own(process: Process) -> bool:
+    return process.in_job and not (process.pool and process.pool.is_daemon)
+
+
 class PostMortem:
     def __init__(self, named_logs: Iterable[str], user: int | None) -> None:
         self._logs = {path: Log(path) for path in named_logs}
@@ -33,60 +37,69 @@ class PostMortem:
         self._programs: set[str | None] = set()
         self._variables: set[tuple[str, str]] = set()
         self._user, self._reader = user, Reader()
-        self._last_look: Capture | None = None
+        self._last_check: Capture | None = None
         self._healthy_at, self._marked_at = time.time(), float("-inf")
 
     def note(self, capture: Capture) -> None:
-        """Where the job's files are can only be asked while it lives."""
-        self._last_look = capture
-        for snapshot in (each for each in capture.snapshots if each.host == socket.gethostname()):
-            job = [each for each in snapshot.processes if each.in_job and not (each.pool and each.pool.is_daemon)]
-            self._logs |= {each.path: Log(each.path, pids=each.pids) for each in logs.log_files(job)}
-            ranks = [each for each in job if not each.vanished and flight_recorder.may_dump(each)]
-            new = [replace(each, threads=(), tasks=(), samples=()) for each in ranks if each.pid not in self._members]
-            self._members |= {each.pid: each for each in dump_owners.members_of(snapshot, ranks)}
-            if new:
-                with contextlib.closing(probe_worker()) as worker:
-                    self._prefixes.update(worker.call(flight_recorder.read_prefixes, new[:1]).values)
-            # The logs that are read after its death must lose its secrets too.
-            unread = {each.name: each.pid for each in job if each.environment is not None}
-            if self._logs and (names := unread.keys() - self._programs):
-                self._programs |= names
-                with contextlib.closing(probe_worker()) as worker:
-                    self._variables.update(*worker.call(read_variables, [unread[each] for each in names]).values)
-            if self._user is None and job:
-                self._user = procfs.owner(job[0].pid or 0)
+        """Note where the job's files are, which can only be asked while it lives."""
+        self._last_check = capture
+        for snapshot in capture.snapshots:
+            if snapshot.host == socket.gethostname():
+                job = [process for process in snapshot.processes if _is_the_jobs_own(process)]
+                self._logs |= {file.path: Log(file.path, pids=file.pids) for file in logs.log_files(job)}
+                self._note_ranks(snapshot, job)
+                self._note_variables(job)
+                if self._user is None and job:
+                    self._user = procfs.owner(job[0].pid or 0)
         if unmarked := [path for path in self._logs if path not in self._sizes]:
             self._sizes |= dict(self._reader.ask(logs.read_sizes, unmarked))
 
+    def _note_ranks(self, snapshot: Snapshot, job: list[Process]) -> None:
+        ranks = [process for process in job if not process.vanished and flight_recorder.may_dump(process)]
+        new = [replace(rank, threads=(), tasks=(), samples=()) for rank in ranks if rank.pid not in self._members]
+        self._members |= {member.pid: member for member in dump_owners.members_of(snapshot, ranks)}
+        if new:
+            with contextlib.closing(probe_worker()) as worker:
+                self._prefixes.update(worker.call(flight_recorder.read_prefixes, new[:1]).values)
+
+    def _note_variables(self, job: list[Process]) -> None:
+        """Keep each program's environment, so that its secrets can be cut from logs that are read after its death."""
+        pids = {process.name: process.pid for process in job if process.environment is not None}
+        new_names = pids.keys() - self._programs
+        if self._logs and new_names:
+            self._programs |= new_names
+            with contextlib.closing(probe_worker()) as worker:
+                self._variables.update(*worker.call(read_variables, [pids[name] for name in new_names]).values)
+
     def mark_healthy(self) -> None:
-        """A timeout that was logged before now did not end the job."""
+        """Note how long the logs are: a timeout that was logged before now did not end the job."""
         self._healthy_at = time.time()
         if self._logs and time.monotonic() - self._marked_at > _MARK_EVERY_S:
             self._marked_at = time.monotonic()
             self._sizes |= dict(self._reader.ask(logs.read_sizes, list(self._logs)))
 
-    def capture(self, stall: Capture | None, stood_s: float, is_long: bool) -> Capture | None:
-        """None unless the job logged or dumped a timeout, or died in a long stall. `stall` has the looks at that."""
-        look, members = stall or self._last_look, list(self._members.values())
-        self._members, self._last_look = {}, None
-        if look is None or not look.snapshots:
+    def capture(self, stall: Capture | None, stalled_s: float, was_hung: bool) -> Capture | None:
+        """Return a capture of the dead job, if it logged or dumped a timeout, or if it `was_hung` for long."""
+        check, members = stall or self._last_check, list(self._members.values())
+        self._members, self._last_check = {}, None
+        if check is None or not check.snapshots:
             return None
         since = self._healthy_at - _CLOCK_SLACK_S
         with contextlib.closing(probe_worker(deadline=time.monotonic() + _LIMIT_S)) as worker:
             tails = worker.call(remains.read_logs, list(self._logs.values()), self._sizes, self._user).values
             dumps = worker.call(remains.read_dumps, self._prefixes, members, since, self._user).values
         self._sizes, self._healthy_at = {}, time.time()
-        fresh = [replace(each, lines=each.lines[len(each.lines) - (each.new_lines or 0) :]) for each in tails]
-        first, *rest = look.snapshots
-        has_pending = any(not entry.finished for each in dumps for entry in each.entries)
-        if not (is_long or has_pending or diagnosis.logs_its_end(fresh, look.rules)):
+        new_lines = [replace(log, lines=log.lines[len(log.lines) - (log.new_lines or 0) :]) for log in tails]
+        has_pending = any(not entry.finished for dump in dumps for entry in dump.entries)
+        if not (was_hung or has_pending or diagnosis.logs_its_end(new_lines, check.rules)):
             return None
-        read = {each.name for each in tails} | {each.source for each in dumps}
+        first, *rest = check.snapshots
+        read = {log.name for log in tails} | {dump.source for dump in dumps}
+        older_logs = [log for log in first.logs if log.name not in read]
         first = replace(
             first,
-            logs=(*(replace(each, new_lines=None) for each in tails), *(x for x in first.logs if x.name not in read)),
-            flight_records=(*(each for each in first.flight_records if each.source not in read), *dumps),
+            logs=(*(replace(log, new_lines=None) for log in tails), *older_logs),
+            flight_records=(*(record for record in first.flight_records if record.source not in read), *dumps),
         )
         first = snapshot_without(first, self._variables)
-        return replace(look, snapshots=(first, *rest), history=History("ended", stood_s if stall else None))
+        return replace(check, snapshots=(first, *rest), history=History("ended", stalled_s if stall else None))

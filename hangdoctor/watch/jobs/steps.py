@@ -1,9 +1,9 @@
-"""Finds a job's step in its looks, and reads it between them."""
+"""Finds a job's step in its checks, and reads it between them."""
 
 import functools
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypeVar
 
 from hangdoctor.analysis.watchdog.work import step_order
@@ -23,12 +23,12 @@ _SCAN_EVERY_S = 2.0
 
 @functools.cache
 def _child() -> Child:
-    """One for all the jobs that are watched."""
+    """Return the one child that reads for all the watched jobs."""
     return Child(programs.STEPS, _READ_LIMIT_S, float("inf"))
 
 
 class Reader:
-    """The child that stays between looks. After a read that never returned it rests, longer each time."""
+    """Asks the child that stays between checks. After a read that never returned it rests, longer each time."""
 
     def __init__(self) -> None:
         self._resumes_at, self._rest_s = 0.0, 30.0
@@ -50,13 +50,13 @@ class Stepped(NamedTuple):
 
 
 class Steps:
-    """A job has several loops, such as those of training and of validation. Its step is the best that is there now."""
+    """A job has several loops, such as training and validation. Its step is the best counter of a loop that runs."""
 
     def __init__(self) -> None:
         self.source: StepSource | None = None
         self.work: Work | None = None
-        self.is_there = False
-        """At the last look its thread was in its loop."""
+        self.is_in_loop = False
+        """Whether the step's thread was in its loop at the last check."""
         self._values: dict[StepSource, int | None] = {}
         self._moved: set[StepSource] = set()
         self._readable: set[StepSource] = set()
@@ -70,30 +70,35 @@ class Steps:
         return self._values.get(self.source) if self.source and self.source.kind != "requests" else None
 
     def _update(self, readings: dict[StepSource, int | None]) -> Stepped | None:
-        there = {source: value for source, value in readings.items() if value is not None}
-        before = {source: old for source in there if (old := self._values[source]) not in (None, there[source])}
-        self._values |= there
-        self._moved |= before.keys()
-        best = min(
-            (each for each in self._values if each in there and each in self._moved), key=step_order, default=None
-        )
-        if best is None or best not in before:
+        """Store the readings. Return the steps of the best source that has ever moved, if it has just changed."""
+        now = {source: value for source, value in readings.items() if value is not None}
+        before = {source: self._values[source] for source in now}
+        changed = {source for source in now if before[source] not in (None, now[source])}
+        self._values |= now
+        self._moved |= changed
+        best = self._best(now.keys())
+        if best is None or best not in changed:
             return None
         self.source = best
-        return Stepped(best, max(1, there[best] - (before[best] or 0)) if best.kind != "requests" else 1)
+        return Stepped(best, 1 if best.kind == "requests" else max(1, now[best] - (before[best] or 0)))
+
+    def _best(self, present: Collection[StepSource]) -> StepSource | None:
+        candidates = (source for source in self._values if source in present and source in self._moved)
+        return min(candidates, key=step_order, default=None)
 
     def _read(self, sources: list[StepSource]) -> dict[StepSource, int | None]:
-        own = [each for each in sources if each.host == self._host]
+        own = [source for source in sources if source.host == self._host]
         readings = dict(zip(own, self._reader.ask(steps.read_steps, own) if own else (), strict=False))
         self._readable |= {source for source, value in readings.items() if value is not None}
         return readings
 
     def read(self) -> Stepped | None:
-        """The others are read only if the step that last moved has not, or if one of them would outrank it."""
+        """Return the steps since the last reading. Worse sources are read only if the present one has not changed."""
         order = step_order(self.source) if self.source else float("inf")
-        readings = self._read([each for each in self._values if each == self.source or step_order(each) < order])
+        first = [source for source in self._values if source == self.source or step_order(source) < order]
+        readings = self._read(first)
         if self.source is None or readings.get(self.source) in (None, self._values.get(self.source)):
-            readings |= self._read([each for each in self._values if each not in readings])
+            readings |= self._read([source for source in self._values if source not in readings])
         return self._update(readings)
 
     def _forget(self, source: StepSource) -> None:
@@ -103,7 +108,7 @@ class Steps:
         self.source = None if source == self.source else self.source
 
     def _known_as(self, source: StepSource) -> StepSource | None:
-        """The loop that it was caught in may differ from look to look."""
+        """Return the known source for the same variable. The loop that it is caught in may differ between checks."""
         place = source.kind, source.pid, source.tid, source.task, source.depth, source.function, source.name
         for known in self._values:
             if place == (known.kind, known.pid, known.tid, known.task, known.depth, known.function, known.name):
@@ -114,41 +119,59 @@ class Steps:
         if known := self._known_as(source):
             return known
         if len(self._values) == _MOST_SOURCES:
-            self._forget(next(each for each in self._values if each != self.source))
+            self._forget(next(old for old in self._values if old != self.source))
         self._values[source] = None
         return source
 
-    def learn(self, look: Diagnosis, adopts: bool) -> Stepped | None:
-        """What cannot be read here, such as a step on another host, is taken from the look."""
-        found, known = look.work, set(self._moved)
-        moving = list(filter(None, map(self._adopt if adopts else self._known_as, found.moving))) if found else []
-        for source in found.named if found and adopts else ():
+    def _moving_sources(self, check: Diagnosis, adopts: bool) -> list[StepSource]:
+        """Return the known sources that the check saw move. With `adopts`, all that it found become known."""
+        if check.work is None:
+            return []
+        if not adopts:
+            return list(filter(None, map(self._known_as, check.work.moving)))
+        moving = [self._adopt(source) for source in check.work.moving]
+        for source in check.work.named:
             self._adopt(source)
-        seen = {source: reading for source in self._values if (reading := look.read_step(source))}
-        self._moved |= set(moving) & self._values.keys()
-        for source, reading in seen.items():
+        return moving
+
+    def _values_in(self, check: Diagnosis, moving: list[StepSource]) -> dict[StepSource, int | None]:
+        """Return the sources' values in the check, and forget the sources that it shows not to count work."""
+        values = {}
+        for source in list(self._values):
+            if (reading := check.read_step(source)) is None:
+                continue
             if reading.is_no_work and source not in moving:
                 self._forget(source)
-            elif reading.value is None and source not in moving:
+                continue
+            if reading.value is None and source not in moving:
                 # A variable outlives its loop, and must not hide the next loop's.
                 self._moved.discard(source)
-        readings = {each: seen[each].value for each in self._values if each in seen and each not in self._readable}
-        stepped = self._update(readings)
-        there = (each for each in self._values if each in self._moved and (each in seen or each.kind == "requests"))
-        best = min(there, key=step_order, default=None)
-        if stepped is None and best in moving and best not in known and best:
+            values[source] = reading.value
+        return values
+
+    def learn(self, check: Diagnosis, adopts: bool) -> Stepped | None:
+        """Return the steps that the check shows of what cannot be read here, such as a counter on another host."""
+        moved_before = set(self._moved)
+        moving = self._moving_sources(check, adopts)
+        self._moved |= set(moving) & self._values.keys()
+        values = self._values_in(check, moving)
+        stepped = self._update({source: value for source, value in values.items() if source not in self._readable})
+        best = self._best([source for source in self._values if source in values or source.kind == "requests"])
+        if stepped is None and best and best in set(moving) - moved_before:
             self.source, stepped = best, Stepped(best, 1, is_new=True)
-        self.is_there = self.source in self._moved
-        if found and (stepped or not self.is_there or self.source in moving):
-            self.work = found.work
+        self.is_in_loop = self.source in self._moved
+        is_other_work = not stepped and self.is_in_loop and self.source not in moving
+        if check.work and not is_other_work:
+            self.work = check.work.work
         return stepped
 
     def has_a_new_counter(self, pids: list[int]) -> bool:
-        """Whether an integer that no look has judged yet is rising. Only a look can tell if it counts work."""
+        """Return whether an integer is rising that no check has judged. Only a check can tell if it counts work."""
         if not pids or time.monotonic() < self._scan_at:
             return False
         self._scan_at, before = time.monotonic() + _SCAN_EVERY_S, self._scanned
-        self._scanned = {key: n for found in self._reader.ask(steps.read_integers, pids) for key, n in found.items()}
+        scans = self._reader.ask(steps.read_integers, pids)
+        self._scanned = {key: number for scan in scans for key, number in scan.items()}
         rising = {key[1:] for key, number in self._scanned.items() if number > before.get(key, number)} - self._tried
         self._tried |= rising
         return bool(rising)
@@ -156,4 +179,4 @@ class Steps:
     def restart(self) -> None:
         for source in list(self._values):
             self._forget(source)
-        self.work, self.is_there, self._tried = None, False, set()
+        self.work, self.is_in_loop, self._tried = None, False, set()

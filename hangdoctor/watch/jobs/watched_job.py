@@ -10,9 +10,9 @@ from hangdoctor.observe.recorder import Options
 class Job(Protocol):
     name: str
     outline: Capture | None
-    """The latest capture of all of it."""
+    """The latest capture of the whole job."""
     began: float | None
-    """The time of day, where it is known."""
+    """The time of day at which the job began, where it is known."""
     can_end_ranks: bool
     is_ended_on_every_host: bool
     """Otherwise `kill` ends only the hosts that it is given."""
@@ -20,17 +20,17 @@ class Job(Protocol):
     def is_alive(self) -> bool: ...
     def is_suspended(self) -> bool: ...
     def output_files(self) -> tuple[list[str], int | None]:
-        """Those that none of its own processes has open, and their owner."""
+        """Return the job's output files that none of its own processes has open, and their owner."""
 
     def likely_workers(self) -> list[int]:
-        """A few of its processes on this host, in which a step may be about to show."""
+        """Return a few of the job's processes on this host, in which a step may be about to show."""
 
     def capture(self, options: Options) -> Capture: ...
     def capture_one_rank(self, options: Options) -> Capture | None: ...
     def capture_if_blocked(self, options: Options) -> Capture | None: ...
-    def still_main(self, for_s: float) -> int | None: ...
+    def stalled_main_pid(self, for_s: float) -> int | None: ...
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
-        """Says what it is about to end, and then does. `hosts` are those that have to do with the hang."""
+        """Say what is about to be ended, and end it. `hosts` are the hosts that have to do with the hang."""
 
     def end_ranks(self, launchers: Mapping[int, int], say: Callable[[str], None]) -> bool:
-        """Return whether the ranks, given with their launchers, were ended and then started again by those."""
+        """End the ranks, which are given with their launchers, and return whether the launchers restarted them."""

@@ -25,18 +25,18 @@ class _Counts(NamedTuple):
     dirtied: int
     """Bytes of the page cache."""
     logged: int
-    """The sum of its positions in the files that were open before."""
+    """The sum of the process's positions in the files that were open before."""
 
 
 def _files_being_written(pid: int) -> dict[int, str]:
-    """Return their paths, by descriptor. The mode of the link in /proc shows it, so the file itself is not touched."""
-    found = {}
+    """Return the paths by descriptor. The link in /proc shows the mode, so the file itself is not touched."""
+    paths = {}
     for fd in procfs.numbered_entries(f"/proc/{pid}/fd"):
         link = f"/proc/{pid}/fd/{fd}"
         with contextlib.suppress(OSError):
             if os.lstat(link).st_mode & stat.S_IWUSR and _ON_DISK.match(path := procfs.link(link)):
-                found[fd] = path
-    return found
+                paths[fd] = path
+    return paths
 
 
 def _is_saving(before: _Counts, now: _Counts) -> bool:
@@ -47,11 +47,11 @@ def _is_saving(before: _Counts, now: _Counts) -> bool:
 
 class Writes:
     def __init__(self, pids: list[int]) -> None:
-        """Make it before the signal is sent."""
+        """Note the files that are open already, so call this before the signal is sent."""
         self._open_before = {path for pid in pids for path in _files_being_written(pid).values()}
         self._counts: dict[int, _Counts] = {}
         self._read_at = self._wrote_at = float("-inf")
-        self.go_on(pids)
+        self.is_saving(pids)
 
     def _has_written(self, pid: int) -> bool:
         files, io = _files_being_written(pid), procfs.fields(f"/proc/{pid}/io")
@@ -61,11 +61,12 @@ class Writes:
         before, self._counts[pid] = self._counts.get(pid, now), now
         return len(files) > len(logs) or _is_saving(before, now)
 
-    def go_on(self, pids: Iterable[int]) -> bool:
-        """Return whether one of them has lately written in bulk, or to a file that it opened after the signal."""
+    def is_saving(self, pids: Iterable[int]) -> bool:
+        """Return whether a process has lately written in bulk, or to a file that it opened after the signal."""
         now = time.monotonic()
         if now - self._read_at >= _READ_EVERY_S:
             self._read_at = now
-            if [pid for pid in pids if self._has_written(pid)]:
+            writers = [pid for pid in pids if self._has_written(pid)]  # not any(): each call updates the counts
+            if writers:
                 self._wrote_at = now
         return now - self._wrote_at < _PAUSE_S

@@ -44,7 +44,7 @@ class Watchdog:
             "command": exec,
             "keep": keep,
         }
-        # Or else the watcher would fail on them, in its own process, and the job would run unwatched.
+        # A wrong argument would otherwise end the watcher, in its own process, and the job would run unwatched.
         try:
             self._settings = msgspec.convert(given, Settings, strict=False)
         except msgspec.ValidationError as error:
@@ -71,7 +71,8 @@ class Watchdog:
         require_linux("Watchdog")
         if self._watcher:
             raise UsageError("This Watchdog has been started already.", "Call stop() first, or make another.")
-        cells, _ = spawning.open_cells(fd := spawning.shared_file(msgspec.json.encode(self._settings)))
+        fd = spawning.shared_file(msgspec.json.encode(self._settings))
+        cells, _ = spawning.open_cells(fd)
         cells[JOB], cells[PAUSES] = os.getpid(), self._cells[PAUSES]
         command = spawning.python_command("hangdoctor.watch.launch.watcher_main", str(fd))
         try:
@@ -92,7 +93,7 @@ class Watchdog:
         if watcher is None or self._cells[JOB] != os.getpid():
             return
         if self._cells[PHASE] != Phase.WATCHING:
-            # It must finish its bundle, its command or its kill.
+            # The watcher must finish its bundle, its command or its kill.
             self._leave(watcher, ENDING)
         elif watcher.poll():
             print(f"hangdoctor: the watcher had died early, with status {watcher.returncode}", file=sys.stderr)
@@ -102,7 +103,7 @@ class Watchdog:
                 watcher.wait(2)
 
     def _leave(self, watcher: "subprocess.Popen[bytes]", outcome: int) -> None:
-        """The watcher stops watching, and ends by itself."""
+        """Tell the watcher to stop watching, and to end by itself."""
         self._cells[OUTCOME] = outcome
         threading.Thread(target=watcher.wait, daemon=True).start()
         self._reset()
@@ -112,9 +113,10 @@ class Watchdog:
         return self
 
     def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
-        is_own = self._watcher and self._cells[JOB] == os.getpid() and self._cells[WAITED_FOR]
-        if kind and issubclass(kind, Exception) and is_own and self._watcher:
-            # It may be a collective's timeout, so the watcher reads the logs if the job now ends.
+        has_failed = kind is not None and issubclass(kind, Exception)
+        is_watched = self._cells[JOB] == os.getpid() and self._cells[WAITED_FOR]
+        if has_failed and is_watched and self._watcher:
+            # The error may be a collective's timeout, so the watcher reads the logs if the job now ends.
             self._leave(self._watcher, FAILED)
         self.stop()
 
@@ -124,7 +126,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For a long phase with no beats. The timeout starts anew after it."""
+        """Pause the watch, for a long phase with no beats. The timeout starts anew after the block."""
         with self._pausing:
             self._cells[PAUSES] += 1
         try:

@@ -1,4 +1,4 @@
-"""Turns the Flight Recorder on, for a job whose torch has it off. Newer ones get nothing: they warn of the old name."""
+"""Turns the Flight Recorder on where torch has it off. A newer torch gets no variable: it warns of the old name."""
 
 import importlib.metadata
 import re
@@ -13,7 +13,7 @@ _SITE_FOLDERS = "lib*/python3*/*-packages"
 
 
 def _torch_version(program: str, environment: dict[str, str]) -> tuple[int, int] | None:
-    """Return that of the torch beside the job's program, or else beside the Python that a script of it would find."""
+    """Return the version of the torch beside the job's program, or else beside the Python on its PATH."""
     on_path = (shutil.which(name, path=environment.get("PATH")) for name in (program, "python", "python3"))
     for executable in filter(None, on_path):
         folders = [str(folder) for folder in Path(executable).absolute().parent.parent.glob(_SITE_FOLDERS)]

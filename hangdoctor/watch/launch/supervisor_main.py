@@ -95,7 +95,7 @@ def _start_watcher(shared: int, environment: dict[str, str], mask: Iterable[int]
     try:
         return os.posix_spawn(words[0], words, environment, file_actions=quiet, setsigmask=mask, setsid=True)
     except NotImplementedError:
-        # conda's Python is built for a glibc that lacks it. A group of its own keeps the terminal's keys away too.
+        # conda's Python is built for a glibc that lacks setsid. A group of its own keeps the terminal's keys away too.
         return os.posix_spawn(words[0], words, environment, file_actions=quiet, setsigmask=mask, setpgroup=0)
 
 
@@ -104,10 +104,10 @@ class _Supervisor:
         self._watcher, self._cells = watcher, cells
         self._job: subprocess.Popen[bytes] | None = None
         self._statuses: dict[int, int] = {}
-        """Of the watcher and the job, once they have ended."""
+        """The exit statuses of the watcher and the job, once they have ended."""
 
-    def _collect(self) -> None:
-        """As a container's first process it also inherits every orphan, which would otherwise stay a zombie."""
+    def _reap(self) -> None:
+        """Reap the children that have ended. As a container's first process, `run` inherits every orphan too."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended[0], os.waitstatus_to_exitcode(ended[1])
@@ -121,12 +121,12 @@ class _Supervisor:
         return self._cells[PHASE] >= Phase.KILLING
 
     def _wait_for(self, job: int) -> int:
-        """Return its exit status. Signals are passed on to it meanwhile."""
+        """Return the job's exit status, and pass signals on to the job meanwhile."""
         with contextlib.closing(_GroupSignalDetector()) as detector:
-            self._collect()
+            self._reap()
             while job not in self._statuses:
                 if self._was_killed() and self._statuses.get(self._watcher) == 0:
-                    # It is stuck in the kernel, where not even SIGKILL ends it.
+                    # The job is stuck in the kernel, where not even SIGKILL ends it.
                     return KILLED_STATUS
                 received = signal.sigwaitinfo(_PASSED_ON | {signal.SIGCHLD})
                 if received.si_signo in _ENDING_SIGNALS and received.si_pid != job:
@@ -134,11 +134,11 @@ class _Supervisor:
                 is_for_the_job = received.si_signo != signal.SIGCHLD and not detector.received(received.si_signo)
                 if is_for_the_job and received.si_pid != job:
                     os.kill(job, received.si_signo)
-                self._collect()
+                self._reap()
         return self._statuses.pop(job)
 
     def _awaits_restart(self, outcome: int) -> bool:
-        """Return whether the watcher asks for one, once it has finished its kill, its report or its post-mortem."""
+        """Return whether the watcher asks for a restart, once it has finished its kill, report or post-mortem."""
         cells = self._cells
         cells[OUTCOME] = outcome
         until = time.monotonic() + (_LAST_BUNDLE_S if 0 < cells[WAITED_FOR] <= outcome else 0)
@@ -150,7 +150,7 @@ class _Supervisor:
             received = signal.sigtimedwait(_ENDING_SIGNALS | {signal.SIGCHLD}, 0.1)
             if received and received.si_signo != signal.SIGCHLD:
                 cells[TOLD_TO_END], is_patient = 1, False
-            self._collect()
+            self._reap()
         return cells[PHASE] == Phase.RESTARTING and not cells[TOLD_TO_END]
 
     def _run_once(self, command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:
@@ -169,7 +169,8 @@ class _Supervisor:
         """Return the exit status of the job's last run."""
         while True:
             status = self._run_once(command, environment, mask)
-            if not self._awaits_restart(FAILED if status and not self._cells[TOLD_TO_END] else ENDING):
+            outcome = FAILED if status and not self._cells[TOLD_TO_END] else ENDING
+            if not self._awaits_restart(outcome):
                 break
         if self._watcher not in self._statuses:
             os.kill(self._watcher, signal.SIGKILL)

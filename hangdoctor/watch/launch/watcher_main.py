@@ -12,8 +12,9 @@ import msgspec
 from hangdoctor.errors import TargetError
 from hangdoctor.system import procfs
 from hangdoctor.system.libc import name_process
-from hangdoctor.watch import follower, spawning
+from hangdoctor.watch import spawning
 from hangdoctor.watch.actions.response import Responder, say
+from hangdoctor.watch.follower import Follower, follow
 from hangdoctor.watch.jobs import heartbeats, leftovers
 from hangdoctor.watch.jobs.local_job import LocalJob
 from hangdoctor.watch.policy import restarts
@@ -74,29 +75,32 @@ class _Starter:
             return None
 
 
-def _reason_not_to_restart(following: follower.Follower, job: LocalJob, starter: _Starter) -> str | None:
-    if reason := restarts.reason_to_give_up(following.killer.hangs):
+def _reason_not_to_restart(
+    follower: Follower, job: LocalJob, starter: _Starter, settings: Settings, number: int
+) -> str | None:
+    if number > settings.restarts:
+        return f"all of --restarts {settings.restarts} are used"
+    if reason := restarts.reason_to_give_up(follower.killer.hangs):
         return reason
     held = leftovers.await_release(job, say, starter.wants_no_restart)
     return "`run` was told to end" if starter.wants_no_restart() else held
 
 
-def _follow_each_run(following: follower.Follower, job: LocalJob, starter: _Starter, settings: Settings) -> bool:
+def _follow_each_run(follower: Follower, job: LocalJob, starter: _Starter, settings: Settings) -> bool:
     """Return whether the last run has ended by itself."""
     for number in itertools.count(1):
-        status = follower.follow(following, settings, starter.has_seen_the_end)
+        status = follow(follower, settings, starter.has_seen_the_end)
         if status != spawning.KILLED_STATUS or not settings.restarts:
             return status is None
-        is_spent = number > settings.restarts
-        reason = f"all of --restarts {settings.restarts} are used" if is_spent else None
-        if reason := reason or _reason_not_to_restart(following, job, starter):
+        if reason := _reason_not_to_restart(follower, job, starter, settings, number):
             say(f"the job is not started again: {reason}")
             break
         say(f"starting the job again (restart {number} of {settings.restarts})")
         starter.tell_phase(Phase.RESTARTING)
         if (started := starter.await_job(settings)) is None:
             break
-        following.start_over(job := started)
+        job = started
+        follower.start_over(job)
     return False
 
 
@@ -109,13 +113,13 @@ def main() -> None:
     settings, starter = msgspec.json.decode(text, type=Settings), _Starter(cells)
     if (job := starter.await_job(settings)) is None:
         return
-    signs = [*heartbeats.signs(settings, follower.tick_s(settings), job.began), _Beats(cells)]
+    signs = [*heartbeats.signs(settings, settings.tick_s, job.began), _Beats(cells)]
     with contextlib.closing(Responder(settings)) as responder:
-        following = follower.Follower(job, settings, responder, signs, starter.tell_phase, starter.is_paused)
+        follower = Follower(job, settings, responder, signs, starter.tell_phase, starter.is_paused)
         cells[WAITED_FOR] = ENDING if settings.metrics else FAILED
-        if _follow_each_run(following, job, starter, settings):
+        if _follow_each_run(follower, job, starter, settings):
             until = time.monotonic() + _LAST_WORDS_S
-            while following.job.is_alive() and time.monotonic() < until:
+            while follower.job.is_alive() and time.monotonic() < until:
                 time.sleep(0.05)
-            if not following.job.is_alive():
-                following.ended(has_failed=cells[OUTCOME] == FAILED)
+            if not follower.job.is_alive():
+                follower.ended(has_failed=cells[OUTCOME] == FAILED)

@@ -1,4 +1,4 @@
-"""What one of a watchdog's looks shows, beside those before it. Pure."""
+"""What a watchdog's check shows, beside the checks before it."""
 
 from msgspec.structs import replace
 
@@ -10,7 +10,7 @@ from hangdoctor.watch.policy import decisions
 
 
 def joined(stall: Capture | None, fresh: Capture) -> Capture:
-    """Return all that was seen of the stall. A proof needs no more than the last look."""
+    """Return all that was seen of the stall. A proof needs no more than the last check."""
     return fresh if diagnosis.is_proven(fresh) else merge_captures(stall, fresh)
 
 
@@ -19,14 +19,19 @@ def has_new_ranks(earlier: Capture, later: Capture) -> bool:
     return not set(diagnosis.main_pids(later)) <= known
 
 
-def culprit_reads_a_terminal(look: Diagnosis) -> bool:
-    processes = (process for snapshot in look.capture.snapshots for process in snapshot.processes)
-    files = (file for process in processes if process.pid == look.verdict.culprit.pid for file in process.files)
+def culprit_reads_a_terminal(check: Diagnosis) -> bool:
+    processes = (process for snapshot in check.capture.snapshots for process in snapshot.processes)
+    files = (file for process in processes if process.pid == check.verdict.culprit.pid for file in process.files)
     return any(file.kind == "terminal" and file.readable and file.fd not in (1, 2) for file in files)
 
 
+def pending_timer_s(check: Diagnosis) -> float | None:
+    outlook = check.outlook
+    return outlook.due_s if outlook and outlook.is_timer else None
+
+
 def if_still_hung(before: Capture, fresh: Capture) -> Diagnosis | None:
-    """Return the last look before a kill, or None unless it shows that the job is as hung as it was before."""
+    """Return the last check before a kill, or None unless it shows that the job is as hung as it was before."""
     if set(diagnosis.main_pids(fresh)) != set(diagnosis.main_pids(before)):
         return None
     capture = replace(joined(before, fresh), history=before.history, timeout_s=before.timeout_s)

@@ -1,4 +1,4 @@
-"""Whether it is of any use to start a job again after a hang. Pure."""
+"""Whether it is of any use to start a job again after a hang."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,10 +1,10 @@
-"""A job's pace and its longest pause, learned from when its step changes. Pure."""
+"""A job's pace and its longest pause, learned from when its step changes."""
 
 from typing import NamedTuple
 
 # Before so much has been seen, the next pause may be the job's first of its kind.
 _LEAST_SPAN_S, _LEAST_CHANGES = 15.0, 8
-# With the time for two looks and the bundle, this stays within 15 s.
+# With the time for two checks and the bundle, this stays within 15 s.
 _LEAST_LIMIT_S = 8.0
 _MARGIN, _MOST_MARGIN_S = 3.0, 300.0
 # One outage must not blunt the watchdog for the rest of a long run.
@@ -17,26 +17,26 @@ class Rhythm(NamedTuple):
     last_at: float | None = None
     """When the step was last seen to have changed."""
     still_at: float | None = None
-    """When it was last seen not to have. None where the time since `last_at` is no pause of the job's."""
+    """When the step was last seen unchanged. None where the time since `last_at` is no pause of the job's."""
     steps: int = 0
     changes: int = 0
     span_s: float = 0
     pauses: tuple[tuple[float, float], ...] = ()
-    """The end and the length of each that no later one has outlasted."""
+    """The end and the length of each pause that no later pause has outlasted."""
 
     def stepped(self, now: float, count: int) -> "Rhythm":
         if self.last_at is None or self.still_at is None:
             return self._replace(last_at=now, still_at=now)
         pause = min(now, self.still_at + _UNSEEN_S) - self.last_at
-        longer = (each for each in self.pauses if each[1] > pause and now - each[0] < _REMEMBERED_S)
+        longer = ((end, length) for end, length in self.pauses if length > pause and now - end < _REMEMBERED_S)
         span_s = self.span_s + now - self.last_at
         return Rhythm(now, now, self.steps + count, self.changes + 1, span_s, (*longer, (now, pause)))
 
-    def stood(self, now: float) -> "Rhythm":
+    def unchanged(self, now: float) -> "Rhythm":
         return self if self.still_at is None else self._replace(still_at=now)
 
     def held(self, now: float) -> "Rhythm":
-        """The job was suspended or idle, or had gone on to another step."""
+        """Return the rhythm after a time that is no pause: the job was suspended or idle, or in another loop."""
         return self._replace(last_at=None if self.last_at is None else now, still_at=None)
 
     @property
@@ -49,11 +49,11 @@ class Rhythm(NamedTuple):
 
     @property
     def unusual_s(self) -> float:
-        """From here on a pause is unlike all that were seen."""
+        """Return the length from which a pause is unlike all that were seen."""
         return min(_MARGIN * self.longest_pause_s, self.longest_pause_s + _MOST_MARGIN_S)
 
     @property
     def limit_s(self) -> float | None:
-        """None while too little is known."""
+        """Return the learned timeout, or None while too little is known."""
         is_known = self.span_s >= _LEAST_SPAN_S and self.changes >= _LEAST_CHANGES
         return max(_LEAST_LIMIT_S, self.unusual_s) if is_known else None

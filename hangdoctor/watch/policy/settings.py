@@ -34,7 +34,8 @@ def timeout_seconds(timeout: str | float, name: str) -> float:
 def _is_a_web_address(url: str) -> bool:
     try:
         parts = urllib.parse.urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isascii()
+        has_a_host = bool(parts.hostname) and parts.port != 0
+        return parts.scheme in ("http", "https") and has_a_host and url.isascii()
     except ValueError:
         return False
 
@@ -68,6 +69,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def declares_progress(self) -> bool:
         return bool(self.heartbeat or self.log)
+
+    @property
+    def tick_s(self) -> float:
+        return min(1.0, max(0.05, self.timeout_s / 8))
 
     def __post_init__(self) -> None:
         if self.timeout_s <= 0:

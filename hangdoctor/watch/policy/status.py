@@ -1,4 +1,4 @@
-"""How a watched job stands, for its metrics and for the line that says what was learned."""
+"""A watched job's status, for its metrics and for the line that says what was learned."""
 
 from typing import NamedTuple
 
@@ -17,11 +17,12 @@ class Status(NamedTuple):
 
 
 def _pace(pace_s: float) -> str:
-    return f"{1 / pace_s:,.{0 if pace_s < 0.1 else 1}f} times a second" if pace_s < 1 else f"every {duration(pace_s)}"
+    decimals = 0 if pace_s < 0.1 else 1
+    return f"{1 / pace_s:,.{decimals}f} times a second" if pace_s < 1 else f"every {duration(pace_s)}"
 
 
 def learned(source: StepSource | None, rhythm: Rhythm) -> str:
-    """`source` is None where progress is declared."""
+    """Return what was learned of the job, in words. `source` is None where progress is declared."""
     pace, longest = _pace(rhythm.pace_s or 1), duration(rhythm.longest_pause_s)
     if source is None:
         does = f"declares progress at least {pace}, and pauses for up to {longest}"

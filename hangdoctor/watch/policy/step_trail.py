@@ -1,4 +1,4 @@
-"""Which step a job was at, and when, so that the time of a checkpoint can be told as a step. Pure."""
+"""Which step a job was at, and when, so that the time of a checkpoint can be told as a step."""
 
 import bisect
 
@@ -14,7 +14,7 @@ class StepTrail:
         self._readings: list[tuple[float, int]] = []
 
     def add(self, source: StepSource, value: int | None, now: float) -> None:
-        """Only the best counter is kept, so that a validation's own does not wipe out that of the training."""
+        """Add a reading. Only the best counter is kept, so that a validation's does not replace the training's."""
         if source.kind != "counter" or value is None:
             return
         if self._source and self._source.pid == source.pid and step_order(source) > step_order(self._source):

@@ -61,9 +61,9 @@ def test_time_spent_stopped_does_not_count():
     assert actions([(90, STOPPED), (1000, HUNG), (1100, HUNG)], kill=True) == ["none", "none", "report and kill"]
 
 
-def test_looks_are_spread_and_one_falls_on_the_timeout():
+def test_checks_are_spread_and_one_falls_on_the_timeout():
     settings, memory = Settings(timeout_s=100), decisions.WatchState(0, 0)
-    assert [decisions.next_look(settings, memory, now) for now in (0, 90, 100)] == [25, 100, 125]
+    assert [decisions.next_check(settings, memory, now) for now in (0, 90, 100)] == [25, 100, 125]
 
 
 def test_durations():
@@ -94,7 +94,7 @@ def test_ranks_are_held_up_until_the_job_that_timed_out_has_had_time_to_end():
 def test_a_timer_of_the_jobs_is_awaited_before_the_bundle():
     settings, waiting = Settings(timeout_s=100, kill=True), verdict("unknown", confidence="low")
     state, action = decisions.on_verdict(settings, decisions.WatchState(0, 0), 100, waiting, timer_s=12)
-    assert action == "none" and 112 < decisions.next_look(settings, state, 100) < 114
+    assert action == "none" and 112 < decisions.next_check(settings, state, 100) < 114
     assert decisions.on_verdict(settings, state, 113, HUNG)[1] == "report and kill"
 
 

@@ -10,7 +10,7 @@ from hangdoctor.watch.policy.settings import Settings
 
 AUTO = Settings(learns=True, kill=True)
 HUNG = Verdict(state="hung", cause="socket_wait", confidence="medium", stalled_s=1, summary="")
-LOOK_S = 2
+CHECK_S = 2
 QUICK = st.lists(st.floats(0.01, 0.4), min_size=1, max_size=20)
 
 
@@ -20,7 +20,7 @@ def lasting(gaps, seconds):
 
 
 def play(gaps, then_s=0, settings=AUTO, collective_timeout_s=None):
-    """The worst case, in which every look finds the job hung. Returns each action, timed from the last step."""
+    """The worst case, in which every check finds the job hung. Returns each action, timed from the last step."""
     steps, at = [], 0.0
     for gap in gaps:
         steps.append(at := at + gap)
@@ -39,9 +39,9 @@ def play(gaps, then_s=0, settings=AUTO, collective_timeout_s=None):
         return True
 
     while (now := now + 1) < at + then_s and not (actions and "kill" in actions[-1][0]):
-        if has_stepped() or now < decisions.next_look(settings, state, since):
+        if has_stepped() or now < decisions.next_check(settings, state, since):
             continue
-        since = now = now + LOOK_S
+        since = now = now + CHECK_S
         if has_stepped():
             continue
         if collective_timeout_s:
@@ -50,7 +50,8 @@ def play(gaps, then_s=0, settings=AUTO, collective_timeout_s=None):
         state, action = decisions.on_verdict(settings, state, now, HUNG)
         if action == "none" and now >= decisions.last_chance_at(state):
             state, action = decisions.on_warning(state, HUNG), "report"
-        actions += [(action, now - at)] * (action != "none")
+        if action != "none":
+            actions.append((action, now - at))
     return actions
 
 
@@ -88,7 +89,7 @@ def test_whatever_the_steps_nothing_is_killed_within_5_minutes(gaps):
 @given(QUICK, st.floats(20, 300))
 def test_a_fixed_timeout_keeps_its_meaning(gaps, timeout_s):
     ((action, at),) = play(lasting(gaps, 60), then_s=500, settings=Settings(timeout_s=timeout_s))
-    assert action == "report" and timeout_s <= at <= 1.25 * timeout_s + 3 * LOOK_S
+    assert action == "report" and timeout_s <= at <= 1.25 * timeout_s + 3 * CHECK_S
 
 
 @given(QUICK, st.floats(12, 400))
@@ -110,11 +111,11 @@ def test_it_learns_the_pace():
 
 def test_time_that_the_watchdog_did_not_see_is_no_pause():
     assert steady(Rhythm(), 0, 30).stepped(100, 280).limit_s == 8
-    assert steady(Rhythm(), 0, 30).held(50).stood(99).stepped(100, 1).limit_s == 8
+    assert steady(Rhythm(), 0, 30).held(50).unchanged(99).stepped(100, 1).limit_s == 8
 
 
 def test_an_outage_adds_at_most_5_minutes_and_is_forgotten_after_a_day():
-    rhythm = steady(Rhythm(), 0, 30).stood(7228).stepped(7229, 1)
+    rhythm = steady(Rhythm(), 0, 30).unchanged(7228).stepped(7229, 1)
     assert rhythm.limit_s == 7200 + 300
     assert steady(rhythm, 7230, 86400).limit_s == 8
 
@@ -122,11 +123,11 @@ def test_an_outage_adds_at_most_5_minutes_and_is_forgotten_after_a_day():
 def test_outside_its_loop_only_a_hung_job_is_reported_early():
     state, busy = decisions.WatchState(0, 29, rhythm=steady(Rhythm(), 0, 30)), Verdict(state="unknown", summary="")
     cases = (busy, True), (busy, False), (HUNG, False)
-    found = [decisions.on_verdict(AUTO, state, 40, seen, in_step=in_step)[1] for seen, in_step in cases]
+    found = [decisions.on_verdict(AUTO, state, 40, seen, in_loop=in_loop)[1] for seen, in_loop in cases]
     assert found == ["report", "none", "report"]
 
 
-def test_a_step_that_stands_is_overdue_after_three_timeouts_and_once():
+def test_a_step_that_has_not_changed_is_overdue_after_three_timeouts_and_once():
     state = decisions.WatchState(0, 29, rhythm=steady(Rhythm(), 0, 30))
     assert decisions.step_overdue_at(Settings(timeout_s=10), state) == 29 + 30
     assert decisions.step_overdue_at(AUTO, state) == 29 + 300

@@ -1,0 +1,81 @@
+"""Takes a watched job's captures: when one is due, and of how much of the job."""
+
+import dataclasses
+import time
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Capture
+from hangdoctor.observe.recorder import Options
+from hangdoctor.watch.policy import decisions
+from hangdoctor.watch.policy.settings import Settings
+from hangdoctor.watch.tracker import Tracker
+
+_WINDOW_S = 1.0
+_SLOW_CHECK_S = 5.0
+_FIRST_CHECK_S = 2.0
+
+
+class Checker:
+    def __init__(self, tracker: Tracker, settings: Settings) -> None:
+        self._tracker, self._settings = tracker, settings
+        self.options = Options(min(_WINDOW_S, settings.timeout_s / 4), workers=1)
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._routine_check_at = time.monotonic() + min(_FIRST_CHECK_S, self._settings.timeout_s / 8)
+
+    def mark_checked(self) -> None:
+        tracker = self._tracker
+        tracker.since = now = time.monotonic()
+        self._routine_check_at = decisions.next_routine_check(
+            self._settings, tracker.state, now, tracker.steps.is_in_loop, bool(tracker.declared)
+        )
+
+    def is_due(self, now: float) -> bool:
+        """Return whether it is time for a check, or a counter has begun to rise that may be the job's step."""
+        tracker, stepped_at = self._tracker, self._tracker.state.rhythm.last_at
+        if now >= min(decisions.next_check(self._settings, tracker.state, tracker.since), self._routine_check_at):
+            return True
+        is_steady = stepped_at is not None and now < stepped_at + 2 * _WINDOW_S
+        if is_steady or tracker.stall:
+            return False
+        return tracker.steps.has_a_new_counter(tracker.job.likely_workers())
+
+    def needs_all_ranks(self, now: float, has_stepped: bool) -> bool:
+        state = self._tracker.state
+        # The rank that advances may be the one for which the others' collective is about to time out.
+        if decisions.races_a_collective(self._settings, state) and not has_stepped:
+            return True
+        return self._tracker.stall is not None or now >= decisions.step_overdue_at(self._settings, state)
+
+    def one_rank_advances(self) -> bool:
+        tracker = self._tracker
+        capture = tracker.job.capture_one_rank(self.options)
+        check = tracker.diagnose(capture) if capture else None
+        if check is None or check.verdict.state not in decisions.ADVANCING:
+            return False
+        tracker.read_progress()
+        tracker.learn(check)
+        tracker.mark_progress()
+        tracker.note_verdict(check.verdict)
+        self.mark_checked()
+        return True
+
+    def find_collective_timeout(self, now: float) -> None:
+        """Take a routine check if one is due and that timeout is unknown. It does not put the next full check off."""
+        tracker, job, since = self._tracker, self._tracker.job, self._tracker.since
+        if now >= self._routine_check_at and tracker.state.collective_timeout_s is None:
+            tracker.learn(tracker.diagnose(job.capture_one_rank(self.options) or job.capture(self.options)))
+            self.mark_checked()
+            tracker.since = since
+
+    def capture_all(self) -> Capture:
+        settings, state, now = self._settings, self._tracker.state, time.monotonic()
+        options = self.options
+        if not state.reported:
+            is_due = now >= min(decisions.report_at(settings, state), decisions.last_chance_at(state))
+            # A learned limit is so short that it may pass during this check.
+            if is_due or now + _SLOW_CHECK_S > decisions.unusual_at(settings, state):
+                options = dataclasses.replace(options, ask_nccl=settings.ask_nccl and is_due, workers=None)
+        return self._tracker.with_checkpoint_steps(replace(self._tracker.job.capture(options), rules=settings.rules))

@@ -1,0 +1,74 @@
+"""Reports a watched job's stalls, and keeps the exit status that `--once` gives."""
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from hangdoctor.api.diagnosis import diagnose
+from hangdoctor.knowledge.thresholds import LONG_STALL_S
+from hangdoctor.model import EXIT_CODES, Capture, Verdict
+from hangdoctor.watch.actions.response import Responder, say
+from hangdoctor.watch.policy import decisions
+from hangdoctor.watch.policy.settings import Settings
+from hangdoctor.watch.spawning import Phase
+from hangdoctor.watch.tracker import Tracker
+
+
+class Reporter:
+    def __init__(
+        self, tracker: Tracker, settings: Settings, responder: Responder, on_phase: Callable[[Phase], None]
+    ) -> None:
+        self._tracker, self._settings, self._responder, self._on_phase = tracker, settings, responder, on_phase
+        self.once_status: int | None = None
+        """Under `--once`, the exit status after the first bundle. The watch may go on until `--kill` has acted."""
+
+    def is_before_timeout(self) -> bool:
+        return time.monotonic() < decisions.due_at(self._settings, self._tracker.state)
+
+    def write(self, capture: Capture) -> Verdict:
+        """Write the bundle, tell the webhook and `--exec`, and return the verdict."""
+        tracker, job = self._tracker, self._tracker.job
+        self._on_phase(Phase.REPORTING)
+        try:
+            verdict = self._responder.report(capture)
+            tracker.note_verdict(verdict)
+            self._responder.show(job.name, tracker.status())
+            self._responder.tell(verdict, job.name)
+        finally:
+            self._on_phase(Phase.WATCHING)
+        if verdict.bundle is None and job.is_alive():
+            say(f"{job.name} is left running, since its bundle is not on disk; trying again later")
+            tracker.state = tracker.state._replace(reported=None, warned=False, expires_at=None)
+        return verdict
+
+    def leave_running(self, verdict: Verdict, why_no_kill: str = "does not act on this verdict") -> int | None:
+        """Return the exit status if the watch ends with this verdict, and say why `--kill` does not act on it."""
+        may_yet_kill = self._settings.kill and self._tracker.state.reported and self.is_before_timeout()
+        if self._settings.kill and verdict.bundle:
+            why = "waits for the full timeout" if may_yet_kill else why_no_kill
+            say(f"{self._tracker.job.name} is left running: --kill {why}")
+        if verdict.bundle and self._settings.once:
+            self.once_status = EXIT_CODES[verdict.state]
+        return None if may_yet_kill else self.once_status
+
+    def warn_if_due(self, capture: Capture, in_loop: bool) -> int | None:
+        """Write a bundle if the step is overdue while something else moves, or a collective is about to time out."""
+        tracker, state, now = self._tracker, self._tracker.state, time.monotonic()
+        is_overdue = in_loop and state.stalled_at is None and now >= decisions.step_overdue_at(self._settings, state)
+        if not is_overdue and now < decisions.last_chance_at(state):
+            return None
+        capture = replace(capture, history=tracker.history("step" if is_overdue else "collective"))
+        tracker.state = decisions.on_warning(state, diagnose(capture))
+        return self.leave_running(self.write(capture))
+
+    def report_death(self, has_failed: bool) -> Verdict | None:
+        """Write a bundle if a hang has ended the job, or has ended ranks that their launcher then restarted."""
+        state, stall = self._tracker.state, self._tracker.stall
+        if state.reported or state.warned:
+            return None
+        stalled_s = round(time.monotonic() - (state.stalled_at or state.progress_at), 1)
+        failed_late = has_failed and stalled_s > LONG_STALL_S
+        was_hung = failed_late and stall is not None and diagnose(replace(stall, timeout_s=0)).state == "hung"
+        capture = self._tracker.post_mortem.capture(stall, stalled_s, was_hung)
+        return self.write(capture) if capture else None
