@@ -25,7 +25,7 @@ class RemoteSource:
         return self._gather(options, lambda done, total: None, 0)
 
     def signs(self, outlook: object) -> None:
-        """Nothing there is cheap to read."""
+        """Return None: nothing on another host is cheap to read."""
 
 
 def pods_of(
@@ -63,7 +63,8 @@ def gatherer(
     remote_command: str | None,
     limit_s: float,
 ) -> Gather | None:
-    if (not where and bool(names) != (match is not None)) or (via is not None and not names):
+    is_unpaired = not where and bool(names) != (match is not None)
+    if is_unpaired or (via is not None and not names):
         raise UsageError(
             "--hosts (or --hostfile) and --match go together, and --via needs both.",
             "For example: --hosts 'gpu[01-16]' --match train.py.",
@@ -77,6 +78,7 @@ def gatherer(
     from hangdoctor.cluster import gathering, hosts
 
     if slurm is not None:
-        return functools.partial(gathering.gather, gathering.in_slurm(slurm, remote_command, min(10, limit_s / 2)))
-    on_hosts = gathering.on_hosts(hosts.expand(names), match or "", via, remote_command)
-    return functools.partial(gathering.gather, on_hosts)
+        target = gathering.in_slurm(slurm, remote_command, min(10, limit_s / 2))
+    else:
+        target = gathering.on_hosts(hosts.expand(names), match or "", via, remote_command)
+    return functools.partial(gathering.gather, target, say=warn)

@@ -20,7 +20,7 @@ _printing = threading.Lock()
 
 
 def _print_line(text: str) -> None:
-    """An empty keep-alive line is skipped while another write blocks, so that the deadline is still checked."""
+    """Print a line. An empty keep-alive is skipped while another write blocks, so the deadline is still checked."""
     if _printing.acquire(blocking=bool(text)):
         try:
             print(text, flush=True)
@@ -29,7 +29,7 @@ def _print_line(text: str) -> None:
 
 
 def _end_with_the_caller(deadline_s: float) -> None:
-    """Exits at the deadline, or when a keep-alive line fails: ssh sends no signal when its client has gone."""
+    """Exit at the deadline, or when a keep-alive line fails: ssh sends no signal when its client has gone."""
     until = time.monotonic() + deadline_s + 1
     with contextlib.suppress(OSError):
         while time.monotonic() < until:
@@ -42,11 +42,12 @@ def _snapshot(request: protocol.Request) -> Snapshot:
     began = time.monotonic()
     with contextlib.closing(probe_worker(deadline=began + request.deadline_s / 2)) as worker:
         if request.slurm_job:
-            found = worker.call(discovery.find_slurm_job, request.slurm_job, os.getpid())
+            outcome = worker.call(discovery.find_slurm_job, request.slurm_job, os.getpid())
         else:
-            found = worker.call(discovery.find_matching, request.match, os.getpid())
-    if not (pids := found.last()):
-        gap = found.gap()
+            outcome = worker.call(discovery.find_matching, request.match, os.getpid())
+    pids = outcome.last()
+    if not pids:
+        gap = outcome.gap()
         raise TargetError(f"{gap.what}: {gap.why}" if gap else protocol.NO_PROCESS, "")
     time.sleep(min(request.most_wait_s, max(0, request.start_at - time.time())))
     left_s = max(1.5, request.deadline_s - (time.monotonic() - began))

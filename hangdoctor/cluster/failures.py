@@ -13,7 +13,7 @@ _SHELL_CANNOT_RUN = (126, 127)
 
 
 def is_missing(reply: Reply, words: Sequence[str]) -> bool:
-    """Whether the host was reached and could not run this command.
+    """Return whether the host was reached and could not run this command.
 
     A launcher also says "not found" of a pod, and "no such file" of a key, so the line has to name the program.
     """
@@ -23,14 +23,9 @@ def is_missing(reply: Reply, words: Sequence[str]) -> bool:
         return reply.status in _SHELL_CANNOT_RUN
     # The host's shell has put its own home in the place of ~.
     programs = "|".join(re.escape(word).replace(r"\~/", r"\S*/") for word in words if not word.startswith("-"))
-    return any(
-        _BROKEN_INSTALLATION.search(line)
-        or (
-            re.search(rf"(?<![\w.-])({programs})(?![\w./-])", line)
-            and (reply.status in _SHELL_CANNOT_RUN or _CANNOT_RUN.search(line))
-        )
-        for line in reply.other_lines
-    )
+    naming = [line for line in reply.other_lines if re.search(rf"(?<![\w.-])({programs})(?![\w./-])", line)]
+    cannot_run = any(reply.status in _SHELL_CANNOT_RUN or _CANNOT_RUN.search(line) for line in naming)
+    return cannot_run or any(map(_BROKEN_INSTALLATION.search, reply.other_lines))
 
 
 def ending(reply: Reply) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shlex
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from hangdoctor.cluster.protocol import MOST_WAIT_S, NO_PROCESS, Reply, Request
 from hangdoctor.cluster.replies import RepliesOfOneWindow
 from hangdoctor.cluster.routes import ON_PATH, Route, Routes, Search, same_installation
 from hangdoctor.errors import JobEndedError, TargetError, UsageError
-from hangdoctor.model import CAPTURE_FORMAT, Capture, Gap
+from hangdoctor.model import CAPTURE_FORMAT, Capture, Gap, Snapshot
 from hangdoctor.observe.recorder import Options
 from hangdoctor.phrases import listed
 
@@ -30,7 +29,7 @@ class Target:
     request: Request
     remote_command: str | None = None
     may_give_nothing: bool = False
-    """The caller has more to say of hosts that give no capture."""
+    """Whether the caller makes the error itself, if no host gives a capture."""
     routes: Routes = field(default_factory=Routes, compare=False, repr=False)
 
 
@@ -69,7 +68,7 @@ def in_slurm(job_id: str, remote_command: str | None, limit_s: float = 10) -> Ta
 
 
 class _Gathering:
-    """Where every host runs what it is first asked to, that is all. Otherwise a route is found, and all start anew."""
+    """Asks every host. If one lacks the collector, it finds a route to that host, and asks all of them again."""
 
     def __init__(self, target: Target, options: Options, spent_s: float) -> None:
         self.target, self.options = target, options
@@ -84,7 +83,7 @@ class _Gathering:
     def _route(self, host: str) -> Route:
         return self.target.routes.by_host.get(host, self.usual)
 
-    def _needs_another_way(self, host: str, reply: Reply) -> bool:
+    def _needs_another_route(self, host: str, reply: Reply) -> bool:
         if host not in self.may_search:
             return False
         if not reply.compatible:
@@ -95,10 +94,11 @@ class _Gathering:
 
     def _request(self, routes: set[Route]) -> Request:
         # A collector that is sent starts later than an installed one, and later still if it has to be compiled.
-        wait_s = min(MOST_WAIT_S * (2 if len({each.payload for each in routes}) > 1 else 1), self.spare_s / 6)
+        is_mixed = len({route.payload for route in routes}) > 1
+        wait_s = min(2 * MOST_WAIT_S if is_mixed else MOST_WAIT_S, self.spare_s / 6)
         return replace(
             self.target.request,
-            start_at=time.time() + wait_s * bool(self.options.window_s),
+            start_at=time.time() + (wait_s if self.options.window_s else 0),
             most_wait_s=max(wait_s, MOST_WAIT_S),
             window_s=self.options.window_s,
             pause=self.options.pause,
@@ -116,7 +116,7 @@ class _Gathering:
         request = self._request(routes)
         commands = {route: route.command(request) for route in routes}
         patience_s, latest = min(3, self.spare_s / 10), self._latest_start - _ANOTHER_CAPTURE_S - _SEARCH_S
-        listener = RepliesOfOneWindow(hosts, on_progress, self._needs_another_way, patience_s, latest)
+        listener = RepliesOfOneWindow(hosts, on_progress, self._needs_another_route, patience_s, latest)
         self.target.launch({host: commands[self._route(host)] for host in hosts}, listener, self.until)
         for host, reply in listener.by_host.items():
             if reply.snapshot or not (host in self.replies and self.replies[host].snapshot):
@@ -130,7 +130,7 @@ class _Gathering:
         return listener
 
     def _search(self, lacking: dict[str, float], say: Callable[[str], None]) -> set[str]:
-        """Returns the hosts that now have another route."""
+        """Search for other routes, and return the hosts that now have one."""
         self.may_search -= set(lacking)
         routes = self.target.routes
         if self.target.request.slurm_job:
@@ -172,20 +172,19 @@ class _Gathering:
         return all(gap.why == NO_PROCESS for gap in gaps)
 
     def capture(self) -> Capture:
-        snapshots = tuple(
-            replace(each, host=host, gaps=tuple(replace(gap, host=host) for gap in each.gaps))
-            for host, reply in self.replies.items()
-            if (each := reply.snapshot)
-        )
-        captured = {each.host for each in snapshots}
-        gaps = tuple(self._gap(host) for host in self.target.hosts if host not in captured)
+        snapshots = {host: _on_host(reply.snapshot, host) for host, reply in self.replies.items() if reply.snapshot}
+        gaps = tuple(self._gap(host) for host in self.target.hosts if host not in snapshots)
         if not (snapshots or self.target.may_give_nothing) and all(reply.done for reply in self.replies.values()):
             remedy = gaps[0].remedy or _usual_remedy(self.target.request)
             raise (JobEndedError if self._has_ended(gaps) else TargetError)(
                 f"No host gave a capture. {listed((f'{gap.host}: {gap.why}' for gap in gaps), 3)}.",
                 f"{remedy[0].upper()}{remedy[1:]}.",
             )
-        return Capture(CAPTURE_FORMAT, snapshots, gaps)
+        return Capture(CAPTURE_FORMAT, tuple(snapshots.values()), gaps)
+
+
+def _on_host(snapshot: Snapshot, host: str) -> Snapshot:
+    return replace(snapshot, host=host, gaps=tuple(replace(gap, host=host) for gap in snapshot.gaps))
 
 
 def _usual_remedy(request: Request) -> str:
@@ -194,19 +193,14 @@ def _usual_remedy(request: Request) -> str:
     return "check --match, and that the hosts can be reached with no password"
 
 
-def _warn(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print("hangdoctor:", text, file=sys.stderr, flush=True)
-
-
 def gather(
     target: Target,
     options: Options,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     spent_s: float = 0,
-    say: Callable[[str], None] = _warn,
+    say: Callable[[str], None] = lambda text: None,
 ) -> Capture:
-    """`say` announces a download. That counts against the deadline only if the options name one."""
+    """Return one capture of all hosts. `say` announces a download, which only a given deadline cuts short."""
     gathering, total = _Gathering(target, options, spent_s), len(target.hosts)
     gathering.run(lambda waiting: on_progress(total - waiting, total), say)
     return gathering.capture()

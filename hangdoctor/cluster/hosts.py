@@ -12,17 +12,14 @@ _MOST_HOSTS = 10_000
 _EXAMPLE = "Write hosts as gpu01,gpu02 or 'gpu[01-16]'."
 
 
-def _size(text: str) -> int:
-    """An upper bound, taken before expanding."""
+def _most_hosts_in(text: str) -> int:
+    """Return an upper bound on the number of hosts, without expanding the ranges."""
     total = 0
     for name in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
         count = 1
         for group in re.findall(r"\[([^\]]*)\]", name):
-            count *= (
-                group.count(",")
-                + 1
-                + sum(abs(int(high) - int(low)) for low, high in re.findall(r"(\d{1,18})-(\d{1,18})", group))
-            )
+            spans = (abs(int(high) - int(low)) for low, high in re.findall(r"(\d{1,18})-(\d{1,18})", group))
+            count *= len(group.split(",")) + sum(spans)
         total += count
     return total
 
@@ -31,8 +28,9 @@ def expand(texts: Iterable[str]) -> list[str]:
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
     hosts: dict[str, None] = {}
-    for text in (word.strip(",") for each in texts for word in re.sub(r",\s+", ",", each).split()):
-        if _size(text) + len(hosts) > _MOST_HOSTS:
+    words = (word.strip(",") for text in texts for word in re.sub(r",\s+", ",", text).split())
+    for text in words:
+        if _most_hosts_in(text) + len(hosts) > _MOST_HOSTS:
             raise UsageError(f"{text} names more than {_MOST_HOSTS:,} hosts.", _EXAMPLE)
         try:
             hosts.update(dict.fromkeys(NodeSet(text, resolver=RESOLVER_NOGROUP)))
@@ -46,14 +44,12 @@ def expand(texts: Iterable[str]) -> list[str]:
 
 
 def read_hostfile(path: str) -> list[str]:
-    """One host a line. What MPI and DeepSpeed add after it (`slots=8`, `:8`) is passed over."""
+    """Return the host on each line, without what MPI and DeepSpeed add after it (`slots=8`, `:8`)."""
     names = []
     for name, data in read_files([path]):
         if (text := decode(data)) is None:
             raise InputError(f"{name} is binary.", "A host file has one host on each line.")
-        names += [
-            re.sub(r"^([^:]+):\d+$", r"\1", words[0])
-            for line in text.splitlines()
-            if (words := line.partition("#")[0].split())
-        ]
+        for line in text.splitlines():
+            if words := line.partition("#")[0].split():
+                names.append(re.sub(r"^([^:]+):\d+$", r"\1", words[0]))
     return names

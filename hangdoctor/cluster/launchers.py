@@ -29,11 +29,11 @@ class Listener(Protocol):
     def ended(self, source: str, status: int) -> None: ...
     @property
     def done(self) -> bool:
-        """All have answered, and will end by themselves."""
+        """Whether all hosts have answered, and will end by themselves."""
 
     @property
     def given_up(self) -> bool:
-        """The answers are no longer wanted."""
+        """Whether the answers are no longer wanted."""
 
 
 def allow_many_files() -> None:
@@ -42,15 +42,20 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
 
 
+def _await(children: list["subprocess.Popen[bytes]"], limit_s: float) -> None:
+    until = time.monotonic() + limit_s
+    while any(child.poll() is None for child in children) and time.monotonic() < until:
+        time.sleep(0.01)
+
+
 def _end(children: list["subprocess.Popen[bytes]"], patience_s: float) -> None:
-    """SIGTERM first: srun then ends its tasks, which it does not when killed."""
-    for number, wait_s in ((0, patience_s), (signal.SIGTERM, _GRACE_S), (signal.SIGKILL, _GRACE_S)):
-        for child in children if number else ():
+    """End the children, with SIGTERM first: srun then ends its tasks, which it does not do when killed."""
+    _await(children, patience_s)
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for child in children:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, number)
-        until = time.monotonic() + wait_s
-        while any(child.poll() is None for child in children) and time.monotonic() < until:
-            time.sleep(0.01)
+        _await(children, _GRACE_S)
 
 
 def _write(selector: selectors.BaseSelector, key: selectors.SelectorKey) -> None:
@@ -69,7 +74,9 @@ def _write(selector: selectors.BaseSelector, key: selectors.SelectorKey) -> None
 
 
 def _read(selector: selectors.BaseSelector, listener: Listener, until: float) -> None:
-    while selector.get_map() and not (listener.done or listener.given_up) and (left_s := until - time.monotonic()) > 0:
+    while selector.get_map() and not (listener.done or listener.given_up):
+        if (left_s := until - time.monotonic()) <= 0:
+            return
         for key, _ in selector.select(min(left_s, POLL_S)):
             if key.events == selectors.EVENT_WRITE:
                 _write(selector, key)
@@ -127,7 +134,7 @@ Launch = Callable[[Mapping[str, Command], Listener, float], None]
 
 
 def per_host(prefix: Callable[[str], list[str]]) -> Launch:
-    """One local command for each host, to which the remote command is appended."""
+    """Return a launcher that runs one local command for each host, with the remote command appended."""
 
     def launch(commands: Mapping[str, Command], listener: Listener, until: float) -> None:
         local = {host: Command((*prefix(host), *words), stdin) for host, (words, stdin) in commands.items()}

@@ -57,9 +57,9 @@ class Python(msgspec.Struct, frozen=True):
     abi_flags: Literal["", "t"]
     machine: Annotated[str, msgspec.Meta(pattern=r"^\w+$")]
     glibc: Annotated[int, msgspec.Meta(ge=0, le=200)]
-    """Its minor version, or 0 for musl."""
+    """glibc's minor version, or 0 for musl."""
     magic: str
-    """Of its bytecode."""
+    """The magic number of its bytecode."""
     obstacle: str = ""
     """Why it cannot run the collector."""
     others: tuple[Annotated[str, msgspec.Meta(pattern=r"^/[\w/.+-]+$")], ...] = ()
@@ -71,10 +71,8 @@ class Python(msgspec.Struct, frozen=True):
 
 
 def hello_line(slurm_node: str | None, slurm_step: str | None) -> str:
-    return (
-        "hangdoctor:hello "
-        + msgspec.json.encode(Hello(PROTOCOL, CAPTURE_FORMAT, __version__, slurm_node, slurm_step)).decode()
-    )
+    hello = Hello(PROTOCOL, CAPTURE_FORMAT, __version__, slurm_node, slurm_step)
+    return "hangdoctor:hello " + msgspec.json.encode(hello).decode()
 
 
 def is_marked(line: str) -> bool:
@@ -87,18 +85,18 @@ def error_line(text: str) -> str:
 
 def snapshot_lines(snapshot: Snapshot) -> Iterator[str]:
     text = base64.b64encode(zlib.compress(msgspec.json.encode(snapshot), 3)).decode()
-    yield from (f"hangdoctor:data {text[at : at + _PIECE]}" for at in range(0, len(text), _PIECE))
+    yield from (f"hangdoctor:data {text[start : start + _PIECE]}" for start in range(0, len(text), _PIECE))
     yield "hangdoctor:end"
 
 
 def _shortened(line: str) -> str:
-    """In the middle, since an error that has been wrapped many times ends with its cause."""
+    """Return the line, cut in the middle: an error that has been wrapped many times ends with its cause."""
     half = _KEPT_CHARACTERS // 2
     return line if len(line) <= _KEPT_CHARACTERS else f"{line[:half]} ... {line[-half:]}"
 
 
 class Reply:
-    """One host's, as it arrives."""
+    """One host's reply, as it arrives."""
 
     def __init__(self) -> None:
         self.hello: Hello | None = None
@@ -106,7 +104,7 @@ class Reply:
         self.error: str | None = None
         self.python: Python | None = None
         self.other_lines: list[str] = []
-        """The last few that were not ours, which is where launchers and shells explain themselves."""
+        """The last few lines that were not ours, in which launchers and shells explain themselves."""
         self.status: int | None = None
         self.pieces: list[str] = []
 
@@ -120,15 +118,18 @@ class Reply:
 
     @property
     def done(self) -> bool:
-        return bool(self.snapshot or self.python or self.error or not self.compatible or self.status is not None)
+        has_answered = bool(self.snapshot or self.python or self.error)
+        return has_answered or not self.compatible or self.status is not None
 
     def feed(self, line: str) -> None:
-        if not (found := _LINE.search(line)):
-            if (text := _shortened(line.strip())) and text not in self.other_lines:
+        marked = _LINE.search(line)
+        if not marked:
+            text = _shortened(line.strip())
+            if text and text not in self.other_lines:
                 self.other_lines = [*self.other_lines, text][-_KEPT_LINES:]
             return
         try:
-            self._take(found[1], found[2].strip())
+            self._take(marked[1], marked[2].strip())
         except (msgspec.DecodeError, binascii.Error, zlib.error, ValueError):
             self.error = "its reply is damaged"
 

@@ -37,7 +37,7 @@ class Replies:
 
 
 class PromptReplies(Replies):
-    """Gives up on the hosts that are far slower than the rest, so that one that hangs holds up no other."""
+    """Gives up on the hosts that are far slower than the rest, so that a host that hangs holds up no other."""
 
     def __init__(self, hosts: Iterable[str], patience_s: float) -> None:
         super().__init__(hosts)
@@ -61,17 +61,17 @@ class RepliesOfOneWindow(Replies):
         self,
         hosts: Iterable[str],
         on_progress: Callable[[int], None],
-        needs_another_way: Callable[[str, Reply], bool],
+        needs_another_route: Callable[[str, Reply], bool],
         patience_s: float,
         latest: float,
     ) -> None:
-        """It waits `patience_s` for the next host's first word. After `latest`, a second try would not fit."""
+        """Wait `patience_s` for the next host's first word. After `latest`, a second try would not fit."""
         super().__init__(hosts, on_progress)
-        self._needs_another_way, self._patience_s, self._latest = needs_another_way, patience_s, latest
+        self._needs_another_route, self._patience_s, self._latest = needs_another_route, patience_s, latest
         self._silent = set(self.by_host)
         self._began = self._heard_at = time.monotonic()
         self.lacking: dict[str, float] = {}
-        """The hosts that need another way, and how long each took to show it."""
+        """The hosts that need another route, and how long each took to show it."""
         self.was_given_up = False
 
     @property
@@ -87,5 +87,5 @@ class RepliesOfOneWindow(Replies):
         if host in self._silent and (reply.hello or reply.done):
             self._silent.remove(host)
             self._heard_at = time.monotonic()
-            if self._needs_another_way(host, reply):
+            if self._needs_another_route(host, reply):
                 self.lacking[host] = self._heard_at - self._began

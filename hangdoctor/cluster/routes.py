@@ -28,7 +28,7 @@ _PYTHONS = ("python3", "python", *(f"python3.{minor}" for minor in range(10, 16)
 _GREETING_ONLY = Request(protocol=0)
 _DOWNLOAD_S = 120
 _STRAGGLER_S = 2
-# A watchdog does not search, or call pip, in vain at every look.
+# A watchdog does not search, or call pip, in vain at every check.
 _SEARCH_AGAIN_S = 300
 _INSTALL = "install hangdoctor there, or say how it starts with --remote-command"
 _MORE_TIME = "give a longer --deadline, or install hangdoctor there"
@@ -50,7 +50,7 @@ ON_PATH = Route((_HANGDOCTOR,))
 
 
 def same_installation() -> Route:
-    """Most clusters share this very installation, and a remote shell seldom has it on PATH."""
+    """Return the route to this very installation. Most clusters share it, and few have it on a remote PATH."""
     beside = shutil.which("hangdoctor", path=os.path.dirname(sys.executable))
     return Route((beside,) if beside else (sys.executable, "-m", "hangdoctor"))
 
@@ -65,31 +65,32 @@ class Routes:
 
     def known_gaps(self, hosts: list[str]) -> dict[str, Gap]:
         now = time.monotonic()
-        return {host: gap for host, (at, gap) in self.dead_ends.items() if host in hosts and now < at + _SEARCH_AGAIN_S}
+        return {
+            host: gap for host, (when, gap) in self.dead_ends.items() if host in hosts and now < when + _SEARCH_AGAIN_S
+        }
 
 
 @dataclass
-class _Trail:
-    """One host's search."""
-
+class _HostSearch:
     first: Gap
-    """What the first route came to."""
+    """Why the first route has failed."""
     programs: list[str]
-    """Yet to be tried."""
+    """The programs that are yet to be tried."""
     tried: set[str] = field(default_factory=set)
     obstacle: tuple[str, str] | None = None
     """The first reason, and its remedy, that says more than that a name is missing."""
-    may_pass: bool = False
+    may_be_transient: bool = False
     """A failure was not understood, and may be the launcher's."""
 
     def note(self, reply: Reply) -> None:
-        """Takes in why the first of the programs is of no use."""
-        self.tried.add(program := self.programs.pop(0))
+        """Note why the first of the programs is of no use."""
+        program = self.programs.pop(0)
+        self.tried.add(program)
         if program == _HANGDOCTOR:
             if reply.hello:
                 self.first = failures.gap(self.first.host or "", reply, [program])
         elif python := reply.python:
-            # It has looked for the others, so their names need not be guessed.
+            # That Python has looked for the others, so their names need not be guessed.
             self.programs = [name for name in python.others if name not in self.tried]
             self.obstacle = self.obstacle or ("its Python {}.{} {}".format(*python.version, python.obstacle), _INSTALL)
         elif reply.hello:
@@ -99,79 +100,82 @@ class _Trail:
         elif reply.status == 0:
             self.programs, self.obstacle = [], ("its launcher does not pass standard input on", _PASS_INPUT)
         else:
-            self.may_pass = True
+            self.may_be_transient = True
             self.obstacle = self.obstacle or (f"for {program}, {reply.error or failures.ending(reply)}", _INSTALL)
 
 
 class Search:
-    """Finds a route for the hosts on which the first one has failed. It tries one program a round on each."""
+    """Finds a route for the hosts on which the first route has failed. Each attempt tries one program on each."""
 
     def __init__(
         self, routes: Routes, launch: Launch, until: float, may_overrun: bool, say: Callable[[str], None]
     ) -> None:
         """With `may_overrun`, a download has a limit of its own, and its time is counted in `overrun_s`."""
         self._routes, self._launch, self._until, self._may_overrun, self._say = routes, launch, until, may_overrun, say
-        self._trails: dict[str, _Trail] = {}
+        self._by_host: dict[str, _HostSearch] = {}
         self.gaps: dict[str, Gap] = {}
         self.overrun_s = 0.0
 
-    def run(self, first_gaps: dict[str, Gap], round_s: float) -> None:
-        """`round_s` is how long the launcher takes. The shortest search that sends anything has two rounds."""
+    def run(self, first_gaps: dict[str, Gap], attempt_s: float) -> None:
+        """Search. An attempt takes `attempt_s`, and the shortest search that sends anything needs two attempts."""
         for host, gap in first_gaps.items():
             self._routes.by_host.pop(host, None)
             self._routes.dead_ends.pop(host, None)
-            self._trails[host] = _Trail(gap, [_HANGDOCTOR] * (gap.kind != "mismatch") + list(_PYTHONS))
-        if time.monotonic() + 2 * round_s < self._until:
-            while time.monotonic() < self._until + self.overrun_s and self._round():
+            programs = _PYTHONS if gap.kind == "mismatch" else (_HANGDOCTOR, *_PYTHONS)
+            self._by_host[host] = _HostSearch(gap, list(programs))
+        if time.monotonic() + 2 * attempt_s < self._until:
+            while time.monotonic() < self._until + self.overrun_s and self._attempt():
                 pass
-        for host, trail in self._trails.items():
-            if not trail.programs:
-                self._dead_end(host, trail, *trail.obstacle or _NO_PYTHON)
+        for host, search in self._by_host.items():
+            if not search.programs:
+                self._dead_end(host, search, *search.obstacle or _NO_PYTHON)
                 continue
-            self.gaps[host] = _not_sent(trail.first, "the time ran out before its Python answered", _MORE_TIME)
-            if trail.programs[0] == _HANGDOCTOR:
-                # It may yet be there, and the capture itself will show that.
+            self.gaps[host] = _not_sent(search.first, "the time ran out before its Python answered", _MORE_TIME)
+            if search.programs[0] == _HANGDOCTOR:
+                # hangdoctor may yet be there, and the capture itself will show that.
                 self._routes.by_host[host] = ON_PATH
 
-    def _round(self) -> bool:
-        """Returns whether there was anything left to try."""
-        if not (programs := {host: trail.programs[0] for host, trail in self._trails.items() if trail.programs}):
+    def _attempt(self) -> bool:
+        """Try the next program on each host, and return whether any was left to try."""
+        programs = {host: search.programs[0] for host, search in self._by_host.items() if search.programs}
+        if not programs:
             return False
         survey, greeting = survey_script(), ON_PATH.command(_GREETING_ONLY)
         commands = {
             host: greeting if name == _HANGDOCTOR else Command((name, *PYTHON_FLAGS), survey)
             for host, name in programs.items()
         }
-        self._launch(commands, listener := PromptReplies(commands, _STRAGGLER_S), self._until + self.overrun_s)
+        listener = PromptReplies(commands, _STRAGGLER_S)
+        self._launch(commands, listener, self._until + self.overrun_s)
         usable: dict[Python, list[str]] = {}
         for host, reply in listener.by_host.items():
             if programs[host] == _HANGDOCTOR and reply.hello and reply.compatible:
                 self._routes.by_host[host] = ON_PATH
-                del self._trails[host]
+                del self._by_host[host]
             elif reply.python and not reply.python.obstacle:
                 usable.setdefault(reply.python, []).append(host)
             elif reply.done:
-                self._trails[host].note(reply)
+                self._by_host[host].note(reply)
         for python, hosts in usable.items():
-            self._prepare(python, {host: self._trails.pop(host) for host in hosts})
+            self._prepare(python, {host: self._by_host.pop(host) for host in hosts})
         return True
 
-    def _dead_end(self, host: str, trail: _Trail, why: str, remedy: str) -> None:
-        self.gaps[host] = _not_sent(trail.first, why, remedy)
-        if not trail.may_pass:
+    def _dead_end(self, host: str, search: _HostSearch, why: str, remedy: str) -> None:
+        self.gaps[host] = _not_sent(search.first, why, remedy)
+        if not search.may_be_transient:
             self._routes.dead_ends[host] = time.monotonic(), self.gaps[host]
 
-    def _prepare(self, python: Python, trails: dict[str, _Trail]) -> None:
+    def _prepare(self, python: Python, searches: dict[str, _HostSearch]) -> None:
         try:
             payload = self._routes.payloads.get(python) or build(
-                python, lambda libraries: self._fetch(libraries, python, list(trails))
+                python, lambda libraries: self._fetch(libraries, python, list(searches))
             )
         except TargetError as error:
-            for host, trail in trails.items():
-                self._dead_end(host, trail, error.problem, error.remedy)
+            for host, search in searches.items():
+                self._dead_end(host, search, error.problem, error.remedy)
         else:
             self._routes.payloads[python] = payload
-            self._routes.by_host |= {host: Route((trail.programs[0],), payload) for host, trail in trails.items()}
+            self._routes.by_host |= {host: Route((search.programs[0],), payload) for host, search in searches.items()}
 
     def _fetch(self, libraries: Sequence[Library], python: Python, hosts: list[str]) -> wheels.Files:
         began = time.monotonic()
@@ -184,7 +188,8 @@ class Search:
         try:
             return wheels.fetch(libraries, python, limit_s)
         finally:
-            self.overrun_s += (time.monotonic() - began) * self._may_overrun
+            if self._may_overrun:
+                self.overrun_s += time.monotonic() - began
 
 
 def _not_sent(first: Gap, why: str, remedy: str) -> Gap:

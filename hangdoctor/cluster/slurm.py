@@ -30,7 +30,7 @@ class SlurmJob(NamedTuple):
 
 
 def environment() -> dict[str, str]:
-    """Inside an allocation, these would describe the caller's step and not ours."""
+    """Return the environment without Slurm's variables, which would describe the caller's step and not ours."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -59,7 +59,7 @@ def ask(*command: str, limit_s: float = ASKING_S) -> "subprocess.CompletedProces
 
 
 def look_up(job: str, limit_s: float = ASKING_S) -> SlurmJob | None:
-    """None for a job that Slurm does not know, or no longer."""
+    """Return the job, or None if Slurm does not know it, or no longer does."""
     if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job):
         raise UsageError(
             f"{job!r} is not a Slurm job id.", "Give the number that squeue shows, such as 48211 or 48211_3."
@@ -74,14 +74,14 @@ def look_up(job: str, limit_s: float = ASKING_S) -> SlurmJob | None:
     return SlurmJob(number, state, hosts.expand([nodes]) if nodes else [], owner)
 
 
-def find(job: str, limit_s: float = ASKING_S) -> SlurmJob:
-    if (found := look_up(job, limit_s)) is None:
-        raise TargetError(f"Slurm has no job {job}.", "`squeue --me` lists yours.")
-    return found
+def find(job_id: str, limit_s: float = ASKING_S) -> SlurmJob:
+    if (job := look_up(job_id, limit_s)) is None:
+        raise TargetError(f"Slurm has no job {job_id}.", "`squeue --me` lists yours.")
+    return job
 
 
 def output_files(job: SlurmJob) -> tuple[list[str], int | None]:
-    """Where slurmstepd writes the tasks' output, and the job's user."""
+    """Return the files to which slurmstepd writes the tasks' output, and the job's user."""
     with contextlib.suppress(TargetError):
         described = ask("scontrol", "show", "job", job.number).stdout
         user = re.search(r"\bUserId=\S*\((\d+)\)", described)
@@ -91,7 +91,7 @@ def output_files(job: SlurmJob) -> tuple[list[str], int | None]:
 
 
 def running_steps(job: SlurmJob) -> list[str]:
-    """Their numbers, without the batch script and our own."""
+    """Return the numbers of the job's steps, without the batch script and our own step."""
     done = ask("squeue", "--noheader", "--steps", "--jobs", job.number, "--format", "%i|%j")
     # No answer must not read as "no steps", which would cancel the whole job.
     if done.returncode:

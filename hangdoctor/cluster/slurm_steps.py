@@ -23,14 +23,11 @@ class _LinesByNode:
         self.node_of: dict[str, str] = {}
         self.step: str | None = None
 
-    @property
-    def done(self) -> bool:
-        return self.listener.done
-
     def line(self, source: str, text: str) -> None:
         label, _, rest = text.lstrip().partition(": ")
         if label.isdecimal() and "hangdoctor:hello" in rest:
-            (greeting := Reply()).feed(rest)
+            greeting = Reply()
+            greeting.feed(rest)
             if greeting.hello and greeting.hello.slurm_node in self.nodes:
                 self.node_of[label], self.step = greeting.hello.slurm_node or "", greeting.hello.slurm_step
         if label in self.node_of:
@@ -45,21 +42,21 @@ class _LinesByNode:
 
 
 def gpus_by_node(description: str, number: str) -> dict[str, int]:
-    """How many the job has on each node, from `scontrol --details show job`. Nothing where a step gets them all anyway.
+    """Return the job's GPUs on each node, from `scontrol --details show job`; nothing if a step gets all anyway.
 
-    A step inherits the job's request (stepmgr.c, 22.05 to 26.11). For one task a node, a request for each task or for
+    A step inherits the job's request (stepmgr.c, 22.05 to 26.11). For one task a node, a request for job task or for
     the whole job comes to only some of the GPUs, and a device control group then hides the others.
     """
     # The id of an array shows all its tasks.
     jobs = re.split(r"^(?=JobId=)", description, flags=re.M)
-    own = next((each for each in jobs if each.startswith(f"JobId={number} ")), "")
-    found: dict[str, int] = {}
+    own = next((job for job in jobs if job.startswith(f"JobId={number} ")), "")
+    gpus: dict[str, int] = {}
     if re.search(r"\bTresPer(?:Task|Job|Socket)=\S*gpu", own):
         for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*\bGRES=(\S+)", own, re.M):
             # Without their type, which Slurm 22.05 refuses unless the job named it too.
             if counts := re.findall(r"(?:^|,)gpu(?::[\w.+-]+)?:([1-9]\d*)(?=[(,]|$)", resources):
-                found |= dict.fromkeys(hosts.expand([nodes]), sum(map(int, counts)))
-    return found
+                gpus |= dict.fromkeys(hosts.expand([nodes]), sum(map(int, counts)))
+    return gpus
 
 
 class _Step(NamedTuple):
@@ -68,7 +65,10 @@ class _Step(NamedTuple):
 
 
 def _steps(job: SlurmJob, nodes: list[str], limit_s: float) -> list[_Step]:
-    """Slurm 22.05 refuses a --gres above the job's smallest node, and grants all of --gpus only on a single node."""
+    """Return steps that get all GPUs.
+
+    Slurm 22.05 refuses a --gres above the job's smallest node, and grants all of --gpus only on a single node.
+    """
     gpus: dict[str, int] = {}
     with contextlib.suppress(TargetError, UsageError):
         described = slurm.ask("scontrol", "--details", "show", "job", job.number, limit_s=limit_s)
@@ -77,7 +77,9 @@ def _steps(job: SlurmJob, nodes: list[str], limit_s: float) -> list[_Step]:
     larger = [node for node in nodes if gpus.get(node, 0) > least][:_MOST_SINGLE_STEPS]
     rest = [node for node in nodes if node not in larger]
     steps = [_Step([node], f"--gpus={gpus[node]}") for node in larger]
-    return [*steps, _Step(rest, f"--gres=gpu:{least}" if least else None)] if rest else steps
+    if rest:
+        steps.append(_Step(rest, f"--gres=gpu:{least}" if least else None))
+    return steps
 
 
 def _srun(job: SlurmJob, step: _Step, words: tuple[str, ...]) -> Command:
@@ -93,7 +95,7 @@ def _srun(job: SlurmJob, step: _Step, words: tuple[str, ...]) -> Command:
 
 
 class _LinesByStep:
-    """Each srun's source is its first node."""
+    """Hands each srun's lines to its own nodes. An srun's source is the name of its first node."""
 
     given_up = False
     """A step is never cut short to begin again, since Slurm could make its status the job's own."""
@@ -122,34 +124,35 @@ class _LinesByStep:
 def _run_steps(
     job: SlurmJob, steps: list[_Step], commands: Mapping[str, Command], listener: launchers.Listener, until: float
 ) -> list[str]:
-    """Returns the nodes on which no step started with their GPUs."""
+    """Run the steps, and return the nodes on which no step started with their GPUs."""
     lines = _LinesByStep(listener, steps)
     try:
         sruns = {step.nodes[0]: _srun(job, step, commands[step.nodes[0]].words) for step in steps}
         launchers.run_commands(sruns, lines, until, slurm.environment())
     finally:
         # Never without the step's number, which would cancel the job.
-        names = [f"{job.number}.{each.step}" for each in lines.by_source.values() if (each.step or "").isdecimal()]
+        numbers = (by_node.step for by_node in lines.by_source.values())
+        names = [f"{job.number}.{number}" for number in numbers if number and number.isdecimal()]
         if not listener.done and names:
             with contextlib.suppress(TargetError):
                 slurm.ask("scancel", *names, limit_s=0.5)
     return lines.refused
 
 
-def _alike(step: _Step, commands: Mapping[str, Command]) -> list[_Step]:
-    """All the tasks of a step run one command."""
+def _split_by_command(step: _Step, commands: Mapping[str, Command]) -> list[_Step]:
+    """Return a step for each different command, since all the tasks of a step run the same command."""
     nodes: dict[Command, list[str]] = {}
     for node in step.nodes:
         nodes.setdefault(commands[node], []).append(node)
-    return [_Step(each, step.request) for each in nodes.values()]
+    return [_Step(group, step.request) for group in nodes.values()]
 
 
 def launch_in(job: SlurmJob) -> launchers.Launch:
     def launch(commands: Mapping[str, Command], listener: launchers.Listener, until: float) -> None:
         by_gpus = _steps(job, list(commands), min(slurm.ASKING_S, max(0.1, (until - time.monotonic()) / 8)))
-        steps = [each for step in by_gpus for each in _alike(step, commands)]
+        steps = [part for step in by_gpus for part in _split_by_command(step, commands)]
         # A site may refuse the request. Stacks with some of the GPUs are worth more than nothing.
         if refused := _run_steps(job, steps, commands, listener, until):
-            _run_steps(job, _alike(_Step(refused), commands), commands, listener, until)
+            _run_steps(job, _split_by_command(_Step(refused), commands), commands, listener, until)
 
     return launch

@@ -39,7 +39,7 @@ def launch(commands: Mapping[str, Command], listener: Listener, until: float) ->
     handler.ev_read, handler.ev_hup = on_read, lambda worker, node, status: listener.ended(node, status)
     handler.ev_written = lambda worker, node, stream, size: inputs[node].written(size)
     handler.ev_timer = lambda timer: task_self().abort() if listener.given_up else None
-    # It warns of each ssh that ends before its input does, which the gap explains better.
+    # ClusterShell warns of each ssh that ends before its input does, which the gap explains better.
     logging.getLogger("ClusterShell").setLevel(logging.ERROR)
     allow_many_files()
     task, left_s = task_self(), max(0.1, until - time.monotonic())
@@ -61,5 +61,5 @@ def launch(commands: Mapping[str, Command], listener: Listener, until: float) ->
 
 
 def _for_shell(word: str) -> str:
-    """~/venv/bin/hangdoctor means the home on that host."""
+    """Return the word in quotes, but for a leading ~/, which means the home on that host."""
     return "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word)

@@ -9,15 +9,19 @@ from hangdoctor.cluster import gathering, slurm
 from hangdoctor.cluster.remote_job import RemoteJob
 from hangdoctor.errors import TargetError
 from hangdoctor.knowledge.thresholds import MOST_SAVING_S
-from hangdoctor.model import Capture
+from hangdoctor.model import Capture, Snapshot
 from hangdoctor.observe.recorder import Options
 from hangdoctor.phrases import duration
 
 _POLL_S = 1.0
 
 
+def _snapshots(capture: Capture | None) -> tuple[Snapshot, ...]:
+    return capture.snapshots if capture else ()
+
+
 def _files_being_written(capture: Capture | None) -> set[str]:
-    processes = (process for snapshot in (capture.snapshots if capture else ()) for process in snapshot.processes)
+    processes = (process for snapshot in _snapshots(capture) for process in snapshot.processes)
     files = (file for process in processes if process.in_job for file in process.files)
     return {file.path for file in files if file.kind == "file" and file.writable}
 
@@ -47,17 +51,17 @@ class WatchedSlurmJob(RemoteJob):
         return self.outline
 
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
-        """The batch script lives on, so that it can requeue the job; unless it runs the program with no step."""
+        """End the job's steps. The batch script lives on so that it can requeue, unless the job has no step."""
         if self._job is None:
             return
         steps = slurm.running_steps(self._job)
         names = [f"{self._job.number}.{step}" for step in steps] or [self._job.number]
         say(f"scancel {shlex.join(names)}")
-        for snapshot in self.outline.snapshots if self.outline else ():
-            for each in snapshot.processes:
-                in_steps = not steps or (each.environment or {}).get("SLURM_STEP_ID") in steps
-                if each.in_job and not each.vanished and in_steps:
-                    say(f"scancel ends pid {each.pid} ({each.name}) on {snapshot.host}")
+        for snapshot in _snapshots(self.outline):
+            for process in snapshot.processes:
+                in_steps = not steps or (process.environment or {}).get("SLURM_STEP_ID") in steps
+                if process.in_job and not process.vanished and in_steps:
+                    say(f"scancel ends pid {process.pid} ({process.name}) on {snapshot.host}")
         # Without a signal's name scancel kills a step at once, and gives a whole job only Slurm's own KillWait.
         slurm.cancel(self._job, names, "--signal=TERM", *(() if steps else ("--full",)))
         if left := self._await_end(self._job, steps, say):
@@ -65,7 +69,7 @@ class WatchedSlurmJob(RemoteJob):
             slurm.cancel(self._job, left)
 
     def _still_running(self, job: slurm.SlurmJob, steps: list[str]) -> list[str]:
-        """Return the names of those steps, or of the job itself where it has none."""
+        """Return the names of the given steps that still run; with no steps, the job's own name if it runs."""
         if steps:
             return [f"{job.number}.{step}" for step in slurm.running_steps(job) if step in steps]
         now = slurm.look_up(job.number)

@@ -1,4 +1,4 @@
-"""Ephemeral containers, for `--debug-image`. One cannot be removed from its pod, so one that runs is used again."""
+"""Ephemeral containers, for `--debug-image`. A container cannot be removed from its pod, so it is used again."""
 
 import json
 import secrets
@@ -12,11 +12,11 @@ _AS_ROOT = json.dumps({"securityContext": {"runAsUser": 0, "runAsGroup": 0, "run
 
 
 def existing(pod: Pod, target: str, image: str) -> str | None:
-    """One of ours that runs, or may yet."""
-    for each in reversed(pod.spec.ephemeral_containers):
-        is_ours = each.name.startswith(_PREFIX) and (each.image, each.target_container_name) == (image, target)
-        if is_ours and not pod.status_of(each.name).state.terminated:
-            return each.name
+    """Return the name of a debug container of ours that runs, or may yet run."""
+    for container in reversed(pod.spec.ephemeral_containers):
+        fits = (container.image, container.target_container_name) == (image, target)
+        if fits and container.name.startswith(_PREFIX) and not pod.status_of(container.name).state.terminated:
+            return container.name
     return None
 
 

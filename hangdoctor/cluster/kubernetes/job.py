@@ -1,7 +1,6 @@
 """Gathers one capture from the pods of a job."""
 
 import concurrent.futures
-import re
 import shlex
 import time
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from hangdoctor.observe.recorder import Options
 from hangdoctor.phrases import listed
 
 _DEBUG_REMEDY = "add --debug-image IMAGE, with any image that has Python 3.10 or later"
+_IMAGE_REMEDY = "check the image, or try again once it has been pulled"
 _DEBUG_CONTAINER_S = 3600
 _LEAST_TIME_S = 6.0
 _AT_ONCE = 16
@@ -51,7 +51,7 @@ class PodJob:
         self.where, self._say, self._debug_container_s = where, say, debug_container_s
         self.pods: list[Pod] = []
         self._needs_debugging: dict[str, bool] = {}
-        """By the pod's uid, once it has been tried."""
+        """Whether a pod needs a debug container, by its uid, once it has been tried."""
         self._entered: dict[str, str] = {}
         self._target: gathering.Target | None = None
 
@@ -70,9 +70,10 @@ class PodJob:
         return self.where.container or pod.jobs_container()
 
     def _closed(self, pod: Pod) -> Gap | None:
+        """Return the gap that says why the pod is not entered, or None if it is open."""
         what = f"pod {pod.name}"
         if pod.status.phase == "Succeeded":
-            # With no host, it is not suspected: a job's labels are also on the pods that only prepared it.
+            # With no host, the pod is not suspected: a job's labels are also on the pods that only prepared it.
             return Gap("skipped", what, "it has finished")
         if why := pod.why_closed(self.container_of(pod)):
             return Gap("unreachable", what, why, pod.name, remedy=f"kubectl describe pod {shlex.quote(pod.name)}")
@@ -81,10 +82,10 @@ class PodJob:
         return None
 
     def open_pods(self) -> list[Pod]:
-        return [each for each in self.pods if self._closed(each) is None]
+        return [pod for pod in self.pods if self._closed(pod) is None]
 
     def _target_for(self, containers: dict[str, str]) -> gathering.Target:
-        """A target remembers what its hosts lack, so it is kept."""
+        """Return the target for these pods' containers. It is kept, since it remembers what its hosts lack."""
 
         def prefix(pod: str) -> list[str]:
             return self.where.kubectl.words("exec", "--stdin", pod, f"--container={containers[pod]}", "--")
@@ -97,12 +98,13 @@ class PodJob:
         return self._target
 
     def _try_rights(self, untried: list[Pod], limit_s: float) -> None:
-        target = self._target_for({each.name: self.container_of(each) for each in untried})
-        tried = gathering.gather(target, Options(0, limit_s), say=self._say)
-        lacking: set[str | None] = set(target.routes.dead_ends)
-        lacking |= {each.host for each in tried.snapshots if any(map(_is_denial, each.gaps))}
-        answered = lacking | {each.host for each in tried.snapshots}
-        self._needs_debugging |= {each.metadata.uid: each.name in lacking for each in untried if each.name in answered}
+        """Take one sample of each pod, to learn whether it needs a debug container."""
+        target = self._target_for({pod.name: self.container_of(pod) for pod in untried})
+        snapshots = gathering.gather(target, Options(0, limit_s), say=self._say).snapshots
+        denied = {snapshot.host for snapshot in snapshots if any(map(_is_denial, snapshot.gaps))}
+        lacking = denied.union(target.routes.dead_ends)
+        answered = lacking | {snapshot.host for snapshot in snapshots}
+        self._needs_debugging |= {pod.metadata.uid: pod.name in lacking for pod in untried if pod.name in answered}
 
     def _debug_container(self, pod: Pod, image: str, limit_s: float) -> str | Gap:
         target = self.container_of(pod)
@@ -114,36 +116,37 @@ class PodJob:
         except TargetError as error:
             return Gap("denied", f"a debug container in pod {pod.name}", error.problem.rstrip("."))
 
+    def _pods_to_debug(self, image: str, limit_s: float) -> list[Pod]:
+        debugged = {pod.name for pod in self.pods if debugging.existing(pod, self.container_of(pod), image)}
+        open_pods, needs = self.open_pods(), self._needs_debugging
+        if untried := [pod for pod in open_pods if pod.name not in debugged and pod.metadata.uid not in needs]:
+            self._try_rights(untried, limit_s)
+        return [pod for pod in open_pods if pod.name in debugged or needs.get(pod.metadata.uid)]
+
     def _debug_containers(self, image: str, until: float) -> tuple[dict[str, str], list[Gap]]:
-        """Those that run by that time, by pod."""
+        """Return the debug containers that run by that time, by pod, and a gap for each of the others."""
 
         def left_s() -> float:
             return max(1.0, until - time.monotonic())
 
-        has_one = {each.name for each in self.pods if debugging.existing(each, self.container_of(each), image)}
-        known = has_one | {each.name for each in self.pods if each.metadata.uid in self._needs_debugging}
-        if untried := [each for each in self.open_pods() if each.name not in known]:
-            self._try_rights(untried, left_s())
-        needy = [x for x in self.open_pods() if x.name in has_one or self._needs_debugging.get(x.metadata.uid)]
-        with concurrent.futures.ThreadPoolExecutor(_AT_ONCE) as pool:
-            added = list(pool.map(lambda pod: self._debug_container(pod, image, left_s()), needy))
+        def statuses() -> dict[str, pods.ContainerStatus]:
+            return {pod.name: pod.status_of(names[pod.name]) for pod in self.pods if pod.name in names}
+
+        needy = self._pods_to_debug(image, left_s())
+        with concurrent.futures.ThreadPoolExecutor(_AT_ONCE) as executor:
+            added = list(executor.map(lambda pod: self._debug_container(pod, image, left_s()), needy))
         names = {pod.name: name for pod, name in zip(needy, added, strict=True) if isinstance(name, str)}
-
-        def late() -> dict[str, str]:
-            states = ((each.name, each.status_of(names[each.name])) for each in self.pods if each.name in names)
-            return {pod: why for pod, status in states if (why := status.why_not_running)}
-
-        while any(map(_may_yet_start, late().values())) and time.monotonic() < until:
+        gaps = [gap for gap in added if isinstance(gap, Gap)]
+        while any(status.may_yet_start for status in statuses().values()) and time.monotonic() < until:
             time.sleep(0.5)
             self.refresh()
-        remedy = "check the image, or try again once it has been pulled"
-        gaps = [each for each in added if isinstance(each, Gap)]
-        gaps += [
-            Gap("failed", f"the debug container in pod {x}", f"it {why}", remedy=remedy) for x, why in late().items()
-        ]
-        return {pod: name for pod, name in names.items() if pod not in late()}, gaps
+        for pod_name, status in statuses().items():
+            if why := status.why_not_running:
+                gaps.append(Gap("failed", f"the debug container in pod {pod_name}", f"it {why}", remedy=_IMAGE_REMEDY))
+                del names[pod_name]
+        return names, gaps
 
-    def _as_a_pods(self, gap: Gap) -> Gap:
+    def _worded_for_pods(self, gap: Gap) -> Gap:
         is_whole_pod = gap.what == f"host {gap.host}"
         lacks_python = is_whole_pod and self._target and gap.host in self._target.routes.dead_ends
         if (lacks_python or _is_denial(gap)) and self.where.debug_image is None:
@@ -161,20 +164,19 @@ class PodJob:
         self.require_pods()
         if image := self.where.debug_image:
             debugged, gaps = self._debug_containers(image, began + options.limit_s - options.window_s - _LEAST_TIME_S)
-        present = {each.name for each in self.pods}
+        present = {pod.name for pod in self.pods}
         gaps += filter(None, map(self._closed, self.pods))
         missing = (name for name in self.where.choice.names if name not in present)
         gaps += (Gap("unreachable", f"pod {name}", "there is no such pod", name) for name in missing)
-        if not (containers := {x.name: debugged.get(x.name) or self.container_of(x) for x in self.open_pods()}):
-            raise _error(gaps, all(pod.status.phase in ("Succeeded", "Failed") for pod in self.pods))
+        containers = {pod.name: debugged.get(pod.name) or self.container_of(pod) for pod in self.open_pods()}
+        if not containers:
+            raise _error(gaps, all(pod.has_ended for pod in self.pods))
         target = self._target_for(containers)
         capture = gathering.gather(target, options, on_progress, time.monotonic() - began, self._say)
-        gaps = [*(self._as_a_pods(gap) for gap in capture.gaps), *gaps]
+        gaps = [*map(self._worded_for_pods, capture.gaps), *gaps]
         if not capture.snapshots:
             raise _error(gaps, all(gap.why == NO_PROCESS for gap in capture.gaps))
-        snapshots = (replace(x, gaps=tuple(self._as_a_pods(gap) for gap in x.gaps)) for x in capture.snapshots)
+        snapshots = (
+            replace(snapshot, gaps=tuple(map(self._worded_for_pods, snapshot.gaps))) for snapshot in capture.snapshots
+        )
         return replace(capture, snapshots=tuple(snapshots), gaps=tuple(gaps))
-
-
-def _may_yet_start(why: str) -> bool:
-    return not re.search("has ended|Err|BackOff|Invalid", why)

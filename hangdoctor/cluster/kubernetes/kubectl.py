@@ -20,9 +20,9 @@ class Refused(TargetError):
 
 
 def _complaint(text: str) -> str:
-    """Its last lines, without the warnings and the log lines in which it repeats each attempt."""
-    lines = [each.strip() for each in text.splitlines() if each.strip()]
-    own = [each for each in lines if not each.startswith("Warning:") and not each[1:5].isdigit()]
+    """Return kubectl's last lines, without its warnings and the log lines in which it repeats each attempt."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    own = [line for line in lines if not line.startswith("Warning:") and not line[1:5].isdigit()]
     return " ".join((own or lines)[-3:])[:_MOST_CHARACTERS].rstrip(".")
 
 
@@ -76,5 +76,5 @@ def run_in_batches(kubectl: Kubectl, arguments: Sequence[str], names: Sequence[s
             return Batch(some_names, error=error)
 
     starts = range(0, len(names), _NAMES_IN_A_BATCH)
-    with concurrent.futures.ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
-        return list(pool.map(run, (names[start : start + _NAMES_IN_A_BATCH] for start in starts)))
+    with concurrent.futures.ThreadPoolExecutor(_BATCHES_AT_ONCE) as executor:
+        return list(executor.map(run, (names[start : start + _NAMES_IN_A_BATCH] for start in starts)))

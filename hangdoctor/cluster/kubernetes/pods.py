@@ -86,6 +86,12 @@ class ContainerStatus(_Part, frozen=True):
             return f"has ended ({self.last_state.terminated}), and waits to be restarted"
         return f"has not started ({self.state.waiting})" if self.state.waiting else "has not started"
 
+    @property
+    def may_yet_start(self) -> bool:
+        if self.state.running or self.state.terminated or self.last_state.terminated:
+            return False
+        return not re.search("Err|BackOff|Invalid", str(self.state.waiting or ""))
+
 
 class _Status(_Reason, frozen=True):
     phase: str = "Unknown"
@@ -111,36 +117,39 @@ class Pod(_Part, frozen=True):
         return self.status.phase in ("Succeeded", "Failed")
 
     def jobs_container(self) -> str:
-        with_gpus = (each.name for each in self.spec.containers if any("gpu" in key for key in each.resources.limits))
-        return next(with_gpus, self.metadata.annotations.get(_DEFAULT_CONTAINER) or self.spec.containers[0].name)
+        for container in self.spec.containers:
+            if any("gpu" in key for key in container.resources.limits):
+                return container.name
+        return self.metadata.annotations.get(_DEFAULT_CONTAINER) or self.spec.containers[0].name
 
-    def status_of(self, container: str) -> ContainerStatus:
+    def status_of(self, name: str) -> ContainerStatus:
         status = self.status
         every = (*status.container_statuses, *status.init_container_statuses, *status.ephemeral_container_statuses)
-        return next((each for each in every if each.name == container), ContainerStatus(container))
+        return next((container for container in every if container.name == name), ContainerStatus(name))
 
-    def why_closed(self, container: str) -> str | None:
-        """None if a command can be run in that container."""
-        names, status = [each.name for each in (*self.spec.containers, *self.spec.init_containers)], self.status
-        if container not in names:
-            return f"it has no container {container}, only {listed(names, 5)}"
-        if (why := self.status_of(container).why_not_running) is None and not self.has_ended:
+    def why_closed(self, name: str) -> str | None:
+        """Return why no command can be run in that container, or None if a command can."""
+        names = [container.name for container in (*self.spec.containers, *self.spec.init_containers)]
+        if name not in names:
+            return f"it has no container {name}, only {listed(names, 5)}"
+        status, why = self.status, self.status_of(name).why_not_running
+        if why is None and not self.has_ended:
             return None
         if status.reason:
             return f"its phase is {status.phase} ({status})"
         if status.phase != "Pending":
-            return f"its container {container} {why or 'has ended'}"
-        if unfinished := next((each for each in status.init_container_statuses if not each.state.terminated), None):
-            return f"it is pending: its init container {unfinished.name} {unfinished.why_not_running or 'still runs'}"
-        if not status.container_statuses and (
-            refusal := next((each for each in status.conditions if each.reason), None)
-        ):
-            return f"it is pending ({refusal})"
-        return f"it is pending: its container {container} {why}"
+            return f"its container {name} {why or 'has ended'}"
+        for init in status.init_container_statuses:
+            if not init.state.terminated:
+                return f"it is pending: its init container {init.name} {init.why_not_running or 'still runs'}"
+        refusals = [condition for condition in status.conditions if condition.reason]
+        if refusals and not status.container_statuses:
+            return f"it is pending ({refusals[0]})"
+        return f"it is pending: its container {name} {why}"
 
 
 class Choice(NamedTuple):
-    """What `--pods` says: one or the other."""
+    """What `--pods` gives: names or a selector, never both."""
 
     names: tuple[str, ...] = ()
     selector: str | None = None
@@ -150,7 +159,7 @@ class Choice(NamedTuple):
 
 
 def choice_of(texts: list[str]) -> Choice:
-    plain = [_KIND.sub("", each).strip() for each in texts]
+    plain = [_KIND.sub("", text).strip() for text in texts]
     if not all(plain):
         raise UsageError("--pods is empty.", "Give names such as 'trainer-[0-3]', or a selector such as app=trainer.")
     if not any(map(_SELECTOR.search, plain)):
@@ -162,26 +171,26 @@ def choice_of(texts: list[str]) -> Choice:
 
 def _decoded(printed: str) -> list[Pod]:
     try:
-        found = msgspec.json.decode(printed.strip() or '{"items": []}', type=Pod)
+        pod = msgspec.json.decode(printed.strip() or '{"items": []}', type=Pod)
     except msgspec.DecodeError as error:
         raise TargetError(
             f"kubectl did not print pods: {error}.", "Check what `kubectl get pods --output json` prints."
         ) from None
-    return [found] if found.items is None else list(found.items)
+    return [pod] if pod.items is None else list(pod.items)
 
 
 def _by_name(kubectl: Kubectl, names: Sequence[str], limit_s: float) -> list[Pod]:
     if len(names) > _MOST_ASKED_BY_NAME:
         # A user may have the right to get these pods, and none to list all.
         with contextlib.suppress(Refused):
-            everyones = {pod.name: pod for pod in _decoded(kubectl.run(*_GET, limit_s=limit_s))}
-            return [everyones[name] for name in names if name in everyones]
-    found: list[Pod] = []
+            all_pods = {pod.name: pod for pod in _decoded(kubectl.run(*_GET, limit_s=limit_s))}
+            return [all_pods[name] for name in names if name in all_pods]
+    pods: list[Pod] = []
     for batch in run_in_batches(kubectl, _GET, names, limit_s):
         if batch.error:
             raise batch.error
-        found += _decoded(batch.printed)
-    return found
+        pods += _decoded(batch.printed)
+    return pods
 
 
 def look_up(kubectl: Kubectl, choice: Choice, limit_s: float = ASKING_S) -> list[Pod]:
@@ -191,7 +200,7 @@ def look_up(kubectl: Kubectl, choice: Choice, limit_s: float = ASKING_S) -> list
 
 
 def delete(kubectl: Kubectl, names: Sequence[str]) -> None:
-    """Deletes all that can be deleted. If any may be left, the error's remedy is the command that deletes them."""
+    """Delete all the pods that can be deleted. If any may be left, the error's remedy is the command for them."""
     batches = run_in_batches(kubectl, _DELETE, names, _DELETING_S + _DELETING_ONE_S * len(names))
     if error := next((batch.error for batch in batches if batch.error), None):
         left = [name for batch in batches if batch.error for name in batch.names]

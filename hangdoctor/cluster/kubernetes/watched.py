@@ -25,23 +25,25 @@ class WatchedPods(RemoteJob):
         self._job.refresh()
         self._job.require_pods()
         super().__init__(f"pods {where.choice}", timeout_s)
-        self._asks_with_none, self._known, self._captured = 0, self._runs(), dict[str, _Run]()
+        self._times_seen_ended, self._known, self._captured = 0, self._runs(), dict[str, _Run]()
 
     def _runs(self) -> dict[str, _Run]:
-        """A pod's name outlives a restart, and so do the PIDs in it."""
+        """Return each pod's uid and restart count. A pod's name outlives a restart, and so do the PIDs in it."""
         job = self._job
-        return {x.name: (x.metadata.uid, x.status_of(job.container_of(x)).restart_count) for x in job.open_pods()}
+        return {
+            pod.name: (pod.metadata.uid, pod.status_of(job.container_of(pod)).restart_count) for pod in job.open_pods()
+        }
 
     def is_alive(self) -> bool:
         if self._takes_turn_to_ask():
             with contextlib.suppress(TargetError):
                 self._job.refresh()
-                has_ended = all(each.has_ended for each in self._job.pods)
-                self._asks_with_none = self._asks_with_none + 1 if has_ended else 0
-        return self._asks_with_none < _ASKS_UNTIL_ENDED
+                has_ended = all(pod.has_ended for pod in self._job.pods)
+                self._times_seen_ended = self._times_seen_ended + 1 if has_ended else 0
+        return self._times_seen_ended < _ASKS_UNTIL_ENDED
 
     def is_suspended(self) -> bool:
-        """Also once after a pod has started or restarted, so that it gets a whole timeout."""
+        """Return whether no pod runs, or a pod has just started or restarted and so needs a whole timeout."""
         before, self._known = self._known, self._runs()
         return not self._known or not self._known.items() <= before.items()
 
@@ -51,7 +53,7 @@ class WatchedPods(RemoteJob):
         return self.outline
 
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
-        """No signal from within ends a container's first process, so pods are deleted. Other replicas are left."""
+        """Delete the hung pods, since no signal from within ends a container's first process. Other replicas stay."""
         self._job.refresh()
         if names := [name for name, run in self._runs().items() if name in hosts and self._captured.get(name) == run]:
             say(f"kubectl delete pod {shlex.join(names)}")

@@ -27,7 +27,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _memory_file(data: bytes = b"") -> str:
-    """Through libc, since a Python that was built for an old glibc, as conda's is, has no os.memfd_create."""
+    """Return a new memory file's path. A Python built for an old glibc, as conda's is, has no os.memfd_create."""
     fd = _libc.memfd_create(b"hangdoctor", _MFD_CLOEXEC | _MFD_EXEC)
     if fd < 0 and ctypes.get_errno() == errno.EINVAL:
         fd = _libc.memfd_create(b"hangdoctor", _MFD_CLOEXEC)
@@ -46,7 +46,7 @@ def _unpack(files: dict[str, bytes]) -> None:
         for name, data in files.items():
             if name.endswith(".so"):
                 name, data = name.partition(".")[0] + ".py", _EXTENSION.format(path=_memory_file(data)).encode()
-            # Once here, or every child would compile it again.
+            # Compile it once here, or every child would compile it again.
             if name.endswith(".py"):
                 name, data = name + "c", marshal.dumps(compile(data, name, "exec", dont_inherit=True))
             archive.writestr(name, _HEADER + data if name.endswith(".pyc") else data)

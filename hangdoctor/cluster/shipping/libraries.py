@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import importlib.util
-import os
 import platform
 import re
 from pathlib import Path
@@ -69,15 +68,17 @@ def _fits(library: Library, python: Python) -> bool:
 
 
 def installed_files(library: Library, python: Python) -> dict[str, Path]:
-    """Nothing, unless the copy that we use would also run there."""
+    """Return the library's files here, by name; or nothing, if they would not run under that Python."""
     if not _fits(library, python):
         return {}
     if library.module is None:
         return {PY_SPY: Path(program)} if (program := find_py_spy()) else {}
-    if not (spec := importlib.util.find_spec(library.module)) or not spec.origin:
+    spec = importlib.util.find_spec(library.module)
+    if not spec or not spec.origin:
         return {}
     origin = Path(spec.origin)
-    top, paths = (
-        (origin.parents[1], origin.parent.iterdir()) if spec.submodule_search_locations else (origin.parent, [origin])
-    )
-    return {name: path for path in paths if library.wants(name := os.path.relpath(path, top))}
+    if spec.submodule_search_locations:
+        paths = {f"{origin.parent.name}/{path.name}": path for path in origin.parent.iterdir()}
+    else:
+        paths = {origin.name: origin}
+    return {name: path for name, path in paths.items() if library.wants(name)}

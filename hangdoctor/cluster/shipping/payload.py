@@ -49,7 +49,7 @@ def own_files() -> dict[str, Path]:
 
 
 def _read(paths: dict[str, Path], python: Python) -> Files:
-    """As bytecode where that Python reads ours, which saves it a second of compiling."""
+    """Return the files' contents, as bytecode if that Python reads ours, which saves it a second of compiling."""
     files = {}
     try:
         for name, path in paths.items():
@@ -63,12 +63,13 @@ def _read(paths: dict[str, Path], python: Python) -> Files:
 
 
 def build(python: Python, fetch: Callable[[Sequence[Library]], Files]) -> Payload:
-    """`fetch` is asked for the libraries that are neither installed here in a form that fits, nor in the cache."""
+    """Pack the collector. `fetch` gets the libraries that are neither installed in a fitting form nor cached."""
     files, lacking = _read(own_files(), python), []
     for library in libraries.needed(python):
-        found = _read(libraries.installed_files(library, python), python)
-        files |= (found := found or wheels.read(library, python, wheels.cache_folder()))
-        if not found:
+        installed = _read(libraries.installed_files(library, python), python)
+        library_files = installed or wheels.read(library, python, wheels.cache_folder())
+        files |= library_files
+        if not library_files:
             lacking.append(library)
     if lacking:
         files |= fetch(lacking)

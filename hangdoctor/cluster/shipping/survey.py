@@ -35,18 +35,18 @@ def _obstacle() -> str:
 
 
 def _running_programs() -> "list[str]":
-    """Only our own user's, in our own mounts: nobody else may choose a program for us to run."""
-    found = []
+    """Return what our own user runs, in our own mounts: nobody else may choose a program for us to run."""
+    programs = []
     for process in glob.glob("/proc/[0-9]*"):
         with contextlib.suppress(OSError):
             same_mounts = os.readlink(process + "/ns/mnt") == os.readlink("/proc/self/ns/mnt")
             if same_mounts and os.stat(process).st_uid == os.geteuid():
-                found.append(os.readlink(process + "/exe"))
-    return found
+                programs.append(os.readlink(process + "/exe"))
+    return programs
 
 
 def _other_pythons() -> "list[str]":
-    """A job's own Python is often in an environment that a login does not have on PATH."""
+    """Return the host's other Pythons. A job's is often in an environment that is not on a login's PATH."""
     on_path = [path for folder in os.get_exec_path() for path in sorted(glob.glob(folder + "/python3*"))]
     names = [path for path in _running_programs() + on_path if re.fullmatch(r"/[\w/.+-]*/python(3(\.1\dt?)?)?", path)]
     by_file = {os.path.realpath(path): path for path in names}

@@ -1,6 +1,6 @@
 """Which wheels fit a host's Python (PEP 425, 600 and 656)."""
 
-import itertools
+import contextlib
 
 from hangdoctor.cluster.protocol import Python
 
@@ -12,20 +12,20 @@ def abi(python: Python) -> str:
 
 
 def platforms(python: Python, static: bool = False) -> list[str]:
-    """Best first. A `static` program needs no libc, whatever its wheel is called."""
-    minors = range(python.glibc or 17 * static, 4, -1)
-    names = [name for minor in minors for name in (f"manylinux_2_{minor}", _OLD_NAMES.get(minor)) if name]
-    musl = [] if python.glibc else ["musllinux_1_2", "musllinux_1_1"]
-    return [f"{name}_{python.machine}" for name in (*musl, *names)]
+    """Return the platform tags, best first. A `static` program needs no libc, whatever its wheel is called."""
+    names = [] if python.glibc else ["musllinux_1_2", "musllinux_1_1"]
+    newest = 17 if static and not python.glibc else python.glibc
+    for minor in range(newest, 4, -1):
+        names += filter(None, (f"manylinux_2_{minor}", _OLD_NAMES.get(minor)))
+    return [f"{name}_{python.machine}" for name in names]
 
 
 def fits(tag: str, python: Python, accepted_platforms: list[str]) -> bool:
-    """`tag` is such as cp36-abi3-manylinux2014_x86_64.manylinux_2_17_x86_64."""
-    major, minor = python.version
-    accepted = {(f"cp{major}{minor}", abi(python)), (f"py{major}", "none")}
-    if not python.abi_flags:
-        accepted |= {(f"cp{major}{older}", "abi3") for older in range(2, minor + 1)}
-    return tag.count("-") == 2 and any(
-        (interpreter, its_abi) in accepted and platform in ("any", *accepted_platforms)
-        for interpreter, its_abi, platform in itertools.product(*(part.split(".") for part in tag.split("-")))
-    )
+    """Return whether that Python takes a wheel with a tag such as cp36-abi3-manylinux2014_x86_64."""
+    from packaging.tags import compatible_tags, cpython_tags, parse_tag
+
+    names = [*accepted_platforms, "any"]
+    accepted = {*cpython_tags(python.version, [abi(python)], names), *compatible_tags(python.version, platforms=names)}
+    with contextlib.suppress(ValueError):
+        return not accepted.isdisjoint(parse_tag(tag))
+    return False

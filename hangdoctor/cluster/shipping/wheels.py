@@ -24,6 +24,8 @@ from hangdoctor.errors import TargetError
 from hangdoctor.system.libc import terminate_with_parent
 
 Files = dict[str, bytes]
+# packaging raises a ValueError for a malformed name.
+_UNSOUND_WHEEL = ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error
 
 
 def cache_folder() -> Path:
@@ -32,33 +34,31 @@ def cache_folder() -> Path:
 
 
 def _is_wheel_of(path: Path, library: Library, python: Python) -> bool:
-    name, version, *rest = [*path.stem.split("-"), ""]
-    return (
-        name.lower() == library.name.replace("-", "_")
-        and library.version in (None, version)
-        and tags.fits("-".join(rest[-4:-1]), python, library.platforms(python))
-    )
+    from packaging.utils import parse_wheel_filename
+
+    name, version, _, wheel_tags = parse_wheel_filename(path.name)
+    if name != library.name or library.version not in (None, str(version)):
+        return False
+    return any(tags.fits(str(tag), python, library.platforms(python)) for tag in wheel_tags)
 
 
 def read(library: Library, python: Python, folder: Path) -> Files:
-    """The library's files from a sound wheel in that folder, or nothing."""
+    """Return the library's files from a sound wheel in that folder, or nothing."""
     with contextlib.suppress(OSError):
         for path in sorted(folder.glob("*.whl"), reverse=True):
-            if _is_wheel_of(path, library, python):
-                with (
-                    contextlib.suppress(OSError, EOFError, zipfile.BadZipFile, zlib.error),
-                    zipfile.ZipFile(path) as wheel,
-                ):
-                    names = filter(library.wants, wheel.namelist())
-                    return {name if library.module else PY_SPY: wheel.read(name) for name in names}
+            with contextlib.suppress(*_UNSOUND_WHEEL):
+                if _is_wheel_of(path, library, python):
+                    with zipfile.ZipFile(path) as wheel:
+                        names = filter(library.wants, wheel.namelist())
+                        return {name if library.module else PY_SPY: wheel.read(name) for name in names}
     return {}
 
 
 def _pip() -> list[str] | None:
-    """An environment that uv or pipx has made has no pip of its own. Any other can fetch for a third Python."""
+    """Return a command for pip. uv and pipx install none, but any other pip can fetch for a third Python."""
     if importlib.util.find_spec("pip"):
         return [sys.executable, "-E", "-m", "pip"]
-    return [found] if (found := shutil.which("pip3") or shutil.which("pip")) else None
+    return [program] if (program := shutil.which("pip3") or shutil.which("pip")) else None
 
 
 def _arguments(libraries: Sequence[Library], python: Python, platforms: Sequence[str]) -> list[str]:
@@ -71,15 +71,17 @@ def _arguments(libraries: Sequence[Library], python: Python, platforms: Sequence
 
 
 def _by_hand(libraries: Sequence[Library], python: Python) -> str:
-    """Nearly every wheel is made for one of these few platforms."""
+    """Return the remedy of fetching by hand. It names only the few platforms that nearly every wheel is made for."""
     usual = ("musllinux_1_2_", "manylinux_2_28_", "manylinux2014_")
-    platforms = dict.fromkeys(name for each in libraries for name in each.platforms(python) if name.startswith(usual))
-    command = shlex.join(["pip", *_arguments(libraries, python, list(platforms))])
+    platforms = dict.fromkeys(name for library in libraries for name in library.platforms(python))
+    command = shlex.join(
+        ["pip", *_arguments(libraries, python, [name for name in platforms if name.startswith(usual)])]
+    )
     return f"install hangdoctor there; or run `{command}` anywhere, and put the wheels in {cache_folder()}"
 
 
 def _run(command: list[str], folder: str, limit_s: float) -> str | None:
-    """Returns why it failed. Its temporary files go in the folder, so that none outlives a kill."""
+    """Run pip, and return why it failed. Its temporary files go in the folder, so that none outlives a kill."""
     with subprocess.Popen(
         [*command, "--dest=.", "--quiet", "--no-input", "--disable-pip-version-check", "--retries=1"],
         stdin=subprocess.DEVNULL,
@@ -100,12 +102,13 @@ def _run(command: list[str], folder: str, limit_s: float) -> str | None:
     if not pip.returncode:
         return None
     # Without a network pip ends on "no matching distribution", and gives the reason only in an earlier warning.
-    offline = "it reached no index; " * any("connection broken" in line.lower() for line in lines)
-    return offline + (lines[-1].removeprefix("ERROR: ")[:300] if lines else f"status {pip.returncode}")
+    why = lines[-1].removeprefix("ERROR: ")[:300] if lines else f"status {pip.returncode}"
+    is_offline = any("connection broken" in line.lower() for line in lines)
+    return f"it reached no index; {why}" if is_offline else why
 
 
 def _workplace() -> "tempfile.TemporaryDirectory[str]":
-    """In the cache, so that a rename can follow. Where that is read-only, the wheels serve this run alone."""
+    """Return a folder in the cache, so that a rename can follow; or, if that is read-only, a temporary folder."""
     try:
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".pip-", dir=cache_folder(), ignore_cleanup_errors=True)
@@ -132,8 +135,8 @@ def fetch(libraries: Sequence[Library], python: Python, limit_s: float) -> Files
         with _workplace() as folder:
             if why := _download(libraries, python, pip, folder, limit_s):
                 raise TargetError(f"pip could not get {what} ({why})", remedy)
-            found = [read(library, python, Path(folder)) for library in libraries]
-            if not all(found):
+            delivered = [read(library, python, Path(folder)) for library in libraries]
+            if not all(delivered):
                 raise TargetError(f"pip did not deliver all {what}", remedy)
             with contextlib.suppress(OSError):
                 for wheel in Path(folder).glob("*.whl"):
@@ -144,4 +147,4 @@ def fetch(libraries: Sequence[Library], python: Python, limit_s: float) -> Files
         ) from None
     except OSError as error:
         raise TargetError(f"pip could not get {what} ({error})", remedy) from None
-    return {name: data for files in found for name, data in files.items()}
+    return {name: data for files in delivered for name, data in files.items()}

@@ -59,16 +59,16 @@ class Cluster:
         events = [(self.now + at, host, what) for host in commands for at, what in self._events(host, commands[host])]
         while not (listener.done or listener.given_up) and self.now < until:
             self.now += 0.1
-            for _, host, what in [each for each in events if each[0] <= self.now]:
+            for _, host, what in [event for event in events if event[0] <= self.now]:
                 (listener.ended if isinstance(what, int) else listener.line)(host, what)
-            events = [each for each in events if each[0] > self.now]
+            events = [event for event in events if event[0] > self.now]
 
     def gather(self, deadline_s=None):
         began, self.asked = self.now, []
         capture = gathering.gather(self.target, Options(3, deadline_s), say=self.said.append)
         self.took_s = self.now - began
-        assert len({each.started_at for each in capture.snapshots}) <= 1, "they sampled different windows"
-        return {each.host for each in capture.snapshots}, {gap.host: gap for gap in capture.gaps}
+        assert len({snapshot.started_at for snapshot in capture.snapshots}) <= 1, "they sampled different windows"
+        return {snapshot.host for snapshot in capture.snapshots}, {gap.host: gap for gap in capture.gaps}
 
 
 HAS, ON_PATH, BARE = {USUAL: "works"}, {"hangdoctor": "works"}, {"python3": "works"}

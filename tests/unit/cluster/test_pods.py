@@ -20,7 +20,7 @@ KILLED = {"terminated": {"reason": "OOMKilled", "exitCode": 137}}
 def pod(
     name="a", containers=({"name": "job"},), state=RUNS, uid="1", restarts=0, spec=None, annotations=None, **status
 ):
-    statuses = [{"name": each["name"], "state": state, "restartCount": restarts} for each in containers]
+    statuses = [{"name": container["name"], "state": state, "restartCount": restarts} for container in containers]
     return {
         "metadata": {"name": name, "uid": uid, "annotations": annotations or {}},
         "spec": {"containers": containers, **(spec or {})},
@@ -61,7 +61,7 @@ def test_what_is_neither_is_refused(texts):
 
 @pytest.mark.parametrize(("printed", "names"), [("", []), (json.dumps(pod()), ["a"]), ('{"items": []}\n', [])])
 def test_each_form_that_kubectl_prints(printed, names):
-    assert [each.name for each in pods.look_up(Mock(run=lambda *_, **__: printed), pods.Choice(("a",)))] == names
+    assert [pod.name for pod in pods.look_up(Mock(run=lambda *_, **__: printed), pods.Choice(("a",)))] == names
 
 
 @pytest.mark.parametrize(

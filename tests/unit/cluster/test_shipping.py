@@ -28,9 +28,9 @@ def imports(path):
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Import):
-            yield from (each.name for each in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (node.module, *(f"{node.module}.{each.name}" for each in node.names))
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
         elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
             pending += ast.iter_child_nodes(node)
 
@@ -38,7 +38,7 @@ def imports(path):
 def test_all_that_the_collector_imports_or_reads_is_sent():
     sent = payload.own_files()
     top = sent["hangdoctor/__init__.py"].parents[1]
-    available = {*sys.stdlib_module_names, "tomllib", "hangdoctor", *(each.module for each in LIBRARIES.values())}
+    available = {*sys.stdlib_module_names, "tomllib", "hangdoctor", *(library.module for library in LIBRARIES.values())}
     for module in {module for name, path in sent.items() if name.endswith(".py") for module in imports(path)}:
         assert module.partition(".")[0] in available
         for name in (f"{module.replace('.', '/')}.py", f"{module.replace('.', '/')}/__init__.py"):
@@ -82,9 +82,9 @@ def test_which_wheels_fit(name, tag, there, fits):
 
 def test_only_what_would_not_run_there_is_fetched(cache):
     here, asked = python(sys.version_info.minor, machine=os.uname().machine, glibc=99), []
-    assert all(libraries.installed_files(each, here) for each in libraries.needed(here))
+    assert all(libraries.installed_files(library, here) for library in libraries.needed(here))
     payload.build(python(machine="riscv64"), lambda lacking: asked.extend(lacking) or {})
-    assert [each.name for each in asked] == ["msgspec", "psutil", "py-spy"]
+    assert [library.name for library in asked] == ["msgspec", "psutil", "py-spy"]
 
 
 @pytest.fixture
@@ -118,6 +118,7 @@ def test_a_wheel_is_kept_and_a_damaged_one_replaced(cache, monkeypatch, damage):
     assert len(files) == 2 and wheels.read(MSGSPEC, python(), cache) == files
     kept.write_bytes(damage(kept.read_bytes()))
     wheel(cache, "0.0.1")
+    (cache / "not-a-wheel.whl").touch()
     assert wheels.read(MSGSPEC, python(), cache) == {} == wheels.read(MSGSPEC, python(13), cache)
     assert wheels.fetch([MSGSPEC], python(), 9) == files == wheels.read(MSGSPEC, python(), cache)
 

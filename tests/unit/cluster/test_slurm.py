@@ -83,14 +83,14 @@ def test_a_node_that_lacks_the_program_hears_the_shell_and_no_other_nodes_lines(
     missing = "sh: 1: /opt/bin/hangdoctor: not found"
     for text in (f"0: {hello_line('n1', '3')}", f"1: {missing}", "0: ", "0: hangdoctor:data AAAA", "srun: a notice"):
         lines.line("n1", text)
-    assert [each.other_lines for each in replies.by_host.values()] == [[], [missing, "srun: a notice"]]
+    assert [reply.other_lines for reply in replies.by_host.values()] == [[], [missing, "srun: a notice"]]
 
 
 @pytest.mark.parametrize(
     ("state", "is_alive"),
     [
-        *((each, True) for each in ("RUNNING", "PENDING", "SUSPENDED", "SIGNALING", "RESIZING", "REQUEUE_HOLD")),
-        *((each, False) for each in ("COMPLETING", "COMPLETED", "FAILED", "TIMEOUT")),
+        *((state, True) for state in ("RUNNING", "PENDING", "SUSPENDED", "SIGNALING", "RESIZING", "REQUEUE_HOLD")),
+        *((state, False) for state in ("COMPLETING", "COMPLETED", "FAILED", "TIMEOUT")),
     ],
 )
 def test_a_watch_outlasts_the_states_that_pass(monkeypatch, state, is_alive):
