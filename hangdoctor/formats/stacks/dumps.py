@@ -199,7 +199,7 @@ class DumpReader:
         if arrow := _NOTEBOOK_ARROW.match(text):
             thread.frames[-1] = last._replace(frame=Frame(last.frame.function, last.frame.file, int(arrow[1])))
             thread.sources[thread.frames[-1].frame] = shortened(arrow[2].strip("│ "), 240)
-        elif after_frame and last.form in ("traceback", "py-bt") and not text[0].isdigit():
+        elif after_frame and last.form in ("traceback", "py-bt") and text and not text[0].isdigit():
             thread.sources[last.frame] = shortened(text, 240)
         else:
             return self._in_locals

@@ -358,3 +358,8 @@ def test_no_mixture_of_forms_crashes_a_reader(load, interrupt):
             text = text[:at] + chance.choice(marks) + text[at + chance.randrange(9) :]
         with contextlib.suppress(hangdoctor.HangdoctorError):
             assert hangdoctor.diagnose(load(text)).confidence != "high"
+
+
+def test_a_line_that_is_blank_as_far_as_it_is_read_is_no_source(load):
+    frame = '  File "/srv/job/train.py", line 9, in step\n'
+    assert stacks(load(frame + " " * 5000 + "x")) == stacks(load(frame))
