@@ -13,21 +13,23 @@ def without_escapes(text: str) -> str:
 
 
 def screen_lines(text: str) -> list[str]:
-    """Colours are dropped, and of a progress bar that redrew its line only the last state is kept."""
+    """Return the lines without colours, and with only the last state of a progress bar that redrew its line."""
     lines = without_escapes(text).rstrip("\n").split("\n") if text else []
     return [line.rstrip("\r").rpartition("\r")[2][:MOST_LINE_CHARACTERS] for line in lines]
 
 
 def decode(data: bytes) -> str | None:
-    """None for bytes that are not text. PowerShell's `>` writes UTF-16, with a byte order mark or without."""
-    head = data[:4096]
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    for encoding, zeros, others in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if zeros.count(0) > 0.8 * len(zeros) and others.count(0) < 0.1 * len(others):
-            return data.decode(encoding, "replace")
-    # A log that was rotated under its writer begins with a run of zeros.
-    sample = data.lstrip(b"\0")[:4096]
-    if data and len(sample.translate(None, _CONTROLS)) <= 0.95 * len(sample):
-        return None
-    return data.decode(errors="backslashreplace").replace("\0", "").replace("\ufeff", "")
+    """Return a file's text, or None if it is binary. It is UTF-8 unless a byte order mark says otherwise."""
+    # UTF-32's mark begins like UTF-16's.
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = "utf-8"
+        # A log that was rotated under its writer begins with a run of zeros.
+        sample = data.lstrip(b"\0")[:4096]
+        if data and len(sample.translate(None, _CONTROLS)) <= 0.95 * len(sample):
+            return None
+    # Files that were joined have a mark each.
+    return data.decode(encoding, "replace").replace("\0", "").replace("\ufeff", "")

@@ -20,6 +20,7 @@ MANIFEST = {"manifest.json": [b'{"format": 1}']}
 BAD = {
     "empty": (lambda: b" \n", "empty"),
     "binary": (lambda: bytes(range(256)) * 9, "binary"),
+    "UTF-16 with no byte order mark": (lambda: "step 1\n".encode("utf-16-le"), "binary"),
     "cut JSON": (lambda: b'[{"thread_id": 1, "frames": [{"na', "cut short"),
     "cut bundle": (lambda: sample()[:2000], "cut short"),
     "cut gzip": (lambda: gzip.compress(b"x" * 999)[:20], "cut short"),

@@ -43,7 +43,7 @@ OUTER = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "no last newline": str.rstrip,
 }
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 
 def diagnosed(folder, files):
@@ -94,6 +94,17 @@ def test_no_paste_form_changes_a_verdict(scratch, name, inner, prefix, outer, en
     if "fenced" in outer and (expected["state"], found["state"]) == ("hung", "unknown"):
         expected = expected | {"state": "unknown", "confidence": "low"}
     assert found == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("name", ["py-spy", "Ctrl-C"])
+def test_files_as_windows_saves_them(tmp_path, name, encoding):
+    def loaded(save):
+        for file, text in REPORTS[name][0].items():
+            (tmp_path / file).write_bytes(save(text.replace("train", "tr\xe4in")))
+        return hangdoctor.load(tmp_path)
+
+    assert loaded(lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(encoding)) == loaded(str.encode)
 
 
 @pytest.mark.parametrize(
