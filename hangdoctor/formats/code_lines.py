@@ -22,10 +22,10 @@ _BEFORE_A_STRING = re.compile(r"(?:^|[(\[{=,:+]|\b(?:return|yield|in))\s*\w{0,2}
 
 def is_round(number: str) -> bool:
     """Return whether a number is of the kind that people choose as a setting, and too plain to identify anything."""
-    found = _DECIMAL.fullmatch(number.replace("_", ""))
-    if not found or not (found[1] or found[2]):
+    match = _DECIMAL.fullmatch(number.replace("_", ""))
+    if not match or not (match[1] or match[2]):
         return False
-    if len((found[1] + found[2]).strip("0")) <= _MOST_DIGITS:
+    if len((match[1] + match[2]).strip("0")) <= _MOST_DIGITS:
         return True
     return number.isdecimal() and int(number).bit_count() == 1
 
@@ -33,13 +33,13 @@ def is_round(number: str) -> bool:
 def _end_of_string(text: str, start: int, quote: str, has_fields: bool) -> int:
     """Return where a string ends. From Python 3.12, a field of an f-string may hold the string's own quotes."""
     open_fields = 0
-    at = start
-    while found := _IN_A_STRING.search(text, at):
-        sign, at = found[0], found.end()
+    position = start
+    while match := _IN_A_STRING.search(text, position):
+        sign, position = match[0], match.end()
         if sign == "\n" and len(quote) == 1 and not open_fields:
-            return found.start()
+            return match.start()
         if sign.startswith(quote) and not open_fields:
-            return found.start() + len(quote)
+            return match.start() + len(quote)
         if has_fields and sign == "{":
             open_fields += 1
         elif open_fields and sign == "{{":
@@ -50,18 +50,18 @@ def _end_of_string(text: str, start: int, quote: str, has_fields: bool) -> int:
 
 
 def _pieces(text: str, keeps_strings: bool) -> Iterator[str]:
-    at = 0
-    while found := _START.search(text, at):
-        yield text[at : found.start()]
-        at = found.end()
-        if quote := found["quote"]:
-            prefix = found["prefix"] or ""
-            end = _end_of_string(text, at, quote, has_fields=not {"f", "t"}.isdisjoint(prefix.lower()))
-            content = "" if text[at:end] == quote else ELLIPSIS
-            emptied = f"{prefix}{quote[0]}{content}{quote[0]}" + "\n" * text.count("\n", at, end)
-            yield text[found.start() : end] if keeps_strings else emptied
-            at = end
-    yield text[at:]
+    position = 0
+    while match := _START.search(text, position):
+        yield text[position : match.start()]
+        position = match.end()
+        if quote := match["quote"]:
+            prefix = match["prefix"] or ""
+            end = _end_of_string(text, position, quote, has_fields=not {"f", "t"}.isdisjoint(prefix.lower()))
+            content = "" if text[position:end] == quote else ELLIPSIS
+            emptied = f"{prefix}{quote[0]}{content}{quote[0]}" + "\n" * text.count("\n", position, end)
+            yield text[match.start() : end] if keeps_strings else emptied
+            position = end
+    yield text[position:]
 
 
 def without_comments(source: str) -> str:
@@ -71,7 +71,7 @@ def without_comments(source: str) -> str:
 def without_contents(source: str) -> list[str]:
     """Return the lines of a whole file. A line that lies within a string is empty."""
     code = "".join(_pieces(source, keeps_strings=False))
-    code = _NUMBER.sub(lambda found: found[0] if is_round(found[0]) else ELLIPSIS, code)
+    code = _NUMBER.sub(lambda match: match[0] if is_round(match[0]) else ELLIPSIS, code)
     return [line.rstrip() for line in code.split("\n")]
 
 
@@ -89,7 +89,7 @@ def _is_code(line: str) -> bool:
 
 
 def lone_line(line: str) -> str:
-    """Return the same of a line whose file is not at hand, or an ellipsis if the line may begin inside a string."""
+    """Return one line without its contents, or an ellipsis if it may begin inside a string of its unread file."""
     for quote in ('"""', "'''"):
         if line.count(quote) % 2 and not _BEFORE_A_STRING.search(line.partition(quote)[0][-80:]):
             return ELLIPSIS

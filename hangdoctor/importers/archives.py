@@ -52,7 +52,8 @@ def zip_members(name: str, data: bytes) -> Iterator[Member]:
 
 def _from_tar(name: str, archive: tarfile.TarFile, info: tarfile.TarInfo) -> bytes:
     try:
-        return file.read() if (file := archive.extractfile(info)) else b""
+        file = archive.extractfile(info)
+        return file.read() if file else b""
     except (tarfile.TarError, KeyError, ValueError, OverflowError, RecursionError) as error:
         raise _damaged(name, error) from None
 
@@ -63,9 +64,8 @@ def tar_members(name: str, data: bytes) -> Iterator[Member]:
         for info in archive:
             if info.size < 0:
                 raise _damaged(name, "a member has a negative size")
-            yield Member(
-                info.name, info.size, functools.partial(_from_tar, name, archive, info) if info.isreg() else None
-            )
+            read = functools.partial(_from_tar, name, archive, info)
+            yield Member(info.name, info.size, read if info.isreg() else None)
     except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
         raise _damaged(name, error) from None
     # tarfile takes a bad or missing header for the end.

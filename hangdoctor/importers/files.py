@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
@@ -16,27 +17,27 @@ MOST_FILE_BYTES = 256 * MIB
 MOST_TOTAL_BYTES = GIB
 MOST_NESTING = 3
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+GIVE_LESS = "Give only the dumps and the end of the log: tail -n 100000."
 _GIVE = "Give a bundle, or files with stack dumps or logs."
 
 
 class Bundles(NamedTuple):
     """What it takes to tell a bundle from another archive."""
 
-    is_one: Callable[[bytes], bool]
+    is_bundle: Callable[[bytes], bool]
     limits: Mapping[str, int]
-    """For its members that may be larger than other files, by name."""
+    """The most bytes, by name, of a bundle's members that may be larger than other files."""
 
 
 def _too_large(name: str, limit: int) -> InputError:
-    return InputError(
-        f"{name} is larger than {size(limit)}.", "Give only the dumps and the end of the log: tail -n 100000."
-    )
+    return InputError(f"{name} is larger than {size(limit)}.", GIVE_LESS)
 
 
 def _bounded(name: str, file: BinaryIO | gzip.GzipFile, limit: int) -> bytes:
     parts, total = [], 0
-    while part := file.read(1 << 16 if not total else 16 * MIB):
-        if (total := total + len(part)) > limit:
+    while part := file.read(1 << 16):
+        total += len(part)
+        if total > limit:
             raise _too_large(name, limit)
         parts.append(part)
     return b"".join(parts)
@@ -46,7 +47,7 @@ def _gunzipped(name: str, data: bytes) -> bytes:
     if not data.startswith(b"\x1f\x8b"):
         return data
     try:
-        # A tar file holds many, each with a limit of its own.
+        # A tar file holds many files, each with a limit of its own.
         limit = MOST_TOTAL_BYTES if _is_tar(gzip.GzipFile(fileobj=io.BytesIO(data)).read(512)) else MOST_FILE_BYTES
         return _bounded(name, gzip.GzipFile(fileobj=io.BytesIO(data)), limit)
     except (EOFError, zlib.error, gzip.BadGzipFile):
@@ -61,7 +62,7 @@ def _content(path: str, name: str) -> bytes:
     try:
         if path == "-":
             return _bounded(name, sys.stdin.buffer, MOST_FILE_BYTES)
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             return _bounded(name, file, MOST_FILE_BYTES)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
@@ -71,28 +72,37 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "__MACOSX")) and name not in (".", "..")
 
 
+def _files_in(top: str) -> Iterator[tuple[str, str]]:
+    for folder, folders, names in os.walk(top):
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        inner = folder[len(top) :].replace(os.sep, "/").strip("/")
+        for name in sorted(names):
+            path = os.path.join(folder, name)
+            if not _is_hidden(name) and os.path.isfile(path):
+                yield path, f"{inner}/{name}" if inner else name
+
+
 def _paths(given: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each with the part of its name that may say which rank it is."""
+    """Yield each file's path, and the part of the path that may say which rank it is of."""
+    counts = Counter(map(os.path.basename, given))
     for path in given:
-        if not os.path.isdir(path) or path == "-":
-            bare = os.path.basename(path)
-            repeated = len(given) < 1000 and sum(os.path.basename(each) == bare for each in given) > 1
-            end = "/".join(path.replace(os.sep, "/").split("/")[-3:])
-            yield path, "standard input" if path == "-" else end if repeated else bare
-            continue
-        for folder, folders, names in os.walk(path):
-            folders[:] = sorted(name for name in folders if not _is_hidden(name))
-            inner = folder[len(path) :].replace(os.sep, "/").strip("/")
-            for name in sorted(names):
-                if not _is_hidden(name) and os.path.isfile(full := os.path.join(folder, name)):
-                    yield full, f"{inner}/{name}" if inner else name
+        name = os.path.basename(path)
+        if path == "-":
+            yield path, "standard input"
+        elif os.path.isdir(path):
+            yield from _files_in(path)
+        elif counts[name] > 1 and len(given) < 1000:
+            yield path, "/".join(path.replace(os.sep, "/").split("/")[-3:])
+        else:
+            yield path, name
 
 
 def _is_opened(name: str, data: bytes, bundles: Bundles, is_named: bool, depth: int) -> bool:
+    """Return whether a file is an archive whose members are to be read."""
     if not data.startswith(_ZIP):
         return _is_tar(data)
-    if bundles.is_one(data):
-        return depth > 0  # so that what it swells to is counted
+    if bundles.is_bundle(data):
+        return depth > 0  # inside an archive, so that its unpacked size is counted
     # Checkpoints, .npz files and wheels are zip files too, and lie about in a job's folder.
     return is_named or name.lower().endswith(".zip")
 
@@ -138,17 +148,18 @@ class _Reader:
                 members.append((f"{name}/{member.path.removeprefix('./').lstrip('/')}", member.size, member.read))
         if not members and not depth:
             raise InputError(f"There are no files in {name}.", _GIVE)
-        for path, length, read in sorted(members, key=lambda each: each[0]):
-            if length > (limit := bundles.limits.get(path.rpartition("/")[2], MOST_FILE_BYTES)):
+        for path, length, read in sorted(members, key=lambda member: member[0]):
+            limit = bundles.limits.get(path.rpartition("/")[2], MOST_FILE_BYTES)
+            if length > limit:
                 raise _too_large(path, limit)
             yield from self.contents(path, read(), False, depth + 1)
 
 
 def read_files(given: Sequence[str], bundles: Bundles | None = None) -> Iterator[tuple[str, bytes]]:
-    """With `bundles`, any other archive gives its members."""
+    """Yield each file's name and content. With `bundles`, an archive that is no bundle yields its members."""
     reader, paths, named = _Reader(bundles), [], set(given)
-    for found in _paths(given):
-        paths.append(found)
+    for path, name in _paths(given):
+        paths.append((path, name))
         reader.count_file()
     if not paths:
         raise InputError(f"There are no files in {', '.join(given)}.", _GIVE)

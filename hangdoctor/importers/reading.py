@@ -1,6 +1,8 @@
 """Tells one pasted file's formats by content, and reads them."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hangdoctor.errors import InputError
@@ -14,12 +16,14 @@ from hangdoctor.formats.logs.tracebacks import FRAME, parse_error_file
 from hangdoctor.formats.paste.json_in_text import documents
 from hangdoctor.formats.paste.pasted_lines import Origin, pasted_lines
 from hangdoctor.formats.paste.provenance import taken_from
+from hangdoctor.formats.stacks.clean_dumps import read_clean_dumps
 from hangdoctor.formats.stacks.dumps import Dump, DumpedThread, DumpReader, false_headings
 from hangdoctor.formats.stacks.pyspy_json import SpyThread, parse_dump
 from hangdoctor.formats.stacks.stack_lines import FrameLine, ThreadLine
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS, decode, without_escapes
+from hangdoctor.importers.files import GIVE_LESS
 from hangdoctor.importers.logs import Written, kept_log, known_lines, wanted_patterns
-from hangdoctor.importers.thinning import thinned
+from hangdoctor.importers.thinning import is_long, thinned
 from hangdoctor.knowledge.rules import Rules
 from hangdoctor.model import Driver, FlightRecord, Input, Log, RasCommunicator, Xid
 from hangdoctor.phrases import shortened
@@ -48,165 +52,176 @@ class Reading:
     def summary(self) -> Input:
         return Input(self.name, tuple(self.forms), self.skipped, self.taken_from)
 
+    def add_forms(self, forms: Iterable[str]) -> None:
+        self.forms += [form for form in forms if form not in self.forms]
 
-def _from_json(threads: list[SpyThread]) -> list[Dump]:
+    def add_dumps(self, origin: Origin, reader: DumpReader, file_rank: int | None) -> None:
+        """Add one writer's dumps. Their rank is from the lines' prefix, or else a caption, or else the file's name."""
+        for dump in reader.dumps():
+            self.dumps.append((origin.or_rank(dump.rank).or_rank(file_rank), dump))
+            self.add_forms(reader.forms)
+
+
+def _dumps_of(threads: list[SpyThread]) -> list[Dump]:
     dumps: dict[int | None, Dump] = {}
-    for each in threads:
-        header = ThreadLine(
-            "py-spy",
-            each.os_thread_id,
-            each.thread_id,
-            each.thread_name,
-            "R" if each.active else "S",
-            each.owns_gil,
-            each.thread_name == "MainThread",
-        )
-        thread = DumpedThread(header)
-        for at, frame in enumerate(each.frames):
-            thread.frames.append(FrameLine("py-spy", "native" if frame.is_native else "python", frame.frame()))
-            thread.locals += [(at, local.name, local.repr) for local in frame.locals or () if local.repr]
-        dumps.setdefault(each.pid, Dump(each.pid)).threads.append(thread)
+    for thread in threads:
+        name, state = thread.thread_name, "R" if thread.active else "S"
+        ids = thread.os_thread_id, thread.thread_id
+        dumped = DumpedThread(ThreadLine("py-spy", *ids, name, state, thread.owns_gil, main=name == "MainThread"))
+        for position, frame in enumerate(thread.frames):
+            dumped.frames.append(FrameLine("py-spy", "native" if frame.is_native else "python", frame.frame()))
+            dumped.locals += [(position, local.name, local.repr) for local in frame.locals or () if local.repr]
+        dumps.setdefault(thread.pid, Dump(thread.pid)).threads.append(dumped)
     return list(dumps.values())
 
 
-def _read_the_rest(reading: Reading, rest: dict[Origin, Written], rules: Rules, is_json: bool) -> None:
-    whole = [line for written in rest.values() for line in written.lines]
-    if not whole:
-        return
-    text = "\n".join(whole)
-    for written in rest.values():
-        if max(map(len, written.lines)) > MOST_LINE_CHARACTERS:
-            written.lines[:] = [shortened(line, MOST_LINE_CHARACTERS) for line in written.lines]
-    short = [line for written in rest.values() for line in written.lines]
-    nvidia, amd = nvidia_smi.parse(text), parse_amd_tables(text)
-    reading.drivers = nvidia + amd
-    reading.rows = ps.parse_ps(short)
-    reading.xids = parse_xids(short)
-    reading.ras += parse_ras(text)
-    known = known_lines(short, rules)
-    found = {"nvidia-smi": nvidia, "AMD SMI": amd, "ps": reading.rows, "dmesg": reading.xids, "NCCL RAS": reading.ras}
-    reading.forms += [form for form, present in found.items() if present and form not in reading.forms]
-    has_stacks = any(dump.unreadable or any(each.shows_a_wait for each in dump.threads) for _, dump in reading.dumps)
-    # Whatever its words, text that is nothing else is a log.
-    if known.telling or not (has_stacks or any(found.values()) or is_json):
-        reading.forms.append("log")
-    if reading.forms:
-        reading.logs += [
-            kept_log(reading.name, origin.rank, written, known, len(rest)) for origin, written in rest.items()
-        ]
-
-
 def _is_one_document(text: str) -> bool:
-    """JSON, whole or cut short, that is not a log with a record on each line."""
+    """Return whether the text is JSON, whole or cut short, and not a log with a record on each line."""
     if not _JSON_START.match(text):
         return False
     first, _, rest = text.lstrip().partition("\n")
     return not (first.rstrip().endswith("}") and (rest.strip() or _LOG_RECORD.search(first)))
 
 
-def _last_line(text: str) -> str | None:
-    last = without_escapes(text.rstrip()[-MOST_LINE_CHARACTERS:]).strip().splitlines()[-1:]
-    return last[0].strip() if last else None
-
-
 def _read_json(reading: Reading, text: str, rank: int | None) -> bool:
+    """Read the text as one JSON document. Return whether the reading now has a form."""
     data = text.encode(errors="replace")
-    if threads := parse_dump(data) if text[0] == "[" else None:
-        reading.forms, reading.dumps = ["py-spy JSON"], [(Origin(rank=rank), dump) for dump in _from_json(threads)]
+    if text[0] == "[" and (threads := parse_dump(data)):
+        reading.forms, reading.dumps = ["py-spy JSON"], [(Origin(rank=rank), dump) for dump in _dumps_of(threads)]
     elif record := parse_flight_record(reading.name, data):
         reading.forms, reading.flight_record = ["Flight Recorder"], record
-    elif replies := parse_ras(text) if text[0] == "{" else None:
+    elif text[0] == "{" and (replies := parse_ras(text)):
         reading.forms, reading.ras = ["NCCL RAS"], replies
     elif error := parse_error_file(data):
-        lines = tuple(shortened(line, MOST_LINE_CHARACTERS) for line in error[0][:_MOST_ERROR_LINES])
+        traceback, raised_at = error
+        lines = tuple(shortened(line, MOST_LINE_CHARACTERS) for line in traceback[:_MOST_ERROR_LINES])
         reading.forms = ["torchrun's error file"]
-        reading.logs = [Log(reading.name, lines, rank=rank, places=tuple(range(len(lines))), raised_at=error[1])]
+        reading.logs = [Log(reading.name, lines, rank=rank, places=tuple(range(len(lines))), raised_at=raised_at)]
     return bool(reading.forms)
 
 
-def _without_documents(reading: Reading, text: str, rank: int | None) -> str:
+def _take_documents(reading: Reading, text: str, rank: int | None) -> str:
     """Read the JSON that stands among other lines, as below a shell's prompt. Return those other lines."""
-    others, at = [], 0
+    others, position = [], 0
     for start, end in documents(text):
         document = Reading(reading.name)
         if _read_json(document, text[start:end], rank):
-            reading.forms += [form for form in document.forms if form not in reading.forms]
+            reading.add_forms(document.forms)
             reading.dumps += document.dumps
             reading.ras += document.ras
-            others.append(text[at:start])
-            at = end
-    return "".join((*others, text[at:]))
+            others.append(text[position:start])
+            position = end
+    return "".join((*others, text[position:]))
+
+
+def _take_dumps(reading: Reading, lines: list[tuple[Origin, str]], rank: int | None) -> dict[Origin, Written]:
+    """Read the stack dumps among the lines. Return each writer's other lines."""
+    readers: dict[Origin, DumpReader] = defaultdict(DumpReader)
+    others: dict[Origin, Written] = defaultdict(lambda: Written([], []))
+    messages = false_headings(lines)
+    for place, (origin, line) in enumerate(lines):
+        is_of_a_dump = readers[origin].feed(line) and place not in messages
+        if not is_of_a_dump or _is_also_logged(line):
+            written = others[origin.or_rank(rank)]
+            written.lines.append(line.strip())
+            written.places.append(place)
+    for origin, reader in readers.items():
+        reading.add_dumps(origin, reader, rank)
+    return others
+
+
+def _is_also_logged(line: str) -> bool:
+    """Return whether the log keeps a dump's line too: a traceback's frame, as of a crash, or a GPU kernel's."""
+    return "<<<(" in line or (", in " in line and bool(FRAME.match(line.strip())))
+
+
+def _read_tables(reading: Reading, text: str, lines: list[str]) -> bool:
+    """Read the tools' tables and the Xids. Return whether there are any."""
+    nvidia, amd = nvidia_smi.parse(text), parse_amd_tables(text)
+    reading.drivers = nvidia + amd
+    reading.rows = ps.parse_ps(lines)
+    reading.xids = parse_xids(lines)
+    reading.ras += parse_ras(text)
+    tables = {"nvidia-smi": nvidia, "AMD SMI": amd, "ps": reading.rows, "dmesg": reading.xids, "NCCL RAS": reading.ras}
+    reading.add_forms(form for form, records in tables.items() if records)
+    return any(tables.values())
+
+
+def _shows_a_wait(dump: Dump) -> bool:
+    return bool(dump.unreadable) or any(thread.shows_a_wait for thread in dump.threads)
+
+
+def _read_tables_and_logs(reading: Reading, writers: dict[Origin, Written], rules: Rules, is_json: bool) -> None:
+    # A table may have lost its line ends, so its text is taken before long lines are shortened.
+    text = "\n".join(line for written in writers.values() for line in written.lines)
+    for written in writers.values():
+        if max(map(len, written.lines)) > MOST_LINE_CHARACTERS:
+            written.lines[:] = [shortened(line, MOST_LINE_CHARACTERS) for line in written.lines]
+    lines = [line for written in writers.values() for line in written.lines]
+    has_tables = _read_tables(reading, text, lines)
+    has_stacks = any(_shows_a_wait(dump) for _, dump in reading.dumps)
+    known = known_lines(lines, rules)
+    # Whatever its words, text that is nothing else is a log.
+    is_something_else = has_stacks or has_tables or is_json
+    if known.telling or not is_something_else:
+        reading.forms.append("log")
+    if reading.forms:
+        for origin, written in writers.items():
+            reading.logs.append(kept_log(reading.name, origin.rank, written, known, len(writers)))
+
+
+def _repaired_lines(text: str, rules: Rules) -> list[tuple[Origin, str]]:
+    """Return each line with its writer. A long log is thinned first, unless it is JSON behind prefixes."""
+    if is_long(text):
+        start = "\n".join(line for _, line in pasted_lines(text[:MOST_LINE_CHARACTERS]))
+        if not _is_one_document(start):
+            text = thinned(text, wanted_patterns(rules))
+    return list(pasted_lines(text))
 
 
 def _read_text(reading: Reading, text: str, rules: Rules) -> None:
     named = _RANK_IN_NAME.findall(reading.name)
     rank = int(named[-1]) if named else None
-    # First as it is, since what undoes a forum's changes could break one of its strings.
+    if reader := read_clean_dumps(text):
+        reading.add_dumps(Origin(), reader, rank)
+        return
+    # JSON is first tried as it is, since what undoes a forum's changes could break one of its strings.
     if _is_one_document(text) and _read_json(reading, text.strip(), rank):
         return
-    text = _without_documents(reading, text, rank)
-    start = "\n".join(line for _, line in pasted_lines(text[:MOST_LINE_CHARACTERS]))
-    lines = list(pasted_lines(text if _is_one_document(start) else thinned(text, wanted_patterns(rules))))
-    if (
-        lines
-        and lines[0][1].lstrip()[:1] in ("[", "{")
-        and _read_json(reading, "\n".join(line for _, line in lines).strip(), rank)
-    ):
+    text = _take_documents(reading, text, rank)
+    lines = _repaired_lines(text, rules)
+    may_be_json = lines and lines[0][1].lstrip().startswith(("[", "{"))
+    if may_be_json and _read_json(reading, "\n".join(line for _, line in lines).strip(), rank):
         return
-    readers: dict[Origin, DumpReader] = {}
-    rest: dict[Origin, Written] = {}
-
-    def log(writer: Origin, line: str, place: int) -> None:
-        written = rest.get(writer) or rest.setdefault(writer, Written([], []))
-        written.lines.append(line)
-        written.places.append(place)
-
-    messages = false_headings(lines)
-    for place, (origin, line) in enumerate(lines):
-        if origin not in readers:
-            readers[origin] = DumpReader()
-        is_of_a_dump = readers[origin].feed(line) and place not in messages
-        # The frames of a crash are no wait, and the log keeps them, as it does those of a GPU's kernel.
-        if not is_of_a_dump or (", in " in line and FRAME.match(line.strip())) or "<<<(" in line:
-            log(origin if origin.rank is not None or rank is None else origin._replace(rank=rank), line.strip(), place)
-    for origin, reader in readers.items():
-        kept = [dump for dump in reader.dumps if dump.unreadable or any(thread.frames for thread in dump.threads)]
-        reading.dumps += [
-            (origin._replace(rank=next((r for r in (origin.rank, dump.rank) if r is not None), rank)), dump)
-            for dump in kept
-        ]
-        reading.forms += [form for form in reader.forms if kept and form not in reading.forms]
-    # Some logs hold nothing but prefixes.
-    if not (rest or reading.dumps) and (last := _last_line(text)):
-        log(Origin(rank=rank), last, len(lines))
-    _read_the_rest(reading, rest, rules, _is_one_document(text))
+    writers = _take_dumps(reading, lines, rank)
+    # Some logs hold nothing but prefixes, and then the last line is kept as it is.
+    end = without_escapes(text.rstrip()[-MOST_LINE_CHARACTERS:]).strip()
+    if end and not writers and not reading.dumps:
+        writers[Origin(rank=rank)] = Written([end.splitlines()[-1].strip()], [len(lines)])
+    if writers:
+        _read_tables_and_logs(reading, writers, rules, _is_one_document(text))
 
 
 def _check_length(name: str, text: str) -> None:
     """Refuse more lines than a real log of the largest size has. Each takes memory, however short it is."""
-    if text.count("\n") + text.count("\r") - text.count("\r\n") > MOST_LINES:
-        raise InputError(
-            f"{name} has more than {MOST_LINES:,} lines.", "Give only the dumps and the end of the log: tail -n 100000."
-        )
+    if len(text) > MOST_LINES and text.count("\n") + text.count("\r") - text.count("\r\n") > MOST_LINES:
+        raise InputError(f"{name} has more than {MOST_LINES:,} lines.", GIVE_LESS)
 
 
 def read(name: str, data: bytes, rules: Rules) -> Reading:
-    reading = Reading(name)
     if is_pickle(data):
-        reading.flight_record = parse_flight_record(name, data)
-        reading.forms = ["Flight Recorder"] if reading.flight_record else []
-        reading.skipped = (
-            None if reading.forms else "it is a pickle, but not a whole Flight Recorder dump of plain data"
-        )
-    elif (text := decode(data)) is None:
-        reading.skipped = "it is binary"
-    elif not text.strip():
-        reading.skipped = "it is empty"
-    else:
-        _check_length(name, text)
-        reading.taken_from = taken_from(text)
-        _read_text(reading, text, rules)
-        if not reading.forms:
-            is_json = _is_one_document(text)
-            reading.skipped = "it is JSON that is cut short or of an unknown kind" if is_json else "it is empty"
+        if record := parse_flight_record(name, data):
+            return Reading(name, ["Flight Recorder"], flight_record=record)
+        return Reading(name, skipped="it is a pickle, but not a whole Flight Recorder dump of plain data")
+    text = decode(data)
+    if text is None:
+        return Reading(name, skipped="it is binary")
+    if not text.strip():
+        return Reading(name, skipped="it is empty")
+    _check_length(name, text)
+    reading = Reading(name, taken_from=taken_from(text))
+    _read_text(reading, text, rules)
+    if not reading.forms:
+        is_json = _is_one_document(text)
+        reading.skipped = "it is JSON that is cut short or of an unknown kind" if is_json else "it is empty"
     return reading

@@ -58,14 +58,14 @@ def _unpickle(data: bytes) -> object:
 
 
 def _process_groups(dump: _Dump) -> tuple[ProcessGroup, ...]:
-    """A status is under the group's id in that process, which only an entry pairs with its name."""
+    """Return the groups. A status is listed under the group's id, which only an entry pairs with the group's name."""
     examples = {entry.group: entry for entry in dump.entries}
     configs = {group_name(name): config for name, config in dump.pg_config.items()}
-    found = []
+    groups = []
     for name in sorted((configs.keys() | examples.keys()) - {""}):
         config, entry = configs.get(name, _Group()), examples.get(name)
         status = dump.pg_status.get(str(entry.pg_id), _Status()) if entry else _Status()
-        found.append(
+        groups.append(
             ProcessGroup(
                 name,
                 entry.backend if entry else "",
@@ -75,26 +75,28 @@ def _process_groups(dump: _Dump) -> tuple[ProcessGroup, ...]:
                 status.last_completed_collective,
             )
         )
-    return tuple(found)
+    return tuple(groups)
 
 
 def _calls(entries: list[Entry]) -> list[tuple[list[Entry], bool]]:
     if entries and entries[0].closes_batch and entries[0].record_id:
-        entries = entries[1:]  # the ring has overwritten its members, and alone it would pass for a collective
+        entries = entries[1:]  # the ring has overwritten this batch's members, so it would pass for a collective
     outlines = [
-        Outline((each.backend, each.group), (each.collective_seq_id, each.p2p_seq_id), each.is_p2p, each.finished)
-        for each in entries
+        Outline((entry.backend, entry.group), (entry.collective_seq_id, entry.p2p_seq_id), entry.is_p2p, entry.finished)
+        for entry in entries
     ]
     calls = calls_of(outlines)
     # A dump of active entries leaves out a batch's own entry once that has completed, but not its members.
     for *members, last in calls[:-1]:
         if members and not entries[last].closes_batch:
             outlines[last].finished = True
-    return [([entries[at] for at in call], outlines[call[-1]].finished) for call in worth_keeping(outlines, calls)]
+    return [
+        ([entries[index] for index in call], outlines[call[-1]].finished) for call in worth_keeping(outlines, calls)
+    ]
 
 
 def parse_flight_record(name: str, data: bytes, now_ns: int | None = None) -> FlightRecord | None:
-    """None for anything else. The rank is only in the file's name."""
+    """Return the record in a dump, or None for any other data. The rank is only in the file's name."""
     try:
         dump = msgspec.convert(_unpickle(data) if is_pickle(data) else msgspec.json.decode(data), _Dump, strict=False)
     except Exception:  # a damaged pickle can raise nearly anything

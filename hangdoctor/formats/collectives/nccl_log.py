@@ -20,7 +20,7 @@ _GLOBAL_RANK = re.compile(r"\[rank(\d{1,7})\]")
 _GROUP_RANK = re.compile(r"Rank (\d{1,7})\]")
 _GROUP = re.compile(r"\[PG (?:ID \d{1,7} PG )?(?:GUID )?(\w{1,60}) ?(?:\(([^()]{1,100})\))?")
 PATTERNS = (_WORK, _COUNTS, _GLOBAL_RANK, _GROUP_RANK, _GROUP)
-"""All that is read of a line that has one of the first two."""
+"""All that is read of a line that has a call or counts."""
 UNNAMED = "?"
 """Begins the name of a group that the log does not name. Only calls of one number are taken to share it."""
 
@@ -32,7 +32,7 @@ class _Counts(NamedTuple):
 
 
 def _in_their_groups(works: Collection[Collective], counts: list[_Counts]) -> list[Collective]:
-    """Return a rank's calls. One with no group gets that of the first counts that show it to be pending."""
+    """Return a rank's calls. A call with no group gets the group of the first counts that show it to be pending."""
     nameless = sorted(work.sequence for work in works if not work.group)
     groups: dict[int, str] = {}
     for group, enqueued, completed in counts:
@@ -44,7 +44,10 @@ def _in_their_groups(works: Collection[Collective], counts: list[_Counts]) -> li
 
 
 def _at_rest(counts: list[_Counts], pending: dict[int, set[str]]) -> Iterator[Collective]:
-    """Equal counts are those of the line's own group: for a dump signal the default one, wherever the work is."""
+    """Yield the last call of a rank that has none pending. `pending` has the groups of other ranks' calls, by number.
+
+    Equal counts are of the line's own group. For a dump signal that is the default group, wherever the work is.
+    """
     for group, enqueued, completed in dict.fromkeys(counts):
         if enqueued == completed:
             last = max(completed, 0)
@@ -63,18 +66,53 @@ def has_calls(lines: Iterable[str]) -> bool:
     return any(_WORK.search(line) for line in lines if "WorkNCCL" in line)
 
 
+def _rank_of(line: str, writer: int | None) -> int | None:
+    """Return the rank that a line is of. `[Rank N]` counts least, since it is only the rank within a group."""
+    if named := _GLOBAL_RANK.search(line):
+        return int(named[1])
+    if writer is None and (named := _GROUP_RANK.search(line)):
+        return int(named[1])
+    return writer
+
+
+def _add_work(works: dict[int, Collective], work: re.Match[str], group: str) -> None:
+    """Add a call to a rank's calls, by its number. It replaces one of that number whose group is not known."""
+    sequence, operation = int(work[1]), work[2]
+    if sequence in works and works[sequence].group:
+        return
+    works[sequence] = Collective(
+        group,
+        sequence,
+        operation,
+        point_to_point=operation in ("SEND", "RECV", "COALESCED"),
+        backend="nccl",
+        order=len(works) - 1 if sequence in works else len(works),
+        elements=(int(work[3]), int(work[4])) if work[3] else None,
+    )
+
+
+def _records(
+    works: dict[int, dict[int, Collective]], counts: dict[int, list[_Counts]], groups: dict[str, ProcessGroup]
+) -> Iterator[FlightRecord]:
+    entries = {rank: _in_their_groups(calls.values(), counts[rank]) for rank, calls in works.items()}
+    pending: dict[int, set[str]] = defaultdict(set)
+    for call in itertools.chain.from_iterable(entries.values()):
+        pending[call.sequence].add(call.group)
+    for rank in sorted(works.keys() | counts.keys()):
+        calls = entries.get(rank, [])
+        named = tuple(groups[call.group] for call in calls if call.group in groups)
+        yield FlightRecord("log", rank, entries=tuple(calls or _at_rest(counts[rank], pending)), process_groups=named)
+
+
 def parse_timeouts(lines: Iterable[tuple[int | None, str]]) -> list[FlightRecord]:
-    """Each line comes with its writer's rank, where that is known. `[Rank N]` is only the rank within a group."""
+    """Return a record for each rank that logs a call or counts. Each line comes with its writer's rank, if known."""
     works: dict[int, dict[int, Collective]] = defaultdict(dict)
     counts: dict[int, list[_Counts]] = defaultdict(list)
     groups: dict[str, ProcessGroup] = {}
     for writer, line in lines:
         work = _WORK.search(line) if "WorkNCCL" in line else None
         numbers = _COUNTS.search(line) if "enqueued" in line else None
-        if not (work or numbers):
-            continue
-        named = _GLOBAL_RANK.search(line) or (_GROUP_RANK.search(line) if writer is None else None)
-        if (rank := int(named[1]) if named else writer) is None:
+        if not (work or numbers) or (rank := _rank_of(line, writer)) is None:
             continue
         group = _GROUP.search(line)
         name = group_name(group[1]) if group else ""
@@ -82,26 +120,6 @@ def parse_timeouts(lines: Iterable[tuple[int | None, str]]) -> list[FlightRecord
             groups[name] = ProcessGroup(name, "nccl", group[2])
         if numbers:
             counts[rank].append(_Counts(name, int(numbers[1]), int(numbers[2])))
-        if work and not (int(work[1]) in works[rank] and works[rank][int(work[1])].group):
-            works[rank][int(work[1])] = Collective(
-                name,
-                int(work[1]),
-                work[2],
-                point_to_point=work[2] in ("SEND", "RECV", "COALESCED"),
-                backend="nccl",
-                order=len(works[rank]) - (int(work[1]) in works[rank]),
-                elements=(int(work[3]), int(work[4])) if work[3] else None,
-            )
-    entries = {rank: _in_their_groups(own.values(), counts[rank]) for rank, own in works.items()}
-    pending: dict[int, set[str]] = defaultdict(set)
-    for call in itertools.chain.from_iterable(entries.values()):
-        pending[call.sequence].add(call.group)
-    return [
-        FlightRecord(
-            "log",
-            rank,
-            entries=tuple(entries.get(rank) or _at_rest(counts[rank], pending)),
-            process_groups=tuple(groups[each.group] for each in entries.get(rank, ()) if each.group in groups),
-        )
-        for rank in sorted(works.keys() | counts.keys())
-    ]
+        if work:
+            _add_work(works[rank], work, name)
+    return list(_records(works, counts, groups))

@@ -32,6 +32,10 @@ class _Rank(msgspec.Struct):
     status: _Status = msgspec.field(default_factory=_Status)
     collective_counts: dict[str, int] = {}
 
+    @property
+    def has_error(self) -> bool:
+        return not {self.status.init_state, self.status.async_error} <= {_READY, _IN_PROGRESS}
+
 
 class _Communicator(msgspec.Struct):
     hash: str
@@ -50,83 +54,86 @@ def parse_ras(text: str, query: int = 0) -> list[RasCommunicator]:
 
 
 def _differing_counts(ranks: list[_Rank]) -> tuple[RasCount, ...]:
-    found = []
+    counts = []
     for operation in sorted({name for rank in ranks for name in rank.collective_counts}):
         by_count: dict[int, list[int]] = defaultdict(list)
         for rank in ranks:
             by_count[rank.collective_counts.get(operation, 0)].append(rank.rank)
         if len(by_count) > 1:
-            found += [RasCount(operation, count, len(each), tuple(each)) for count, each in sorted(by_count.items())]
-    return tuple(found)
+            counts += [RasCount(operation, count, len(same), tuple(same)) for count, same in sorted(by_count.items())]
+    return tuple(counts)
+
+
+def _communicator(sent: _Communicator, query: int) -> RasCommunicator:
+    ranks = [RasRank(rank.rank, rank.host, rank.pid, error=rank.has_error) for rank in sent.ranks]
+    ranks += [RasRank(rank.rank, rank.host, rank.pid, missing=True) for rank in sent.missing_ranks]
+    name = f"{sent.hash} {sent.secondary_hash}".strip()
+    return RasCommunicator(name, query, sent.size, ranks=tuple(ranks), counts=_differing_counts(sent.ranks))
 
 
 def _from_json(text: str, query: int) -> list[RasCommunicator]:
     # 2.28.7 and 2.28.9 leave out a comma, just where a rank is missing.
-    mended = re.sub(r'("nvml_dev": ?\d{1,4})(\s{0,40}")', r"\1,\2", text)
+    fixed = re.sub(r'("nvml_dev": ?\d{1,4})(\s{0,40}")', r"\1,\2", text)
     try:
-        reply = msgspec.json.decode(mended, type=_Reply)
+        reply = msgspec.json.decode(fixed, type=_Reply)
     except (msgspec.DecodeError, RecursionError):
         return []
-    found = []
-    for each in reply.communicators:
-        ranks = [
-            RasRank(
-                rank.rank, rank.host, rank.pid,
-                error=not {rank.status.init_state, rank.status.async_error} <= {_READY, _IN_PROGRESS},
-            )
-            for rank in each.ranks
-        ]  # fmt: skip
-        missing = [RasRank(rank.rank, rank.host, rank.pid, missing=True) for rank in each.missing_ranks]
-        name, counts = f"{each.hash} {each.secondary_hash}".strip(), _differing_counts(each.ranks)
-        found.append(RasCommunicator(name, query, each.size, ranks=(*ranks, *missing), counts=counts))
-    return found
+    return [_communicator(sent, query) for sent in reply.communicators]
 
 
 @dataclass
 class _Text:
-    """What the blocks about one communicator say."""
+    """What the text's blocks say about one communicator."""
 
     ranks: dict[int, RasRank] = field(default_factory=dict)
     counts: dict[tuple[str, int], tuple[int, list[int]]] = field(default_factory=dict)
-    """By operation and count: how many ranks have it, and those that are listed."""
+    """By operation and count: how many ranks have that count, and the ranks that are listed."""
+
+    def add_count(self, operation: str, launched: str | None, size: int) -> list[int]:
+        """Note that `size` ranks have a count. Return the list that is to take those ranks."""
+        listed: list[int] = []
+        self.counts[operation, int(launched or 0)] = size, listed
+        return listed
+
+    def add_missing(self, text: str, lost: set[tuple[str | None, int | None]]) -> None:
+        """Note missing ranks. The `lost` processes have a section of their own, so only one of each can be paired."""
+        numbers = [int(number) for number in re.findall(r"\d{1,7}", text)]
+        host, pid = next(iter(lost)) if len(lost) == len(numbers) == 1 else (None, None)
+        self.ranks |= {number: RasRank(number, host, pid, missing=True) for number in numbers}
 
     def communicator(self, name: str, query: int) -> RasCommunicator:
         counts = tuple(RasCount(*key, size, tuple(listed)) for key, (size, listed) in self.counts.items())
-        answering = sum(each.size for each in counts if each.operation == counts[0].operation)
-        size = answering and answering + sum(each.missing for each in self.ranks.values())
-        return RasCommunicator(name, query, size or None, ranks=tuple(self.ranks.values()), counts=counts)
+        answering = sum(count.size for count in counts if count.operation == counts[0].operation)
+        size = answering + sum(rank.missing for rank in self.ranks.values()) if answering else None
+        return RasCommunicator(name, query, size, ranks=tuple(self.ranks.values()), counts=counts)
 
 
 def _from_text(text: str, query: int) -> list[RasCommunicator]:
     if not _BLOCK.search(text):
         return []
-    found: dict[str, _Text] = defaultdict(_Text)
+    by_name: dict[str, _Text] = defaultdict(_Text)
     block, kind, operation, listed = _Text(), "", "", list[int]()
-    lost: list[tuple[str | None, int | None]] = []
+    lost: set[tuple[str | None, int | None]] = set()
     for line in map(str.strip, text.splitlines()):
         process = _PROCESS.search(line)
         pid, host = (int(process[1]), process[2]) if process else (None, None)
         if start := _BLOCK.match(line):
-            block, kind, operation, listed = found[start[1]], start[2], "", []
+            block, kind, operation, listed = by_name[start[1]], start[2], "", []
         elif line in _SECTION:
             block, kind = _Text(), line
         elif named := _OPERATION.match(line):
             operation, listed = (named[1] or "").replace("collective", ""), []
         elif group := _GROUP.match(line):
-            block.counts[operation, int(group["launched"] or 0)] = int(group["size"]), (listed := [])
+            listed = block.add_count(operation, group["launched"], int(group["size"]))
         elif rank := _RANK.match(line):
             number = int(rank["rank"])
             if rank["launched"] or rank["never"]:
-                block.counts[operation, int(rank["launched"] or 0)] = 1, (listed := [])
+                listed = block.add_count(operation, rank["launched"], 1)
             listed.append(number)
-            block.ranks.setdefault(
-                number, RasRank(number, host, pid, missing=kind == "INCOMPLETE", error=kind == "ERROR")
-            )
+            record = RasRank(number, host, pid, missing=kind == "INCOMPLETE", error=kind == "ERROR")
+            block.ranks.setdefault(number, record)
         elif missing := _MISSING.match(line):
-            numbers = [int(each) for each in re.findall(r"\d{1,7}", missing[1])]
-            # Its process is named in a section of its own, and only one of each can be paired.
-            host, pid = lost[0] if len(set(lost)) == len(numbers) == 1 else (None, None)
-            block.ranks |= {number: RasRank(number, host, pid, missing=True) for number in numbers}
+            block.add_missing(missing[1], lost)
         elif process and kind in ("INCOMPLETE", "DEAD"):
-            lost.append((host, pid))
-    return [each.communicator(name, query) for name, each in found.items()]
+            lost.add((host, pid))
+    return [block.communicator(name, query) for name, block in by_name.items()]

@@ -7,7 +7,7 @@ from hangdoctor.model import Driver, Gpu, GpuSample
 from hangdoctor.phrases import GIB, MIB
 
 _AMOUNT = r"\d{1,7}(?:\.\d{1,6})?"
-# Columns come and go between releases, but the power stands before the clocks, and the last three stay.
+# Columns come and go between releases, but the power comes before the clocks, and the last three stay.
 _CONCISE = re.compile(
     rf"(?<!\S)(?P<index>\d{{1,3}}) (?:(?:\d{{1,3}} )?(?:\[?0x\w{{1,8}}[^%°]{{0,24}}?) )?(?:{_AMOUNT}°?[cC]|N/A) "
     rf"(?:(?P<watts>{_AMOUNT})W|N/A) [^%]{{0,80}}(?:% \S{{1,20}} )?(?:(?P<limit>{_AMOUNT})W|N/A|Unsupported) "
@@ -27,7 +27,7 @@ def _gpu(cells: dict[str, str | None]) -> Gpu:
         return float(text) if (text := cells.get(name)) else None
 
     def whole(name: str, unit: int = 1) -> int | None:
-        return None if (found := amount(name)) is None else int(found * unit)
+        return None if (number := amount(name)) is None else int(number * unit)
 
     unit = _UNITS[cells.get("unit") or "M"]
     sample = GpuSample(
@@ -48,7 +48,7 @@ def _gpu(cells: dict[str, str | None]) -> Gpu:
 
 
 def _monitored(text: str) -> Iterator[Gpu]:
-    """Its options choose its columns, so they are told by their headings."""
+    """Yield the rows of `amd-smi monitor`. Its options choose the columns, so a column is told by its heading."""
     headings: list[str] = []
     for line in text.split("\n"):
         if "GFX%" in line and (words := line.split())[0] == "GPU":
@@ -57,28 +57,22 @@ def _monitored(text: str) -> Iterator[Gpu]:
             row = dict(zip(headings, cells, strict=True))
             first = {name: cell[0] for name, cell in row.items()}
             used, total, unit = row.get("VRAM_USAGE") or row.get("VRAM_USED") or ("", "", "")
-            yield _gpu(
-                {
-                    "index": first["GPU"],
-                    "busy": first["GFX%"],
-                    "watts": first.get("POWER"),
-                    "limit": first.get("PWR_CAP"),
-                }
-                | {"used": used, "total": total or first.get("VRAM_TOTAL"), "unit": "G" if unit == "GB" else "M"}
-            )
+            memory = {"used": used, "total": total or first.get("VRAM_TOTAL"), "unit": "G" if unit == "GB" else "M"}
+            power = {"watts": first.get("POWER"), "limit": first.get("PWR_CAP")}
+            yield _gpu({"index": first["GPU"], "busy": first["GFX%"], **power, **memory})
         else:
             headings = []
 
 
 def parse_amd_tables(text: str) -> list[Driver]:
-    """One for each time that it was run."""
+    """Return a table for each time that a tool was run."""
     gpus = list(_monitored(text)) if "GFX%" in text else []
     for heading, form in (("VRAM%", _CONCISE), ("GFX-Uti", _BOXED)):
         for table in text.split(heading)[1:]:
-            gpus += [_gpu(found.groupdict()) for found in form.finditer(" ".join(table[:20000].split()))]
+            gpus += [_gpu(row.groupdict()) for row in form.finditer(" ".join(table[:20000].split()))]
     tables: list[list[Gpu]] = []
     for gpu in gpus:
-        if not tables or any(each.index == gpu.index for each in tables[-1]):
+        if not tables or any(earlier.index == gpu.index for earlier in tables[-1]):
             tables.append([])
         tables[-1].append(gpu)
-    return [Driver(gpus=tuple(each), vendor="amd") for each in tables]
+    return [Driver(gpus=tuple(rows), vendor="amd") for rows in tables]

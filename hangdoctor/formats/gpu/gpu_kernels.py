@@ -1,4 +1,4 @@
-"""The kernels that a GPU's debugger lists or stands in: cuda-gdb (12.1 to 13.2) and ROCgdb."""
+"""The kernels that a GPU's debugger lists or has stopped in: cuda-gdb (12.1 to 13.2) and ROCgdb."""
 
 import re
 from collections.abc import Iterable
@@ -20,10 +20,10 @@ _NAME = re.compile(r"(?:void )?([A-Za-z_][\w:.$]*)")
 
 
 def kernel_in(line: str) -> str | None:
-    """Its name, without its template's arguments and its own."""
+    """Return the name of the kernel on a line, without its template's arguments and its own."""
     for sign, form in zip(KERNEL_SIGNS, _FORMS, strict=True):
-        if sign in line and (found := re.search(form, line)):
-            name = _NAME.match(found[1].replace("(anonymous namespace)::", ""))
+        if sign in line and (match := re.search(form, line)):
+            name = _NAME.match(match[1].replace("(anonymous namespace)::", ""))
             return shortened(name[1], 120) if name else None
     return None
 

@@ -22,16 +22,18 @@ _USUAL = {
     15: "Terminated",
 }
 _BY_WORDS = {written: number for number, words in _USUAL.items() for written in (words, signal_name(number))}
+# A shell reports a signal as this status plus the signal's number.
 _SHELLS_SIGNALS = 128
 
 
 class Death(NamedTuple):
-    """Each field but the first is a group that a pattern may have."""
+    """How a process ended. Each field but the first is a group that a pattern may have."""
 
     at: int
+    """The index of the last line that the pattern matched."""
     rank: int | None = None
     tasks: str | None = None
-    """A scheduler's, as a list of ranges."""
+    """A scheduler's tasks, as a list of ranges."""
     local_rank: int | None = None
     pid: int | None = None
     host: str | None = None
@@ -44,22 +46,20 @@ def _number(text: str | None) -> int | None:
     return int(text) if text and len(text) < 12 and text.lstrip("-").isdecimal() else None
 
 
-def _death(at: int, groups: dict[str, str | None]) -> Death:
+def _death(line: int, groups: dict[str, str | None]) -> Death:
     status, written = _number(groups.get("status")), (groups.get("signal") or "").strip()
     number = _number(written) or (-status if status and status < 0 else _BY_WORDS.get(written))
     if status and status - _SHELLS_SIGNALS in _USUAL:
         number = status - _SHELLS_SIGNALS
     signal = signal_name(number) if number else None
     rank, local_rank, pid = (_number(groups.get(name)) for name in ("rank", "local_rank", "pid"))
-    return Death(
-        at, rank, groups.get("tasks"), local_rank, pid, groups.get("host"), None if signal else status, signal,
-        groups.get("error"),
-    )  # fmt: skip
+    tasks, host, error = groups.get("tasks"), groups.get("host"), groups.get("error")
+    return Death(line, rank, tasks, local_rank, pid, host, None if signal else status, signal, error)
 
 
 def parse_deaths(lines: Sequence[str], patterns: Iterable[re.Pattern[str]]) -> Iterator[tuple[int, Death]]:
-    """Each with the number of its pattern, which may span lines."""
+    """Yield each death after the number of the pattern that found it. A pattern may span lines."""
     text, starts = "\n".join(lines), list(itertools.accumulate(len(line) + 1 for line in lines))
     for number, pattern in enumerate(patterns):
-        for found in pattern.finditer(text):
-            yield number, _death(bisect.bisect_right(starts, found.end() - 1), found.groupdict())
+        for match in pattern.finditer(text):
+            yield number, _death(bisect.bisect_right(starts, match.end() - 1), match.groupdict())

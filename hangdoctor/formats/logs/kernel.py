@@ -20,40 +20,43 @@ _MOST_OF_A_KIND, _MOST_XIDS = 100, 2000
 
 
 def kernel_frame(line: str) -> Frame | None:
-    found = _FRAME.fullmatch(line.strip())
-    return Frame(found[1], library=found[2]) if found else None
+    match = _FRAME.fullmatch(line.strip())
+    return Frame(match[1], library=match[2]) if match else None
 
 
 def parse_xid(line: str) -> Xid | None:
-    if "Xid (" in line and (found := _XID.search(line)):
-        text = shortened(line[found.start() :], 300)
-        return Xid(text, int(found[3]), found[2], int(found[4]) if found[4] else None, switch=bool(found[1]))
-    if "fallen off" in line and (found := _OFF_THE_BUS.search(line)):
-        return Xid(found[0], bus_id=found[1])
+    if "Xid (" in line and (match := _XID.search(line)):
+        text = shortened(line[match.start() :], 300)
+        return Xid(text, int(match[3]), match[2], int(match[4]) if match[4] else None, switch=bool(match[1]))
+    if "fallen off" in line and (match := _OFF_THE_BUS.search(line)):
+        return Xid(match[0], bus_id=match[1])
     return None
 
 
 def marked_fatal(xid: Xid) -> bool | None:
-    """The line's own word on its severity, where it has one."""
+    """Return whether an Xid's line calls it fatal, or None if the line does not say."""
     text = _PROCESS_NAME.sub("", xid.text)
-    return False if _NOT_FATAL.search(text) else True if _FATAL.search(text) else None
+    if _NOT_FATAL.search(text):
+        return False
+    return True if _FATAL.search(text) else None
 
 
 def is_continuation(xid: Xid) -> bool:
-    """An NVSwitch writes up to three lines for one error."""
+    """Return whether this is a later line of an NVSwitch's error, which has up to three."""
     return xid.switch and bool(_CONTINUATION.search(xid.text))
 
 
 def parse_xids(lines: Sequence[str]) -> list[Xid]:
-    """Each kind is limited by itself, so that one GPU's flood does not crowd out another's fault."""
+    """Return the Xids. Each kind is limited by itself, so that one GPU's flood does not crowd out another's fault."""
     counts: Counter[object] = Counter()
-    found: list[Xid] = []
-    for at, line in enumerate(lines):
+    xids: list[Xid] = []
+    for index, line in enumerate(lines):
         xid = parse_xid(line)
         if xid is None and "fallen off the bus and" in line:  # this message has its address two lines up
-            xid = parse_xid(" ".join(each[each.find("NVRM:") :] for each in lines[max(0, at - 2) : at + 1]))
-        if xid and len(found) < _MOST_XIDS:
-            counts[kind := (xid.code, xid.bus_id, marked_fatal(xid))] += 1
+            xid = parse_xid(" ".join(part[part.find("NVRM:") :] for part in lines[max(0, index - 2) : index + 1]))
+        if xid and len(xids) < _MOST_XIDS:
+            kind = xid.code, xid.bus_id, marked_fatal(xid)
+            counts[kind] += 1
             if counts[kind] <= _MOST_OF_A_KIND:
-                found.append(xid)
-    return found
+                xids.append(xid)
+    return xids

@@ -25,12 +25,12 @@ def shape(line: str) -> str:
 
 
 def steps(line: str) -> tuple[str, ...]:
-    """The numbers in it that are named as a measure of progress."""
+    """Return the numbers in a line that are named as a measure of progress."""
     return tuple(STEP.findall(line))
 
 
 def count(line: str) -> tuple[float, ...]:
-    """How far its writer had come: its steps, or else its first whole number that is no rank, date or time."""
+    """Return how far a line's writer had come: the steps, or else the first integer that is no rank, date or time."""
     if (marked := MARK.search(line)) and marked[2]:
         return (float(marked[2]),)
     return tuple(map(float, steps(line) or _INTEGER.findall(_NO_COUNT.sub(" ", line))[:1]))

@@ -20,7 +20,7 @@ def _amount(text: str | None) -> float:
 
 
 def _sections(block: str) -> dict[str, list[str]]:
-    """The indented lines under each heading. Placeholders such as "(no pending nodes)" are left out."""
+    """Return the indented lines under each heading. Placeholders such as "(no pending nodes)" are left out."""
     sections: dict[str, list[str]] = {}
     lines: list[str] = []
     for line in block.splitlines():
@@ -32,8 +32,9 @@ def _sections(block: str) -> dict[str, list[str]]:
     return sections
 
 
-def _resource(found: re.Match[str]) -> PoolResource:
-    return PoolResource(found[3], _amount(found[2]), _amount(found[1]), _amount(found[5]) - _amount(found[4]))
+def _resource(usage: re.Match[str]) -> PoolResource:
+    used, total, name, used_of_reserved, reserved = usage.groups()
+    return PoolResource(name, _amount(total), _amount(used), _amount(reserved) - _amount(used_of_reserved))
 
 
 def _demand(line: str) -> PoolDemand:
@@ -46,15 +47,15 @@ def _demand(line: str) -> PoolDemand:
 
 
 def parse(text: str, age_s: float | None = None) -> PoolStatus | None:
-    """The last whole status in the text."""
+    """Return the last whole status in the text."""
     for block in reversed(text.split(_HEADER)[1:]):
         if "Demands" in (sections := _sections(block)):
             living = (line for name in ("Active", "Healthy", "Idle") for line in sections.get(name, ()))
             return PoolStatus(
                 "ray",
-                sum(int(found[0]) for line in living if (found := re.match(r"\d{1,6}(?= )", line))),
+                sum(int(nodes[0]) for line in living if (nodes := re.match(r"\d{1,6}(?= )", line))),
                 len(sections.get("Pending", ())),
-                tuple(_resource(found) for line in sections.get("Usage", ()) if (found := _USAGE.match(line))),
+                tuple(_resource(usage) for line in sections.get("Usage", ()) if (usage := _USAGE.match(line))),
                 tuple(_demand(line) for line in sections["Demands"] if line.startswith("{")),
                 age_s,
             )

@@ -25,34 +25,35 @@ class Raised(NamedTuple):
     """An exception, with those that were raised while it was handled."""
 
     at: int
-    """The line of the first."""
+    """The index of the first exception's line."""
     end: int
     texts: tuple[str, ...]
     frames: tuple[tuple[Frame, ...], ...]
-    """For each, outermost first. Empty where only its last line was pasted."""
+    """Each exception's frames, outermost first. There are none where only its last line was pasted."""
 
 
 def parse_tracebacks(lines: Sequence[str]) -> list[Raised]:
-    """Less those that Python reports and goes on from. The lines are stripped, and without the frames' source."""
-    found: list[Raised] = []
+    """Return the exceptions, less those that Python reports and goes on from. Indents and source are gone already."""
+    raised: list[Raised] = []
     frames: list[Frame] = []
     chained = harmless = under_a_frame = False
-    for at, line in enumerate(lines):
+    for index, line in enumerate(lines):
         if frame := FRAME.match(line):
             frames.append(Frame(frame[3], frame[1], int(frame[2])))
         elif line.startswith(CHAINED):
             chained = True
         elif OPENING in line:
             frames = []
-            harmless = harmless if chained else at > 0 and lines[at - 1].startswith(HARMLESS)
+            if not chained:
+                harmless = index > 0 and lines[index - 1].startswith(HARMLESS)
         elif EXCEPTION.match(line) or (under_a_frame and ANY_EXCEPTION.match(line)):
             # Tools write "Error: ..." of anything.
             if not harmless and (frames or not line.startswith(("Error", "Exit"))):
-                old = found.pop() if chained and found else Raised(at, at, (), ())
-                found.append(Raised(old.at, at, (*old.texts[-8:], line), (*old.frames[-8:], tuple(frames))))
+                old = raised.pop() if chained and raised else Raised(index, index, (), ())
+                raised.append(Raised(old.at, index, (*old.texts[-8:], line), (*old.frames[-8:], tuple(frames))))
             frames, chained = [], False
         under_a_frame = frame is not None
-    return found
+    return raised
 
 
 class _Details(msgspec.Struct):
@@ -70,12 +71,11 @@ class _ErrorFile(msgspec.Struct):
 
 
 def parse_error_file(data: bytes) -> tuple[list[str], float] | None:
-    """The traceback in an error.json (torch 1.9 to 2.13), less its source lines, and when it was raised."""
+    """Return the traceback in an error.json (torch 1.9 to 2.13), less its source lines, and when it was raised."""
     try:
-        found = msgspec.json.decode(data, type=_ErrorFile, strict=False).message
+        error = msgspec.json.decode(data, type=_ErrorFile, strict=False).message
     except (msgspec.DecodeError, RecursionError):
         return None
-    written = found.details.py_callstack if OPENING in found.details.py_callstack else found.message
-    return [
-        line.strip() for line in written.splitlines() if line.strip() and line[:4] != "    "
-    ], found.details.timestamp
+    written = error.details.py_callstack if OPENING in error.details.py_callstack else error.message
+    lines = [line.strip() for line in written.splitlines() if line.strip() and not line.startswith("    ")]
+    return lines, error.details.timestamp

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 _START = re.compile(r'(?:\[\s{0,40}\{\s{0,40}"(?:pid|thread_id)"|\{\s{0,40}"(?:nccl_version|communicators)")')
 # Some versions of RAS leave out a comma, so a JSON parser cannot be asked where a document ends.
 _BRACKET_OR_TEXT = re.compile(r'[][{}]|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?')
+_DEPTHS = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 
 def _end_of(text: str, start: int) -> int | None:
     depth = 0
     for token in _BRACKET_OR_TEXT.finditer(text, start):
-        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        depth += _DEPTHS.get(token[0], 0)
         if not depth:
             return token.end()
     return None
@@ -22,6 +23,6 @@ def documents(text: str) -> Iterator[tuple[int, int]]:
     if '"thread_id"' not in text and '"communicators"' not in text:
         return
     end: int | None = 0
-    while end is not None and (found := _START.search(text, end)):
-        if end := _end_of(text, found.start()):
-            yield found.start(), end
+    while end is not None and (opening := _START.search(text, end)):
+        if end := _end_of(text, opening.start()):
+            yield opening.start(), end

@@ -56,16 +56,13 @@ _SPY_FRAME_ENDS = re.compile(r"(\.(?:py|so)[\w.]{0,20}(?::\d{1,7})?\)|\"MainThre
 _LINE_NUMBER = re.compile(r"(\d{1,9})[:-]")
 _FRAME_SIGN = re.compile(r'\.py[":]|#\d')
 _Rewrite = Callable[[list[str]], list[str]]
-# In order, each with the signs of a text that needs it. They begin with a literal, for speed.
-_REWRITES: tuple[tuple[list[re.Pattern[str]], _Rewrite], ...] = tuple(
-    ([re.compile(sign, re.M) for sign in signs], rewrite)
-    for signs, rewrite in (
-        ([r"\.py:\d{1,6}$"], rich_lines.without_columns),
-        ([r"- Traceback \(most", r"\u2500 Traceback \(most", "\u2771"], rich_lines.unboxed),
-        ([r"File\b", r"\.py:\d{1,7}\)"], rich_lines.rejoined_frames),
-        ([r"\.py(?!:\d{1,7}\])", r"\.so[\d.]{0,24}\)"], as_printed),
-    )
-)
+# The rewrites in their order, each with the signs of a text that needs it. A sign begins with a literal, for speed.
+_REWRITES: dict[_Rewrite, tuple[str, ...]] = {
+    rich_lines.without_columns: (r"(?m)\.py:\d{1,6}$",),
+    rich_lines.unboxed: (r"- Traceback \(most", r"\u2500 Traceback \(most", "\u2771"),
+    rich_lines.rejoined_frames: (r"File\b", r"\.py:\d{1,7}\)"),
+    as_printed: (r"\.py(?!:\d{1,7}\])", r"\.so[\d.]{0,24}\)"),
+}
 _MOST_PREFIXES = 8
 _NARROWEST, _WIDEST, _MOST_PIECES = 60, 320, 6
 
@@ -77,39 +74,58 @@ class Origin(NamedTuple):
     rank: int | None = None
     pid: int | None = None
     writer: str | None = None
-    """What else in its prefix tells it from the others."""
+    """Whatever else in the prefix tells this writer from the others."""
+
+    def or_rank(self, rank: int | None) -> "Origin":
+        """Return this origin, with the given rank if it has none of its own."""
+        return self if self.rank is not None or rank is None else Origin(self.host, rank, self.pid, self.writer)
+
+
+def _named_by(prefix: re.Match[str], outer: Origin) -> Origin:
+    """Return the origin that a prefix names. What the prefix does not say is taken from the `outer` prefixes."""
+    parts = {name.rstrip("234"): value for name, value in prefix.groupdict().items() if value}
+    actor = _ACTOR_RANK.search(parts.get("actor", ""))
+    rank = parts.get("rank") or (actor[1] if actor else None)
+    return Origin(
+        parts.get("host", outer.host),
+        int(rank) if rank else outer.rank,
+        int(parts["pid"]) if "pid" in parts else outer.pid,
+        parts.get("writer", outer.writer),
+    )
+
+
+def _is_inline_code(line: str) -> bool:
+    return line[-1:] == "`" and bool(re.match("`[^`]", line)) and "` " not in line
 
 
 @functools.lru_cache(maxsize=8192)
 def _unprefixed(line: str) -> tuple[Origin, str]:
     origin, line = Origin(), line.rstrip()
     for _ in range(_MOST_PREFIXES):
-        if len(line) > 2 and line[0] == "`" == line[-1] and line[1] != "`" and "` " not in line:
+        if _is_inline_code(line):
             line = line[1:-1]
-        if not (found := _PREFIX.match(line)) or not found.end():
+        prefix = _PREFIX.match(line)
+        if not prefix or not prefix.end():
             break
-        line = line[found.end() :]
-        if not found.lastgroup:
-            continue
-        parts = {name.rstrip("234"): value for name, value in found.groupdict().items() if value}
-        actor = _ACTOR_RANK.search(parts.get("actor", ""))
-        rank = parts.get("rank") or (actor[1] if actor else None)
-        pid = parts.get("pid")
-        origin = Origin(
-            parts.get("host", origin.host),
-            int(rank) if rank else origin.rank,
-            int(pid) if pid else origin.pid,
-            parts.get("writer", origin.writer),
-        )
+        line = line[prefix.end() :]
+        if prefix.lastgroup:
+            origin = _named_by(prefix, origin)
     return origin, line.removesuffix("</pre>").removesuffix("</code>").removesuffix("```").rstrip()
 
 
+def _without_known_prefixes(line: str) -> tuple[Origin, str]:
+    """Return a line's origin and the rest of the line. An overlong line is kept out of the cache."""
+    return _unprefixed(line) if len(line) <= MOST_LINE_CHARACTERS else _unprefixed.__wrapped__(line)
+
+
 def _is_collapsed(line: str) -> bool:
-    return line.count(".py:") + line.count('File "') + line.count(" #") + ("Thread " in line) > 1 and (
-        line.count(".py:") + ('"MainThread" ' in line) > 1
-        or line.count('File "') > 1
-        or ("#0 " in line and " #1 " in line)
-    )
+    """Return whether a line holds several lines of a stack, which have lost their line ends."""
+    places, files = line.count(".py:"), line.count('File "')
+    if places + files + line.count(" #") + ("Thread " in line) < 2:
+        return False
+    is_py_spy = places + ('"MainThread" ' in line) > 1
+    is_gdb = "#0 " in line and " #1 " in line
+    return is_py_spy or is_gdb or files > 1
 
 
 def _is_frame(line: str) -> bool:
@@ -120,106 +136,122 @@ def _is_open(line: str) -> bool:
     return line.count("(") > line.count(")")
 
 
-def _unwrapped(lines: list[str]) -> Iterator[str]:
-    """A terminal breaks long lines in mid-word, all at its own width.
-
-    Only frames are put together again, and lines that it broke within parentheses.
-    """
-    longest = max(map(len, lines))
-    # A quote mark before the first line makes that one longer.
-    width = longest - 1 if sum(len(line) == longest - 1 for line in lines) > 2 and lines[0][:1] == "`" else longest
-    full = {line for line in lines if len(line) >= width} if _NARROWEST <= width <= _WIDEST else set()
+def _full_lines(lines: list[str]) -> set[str]:
+    """Return the lines that fill a terminal's width, and so may go on in the next line."""
+    width = max(map(len, lines))
+    # A quote mark before the first line makes that line longer.
+    if lines[0].startswith("`") and sum(len(line) == width - 1 for line in lines) > 2:
+        width -= 1
+    if not _NARROWEST <= width <= _WIDEST:
+        return set()
+    full = {line for line in lines if len(line) >= width}
     # rich fills its lines to one width, and breaks them in its own way.
     if any(line.endswith((" " * 8, "\u2502")) or "- Traceback (most" in line for line in full):
-        full = set()
+        return set()
     # Whole lines may happen to be the longest, but not several different ones, or one that makes no sense.
-    if len(full) < 3 and all(map(_is_frame, full)):
-        yield from lines
-        return
-    start = 0
+    return set() if len(full) < 3 and all(map(_is_frame, full)) else full
+
+
+def _unwrapped(lines: list[str]) -> list[str]:
+    """Return the lines as they were before a terminal broke them in mid-word, all at its own width.
+
+    Only frames are put together again, and lines that were broken within parentheses.
+    """
+    if not (full := _full_lines(lines)):
+        return lines
+    result, start = [], 0
     while start < len(lines):
         end = start + 1
-        while end < min(len(lines), start + _MOST_PIECES) and lines[end - 1] in full and not _is_frame(lines[end]):
+        while lines[end - 1] in full and end < min(len(lines), start + _MOST_PIECES) and not _is_frame(lines[end]):
             end += 1
-        whole = "".join(lines[start:end])
-        is_mended = len(full) > 2 and _is_open(lines[start]) and not _is_open(whole)
-        end = end if end > start + 1 and (is_mended or _is_frame(whole)) else start + 1
-        yield "".join(lines[start:end])
+        line = lines[start]
+        if end > start + 1:
+            joined = "".join(lines[start:end])
+            closes_a_bracket = len(full) > 2 and _is_open(line) and not _is_open(joined)
+            line, end = (joined, end) if closes_a_bracket or _is_frame(joined) else (line, start + 1)
+        result.append(line)
         start = end
-
-
-def _without_known_prefixes(line: str) -> tuple[Origin, str]:
-    return _unprefixed(line) if len(line) <= MOST_LINE_CHARACTERS else _unprefixed.__wrapped__(line)
+    return result
 
 
 def _without_line_numbers(lines: list[str]) -> list[str]:
-    """`grep -n` numbers lines as Slurm numbers ranks, but from 1, and no number comes twice."""
-    last, said = 0, set()
-    for line in filter(None, lines):
-        if line != "--":
-            if not (found := _LINE_NUMBER.match(line)) or int(found[1]) <= last:
+    """Return a stack without the numbers of `grep -n`. They look like Slurm's ranks, but begin at 1 and only rise."""
+    last, texts = 0, set()
+    for line in lines:
+        if line not in ("", "--"):
+            number = _LINE_NUMBER.match(line)
+            if not number or int(number[1]) <= last:
                 return lines
-            last = int(found[1])
-            said.add(line[found.end() :])
-    rests = [_LINE_NUMBER.sub("", line, 1) for line in lines if line != "--"]
-    return rests if sum(map(_is_frame, itertools.islice(said, 1000))) > 1 else lines
+            last = int(number[1])
+            texts.add(line[number.end() :])
+    if sum(map(_is_frame, itertools.islice(texts, 1000))) < 2:
+        return lines
+    return [_LINE_NUMBER.sub("", line, 1) for line in lines if line != "--"]
 
 
 def _drop_lone_writers(origins: list[Origin], lines: list[str]) -> None:
-    """A logger puts its prefix on a message's first line alone, which must stay with the frames below it."""
-    named = [at for at, origin in enumerate(origins) if origin.writer]
-    if not any(_is_frame(lines[at][:MOST_LINE_CHARACTERS]) for at in named if _FRAME_SIGN.search(lines[at])):
-        plain = {origin: origin._replace(writer=None) for origin in {origins[at] for at in named}}
-        for at in named:
-            origins[at] = plain[origins[at]]
+    """Forget the writers' names if no frame has one. A logger marks only a message's first line, above its frames."""
+    named = [index for index, origin in enumerate(origins) if origin.writer]
+    if not any(_is_frame(lines[index][:MOST_LINE_CHARACTERS]) for index in named if _FRAME_SIGN.search(lines[index])):
+        nameless = {origin: origin._replace(writer=None) for origin in {origins[index] for index in named}}
+        for index in named:
+            origins[index] = nameless[origins[index]]
 
 
 def _rewrite(origins: list[Origin], lines: list[str], rewrites: list[_Rewrite]) -> None:
-    """Each writer's lines by themselves, and each in its place."""
-    places: dict[Origin, list[int]] = defaultdict(list)
-    for at, origin in enumerate(origins if rewrites else ()):
-        places[origin].append(at)
-    for own in places.values():
+    """Apply the rewrites to each writer's lines by themselves, and leave each line in its place."""
+    by_writer: dict[Origin, list[int]] = defaultdict(list)
+    for index, origin in enumerate(origins):
+        by_writer[origin].append(index)
+    for indices in by_writer.values():
         for rewrite in rewrites:
-            own = [at for at in own if lines[at]]
-            for at, line in zip(own, rewrite([lines[at] for at in own]), strict=True):
-                lines[at] = line
+            indices = [index for index in indices if lines[index]]
+            for index, line in zip(indices, rewrite([lines[index] for index in indices]), strict=True):
+                lines[index] = line
 
 
-def unprefixed_lines(text: str) -> tuple[list[Origin], list[str]]:
-    """Each line's origin, and the lines."""
+def _without_markup(text: str) -> str:
+    """Return the text without colours, and without the escapes, links and typography of HTML and Markdown."""
     text = without_escapes(text)
     if "&lt;" in text or "&gt;" in text or "&quot;" in text:
         text = html.unescape(text)
     if _COLOUR_SIGN.search(text):
         text = _BROKEN_COLOUR.sub("", text)
-    text = _AUTOLINK.sub(r"\1", text) if "](http" in text else text
+    if "](http" in text:
+        text = _AUTOLINK.sub(r"\1", text)
     if "\\_" in text and ":\\" not in text:
         text = re.sub(r"\\(_)(?=[\w\\.])", r"\1", text)
-    if not text.isascii():
-        text = text.translate(_TYPOGRAPHY)
-    raw = _unwrapped(re.split(r"\r*\n|\r", text) if "\r" in text else text.split("\n"))
-    found = [each for each in map(_without_known_prefixes, _without_line_numbers(list(raw))) if each[1]]
-    origins, lines = [origin for origin, _ in found], [line for _, line in found]
+    return text if text.isascii() else text.translate(_TYPOGRAPHY)
+
+
+def unprefixed_lines(text: str) -> tuple[list[Origin], list[str]]:
+    """Return each line's origin, and the lines without their prefixes. Empty lines are left out."""
+    text = _without_markup(text)
+    written = _without_line_numbers(_unwrapped(re.split(r"\r*\n|\r", text) if "\r" in text else text.split("\n")))
+    pairs = [pair for pair in map(_without_known_prefixes, written) if pair[1]]
+    origins, lines = [origin for origin, _ in pairs], [line for _, line in pairs]
     _drop_lone_writers(origins, lines)
-    for at, writer, rest in learned_prefixes(lines):
-        outer, (inner, lines[at]) = origins[at], _without_known_prefixes(rest)
-        rank = next((each for each in (inner.rank, writer.rank, outer.rank) if each is not None), None)
-        name = " ".join(filter(None, (outer.writer, writer.name))) or None
-        origins[at] = Origin(inner.host or outer.host, rank, inner.pid or writer.pid or outer.pid, name)
+    # Known prefixes may stand both outside and inside one that is learned, and the innermost counts most.
+    for index, learned, rest in learned_prefixes(lines):
+        outer = origins[index]
+        inner, lines[index] = _without_known_prefixes(rest)
+        name = " ".join(filter(None, (outer.writer, learned.name))) or None
+        origin = Origin(inner.host or outer.host, inner.rank, inner.pid or learned.pid or outer.pid, name)
+        origins[index] = origin.or_rank(learned.rank).or_rank(outer.rank)
     return origins, lines
 
 
 def pasted_lines(text: str) -> Iterator[tuple[Origin, str]]:
+    """Yield each line as its tool printed it, with its origin."""
     origins, lines = unprefixed_lines(text)
     text = "\n".join(lines)
-    _rewrite(origins, lines, [rewrite for signs, rewrite in _REWRITES if any(sign.search(text) for sign in signs)])
+    if rewrites := [rewrite for rewrite, signs in _REWRITES.items() if any(re.search(sign, text) for sign in signs)]:
+        _rewrite(origins, lines, rewrites)
     for origin, line in zip(origins, lines, strict=True):
         if "\n" in line:
             yield from ((origin, part) for part in line.split("\n"))
         elif len(line) > 60 and _is_collapsed(line):
-            yield from (
-                (origin, part.rstrip()) for part in _SPY_FRAME_ENDS.sub("\\1\n", _STARTS.sub("\n", line)).split("\n")
-            )
+            parts = _SPY_FRAME_ENDS.sub("\\1\n", _STARTS.sub("\n", line)).split("\n")
+            yield from ((origin, part.rstrip()) for part in parts)
         elif line:
             yield origin, line

@@ -3,6 +3,7 @@
 They are rewritten as py-spy prints them, innermost first.
 """
 
+import functools
 import itertools
 import re
 from typing import NamedTuple
@@ -30,95 +31,118 @@ _OTHER_ORDERS = (
 _COMMENT = re.compile(rf" ?(?:$|#|//|<[-=<]|{_CALLED_BY}|{_CALLS}|--? |[\u2013—⬅👈]|[\[(]|[,;.]$)")
 _RANKS = r"[Rr]anks? ?\d[\d, \u2013-]{0,60}"
 _LABEL = re.compile(rf"({_RANKS}|[A-Za-z][\w ()-]{{0,60}}): ")
-# Not a logger's [file.py:12] or [file.py:12:function].
+# A frame's file, but not in a logger's [file.py:12] or [file.py:12:function].
 _PLACE = re.compile(r"\.py\b(?!:\d{1,7}(?::\w{1,80})?\] )|\.so[\d.]{0,24}\)")
 _MOST_CHARACTERS = 2000
 
 
 class _Row(NamedTuple):
-    frames: list[str]
+    """The frames on one line."""
+
+    frames: tuple[str, ...]
     is_sure: bool
-    """Or else it could be a log line, and counts only next to another frame."""
+    """False if the line could be a log's. Then it counts only next to another frame."""
     is_called: bool = False
+    """An arrow or a tree's branch says that the line above calls this one."""
     label: str | None = None
 
 
-def _frame(text: str) -> tuple[str, bool] | None:
+def _frame(text: str) -> _Row | None:
+    """Return the one frame with which the text begins."""
     for pattern in (_AS_PY_SPY, _NATIVE, *_OTHER_ORDERS):
-        if found := pattern.match(text):
-            rest, line = text[found.end() :], found["line"] or found.groupdict().get("called")
-            ends = bool(_COMMENT.match(rest))
-            if ends or (pattern is _AS_PY_SPY and rest[0] in " :"):
-                place = f"{found['file']}:{line}" if line else found["file"]
-                return f"{found['name']} ({place})", ends and pattern not in _OTHER_ORDERS
+        if not (match := pattern.match(text)):
+            continue
+        rest, line = text[match.end() :], match["line"] or match.groupdict().get("called")
+        ends_here = bool(_COMMENT.match(rest))
+        if ends_here or (pattern is _AS_PY_SPY and rest[0] in " :"):
+            place = f"{match['file']}:{line}" if line else match["file"]
+            return _Row((f"{match['name']} ({place})",), ends_here and pattern not in _OTHER_ORDERS)
     return None
 
 
 def _chain(text: str) -> _Row | None:
+    """Return several frames that are joined by arrows, or one frame behind a label of ranks."""
     label = _LABEL.match(text)
     if not (label or _ARROW_SIGN.search(text)):
         return None
     parts = _ARROW.split(text[label.end() :] if label else text)
-    frames = [found for part in parts[::2] if (found := _frame(part.strip()))]
-    if len(frames) > 1:
-        written = [frame for frame, _ in frames]
-        return _Row(
-            written[::-1] if re.fullmatch(_CALLS, parts[1]) else written, True, label=label[1] if label else "Stack"
-        )
-    if frames and label and re.fullmatch(_RANKS, label[1]):
-        return _Row([frames[0][0]], frames[0][1], label=label[1])
+    rows = [row for part in parts[::2] if (row := _frame(part.strip()))]
+    if len(rows) > 1:
+        if re.fullmatch(_CALLS, parts[1]):
+            rows.reverse()
+        return _Row(tuple(row.frames[0] for row in rows), True, label=label[1] if label else "Stack")
+    if rows and label and re.fullmatch(_RANKS, label[1]):
+        return rows[0]._replace(label=label[1])
     return None
 
 
+def _from_table(text: str, rank_column: int | None) -> tuple[str, str | None]:
+    """Return the text of the frames in a table's row, and a label for its ranks."""
+    cells = [cell.strip() for cell in text.strip("|").split("|")]
+    label = None
+    if rank_column is not None and rank_column < len(cells):
+        label = "rank " + cells.pop(rank_column).lower().lstrip("ranks ")
+    cells = list(itertools.dropwhile(str.isdecimal, cells))
+    # The frame may fill up to three cells, and the rest is comment.
+    for count, start in itertools.product((3, 2, 1), range(min(3, len(cells)))):
+        joined = " ".join(cells[start : start + count])
+        if ".py" in joined and (_chain(joined) or _frame(joined)):
+            return joined, label
+    return "", label
+
+
+@functools.lru_cache(maxsize=8192)
 def _row(line: str, rank_column: int | None) -> _Row | None:
     text = re.sub(r"\*\*(init|call|next|iter|getitem|enter|exit|del)\*\*", r"__\1__", line)
     text = text.replace("**", "").replace("`", "").strip()
-    label = None
-    if text.startswith("|"):
-        cells = [cell.strip() for cell in text.strip("|").split("|")]
-        if rank_column is not None and rank_column < len(cells):
-            label = "rank " + cells.pop(rank_column).lower().lstrip("ranks ")
-        cells = list(itertools.dropwhile(str.isdecimal, cells))
-        # The frame may fill up to three cells, and the rest is comment.
-        joined = (" ".join(cells[start : start + count]) for count in (3, 2, 1) for start in range(min(3, len(cells))))
-        text = next((each for each in joined if ".py" in each and (_chain(each) or _frame(each))), "")
+    text, label = _from_table(text, rank_column) if text.startswith("|") else (text, None)
     bullet = _BULLET.match(text)
     assert bullet
     text = text[bullet.end() :]
     if text.startswith(('File "', "#")):
-        return _Row([text], True) if isinstance(classify(text), FrameLine) else None
+        return _Row((text,), True) if isinstance(classify(text), FrameLine) else None
     text = " ".join(text.split())
     if chain := _chain(text):
         return chain._replace(label=label or chain.label)
-    found = _frame(text)
-    return _Row([found[0]], found[1], bool(bullet["calls"]), label) if found else None
+    row = _frame(text)
+    return row._replace(is_called=bool(bullet["calls"]), label=label) if row else None
 
 
-def _rows(lines: list[str]) -> dict[int, _Row]:
-    rows, rank_column = {}, None
-    for at, line in enumerate(lines):
+def _runs(lines: list[str]) -> dict[int, list[_Row]]:
+    """Return each run of consecutive lines with frames, by the index of its first line."""
+    runs: dict[int, list[_Row]] = {}
+    rank_column, start, end = None, 0, -1
+    for index, line in enumerate(lines):
         if len(line) > _MOST_CHARACTERS:
             continue
         if not line.lstrip().startswith("|"):
             rank_column = None
-        elif found := re.search(r"\| {0,40}\**ranks?(?:\(s\))?\** {0,40}\|", line, re.I):
-            rank_column = line.count("|", 0, found.start())
+        elif heading := re.search(r"\| {0,40}\**ranks?(?:\(s\))?\** {0,40}\|", line, re.I):
+            rank_column = line.count("|", 0, heading.start())
         if _PLACE.search(line) and (row := _row(line, rank_column)):
-            rows[at] = row
-    return rows
+            if index != end:
+                start = index
+            runs.setdefault(start, []).append(row)
+            end = index + 1
+    return runs
+
+
+def _is_a_stack(run: list[_Row]) -> bool:
+    return any(row.is_sure for row in run) or len({row.frames[0].partition(" ")[0] for row in run}) > 1
 
 
 def as_printed(lines: list[str]) -> list[str]:
-    """As many lines as were given, though one may now hold several."""
-    rows, result = _rows(lines), list(lines)
-    for _, group in itertools.groupby(enumerate(rows), lambda each: each[1] - each[0]):
-        places = [at for _, at in group]
-        run = [rows[at] for at in places]
-        if not any(row.is_sure for row in run) and len({row.frames[0].partition(" ")[0] for row in run}) < 2:
+    """Return as many lines as were given, though one may now hold several."""
+    result = list(lines)
+    for start, run in _runs(lines).items():
+        if not _is_a_stack(run):
             continue
-        if len(run) > 1 and all(row.is_called and not row.label for row in run[1:]):
+        if all(row.is_called and not row.label for row in run[1:]):
             run.reverse()
-        for at, row, before in zip(places, run, (None, *run), strict=False):
-            is_new = row.label and (len(row.frames) > 1 or not before or before.label != row.label)
-            result[at] = "\n".join([f"{row.label}:"] * bool(is_new) + row.frames)
+        label_above = None
+        for index, row in enumerate(run, start):
+            result[index] = "\n".join(row.frames)
+            if row.label and (len(row.frames) > 1 or row.label != label_above):
+                result[index] = f"{row.label}:\n{result[index]}"
+            label_above = row.label
     return result

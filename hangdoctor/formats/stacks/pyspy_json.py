@@ -40,10 +40,10 @@ class SpyThread(msgspec.Struct):
     owns_gil: bool = False
 
     def stack(self) -> Stack:
-        return tuple(each.frame() for each in self.frames if not each.is_native)
+        return tuple(frame.frame() for frame in self.frames if not frame.is_native)
 
     def native_stack(self) -> Stack:
-        return tuple(each.frame() for each in itertools.takewhile(lambda each: each.is_native, self.frames))
+        return tuple(frame.frame() for frame in itertools.takewhile(lambda frame: frame.is_native, self.frames))
 
 
 def parse_dump(data: bytes) -> list[SpyThread] | None:

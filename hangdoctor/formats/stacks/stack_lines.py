@@ -1,4 +1,4 @@
-"""What one line of a pasted stack dump is: py-spy, pystack, faulthandler, tracebacks, gdb, lldb and dmesg."""
+"""Classifies one line of a stack dump: py-spy, pystack, faulthandler, tracebacks, gdb, lldb and dmesg."""
 
 import functools
 import re
@@ -23,6 +23,10 @@ class ThreadLine(NamedTuple):
     main: bool = False
     parent: int | None = None
 
+    @property
+    def number(self) -> int | None:
+        return self.tid or self.ident
+
 
 class FrameLine(NamedTuple):
     form: str
@@ -30,13 +34,17 @@ class FrameLine(NamedTuple):
     frame: Frame
     outermost_first: bool = False
     first: bool = False
+    """A debugger's frame #0."""
+
+
+_OtherKind = Literal[
+    "parent", "version", "locals", "library", "unreadable", "exception", "chained", "restart", "rank", "filler"
+]
 
 
 class OtherLine(NamedTuple):
-    kind: Literal[
-        "parent", "version", "locals", "library", "unreadable", "exception", "chained", "restart", "rank", "filler"
-    ]
-    text: str = ""
+    kind: _OtherKind
+    text: str
 
 
 Line = ProcessLine | ThreadLine | FrameLine | OtherLine
@@ -77,137 +85,136 @@ _NOTEBOOK_FRAME = re.compile(
     r"([\w.<>]{1,200})|(Cell In ?\[\d{1,6}\]), line (\d{1,7})"
 )
 
-_OTHERS: tuple[tuple[re.Pattern[str], OtherLine], ...] = tuple(
-    (re.compile(pattern), OtherLine(kind))  # type: ignore[arg-type]
-    for kind, pattern in (
-        ("parent", r"Parent Process (\d{1,8})"),
-        ("version", r"Python v(\d[\w.+]{1,16})"),
-        ("locals", r"(Arguments|Locals):{1,2}$"),
-        ("library", r"from (\S{1,500})"),
-        (
-            "unreadable",
-            r"Error: ((?:Failed to|Permission|Operation not).{0,160})|(Permission Denied).{0,3} Try running again",
-        ),
-        ("chained", r"(During handling of the above|The above exception was the direct)"),
-        ("restart", r"(Timeout \(\d|Fatal Python error|Process [\w:-]{1,60}:$|\(gdb\) (?:attach|c$|continue))"),
-        ("exception", r"((?:[\w.]{1,120}(?:Error|Exception|Exit|Timeout|Empty)|KeyboardInterrupt|Failed)(?::.*)?)$"),
-        (
-            "rank",
-            r"[\W_]{0,80}(?:(?:on|for|from|of|py-spy|dump|stack|trace|global)\W){0,4}[Rr](?:ank|ANK)[ _=:-]{0,2}"
-            r"(\d{1,7})(?:\W[^\d]{0,80}|\W{1,3}(?:pid|PID)\W{1,2}\d{1,8}\W{0,80})?$",
-        ),
-        (
-            "filler",
-            r"(No locals|No symbol table|<built-in |<no Python frame>|[~^]{1,400}$|at \S{1,500}$|</?TASK>"
-            r"|\? \w{1,120}[.+])",
-        ),
-    )
-)
+_OTHERS: dict[_OtherKind, re.Pattern[str]] = {
+    "parent": re.compile(r"Parent Process (\d{1,8})"),
+    "version": re.compile(r"Python v(\d[\w.+]{1,16})"),
+    "locals": re.compile(r"(Arguments|Locals):{1,2}$"),
+    "library": re.compile(r"from (\S{1,500})"),
+    "unreadable": re.compile(
+        r"Error: ((?:Failed to|Permission|Operation not).{0,160})|(Permission Denied).{0,3} Try running again"
+    ),
+    "chained": re.compile(r"During handling of the above|The above exception was the direct"),
+    "restart": re.compile(r"Timeout \(\d|Fatal Python error|Process [\w:-]{1,60}:$|\(gdb\) (?:attach|c$|continue)"),
+    "exception": re.compile(
+        r"(?:[\w.]{1,120}(?:Error|Exception|Exit|Timeout|Empty)|KeyboardInterrupt|Failed)(?::.*)?$"
+    ),
+    "rank": re.compile(
+        r"[\W_]{0,80}(?:(?:on|for|from|of|py-spy|dump|stack|trace|global)\W){0,4}[Rr](?:ank|ANK)[ _=:-]{0,2}"
+        r"(\d{1,7})(?:\W[^\d]{0,80}|\W{1,3}(?:pid|PID)\W{1,2}\d{1,8}\W{0,80})?$"
+    ),
+    "filler": re.compile(
+        r"No locals|No symbol table|<built-in |<no Python frame>|[~^]{1,400}$|at \S{1,500}$|</?TASK>|\? \w{1,120}[.+]"
+    ),
+}
 
 
 def _number(text: str | None) -> int | None:
-    return None if not text or not text[0].isdigit() else int(text, 16) if text[:2] in ("0x", "0X") else int(text)
+    if not text or not text[0].isdigit():
+        return None
+    return int(text, 16 if text[:2] in ("0x", "0X") else 10)
+
+
+def _spy_thread(written_id: str | None, activity: str, gil: str | None, name: str | None) -> ThreadLine:
+    """Return py-spy's header of a thread. Its id is the kernel's, or else the far larger one of pthreads."""
+    number = _number(written_id)
+    is_hexadecimal = (written_id or "")[1:2] in ("x", "X")
+    tid, ident = (None, number) if is_hexadecimal or (number or 0) >= 1 << 23 else (number, None)
+    return ThreadLine("py-spy", tid, ident, name, "R" if activity == "active" else "S", bool(gil), name == "MainThread")
 
 
 def _thread(line: str) -> ThreadLine | None:
-    if found := _SPY_THREAD.match(line):
-        number, hexadecimal = _number(found[1]), (found[1] or "")[1:2] in ("x", "X")
-        is_tid = not hexadecimal and (number or 0) < 1 << 23
-        state = "R" if found[2] == "active" else "S"
-        return ThreadLine(
-            "py-spy",
-            number if is_tid else None,
-            None if is_tid else number,
-            found[4],
-            state,
-            bool(found[3]),
-            found[4] == "MainThread",
-        )
-    if found := _HANDLER_THREAD.match(line):
-        return ThreadLine("faulthandler", ident=_number(found[1]), name=found[2])
-    if found := _GDB_THREAD.match(line):
-        return ThreadLine("gdb", int(found[3]), _number(found[2]), found[4], main=found[1] == "1")
-    if found := _LLDB_THREAD.match(line):
-        return ThreadLine("lldb", main=found[1] == "1")
-    if found := _PYSTACK_THREAD.match(line):
-        return ThreadLine("pystack", int(found[1]), has_gil="Has the GIL" in line)
-    if found := _PRINTED_THREAD.match(line):
-        name = (found[1] or found[3] or "").strip() or None
-        return ThreadLine("stacks", _number(found[5]), _number(found[2] or found[4]), name, main=name == "MainThread")
-    if found := _KERNEL_TASK.match(line):
-        name, state, pid, parent = found.groups()[:4] if found[1] else found.groups()[4:]
+    if match := _SPY_THREAD.match(line):
+        return _spy_thread(*match.groups())
+    if match := _HANDLER_THREAD.match(line):
+        return ThreadLine("faulthandler", ident=_number(match[1]), name=match[2])
+    if match := _GDB_THREAD.match(line):
+        return ThreadLine("gdb", int(match[3]), _number(match[2]), match[4], main=match[1] == "1")
+    if match := _LLDB_THREAD.match(line):
+        return ThreadLine("lldb", main=match[1] == "1")
+    if match := _PYSTACK_THREAD.match(line):
+        return ThreadLine("pystack", int(match[1]), has_gil="Has the GIL" in line)
+    if match := _PRINTED_THREAD.match(line):
+        name = (match[1] or match[3] or "").strip() or None
+        return ThreadLine("stacks", _number(match[5]), _number(match[2] or match[4]), name, main=name == "MainThread")
+    if match := _KERNEL_TASK.match(line):
+        name, state, pid, parent = match.groups()[:4] if match[1] else match.groups()[4:]
         return ThreadLine("dmesg", int(pid), name=name, state=state, main=True, parent=_number(parent))
     if "Traceback (most recent call" in line:
         return ThreadLine("py-bt" if "call first" in line else "traceback")
     return None
 
 
-def _symbol(text: str) -> str:
-    return re.split(r"@| ?\((?!anonymous)| from | at ", text[:400], maxsplit=1)[0].strip() or "??"
-
-
-def _library(path: str) -> str:
-    return path.rstrip(")").rpartition("/")[2]
+def _native(text: str, path: str | None) -> Frame:
+    """Return the frame of the symbol with which the text begins, in the library at that path."""
+    symbol = re.split(r"@| ?\((?!anonymous)| from | at ", text[:400], maxsplit=1)[0].strip()
+    return Frame(symbol or "??", library=path and path.rstrip(")").rpartition("/")[2])
 
 
 def _python(function: str | None, file: str, line: str | None) -> Frame:
-    """Markdown swallows <module>, and turns __init__ into bold."""
+    """Return a Python frame as it was before Markdown, which swallows <module> and turns __init__ into bold."""
     name = re.sub(r"^\*\*(\w+)\*\*$", r"__\1__", (function or "").strip()[:200]) or "<module>"
     path = re.sub(r"^(?:\.\.\.|\u2026)/", "", re.sub(r"\\+", "/", file))
     return Frame(name, path.replace("**init**", "__init__"), _number(line))
 
 
+def _file_frame(line: str) -> FrameLine | None:
+    """Return the frame on a line that begins with "File". Only a traceback has a comma after the line's number."""
+    if not (match := _FILE.match(line)):
+        return None
+    language, file, number, comma, function = match.groups("")
+    if language == "C":
+        return FrameLine("pystack", "native", _native(function, function.rpartition(" (")[2]), outermost_first=True)
+    frame = _python(function.partition(" ")[0], file, number)
+    return FrameLine("traceback" if comma else "faulthandler", "python", frame, outermost_first=bool(comma))
+
+
+def _debugger_frame(line: str) -> FrameLine | None:
+    if match := _GDB_PYTHON.match(line):
+        return FrameLine("py-bt", "python", _python(match[3], match[1], match[2]))
+    if match := _LLDB_FRAME.match(line):
+        return FrameLine("lldb", "native", Frame(match[3], library=match[2]), first=match[1] == "0")
+    if (match := _GDB_FRAME.match(line)) and ("0x" in line or " (" in line):
+        _, has_library, rest = match[2].rpartition(" from ")
+        frame = _native(match[2], rest.partition(" ")[0] if has_library else None)
+        return FrameLine("gdb", "native", frame, first=match[1] == "0")
+    return None
+
+
+def _spy_frame(line: str) -> FrameLine | None:
+    if row := _SPY_TOP.match(line):
+        # The rows of `py-spy top` are sorted innermost first, and those that are in every sample make one stack.
+        if int(row[1]) < _ALWAYS_PERCENT:
+            return None
+        line = line[row.end() :]
+    head, _, place = line.rpartition("(")
+    if not place.endswith(")") or head[-1:] not in ("", " ", "\t"):
+        return None
+    if not (match := _SPY_PLACE.fullmatch(place[:-1])):
+        return None
+    if match[3]:
+        return FrameLine("py-spy", "native", _native(head, match[3]))
+    return None if " " in head.strip() else FrameLine("py-spy", "python", _python(head, match[1], match[2]))
+
+
 def _frame(line: str) -> FrameLine | None:
-    if found := _FILE.match(line):
-        if found[1] == "C":
-            return FrameLine(
-                "pystack",
-                "native",
-                Frame(_symbol(found[5] or ""), library=_library((found[5] or "").rpartition(" (")[2])),
-                True,
-            )
-        return FrameLine(
-            "traceback" if found[4] else "faulthandler",
-            "python",
-            _python((found[5] or "").partition(" ")[0], found[2], found[3]),
-            bool(found[4]),
-        )
-    if found := _GDB_PYTHON.match(line):
-        return FrameLine("py-bt", "python", _python(found[3], found[1], found[2]))
-    if found := _LLDB_FRAME.match(line):
-        return FrameLine("lldb", "native", Frame(found[3], library=found[2]), first=found[1] == "0")
-    if (found := _GDB_FRAME.match(line)) and ("0x" in line or " (" in line):
-        _, named, library = found[2].rpartition(" from ")
-        return FrameLine(
-            "gdb",
-            "native",
-            Frame(_symbol(found[2]), library=_library(library.partition(" ")[0]) if named else None),
-            first=found[1] == "0",
-        )
+    if frame_line := _file_frame(line) or _debugger_frame(line):
+        return frame_line
     if "+0x" in line and (frame := kernel_frame(line.removeprefix("RIP: 0010:"))):
         return FrameLine("dmesg", "kernel", frame)
-    if found := _NOTEBOOK_FRAME.match(line):
-        return FrameLine("traceback", "python", _python(found[3], found[1] or found[4], found[2] or found[5]), True)
-    if found := _SPY_TOP.match(line):
-        # Its rows are sorted innermost first, and those that are in every sample make one stack.
-        line = line[found.end() :] if int(found[1]) >= _ALWAYS_PERCENT else ""
-    head, _, place = line.rpartition("(")
-    if place.endswith(")") and (not head or head[-1] in " \t") and (found := _SPY_PLACE.fullmatch(place[:-1])):
-        if found[3]:
-            return FrameLine("py-spy", "native", Frame(_symbol(head), library=_library(found[3])))
-        if " " not in head.strip():
-            return FrameLine("py-spy", "python", _python(head, found[1], found[2]))
-    return None
+    if match := _NOTEBOOK_FRAME.match(line):
+        frame = _python(match[3], match[1] or match[4], match[2] or match[5])
+        return FrameLine("traceback", "python", frame, outermost_first=True)
+    return _spy_frame(line)
 
 
 @functools.lru_cache(maxsize=8192)
 def classify(line: str) -> Line | None:
-    """`line` has no prefix or indentation, and is of bounded length."""
-    if found := _PROCESS.match(line):
-        return ProcessLine(int(found[1]), found[2] or "")
+    """Return what a line is in a dump, if anything. The line has no prefix or indentation, and a bounded length."""
+    if match := _PROCESS.match(line):
+        return ProcessLine(int(match[1]), match[2] or "")
     if known := _thread(line) or _frame(line):
         return known
-    for pattern, other in _OTHERS:
-        if found := pattern.match(line):
-            return other._replace(text=found[found.lastindex or 0])
+    for kind, pattern in _OTHERS.items():
+        if match := pattern.match(line):
+            return OtherLine(kind, match[match.lastindex or 0])
     return None

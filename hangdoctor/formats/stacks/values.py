@@ -11,9 +11,9 @@ _BY_FIRST_CHARACTER = {'"': "str", "'": "str", "[": "list", "(": "tuple", "{": "
 
 
 def local_value(depth: int, name: str, text: str, address: int | None = None) -> Value:
-    """Keeps a number, or a type and an address; never the text."""
-    if found := _OBJECT.fullmatch(text):
-        return Value(depth, name, found[1], int(found[2], 16))
+    """Return what is kept of a variable: a number, or a type and an address, but never the text."""
+    if match := _OBJECT.fullmatch(text):
+        return Value(depth, name, match[1], int(match[2], 16))
     if _INTEGER.fullmatch(text):
         return Value(depth, name, "int", number=int(text))
     if _FLOAT.fullmatch(text):

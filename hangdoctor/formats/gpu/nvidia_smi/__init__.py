@@ -7,5 +7,5 @@ from hangdoctor.model import Driver
 
 
 def parse(text: str) -> list[Driver]:
-    """One for each time that it was run."""
+    """Return a table for each time that nvidia-smi was run."""
     return [*parse_tables(text), *parse_logs(text), *filter(None, [parse_csv(text)])]

@@ -26,29 +26,31 @@ _SWITCHES = {"enabled": True, "yes": True, "1": True, "disabled": False, "no": F
 
 
 def number(fields: Fields, *names: str) -> float | None:
-    """The first of these that has one."""
-    found = next(filter(None, (_NUMBER.fullmatch(fields.get(name, "")) for name in names)), None)
-    return float(found[1].replace(",", ".")) if found else None
+    """Return the number in the first of the named fields that has a number."""
+    for name in names:
+        if match := _NUMBER.fullmatch(fields.get(name, "")):
+            return float(match[1].replace(",", "."))
+    return None
 
 
 def whole(fields: Fields, name: str, unit: int = 1) -> int | None:
     if unit == MIB and _THOUSANDS.fullmatch(text := fields.get(name, "")):
         return int(re.sub(r"\D", "", text)) * unit
-    return None if (found := number(fields, name)) is None else int(found * unit)
+    return None if (amount := number(fields, name)) is None else int(amount * unit)
 
 
 def version(text: str) -> str | None:
-    return found[0] if (found := _VERSION.match(text)) else None
+    return match[0] if (match := _VERSION.match(text)) else None
 
 
 def text_of(fields: Fields, name: str) -> str | None:
-    """What is missing reads N/A, or a reason in brackets."""
+    """Return a field's text, or None if it is missing. Then it reads N/A, or a reason in brackets."""
     text = fields.get(name, "")
     return None if text.upper() in ("", "N/A") or text.startswith("[") else text[:200]
 
 
 def holder(pid: int, kind: str, name: str | None, used_bytes: int | None, gone: bool) -> GpuHolder:
-    """`kind` is C for compute, G for graphics and M for MPS, joined by plus signs."""
+    """Return a GPU's holder. `kind` is C for compute, G for graphics and M for MPS, joined by plus signs."""
     return GpuHolder(pid, pid, gone, "graphics" if kind == "G" else "compute", name, used_bytes, draws="+G" in kind)
 
 
@@ -56,14 +58,9 @@ def holder_of(fields: Fields) -> GpuHolder | None:
     if (pid := whole(fields, "pid")) is None:
         return None
     # An empty name says nothing here: it is how a container sees a process of the host.
-    name, used = fields.get("process_name"), whole(fields, "used_gpu_memory", MIB)
-    return holder(
-        pid,
-        fields.get("type", "C"),
-        text_of(fields, "process_name"),
-        used,
-        (name or "").lower() in ("-", "[not found]"),
-    )
+    is_gone = fields.get("process_name", "").lower() in ("-", "[not found]")
+    used = whole(fields, "used_gpu_memory", MIB)
+    return holder(pid, fields.get("type", "C"), text_of(fields, "process_name"), used, is_gone)
 
 
 def gpu_of(index: int, fields: Fields) -> Gpu:

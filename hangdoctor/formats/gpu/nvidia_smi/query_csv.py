@@ -28,7 +28,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _header(line: str) -> tuple[list[str], str] | None:
-    """The columns and their delimiter. With `noheader`, the pasted command gives them."""
+    """Return a header's columns and their delimiter. With `noheader`, the pasted command gives them."""
     if not _READING.search(line):
         return None
     command = _COMMAND.search(line)
@@ -39,15 +39,16 @@ def _header(line: str) -> tuple[list[str], str] | None:
 
 
 def _row(columns: list[str], cells: list[str]) -> Fields | None:
-    """None unless it has a reading. A spreadsheet may add empty cells at the end."""
+    """Return a row by its columns, or None if it has no reading. A spreadsheet may add empty cells at the end."""
     if any(cells[len(columns) :]) or any(columns[len(cells) :]):
         return None
     row = dict(zip(columns, cells, strict=False))
-    return row if holder_of(row) or (gpu := gpu_of(0, row)).samples or gpu.fault else None
+    gpu = gpu_of(0, row)
+    return row if holder_of(row) or gpu.samples or gpu.fault else None
 
 
 def _rows(text: str) -> Iterator[tuple[int, Fields]]:
-    """Each with its place under its header."""
+    """Yield each row with its position under its header."""
     columns: list[str] = []
     delimiter, position = ",", 0
     for line in text.splitlines():
@@ -60,17 +61,15 @@ def _rows(text: str) -> Iterator[tuple[int, Fields]]:
             position += 1
 
 
-def _has_readings(text: str) -> bool:
-    """As `_READING`, but many times quicker on a large log."""
-    return any(map(text.lower().__contains__, _READINGS))
-
-
 def parse_csv(text: str) -> Driver | None:
+    # On a large log, this is many times quicker than `_READING`.
+    if not any(map(text.lower().__contains__, _READINGS)):
+        return None
     gpus: dict[int, Gpu] = {}
     indices: dict[str, int] = {}
     holders: dict[int, dict[int, GpuHolder]] = {}
     driver = None
-    for position, row in _rows(text) if _has_readings(text) else ():
+    for position, row in _rows(text):
         # `--loop` prints one header, so only an identity tells a further GPU from a further sample.
         names = list(filter(None, (text_of(row, "pci.bus_id"), text_of(row, "uuid"))))
         holder, index = holder_of(row), whole(row, "index")
@@ -78,7 +77,8 @@ def parse_csv(text: str) -> Driver | None:
             index = indices.get(names[0], len(gpus))
         elif index is None:
             index = 0 if holder else position
-        if index >= _MOST_GPUS or (holder and not names and len(gpus) > 1):
+        is_of_unknown_gpu = holder and not names and len(gpus) > 1
+        if index >= _MOST_GPUS or is_of_unknown_gpu:
             continue
         indices |= dict.fromkeys(names, index)
         driver = driver or version(row.get("driver_version", ""))

@@ -30,7 +30,7 @@ _POWER = {
     "enforced_power_limit": "enforced.power.limit",
     "current_power_limit": "enforced.power.limit",
 }
-# The text's words, and then the XML's where they differ. A GPU's values follow its MIG slices', and replace them.
+# The text's keys, and then the XML's where they differ. A GPU's values follow its MIG slices', and replace them.
 _BY_HEADING = {
     "mig_mode": {"current": "mig.mode.current", "current_mig": "mig.mode.current"},
     "fb_memory_usage": {"total": "memory.total", "used": "memory.used"},
@@ -108,7 +108,7 @@ class _Block:
 
 
 def _pairs(text: str) -> Iterator[tuple[str, str | None]]:
-    """Keys in the XML's spelling. A heading has no value, and the key "" begins a GPU."""
+    """Yield each key, in the XML's spelling, with its value. A heading has no value, and the key "" begins a GPU."""
     for line in text.split("\n"):
         if line.startswith("<"):
             for tag in _TAG.finditer(line):
@@ -124,28 +124,36 @@ def _pairs(text: str) -> Iterator[tuple[str, str | None]]:
 def _driver(head: dict[str, str], blocks: list[_Block]) -> Driver:
     # No index is printed. With `-i`, the minor number is the best guess at it.
     minors = [whole(block.fields, "minor_number") for block in blocks]
-    partial = len(blocks) < (whole(head, "attached_gpus") or 0) and len(set(minors) - {None}) == len(blocks)
+    are_unique = len(set(minors) - {None}) == len(blocks)
+    is_partial = len(blocks) < (whole(head, "attached_gpus") or 0)
+    indices = [minor or 0 for minor in minors] if is_partial and are_unique else range(len(blocks))
     return Driver(
         version(head.get("kmd_version") or head.get("driver_version", "")),
         version(head.get("cuda_umd_version") or head.get("cuda_version", "")),
-        tuple(block.gpu(minors[at] or 0 if partial else at) for at, block in enumerate(blocks)),
+        tuple(map(_Block.gpu, blocks, indices)),
     )
 
 
+def _is_useful(block: _Block) -> bool:
+    """Return whether a block has more than its bus id. `-d CLOCK` and its like print nothing that is of use here."""
+    return len(block.fields) > 1 or bool(block.processes)
+
+
 def parse_logs(text: str) -> list[Driver]:
-    runs: list[tuple[dict[str, str], dict[str, _Block]]] = [({}, {})]
-    block = None
-    for key, value in _pairs(text) if _FIRST_LINE.search(text) else ():
-        if runs[-1][1] and (key in _VERSIONS or (not key and value in runs[-1][1])):
-            runs.append(({}, {}))
-            block = None
-        head, blocks = runs[-1]
+    if not _FIRST_LINE.search(text):
+        return []
+    head: dict[str, str] = {}
+    blocks: dict[str, _Block] = {}
+    runs, block = [(head, blocks)], None
+    for key, value in _pairs(text):
+        repeats_a_gpu = not key and value in blocks
+        if blocks and (key in _VERSIONS or repeats_a_gpu):
+            head, blocks, block = {}, {}, None
+            runs.append((head, blocks))
         if key in _VERSIONS:
             head[key] = value or ""
         elif not key:
             block = blocks[value or ""] = _Block({"pci.bus_id": value or ""})
         elif block:
             block.add(key, value)
-    # `-d CLOCK` and its like print nothing that is of use here.
-    useful = (run for run in runs if any(len(each.fields) > 1 or each.processes for each in run[1].values()))
-    return [_driver(head, list(blocks.values())) for head, blocks in useful]
+    return [_driver(head, list(blocks.values())) for head, blocks in runs if any(map(_is_useful, blocks.values()))]

@@ -1,12 +1,13 @@
 """nvidia-smi's table. Spaces and line ends may have been lost."""
 
 import re
+from typing import Literal
 
 from hangdoctor.formats.gpu.nvidia_smi.fields import holder
 from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample
 from hangdoctor.phrases import MIB
 
-# Driver 610 renames both.
+# Driver 610 renames both versions.
 _VERSIONS = re.compile(r"(?:Driver|KMD) Version: (\d[\d.]{1,12})(?: CUDA (?:UMD )?Version: (\d[\d.]{1,6}))?")
 _GPU = re.compile(
     r"\| (?P<index>\d{1,3}) (?P<name>[^|]{1,60}?)(?: (?:On|Off|WDDM|TCC|MCDM))? ?\| ?"
@@ -26,49 +27,53 @@ _SIGNS = ("MiB", "NVIDIA-SMI", "Bus-Id", "Not Supported")
 _NAMELESS = ("-", "[Not Found]", "Unknown Error", "")
 
 
-def _gpu(found: re.Match[str], holders: tuple[GpuHolder, ...] | None) -> Gpu:
-    watts, memory, busy = (
-        _WATTS.search(found["cooling"]),
-        _MEBIBYTES.search(found["memory"]),
-        _PERCENT.search(found["use"]),
-    )
-    ecc, use = found["ecc"].strip(), found["use"]
+def _gpu(row: re.Match[str], holders: tuple[GpuHolder, ...] | None) -> Gpu:
+    ecc, use = row["ecc"].strip(), row["use"]
+    watts, memory, busy = _WATTS.search(row["cooling"]), _MEBIBYTES.search(row["memory"]), _PERCENT.search(use)
+    power, limit = watts.groups() if watts else (None, None)
     sample = GpuSample(
         utilization=int(busy[1]) if busy else None,
-        power_w=float(watts[1]) if watts and watts[1] else None,
+        power_w=float(power) if power else None,
         used_bytes=int(memory[1]) * MIB if memory else None,
     )
     return Gpu(
-        int(found["index"]),
-        name=found["name"],
-        bus_id=found["bus"],
+        int(row["index"]),
+        name=row["name"],
+        bus_id=row["bus"],
         total_bytes=int(memory[2]) * MIB if memory else None,
-        power_limit_w=float(watts[2]) if watts and watts[2] else None,
-        compute_mode="exclusive" if "E. " in use else "prohibited" if "Prohibited" in use else "default",
-        mig=found["mig"] == "Enabled" if found["mig"] else None,
+        power_limit_w=float(limit) if limit else None,
+        compute_mode=_compute_mode(use),
+        mig=row["mig"] == "Enabled" if row["mig"] else None,
         uncorrected_ecc=int(ecc) if ecc.isdecimal() else None,
-        fault="ERR!" if "ERR!" in use + ecc or found["cooling"].count("ERR!") > 1 else None,
+        fault="ERR!" if "ERR!" in use + ecc or row["cooling"].count("ERR!") > 1 else None,
         samples=(sample,),
         holders=holders,
     )
 
 
+def _compute_mode(cell: str) -> Literal["default", "exclusive", "prohibited"]:
+    if "E. " in cell:
+        return "exclusive"
+    return "prohibited" if "Prohibited" in cell else "default"
+
+
+def _driver(table: str) -> Driver:
+    holders: dict[int, list[GpuHolder]] = {}
+    for index, pid, kind, name, used in _HOLDER.findall(table):
+        process = holder(int(pid), kind, name, int(used) * MIB if used else None, name in _NAMELESS)
+        holders.setdefault(int(index), []).append(process)
+    lists_holders = bool(holders) or "No running" in table
+    gpus = {}
+    for row in _GPU.finditer(table):
+        index = int(row["index"])
+        gpus[index] = _gpu(row, tuple(holders.get(index, ())) if lists_holders else None)
+    gpus |= {index: Gpu(index, holders=tuple(rows)) for index, rows in holders.items() if index not in gpus}
+    versions = _VERSIONS.search(table)
+    return Driver(versions[1] if versions else None, versions[2] if versions else None, tuple(gpus.values()))
+
+
 def parse_tables(text: str) -> list[Driver]:
-    drivers = []
-    for table in " ".join(text.split()).split("NVIDIA-SMI") if any(each in text for each in _SIGNS) else ():
-        holders: dict[int, list[GpuHolder]] = {}
-        for index, pid, kind, name, used in _HOLDER.findall(table):
-            row = holder(int(pid), kind, name, int(used) * MIB if used else None, name in _NAMELESS)
-            holders.setdefault(int(index), []).append(row)
-        listed = bool(holders) or "No running" in table
-        gpus = {
-            int(found["index"]): _gpu(found, tuple(holders.get(int(found["index"]), ())) if listed else None)
-            for found in _GPU.finditer(table)
-        }
-        gpus |= {index: Gpu(index, holders=tuple(rows)) for index, rows in holders.items() if index not in gpus}
-        if gpus:
-            versions = _VERSIONS.search(table)
-            drivers.append(
-                Driver(versions[1] if versions else None, versions[2] if versions else None, tuple(gpus.values()))
-            )
-    return drivers
+    if not any(sign in text for sign in _SIGNS):
+        return []
+    drivers = map(_driver, " ".join(text.split()).split("NVIDIA-SMI"))
+    return [driver for driver in drivers if driver.gpus]
