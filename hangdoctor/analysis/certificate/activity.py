@@ -11,7 +11,7 @@ from hangdoctor.knowledge.paths import owner
 
 
 def does_work(thread: ThreadNode) -> bool:
-    """Return whether it advances, and is more than a periodic helper. Unlike `is_working`, this ignores names."""
+    """Return whether a thread advances, and is more than a periodic helper. Unlike `is_working`, this ignores names."""
     if thread.is_working:
         return True
     if thread.motion != "advancing" or not thread.may_be_working or progress.is_chatter(thread):
@@ -21,7 +21,7 @@ def does_work(thread: ThreadNode) -> bool:
 
 
 def only_keeps_alive(thread: ThreadNode) -> bool:
-    """Return whether it sleeps in an endless loop that does nothing else."""
+    """Return whether a thread sleeps in an endless loop that does nothing else."""
     loop = progress.enclosing_loop(thread) if thread.mechanism == "sleep" else None
     if loop is None or not loop.is_endless or not loop.only_waits:
         return False
@@ -29,7 +29,7 @@ def only_keeps_alive(thread: ThreadNode) -> bool:
 
 
 def is_periodic(thread: ThreadNode) -> bool:
-    """Return whether it is a thread beside the main one that does a little between pauses, until it is told to stop."""
+    """Return whether a thread beside the main thread does a little between pauses, until it is told to stop."""
     if thread is thread.proc.main or not progress.pauses(thread) or traffic.streams_data(thread):
         return False
     loop = progress.enclosing_loop(thread)
@@ -37,22 +37,22 @@ def is_periodic(thread: ThreadNode) -> bool:
 
 
 def keeps_its_state(thread: ThreadNode) -> bool:
-    """Return whether nothing that its loop can reach was seen to change, but for the insides of libraries' objects."""
+    """Return whether nothing that a thread's loop can reach has changed, but for the insides of libraries' objects."""
     return all(change.opaque for change in changes_of(thread, progress.enclosing_loop(thread)))
 
 
 def only_polls(thread: ThreadNode) -> bool:
-    """Return whether it goes round a loop that only tests and pauses, inside one that could not be read in full."""
+    """Return whether a thread repeats a loop that only tests and pauses, inside a loop that was not read in full."""
     loop = progress.enclosing_loop(thread) if thread.motion == "unread" else None
     if loop is None or not loop.may_be_reentered:
         return False
-    if not (loop.only_waits and loop.goes_round):
+    if not (loop.only_waits and loop.iterates):
         return False
     return (thread.share("cpu_s") or 0) < thresholds.ASLEEP_SHARE and not traffic.streams_data(thread)
 
 
 def is_a_frameworks(thread: ThreadNode) -> bool:
-    """Return whether a known library has started it for its own ends: it runs none of the job's code."""
+    """Return whether a known library started a thread for its own ends, to run none of the job's code."""
     if thread is thread.proc.main:
         return False
     owners = {owner(frame.file or "") for frame in thread.wait.stack}
@@ -71,7 +71,7 @@ def activities(proc: ProcessNode) -> list[ThreadNode]:
 
 
 def is_a_renewed_timer(thread: ThreadNode) -> bool:
-    """Return whether it is a threading.Timer that was started while the job was watched, as when each sets the next."""
+    """Return whether a thread is a threading.Timer that began during the watching, as when each sets the next."""
     stack = thread.wait.stack
     is_a_timer = bool(stack) and all((frame.file or "").endswith("/threading.py") for frame in stack)
     return is_a_timer and thread.record.samples[0].index > thread.proc.record.samples[0].index
@@ -83,9 +83,9 @@ def _is_native(thread: ThreadNode) -> bool:
 
 
 def threads_come_and_go(proc: ProcessNode) -> bool:
-    """Return whether several threads began or ended while it was watched."""
+    """Return whether several of a process's threads began or ended while it was watched."""
     brief = [thread for thread in proc.threads if len(thread.waits) < len(proc.record.samples)]
-    # A slow timer that sets the next accounts for two: the one that fired and the one that it set.
+    # A slow timer that sets the next accounts for two: the timer that fired and the timer that it set.
     renewed = list(filter(is_a_renewed_timer, brief))[:2]
     brief = [thread for thread in brief if thread not in renewed]
     # On a busy machine such a thread may have ended before its stack is read.
@@ -93,24 +93,24 @@ def threads_come_and_go(proc: ProcessNode) -> bool:
     return len(may_be_python) > 1
 
 
-def was_a_bystander(job: Job, other: ThreadNode, has_parked: bool = False) -> bool:
-    """Return whether a watchdog saw it do the same while the job was healthy, so that it has not taken the work over.
+def was_a_bystander(job: Job, thread: ThreadNode, has_parked: bool = False) -> bool:
+    """Return whether a watchdog saw a thread do the same while the job was healthy, so it has not taken over.
 
     `has_parked`: the stall is of a kind in which a thread that has done its part may wait by design.
     """
-    known, worker = job.capture.history, history.stalled_worker(job)
-    if isinstance(other, TaskNode):
+    watchdog, worker = job.capture.history, history.stalled_worker(job)
+    if isinstance(thread, TaskNode):
         return False
-    if not (known and known.work and worker):
+    if not (watchdog and watchdog.work and worker):
         return False
-    if other.proc is worker.proc:
-        was_there = other.record.tid in known.work.active
+    if thread.proc is worker.proc:
+        was_there = thread.record.tid in watchdog.work.active
     else:
-        was_there = (other.proc.record.age_s or 0) > (known.stood_s or 0) + 1
+        was_there = (thread.proc.record.age_s or 0) > (watchdog.stood_s or 0) + 1
     if not was_there:
         return False
-    reading = read_step(job, known.step) if known.step and known.step.kind == "counter" else None
-    if known.step is None or reading is None or reading.value is None:
-        return not (does_work(other) or has_parked)
+    reading = read_step(job, watchdog.step) if watchdog.step and watchdog.step.kind == "counter" else None
+    if watchdog.step is None or reading is None or reading.value is None:
+        return not (does_work(thread) or has_parked)
     # A paced thread that looks like a worker may be one, unless what has stalled is plainly the job's step.
-    return not does_work(other) or (progress.pauses(other) and is_called_a_step(known.step))
+    return not does_work(thread) or (progress.pauses(thread) and is_called_a_step(watchdog.step))

@@ -1,8 +1,8 @@
 """What differs between a thread's samples, in all that its frames can reach."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Literal, NamedTuple
 
 from hangdoctor.analysis.job import ThreadNode
@@ -12,9 +12,9 @@ from hangdoctor.knowledge.names import STEP
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Part, Value
 
-# Within each round of a spin a variable passes through a few values, and one sample may be alone in catching one.
+# In each iteration of a spin a variable passes through a few values, and a single sample may catch a stray value.
 _MOST_STRAYS = 2
-_LEAST_STAGES = 3
+_LEAST_PHASES = 3
 
 Trend = Literal["same", "onward", "cyclic"]
 
@@ -23,75 +23,90 @@ class Change(NamedTuple):
     name: str
     depth: int
     cyclic: bool = False
-    """It came back to what it had been."""
+    """The value came back to what it had been."""
     opaque: bool = False
     places: frozenset[int] = frozenset()
-    """Empty for a number or a text in a local."""
+    """Where the value is in memory. Empty for a number or a text in a local."""
 
 
-def _stages(readings: list[set[object]]) -> int:
-    """Into how many runs the samples fall that have no reading in common."""
-    last_seen = {each: at for at, found in enumerate(readings) for each in found}
+def _phases(samples: list[set[object]]) -> int:
+    """Return into how many consecutive groups the samples can be cut, so that no two groups share a reading."""
+    last_seen = {reading: index for index, readings in enumerate(samples) for reading in readings}
     count = reach = 0
-    for at, found in enumerate(readings):
-        reach = max(reach, *map(last_seen.__getitem__, found))
-        count += reach == at
+    for index, readings in enumerate(samples):
+        reach = max(reach, *map(last_seen.__getitem__, readings))
+        count += reach == index
     return count
 
 
-def trend(readings: list[set[object]], racing: bool) -> Trend:
-    """`racing`: the loop went round while it was read, so each sample has some values from the middle of a round."""
-    if len(readings) < 2 or all(each == readings[0] for each in readings):
+def _strays(samples: list[set[object]]) -> int:
+    """Return how many samples have a reading that no other sample has."""
+    samples_with = Counter(reading for readings in samples for reading in readings)
+    return sum(any(samples_with[reading] == 1 for reading in readings) for readings in samples)
+
+
+def trend(samples: list[set[object]], racing: bool) -> Trend:
+    """Return how a variable's readings develop. `racing`: its loop ran during the reads, so some are passing values."""
+    if all(readings == samples[0] for readings in samples):
         return "same"
-    stages = _stages(readings)
-    samples_with = Counter(each for found in readings for each in found)
-    strays = sum(any(samples_with[each] == 1 for each in found) for found in readings)
-    if stages >= _LEAST_STAGES or (strays >= len(readings) - 1 and strays > _MOST_STRAYS):
+    phases, strays = _phases(samples), _strays(samples)
+    if phases >= _LEAST_PHASES or (strays >= len(samples) - 1 and strays > _MOST_STRAYS):
         return "onward"
     if racing:
-        return "cyclic" if strays > _MOST_STRAYS or (stages > 1 and len(readings) <= _LEAST_STAGES) else "same"
-    if stages > 1:
+        may_be_onward = phases > 1 and len(samples) <= _LEAST_PHASES
+        return "cyclic" if strays > _MOST_STRAYS or may_be_onward else "same"
+    if phases > 1:
         return "onward"
-    steady = [each for each, _ in groupby(found for found in readings if len(found) == 1)]
-    return "cyclic" if len(steady) > 1 or strays > _MOST_STRAYS else "same"
+    steady_values = {reading for readings in samples if len(readings) == 1 for reading in readings}
+    return "cyclic" if len(steady_values) > 1 or strays > _MOST_STRAYS else "same"
+
+
+def _part_histories(thread: ThreadNode, deepest: float) -> dict[tuple[int, str, str], list[Part]]:
+    """Return the samples of each part, by its depth, function and name."""
+    histories: dict[tuple[int, str, str], list[Part]] = {}
+    for wait in thread.waits:
+        for state in wait.sample.frame_states or ():
+            if wait.inherited <= state.depth <= deepest:
+                for part in state.parts:
+                    histories.setdefault((state.depth, state.function, part.name), []).append(part)
+    return histories
 
 
 def _of_parts(thread: ThreadNode, loop: EnclosingLoop | None) -> Iterator[Change]:
-    histories: dict[tuple[int, str, str], list[Part]] = {}
-    racing = loop is not None and loop.spins_round
-    # What lasts from one quick round to the next is within reach of the loop's own frame.
-    deepest = loop.depth if loop and racing and (loop.fails or not loop.unread) else float("inf")
-    for wait in thread.waits:
-        for state in wait.sample.frame_states or ():
-            for part in state.parts if wait.inherited <= state.depth <= deepest else ():
-                histories.setdefault((state.depth, state.function, part.name), []).append(part)
-    for (depth, _, name), parts in histories.items():
-        # A frame outside the loop stands still while it is read.
-        found = trend([set(part.digests) for part in parts], racing and loop is not None and depth >= loop.depth)
-        if found != "same":
+    racing_from = deepest = math.inf
+    if loop and loop.iterates_while_read:
+        # A frame outside the loop does not run while it is read.
+        racing_from = loop.depth
+        if loop.fails or not loop.unread:
+            # What lasts from one quick iteration to the next is within reach of the loop's own frame.
+            deepest = loop.depth
+    for (depth, _, name), parts in _part_histories(thread, deepest).items():
+        course = trend([set(part.digests) for part in parts], racing=depth >= racing_from)
+        if course != "same":
+            is_opaque = 2 * sum(part.opaque for part in parts) > len(parts)
             places = frozenset(part.place for part in parts if part.place)
-            yield Change(name, depth, found == "cyclic", 2 * sum(part.opaque for part in parts) > len(parts), places)
+            yield Change(name, depth, course == "cyclic", is_opaque, places)
 
 
 def value_histories(thread: ThreadNode) -> dict[tuple[int, str, str], list[Value]]:
-    """Each by its depth, file and name."""
+    """Return the samples of each value, by its depth, file and name. Of two functions there, the longer seen wins."""
     histories: dict[tuple[int, str, str, str], list[Value]] = {}
     for wait in thread.waits:
         for frame, value in counters(wait):
             histories.setdefault((value.depth, frame.file or "", value.name, frame.function), []).append(value)
-    return {key[:3]: each for key, each in sorted(histories.items(), key=lambda found: len(found[1]))}
+    return {key[:3]: histories[key] for key in sorted(histories, key=lambda key: len(histories[key]))}
 
 
 def _of_values(thread: ThreadNode, loop: EnclosingLoop | None, only_libraries: bool) -> Iterator[Change]:
     racing = loop is not None and loop.source.kind != "for" and thread.mechanism == "running"
     for (depth, file, name), values in value_histories(thread).items():
         if is_library(file) or not only_libraries:
-            found = trend([{(each.number, each.digest)} for each in values], racing and not STEP.search(name))
-            if found != "same":
-                yield Change(name, depth, found == "cyclic" and not STEP.search(name))
+            course = trend([{(value.number, value.digest)} for value in values], racing and not STEP.search(name))
+            if course != "same":
+                yield Change(name, depth, course == "cyclic" and not STEP.search(name))
 
 
 def changes_of(thread: ThreadNode, loop: EnclosingLoop | None) -> list[Change]:
-    """py-spy's values stand in where the frames' states were not read."""
-    read = sum(bool(sample.frame_states) for sample in thread.record.samples) > 1
-    return [*_of_parts(thread, loop), *_of_values(thread, loop, only_libraries=read)]
+    """Return what changed in a thread. py-spy's values stand in where the frames' states were not read."""
+    has_states = sum(bool(sample.frame_states) for sample in thread.record.samples) > 1
+    return [*_of_parts(thread, loop), *_of_values(thread, loop, only_libraries=has_states)]

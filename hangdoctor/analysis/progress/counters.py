@@ -1,6 +1,7 @@
 """The numbers in a thread's frames, and which of them people would call the step."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from hangdoctor.analysis.job.results import Wait
 from hangdoctor.knowledge.names import GLOBAL_STEP, LIBRARY_COUNTER, STEP, is_step_counter
@@ -9,7 +10,7 @@ from hangdoctor.model import Frame, Value
 
 
 def counters(wait: Wait) -> Iterator[tuple[Frame, Value]]:
-    """Of a library's values, only steps and tqdm's count."""
+    """Yield each value that can be compared, with its frame. Of a library's values, only steps and tqdm's count."""
     for value in wait.sample.values:
         position = wait.depth(0) - value.depth
         if 0 <= position < len(wait.stack) and (value.number is not None or value.digest is not None):
@@ -18,15 +19,25 @@ def counters(wait: Wait) -> Iterator[tuple[Frame, Value]]:
                 yield frame, value
 
 
-def obscurity(name: str, file: str) -> tuple[bool, ...]:
-    """The lowest is the step. A trainer's count over all epochs comes first, since its logs and checkpoints use it."""
-    return not GLOBAL_STEP.search(name), is_library(file), not name.endswith("step"), "epoch" in name, "." in name
+class StepOrder(NamedTuple):
+    """Sorts the likeliest step counter first."""
+
+    is_not_global: bool
+    """A trainer's count over all epochs comes first, since its logs and checkpoints use that count."""
+    is_a_librarys: bool
+    is_not_called_step: bool
+    is_an_epoch: bool
+    is_an_attribute: bool
+
+
+def step_order(name: str, file: str) -> StepOrder:
+    is_global = GLOBAL_STEP.search(name)
+    return StepOrder(not is_global, is_library(file), not name.endswith("step"), "epoch" in name, "." in name)
 
 
 def step_of(wait: Wait) -> Value | None:
-    steps = [
-        (obscurity(value.name, frame.file or ""), value)
-        for frame, value in counters(wait)
-        if isinstance(value.number, int) and value.type != "bool" and is_step_counter(value.name)
-    ]
-    return min(steps, key=lambda found: found[0])[1] if steps else None
+    steps: dict[StepOrder, Value] = {}
+    for frame, value in counters(wait):
+        if isinstance(value.number, int) and value.type != "bool" and is_step_counter(value.name):
+            steps.setdefault(step_order(value.name, frame.file or ""), value)
+    return steps[min(steps)] if steps else None

@@ -1,11 +1,12 @@
 """Picks the change that shows progress best: the step and its rate where there is one."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.progress.changes import Change, value_histories
-from hangdoctor.analysis.progress.counters import obscurity
+from hangdoctor.analysis.progress.counters import StepOrder, step_order
 from hangdoctor.knowledge.names import STEP
 from hangdoctor.knowledge.paths import is_library
 
@@ -17,30 +18,43 @@ class _Move(NamedTuple):
     first: float
     last: float
     counts: bool
-    """It is an integer that never fell."""
+    """The value is an integer that never fell."""
+
+    def order(self) -> tuple[bool, bool, StepOrder]:
+        """Return a key that sorts steps first, and then other counts."""
+        return not STEP.search(self.name), not self.counts, step_order(self.name, self.file)
 
 
 def _span_s(thread: ThreadNode, move: _Move) -> float | None:
-    """From the first to the last sample that has the value."""
-    times, key = {sample.index: sample.at_s for sample in thread.proc.record.samples}, (move.depth, move.name)
-    having = (each for each in thread.record.samples if any((v.depth, v.name) == key for v in each.values))
-    known = [at for each in having if (at := times.get(each.index)) is not None]
-    return known[-1] - known[0] if known and thread.proc.watched_s else None
+    """Return the time from the first to the last sample that has the value."""
+    time_of = {sample.index: sample.at_s for sample in thread.proc.record.samples}
+    times = []
+    for sample in thread.record.samples:
+        at_s = time_of.get(sample.index)
+        if at_s is not None and any((value.depth, value.name) == (move.depth, move.name) for value in sample.values):
+            times.append(at_s)
+    return times[-1] - times[0] if times and thread.proc.watched_s else None
+
+
+def _moves(thread: ThreadNode, changes: list[Change]) -> Iterator[_Move]:
+    """Yield the numbers that belong to these changes, and that ended on another value than they began."""
+    changed = {(change.depth, name) for change in changes for name in (change.name, f"len({change.name})")}
+    # Of a quick `for`, the frame's state may show only the iterator: its variable is freed as it is read.
+    iterating = {change.depth for change in changes} if all(" " in change.name for change in changes) else ()
+    for (depth, file, name), values in value_histories(thread).items():
+        numbers = [value.number for value in values if value.number is not None]
+        if not numbers or numbers[0] == numbers[-1]:
+            continue
+        if (depth, name) in changed or (depth in iterating and numbers == sorted(set(numbers))):
+            counts = isinstance(numbers[0], int) and numbers == sorted(numbers)
+            yield _Move(depth, file, name, numbers[0], numbers[-1], counts)
 
 
 def clearest_change(thread: ThreadNode, changes: list[Change]) -> Fact:
-    wanted, moves = {(each.depth, name) for each in changes for name in (each.name, f"len({each.name})")}, []
-    # Of a quick `for`, the frame's state may show only the iterator: its variable is freed as it is read.
-    iterating = {each.depth for each in changes} if all(" " in each.name for each in changes) else ()
-    for (depth, file, name), values in value_histories(thread).items():
-        numbers = [each.number for each in values if each.number is not None]
-        is_its_variable = depth in iterating and numbers == sorted(set(numbers))
-        if ((depth, name) in wanted or is_its_variable) and numbers and numbers[0] != numbers[-1]:
-            counts = isinstance(numbers[0], int) and numbers == sorted(numbers)
-            moves.append(_Move(depth, file, name, numbers[0], numbers[-1], counts))
-    if not moves:
-        return fact("motion.changed", name=min(changes, key=lambda each: (each.opaque, " " in each.name)).name)
-    move = min(moves, key=lambda each: (not STEP.search(each.name), not each.counts, obscurity(each.name, each.file)))
+    move = min(_moves(thread, changes), key=_Move.order, default=None)
+    if move is None:
+        plainest = min(changes, key=lambda change: (change.opaque, " " in change.name))
+        return fact("motion.changed", name=plainest.name)
     span_s = _span_s(thread, move)
     rate = int(move.last - move.first) / span_s if span_s and move.counts else None
     if move.name == "_" and move.counts:

@@ -1,6 +1,6 @@
 """Bytes that a thread moves, and wake-ups that show it being fed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
@@ -13,13 +13,13 @@ from hangdoctor.model import Socket
 _LEAST_FEEDS = 3
 
 
-def growth(counts: Iterable[int | None]) -> int:
+def _growth(counts: Iterable[int | None]) -> int:
     known = [count for count in counts if count is not None]
     return sum(max(0, after - before) for before, after in pairwise(known))
 
 
 def heartbeat_bytes(proc: ProcessNode) -> float:
-    """The most that heartbeats and messages move in the window. More is a transfer."""
+    """Return the most bytes that heartbeats and messages move in the window. More is a transfer."""
     return thresholds.TRANSFER_BYTES_PER_S * (proc.watched_s or 1)
 
 
@@ -31,13 +31,13 @@ def _store_ports(proc: ProcessNode) -> set[int | None]:
 
 
 def bytes_from_peers(proc: ProcessNode) -> int:
-    """What arrived on all its sockets, if that is more than heartbeats explain. Rank 0 often hosts the store."""
+    """Return the bytes that a process received, if heartbeats cannot explain them. Rank 0 often hosts the store."""
     samples, seconds = proc.record.samples, proc.watched_s or 1
-    arrived = growth(sample.socket_bytes for sample in samples)
+    arrived = _growth(sample.socket_bytes for sample in samples)
     if arrived <= heartbeat_bytes(proc):
         return 0
-    to_store = sum(growth(sample.served_bytes.get(port or 0) for sample in samples) for port in _store_ports(proc))
-    # For a store that cannot be told by its thread or its port.
+    to_store = sum(_growth(sample.served_bytes.get(port or 0) for sample in samples) for port in _store_ports(proc))
+    # Where neither a thread nor a port identifies the store, every connection is allowed its heartbeats.
     connections = sum(bool(file.socket and file.socket.peer) for file in proc.record.files)
     arrived -= int(
         min(to_store, thresholds.STORE_HEARTBEATS_BYTES_PER_S * seconds)
@@ -47,26 +47,26 @@ def bytes_from_peers(proc: ProcessNode) -> int:
 
 
 def passes_messages(proc: ProcessNode) -> bool:
-    """Through shared memory. The first sample may be from just before a stall."""
+    """Return whether a process's shared memory changes. The first sample may be from just before a stall."""
     return len({sample.segment_digest for sample in proc.record.samples[1:]} - {None}) > 1
 
 
 def file_bytes(thread: ThreadNode) -> int:
-    return growth(sample.io_bytes for sample in thread.record.samples)
+    return _growth(sample.io_bytes for sample in thread.record.samples)
 
 
 def written_bytes(thread: ThreadNode) -> int:
-    return growth(sample.written_bytes for sample in thread.record.samples)
+    return _growth(sample.written_bytes for sample in thread.record.samples)
 
 
-def _received_and_sent(thread: ThreadNode) -> list[tuple[int, int]]:
-    """On each socket that it waited on."""
-    by_socket: dict[int | None, list[Socket]] = {}
-    for wait in thread.waits:
-        for file in wait.files if wait.mechanism in ("socket", "event_loop") else ():
-            if file.socket and file.socket.received is not None:
-                by_socket.setdefault(file.inode, []).append(file.socket)
-    return [(growth(x.received for x in seen), growth(x.sent for x in seen)) for seen in by_socket.values()]
+def _received_and_sent(thread: ThreadNode) -> Iterator[tuple[int, int]]:
+    """Yield the bytes received and sent on each socket that a thread waited on."""
+    by_inode: dict[int | None, list[Socket]] = {}
+    for file in (file for wait in thread.waits if wait.mechanism in ("socket", "event_loop") for file in wait.files):
+        if file.socket and file.socket.received is not None:
+            by_inode.setdefault(file.inode, []).append(file.socket)
+    for readings in by_inode.values():
+        yield _growth(socket.received for socket in readings), _growth(socket.sent for socket in readings)
 
 
 def socket_bytes(thread: ThreadNode) -> int:
@@ -74,17 +74,17 @@ def socket_bytes(thread: ThreadNode) -> int:
 
 
 def downloads(thread: ThreadNode) -> bool:
-    """It reads what it did not ask for again, which a poll would have to."""
+    """Return whether a thread receives without sending. A poll would have to ask again."""
     return thread.mechanism == "socket" and any(got and not sent for got, sent in _received_and_sent(thread))
 
 
 def streams_data(thread: ThreadNode) -> bool:
-    """It reads or writes more than heartbeats explain."""
+    """Return whether a thread reads or writes more than heartbeats explain."""
     return file_bytes(thread) + socket_bytes(thread) > heartbeat_bytes(thread.proc)
 
 
 def may_be_probed(thread: ThreadNode) -> bool:
-    """A server's event loop that moves no more than health probes do."""
+    """Return whether a thread is a server's event loop that moves no more bytes than health probes do."""
     files = thread.proc.record.files if thread.proc.coverage.lacks_calls else thread.wait.files
     return thread.mechanism == "event_loop" and any(map(is_listener, files)) and not streams_data(thread)
 
@@ -104,16 +104,18 @@ def _wakes_only_if_fed(wait: Wait) -> bool:
 
 
 def rearms_an_alarm(thread: ThreadNode) -> bool:
-    """Return whether an alarm may end its wait, after which its loop only logs and waits again."""
+    """Return whether an alarm may end a main thread's wait, after which its loop only logs and waits again."""
     line = thread.proc.host.source(thread.wait.place)
-    return thread is thread.proc.main and thread.proc.catches_alarm and line is not None and line.rearmed
+    is_rearmed = line is not None and line.rearmed
+    return thread is thread.proc.main and thread.proc.catches_alarm and is_rearmed
 
 
 def is_fed(thread: ThreadNode) -> bool:
+    """Return whether a thread keeps waking from a wait that ends only when it is given something."""
     if rearms_an_alarm(thread):
         return False
     waits = list(filter(_wakes_only_if_fed, thread.waits))
-    rounds = sum(before.sample.runs != after.sample.runs for before, after in pairwise(waits))
-    # One that computes between its waits is caught in fewer of them.
+    wakeups = sum(before.sample.runs != after.sample.runs for before, after in pairwise(waits))
+    # A thread that computes between its waits is caught in fewer of them.
     enough = 1 if (thread.share("cpu_s") or 0) >= thresholds.POOL_BUSY_SHARE and len(waits) > 1 else _LEAST_FEEDS
-    return rounds >= enough and _wakes_only_if_fed(thread.wait) and "exiting" not in thread.roles
+    return wakeups >= enough and _wakes_only_if_fed(thread.wait) and "exiting" not in thread.roles
