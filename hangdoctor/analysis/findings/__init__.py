@@ -11,15 +11,10 @@ __all__ = ["Finding", "collect"]
 def collect(job: Job) -> list[Finding]:
     logged = log_lines.find(job)
     # A kernel's name says more than a timeout does, and less than a line that names a cause or a rank.
-    telling = max((at + 1 for at, each in enumerate(logged) if each.cause != "unknown" or each.blame), default=0)
-    rest = [
-        *ras_errors.find(job),
-        *logged[:telling],
-        *kernels.find(job),
-        *logged[telling:],
-        *rdma_ports.find(job),
-        *gpu_table.find(job),
-    ]
-    found = [*gpu_faults.find(job, logged), *first_failure.find(job, rest), *rest]
-    is_all = not (job.entries or job.recorded_groups or any(each.is_a_sign for each in found))
-    return [*found, *log_summary.find(job, is_all)]
+    telling = (count for count, finding in enumerate(logged, 1) if finding.cause != "unknown" or finding.blame)
+    cut = max(telling, default=0)
+    signs = [*ras_errors.find(job), *logged[:cut], *kernels.find(job), *logged[cut:]]
+    signs += [*rdma_ports.find(job), *gpu_table.find(job)]
+    findings = [*gpu_faults.find(job, logged), *first_failure.find(job, signs), *signs]
+    has_other_evidence = job.entries or job.recorded_groups or any(finding.is_a_sign for finding in findings)
+    return [*findings, *log_summary.find(job, is_only_evidence=not has_other_evidence)]

@@ -12,29 +12,35 @@ class Finding(NamedTuple):
     waits_in: WaitsIn = "none"
     blame: Culprit | None = None
     stalled: bool = False
-    """It shows by itself that something has stalled."""
+    """The finding shows by itself that something has stalled."""
     seconds: float | None = None
     replaces: frozenset[Cause] = frozenset({"unknown"})
-    """The ends of a chain of waits that it explains better."""
+    """The ends of a chain of waits that the finding explains better."""
     observed: bool = True
     now: Fact | str | None = None
+    """What to do next."""
     rule: str | None = None
     settles: bool = False
-    """It shows where the job waits better than the stacks do, even if it names no cause."""
+    """The finding shows where the job waits better than the stacks do, even if it names no cause."""
     outlived: bool = False
-    """It is a stall after which the log goes on, or may. The job may have got over it, by itself or by a restart."""
+    """The log goes on after this stall, or may. The job may have recovered, by itself or by a restart."""
 
     @property
     def is_a_stall(self) -> bool:
-        """It shows that something stalled, whether or not that still holds."""
+        """Whether the finding shows that something stalled, even if the stall is over."""
         return self.stalled or self.outlived
 
     @property
     def is_a_sign(self) -> bool:
-        """It says that the job waits, or where, or why."""
+        """Whether the finding says that the job waits, or where, or why."""
         says_more = self.cause != "unknown" or self.waits_in != "none" or self.blame is not None
         return self.is_a_stall or says_more
 
 
 GPU_SYMPTOMS: frozenset[Cause] = frozenset({"unknown", "transport", "gpu_kernel"})
 """What the chain of waits comes to when the trouble is out of the stacks' sight."""
+
+
+def note(fact: Fact) -> Finding:
+    """Return a finding that is only shown, and explains no wait."""
+    return Finding(fact, replaces=frozenset())

@@ -3,88 +3,87 @@
 from collections.abc import Iterator
 
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.findings.finding import Finding
+from hangdoctor.analysis.findings.finding import Finding, note
+from hangdoctor.analysis.findings.hardware.gpu_owners import compute_holders
 from hangdoctor.analysis.job import Host, Job
-from hangdoctor.analysis.job.gpu_load import (
-    heavy_holders,
-    is_bare_context,
-    is_desktop,
-    load,
-    only_a_context,
-    used_bytes,
-)
+from hangdoctor.analysis.job.gpu_load import heavy_holders, is_bare_context, load, only_a_context, used_bytes
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Culprit, Gpu, GpuHolder
 
 
-def _computing(gpu: Gpu) -> list[GpuHolder]:
-    return [holder for holder in gpu.holders or () if not is_desktop(holder)]
-
-
-def _held_bytes(gpu: Gpu) -> int:
-    """A GB10 reports each process's memory, but no total."""
-    return used_bytes(gpu) or sum(holder.used_bytes or 0 for holder in gpu.holders or ())
+def _largest_holder(gpu: Gpu) -> GpuHolder | None:
+    return max(compute_holders(gpu), key=lambda holder: holder.used_bytes or 0, default=None)
 
 
 def _holds_data(gpu: Gpu) -> bool:
-    """rocm-smi gives only a share, in which a context is up to 2%."""
-    return _held_bytes(gpu) > thresholds.GPU_CONTEXT_BYTES or any((each.used_percent or 0) > 2 for each in gpu.samples)
+    # A GB10 reports each process's memory, but no total.
+    held_bytes = used_bytes(gpu) or sum(holder.used_bytes or 0 for holder in gpu.holders or ())
+    # rocm-smi gives only a share, in which a context is up to 2%.
+    return held_bytes > thresholds.GPU_CONTEXT_BYTES or any((sample.used_percent or 0) > 2 for sample in gpu.samples)
 
 
-def _like_ranks(gpus: list[Gpu]) -> bool:
-    """One process of one program on each. Processes that each span the GPUs are separate jobs."""
-    mains = [max(_computing(gpu), key=lambda each: each.used_bytes or 0) for gpu in gpus if _computing(gpu)]
-    shared = any(len(heavy_holders(gpu)) > 1 for gpu in gpus)
-    return (
-        not shared
-        and len({each.reported_id for each in mains}) == len(mains)
-        and len({(each.name or "").rpartition("/")[2].rstrip("0123456789.") for each in mains}) <= 1
-    )
+def _look_like_ranks(gpus: list[Gpu]) -> bool:
+    """Return whether each GPU has one process, all of one program. Processes that span the GPUs are separate jobs."""
+    if any(len(heavy_holders(gpu)) > 1 for gpu in gpus):
+        return False
+    holders = list(filter(None, map(_largest_holder, gpus)))
+    programs = {(holder.name or "").rpartition("/")[2].rstrip("0123456789.") for holder in holders}
+    return len({holder.reported_id for holder in holders}) == len(holders) and len(programs) <= 1
 
 
-def _of_table(host: Host) -> Iterator[Finding]:
-    if gone := [(gpu, holder) for gpu in host.gpus for holder in gpu.holders or () if holder.gone]:
-        found = fact("finding.nameless", gpus=[gpu.index for gpu, _ in gone], pids=[h.reported_id for _, h in gone])
-        blame = Culprit(pid=gone[0][1].reported_id)
-        yield Finding(found, "zombie", "none", blame, observed=False, now=fact("now.scan"))
+def _of_gone_holders(host: Host) -> Iterator[Finding]:
+    if gone := [(gpu.index, holder.reported_id) for gpu in host.gpus for holder in gpu.holders or () if holder.gone]:
+        indexes, pids = map(list, zip(*gone, strict=True))
+        nameless = fact("finding.nameless", gpus=indexes, pids=pids)
+        yield Finding(nameless, "zombie", blame=Culprit(pid=pids[0]), observed=False, now=fact("now.scan"))
+
+
+def _of_waiting_gpus(waiting: list[Gpu], idle: list[Gpu]) -> Finding:
+    """Return what GPUs that are busy at low power show. The `idle` GPUs hold data, and may be those that they await."""
+    busy = fact("word.cold", gpus=[gpu.index for gpu in waiting], gpu=waiting[0])
+    by_rank = sorted([*waiting, *idle], key=lambda gpu: gpu.index)
+    if 0 < len(idle) <= len(waiting) and _look_like_ranks(by_rank):
+        holder = _largest_holder(idle[0])
+        blame = Culprit(rank=by_rank.index(idle[0]), pid=holder.reported_id if holder else None)
+        awaited = fact("finding.awaited_gpu", busy=busy, index=idle[0].index, gpu=idle[0])
+        return Finding(awaited, "unknown", "collective", blame, observed=False)
+    if len(waiting) > 1 and _look_like_ranks(waiting):
+        return Finding(fact("finding.gpus_wait", busy=busy), "unknown", "collective", observed=False)
+    return Finding(fact("finding.cold_kernel", busy=busy), "gpu_kernel", "gpu", observed=False)
+
+
+def _of_bare_contexts(host: Host) -> Finding | None:
+    holders = [(gpu, holder) for gpu in host.gpus for holder in compute_holders(gpu)]
+    if not holders or not all(is_bare_context(gpu, holder) for gpu, holder in holders):
+        return None
+    gpu, holder = holders[0]
+    return Finding(only_a_context(gpu, holder), "gpu_context", blame=Culprit(pid=holder.reported_id), observed=False)
+
+
+def _of_readings_alone(host: Host) -> Iterator[Finding]:
+    read = [gpu for gpu in host.gpus if gpu.samples]
+    if unclear := [gpu for gpu in read if load(gpu) not in ("working", "idle")]:
+        yield note(fact("finding.gpus_unclear", index=unclear[0].index, gpu=unclear[0]))
+    elif read:
+        yield note(fact("finding.gpus_plain", index=read[0].index, gpu=read[0]))
+
+
+def _of_loads(host: Host) -> Iterator[Finding]:
     # An empty GPU can read 100% while the driver starts up and scrubs its memory (an L40S, driver 595).
     waiting = [gpu for gpu in host.gpus if load(gpu) == "waiting" and (used_bytes(gpu) != 0 or gpu.holders)]
-    holding = [gpu for gpu in host.gpus if load(gpu) == "idle" and _holds_data(gpu)]
-    group = sorted([*waiting, *holding], key=lambda gpu: gpu.index)
-    busy = fact("word.cold", gpus=[gpu.index for gpu in waiting], gpu=waiting[0]) if waiting else None
-    if waiting and holding and len(holding) <= len(waiting) and _like_ranks(group):
-        odd = holding[0]
-        holder = max(_computing(odd), key=lambda each: each.used_bytes or 0, default=None)
-        found = fact("finding.awaited_gpu", busy=busy, index=odd.index, gpu=odd)
-        yield Finding(
-            found,
-            "unknown",
-            "collective",
-            Culprit(rank=group.index(odd), pid=holder.reported_id if holder else None),
-            observed=False,
-        )
-    elif len(waiting) > 1 and _like_ranks(waiting):
-        yield Finding(fact("finding.gpus_wait", busy=busy), "unknown", "collective", observed=False)
-    elif waiting:
-        yield Finding(fact("finding.cold_kernel", busy=busy), "gpu_kernel", "gpu", observed=False)
-    holders = [(gpu, holder) for gpu in host.gpus for holder in _computing(gpu)]
-    if holders and all(is_bare_context(gpu, holder) for gpu, holder in holders):
-        gpu, holder = holders[0]
-        found = only_a_context(gpu, holder)
-        yield Finding(found, "gpu_context", "none", Culprit(pid=holder.reported_id), observed=False)
-    elif holding and not waiting:
-        yield Finding(
-            fact("finding.idle_gpus", gpus=[gpu.index for gpu in holding], gpu=holding[0]),
-            observed=False,
-        )
-    elif not waiting and not host.procs and (read := [gpu for gpu in host.gpus if gpu.samples]):
-        unclear = [gpu for gpu in read if load(gpu) not in ("working", "idle")]
-        shown = (unclear or read)[0]
-        found = fact("finding.gpus_unclear" if unclear else "finding.gpus_plain", index=shown.index, gpu=shown)
-        yield Finding(found, replaces=frozenset())
+    idle = [gpu for gpu in host.gpus if load(gpu) == "idle" and _holds_data(gpu)]
+    if waiting:
+        yield _of_waiting_gpus(waiting, idle)
+    if bare_contexts := _of_bare_contexts(host):
+        yield bare_contexts
+    elif idle and not waiting:
+        yield Finding(fact("finding.idle_gpus", gpus=[gpu.index for gpu in idle], gpu=idle[0]), observed=False)
+    elif not waiting and not host.procs:
+        yield from _of_readings_alone(host)
 
 
 def find(job: Job) -> Iterator[Finding]:
     for host in job.hosts:
         if not host.snapshot.live:
-            yield from _of_table(host)
+            yield from _of_gone_holders(host)
+            yield from _of_loads(host)

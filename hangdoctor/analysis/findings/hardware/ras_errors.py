@@ -14,7 +14,7 @@ _MOST_RANKS = 3
 def find(job: Job) -> Iterator[Finding]:
     replies = largest_communicator(job)
     troubled = [rank for reply in replies[-1:] for rank in reply.ranks if rank.missing or rank.error]
-    for rank in sorted(troubled, key=lambda each: not each.missing)[:_MOST_RANKS]:
+    for rank in sorted(troubled, key=lambda rank: not rank.missing)[:_MOST_RANKS]:
         where = fact("word.process_on", pid=rank.pid, host=rank.host) if rank.host else None
         yield Finding(
             fact("finding.ras_silent" if rank.missing else "finding.ras_error", rank=rank.rank, where=where),

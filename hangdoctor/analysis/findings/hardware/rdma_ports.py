@@ -16,8 +16,8 @@ def _went_down(port: Port) -> bool:
 
 
 def _went_down_earlier(host: Host, port: Port) -> bool:
-    """NCCL closes a device that has no active port when it starts (ncclIbInit), so one that is open had one then."""
-    if not port.opened or not all(is_down(each) for each in host.snapshot.ports if each.device == port.device):
+    """Return whether an open device has lost every port. NCCL closes one that has none at the start (ncclIbInit)."""
+    if not port.opened or not all(is_down(sibling) for sibling in host.snapshot.ports if sibling.device == port.device):
         return False
     counters = port.samples[-1].counters if port.samples else {}
     return bool(counters.get(infiniband.LINK_DOWNED)) and any(map(counters.get, infiniband.BYTES_PER_COUNT))
@@ -35,18 +35,17 @@ def _trouble(host: Host, port: Port) -> Fact | None:
 
 
 def find(job: Job) -> Iterator[Finding]:
-    troubled = [
-        (host, port, found) for host in job.hosts for port in host.snapshot.ports if (found := _trouble(host, port))
-    ]
+    ports = [(host, port) for host in job.hosts for port in host.snapshot.ports]
     # A link explains nothing where nobody waits for it.
-    communicates = bool(troubled) and any(thread.has("communicates") for thread in job.entries)
-    for host, port, found in sorted(troubled, key=lambda each: (not is_down(each[1]), not _went_down(each[1]))):
-        yield Finding(
-            found,
-            "transport",
-            "collective",
-            Culprit(host.snapshot.host),
-            replaces=GPU_SYMPTOMS if communicates else frozenset(),
-            observed=bool(port.opened) and _went_down(port),
-            now=fact("now.check_port", port=name_of(port), device=port.device, host=host.snapshot.host),
-        )
+    communicates = bool(ports) and any(thread.has("communicates") for thread in job.entries)
+    for host, port in sorted(ports, key=lambda pair: (not is_down(pair[1]), not _went_down(pair[1]))):
+        if trouble := _trouble(host, port):
+            yield Finding(
+                trouble,
+                "transport",
+                "collective",
+                Culprit(host.snapshot.host),
+                replaces=GPU_SYMPTOMS if communicates else frozenset(),
+                observed=bool(port.opened) and _went_down(port),
+                now=fact("now.check_port", port=name_of(port), device=port.device, host=host.snapshot.host),
+            )

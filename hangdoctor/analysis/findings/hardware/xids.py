@@ -1,15 +1,9 @@
 """The kernel log's Xids: which of them stop work, and which of those are this job's."""
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
-from hangdoctor.analysis.findings.hardware.gpu_owners import (
-    Owner,
-    blame_user,
-    cuda_users,
-    is_list_whole,
-    owner_of,
-    stranded,
-)
+from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding, note
+from hangdoctor.analysis.findings.hardware import gpu_owners
+from hangdoctor.analysis.findings.hardware.gpu_owners import Owner, cuda_users, is_list_whole, owner_of, stranded
 from hangdoctor.analysis.findings.logs.last_word import HasStall, LastWords
 from hangdoctor.analysis.job import Host
 from hangdoctor.formats.logs.kernel import is_continuation, marked_fatal, parse_xids
@@ -22,7 +16,7 @@ _OFF_THE_BUS = 79
 
 
 def _bus(address: str | None) -> str:
-    """NVML writes an 8-digit domain and a function, the kernel a 4-digit domain and none."""
+    """Return a PCI address in the kernel's form, with a 4-digit domain. NVML writes 8 digits, and a function."""
     return (address or "").lower().partition(".")[0][-10:]
 
 
@@ -36,43 +30,42 @@ def _is_fatal(xid: Xid) -> bool:
 
 
 def _is_contained(xid: Xid) -> bool:
-    return bool((known := _meaning(xid)) and known.contained)
+    """Return whether an Xid ends one process, and spares the others on its GPU."""
+    known = _meaning(xid)
+    return known is not None and known.contained
 
 
 def _gpus_by_bus(host: Host) -> dict[str, Gpu]:
-    """A lost GPU no longer tells its address. One such GPU and one failed address that is left over are a pair."""
-    found = {_bus(gpu.bus_id): gpu for gpu in host.gpus if gpu.bus_id}
+    by_bus = {_bus(gpu.bus_id): gpu for gpu in host.gpus if gpu.bus_id}
+    # A lost GPU no longer tells its address. One such GPU and one failed address that is left over are a pair.
     lost = [gpu for gpu in host.gpus if gpu.fault and not gpu.bus_id]
     failures = (xid for xid in host.snapshot.xids or () if not xid.switch and _is_fatal(xid) and not _is_contained(xid))
-    left = {_bus(xid.bus_id) for xid in failures} - found.keys()
-    return found | {left.pop(): lost[0]} if len(lost) == len(left) == 1 else found
+    left_over = {_bus(xid.bus_id) for xid in failures} - by_bus.keys()
+    if len(lost) == len(left_over) == 1:
+        by_bus[left_over.pop()] = lost[0]
+    return by_bus
 
 
 def _job_ids(host: Host) -> set[int]:
-    """An Xid may name a thread, or a process that it has ended."""
-    records = [proc.record for proc in host.procs if proc.record.in_job]
-    ids = (
-        each
-        for record in records
-        for each in (
-            record.pid,
-            *(thread.tid for thread in record.threads),
-            *(end.pid for end in record.ended_children),
-        )
-    )
+    """Return every id by which an Xid may name the job: a process's, a thread's, or that of a child that has ended."""
+    ids: set[int | None] = set()
+    for record in (proc.record for proc in host.procs if proc.record.in_job):
+        ids |= {record.pid, *(thread.tid for thread in record.threads), *(end.pid for end in record.ended_children)}
     return set(filter(None, ids))
 
 
-def _names_our_pids(host: Host, xid: Xid) -> bool:
-    """The kernel logs the host's numbers."""
+def _has_comparable_pid(host: Host, xid: Xid) -> bool:
+    """Return whether an Xid's PID can be compared with the job's. The kernel logs the host's numbers."""
     return host.snapshot.live and xid.pid is not None and not host.snapshot.machine.in_container
 
 
 def _owner_of_switch(host: Host) -> Owner:
-    """NVML lists no switch, and the line does not say whose link failed. A job on one GPU uses none."""
-    users = cuda_users(host)
+    """Return whose an NVSwitch's fault is. NVML lists no switch, and the line does not say whose link failed."""
+    if not host.snapshot.live:
+        return "job"
     used = [gpu for gpu in host.gpus if owner_of(host, gpu) != "other"]
-    return "job" if not host.snapshot.live else "unsure" if len(used) > 1 or (users and not used) else "other"
+    # A job on one GPU uses no switch.
+    return "unsure" if len(used) > 1 or (cuda_users(host) and not used) else "other"
 
 
 def _owner_of_unlisted(host: Host, xid: Xid) -> Owner:
@@ -94,66 +87,68 @@ def _owner(host: Host, gpu: Gpu | None, same: list[Xid]) -> Owner:
     if xid.switch:
         return _owner_of_switch(host)
     owner = owner_of(host, gpu) if gpu else _owner_of_unlisted(host, xid)
-    if not _is_contained(xid) or not all(_names_our_pids(host, each) for each in same):
+    if not _is_contained(xid) or not all(_has_comparable_pid(host, repeat) for repeat in same):
         return owner
-    # Such a fault ends one process, and spares the others on its GPU.
-    if not _job_ids(host).isdisjoint(each.pid for each in same):
+    if not _job_ids(host).isdisjoint(repeat.pid for repeat in same):
         return "job"
-    return "other" if owner == "other" or all(each.pid in host.by_pid for each in same) else "unsure"
+    return "other" if owner == "other" or all(repeat.pid in host.by_pid for repeat in same) else "unsure"
 
 
 def _fact(gpu: Gpu | None, same: list[Xid]) -> Fact:
-    xid, count = same[0], sum(not is_continuation(each) for each in same)
+    xid, count = same[0], sum(not is_continuation(repeat) for repeat in same)
     known, marked = _meaning(xid), marked_fatal(xid)
-    meaning = known.meaning if known else None
-    worded = meaning or fact("fault.switch_error" if xid.switch else "fault.an_error")
+    meaning: Fact | str | None = known.meaning if known else None
+    if marked is not None:
+        meaning = meaning or fact("fault.switch_error" if xid.switch else "fault.an_error")
+        meaning = fact("fault.fatal" if marked else "fault.not_fatal", meaning=meaning)
+    key = "finding.switch_xid" if xid.switch else "finding.xid"
     return fact(
-        ("finding.switch_xid" if xid.switch else "finding.xid") if xid.code else "finding.kernel_log",
+        key if xid.code else "finding.kernel_log",
         code=xid.code,
         where=fact("word.gpu", index=gpu.index) if gpu else xid.bus_id,
         repeats=fact("word.times", count=count) if count > 1 else None,
-        meaning=meaning if marked is None else fact("fault.fatal" if marked else "fault.not_fatal", meaning=worded),
+        meaning=meaning,
         action=known.action if known and marked is None and not known.fatal else None,
     )
 
 
-def _of_anothers(host: Host, gpu: Gpu | None, xid: Xid, found: Fact) -> Fact:
+def _of_another_job(host: Host, gpu: Gpu | None, xid: Xid, fault: Fact) -> Fact:
     if gpu and owner_of(host, gpu) != "other":
-        return fact("finding.others_xid", fault=found, pid=xid.pid)
+        return fact("finding.others_xid", fault=fault, pid=xid.pid)
     if gpu or xid.switch or not is_list_whole(host):
-        return fact("finding.unused_gpu", fault=found)
-    return fact("finding.unlisted_gpu", fault=found)
+        return fact("finding.unused_gpu", fault=fault)
+    return fact("finding.unlisted_gpu", fault=fault)
 
 
 def _blame(host: Host, gpu: Gpu | None, xid: Xid) -> Culprit:
-    """The process that an Xid names is often a victim, such as nvidia-smi."""
+    """Return the user of an Xid's GPU. The process that the Xid names is often a victim, such as nvidia-smi."""
     if gpu is None and not xid.switch and (procs := stranded(host)):
         return Culprit(host.snapshot.host, procs[0].rank, procs[0].record.pid)
-    return blame_user(host, gpu)
+    return gpu_owners.blame_user(host, gpu)
 
 
 def _finding(host: Host, gpu: Gpu | None, same: list[Xid]) -> Finding:
-    xid, found = same[0], _fact(gpu, same)
+    xid, fault = same[0], _fact(gpu, same)
     if not _is_fatal(xid):
-        return Finding(found, replaces=frozenset())
+        return note(fault)
     if (owner := _owner(host, gpu, same)) == "other":
-        return Finding(_of_anothers(host, gpu, xid, found), replaces=frozenset())
-    # One that may be a neighbour's can explain a stall, but never shows that there is one.
-    sure, known = owner == "job", _meaning(xid)
+        return note(_of_another_job(host, gpu, xid, fault))
+    # An Xid that may be a neighbour's can explain a stall, but never shows that there is one.
+    is_sure, known = owner == "job", _meaning(xid)
     return Finding(
-        found if sure else fact("finding.unsure_gpu", fault=found),
+        fault if is_sure else fact("finding.unsure_gpu", fault=fault),
         "gpu_fault",
         "gpu",
         _blame(host, gpu, xid),
-        stalled=sure,
+        stalled=is_sure,
         replaces=GPU_AFTERMATH,
-        observed=sure,
+        observed=is_sure,
         now=known.action if known else None,
     )
 
 
 def _by_kind(host: Host) -> list[tuple[Gpu | None, list[Xid]]]:
-    """Of each code on each GPU, the fatal lines if there are any."""
+    """Return the lines of each code on each GPU. If some of those lines are fatal, return only the fatal ones."""
     xids: dict[object, list[Xid]] = {}
     for xid in host.snapshot.xids or ():
         xids.setdefault((xid.code, xid.bus_id, xid.switch), []).append(xid)
@@ -162,16 +157,16 @@ def _by_kind(host: Host) -> list[tuple[Gpu | None, list[Xid]]]:
 
 
 def of_xids(host: Host) -> list[Finding]:
-    """As notes on the host, whoever's they are."""
-    return [Finding(_fact(gpu, same), replaces=frozenset()) for gpu, same in _by_kind(host)]
+    """Return a note for each of a host's Xids, whichever job they belong to."""
+    return [note(_fact(gpu, same)) for gpu, same in _by_kind(host)]
 
 
-def _has_one_like(xid: Xid) -> HasStall:
-    def is_alike(other: Xid) -> bool:
-        return (other.code, other.bus_id) == (xid.code, xid.bus_id) and _is_fatal(other)
+def _stall_test(xid: Xid) -> HasStall:
+    def is_alike(logged: Xid) -> bool:
+        return (logged.code, logged.bus_id) == (xid.code, xid.bus_id) and _is_fatal(logged)
 
     return lambda lines: any(map(is_alike, parse_xids(lines)))
 
 
-def weigh_xids(host: Host, endings: LastWords) -> list[Finding]:
-    return [endings.weighed(_finding(host, gpu, same), _has_one_like(same[0])) for gpu, same in _by_kind(host)]
+def weigh_xids(host: Host, last_words: LastWords) -> list[Finding]:
+    return [last_words.weighed(_finding(host, gpu, same), _stall_test(same[0])) for gpu, same in _by_kind(host)]

@@ -1,13 +1,12 @@
 """Every failure in a job's logs, each with whether it only echoes another."""
 
 import bisect
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, logs_of, place_of
+from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, indexes_of, logs_of, place_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.formats.logs.deaths import Death, parse_deaths
 from hangdoctor.formats.logs.tracebacks import Raised, parse_tracebacks
@@ -37,125 +36,152 @@ class Failure(NamedTuple):
     is_echo: bool = False
 
 
+class _Source(NamedTuple):
+    """One writer's log, with the deaths that it reports."""
+
+    log: Log
+    deaths: list[tuple[DeathRow, Death]]
+
+    @property
+    def is_a_launchers(self) -> bool:
+        return any(row.starts_ranks for row, _ in self.deaths)
+
+    @property
+    def rank(self) -> int | None:
+        """Under `srun --label` a launcher's lines, and its ranks' unmarked lines, bear a node's number and no rank."""
+        return None if self.is_a_launchers else self.log.rank
+
+
 class _Logs:
     def __init__(self, job: Job) -> None:
-        self.logs = [log for log in logs_of(job) if log.places]
-        self.files, search = Files(self.logs), job.log_search
+        logs = [log for log in logs_of(job) if log.places]
+        self.files, search = Files(logs), job.log_search
         waits = [row for row in job.rules.log if row.waits_in == "collective"]
         self.echoes = {line for row in waits for line in search.matching(row.pattern)}
         self.timeouts = {line for row in waits if row.fatal for line in search.matching(row.pattern)}
-        rows = [row for row in libraries.rows(lambda each: each.death) if search.may_hold(row.pattern)]
+        rows = [row for row in libraries.rows(lambda library: library.death) if search.may_hold(row.pattern)]
         patterns = [pattern(row.pattern) for row in rows]
-        self.deaths: list[list[tuple[DeathRow, Death]]] = [
-            [(rows[number], death) for number, death in parse_deaths(log.lines, patterns)] for log in self.logs
+        self.sources = [
+            _Source(log, [(rows[number], death) for number, death in parse_deaths(log.lines, patterns)]) for log in logs
         ]
+        self.has_launchers = any(source.is_a_launchers for source in self.sources)
 
-    @functools.cached_property
-    def has_launchers(self) -> bool:
-        return any(row.starts_ranks for each in self.deaths for row, _ in each)
-
-    def goes_on_after(self, log: Log, at: int) -> bool:
-        return goes_on(log.lines[at + 1 :]) or self.files.goes_on_after(log, at)
+    def goes_on_after(self, log: Log, index: int) -> bool:
+        return goes_on(log.lines[index + 1 :]) or self.files.goes_on_after(log, index)
 
     def is_echo(self, text: str) -> bool:
         return text in self.echoes or bool(ECHO.search(text))
 
 
-def _writer(log: Log, deaths: list[tuple[DeathRow, Death]]) -> int | None:
-    """Under `srun --label` a launcher's lines, and its ranks' unmarked ones, bear the number of its node."""
-    return None if any(row.starts_ranks for row, _ in deaths) else log.rank
+def _first_in_each_file(places: Iterable[tuple[Log, int]]) -> dict[str, float]:
+    first: dict[str, float] = defaultdict(lambda: math.inf)
+    for log, place in places:
+        first[log.name] = min(first[log.name], place)
+    return first
 
 
 def _of_exception(logs: _Logs, log: Log, raised: Raised, rank: int | None) -> Failure:
-    own = [at for at, text in enumerate(raised.texts) if not logs.is_echo(text)]
-    # What is raised while an echo is handled is one too, and before Ctrl-C anything may have been handled.
-    is_echo = own[:1] != [0] or raised.texts[-1].startswith("KeyboardInterrupt")
-    at = -1 if is_echo else own[-1]
-    return Failure("exception", log, place_of(log, raised.at), rank, raised.texts[at], raised.frames[at], None, is_echo)
+    own = [index for index, text in enumerate(raised.texts) if not logs.is_echo(text)]
+    # What is raised while an echo is handled is an echo too, and before Ctrl-C anything may have been handled.
+    is_echo = 0 not in own or raised.texts[-1].startswith("KeyboardInterrupt")
+    shown = -1 if is_echo else own[-1]
+    text, frames = raised.texts[shown], raised.frames[shown]
+    return Failure("exception", log, place_of(log, raised.at), rank, text, frames, is_echo=is_echo)
 
 
-def _exceptions(logs: _Logs, log: Log, deaths: list[tuple[DeathRow, Death]]) -> Iterator[Failure]:
-    table = {death.at: death.rank for _, death in deaths if death.rank is not None and death.local_rank is not None}
+def _exceptions(logs: _Logs, source: _Source) -> Iterator[Failure]:
+    log, writer = source.log, source.rank
+    table = {death.at: death.rank for _, death in source.deaths if None not in (death.rank, death.local_rank)}
     # A job that has worked on since one exception has done so since all before it.
-    found = parse_tracebacks(log.lines)
-    survived = bisect.bisect(found, False, key=lambda each: not logs.goes_on_after(log, each.end))
-    last_echo = max((at for at, line in enumerate(log.lines) if line in logs.echoes), default=0)
-    for raised in found[survived:]:
-        # It was caught on its way out, and its rank came to another collective.
+    tracebacks = parse_tracebacks(log.lines)
+    survived = bisect.bisect(tracebacks, False, key=lambda raised: not logs.goes_on_after(log, raised.end))
+    last_echo = max(indexes_of(log, logs.echoes), default=0)
+    for raised in tracebacks[survived:]:
         is_caught = any(frame.function not in _OUTERMOST for frame in raised.frames[-1][:1])
-        if is_caught and last_echo > raised.end and _writer(log, deaths) is not None:
+        if is_caught and last_echo > raised.end and writer is not None:
+            # The exception was caught on its way out, and its rank came to another collective.
             continue
         opening = raised.at - len(raised.frames[0])
-        listed = next((table[at] for at in range(opening - _MOST_TABLE_LINES, opening) if at in table), None)
-        yield _of_exception(logs, log, raised, _writer(log, deaths) if listed is None else listed)
+        listed = (table[index] for index in range(opening - _MOST_TABLE_LINES, opening) if index in table)
+        yield _of_exception(logs, log, raised, next(listed, writer))
 
 
-def _of_death(logs: _Logs, log: Log, row: DeathRow, death: Death, writer: int | None) -> Failure | None:
-    rank = death.rank
+def _dead_rank(logs: _Logs, row: DeathRow, death: Death, writer: int | None) -> int | None:
     if death.tasks:
-        rank = int(death.tasks) if death.tasks.isdecimal() and len(death.tasks) < 9 and not logs.has_launchers else None
-    elif rank is None and not (row.out_of_memory or row.starts_ranks or death.pid):
-        rank = writer
-    found = Failure("status", log, place_of(log, death.at), rank, death.signal or "", death=death)
+        is_one_task = death.tasks.isdecimal() and len(death.tasks) < 9
+        return int(death.tasks) if is_one_task and not logs.has_launchers else None
+    is_about_another = row.out_of_memory or row.starts_ranks or death.pid
+    return writer if death.rank is None and not is_about_another else death.rank
+
+
+def _of_death(log: Log, row: DeathRow, death: Death, rank: int | None) -> Failure | None:
+    failure = Failure("status", log, place_of(log, death.at), rank, death.signal or "", death=death)
     if row.out_of_memory:
-        return found._replace(kind="out_of_memory")
+        return failure._replace(kind="out_of_memory")
     if death.error:
-        return found._replace(kind="exception", text=death.error, death=None)
+        return failure._replace(kind="exception", text=death.error, death=None)
     if death.signal in _ASKED_TO_STOP:
-        return found._replace(kind="stopped", is_echo=True)
+        return failure._replace(kind="stopped", is_echo=True)
     if death.signal:
-        return found._replace(kind="killed" if death.signal == "SIGKILL" else "signal")
-    return found if death.status else None
+        return failure._replace(kind="killed" if death.signal == "SIGKILL" else "signal")
+    return failure if death.status else None
+
+
+def _reported_deaths(logs: _Logs) -> Iterator[Failure]:
+    """Yield each death once. Where two lines tell of one process, the line that gives its rank counts."""
+    deaths = ((log, death) for log, reported in logs.sources for _, death in reported)
+    with_ranks = {(log.name, death.pid) for log, death in deaths if death.rank is not None and death.pid}
+    for source in logs.sources:
+        log, writer = source.log, source.rank
+        for row, death in source.deaths:
+            is_told_again = death.rank is None and (log.name, death.pid) in with_ranks and not row.out_of_memory
+            if row.stops or is_told_again:
+                continue
+            if failure := _of_death(log, row, death, _dead_rank(logs, row, death, writer)):
+                yield failure
 
 
 def _deaths(logs: _Logs) -> Iterator[Failure]:
-    every = [(log, row, death) for log, each in zip(logs.logs, logs.deaths, strict=True) for row, death in each]
-    stopped = {(log.name, death.pid) for log, row, death in every if row.stops and death.pid}
-    with_ranks = {(log.name, death.pid) for log, _, death in every if death.rank is not None and death.pid}
-    all_stopped: dict[str, float] = defaultdict(lambda: math.inf)
-    for log, row, death in every:
-        if row.stops and not death.pid:
-            all_stopped[log.name] = min(all_stopped[log.name], place_of(log, death.at))
-    for log, deaths in zip(logs.logs, logs.deaths, strict=True):
-        writer = _writer(log, deaths)
-        for row, death in deaths:
-            is_told_again = death.rank is None and (log.name, death.pid) in with_ranks and not row.out_of_memory
-            if row.stops or is_told_again or not (found := _of_death(logs, log, row, death, writer)):
-                continue
-            was_stopped = (log.name, death.pid) in stopped or found.place > all_stopped[log.name]
-            yield found._replace(kind="stopped", is_echo=True) if was_stopped and found.kind == "killed" else found
+    """Yield each death. A SIGKILL is an echo if the launcher logged that it stops that process, or all of them."""
+    stops = [(log, death) for log, reported in logs.sources for row, death in reported if row.stops]
+    stopped = {(log.name, death.pid) for log, death in stops if death.pid}
+    all_stopped = _first_in_each_file((log, place_of(log, death.at)) for log, death in stops if not death.pid)
+    for failure in _reported_deaths(logs):
+        name, pid = failure.log.name, failure.death.pid if failure.death else None
+        was_stopped = (name, pid) in stopped or failure.place > all_stopped[name]
+        yield failure._replace(kind="stopped", is_echo=True) if was_stopped and failure.kind == "killed" else failure
 
 
 def _timeouts(logs: _Logs) -> Iterator[Failure]:
-    for log, deaths in zip(logs.logs, logs.deaths, strict=True):
-        places = [at for at, line in enumerate(log.lines) if line in logs.timeouts]
-        if places and not goes_on(log.lines[places[-1] + 1 :]):
-            yield Failure("timeout", log, place_of(log, places[0]), _writer(log, deaths), is_echo=True)
+    for source in logs.sources:
+        log = source.log
+        indexes = indexes_of(log, logs.timeouts)
+        if indexes and not goes_on(log.lines[indexes[-1] + 1 :]):
+            yield Failure("timeout", log, place_of(log, indexes[0]), source.rank, is_echo=True)
+
+
+def _follows_another(failure: Failure, first_timeout: dict[str, float], echoing_ranks: set[int | None]) -> bool:
+    if failure.kind == "exception" or (failure.kind == "killed" and failure.rank is None):
+        return failure.place > first_timeout[failure.log.name]
+    if failure.kind not in ("signal", "status") or not echoing_ranks:
+        return False
+    # A watchdog ends its process with SIGABRT, and an exception with a status or in a crash on the way out.
+    may_end_an_unranked_echo = None in echoing_ranks and failure.text in ("", "SIGABRT")
+    return failure.rank in echoing_ranks or failure.rank is None or may_end_an_unranked_echo
 
 
 def all_failures(job: Job) -> list[Failure]:
     logs = _Logs(job)
     timeouts = list(_timeouts(logs))
-    raised = [
-        each for log, deaths in zip(logs.logs, logs.deaths, strict=True) for each in _exceptions(logs, log, deaths)
-    ]
-    found = [*raised, *_deaths(logs)]
-    if all(logs.files.has_outlived(each.log, each.place) for each in (*timeouts, *found)):
+    exceptions = [failure for source in logs.sources for failure in _exceptions(logs, source)]
+    failures = [*timeouts, *exceptions, *_deaths(logs)]
+    if all(logs.files.has_outlived(failure.log, failure.place) for failure in failures):
         return []
-    first_timeout: dict[str, float] = defaultdict(lambda: math.inf)
-    for each in timeouts:
-        first_timeout[each.log.name] = min(first_timeout[each.log.name], each.place)
-    echoing = {each.rank for each in (*timeouts, *raised) if each.is_echo and not _is_a_launchers(each)}
-
-    def follows_another(each: Failure) -> bool:
-        if each.kind == "exception" or (each.kind == "killed" and each.rank is None):
-            return each.place > first_timeout[each.log.name]
-        # A watchdog ends its process with SIGABRT, and an exception with a status or in a crash on the way out.
-        is_ambiguous = (each.rank is None and bool(echoing)) or (None in echoing and each.text in ("", "SIGABRT"))
-        return each.kind in ("signal", "status") and (each.rank in echoing or is_ambiguous)
-
-    return [*timeouts, *(each._replace(is_echo=True) if follows_another(each) else each for each in found)]
-
-
-def _is_a_launchers(failure: Failure) -> bool:
-    return failure.kind == "exception" and bool(ENDED.search(failure.text))
+    first_timeout = _first_in_each_file((timeout.log, timeout.place) for timeout in timeouts)
+    # A launcher's own exception is no rank's echo.
+    echoes = (failure for failure in exceptions if failure.is_echo and not ENDED.search(failure.text))
+    echoing_ranks = {echo.rank for echo in (*timeouts, *echoes)}
+    return [
+        failure._replace(is_echo=True) if _follows_another(failure, first_timeout, echoing_ranks) else failure
+        for failure in failures
+    ]

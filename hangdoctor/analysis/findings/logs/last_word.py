@@ -34,21 +34,21 @@ class _Ending(NamedTuple):
 
     before: list[str]
     lines: list[str]
-    """That line, if there is one, and all after it."""
+    """The line at the cut, if there is one, and all after it."""
     other_text: str | None
-    """That line."""
+    """The line at the cut."""
 
 
 def _is_trouble(row: LogRow) -> bool:
-    """Return whether a row's line shows trouble wherever it stands, unlike the lines of a start."""
+    """Return whether a row's line shows trouble wherever it is in the log, unlike the lines of a start."""
     return row.stalled or not (row.passing or row.last)
 
 
 def is_of_a_stack(line: str) -> bool:
-    found = classify(line)
-    if isinstance(found, OtherLine):
-        return found.kind not in ("library", "rank")
-    return isinstance(found, FrameLine | ThreadLine) or bool(tracebacks.FRAME.match(line))
+    parsed = classify(line)
+    if isinstance(parsed, OtherLine):
+        return parsed.kind not in ("library", "rank")
+    return isinstance(parsed, FrameLine | ThreadLine) or bool(tracebacks.FRAME.match(line))
 
 
 @functools.lru_cache(maxsize=8192)
@@ -62,17 +62,17 @@ def _is_aftermath(line: str) -> bool:
 
 
 def _in_gpu_tables(lines: list[str]) -> set[int]:
-    """Return where the rows of GPU tables stand. A job's own table, as of its metrics, is other text."""
+    """Return the indexes of GPU tables' rows. A job's own table, as of its metrics, is other text."""
     rows: set[int] = set()
-    for at, line in enumerate(lines):
-        if TABLE_HEADING.match(line) or (at - 1 in rows and TABLE_ROW.match(line)):
-            rows.add(at)
+    for index, line in enumerate(lines):
+        if TABLE_HEADING.match(line) or (index - 1 in rows and TABLE_ROW.match(line)):
+            rows.add(index)
     return rows
 
 
 def _attempt(name: str) -> int:
-    found = tracebacks.ATTEMPT.search(name)
-    return int(found[1]) if found else -1
+    match = tracebacks.ATTEMPT.search(name)
+    return int(match[1]) if match else -1
 
 
 class LastWords:
@@ -93,13 +93,13 @@ class LastWords:
         if objection is None:
             return finding
         doubted = fact("finding.not_last", stall=finding.fact, objection=objection)
-        # The collective that its line put on record may be pending no more.
+        # The collective that the stall's line put on record may no longer be pending.
         is_on_record = finding.waits_in == "collective" and bool(self._job.recorded_groups)
         settles = is_on_record and not self._job.entries
         return finding._replace(fact=doubted, stalled=False, seconds=None, settles=settles, outlived=True)
 
     def objection(self, cause: Cause, has_stall: HasStall) -> Fact | None:
-        """Return what shows that a stall may not be the last word, or None if it is."""
+        """Return what shows that a stall may not be the last word, or None if the stall is."""
         endings = self._endings(cause)
         stalled = [name for name, ending in endings.items() if has_stall(ending.lines)]
         for name, ending in endings.items():
@@ -156,13 +156,13 @@ class LastWords:
 
     def _ending(self, name: str, known: set[str]) -> _Ending:
         logs = self._writers[name]
-        placed = sorted((place_of(log, at), line) for log in logs for at, line in enumerate(log.lines))
+        placed = sorted((place_of(log, index), line) for log in logs for index, line in enumerate(log.lines))
         lines = [line for _, line in placed]
         raised = {text for log in logs for chain in tracebacks.parse_tracebacks(log.lines) for text in chain.texts}
         table_rows = _in_gpu_tables(lines)
-        for at in reversed(range(len(lines))):
-            line = lines[at]
-            is_known = line in known or line in raised or at in table_rows
+        for index in reversed(range(len(lines))):
+            line = lines[index]
+            is_known = line in known or line in raised or index in table_rows
             if not (is_known or _is_aftermath(line)):
-                return _Ending(lines[:at], lines[at:], line)
+                return _Ending(lines[:index], lines[index:], line)
         return _Ending([], lines, None)

@@ -28,9 +28,13 @@ class Placed(NamedTuple):
     line: str
 
 
-def place_of(log: Log, at: int) -> int:
-    """Lines are trimmed from the start, so they are counted from the end."""
-    return log.places[max(at - len(log.lines), -len(log.places))] if log.places else at
+def place_of(log: Log, index: int) -> int:
+    """Return where a writer's line is in the whole file. Logs are trimmed at the start, so this counts from the end."""
+    return log.places[max(index - len(log.lines), -len(log.places))] if log.places else index
+
+
+def indexes_of(log: Log, lines: set[str]) -> list[int]:
+    return [index for index, line in enumerate(log.lines) if line in lines]
 
 
 def logs_of(job: Job) -> list[Log]:
@@ -38,7 +42,7 @@ def logs_of(job: Job) -> list[Log]:
 
 
 def is_the_jobs(line: str) -> bool:
-    """It is not a rule, a frame, a probe's request, or what a launcher writes as it ends the job."""
+    """Return whether a line is the job's own, and no ruler, frame, probe's request or launcher's teardown."""
     if not WORD.search(line) or tracebacks.OPENING in line or tracebacks.FRAME.match(line):
         return False
     return not any(signs.search(line) for signs in (MACHINERY, CHATTER, ENDED, ECHO))
@@ -49,7 +53,7 @@ def last_words(lines: Sequence[str]) -> str | None:
 
 
 def goes_on(later: Iterable[str]) -> bool:
-    """Whether the lines after some event show that their writer went back to work.
+    """Return whether the lines after some event show that their writer went back to work.
 
     One more step shows nothing, since in a shared log the other ranks may finish theirs.
     """
@@ -67,20 +71,30 @@ def goes_on(later: Iterable[str]) -> bool:
     return False
 
 
-def _last_work(end: list[Placed]) -> int:
-    """Where the last few rising steps begin, or -1 if there are none or a failure follows them.
+def _working_until(end: list[Placed]) -> int:
+    """Return the last place from which a file's lines show work, or -1 if there is none."""
+    lines = [placed.line for placed in end]
+    resting = bisect.bisect(range(len(end)), False, key=lambda index: not goes_on(lines[index:]))
+    return end[resting - 1].place if resting else -1
 
-    A rank that fails writes out the steps in its buffer, which then stand after the other ranks' errors.
+
+def _last_work(end: list[Placed]) -> int:
+    """Return where the last few rising steps begin, or -1 if there are none or a failure follows them.
+
+    A rank that fails writes out the steps in its buffer, which then come after the other ranks' errors.
     """
     runs: dict[tuple[int | None, str], tuple[tuple[float, ...], int]] = {}
     for place, rank, line in reversed(end):
         if tracebacks.OPENING in line or ENDED.search(line) or ECHO.search(line):
             break
         if (marks := tuple(map(float, steps(line)))) and not TROUBLE.search(line):
-            later, length = runs.get(kind := (rank, shape(line)), (marks, 1))
-            runs[kind] = marks, 1 if marks > later else length + (marks < later)
-            if runs[kind][1] == _RISING_STEPS:
+            kind = rank, shape(line)
+            later, length = runs.get(kind, (marks, 1))
+            if marks != later:
+                length = length + 1 if marks < later else 1
+            if length == _RISING_STEPS:
                 return place
+            runs[kind] = marks, length
     return -1
 
 
@@ -91,30 +105,24 @@ class Files:
         self.writers: dict[str, list[Log]] = defaultdict(list)
         for log in logs:
             self.writers[log.name].append(log)
-        self._ends: dict[str, list[Placed]] = {}
-        self._working_until: dict[str, int] = {}
+        self.end_of = functools.cache(self._end_of)
+        self._working_until = functools.cache(lambda name: _working_until(self.end_of(name)))
         self._last_work = functools.cache(lambda name: _last_work(self.end_of(name)))
 
-    def end_of(self, name: str) -> list[Placed]:
-        if name not in self._ends:
-            placed = (
-                Placed(place_of(log, at), log.rank, log.lines[at])
-                for log in self.writers[name]
-                for at in range(len(log.lines))[-_MOST_READ:]
-            )
-            self._ends[name] = sorted(placed, key=lambda each: each.place)[-_MOST_READ:]
-        return self._ends[name]
+    def _end_of(self, name: str) -> list[Placed]:
+        lines = (
+            Placed(place_of(log, index), log.rank, log.lines[index])
+            for log in self.writers[name]
+            for index in range(len(log.lines))[-_MOST_READ:]
+        )
+        return sorted(lines, key=lambda placed: placed.place)[-_MOST_READ:]
 
     def length(self, name: str) -> int:
         return sum(len(log.lines) for log in self.writers[name])
 
-    def goes_on_after(self, log: Log, at: int) -> bool:
-        end = self.end_of(log.name)
-        if log.name not in self._working_until:
-            resting = bisect.bisect(range(len(end)), False, key=lambda at: not goes_on(x.line for x in end[at:]))
-            self._working_until[log.name] = end[resting - 1].place if resting else -1
-        return place_of(log, at) < self._working_until[log.name]
+    def goes_on_after(self, log: Log, index: int) -> bool:
+        return place_of(log, index) < self._working_until(log.name)
 
     def has_outlived(self, log: Log, place: int) -> bool:
-        """The file ends in work that began after this place. To outweigh a failure, only rising steps count."""
+        """Return whether a file ends in work that began after a place. Only rising steps outweigh a failure."""
         return place < self._last_work(log.name)
