@@ -22,7 +22,7 @@ def _unknown(*objections: Objection | None, stalled_s: float | None = None) -> J
 
 
 def _of_text(claim: Claim, findings: list[Finding]) -> Judgement:
-    """Judge pasted text. It shows a hang only by calls that differ, or by a stall that is its last word."""
+    """Judge pasted text, which shows a hang only by calls that differ, or by a stall that is its last word."""
     end = claim.path[-1] if claim.path else None
     seconds = max((finding.seconds or 0 for finding in findings), default=0) or None
     goes_on = any(finding.outlived for finding in findings)
@@ -54,14 +54,17 @@ def _of_waits(job: Job, claim: Claim) -> Judgement:
     stall = Stall(job, claim, waiters)
     if objection := next(filter(None, map(stall.objection_to, waiters[::-1])), None):
         return _unknown(objection)
+    return _of_stall(job, claim, stall, waiters)
+
+
+def _of_stall(job: Job, claim: Claim, stall: Stall, waiters: list[Node]) -> Judgement:
+    """Judge waiters that are all stuck, by the premises that remain."""
     witnesses = stall.witnesses(waiters)
     outside = next(filter(None, map(stall.outside_of, waiters[:1] + waiters[-1:])), None)
     age_s = age.stalled_s(job, stall, witnesses)
-    objections = (
-        owed.objection_to(job, claim, set(witnesses), is_closed=outside is None),
-        age.unread_timer(witnesses, age_s),
-        age.too_young(job, age_s) if outside else None,
-    )
+    is_closed = outside is None
+    not_owed = owed.objection_to(job, claim, set(witnesses), is_closed)
+    objections = (not_owed, age.unread_timer(witnesses, age_s), None if is_closed else age.too_young(job, age_s))
     threads = [node for node in witnesses if isinstance(node, ThreadNode)]
     shown: dict[Premise, Fact] = {
         "read": fact("premise.read", threads=threads or claim.threads),
@@ -71,11 +74,12 @@ def _of_waits(job: Job, claim: Claim) -> Judgement:
         "old enough": fact("premise.old", age_s=age_s) if outside else fact("premise.needs_no_age"),
     }
     if any(objections):
-        return _unknown(*objections, stalled_s=None if objections[0] else age_s)._replace(shown=shown)
+        return _unknown(*objections, stalled_s=None if not_owed else age_s)._replace(shown=shown)
     # That one request will never be answered proves nothing of its server.
     is_the_jobs_wait = claim.threads[0] in job.entries and claim.threads[0] not in job.requests
-    is_proven = is_the_jobs_wait and outside is None and not claim.has_a_guess and all(map(stall.is_proven, waiters))
-    return Judgement("hung", Certificate(shown, outside is None, is_proven), stalled_s=age_s)
+    is_observed = not claim.has_a_guess and all(map(stall.is_proven, waiters))
+    is_proven = is_the_jobs_wait and is_closed and is_observed
+    return Judgement("hung", Certificate(shown, is_closed, is_proven), stalled_s=age_s)
 
 
 def _of_fault(job: Job, fault: Finding, of_waits: Judgement) -> Judgement:

@@ -16,17 +16,18 @@ def _silent_s(thread: ThreadNode) -> float | None:
 
 
 def _pending_s(group: RecordedGroup) -> float | None:
-    """Return the age of the ranks' newest call. Until that was made, the job was still moving."""
+    """Return the age of the ranks' newest call. Until that call was made, the job was still moving."""
     return min((call.age_s or 0 for rank in group.calls for call in rank.calls[-1:]), default=None)
 
 
 def _still_s(thread: ThreadNode) -> float | None:
-    """Return for how long the kernel, its socket or its records show it to have stood. None if it wakes or spins."""
+    """Return how long a thread has been still by the kernel, its socket or its records. None if it wakes or spins."""
     if (silent_s := _silent_s(thread)) is not None:
         return silent_s
     rank = thread.proc.recorded
-    if thread.has("communicates") and rank and rank.pending and rank.calls[-1:] and rank.calls[-1].age_s:
-        return rank.calls[-1].age_s
+    last_call = rank.calls[-1] if rank and rank.pending and rank.calls else None
+    if thread.has("communicates") and last_call and last_call.age_s:
+        return last_call.age_s
     if isinstance(thread, TaskNode):
         thread = thread.loop
     wakes = thread.wait.timed and thread.has("rearms") and not thread.has("halted")
@@ -47,7 +48,7 @@ def _may_have_just_begun(stall: Stall, thread: ThreadNode) -> bool:
 
 
 def watched_s(job: Job) -> float:
-    """Return for how long it was seen to stand, by these samples or by a watchdog."""
+    """Return for how long the job was seen to be still, by these samples or by a watchdog."""
     known = [job.window_s, job.capture.silence.seconds if job.capture.silence else None]
     if (history := job.capture.history) and history.longest_pause_s is not None and history.step:
         known.append(history.stood_s)
@@ -55,7 +56,7 @@ def watched_s(job: Job) -> float:
 
 
 def stalled_s(job: Job, stall: Stall, witnesses: list[Node]) -> float:
-    """Return the age of the stall. It is as young as the youngest wait that it rests on."""
+    """Return the age of the stall, which is as young as the youngest wait that it rests on."""
     ages: list[float] = []
     for node in witnesses:
         if isinstance(node, RecordedGroup):
@@ -69,7 +70,7 @@ def stalled_s(job: Job, stall: Stall, witnesses: list[Node]) -> float:
 
 
 def unread_timer(witnesses: list[Node], age_s: float) -> Objection | None:
-    """Return an objection while an alarm or a timeout of unknown length may be one that fires within a minute."""
+    """Return an objection while an alarm or a timeout of unknown length may still fire within a minute."""
     left_s = thresholds.LONG_STALL_S + thresholds.TIMER_LAG_S - age_s
     if left_s <= 0:
         return None
@@ -87,7 +88,7 @@ def unread_timer(witnesses: list[Node], age_s: float) -> Objection | None:
 
 
 def too_young(job: Job, age_s: float) -> Objection | None:
-    """Return an objection if an open stall is younger than the timeout. A watchdog has waited out its own."""
+    """Return an objection if an open stall is younger than the timeout."""
     timeout_s = job.capture.timeout_s
     # A watchdog has waited out the timeout, unless it asks about one process of a job that goes on.
     has_waited = job.capture.history is not None and job.capture.history.trigger != "member"

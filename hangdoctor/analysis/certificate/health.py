@@ -6,7 +6,7 @@ from hangdoctor.analysis.parties import serving
 
 
 def advances(job: Job, claim: Claim) -> bool:
-    """Return whether the party at the end of the chain is seen to change. Declared progress outranks that."""
+    """Return whether the party at the end of the chain is seen to change. A declared silence outranks that."""
     root = claim.path[-1] if claim.path else None
     if not isinstance(root, ThreadNode) or job.capture.silence or claim.names_a_fault:
         return False

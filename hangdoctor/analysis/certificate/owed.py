@@ -1,10 +1,12 @@
 """The premise `owed`: somebody needs the result, and no other thread is doing the job's work meanwhile."""
 
+from collections.abc import Iterator
+
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import activity, stillness
 from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
+from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_listener
 from hangdoctor.analysis.job.recorded import RecordedGroup
 from hangdoctor.analysis.parties import family, serving
@@ -23,13 +25,13 @@ def _not_owed(key: str, thread: ThreadNode, **values: object) -> Objection:
 
 
 def _reads_piped_input(thread: ThreadNode) -> bool:
-    """Return whether it may be a filter with nothing to read. Only its line would tell that from a prompt."""
+    """Return whether a thread may be a filter with nothing to read. Only its source tells that from a prompt."""
     on_stdin = any(file.fd == 0 and file.kind == "pipe" for file in thread.wait.files)
     return on_stdin and thread.proc.host.source(thread.wait.place) is None and bool(thread.proc.record.python)
 
 
 def _may_have_no_work(root: ThreadNode) -> bool:
-    """Return whether it is a consumer whose sender may have nothing to send."""
+    """Return whether a thread is a consumer whose sender may have nothing to send."""
     if root.has("listens") and any(map(is_listener, root.proc.record.files)):
         return True
     if root.proc.group or "request" in root.roles or progress.step_of(root.wait):
@@ -40,7 +42,7 @@ def _may_have_no_work(root: ThreadNode) -> bool:
 
 
 def _needs_nothing(entry: ThreadNode) -> bool:
-    """Return whether it has ended, or waits for its next request. A worker whose parent is gone will never get one."""
+    """Return whether a thread has ended or awaits its next request. A worker whose parent is gone will get none."""
     if entry.mechanism == "dead":
         return all(thread.mechanism == "dead" for thread in entry.proc.threads)
     if entry.proc.roles & {"pool_worker", "loader_worker"}:
@@ -50,7 +52,9 @@ def _needs_nothing(entry: ThreadNode) -> bool:
     # A main thread that waits for a thread which has raised does not just keep a server alive.
     has_lost_a_thread = bool(family.logged_failure(entry.proc, family.OF_A_THREAD))
     has_lost_a_task = any(task.task.failure for task in entry.proc.tasks)
-    return serving.is_parked(entry) and not (entry.proc.group or has_lost_a_thread or has_lost_a_task)
+    if entry.proc.group or has_lost_a_thread or has_lost_a_task:
+        return False
+    return serving.is_parked(entry)
 
 
 def _may_be_a_long_poll(job: Job, root: ThreadNode) -> bool:
@@ -60,7 +64,7 @@ def _may_be_a_long_poll(job: Job, root: ThreadNode) -> bool:
 
 
 def _may_idle_in_its_loop(root: ThreadNode) -> bool:
-    """Return whether it goes round an endless loop that does more than wait, as a daemon with nothing to do does."""
+    """Return whether a thread repeats an endless loop that does more than wait, like a daemon with nothing to do."""
     loop = progress.enclosing_loop(root) if progress.pauses(root) else None
     if loop is None or not loop.is_endless or root.proc.group:
         return False
@@ -68,7 +72,7 @@ def _may_idle_in_its_loop(root: ThreadNode) -> bool:
 
 
 def _may_serve(root: ThreadNode) -> bool:
-    """Return whether its process listens, and what would show a server was not read."""
+    """Return whether a thread's process listens, and what would show a server was not read."""
     proc = root.proc
     if proc.group or not any(map(is_listener, proc.record.files)):
         return False
@@ -86,7 +90,7 @@ def _others_are_served(job: Job, first: ThreadNode) -> Fact | None:
 
 
 def _may_be_scheduled(thread: ThreadNode) -> bool:
-    """Return whether it waits for news or sleeps until its next turn, beside a main thread that has parked."""
+    """Return whether a thread waits for news or sleeps until its next turn, beside a main thread that has parked."""
     if thread.has("subscribes") or any(file.path == _FILE_EVENTS for file in thread.wait.files):
         return True
     if activity.is_a_frameworks(thread) or activity.only_keeps_alive(thread):
@@ -99,51 +103,61 @@ def _may_be_scheduled(thread: ThreadNode) -> bool:
     return loop is None or not loop.parties
 
 
-def _is_only_a_helper(other: ThreadNode, first: ThreadNode) -> bool:
-    """Return whether it is a periodic thread beside a main thread whose wait stands in the job's line of work."""
-    if not activity.is_periodic(other):
+def _is_only_a_helper(thread: ThreadNode, first: ThreadNode) -> bool:
+    """Return whether a thread is periodic, beside a first thread that waits in the middle of the job's work."""
+    if not activity.is_periodic(thread):
         return False
     if first.proc.record.main_raised:
         return True
-    if activity.does_work(other):
+    if activity.does_work(thread):
         return False
     if first.proc.group or progress.step_of(first.wait):
         return True
-    # On the line of the `for` itself, it may be reading commands.
+    # On the line of the `for` itself, the first thread may be reading commands.
     loop = progress.enclosing_loop(first)
-    is_in_a_round = loop is not None and loop.source.kind == "for" and loop.source.first not in loop.lines
-    return is_in_a_round and activity.keeps_its_state(other)
+    is_in_the_body = loop is not None and loop.source.kind == "for" and loop.source.first not in loop.lines
+    return is_in_the_body and activity.keeps_its_state(thread)
+
+
+def _may_do_the_work(thread: ThreadNode, first: ThreadNode, stuck: set[Node], is_parked: bool) -> bool:
+    if is_parked and not thread.is_between_tasks:
+        return thread.may_be_working or _may_be_scheduled(thread)
+    if not thread.may_be_working or thread in stuck or progress.is_chatter(thread):
+        return False
+    return not _is_only_a_helper(thread, first)
+
+
+def _bystanders(proc: ProcessNode, on_chain: set[ThreadNode], is_same_rank: bool) -> Iterator[ThreadNode]:
+    """Yield a process's threads and tasks outside the chain. In another rank, only those that are seen to work."""
+    for thread in (*proc.threads, *filter(progress.runs_user_code, proc.typical_tasks)):
+        if thread not in on_chain and (is_same_rank or activity.does_work(thread)):
+            yield thread
 
 
 def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool) -> Objection | None:
     """Return an objection if a thread outside the chain may be doing the job's work."""
-    root, on_chain = claim.threads[-1], set(claim.threads)
+    first, root, on_chain = claim.threads[0], claim.threads[-1], set(claim.threads)
     has_parked = is_parked or root.mechanism == "prompt" or "exiting" in root.proc.main.roles
     for proc in job.members:
-        if proc.roles & {"helper", "launcher"} or (proc.rank != root.proc.rank and has_left(proc)):
-            continue
-        # Another rank that cannot be read takes nothing from a stall that is known.
         is_same_rank = proc.rank == root.proc.rank
+        if proc.roles & {"helper", "launcher"} or (not is_same_rank and has_left(proc)):
+            continue
+        # A known stall holds even if another rank cannot be read.
         if is_same_rank and not proc.dead and (objection := stillness.unread_process(proc)):
             return objection
-        for other in (*proc.threads, *filter(progress.runs_user_code, proc.typical_tasks)):
-            if other in on_chain or not (is_same_rank or activity.does_work(other)):
-                continue
-            if stillness.lacks_its_stack(other) and not progress.has_not_run(other):
-                return stillness.unread(other)
-            may_work = other.may_be_working and other not in stuck and not progress.is_chatter(other)
-            may_work = may_work and not _is_only_a_helper(other, claim.threads[0])
-            if is_parked and not other.is_between_tasks:
-                may_work = other.may_be_working or _may_be_scheduled(other)
-            if may_work and not activity.was_a_bystander(job, other, has_parked):
-                return _not_owed("objection.bystander", other, shown=other.progress.shown_by)
+        for thread in _bystanders(proc, on_chain, is_same_rank):
+            if stillness.lacks_its_stack(thread) and not progress.has_not_run(thread):
+                return stillness.unread(thread)
+            may_work = _may_do_the_work(thread, first, stuck, is_parked)
+            if may_work and not activity.was_a_bystander(job, thread, has_parked):
+                return _not_owed("objection.bystander", thread, shown=thread.progress.shown_by)
     if activity.threads_come_and_go(root.proc):
         return Objection("owed", fact("objection.threads_come_and_go"))
     return None
 
 
 def _may_be_parked(entry: ThreadNode) -> bool:
-    """Return whether it may only keep its process alive. A poll for a file waits for something, unless for a stop."""
+    """Return whether a thread may only keep its process alive. A poll for a file may, if the file says to stop."""
     if entry.mechanism != "sleep" and not entry.has("event"):
         return False
     loop = progress.enclosing_loop(entry)
@@ -167,8 +181,9 @@ def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> O
         return _not_owed("objection.may_have_no_work", root)
     if _may_be_a_long_poll(job, root):
         return _not_owed("objection.long_poll", root)
-    if root in job.entries and root.mechanism == "sleep" and root.proc.uses_cuda and not root.proc.host.gpus:
-        # It may hold nothing but a CUDA context, and idle by design.
+    has_unread_gpu = root.proc.uses_cuda and not root.proc.host.gpus
+    if root in job.entries and root.mechanism == "sleep" and has_unread_gpu:
+        # The process may hold nothing but a CUDA context, and idle by design.
         return Objection("read", fact("objection.gpu_unread", who=root.proc), fact("next.read_gpu"))
     if is_closed or _is_never_by_design(claim):
         return None

@@ -16,8 +16,8 @@ from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
 _FOR_AN_ITEM = ("queue", "lock", "channel", "socket", "pipe_read", "pipe_write", "event_loop", "file_lock")
 
 
-def _is_fixed(thread: ThreadNode) -> bool:
-    """Return whether it did not run between the last two samples, or its library only waited again."""
+def _stays_in_its_wait(thread: ThreadNode) -> bool:
+    """Return whether a thread did not run between the last two samples, or its library only waited again."""
     if thread.has("rearms") or isinstance(thread, TaskNode):
         return True
     before, now = (wait.sample for wait in thread.waits[-2:])
@@ -28,7 +28,7 @@ def _is_fixed(thread: ThreadNode) -> bool:
 
 
 def _awaits_each_item(thread: ThreadNode) -> bool:
-    """Return whether it waits for the next of many things, and not for some work to be finished."""
+    """Return whether a thread waits for the next of many things, and not for some work to be finished."""
     if thread.has("event") and progress.enclosing_loop(thread) is None:
         return False
     return thread.mechanism in _FOR_AN_ITEM
@@ -40,8 +40,8 @@ class Stall:
     def __init__(self, job: Job, claim: Claim, starts: Iterable[Node]) -> None:
         self._job, self._on_chain = job, set(claim.path)
         self._first = claim.threads[0]
-        self._shows_rounds = any(map(_awaits_each_item, claim.threads))
-        """A round of a feeder's outer loop would wake a thread of the chain, so it cannot pass without a trace."""
+        self._notices_feeding = any(map(_awaits_each_item, claim.threads))
+        """An iteration of a feeder's outer loop would wake a thread of the chain, so it cannot pass without a trace."""
         self._waiters_left_s = timers.waiters_left_s(job, claim)
         self.wakers: dict[Node, Wakers] = {}
         self._waiters: dict[Node, list[Node]] = defaultdict(list)
@@ -70,30 +70,30 @@ class Stall:
     def _moves(self, thread: ThreadNode, wakers: Wakers) -> Objection | None:
         is_a_packages_helper = thread is not thread.proc.main and not progress.runs_user_code(thread)
         if is_a_packages_helper and thread not in self._on_chain and progress.pauses(thread):
-            # Its rounds can never be read in full, and nearly every job has such a thread.
+            # A package's loop can never be read in full, and nearly every job has such a thread.
             return stillness.at_work(thread) if activity.does_work(thread) else None
         may_only_be_near = thread not in self._on_chain and not thread.serves
         if may_only_be_near and activity.is_periodic(thread) and activity.keeps_its_state(thread):
-            # Its rounds change nothing that can be read. Whatever it asks of the outside is like a slow peer.
+            # The loop changes nothing that can be read. Whatever it asks of the outside is like a slow peer.
             return None
-        if self._shows_rounds and thread is not self._first and activity.only_polls(thread):
+        if self._notices_feeding and thread is not self._first and activity.only_polls(thread):
             return None
         is_one_wait = not any(stillness.began_later(party, thread) for party in wakers.parties)
         return stillness.moves(self._job, thread, leads_on=wakers.is_named and bool(wakers.parties) and is_one_wait)
 
     def _with_own_state(self, thread: ThreadNode, wakers: Wakers) -> Wakers:
         """Return the wakers, with what the thread's own samples and timers add to them."""
-        if stillness.was_not_looked_at(thread.proc):
+        if stillness.was_not_examined(thread.proc):
             return Wakers(outside=fact("outside.process", who=thread.proc), objection=stillness.computes(thread))
         objection = stillness.unread(thread) or self._moves(thread, wakers)
         objection = objection or timers.pending(self._job, thread, self._waiters_left_s) or wakers.objection
         if objection:
             return Wakers(objection=objection)
         if not thread.proc.record.in_job:
-            # Its own peers were not sought.
+            # The peers of a process outside the job were not sought.
             return wakers._replace(outside=fact("outside.process", who=thread.proc))
         rearms = timers.only_rearms(thread)
-        if timers.may_time_out(thread) or not (rearms or _is_fixed(thread)):
+        if timers.may_time_out(thread) or not (rearms or _stays_in_its_wait(thread)):
             return wakers._replace(outside=wakers.outside or fact("outside.timeout", who=thread))
         # A proof needs waits with no timeout.
         return wakers._replace(is_named=False) if rearms else wakers
@@ -101,7 +101,7 @@ class Stall:
     def _spread(
         self, seeds: list[Node], needs_all: tuple[str, ...], among: Collection[Node] | None = None
     ) -> dict[Node, Node]:
-        """Return each node that these set free, with the seed that does so."""
+        """Return each node that the seeds set free, with the seed that does so. Only nodes in `among` can be freed."""
         freed_by = {seed: seed for seed in seeds}
         still_stuck = {node: len(wakers.parties) for node, wakers in self.wakers.items()}
         pending = list(freed_by)
@@ -119,7 +119,7 @@ class Stall:
         return self.wakers[self._free[node]].objection if node in self._free else None
 
     def outside_of(self, node: Node) -> Fact | None:
-        """Return what cannot be read and may end its wait. None if the wait is closed."""
+        """Return what cannot be read and may end a node's wait. None if the wait is closed."""
         if node not in self._open:
             return None
         beyond = (self.wakers[witness].outside for witness in self.witnesses([node])[::-1])
@@ -129,15 +129,16 @@ class Stall:
         return node not in self._unproven
 
     def witnesses(self, starts: Iterable[Node]) -> list[Node]:
-        """Return the stuck nodes on which the stall of these rests. Of parties that are all needed, one is enough."""
-        found = list(dict.fromkeys(starts))
-        known = set(found)
-        for node in found:
+        """Return the stuck nodes on which the stall of `starts` rests. Where all parties are needed, one will do."""
+        witnesses = list(dict.fromkeys(starts))
+        known = set(witnesses)
+        for node in witnesses:
             wakers = self.wakers[node]
             parties = [party for party in wakers.parties if party not in self._free]
             if wakers.needs == "all" or (wakers.needs == "maybe all" and node not in self._open):
+                # Prefer a party whose wait is closed, and then a party on the chain.
                 parties.sort(key=lambda party: (party in self._open, party not in self._on_chain))
                 parties = parties[:1]
-            found += [party for party in parties if party not in known]
+            witnesses += [party for party in parties if party not in known]
             known.update(parties)
-        return found
+        return witnesses

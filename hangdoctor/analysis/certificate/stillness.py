@@ -10,11 +10,11 @@ from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.knowledge import thresholds
 
-_STANDS = ("still", "repeating", "spinning")
+_STILL_MOTIONS = ("still", "repeating", "spinning")
 
 
-def was_not_looked_at(proc: ProcessNode) -> bool:
-    """Return whether it is outside the job, and was only named or counted. It is then like a peer on another host."""
+def was_not_examined(proc: ProcessNode) -> bool:
+    """Return whether a process outside the job was only named or counted, and so is like a peer on another host."""
     return not (proc.record.in_job or proc.record.command or proc.coverage.gaps)
 
 
@@ -23,7 +23,7 @@ def computes(thread: ThreadNode) -> Objection | None:
 
 
 def unread_process(proc: ProcessNode) -> Objection | None:
-    if was_not_looked_at(proc):
+    if was_not_examined(proc):
         return None
     if proc.coverage.denied:
         return Objection("read", fact("objection.denied", who=proc), about=proc.main, time_may_tell=False)
@@ -33,19 +33,16 @@ def unread_process(proc: ProcessNode) -> Objection | None:
 
 
 def lacks_its_stack(thread: ThreadNode) -> bool:
-    """Return whether it runs Python, and no sample has its frames."""
-    if (
-        any(wait.stack for wait in thread.waits)
-        or not thread.proc.record.python
-        or scheduler_roles.is_daemon(thread.proc)
-    ):
+    """Return whether a thread runs Python, and no sample has its frames."""
+    proc = thread.proc
+    if any(wait.stack for wait in thread.waits) or not proc.record.python or scheduler_roles.is_daemon(proc):
         return False
     # MPI_Finalize and other exit handlers are called after the interpreter has shut down.
-    if "exiting" in thread.proc.main.roles and not thread.record.ident:
+    if "exiting" in proc.main.roles and not thread.record.ident:
         return False
     if thread.record.main or thread.record.ident:
         return True
-    frames = thread.proc.host.stack(thread.wait.sample.native)
+    frames = proc.host.stack(thread.wait.sample.native)
     in_python = any("PyEval_EvalFrame" in frame.function for frame in frames)
     return in_python and not progress.has_not_run(thread)
 
@@ -68,7 +65,7 @@ def at_work(thread: ThreadNode) -> Objection:
 
 
 def began_later(party: Node, waiter: ThreadNode) -> bool:
-    """Return whether a party came into being while its waiter was watched, which cannot have awaited it all along."""
+    """Return whether a party began while its waiter was watched. The waiter cannot then have awaited it all along."""
     if not isinstance(party, ThreadNode):
         return False
     if party.proc is waiter.proc:
@@ -78,13 +75,13 @@ def began_later(party: Node, waiter: ThreadNode) -> bool:
 
 
 def _only_waits_again(thread: ThreadNode) -> bool:
-    """Return whether it can do nothing but wait for its party, whatever changes in it meanwhile."""
+    """Return whether a thread can do nothing but wait for its party, whatever changes in the thread meanwhile."""
     is_bound_to_it = thread.has("names_party") or thread.wait.timed is False
     return thread.motion in ("ticking", "unread") and is_bound_to_it
 
 
 def _read_nothing(thread: ThreadNode) -> bool:
-    """Return whether it reads a pipe and has got no byte, so that only a signal can have woken it."""
+    """Return whether a thread reads a pipe and has got no byte, so that only a signal can have woken it."""
     is_counted = all(sample.io_bytes is not None for sample in thread.record.samples)
     return thread.mechanism == "pipe_read" and is_counted and not traffic.file_bytes(thread)
 
@@ -103,8 +100,8 @@ def _was_woken(job: Job, thread: ThreadNode) -> bool:
 
 
 def moves(job: Job, thread: ThreadNode, leads_on: bool) -> Objection | None:
-    """Return an objection unless it is blocked or repeats itself. `leads_on`: it has awaited one party all along."""
-    if thread.motion not in _STANDS and not (leads_on and _only_waits_again(thread)):
+    """Return an objection unless a thread is blocked or repeats. `leads_on`: it has awaited one party all along."""
+    if thread.motion not in _STILL_MOTIONS and not (leads_on and _only_waits_again(thread)):
         return at_work(thread)
     if _was_woken(job, thread):
         return Objection("still", fact("objection.woken", who=thread), about=thread)

@@ -11,7 +11,7 @@ PREMISES: tuple[Premise, ...] = ("read", "still", "no way out", "owed", "old eno
 
 
 class Claim(NamedTuple):
-    """Where the resolvers say that the trouble lies. It tells the checker where to look, and shows nothing."""
+    """Where the resolvers say that the trouble lies. A claim tells the checker where to look, and shows nothing."""
 
     path: list[Node]
     """From the thread whose wait is the job's to the end of the chain."""
@@ -34,9 +34,9 @@ class Objection(NamedTuple):
     time_may_tell: bool = True
     """Watching for longer may show progress, or may meet the premise."""
     due_s: float | None = None
-    """In how long that will be, where that is known."""
+    """How much longer to watch, where that is known."""
     is_timer: bool = False
-    """A timer is about to fire. That is awaited whatever the timeout."""
+    """A timer is about to fire, and is awaited whatever the timeout."""
 
 
 class Certificate(NamedTuple):
@@ -54,7 +54,7 @@ class Judgement(NamedTuple):
     objections: tuple[Objection, ...] = ()
     """The first is the report's sentence."""
     stalled_s: float | None = None
-    """For at least how long the chain has stood still."""
+    """For at least how long the chain has been still."""
     shown: dict[Premise, Fact] = {}
     """The premises that hold in spite of the objections."""
     has_ended: bool = False

@@ -20,12 +20,12 @@ def _left_s(wait: Wait) -> float | None:
 
 
 def _waits_again_by_itself(thread: ThreadNode) -> bool:
-    """Return whether its library is known to do nothing at a timeout but wait again, or end the job."""
+    """Return whether a thread's library is known to do nothing at a timeout but wait again, or end the job."""
     return thread.has("rearms") and thread.mechanism not in ("futex", "unseen")
 
 
 def _has_fired(thread: ThreadNode) -> bool:
-    """Return whether the timer of this wait was seen to fire. That nothing came of it is the premise `still`."""
+    """Return whether the timer of a thread's wait was seen to fire. The premise `still` asks what came of that."""
     if thread.motion == "repeating" and thread.wait.sample.runs is None:
         return True
     if len({wait.sample.runs for wait in thread.waits}) < 2:
@@ -51,13 +51,14 @@ def _awaited(thread: ThreadNode, key: str, left_s: float) -> Objection:
 
 
 def _polls(thread: ThreadNode) -> bool:
-    """Return whether its pause is part of a loop that only waits, and not the job's own."""
+    """Return whether a thread's pause is part of a loop that only waits, and is not the job's own pause."""
     if (loop := progress.enclosing_loop(thread)) is None:
         return False
     if "exiting" in thread.proc.main.roles and (loop.is_endless or loop.source.until_stopped):
         return True
     line = thread.proc.host.source(thread.wait.place)
-    if thread.has("event") and loop.source.retries and line and line.rearmed:
+    is_rearmed = line is not None and line.rearmed
+    if thread.has("event") and loop.source.retries and is_rearmed:
         return True
     if not loop.only_waits or loop.may_be_reentered:
         return False
@@ -94,12 +95,12 @@ def _given_timeout(job: Job, thread: ThreadNode) -> Objection | None:
 
 
 def _last_select(loop: ThreadNode) -> Wait:
-    """Return an event loop's latest wait that was read. A sample may catch it awake between two."""
+    """Return an event loop's latest wait that was read. A sample may catch the loop awake between two waits."""
     return next((wait for wait in reversed(loop.waits) if wait.sample.call), loop.wait)
 
 
 def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
-    """Return an objection if an event loop's next timer is no task's, as one of call_later() is."""
+    """Return an objection if an event loop's next timer belongs to no task, as with call_later()."""
     select = _last_select(loop)
     left_s = _left_s(select)
     if not select.timed or left_s is None:
@@ -113,15 +114,15 @@ def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
 
 
 def _needs_its_loops_timers(task: TaskNode) -> bool:
-    """Return whether a callback may end its wait. Only the holder releases a lock that is held."""
+    """Return whether a callback may end a task's wait. Only the holder releases a lock that is held."""
     is_held = task.awaits.subject in task.proc.task_holders
     return task.loop.is_between_tasks and not is_held
 
 
 def may_have_an_alarm(thread: ThreadNode) -> bool:
-    """Return whether its process handles SIGALRM, or its code has set an alarm. With no handler, that ends the process.
+    """Return whether a thread's process handles SIGALRM, or its code has set an alarm.
 
-    Linux does not show another process's ITIMER_REAL.
+    With no handler, an alarm ends the process. Linux does not show another process's ITIMER_REAL.
     """
     lines = map(thread.proc.host.source, (*thread.wait.stack, *thread.proc.main.wait.stack))
     return thread.proc.catches_alarm or any(line and line.after_alarm for line in lines)
@@ -139,7 +140,7 @@ def _handler_may_work(thread: ThreadNode) -> bool:
 
 
 def has_unread_timeout(thread: ThreadNode) -> bool:
-    """Return whether its wait may have a timeout whose length is not known, and that was not seen to fire."""
+    """Return whether a thread's wait may have a timeout of unknown length, which was not seen to fire."""
     wait, loop = thread.wait, progress.enclosing_loop(thread)
     if loop and loop.source.has_deadline and thread.wait.timed is not False:
         return True
@@ -154,18 +155,20 @@ def has_unread_timeout(thread: ThreadNode) -> bool:
 
 
 def only_rearms(thread: ThreadNode) -> bool:
-    """Return whether its timer has fired, and its loop can never do more than set it again."""
+    """Return whether a thread's timer has fired, and its loop can never do more than set the timer again."""
     loop, line = progress.enclosing_loop(thread), thread.proc.host.source(thread.wait.place)
     if loop is None or line is None:
         return False
     if not thread.wait.timed or not _has_fired(thread):
         return False
     may_give_up = loop.source.kind == "for" or loop.source.assigns or loop.source.has_deadline
-    return (loop.only_waits or line.rearmed) and not may_give_up and not loop.tested & {"outside", "unknown"}
+    if may_give_up or loop.tested & {"outside", "unknown"}:
+        return False
+    return loop.only_waits or line.rearmed
 
 
 def may_time_out(thread: ThreadNode) -> bool:
-    """Return whether time alone may ever end its wait."""
+    """Return whether time alone may ever end a thread's wait."""
     if may_have_an_alarm(thread) or has_unread_timeout(thread):
         return True
     if thread.wait.sample.timeout_s and thread.mechanism in _RETURN_AT_TIMEOUT:
@@ -176,17 +179,17 @@ def may_time_out(thread: ThreadNode) -> bool:
 def waiters_left_s(job: Job, claim: Claim) -> float:
     """Return how long the chain's waiters go on waiting, before the first of them fails at its timeout."""
     pending = (group.calls[rank] for group in job.recorded_groups for rank in group.waiting)
-    found = [call.timeout_s - (call.age_s or 0) for call in pending if call.timeout_s]
+    times_left_s = [call.timeout_s - (call.age_s or 0) for call in pending if call.timeout_s]
     for thread in claim.threads[:-1]:
         line, left_s = thread.proc.host.source(thread.wait.place), _left_s(thread.wait)
         tries_again = line is None or line.loop is not None or _waits_again_by_itself(thread)
         if left_s and left_s > thresholds.LONG_STALL_S and not tries_again:
-            found.append(left_s)
-    return min(found, default=float("inf"))
+            times_left_s.append(left_s)
+    return min(times_left_s, default=float("inf"))
 
 
 def pending(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | None:
-    """Return an objection if a timer that has yet to be seen firing, or the job's own pause, will end its wait."""
+    """Return an objection if a timer that has yet to be seen firing, or the job's own pause, will end the wait."""
     if _handler_may_work(thread):
         return Objection("no way out", fact("objection.alarm_handler", who=thread), about=thread)
     if thread.is_between_tasks:

@@ -37,7 +37,7 @@ def behind_a_straggler(*threads, card=COLD, **more):
 
 
 def named(capture, name, position=1):
-    return with_thread(capture, position, lambda each: replace(each, os_name=name))
+    return with_thread(capture, position, lambda thread: replace(thread, os_name=name))
 
 
 @pytest.mark.parametrize("card", [COLD, MIG])
@@ -117,8 +117,8 @@ def test_a_rank_that_computes_unseen_is_not_taken_for_one_that_waits(computing):
 def test_a_spinner_with_a_share_of_a_core_is_seldom_caught_on_it(seen_in):
     def starved(thread):
         samples = (
-            replace(each, cpu_s=0.1 * at, queued_s=0.9 * at, native=each.native if at == seen_in else None)
-            for at, each in enumerate(thread.samples)
+            replace(sample, cpu_s=0.1 * index, queued_s=0.9 * index, native=sample.native if index == seen_in else None)
+            for index, sample in enumerate(thread.samples)
         )
         return replace(thread, samples=tuple(samples))
 
@@ -156,13 +156,13 @@ def test_what_a_cards_readings_say(card, load):
 
 
 @pytest.mark.parametrize("times", [1, 300])
-def test_a_cold_gpu_never_proves_an_endless_kernel(times):
+def test_a_gpu_at_low_power_never_proves_an_endless_kernel(times):
     def stretched(record):
-        return replace(record, samples=tuple(replace(each, at_s=each.at_s * times) for each in record.samples))
+        return replace(record, samples=tuple(replace(sample, at_s=sample.at_s * times) for sample in record.samples))
 
     verdict = verdict_of(analyse(with_first_rank(on_gpus([IN_CUDA], gpus=[COLD]), stretched)))
     assert (verdict.state, verdict.proven, verdict.confidence) == ("hung", False, "medium")
-    assert any(each.kind == "inferred" and "light kernels" in each.text for each in verdict.evidence)
+    assert any(evidence.kind == "inferred" and "light kernels" in evidence.text for evidence in verdict.evidence)
 
 
 def connection(port, number=0):
@@ -171,7 +171,7 @@ def connection(port, number=0):
 
 
 def receiving(capture, per_port, **record):
-    """`per_port` has bytes a second."""
+    """Return the capture with connections that receive `per_port` bytes a second."""
 
     def sample(old):
         served = {port: rate * (old.index + 1) for port, rate in per_port.items()}

@@ -72,5 +72,5 @@ def test_a_failing_port_alone_shows_no_hang():
     ],
 )
 def test_no_port_outranks_what_the_stacks_show(any_port, ranks, expected):
-    capture = on_gpus(*([each] for each in ranks), gpus=[COLD, IDLE][: len(ranks)], ports=(any_port,))
+    capture = on_gpus(*([main] for main in ranks), gpus=[COLD, IDLE][: len(ranks)], ports=(any_port,))
     assert gist(capture)[:2] == expected

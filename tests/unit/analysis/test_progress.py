@@ -50,11 +50,11 @@ def test_unread_is_not_still(head, doing, lack):
 
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("how", [{"doing": "running", "goes_round": False}, {"doing": "long sleep", "wakes": False}])
-def test_one_long_round_is_no_repetition(head, how):
+def test_one_long_iteration_is_no_repetition(head, how):
     assert verdict(working(head), thread([3], {"job.total": SAME}, **how)).state == "unknown"
 
 
-def test_a_long_sleep_that_only_some_rounds_make_is_reported_with_its_end():
+def test_a_long_sleep_that_only_some_iterations_make_is_reported_with_its_end():
     source = "for step in steps:\n    if step == 3:\n        time.sleep(3600)"
     found = verdict(source, thread([3], {"step": SAME}, "long sleep", wakes=False))
     assert (found.state, found.cause, found.culprit.line) == ("unknown", "sleeping", 3)
@@ -167,9 +167,11 @@ def test_seen_owns_up_to_what_moved():
 
 @given(st.lists(st.sets(st.integers(0, 1), min_size=1), min_size=4, max_size=7), st.sets(st.integers(0, 6), max_size=1))
 def test_a_spins_passing_values_and_a_stray_read_are_no_change(readings, strays):
-    assert trend([each | ({100 + at} if at in strays else set()) for at, each in enumerate(readings)], True) == "same"
+    samples = [values | {100 + index} if index in strays else values for index, values in enumerate(readings)]
+    assert trend(samples, racing=True) == "same"
 
 
 @given(st.lists(st.booleans(), min_size=4, max_size=7))
 def test_a_counter_is_seen_through_garbage_that_recurs(garbage):
-    assert trend([{at, *([-1] if seen else [])} for at, seen in enumerate(garbage)], True) == "onward"
+    samples = [{count, -1} if has_garbage else {count} for count, has_garbage in enumerate(garbage)]
+    assert trend(samples, racing=True) == "onward"

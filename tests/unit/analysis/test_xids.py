@@ -124,4 +124,4 @@ def test_a_message_of_three_lines():
         "(PCI ID: 10de:2330) is here and has",
         "fallen off the bus and is not responding",
     )
-    assert [each.bus_id for each in parse_xids([f"[  8.5] NVRM: {text}" for text in texts])] == [OURS]
+    assert [parsed.bus_id for parsed in parse_xids([f"[  8.5] NVRM: {text}" for text in texts])] == [OURS]

@@ -1,4 +1,4 @@
-"""Who could end each wait. It goes by descriptors, the process tree and what code can reach, and never by a name."""
+"""Who could end each wait, going by descriptors, the process tree and what code can reach, and never by a name."""
 
 from collections.abc import Callable
 

@@ -16,11 +16,11 @@ from hangdoctor.knowledge import thresholds
 class Wakers(NamedTuple):
     parties: tuple[Node, ...] = ()
     needs: Literal["any", "all", "maybe all"] = "any"
-    """With `maybe all`, one party that can never go on is enough; one that only waits for the outside is not."""
+    """With `maybe all`, one party that can never go on is enough; a party that only waits for the outside is not."""
     outside: Fact | None = None
     """What else may end the wait, and cannot be read."""
     is_named: bool = False
-    """The wait itself says who these are, as a lock does of its holder."""
+    """The wait itself says who the parties are, as a lock does of its holder."""
     objection: Objection | None = None
 
 
@@ -30,7 +30,7 @@ class Anyone(Node):
 
     proc: ProcessNode
     unsearched_only: bool = False
-    """It leaves out those whose code was searched for what it can wake."""
+    """Leaves out the threads whose code was searched for what it can wake."""
     messages_count: bool = False
     """The waiter reads what the process prints, so a thread that only logs can wake it too."""
 
@@ -38,6 +38,10 @@ class Anyone(Node):
 @dataclass(frozen=True)
 class Entries(Node):
     """The main thread of each of the job's ranks or programs."""
+
+
+def party_unseen(thread: ThreadNode) -> Wakers:
+    return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
 
 
 def anyone_in(procs: Iterable[ProcessNode], messages_count: bool = False) -> tuple[Node, ...]:
@@ -48,7 +52,7 @@ def anyone_in(procs: Iterable[ProcessNode], messages_count: bool = False) -> tup
 
 
 def is_quiet(thread: ThreadNode) -> bool:
-    """Return whether it has not run, and only another thread or process of the job can wake it."""
+    """Return whether a thread has not run, and only another thread or process of the job can wake it."""
     if not progress.has_not_run(thread) or serving.listens(thread):
         return False
     if thread.mechanism == "idle" and thread.wait.stack:
@@ -63,14 +67,14 @@ def is_quiet(thread: ThreadNode) -> bool:
 def _can_only_tick(job: Job, node: Anyone, thread: ThreadNode) -> bool:
     if progress.is_chatter(thread) and not node.messages_count:
         return True
-    # The timer before it has fired, and the wait goes on.
+    # The previous timer has fired, and the wait goes on.
     if activity.is_a_renewed_timer(thread):
         return True
     return thread.may_be_working and activity.was_a_bystander(job, thread)
 
 
 def _was_searched(thread: ThreadNode) -> bool:
-    """Return whether all the code that it may yet run was searched. A pool's thread has other work queued."""
+    """Return whether all the code that a thread may yet run was searched. A pool's thread has other work queued."""
     return thread.wait.sample.serves is not None and "executor" not in thread.roles
 
 
@@ -88,7 +92,7 @@ def _at_work(proc: ProcessNode, others: list[ThreadNode]) -> Objection | None:
     """Return an objection if a thread that is not followed any further is seen to work."""
     if worker := next((thread for thread in others if thread.is_working and activity.is_a_frameworks(thread)), None):
         return stillness.at_work(worker)
-    # A worker or a server with short tasks is nearly always caught between two of them.
+    # A worker or a server with short tasks is nearly always caught between two tasks.
     between = [thread for thread in proc.threads if thread.mechanism in ("idle", "event_loop", "unseen")]
     between = [thread for thread in between if not thread.roles & {"service", "background"}]
     if sum(thread.share("cpu_s") or 0 for thread in between) >= thresholds.POOL_BUSY_SHARE:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers import processes
-from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in
+from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, party_unseen
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_accepted, socket_peer
@@ -22,17 +22,17 @@ def other_ends(job: Job, thread: ThreadNode, files: Iterable[OpenFile]) -> tuple
     """Return the processes that have the other end of these pipes and sockets."""
     proc, call = thread.proc, thread.wait.sample.call
     writing = call is not None and call.writing
-    found: list[Node] = []
+    ends: list[Node] = []
     for file in files:
         if file.kind not in ("pipe", "fifo", "socket"):
             continue
         if _holds_far_end(proc, file, writing):
-            found.append(Anyone(proc))
+            ends.append(Anyone(proc))
         if file.socket and (peer := socket_peer(job, proc, file)):
-            found += anyone_in([peer])
+            ends += anyone_in([peer])
         elif not file.socket:
-            found += (Anyone(peer, messages_count=not writing) for peer in far_ends(proc, file, writing))
-    return tuple(dict.fromkeys(found))
+            ends += (Anyone(peer, messages_count=not writing) for peer in far_ends(proc, file, writing))
+    return tuple(dict.fromkeys(ends))
 
 
 def _is_halted(node: Node) -> bool:
@@ -50,7 +50,7 @@ def of_pipe(job: Job, thread: ThreadNode) -> Wakers:
 
 
 def of_socket(job: Job, thread: ThreadNode) -> Wakers:
-    """Return its peer. The wait stays open unless that cannot run, since SO_RCVTIMEO does not show from outside."""
+    """Return a socket's peer. The wait is open unless the peer cannot run, since SO_RCVTIMEO cannot be read."""
     if not thread.wait.files:
         return of_message(job, thread)
     ends = other_ends(job, thread, thread.wait.files)
@@ -59,7 +59,7 @@ def of_socket(job: Job, thread: ThreadNode) -> Wakers:
 
 
 def of_message(job: Job, thread: ThreadNode) -> Wakers:
-    """Return every process that it has a connection to, since a library's own thread holds the socket."""
+    """Return every process to which a thread's process is connected, since a library's own thread holds the socket."""
     proc = thread.proc
     outgoing = (file for file in proc.record.files if file.socket and not is_accepted(proc, file))
     peers = [*family.connected(job, proc), *filter(None, (socket_peer(job, proc, file) for file in outgoing))]
@@ -77,7 +77,7 @@ def of_event_loop(job: Job, thread: ThreadNode) -> Wakers:
     listens = any(file.socket and file.socket.local for file in files)
     is_understood = has_a_peer or is_stranded or listens
     if thread.proc.record.in_job and not is_understood:
-        return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
+        return party_unseen(thread)
     return Wakers((*other_ends(job, thread, files), *anyone_in([thread.proc])), outside=fact("outside.peer"))
 
 
@@ -93,12 +93,11 @@ def of_prompt(job: Job, thread: ThreadNode) -> Wakers:
 
 def of_file_lock(job: Job, thread: ThreadNode) -> Wakers:
     proc, file = thread.proc, holders.awaited_file(thread)
-    found = holders.file_holders(proc, file) if file else []
-    if not found:
-        unread = [other for other in proc.host.procs if other.coverage.gaps]
-        if unread:
+    holding = holders.file_holders(proc, file) if file else []
+    if not holding:
+        if unread := [neighbour for neighbour in proc.host.procs if neighbour.coverage.gaps]:
             return Wakers(objection=Objection("read", fact("objection.read_in_part", who=unread[0])))
         return Wakers((Anyone(proc),), outside=fact("outside.file_lock"))
-    if all(holder.main.has("halted") for holder in found):
-        return Wakers(tuple(holder.main for holder in found), is_named=True)
-    return Wakers(anyone_in(found), outside=fact("outside.file_lock"))
+    if all(holder.main.has("halted") for holder in holding):
+        return Wakers(tuple(holder.main for holder in holding), is_named=True)
+    return Wakers(anyone_in(holding), outside=fact("outside.file_lock"))

@@ -2,7 +2,7 @@
 
 from hangdoctor.analysis.certificate import activity, stillness
 from hangdoctor.analysis.certificate.terms import Objection
-from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, is_quiet
+from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, is_quiet, party_unseen
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode, scheduler_roles
 from hangdoctor.analysis.job.channels import far_ends
@@ -10,10 +10,11 @@ from hangdoctor.analysis.parties import family, holders, native
 from hangdoctor.analysis.parties.shortages import worst_shortage
 from hangdoctor.analysis.parties.workers import Pool, pool_of
 from hangdoctor.knowledge.rules import Role
+from hangdoctor.model import PoolWork
 
 
 def relatives(proc: ProcessNode) -> tuple[Node, ...]:
-    """Return all that may share a queue or a lock with it: its parent, and everything below that parent."""
+    """Return all that may share a queue or a lock with a process: its parent, and everything below that parent."""
     return anyone_in([proc.parent or proc])
 
 
@@ -28,15 +29,15 @@ def of_child(job: Job, thread: ThreadNode) -> Wakers:
     if children := family.live_children(thread.proc):
         return Wakers(tuple(child.main for child in children), "maybe all", is_named=len(children) == 1)
     if not thread.proc.record.in_job:
-        # Its child is the job itself, as where a script serves the job that it has started.
+        # The child is the job itself, as where a script serves the job that it has started.
         return Wakers()
     return Wakers(objection=Objection("read", fact("objection.child_unseen", who=thread), about=thread))
 
 
 def of_pool(job: Job, thread: ThreadNode) -> Wakers:
     proc = thread.proc
-    pooled = (other for other in proc.python_threads if "pool_worker" in other.roles and other is not proc.main)
-    if busy := (*busy_workers(thread, "pool_worker"), *(other for other in pooled if not other.is_idle)):
+    pooled = (worker for worker in proc.python_threads if "pool_worker" in worker.roles and worker is not proc.main)
+    if busy := (*busy_workers(thread, "pool_worker"), *(worker for worker in pooled if not worker.is_idle)):
         return Wakers(busy, "maybe all", is_named=True)
     if handler := holders.in_a_callback(proc):
         return Wakers((handler,), is_named=True)
@@ -68,15 +69,15 @@ def of_pipeline(job: Job, thread: ThreadNode) -> Wakers:
     in_hand = [stage for stage in threads if stage is not thread and native.holds_an_element(stage)]
     if thread.has("polls") and not in_hand and not family.failed_children(proc):
         # Links that poll wake whether or not they are given anything, so a trickle cannot be told from nothing.
-        return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
+        return party_unseen(thread)
     return Wakers((*in_hand, *anyone_in([proc])), outside=fact("outside.native"))
 
 
 def of_helper(job: Job, thread: ThreadNode) -> Wakers:
-    """Return a library's service only if it cannot run. One that can may upload for hours, or retry between pauses."""
+    """Return a library's service only if it cannot run. A running service may upload for hours, or keep retrying."""
     if stopped := [service.main for service in family.services(job, thread.proc) if service.main.has("halted")]:
         return Wakers(tuple(stopped), is_named=True)
-    return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
+    return party_unseen(thread)
 
 
 def _of_queued_task(job: Job, pool: Pool, thread: ThreadNode) -> Wakers:
@@ -89,22 +90,27 @@ def _of_queued_task(job: Job, pool: Pool, thread: ThreadNode) -> Wakers:
         return Wakers(objection=Objection("read", fact("objection.nodes_unread"), pool.how_to_reach, thread))
     busy = [worker for worker in pool.busy if worker is not thread]
     is_short = pool.status is not None and worst_shortage(pool.status) is not None
-    if not (busy or is_short or thread.has("signal") or scheduler_roles.serves(thread)):
-        return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
+    may_need_no_task = thread.has("signal") or scheduler_roles.serves(thread)
+    if not (busy or is_short or may_need_no_task):
+        return party_unseen(thread)
     return Wakers((*busy, *map(Anyone, pool.unread)), outside=fact("outside.scheduler"))
 
 
 def of_cluster(job: Job, thread: ThreadNode) -> Wakers:
     if (pool := pool_of(job, thread)) is None:
-        return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
+        return party_unseen(thread)
     works = [] if thread.has("whole_pool") else [work for work in scheduler_roles.works_of(thread) if work.awaits]
-    tasks = works[-1].awaits if works else ()
+    return _of_awaited_tasks(job, pool, thread, works[-1]) if works else _of_queued_task(job, pool, thread)
+
+
+def _of_awaited_tasks(job: Job, pool: Pool, thread: ThreadNode, work: PoolWork) -> Wakers:
+    tasks = work.awaits
     runners = {task: runner for task in tasks if (runner := pool.runners.get(task)) and not runner.is_idle}
     actors = {task: pool.actors[task.actor] for task in tasks if task not in runners and task.actor in pool.actors}
     parties = [*runners.values(), *(held for actor in actors.values() for held in pool.threads_of(actor))]
     if not parties:
         return _of_queued_task(job, pool, thread)
-    is_every_task = len(runners) + len(actors) == len(tasks) and not works[-1].awaits_more
+    is_every_task = len(runners) + len(actors) == len(tasks) and not work.awaits_more
     if is_every_task and len(parties) == 1:
         return Wakers(tuple(parties), is_named=True)
     if not thread.has("any_result") and runners:
@@ -132,13 +138,13 @@ def of_idle(job: Job, thread: ThreadNode) -> Wakers:
 
 
 def of_stopped(job: Job, thread: ThreadNode) -> Wakers:
-    """Return nobody. It is no proof, since whoever stopped it can continue it."""
+    """Return nobody. That is no proof, since whoever stopped the process can continue it."""
     return Wakers()
 
 
 def of_dead(job: Job, thread: ThreadNode) -> Wakers:
     proc = thread.proc
-    living = [other for other in proc.threads if other.mechanism != "dead" and other.present]
+    living = [sibling for sibling in proc.threads if sibling.mechanism != "dead" and sibling.present]
     if worker := next(filter(activity.does_work, living), None):
         return Wakers(objection=stillness.at_work(worker))
     if living:

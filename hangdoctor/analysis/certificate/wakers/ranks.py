@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import stillness
 from hangdoctor.analysis.certificate.terms import Objection
-from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers
+from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, party_unseen
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode, gpu_load, ports
 from hangdoctor.analysis.job.recorded import RecordedGroup
@@ -33,13 +33,15 @@ def _spin_may_compute(procs: list[ProcessNode]) -> Objection | None:
 
 
 def _gpu_may_work(proc: ProcessNode) -> Objection | None:
-    """Return an objection if its GPU works, or was not read. One that has no readings, as under MIG, is only open."""
+    """Return an objection if a process's GPU works, or was not read."""
     waits_for_it = any(thread.has("cuda") for thread in proc.threads)
     if waits_for_it and not proc.host.gpus:
         return Objection("read", fact("objection.gpu_unread", who=proc), fact("next.read_gpu"))
-    # Where the driver does not say which is its own, any may be.
+    # Where the driver does not say which GPU is the process's, any may be.
     unplaced = proc.host.gpus if waits_for_it else ()
-    for gpu in [proc.gpu] if proc.gpu else unplaced:
+    gpus = [proc.gpu] if proc.gpu else unplaced
+    for gpu in gpus:
+        # A GPU that has no readings, as under MIG, only leaves the wait open.
         if (load := gpu_load.load(gpu)) in ("working", "unclear"):
             key = "objection.gpu_works" if load == "working" else "objection.gpu_may_work"
             return Objection("still", fact(key, index=gpu.index, gpu=gpu))
@@ -90,27 +92,25 @@ def _late_party(proc: ProcessNode) -> Node:
 
 
 def of_departed(job: Job, node: Departed) -> Wakers:
-    """Return its shutdown's wait. What it still runs between pauses, as a heartbeat does, only leaves the wait open."""
+    """Return the wait of a rank's shutdown. A thread that still runs, as a heartbeat does, leaves the wait open."""
     if any(thread.may_be_working for thread in node.proc.threads):
         return Wakers(outside=fact("outside.other_threads", who=node.proc))
     return Wakers((node.proc.main,))
 
 
 def of_group(job: Job, group: Group) -> Wakers:
-    """Return the ranks that are outside a collective with no record. It is taken to need them all."""
+    """Return the ranks that are outside a collective with no record. The collective is taken to need them all."""
     inside = [proc for proc in group.members if not proc.main.has("halted") and communicating(proc)]
     late = [proc for proc in group.members if proc.main.has("halted") or not communicating(proc)]
     if not late:
         return _of_ranks_inside(job, inside)
     is_assumed = not awaits_every_rank(group)
-    # A subgroup's call needs neither a rank that has finished, nor one that is stuck.
-    may_be_a_subgroup = is_assumed and all(
-        proc.dead and not (proc.record.exit and proc.record.exit.status) for proc in late
-    )
+    # A subgroup's call needs neither a rank that has finished, nor a rank that is stuck.
+    have_finished = all(proc.dead and not (proc.record.exit and proc.record.exit.status) for proc in late)
     return Wakers(
         tuple(map(_late_party, late)),
         "all",
-        outside=fact("outside.network") if may_be_a_subgroup else None,
+        outside=fact("outside.network") if is_assumed and have_finished else None,
         is_named=not is_assumed,
         objection=_spin_may_compute(inside),
     )
@@ -164,7 +164,7 @@ def of_gpu(job: Job, thread: ThreadNode) -> Wakers:
     wakers = of_collective(job, thread)
     if proc.group or gpu_load.load(proc.gpu) == "waiting":
         return wakers
-    # With no GPU work under way, another thread may owe it its input.
+    # With no GPU work under way, the thread may be waiting for input from another thread.
     return wakers._replace(parties=(Anyone(proc),))
 
 
@@ -172,7 +172,7 @@ def of_finalize(job: Job, thread: ThreadNode) -> Wakers:
     members = thread.proc.group.members if thread.proc.group else []
     if staying := [proc.main for proc in members if not (proc.dead or proc.main.has("leaves"))]:
         return Wakers(tuple(staying), "all", is_named=True)
-    return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
+    return party_unseen(thread)
 
 
 def of_driver(job: Job, thread: ThreadNode) -> Wakers:

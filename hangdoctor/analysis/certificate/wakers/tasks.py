@@ -1,9 +1,8 @@
 """The wakers of an asyncio task, and of the event loop that runs it."""
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers import files, processes, threads
-from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, is_quiet
+from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, is_quiet, party_unseen
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode, alike
 from hangdoctor.analysis.job.channels import is_accepted
@@ -36,15 +35,15 @@ def _of_unnamed_party(job: Job, task: TaskNode) -> Wakers:
     else:
         parties = anyone_in([proc])
     peers = _peers_of_loop(job, task.loop)
-    watches_nothing = not any(file.socket and file.socket.local for file in task.loop.wait.files)
+    has_connections = peers or any(file.socket and file.socket.local for file in task.loop.wait.files)
     is_a_librarys_future = task.mechanism == "future" and not holders.is_searched_for(task)
-    if is_a_librarys_future and watches_nothing and not peers and not family.has_a_failure(proc):
-        return Wakers(objection=Objection("read", fact("objection.party_unseen", who=task), about=task))
+    if is_a_librarys_future and not has_connections and not family.has_a_failure(proc):
+        return party_unseen(task)
     return Wakers((*parties, *peers))
 
 
 def of_task(job: Job, task: TaskNode) -> Wakers | None:
-    """Return None for a wait whose wakers are as a thread's: a socket, a pipe, a child or a sleep."""
+    """Return a task's wakers, or None where they are a thread's: for a socket, a pipe, a child or a sleep."""
     proc, loop = task.proc, task.loop
     if not loop.is_between_tasks:
         return Wakers((loop,), is_named=True)
@@ -59,5 +58,5 @@ def of_task(job: Job, task: TaskNode) -> Wakers | None:
         wakers = _of_unnamed_party(job, task)
     else:
         return None
-    # Whatever else runs on its loop can cancel it.
+    # Whatever else runs on the loop can cancel the task.
     return wakers if is_quiet(loop) else wakers._replace(outside=fact("outside.event_loop"))

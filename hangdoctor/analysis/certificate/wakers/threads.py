@@ -15,14 +15,14 @@ from hangdoctor.model import LockWait
 
 
 def reaching(thread: ThreadNode, address: int) -> Wakers:
-    """Return those whose code can reach the awaited object, and those whose code was not searched."""
+    """Return the threads whose code can reach the awaited object, and the threads whose code was not searched."""
     proc = thread.proc
-    able = (other for other in (*proc.searched_threads, *proc.typical_tasks) if address in other.serves)
+    able = (waker for waker in (*proc.searched_threads, *proc.typical_tasks) if address in waker.serves)
     return Wakers((*able, Anyone(proc, unsearched_only=True)))
 
 
 def of_unknown_party(job: Job, thread: ThreadNode) -> Wakers:
-    """Return every thread of its process and of those below. A library's native threads may be computing for it."""
+    """Return every thread of a process and its descendants, or an objection if a native thread computes."""
     helpers = [native.working_thread(thread.proc), *native.busy_helpers(thread.proc)]
     if helper := next(filter(None, helpers), None):
         return Wakers(objection=stillness.at_work(helper))
@@ -59,16 +59,16 @@ def of_lock(job: Job, thread: ThreadNode) -> Wakers:
 
 
 def of_gil(job: Job, thread: ThreadNode) -> Wakers:
-    others = (other for other in thread.proc.threads if other.mechanism != "gil")
-    if owner := next((other for other in others if other.wait.sample.has_gil), None):
-        return Wakers((owner,), is_named=True)
+    for sibling in thread.proc.threads:
+        if sibling.mechanism != "gil" and sibling.wait.sample.has_gil:
+            return Wakers((sibling,), is_named=True)
     return of_native_wait(job, thread)
 
 
 def of_join(job: Job, thread: ThreadNode) -> Wakers:
     joined = holders.joined_threads(thread)
     if thread.proc.record.main_raised and "exiting" in thread.roles and any(map(activity.is_periodic, joined)):
-        # The code that would have told it to stop has failed, so none of its rounds brings the exit nearer.
+        # The code that would have told that thread to stop has failed, so no iteration brings the exit nearer.
         return Wakers(outside=fact("outside.other_threads", who=thread.proc))
     if joined:
         return Wakers(tuple(joined), "maybe all", is_named=True)
@@ -76,7 +76,7 @@ def of_join(job: Job, thread: ThreadNode) -> Wakers:
 
 
 def _searched_address(thread: ThreadNode) -> int | None:
-    """Return the object that it waits on, if the other threads' code was searched for that."""
+    """Return the object that a thread waits on, if the other threads' code was searched for that object."""
     address, _ = holders.awaited_object(thread)
     called = list(itertools.takewhile(lambda frame: is_library(frame.file or ""), thread.wait.stack))
     is_known = bool(called) and bool(waking_calls(called[-1].file or "", called[-1].name))
