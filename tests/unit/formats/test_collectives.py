@@ -24,8 +24,8 @@ def test_a_flight_record_keeps_the_entries_around_the_first_that_is_pending(enco
     dump = {"version": "2.10", "pg_config": {"0": {"ranks": "[0, 3]"}}, "entries": entries}
     record = parse_flight_record("trace_3", encode(dump))
     assert (record.rank, record.process_groups[0].members) == (3, ((0, 4, 3),))
-    assert [each.sequence for each in record.entries] == [*range(94, 103), 199]
-    assert next((each.sequence, each.operation) for each in record.entries if not each.finished) == (100, "all_reduce")
+    assert [call.sequence for call in record.entries] == [*range(94, 103), 199]
+    assert next((call.sequence, call.operation) for call in record.entries if not call.finished) == (100, "all_reduce")
 
 
 def batch(number, state, marked=False):
@@ -39,9 +39,9 @@ def batch(number, state, marked=False):
 
 
 def kept(entries, first_id=0):
-    entries = [each | {"record_id": at} for at, each in enumerate(entries, first_id)]
+    entries = [entry | {"record_id": at} for at, entry in enumerate(entries, first_id)]
     record = parse_flight_record("0", pickle.dumps({"version": "2.10", "pg_config": {}, "entries": entries}))
-    return [(each.sequence, each.operation, each.finished) for each in record.entries]
+    return [(call.sequence, call.operation, call.finished) for call in record.entries]
 
 
 @pytest.mark.parametrize("marked", [False, True])
@@ -58,11 +58,11 @@ def test_another_groups_call_in_the_middle_of_a_batch():
 
 
 def test_what_the_ring_has_left_of_a_batch_is_no_collective():
-    assert {each[0] for each in kept(batch(1, "completed")[2:] + batch(2, "completed"), first_id=900)} == {2}
+    assert {call[0] for call in kept(batch(1, "completed")[2:] + batch(2, "completed"), first_id=900)} == {2}
 
 
 def test_a_dump_of_active_entries_lacks_a_finished_batchs_own():
-    assert {each[0] for each in kept(batch(1, "completed")[:2] + batch(2, "scheduled"))} == {2}
+    assert {call[0] for call in kept(batch(1, "completed")[:2] + batch(2, "scheduled"))} == {2}
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -73,7 +73,9 @@ def test_the_shortlist_loses_nothing_that_is_worth_keeping(seed):
         members = 2 * (chance.random() < 0.02)
         outlines += [Outline(group, (number, 0), is_transfer, False)] * members
         outlines.append(Outline(group, (number, 0), is_transfer and not members, finished))
-    listed = shortlist(*([getattr(each, name) for each in outlines] for name in ("group", "is_transfer", "finished")))
+    listed = shortlist(
+        *([getattr(outline, name) for outline in outlines] for name in ("group", "is_transfer", "finished"))
+    )
     few = [outlines[at] for at in listed]
     chosen = [[listed[at] for at in call] for call in worth_keeping(few, calls_of(few))]
     assert chosen == worth_keeping(outlines, calls_of(outlines))
@@ -140,7 +142,9 @@ def test_ras_names_the_ranks_in_trouble(kind, line, expected):
 def test_a_rank_with_nothing_pending_is_told_from_one_that_timed_out():
     idle = "[rank2]: [PG 0 Rank 2] Last enqueued NCCL work: 811, last completed NCCL work: 811."
     found = parse_timeouts([(None, timeout_line(1, "ALLREDUCE")), (None, idle)])
-    calls = {each.rank: [(call.sequence, call.operation, call.finished) for call in each.entries] for each in found}
+    calls = {
+        record.rank: [(call.sequence, call.operation, call.finished) for call in record.entries] for record in found
+    }
     assert calls == {1: [(812, "ALLREDUCE", False)], 2: [(811, "", True)]}
 
 

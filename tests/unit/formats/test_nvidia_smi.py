@@ -190,7 +190,7 @@ def test_a_table_under_mig():
     slices = "|  0    2   0   0  |  11091MiB / 40448MiB  | 60      0 |  3   0    3    0    3 |\n"
     (gpu,) = parse(table.replace("N/A  N/A", "2    0") + slices)[0].gpus
     assert (gpu.mig, gpu.samples[0].utilization, gpu.samples[0].used_bytes) == (True, None, 11125 * MIB)
-    assert [each.pid for each in gpu.holders] == [7100]
+    assert [holder.pid for holder in gpu.holders] == [7100]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_nvidia_smi():
         (gpu.samples[0].power_w, gpu.samples[0].used_bytes >> 20, gpu.samples[0].utilization) for gpu in driver.gpus
     ]
     assert (driver.version, readings) == ("550.54.15", [(88, 40200, 100), (61, 471, 0)])
-    assert [each.reported_id for gpu in driver.gpus for each in gpu.holders] == [7100, 7101]
+    assert [holder.reported_id for gpu in driver.gpus for holder in gpu.holders] == [7100, 7101]
 
 
 def test_xids():

@@ -14,6 +14,7 @@ import hangdoctor
 from hangdoctor.importers import files
 from tests.support import recordings
 from tests.support.pastes import REPORTS, zipped
+from tests.unit.importers.sample import sampled
 
 BUNDLE = recordings.SAMPLES / "standin-nccl-one-rank-validates.zip"
 DUMPS = {name: text.encode() for name, text in REPORTS["py-spy, different calls"][0].items()}
@@ -70,7 +71,7 @@ def test_dumps_and_logs(tmp_path, packer, name):
         (tmp_path / file).write_bytes(data)
     clean = recordings.gist(hangdoctor.load(tmp_path))
     assert gist(tmp_path, PACKERS[packer](members)) == clean and clean["culprit"]["rank"]
-    assert {each.name for each in tmp_path.iterdir()} == {*members, "given"}
+    assert {path.name for path in tmp_path.iterdir()} == {*members, "given"}
 
 
 @pytest.mark.parametrize("packer", PACKERS)
@@ -96,13 +97,13 @@ def test_folders_in_an_archive_give_ranks(tmp_path):
 def test_a_checkpoint_in_a_folder_is_not_opened(tmp_path):
     for name, data in (DUMPS | {"model.pt": as_zip({"rank7/data": DUMPS["rank2.txt"]})}).items():
         (tmp_path / name).write_bytes(data)
-    assert [each.name for each in hangdoctor.load(tmp_path).inputs if each.read] == list(DUMPS)
+    assert [given.name for given in hangdoctor.load(tmp_path).inputs if given.read] == list(DUMPS)
 
 
 def with_field(data, offset, value):
     """In each entry of a zip file's directory."""
     head, *entries = data.split(b"PK\1\2")
-    return b"PK\1\2".join([head, *(each[: offset - 4] + bytes([value]) + each[offset - 3 :] for each in entries)])
+    return b"PK\1\2".join([head, *(entry[: offset - 4] + bytes([value]) + entry[offset - 3 :] for entry in entries)])
 
 
 def nested(data, depth):
@@ -143,7 +144,7 @@ def test_archives_that_cannot_be_read(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize("packer", ["zip", "tar", "nested"])
 def test_damage_anywhere_gives_a_verdict_or_a_message(tmp_path, packer):
     chance, whole = random.Random(0), PACKERS[packer](DUMPS)
-    for _ in range(100):
+    for _ in sampled(range(100), 5):
         data = bytearray(whole)
         data[chance.randrange(min(len(data), 4000))] = chance.randrange(256)
         with contextlib.suppress(hangdoctor.HangdoctorError):

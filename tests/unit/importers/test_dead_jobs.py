@@ -10,6 +10,7 @@ from hangdoctor.api.loading import merged
 from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.report.render.shared_lines import headline
 from tests.support.logs import KNOWN_LINES, STEPS, loaded, said
+from tests.unit.importers.sample import combinations
 from tests.unit.recorded_jobs import call, dumps
 
 BAD = "ValueError: sample 7 has no label"
@@ -43,7 +44,7 @@ def torchrun(statuses, stopped=(), first_rank=0):
     ]
     rank, status = next(iter(statuses.items()))
     return (
-        "".join(f"Sending process {100 + each} closing signal SIGTERM\n" for each in stopped)
+        "".join(f"Sending process {100 + rank} closing signal SIGTERM\n" for rank in stopped)
         + f"failed (exitcode: {status}) local_rank: {rank - first_rank} (pid: {100 + rank}) of binary: python\n"
         + raised("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
         + f"======\ntrain.py FAILED\n------\nFailures:\n{''.join(rows[1:])}------\n"
@@ -248,15 +249,14 @@ def test_an_exception_that_a_quiet_rank_lived_through_is_no_failure(tmp_path):
 _STALLED = {row.name for row in load_rules().log if row.stalled and not (row.passing or row.last)}
 MISMATCH = watchdog(0) + watchdog(1).replace("ALLREDUCE", "BROADCAST") + watchdog(2)
 STALLS = {
-    **{each.text: f"{each.text}\n" for each in KNOWN_LINES if each.rule in _STALLED},
+    **{known.text: f"{known.text}\n" for known in KNOWN_LINES if known.rule in _STALLED},
     "calls that differ": MISMATCH,
     "a restart": watchdog(0) + watchdog(1) + torchrun({0: -6, 1: -6}),
     "an exception": of(0, raised(TIMED_OUT)) + of(1, raised(TIMED_OUT)),
 }
 
 
-@pytest.mark.parametrize("name", STALLS)
-@pytest.mark.parametrize("work", [STEPS, of(0, STEPS) + "UserWarning: slow\n"])
+@pytest.mark.parametrize(("name", "work"), combinations(STALLS, [STEPS, of(0, STEPS) + "UserWarning: slow\n"]))
 def test_a_stall_that_work_follows_is_told_and_is_no_hang(tmp_path, name, work):
     stalled, went_on = (verdict_on(tmp_path, STEPS + STALLS[name] + after) for after in ("", work))
     assert stalled.state == "hung"

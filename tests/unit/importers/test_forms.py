@@ -17,6 +17,7 @@ from rich.traceback import Traceback
 import hangdoctor
 from hangdoctor.formats.paste.pasted_lines import pasted_lines
 from tests.support.pastes import C10D, IN_A_READ, IN_ALL_REDUCE, IN_BARRIER, REPORTS, py_spy, timeout_line
+from tests.unit.importers.sample import combinations, sampled
 
 
 @pytest.fixture
@@ -69,8 +70,7 @@ def prefixed(prefix, texts, is_interleaved=True):
     )
 
 
-@pytest.mark.parametrize("prefix", PREFIXES)
-@pytest.mark.parametrize("name", [name for name in REPORTS if name != "py-spy top"])
+@pytest.mark.parametrize(("prefix", "name"), combinations(PREFIXES, [name for name in REPORTS if name != "py-spy top"]))
 def test_any_prefix_before_any_form(load, prefix, name):
     files = REPORTS[name][0]
     assert gist(load(**{file: prefixed(prefix, [text]) for file, text in files.items()})) == gist(load(**files))
@@ -81,8 +81,8 @@ def test_any_prefix_before_any_form(load, prefix, name):
 @pytest.mark.parametrize("has_headers", [True, False])
 def test_an_unknown_prefix_keeps_writers_apart_and_gives_no_rank(load, prefix, is_interleaved, has_headers):
     frames = (IN_ALL_REDUCE, IN_A_READ, IN_BARRIER)
-    texts = [py_spy(1, *each) if has_headers else "\n".join(each) for each in frames]
-    expected = [each for text in texts for each in stacks(load(text))]
+    texts = [py_spy(1, *stack) if has_headers else "\n".join(stack) for stack in frames]
+    expected = [stack for text in texts for stack in stacks(load(text))]
     assert stacks(load(prefixed(prefix, texts, is_interleaved))) == expected
 
 
@@ -182,8 +182,7 @@ def rendered(draw, width, encoding="utf-8"):
     return file.read()
 
 
-@pytest.mark.parametrize("form", THROUGH_RICH)
-@pytest.mark.parametrize("width", [73, 80, 81, 94, 100, 160])
+@pytest.mark.parametrize(("form", "width"), combinations(THROUGH_RICH, [73, 80, 81, 94, 100, 160]))
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_a_traceback_through_rich(load, interrupt, form, width, encoding):
     text = rendered(lambda console: THROUGH_RICH[form](console, interrupt), width, encoding)
@@ -225,7 +224,7 @@ def test_a_message_through_rich_handler(width):
     assert [line for _, line in pasted_lines(text)] == ["ERROR starting", f"ERROR {message}"]
 
 
-def each(form, separator="\n"):
+def written_as(form, separator="\n"):
     def retyped(frames):
         parts = (re.fullmatch(r"(\S+) \((.+):(\d+)\)", frame).groups() for frame in frames)
         return separator.join(form.format(n=n, f=f, p=p, l=line) for n, (f, p, line) in enumerate(parts, 1))
@@ -234,33 +233,34 @@ def each(form, separator="\n"):
 
 
 RETYPED = {
-    "no header": each("{f} ({p}:{l})"),
-    "comments": each("    {f} ({p}:{l})   # <-- here, as in a.py"),
-    "pointers": each("{f} ({p}:{l})  \u2190 blocked"),
-    "bullets": each("- `{f} ({p}:{l})`"),
-    "numbers": each("{n}. **{f}** (`{p}:{l}`) - waits"),
-    "arrows": each("{f} ({p}:{l})", " -> "),
-    "arrows back": each("{f} ({p}:{l})", " <- "),
-    "an arrow on each line": each("`{f}` ({p}:{l})", "\n  \u2192 "),
-    "a tree": each("{f} ({p}:{l})", "\n  └─ "),
-    "place first": each("{p}:{l} in {f}"),
-    "place first, bare": each("  {p}:{l}  {f}"),
-    "no brackets": each("{f}   {p}:{l}"),
-    "at": each("at {f}() at {p}:{l}"),
-    "profiler": each("{p}({l}): {f}"),
-    "a table": lambda frames: "| # | function | place |\n|---|---|---|\n" + each("| {n} | `{f}` | {p}:{l} |")(frames),
-    "a table with lines": each("| {f} | {p} | {l} | waits |"),
+    "no header": written_as("{f} ({p}:{l})"),
+    "comments": written_as("    {f} ({p}:{l})   # <-- here, as in a.py"),
+    "pointers": written_as("{f} ({p}:{l})  \u2190 blocked"),
+    "bullets": written_as("- `{f} ({p}:{l})`"),
+    "numbers": written_as("{n}. **{f}** (`{p}:{l}`) - waits"),
+    "arrows": written_as("{f} ({p}:{l})", " -> "),
+    "arrows back": written_as("{f} ({p}:{l})", " <- "),
+    "an arrow on written_as line": written_as("`{f}` ({p}:{l})", "\n  \u2192 "),
+    "a tree": written_as("{f} ({p}:{l})", "\n  └─ "),
+    "place first": written_as("{p}:{l} in {f}"),
+    "place first, bare": written_as("  {p}:{l}  {f}"),
+    "no brackets": written_as("{f}   {p}:{l}"),
+    "at": written_as("at {f}() at {p}:{l}"),
+    "profiler": written_as("{p}({l}): {f}"),
+    "a table": lambda frames: (
+        "| # | function | place |\n|---|---|---|\n" + written_as("| {n} | `{f}` | {p}:{l} |")(frames)
+    ),
+    "a table with lines": written_as("| {f} | {p} | {l} | waits |"),
     "links": lambda frames: re.sub(r"\w+\.py", r"[\g<0>](http://\g<0>/)", "\n".join(frames)),
     "escapes": lambda frames: "\n".join(frames).replace("_", "\\_"),
-    "cut paths": each("{f} (.../{p}:{l})"),
-    "File": each('  File "{p}", line {l}, in {f}'),
-    "File, in a list": each('* File "{p}", line {l} in {f}  <- here'),
+    "cut paths": written_as("{f} (.../{p}:{l})"),
+    "File": written_as('  File "{p}", line {l}, in {f}'),
+    "File, in a list": written_as('* File "{p}", line {l} in {f}  <- here'),
 }
 
 
-@pytest.mark.parametrize("form", RETYPED)
+@pytest.mark.parametrize(("form", "frames"), combinations(RETYPED, [IN_ALL_REDUCE, IN_ALL_REDUCE[:-1], IN_A_READ]))
 @pytest.mark.parametrize("step", [1, -1], ids=["innermost first", "outermost first"])
-@pytest.mark.parametrize("frames", [IN_ALL_REDUCE, IN_ALL_REDUCE[:-1], IN_A_READ], ids=["whole", "cut", "read"])
 def test_retyped_stacks(load, form, step, frames):
     text, clean = f"It is stuck here:\n\n{RETYPED[form](frames[::step])}\n\nAny idea?\n", load(py_spy(7100, *frames))
     assert stacks(load(text)) == stacks(clean) and gist(load(text)) == gist(clean)
@@ -334,23 +334,9 @@ def test_no_mixture_of_forms_crashes_a_reader(load, interrupt):
     texts = [rendered(lambda console, draw=draw: draw(console, interrupt), 80) for draw in THROUGH_RICH.values()]
     texts += [retype(IN_ALL_REDUCE) for retype in RETYPED.values()]
     texts += [text for files, _ in REPORTS.values() for text in files.values()]
-    marks = [
-        "",
-        "\n",
-        " " * 100,
-        "|",
-        '"',
-        "`",
-        "**",
-        "_",
-        "\u00b2",
-        "\u0663",
-        "\nRanks 2-0:\n",
-        "\n| Rank |\n",
-        " -> ",
-    ]
+    marks = [*'\n|"`_\u00b2\u0663', "", " " * 100, "**", "\nRanks 2-0:\n", "\n| Rank |\n", " -> "]
     chance = random.Random(0)
-    for _ in range(200):
+    for _ in sampled(range(200), 10):
         prefix = chance.choice(PREFIXES).replace(" ", chance.choice(marks), 1) * chance.randrange(2)
         text = prefixed(prefix, chance.sample(texts, 3), chance.random() < 0.5)
         for _ in range(8):

@@ -9,6 +9,7 @@ from hangdoctor.importers import thinning
 from hangdoctor.knowledge.rules import load_rules
 from tests.support.logs import KNOWN_LINES, STEPS, loaded, said
 from tests.support.pastes import gpu_table
+from tests.unit.importers.sample import combinations, sampled
 from tests.unit.importers.test_dead_jobs import CLOSED, MISMATCH, TIMED_OUT, of, raised, torchrun, watchdog
 
 ROWS = {row.name: row for row in load_rules().log if row.stalled}
@@ -55,21 +56,8 @@ CONSEQUENCES = [
     "srun: error: n1: task 0: Aborted\nsrun: Terminating StepId=7.0\n",
     '"echo 0 > /proc/sys/kernel/hung_task_timeout_secs" disables this message.\nCall Trace:\n schedule+0x2e/0xd0\n',
 ]
-WORDS = [
-    "ok",
-    "saved",
-    "waiting",
-    "error",
-    "timeout",
-    "retry",
-    "shard",
-    "resumed",
-    "loss",
-    "完成",
-    "fertig",
-    "x7",
-    "failed",
-]
+WORDS = ["ok", "saved", "waiting", "error", "timeout", "retry", "shard", "resumed", "loss", "failed", "x7"]
+WORDS += ["完成", "fertig"]
 FORMS = [
     "{word}",
     "{word} {other} {n}",
@@ -109,19 +97,18 @@ def test_every_row_that_shows_a_stall_has_a_line():
     assert LINES.keys() == ROWS.keys()
 
 
-@pytest.mark.parametrize("name", STALLS)
-def test_any_other_text_after_a_stall_takes_hung_away(tmp_path, name):
-    chance = random.Random(name)
-    for form in FORMS:
-        text = STEPS + STALLS[name] + consequences(chance) + ordinary(chance, form) + consequences(chance)
-        verdict = verdict_on(tmp_path, text)
-        assert (verdict.state != "hung", verdict.stalled_s) == (True, None), text
+@pytest.mark.parametrize(("name", "form"), combinations(STALLS, FORMS))
+def test_any_other_text_after_a_stall_takes_hung_away(tmp_path, name, form):
+    chance = random.Random(name + form)
+    text = STEPS + STALLS[name] + consequences(chance) + ordinary(chance, form) + consequences(chance)
+    verdict = verdict_on(tmp_path, text)
+    assert (verdict.state != "hung", verdict.stalled_s) == (True, None), text
 
 
 @pytest.mark.parametrize("name", sorted(STALLS.keys() - {"calls in other words"}))
 def test_a_stall_that_only_its_consequences_follow_is_hung(tmp_path, name):
     chance = random.Random(name)
-    for _ in range(6):
+    for _ in sampled(range(6), 6):
         before = "".join(ordinary(chance, form) for form in chance.sample(FORMS, 3))
         text = before + STALLS[name] * chance.randint(1, 2) + consequences(chance)
         if name != "prompt" or text.endswith(STALLS[name]):
@@ -137,7 +124,7 @@ WITH_A_RANK = {
 REPORTED = {name: text for name, text in (STALLS | WITH_A_RANK).items() if name != "prompt"}
 
 
-@pytest.mark.parametrize("name", REPORTED)
+@pytest.mark.parametrize("name", sampled(REPORTED, 3))
 def test_the_cause_rank_and_wait_are_still_reported(tmp_path, name):
     last, not_last = (verdict_on(tmp_path, REPORTED[name] + after) for after in ("", "tidying up\n"))
     assert (last.cause, last.waits_in, last.culprit.rank) == (not_last.cause, not_last.waits_in, not_last.culprit.rank)

@@ -95,23 +95,23 @@ def test_silence_shows_nothing_where_lines_are_folded_or_only_rank_0_logs(tmp_pa
     assert verdict.culprit.rank is None and "fell silent" not in said(verdict)
 
 
-@pytest.mark.parametrize("known", KNOWN_LINES, ids=lambda each: each.rule)
+@pytest.mark.parametrize("known", KNOWN_LINES, ids=lambda known: known.rule)
 def test_a_known_line(tmp_path, known):
     verdict = verdict_on(tmp_path, f"starting up\n{known.text}\n")
-    row = next(each for each in load_rules().log if each.name == known.rule)
+    row = next(row for row in load_rules().log if row.name == known.rule)
     assert row.says in verdict.summary
     assert (verdict.cause, verdict.stalled_s, verdict.culprit.rank) == (known.cause, known.stalled_s, known.rank)
 
 
 def test_no_known_line_makes_a_live_job_hung():
-    lines = [line for each in KNOWN_LINES for line in each.text.splitlines()]
+    lines = [line for known in KNOWN_LINES for line in known.text.splitlines()]
     for thread, state in ((waiter(line=9, state="R", counts=True), "progressing"), (waiter(), "unknown")):
         assert hangdoctor.diagnose(job(process(1, thread), log=lines)).state == state
 
 
 def test_a_line_that_a_healthy_job_logs_too_counts_only_until_the_job_goes_on(tmp_path):
     rows = {row.name: row for row in load_rules().log if row.passing or row.last}
-    for known in (each for each in KNOWN_LINES if each.rule in rows):
+    for known in filter(lambda known: known.rule in rows, KNOWN_LINES):
         verdict = verdict_on(tmp_path, f"{known.text}\n{STEPS}")
         assert (verdict.state, verdict.cause) == ("unknown", "unknown") and rows[known.rule].says not in said(verdict)
         live = job(process(1, waiter(call=FUTEX)), log=f"{known.text}\n{STEPS}".splitlines())
@@ -126,15 +126,19 @@ def test_a_known_line_far_from_the_end_is_found(tmp_path):
 def test_the_search_by_words_finds_what_the_patterns_find():
     odd = ["ab?cd", "abc{0}de", r"a\.bcd|x(yz)?www", "(?i)WAITING", r"\x41bcd", "[abc]]def+g", r"abc\d+|de", "x|"]
     signs = [getattr(log_signs, name).alternatives for name in ("ENDED", "ECHO", "AMD", "FOLDED", "CHATTER")]
-    patterns = [*odd, *signs, *(row.pattern for row in (*load_rules().log, *libraries.rows(lambda each: each.death)))]
-    lines = ["acd", "abde", "xwww", "waiting", "Abcd", "b]defffg", "de", *(each.text for each in KNOWN_LINES)]
-    search = LineSearch(line for each in lines for line in each.splitlines())
-    for each in patterns:
-        assert search.matching(each) == [line for line in search.lines if re.search(each, line)], each
+    patterns = [
+        *odd,
+        *signs,
+        *(row.pattern for row in (*load_rules().log, *libraries.rows(lambda library: library.death))),
+    ]
+    lines = ["acd", "abde", "xwww", "waiting", "Abcd", "b]defffg", "de", *(known.text for known in KNOWN_LINES)]
+    search = LineSearch(line for text in lines for line in text.splitlines())
+    for pattern in patterns:
+        assert search.matching(pattern) == [line for line in search.lines if re.search(pattern, line)], pattern
 
 
 def test_every_built_in_row_needs_a_word_so_that_a_long_log_is_searched_quickly():
-    rows = (*load_rules().log, *libraries.rows(lambda each: each.death))
+    rows = (*load_rules().log, *libraries.rows(lambda library: library.death))
     assert [row.pattern for row in rows if not needed_words(row.pattern) and not getattr(row, "last", False)] == []
 
 
@@ -168,7 +172,7 @@ CONCISE = {
 def test_amds_tables(tmp_path, name):
     heading, row = CONCISE[name]
     readings = [(0, 130, 100), (1, 131, 100), (2, 90, 0), (3, 129, 100)]
-    capture = loaded(tmp_path, "\n".join([heading, *(row.format(*each) for each in readings)]))
+    capture = loaded(tmp_path, "\n".join([heading, *(row.format(*reading) for reading in readings)]))
     gpus = capture.snapshots[0].driver.gpus
     assert [(gpu.index, gpu.samples[0].power_w, gpu.samples[0].utilization) for gpu in gpus] == readings
     assert {gpu.power_limit_w for gpu in gpus} == {500}
@@ -250,10 +254,10 @@ def test_thinning_a_long_log_changes_no_verdict(tmp_path, monkeypatch):
     text = in_one_file((900, 900, 300, 900))
     middle = text.index("[rank0]: step 400 ")
     texts = [text[:middle] + extra + text[middle:] for extra in ("", dump, "GPU reset begin!\n")]
-    whole = [verdict_on(tmp_path, each) for each in texts]
+    whole = [verdict_on(tmp_path, log) for log in texts]
     monkeypatch.setattr(thinning, "_LONG_CHARACTERS", 0)
     assert thinning.thinned(text, ["loss of all"]).count("\n") < 1100
-    assert [verdict_on(tmp_path, each) for each in texts] == whole
+    assert [verdict_on(tmp_path, log) for log in texts] == whole
     assert (whole[0].culprit.rank, whole[1].waits_in, whole[2].cause) == (2, "collective", "gpu_fault")
 
 

@@ -84,12 +84,10 @@ def test_an_executors_shutdown_waits_for_its_own_threads(tmp_path):
     assert diagnosed_text(tmp_path, text).culprit.tid == 9
 
 
-@pytest.mark.parametrize(("title", "rank"), [("TP3", 3), ("PP0_TP0", 0), ("PP2_TP1", None)])
-def test_one_title_gives_only_the_rank_that_it_says(tmp_path, title, rank):
+@pytest.mark.parametrize(("title", "ranks"), [("TP3", [3]), ("PP0_TP0", [0]), ("PP2_TP1", [])])
+def test_one_title_gives_only_the_rank_that_it_says(tmp_path, title, ranks):
     text = py_spy(7, *IN_ALL_REDUCE).replace("python -u train.py", f"sglang::scheduler_{title}")
-    assert [each for group in diagnosed_text(tmp_path, text).ranks for each in group.ranks] == [rank] * (
-        rank is not None
-    )
+    assert [rank for group in diagnosed_text(tmp_path, text).ranks for rank in group.ranks] == ranks
 
 
 @pytest.mark.parametrize(
@@ -146,7 +144,7 @@ def test_a_finalizer_that_enters_the_function_which_it_interrupted(tmp_path, bet
 
 def test_another_threads_collective_says_more_than_a_main_thread_with_no_known_wait(tmp_path):
     text = py_spy(7, "serve (app.py:4)", MAIN, state="idle") + 'Thread 8 (idle): "forward"\n'
-    verdict = diagnosed_text(tmp_path, text + "".join(f"    {each}\n" for each in IN_ALL_REDUCE[:3]))
+    verdict = diagnosed_text(tmp_path, text + "".join(f"    {frame}\n" for frame in IN_ALL_REDUCE[:3]))
     assert verdict.waits_in == "collective"
 
 

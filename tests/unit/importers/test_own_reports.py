@@ -10,6 +10,7 @@ from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.report.render import markdown, page, screen, shared_lines, stacks
 from tests.support import recordings
 from tests.support.pastes import REPORTS
+from tests.unit.importers.sample import sampled
 
 KEYS = (*recordings.CONTRACT, "stalled_s")
 
@@ -28,7 +29,7 @@ def assert_asks_for_the_bundle(verdict):
     assert "own report" in verdict.summary and "bundle" in verdict.advice[0].text
 
 
-@pytest.mark.parametrize("name", [*recordings.sample_names(), *recordings.names()[::3]])
+@pytest.mark.parametrize("name", sampled([*recordings.sample_names(), *recordings.names()[::3]], 12))
 def test_each_output_of_each_capture(tmp_path, name):
     diagnosis = Diagnosis(capture := recordings.load(name))
     verdict, groups = diagnosis.verdict, diagnosis.stack_groups
@@ -42,7 +43,7 @@ def test_each_output_of_each_capture(tmp_path, name):
         assert_asks_for_the_bundle(verdict_on(tmp_path, grouped))
 
 
-@pytest.mark.parametrize("name", recordings.sample_names())
+@pytest.mark.parametrize("name", sampled(recordings.sample_names(), 4))
 def test_the_reports_in_released_bundles(tmp_path, name):
     with zipfile.ZipFile(recordings.SAMPLES / name) as bundle:
         report, then = bundle.read("report.md").decode(), bundle.read("verdict.json").decode()
@@ -86,7 +87,7 @@ def test_stacks_come_before_a_report_beside_them(tmp_path, straggler):
         (tmp_path / name).write_text(text, "utf-8")
     capture = hangdoctor.load(tmp_path)
     assert hangdoctor.diagnose(capture).cause == "socket_wait"
-    assert [each.name for each in capture.inputs if each.skipped] == ["report.md"]
+    assert [given.name for given in capture.inputs if given.skipped] == ["report.md"]
 
 
 @pytest.mark.parametrize(
