@@ -15,6 +15,33 @@ settings.load_profile("seeded" if os.environ.get("CI") else "quick")
 # It boots an emulated machine and takes minutes, so it runs only when it is named: pytest tests/arm64
 collect_ignore = ["arm64"]
 
+# A test is in the last tier that any of its needs names, and in the README's quick run if it has none.
+TIERS = ("slow", "frameworks", "rigs", "cgroup_v1", "gpu")
+_NEEDS_OF_FIXTURES = {"torch_standin": "frameworks"}
+
+
+def _tier(item):
+    tiers = [mark.kwargs["tier"] for mark in item.iter_markers("needs")]
+    tiers += [tier for fixture, tier in _NEEDS_OF_FIXTURES.items() if fixture in item.fixturenames]
+    return max(tiers, key=TIERS.index, default=None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Mark each test with its tier. With no -m, run the quick tier; or, of files that are named, all but `gpu`."""
+    for item in items:
+        if tier := _tier(item):
+            item.add_marker(tier)
+    if not config.option.markexpr:
+        left_out = ["gpu"] if config.args_source == pytest.Config.ArgsSource.ARGS else TIERS
+        config.option.markexpr = f"not ({' or '.join(left_out)})"
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        if mark.kwargs["lacks"]:
+            pytest.skip(f"needs {mark.kwargs['lacks']}")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):

@@ -6,15 +6,12 @@ from pathlib import Path
 import pytest
 
 from tests.support import cuda_torch
-from tests.support.harness import Lab, build_standin
+from tests.support.harness import YAMA_SCOPE, Lab, build_standin
 
 
 def pytest_configure(config):
     # A shell starts a background command with Ctrl-C ignored, and the jobs would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
-    if os.geteuid() and scope.exists() and scope.read_text().strip() != "0":
-        config.yama_in_the_way = True
 
 
 @pytest.fixture
@@ -26,9 +23,9 @@ def desk(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(desk, pytestconfig):
-    if getattr(pytestconfig, "yama_in_the_way", False):
-        pytest.skip("needs ptrace rights: sudo sysctl kernel.yama.ptrace_scope=0")
+def lab(desk):
+    if YAMA_SCOPE > 1:
+        pytest.skip("needs root, or: sudo sysctl kernel.yama.ptrace_scope=1")
     return desk
 
 

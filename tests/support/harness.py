@@ -17,6 +17,9 @@ JOBS = ROOT / "tests/jobs"
 HANGDOCTOR = str(Path(sys.executable).with_name("hangdoctor"))
 EXIT_CODES = {"progressing": 0, "idle": 0, "hung": 3, "slow": 4, "unknown": 5}
 _MARK = "STARTED_BY_TEST"
+_YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
+YAMA_SCOPE = int(_YAMA.read_text()) if os.geteuid() and _YAMA.exists() else 0
+"""As it applies to this user."""
 
 
 def wait_for(condition, what, limit_s=90):
@@ -53,6 +56,8 @@ class Lab:
             "TMPDIR": str(self.folder / "tmp"),
         }
         self.env["HANGDOCTOR_DEBUG"] = "1"
+        if YAMA_SCOPE == 1:
+            self.env |= {"PYTHONPATH": str(ROOT / "tests/support/consent"), "TEST_READER": str(os.getpid())}
         (self.folder / "tmp").mkdir()
         self._started = []
         self._network = None

@@ -1,5 +1,6 @@
-"""Marks for tests that need more than a Python. Under CI, a skip fails."""
+"""Marks for tests that need more than the `test` extra. CONTRIBUTING.md describes the tiers."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -11,12 +12,26 @@ def _works(*command):
     return bool(shutil.which(command[0])) and subprocess.run(command, capture_output=True).returncode == 0
 
 
-root = pytest.mark.skipif(
-    not (os.geteuid() == 0 and _works("unshare", "-mnpf", "true")), reason="needs root, with namespaces"
-)
-fuse = pytest.mark.skipif(not (os.geteuid() == 0 and os.path.exists("/dev/fuse")), reason="needs root and /dev/fuse")
+def in_tier(tier, what=None, is_there=True):
+    """Return the mark of a test that belongs in `tier` or a later one, and that is skipped unless `what` is there."""
+    return pytest.mark.needs(tier=tier, lacks=None if is_there else what)
 
 
 def programs(*names):
     missing = [name for name in names if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+    return in_tier("slow", ", ".join(missing), not missing)
+
+
+def packages(*names):
+    missing = [name for name in names if not importlib.util.find_spec(name)]
+    return in_tier("frameworks", f"{', '.join(missing)}, from the `frameworks` extra", not missing)
+
+
+_IS_ROOT = os.geteuid() == 0
+
+time = in_tier("slow")
+other_pythons = in_tier("slow")
+torch = packages("torch")
+root = in_tier("rigs", "root, with namespaces", _IS_ROOT and _works("unshare", "-mnpf", "true"))
+fuse = in_tier("rigs", "root and /dev/fuse", _IS_ROOT and os.path.exists("/dev/fuse"))
+cgroup_v1 = in_tier("cgroup_v1", "cgroup v1", os.path.isdir("/sys/fs/cgroup/unified"))
