@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -43,10 +44,16 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {mark.kwargs['lacks']}")
 
 
+def _is_excused(report):
+    """Return whether a skip is an expected failure, or is for something that .ci/run has said it cannot install."""
+    may_lack = os.environ.get("TEST_MAY_LACK")
+    return hasattr(report, "wasxfail") or bool(may_lack and re.search(may_lack, report.longrepr[-1]))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI"):
+    if os.environ.get("CI") and report.skipped and not _is_excused(report):
         report.outcome, report.longrepr = "failed", f"a skip fails in CI: {report.longrepr}"
     return report
 

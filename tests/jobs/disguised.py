@@ -62,7 +62,7 @@ def works_in_a_method_called_poll():
         time.sleep(0.1)
 
 
-@scenario(NOT_HUNG)
+@scenario(NOT_HUNG, torch=True)
 def adds_to_a_tensor_in_place():
     import torch
 

@@ -199,7 +199,7 @@ def process_lock_in_a_with_beside_work():
             pass
 
 
-@scenario(["progressing", "unknown"])
+@scenario(["progressing", "unknown"], torch=True)
 def waits_for_the_compile_pool():
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=os.path.abspath("inductor"), TORCHINDUCTOR_COMPILE_THREADS="2")
     from torch._inductor.async_compile import AsyncCompile
@@ -230,17 +230,17 @@ def siblings():
     return subprocess.check_output(["ps", "-o", "stat=", "--ppid", str(os.getppid())], text=True).split()
 
 
-@scenario(HEALTHY, ready=2)
+@scenario(HEALTHY, ready=2, torch=True)
 def subgroup_works_after_a_rank_has_finished():
     outlive_rank_2(0, work)
 
 
-@scenario(cause="socket_wait", rank=1, ready=2)
+@scenario(cause="socket_wait", rank=1, ready=2, torch=True)
 def subgroup_stalls_after_a_rank_has_finished():
     outlive_rank_2(0, stall)
 
 
-@scenario(cause="socket_wait", rank=1, proven=False, ready=2)
+@scenario(cause="socket_wait", rank=1, proven=False, ready=2, torch=True)
 def subgroup_stalls_after_a_rank_has_failed():
     """The records show that the pair does not need the rank that has failed."""
     outlive_rank_2(1, stall)

@@ -20,7 +20,8 @@ def scenario(state="hung", **expected):
     spins     it never stops running, although it is hung
     flags     for `hangdoctor attach`
     target    the PID to attach to is the one that the job writes to the file `target`
-    live      of a job in an on_*.py file: the test extra has its library, so it is run, and not only replayed
+    live      of a job in an on_*.py file: the `frameworks` extra has its library, so it is run, and not only replayed
+    torch     it imports torch, in a file whose other jobs do not
     """
 
     def mark(function):

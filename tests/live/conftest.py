@@ -1,7 +1,6 @@
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +9,8 @@ from tests.support.harness import YAMA_SCOPE, Lab, build_standin
 
 
 def pytest_configure(config):
-    # A shell starts a background command with Ctrl-C ignored, and the jobs would inherit that.
+    # A shell starts a background command with Ctrl-C ignored, nohup ignores SIGHUP, and the jobs would inherit that.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -46,7 +46,7 @@ def gpu_lab(lab, standin):
 def torch_standin(tmp_path_factory):
     """The folder of libraries on which torch's CUDA wheel runs without a GPU."""
     if reason := cuda_torch.missing():
-        pytest.skip(reason)
+        pytest.skip(f"needs {reason}")
     # xdist gives each worker a folder inside that of the run.
     own = tmp_path_factory.getbasetemp()
     return cuda_torch.build_once(own.parent if "PYTEST_XDIST_WORKER" in os.environ else own)

@@ -75,6 +75,7 @@ def test_a_healthy_job_gets_two_lines(lab):
     assert (done.returncode, len(done.stdout.splitlines()), done.stderr) == (0, 2, "")
 
 
+@needs.torch
 def test_any_pid_of_a_job_finds_all_of_it(lab):
     launcher = scenarios.start(lab, "training.torchrun_worker_on_a_socket")
     family = psutil.Process(launcher.pid).children(recursive=True)

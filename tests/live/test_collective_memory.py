@@ -15,7 +15,7 @@ from hangdoctor.observe.linux.environment import maps_of
 from hangdoctor.observe.memory.reader import Memory
 from hangdoctor.observe.probe.messages import COLLECTIVES
 from hangdoctor.observe.recorder import Options, record
-from tests.support import cuda_torch
+from tests.support import cuda_torch, needs
 from tests.support.harness import JOBS, marked_lines
 
 JOB = JOBS / "known_calls.py"
@@ -79,6 +79,7 @@ def spoil_the_newest_entry(pid):
         os.pwrite(file.fileno(), b"\xa5" * 8, place)
 
 
+@needs.torch
 def test_gloo(lab):
     began = time.time()
     job = lab.scenario("known_calls.gloo", ready=2, still=False)

@@ -15,7 +15,7 @@ from tests.support.watching import verdicts
 FREEZER = Path("/sys/fs/cgroup/freezer")
 CALL = "nvmlDeviceGetUtilizationRates"
 OWN_PIDS = "unshare", "-npf", "--mount-proc", "--kill-child"
-pytestmark = [needs.root, pytest.mark.skipif(not FREEZER.is_dir(), reason="needs cgroup v1")]
+pytestmark = [needs.root, needs.cgroup_v1]
 
 # It waits for one long kernel at nearly full power, so only the GPU's readings show that it is healthy.
 HEALTHY = """

@@ -2,8 +2,11 @@
 
 import pytest
 
+from tests.support import needs
 from tests.support.harness import is_running, wait_for
 from tests.support.watching import metrics, outlast, verdicts, watch
+
+pytestmark = needs.time
 
 START = """
 import os, queue, socket, threading, time

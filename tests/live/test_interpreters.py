@@ -15,6 +15,8 @@ from tests.support import needs, scenarios
 from tests.support.harness import JOBS, marked_lines, wait_for
 from tests.support.pythons import VERSIONS, find_python
 
+pytestmark = needs.other_pythons
+
 # Threads share their code, and one resumes a generator that another began. The job says where each stands.
 THREADS = """
 import json, sys, threading, time

@@ -81,7 +81,7 @@ def test_any_other_is_killed_after_its_grace(lab, how, grace):
 def test_a_job_that_writes_for_ever_is_killed_at_the_bound(lab):
     code = """import subprocess, sys, time, os
 from hangdoctor.system import procfs
-from hangdoctor.watch import killing
+from hangdoctor.watch.jobs import killing
 job = subprocess.Popen([sys.executable, "train.py", "one_file", "999"])
 while not os.path.exists(f"ready.{job.pid}"): time.sleep(0.05)
 killing.MOST_SAVING_S = 2

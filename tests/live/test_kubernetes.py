@@ -18,7 +18,7 @@ from tests.support.posting import decisive
 pytestmark = [
     needs.root,
     needs.programs(*PROGRAMS),
-    pytest.mark.skipif(not os.path.isdir("/sys/fs/cgroup/unified"), reason="needs cgroup v1"),
+    needs.cgroup_v1,
 ]
 DEADLOCKS = [
     "python3",

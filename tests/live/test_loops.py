@@ -29,6 +29,7 @@ run(Env())
 
 
 @pytest.mark.parametrize("seed", range(1000, 1020))
+@needs.time
 def test_generated_healthy_program(lab, seed):
     program = loop_programs.healthy(seed)
     verdict = lab.attach(lab.program(program.source), window=1.5)
@@ -37,6 +38,7 @@ def test_generated_healthy_program(lab, seed):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1020))
+@needs.time
 def test_generated_program_under_other_names(lab, seed):
     program = loop_programs.renamed(loop_programs.healthy(seed), seed)
     verdict = lab.attach(lab.program(program.source), window=1.5)
@@ -44,6 +46,7 @@ def test_generated_program_under_other_names(lab, seed):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1020))
+@needs.time
 def test_generated_twin(lab, seed):
     program = loop_programs.hung_twin(seed)
     verdict = lab.attach(lab.program(program.source), window=1.5)
@@ -52,6 +55,7 @@ def test_generated_twin(lab, seed):
 
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(("amount", "motion"), [(1, "advancing"), (0, "repeating")])
+@needs.other_pythons
 def test_change_is_seen_wherever_it_lives(lab, version, amount, motion):
     job = lab.start(find_python(version), JOBS / "states.py", amount)
     lab.wait_until_ready(still=False)
@@ -65,6 +69,7 @@ def test_change_is_seen_wherever_it_lives(lab, version, amount, motion):
 @pytest.mark.parametrize(
     "name", ["spin_that_makes_new_numbers_each_round", "retries_a_bad_file", "converges_in_floats"]
 )
+@needs.other_pythons
 def test_busy_loops_on_each_interpreter(lab, version, name):
     verdict = lab.attach(scenarios.start(lab, f"threads.{name}", python=find_python(version)), window=1.5)
     assert verdict["state"] == scenarios.EXPECTED[f"threads.{name}"]["state"], verdict["summary"]

@@ -7,7 +7,10 @@ import subprocess
 
 import pytest
 
+from tests.support import needs
 
+
+@needs.torch
 def test_flight_recorder_names_the_collective_that_differs(lab):
     job = lab.scenario("recorded.one_rank_broadcasts", ready=3)
     lab.attach(job, window=0)
@@ -19,6 +22,7 @@ def test_flight_recorder_names_the_collective_that_differs(lab):
         assert "rank 1 called broadcast of float32[4] as collective 2 of group default_pg" in verdict["summary"]
 
 
+@needs.torch
 def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
     job = lab.scenario("recorded.one_rank_stays_away", ready=3)
     lab.attach(job, "--ask-nccl", window=0)

@@ -3,11 +3,11 @@
 import pytest
 
 import hangdoctor
-from tests.support import cuda_torch, scenarios
+from tests.support import cuda_torch, needs, scenarios
 from tests.support.harness import members
 
 _MISSING = cuda_torch.missing("TEST_NEWEST_CUDA_PYTHON")
-pytestmark = pytest.mark.skipif(bool(_MISSING), reason=_MISSING or "")
+pytestmark = needs.in_tier("frameworks", _MISSING, not _MISSING)
 
 
 @pytest.fixture(scope="module")

@@ -101,6 +101,7 @@ def test_it_watches_an_open_stall_until_that_is_as_old_as_the_timeout(lab):
     assert lab.verdict("analyze", verdict["bundle"]) == verdict | {"bundle": None}
 
 
+@needs.torch
 def test_a_stall_that_the_kernel_shows_to_be_old_needs_no_watching(lab):
     job = scenarios.start(lab, "training.torchrun_worker_on_a_socket")
     wait_for(lambda: (lab.attach(job)["stalled_s"] or 0) > 20, "the stall to age")
@@ -211,6 +212,7 @@ def test_a_server_on_this_host_is_read(lab, handle, states, cause):
     assert (verdict["culprit"]["pid"] == int(lab.text("server"))) == (handle is DEADLOCKS) or handle is GENERATES
 
 
+@needs.torch
 def test_a_loader_whose_server_takes_15_s_is_awaited(lab):
     job = lab.scenario("training.loader_on_a_slow_server", still=False)
     assert lab.verdict("attach", job.pid)["state"] in ("slow", "progressing")

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import needs
 
-pytestmark = [pytest.mark.gpu, needs.programs("nvcc", "nvidia-smi")]
+pytestmark = [needs.in_tier("gpu"), needs.programs("nvcc", "nvidia-smi")]
 
 KERNELS = """
 // It gives up after some minutes, so that a test run that dies leaves no GPU busy.

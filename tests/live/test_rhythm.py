@@ -9,6 +9,8 @@ from tests.support import needs
 from tests.support.harness import HANGDOCTOR, Lab, is_running, wait_for
 from tests.support.watching import metrics, verdicts, watch
 
+pytestmark = needs.time
+
 # Each job calls gate() in every step, which blocks for as long as the file `hold` exists.
 GATE = """
 import os, socket, threading, time

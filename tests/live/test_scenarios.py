@@ -10,11 +10,14 @@ from tests.support import needs, scenarios
 from tests.support.harness import members
 from tests.support.posting import check_verdict_survives
 
-RUNNABLE = [
-    pytest.param(name, marks=[needs.root] if scenarios.needs_framework(name) else [])
-    for name in scenarios.EXPECTED
-    if scenarios.can_run(name)
-]
+
+def _needs(name):
+    if scenarios.needs_framework(name):
+        return [needs.root, needs.torch]  # root, for a network of its own
+    return [needs.torch] if scenarios.needs_torch(name) else []
+
+
+RUNNABLE = [pytest.param(name, marks=_needs(name)) for name in scenarios.EXPECTED if scenarios.can_run(name)]
 
 
 @pytest.mark.parametrize("name", RUNNABLE)

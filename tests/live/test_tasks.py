@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import hangdoctor
-from tests.support import scenarios
+from tests.support import needs, scenarios
 from tests.support.pythons import VERSIONS, find_python
 
 RUNTIMES = [*((version, "") for version in VERSIONS), ("own", "uvloop"), ("own", "python")]
@@ -69,6 +69,7 @@ def python_of(version):
 
 
 @pytest.mark.parametrize(("version", "loop"), RUNTIMES)
+@needs.other_pythons
 def test_tasks_are_read_as_the_job_sees_them(lab, version, loop):
     lab.env["LOOP"] = loop
     job = lab.program(PROGRAM, python_of(version))
@@ -93,6 +94,7 @@ def test_tasks_are_read_as_the_job_sees_them(lab, version, loop):
 
 @pytest.mark.parametrize("version", ["3.10", "3.12", "3.14", "3.15"])
 @pytest.mark.parametrize("name", ["tasks.two_locks", "tasks.own_lock_again", "tasks.worker_died"])
+@needs.other_pythons
 def test_verdict_on_other_pythons(lab, version, name):
     verdict = lab.attach(scenarios.start(lab, name, python=find_python(version)), "--full")
     scenarios.check_verdict(name, hangdoctor.load(lab.folder / verdict["bundle"]), verdict)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.benchmarks.waits import EXPECTED, KINDS, diagnose, label_error
-from tests.support import wait_programs
+from tests.support import needs, wait_programs
 
 SEED = 1426  # its first twelve have a wide variety of parts
 SAMPLE = range(12)
@@ -15,6 +15,7 @@ def _pair(index):
 
 
 @pytest.mark.parametrize("index", SAMPLE)
+@needs.time
 def test_generated_healthy_wait(lab, index):
     program, _ = _pair(index)
     verdict = diagnose(lab, program)
@@ -22,6 +23,7 @@ def test_generated_healthy_wait(lab, index):
 
 
 @pytest.mark.parametrize("index", SAMPLE)
+@needs.time
 def test_generated_twin(lab, index):
     _, program = _pair(index)
     verdict = diagnose(lab, program, "--timeout", 3)

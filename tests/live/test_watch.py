@@ -300,6 +300,7 @@ class Data(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize("library", TRAINERS)
+@needs.packages("lightning", "transformers")
 def test_the_callbacks_in_the_manual(lab, library):
     (callback,) = (
         block

@@ -14,10 +14,11 @@ _NVML = "libnvidia-ml.so.1"
 
 
 def missing(variable="TEST_CUDA_PYTHON"):
+    """Return what this machine lacks to run it, or None."""
     if not os.path.exists(os.environ.get(variable, "")):
-        return f"needs {variable}, a Python with torch's CUDA wheel: see tests/standin/torch/README.md"
+        return f"{variable}, a Python with torch's CUDA wheel: see tests/standin/torch/README.md"
     lacking = [name for name in ("cc", "readelf", "nm") if not shutil.which(name)]
-    return f"needs {', '.join(lacking)}, for the stand-in libraries" if lacking else None
+    return f"{', '.join(lacking)}, for the stand-in libraries" if lacking else None
 
 
 def build_once(parent, python=PYTHON):

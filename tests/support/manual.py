@@ -5,7 +5,7 @@ import re
 from tests.support.harness import ROOT
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", ROOT / "sample_dumps/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "sample_dumps/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(text, language):

@@ -12,7 +12,8 @@ WINDOW_S = 1.5
 FRAMEWORKS_PYTHON = os.environ.get("TEST_FRAMEWORKS_PYTHON")
 """Made by tests/jobs/install.sh."""
 _VERDICT_KEYS = {"cause", "waits_in", "proven", "confidence"}
-_KEYS = _VERDICT_KEYS | {"state", "rank", "says", "no_line", "outsider", "ready", "spins", "flags", "target", "live"}
+_HOW_TO_RUN = {"ready", "spins", "flags", "target", "live", "torch"}
+_KEYS = _VERDICT_KEYS | {"state", "rank", "says", "no_line", "outsider"} | _HOW_TO_RUN
 
 
 def _expectations():
@@ -38,6 +39,10 @@ def needs_gpu(name):
 
 def needs_nccl(name):
     return name.startswith("ddp.")
+
+
+def needs_torch(name):
+    return name.startswith(("training.", "recorded.", "ddp.")) or EXPECTED[name].get("torch", False)
 
 
 def needs_framework(name):

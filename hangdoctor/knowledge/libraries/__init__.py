@@ -1,4 +1,4 @@
-"""One TOML file for each library, and what such a file may hold. docs/architecture.md walks through adding one."""
+"""One TOML file for each library, and what such a file may hold. CONTRIBUTING.md walks through adding one."""
 
 import functools
 import re

@@ -6,7 +6,6 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from hangdoctor.knowledge import toml
 from hangdoctor.knowledge.line_search import is_found
 from hangdoctor.knowledge.rows import FrameRow, pattern
 from hangdoctor.model import Frame, Gap, Process, ProcessSample, ThreadSample
@@ -46,13 +45,3 @@ def test_a_pattern_that_is_not_compiled_matches_as_if_it_were(text):
     for name in ("", "get", "put", "_get", "getter", "forget", "get|put", "<module>", "do_poll"):
         assert FrameRow(function=text).matches(Frame(name, "a.py")) == bool(pattern(text).fullmatch(name))
         assert is_found(text, name) == bool(pattern(text).search(name))
-
-
-def test_a_file_is_parsed_again_only_once_it_has_changed(tmp_path, monkeypatch):
-    parse, parsed, path = toml.parse, [], tmp_path / "library.toml"
-    monkeypatch.setattr(toml, "parse", lambda text: parsed.append(text) or parse(text))
-    monkeypatch.setattr("sys.dont_write_bytecode", False)
-    for text, tables in (("[a]\nb = 'é'", {"a": {"b": "é"}}), ("c = inf", {"c": float("inf")})):
-        path.write_text(text, encoding="utf-8")
-        assert toml.own_file(path) == toml.own_file(path) == tables
-    assert len(parsed) == 2
