@@ -11,7 +11,7 @@ from hangdoctor.analysis.certificate import Claim, Judgement
 from hangdoctor.analysis.chain import Chain, find_bottleneck, follow_waits
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.findings.logs.job_end import has_ended
-from hangdoctor.analysis.job import Job, alike, gpu_load
+from hangdoctor.analysis.job import Job, few_of_each_kind, gpu_load
 from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.recognise import awaits, waits
 from hangdoctor.analysis.topology import entries, ranks, requests, separate_jobs
@@ -61,7 +61,7 @@ def survey(capture: Capture) -> Job:
     for thread, judged in progress.judge_progress(job).items():
         thread.progress = judged
     for proc in job.procs:
-        proc.typical_tasks = alike(proc.task_at.values()) if proc.tasks else []
+        proc.typical_tasks = few_of_each_kind(proc.task_at.values()) if proc.tasks else []
     job.entries = dict.fromkeys(map(requests.task_behind, history.singled_out(job) or entries.find_entries(job)))
     job.requests = requests.find_requests(job)
     return job

@@ -8,7 +8,7 @@ from hangdoctor.analysis.impact import deadlines, kill_scope, unsaved_work
 from hangdoctor.analysis.impact.kill_scope import ElasticRank, OtherWork
 from hangdoctor.analysis.pipeline import analyse, survey
 from hangdoctor.analysis.topology import separate_jobs
-from hangdoctor.analysis.watchdog.work import Found, StepReading, find_work, idles_by_design, read_step
+from hangdoctor.analysis.watchdog.work import StepReading, WorkSources, find_work, idles_by_design, read_step
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Log, Scan, Snapshot, StackGroup, StepSource, Verdict
 from hangdoctor.report.render import explain, scan
 from hangdoctor.report.render.quoted import quoted_verdict
@@ -40,7 +40,7 @@ class Diagnosis:
         return explain.stack_groups(job if job.capture is self.capture else survey(self.capture))
 
     @functools.cached_property
-    def work(self) -> Found | None:
+    def work(self) -> WorkSources | None:
         """Return the thread that does the job's work, or None unless the job advances."""
         return find_work(self._analysis.job, self._analysis.chain)
 

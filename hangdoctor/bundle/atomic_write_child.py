@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.bundle.plain_write import candidates
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 from hangdoctor.system.libc import outlive_parent
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
@@ -99,9 +99,9 @@ def _create(target: str, default_name: str, data: bytes) -> str:
             os.unlink(hidden, dir_fd=folder)
 
 
-def write(target: bytes, default_name: bytes, data: bytes) -> Iterator[Result | Step]:
+def write(target: bytes, default_name: bytes, data: bytes) -> Iterator[Result | Operation]:
     """Write the bundle. Paths travel as bytes, since the child's encoding may differ from its parent's."""
-    yield Step("writing the bundle")
+    yield Operation("writing the bundle")
     # All the data is here, and an end in mid-write could leave a part of it behind.
     outlive_parent()
     try:

@@ -1,7 +1,6 @@
 """Parses TOML on every supported Python, and reads hangdoctor's own TOML files."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 
@@ -33,7 +32,3 @@ def own_folder(path: str) -> dict[str, dict[str, Any]]:
             except ValueError as error:
                 raise ValueError(f"{file}: {error}") from None
     return parsed
-
-
-def beside(module_file: str, name: str) -> dict[str, Any]:
-    return own_file(str(Path(module_file).with_name(name).relative_to(Path(__file__).parents[1])))

@@ -33,6 +33,10 @@ class Gap(Record, frozen=True, omit_defaults=False):
     pid: int | None = None
     remedy: str | None = None
 
+    @property
+    def denies_a_process(self) -> bool:
+        return self.kind == "denied" and self.pid is not None
+
 
 class Loop(Record, frozen=True):
     kind: LoopKind
@@ -42,22 +46,22 @@ class Loop(Record, frozen=True):
     exits: bool = False
     """Its body has a break, return or raise."""
     retries: bool = False
-    """It leaves when a `try` succeeds, and goes round when that fails."""
+    """It leaves when a `try` succeeds, and repeats when that fails."""
     until_stopped: bool = False
     """It runs until a flag such as `stop` is set, which is how workers are written as well as waits."""
     takes_lock_file: bool = False
     calls: tuple[str, ...] = ()
-    """What a round that does not leave calls, apart from a retry's attempt."""
+    """What an iteration that does not leave the loop calls, apart from a retry's attempt."""
     tests: tuple[str, ...] = ()
     """The calls and attributes on which leaving depends, those of a retry's attempt included."""
     stores: bool = False
-    """Such a round assigns to an attribute, an item or a global, or yields."""
+    """Such an iteration assigns to an attribute, an item or a global, or yields."""
     assigns: tuple[str, ...] = ()
     """The variables that it assigns."""
     tallies: tuple[str, ...] = ()
-    """Those on which neither leaving nor a retry's attempt depends."""
+    """The assigned variables on which neither leaving nor a retry's attempt depends."""
     reported: tuple[str, ...] = ()
-    """Those of them that it passes to a call or checks against a limit."""
+    """The tallies that it passes to a call or checks against a limit."""
     clocks: tuple[str, ...] = ()
     """What it assigns from a clock."""
     attempt: tuple[int, int] | None = None
@@ -65,9 +69,9 @@ class Loop(Record, frozen=True):
     nested: bool = False
     """It lies within another loop of its function, and that one is no `for`."""
     counters: tuple[str, ...] = ()
-    """The variables that every round adds to, or updates in a like way."""
+    """The variables that every iteration adds to, or updates in a like way."""
     outer_counters: tuple[str, ...] = ()
-    """The same of the loop that it lies directly within."""
+    """The counters of the loop directly around it."""
     has_deadline: bool = False
     """A test of a clock can end it, also by raising."""
 
@@ -104,7 +108,7 @@ class SourceLine(Record, frozen=True):
     rearmed: bool = False
     """When it raises, as a wait does at its timeout, its loop only pauses or logs before it comes back to it."""
     guard: Guard | None = None
-    """The innermost in its function that tests the rank, or else the innermost."""
+    """The innermost `if` in its function that tests the rank; failing that, the innermost `if`."""
     after_alarm: bool = False
     """An earlier line of its function sets an alarm."""
     excerpt: tuple[tuple[int, str], ...] = ()
@@ -120,9 +124,9 @@ class Log(Record, frozen=True):
     """How many of the last lines were written while the job was observed."""
     trimmed: bool = False
     places: tuple[int, ...] = ()
-    """Of a pasted log, where its last lines stand in the file, which its other writers share."""
+    """For a pasted log, the positions of its last lines in the file, which its other writers share."""
     raised_at: float | None = None
-    """Of a file that holds one exception."""
+    """When the exception was raised, for a file that holds just one."""
 
 
 class CompileCache(Record, frozen=True):
@@ -164,7 +168,7 @@ class Snapshot(Record, frozen=True):
     ras: tuple[RasCommunicator, ...] = ()
     gaps: tuple[Gap, ...] = ()
     ports: tuple[Port, ...] = ()
-    """Those of the RDMA devices that the job has open."""
+    """The ports of the RDMA devices that the job has open."""
     pools: tuple[PoolStatus, ...] = ()
     removed: dict[str, int] = {}
     """What was taken out while it was observed. Redaction moves these counts to the capture's."""

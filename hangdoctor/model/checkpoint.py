@@ -6,6 +6,6 @@ from hangdoctor.model.record import Record
 class Checkpoint(Record, frozen=True):
     path: str
     age_s: float
-    """Since it was last written to."""
+    """The time since it was last written to."""
     step: int | None = None
     """The job's step at that time, where a watchdog saw it."""

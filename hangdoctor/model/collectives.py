@@ -38,7 +38,7 @@ class Collective(Record, frozen=True):
     sequence: int
     operation: str
     sizes: str = ""
-    """Of its first inputs, as in "[1024], [3, 4]"."""
+    """The sizes of its first inputs, as in "[1024], [3, 4]"."""
     dtypes: str = ""
     """In torch's C++ names, as in "Float, BFloat16"."""
     finished: bool = False
@@ -51,7 +51,7 @@ class Collective(Record, frozen=True):
     started: bool = False
     """The GPU was seen to begin it. torch looks only if TORCH_NCCL_ENABLE_TIMING is set."""
     elements: tuple[int, int] | None = None
-    """How many all its inputs have, and all its outputs."""
+    """The number of elements in all its inputs, and in all its outputs."""
     age_s: float | None = None
     timeout_s: float | None = None
     thread: int | None = None
@@ -73,7 +73,7 @@ class ProcessGroup(Record, frozen=True):
     """Sends and receives overwrite both numbers, so they are comparable only with each other."""
     last_operation: str = ""
     last_elements: int | None = None
-    """These two are of the last call that was enqueued, which need not be the one that is stuck."""
+    """`last_operation` and `last_elements` are of the last call enqueued, which need not be the stuck one."""
 
 
 class FlightRecord(Record, frozen=True):

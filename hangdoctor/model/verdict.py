@@ -32,7 +32,7 @@ class Link(Struct, frozen=True):
 
     who: str
     relation: str | None = None
-    """How the row above stands to this one: "waits for", "while", ..."""
+    """How the row above relates to this one: "waits for", "while", ..."""
     observed: bool = True
     doing: str | None = None
     ranks: tuple[int, ...] = ()
@@ -67,7 +67,7 @@ class RankGroup(Struct, frozen=True):
 
 
 class RankCall(Struct, frozen=True):
-    """Ranks that stand alike to one collective."""
+    """Ranks that have made the same call in one collective, or have all not made it."""
 
     ranks: tuple[int, ...]
     state: Literal["pending", "finished", "not_called", "not_seen"]
@@ -121,7 +121,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     state: State
     proven: bool = False
     certificate: CertificateKind | None = None
-    """Of a hang. `closed`: all who could end the wait were read. `open`: it ends in something that cannot be read."""
+    """`closed`: all who could end the wait were read. `open`: it ends in something that cannot be read."""
     stalled_s: float | None = None
     waits_in: WaitsIn = "none"
     cause: Cause | None = None

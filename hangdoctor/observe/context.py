@@ -19,7 +19,7 @@ from hangdoctor.observe.packages import read_packages
 from hangdoctor.observe.workers import Worker
 from hangdoctor.redact.strangers import without_strangers
 from hangdoctor.system.child import Outcome
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 T = TypeVar("T")
 _MOST_PROGRAMS = 4
@@ -38,11 +38,11 @@ class _Probes:
     def start(self, probe: Callable[..., Iterator[Any]], *arguments: object) -> None:
         self._started.append((probe, next(self._workers).begin(probe, *arguments)))
 
-    def values_of(self, probe: Callable[..., Iterator[T | Step]]) -> tuple[T, ...]:
+    def values_of(self, probe: Callable[..., Iterator[T | Operation]]) -> tuple[T, ...]:
         """Wait for one probe, and return its values. A probe that was not started has none."""
         return tuple(value for started, future in self._started if started is probe for value in future.result().values)
 
-    def answer_of(self, probe: Callable[..., Iterator[T | Step]]) -> T | None:
+    def answer_of(self, probe: Callable[..., Iterator[T | Operation]]) -> T | None:
         return next(iter(self.values_of(probe)), None)
 
     def all_of(self, kind: type[T]) -> tuple[T, ...]:

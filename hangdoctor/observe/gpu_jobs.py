@@ -13,10 +13,10 @@ from hangdoctor.model import Driver, Gap, Snapshot
 from hangdoctor.observe.gpu.watcher import GpuWatcher
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.linux.environment import command_of
-from hangdoctor.observe.recorder import STEP_LIMIT_S, Options, probe_worker, record
+from hangdoctor.observe.recorder import OPERATION_LIMIT_S, Options, probe_worker, record
 from hangdoctor.redact.secrets import scrubbed_command
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 
 class GpuJob(NamedTuple):
@@ -27,21 +27,21 @@ class GpuJob(NamedTuple):
 
 
 def _read_driver() -> tuple[Driver, list[Gap], list[int]]:
-    with contextlib.closing(GpuWatcher(STEP_LIMIT_S, time.monotonic() + 25)) as watcher:
+    with contextlib.closing(GpuWatcher(OPERATION_LIMIT_S, time.monotonic() + 25)) as watcher:
         driver, gaps = watcher.result()
     holders = (holder for gpu in driver.gpus for holder in gpu.holders or () if holder.kind != "graphics")
     return driver, gaps, list(dict.fromkeys(holder.pid for holder in holders if holder.pid))
 
 
-def _jobs(pids: list[int]) -> Iterator[GpuJob | Step]:
-    yield Step("sorting the GPUs' processes into jobs")
+def _jobs(pids: list[int]) -> Iterator[GpuJob | Operation]:
+    yield Operation("sorting the GPUs' processes into jobs")
     for top, members in discovery.by_job(pids).items():
         command = scrubbed_command(command_of(procfs.live_task(members[0])))
         yield GpuJob(top, members, procfs.owner(members[0]), shlex.join(command))
 
 
-def _forked_users() -> Iterator[int | Step]:
-    yield Step("looking for other processes with a GPU open")
+def _forked_users() -> Iterator[int | Operation]:
+    yield Operation("looking for other processes with a GPU open")
     for pid, stat in procfs.Table().stats.items():
         if stat.forked and stat.resident_bytes and procfs.has_a_gpu_open(pid):
             yield pid

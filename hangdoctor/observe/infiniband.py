@@ -16,7 +16,7 @@ from hangdoctor.observe import programs
 from hangdoctor.observe.workers import Worker, unkillable_probes
 from hangdoctor.system import procfs
 from hangdoctor.system.child import Outcome
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _OPERATION = "InfiniBand's counters"
 _DEVICES = "/sys/class/infiniband"
@@ -43,13 +43,13 @@ def _sample(folder: str, began: float) -> PortSample:
     return PortSample(round(time.monotonic() - began, 3), state or None, counters)
 
 
-def read_ports(verbs: list[str], began: float) -> Iterator[Port | Step]:
-    yield Step(_OPERATION)
+def read_ports(verbs: list[str], began: float) -> Iterator[Port | Operation]:
+    yield Operation(_OPERATION)
     opened = {procfs.read(f"{_VERBS}/{name}/ibdev").strip() for name in verbs} - {""}
     devices = [device for device in _entries(_DEVICES) if device in opened or not opened]
     for device in devices:
         for number in filter(str.isdecimal, _entries(f"{_DEVICES}/{device}/ports")):
-            yield Step(_OPERATION)
+            yield Operation(_OPERATION)
             sample = _sample(f"{_DEVICES}/{device}/ports/{number}", began)
             yield Port(device, int(number), True if opened else None, (sample,))
 

@@ -11,7 +11,7 @@ from hangdoctor.model import Machine
 from hangdoctor.observe.cpython import pyspy
 from hangdoctor.observe.linux.containers import in_container
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 
 def iommu_types(groups: str = "/sys/kernel/iommu_groups") -> tuple[str, ...] | None:
@@ -32,10 +32,10 @@ def _py_spy_version(py_spy: str | None) -> str | None:
     return None
 
 
-def read_machine(py_spy: str | None) -> Iterator[Machine | Step]:
+def read_machine(py_spy: str | None) -> Iterator[Machine | Operation]:
     import psutil
 
-    yield Step("the machine's versions")
+    yield Operation("the machine's versions")
     entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
     addresses = [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
     addresses = [address for address in addresses if not address.startswith(("127.", "::1", "fe80"))]
@@ -44,8 +44,8 @@ def read_machine(py_spy: str | None) -> Iterator[Machine | Step]:
     yield Machine(*system, tuple(addresses[:32]), version, iommu_types(), iommu_options(procfs.read("/proc/cmdline")))
 
 
-def read_shared_memory(pid: int) -> Iterator[int | Step]:
-    yield Step("free space in /dev/shm")
+def read_shared_memory(pid: int) -> Iterator[int | Operation]:
+    yield Operation("free space in /dev/shm")
     with contextlib.suppress(OSError):
         space = os.statvfs(f"/proc/{procfs.live_task(pid)}/root/dev/shm")
         if space.f_blocks:

@@ -11,7 +11,7 @@ from hangdoctor.observe.cpython import cells
 from hangdoctor.observe.files.sources import describe_lines
 from hangdoctor.observe.workers import Worker
 from hangdoctor.redact.texts import rewritten
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 
 class ReadCell(NamedTuple):
@@ -20,9 +20,9 @@ class ReadCell(NamedTuple):
     lines: list[SourceLine]
 
 
-def read_lines(pids: list[int], wanted: dict[str, set[int]]) -> Iterator[ReadCell | Step]:
+def read_lines(pids: list[int], wanted: dict[str, set[int]]) -> Iterator[ReadCell | Operation]:
     for pid in pids:
-        yield Step("the notebook's cells")
+        yield Operation("the notebook's cells")
         if not wanted:
             return
         for file, cell in cells.read_cells(pid, wanted).items():

@@ -10,7 +10,7 @@ from hangdoctor.observe.job.discovery import Member, members
 from hangdoctor.observe.linux.descriptors import MOST_FILES, Descriptors
 from hangdoctor.observe.probe.messages import Reading
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _MOST_OUTSIDERS = 16
 _MOST_DESCENDANTS = 32
@@ -100,9 +100,9 @@ def _with_descendants(stat: procfs.Stat, known: set[int], users: set[int | None]
         yield _outsider(member, users) if is_python else Outsider(member, counters_only=True)
 
 
-def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Outsider | Process | Step]:
+def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Outsider | Process | Operation]:
     """Yield the processes to sample along with the job. A client of the job's is only named."""
-    yield Step("looking for the other ends of pipes, sockets and locks")
+    yield Operation("looking for the other ends of pipes, sockets and locks")
     names = {os.path.basename(end.target) for end in wanted}
     users = set(map(procfs.owner, known))
     count = 0

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.observe.cpython import modules
 from hangdoctor.observe.files.job_files import listing, regular_file
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _NATIVE = AnyOf(lambda library: library.native_packages)
 _SITE_FOLDER = re.compile(r".*/(?:site|dist)-packages(?=/|$)")
@@ -34,9 +34,9 @@ def _is_imported(pid: int, site: str, entry: str, imported: set[str], site_modul
     return name not in site_modules and not imported.isdisjoint(_provided_modules(pid, f"{site}/{entry}"))
 
 
-def read_packages(pids: list[int], files: list[str]) -> Iterator[dict[str, str] | Step]:
+def read_packages(pids: list[int], files: list[str]) -> Iterator[dict[str, str] | Operation]:
     """Yield the versions by name. Where sys.modules cannot be read, the `files` of the frames show what is used."""
-    yield Step("the job's package versions")
+    yield Operation("the job's package versions")
     imported: set[str] = set()
     paths = list(files)
     for pid in pids:

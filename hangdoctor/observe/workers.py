@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 from hangdoctor.system.child import Child, Outcome, group_lives
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 from hangdoctor.system.spawn import Program
 
 T = TypeVar("T")
@@ -31,10 +31,10 @@ class Worker:
         """Do `work` on this worker's thread, the only one on which `child.run` may be called."""
         return self._thread.submit(work, *arguments, **keywords)
 
-    def begin(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Future[Outcome[T]]:
+    def begin(self, probe: Callable[..., Iterator[T | Operation]], *arguments: object) -> Future[Outcome[T]]:
         return self._thread.submit(lambda: self.child.run(probe, *arguments))
 
-    def call(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Outcome[T]:
+    def call(self, probe: Callable[..., Iterator[T | Operation]], *arguments: object) -> Outcome[T]:
         return self.begin(probe, *arguments).result()
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """The one way to run code that may block: in a child process that can be abandoned.
 
 A read of /proc, py-spy, NVML or a write to a hung mount can block for ever and outlive SIGKILL, so nothing here waits
-without a limit. The code is a generator function, called a probe, which yields a `Step` before each such operation.
+without a limit. The code is a generator function, called a probe, which first yields an `Operation` to name each.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ from typing import Any, Generic, TypeVar
 
 from hangdoctor.model import Gap
 from hangdoctor.system import procfs, spawn
-from hangdoctor.system.child_main import Done, Step
+from hangdoctor.system.child_main import Done, Operation
 
 T = TypeVar("T")
 
 _GRACE_S = 0.3
-_STARTING = Step("starting a probe", 3)
+_STARTING = Operation("starting a probe", 3)
 # A start takes a fifth of this much CPU time. Where it takes more, as under emulation, every operation will too.
 _USUAL_START_S = 1.0
 _MOST_SLOWNESS = 10
@@ -41,7 +41,7 @@ class Outcome(Generic[T]):
     """All that a probe sent before it ended, failed or stalled."""
 
     values: list[T] = field(default_factory=list)
-    step: str = _STARTING.name
+    operation: str = _STARTING.name
     stalled: bool = False
     cut_short: bool = False
     """The deadline came first, which says nothing against the operation."""
@@ -52,10 +52,10 @@ class Outcome(Generic[T]):
 
     def gap(self, pid: int | None = None) -> Gap | None:
         if self.cut_short:
-            return Gap("skipped", self.step, "the deadline came first", pid=pid, remedy="give a longer --deadline")
+            return Gap("skipped", self.operation, "the deadline came first", pid=pid, remedy="give a longer --deadline")
         if self.stalled:
-            return Gap("stalled", self.step, "it did not return, and was abandoned", pid=pid)
-        return Gap("failed", self.step, self.error, pid=pid) if self.error else None
+            return Gap("stalled", self.operation, "it did not return, and was abandoned", pid=pid)
+        return Gap("failed", self.operation, self.error, pid=pid) if self.error else None
 
 
 class Child:
@@ -69,7 +69,7 @@ class Child:
         program: spawn.Program,
         limit_s: float,
         deadline: float,
-        on_unkillable: Callable[["subprocess.Popen[bytes]", str], None] = lambda child, step: None,
+        on_unkillable: Callable[["subprocess.Popen[bytes]", str], None] = lambda child, operation: None,
     ) -> None:
         """`limit_s` bounds each operation. `deadline`, on the monotonic clock, bounds all operations together."""
         self.deadline = deadline
@@ -85,19 +85,19 @@ class Child:
         self._received.clear()
         return self._child
 
-    def run(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> Outcome[T]:
+    def run(self, probe: Callable[..., Iterator[T | Operation]], *arguments: object) -> Outcome[T]:
         outcome: Outcome[T] = Outcome()
         if self._closed or time.monotonic() >= self.deadline:
-            return Outcome(step="further probes", cut_short=True)
-        self._begin(step := _STARTING)
+            return Outcome(operation="further probes", cut_short=True)
+        self._begin(operation := _STARTING)
         try:
             child = self._child or self.start()
             self._send(child, pickle.dumps((probe, arguments)))
             while not isinstance(message := self._receive(child), Done):
-                if isinstance(message, Step):
+                if isinstance(message, Operation):
                     self._slowness = self._slowness or _slowness(child.pid)
-                    self._begin(step := message)
-                    outcome.step = step.name
+                    self._begin(operation := message)
+                    outcome.operation = operation.name
                 else:
                     outcome.values.append(message)
             outcome.error = message.error
@@ -107,12 +107,12 @@ class Child:
             outcome.stalled = not outcome.cut_short
         except (OSError, EOFError) as error:
             outcome.error = "the probe crashed" if isinstance(error, EOFError | BrokenPipeError) else str(error)
-        self._abandon(step.name)
+        self._abandon(operation.name)
         return outcome
 
-    def _begin(self, step: Step) -> None:
-        self._limit = time.monotonic() + self._limit_s * step.patience * (self._slowness or 1)
-        self._extensions = _MOST_EXTENSIONS if step is _STARTING else 0
+    def _begin(self, operation: Operation) -> None:
+        self._limit = time.monotonic() + self._limit_s * operation.patience * (self._slowness or 1)
+        self._extensions = _MOST_EXTENSIONS if operation is _STARTING else 0
 
     def _wait(self, child: "subprocess.Popen[bytes]", fd: int, event: int) -> None:
         """Wait for the pipe, or raise TimeoutError. A starting child gets more time while it keeps using the CPU."""
@@ -146,7 +146,7 @@ class Child:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
 
-    def _abandon(self, step: str | None) -> None:
+    def _abandon(self, operation: str | None) -> None:
         self._kill()
         child, self._child = self._child, None
         if child is None:
@@ -155,9 +155,9 @@ class Child:
         child.stdin.close()
         child.stdout.close()
         until = time.monotonic() + _GRACE_S
-        while group_lives(child) if step else child.poll() is None:
+        while group_lives(child) if operation else child.poll() is None:
             if time.monotonic() > until:
-                self._on_unkillable(child, step or "closing")
+                self._on_unkillable(child, operation or "closing")
                 return
             time.sleep(0.002)
 

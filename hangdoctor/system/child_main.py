@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hangdoctor.system.libc import die_with_parent, name_process
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """Announces an operation that may block."""
 
     name: str

@@ -15,7 +15,7 @@ from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.probe import sampling
 from hangdoctor.observe.probe.messages import COLLECTIVES, LOCKS, NATIVE, PYTHON, Request
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 from tests.benchmarks.measuring import scratch_lab
 from tests.support import cuda_torch
 from tests.support.harness import build_standin
@@ -53,7 +53,7 @@ def step_ms(member, number, slots):
     """The CPU time of the step, system calls included, and what it read."""
     request = Request(member, number, 0, True, frozenset({NATIVE, PYTHON, LOCKS}), None, b"", True, slots)
     for message in sampling.sample_process(request):
-        if message == Step(COLLECTIVES):
+        if message == Operation(COLLECTIVES):
             began = time.process_time()
     return 1000 * (time.process_time() - began), message.fields["records"]
 

@@ -11,7 +11,7 @@ from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.probe.messages import TASKS, Request, Update
 from hangdoctor.observe.probe.sampling import sample_process
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 from tests.benchmarks.measuring import median_s, scratch_lab
 from tests.support.harness import HANGDOCTOR
 
@@ -47,7 +47,7 @@ def reading_s(pid, number, count):
     member = Member(pid, procfs.stat(pid).started)
     began = None
     for each in sample_process(Request(member, number, 0, True, frozenset(), find_py_spy(), os.urandom(16), True, {})):
-        if each == Step(TASKS):
+        if each == Operation(TASKS):
             began = time.perf_counter()
         elif began and isinstance(each, Update):
             assert len(each.fields["tasks"]) == count

@@ -3,7 +3,7 @@
 import os
 import time
 
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 while time.process_time() < float(os.environ.get("START_COMPUTES_S", 0)):
     pass
@@ -11,5 +11,5 @@ time.sleep(float(os.environ.get("START_SLEEPS_S", 0)))
 
 
 def probe():
-    yield Step("answering", 100)
+    yield Operation("answering", 100)
     yield "answered"

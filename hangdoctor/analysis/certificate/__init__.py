@@ -10,7 +10,7 @@ from hangdoctor.analysis.certificate.terms import PREMISES, Certificate, Claim, 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.job import Job, Node, ThreadNode
-from hangdoctor.analysis.job.recorded import RecordedGroup
+from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import calls, serving
 from hangdoctor.analysis.watchdog import history
 

@@ -14,7 +14,7 @@ def does_work(thread: ThreadNode) -> bool:
     """Return whether a thread advances, and is more than a periodic helper. Unlike `is_working`, this ignores names."""
     if thread.is_working:
         return True
-    if thread.motion != "advancing" or not thread.may_be_working or progress.is_chatter(thread):
+    if thread.motion != "advancing" or not thread.may_be_working or progress.only_logs(thread):
         return False
     loop = progress.enclosing_loop(thread)
     return loop is None or not loop.is_endless

@@ -6,7 +6,7 @@ from hangdoctor.analysis.certificate.stall import Stall
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
-from hangdoctor.analysis.job.recorded import RecordedGroup
+from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.knowledge import thresholds
 
 

@@ -8,7 +8,7 @@ from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_listener
-from hangdoctor.analysis.job.recorded import RecordedGroup
+from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import family, serving
 from hangdoctor.analysis.topology.entries import has_left
 
@@ -86,7 +86,7 @@ def _others_are_served(job: Job, first: ThreadNode) -> Fact | None:
     if first not in job.requests and not (first in job.entries and serving.is_parked(first)):
         return None
     working = (handler.progress.shown_by for handler in job.handlers if activity.does_work(handler))
-    return next(working, None) or serving.answers(first.proc, whatever_the_name=True)
+    return next(working, None) or serving.answers(first.proc, counts_heartbeats=True)
 
 
 def _may_be_scheduled(thread: ThreadNode) -> bool:
@@ -122,7 +122,7 @@ def _is_only_a_helper(thread: ThreadNode, first: ThreadNode) -> bool:
 def _may_do_the_work(thread: ThreadNode, first: ThreadNode, stuck: set[Node], is_parked: bool) -> bool:
     if is_parked and not thread.is_between_tasks:
         return thread.may_be_working or _may_be_scheduled(thread)
-    if not thread.may_be_working or thread in stuck or progress.is_chatter(thread):
+    if not thread.may_be_working or thread in stuck or progress.only_logs(thread):
         return False
     return not _is_only_a_helper(thread, first)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from hangdoctor.analysis.chain.graph import Graph, Outcome
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode, alike
-from hangdoctor.analysis.job.recorded import RecordedGroup
+from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode, few_of_each_kind
+from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.needs import Edge, End, Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
@@ -109,7 +109,7 @@ def _follow(job: Job, moving: Moving) -> Chain:
 def _follow_requests(job: Job, moving: Moving) -> Chain | None:
     """Return the chain from the request that says most, or None if all are idle."""
     handlers = [handler for handler in job.requests if not isinstance(handler, TaskNode)]
-    handlers += alike(handler for handler in job.requests if isinstance(handler, TaskNode))
+    handlers += few_of_each_kind(handler for handler in job.requests if isinstance(handler, TaskNode))
     graph = Graph(handlers, functools.partial(resolve, job=job, moving=moving), cycle_end)
 
     def handler_order(handler: Node) -> tuple[int, bool, bool]:

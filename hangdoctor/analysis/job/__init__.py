@@ -12,13 +12,13 @@ from hangdoctor.analysis.job.nodes import (
     RecordedGroup,
     TaskNode,
     ThreadNode,
-    alike,
+    few_of_each_kind,
 )
 from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.model import Capture, Socket
 
-__all__ = ["Group", "Host", "Job", "Node", "ProcessNode", "ProcessWaits", "TaskNode", "ThreadNode", "alike"]
+__all__ = ["Group", "Host", "Job", "Node", "ProcessNode", "ProcessWaits", "TaskNode", "ThreadNode", "few_of_each_kind"]
 
 
 class Job:

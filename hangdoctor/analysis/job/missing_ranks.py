@@ -14,7 +14,7 @@ def folds_ranks(job: Job) -> bool:
     return bool(job.log_search.matching(FOLDED.alternatives))
 
 
-def only_absentee(job: Job, present: Collection[int], size: int = 0, known: Collection[int] = ()) -> int | None:
+def only_missing_rank(job: Job, present: Collection[int], size: int = 0, known: Collection[int] = ()) -> int | None:
     """Return the one rank that is not `present` in a pasted log, if exactly one is not.
 
     Without the size, only a gap below the highest rank shows. The `known` ranks exist by other evidence.

@@ -313,7 +313,7 @@ class TaskNode(ThreadNode):
         return self.lasts and not any(sample.awaits for sample in self.task.samples)
 
 
-def alike(tasks: Iterable[TaskNode]) -> list[TaskNode]:
+def few_of_each_kind(tasks: Iterable[TaskNode]) -> list[TaskNode]:
     """Return a few tasks with each stack and motion, so that the graph stays small. Fully read tasks come first."""
     counts: Counter[object] = Counter()
     chosen = []

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import Collective
 
 # torch has several names for what is one operation to the backend, and its log has others again.

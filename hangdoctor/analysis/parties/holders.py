@@ -124,7 +124,7 @@ def tested_parties(thread: ThreadNode, loop: progress.EnclosingLoop) -> list[Thr
     return parties + runners_of(proc, {number for kind, number in numbers if kind == "future"})
 
 
-def in_a_callback(proc: ProcessNode) -> ThreadNode | None:
+def busy_result_handler(proc: ProcessNode) -> ThreadNode | None:
     """Return a pool's own thread through which every result passes, if it is busy with a callback."""
     for thread in proc.python_threads:
         if not thread.is_idle and any(frame.name == "_handle_results" for frame in thread.wait.stack):

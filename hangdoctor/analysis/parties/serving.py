@@ -40,16 +40,16 @@ def is_parked(entry: ThreadNode) -> bool:
     return waits_idly and not entry.may_be_working and bool(listeners(entry.proc))
 
 
-def answers(proc: ProcessNode, whatever_the_name: bool = False) -> Fact | None:
+def answers(proc: ProcessNode, counts_heartbeats: bool = False) -> Fact | None:
     """Return evidence that the process or a descendant answers requests.
 
     Health probes give none: they come about once a second, and are too quick to be caught. Nor does a handler that is
-    named like a heartbeat, unless `whatever_the_name`.
+    named like a heartbeat, unless `counts_heartbeats`.
     """
     for server in family.with_descendants(proc):
         handlers = filter(topology.is_handler, (*server.tasks, *server.threads))
         brief = [node for node in handlers if len(node.waits) < len(server.record.samples)]
-        if not whatever_the_name:
+        if not counts_heartbeats:
             brief = [node for node in brief if not progress.is_heartbeat(node)]
         caught = [node for node in brief if node.wait.sample.state != "R"]
         if len(caught) >= thresholds.LEAST_ANSWERS and not all(node.present for node in caught):

@@ -128,4 +128,4 @@ def pool_of(job: Job, thread: ThreadNode) -> Pool | None:
 
 def _runs_own_tasks(thread: ThreadNode) -> bool:
     tasks = (task for task in thread.proc.typical_tasks if task.loop is thread and progress.runs_user_code(task))
-    return thread.is_between_tasks and not all(map(progress.is_chatter, tasks))
+    return thread.is_between_tasks and not all(map(progress.only_logs, tasks))

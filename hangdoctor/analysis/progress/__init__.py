@@ -22,9 +22,9 @@ __all__ = [
     "enclosing_loop",
     "has_native_stack",
     "has_not_run",
-    "is_chatter",
     "is_heartbeat",
     "judge_progress",
+    "only_logs",
     "passes_messages",
     "pauses",
     "runs_user_code",
@@ -43,7 +43,7 @@ def is_heartbeat(thread: ThreadNode) -> bool:
     return "background" in thread.roles or (thread is not thread.proc.main and any(map(HEARTBEAT.search, names)))
 
 
-def is_chatter(thread: ThreadNode) -> bool:
+def only_logs(thread: ThreadNode) -> bool:
     """Return whether a thread can only count, log and pause for ever, and so can end no wait of the job's."""
     loop = enclosing_loop(thread) if pauses(thread) else None
     if loop is None or not loop.only_waits or "message" not in loop.effects:
@@ -69,7 +69,7 @@ def _is_working(thread: ThreadNode, loop: EnclosingLoop | None, changes: list[Ch
     is_main = thread is thread.proc.main
     if is_heartbeat(thread) or not changes:
         return False
-    if is_chatter(thread) and not is_main:
+    if only_logs(thread) and not is_main:
         return False
     if loop is None or not loop.is_endless or any(change.depth < loop.depth for change in changes):
         return True

@@ -1,7 +1,7 @@
 """Lines up the ranks' records of their collectives, from whichever source has them."""
 
 from hangdoctor.analysis.job import Job, ProcessNode
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.records import ras_counts, sources
 from hangdoctor.analysis.records.lining_up import line_up
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import chain, islice
 from typing import NamedTuple
 
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import Collective, ProcessGroup, Runs
 
 # "send 0->1" and "recv 1<-0", in the group's own numbers (torch 2.3 to 2.14).

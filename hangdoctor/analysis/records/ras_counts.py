@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from hangdoctor.analysis.job import Job
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import Collective, RasCommunicator, RasCount
 
 # A few pasted lines can claim any number of either. NCCL 2.30 counts five kinds of operation.

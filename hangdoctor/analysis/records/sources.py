@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangdoctor.analysis.job import Group, Job
-from hangdoctor.analysis.job.recorded import RecordedRank
+from hangdoctor.analysis.job.nodes import RecordedRank
 from hangdoctor.formats.collectives.nccl_log import parse_timeouts
 from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup, RecordSource
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Activity, End, Need, Ranking
 from hangdoctor.analysis.resolve import scheduled_work, servers
 from hangdoctor.analysis.resolve.cycles import cycle_end

@@ -43,7 +43,7 @@ def other_threads_and_children(waiter: ThreadNode) -> list[ThreadNode]:
 
 def _works_periodically(thread: ThreadNode) -> bool:
     advances = thread.may_be_working and thread.motion == "advancing"
-    return advances and not (progress.is_heartbeat(thread) or progress.is_chatter(thread))
+    return advances and not (progress.is_heartbeat(thread) or progress.only_logs(thread))
 
 
 def worker_below(waiter: ThreadNode, periodic: bool = False) -> ThreadNode | None:

@@ -18,7 +18,7 @@ from hangdoctor.model import StepSource, Work
 _MOST_THREADS = 16
 
 
-class Found(NamedTuple):
+class WorkSources(NamedTuple):
     """What a check of a healthy job shows: the working thread, and the sources from which its step may be read."""
 
     work: Work
@@ -111,7 +111,7 @@ def _work_of(worker: ThreadNode) -> Work:
     return Work(*_address(worker.proc), worker.record.tid, active)
 
 
-def find_work(job: Job, chain: Chain) -> Found | None:
+def find_work(job: Job, chain: Chain) -> WorkSources | None:
     if chain.end.ranking != Ranking.MOVING or not job.watched:
         return None
     first, workers = chain.threads[0], _workers(job, chain)
@@ -121,7 +121,7 @@ def find_work(job: Job, chain: Chain) -> Found | None:
     collectives = StepSource("collectives", *_address(first.proc)) if _completed_collectives(first.proc) else None
     moving = _answered_requests(job, first), best
     named = _named_counter(first) or _named_counter(worker), collectives
-    return Found(_work_of(worker), tuple(filter(None, moving)), tuple(filter(None, named)))
+    return WorkSources(_work_of(worker), tuple(filter(None, moving)), tuple(filter(None, named)))
 
 
 def process_of(job: Job, host_name: str | None, pid: int) -> ProcessNode | None:

@@ -34,10 +34,6 @@ class Where(NamedTuple):
     remote_command: str | None = None
 
 
-def _is_denial(gap: Gap) -> bool:
-    return gap.kind == "denied" and gap.pid is not None
-
-
 def _error(gaps: list[Gap], has_ended: bool) -> TargetError:
     remedy = next((gap.remedy for gap in gaps if gap.remedy), "`kubectl get pods` shows their names and states")
     said = listed((f"{gap.what}: {gap.why}" for gap in gaps), 3)
@@ -101,7 +97,7 @@ class PodJob:
         """Take one sample of each pod, to learn whether it needs a debug container."""
         target = self._target_for({pod.name: self.container_of(pod) for pod in untried})
         snapshots = gathering.gather(target, Options(0, limit_s), say=self._say).snapshots
-        denied = {snapshot.host for snapshot in snapshots if any(map(_is_denial, snapshot.gaps))}
+        denied = {snapshot.host for snapshot in snapshots if any(gap.denies_a_process for gap in snapshot.gaps)}
         lacking = denied.union(target.routes.dead_ends)
         answered = lacking | {snapshot.host for snapshot in snapshots}
         self._needs_debugging |= {pod.metadata.uid: pod.name in lacking for pod in untried if pod.name in answered}
@@ -149,7 +145,7 @@ class PodJob:
     def _worded_for_pods(self, gap: Gap) -> Gap:
         is_whole_pod = gap.what == f"host {gap.host}"
         lacks_python = is_whole_pod and self._target and gap.host in self._target.routes.dead_ends
-        if (lacks_python or _is_denial(gap)) and self.where.debug_image is None:
+        if (lacks_python or gap.denies_a_process) and self.where.debug_image is None:
             gap = replace(gap, remedy="; or ".join(filter(None, (_DEBUG_REMEDY, gap.remedy))))
         return replace(gap, what=f"pod {gap.host}") if is_whole_pod else gap
 

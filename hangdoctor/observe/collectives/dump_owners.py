@@ -162,7 +162,7 @@ def _prefix(record: FlightRecord) -> str:
     return record.source.rstrip("0123456789")
 
 
-def passed_over(
+def reasons_to_skip(
     records: list[FlightRecord],
     members: list[Member],
     maps: Mapping[int, Maps],

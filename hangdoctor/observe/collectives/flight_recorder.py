@@ -11,13 +11,13 @@ from hangdoctor.formats.collectives.flight_recorder import parse_flight_record
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import FlightRecord, Gap, Process
 from hangdoctor.observe.collectives import dump_pipe
-from hangdoctor.observe.collectives.dump_owners import Member, passed_over
+from hangdoctor.observe.collectives.dump_owners import Member, reasons_to_skip
 from hangdoctor.observe.files import job_files
 from hangdoctor.observe.linux.environment import full_environment
 from hangdoctor.observe.memory.reader import Maps
 from hangdoctor.phrases import numbered
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _WHAT = "Flight Recorder dumps"
 MOST_DUMP_BYTES = 64 << 20
@@ -36,9 +36,9 @@ def may_dump(process: Process) -> bool:
     return bool(process.pid and (process.environment or {}).keys() & variables)
 
 
-def read_prefixes(ranks: list[Process]) -> Iterator[str | Step]:
+def read_prefixes(ranks: list[Process]) -> Iterator[str | Operation]:
     """Yield the prefixes of the paths to which the ranks will write their dumps."""
-    yield Step(_WHAT)
+    yield Operation(_WHAT)
     for rank in ranks:
         yield from (os.path.join(procfs.link(f"/proc/{rank.pid}/cwd"), prefix) for prefix in _prefixes(rank))
 
@@ -59,16 +59,16 @@ class _Dumps:
         self.places, self.read_at = places, time.time()
         self.by_path: dict[str, FlightRecord] = {}
 
-    def read(self, is_new: Callable[[str, float], bool]) -> Iterator[Step]:
+    def read(self, is_new: Callable[[str, float], bool]) -> Iterator[Operation]:
         for path, written_at, file in _dump_files(self.places):
             if path not in self.by_path and is_new(path, written_at):
-                yield Step(_WHAT, 2)
+                yield Operation(_WHAT, 2)
                 with contextlib.suppress(OSError):
                     if record := parse_flight_record(path, file.read(MOST_DUMP_BYTES), int(self.read_at * 1e9)):
                         self.by_path[path] = record
 
 
-def _request(job: list[Process], dumps: _Dumps, gil_kept: set[int]) -> Generator[Gap | Step, None, set[str]]:
+def _request(job: list[Process], dumps: _Dumps, gil_kept: set[int]) -> Generator[Gap | Operation, None, set[str]]:
     """Ask each rank for a dump, and yield a gap for each that gives none. Return the paths of the new dumps."""
     # A file system's clock lags ours, so a new dump is told by a change of its time.
     before = {path: written_at for path, written_at, _ in _dump_files(dumps.places)}
@@ -80,7 +80,7 @@ def _request(job: list[Process], dumps: _Dumps, gil_kept: set[int]) -> Generator
         yield Gap("skipped", "the Flight Recorder", "no rank has its pipe open", remedy=remedy)
     awaited = dict(requests)
     while any(not request.read_within_s for request in awaited.values()) and time.monotonic() < until:
-        yield Step(_WHAT, 2)
+        yield Operation(_WHAT, 2)
         time.sleep(0.05)
         yield from dumps.read(lambda path, written_at: written_at != before.get(path))
         for record in dumps.by_path.values():
@@ -102,8 +102,8 @@ def _gaps(records: list[FlightRecord], reasons: dict[str, str]) -> Iterator[Gap]
 
 def read_dumps(
     job: list[Process], members: list[Member], gil_kept: set[int], request: bool
-) -> Iterator[FlightRecord | Gap | Step]:
-    yield Step(_WHAT, 2)
+) -> Iterator[FlightRecord | Gap | Operation]:
+    yield Operation(_WHAT, 2)
     ranks = {process.pid: process for process in job if process.pid and may_dump(process)}
     dumps = _Dumps({prefix: pid for pid, process in ranks.items() for prefix in _prefixes(process)})
     requested = (yield from _request(job, dumps, gil_kept)) if request else set()
@@ -111,9 +111,9 @@ def read_dumps(
     yield from dumps.read(lambda path, written_at: written_at >= job_began)
     if not (records := list(dumps.by_path.values())):
         return
-    yield Step(_WHAT, 2)
+    yield Operation(_WHAT, 2)
     texts = {pid: procfs.read(f"/proc/{procfs.live_task(pid)}/maps") for pid in ranks}
     maps = {pid: Maps(text) for pid, text in texts.items() if text}
-    reasons = passed_over(records, members, maps, dumps.read_at, requested)
+    reasons = reasons_to_skip(records, members, maps, dumps.read_at, requested)
     yield from (record for record in records if record.source not in reasons)
     yield from _gaps(records, reasons)

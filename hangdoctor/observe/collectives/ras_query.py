@@ -9,7 +9,7 @@ from hangdoctor.formats.collectives.ras_reply import parse_ras
 from hangdoctor.model import Gap, Process, RasCommunicator, Snapshot, Socket
 from hangdoctor.observe.linux.sockets import in_network_of, sockets_of
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _WHAT = "NCCL RAS"
 # RAS came in 2.24. A query could crash the job until 2.27.3 (nccl#1669, #1718), and has on 2.29.7 (nccl#2346).
@@ -78,8 +78,10 @@ def _query(pid: int, address: str) -> str:
         return procfs.decode(stream.read(_MOST_BYTES))
 
 
-def ask(job: list[Process], packages: dict[str, str], initialising: bool) -> Iterator[RasCommunicator | Gap | Step]:
-    yield Step(_WHAT)
+def ask(
+    job: list[Process], packages: dict[str, str], initialising: bool
+) -> Iterator[RasCommunicator | Gap | Operation]:
+    yield Operation(_WHAT)
     version, listener = _version(job, packages), _listener(job)
     if isinstance(listener, str):
         yield Gap("skipped", _WHAT, listener)
@@ -92,7 +94,7 @@ def ask(job: list[Process], packages: dict[str, str], initialising: bool) -> Ite
     else:
         # A passing difference in counts is normal, so ask twice: only a lasting difference means anything.
         for query in range(2):
-            yield Step(_WHAT, 2)
+            yield Operation(_WHAT, 2)
             time.sleep(0.5 * query)
             try:
                 yield from parse_ras(_query(*listener), query)

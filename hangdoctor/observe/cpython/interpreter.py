@@ -53,7 +53,7 @@ class PythonFrame(NamedTuple):
 
 @functools.cache
 def _layouts() -> dict[str, Layout]:
-    return toml.beside(__file__, "layouts.toml")
+    return toml.own_file("observe/cpython/layouts.toml")
 
 
 def find_runtime(memory: Memory, maps: Maps, executable: str) -> Runtime | None:

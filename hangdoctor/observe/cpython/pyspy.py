@@ -18,7 +18,7 @@ from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Stack, Value
 from hangdoctor.phrases import ending
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 from hangdoctor.system.libc import die_with_parent
 from hangdoctor.system.memory_files import memory_file
 
@@ -87,9 +87,9 @@ def dump(program: str, pid: int, running: bool) -> list[SpyThread]:
         return _dump(program, pid, "--nonblocking")
 
 
-def paused_native_stacks(py_spy: str, pid: int) -> Iterator[dict[int, Stack] | Step]:
+def paused_native_stacks(py_spy: str, pid: int) -> Iterator[dict[int, Stack] | Operation]:
     """Stop the process, for --pause, and yield the native frames inside each innermost Python frame, by ident."""
-    yield Step("py-spy --native", 2)
+    yield Operation("py-spy --native", 2)
     yield {thread.thread_id: thread.native_stack() for thread in _dump(py_spy, pid, "--native")}
 
 

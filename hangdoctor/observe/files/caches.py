@@ -12,7 +12,7 @@ from hangdoctor.observe.files.job_files import opened
 from hangdoctor.observe.linux.descriptors import mounts_of
 from hangdoctor.observe.linux.environment import full_environment, maps_of
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 
 def _folder(row: libraries.CacheRow, variables: dict[str, str]) -> str | None:
@@ -22,8 +22,8 @@ def _folder(row: libraries.CacheRow, variables: dict[str, str]) -> str | None:
     return None
 
 
-def read_caches(pid: int) -> Iterator[CompileCache | Step]:
-    yield Step("the folders of compile caches")
+def read_caches(pid: int) -> Iterator[CompileCache | Operation]:
+    yield Operation("the folders of compile caches")
     variables = {name: value for name, value in (full_environment(pid, maps_of(pid)) or {}).items() if value}
     mounts = mounts_of(pid)
     for row in libraries.rows(lambda library: library.cache):

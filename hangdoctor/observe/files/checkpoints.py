@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hangdoctor.model import Checkpoint, Process
 from hangdoctor.observe.files import job_files
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 OPERATION = "looking for the last checkpoint"
 
@@ -82,9 +82,9 @@ def _entries(pid: int, folder: str, depth: int) -> Iterator[tuple[str, os.stat_r
                     yield path, entry.stat(follow_symlinks=False)
 
 
-def find_newest(search: Search) -> Iterator[Checkpoint | Step]:
+def find_newest(search: Search) -> Iterator[Checkpoint | Operation]:
     """Yield the newest checkpoint that the job's user has written since the job began, if there is one."""
-    yield Step(OPERATION)
+    yield Operation(OPERATION)
     age_s = max((process.age_s for process in map(procfs.stat, search.started) if process), default=0)
     began, owner, until = time.time() - age_s, procfs.owner(search.pid), time.monotonic() + _MOST_S
     # The folders that changed last come first, so that a search that is cut short has seen the likeliest.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hangdoctor.observe.files.job_files import regular_file
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _COMMIT = re.compile(r"[0-9a-f]{40,64}")
 # Enough to name a commit. All forty digits would be taken for a key, and removed.
@@ -44,8 +44,8 @@ def _head(pid: int, git_folder: str) -> str:
     return next((commit for commit, _, name in packed if name == branch), "")
 
 
-def read_commit(pid: int, script: str) -> Iterator[str | Step]:
-    yield Step("the script's git commit")
+def read_commit(pid: int, script: str) -> Iterator[str | Operation]:
+    yield Operation("the script's git commit")
     git_folder = _git_folder(pid, script)
     if git_folder and _COMMIT.fullmatch(commit := _head(pid, git_folder)):
         yield commit[:_DIGITS]

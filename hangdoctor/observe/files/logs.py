@@ -9,7 +9,7 @@ from hangdoctor.formats.text import screen_lines
 from hangdoctor.model import Log, Process
 from hangdoctor.observe.files.job_files import regular_file
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _TAIL_BYTES = 64 << 10
 _TAIL_LINES = 200
@@ -37,8 +37,8 @@ def write_position(log: LogFile) -> int | None:
     return procfs.file_position(procfs.live_task(log.pids[0]), log.fd)
 
 
-def read_sizes(paths: list[str]) -> Iterator[tuple[str, int] | Step]:
-    yield Step("the sizes of the job's logs")
+def read_sizes(paths: list[str]) -> Iterator[tuple[str, int] | Operation]:
+    yield Operation("the sizes of the job's logs")
     for path in paths:
         with contextlib.suppress(OSError):
             yield path, os.stat(procfs.encode(path)).st_size
@@ -53,10 +53,10 @@ def tail(file: BinaryIO, position: int, most_bytes: int, most_lines: int) -> tup
     return tuple(lines), min(len(lines), len(screen_lines(procfs.decode(data[max(0, position - start) :]))))
 
 
-def read_logs(logs: dict[LogFile, int | None]) -> Iterator[Log | Step]:
+def read_logs(logs: dict[LogFile, int | None]) -> Iterator[Log | Operation]:
     """Yield the tail of each log. `logs` has the position at which each was being written when the window began."""
     for log, began_at in logs.items():
-        yield Step(f"reading {log.path}")
+        yield Operation(f"reading {log.path}")
         pid = log.pids[0]
         with contextlib.suppress(OSError):
             with regular_file(pid, os.readlink(f"/proc/{procfs.live_task(pid)}/fd/{log.fd}")) as file:

@@ -10,7 +10,7 @@ from hangdoctor.knowledge import scheduler_rows
 from hangdoctor.model import PoolStatus, Process
 from hangdoctor.observe.files.job_files import regular_file
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _TAIL_BYTES = 256 << 10
 
@@ -27,9 +27,9 @@ def status_files(processes: Iterable[Process]) -> dict[str, int]:
     return pids
 
 
-def read_statuses(files: dict[str, int]) -> Iterator[PoolStatus | Step]:
+def read_statuses(files: dict[str, int]) -> Iterator[PoolStatus | Operation]:
     for path, pid in files.items():
-        yield Step(f"reading {path}")
+        yield Operation(f"reading {path}")
         with contextlib.suppress(OSError):
             with regular_file(pid, path) as file:
                 written = os.fstat(file.fileno())

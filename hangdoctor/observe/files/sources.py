@@ -22,7 +22,7 @@ from hangdoctor.observe.files.syntax import LoopNode, enclosing, own_nodes
 from hangdoctor.observe.linux.environment import INLINE, command_of, inline_program
 from hangdoctor.phrases import shortened
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _MOST_BYTES = 2 << 20
 _MOST_CHARACTERS = 240
@@ -73,13 +73,13 @@ def parsed(text: str) -> ast.AST | None:
 
 def read_sources(
     wanted: dict[str, tuple[int, set[int]]], with_backward: bool = False
-) -> Iterator[SourceLine | Gap | Step]:
+) -> Iterator[SourceLine | Gap | Operation]:
     """Yield the wanted lines. `wanted` has, for each file, a process that runs it and the line numbers.
 
     `with_backward` adds the lines that call backward(), whose collectives are recorded without Python frames.
     """
     for file, (pid, numbers) in wanted.items():
-        yield Step(f"reading {file}")
+        yield Operation(f"reading {file}")
         try:
             text = source_text(pid, file)
         except Edited:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hangdoctor.formats.logs.kernel import parse_xids
 from hangdoctor.model import Gap, Log, Xid
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 NAME = "the kernel log"
 _RECORD = re.compile(r"^\d+,\d+,(\d+),[^;\n]*;(.*)$", re.M)
@@ -22,8 +22,8 @@ class Xids(NamedTuple):
     xids: tuple[Xid, ...]
 
 
-def read_kernel_log(since_s_ago: float) -> Iterator[Xids | Log | Gap | Step]:
-    yield Step(NAME)
+def read_kernel_log(since_s_ago: float) -> Iterator[Xids | Log | Gap | Operation]:
+    yield Operation(NAME)
     try:
         fd = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample
 from hangdoctor.observe.gpu.nvml_holders import LISTS, resolved, running_processes
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 T = TypeVar("T")
-Announced = Generator[Step, None, T]
-"""A call that yields its Step and returns its result: use it with `yield from`."""
+Announced = Generator[Operation, None, T]
+"""A call that yields its Operation and returns its result: use it with `yield from`."""
 
 # These field ids are newer than the oldest supported binding.
 _NVLINK_SENT, _NVLINK_RECEIVED, _RECOVERY_ACTION = 138, 139, 230
@@ -39,7 +39,7 @@ class _Calls:
         self.codes: dict[str, int | None] = {}
 
     def attempt(self, reading: str, name: str, call: Callable[[], T], patience: float = 1) -> Announced[T | None]:
-        yield Step(name if self.index is None else f"{name} on GPU {self.index}", patience)
+        yield Operation(name if self.index is None else f"{name} on GPU {self.index}", patience)
         try:
             result = call()
         except Exception as error:  # the binding also raises errors that are not NVMLError
@@ -137,13 +137,13 @@ def _holders(calls: _Calls, mig: bool) -> Announced[tuple[GpuHolder, ...] | None
     # In a container the two calls may number the same process differently, and then no process may be read as idle.
     if busy is not None and busy.keys() <= holders.keys():
         busy = dict.fromkeys(holders, 0) | busy
-    yield Step("matching the driver's PIDs")
+    yield Operation("matching the driver's PIDs")
     if "compute_holders" in calls.missing:
         return None
     return tuple(resolved(replace(holder, utilization=(busy or {}).get(pid))) for pid, holder in holders.items())
 
 
-def _describe(index: int, began: float) -> Iterator[Gpu | Step]:
+def _describe(index: int, began: float) -> Iterator[Gpu | Operation]:
     calls = _Calls(index)
     handle = yield from calls.get("handle", "nvmlDeviceGetHandleByIndex", index, patience=_SLOW_START)
     if handle is None:
@@ -186,7 +186,7 @@ def _fault(calls: _Calls) -> str | None:
     return next((_FAULTS[code] for code in calls.codes.values() if code in _FAULTS), None)
 
 
-def read_driver(began: float) -> Iterator[Driver | Gpu | Step]:
+def read_driver(began: float) -> Iterator[Driver | Gpu | Operation]:
     """Yield the driver, and then ever fuller records of each GPU. A later record replaces the earlier one."""
     calls = _Calls(None)
     yield from calls.get("driver", "nvmlInit", patience=_SLOW_START)
@@ -200,7 +200,7 @@ def read_driver(began: float) -> Iterator[Driver | Gpu | Step]:
         yield from _describe(index, began)
 
 
-def read_samples(began: float) -> Iterator[Gpu | Step]:
+def read_samples(began: float) -> Iterator[Gpu | Operation]:
     for index in _handles:
         calls = _Calls(index)
         sample = yield from _sample(calls, began)

@@ -91,7 +91,7 @@ class GpuWatcher:
             self._stall, self._stalls_in_a_row = None, 0
             return True
         if outcome.stalled:
-            self._stall = stuck_queries.stall_in(outcome.step)
+            self._stall = stuck_queries.stall_in(outcome.operation)
             self._stalls_in_a_row += 1
         if gap not in self._gaps:
             self._gaps.append(gap)

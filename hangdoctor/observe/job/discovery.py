@@ -11,7 +11,7 @@ from hangdoctor.observe.job.scheduler_members import cluster_of
 from hangdoctor.observe.job.slurm_membership import SlurmMembership
 from hangdoctor.observe.linux.environment import command_of
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 _OWN_PROCESS = re.compile(r"hangdoctor-(?!run)\w+")
 
@@ -27,19 +27,19 @@ def members(table: procfs.Table, roots: list[int], observer: int) -> list[Member
     return [Member(pid, table.stats[pid].started) for pid in table.family(roots, without=own)]
 
 
-def find_job(targets: list[int], observer: int) -> Iterator[list[Member] | Step]:
+def find_job(targets: list[int], observer: int) -> Iterator[list[Member] | Operation]:
     """Yield ever fuller lists of the job. The descendants come first, since reading other processes can block."""
     kinds = ProcessKinds()
     relations, table = Relations(kinds), kinds.table
     targets = [pid for pid in targets if pid in table.stats]
     yield members(table, targets, observer)
-    yield Step("looking for the job's other ranks")
+    yield Operation("looking for the job's other ranks")
     yield members(table, relations.with_owners(targets)[::-1], observer)
     job = relations.job(targets)
     if parents := [pid for pid in relations.informative_parents(job) if pid not in job]:
         job = relations.job([*job, *parents])
     yield members(table, _oldest_first(table, job), observer)
-    yield Step("looking for the job's cluster")
+    yield Operation("looking for the job's cluster")
     if cluster := list(cluster_of(kinds, job)):
         yield members(table, _oldest_first(table, [*job, *cluster]), observer)
 
@@ -48,9 +48,9 @@ def _oldest_first(table: procfs.Table, pids: list[int]) -> list[int]:
     return sorted(pids, key=lambda pid: (table.stats[pid].started, pid))
 
 
-def find_roots(known: list[Member], earlier: list[Member]) -> Iterator[list[Member] | Step]:
+def find_roots(known: list[Member], earlier: list[Member]) -> Iterator[list[Member] | Operation]:
     """Yield the top processes of the job that `known` belong to. `earlier` are its launchers as found before."""
-    yield Step("looking for the job's launcher and other ranks")
+    yield Operation("looking for the job's launcher and other ranks")
     kinds = ProcessKinds()
     present = {Member(pid, stat.started) for pid, stat in kinds.table.stats.items() if not stat.ended}
     launchers = {member.pid for member in earlier if member in present}
@@ -91,10 +91,10 @@ def by_job(pids: list[int]) -> dict[Member, list[int]]:
     return jobs
 
 
-def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Step]:
+def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Operation]:
     """Yield the job's processes on this host, less Slurm's own and hangdoctor's."""
     membership = SlurmMembership(job, observer)
-    yield Step("looking for the Slurm job's processes")
+    yield Operation("looking for the Slurm job's processes")
     programs = (stat for stat in procfs.Table().stats.values() if stat.resident_bytes)
     candidates = (stat.pid for stat in programs if not stat.name.startswith(("slurmstepd", "hangdoctor", "srun")))
     yield list(filter(membership.includes, candidates))
@@ -128,11 +128,11 @@ def _likeliest_job(kinds: ProcessKinds, pids: list[int]) -> list[int]:
     return next(filter(None, (workers, scripts, holders, pythons)), programs)
 
 
-def find_matching(pattern: str | None, observer: int) -> Iterator[list[int] | Step]:
+def find_matching(pattern: str | None, observer: int) -> Iterator[list[int] | Operation]:
     """Yield ever fuller lists of what `pgrep -f` would find. With no pattern, yield this container's job."""
     kinds, matches = ProcessKinds(), []
     pids = _not_ours(kinds.table, observer)
-    yield Step("looking for the job's processes")
+    yield Operation("looking for the job's processes")
     if pattern is None:
         yield _likeliest_job(kinds, _of_this_container(kinds, pids, observer))
         return

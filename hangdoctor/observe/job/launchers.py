@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.observe.job.process_kinds import ProcessKinds
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 
 class Launcher(NamedTuple):
@@ -12,8 +12,8 @@ class Launcher(NamedTuple):
     is_python: bool
 
 
-def find_launchers(pids: list[int]) -> Iterator[Launcher | Step]:
-    yield Step("looking for the job's launchers")
+def find_launchers(pids: list[int]) -> Iterator[Launcher | Operation]:
+    yield Operation("looking for the job's launchers")
     kinds = ProcessKinds()
     for pid in pids:
         if pid in kinds.table.stats and kinds.is_known_launcher(pid):

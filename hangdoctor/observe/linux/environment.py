@@ -10,7 +10,7 @@ from hangdoctor.knowledge.ranks import STORED_VARIABLE
 from hangdoctor.observe.memory.elf import Module
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 INLINE = "<string "
 _MOST_VARIABLES = 4096
@@ -49,9 +49,9 @@ def all_variables(pid: int, live: dict[str, str] | None = None) -> set[tuple[str
     return {*(full_environment(pid) or {}).items(), *(live or {}).items()}
 
 
-def read_variables(pids: list[int]) -> Iterator[set[tuple[str, str]] | Step]:
+def read_variables(pids: list[int]) -> Iterator[set[tuple[str, str]] | Operation]:
     for pid in pids:
-        yield Step("the job's environment")
+        yield Operation("the job's environment")
         yield all_variables(pid, full_environment(pid, maps_of(pid)))
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from hangdoctor.observe.probe.messages import Request, Update
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 
-def answer(request: Request) -> Iterator[Update | Step]:
+def answer(request: Request) -> Iterator[Update | Operation]:
     from hangdoctor.observe.probe.sampling import sample_process
 
     return sample_process(request)

@@ -11,7 +11,7 @@ from hangdoctor.model import LOCK_HOLDERS, FlightRecord, Gap, Process, ProcessSa
 from hangdoctor.observe.collectives.recorder_search import Slots
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.threads import ThreadReading
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 # The operations that can block. Gaps name them, and a request can skip them by name.
 MEMORY, NATIVE, PYTHON, LOCKS = "command line and memory", "native stacks", "Python stacks", LOCK_HOLDERS
@@ -82,7 +82,7 @@ class Update(NamedTuple):
     threads: list[ThreadReading]
 
 
-def as_updates(messages: Iterable[Reading | Step]) -> Iterator[Update | Step]:
+def as_updates(messages: Iterable[Reading | Operation]) -> Iterator[Update | Operation]:
     sent: dict[object, object] = {}
 
     def is_new(key: object, value: object) -> bool:
@@ -90,7 +90,7 @@ def as_updates(messages: Iterable[Reading | Step]) -> Iterator[Update | Step]:
         return before != value
 
     for message in messages:
-        if isinstance(message, Step):
+        if isinstance(message, Operation):
             yield message
         else:
             fields = {name: value for name, value in vars(message).items() if name != "threads"}
@@ -104,10 +104,3 @@ def joined(updates: list[Update]) -> Reading | None:
     threads = {thread.tid: thread for update in updates for thread in update.threads}
     fields = {name: value for update in updates for name, value in update.fields.items()}
     return Reading(threads=list(threads.values()), **fields) if updates else None
-
-
-def answer(request: Request) -> Iterator[Update | Step]:
-    """The old place of entry.answer, until the recorder imports that."""
-    from hangdoctor.observe.probe.sampling import sample_process
-
-    return sample_process(request)

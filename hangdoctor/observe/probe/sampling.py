@@ -14,7 +14,7 @@ from hangdoctor.observe.probe.messages import Reading, Request, TaskReading, Upd
 from hangdoctor.observe.probe.process import ProcessProbe
 from hangdoctor.observe.probe.python import PythonProbe
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 
 class _Probes:
@@ -32,7 +32,7 @@ class _Probes:
         threads = list(probe.threads.values())
         return Reading(probe.process, self._sample, threads, probe.gaps, tasks=tasks, variables=probe.variables)
 
-    def read(self, request: Request, stat: procfs.Stat) -> Iterator[Reading | Step]:
+    def read(self, request: Request, stat: procfs.Stat) -> Iterator[Reading | Operation]:
         probe = self._probe
         probe.gaps, probe.variables, self._tasks = [], set(), None
         self._sample = probe.read_proc(stat, request)
@@ -40,40 +40,40 @@ class _Probes:
         if stat.ended or messages.MEMORY in request.skip:
             return
         memory = Memory(probe.task)
-        yield Step(messages.MEMORY)
+        yield Operation(messages.MEMORY)
         self._sample = probe.read_memory(memory, self._sample)
         scheduler_tasks.read_place(probe)
         yield self._reading()
         if not probe.readable or scheduler_tasks.is_daemon(probe):
             return
         if messages.NATIVE not in request.skip:
-            yield Step(messages.NATIVE)
+            yield Operation(messages.NATIVE)
             probe.read_native(memory)
             yield self._reading()
         if probe.process.python and messages.PYTHON not in request.skip:
-            yield Step(messages.PYTHON)
+            yield Operation(messages.PYTHON)
             self.python.read_stacks(memory, request)
             yield self._reading()
         if messages.LOCKS not in request.skip:
             yield from self._read_locks_and_state(request)
         if request.in_job and messages.COLLECTIVES not in request.skip and self._collectives.may_be_rank():
-            yield Step(messages.COLLECTIVES)
+            yield Operation(messages.COLLECTIVES)
             self._sample, records = self._collectives.read(self._sample, request.slots)
             yield dataclasses.replace(self._reading(), records=records)
 
-    def _read_locks_and_state(self, request: Request) -> Iterator[Reading | Step]:
-        yield Step(messages.LOCKS)
+    def _read_locks_and_state(self, request: Request) -> Iterator[Reading | Operation]:
+        yield Operation(messages.LOCKS)
         python = self.python.read_frames()
         self._sample = self.python.read_locks(python, self._sample)
         if python:
             scheduler_tasks.read_work(self._probe, python)
         yield self._reading()
         if python and request.compared and messages.STATE not in request.skip:
-            yield Step(messages.STATE)
+            yield Operation(messages.STATE)
             self.python.read_loop_states(python, request.salt)
             yield self._reading()
         if python and messages.TASKS not in request.skip and self.python.tasks.may_have_tasks(python):
-            yield Step(messages.TASKS)
+            yield Operation(messages.TASKS)
             python.objects.memory.forget()
             self._tasks = self.python.read_tasks(python, request)
             self._sample = replace(self._sample, has_tasks=self._tasks is not None)
@@ -83,10 +83,10 @@ class _Probes:
 _probes: dict[Member, _Probes] = {}
 
 
-def sample_process(request: Request) -> Iterator[Update | Step]:
+def sample_process(request: Request) -> Iterator[Update | Operation]:
     """Yield one sample in parts, or nothing if the process is gone or its PID has been reused."""
     member = request.member
-    yield Step("/proc")
+    yield Operation("/proc")
     stat = procfs.stat(member.pid)
     if stat is None or stat.started != member.started:
         return

@@ -18,7 +18,7 @@ from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.linux.environment import maps_of
 from hangdoctor.observe.memory.reader import Memory, Unreadable
 from hangdoctor.system import procfs
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 WHAT = "the job's step"
 # A cached name is stale once its object has been freed.
@@ -129,14 +129,14 @@ def _read(source: StepSource) -> int | None:
     return None
 
 
-def read_steps(sources: list[StepSource]) -> Iterator[int | Step | None]:
-    yield Step(WHAT)
+def read_steps(sources: list[StepSource]) -> Iterator[int | Operation | None]:
+    yield Operation(WHAT)
     yield from map(_read, sources)
 
 
-def read_integers(pids: list[int]) -> Iterator[dict[tuple[int, str, str], int] | Step]:
+def read_integers(pids: list[int]) -> Iterator[dict[tuple[int, str, str], int] | Operation]:
     """Yield each process's integers that might be its step, by process, function and name."""
-    yield Step(WHAT)
+    yield Operation(WHAT)
     for stat in filter(None, map(procfs.stat, pids)):
         if (python := _interpreter_of(stat)) is None:
             continue

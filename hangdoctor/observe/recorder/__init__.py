@@ -25,13 +25,13 @@ from hangdoctor.observe.workers import Worker, unkillable_probes
 from hangdoctor.redact.secrets import snapshot_without
 from hangdoctor.system import procfs
 
-__all__ = ["STEP_LIMIT_S", "Options", "probe_worker", "record", "resolve_targets"]
+__all__ = ["OPERATION_LIMIT_S", "Options", "probe_worker", "record", "resolve_targets"]
 
-STEP_LIMIT_S = 4.0
+OPERATION_LIMIT_S = 4.0
 _ROUNDING_S = 0.002
 
 
-def probe_worker(limit_s: float = STEP_LIMIT_S, deadline: float = float("inf")) -> Worker:
+def probe_worker(limit_s: float = OPERATION_LIMIT_S, deadline: float = float("inf")) -> Worker:
     return Worker(programs.READER, limit_s, deadline)
 
 
@@ -45,10 +45,6 @@ def resolve_targets(pids: Sequence[int]) -> list[int]:
             )
         targets.append(process)
     return list(dict.fromkeys(targets))
-
-
-def _is_denial(gap: Gap) -> bool:
-    return gap.kind == "denied" and gap.pid is not None
 
 
 def _with_peers(sampled: list[Process], peers: dict[int | None, Process]) -> tuple[Process, ...]:
@@ -77,7 +73,7 @@ class _Recorder:
         spare_s = options.limit_s - options.window_s
         self._deadline = self._began + options.limit_s - min(2.0, spare_s / 4)
         self._sampling_deadline = self._deadline - min(4.0, spare_s / 4)
-        self._limit_s = min(STEP_LIMIT_S, max(1.0, spare_s / 5))
+        self._limit_s = min(OPERATION_LIMIT_S, max(1.0, spare_s / 5))
         self._sampler = Sampler(options, self._began, self._start_worker)
         self._gpus: GpuWatcher | None = None
         if options.whole_job:
@@ -139,7 +135,7 @@ class _Recorder:
         processes = [history.process(stacks) for history in histories if history.readings]
         records = [history.records for history in histories if history.records]
         # Even an early or a partial snapshot must say what was denied, and why a record has no entries.
-        gaps = [self._with_remedy(gap) for gap in self._sampler.gaps if _is_denial(gap)]
+        gaps = [self._with_remedy(gap) for gap in self._sampler.gaps if gap.denies_a_process]
         gaps += [gap for record in records for gap in record.gaps]
         host = procfs.decode(os.fsencode(socket.gethostname()))
         return Snapshot(
@@ -179,7 +175,7 @@ class _Recorder:
         driver, gpu_gaps = gpus.result()
         ports, port_gaps = self._ports.result() if self._ports else ((), [])
         checkpoint = self._last_checkpoint(snapshot)
-        gaps = [gap for gap in sampler.gaps if not _is_denial(gap)]
+        gaps = [gap for gap in sampler.gaps if not gap.denies_a_process]
         gaps += [*snapshot.gaps, *context_gaps, *gpu_gaps, *port_gaps, *_abandoned_probes()]
         if driver.absent:
             gaps = [gap for gap in gaps if gap.what != kernel_log.NAME]
@@ -194,7 +190,7 @@ class _Recorder:
         return self._sampler.workers[0].call(checkpoints.find_newest, search).last()
 
     def _with_remedy(self, gap: Gap) -> Gap:
-        if gap.pid and _is_denial(gap) and not gap.remedy:
+        if gap.pid and gap.denies_a_process and not gap.remedy:
             return replace(gap, remedy=ptrace_remedy(procfs.owner(gap.pid)))
         return replace(gap, remedy=None) if self._options.pause and gap.remedy == ADD_PAUSE else gap
 

@@ -15,7 +15,8 @@ from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.joined_samples import History
 from hangdoctor.observe.other_ends import Outsider, Wanted, find_outsiders
-from hangdoctor.observe.probe.messages import ADD_PAUSE, MEMORY, Request, answer, joined
+from hangdoctor.observe.probe.entry import answer
+from hangdoctor.observe.probe.messages import ADD_PAUSE, MEMORY, Request, joined
 from hangdoctor.observe.recorder.options import Options
 from hangdoctor.observe.workers import Worker, unkillable_probes
 from hangdoctor.system import procfs
@@ -136,8 +137,8 @@ class Sampler:
             self._note_gap(outcome, member.pid)
             self.gaps |= dict.fromkeys(reading.gaps if reading else ())
             if outcome.stalled or outcome.error:
-                history.skipped_operations.add(outcome.step)
-                self.stalls[outcome.step] += outcome.stalled
+                history.skipped_operations.add(outcome.operation)
+                self.stalls[outcome.operation] += outcome.stalled
 
     def add_paused_stacks(self) -> None:
         """Pause each Python process of the job, and put py-spy's native stacks into its last reading."""

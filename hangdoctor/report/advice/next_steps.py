@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job
-from hangdoctor.analysis.job.recorded import RecordedGroup
+from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import thresholds

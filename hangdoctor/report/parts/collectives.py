@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank, call_site
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from hangdoctor.analysis.certificate import PREMISES
 from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import StackGroup

@@ -8,7 +8,7 @@ from hangdoctor.model import Collective
 from hangdoctor.phrases import counted
 
 if TYPE_CHECKING:
-    from hangdoctor.analysis.job.recorded import RecordedGroup
+    from hangdoctor.analysis.job.nodes import RecordedGroup
 
 # torch's C++ names for what its users know as torch.float32 and so on. The rest differ only in letter case.
 _DTYPES = {

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from hangdoctor.model import Capture, Driver, Gpu
 from hangdoctor.observe.gpu.watcher import GpuWatcher
-from hangdoctor.observe.recorder import STEP_LIMIT_S
+from hangdoctor.observe.recorder import OPERATION_LIMIT_S
 from hangdoctor.phrases import duration, size
 from hangdoctor.watch.jobs.local_job import LocalJob
 
@@ -56,7 +56,7 @@ def _left_over(job: LocalJob) -> str | None:
     hung = job.outline
     if hung is None or not _job_gpus(hung):
         return None
-    with contextlib.closing(GpuWatcher(STEP_LIMIT_S, time.monotonic() + _READ_LIMIT_S)) as watcher:
+    with contextlib.closing(GpuWatcher(OPERATION_LIMIT_S, time.monotonic() + _READ_LIMIT_S)) as watcher:
         return held_memory(hung, watcher.result()[0])
 
 

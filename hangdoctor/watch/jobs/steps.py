@@ -12,7 +12,7 @@ from hangdoctor.model import StepSource, Work
 from hangdoctor.observe import programs
 from hangdoctor.observe.probe import steps
 from hangdoctor.system.child import Child
-from hangdoctor.system.child_main import Step
+from hangdoctor.system.child_main import Operation
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Reader:
     def __init__(self) -> None:
         self._resumes_at, self._rest_s = 0.0, 30.0
 
-    def ask(self, probe: Callable[..., Iterator[T | Step]], *arguments: object) -> list[T]:
+    def ask(self, probe: Callable[..., Iterator[T | Operation]], *arguments: object) -> list[T]:
         if time.monotonic() < self._resumes_at:
             return []
         outcome = _child().run(probe, *arguments)

@@ -19,7 +19,7 @@ from hangdoctor.model import (
 )
 from hangdoctor.model.collectives import IN_MEMORY
 from hangdoctor.observe.collectives import dump_pipe, flight_recorder
-from hangdoctor.observe.collectives.dump_owners import members_of, passed_over
+from hangdoctor.observe.collectives.dump_owners import members_of, reasons_to_skip
 from hangdoctor.observe.memory.reader import Maps
 
 NOW, AGE_S, MAIN, AUTOGRAD, STRANGER = 1e9, 600, 0x7000, 0x9000, 0x5000
@@ -44,7 +44,7 @@ def reasons(*dumps, job=(), memory=(), requested=()):
     stacks = ((Frame("<module>", "/job/train.py", 20),),)
     snapshot = Snapshot(started_at=NOW, stacks=stacks, flight_records=memory)
     maps = {member.pid: Maps("7000-a000 rw-p 00000000 00:00 0\n") for member in job}
-    found = passed_over(list(dumps), members_of(snapshot, job), maps, NOW, requested)
+    found = reasons_to_skip(list(dumps), members_of(snapshot, job), maps, NOW, requested)
     return {int(source.rpartition("_")[2]): why for source, why in found.items()}
 
 

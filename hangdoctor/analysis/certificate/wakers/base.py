@@ -65,7 +65,7 @@ def is_quiet(thread: ThreadNode) -> bool:
 
 
 def _can_only_tick(job: Job, node: Anyone, thread: ThreadNode) -> bool:
-    if progress.is_chatter(thread) and not node.messages_count:
+    if progress.only_logs(thread) and not node.messages_count:
         return True
     # The previous timer has fired, and the wait goes on.
     if activity.is_a_renewed_timer(thread):

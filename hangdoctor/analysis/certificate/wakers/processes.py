@@ -39,7 +39,7 @@ def of_pool(job: Job, thread: ThreadNode) -> Wakers:
     pooled = (worker for worker in proc.python_threads if "pool_worker" in worker.roles and worker is not proc.main)
     if busy := (*busy_workers(thread, "pool_worker"), *(worker for worker in pooled if not worker.is_idle)):
         return Wakers(busy, "maybe all", is_named=True)
-    if handler := holders.in_a_callback(proc):
+    if handler := holders.busy_result_handler(proc):
         return Wakers((handler,), is_named=True)
     return Wakers(anyone_in([proc]))
 

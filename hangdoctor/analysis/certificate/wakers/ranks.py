@@ -8,7 +8,7 @@ from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, party_unseen
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode, gpu_load, ports
-from hangdoctor.analysis.job.recorded import RecordedGroup
+from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import calls, family, native
 from hangdoctor.analysis.parties.ranks import autograd_thread, awaits_every_rank, communicating, held_by_callback
 from hangdoctor.analysis.topology.entries import has_left

@@ -4,7 +4,7 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate.wakers import files, processes, threads
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, is_quiet, party_unseen
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode, alike
+from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode, few_of_each_kind
 from hangdoctor.analysis.job.channels import is_accepted
 from hangdoctor.analysis.parties import family, holders
 from hangdoctor.analysis.topology import delegates
@@ -49,11 +49,11 @@ def of_task(job: Job, task: TaskNode) -> Wakers | None:
         return Wakers((loop,), is_named=True)
     team = delegates(task)
     if task.mechanism == "lock" and (holding := proc.task_holders.get(task.awaits.subject or 0)):
-        wakers = Wakers(tuple(alike(holding)))
+        wakers = Wakers(tuple(few_of_each_kind(holding)))
     elif team and task.mechanism in ("join", "future", "idle"):
-        tasks = [member for member in team if isinstance(member, TaskNode) and not progress.is_chatter(member)]
+        tasks = [member for member in team if isinstance(member, TaskNode) and not progress.only_logs(member)]
         runners = [member for member in team if not isinstance(member, TaskNode)]
-        wakers = Wakers((*alike(tasks), *runners))
+        wakers = Wakers((*few_of_each_kind(tasks), *runners))
     elif task.mechanism in ("lock", "queue", "future", "join"):
         wakers = _of_unnamed_party(job, task)
     else:

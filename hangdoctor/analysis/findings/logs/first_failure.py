@@ -10,7 +10,7 @@ from hangdoctor.analysis.findings.logs.failures import Failure, Kind, all_failur
 from hangdoctor.analysis.findings.logs.job_end import has_ended
 from hangdoctor.analysis.findings.logs.progress_lines import logs_of
 from hangdoctor.analysis.job import Job
-from hangdoctor.analysis.job.missing_ranks import only_absentee
+from hangdoctor.analysis.job.missing_ranks import only_missing_rank
 from hangdoctor.formats.logs.log_shapes import shape
 from hangdoctor.formats.logs.tracebacks import ATTEMPT, WORKERS_FOLDER
 from hangdoctor.knowledge.paths import owner
@@ -141,7 +141,7 @@ def _of_quiet_rank(job: Job, echoes: list[Failure], signs: list[Finding]) -> Ite
     waited, quiet = _ranks_of(echoes, "timeout", "exception"), _ranks_with_a_folder(job)
     if echo.is_a_stall:
         quiet |= _ranks_of(echoes, "stopped")
-    if (rank := only_absentee(job, waited, known=quiet)) in quiet:
+    if (rank := only_missing_rank(job, waited, known=quiet)) in quiet:
         key = "finding.never_timed_out" if echo.is_a_stall else "finding.left_no_word"
         yield echo._replace(fact=fact(key, rank=rank, others=waited, seconds=echo.seconds), blame=Culprit(rank=rank))
 

@@ -11,7 +11,7 @@ from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.findings.logs.last_word import HasStall, LastWords
 from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, indexes_of, last_words, logs_of, place_of
 from hangdoctor.analysis.job import Job
-from hangdoctor.analysis.job.missing_ranks import only_absentee
+from hangdoctor.analysis.job.missing_ranks import only_missing_rank
 from hangdoctor.formats.collectives.nccl_log import has_calls
 from hangdoctor.knowledge.rules import LogRow, pattern
 from hangdoctor.model import Culprit, Log
@@ -51,7 +51,7 @@ def _blamed_ranks(job: Job, numbers: list[dict[str, int]]) -> tuple[str, list[in
     if named := Counter(groups["culprit"] for groups in numbers if "culprit" in groups):
         return "finding.log_line_names", list(named), named.most_common(1)[0][0]
     waiters = [groups["waiter"] for groups in numbers if "waiter" in groups]
-    absent = only_absentee(job, waiters, max(groups.get("size", 0) for groups in numbers))
+    absent = only_missing_rank(job, waiters, max(groups.get("size", 0) for groups in numbers))
     return "finding.log_line" if absent is None else "finding.log_line_lacks", [absent], absent
 
 

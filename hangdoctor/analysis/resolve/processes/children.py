@@ -59,7 +59,7 @@ def pool(job: Job, thread: ThreadNode) -> Need:
     pooled = [worker for worker in proc.python_threads if "pool_worker" in worker.roles and worker is not proc.main]
     if edges := _edges_to_busy([*(worker.main for worker in workers), *pooled]):
         return Need(unexplained(thread), edges)
-    if handler := holders.in_a_callback(proc):
+    if handler := holders.busy_result_handler(proc):
         return candidates.waits_for(thread, handler, fact("relation.callback"))
     starting = _may_be_starting(proc, workers)
     edges = _edges_to_carriers(thread, workers) + guesses(starting, "possible", "inferred.may_be_starting")

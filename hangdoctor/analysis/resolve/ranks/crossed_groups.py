@@ -4,7 +4,7 @@ from collections import Counter
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Node, ThreadNode
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge, End, Ranking
 from hangdoctor.analysis.resolve.ranks.odd_call import is_in_rank_test
 from hangdoctor.model import Culprit

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank, call_site
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.parties.calls import Calls, differing_calls, signature, unequal_totals
 from hangdoctor.model import Collective, Culprit

@@ -6,8 +6,8 @@ from dataclasses import replace
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, ThreadNode, gpu_load
-from hangdoctor.analysis.job.missing_ranks import only_absentee
-from hangdoctor.analysis.job.recorded import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.missing_ranks import only_missing_rank
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.resolve.ranks import collectives, mismatches, odd_call
@@ -118,7 +118,7 @@ def _all_came(job: Job, group: RecordedGroup) -> End:
     if missing := group.unseen + _numbers(group.unread + group.past):
         return _pending(group, fact("why.records_unseen", ranks=missing))
     if not group.has_members:
-        if (absent := only_absentee(job, _numbers(group.calls))) is None:
+        if (absent := only_missing_rank(job, _numbers(group.calls))) is None:
             return _pending(group, fact("why.members_unseen"))
         end = _pending(group, fact("why.one_absent", rank=absent))
         return replace(end, blame=Culprit(rank=absent), inferred=fact("inferred.whole_paste"))

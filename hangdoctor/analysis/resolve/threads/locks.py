@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, alike
+from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, few_of_each_kind
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family
 from hangdoctor.analysis.parties.holders import recorded_holder, sharers
@@ -137,7 +137,7 @@ def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, lock: str) -> 
 def _asyncio_lock(waiter: TaskNode, lock: str) -> Need:
     proc, held_by = waiter.proc, fact("relation.held_by", lock=lock)
     if holders := proc.task_holders.get(waiter.awaits.subject or 0):
-        return leads_on(waiter, (Edge(task, relation=held_by) for task in alike(holders)), any_of=True)
+        return leads_on(waiter, (Edge(task, relation=held_by) for task in few_of_each_kind(holders)), any_of=True)
     if takers := _holders_by_source(waiter, proc.typical_tasks, waiter.awaits.subject):
         edges = (Edge(task, "firm", fact("inferred.held_by_source", who=task, lock=lock), held_by) for task in takers)
         return leads_on(waiter, edges, any_of=True)

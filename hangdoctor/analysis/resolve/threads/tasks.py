@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import TaskNode, ThreadNode, alike
+from hangdoctor.analysis.job import TaskNode, ThreadNode, few_of_each_kind
 from hangdoctor.analysis.needs import Edge, Need
 from hangdoctor.analysis.parties import holders, serving
 from hangdoctor.analysis.resolve import candidates
@@ -15,7 +15,7 @@ T = TypeVar("T", bound=ThreadNode)
 
 def may_do_work(task: TaskNode) -> bool:
     """Return whether a task is neither idle, nor a logger or heartbeat that never ends and serves no other task."""
-    if task.is_idle or progress.is_chatter(task):
+    if task.is_idle or progress.only_logs(task):
         return False
     loop = progress.enclosing_loop(task) if progress.pauses(task) else None
     never_ends = loop is not None and (loop.is_endless or loop.source.until_stopped)
@@ -34,7 +34,7 @@ def run_by(thread: ThreadNode) -> list[TaskNode]:
 
 def living(task: TaskNode, addresses: Sequence[int]) -> list[TaskNode]:
     """Return the living tasks at these addresses in the task's process, a few from each place."""
-    return alike(task.proc.task_at[address] for address in addresses if address in task.proc.task_at)
+    return few_of_each_kind(task.proc.task_at[address] for address in addresses if address in task.proc.task_at)
 
 
 def awaits_the_same(task: TaskNode, peer: ThreadNode) -> bool:

@@ -1,4 +1,4 @@
-"""Print layouts.toml: `python -m hangdoctor.observe.cpython.generate_layouts python3.8 python3.9 ...`.
+"""Print layouts.toml: `python tools/generate_layouts.py python3.8 python3.9 ...`.
 
 Each interpreter's own headers are compiled, so no offset is typed by hand. Needs gcc for both processors, as from
 Debian's gcc-x86-64-linux-gnu and gcc-aarch64-linux-gnu. One table serves both for as long as no field that we read
