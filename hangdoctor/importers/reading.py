@@ -35,7 +35,7 @@ _MOST_ERROR_LINES = 2000
 MOST_LINES = 4_000_000
 
 
-@dataclass
+@dataclass(slots=True)
 class Reading:
     name: str
     forms: list[str] = field(default_factory=list)
@@ -54,12 +54,6 @@ class Reading:
 
     def add_forms(self, forms: Iterable[str]) -> None:
         self.forms += [form for form in forms if form not in self.forms]
-
-    def add_dumps(self, origin: Origin, reader: DumpReader, file_rank: int | None) -> None:
-        """Add one writer's dumps. Their rank is from the lines' prefix, or else a caption, or else the file's name."""
-        for dump in reader.dumps():
-            self.dumps.append((origin.or_rank(dump.rank).or_rank(file_rank), dump))
-            self.add_forms(reader.forms)
 
 
 def _dumps_of(threads: list[SpyThread]) -> list[Dump]:
@@ -126,7 +120,10 @@ def _take_dumps(reading: Reading, lines: list[tuple[Origin, str]], rank: int | N
             written.lines.append(line.strip())
             written.places.append(place)
     for origin, reader in readers.items():
-        reading.add_dumps(origin, reader, rank)
+        for dump in reader.dumps():
+            # The rank is from the lines' prefix, or else a caption, or else the file's name.
+            reading.dumps.append((origin.or_rank(dump.rank).or_rank(rank), dump))
+            reading.add_forms(reader.forms)
     return others
 
 
@@ -182,8 +179,8 @@ def _repaired_lines(text: str, rules: Rules) -> list[tuple[Origin, str]]:
 def _read_text(reading: Reading, text: str, rules: Rules) -> None:
     named = _RANK_IN_NAME.findall(reading.name)
     rank = int(named[-1]) if named else None
-    if reader := read_clean_dumps(text):
-        reading.add_dumps(Origin(), reader, rank)
+    if dumps := read_clean_dumps(text):
+        reading.forms, reading.dumps = ["py-spy"], [(Origin(rank=rank), dump) for dump in dumps]
         return
     # JSON is first tried as it is, since what undoes a forum's changes could break one of its strings.
     if _is_one_document(text) and _read_json(reading, text.strip(), rank):

@@ -7,16 +7,17 @@ So each distinct stack is parsed once, and not line by line for each rank.
 import functools
 import re
 
-from hangdoctor.formats.stacks.dumps import DumpReader
-from hangdoctor.formats.stacks.stack_lines import FrameLine, classify
+from hangdoctor.formats.stacks.dumps import MOST_FRAMES, Dump, DumpedThread
+from hangdoctor.formats.stacks.stack_lines import FrameLine, classify, spy_thread
 
 # Printable ASCII, less the signs with which HTML's and Markdown's escapes and a lost colour code begin.
 _PLAIN = r"[ -%'-Z\]-~]"
-_SECTION = re.compile(
-    rf"(?P<process>Process \d{{1,8}}: {_PLAIN}+\nPython v\d[\w.+]{{1,16}} \({_PLAIN}+\)\n"
-    r"(?:Parent Process \d{1,8}\n)?)\n*"
-    r'|(?P<thread>Thread (?:\d{1,18}|0x[0-9A-F]{1,16}) \((?:active|idle)(?:\+gil)?\)(?:: "[\w ().:-]{1,200}")?)\n'
-    r"(?P<stack>(?:    .*\n)+)\n*"
+_PROCESS = re.compile(
+    rf"Process (\d{{1,8}}): ({_PLAIN}{{1,3900}})\nPython v(\d[\w.+]{{1,16}}) \({_PLAIN}+\)\n"
+    r"(?:Parent Process (\d{1,8})\n)?\n*"
+)
+_THREAD = re.compile(
+    r'Thread (\d{1,18}|0x[0-9A-F]{1,16}) \((active|idle)(\+gil)?\)(?:: "([\w ().:-]{1,200})")?\n((?:    .*\n)+)\n*'
 )
 _FRAME = re.compile(
     r"    (?:[\w.<>]{1,200} \((?:[\w./+-]{1,400}\.py|<[\w .]{1,80}>):\d{1,7}\)"
@@ -34,26 +35,26 @@ def _frames(stack: str) -> tuple[FrameLine, ...]:
         if not isinstance(frame, FrameLine):
             return ()
         frames.append(frame)
-    return tuple(frames)
+    return tuple(frames[:MOST_FRAMES])
 
 
-def read_clean_dumps(text: str) -> DumpReader | None:
-    """Return a reader that has taken the whole text, or None if the text holds anything else or has no thread."""
+def read_clean_dumps(text: str) -> list[Dump]:
+    """Return the dumps in the text, or none if it holds anything else."""
     if not text.startswith(("Process ", "Thread ")):
-        return None
+        return []
     text = text.replace("\r\n", "\n")
-    reader, position = DumpReader(), 0
+    dumps: list[Dump] = []
+    position = 0
     while position < len(text):
-        section = _SECTION.match(text, position)
-        if not section:
-            return None
-        if section["process"]:
-            for line in section["process"].splitlines():
-                reader.feed(line)
-        elif frames := _frames(section["stack"]):
-            reader.feed(section["thread"])
-            reader.add_stack(frames)
+        if match := _PROCESS.match(text, position):
+            pid, command, python, parent = match.groups()
+            dumps.append(Dump(int(pid), command.strip(), int(parent) if parent else None, python))
+        elif (match := _THREAD.match(text, position)) and (frames := _frames(match[5])):
+            header = spy_thread(*match.groups()[:4])
+            if not dumps or not dumps[-1].can_take(header):
+                dumps.append(Dump())
+            dumps[-1].add(DumpedThread(header, list(frames)))
         else:
-            return None
-        position = section.end()
-    return reader if reader.forms else None
+            return []
+        position = match.end()
+    return [dump for dump in dumps if dump.threads]

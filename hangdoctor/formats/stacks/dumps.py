@@ -1,7 +1,7 @@
 """Puts one writer's lines together into dumps: a process's threads at one moment."""
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
 from hangdoctor.formats.stacks.stack_lines import FrameLine, OtherLine, ProcessLine, ThreadLine, classify
@@ -21,10 +21,11 @@ _RANK_LIST = re.compile(
 )
 _RUNS_A_MODULE = re.compile(r"^<|importlib|runpy|compile_tasks|exec|load|_run_|run_code")
 _SOURCE_INDENT = 4
-_MOST_FRAMES, _MOST_RANKS, _MOST_COPIES = 1000, 1024, 16384
+MOST_FRAMES = 1000
+_MOST_RANKS, _MOST_COPIES = 1024, 16384
 
 
-@dataclass
+@dataclass(slots=True)
 class DumpedThread:
     header: ThreadLine
     frames: list[FrameLine] = field(default_factory=list)
@@ -44,7 +45,7 @@ class DumpedThread:
         return bool(self.frames) and (self.ended_by is None or bool(_INTERRUPTED.search(self.ended_by)))
 
 
-@dataclass
+@dataclass(slots=True)
 class Dump:
     pid: int | None = None
     command: str = ""
@@ -67,6 +68,12 @@ class Dump:
         if header.form in ("traceback", "dmesg", "py-bt") or self.threads[0].header.form in ("traceback", "dmesg"):
             return False
         return not (header.main and self.has_main) and header.number not in self.by_id
+
+    def add(self, thread: DumpedThread) -> None:
+        self.threads.append(thread)
+        self.has_main |= thread.header.main
+        if number := thread.header.number:
+            self.by_id[number] = thread
 
 
 def _listed_ranks(caption: str) -> list[int]:
@@ -163,11 +170,6 @@ class DumpReader:
                     threads = [replace(thread, header=thread.header._replace(tid=None)) for thread in dump.threads]
                     dumps.append(replace(dump, pid=None, rank=rank, threads=threads))
         return [dump for dump in dumps if dump.has_content]
-
-    def add_stack(self, frames: Sequence[FrameLine]) -> None:
-        """Give all its frames at once to the thread whose header was fed last."""
-        assert self._thread
-        self._thread.frames += frames[:_MOST_FRAMES]
 
     def feed(self, text: str) -> bool:
         """Take the writer's next line. Return False if it is no part of a dump, and so belongs to the log."""
@@ -269,10 +271,7 @@ class DumpReader:
             if previous and follows_a_header and header.main:
                 thread.frames = previous.frames
         self._thread, self._chained = thread, False
-        dump.threads.append(thread)
-        dump.has_main |= header.main
-        if header.number:
-            dump.by_id[header.number] = thread
+        dump.add(thread)
 
     def _add_bare_thread(self, first: FrameLine) -> None:
         self._add_thread(ThreadLine(first.form))
@@ -293,7 +292,7 @@ class DumpReader:
         assert self._thread
         if self._thread.header.form == "py-bt":
             line = line._replace(form="py-bt", outermost_first=False)
-        if len(self._thread.frames) < _MOST_FRAMES:
+        if len(self._thread.frames) < MOST_FRAMES:
             self._thread.frames.append(line)
         self._in_locals, self._after_frame = False, True
 

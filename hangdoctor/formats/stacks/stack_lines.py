@@ -114,7 +114,7 @@ def _number(text: str | None) -> int | None:
     return int(text, 16 if text[:2] in ("0x", "0X") else 10)
 
 
-def _spy_thread(written_id: str | None, activity: str, gil: str | None, name: str | None) -> ThreadLine:
+def spy_thread(written_id: str | None, activity: str, gil: str | None, name: str | None) -> ThreadLine:
     """Return py-spy's header of a thread. Its id is the kernel's, or else the far larger one of pthreads."""
     number = _number(written_id)
     is_hexadecimal = (written_id or "")[1:2] in ("x", "X")
@@ -124,7 +124,7 @@ def _spy_thread(written_id: str | None, activity: str, gil: str | None, name: st
 
 def _thread(line: str) -> ThreadLine | None:
     if match := _SPY_THREAD.match(line):
-        return _spy_thread(*match.groups())
+        return spy_thread(*match.groups())
     if match := _HANDLER_THREAD.match(line):
         return ThreadLine("faulthandler", ident=_number(match[1]), name=match[2])
     if match := _GDB_THREAD.match(line):

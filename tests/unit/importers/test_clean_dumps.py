@@ -37,10 +37,10 @@ def test_clean_dumps_need_no_repair(monkeypatch, name):
     with monkeypatch.context() as patch:
         patch.delattr(reading, "pasted_lines")
         unrepaired = captured(CLEAN[name])
-    monkeypatch.setattr(reading, "read_clean_dumps", lambda text: None)
+    monkeypatch.setattr(reading, "read_clean_dumps", lambda text: [])
     assert unrepaired == captured(CLEAN[name])
 
 
 @pytest.mark.parametrize("name", NOT_CLEAN)
 def test_any_other_text_is_left_to_the_repairs(name):
-    assert read_clean_dumps(NOT_CLEAN[name]) is None
+    assert read_clean_dumps(NOT_CLEAN[name]) == []
