@@ -68,7 +68,7 @@ class CollectivesProbe:
         variables = probe.process.environment or {}
         blocking_wait = any(variables.get(name, "").lower() in _TRUE for name in _BLOCKING_WAIT)
         read = self._records.read(lambda: Objects(Memory(probe.task), layout), probe.maps, groups, blocking_wait)
-        sample = replace(sample, queued_collectives=read.queued, completed_collectives=read.completed)
+        sample = replace(sample, completed_collectives=read.completed)
         return sample, Records(read.record, self._gaps(read.doubts), self._records.slots)
 
     def _are_inherited(self, groups: list[Group]) -> bool:
