@@ -19,8 +19,8 @@ def capture(
     With no `window`, it returns after 3 s if it knows by then, and otherwise watches on for up to `timeout` seconds.
     """
     require_linux("capture()")
-    from hangdoctor.api.observing import LocalSource, Options, observe
-    from hangdoctor.api.patience import DEFAULT_WINDOW_S, Patience, watch_until_known
+    from hangdoctor.api.observing import Options, observe
+    from hangdoctor.api.patience import DEFAULT_WINDOW_S, LocalSource, Patience, watch_until_known
 
     if not pids or not all(isinstance(pid, int) for pid in pids):
         raise UsageError("capture() needs the PID of at least one of the job's processes.", "Call it as capture(1234).")

@@ -1,25 +1,21 @@
 """Captures of this host."""
 
-import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from hangdoctor.errors import JobEndedError, TargetError, UsageError
+from hangdoctor.errors import TargetError, UsageError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Scan, Snapshot
 from hangdoctor.observe import gpu_jobs
-from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.observe.recorder import Options, record
 from hangdoctor.phrases import shortened
 from hangdoctor.redact import Privacy, redacted
-from hangdoctor.system import procfs
 
 if TYPE_CHECKING:
-    from hangdoctor.api.diagnosis import Outlook
     from hangdoctor.observe.preflight import Check
 
-__all__ = ["LocalSource", "Options", "check", "observe", "only_gpu_job", "scan"]
+__all__ = ["Options", "check", "observe", "only_gpu_job", "scan"]
 
 _SCAN_WINDOW_S = 1.0
 
@@ -42,45 +38,12 @@ def observe(
     return Capture(CAPTURE_FORMAT, (snapshot,), rules=rules)
 
 
-class LocalSource:
-    """The later captures of a job on this host."""
-
-    def __init__(self, first: Capture) -> None:
-        self._first = first
-        # A PID alone may be reused by the time of the next capture.
-        stats = (procfs.stat(process.pid or 0) for process in first.snapshots[0].processes if process.in_job)
-        self._started = {stat.pid: stat.started for stat in stats if stat}
-
-    @functools.cached_property
-    def _pids(self) -> list[int]:
-        from hangdoctor.api import diagnosis
-
-        return list(dict.fromkeys([*self._first.snapshots[0].targets, *diagnosis.main_pids(self._first)]))
-
-    def _living(self) -> list[int]:
-        stats = filter(None, map(procfs.stat, self._pids))
-        return [stat.pid for stat in stats if not stat.ended and stat.started == self._started.get(stat.pid)]
-
-    def capture(self, options: Options) -> Capture:
-        while living := self._living():
-            targets = [pid for pid in living if pid in self._first.snapshots[0].targets] or living
-            try:
-                return observe(targets, options, self._first.rules)
-            except TargetError:
-                if self._living() == living:
-                    raise
-        raise JobEndedError("The job has ended.", "There is nothing left to look at.")
-
-    def signs(self, outlook: "Outlook") -> object:
-        return bool(self._living()), [scheduler_counts(pid, tid) for pid, tid in outlook.sleepers]
-
-
 def scan() -> Scan:
-    from hangdoctor.api import diagnosis
+    from hangdoctor.analysis.pipeline import survey
+    from hangdoctor.report.render.scan import scan_of
 
-    return diagnosis.scan_of(
-        redacted(Capture(CAPTURE_FORMAT, (gpu_jobs.record_holders(Options(_SCAN_WINDOW_S)),)), Privacy())
-    )
+    holders = Capture(CAPTURE_FORMAT, (gpu_jobs.record_holders(Options(_SCAN_WINDOW_S)),))
+    return scan_of(survey(redacted(holders, Privacy())))
 
 
 def check() -> list["Check"]:

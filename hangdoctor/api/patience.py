@@ -2,18 +2,23 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from hangdoctor.api.merging import merge_captures
-from hangdoctor.errors import HangdoctorError, JobEndedError, UsageError
+from hangdoctor.api.observing import observe
+from hangdoctor.errors import HangdoctorError, JobEndedError, TargetError, UsageError
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import DEFAULT_TIMEOUT_S, Capture
+from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.observe.recorder import Options
+from hangdoctor.system import procfs
 
 if TYPE_CHECKING:
     from hangdoctor.api.diagnosis import Outlook
@@ -48,14 +53,48 @@ class Patience:
         return self.timeout_s
 
 
-class Source(Protocol):
-    """Where the later captures come from."""
+class Source:
+    """Where the later captures come from. `capture` raises JobEndedError if nothing of the job is left."""
 
-    def capture(self, options: Options) -> Capture:
-        """Return a new capture, or raise JobEndedError if nothing of the job is left."""
+    def __init__(self, capture: Callable[[Options], Capture]) -> None:
+        self.capture = capture
 
     def signs(self, outlook: "Outlook") -> object:
-        """Return something that is cheap to read, and differs once there is more to see."""
+        """Return something that is cheap to read, and differs once there is more to see. Other hosts have nothing."""
+
+
+class LocalSource(Source):
+    """The later captures of a job on this host."""
+
+    def __init__(self, first: Capture) -> None:
+        super().__init__(self._capture_living)
+        self._first = first
+        # A PID alone may be reused by the time of the next capture.
+        stats = (procfs.stat(process.pid or 0) for process in first.snapshots[0].processes if process.in_job)
+        self._started = {stat.pid: stat.started for stat in stats if stat}
+
+    @functools.cached_property
+    def _pids(self) -> list[int]:
+        from hangdoctor.api import diagnosis
+
+        return list(dict.fromkeys([*self._first.snapshots[0].targets, *diagnosis.main_pids(self._first)]))
+
+    def _living(self) -> list[int]:
+        stats = filter(None, map(procfs.stat, self._pids))
+        return [stat.pid for stat in stats if not stat.ended and stat.started == self._started.get(stat.pid)]
+
+    def _capture_living(self, options: Options) -> Capture:
+        while living := self._living():
+            targets = [pid for pid in living if pid in self._first.snapshots[0].targets] or living
+            try:
+                return observe(targets, options, self._first.rules)
+            except TargetError:
+                if self._living() == living:
+                    raise
+        raise JobEndedError("The job has ended.", "There is nothing left to look at.")
+
+    def signs(self, outlook: "Outlook") -> object:
+        return bool(self._living()), [scheduler_counts(pid, tid) for pid, tid in outlook.sleepers]
 
 
 class Onlooker:
@@ -79,7 +118,7 @@ class _Watching:
     def __init__(
         self, first: Capture, source: Source, options: Options, patience: Patience, onlooker: Onlooker
     ) -> None:
-        self.capture = first
+        self.capture = replace(first, timeout_s=patience.timeout_s)
         self._source, self._options, self._patience, self._onlooker = source, options, patience, onlooker
         self._first_at = time.monotonic() - options.window_s
         self._gap_s = _FIRST_GAP_S
@@ -153,9 +192,7 @@ def watch_until_known(
     first: Capture, source: Source, options: Options, patience: Patience, onlooker: Onlooker | None = None
 ) -> Capture:
     """Return the first capture, joined with as many later ones as it takes. Ctrl-C returns what there is so far."""
-    watching = _Watching(
-        replace(first, timeout_s=patience.timeout_s), source, options, patience, onlooker or Onlooker()
-    )
+    watching = _Watching(first, source, options, patience, onlooker or Onlooker())
     if patience.watches_on:
         with contextlib.suppress(KeyboardInterrupt):
             watching.go_on()

@@ -39,14 +39,6 @@ class Saved(NamedTuple):
     owners: Diagnosis
     """The diagnosis of all that was read, less its secrets, for the owner's terminal."""
 
-    @property
-    def capture(self) -> Capture:
-        return self.bundled.capture
-
-    @property
-    def verdict(self) -> Verdict:
-        return self.bundled.verdict
-
 
 def _default_name(capture: Capture) -> str:
     pid = next((f"-{host.targets[0]}" for host in capture.snapshots if host.targets), "")
@@ -125,10 +117,6 @@ def _save_unanalysed(capture: Capture, privacy: Privacy, target: str, warn: Call
     return f"The capture is safe in {path}. {advice}"
 
 
-def _differing_keys(first: Verdict, second: Verdict) -> list[str]:
-    return [key for key in _DECISIVE_KEYS if getattr(first, key) != getattr(second, key)]
-
-
 def diagnose_and_save(capture: Capture, privacy: Privacy, target: str, warn: Callable[[str], None]) -> Saved:
     """Return both diagnoses of a capture, once it is saved. A hang may never come again, so any folder will do."""
     capture = _redacted(capture, privacy)
@@ -137,10 +125,9 @@ def diagnose_and_save(capture: Capture, privacy: Privacy, target: str, warn: Cal
         passed_on = to_pass_on(owners, privacy)
         packed = _pack(passed_on, privacy.full)
     except Exception as error:
-        raise HangdoctorError(
-            f"The analysis failed: {error!r}.", _save_unanalysed(capture, privacy, target, warn)
-        ) from error
-    if keys := _differing_keys(owners.verdict, passed_on.verdict):
+        remedy = _save_unanalysed(capture, privacy, target, warn)
+        raise HangdoctorError(f"The analysis failed: {error!r}.", remedy) from error
+    if keys := [key for key in _DECISIVE_KEYS if getattr(owners.verdict, key) != getattr(passed_on.verdict, key)]:
         warn(f"The bundle's verdict differs in {listed(keys)}, for want of the text that --full keeps.")
     path = _place_somewhere(packed.data, target, _default_name(capture), warn)
     for diagnosis in (owners, packed.diagnosis):

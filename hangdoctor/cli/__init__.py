@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from hangdoctor.cli import demo_and_check, diagnosing, watching
+from hangdoctor.cli.diagnosing import analyze, attach, check, collect, demo, scan
 from hangdoctor.cli.output import warn
+from hangdoctor.cli.watching import run, watch
 from hangdoctor.errors import HangdoctorError, UsageError
 from hangdoctor.version import __version__
 
@@ -23,17 +24,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (
-    diagnosing.attach,
-    diagnosing.analyze,
-    diagnosing.scan,
-    watching.watch,
-    demo_and_check.demo,
-    demo_and_check.check,
-):
+for command in (attach, analyze, scan, watch, demo, check):
     app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(watching.run)
-app.command(hidden=True)(diagnosing.collect)
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command(hidden=True)(collect)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,28 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from hangdoctor.api.observing import Options
 from hangdoctor.cli.output import warn
 from hangdoctor.errors import UsageError
 from hangdoctor.model import Capture
 
 if TYPE_CHECKING:
     from hangdoctor.cluster.kubernetes.job import Where
-
-Gather = Callable[[Options, Callable[[int, int], None], float], Capture]
-
-
-class RemoteSource:
-    """The later captures of a job on other hosts."""
-
-    def __init__(self, gather: Gather) -> None:
-        self._gather = gather
-
-    def capture(self, options: Options) -> Capture:
-        return self._gather(options, lambda done, total: None, 0)
-
-    def signs(self, outlook: object) -> None:
-        """Return None: nothing on another host is cheap to read."""
 
 
 def pods_of(
@@ -62,7 +46,8 @@ def gatherer(
     via: str | None,
     remote_command: str | None,
     limit_s: float,
-) -> Gather | None:
+) -> Callable[..., Capture] | None:
+    """Return the function that captures a job on other hosts, or None for a job on this host."""
     is_unpaired = not where and bool(names) != (match is not None)
     if is_unpaired or (via is not None and not names):
         raise UsageError(

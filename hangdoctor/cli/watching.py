@@ -143,13 +143,14 @@ def watch(
 
     Example: hangdoctor watch 21090 --timeout 5m --output-dir hangs
     """
+    from hangdoctor.api.watched_job import Job
     from hangdoctor.cli import remote
     from hangdoctor.cluster.kubernetes.watched import WatchedPods
     from hangdoctor.cluster.watched_job import WatchedSlurmJob
     from hangdoctor.system.libc import name_process
     from hangdoctor.watch import all_gpus, follower
     from hangdoctor.watch.actions import response
-    from hangdoctor.watch.jobs import heartbeats, local_job, watched_job
+    from hangdoctor.watch.jobs import heartbeats, local_job
 
     if sum(map(bool, (pids, gpus, slurm is not None, pods))) != 1:
         raise UsageError(
@@ -165,7 +166,7 @@ def watch(
         if gpus:
             raise Exit(all_gpus.follow_gpus(settings, responder))
         if where:
-            job: watched_job.Job = WatchedPods(where, settings.timeout_s, response.say)
+            job: Job = WatchedPods(where, settings.timeout_s, response.say)
         elif pids:
             job = local_job.LocalJob(pids, settings.kill_grace_s)
         else:
@@ -174,7 +175,7 @@ def watch(
         following = follower.Follower(job, settings, responder, signs)
         until = " until its rhythm is known" if settings.learns else ""
         response.say(f"watching {job.name}, with a timeout of {duration(settings.timeout_s)}{until}")
-        if (status := follower.follow(following, settings)) is None:
+        if (status := following.follow()) is None:
             response.say(f"{job.name} has ended")
             status = following.ended()
     raise Exit(status)

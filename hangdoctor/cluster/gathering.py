@@ -20,6 +20,8 @@ from hangdoctor.phrases import listed
 
 # What must be left beside the window, to capture again, and to search for a route before that.
 _ANOTHER_CAPTURE_S, _SEARCH_S = 8, 4
+_AS_OWNER = "run this as the job's owner"
+_CHECK_HOSTS = "check --match, and that the hosts can be reached with no password"
 
 
 @dataclass(frozen=True)
@@ -175,7 +177,7 @@ class _Gathering:
         snapshots = {host: _on_host(reply.snapshot, host) for host, reply in self.replies.items() if reply.snapshot}
         gaps = tuple(self._gap(host) for host in self.target.hosts if host not in snapshots)
         if not (snapshots or self.target.may_give_nothing) and all(reply.done for reply in self.replies.values()):
-            remedy = gaps[0].remedy or _usual_remedy(self.target.request)
+            remedy = gaps[0].remedy or (_AS_OWNER if self.target.request.slurm_job else _CHECK_HOSTS)
             raise (JobEndedError if self._has_ended(gaps) else TargetError)(
                 f"No host gave a capture. {listed((f'{gap.host}: {gap.why}' for gap in gaps), 3)}.",
                 f"{remedy[0].upper()}{remedy[1:]}.",
@@ -185,12 +187,6 @@ class _Gathering:
 
 def _on_host(snapshot: Snapshot, host: str) -> Snapshot:
     return replace(snapshot, host=host, gaps=tuple(replace(gap, host=host) for gap in snapshot.gaps))
-
-
-def _usual_remedy(request: Request) -> str:
-    if request.slurm_job:
-        return "run this as the job's owner"
-    return "check --match, and that the hosts can be reached with no password"
 
 
 def gather(

@@ -65,6 +65,10 @@ class Python(msgspec.Struct, frozen=True):
     others: tuple[Annotated[str, msgspec.Meta(pattern=r"^/[\w/.+-]+$")], ...] = ()
     """Where it has an obstacle, the other Pythons there."""
 
+    @property
+    def abi(self) -> str:
+        return "cp{}{}{}".format(*self.version, self.abi_flags)
+
     def __str__(self) -> str:
         libc = f"glibc 2.{self.glibc}" if self.glibc else "musl"
         return f"Python {self.version[0]}.{self.version[1]}{self.abi_flags}, {self.machine}, {libc}"

@@ -15,32 +15,6 @@ from hangdoctor.errors import TargetError, UsageError
 _MOST_SINGLE_STEPS = 32
 
 
-class _LinesByNode:
-    """srun marks each line with its task's number, and the task's first line names its node."""
-
-    def __init__(self, listener: launchers.Listener, nodes: list[str]) -> None:
-        self.listener, self.nodes = listener, nodes
-        self.node_of: dict[str, str] = {}
-        self.step: str | None = None
-
-    def line(self, source: str, text: str) -> None:
-        label, _, rest = text.lstrip().partition(": ")
-        if label.isdecimal() and "hangdoctor:hello" in rest:
-            greeting = Reply()
-            greeting.feed(rest)
-            if greeting.hello and greeting.hello.slurm_node in self.nodes:
-                self.node_of[label], self.step = greeting.hello.slurm_node or "", greeting.hello.slurm_step
-        if label in self.node_of:
-            self.listener.line(self.node_of[label], rest)
-        elif not is_marked(text):
-            for node in set(self.nodes) - set(self.node_of.values()):
-                self.listener.line(node, rest if label.isdecimal() else text)
-
-    def ended(self, source: str, status: int) -> None:
-        for node in self.nodes:
-            self.listener.ended(node, status)
-
-
 def gpus_by_node(description: str, number: str) -> dict[str, int]:
     """Return the job's GPUs on each node, from `scontrol --details show job`; nothing if a step gets all anyway.
 
@@ -94,45 +68,57 @@ def _srun(job: SlurmJob, step: _Step, words: tuple[str, ...]) -> Command:
     ))  # fmt: skip
 
 
-class _LinesByStep:
-    """Hands each srun's lines to its own nodes. An srun's source is the name of its first node."""
+class _LinesByNode:
+    """Sorts the sruns' lines. srun marks each line with its task's number, and the task's first line names its node."""
 
     given_up = False
     """A step is never cut short to begin again, since Slurm could make its status the job's own."""
 
-    def __init__(self, listener: launchers.Listener, steps: list[_Step]) -> None:
-        self.listener = listener
-        self.by_source = {step.nodes[0]: _LinesByNode(listener, step.nodes) for step in steps}
-        self.asking = {step.nodes[0] for step in steps if step.request}
+    def __init__(self, listener: launchers.Listener, steps: Mapping[str, _Step]) -> None:
+        self._listener, self._steps = listener, steps
+        self._nodes_by_task: dict[str, dict[str, str]] = {source: {} for source in steps}
+        self.step_numbers: dict[str, str | None] = dict.fromkeys(steps)
         self.refused: list[str] = []
 
     @property
     def done(self) -> bool:
-        return self.listener.done
+        return self._listener.done
 
     def line(self, source: str, text: str) -> None:
-        self.by_source[source].line(source, text)
+        nodes, node_of = self._steps[source].nodes, self._nodes_by_task[source]
+        label, _, rest = text.lstrip().partition(": ")
+        if label.isdecimal() and "hangdoctor:hello" in rest:
+            greeting = Reply()
+            greeting.feed(rest)
+            if greeting.hello and greeting.hello.slurm_node in nodes:
+                node_of[label], self.step_numbers[source] = greeting.hello.slurm_node or "", greeting.hello.slurm_step
+        if label in node_of:
+            self._listener.line(node_of[label], rest)
+        elif not is_marked(text):
+            for node in set(nodes) - set(node_of.values()):
+                self._listener.line(node, rest if label.isdecimal() else text)
 
     def ended(self, source: str, status: int) -> None:
-        lines = self.by_source[source]
-        if source in self.asking and status and not lines.node_of:
-            self.refused += lines.nodes
+        step = self._steps[source]
+        if step.request and status and not self._nodes_by_task[source]:
+            self.refused += step.nodes
         else:
-            lines.ended(source, status)
+            for node in step.nodes:
+                self._listener.ended(node, status)
 
 
 def _run_steps(
     job: SlurmJob, steps: list[_Step], commands: Mapping[str, Command], listener: launchers.Listener, until: float
 ) -> list[str]:
     """Run the steps, and return the nodes on which no step started with their GPUs."""
-    lines = _LinesByStep(listener, steps)
+    by_first_node = {part.nodes[0]: part for step in steps for part in _split_by_command(step, commands)}
+    lines = _LinesByNode(listener, by_first_node)
     try:
-        sruns = {step.nodes[0]: _srun(job, step, commands[step.nodes[0]].words) for step in steps}
+        sruns = {node: _srun(job, step, commands[node].words) for node, step in by_first_node.items()}
         launchers.run_commands(sruns, lines, until, slurm.environment())
     finally:
         # Never without the step's number, which would cancel the job.
-        numbers = (by_node.step for by_node in lines.by_source.values())
-        names = [f"{job.number}.{number}" for number in numbers if number and number.isdecimal()]
+        names = [f"{job.number}.{number}" for number in lines.step_numbers.values() if number and number.isdecimal()]
         if not listener.done and names:
             with contextlib.suppress(TargetError):
                 slurm.ask("scancel", *names, limit_s=0.5)
@@ -149,10 +135,9 @@ def _split_by_command(step: _Step, commands: Mapping[str, Command]) -> list[_Ste
 
 def launch_in(job: SlurmJob) -> launchers.Launch:
     def launch(commands: Mapping[str, Command], listener: launchers.Listener, until: float) -> None:
-        by_gpus = _steps(job, list(commands), min(slurm.ASKING_S, max(0.1, (until - time.monotonic()) / 8)))
-        steps = [part for step in by_gpus for part in _split_by_command(step, commands)]
+        steps = _steps(job, list(commands), min(slurm.ASKING_S, max(0.1, (until - time.monotonic()) / 8)))
         # A site may refuse the request. Stacks with some of the GPUs are worth more than nothing.
         if refused := _run_steps(job, steps, commands, listener, until):
-            _run_steps(job, _split_by_command(_Step(refused), commands), commands, listener, until)
+            _run_steps(job, [_Step(refused)], commands, listener, until)
 
     return launch

@@ -5,8 +5,8 @@ import shlex
 import time
 from collections.abc import Callable, Collection
 
+from hangdoctor.api.watched_job import RemoteJob
 from hangdoctor.cluster import gathering, slurm
-from hangdoctor.cluster.remote_job import RemoteJob
 from hangdoctor.errors import TargetError
 from hangdoctor.knowledge.thresholds import MOST_SAVING_S
 from hangdoctor.model import Capture, Snapshot
@@ -27,8 +27,6 @@ def _files_being_written(capture: Capture | None) -> set[str]:
 
 
 class WatchedSlurmJob(RemoteJob):
-    is_ended_on_every_host = True
-
     def __init__(self, job_id: str, remote_command: str | None, timeout_s: float, kill_grace_s: float) -> None:
         self._job: slurm.SlurmJob | None = slurm.find(job_id)
         self._id, self._remote_command, self._kill_grace_s = job_id, remote_command, kill_grace_s

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hangdoctor.api.diagnosis import Diagnosis
+from hangdoctor.api.watched_job import Job
 from hangdoctor.model import Capture, Cause, History, Silence, Snapshot, State, Trigger, Verdict
 from hangdoctor.watch.actions.response import say
 from hangdoctor.watch.jobs.heartbeats import DeclaredProgress, ProgressSign
 from hangdoctor.watch.jobs.post_mortem import PostMortem
 from hangdoctor.watch.jobs.steps import Stepped, Steps
-from hangdoctor.watch.jobs.watched_job import Job
-from hangdoctor.watch.policy import decisions, status
+from hangdoctor.watch.policy import decisions
 from hangdoctor.watch.policy.rhythm import Rhythm
 from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.policy.step_trail import StepTrail
@@ -23,9 +23,9 @@ _NOTABLE_GROWTH = 2.0
 
 class Tracker:
     def __init__(self, job: Job, settings: Settings, signs: Sequence[ProgressSign]) -> None:
-        self.job, self._settings = job, settings
+        self.job, self.settings = job, settings
         now = time.monotonic()
-        self.state = decisions.WatchState(now, now)
+        self.state = decisions.WatchState(settings, now, now)
         self.since = now
         """The end of the last check, or the last sign of progress."""
         self.stall: Capture | None = None
@@ -44,13 +44,13 @@ class Tracker:
     def hold(self) -> None:
         """Restart the timeout, after the job or the watchdog was paused."""
         self._declared_at = time.monotonic()
-        self.state, self.stall = decisions.on_hold(self.state, self._declared_at), None
+        self.state, self.stall = self.state.on_hold(self._declared_at), None
 
     def start_over(self, job: Job) -> None:
         """Forget the run that was ended. The new run gets the grace period too."""
         self.job = job
         self.since = self._declared_at = now = time.monotonic()
-        self.state = decisions.WatchState(now, now)
+        self.state = decisions.WatchState(self.settings, now, now)
         self.stall, self._has_doubted, self._shown = None, False, ("unknown", None)
         self.declared.forget()
         self.steps.restart()
@@ -58,7 +58,7 @@ class Tracker:
 
     def mark_progress(self, now: float | None = None) -> None:
         self.since, self.stall = now or time.monotonic(), None
-        self.state, action = decisions.on_progress(self.state, self.since)
+        self.state, action = self.state.on_progress(self.since)
         self.post_mortem.mark_healthy()
         if self._shown[0] != "slow" and not self.state.warned:
             self._shown = "progressing", None
@@ -75,11 +75,11 @@ class Tracker:
     def _note_step(self, stepped: Stepped | None) -> bool:
         """Add a reading to the rhythm, and return whether it is progress."""
         if stepped is None or self._may_be_the_timeout(stepped):
-            self.state = decisions.on_no_step(self.state, time.monotonic())
+            self.state = self.state.on_no_step(time.monotonic())
             return False
         self._calls_since_warning = 0
         now = time.monotonic()
-        self.state = decisions.on_step(self.state, now, stepped.steps, stepped.is_new)
+        self.state = self.state.on_step(now, stepped.steps, stepped.is_new)
         # Collectives may be a heartbeat's, and a server may stall in mid-answer. Both give only the rhythm.
         is_progress = stepped.source is None or stepped.source.kind == "counter"
         if is_progress:
@@ -96,7 +96,7 @@ class Tracker:
             if self.state.reported:
                 self.say_recovered()
             self.since, self.stall = time.monotonic(), None
-            self.state = decisions.on_own_step(self.state, self.since)
+            self.state = self.state.on_own_step(self.since)
         return self._note_step(None)
 
     def read_progress(self) -> bool:
@@ -114,20 +114,20 @@ class Tracker:
 
     def diagnose(self, capture: Capture) -> Diagnosis:
         """Return the diagnosis of a capture, however partial, and note its files and its collectives' timeouts."""
-        check = Diagnosis(replace(capture, rules=self._settings.rules, timeout_s=self._settings.timeout_s))
+        check = Diagnosis(replace(capture, rules=self.settings.rules, timeout_s=self.settings.timeout_s))
         self.post_mortem.note(self.job.outline or capture)
         self.post_mortem.note(check.capture)
-        self.state = decisions.on_collectives(self.state, time.monotonic(), *check.collective_timeouts)
+        self.state = self.state.on_collectives(time.monotonic(), *check.collective_timeouts)
         return check
 
     def learn(self, check: Diagnosis) -> bool:
         """Return whether the check shows a step. What one rank counts while the others wait for it is no step."""
-        is_held_up = decisions.ranks_are_held_up(self._settings, self.state, time.monotonic())
+        is_held_up = self.state.ranks_are_held_up(time.monotonic())
         return self._note_own_step(self.steps.learn(check, adopts=not (is_held_up and self.steps.source)))
 
     def silence(self, now: float) -> Silence | None:
         """Return the silence that shows a hang: a sign that was seen has stopped, and so has the job's own step."""
-        is_silent = self.declared and now >= decisions.report_at(self._settings, self.state)
+        is_silent = self.declared and now >= self.state.report_at()
         return Silence(self.declared.what, now - self.state.progress_at) if is_silent else None
 
     def _unseen_sign(self) -> Silence | None:
@@ -136,11 +136,11 @@ class Tracker:
 
     def take_doubted_silence(self) -> Silence | None:
         """Return, once, a silence that has outlasted the timeout while the job itself was seen to go on."""
-        state, due_at = self.state, self._declared_at + decisions.timeout_s(self._settings, self.state)
+        state, due_at = self.state, self._declared_at + self.state.timeout_s()
         silence: Silence | None
         if self.declared and state.own_step_at >= due_at:
             silence = Silence(self.declared.what, time.monotonic() - self._declared_at)
-        elif state.progress_at >= max(due_at, state.began + self._settings.grace_s):
+        elif state.progress_at >= max(due_at, state.began + self.settings.grace_s):
             silence = self._unseen_sign()
         else:
             return None
@@ -152,7 +152,7 @@ class Tracker:
         step = steps.source if steps.is_in_loop else None
         stepped_at = self.state.own_step_at if self.declared else rhythm.last_at
         since = stepped_at if step and stepped_at else self.state.progress_at
-        longest_s = rhythm.longest_pause_s if decisions.learned_limit_s(self._settings, self.state) else None
+        longest_s = rhythm.longest_pause_s if self.state.learned_limit_s() else None
         work = None if self.declared else steps.work
         unchanged_s = round(time.monotonic() - since, 1)
         return History(trigger, unchanged_s, work, step, steps.value, longest_s, self._unseen_sign())
@@ -160,8 +160,8 @@ class Tracker:
     def with_history_if_due(self, check: Diagnosis, now: float) -> Diagnosis:
         """Return the check, diagnosed anew with the job's history if its stall is old enough for a bundle."""
         if check.verdict.state in decisions.STALLED:
-            stalled, _ = decisions.on_verdict(self._settings, self.state, now, check.verdict)
-            if now >= decisions.report_at(self._settings, stalled):
+            stalled, _ = self.state.on_verdict(now, check.verdict)
+            if now >= stalled.report_at():
                 return Diagnosis(replace(check.capture, history=self.history("timeout")))
         return check
 
@@ -183,19 +183,19 @@ class Tracker:
         if verdict.bundle or self.state.reported or is_healthy:
             self._shown = verdict.state, verdict.cause
 
-    def status(self) -> status.Status:
+    def status(self) -> decisions.Status:
         state = self.state
-        limit_s = decisions.learned_limit_s(self._settings, state) or self._settings.timeout_s
+        limit_s = state.learned_limit_s() or self.settings.timeout_s
         moved_at = state.progress_at
         if state.warned and state.rhythm.last_at:
             moved_at = min(moved_at, state.rhythm.last_at)
         step = self.declared.step if self.declared else self.steps.value
-        return status.Status(*self._shown, step, moved_at, limit_s, self._bundles)
+        return decisions.Status(*self._shown, step, moved_at, limit_s, self._bundles)
 
     def log_what_is_learned(self) -> None:
-        limit_s = decisions.learned_limit_s(self._settings, self.state)
+        limit_s = self.state.learned_limit_s()
         has_a_step = self.declared or self.steps.source
         if limit_s and has_a_step and limit_s >= _NOTABLE_GROWTH * self._logged_limit_s:
             self._logged_limit_s = limit_s
             source = None if self.declared else self.steps.source
-            say(f"learned that {self.job.name} {status.learned(source, self.state.rhythm)}")
+            say(f"learned that {self.job.name} {self.state.rhythm.in_words(source)}")

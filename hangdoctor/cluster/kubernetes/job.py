@@ -54,7 +54,8 @@ class PodJob:
     def refresh(self, limit_s: float = ASKING_S) -> None:
         self.pods = pods.look_up(self.where.kubectl, self.where.choice, limit_s)
 
-    def require_pods(self) -> None:
+    def require_pods(self, limit_s: float = ASKING_S) -> None:
+        self.refresh(limit_s)
         if not self.pods:
             where = self.where
             missing = f"No pod matches {where.choice}" if where.choice.selector else f"There is no pod {where.choice}"
@@ -156,8 +157,7 @@ class PodJob:
         spent_s: float = 0,
     ) -> Capture:
         began, debugged, gaps = time.monotonic() - spent_s, dict[str, str](), list[Gap]()
-        self.refresh(min(ASKING_S, options.limit_s / 2))
-        self.require_pods()
+        self.require_pods(min(ASKING_S, options.limit_s / 2))
         if image := self.where.debug_image:
             debugged, gaps = self._debug_containers(image, began + options.limit_s - options.window_s - _LEAST_TIME_S)
         present = {pod.name for pod in self.pods}

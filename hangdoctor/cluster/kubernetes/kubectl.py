@@ -26,14 +26,6 @@ def _complaint(text: str) -> str:
     return " ".join((own or lines)[-3:])[:_MOST_CHARACTERS].rstrip(".")
 
 
-class Batch(NamedTuple):
-    """One run of kubectl on a few names."""
-
-    names: Sequence[str]
-    printed: str = ""
-    error: TargetError | None = None
-
-
 class Kubectl(NamedTuple):
     namespace: str | None = None
     context: str | None = None
@@ -64,17 +56,18 @@ class Kubectl(NamedTuple):
         return done.stdout
 
 
-def run_in_batches(kubectl: Kubectl, arguments: Sequence[str], names: Sequence[str], limit_s: float) -> list[Batch]:
-    """Return what came of the command for any number of names. A batch that fails does not stop the others."""
+def run_in_batches(
+    kubectl: Kubectl, arguments: Sequence[str], names: Sequence[str], limit_s: float
+) -> list[tuple[Sequence[str], str | TargetError]]:
+    """Return each batch's names, with kubectl's output or its error. A batch that fails does not stop the others."""
     until = time.monotonic() + limit_s
 
-    def run(some_names: Sequence[str]) -> Batch:
+    def run(batch: Sequence[str]) -> str | TargetError:
         try:
-            left_s = max(0, until - time.monotonic())
-            return Batch(some_names, kubectl.run(*arguments, *some_names, limit_s=left_s))
+            return kubectl.run(*arguments, *batch, limit_s=max(0, until - time.monotonic()))
         except TargetError as error:
-            return Batch(some_names, error=error)
+            return error
 
-    starts = range(0, len(names), _NAMES_IN_A_BATCH)
+    batches = [names[start : start + _NAMES_IN_A_BATCH] for start in range(0, len(names), _NAMES_IN_A_BATCH)]
     with concurrent.futures.ThreadPoolExecutor(_BATCHES_AT_ONCE) as executor:
-        return list(executor.map(run, (names[start : start + _NAMES_IN_A_BATCH] for start in starts)))
+        return list(zip(batches, executor.map(run, batches), strict=True))

@@ -179,33 +179,26 @@ def _decoded(printed: str) -> list[Pod]:
     return [pod] if pod.items is None else list(pod.items)
 
 
-def _by_name(kubectl: Kubectl, names: Sequence[str], limit_s: float) -> list[Pod]:
-    if len(names) > _MOST_ASKED_BY_NAME:
-        # A user may have the right to get these pods, and none to list all.
-        with contextlib.suppress(Refused):
-            all_pods = {pod.name: pod for pod in _decoded(kubectl.run(*_GET, limit_s=limit_s))}
-            return [all_pods[name] for name in names if name in all_pods]
-    pods: list[Pod] = []
-    for batch in run_in_batches(kubectl, _GET, names, limit_s):
-        if batch.error:
-            raise batch.error
-        pods += _decoded(batch.printed)
-    return pods
-
-
 def look_up(kubectl: Kubectl, choice: Choice, limit_s: float = ASKING_S) -> list[Pod]:
     if choice.selector:
         return _decoded(kubectl.run(*_GET, f"--selector={choice.selector}", limit_s=limit_s))
-    return _by_name(kubectl, choice.names, limit_s)
+    if len(choice.names) > _MOST_ASKED_BY_NAME:
+        # A user may have the right to get these pods, and none to list all.
+        with contextlib.suppress(Refused):
+            all_pods = {pod.name: pod for pod in _decoded(kubectl.run(*_GET, limit_s=limit_s))}
+            return [all_pods[name] for name in choice.names if name in all_pods]
+    pods: list[Pod] = []
+    for _, outcome in run_in_batches(kubectl, _GET, choice.names, limit_s):
+        if isinstance(outcome, TargetError):
+            raise outcome
+        pods += _decoded(outcome)
+    return pods
 
 
 def delete(kubectl: Kubectl, names: Sequence[str]) -> None:
     """Delete all the pods that can be deleted. If any may be left, the error's remedy is the command for them."""
     batches = run_in_batches(kubectl, _DELETE, names, _DELETING_S + _DELETING_ONE_S * len(names))
-    if error := next((batch.error for batch in batches if batch.error), None):
-        left = [name for batch in batches if batch.error for name in batch.names]
-        command = kubectl.words(*_DELETE, *left)
-        raise TargetError(
-            f"Up to {len(left)} of {len(names)} pods are left. {error.problem}",
-            f"To delete them: {shlex.join(command)}",
-        )
+    if errors := [outcome for _, outcome in batches if isinstance(outcome, TargetError)]:
+        left = [name for batch, outcome in batches if isinstance(outcome, TargetError) for name in batch]
+        remedy = f"To delete them: {shlex.join(kubectl.words(*_DELETE, *left))}"
+        raise TargetError(f"Up to {len(left)} of {len(names)} pods are left. {errors[0].problem}", remedy)

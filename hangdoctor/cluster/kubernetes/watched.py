@@ -4,9 +4,9 @@ import contextlib
 import shlex
 from collections.abc import Callable, Collection
 
+from hangdoctor.api.watched_job import RemoteJob
 from hangdoctor.cluster.kubernetes import pods
 from hangdoctor.cluster.kubernetes.job import PodJob, Where
-from hangdoctor.cluster.remote_job import RemoteJob
 from hangdoctor.errors import TargetError
 from hangdoctor.model import Capture
 from hangdoctor.observe.recorder import Options
@@ -20,9 +20,10 @@ _Run = tuple[str, int]
 
 
 class WatchedPods(RemoteJob):
+    is_ended_on_every_host = False
+
     def __init__(self, where: Where, timeout_s: float, say: Callable[[str], None]) -> None:
         self._job = PodJob(where, say, _FOR_EVER_S)
-        self._job.refresh()
         self._job.require_pods()
         super().__init__(f"pods {where.choice}", timeout_s)
         self._times_seen_ended, self._known, self._captured = 0, self._runs(), dict[str, _Run]()

@@ -1,5 +1,6 @@
-"""The libraries that the collector needs, and their files as they are installed here."""
+"""The libraries that the collector needs, and which builds of them fit a host's Python (PEP 425, 600 and 656)."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import platform
@@ -8,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hangdoctor.cluster.protocol import Python
-from hangdoctor.cluster.shipping import tags
 from hangdoctor.observe.cpython.pyspy import find_py_spy
 
 PY_SPY = "py-spy"
+_OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 class Library(NamedTuple):
@@ -33,8 +34,14 @@ class Library(NamedTuple):
         return f"{self.name}=={version}" if (version := self.version) else self.name
 
     def platforms(self, python: Python) -> list[str]:
-        # py-spy 0.4 is linked statically on x86-64 alone.
-        return tags.platforms(python, static=self.name == PY_SPY and python.machine == "x86_64")
+        """Return the platform tags, best first."""
+        # py-spy 0.4 is linked statically on x86-64 alone. It then needs no libc, whatever its wheel is called.
+        is_static = self.name == PY_SPY and python.machine == "x86_64"
+        names = [] if python.glibc else ["musllinux_1_2", "musllinux_1_1"]
+        newest = 17 if is_static and not python.glibc else python.glibc
+        for minor in range(newest, 4, -1):
+            names += filter(None, (f"manylinux_2_{minor}", _OLD_NAMES.get(minor)))
+        return [f"{name}_{python.machine}" for name in names]
 
     def wants(self, member: str) -> bool:
         return bool(re.fullmatch(self.members, member))
@@ -54,6 +61,17 @@ def needed(python: Python) -> tuple[Library, ...]:
     return (*_ALWAYS, _TOMLI) if python.version < (3, 11) else _ALWAYS
 
 
+def tag_fits(tag: str, python: Python, accepted_platforms: list[str]) -> bool:
+    """Return whether that Python takes a wheel with a tag such as cp36-abi3-manylinux2014_x86_64."""
+    from packaging.tags import compatible_tags, cpython_tags, parse_tag
+
+    names = [*accepted_platforms, "any"]
+    accepted = {*cpython_tags(python.version, [python.abi], names), *compatible_tags(python.version, platforms=names)}
+    with contextlib.suppress(ValueError):
+        return not accepted.isdisjoint(parse_tag(tag))
+    return False
+
+
 def _fits(library: Library, python: Python) -> bool:
     try:
         wheel = importlib.metadata.distribution(library.name).read_text("WHEEL") or ""
@@ -64,7 +82,7 @@ def _fits(library: Library, python: Python) -> bool:
     libc, version = platform.libc_ver()
     if libc == "glibc" and python.glibc >= int(version.split(".")[1]):
         accepted.append(f"linux_{python.machine}")
-    return any(tags.fits(tag, python, accepted) for tag in re.findall(r"^Tag: *(\S+)", wheel, re.M))
+    return any(tag_fits(tag, python, accepted) for tag in re.findall(r"^Tag: *(\S+)", wheel, re.M))
 
 
 def installed_files(library: Library, python: Python) -> dict[str, Path]:

@@ -18,8 +18,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hangdoctor.cluster.protocol import Python
-from hangdoctor.cluster.shipping import tags
-from hangdoctor.cluster.shipping.libraries import PY_SPY, Library
+from hangdoctor.cluster.shipping.libraries import PY_SPY, Library, tag_fits
 from hangdoctor.errors import TargetError
 from hangdoctor.system.libc import terminate_with_parent
 
@@ -39,7 +38,7 @@ def _is_wheel_of(path: Path, library: Library, python: Python) -> bool:
     name, version, _, wheel_tags = parse_wheel_filename(path.name)
     if name != library.name or library.version not in (None, str(version)):
         return False
-    return any(tags.fits(str(tag), python, library.platforms(python)) for tag in wheel_tags)
+    return any(tag_fits(str(tag), python, library.platforms(python)) for tag in wheel_tags)
 
 
 def read(library: Library, python: Python, folder: Path) -> Files:
@@ -64,7 +63,7 @@ def _pip() -> list[str] | None:
 def _arguments(libraries: Sequence[Library], python: Python, platforms: Sequence[str]) -> list[str]:
     return [
         *("download", "--no-deps", "--only-binary=:all:", "--python-version={}.{}".format(*python.version)),
-        f"--abi={tags.abi(python)}",
+        f"--abi={python.abi}",
         *(f"--platform={name}" for name in platforms),
         *(library.requirement for library in libraries),
     ]
@@ -74,9 +73,8 @@ def _by_hand(libraries: Sequence[Library], python: Python) -> str:
     """Return the remedy of fetching by hand. It names only the few platforms that nearly every wheel is made for."""
     usual = ("musllinux_1_2_", "manylinux_2_28_", "manylinux2014_")
     platforms = dict.fromkeys(name for library in libraries for name in library.platforms(python))
-    command = shlex.join(
-        ["pip", *_arguments(libraries, python, [name for name in platforms if name.startswith(usual)])]
-    )
+    arguments = _arguments(libraries, python, [name for name in platforms if name.startswith(usual)])
+    command = shlex.join(["pip", *arguments])
     return f"install hangdoctor there; or run `{command}` anywhere, and put the wheels in {cache_folder()}"
 
 

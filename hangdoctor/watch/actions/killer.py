@@ -2,22 +2,39 @@
 
 import contextlib
 import signal
-from collections.abc import Callable, Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.api.merging import merge_captures
-from hangdoctor.model import Capture
+from hangdoctor.api.watched_job import Job
+from hangdoctor.model import Capture, Cause
 from hangdoctor.phrases import duration, numbered
 from hangdoctor.watch.actions.response import say
-from hangdoctor.watch.jobs.watched_job import Job
-from hangdoctor.watch.policy import restarts
+from hangdoctor.watch.jobs.local_job import LocalJob
 from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.spawning import Phase
 
 OtherWork = Literal["advances", "may advance", "none"]
+_OF_HARDWARE = ("gpu_fault", "driver_stall")
+
+
+class Hang(NamedTuple):
+    cause: Cause | None
+    fingerprint: str | None
+    step: int | None
+
+
+def reason_to_give_up(hangs: Sequence[Hang]) -> str | None:
+    """Return why a restart would not help after the last of these hangs, or None if it may."""
+    *earlier, last = hangs
+    if last.cause in _OF_HARDWARE:
+        return f"its cause, {last.cause}, lies in this host's hardware or driver"
+    if last.step is not None and last in earlier:
+        return f"the same hang ({last.fingerprint}) has come back at the same step, {last.step}"
+    return None
 
 
 @contextlib.contextmanager
@@ -44,7 +61,7 @@ def _grounds(capture: Capture) -> str:
 class Killer:
     def __init__(self, job: Job, settings: Settings, on_phase: Callable[[Phase], None]) -> None:
         self.job, self._settings, self._on_phase = job, settings, on_phase
-        self.hangs: list[restarts.Hang] = []
+        self.hangs: list[Hang] = []
         """The hangs for which something was ended."""
         self._since_other_work: Capture | None = None
         """The checks since the job's other work was last seen to advance."""
@@ -80,23 +97,20 @@ class Killer:
 
     def _restarts_ranks(self, check: Diagnosis) -> bool:
         """Return whether torchrun has started its ranks again, after only they were ended."""
-        ranks = check.elastic_ranks if self.job.can_end_ranks else []
-        if not ranks:
+        if not isinstance(self.job, LocalJob) or not (ranks := check.elastic_ranks):
             return False
-        if reason := restarts.reason_to_give_up(self.hangs):
+        if reason := reason_to_give_up(self.hangs):
             say(f"torchrun's own restarts are not used, since {reason}")
             return False
         left = min(rank.restarts_left for rank in ranks)
         say(f"ending only the ranks of {self.job.name}, since torchrun can restart them ({left} left)")
-        if self.job.end_ranks({rank.pid: rank.launcher for rank in ranks}, say):
-            say("torchrun has started its ranks again")
-            return True
-        say("torchrun has not started its ranks again")
-        return False
+        has_restarted = self.job.end_ranks({rank.pid: rank.launcher for rank in ranks}, say)
+        say(f"torchrun {'has' if has_restarted else 'has not'} started its ranks again")
+        return has_restarted
 
     def end(self, check: Diagnosis) -> bool:
         """Return whether the whole job was ended. Otherwise its launcher has restarted it."""
-        self.hangs.append(restarts.Hang(check.verdict.cause, check.verdict.fingerprint, check.stalled_step))
+        self.hangs.append(Hang(check.verdict.cause, check.verdict.fingerprint, check.stalled_step))
         with _deaf_to_sigterm():
             self._on_phase(Phase.KILLING)
             if self._restarts_ranks(check):

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from hangdoctor.model import State
 from hangdoctor.report.render import shared_lines
-from hangdoctor.watch.policy.status import Status
+from hangdoctor.watch.policy.decisions import Status
 
 _EVERY_S = 5.0
 _LAST_WRITE_S = 2.0

@@ -11,8 +11,8 @@ from hangdoctor.model import Capture, Verdict
 from hangdoctor.report.render import screen, shared_lines, terminal
 from hangdoctor.watch import output
 from hangdoctor.watch.actions import command
+from hangdoctor.watch.policy.decisions import Status
 from hangdoctor.watch.policy.settings import Settings
-from hangdoctor.watch.policy.status import Status
 
 if TYPE_CHECKING:
     from hangdoctor.watch.actions.metrics import MetricsFile
@@ -55,7 +55,7 @@ class Responder:
         secrets = _secrets_in(settings.webhook) if settings.webhook else ()
         privacy = saving.Privacy(settings.anonymize, settings.logs, settings.source, secrets, settings.full)
         saved = saving.diagnose_and_save(capture, privacy, os.path.join(settings.output_dir, ""), say)
-        owners, verdict = saved.owners, saved.verdict
+        owners, verdict = saved.owners, saved.bundled.verdict
         report = screen.report(owners.verdict, owners.capture, terminal.width(sys.stderr))
         output.write(output.STDERR, "\n" + screen.plain(report))
         if settings.json:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from hangdoctor.api.diagnosis import Diagnosis, diagnose
+from hangdoctor.api.watched_job import Job
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.model import EXIT_CODES, Capture, History, Silence
 from hangdoctor.watch.actions.killer import Killer
@@ -13,7 +14,7 @@ from hangdoctor.watch.actions.response import Responder, say
 from hangdoctor.watch.follower.checker import Checker
 from hangdoctor.watch.follower.reporter import Reporter
 from hangdoctor.watch.jobs.heartbeats import ProgressSign
-from hangdoctor.watch.jobs.watched_job import Job
+from hangdoctor.watch.jobs.local_job import LocalJob
 from hangdoctor.watch.policy import checks, decisions
 from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.spawning import KILLED_STATUS, Phase
@@ -42,8 +43,8 @@ class Follower:
         self.job, self._settings, self._responder, self._is_paused = job, settings, responder, is_paused
         self.killer = Killer(job, settings, on_phase)
         self.tracker = Tracker(job, settings, signs)
-        self._checker = Checker(self.tracker, settings)
-        self._reporter = Reporter(self.tracker, settings, responder, on_phase)
+        self._checker = Checker(self.tracker)
+        self._reporter = Reporter(self.tracker, responder, on_phase)
         self._last_error = ""
         self._reported_members = set[int]()
 
@@ -54,6 +55,15 @@ class Follower:
         self.job = self.killer.job = job
         self.tracker.start_over(job)
         self._checker.start_over()
+
+    def follow(self, is_over: Callable[[], bool] = lambda: False) -> int | None:
+        """Return the exit status, or None once the job has ended by itself."""
+        while self.job.is_alive() and not is_over():
+            if (status := self.tick()) is not None:
+                return status
+            if overslept(self._settings.tick_s):
+                self.tracker.hold()
+        return None
 
     def tick(self) -> int | None:
         try:
@@ -97,16 +107,14 @@ class Follower:
 
     def _tick_declared(self) -> int | None:
         """Judge a job that declares its progress by its silence alone, even if a deadlock could be proven sooner."""
-        settings, state, since, now = self._settings, self.tracker.state, self.tracker.since, time.monotonic()
-        if now >= min(
-            decisions.next_check(settings, state, since), decisions.collective_check_at(settings, state, since)
-        ):
+        state, since, now = self.tracker.state, self.tracker.since, time.monotonic()
+        if now >= min(state.next_check(since), state.collective_check_at(since)):
             return self._check_all()
         self._checker.find_collective_timeout(now)
         return None
 
     def _tick_undeclared(self, has_stepped: bool) -> int | None:
-        if not self.tracker.state.reported and not self._settings.declares_progress:
+        if isinstance(self.job, LocalJob) and not (self.tracker.state.reported or self._settings.declares_progress):
             blocked = self.job.capture_if_blocked(self._checker.options)
             if blocked and self.tracker.diagnose(blocked).verdict.proven:
                 return self._check_deadlocked(blocked.snapshots[0].targets[0])
@@ -174,14 +182,10 @@ class Follower:
         return self._judge(tracker.with_history_if_due(check, now), fresh, now)
 
     def _judge(self, check: Diagnosis, fresh: Capture, now: float) -> int | None:
-        tracker, before = self.tracker, self.tracker.state
-        in_loop = bool(tracker.declared) or (
-            tracker.steps.is_in_loop and not check.idles_by_design(tracker.steps.source)
-        )
+        tracker, steps, before = self.tracker, self.tracker.steps, self.tracker.state
+        in_loop = bool(tracker.declared) or (steps.is_in_loop and not check.idles_by_design(steps.source))
         at_a_terminal, timer_s = checks.culprit_reads_a_terminal(check), checks.pending_timer_s(check)
-        tracker.state, action = decisions.on_verdict(
-            self._settings, before, now, check.verdict, at_a_terminal, in_loop, timer_s
-        )
+        tracker.state, action = before.on_verdict(now, check.verdict, at_a_terminal, in_loop, timer_s)
         if tracker.state.progress_at == before.progress_at:
             tracker.stall = check.capture
         else:
@@ -225,13 +229,3 @@ class Follower:
             return KILLED_STATUS
         self.start_over(self.job)
         return once_status
-
-
-def follow(follower: Follower, settings: Settings, is_over: Callable[[], bool] = lambda: False) -> int | None:
-    """Return the exit status, or None once the job has ended by itself."""
-    while follower.job.is_alive() and not is_over():
-        if (status := follower.tick()) is not None:
-            return status
-        if overslept(settings.tick_s):
-            follower.tracker.hold()
-    return None

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from hangdoctor.model import Capture
 from hangdoctor.observe.recorder import Options
 from hangdoctor.watch.policy import decisions
-from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.tracker import Tracker
 
 _WINDOW_S = 1.0
@@ -17,9 +16,9 @@ _FIRST_CHECK_S = 2.0
 
 
 class Checker:
-    def __init__(self, tracker: Tracker, settings: Settings) -> None:
-        self._tracker, self._settings = tracker, settings
-        self.options = Options(min(_WINDOW_S, settings.timeout_s / 4), workers=1)
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker, self._settings = tracker, tracker.settings
+        self.options = Options(min(_WINDOW_S, self._settings.timeout_s / 4), workers=1)
         self.start_over()
 
     def start_over(self) -> None:
@@ -28,14 +27,12 @@ class Checker:
     def mark_checked(self) -> None:
         tracker = self._tracker
         tracker.since = now = time.monotonic()
-        self._routine_check_at = decisions.next_routine_check(
-            self._settings, tracker.state, now, tracker.steps.is_in_loop, bool(tracker.declared)
-        )
+        self._routine_check_at = tracker.state.next_routine_check(now, tracker.steps.is_in_loop, bool(tracker.declared))
 
     def is_due(self, now: float) -> bool:
         """Return whether it is time for a check, or a counter has begun to rise that may be the job's step."""
         tracker, stepped_at = self._tracker, self._tracker.state.rhythm.last_at
-        if now >= min(decisions.next_check(self._settings, tracker.state, tracker.since), self._routine_check_at):
+        if now >= min(tracker.state.next_check(tracker.since), self._routine_check_at):
             return True
         is_steady = stepped_at is not None and now < stepped_at + 2 * _WINDOW_S
         if is_steady or tracker.stall:
@@ -45,9 +42,9 @@ class Checker:
     def needs_all_ranks(self, now: float, has_stepped: bool) -> bool:
         state = self._tracker.state
         # The rank that advances may be the one for which the others' collective is about to time out.
-        if decisions.races_a_collective(self._settings, state) and not has_stepped:
+        if state.races_a_collective() and not has_stepped:
             return True
-        return self._tracker.stall is not None or now >= decisions.step_overdue_at(self._settings, state)
+        return self._tracker.stall is not None or now >= state.step_overdue_at()
 
     def one_rank_advances(self) -> bool:
         tracker = self._tracker
@@ -74,8 +71,8 @@ class Checker:
         settings, state, now = self._settings, self._tracker.state, time.monotonic()
         options = self.options
         if not state.reported:
-            is_due = now >= min(decisions.report_at(settings, state), decisions.last_chance_at(state))
+            is_due = now >= min(state.report_at(), state.last_chance_at())
             # A learned limit is so short that it may pass during this check.
-            if is_due or now + _SLOW_CHECK_S > decisions.unusual_at(settings, state):
+            if is_due or now + _SLOW_CHECK_S > state.unusual_at():
                 options = dataclasses.replace(options, ask_nccl=settings.ask_nccl and is_due, workers=None)
         return self._tracker.with_checkpoint_steps(replace(self._tracker.job.capture(options), rules=settings.rules))

@@ -9,22 +9,18 @@ from hangdoctor.api.diagnosis import diagnose
 from hangdoctor.knowledge.thresholds import LONG_STALL_S
 from hangdoctor.model import EXIT_CODES, Capture, Verdict
 from hangdoctor.watch.actions.response import Responder, say
-from hangdoctor.watch.policy import decisions
-from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.spawning import Phase
 from hangdoctor.watch.tracker import Tracker
 
 
 class Reporter:
-    def __init__(
-        self, tracker: Tracker, settings: Settings, responder: Responder, on_phase: Callable[[Phase], None]
-    ) -> None:
-        self._tracker, self._settings, self._responder, self._on_phase = tracker, settings, responder, on_phase
+    def __init__(self, tracker: Tracker, responder: Responder, on_phase: Callable[[Phase], None]) -> None:
+        self._tracker, self._responder, self._on_phase = tracker, responder, on_phase
         self.once_status: int | None = None
         """Under `--once`, the exit status after the first bundle. The watch may go on until `--kill` has acted."""
 
     def is_before_timeout(self) -> bool:
-        return time.monotonic() < decisions.due_at(self._settings, self._tracker.state)
+        return time.monotonic() < self._tracker.state.due_at()
 
     def write(self, capture: Capture) -> Verdict:
         """Write the bundle, tell the webhook and `--exec`, and return the verdict."""
@@ -44,22 +40,23 @@ class Reporter:
 
     def leave_running(self, verdict: Verdict, why_no_kill: str = "does not act on this verdict") -> int | None:
         """Return the exit status if the watch ends with this verdict, and say why `--kill` does not act on it."""
-        may_yet_kill = self._settings.kill and self._tracker.state.reported and self.is_before_timeout()
-        if self._settings.kill and verdict.bundle:
+        tracker, settings = self._tracker, self._tracker.settings
+        may_yet_kill = settings.kill and tracker.state.reported and self.is_before_timeout()
+        if settings.kill and verdict.bundle:
             why = "waits for the full timeout" if may_yet_kill else why_no_kill
-            say(f"{self._tracker.job.name} is left running: --kill {why}")
-        if verdict.bundle and self._settings.once:
+            say(f"{tracker.job.name} is left running: --kill {why}")
+        if verdict.bundle and settings.once:
             self.once_status = EXIT_CODES[verdict.state]
         return None if may_yet_kill else self.once_status
 
     def warn_if_due(self, capture: Capture, in_loop: bool) -> int | None:
         """Write a bundle if the step is overdue while something else moves, or a collective is about to time out."""
         tracker, state, now = self._tracker, self._tracker.state, time.monotonic()
-        is_overdue = in_loop and state.stalled_at is None and now >= decisions.step_overdue_at(self._settings, state)
-        if not is_overdue and now < decisions.last_chance_at(state):
+        is_overdue = in_loop and state.stalled_at is None and now >= state.step_overdue_at()
+        if not is_overdue and now < state.last_chance_at():
             return None
         capture = replace(capture, history=tracker.history("step" if is_overdue else "collective"))
-        tracker.state = decisions.on_warning(state, diagnose(capture))
+        tracker.state = state.on_warning(diagnose(capture))
         return self.leave_running(self.write(capture))
 
     def report_death(self, has_failed: bool) -> Verdict | None:

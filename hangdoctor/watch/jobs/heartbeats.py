@@ -1,5 +1,7 @@
 """Progress that the job's owner declares: a heartbeat file, lines of a log, or beat() from Python."""
 
+import abc
+import itertools
 import os
 import re
 import threading
@@ -66,86 +68,80 @@ class DeclaredProgress:
         return 1 if before is None or self.step is None else max(1, self.step - before)
 
 
-class _FileSign:
+class _FileSign(abc.ABC):
     """The file is read on a thread of its own, since its mount may be what hangs."""
 
-    def __init__(self, file: "_Heartbeat | _LogLines", period_s: float, job_began: float) -> None:
-        self._file, self._count, self._job_began = file, 0, job_began
-        self._error: str | None = None
-        threading.Thread(target=self._follow, args=(period_s,), daemon=True).start()
+    _SILENCE: str
+    _NEVER: str
+    _moved_at = 0.0
+    """When the file last showed progress. A log cannot tell: it has the lines of earlier runs, however new it is."""
 
-    def _name(self) -> str:
-        return f"{self._file.path}, which cannot be read ({self._error})," if self._error else self._file.path
+    def __init__(self, path: str, period_s: float, job_began: float) -> None:
+        self._path, self._count = path, 0
+        self._name = path
+        """The path in a sentence, with the error if the last reading has failed."""
+        threading.Thread(target=self._follow, args=(period_s, job_began), daemon=True).start()
+
+    @abc.abstractmethod
+    def _has_moved(self) -> bool: ...
 
     @property
     def what(self) -> str:
-        return f"{self._name()} {self._file.silence}"
+        return f"{self._name} {self._SILENCE}"
 
     @property
     def what_if_unseen(self) -> str:
-        return f"{self._name()} {self._file.never}"
-
-    def step(self) -> int | None:
-        return self._file.step
-
-    def _follow(self, period_s: float) -> None:
-        is_first = True
-        while True:
-            try:
-                # What the first reading finds may be left from an earlier run.
-                if self._file.has_moved() and (not is_first or self._file.moved_at > self._job_began):
-                    self._count += 1
-                self._error = None
-            except OSError as error:
-                self._error = error.strerror
-            is_first = False
-            time.sleep(period_s)
+        return f"{self._name} {self._NEVER}"
 
     def count(self) -> int:
         return self._count
 
+    def step(self) -> int | None:
+        return None
 
-class _Heartbeat:
-    silence = "was not touched"
-    never = "has never been seen to change"
-    step = None
+    def _follow(self, period_s: float, job_began: float) -> None:
+        for reading in itertools.count():
+            try:
+                # What the first reading finds may be left from an earlier run.
+                if self._has_moved() and (reading > 0 or self._moved_at > job_began):
+                    self._count += 1
+                self._name = self._path
+            except OSError as error:
+                self._name = f"{self._path}, which cannot be read ({error.strerror})," if error.strerror else self._path
+            time.sleep(period_s)
 
-    def __init__(self, path: str) -> None:
-        self.path, self._last = path, (0, 0, 0)
 
-    @property
-    def moved_at(self) -> float:
-        return self._last[1] / 1e9
+class _Heartbeat(_FileSign):
+    _SILENCE, _NEVER = "was not touched", "has never been seen to change"
+    _last = (0, 0, 0)
 
-    def has_moved(self) -> bool:
+    def _has_moved(self) -> bool:
         # NFS refreshes a file's times when it is opened, and otherwise only once a minute.
-        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             stat = os.fstat(fd)
         finally:
             os.close(fd)
         before, self._last = self._last, (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+        self._moved_at = stat.st_mtime_ns / 1e9
         return before != self._last
 
 
-class _LogLines:
-    silence = "had no new line of progress"
-    never = "has never been seen to get a line of progress"
-    # A log that is appended to has the lines of earlier runs, however new the file is.
-    moved_at = 0.0
+class _LogLines(_FileSign):
+    _SILENCE, _NEVER = "had no new line of progress", "has never been seen to get a line of progress"
 
-    def __init__(self, path: str, progress: str) -> None:
-        self.path, self._pattern = path, re.compile(progress)
+    def __init__(self, path: str, progress: str, period_s: float, job_began: float) -> None:
+        self._pattern = re.compile(progress)
         self._inode, self._position, self._partial = 0, 0, b""
         self._captured: tuple[str, ...] = ()
+        super().__init__(path, period_s, job_began)
 
-    @property
     def step(self) -> int | None:
         last_group = self._captured[-1] if self._captured else None
         return int(last_group) if last_group and re.fullmatch("[0-9]{1,18}", last_group) else None
 
-    def has_moved(self) -> bool:
-        with open(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+    def _has_moved(self) -> bool:
+        with open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             stat = os.fstat(file.fileno())
             if stat.st_ino != self._inode or stat.st_size < self._position:
                 self._inode, self._position, self._partial = stat.st_ino, 0, b""
@@ -165,6 +161,6 @@ class _LogLines:
 def signs(settings: Settings, period_s: float, job_began: float | None = None) -> list[ProgressSign]:
     """Return the files' signs. `job_began` is the time of day, where it is known."""
     began = job_began + _CLOCK_SLACK_S if job_began else float("inf")
-    heartbeat = _Heartbeat(settings.heartbeat) if settings.heartbeat else None
-    log = _LogLines(settings.log, settings.progress) if settings.log and settings.progress else None
-    return [_FileSign(file, period_s, began) for file in (heartbeat, log) if file]
+    heartbeat = _Heartbeat(settings.heartbeat, period_s, began) if settings.heartbeat else None
+    log = _LogLines(settings.log, settings.progress, period_s, began) if settings.log and settings.progress else None
+    return [sign for sign in (heartbeat, log) if sign]

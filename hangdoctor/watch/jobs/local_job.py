@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from hangdoctor.api import diagnosis
 from hangdoctor.api.observing import observe
+from hangdoctor.api.watched_job import Job
 from hangdoctor.errors import TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
 from hangdoctor.observe.job import discovery
@@ -32,21 +33,16 @@ def _waits_for_ever(pid: int, tid: int) -> bool:
     return futex is not None and not futex.timed
 
 
-class LocalJob:
-    can_end_ranks = True
-    is_ended_on_every_host = True
-
+class LocalJob(Job):
     def __init__(self, pids: Sequence[int], kill_grace_s: float, alone: bool = False) -> None:
         """With `alone`, follow these processes for as long as they live, and not the launcher above them."""
         targets = resolve_targets(pids)
         self.name = f"pid {targets[0]}"
-        self._membership, self._alone = Membership(targets), alone
+        self._membership, self._alone, self._kill_grace_s = Membership(targets), alone, kill_grace_s
         first = procfs.stat(targets[0])
         self.began = time.time() - first.age_s if first else None
-        self._kill_grace_s = kill_grace_s
         if not alone:
             self._membership.refresh()
-        self.outline: Capture | None = None
         self._members: list[Member] = []
         self._youngest: int | None = None
         self._main_pids: list[int] = []
@@ -58,12 +54,6 @@ class LocalJob:
 
     def is_alive(self) -> bool:
         return any(map(is_alive, self._membership.named if self._alone else self._membership.roots))
-
-    def is_suspended(self) -> bool:
-        return False
-
-    def output_files(self) -> tuple[list[str], int | None]:
-        return [], None
 
     def likely_workers(self) -> list[int]:
         """Return the first rank, and the program that was started last, which may be a rank that no check has seen."""
@@ -162,6 +152,7 @@ class LocalJob:
         killing.end(self._membership.processes, launchers, self._kill_grace_s, say)
 
     def end_ranks(self, launchers: Mapping[int, int], say: Callable[[str], None]) -> bool:
+        """End the ranks, which are given with their launchers, and return whether the launchers restarted them."""
         known = {member.pid for member in self._members}
         parents = [Member(stat.pid, stat.started) for stat in map(procfs.stat, set(launchers.values())) if stat]
         # Another rank's Watchdog may have ended them already.

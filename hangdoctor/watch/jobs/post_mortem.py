@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from hangdoctor.api import diagnosis
-from hangdoctor.model import Capture, History, Log, Process, Snapshot
+from hangdoctor.analysis.impact.deadlines import logs_its_end
+from hangdoctor.analysis.pipeline import survey
+from hangdoctor.model import CAPTURE_FORMAT, Capture, History, Log, Process, Snapshot
 from hangdoctor.observe import remains
 from hangdoctor.observe.collectives import dump_owners, flight_recorder
 from hangdoctor.observe.files import logs
@@ -90,8 +91,9 @@ class PostMortem:
             dumps = worker.call(remains.read_dumps, self._prefixes, members, since, self._user).values
         self._sizes, self._healthy_at = {}, time.time()
         new_lines = [replace(log, lines=log.lines[len(log.lines) - (log.new_lines or 0) :]) for log in tails]
+        news = Capture(CAPTURE_FORMAT, (Snapshot(logs=tuple(new_lines)),), rules=check.rules)
         has_pending = any(not entry.finished for dump in dumps for entry in dump.entries)
-        if not (was_hung or has_pending or diagnosis.logs_its_end(new_lines, check.rules)):
+        if not (was_hung or has_pending or logs_its_end(survey(news))):
             return None
         first, *rest = check.snapshots
         read = {log.name for log in tails} | {dump.source for dump in dumps}

@@ -13,11 +13,11 @@ from hangdoctor.errors import TargetError
 from hangdoctor.system import procfs
 from hangdoctor.system.libc import name_process
 from hangdoctor.watch import spawning
+from hangdoctor.watch.actions.killer import reason_to_give_up
 from hangdoctor.watch.actions.response import Responder, say
-from hangdoctor.watch.follower import Follower, follow
+from hangdoctor.watch.follower import Follower
 from hangdoctor.watch.jobs import heartbeats, leftovers
 from hangdoctor.watch.jobs.local_job import LocalJob
-from hangdoctor.watch.policy import restarts
 from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSES, PHASE, TOLD_TO_END, WAITED_FOR, Phase
 
@@ -75,12 +75,10 @@ class _Starter:
             return None
 
 
-def _reason_not_to_restart(
-    follower: Follower, job: LocalJob, starter: _Starter, settings: Settings, number: int
-) -> str | None:
-    if number > settings.restarts:
-        return f"all of --restarts {settings.restarts} are used"
-    if reason := restarts.reason_to_give_up(follower.killer.hangs):
+def _reason_not_to_restart(follower: Follower, job: LocalJob, starter: _Starter, most: int, number: int) -> str | None:
+    if number > most:
+        return f"all of --restarts {most} are used"
+    if reason := reason_to_give_up(follower.killer.hangs):
         return reason
     held = leftovers.await_release(job, say, starter.wants_no_restart)
     return "`run` was told to end" if starter.wants_no_restart() else held
@@ -89,10 +87,10 @@ def _reason_not_to_restart(
 def _follow_each_run(follower: Follower, job: LocalJob, starter: _Starter, settings: Settings) -> bool:
     """Return whether the last run has ended by itself."""
     for number in itertools.count(1):
-        status = follow(follower, settings, starter.has_seen_the_end)
+        status = follower.follow(starter.has_seen_the_end)
         if status != spawning.KILLED_STATUS or not settings.restarts:
             return status is None
-        if reason := _reason_not_to_restart(follower, job, starter, settings, number):
+        if reason := _reason_not_to_restart(follower, job, starter, settings.restarts, number):
             say(f"the job is not started again: {reason}")
             break
         say(f"starting the job again (restart {number} of {settings.restarts})")

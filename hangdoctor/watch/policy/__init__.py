@@ -1,1 +1,1 @@
-"""When to check, report, kill and restart. Nothing here reads a clock or a process."""
+"""When to check, report and kill. Nothing here reads a clock or a process."""

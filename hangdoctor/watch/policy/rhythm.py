@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from hangdoctor.model import StepSource
+from hangdoctor.phrases import duration
+
 # Before so much has been seen, the next pause may be the job's first of its kind.
 _LEAST_SPAN_S, _LEAST_CHANGES = 15.0, 8
 # With the time for two checks and the bundle, this stays within 15 s.
@@ -11,6 +14,11 @@ _MARGIN, _MOST_MARGIN_S = 3.0, 300.0
 _REMEMBERED_S = 24 * 3600.0
 # A pause is known to within two readings of the step. A longer time between two is the watchdog's own doing.
 _UNSEEN_S = 2.5
+
+
+def _pace(pace_s: float) -> str:
+    decimals = 0 if pace_s < 0.1 else 1
+    return f"{1 / pace_s:,.{decimals}f} times a second" if pace_s < 1 else f"every {duration(pace_s)}"
 
 
 class Rhythm(NamedTuple):
@@ -57,3 +65,16 @@ class Rhythm(NamedTuple):
         """Return the learned timeout, or None while too little is known."""
         is_known = self.span_s >= _LEAST_SPAN_S and self.changes >= _LEAST_CHANGES
         return max(_LEAST_LIMIT_S, self.unusual_s) if is_known else None
+
+    def in_words(self, source: StepSource | None) -> str:
+        """Return what was learned of the job, in words. `source` is None where progress is declared."""
+        pace, longest = _pace(self.pace_s or 1), duration(self.longest_pause_s)
+        if source is None:
+            does = f"declares progress at least {pace}, and pauses for up to {longest}"
+        elif source.kind == "requests":
+            does = f"keeps a request waiting for up to {longest}"
+        elif source.kind == "collectives":
+            does = f"finishes a collective {pace}, and pauses for up to {longest}"
+        else:
+            does = f"steps {pace} ({source.name} in {source.function}), and pauses for up to {longest}"
+        return f"{does}; a stall of {duration(self.limit_s or 0)} now gets a bundle"

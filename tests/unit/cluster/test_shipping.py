@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from hangdoctor.cluster.protocol import Python
-from hangdoctor.cluster.shipping import libraries, payload, tags, wheels
+from hangdoctor.cluster.shipping import libraries, payload, wheels
 from hangdoctor.errors import TargetError
 
 
@@ -77,7 +77,7 @@ def test_the_scripts_stand_alone(script):
     ],
 )
 def test_which_wheels_fit(name, tag, there, fits):
-    assert tags.fits(tag, there, LIBRARIES[name].platforms(there)) == fits
+    assert libraries.tag_fits(tag, there, LIBRARIES[name].platforms(there)) == fits
 
 
 def test_only_what_would_not_run_there_is_fetched(cache):

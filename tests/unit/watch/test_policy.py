@@ -16,9 +16,9 @@ HUNG, MOVING, IDLE, STOPPED = verdict(), verdict("progressing", None), verdict("
 
 
 def actions(events, **settings):
-    memory, found = decisions.WatchState(0, 0), []
+    memory, found = decisions.WatchState(Settings(timeout_s=100, **settings), 0, 0), []
     for now, seen in events:
-        memory, action = decisions.on_verdict(Settings(timeout_s=100, **settings), memory, now, seen)
+        memory, action = memory.on_verdict(now, seen)
         found.append(action)
     return found
 
@@ -62,8 +62,8 @@ def test_time_spent_stopped_does_not_count():
 
 
 def test_checks_are_spread_and_one_falls_on_the_timeout():
-    settings, memory = Settings(timeout_s=100), decisions.WatchState(0, 0)
-    assert [decisions.next_check(settings, memory, now) for now in (0, 90, 100)] == [25, 100, 125]
+    memory = decisions.WatchState(Settings(timeout_s=100), 0, 0)
+    assert [memory.next_check(now) for now in (0, 90, 100)] == [25, 100, 125]
 
 
 def test_durations():
@@ -83,24 +83,24 @@ def test_durations():
 
 def test_ranks_are_held_up_until_the_job_that_timed_out_has_had_time_to_end():
     settings = Settings()
-    pending = decisions.on_collectives(decisions.WatchState(0, 0), 100, 40, 40)
-    assert [decisions.ranks_are_held_up(settings, pending, now) for now in (100.5, 102, 139)] == [False, True, True]
-    assert not decisions.ranks_are_held_up(settings, decisions.on_collectives(pending, 110, 40, None), 110)
-    timed_out = decisions.on_collectives(pending._replace(warned=True), 141, 40, None)
-    assert [decisions.ranks_are_held_up(settings, timed_out, now) for now in (141, 300)] == [True, False]
-    assert not decisions.ranks_are_held_up(settings, decisions.on_step(timed_out, 141, 1), 141)
+    pending = decisions.WatchState(settings, 0, 0).on_collectives(100, 40, 40)
+    assert [pending.ranks_are_held_up(now) for now in (100.5, 102, 139)] == [False, True, True]
+    assert not pending.on_collectives(110, 40, None).ranks_are_held_up(110)
+    timed_out = pending._replace(warned=True).on_collectives(141, 40, None)
+    assert [timed_out.ranks_are_held_up(now) for now in (141, 300)] == [True, False]
+    assert not timed_out.on_step(141, 1).ranks_are_held_up(141)
 
 
 def test_a_timer_of_the_jobs_is_awaited_before_the_bundle():
     settings, waiting = Settings(timeout_s=100, kill=True), verdict("unknown", confidence="low")
-    state, action = decisions.on_verdict(settings, decisions.WatchState(0, 0), 100, waiting, timer_s=12)
-    assert action == "none" and 112 < decisions.next_check(settings, state, 100) < 114
-    assert decisions.on_verdict(settings, state, 113, HUNG)[1] == "report and kill"
+    state, action = decisions.WatchState(settings, 0, 0).on_verdict(100, waiting, timer_s=12)
+    assert action == "none" and 112 < state.next_check(100) < 114
+    assert state.on_verdict(113, HUNG)[1] == "report and kill"
 
 
 def test_silence_counts_only_from_the_jobs_own_last_step():
-    settings, state = Settings(timeout_s=100, heartbeat="beat"), decisions.WatchState(0, 10, has_declared=True)
-    assert [decisions.due_at(settings, known) for known in (state, decisions.on_own_step(state, 70))] == [110, 170]
+    state = decisions.WatchState(Settings(timeout_s=100, heartbeat="beat"), 0, 10, has_declared=True)
+    assert [known.due_at() for known in (state, state.on_own_step(70))] == [110, 170]
 
 
 def test_until_a_named_sign_is_seen_neither_a_proof_nor_the_jobs_own_progress_cuts_the_wait_short():

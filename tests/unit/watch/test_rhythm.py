@@ -24,8 +24,8 @@ def play(gaps, then_s=0, settings=AUTO, collective_timeout_s=None):
     steps, at = [], 0.0
     for gap in gaps:
         steps.append(at := at + gap)
-    state, now, since, seen, actions = decisions.WatchState(0, 0), 0.0, 0.0, 0, []
-    state = decisions.on_collectives(state, 0, collective_timeout_s, None)
+    state, now, since, seen, actions = decisions.WatchState(settings, 0, 0), 0.0, 0.0, 0, []
+    state = state.on_collectives(0, collective_timeout_s, None)
 
     def has_stepped():
         nonlocal state, since, seen
@@ -33,23 +33,23 @@ def play(gaps, then_s=0, settings=AUTO, collective_timeout_s=None):
         while seen < len(steps) and steps[seen] <= now:
             seen += 1
         if seen == before:
-            state = decisions.on_no_step(state, now)
+            state = state.on_no_step(now)
             return False
-        state, since = decisions.on_progress(decisions.on_step(state, now, seen - before), now)[0], now
+        state, since = state.on_step(now, seen - before).on_progress(now)[0], now
         return True
 
     while (now := now + 1) < at + then_s and not (actions and "kill" in actions[-1][0]):
-        if has_stepped() or now < decisions.next_check(settings, state, since):
+        if has_stepped() or now < state.next_check(since):
             continue
         since = now = now + CHECK_S
         if has_stepped():
             continue
         if collective_timeout_s:
             left_s = collective_timeout_s - (now - (steps[seen - 1] if seen else 0))
-            state = decisions.on_collectives(state, now, collective_timeout_s, left_s)
-        state, action = decisions.on_verdict(settings, state, now, HUNG)
-        if action == "none" and now >= decisions.last_chance_at(state):
-            state, action = decisions.on_warning(state, HUNG), "report"
+            state = state.on_collectives(now, collective_timeout_s, left_s)
+        state, action = state.on_verdict(now, HUNG)
+        if action == "none" and now >= state.last_chance_at():
+            state, action = state.on_warning(HUNG), "report"
         if action != "none":
             actions.append((action, now - at))
     return actions
@@ -121,14 +121,17 @@ def test_an_outage_adds_at_most_5_minutes_and_is_forgotten_after_a_day():
 
 
 def test_outside_its_loop_only_a_hung_job_is_reported_early():
-    state, busy = decisions.WatchState(0, 29, rhythm=steady(Rhythm(), 0, 30)), Verdict(state="unknown", summary="")
+    state, busy = (
+        decisions.WatchState(AUTO, 0, 29, rhythm=steady(Rhythm(), 0, 30)),
+        Verdict(state="unknown", summary=""),
+    )
     cases = (busy, True), (busy, False), (HUNG, False)
-    found = [decisions.on_verdict(AUTO, state, 40, seen, in_loop=in_loop)[1] for seen, in_loop in cases]
+    found = [state.on_verdict(40, seen, in_loop=in_loop)[1] for seen, in_loop in cases]
     assert found == ["report", "none", "report"]
 
 
 def test_a_step_that_has_not_changed_is_overdue_after_three_timeouts_and_once():
-    state = decisions.WatchState(0, 29, rhythm=steady(Rhythm(), 0, 30))
-    assert decisions.step_overdue_at(Settings(timeout_s=10), state) == 29 + 30
-    assert decisions.step_overdue_at(AUTO, state) == 29 + 300
-    assert decisions.step_overdue_at(AUTO, decisions.on_warning(state, HUNG)) == float("inf")
+    state = decisions.WatchState(AUTO, 0, 29, rhythm=steady(Rhythm(), 0, 30))
+    assert state._replace(settings=Settings(timeout_s=10)).step_overdue_at() == 29 + 30
+    assert state.step_overdue_at() == 29 + 300
+    assert state.on_warning(HUNG).step_overdue_at() == float("inf")

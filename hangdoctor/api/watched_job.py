@@ -1,0 +1,55 @@
+"""What the watchdog needs of a job, whether on this host, under Slurm or in pods."""
+
+import abc
+import time
+from collections.abc import Callable, Collection
+
+from hangdoctor.model import Capture
+from hangdoctor.observe.recorder import Options
+
+# The scheduler is shared by the whole cluster.
+_ASK_EVERY_S = 15
+
+
+class Job(abc.ABC):
+    """Any job gives whole captures. The cheap checks give nothing, unless the job is on this host."""
+
+    name: str
+    outline: Capture | None = None
+    """The latest capture of the whole job."""
+    began: float | None = None
+    """The time of day at which the job began, where it is known."""
+    is_ended_on_every_host = True
+    """Otherwise `kill` ends only the hosts that it is given."""
+
+    @abc.abstractmethod
+    def is_alive(self) -> bool: ...
+    @abc.abstractmethod
+    def capture(self, options: Options) -> Capture: ...
+    @abc.abstractmethod
+    def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
+        """Say what is about to be ended, and end it. `hosts` are the hosts that have to do with the hang."""
+
+    def is_suspended(self) -> bool:
+        return False
+
+    def output_files(self) -> tuple[list[str], int | None]:
+        """Return the job's output files that none of its own processes has open, and their owner."""
+        return [], None
+
+    def likely_workers(self) -> list[int]:
+        """Return a few of the job's processes on this host, in which a step may be about to show."""
+        return []
+
+    def capture_one_rank(self, options: Options) -> Capture | None:
+        return None
+
+
+class RemoteJob(Job):
+    def __init__(self, name: str, timeout_s: float) -> None:
+        self.name, self._asked_at, self._every_s = name, time.monotonic(), min(_ASK_EVERY_S, timeout_s / 4)
+
+    def _takes_turn_to_ask(self) -> bool:
+        if is_due := time.monotonic() - self._asked_at > self._every_s:
+            self._asked_at = time.monotonic()
+        return is_due
