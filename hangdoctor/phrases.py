@@ -1,6 +1,10 @@
-"""Durations, sizes and sets of ranks, as people write them."""
+"""Durations, sizes, lists and sets of ranks, as people write them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+K = TypeVar("K")
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -58,6 +62,19 @@ def counted(count: int, noun: str) -> str:
 def listed(names: Iterable[str], most: int = 4) -> str:
     distinct = list(dict.fromkeys(names))
     return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")
+
+
+def joined(separator: str, *parts: str | None) -> str:
+    """Return the parts that are not empty, as one text."""
+    return separator.join(filter(None, parts))
+
+
+def grouped(things: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Return the things by their key, in order, so that like things can be said once."""
+    groups: dict[K, list[T]] = {}
+    for thing in things:
+        groups.setdefault(key(thing), []).append(thing)
+    return groups
 
 
 def shortened(text: str, most: int) -> str:

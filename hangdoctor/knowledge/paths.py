@@ -18,11 +18,6 @@ _GENERATED = libraries.AnyOf(lambda library: library.generated, "(?:^|/){}$")
 
 
 @functools.cache
-def _frameworks() -> frozenset[str]:
-    return frozenset(libraries.texts(lambda library: library.packages))
-
-
-@functools.cache
 def _standard_modules() -> frozenset[str]:
     """Return a fixed list, so that a verdict does not depend on the Python that makes it."""
     return frozenset(toml.own_file("knowledge/standard_modules.toml")["names"].split())
@@ -30,18 +25,18 @@ def _standard_modules() -> frozenset[str]:
 
 @functools.lru_cache(maxsize=65536)
 def owner(file: str) -> Owner:
+    frameworks = libraries.texts(lambda library: library.packages)
     if installed := _INSTALLED.findall(file):
-        return "framework" if installed[-1] in _frameworks() else "package"
+        return "framework" if installed[-1] in frameworks else "package"
     if _STANDARD.search(file):
         return "stdlib"
     if _GENERATED.search(file):
         return "framework"
     # py-spy prints a path from its package on: torch/nn/module.py, threading.py.
     top, slash, _ = file.partition("/")
-    if slash and top in _frameworks():
+    if slash and top in frameworks:
         return "framework"
-    name = top.removesuffix(".py")
-    return "stdlib" if name in _standard_modules() else "user"
+    return "stdlib" if top.removesuffix(".py") in _standard_modules() else "user"
 
 
 def package_of(file: str) -> str | None:

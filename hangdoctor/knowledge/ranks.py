@@ -17,7 +17,6 @@ def standard() -> StandardRanks:
     return libraries.only(lambda library: library.standard_ranks)
 
 
-@functools.cache
 def arguments() -> RankArguments:
     return libraries.only(lambda library: library.rank_arguments)
 

@@ -3,18 +3,16 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import msgspec
 
 from hangdoctor.errors import InputError
 from hangdoctor.knowledge import libraries, toml
+from hangdoctor.knowledge.libraries import R
 from hangdoctor.knowledge.mechanisms import MECHANISMS
-from hangdoctor.knowledge.rows import LogRow, Role, Row, Rules, path_pattern, pattern
+from hangdoctor.knowledge.rows import LogRow, Role, Rules, path_pattern, pattern
 
 __all__ = ["LogRow", "Role", "Rules", "load_rules", "parse_rules", "pattern"]
-
-R = TypeVar("R", bound=Row)
 
 _MATCHED_BY = {
     "wait": ("file", "function", "native", "kernel", "source"),

@@ -1,7 +1,11 @@
 """Parses TOML on every supported Python, and reads hangdoctor's own TOML files."""
 
 import sys
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
 
 
 def parse(text: str) -> dict[str, Any]:
@@ -20,15 +24,15 @@ def own_file(path: str) -> dict[str, Any]:
     return parse(files("hangdoctor").joinpath(path).read_text("utf-8"))
 
 
-def own_folder(path: str) -> dict[str, dict[str, Any]]:
-    """Return the tables of each TOML file in a folder below the package, by the file's name and in that order."""
+def own_folder(path: str, kind: type[T]) -> list[T]:
+    """Return each TOML file in a folder below the package as that type, in the order of their names."""
     from importlib.resources import files
 
-    parsed = {}
-    for file in sorted(files("hangdoctor").joinpath(path).iterdir(), key=lambda file: file.name):
-        if file.name.endswith(".toml") and not file.name.startswith("."):
+    parsed = []
+    for name in sorted(file.name for file in files("hangdoctor").joinpath(path).iterdir()):
+        if name.endswith(".toml") and not name.startswith("."):
             try:
-                parsed[file.name] = parse(file.read_text("utf-8"))
-            except ValueError as error:
-                raise ValueError(f"{file}: {error}") from None
+                parsed.append(msgspec.convert(own_file(f"{path}/{name}"), kind))
+            except (ValueError, msgspec.ValidationError) as error:
+                raise ValueError(f"{path}/{name}: {error}") from None
     return parsed

@@ -8,7 +8,7 @@ from hangdoctor.report.advice.remedies import remedy_for
 from hangdoctor.report.parts import chain, evidence
 from hangdoctor.report.parts.collectives import pending_collectives
 from hangdoctor.report.parts.environment import suspect_settings
-from hangdoctor.report.parts.past import of_checkpoint
+from hangdoctor.report.parts.seen import of_checkpoint
 from hangdoctor.report.parts.still_threads import still_elsewhere
 from hangdoctor.report.parts.summary import summary
 
@@ -29,7 +29,7 @@ def verdict_of(analysis: Analysis) -> Verdict:
         checkpoint=checkpoint,
         summary=summary(analysis),
         chain=links,
-        ranks=chain.rank_groups(analysis),
+        ranks=tuple(chain.rank_groups(analysis)),
         collectives=() if is_healthy else pending_collectives(analysis),
         gaps=analysis.job.gaps,
         evidence=(

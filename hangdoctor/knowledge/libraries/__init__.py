@@ -3,15 +3,16 @@
 import functools
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
 from hangdoctor.knowledge import toml
 from hangdoctor.knowledge.rows import FrameRow, Row, Rules
-from hangdoctor.model import Cause
+from hangdoctor.model import Cause, Frame
 
 R = TypeVar("R", bound=Row)
+F = TypeVar("F", bound=FrameRow)
 T = TypeVar("T")
 Texts = tuple[str, ...]
 
@@ -247,16 +248,9 @@ class Library(Rules, frozen=True):
     advice: dict[Cause, LibraryRemedy | tuple[LibraryRemedy, ...]] = {}
 
 
-def _library(file_name: str, tables: dict[str, Any]) -> Library:
-    try:
-        return msgspec.convert(tables, Library)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"{file_name}: {error}") from None
-
-
 @functools.cache
 def built_in() -> list[Library]:
-    return [_library(name, tables) for name, tables in toml.own_folder("knowledge/libraries").items()]
+    return toml.own_folder("knowledge/libraries", Library)
 
 
 def texts(of: Callable[[Library], Iterable[str]]) -> Texts:
@@ -269,6 +263,10 @@ def by_priority(unsorted: Iterable[R]) -> tuple[R, ...]:
 
 def rows(of: Callable[[Library], Iterable[R]]) -> tuple[R, ...]:
     return by_priority(row for library in built_in() for row in of(library))
+
+
+def rows_for(frame: Frame, of: Callable[[Library], Iterable[F]]) -> tuple[F, ...]:
+    return rows(lambda library: (row for row in of(library) if row.matches(frame)))
 
 
 def only(of: Callable[[Library], T | None]) -> T:

@@ -1,21 +1,21 @@
 """Chooses the advice for a cause: that of the libraries on the chain's stacks, and else the cause's own."""
 
-import functools
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from hangdoctor.analysis.facts import Fact
+from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.channels import socket_peer
 from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import toml
-from hangdoctor.knowledge.catalog import Remedy, library_remedy, remedies
+from hangdoctor.knowledge.catalog import Remedy, library_remedy, remedies, xid_meanings
 from hangdoctor.knowledge.libraries import LibraryRemedy
 from hangdoctor.knowledge.paths import owner
-from hangdoctor.model import Advice, Cause, Frame
+from hangdoctor.model import Advice, Cause, Frame, Gpu
 from hangdoctor.report.advice.missing import ended_on_an_exception
-from hangdoctor.report.advice.resets import asks_for_a_reset, blamed_gpu
 from hangdoctor.report.wording.guards import lone_call
 from hangdoctor.report.wording.hardware import is_on_amd, is_on_cpus
 from hangdoctor.report.wording.names import label
@@ -25,7 +25,9 @@ _MOST_RANKS = 16
 _CAUSES_OF_RANKS = ("rank_mismatch", "rank_exited", "rendezvous", "transport")
 # Records of collectives are torch's, also where no stack was read.
 _TORCH_FRAME = Frame("", "torch/distributed/distributed_c10d.py")
+# A reset must spare other people's jobs.
 _BEFORE_A_RESET = "end the job and drain the host of other jobs"
+ADVICE_BY_ENDING = {f"end.{key}": row for key, row in toml.own_file("report/advice/endings.toml")["end"].items()}
 
 
 def _library_frames(threads: Iterable[ThreadNode]) -> list[Frame]:
@@ -66,15 +68,30 @@ def _for_own_peer(analysis: Analysis) -> str | None:
     return None
 
 
-@functools.cache
-def advice_by_ending() -> dict[str, dict[str, str]]:
-    return {f"end.{key}": row for key, row in toml.own_file("report/advice/endings.toml")["end"].items()}
+def _values(fact: Fact, name: str) -> Iterator[object]:
+    """Yield each value of that name, in the fact and in the facts within it."""
+    for key, value in fact.values.items():
+        if isinstance(value, Fact):
+            yield from _values(value, name)
+        elif key == name:
+            yield value
 
 
-def _filled(analysis: Analysis, advice: str) -> str:
-    """Return a table's advice with the culprit's PID and GPU in it, each as one word for the shell."""
-    pid = str(analysis.conclusion.culprit.pid or "PID")
-    return advice.replace("{pid}", pid).replace("{gpu}", gpu_address(blamed_gpu(analysis)))
+def _blamed_gpu(analysis: Analysis) -> Gpu | None:
+    """Return the GPU that the deciding finding names. The culprit's GPU is no substitute: it may use several."""
+    if analysis.deciding is None:
+        return None
+    index = next(_values(analysis.deciding.fact, "index"), None)
+    hosts = (host for host in analysis.job.hosts if host.snapshot.host == analysis.conclusion.culprit.host)
+    gpus = [gpu for host in hosts for gpu in host.gpus if gpu.index == index]
+    return gpus[0] if len(gpus) == 1 else None
+
+
+def _asks_for_a_reset(finding: Finding) -> bool:
+    """Return whether the finding is of an Xid that a restart of the job does not clear."""
+    codes = (code for code in _values(finding.fact, "code") if isinstance(code, int))
+    meanings = filter(None, map(xid_meanings().get, codes))
+    return finding.cause == "gpu_fault" and any(not meaning.contained for meaning in meanings)
 
 
 def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Advice]:
@@ -83,12 +100,13 @@ def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Adv
     if remedy.without_gpus and is_on_cpus(analysis.job):
         remedy = remedy.without_gpus
     elif not analysis.deciding:
-        remedy = replace(remedy, **advice_by_ending().get(end.reason.key, {}))
+        remedy = replace(remedy, **ADVICE_BY_ENDING.get(end.reason.key, {}))
     library = _from_libraries(analysis, cause)
-    now = _for_own_peer(analysis) or _filled(analysis, library.now or remedy.now)
+    pid, gpu = str(verdict.culprit.pid or "PID"), gpu_address(_blamed_gpu(analysis))  # each one word for the shell
+    now = _for_own_peer(analysis) or (library.now or remedy.now).replace("{pid}", pid).replace("{gpu}", gpu)
     own = analysis.deciding.now if analysis.deciding else end.now
     if own:
-        is_a_reset = analysis.deciding and asks_for_a_reset(analysis.deciding)
+        is_a_reset = analysis.deciding and _asks_for_a_reset(analysis.deciding)
         yield Advice("now", f"{_BEFORE_A_RESET}; then {say(own)}" if is_a_reset else say(own))
     elif remedy.outlasts or not analysis.has_ended:
         is_unsure = verdict.state == "unknown" and cause != "gpu_context" and not remedy.outlasts

@@ -1,6 +1,6 @@
 """The chain of waits as rows, with similar ranks folded together."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -14,11 +14,10 @@ from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
 from hangdoctor.analysis.topology import meeting_point
 from hangdoctor.model import Link, RankGroup
-from hangdoctor.phrases import counted, numbered
+from hangdoctor.phrases import grouped, numbered
 from hangdoctor.report.wording.calls import operation
-from hangdoctor.report.wording.library_frames import within
-from hangdoctor.report.wording.names import gpu_readings, label, step_name
-from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.names import gpu_readings, label, labels, step_of_thread
+from hangdoctor.report.wording.places import short_place, within
 from hangdoctor.report.wording.sentences import say
 
 _MOST_GROUPS = 4
@@ -26,29 +25,25 @@ _MOST_ROWS = 10
 _MOST_STEPS_COMPARED = 1024
 
 
-def _doing(thread: ThreadNode) -> str:
-    untimed = thread.mechanism == "socket" and thread.wait.sample.call is not None and not thread.wait.timed
-    return thread.wait.label + (", no timeout" if untimed else "")
-
-
 def _link(thread: ThreadNode, edge: Edge | None, gpu_noun: str = "GPU") -> Link:
-    proc, place, step = thread.proc, thread.wait.place, step_of(thread.wait)
+    proc, place = thread.proc, thread.wait.place
     source = proc.host.source(place)
+    untimed = thread.mechanism == "socket" and thread.wait.sample.call is not None and not thread.wait.timed
     return Link(
         label(thread),
         say(edge.relation) if edge else None,
         observed=not (edge and edge.inferred),
-        doing=_doing(thread),
+        doing=thread.wait.label + (", no timeout" if untimed else ""),
         ranks=(proc.rank,) if proc.group and proc.rank is not None else (),
         host=proc.host.snapshot.host,
         pid=proc.record.pid,
         tid=thread.record.tid,
-        step=f"{step_name(step)} {step.number}" if step else None,
+        step=step_of_thread(thread),
         file=place.file if place else None,
         line=place.line if place else None,
         source=source.text if source else None,
         gpu=f"{gpu_noun} {gpu_readings(proc.gpu)}" if proc.gpu and thread is proc.main else None,
-        within=within(thread.wait),
+        within=within(thread.wait.stack),
     )
 
 
@@ -65,13 +60,14 @@ def _alike(analysis: Analysis, threads: list[ThreadNode]) -> list[list[ThreadNod
     """Return the threads grouped by wait and place, the largest group first."""
     end = analysis.chain.end
     odd_point = meeting_point(end.blame.proc) if isinstance(end.blame, ThreadNode) else None
-    groups: dict[object, list[ThreadNode]] = defaultdict(list)
-    for thread in threads:
+
+    def likeness(thread: ThreadNode) -> object:
         wait, place = thread.wait, thread.wait.place
         # Ranks that have yet to meet differ by the address that they try, and not by the depth of their stacks.
         difference = meeting_point(thread.proc) == odd_point if end.cause == "rendezvous" else len(wait.stack)
-        groups[wait.label, place and short_place(place), difference].append(thread)
-    return sorted(groups.values(), key=len, reverse=True)
+        return wait.label, place and short_place(place), difference
+
+    return sorted(grouped(threads, likeness).values(), key=len, reverse=True)
 
 
 def _group_link(threads: list[ThreadNode], relation: str | None) -> Link:
@@ -79,7 +75,7 @@ def _group_link(threads: list[ThreadNode], relation: str | None) -> Link:
         return replace(_link(threads[0], None), relation=relation)
     first = _link(threads[0], None, gpu_noun="GPUs")
     ranks = tuple(thread.proc.rank for thread in threads if thread.proc.rank is not None)
-    who = numbered("rank", ranks) if len(ranks) == len(threads) else counted(len(threads), "process")
+    who = labels([thread.proc for thread in threads])
     steps = (step_of(thread.wait) for thread in threads[:_MOST_STEPS_COMPARED])
     numbers = {step.number if step else None for step in steps}
     common_step = first.step if len(numbers) == 1 else None
@@ -185,12 +181,8 @@ def links(analysis: Analysis) -> tuple[Link, ...]:
     return tuple(row if has_many_hosts else replace(row, host=None) for row in rows)
 
 
-def _rank_group(threads: list[ThreadNode]) -> RankGroup:
-    wait = threads[0].wait
-    ranks = tuple(thread.proc.rank or 0 for thread in threads)
-    return RankGroup(ranks, wait.label, short_place(wait.place) if wait.place else None)
-
-
-def rank_groups(analysis: Analysis) -> tuple[RankGroup, ...]:
+def rank_groups(analysis: Analysis) -> Iterator[RankGroup]:
     ranks = (proc for group in analysis.job.groups for proc in group.members if proc.rank is not None)
-    return tuple(map(_rank_group, _alike(analysis, [communicating(proc) or proc.main for proc in ranks])))
+    for threads in _alike(analysis, [communicating(proc) or proc.main for proc in ranks]):
+        numbers, wait = tuple(thread.proc.rank or 0 for thread in threads), threads[0].wait
+        yield RankGroup(numbers, wait.label, short_place(wait.place) if wait.place else None)

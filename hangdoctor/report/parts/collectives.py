@@ -1,13 +1,14 @@
 """The pending collectives in the chain of waits: each rank's call, with similar ranks folded together."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.pipeline import Analysis
+from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Collective, Frame, PendingCollective, RankCall, SourceLine
+from hangdoctor.model import Collective, Frame, PendingCollective, RankCall
+from hangdoctor.phrases import grouped
 from hangdoctor.report.wording.calls import group_name, operation, tensors
 from hangdoctor.report.wording.guards import is_in_same_branch, quoted
 
@@ -15,28 +16,17 @@ _MOST_GROUPS = 3
 _MOST_ROWS_COMPARED = 9
 
 
-class _Alike(NamedTuple):
-    """Ranks that made the same call, and the first one's record of it."""
-
-    ranks: list[RecordedRank]
-    call: Collective
-
-    @property
-    def lines(self) -> list[SourceLine]:
-        return self.ranks[0].sources(self.call)
-
-
-def _guard(alike: _Alike, rivals: list[_Alike]) -> str | None:
-    """Return the quoted condition that this call is under, and no other ranks' call is."""
-    with_frames = [rival for rival in rivals if rival.call.stack]
-    lines = alike.lines
+def _guard(group: RecordedGroup, rank: RecordedRank, rivals: list[RecordedRank]) -> str | None:
+    """Return the quoted condition that this rank's call is under, and no rival's call is."""
+    with_frames = [rival for rival in rivals if group.calls[rival].stack]
+    lines = rank.sources(group.calls[rank])
     # Of a finished call only the innermost frame is kept, so a guard further out may be around that call too.
-    if any(rival.call.finished for rival in with_frames):
+    if any(group.calls[rival].finished for rival in with_frames):
         lines = lines[:1]
     # Nor is it known what a call with no frames is under. A test of the rank is telling all the same.
     if len(with_frames) < len(rivals):
         lines = [line for line in lines if line.on_rank]
-    elsewhere = [line for rival in with_frames for line in rival.lines]
+    elsewhere = [line for rival in with_frames for line in rival.sources(group.calls[rival])]
     own = [line for line in lines if line.guard and not any(is_in_same_branch(line, theirs) for theirs in elsewhere)]
     return quoted(min(own, key=lambda line: not line.on_rank)) if own else None
 
@@ -55,12 +45,11 @@ def _backward_line(rank: RecordedRank, call: Collective) -> Frame | None:
     return Frame("", lines[0].file, lines[0].line) if len(lines) == 1 else None
 
 
-def _row(alike: _Alike, guard: str | None) -> RankCall:
-    first, call = alike.ranks[0], alike.call
-    place = call_site(call) or _backward_line(first, call)
-    line = first.proc.host.source(place) if first.proc else None
+def _row(ranks: list[RecordedRank], call: Collective, guard: str | None) -> RankCall:
+    place = call_site(call) or _backward_line(ranks[0], call)
+    line = ranks[0].proc.host.source(place) if ranks[0].proc else None
     return RankCall(
-        tuple(rank.rank for rank in alike.ranks),
+        tuple(rank.rank for rank in ranks),
         "finished" if call.finished else "pending",
         operation(call) or None,
         tensors(call) or None,
@@ -72,17 +61,18 @@ def _row(alike: _Alike, guard: str | None) -> RankCall:
     )
 
 
-def _rows(group: RecordedGroup, culprit: int | None, quotes_guards: bool) -> Iterator[RankCall]:
+def _likeness(call: Collective) -> object:
+    return call.operation, call.sizes or call.elements, call.dtypes, call.finished, call.stack
+
+
+def _rows(group: RecordedGroup, verdict: Conclusion) -> Iterator[RankCall]:
     """Yield a row for each different call, the culprit's first and then the commonest; then the ranks without one."""
-    by_call: dict[object, _Alike] = {}
-    for rank, call in group.calls.items():
-        key = call.operation, call.sizes or call.elements, call.dtypes, call.finished, call.stack
-        by_call.setdefault(key, _Alike([], call)).ranks.append(rank)
-    rows = sorted(by_call.values(), key=lambda alike: len(alike.ranks), reverse=True)
-    rows.sort(key=lambda alike: all(rank.rank != culprit for rank in alike.ranks))
-    for alike in rows:
-        rivals = [rival for rival in rows[:_MOST_ROWS_COMPARED] if rival is not alike]
-        yield _row(alike, _guard(alike, rivals) if quotes_guards else None)
+    rows = sorted(grouped(group.calls, lambda rank: _likeness(group.calls[rank])).values(), key=len, reverse=True)
+    rows.sort(key=lambda ranks: all(rank.rank != verdict.culprit.rank for rank in ranks))
+    for ranks in rows:
+        rivals = [rival[0] for rival in rows[:_MOST_ROWS_COMPARED] if rival is not ranks]
+        guard = _guard(group, ranks[0], rivals) if verdict.cause in ("rank_mismatch", "rank_exited") else None
+        yield _row(ranks, group.calls[ranks[0]], guard)
     if group.past:
         yield RankCall(tuple(rank.rank for rank in group.past), "finished")
     if group.absent:
@@ -94,7 +84,6 @@ def _rows(group: RecordedGroup, culprit: int | None, quotes_guards: bool) -> Ite
 def _pending(group: RecordedGroup, analysis: Analysis) -> PendingCollective:
     calls = [group.calls[rank] for rank in group.waiting]
     left_s = [call.timeout_s - call.age_s for call in calls if call.timeout_s and call.age_s is not None]
-    quotes_guards = analysis.conclusion.cause in ("rank_mismatch", "rank_exited")
     return PendingCollective(
         group_name(group),
         group.backend or None,
@@ -102,7 +91,7 @@ def _pending(group: RecordedGroup, analysis: Analysis) -> PendingCollective:
         group.source,
         max((call.age_s for call in calls if call.age_s is not None), default=None),
         round(min(left_s), 1) if left_s else None,
-        tuple(_rows(group, analysis.conclusion.culprit.rank, quotes_guards)),
+        tuple(_rows(group, analysis.conclusion)),
     )
 
 

@@ -12,8 +12,7 @@ from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import job_variables
 from hangdoctor.model import Evidence
 from hangdoctor.phrases import duration, numbered
-from hangdoctor.report.parts.past import from_history
-from hangdoctor.report.parts.seen import samples_showed
+from hangdoctor.report.parts.seen import from_history, samples_showed
 from hangdoctor.report.wording.hardware import is_on_cpus
 from hangdoctor.report.wording.sentences import say
 
@@ -54,12 +53,6 @@ def _mixed_bundles(job: Job) -> Iterator[Evidence]:
 def _may_use_a_gpu(job: Job) -> bool:
     unread = not job.watched or (not job.groups and any(proc.coverage.gaps for proc in job.members))
     return not is_on_cpus(job) and (unread or any(proc.uses_cuda for proc in job.members))
-
-
-def _by_stacks_alone(analysis: Analysis) -> Iterator[Evidence]:
-    root = analysis.chain.root
-    if isinstance(root, Group) and analysis.job.watched and analysis.chain.end.cause == "rank_mismatch":
-        yield Evidence("note", f"the calls were compared by their stacks alone: {say(why_unrecorded(root))}")
 
 
 def _gpu_notes(job: Job, is_healthy: bool) -> Iterator[Evidence]:
@@ -126,6 +119,7 @@ def evidence(analysis: Analysis) -> Iterator[Evidence]:
         missing = unseen_ranks(group)
         if missing and verdict.cause not in ("rank_exited", "rendezvous"):
             yield Evidence("note", f"not seen: {numbered('rank', missing)} of {group.size or 'this job'}")
-    yield from _by_stacks_alone(analysis)
+    if isinstance(chain.root, Group) and job.watched and chain.end.cause == "rank_mismatch":
+        yield Evidence("note", f"the calls were compared by their stacks alone: {say(why_unrecorded(chain.root))}")
     yield from _mixed_bundles(job)
     yield from _gpu_notes(job, is_healthy)

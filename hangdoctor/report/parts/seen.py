@@ -1,12 +1,13 @@
-"""What the samples showed of a job that is called hung: of the threads in its chain, and of what moved beside them."""
+"""What was seen of a job over time: in the samples, in a watchdog's earlier checks, and in its last checkpoint."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.job import Job, ThreadNode
-from hangdoctor.phrases import counted, duration, listed
+from hangdoctor.analysis.watchdog.history import stalled_worker, step_name
+from hangdoctor.model import Evidence, LastCheckpoint
+from hangdoctor.phrases import counted, duration, grouped, joined, listed
 from hangdoctor.report.wording.names import label
 from hangdoctor.report.wording.sentences import say
 
@@ -32,11 +33,9 @@ def _no_collective_completed(chain: Chain) -> bool:
 
 
 def _observations(job: Job, chain: Chain) -> Iterator[str]:
-    labels_by_deed: dict[str, list[str]] = defaultdict(list)
-    for thread in dict.fromkeys(chain.threads[:1] + chain.threads[-1:]):
-        labels_by_deed[_what_it_did(thread)].append(label(thread))
-    for deed, labels in labels_by_deed.items():
-        yield f"{' and '.join(labels)} {deed}"
+    ends = dict.fromkeys(chain.threads[:1] + chain.threads[-1:])
+    for deed, alike in grouped(ends, _what_it_did).items():
+        yield f"{' and '.join(map(label, alike))} {deed}"
     if _no_collective_completed(chain):
         yield "no collective completed"
     threads = (thread for proc in job.members for thread in proc.python_threads)
@@ -48,5 +47,35 @@ def _observations(job: Job, chain: Chain) -> Iterator[str]:
 
 def samples_showed(job: Job, chain: Chain) -> str:
     window = f"{counted(job.samples, 'sample')} in {duration(job.window_s or 0)}"
-    observations = "; ".join(_observations(job, chain))
-    return f"{window}: {observations}" if observations else window
+    return joined(": ", window, "; ".join(_observations(job, chain)))
+
+
+def from_history(job: Job) -> Iterator[Evidence]:
+    if (history := job.capture.history) is None:
+        return
+    if history.trigger == "ended":
+        rest = "only its logs and dumps show why" if history.stood_s is None else "this is its last look"
+        yield Evidence("note", f"the job has ended, and {rest}")
+    if history.trigger == "member":
+        yield Evidence("note", f"this is about pid {history.member} alone; the rest of the job goes on")
+    if history.trigger != "timeout" or history.stood_s is None:
+        return
+    if history.silence:
+        yield Evidence("note", f"{history.silence.what}, so this verdict does not rest on it")
+    elif job.capture.silence and not history.step:
+        yield Evidence("note", "no step counter of the job's own was found to confirm that silence")
+    if history.step:
+        yield Evidence("seen", f"{say(step_name(history))} has not changed for {duration(history.stood_s)}")
+    elif worker := stalled_worker(job):
+        yield Evidence("seen", f"{label(worker)} did the job's work until {duration(history.stood_s)} ago")
+    if history.longest_pause_s is not None:
+        yield Evidence("seen", f"its longest pause until then was {duration(history.longest_pause_s)}")
+
+
+def of_checkpoint(checkpoint: LastCheckpoint | None) -> Iterator[Evidence]:
+    if checkpoint is None:
+        return
+    since = duration(checkpoint.age_s)
+    if checkpoint.steps_since is not None:
+        since += f" and about {counted(checkpoint.steps_since, 'step')}"
+    yield Evidence("note", f"the last checkpoint that was found is from {since} ago: {checkpoint.path}")

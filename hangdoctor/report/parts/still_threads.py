@@ -1,6 +1,5 @@
 """Other threads that do not move in the job's own code, as leads where the chain breaks off or ends in a guess."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
@@ -8,7 +7,7 @@ from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Evidence, Frame, Link
-from hangdoctor.phrases import counted, shortened
+from hangdoctor.phrases import counted, grouped, shortened
 from hangdoctor.report.wording.names import label
 from hangdoctor.report.wording.places import short_place
 from hangdoctor.report.wording.wait_labels import activity
@@ -30,18 +29,6 @@ def _still_threads(proc: ProcessNode) -> list[ThreadNode]:
     return [thread for thread in threads if not thread.is_idle and thread.motion in ("still", "repeating", "spinning")]
 
 
-def _by_place(analysis: Analysis, chain: tuple[Link, ...]) -> dict[Frame, list[ThreadNode]]:
-    """Return the still threads by their line of the user's code, without the lines that the chain shows."""
-    shown = {(link.file, link.line) for link in chain}
-    threads: dict[Frame, list[ThreadNode]] = defaultdict(list)
-    for proc in analysis.job.members:
-        for thread in _still_threads(proc):
-            place = thread.wait.place
-            if place and owner(place.file or "") == "user" and (place.file, place.line) not in shown:
-                threads[place].append(thread)
-    return threads
-
-
 def _line(place: Frame, alike: list[ThreadNode]) -> str:
     first, source = alike[0], alike[0].proc.host.source(place)
     who = label(first) + (f" and {len(alike) - 1} more" if len(alike) > 1 else "")
@@ -53,9 +40,13 @@ def _line(place: Frame, alike: list[ThreadNode]) -> str:
 def still_elsewhere(analysis: Analysis, chain: tuple[Link, ...]) -> Iterator[Evidence]:
     if not _is_broken(analysis):
         return
-    threads = _by_place(analysis, chain)
+    shown = {(link.file, link.line) for link in chain}
+    still = (thread for proc in analysis.job.members for thread in _still_threads(proc))
+    threads = grouped(still, lambda thread: thread.wait.place)
+    own = (place for place in threads if place and owner(place.file or "") == "user")
+    places = [place for place in own if (place.file, place.line) not in shown]
     # A sleep says least, and many threads in one place are more often victims than the cause.
-    places = sorted(threads, key=lambda place: (threads[place][0].mechanism == "sleep", len(threads[place])))
+    places.sort(key=lambda place: (threads[place][0].mechanism == "sleep", len(threads[place])))
     for place in places[:_MOST_PLACES]:
         yield Evidence("note", _line(place, threads[place]))
     if len(places) > _MOST_PLACES:

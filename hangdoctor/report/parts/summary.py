@@ -5,10 +5,10 @@ from hangdoctor.analysis.impact import held_up
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.analysis.progress import runs_user_code, step_of
-from hangdoctor.report.wording.library_frames import within
-from hangdoctor.report.wording.names import label, step_name
-from hangdoctor.report.wording.places import short_place
+from hangdoctor.analysis.progress import runs_user_code
+from hangdoctor.phrases import joined
+from hangdoctor.report.wording.names import label, step_of_thread
+from hangdoctor.report.wording.places import at_place, within
 from hangdoctor.report.wording.sentences import say
 
 _ENDS_WITH_THEIR_OWN_DOUBT = ("end.no_message", "end.request_open")
@@ -25,8 +25,7 @@ def _is_compiling(threads: list[ThreadNode]) -> bool:
 def _of_compile(threads: list[ThreadNode], is_seen_to_advance: bool) -> str:
     last = threads[-1]
     asking = next((thread for thread in reversed(threads) if thread.proc.group), threads[0])
-    place = asking.wait.place
-    text = f"{label(asking)} is compiling" + (f" at {short_place(place)}" if place else "")
+    text = f"{label(asking)} is compiling{at_place(asking.wait.place)}"
     worker = "it" if last is asking else label(last)
     if not is_seen_to_advance:
         return f"{text}: {worker} computes, and its progress cannot be seen"
@@ -39,14 +38,9 @@ def _shows_a_counter(reason: Fact) -> bool:
 
 
 def _of_progress(thread: ThreadNode, reason: Fact) -> str:
-    clauses = [say(reason)]
-    step = step_of(thread.wait)
-    if step and not _shows_a_counter(reason):
-        clauses.append(f"at {step_name(step)} {step.number}")
-    library = within(thread.wait) if runs_user_code(thread) else None
-    if library:
-        clauses.append(f"in {library}")
-    return "; ".join(clauses)
+    step = None if _shows_a_counter(reason) else step_of_thread(thread)
+    library = within(thread.wait.stack) if runs_user_code(thread) else None
+    return joined("; ", say(reason), step and f"at {step}", library and f"in {library}")
 
 
 def _of_the_end(analysis: Analysis) -> str:
@@ -83,4 +77,4 @@ def _with_objection(analysis: Analysis) -> str:
 
 def summary(analysis: Analysis) -> str:
     unanswered = held_up.unanswered(analysis.job) if analysis.conclusion.state in ("hung", "unknown") else None
-    return f"{say(unanswered)}; {_with_objection(analysis)}" if unanswered else _with_objection(analysis)
+    return joined("; ", say(unanswered), _with_objection(analysis))

@@ -1,6 +1,6 @@
 """--explain and --all: each stage's result, and every thread with identical stacks grouped."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from hangdoctor.analysis.certificate import PREMISES
@@ -9,9 +9,9 @@ from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import StackGroup
-from hangdoctor.phrases import counted, numbered
+from hangdoctor.phrases import counted, grouped, joined, numbered
 from hangdoctor.report.wording.names import label, label_by_role
-from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.places import at_place
 from hangdoctor.report.wording.sentences import say
 
 _MOST_LISTED = 64
@@ -24,14 +24,10 @@ def _node_name(node: Node) -> str:
 
 
 def _wait(thread: ThreadNode) -> str:
-    call, place = thread.wait.sample.call, thread.wait.place
-    rules = f"rules {', '.join(dict.fromkeys(thread.wait.rules))}" if thread.wait.rules else None
-    because = " and ".join(filter(None, (f"system call {call.name}" if call else None, rules)))
-    return (
-        f"{label(thread)}: {thread.mechanism} ({thread.wait.label})"
-        + (f" at {short_place(place)}" if place else "")
-        + (f", by {because}" if because else "")
-    )
+    wait, call = thread.wait, thread.wait.sample.call
+    rules = f"rules {', '.join(dict.fromkeys(wait.rules))}" if wait.rules else None
+    because = joined(" and ", f"system call {call.name}" if call else None, rules)
+    return joined(", by ", f"{label(thread)}: {thread.mechanism} ({wait.label}){at_place(wait.place)}", because)
 
 
 def _roles(job: Job, proc: ProcessNode) -> str:
@@ -41,7 +37,7 @@ def _roles(job: Job, proc: ProcessNode) -> str:
         facts.append("a chain may start here")
     if proc.gpu:
         facts.append(f"GPU {proc.gpu.index}")
-    return f"{label(proc)}: {', '.join(facts)}" if facts else label(proc)
+    return joined(": ", label(proc), ", ".join(facts))
 
 
 def _progress(thread: ThreadNode) -> str:
@@ -110,26 +106,20 @@ def _names(threads: list[ThreadNode]) -> str:
 
 def _stack_group(threads: list[ThreadNode]) -> StackGroup:
     host, wait = threads[0].proc.host, threads[0].wait
-    return StackGroup(
-        _names(threads),
-        len(threads),
-        wait.label,
-        threads[0].motion,
-        wait.stack,
-        tuple(source.text if source else None for source in map(host.source, wait.stack)),
-        host.stack(wait.sample.native),
-        host.stack(wait.sample.kernel),
-    )
+    sources = tuple(source.text if source else None for source in map(host.source, wait.stack))
+    native, kernel = host.stack(wait.sample.native), host.stack(wait.sample.kernel)
+    return StackGroup(_names(threads), len(threads), wait.label, threads[0].motion, wait.stack, sources, native, kernel)
+
+
+def _likeness(thread: ThreadNode) -> object:
+    host, wait = thread.proc.host, thread.wait
+    return wait.stack, host.stack(wait.sample.native), wait.label, host.stack(wait.sample.kernel)[:1]
 
 
 def stack_groups(job: Job) -> list[StackGroup]:
     """Return the threads and tasks grouped by stack: the job's entries first, then Python threads, idle ones last."""
-    groups: dict[object, list[ThreadNode]] = defaultdict(list)
     tasks = (task for proc in job.procs for task in proc.tasks if task.present)
-    for thread in (*(thread for proc in job.procs for thread in proc.threads), *tasks):
-        host, wait = thread.proc.host, thread.wait
-        native, kernel = host.stack(wait.sample.native), host.stack(wait.sample.kernel)
-        groups[wait.stack, native, wait.label, kernel[:1]].append(thread)
+    groups = grouped([*(thread for proc in job.procs for thread in proc.threads), *tasks], _likeness)
 
     def importance(threads: list[ThreadNode]) -> tuple[bool, bool, bool]:
         return threads[0] not in job.entries, not threads[0].wait.stack, threads[0].is_idle

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -31,48 +32,39 @@ def _fenced(text: str, room: int) -> str:
     return f"{fence}text\n{text}{fence}\n"
 
 
-def _folded(title: str, text: str, room: int) -> str:
+def _folded(title: str, lines: Iterable[str], room: int) -> str:
+    text = "".join(visible(line) + "\n" for line in lines)
     return f"<details><summary>{title}</summary>\n\n{_fenced(text, room)}\n</details>\n" if text else ""
 
 
-def _table(rows: dict[str, str]) -> str:
+def _table(rows: dict[str, str]) -> list[str]:
     room = max(map(len, rows), default=0)
-    return "".join(visible(f"{name:{room}}  {shortened(value, 200)}") + "\n" for name, value in rows.items())
+    return [f"{name:{room}}  {shortened(value, 200)}" for name, value in rows.items()]
 
 
-def _with_stand_ins_counted(lines: tuple[str, ...]) -> list[str]:
-    shown: list[str] = []
+def _with_stand_ins_counted(lines: tuple[str, ...]) -> Iterator[str]:
     for is_stand_in, run in itertools.groupby(lines, key=lambda line: bool(MARK.fullmatch(line))):
         alike = list(run)
-        shown += [f"({counted(len(alike), 'line')} left out)"] if is_stand_in else alike
-    return shown
+        yield from [f"({counted(len(alike), 'line')} left out)"] if is_stand_in else alike
 
 
-def _log_tails(capture: Capture) -> str:
-    logs = [log for snapshot in capture.snapshots for log in snapshot.logs if log.lines][:_MOST_LOGS]
-    return "".join(
-        visible(shortened(line, 300)) + "\n"
-        for log in logs
-        for line in (f"==> {log.name} <==", *_with_stand_ins_counted(log.lines)[-_LOG_LINES:])
-    )
+def _log_tails(capture: Capture) -> Iterator[str]:
+    for log in [log for snapshot in capture.snapshots for log in snapshot.logs if log.lines][:_MOST_LOGS]:
+        tail = list(_with_stand_ins_counted(log.lines))[-_LOG_LINES:]
+        yield from (shortened(line, 300) for line in (f"==> {log.name} <==", *tail))
 
 
-def _excerpt(verdict: Verdict, capture: Capture) -> str:
+def _excerpt(verdict: Verdict, capture: Capture) -> list[str]:
     place = verdict.culprit.file, verdict.culprit.line
     sources = (line for snapshot in capture.snapshots for line in snapshot.sources if (line.file, line.line) == place)
     excerpt = next((line.excerpt for line in sources if line.excerpt), ())
-    rows = (f"{'>' if number == place[1] else ' '} {number:4}  {code}".rstrip() for number, code in excerpt)
-    return "".join(visible(row) + "\n" for row in rows)
-
-
-def _commands(capture: Capture) -> str:
-    return "".join(visible(shortened(command, 600)) + "\n" for command in environment.commands(capture))
+    return [f"{'>' if number == place[1] else ' '} {number:4}  {code}".rstrip() for number, code in excerpt]
 
 
 def _keys(verdict: Verdict) -> str:
     """Return the verdict's main keys as JSON, so that `hangdoctor analyze report.md` can give the same verdict."""
     keys = {name: msgspec.to_builtins(getattr(verdict, name)) for name in _KEYS}
-    return json.dumps(keys | {"summary": shortened(verdict.summary, 600)}) + "\n"
+    return json.dumps(keys | {"summary": shortened(verdict.summary, 600)})
 
 
 def markdown(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: bool = False) -> str:
@@ -82,13 +74,13 @@ def markdown(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_fu
         f"**{NOT_FOR_POSTING}**\n" if is_full else "",
         f"## hangdoctor: {verdict.state}{cause}\n",
         _fenced(screen.plain(screen.report(verdict, capture, PIPED_WIDTH)), _REPORT_ROOM),
-        _folded("The verdict, for tools", _keys(verdict), _KEYS_ROOM),
+        _folded("The verdict, for tools", [_keys(verdict)], _KEYS_ROOM),
         _folded("Ranks", _table(ranks), _TABLE_ROOM),
         _folded("The lines around the culprit's", _excerpt(verdict, capture), _SHORT_ROOM),
-        _folded("Commands", _commands(capture), _SHORT_ROOM),
+        _folded("Commands", (shortened(command, 600) for command in environment.commands(capture)), _SHORT_ROOM),
         _folded("Versions", _table(environment.versions(capture)), _VERSIONS_ROOM),
         _folded("NCCL, CUDA and torch settings", _table(environment.settings(capture)), _TABLE_ROOM),
-        _folded("Stacks", screen.plain(stack_lines(groups[:_MOST_STACKS])), _STACK_ROOM),
+        _folded("Stacks", screen.plain(stack_lines(groups[:_MOST_STACKS])).splitlines(), _STACK_ROOM),
         _folded("The end of the logs", _log_tails(capture), _LOG_ROOM),
     )
     return "\n".join(filter(None, parts))

@@ -3,12 +3,11 @@
 import html
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Capture, Frame, Gpu, StackGroup, Verdict
-from hangdoctor.phrases import counted, numbered, size
+from hangdoctor.phrases import counted, grouped, joined, numbered, size
 from hangdoctor.report.parts import environment
 from hangdoctor.report.render import shared_lines
 from hangdoctor.report.render.stacks import native_rows
@@ -26,7 +25,7 @@ def _text(text: object) -> str:
 
 def _tag(name: str, inner: str, *classes: str) -> str:
     """Return an element around `inner`, which is HTML already."""
-    names = " ".join(filter(None, classes))
+    names = joined(" ", *classes)
     return f'<{name} class="{names}">{inner}</{name}>' if names else f"<{name}>{inner}</{name}>"
 
 
@@ -40,7 +39,7 @@ def _sentence(text: str) -> str:
 
 def _card(who: str, facts: Iterable[str | None], place: str, source: str | None) -> str:
     code = _tag("pre", f"{_aside(place)}  {_text(source)}") if place else ""
-    return f"<b>{_text(who)}</b> {_tag('span', _sentence(' · '.join(filter(None, facts))))}{code}"
+    return f"<b>{_text(who)}</b> {_tag('span', _sentence(joined(' · ', *facts)))}{code}"
 
 
 def _chain(verdict: Verdict) -> Iterator[str]:
@@ -58,13 +57,11 @@ def _collectives(verdict: Verdict) -> Iterator[str]:
     for collective in verdict.collectives:
         yield _tag("p", _text(shared_lines.collective_heading(collective)))
         for who, operation, tensors, place, source, remarks in shared_lines.call_rows(collective):
-            card = _card(who, (f"{operation} {tensors}".strip(), remarks), place, source)
-            yield _tag("div", card, "call")
+            yield _tag("div", _card(who, (f"{operation} {tensors}".strip(), remarks), place, source), "call")
 
 
 def _rank_grid(verdict: Verdict) -> Iterator[str]:
-    colours = [f"c{min(index, _COLOURS - 1)}" for index in range(len(verdict.ranks))]
-    groups = list(zip(colours, verdict.ranks, strict=True))
+    groups = [(f"c{min(index, _COLOURS - 1)}", group) for index, group in enumerate(verdict.ranks)]
     ranks = sorted((rank, colour) for colour, group in groups for rank in group.ranks)
     has_numbers = len(ranks) <= _MOST_NUMBERED_RANKS
     yield f'<div class="grid{"" if has_numbers else " dense"}">'
@@ -98,22 +95,14 @@ def _gpu(host: str | None, gpu: Gpu) -> str:
     curves = _curve(busy, "busy") + _curve(power, "power")
     chart = f'<svg viewBox="0 0 200 60" role="img" aria-label="readings over the window">{curves}</svg>'
     in_use = f"{size(used)} in use" if used else None
-    title = f"<b>GPU {gpu.index}</b> {_aside(' · '.join(filter(None, (host, in_use))))}"
-    return f"<figure>{title}{chart}<figcaption>{' · '.join(filter(None, facts))}</figcaption></figure>"
+    title = f"<b>GPU {gpu.index}</b> {_aside(joined(' · ', host, in_use))}"
+    return f"<figure>{title}{chart}<figcaption>{joined(' · ', *facts)}</figcaption></figure>"
 
 
 def _gpus(capture: Capture, culprit_host: str | None) -> str:
     snapshots = sorted(capture.snapshots, key=lambda snapshot: snapshot.host != culprit_host)
     gpus = [(snapshot.host, gpu) for snapshot in snapshots if snapshot.driver for gpu in snapshot.driver.gpus]
     return _tag("div", "".join(_gpu(host, gpu) for host, gpu in gpus[:_MOST_GPUS]), "gpus") if gpus else ""
-
-
-@dataclass
-class _Branch:
-    """A node of the tree of stacks: how many threads pass through it, and the rows that follow it, as HTML."""
-
-    count: int = 0
-    below: dict[str, "_Branch"] = field(default_factory=dict)
 
 
 def _python_row(frame: Frame, source: str | None) -> str:
@@ -123,28 +112,23 @@ def _python_row(frame: Frame, source: str | None) -> str:
     return _tag("div", row + (_tag("code", _text(source)) if source else ""), "own")
 
 
-def _merged(groups: list[StackGroup]) -> _Branch:
-    root = _Branch()
-    for group in groups[:_MOST_GROUPS]:
-        rows = list(map(_python_row, group.python[:_MOST_DEPTH], group.sources))[::-1]
-        rows = rows or [_tag("div", "threads with no Python frames", "library")]
-        for name, library in reversed(native_rows(group.native)[:_MOST_NATIVE_FRAMES]):
-            rows.append(_tag("div", f"{_text(name)} {_aside(library)}", "library"))
-        branch = root
-        for row in (*rows, f'<div class="leaf">{_text(group.who)}: {_text(activity(group.doing))}</div>'):
-            branch = branch.below.setdefault(row, _Branch())
-            branch.count += group.count
-    return root
+def _stack_rows(group: StackGroup) -> list[str]:
+    python = list(map(_python_row, group.python[:_MOST_DEPTH], group.sources))[::-1]
+    python = python or [_tag("div", "threads with no Python frames", "library")]
+    frames = reversed(native_rows(group.native)[:_MOST_NATIVE_FRAMES])
+    native = (_tag("div", f"{_text(name)} {_aside(library)}", "library") for name, library in frames)
+    return [*python, *native, _tag("div", f"{_text(group.who)}: {_text(activity(group.doing))}", "leaf")]
 
 
-def _tree(branch: _Branch) -> Iterator[str]:
-    while len(branch.below) == 1:
-        ((row, branch),) = branch.below.items()
-        yield row
-    for row, child in branch.below.items():
-        inner = "".join(_tree(child))
+def _tree(stacks: list[tuple[list[str], int]]) -> Iterator[str]:
+    """Yield stacks as a tree that forks where they differ. Each is given as its rows and its number of threads."""
+    branches = grouped(stacks, lambda stack: stack[0][0])
+    for row, alike in branches.items():
+        inner = "".join(_tree([(rows[1:], count) for rows, count in alike if len(rows) > 1]))
         is_open = " open" if 'class="own"' in row + inner else ""
-        yield f"<details{is_open}><summary><em>{counted(child.count, 'thread')}</em>{row}</summary>{inner}</details>"
+        threads = counted(sum(count for _, count in alike), "thread")
+        fork = f"<details{is_open}><summary><em>{threads}</em>{row}</summary>{inner}</details>"
+        yield fork if len(branches) > 1 else row + inner
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
@@ -153,17 +137,17 @@ def _table(rows: list[tuple[str, str]]) -> str:
 
 
 def page(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: bool = False) -> str:
-    notes = [(kind.capitalize(), text) for kind, text in shared_lines.notes(verdict)]
-    notes += [("Not read", text) for text in shared_lines.gap_lines(verdict.gaps)[:_MOST_GAPS]]
+    notes = shared_lines.notes(verdict, shared_lines.gap_lines(verdict.gaps)[:_MOST_GAPS])
     setup = [("command", command) for command in environment.commands(capture)]
     setup += [*environment.versions(capture).items(), *environment.settings(capture).items()]
+    stacks = [(_stack_rows(group), group.count) for group in groups[:_MOST_GROUPS]]
     sections = {
         "The chain of waits": "".join(_chain(verdict)),
         "Pending collectives": "".join(_collectives(verdict)),
         "Evidence and advice": _table(notes),
         "Ranks": "".join(_rank_grid(verdict)) if verdict.ranks else "",
         "GPUs over the window": _gpus(capture, verdict.culprit.host),
-        "Stacks, outermost first": _tag("div", "".join(_tree(_merged(groups))), "tree") if groups else "",
+        "Stacks, outermost first": _tag("div", "".join(_tree(stacks)), "tree") if groups else "",
         "Versions and settings": _table(setup),
     }
     cause = f"{shared_lines.cause(verdict)}. " if verdict.cause else ""

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from hangdoctor.model import Capture, GpuReport, HolderReport, Link, PendingCollective, Scan, Verdict
-from hangdoctor.phrases import duration, shortened, size
+from hangdoctor.phrases import duration, joined, shortened, size
 from hangdoctor.report.render import shared_lines
 from hangdoctor.report.render.shared_lines import visible
 from hangdoctor.report.wording.places import short_place
@@ -13,15 +13,9 @@ from hangdoctor.report.wording.places import short_place
 Line = list[tuple[str, str]]
 """Pieces of text, each with its style in rich's words."""
 
-_STATE_COLOURS = {"hung": "red", "slow": "yellow", "unknown": "yellow", "progressing": "green", "idle": "green"}
-_STATUS_COLOURS = {
-    "working": "green",
-    "context": "green",
-    "waiting": "yellow",
-    "unknown": "yellow",
-    "zombie": "red",
-    "orphan": "red",
-}
+# For a job's state and for the status of a GPU's holder. Any other is yellow.
+_COLOURS = dict.fromkeys(("hung", "zombie", "orphan"), "red")
+_COLOURS |= dict.fromkeys(("progressing", "idle", "working", "context"), "green")
 _LABEL_WIDTH = 10
 _ALIGNED = 4
 # A number stays on one line with its noun or its unit.
@@ -93,14 +87,19 @@ def _collective(collective: PendingCollective, width: int) -> Iterator[Line]:
         yield from _row(row, _column_widths(rows), ("bold", "", "", "cyan", "", "yellow"), "  ", width)
 
 
-def so_far(verdict: Verdict, width: int) -> Iterator[Line]:
-    """Yield what there is to say while `attach` watches on."""
-    for part in _wrapped(f"So far: {shortened(visible(verdict.summary), 600)}", max(width, 60)):
-        yield [(part, "bold")]
+def _opening(title: str, style: str, verdict: Verdict, width: int) -> Iterator[Line]:
+    """Yield the summary after a title, and the chain."""
+    first, *more = _wrapped(f"{title}: {shortened(visible(verdict.summary), 600)}", max(width, 60))
+    yield [(title, style), (first[len(title) :], "bold")]
+    yield from ([(part, "bold")] for part in more)
     if verdict.chain:
         yield []
         yield from _chain(verdict.chain, width)
-    yield []
+
+
+def so_far(verdict: Verdict, width: int) -> list[Line]:
+    """Return what there is to say while `attach` watches on."""
+    return [*_opening("So far", "bold", verdict, width), []]
 
 
 def _notes(verdict: Verdict, capture: Capture) -> list[tuple[str, str]]:
@@ -108,31 +107,25 @@ def _notes(verdict: Verdict, capture: Capture) -> list[tuple[str, str]]:
     gaps = verdict.gaps
     if not verdict.cause:
         gaps = (*capture.gaps, *(gap for gap in verdict.gaps if gap.pid and gap.kind != "unsupported"))
-    gap_lines = shared_lines.with_rest_counted(shared_lines.gap_lines(gaps), _MOST_GAPS)
-    return shared_lines.notes(verdict) + [("not read", text) for text in gap_lines]
+    return shared_lines.notes(verdict, shared_lines.with_rest_counted(shared_lines.gap_lines(gaps), _MOST_GAPS))
 
 
 def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
-    title = shared_lines.headline(verdict)
-    first, *more = _wrapped(f"{title}: {shortened(visible(verdict.summary), 600)}", max(width, 60))
-    yield [(title, f"bold {_STATE_COLOURS[verdict.state]}"), (first[len(title) :], "bold")]
-    yield from ([(part, "bold")] for part in more)
-    if verdict.chain:
-        yield []
-        yield from _chain(verdict.chain, width)
+    colour = _COLOURS.get(verdict.state, "yellow")
+    yield from _opening(shared_lines.headline(verdict), f"bold {colour}", verdict, width)
     for collective in verdict.collectives:
         yield []
         yield from _collective(collective, width)
     notes = _notes(verdict, capture)
     if verdict.cause and verdict.state != "idle":
         yield []
-        notes.insert(0, ("cause", shared_lines.cause(verdict)))
+        notes.insert(0, ("Cause", shared_lines.cause(verdict)))
     previous_kind = None
     for kind, text in notes:
-        yield from labelled("" if kind == previous_kind else kind.capitalize(), text, width)
+        yield from labelled("" if kind == previous_kind else kind, text, width)
         previous_kind = kind
     bundle = f"Bundle: {verdict.bundle}" if verdict.bundle else ""
-    yield [(visible("  ".join(filter(None, (shared_lines.coverage(capture), bundle)))), "dim")]
+    yield [(visible(joined("  ", shared_lines.coverage(capture), bundle)), "dim")]
 
 
 def _gpu_heading(gpu: GpuReport) -> Line:
@@ -143,7 +136,7 @@ def _gpu_heading(gpu: GpuReport) -> Line:
         f"{size(used)} of {size(gpu.total_bytes)} in use" if used is not None and gpu.total_bytes else None,
         None if gpu.holders else "no process listed",
     )
-    return [(f"GPU {gpu.index}  {visible(gpu.name or '')}", "bold"), ("  " + ", ".join(filter(None, facts)), "")]
+    return [(f"GPU {gpu.index}  {visible(gpu.name or '')}", "bold"), ("  " + joined(", ", *facts), "")]
 
 
 def _holder(holder: HolderReport, width: int) -> Iterator[Line]:
@@ -155,8 +148,8 @@ def _holder(holder: HolderReport, width: int) -> Iterator[Line]:
         # The interpreter's folder would push the script's name off the line.
         re.sub(r"^/\S*/", "", holder.command or ""),
     )
-    text = shortened(visible("  ".join(filter(None, cells))), max(60, width - _LABEL_WIDTH))
-    yield [(f"  {holder.status:8}", _STATUS_COLOURS[holder.status]), (text, "")]
+    text = shortened(visible(joined("  ", *cells)), max(60, width - _LABEL_WIDTH))
+    yield [(f"  {holder.status:8}", _COLOURS.get(holder.status, "yellow")), (text, "")]
     yield from labelled("", holder.detail, width)
     if holder.next:
         yield [(" " * _LABEL_WIDTH + "next: ", "dim"), (holder.next, "cyan")]

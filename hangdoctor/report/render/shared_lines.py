@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from hangdoctor.model import Capture, Gap, Link, OtherHang, PendingCollective, RankCall, Verdict
-from hangdoctor.phrases import counted, duration, listed, numbered
+from hangdoctor.phrases import counted, duration, grouped, joined, listed, numbered
 from hangdoctor.report.wording.calls import collective_name
 from hangdoctor.report.wording.places import short_place
 
@@ -47,16 +47,13 @@ def headline(verdict: Verdict) -> str:
         return "ENDED"
     if verdict.state == "unknown" and verdict.cause != "unknown":
         return "NOT A FAULT" if verdict.cause == "gpu_context" else "UNKNOWN, but if it is hung"
-    if verdict.state != "hung":
-        return verdict.state.upper()
-    return _headline_of_a_hang(verdict)
+    return _headline_of_a_hang(verdict) if verdict.state == "hung" else verdict.state.upper()
 
 
 def _headline_of_a_hang(verdict: Verdict | OtherHang) -> str:
-    stalled_s = verdict.stalled_s or 0
     if verdict.proven:
         return "DEADLOCKED" if verdict.cause == "lock_cycle" else "HUNG for good"
-    return f"HUNG, no progress for at least {duration(stalled_s)}" if stalled_s else "STALLED"
+    return f"HUNG, no progress for at least {duration(verdict.stalled_s)}" if verdict.stalled_s else "STALLED"
 
 
 def cause(verdict: Verdict | OtherHang) -> str:
@@ -65,7 +62,7 @@ def cause(verdict: Verdict | OtherHang) -> str:
 
 def _other_hang(hang: OtherHang) -> str:
     culprit = hang.culprit
-    where = ", ".join(filter(None, (culprit.host, f"pid {culprit.pid}" if culprit.pid else None, short_place(culprit))))
+    where = joined(", ", culprit.host, f"pid {culprit.pid}" if culprit.pid else None, short_place(culprit))
     return f"{where or 'elsewhere'}: {_headline_of_a_hang(hang)}: {hang.summary} ({cause(hang)})"
 
 
@@ -73,14 +70,15 @@ def with_rest_counted(lines: list[str], most: int) -> list[str]:
     return [*lines[:most], f"{len(lines) - most} more, which --json lists"] if len(lines) > most else lines
 
 
-def notes(verdict: Verdict) -> list[tuple[str, str]]:
-    """Return the kind and text of the evidence, the advice and the other hangs."""
+def notes(verdict: Verdict, gaps: list[str]) -> list[tuple[str, str]]:
+    """Return the label and text of the evidence, the advice, the other hangs and those lines of gaps."""
     evidence = sorted(verdict.evidence, key=lambda note: _EVIDENCE_ORDER.index(note.kind))
     other_hangs = with_rest_counted(list(map(_other_hang, verdict.other_hangs)), _MOST_OTHER_HANGS)
     return [
-        *((note.kind, note.text) for note in evidence),
-        *((advice.kind, advice.text) for advice in verdict.advice),
-        *(("also hung", text) for text in other_hangs),
+        *((note.kind.capitalize(), note.text) for note in evidence),
+        *((advice.kind.capitalize(), advice.text) for advice in verdict.advice),
+        *(("Also hung", text) for text in other_hangs),
+        *(("Not read", text) for text in gaps),
     ]
 
 
@@ -105,17 +103,15 @@ def collective_heading(collective: PendingCollective) -> str:
 
 
 def _call_row(call: RankCall, collective: PendingCollective) -> tuple[str, ...]:
-    remarks = []
-    if call.operation and call.state == "finished":
-        remarks.append("finished")
-    if call.guard:
-        remarks.append(call.guard)
-    if not call.observed:
-        remarks.append("(line inferred)")
-    if call.state == "pending" and not call.file and collective.read_from == "memory":
-        remarks.append("(no Python frames, as under backward)")
+    has_no_frames = call.state == "pending" and not call.file and collective.read_from == "memory"
+    remarks = (
+        "finished" if call.operation and call.state == "finished" else None,
+        call.guard,
+        None if call.observed else "(line inferred)",
+        "(no Python frames, as under backward)" if has_no_frames else None,
+    )
     cells = call.operation or call.state.replace("_", " "), call.tensors or "", short_place(call), call.source or ""
-    return numbered("rank", call.ranks), *cells, "; ".join(remarks)
+    return numbered("rank", call.ranks), *cells, joined("; ", *remarks)
 
 
 def call_rows(collective: PendingCollective) -> list[tuple[str, ...]]:
@@ -132,20 +128,18 @@ def identity(link: Link) -> str:
     """Return a row's host, and its step or else its PID, if the row's name leaves that out."""
     pid = f"pid {link.pid}"
     needs_pid = link.pid and pid not in link.who and not link.who.startswith("thread")
-    return " ".join(filter(None, (link.host, link.step or (pid if needs_pid else None))))
+    return joined(" ", link.host, link.step or (pid if needs_pid else None))
 
 
 def gap_lines(gaps: tuple[Gap, ...]) -> list[str]:
     """Return a line for each kind of gap. Each remedy is said once."""
-    alike: dict[tuple[str, str], list[Gap]] = {}
-    for gap in sorted(gaps, key=lambda gap: gap.kind == "unsupported"):
-        alike.setdefault((gap.what, gap.why), []).append(gap)
+    alike = grouped(sorted(gaps, key=lambda gap: gap.kind == "unsupported"), lambda gap: (gap.what, gap.why))
     lines, said = [], set()
     for (what, why), group in alike.items():
         who = listed(f"pid {gap.pid}" for gap in group if gap.pid)
         remedy = group[0].remedy if group[0].remedy not in said else None
         said.add(remedy)
-        lines.append(f"{what}{f' of {who}' if who else ''}: {why}" + (f"; {remedy}" if remedy else ""))
+        lines.append(joined("; ", f"{what}{f' of {who}' if who else ''}: {why}", remedy))
     return lines
 
 
@@ -171,4 +165,4 @@ def coverage(capture: Capture) -> str:
     removed = capture.removed.items()
     if trimmed := [f"{count} {kind.partition(',')[0]}" for kind, count in removed if kind.endswith("for size")]:
         sentences.append(f"Trimmed {', '.join(trimmed)} to fit 25 MB.")
-    return " ".join(filter(None, sentences))
+    return joined(" ", *sentences)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from hangdoctor.formats.collectives.nccl_log import UNNAMED
 from hangdoctor.model import Collective
-from hangdoctor.phrases import counted
+from hangdoctor.phrases import counted, joined
 
 if TYPE_CHECKING:
     from hangdoctor.analysis.job.nodes import RecordedGroup
@@ -16,11 +16,10 @@ _DTYPES = {
     "Half": "float16", "Float": "float32", "Double": "float64",
     "ComplexHalf": "complex32", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
 }  # fmt: skip
-_OPERATIONS = {"all_reduce_barrier": "barrier"}
 
 
 def operation(call: Collective) -> str:
-    return _OPERATIONS.get(call.operation, call.operation)
+    return "barrier" if call.operation == "all_reduce_barrier" else call.operation
 
 
 def tensors(call: Collective) -> str:
@@ -35,7 +34,7 @@ def tensors(call: Collective) -> str:
 
 
 def call_name(call: Collective) -> str:
-    return " of ".join(filter(None, (operation(call) or "a collective", tensors(call))))
+    return joined(" of ", operation(call) or "a collective", tensors(call))
 
 
 def group_name(group: "RecordedGroup") -> str:

@@ -4,10 +4,9 @@ from itertools import islice
 
 from hangdoctor.analysis.job import ProcessNode
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.knowledge.frames import needs_every_rank
+from hangdoctor.knowledge import libraries
 from hangdoctor.model import Culprit, Frame, SourceLine
-from hangdoctor.report.wording.library_frames import below_own_code
-from hangdoctor.report.wording.places import short_place
+from hangdoctor.report.wording.places import below_own_code, short_place
 
 _MOST_RANKS_COMPARED = 64
 
@@ -51,8 +50,8 @@ def _rank_guard(lines: list[SourceLine], peers: list[ProcessNode]) -> str | None
 
 def _joint_call(proc: ProcessNode) -> str | None:
     """Return the name of the outermost library call that every rank must make."""
-    frames = reversed(below_own_code(proc.main.wait))
-    return next((frame.name for frame in frames if needs_every_rank(frame.file or "", frame.function)), None)
+    frames = reversed(below_own_code(proc.main.wait.stack))
+    return next((frame.name for frame in frames if libraries.rows_for(frame, lambda library: library.every_rank)), None)
 
 
 def _differs(proc: ProcessNode, odd: ProcessNode) -> bool:

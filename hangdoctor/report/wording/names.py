@@ -4,9 +4,10 @@ import os
 import re
 
 from hangdoctor.analysis.job import ProcessNode, TaskNode, ThreadNode, gpu_load
+from hangdoctor.analysis.progress import step_of
 from hangdoctor.analysis.progress.loops import own_frames
-from hangdoctor.model import Gpu, Process, Value
-from hangdoctor.phrases import counted, numbered, shortened, size
+from hangdoctor.model import Gpu, Process
+from hangdoctor.phrases import counted, joined, numbered, shortened, size
 
 # The kernel keeps only this many characters of a process's name.
 NAME_LENGTH = 15
@@ -79,15 +80,17 @@ def labels(procs: list[ProcessNode]) -> str:
     return label(procs[0]) if len(procs) == 1 else counted(len(procs), "process")
 
 
-def step_name(step: Value) -> str:
-    return step.name.rpartition(".")[2].strip("_")
+def step_of_thread(thread: ThreadNode) -> str | None:
+    """Return a text such as "global_step 7"."""
+    step = step_of(thread.wait)
+    return f"{step.name.rpartition('.')[2].strip('_')} {step.number}" if step else None
 
 
 def gpu_readings(gpu: Gpu) -> str:
     """Return a text such as "100% busy, 24% of power" or "0% busy, 37 GiB held"."""
     busy, share, used = gpu_load.utilization(gpu), gpu_load.power_share(gpu), gpu_load.used_bytes(gpu)
+    held = f"{size(used)} held" if used else None
     if gpu.fault or busy is None:
-        return gpu.fault or (f"{size(used)} held" if used else "not read")
-    if gpu_load.load(gpu) == "idle":
-        return f"{busy:.0f}% busy" + (f", {size(used)} held" if used else "")
-    return f"{busy:.0f}% busy" + (f", {share:.0%} of power" if share is not None else "")
+        return gpu.fault or held or "not read"
+    power = None if share is None else f"{share:.0%} of power"
+    return joined(", ", f"{busy:.0f}% busy", held if gpu_load.load(gpu) == "idle" else power)

@@ -1,7 +1,11 @@
-"""What a line of code is called."""
+"""What a line of code is called, and where a thread is in the library that such a line has called."""
 
+from itertools import takewhile
+
+from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.paths import owner, package_of
-from hangdoctor.model import Culprit, Frame, Link, RankCall
+from hangdoctor.knowledge.rows import type_of
+from hangdoctor.model import Culprit, Frame, Link, RankCall, Stack
 
 
 def _short_file(file: str) -> str:
@@ -20,3 +24,31 @@ def _short_file(file: str) -> str:
 
 def short_place(place: Frame | Link | RankCall | Culprit) -> str:
     return _short_file(place.file or "") + (f":{place.line}" if place.line else "")
+
+
+def at_place(place: Frame | None) -> str:
+    return f" at {short_place(place)}" if place else ""
+
+
+def below_own_code(stack: Stack) -> list[Frame]:
+    """Return the frames that the user's innermost line has called, innermost first."""
+    return list(takewhile(lambda frame: owner(frame.file or "") != "user", stack))
+
+
+def _method(frame: Frame) -> str:
+    return frame.function.rpartition("<locals>.")[2]
+
+
+def within(stack: Stack) -> str | None:
+    """Return a text such as "transformers: Trainer._run_epoch > training_step (trainer.py:4012)"."""
+    landmarks = [
+        frame for frame in below_own_code(stack) if libraries.rows_for(frame, lambda library: library.landmark)
+    ]
+    if not landmarks:
+        return None
+    package = package_of(landmarks[-1].file or "")
+    inner, *callers = (frame for frame in landmarks if package_of(frame.file or "") == package)
+    calls = _method(inner)
+    if outer := next((frame for frame in callers if frame.name != inner.name), None):
+        calls = f"{_method(outer)} > {inner.name if type_of(outer) == type_of(inner) else calls}"
+    return f"{package}: {calls} ({short_place(inner).rpartition('/')[2]})"

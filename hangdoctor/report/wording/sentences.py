@@ -32,11 +32,6 @@ def _rate(per_second: float) -> str:
     return f"({per_second:,.{0 if per_second >= 10 else 1}f}/s)"
 
 
-def _file(path: object) -> str:
-    """Return a file's name for people. The kernel calls a pipe pipe:[641866]."""
-    return re.sub(r"^(pipe|socket):\[(\d+)\]$", r"a \1 (inode \2)", say(path))
-
-
 def gpu_address(gpu: Gpu | None) -> str:
     """Return a word for `nvidia-smi -i`. An index would not do: a container and a Slurm job count their GPUs from 0."""
     address = gpu and (gpu.bus_id or gpu.uuid)
@@ -51,7 +46,8 @@ _FORMS: dict[str, Callable[[Any], str]] = {
     "inside": lambda thread: inside(thread.wait.label),
     "lock": lambda name: name if is_a_thing(name) else f"the lock `{name}`",
     "variable": lambda name: name if " " in name else f"`{name}`",
-    "file": _file,
+    # The kernel calls a pipe pipe:[641866].
+    "file": lambda path: re.sub(r"^(pipe|socket):\[(\d+)\]$", r"a \1 (inode \2)", say(path)),
     "who_waits": lambda procs: f"{labels(procs)} {'waits' if len(procs) == 1 else 'wait'}",
     "is": lambda items: "is" if len(items) == 1 else "are",
     "has": lambda items: "has" if len(items) == 1 else "have",
@@ -96,11 +92,8 @@ class _AdviceFormatter(_Formatter):
 @functools.cache
 def templates() -> dict[str, str]:
     """Return every template by its key, such as end.cycle."""
-    texts: dict[str, str] = {}
-    for tables in toml.own_folder("report/wording/templates").values():
-        for table, rows in tables.items():
-            texts |= {f"{table}.{key}": text for key, text in rows.items()}
-    return texts
+    files = toml.own_folder("report/wording/templates", dict[str, dict[str, str]])
+    return {f"{table}.{key}": text for file in files for table, rows in file.items() for key, text in rows.items()}
 
 
 def say(value: object) -> str:

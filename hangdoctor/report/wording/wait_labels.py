@@ -1,36 +1,30 @@
 """Makes a phrase of a wait's label, which may be a thing ("a lock"), a call ("all_reduce") or a state ("stopped")."""
 
-import functools
-from typing import Any
-
 from hangdoctor.knowledge import toml
 
-
-@functools.cache
-def _grammar() -> dict[str, Any]:
-    return toml.own_file("report/wording/wait_labels.toml")
+_GRAMMAR = toml.own_file("report/wording/wait_labels.toml")
 
 
 def is_a_thing(label: str) -> bool:
-    return label.startswith(tuple(_grammar()["things"])) or "'s " in label
+    return label.startswith(tuple(_GRAMMAR["things"])) or "'s " in label
 
 
 def in_or_for(label: str) -> str:
     """Return a phrase such as "for a lock", "in all_reduce" or "while opening a named pipe"."""
     usual = "for " if is_a_thing(label) else "in "
-    return f"{_grammar()['prepositions'].get(label.partition(' ')[0], usual)}{label}"
+    return f"{_GRAMMAR['prepositions'].get(label.partition(' ')[0], usual)}{label}"
 
 
 def inside(label: str) -> str:
-    for words, replacement in _grammar()["inside"].items():
+    for words, replacement in _GRAMMAR["inside"].items():
         label = label.replace(words, replacement)
     return label
 
 
 def _phrases(label: str) -> list[str]:
-    if label.startswith(tuple(_grammar()["endings"])):
+    if label.startswith(tuple(_GRAMMAR["endings"])):
         return [label, f"has {label}"]
-    return _grammar()["states"].get(label) or [f"waiting {in_or_for(label)}", f"waits {in_or_for(label)}"]
+    return _GRAMMAR["states"].get(label) or [f"waiting {in_or_for(label)}", f"waits {in_or_for(label)}"]
 
 
 def activity(label: str) -> str:

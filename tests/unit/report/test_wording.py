@@ -8,7 +8,7 @@ import pytest
 from hangdoctor.analysis.facts import fact
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.model import Frame
-from hangdoctor.report.advice.remedies import advice_by_ending
+from hangdoctor.report.advice.remedies import ADVICE_BY_ENDING
 from hangdoctor.report.render import screen
 from hangdoctor.report.render.stacks import native_rows
 from hangdoctor.report.wording.places import short_place
@@ -109,7 +109,7 @@ def test_the_rank_at_the_wrong_port_has_a_row_of_its_own(name):
 
 
 def test_advice_fits_the_ending():
-    assert advice_by_ending().keys() <= templates().keys()
+    assert ADVICE_BY_ENDING.keys() <= templates().keys()
     assert "both ends of the pipe" in advice("files.named_pipe_with_no_reader", "fix")
     assert "delete" not in advice("files.posix_lock_of_another_run", "now")
     assert "delete" in advice("files.stale_soft_lock", "now")
