@@ -92,9 +92,8 @@ def _ask_for_ranks(analysis: Analysis) -> str:
 def _ask_for_records(analysis: Analysis) -> list[str]:
     """Return the request for Flight Recorder dumps, if the job uses torch on GPUs and the paste has none."""
     job = analysis.job
-    if analysis.conclusion.cause not in ("unknown", "rank_mismatch"):
-        return []
-    if any(host.snapshot.flight_records for host in job.hosts) or is_on_cpus(job):
+    has_records = any(host.snapshot.flight_records for host in job.hosts)
+    if analysis.conclusion.cause not in ("unknown", "rank_mismatch") or has_records or is_on_cpus(job):
         return []
     files = (frame.file or "" for thread in analysis.chain.threads for frame in thread.wait.stack)
     lines = (line for log in logs_of(job) for line in log.lines)

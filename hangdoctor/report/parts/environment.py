@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.libraries import AnyOf
-from hangdoctor.model import Capture, CompileCache, Evidence, Machine, Snapshot
+from hangdoctor.model import Capture, Evidence, Machine, Snapshot
 from hangdoctor.phrases import listed
 from hangdoctor.version import __version__
 
@@ -24,11 +24,6 @@ def _iommu(machine: Machine) -> str | None:
     return f"{modes} ({' '.join(machine.iommu_options)})" if machine.iommu_options else modes
 
 
-def _where(cache: CompileCache) -> str:
-    remark = ", a network file system" if _NETWORK.fullmatch(cache.filesystem) else ""
-    return f"{cache.path} ({cache.filesystem}{remark})"
-
-
 def _versions_on(snapshot: Snapshot) -> Iterator[tuple[str, str | None]]:
     """Yield each name and version on one host. A name may come several times."""
     driver, machine = snapshot.driver, snapshot.machine
@@ -41,7 +36,9 @@ def _versions_on(snapshot: Snapshot) -> Iterator[tuple[str, str | None]]:
         "git commit": snapshot.commit,
         "IOMMU": _iommu(machine),
     }
-    rows |= {f"{cache.name} cache": _where(cache) for cache in snapshot.caches}
+    for cache in snapshot.caches:
+        remark = ", a network file system" if _NETWORK.fullmatch(cache.filesystem) else ""
+        rows[f"{cache.name} cache"] = f"{cache.path} ({cache.filesystem}{remark})"
     for name, version in (rows | snapshot.packages).items():
         yield "NCCL" if name.startswith("nvidia_nccl") else name, version
     # A name keeps its place in the table even if only a later host has a version for it.
@@ -68,12 +65,9 @@ def commands(capture: Capture) -> list[str]:
 
 
 def settings(capture: Capture) -> dict[str, str]:
-    by_name: dict[str, list[str]] = {}
-    for snapshot in capture.snapshots:
-        for process in snapshot.processes:
-            for name, value in (process.environment or {}).items():
-                by_name.setdefault(name, []).append(value)
-    return {name: listed(values) for name, values in sorted(by_name.items()) if _SETTING.match(name)}
+    environments = [process.environment or {} for snapshot in capture.snapshots for process in snapshot.processes]
+    names = sorted(filter(_SETTING.match, set().union(*environments)))
+    return {name: listed(variables[name] for variables in environments if name in variables) for name in names}
 
 
 def suspect_settings(analysis: Analysis) -> Iterator[Evidence]:

@@ -15,12 +15,6 @@ from hangdoctor.report.wording.wait_labels import activity
 _MOST_PLACES = 3
 
 
-def _is_broken(analysis: Analysis) -> bool:
-    end = analysis.chain.end
-    is_guess = not analysis.deciding and (end.guess or end.ranking == Ranking.WAITING)
-    return analysis.conclusion.state in ("hung", "unknown") and (analysis.conclusion.cause == "unknown" or is_guess)
-
-
 def _still_threads(proc: ProcessNode) -> list[ThreadNode]:
     starts_ranks = not proc.group and any(child.group for child in proc.children) and proc.main.mechanism == "child"
     if starts_ranks or proc.roles & {"helper", "launcher"}:
@@ -38,7 +32,9 @@ def _line(place: Frame, alike: list[ThreadNode]) -> str:
 
 
 def still_elsewhere(analysis: Analysis, chain: tuple[Link, ...]) -> Iterator[Evidence]:
-    if not _is_broken(analysis):
+    verdict, end = analysis.conclusion, analysis.chain.end
+    is_guess = not analysis.deciding and (end.guess or end.ranking == Ranking.WAITING)
+    if verdict.state not in ("hung", "unknown") or not (verdict.cause == "unknown" or is_guess):
         return
     shown = {(link.file, link.line) for link in chain}
     still = (thread for proc in analysis.job.members for thread in _still_threads(proc))

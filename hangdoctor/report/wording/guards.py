@@ -4,7 +4,7 @@ from itertools import islice
 
 from hangdoctor.analysis.job import ProcessNode
 from hangdoctor.analysis.pipeline import Analysis
-from hangdoctor.knowledge import libraries
+from hangdoctor.knowledge.libraries import rows_for
 from hangdoctor.model import Culprit, Frame, SourceLine
 from hangdoctor.report.wording.places import below_own_code, short_place
 
@@ -26,12 +26,6 @@ def is_in_same_branch(guarded: SourceLine, line: SourceLine) -> bool:
     return guard is not None and line.file == guarded.file and guard.first <= line.line <= guard.last
 
 
-def _is_under_same_test(guarded: SourceLine, line: SourceLine) -> bool:
-    if is_in_same_branch(guarded, line):
-        return True
-    return bool(line.guard and guarded.guard and (line.file, line.guard.line) == (guarded.file, guarded.guard.line))
-
-
 def _lines(proc: ProcessNode) -> list[SourceLine]:
     """Return the lines of a rank's pending calls, which on a GPU it has long left, and those of its main thread."""
     rank = proc.recorded
@@ -42,8 +36,10 @@ def _lines(proc: ProcessNode) -> list[SourceLine]:
 def _rank_guard(lines: list[SourceLine], peers: list[ProcessNode]) -> str | None:
     """Return a quoted test of the rank around one of these lines, if no peer is in either of its branches."""
     peer_lines = [line for peer in peers for line in _lines(peer)]
+    peer_tests = {(line.file, line.guard.line) for line in peer_lines if line.guard}
     for line in lines:
-        if line.on_rank and line.guard and not any(_is_under_same_test(line, peer_line) for peer_line in peer_lines):
+        is_own_test = line.on_rank and line.guard and (line.file, line.guard.line) not in peer_tests
+        if is_own_test and not any(is_in_same_branch(line, peer_line) for peer_line in peer_lines):
             return quoted(line)
     return None
 
@@ -51,11 +47,7 @@ def _rank_guard(lines: list[SourceLine], peers: list[ProcessNode]) -> str | None
 def _joint_call(proc: ProcessNode) -> str | None:
     """Return the name of the outermost library call that every rank must make."""
     frames = reversed(below_own_code(proc.main.wait.stack))
-    return next((frame.name for frame in frames if libraries.rows_for(frame, lambda library: library.every_rank)), None)
-
-
-def _differs(proc: ProcessNode, odd: ProcessNode) -> bool:
-    return proc is not odd and (proc.main.wait.stack != odd.main.wait.stack or _lines(proc) != _lines(odd))
+    return next((frame.name for frame in frames if rows_for(frame, lambda library: library.every_rank)), None)
 
 
 def _fix_for_lone_call(odd: ProcessNode, peers: list[ProcessNode], culprit: Culprit) -> str | None:
@@ -89,5 +81,6 @@ def lone_call(analysis: Analysis) -> str | None:
     odd = next((proc for proc in ranks if proc.rank == culprit.rank), None)
     if odd is None:
         return None
-    peers = list(islice((proc for proc in ranks if _differs(proc, odd)), _MOST_RANKS_COMPARED))
+    elsewhere = (proc for proc in ranks if proc.main.wait.stack != odd.main.wait.stack or _lines(proc) != _lines(odd))
+    peers = list(islice(elsewhere, _MOST_RANKS_COMPARED))
     return _fix_for_lone_call(odd, peers, culprit) if peers else None

@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from hangdoctor.knowledge import libraries
+from hangdoctor.knowledge.libraries import rows_for
 from hangdoctor.knowledge.paths import owner, package_of
 from hangdoctor.knowledge.rows import type_of
 from hangdoctor.model import Culprit, Frame, Link, RankCall, Stack
@@ -41,9 +41,7 @@ def _method(frame: Frame) -> str:
 
 def within(stack: Stack) -> str | None:
     """Return a text such as "transformers: Trainer._run_epoch > training_step (trainer.py:4012)"."""
-    landmarks = [
-        frame for frame in below_own_code(stack) if libraries.rows_for(frame, lambda library: library.landmark)
-    ]
+    landmarks = [frame for frame in below_own_code(stack) if rows_for(frame, lambda library: library.landmark)]
     if not landmarks:
         return None
     package = package_of(landmarks[-1].file or "")

@@ -5,6 +5,7 @@ import re
 import shlex
 import string
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from hangdoctor.analysis.facts import Fact
@@ -66,8 +67,14 @@ _FORMS: dict[str, Callable[[Any], str]] = {
 }
 
 
+@dataclass
 class _Formatter(string.Formatter):
+    is_advice: bool
+    """In advice every text is quoted for the shell, unless the template marks it as hangdoctor's `own`."""
+
     def format_field(self, value: Any, format_spec: str) -> str:
+        if self.is_advice and isinstance(value, str) and format_spec != "own":
+            value = shlex.quote(value)
         form, optional, before = format_spec.partition("?")
         name, _, argument = form.partition(" ")
         if optional and value is None:
@@ -78,15 +85,6 @@ class _Formatter(string.Formatter):
             return before + shortened(value, int(argument))
         text = _FORMS[name](value) if name else say(value)
         return text and before + text
-
-
-class _AdviceFormatter(_Formatter):
-    """Quotes every text for the shell, unless the template marks it as hangdoctor's `own`."""
-
-    def format_field(self, value: Any, format_spec: str) -> str:
-        if isinstance(value, str) and format_spec != "own":
-            value = shlex.quote(value)
-        return super().format_field(value, format_spec)
 
 
 @functools.cache
@@ -100,8 +98,7 @@ def say(value: object) -> str:
     """Return the words for a fact, or for any value in one."""
     match value:
         case Fact(key, values):
-            formatter = _AdviceFormatter() if key.partition(".")[0] in _ADVICE_TABLES else _Formatter()
-            return formatter.vformat(templates()[key], (), values)
+            return _Formatter(is_advice=key.partition(".")[0] in _ADVICE_TABLES).vformat(templates()[key], (), values)
         case ThreadNode() | ProcessNode():
             return label(value)
         case RecordedGroup():
