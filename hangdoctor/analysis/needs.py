@@ -70,18 +70,12 @@ class Edge(NamedTuple):
         return self.strength == "firm" and not self.inferred
 
 
-class Activity(NamedTuple):
-    """What the graph may know of a node besides its edges."""
-
-    may_be_working: bool = False
-    awaits_mutex: bool = False
-    starts_cycles: bool = False
-    """A cycle through this node is best reported with this node first."""
-
-
 class Need(NamedTuple):
     end: End
     edges: tuple[Edge, ...] = ()
     any_of: bool = False
     """One of the targets is enough, as for a queue."""
-    activity: Activity = Activity()
+    may_be_working: bool = False
+    awaits_mutex: bool = False
+    starts_cycles: bool = False
+    """A cycle through this node is best reported with this node first."""

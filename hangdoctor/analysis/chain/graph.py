@@ -67,7 +67,7 @@ class Graph:
         beyond = self.outcomes[edge.target]
         if beyond.root is node or beyond.end.awaits(node):
             # A guess may close a cycle only if a mutex is part of the cycle.
-            return any(self.needs[member].activity.awaits_mutex for member, _ in self.path(edge.target))
+            return any(self.needs[member].awaits_mutex for member, _ in self.path(edge.target))
         if beyond.end.ranking in (Ranking.PERMANENT, Ranking.STOPPED, Ranking.STUCK):
             return True
         says_more = beyond.end.ranking < Ranking.STUCK or self.needs[node].end.ranking == Ranking.WAITING
@@ -85,7 +85,7 @@ class Graph:
 
     def _along(self, node: Node, edge: Edge) -> Outcome:
         end, root, _ = self.outcomes[edge.target]
-        if edge.end_if_target_idles and end.waits_idly and not self.needs[root].activity.may_be_working:
+        if edge.end_if_target_idles and end.waits_idly and not self.needs[root].may_be_working:
             return Outcome(edge.end_if_target_idles, node)
         return Outcome(end, root, edge)
 
@@ -109,7 +109,7 @@ class Graph:
             best = min(ways_out, key=lambda node: ways_out[node].end.ranking not in _MAY_YET_SERVE)
             self.outcomes[best] = ways_out[best]
         else:
-            start = min(component, key=lambda node: not self.needs[node].activity.starts_cycles)
+            start = min(component, key=lambda node: not self.needs[node].starts_cycles)
             cycle = _shortest_cycle(start, inner)
             end = self._cycle_end(cycle)
             self.outcomes |= {node: Outcome(end, start, edge) for node, edge in cycle}

@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -16,6 +16,15 @@ from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.rules import Role
 
 _MOST_ALIKE = 4
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    groups: dict[K, list[V]] = {}
+    for key, member in pairs:
+        groups.setdefault(key, []).append(member)
+    return groups
 
 
 class Coverage(NamedTuple):
@@ -64,11 +73,7 @@ class Host:
     @functools.cached_property
     def open_files(self) -> dict[str, list[tuple["ProcessNode", model.OpenFile]]]:
         """The processes that have each path, pipe or socket open."""
-        holders: dict[str, list[tuple[ProcessNode, model.OpenFile]]] = {}
-        for proc in self.procs:
-            for file in proc.record.files:
-                holders.setdefault(file.path, []).append((proc, file))
-        return holders
+        return grouped((file.path, (proc, file)) for proc in self.procs for file in proc.record.files)
 
     @property
     def gpus(self) -> tuple[model.Gpu, ...]:
@@ -151,11 +156,7 @@ class ProcessNode:
     @functools.cached_property
     def task_holders(self) -> dict[int, list["TaskNode"]]:
         """The tasks that hold each lock or semaphore, by its address."""
-        holders: dict[int, list[TaskNode]] = {}
-        for task in self.task_at.values():
-            for lock in task.awaits.holds:
-                holders.setdefault(lock, []).append(task)
-        return holders
+        return grouped((lock, task) for task in self.task_at.values() for lock in task.awaits.holds)
 
     @functools.cached_property
     def by_tid(self) -> dict[int | None, "ThreadNode"]:

@@ -19,10 +19,17 @@ def busy_native_thread(proc: ProcessNode) -> ThreadNode | None:
     return next((thread for thread in native if thread.burns_cpu), None)
 
 
+def awaits_executor(thread: ThreadNode) -> bool:
+    """Return whether a thread waits for a framework's executor, and not for the GPU itself."""
+    return thread.mechanism == "gpu" and not thread.has("cuda")
+
+
 def computing_for(thread: ThreadNode) -> ThreadNode | None:
     """Return a native thread whose computation a wait for the GPU, or for an executor, may really be for."""
-    if thread.mechanism == "gpu" and not thread.has("cuda"):
-        return working_thread(thread.proc) or _working_tool(thread.proc)
+    if awaits_executor(thread):
+        # A child program may compute for the process, as ptxas does while XLA compiles.
+        tools = (child.main for child in family.live_children(thread.proc) if not child.record.python)
+        return working_thread(thread.proc) or next((tool for tool in tools if tool.burns_cpu), None)
     helper = busy_native_thread(thread.proc)
     is_a_rank_in_cuda = thread.has("cuda") and thread.proc.group is not None
     if helper is None or not is_a_rank_in_cuda or gpu_load.load(thread.proc.gpu) == "idle":
@@ -51,12 +58,6 @@ def working_thread(proc: ProcessNode) -> ThreadNode | None:
     computing = (thread for thread in native_threads(proc) if not thread.has("communicates"))
     pool = [thread for thread in computing if "service" not in thread.roles]
     return _busiest(pool) or next(filter(progress.streams_data, pool), None)
-
-
-def _working_tool(proc: ProcessNode) -> ThreadNode | None:
-    """Return a child program that computes for the process, as ptxas does while XLA compiles."""
-    tools = (child.main for child in family.live_children(proc) if not child.record.python)
-    return next((tool for tool in tools if tool.burns_cpu), None)
 
 
 def callbacks(caller: ThreadNode) -> list[ThreadNode]:

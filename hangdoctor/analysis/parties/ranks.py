@@ -16,7 +16,7 @@ def autograd_thread(caller: ThreadNode) -> ThreadNode | None:
 
 def held_by_callback(thread: ThreadNode) -> bool:
     """Return whether the thread waits for an executor that runs the job's own code, and so is in no collective yet."""
-    return thread.mechanism == "gpu" and not thread.has("cuda") and bool(native.callbacks(thread))
+    return native.awaits_executor(thread) and bool(native.callbacks(thread))
 
 
 def communicating(proc: ProcessNode) -> ThreadNode | None:

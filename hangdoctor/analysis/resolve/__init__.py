@@ -1,6 +1,5 @@
 """Whom each wait needs: one small function per mechanism."""
 
-import functools
 import importlib
 import pkgutil
 from dataclasses import replace
@@ -9,11 +8,11 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
-from hangdoctor.analysis.needs import Activity, End, Need, Ranking
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.resolve import scheduled_work, servers
+from hangdoctor.analysis.resolve.base import RESOLVERS, Moving, leads_on
 from hangdoctor.analysis.resolve.cycles import cycle_end
 from hangdoctor.analysis.resolve.ranks import collectives, recorded
-from hangdoctor.analysis.resolve.registry import RESOLVERS, Moving
 from hangdoctor.analysis.resolve.threads import gil, queues, tasks
 from hangdoctor.knowledge.mechanisms import Mechanism
 
@@ -66,22 +65,20 @@ def _need_of(job: Job, thread: ThreadNode) -> Need:
     return _in_shutdown(thread, need)
 
 
-@functools.singledispatch
 def resolve(node: Node, job: Job, moving: Moving) -> Need:
-    raise TypeError(f"no resolver is registered for {type(node).__name__}")
-
-
-resolve.register(Group, collectives.resolve_group)
-resolve.register(RecordedGroup, recorded.resolve_group)
-resolve.register(RecordedRank, recorded.resolve_rank)
-
-
-@resolve.register
-def _resolve_thread(thread: ThreadNode, job: Job, moving: Moving) -> Need:
-    if moving(thread):
-        who = next((task for task in tasks.run_by(thread) if task.is_working), thread)
+    if isinstance(node, Group):
+        return collectives.resolve_group(job, node, moving)
+    if isinstance(node, RecordedGroup):
+        return recorded.resolve_group(job, node)
+    if isinstance(node, RecordedRank):
+        # Part of a batch may be done already, so no one of its calls holds the rank.
+        return leads_on(map(Edge, node.awaited), any_of=len(node.awaited) > 1)
+    assert isinstance(node, ThreadNode)
+    if moving(node):
+        who = next((task for task in tasks.run_by(node) if task.is_working), node)
         reason = fact("end.advances", who=who, place=who.wait.place, shown=who.progress.shown_by)
         need = Need(End(Ranking.MOVING, None, reason))
     else:
-        need = _need_of(job, thread)
-    return need._replace(activity=Activity(thread.may_be_working, thread.has("mutex"), thread.mechanism == "lock"))
+        need = _need_of(job, node)
+    is_at_lock = node.mechanism == "lock"
+    return need._replace(may_be_working=node.may_be_working, awaits_mutex=node.has("mutex"), starts_cycles=is_at_lock)

@@ -1,12 +1,13 @@
-"""Waits inside a native library, whose own threads may be at work, calling back, or lost at a fork."""
+"""Waits inside a native library or input pipeline, whose threads may be at work, calling back, or lost at a fork."""
+
+from dataclasses import replace
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import native
-from hangdoctor.analysis.resolve import candidates
-from hangdoctor.analysis.resolve.candidates import guesses, leads_on, unclear, unexplained
-from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
 from hangdoctor.knowledge.names import THREAD_START
 
 
@@ -40,8 +41,8 @@ def lost_at_fork(thread: ThreadNode) -> End | None:
     lost = {library for library, _ in _pools(parent) - _pools(proc)} & _libraries(thread)
     if not lost:
         return None
-    reason, why = fact("end.pool_left_at_fork", who=thread), fact("inferred.pool_in_parent", library=min(lost))
-    return End(Ranking.STUCK, "lock_abandoned", reason, fact("thing.left_at_fork"), inferred=why)
+    why = fact("inferred.pool_in_parent", library=min(lost))
+    return stuck(thread, "lock_abandoned", "end.pool_left_at_fork", fact("thing.left_at_fork"), inferred=why)
 
 
 @resolves("fork_unsafe")
@@ -54,8 +55,7 @@ def fork_unsafe(job: Job, thread: ThreadNode) -> Need:
     if not forked and (proc.coverage.family or len(proc.threads) > 1):
         return Need(unexplained(thread, "why.no_thread_runs"))
     why = fact("inferred.forked" if forked else "inferred.follows_a_fork")
-    reason = fact("end.broken_by_fork", who=thread)
-    return Need(End(Ranking.STUCK, "lock_abandoned", reason, fact("thing.left_at_fork"), inferred=why))
+    return Need(stuck(thread, "lock_abandoned", "end.broken_by_fork", fact("thing.left_at_fork"), inferred=why))
 
 
 def _possible_wakers(waiter: ThreadNode) -> list[ThreadNode]:
@@ -70,8 +70,7 @@ def _futex_broken_by_fork(thread: ThreadNode, wakers: list[ThreadNode]) -> End |
     if lost := lost_at_fork(thread):
         return lost
     if proc.record.forked and len(proc.threads) == 1 and thread.wait.timed is False:
-        reason = fact("end.native_lock_at_fork", who=thread)
-        return End(Ranking.STUCK, "lock_abandoned", reason, inferred=fact("inferred.no_other_thread"))
+        return stuck(thread, "lock_abandoned", "end.native_lock_at_fork", inferred=fact("inferred.no_other_thread"))
     if "child_start" in proc.roles and not (proc.coverage.threads or wakers):
         reason = fact("end.broken_by_fork", who=thread)
         return End(Ranking.STUCK, "lock_abandoned", reason, inferred=fact("inferred.forked"), guess=True)
@@ -93,11 +92,11 @@ def native_wait(job: Job, thread: ThreadNode) -> Need:
     if helper := native.working_thread(proc):
         return Need(unclear(fact("end.native_beside_computing", who=thread, other=helper)))
     if worker := candidates.worker_below(thread):
-        return candidates.waits_beside(thread, worker)
+        return base.waits_for("relation.waits_beside", worker)
     wakers = _possible_wakers(thread)
     delegates = [waker for waker in wakers if waker.has("communicates") or waker.mechanism == "driver"]
     if delegates and not proc.coverage.threads:
-        return leads_on(thread, guesses(delegates, "firm", "inferred.does_its_waiting"), any_of=True)
+        return leads_on(guesses(delegates, "firm", "inferred.does_its_waiting"), any_of=True)
     edges = guesses(delegates, "likely", "inferred.does_its_waiting")
     edges += guesses((waker for waker in wakers if waker not in delegates), "possible", "inferred.may_be_awaited")
     if thread.mechanism == "unseen":
@@ -106,3 +105,22 @@ def native_wait(job: Job, thread: ThreadNode) -> Need:
     if broken := _futex_broken_by_fork(thread, wakers):
         return Need(broken)
     return Need(unexplained(thread, "why.nobody_named"), edges)
+
+
+@resolves("pipeline")
+def pipeline(job: Job, thread: ThreadNode) -> Need:
+    """Return the wait for whichever thread holds an element. An input pipeline's links only pass elements on."""
+    proc, children = thread.proc, candidates.main_threads_of_children(thread.proc)
+    threads = [link for link in (*proc.python_threads, *children) if link is not thread]
+    edges = guesses(filter(native.holds_an_element, threads), "firm", "inferred.owes_element")
+    edges += awaited_by(thread)
+    if helper := native.working_thread(proc) or native.busy_stage(threads):
+        computes = unclear(fact("end.gpu_beside_computing", who=thread, other=helper))
+        return Need(computes, base.edges_to_working_threads(edges))
+    starting = (child for child in children if "stage" not in child.roles)
+    edges += guesses(starting, "possible", "inferred.may_be_starting")
+    end = unexplained(thread, "why.no_stage_works")
+    if not thread.has("polls"):
+        return Need(lost_at_fork(thread) or end, edges)
+    # Links that poll wake whether or not they are given anything, so a trickle cannot be told from nothing.
+    return Need(failed_parties.died(thread) or replace(end, ranking=Ranking.UNCLEAR), edges)

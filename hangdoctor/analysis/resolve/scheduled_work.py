@@ -1,13 +1,15 @@
 """A result that a scheduler's workers owe: who computes it, what it queues behind, or why it cannot be placed."""
 
+from itertools import chain
+
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode, scheduler_roles
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
-from hangdoctor.analysis.parties.shortages import Shortage, worst_shortage
+from hangdoctor.analysis.parties.shortages import worst_shortage
 from hangdoctor.analysis.parties.workers import Pool, pool_of
-from hangdoctor.analysis.resolve.candidates import guesses, leads_on, party_unseen, starved, unclear, waits_for
-from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.resolve import base
+from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear
 from hangdoctor.model import PoolTask, PoolWork
 
 
@@ -33,12 +35,6 @@ def _runner_unseen(pool: Pool, thread: ThreadNode) -> Need:
     return Need(End(Ranking.UNCLEAR, "unknown", reason, now=pool.how_to_reach))
 
 
-def _actor_threads(pool: Pool, tasks: list[PoolTask]) -> list[ThreadNode]:
-    """Return the threads that keep the actors of these tasks busy."""
-    actors = dict.fromkeys(pool.actors[task.actor] for task in tasks if task.actor in pool.actors)
-    return [thread for actor in actors for thread in pool.threads_of(actor)]
-
-
 def _other_workers(pool: Pool, thread: ThreadNode, work: PoolWork, unstarted: list[PoolTask]) -> tuple[Edge, ...]:
     """Return the edges to busy workers that may yet deliver a result which no thread was seen to compute."""
     others = [worker for worker in pool.busy if worker is not thread]
@@ -54,27 +50,22 @@ def _other_workers(pool: Pool, thread: ThreadNode, work: PoolWork, unstarted: li
 
 def _by_task_ids(pool: Pool, thread: ThreadNode, work: PoolWork) -> Need | None:
     """Return the wait for whoever has the tasks that a thread awaits. Of several tasks, some may be done already."""
-    runners = dict.fromkeys(pool.runners[task] for task in work.awaits if task in pool.runners)
+    runners = dict.fromkeys(filter(None, map(pool.runners.get, work.awaits)))
     running = [runner for runner in runners if not runner.is_idle]
     unstarted = [task for task in work.awaits if pool.runners.get(task) not in running]
-    in_actors = _actor_threads(pool, unstarted)
+    actors = dict.fromkeys(pool.actors[task.actor] for task in unstarted if task.actor in pool.actors)
+    in_actors = list(chain.from_iterable(map(pool.threads_of, actors)))
     if not (running or in_actors):
         return None
     if len(work.awaits) == len(in_actors) == 1 and not running:
-        return waits_for(thread, in_actors[0], fact("relation.actor"))
+        return base.waits_for("relation.actor", in_actors[0])
     any_of = thread.has("any_result") or not running
     may_run_elsewhere = any(task.actor not in pool.actors for task in unstarted) and not pool.is_whole(thread)
     if any_of and may_run_elsewhere and not _any_works(running + in_actors):
         return _runner_unseen(pool, thread)
     edges = tuple(Edge(runner, relation=fact("relation.task")) for runner in running)
     edges += guesses(filter(_may_go_on, in_actors) if running else in_actors, "firm", "inferred.actor_is_called")
-    return leads_on(thread, edges + _other_workers(pool, thread, work, unstarted), any_of)
-
-
-def _unschedulable(thread: ThreadNode, shortage: Shortage) -> Need:
-    reason = fact("end.unschedulable", who=thread, resource=shortage.resource)
-    thing, why = fact("thing.resource", resource=shortage.resource), fact("inferred.demand_is_awaited")
-    return Need(End(Ranking.STUCK, "unschedulable", reason, thing, seen=shortage.said, inferred=why))
+    return leads_on(edges + _other_workers(pool, thread, work, unstarted), any_of)
 
 
 def _every_slot_waits(pool: Pool) -> bool:
@@ -96,34 +87,28 @@ def _may_be_ahead(thread: ThreadNode) -> bool:
     return scheduler_roles.serves(thread) or "task_loop" in thread.roles or _may_go_on(thread)
 
 
-def _with_nobody_ahead(pool: Pool, thread: ThreadNode, names_tasks: bool) -> Need:
-    waiting = [worker for worker in pool.busy if worker.proc.record.in_job and scheduler_roles.serves(worker)]
-    if waiting and not scheduler_roles.serves(thread) and not names_tasks:
-        return leads_on(thread, guesses(waiting, "firm", "inferred.has_a_task"), any_of=True)
-    if thread.has("signal"):
-        return Need(End(Ranking.WAITING, "queue_starved", starved(thread), inferred=fact("inferred.every_task_waits")))
-    if scheduler_roles.serves(thread) and _every_slot_waits(pool):
-        why = fact("inferred.every_slot_waits")
-        return Need(End(Ranking.STUCK, "lock_cycle", fact("end.no_thread_left", who=thread), inferred=why))
-    return _runner_unseen(pool, thread)
-
-
 def _behind(pool: Pool, thread: ThreadNode, ahead: list[ThreadNode], names_tasks: bool) -> Need:
     if not _any_works(ahead):
         if pool.starting:
             return Need(unclear(fact("end.worker_starts", who=thread, other=pool.starting[0].proc)))
         if not pool.is_whole(thread):
             return _runner_unseen(pool, thread)
-    if not ahead:
-        return _with_nobody_ahead(pool, thread, names_tasks)
-    why = "inferred.queues_behind" if names_tasks else "inferred.has_a_task"
-    return leads_on(thread, guesses(ahead, "firm", why), any_of=True)
+    if not (ahead or names_tasks or scheduler_roles.serves(thread)):
+        ahead = [worker for worker in pool.busy if worker.proc.record.in_job and scheduler_roles.serves(worker)]
+    if ahead:
+        why = "inferred.queues_behind" if names_tasks else "inferred.has_a_task"
+        return leads_on(guesses(ahead, "firm", why), any_of=True)
+    if thread.has("signal"):
+        return Need(base.starved(thread, "inferred.every_task_waits"))
+    if scheduler_roles.serves(thread) and _every_slot_waits(pool):
+        return Need(stuck(thread, "lock_cycle", "end.no_thread_left", inferred=fact("inferred.every_slot_waits")))
+    return _runner_unseen(pool, thread)
 
 
 def _queued(pool: Pool, thread: ThreadNode, names_tasks: bool) -> Need:
     """Return the wait for a task that no thread was seen to run, and so awaits its turn or its arguments."""
     if pool.halted:
-        return leads_on(thread, guesses(pool.halted, "firm", "inferred.may_owe_result"))
+        return leads_on(guesses(pool.halted, "firm", "inferred.may_owe_result"))
     ahead = [worker for worker in pool.busy if worker is not thread and _may_be_ahead(worker)]
     shortage = worst_shortage(pool.status) if pool.status and not pool.starting else None
     if shortage is None:
@@ -132,14 +117,16 @@ def _queued(pool: Pool, thread: ThreadNode, names_tasks: bool) -> Need:
         # A task gives its resources back when it ends. An actor keeps them, busy or not.
         ahead = _outside_actors(ahead)
         if shortage.is_lasting or not ahead:
-            return _unschedulable(thread, shortage)
+            reason = fact("end.unschedulable", who=thread, resource=shortage.resource)
+            thing, why = fact("thing.resource", resource=shortage.resource), fact("inferred.demand_is_awaited")
+            return Need(End(Ranking.STUCK, "unschedulable", reason, thing, seen=shortage.said, inferred=why))
     return _behind(pool, thread, ahead, names_tasks)
 
 
 @resolves("cluster")
 def cluster(job: Job, thread: ThreadNode) -> Need:
     if (pool := pool_of(job, thread)) is None:
-        return party_unseen(thread, "why.runner_unseen")
+        return base.party_unseen(thread, "why.runner_unseen")
     works = [work for work in scheduler_roles.works_of(thread) if work.awaits]
     if not works or thread.has("whole_pool"):
         return _queued(pool, thread, names_tasks=False)
@@ -158,6 +145,6 @@ def with_workers(job: Job, thread: ThreadNode, need: Need) -> Need:
     workers = [worker for worker in pool.busy if worker is not thread and worker.proc.record.in_job]
     if need.end.ranking == Ranking.IDLE:
         # As beside any server, a task may wait on the network by design.
-        stuck = (worker for worker in workers if not worker.may_be_working and worker.mechanism != "socket")
-        return need._replace(edges=need.edges + guesses(stuck, "possible", "inferred.stuck_task"))
+        stalled = (worker for worker in workers if not worker.may_be_working and worker.mechanism != "socket")
+        return need._replace(edges=need.edges + guesses(stalled, "possible", "inferred.stuck_task"))
     return need._replace(edges=need.edges + guesses(workers, "possible", "inferred.may_owe_result"))

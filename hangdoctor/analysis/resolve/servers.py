@@ -8,8 +8,8 @@ from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_listener
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, serving
-from hangdoctor.analysis.resolve import candidates, failed_parties
-from hangdoctor.analysis.resolve.candidates import guesses, unclear
+from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.resolve.base import guesses, unclear
 from hangdoctor.analysis.resolve.threads import tasks
 from hangdoctor.model import Socket
 
@@ -25,9 +25,8 @@ def _may_be_engine(thread: ThreadNode) -> bool:
 def _engines(job: Job, handler: ThreadNode) -> list[ThreadNode]:
     """Return the children, connected processes, threads and tasks that a request may have been handed to."""
     proc = handler.proc
-    peers = [
-        peer.main for peer in family.connected(job, proc) if peer is not proc.parent and "helper" not in peer.roles
-    ]
+    connected = family.connected(job, proc)
+    peers = [peer.main for peer in connected if peer is not proc.parent and "helper" not in peer.roles]
     threads = [thread for thread in candidates.other_threads(handler) if thread not in proc.event_loops.values()]
     inside = (thread for thread in (*threads, *tasks.own_tasks(handler)) if thread not in job.handlers)
     return [*candidates.main_threads_of_children(proc), *peers, *filter(_may_be_engine, inside)]
@@ -37,12 +36,6 @@ def _stopped(server: ProcessNode) -> list[ThreadNode]:
     return [proc.main for proc in family.with_descendants(server) if proc.main.mechanism == "stopped"]
 
 
-def _has_begun_to_answer(job: Job, handler: ThreadNode) -> bool:
-    request = job.handlers[handler]
-    file = request.connection if isinstance(request, TaskNode) else None
-    return bool(file and file.socket and not file.socket.unanswered)
-
-
 def _unexplained_request(job: Job, handler: ThreadNode, end: End) -> End:
     """Return the end of an open request with nothing behind it, which may be a long poll."""
     for proc in family.with_descendants(handler.proc):
@@ -50,8 +43,10 @@ def _unexplained_request(job: Job, handler: ThreadNode, end: End) -> End:
             return dead
     if end.seen:
         return replace(end, ranking=Ranking.STUCK)
+    request = job.handlers[handler]
+    link = request.connection.socket if isinstance(request, TaskNode) and request.connection else None
     # A request that has a timeout, or streams its answer, is meant to wait.
-    if handler.may_time_out or _has_begun_to_answer(job, handler):
+    if handler.may_time_out or (link and not link.unanswered):
         return End(Ranking.IDLE, None, fact("end.idle", who=handler))
     return End(Ranking.WAITING, "queue_starved", fact("end.request_open", who=handler))
 
@@ -82,10 +77,8 @@ def _clients(proc: ProcessNode) -> list[Socket]:
     """Return the connections to the ports that a process serves, and not to a library's, such as torch's or gloo's."""
     servers = filter(serving.listens, proc.threads)
     watched = (proc.record.files if proc.coverage.lacks_calls else thread.wait.files for thread in servers)
-    ports = {file.socket.local_port for files in watched for file in files if file.socket and is_listener(file)} - {
-        None
-    }
-    links = (file.socket for file in proc.record.files if file.socket)
+    ports = {file.socket.local_port for files in watched for file in files if file.socket and is_listener(file)}
+    links = (file.socket for file in proc.record.files if file.socket and file.socket.local_port is not None)
     return [link for link in links if link.local_port in ports and link.state == "connected"]
 
 
@@ -123,7 +116,7 @@ def _only_polls(edge: Edge) -> bool:
 def as_an_idle_entry(job: Job, entry: ThreadNode, need: Need) -> Need:
     """Return an idle server's need, with edges to its stopped processes and to tasks stuck in the job's own code."""
     if isinstance(entry, TaskNode) and (worker := candidates.worker_below(entry)):
-        return candidates.waits_beside(entry, worker)
+        return base.waits_for("relation.waits_beside", worker)
     suspects = _stopped(entry.proc)
     for proc in family.with_descendants(entry.proc):
         suspects += [task for task in tasks.own_tasks(proc.main) if task.mechanism == "lock"]

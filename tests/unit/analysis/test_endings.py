@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hangdoctor.analysis.certificate.wakers import BY_MECHANISM
 from hangdoctor.analysis.facts import Fact
 from hangdoctor.analysis.pipeline import analyse
-from hangdoctor.analysis.resolve.registry import RESOLVERS
+from hangdoctor.analysis.resolve.base import RESOLVERS
 from hangdoctor.knowledge.mechanisms import MECHANISMS
 from hangdoctor.model import Exit, Gap, HeldSemaphore, History, LockWait, OpenFile, Silence, Socket, SystemCall
 from hangdoctor.report.verdict import verdict_of

@@ -10,10 +10,9 @@ from hangdoctor.analysis.job.channels import far_ends, is_accepted, socket_peer
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.parties.holders import awaited_file, file_holders, selects_by_itself
-from hangdoctor.analysis.resolve import candidates
-from hangdoctor.analysis.resolve.candidates import guesses, leads_on, unexplained
-from hangdoctor.analysis.resolve.processes import compiles
-from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.resolve import base, candidates
+from hangdoctor.analysis.resolve.base import guesses, resolves, stuck, unexplained
+from hangdoctor.analysis.resolve.processes import helpers
 from hangdoctor.knowledge.paths import package_of
 from hangdoctor.model import OpenFile
 
@@ -59,14 +58,8 @@ def _readers_in_same_library(writer: ThreadNode, file: OpenFile) -> list[ThreadN
     """Return the threads in which the writer's library reads the pipe back, as a logger does."""
     procs = (proc for proc, end in writer.proc.host.open_files.get(file.path, ()) if end.readable)
     threads = (thread for proc in procs for thread in proc.python_threads if thread not in (proc.main, writer))
-    package = _package(writer)
-    return [
-        thread for thread in threads if package and _package(thread) == package and thread.mechanism != "pipe_write"
-    ]
-
-
-def _is_forked_sibling(reader: ProcessNode, proc: ProcessNode) -> bool:
-    return reader.parent is not None and reader.parent is proc.parent and bool(reader.record.forked)
+    package, readers = _package(writer), (thread for thread in threads if thread.mechanism != "pipe_write")
+    return [reader for reader in readers if package and _package(reader) == package]
 
 
 @resolves("pipe_write")
@@ -78,7 +71,8 @@ def pipe_write(job: Job, thread: ThreadNode) -> Need:
         return Need(End(Ranking.STUCK, "pipe_full", reason, fact("thing.a_full_pipe")), any_of=True)
     readers = far_ends(thread.proc, file, writing=True)
     # After a fork the writer's siblings hold the reading end too, and are stuck for the same reason.
-    draining = [reader.main for reader in readers if not _is_forked_sibling(reader, thread.proc)]
+    siblings = thread.proc.parent.children if thread.proc.parent else []
+    draining = [reader.main for reader in readers if not (reader.record.forked and reader in siblings)]
     edges = guesses(draining, "possible", "inferred.holds_reading_end")
     edges += guesses(_readers_in_same_library(thread, file), "likely", "inferred.same_library")
     thing = fact("thing.full_pipe", path=file.path, readers=readers or None)
@@ -107,9 +101,8 @@ def _into_a_peer(job: Job, waiter: ThreadNode, peer: ProcessNode) -> tuple[Edge,
 
 
 def silent_socket(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
-    reason = fact("end.silent_socket", who=thread)
     if file is None or (link := file.socket) is None:
-        return Need(End(Ranking.STUCK, "socket_wait", reason))
+        return Need(stuck(thread, "socket_wait", "end.silent_socket"))
     peer = socket_peer(job, thread.proc, file)
     thing = fact(
         "thing.socket",
@@ -121,7 +114,7 @@ def silent_socket(job: Job, thread: ThreadNode, file: OpenFile | None) -> Need:
         unsent=fact("word.unsent", bytes=link.unsent) if link.unsent and link.state != "connecting" else None,
     )
     edges = _into_a_peer(job, thread, peer) if peer else ()
-    return Need(End(Ranking.STUCK, "socket_wait", reason, thing), edges, any_of=True)
+    return Need(stuck(thread, "socket_wait", "end.silent_socket", thing), edges, any_of=True)
 
 
 @resolves("socket")
@@ -141,7 +134,7 @@ def watched_by_loop(job: Job, thread: ThreadNode, files: Sequence[OpenFile]) -> 
     if remote := tcp_connections(files):
         return silent_socket(job, thread, max(remote, key=lambda file: (file.socket and file.socket.silent_s) or 0))
     if writers := [writer for file in files if file.kind == "pipe" for writer in far_ends(thread.proc, file)]:
-        return leads_on(thread, (Edge(writer.main, relation=fact("relation.reads")) for writer in writers), any_of=True)
+        return base.waits_for("relation.reads", *(writer.main for writer in writers), any_of=True)
     return None
 
 
@@ -149,16 +142,17 @@ def watched_by_loop(job: Job, thread: ThreadNode, files: Sequence[OpenFile]) -> 
 def event_loop(job: Job, thread: ThreadNode) -> Need:
     """Return the need of a loop with none of the job's own tasks, which shows only in the files that it watches."""
     if worker := candidates.worker_below(thread):
-        return candidates.waits_beside(thread, worker)
-    edges = guesses(candidates.other_threads_and_children(thread), "possible", "inferred.may_be_awaited_by_loop")
+        return base.waits_for("relation.waits_beside", worker)
+    others = candidates.other_threads(thread) + candidates.main_threads_of_children(thread.proc)
+    edges = guesses(others, "possible", "inferred.may_be_awaited_by_loop")
     if serving.listens(thread):
-        return Need(candidates.awaits_request(thread), edges)
+        return Need(base.awaits_request(thread), edges)
     if watched := watched_by_loop(job, thread, thread.wait.files):
         return watched
     if selects_by_itself(thread) and (sockets := [file for file in thread.wait.files if file.socket]):
         return silent_socket(job, thread, sockets[0])
     if serving.listeners(thread.proc):
-        return Need(candidates.awaits_request(thread), edges)
+        return Need(base.awaits_request(thread), edges)
     if thread.wait.timed is False and "event_loop" in thread.roles:
         reason = fact("end.coroutines_starved", who=thread)
         return Need(End(Ranking.WAITING, "queue_starved", reason, inferred=fact("inferred.nothing_wakes_loop")), edges)
@@ -172,24 +166,21 @@ def storage(job: Job, thread: ThreadNode) -> Need:
     is_pipe = thread.has("named_pipe") or (file is not None and file.kind == "fifo")
     reason_key, thing_key = ("end.named_pipe", "thing.named_pipe") if is_pipe else ("end.storage", "thing.file")
     thing = fact(thing_key, path=file.path, on=file.filesystem) if file else None
-    return Need(End(Ranking.STUCK, "storage_stall", fact(reason_key, who=thread), thing))
+    return Need(stuck(thread, "storage_stall", reason_key, thing))
 
 
 @resolves("file_lock")
 def file_lock(job: Job, thread: ThreadNode) -> Need:
     if (file := awaited_file(thread)) is None:
-        reason = fact("end.file_lock", who=thread)
-        return Need(End(Ranking.STUCK, "file_lock", reason, inferred=fact("why.holder_unseen")))
+        return Need(stuck(thread, "file_lock", "end.file_lock", inferred=fact("why.holder_unseen")))
     holders = file_holders(thread.proc, file)
-    if build := compiles.build_elsewhere(thread, holders):
+    if build := helpers.build_elsewhere(thread, holders):
         return Need(build)
     if not holders:
-        reason = fact("end.stale_file_lock", who=thread)
-        return Need(End(Ranking.STUCK, "file_lock", reason, fact("thing.stale_file_lock", path=file.path)))
+        return Need(stuck(thread, "file_lock", "end.stale_file_lock", fact("thing.stale_file_lock", path=file.path)))
     if (holder := next((proc for proc in holders if proc is not thread.proc), None)) is None:
-        reason, thing = fact("end.own_file_lock", who=thread), fact("thing.own_file_lock", path=file.path)
         edges = guesses(candidates.other_threads(thread), "possible", "inferred.may_hold")
-        return Need(End(Ranking.STUCK, "file_lock", reason, thing), edges)
+        return Need(stuck(thread, "file_lock", "end.own_file_lock", fact("thing.own_file_lock", path=file.path)), edges)
     reason = fact("end.file_lock_kept", who=thread, holder=holder)
     held = End(Ranking.STUCK, "file_lock", reason, blame=holder.main, seen=fact("seen.lock_file", path=file.path))
     if holder.record.in_job or holder.main.mechanism == "stopped" or any(peer.is_working for peer in holder.threads):

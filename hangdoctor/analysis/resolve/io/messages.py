@@ -5,10 +5,9 @@ from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted, is_listener, socket_peer
 from hangdoctor.analysis.needs import End, Need, Ranking
 from hangdoctor.analysis.parties import family, native
-from hangdoctor.analysis.resolve import candidates, failed_parties
-from hangdoctor.analysis.resolve.candidates import guesses, leads_on
+from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves
 from hangdoctor.analysis.resolve.io import files
-from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.model import OpenFile
 
 
@@ -37,14 +36,13 @@ def message(job: Job, thread: ThreadNode) -> Need:
         if thread not in job.entries:
             return Need(End(Ranking.WAITING, "queue_starved", fact("end.nobody_sends", who=thread)))
         if worker := candidates.worker_below(thread):
-            return candidates.waits_beside(thread, worker)
-        return Need(candidates.awaits_request(thread), guesses(senders, "possible", "inferred.could_send"))
+            return base.waits_for("relation.waits_beside", worker)
+        return Need(base.awaits_request(thread), guesses(senders, "possible", "inferred.could_send"))
     if dead or senders:
-        why = fact("inferred.senders_wait")
-        starved = End(Ranking.WAITING, "queue_starved", candidates.starved(thread), inferred=why)
+        starved = base.starved(thread, "inferred.senders_wait")
         return Need(dead or starved, guesses(senders, "likely", "inferred.could_send"), any_of=True)
     if proc.host.source(thread.wait.place) is None:
-        return candidates.party_unseen(thread, "why.other_side_unseen")
+        return base.party_unseen(thread, "why.other_side_unseen")
     return files.watched_by_loop(job, thread, _outgoing(proc)) or files.silent_socket(job, thread, None)
 
 
@@ -58,5 +56,5 @@ def reply(job: Job, thread: ThreadNode) -> Need:
             reason, why = fact("end.pool_calls_itself", who=thread, count=len(pool)), fact("inferred.only_peer")
             return Need(End(Ranking.STUCK, "lock_cycle", reason, fact("thing.own_server"), inferred=why))
     if runners := [runner for peer in peers if peer for runner in native.callbacks(peer.main) if runner is not thread]:
-        return leads_on(thread, guesses(runners, "firm", "inferred.runs_call"), any_of=True)
+        return leads_on(guesses(runners, "firm", "inferred.runs_call"), any_of=True)
     return files.watched_by_loop(job, thread, links) or files.silent_socket(job, thread, None)

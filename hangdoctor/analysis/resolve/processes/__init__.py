@@ -1,1 +1,1 @@
-"""Waits between processes: children, pools, loaders, compilers and shutdown."""
+"""Waits between processes: children, pools, loaders, compilers and services."""

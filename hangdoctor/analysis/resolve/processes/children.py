@@ -1,14 +1,15 @@
 """Waits between processes: children, pools, multiprocessing's queues and the DataLoader."""
 
+from dataclasses import replace
+
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, holders, serving
-from hangdoctor.analysis.resolve import candidates, failed_parties
-from hangdoctor.analysis.resolve.candidates import guesses, unexplained
-from hangdoctor.analysis.resolve.processes import shutdown
-from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.resolve import base, failed_parties
+from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
+from hangdoctor.analysis.resolve.threads import joins
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.rules import Role
 
@@ -18,18 +19,17 @@ def child(job: Job, thread: ThreadNode) -> Need:
     children, awaited = family.live_children(thread.proc), holders.awaited_children(thread)
     why = None if awaited or len(children) == 1 else fact("inferred.any_child")
     edges = tuple(
-        Edge(proc.main, "firm", why, end_if_target_idles=shutdown.blocked_by(thread, proc.main))
+        Edge(proc.main, "firm", why, end_if_target_idles=joins.blocked_exit(thread, proc.main))
         for proc in dict.fromkeys(awaited or children)
     )
     if "exiting" in thread.roles:
-        reason = fact("end.exit_awaits_a_child", who=thread)
-        return Need(End(Ranking.STUCK, "exit_blocked", reason, inferred=fact("why.child_unseen")), edges)
-    return Need(End(Ranking.UNCLEAR, "unknown", fact("end.child_unseen", who=thread)), edges)
+        return Need(stuck(thread, "exit_blocked", "end.exit_awaits_a_child", inferred=fact("why.child_unseen")), edges)
+    return Need(unclear(fact("end.child_unseen", who=thread)), edges)
 
 
 def _workers(proc: ProcessNode, role: Role) -> list[ProcessNode]:
     """Return the children with that role. A paste seldom names parents, so there any process of the rank may be one."""
-    children = list(family.live_children(proc))
+    children = family.live_children(proc)
     if not proc.coverage.family:
         children += [loose for loose in proc.host.procs if loose.parent is None and loose.rank in (None, proc.rank)]
     return [worker for worker in children if role in worker.roles and worker is not proc]
@@ -58,9 +58,9 @@ def pool(job: Job, thread: ThreadNode) -> Need:
     proc, workers = thread.proc, _workers(thread.proc, "pool_worker")
     pooled = [worker for worker in proc.python_threads if "pool_worker" in worker.roles and worker is not proc.main]
     if edges := _edges_to_busy([*(worker.main for worker in workers), *pooled]):
-        return Need(unexplained(thread), edges)
+        return leads_on(edges)
     if handler := holders.busy_result_handler(proc):
-        return candidates.waits_for(thread, handler, fact("relation.callback"))
+        return base.waits_for("relation.callback", handler)
     starting = _may_be_starting(proc, workers)
     edges = _edges_to_carriers(thread, workers) + guesses(starting, "possible", "inferred.may_be_starting")
     some_are_unread = any(main.mechanism == "unseen" or main.proc.coverage.gaps for main in starting)
@@ -70,30 +70,25 @@ def pool(job: Job, thread: ThreadNode) -> Need:
         reason = fact("end.pool_thread_failed", who=thread)
         return Need(End(Ranking.WAITING, "queue_starved", reason, seen=failure), edges)
     why = fact("inferred.task_lost", oom=fact("word.oom_kill") if proc.record.oom_kills else None)
-    lost = End(Ranking.STUCK, "child_died", fact("end.task_lost", who=thread), fact("thing.lost_task"), inferred=why)
+    lost = stuck(thread, "child_died", "end.task_lost", fact("thing.lost_task"), inferred=why)
     return Need(failed_parties.died(thread) or lost, edges)
 
 
 def _lost_batch(thread: ThreadNode) -> End:
     readings = (proc.record.shm_free_bytes for proc in thread.proc.host.procs)
     free = min((reading for reading in readings if reading is not None), default=None)
-    is_shm_full = free is not None and free < thresholds.SHM_FULL_BYTES
-    return End(
-        Ranking.WAITING,
-        "queue_starved",
-        fact("end.batch_lost", who=thread),
-        seen=fact("seen.shm_full", free=free) if is_shm_full else family.logged_failure(thread.proc, family.TRACEBACK),
-        inferred=fact("inferred.batch_lost"),
-        now=fact("now.more_shm") if is_shm_full else None,
-        guess=not thread.proc.coverage.family,
-    )
+    reason, why = fact("end.batch_lost", who=thread), fact("inferred.batch_lost")
+    end = End(Ranking.WAITING, "queue_starved", reason, inferred=why, guess=not thread.proc.coverage.family)
+    if free is not None and free < thresholds.SHM_FULL_BYTES:
+        return replace(end, seen=fact("seen.shm_full", free=free), now=fact("now.more_shm"))
+    return replace(end, seen=family.logged_failure(thread.proc, family.TRACEBACK))
 
 
 @resolves("dataloader")
 def loader(job: Job, thread: ThreadNode) -> Need:
     workers = _workers(thread.proc, "loader_worker")
     if edges := _edges_to_busy([worker.main for worker in workers]):
-        return Need(unexplained(thread), edges)
+        return leads_on(edges)
     starting = _may_be_starting(thread.proc, workers)
     edges = _edges_to_carriers(thread, workers)
     edges += guesses(starting, "possible" if workers else "likely", "inferred.may_be_starting")
@@ -107,7 +102,7 @@ def _channel_peers(thread: ThreadNode) -> list[ProcessNode]:
     # ZeroMQ waits on an eventfd, which has no other end.
     if any(file.kind != "other" for file in thread.wait.files):
         return [peer for file in thread.wait.files for peer in far_ends(proc, file)]
-    peers = list(family.live_children(proc))
+    peers = family.live_children(proc)
     if proc.parent:
         peers += [proc.parent, *family.live_children(proc.parent)]
     if not proc.coverage.family and not proc.group:
@@ -124,10 +119,6 @@ def _dead_peer(thread: ThreadNode) -> End | None:
     return dead_child or failed_parties.died(thread, proc.parent)
 
 
-def _waits_with_or_for(peer: ThreadNode, thread: ThreadNode) -> bool:
-    return peer.wait.place == thread.wait.place or (peer.proc is thread.proc.parent and peer.mechanism == "child")
-
-
 @resolves("channel")
 def channel(job: Job, thread: ThreadNode) -> Need:
     """Guess who would send. That cannot be observed, since after a fork nearly every relative holds both ends."""
@@ -135,14 +126,14 @@ def channel(job: Job, thread: ThreadNode) -> Need:
     senders = [peer.main for peer in peers if "launcher" not in peer.roles and not peer.main.is_idle]
     if failure := _dead_peer(thread):
         # A dead peer is the likelier cause, so skip peers that wait in the same place, or for this process.
-        senders = [sender for sender in senders if not _waits_with_or_for(sender, thread)]
+        elsewhere = (sender for sender in senders if sender.wait.place != thread.wait.place)
+        senders = [sender for sender in elsewhere if sender.proc is not proc.parent or sender.mechanism != "child"]
     edges = guesses(senders, "likely", "inferred.could_send") + _edges_to_carriers(thread, peers)
     servers = serving.listeners(proc.parent or proc)
     if servers and not family.failed_children(proc):
-        return Need(candidates.awaits_request(servers[0]), edges, any_of=True)
+        return Need(base.awaits_request(servers[0]), edges, any_of=True)
     if senders or proc.coverage.family:
-        why = fact("inferred.senders_wait" if senders else "inferred.no_sender")
-        starved = End(Ranking.WAITING, "queue_starved", candidates.starved(thread), inferred=why)
+        starved = base.starved(thread, "inferred.senders_wait" if senders else "inferred.no_sender")
     else:
         starved = unexplained(thread, "why.other_side_unseen")
     return Need(failure or starved, edges, any_of=True)

@@ -7,10 +7,9 @@ from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, ranks, serving
 from hangdoctor.analysis.parties.ranks import communicating, unseen_ranks
 from hangdoctor.analysis.resolve import failed_parties
-from hangdoctor.analysis.resolve.candidates import leads_on, unclear, unexplained
+from hangdoctor.analysis.resolve.base import Moving, leads_on, resolves, stuck, unclear, unexplained
 from hangdoctor.analysis.resolve.ranks import mismatches
 from hangdoctor.analysis.resolve.ranks.gpu import device, recorded_wait
-from hangdoctor.analysis.resolve.registry import Moving, resolves
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import Culprit
 
@@ -25,9 +24,9 @@ def resolve_collective(job: Job, thread: ThreadNode) -> Need:
     if need := recorded_wait(thread):
         return need
     if thread.proc.group:
-        return leads_on(thread, [Edge(thread.proc.group)])
+        return leads_on([Edge(thread.proc.group)])
     if thread.mechanism == "rendezvous":
-        return Need(End(Ranking.STUCK, "rendezvous", fact("end.peers_not_come", who=thread)))
+        return Need(stuck(thread, "rendezvous", "end.peers_not_come"))
     return Need(unexplained(thread, "why.peers_unseen"))
 
 
@@ -52,10 +51,9 @@ def _gone(procs: list[ProcessNode]) -> list[ProcessNode]:
 
 def _left(proc: ProcessNode, is_certain: bool, inferred: Fact | None = None) -> End:
     status = failed_parties.known_status(proc)
+    ranking = Ranking.UNCLEAR if proc.record.vanished else Ranking.STUCK
     if status is not None and is_certain:
         ranking = Ranking.PERMANENT
-    else:
-        ranking = Ranking.UNCLEAR if proc.record.vanished else Ranking.STUCK
     reason = fact("end.rank_ended" if proc.dead else "end.rank_left", who=proc, status=status)
     seen = family.logged_failure(proc, r"Traceback \(most")
     return End(ranking, "rank_exited", reason, blame=proc.main, seen=seen, inferred=inferred)
@@ -156,7 +154,7 @@ def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -
     return End(Ranking.WAITING, "unknown", reason, blame=Culprit())
 
 
-def resolve_group(group: Group, job: Job, moving: Moving) -> Need:
+def resolve_group(job: Job, group: Group, moving: Moving) -> Need:
     if left := _rank_left(group):
         return Need(left)
     inside = {}

@@ -1,13 +1,12 @@
 """Waits for the GPU. With NCCL a collective returns at once, and its wait shows only here."""
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode, gpu_load
+from hangdoctor.analysis.job import Job, ThreadNode, gpu_load
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import native
 from hangdoctor.analysis.parties.ranks import autograd_thread, held_by_callback
 from hangdoctor.analysis.resolve import candidates, native_pools
-from hangdoctor.analysis.resolve.candidates import guesses, leads_on, unclear, unexplained
-from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
 
 
 def recorded_wait(thread: ThreadNode) -> Need | None:
@@ -27,32 +26,14 @@ def recorded_wait(thread: ThreadNode) -> Need | None:
     is_transfer = "send" in thread.wait.operation or "recv" in thread.wait.operation
     if not groups[0].on_gpu and (is_transfer or thread.has("cuda")):
         return None
-    return leads_on(thread, map(Edge, groups), any_of=len(groups) > 1)
-
-
-def _is_only_late(proc: ProcessNode) -> bool:
-    """Return whether a rank is in no collective: it has none pending, and its peers wait for its next call."""
-    rank = proc.recorded
-    if rank is None or rank.source != "memory":
-        return False
-    return rank.is_late and not rank.pending
+    return leads_on(map(Edge, groups), any_of=len(groups) > 1)
 
 
 @resolves("backward")
 def backward(job: Job, thread: ThreadNode) -> Need:
     if worker := autograd_thread(thread):
-        return leads_on(thread, [Edge(worker, inferred=fact("inferred.autograd"))])
+        return leads_on([Edge(worker, inferred=fact("inferred.autograd"))])
     return device(job, thread)
-
-
-def _uses_nccl(proc: ProcessNode) -> bool:
-    frames = (frame for thread in proc.threads for frame in proc.host.stack(thread.wait.sample.native))
-    return any("nccl" in f"{frame.function} {frame.library}".lower() for frame in frames)
-
-
-def _is_in_executor(thread: ThreadNode) -> bool:
-    """Return whether a thread waits for a framework's executor, and not for the GPU itself."""
-    return thread.mechanism == "gpu" and not thread.has("cuda")
 
 
 def _in_kernel(ranking: Ranking, key: str, thread: ThreadNode, inferred: Fact | None = None) -> Need:
@@ -66,20 +47,22 @@ def _for_peers(thread: ThreadNode) -> Need | None:
     group = thread.proc.group
     if group is None or not (max(len(group.members), group.size or 1) > 1 or thread.proc.rank):
         return None
-    why = fact("inferred.executor_is_collective" if _is_in_executor(thread) else "inferred.gpu_is_collective")
-    return leads_on(thread, [Edge(group, inferred=None if thread.mechanism == "backward" else why)])
+    why = fact("inferred.executor_is_collective" if native.awaits_executor(thread) else "inferred.gpu_is_collective")
+    return leads_on([Edge(group, inferred=None if thread.mechanism == "backward" else why)])
 
 
 def _without_peers(thread: ThreadNode, load: gpu_load.Load | None) -> Need:
     proc = thread.proc
+    frames = (frame for sibling in proc.threads for frame in proc.host.stack(sibling.wait.sample.native))
+    has_nccl_frames = any("nccl" in f"{frame.function} {frame.library}".lower() for frame in frames)
     # A paste of one rank does not say that there are others, but its frames may.
-    uses_nccl = _uses_nccl(proc) or ("distributed" in thread.roles and not proc.coverage.family)
+    uses_nccl = has_nccl_frames or ("distributed" in thread.roles and not proc.coverage.family)
     may_run_kernel = load != "idle" if load else thread.has("cuda")
     if may_run_kernel and not uses_nccl:
         inferred = fact("inferred.busy_is_endless" if load else "inferred.no_gpu_readings")
         return _in_kernel(Ranking.STUCK, "end.gpu_kernel", thread, inferred)
     edges = guesses(candidates.other_threads(thread), "possible", "inferred.may_owe_input")
-    if _is_in_executor(thread):
+    if native.awaits_executor(thread):
         edges += native_pools.awaited_by(thread)
     without_readings = "why.nccl_peers" if uses_nccl else "why.no_reason"
     return Need(unexplained(thread, "why.gpu_idle" if load else without_readings), edges)
@@ -93,16 +76,20 @@ def device(job: Job, thread: ThreadNode) -> Need:
     if load == "working":
         return _in_kernel(Ranking.UNCLEAR, "end.gpu_works", thread)
     if held_by_callback(thread):
-        return leads_on(thread, native_pools.awaited_by(thread))
-    if _is_in_executor(thread) and (lost := native_pools.lost_at_fork(thread)):
+        return leads_on(native_pools.awaited_by(thread))
+    if native.awaits_executor(thread) and (lost := native_pools.lost_at_fork(thread)):
         return Need(lost)
     if need := recorded_wait(thread):
         return need
-    if load != "idle" and thread.has("cuda") and _is_only_late(thread.proc):
+    rank = thread.proc.recorded
+    has_none_pending = rank is not None and rank.source == "memory" and not rank.pending
+    # A rank is in no collective if it has none pending, and its peers wait for its next call.
+    is_only_late = rank and has_none_pending and rank.is_late
+    if is_only_late and load != "idle" and thread.has("cuda"):
         return _in_kernel(Ranking.STUCK, "end.gpu_kernel", thread, fact("inferred.nothing_pending"))
     return _for_peers(thread) or _without_peers(thread, load)
 
 
 @resolves("driver")
 def driver(job: Job, thread: ThreadNode) -> Need:
-    return Need(End(Ranking.STUCK, "driver_stall", fact("end.driver", who=thread)))
+    return Need(stuck(thread, "driver_stall", "end.driver"))

@@ -6,6 +6,7 @@ from collections import Counter
 from hangdoctor.analysis import topology
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
+from hangdoctor.analysis.job.nodes import grouped
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame
@@ -52,10 +53,7 @@ def _by_call(threads: list[ThreadNode]) -> dict[_Call, list[ThreadNode]]:
     # Thousands of ranks share a few stacks.
     examples = {(thread.wait.operation, thread.wait.stack): thread for thread in threads}
     calls = {key: _call(thread) for key, thread in examples.items()}
-    by_call: dict[_Call, list[ThreadNode]] = {}
-    for thread in threads:
-        by_call.setdefault(calls[thread.wait.operation, thread.wait.stack], []).append(thread)
-    return by_call
+    return grouped((calls[thread.wait.operation, thread.wait.stack], thread) for thread in threads)
 
 
 def _majority_order(call: _Call, threads: list[ThreadNode]) -> tuple[object, ...]:
@@ -70,14 +68,9 @@ def _majority_order(call: _Call, threads: list[ThreadNode]) -> tuple[object, ...
 
 def _other_call(odd: list[ThreadNode], usual: list[ThreadNode], guess: bool) -> End:
     differs = len({(thread.mechanism, thread.wait.operation, thread.wait.traits) for thread in (odd[0], usual[0])}) > 1
-    reason = fact(
-        "end.other_call" if differs else "end.other_place",
-        odd=[thread.proc for thread in odd],
-        odd_call=odd[0],
-        usual=[thread.proc for thread in usual],
-        usual_call=usual[0],
-    )
-    why = None if differs else fact("inferred.other_path")
+    key, why = ("end.other_call", None) if differs else ("end.other_place", fact("inferred.other_path"))
+    odd_ranks, usual_ranks = [thread.proc for thread in odd], [thread.proc for thread in usual]
+    reason = fact(key, odd=odd_ranks, odd_call=odd[0], usual=usual_ranks, usual_call=usual[0])
     if odd[0].has("hidden") or usual[0].has("hidden"):
         why = fact("inferred.hidden_call")
     return End(Ranking.STUCK, "rank_mismatch", reason, blame=odd[0], inferred=why, guess=guess)

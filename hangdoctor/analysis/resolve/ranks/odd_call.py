@@ -101,17 +101,13 @@ def _odd_side(sides: list[Calls]) -> tuple[Calls, Collective | None]:
     return sides[0], None
 
 
-def _unequal_totals(group: RecordedGroup) -> End | None:
-    if (totals := unequal_totals(group)) is None:
-        return None
-    reason = fact("end.unequal_totals", group=group, sent=totals[0], expected=totals[1])
-    return End(Ranking.STUCK, "rank_mismatch", reason, blame=Culprit())
-
-
 def mismatch(group: RecordedGroup) -> End | None:
     """Return the end of a collective whose ranks have made different calls. A side is the ranks that agree."""
     if not (sides := sorted(differing_calls(group), key=_majority_order)):
-        return _unequal_totals(group)
+        if (totals := unequal_totals(group)) is None:
+            return None
+        reason = fact("end.unequal_totals", group=group, sent=totals[0], expected=totals[1])
+        return End(Ranking.STUCK, "rank_mismatch", reason, blame=Culprit())
     odd, stray = _odd_side(sides)
     usual = next(side for side in reversed(sides) if side is not odd)
     (rank, call), (_, usual_call) = odd[0], usual[0]

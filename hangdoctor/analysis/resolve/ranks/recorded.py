@@ -10,8 +10,8 @@ from hangdoctor.analysis.job.missing_ranks import only_missing_rank
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties.ranks import communicating
+from hangdoctor.analysis.resolve.base import leads_on
 from hangdoctor.analysis.resolve.ranks import collectives, mismatches, odd_call
-from hangdoctor.analysis.resolve.registry import Moving
 from hangdoctor.knowledge.names import POLLS_COLLECTIVE
 from hangdoctor.model import Culprit
 
@@ -24,18 +24,6 @@ def _pending(group: RecordedGroup, why: Fact) -> End:
     """Return the end of a pending collective whose cause is not known."""
     reason = fact("end.pending", group=group, ranks=_numbers(group.waiting), why=why)
     return End(Ranking.WAITING, "unknown", reason, blame=Culprit(), guess=True)
-
-
-def _leads_on(group: RecordedGroup, edges: Iterable[Edge], any_of: bool = False) -> Need:
-    return Need(_pending(group, fact("why.no_reason")), tuple(edges), any_of)
-
-
-def _never_queued(group: RecordedGroup, late: list[RecordedRank]) -> End:
-    """Return the end for late ranks of which nothing shows what they do instead."""
-    reason = fact("end.never_queued", group=group, ranks=_numbers(late))
-    if len(late) > max(1, group.size // 2):
-        return End(Ranking.WAITING, "unknown", reason, blame=Culprit())
-    return End(Ranking.STUCK, "unknown", reason, blame=late[0].culprit(), now=fact("now.see_rank", rank=late[0].rank))
 
 
 def _lead(job: Job, group: RecordedGroup, rank: RecordedRank) -> Node | None:
@@ -67,9 +55,14 @@ def _for_late_ranks(job: Job, group: RecordedGroup, late: list[RecordedRank]) ->
     leads = {rank: _lead(job, group, rank) for rank in late}
     without_lead = [rank for rank, lead in leads.items() if lead is None]
     if without_lead and not any(isinstance(lead, ThreadNode) for lead in leads.values()):
-        return Need(_never_queued(group, without_lead))
+        # Nothing shows what these ranks do instead.
+        reason, first = fact("end.never_queued", group=group, ranks=_numbers(without_lead)), without_lead[0]
+        if len(without_lead) > max(1, group.size // 2):
+            return Need(End(Ranking.WAITING, "unknown", reason, blame=Culprit()))
+        now = fact("now.see_rank", rank=first.rank)
+        return Need(End(Ranking.STUCK, "unknown", reason, blame=first.culprit(), now=now))
     why = fact("inferred.from_counters") if group.source == "counters" else None
-    return _leads_on(group, (Edge(lead, inferred=why) for lead in leads.values() if lead))
+    return leads_on(Edge(lead, inferred=why) for lead in leads.values() if lead)
 
 
 def _is_overtaken(group: RecordedGroup) -> bool:
@@ -130,7 +123,7 @@ def _all_came(job: Job, group: RecordedGroup) -> End:
     return End(Ranking.WAITING, "transport", reason, blame=Culprit(), inferred=why)
 
 
-def resolve_group(group: RecordedGroup, job: Job, moving: Moving) -> Need:
+def resolve_group(job: Job, group: RecordedGroup) -> Need:
     if end := odd_call.mismatch(group):
         return Need(end)
     if late := _late_ranks(group):
@@ -138,7 +131,7 @@ def resolve_group(group: RecordedGroup, job: Job, moving: Moving) -> Need:
     # A GPU takes its work in order. Calls on separate streams need not wait, so any other reason comes first.
     queued = [rank for rank in group.waiting if group.on_gpu and group not in rank.awaited]
     if queued and not (group.unseen and job.watched):
-        return _leads_on(group, (Edge(rank, inferred=fact("inferred.stream_order")) for rank in queued), any_of=True)
+        return leads_on((Edge(rank, inferred=fact("inferred.stream_order")) for rank in queued), any_of=True)
     threads = (rank.proc.main for rank in group.waiting if rank.proc)
     if busy := next((thread for thread in threads if gpu_load.load_under(thread) == "working"), None):
         return Need(End(Ranking.UNCLEAR, "gpu_kernel", fact("end.gpu_works", who=busy), blame=busy))
@@ -158,8 +151,3 @@ def edges_to_pending_calls(thread: ThreadNode, need: Need) -> tuple[Edge, ...]:
     if need.edges or need.end.ranking != Ranking.WAITING or thread is not thread.proc.main:
         return ()
     return tuple(Edge(group, "likely" if need.end.cause == "unknown" else "possible", why) for group in rank.awaited)
-
-
-def resolve_rank(rank: RecordedRank, job: Job, moving: Moving) -> Need:
-    """Return the wait for a rank's oldest calls. Part of a batch may be done already, so no one call holds the rank."""
-    return _leads_on(rank.awaited[0], map(Edge, rank.awaited), any_of=len(rank.awaited) > 1)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode
 from hangdoctor.analysis.needs import End, Need, Ranking
-from hangdoctor.analysis.resolve.candidates import guesses, unexplained, waits_for
-from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.resolve import base
+from hangdoctor.analysis.resolve.base import guesses, resolves, unexplained
 from hangdoctor.model import Culprit
 
 
@@ -14,7 +14,7 @@ from hangdoctor.model import Culprit
 def gil(job: Job, waiter: ThreadNode) -> Need:
     others = [thread for thread in waiter.proc.threads if thread is not waiter and thread.mechanism != "gil"]
     if owners := [thread for thread in others if thread.wait.sample.has_gil]:
-        return waits_for(waiter, owners[0], fact("relation.gil"))
+        return base.waits_for("relation.gil", owners[0])
     suspects = [thread for thread in others if thread.mechanism == "lock" or thread.has("runs")]
     end = unexplained(waiter, "why.owner_unseen")
     if waiter.proc.coverage.threads:

@@ -10,9 +10,9 @@ from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, few_of_each_kind
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family
 from hangdoctor.analysis.parties.holders import recorded_holder, sharers
-from hangdoctor.analysis.resolve.candidates import guesses, leads_on, party_unseen, unclear, unexplained
+from hangdoctor.analysis.resolve import base
+from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
 from hangdoctor.analysis.resolve.processes import children
-from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.analysis.resolve.threads import tasks
 from hangdoctor.model import LockWait
 
@@ -90,8 +90,7 @@ def _can_release(peer: ThreadNode, waiter: ThreadNode) -> bool:
 
 
 def _holder_gone(thread: ThreadNode, lock: str, inferred: Fact | None) -> End:
-    reason, thing = fact("end.holder_gone", who=thread), fact("thing.abandoned", lock=lock)
-    return End(Ranking.STUCK, "lock_abandoned", reason, thing, inferred=inferred)
+    return stuck(thread, "lock_abandoned", "end.holder_gone", fact("thing.abandoned", lock=lock), inferred)
 
 
 def _abandoned(thread: ThreadNode, lock: str, seen: Fact | None = None, inferred: Fact | None = None) -> End:
@@ -110,13 +109,7 @@ def _held_by(
     # Only a running or sleeping thread could release the lock. A stuck thread is not shown to be the cause.
     able = [peer for peer in releasers if peer.may_be_working or (progress.pauses(peer) and peer.motion == "still")]
     held = Edge(holder, "firm", why, fact("relation.held_by", lock=lock))
-    return leads_on(thread, (held, *guesses(able, "likely", "inferred.may_release")), any_of=bool(releasers))
-
-
-def _no_sharer_holds(thread: ThreadNode, lock: str, sharer_count: int) -> End:
-    failed = [child for proc in (thread.proc.parent, thread.proc) if proc for child in family.failed_children(proc)]
-    death = fact("word.pid_ended", pid=failed[-1].pid, status=failed[-1].status) if failed else None
-    return _holder_gone(thread, lock, fact("inferred.no_sharer_holds", count=sharer_count, death=death))
+    return leads_on((held, *guesses(able, "likely", "inferred.may_release")), any_of=bool(releasers))
 
 
 def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, lock: str) -> Need:
@@ -131,16 +124,18 @@ def _shared_lock(job: Job, thread: ThreadNode, awaited: LockWait, lock: str) -> 
             peers = (peer for sharer, _ in states for peer in sharer.python_threads if peer not in (holder, thread))
             releasers = [peer for peer in peers if held.bare and not peer.is_idle and peer.wait.sample.lock != awaited]
             return _held_by(thread, lock, holder, releasers)
-    return Need(_no_sharer_holds(thread, lock, len(states)))
+    failed = [child for proc in (thread.proc.parent, thread.proc) if proc for child in family.failed_children(proc)]
+    death = fact("word.pid_ended", pid=failed[-1].pid, status=failed[-1].status) if failed else None
+    return Need(_holder_gone(thread, lock, fact("inferred.no_sharer_holds", count=len(states), death=death)))
 
 
 def _asyncio_lock(waiter: TaskNode, lock: str) -> Need:
     proc, held_by = waiter.proc, fact("relation.held_by", lock=lock)
     if holders := proc.task_holders.get(waiter.awaits.subject or 0):
-        return leads_on(waiter, (Edge(task, relation=held_by) for task in few_of_each_kind(holders)), any_of=True)
+        return leads_on((Edge(task, relation=held_by) for task in few_of_each_kind(holders)), any_of=True)
     if takers := _holders_by_source(waiter, proc.typical_tasks, waiter.awaits.subject):
         edges = (Edge(task, "firm", fact("inferred.held_by_source", who=task, lock=lock), held_by) for task in takers)
-        return leads_on(waiter, edges, any_of=True)
+        return leads_on(edges, any_of=True)
     wakers, unsearched = tasks.wakers_among(waiter, tasks.peers_of(waiter))
     # A task in a join or at a lock is no suspect: its source would show the lock, which it only handed to its tasks.
     suspects = (peer for peer in wakers + unsearched if peer.mechanism not in ("join", "lock"))
@@ -178,7 +173,7 @@ def _inferred_holder(job: Job, thread: ThreadNode, lock: str) -> Need:
     holders = _holders_by_source(thread, threads, awaited.address if awaited else None)
     holder = next((peer for peer in holders if peer is not thread), thread)
     if holder is thread and _may_be_shared(job, thread):
-        return party_unseen(thread, "why.holder_unseen")
+        return base.party_unseen(thread, "why.holder_unseen")
     if holders:
         releasers = [peer for peer in threads if peer is not holder and _can_release(peer, thread)]
         return _held_by(thread, lock, holder, releasers, fact("inferred.held_by_source", who=holder, lock=lock))

@@ -3,14 +3,13 @@
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, gpu_load
-from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.needs import End, Need, Ranking
 from hangdoctor.analysis.parties import holders, serving
 from hangdoctor.analysis.progress import EnclosingLoop
-from hangdoctor.analysis.resolve import candidates, failed_parties
-from hangdoctor.analysis.resolve.candidates import guesses, leads_on
+from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.resolve.base import guesses, resolves
 from hangdoctor.analysis.resolve.io import files
 from hangdoctor.analysis.resolve.processes import children
-from hangdoctor.analysis.resolve.registry import resolves
 from hangdoctor.analysis.resolve.threads import queues, tasks
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import is_library
@@ -69,7 +68,7 @@ def _in_endless_loop(job: Job, thread: ThreadNode, loop: EnclosingLoop) -> End:
 
 def _sleep_end(job: Job, thread: ThreadNode, loop: EnclosingLoop | None) -> End:
     if (servers := serving.listeners(thread.proc)) and not thread.proc.group:
-        return candidates.awaits_request(servers[0])
+        return base.awaits_request(servers[0])
     if thread.motion in ("ticking", "unread"):
         key = "end.may_only_wait" if thread.motion == "ticking" else "end.rounds_may_be_work"
         return End(Ranking.UNCLEAR, "sleeping", fact(key, who=thread, shown=thread.progress.shown_by))
@@ -94,7 +93,7 @@ def bare_context(thread: ThreadNode) -> End | None:
 def tested_parties(job: Job, thread: ThreadNode, loop: EnclosingLoop) -> Need | None:
     """Return the wait for the parties that a loop tests with is_alive(), poll() or ready()."""
     if parties := holders.tested_parties(thread, loop):
-        return leads_on(thread, (Edge(party, relation=fact("relation.polls")) for party in parties))
+        return base.waits_for("relation.polls", *parties)
     kinds = {party.kind for party in loop.parties}
     if "pool" in kinds:
         return children.pool(job, thread)
@@ -111,7 +110,7 @@ def _polled_party(job: Job, thread: ThreadNode, loop: EnclosingLoop | None) -> N
     if loop.only_waits or not thread.may_be_working:
         return awaited
     # The thread may do the work itself, while the party is only its helper.
-    return Need(_sleep_end(job, thread, loop), candidates.edges_to_working_threads(awaited.edges))
+    return Need(_sleep_end(job, thread, loop), base.edges_to_working_threads(awaited.edges))
 
 
 def _among_others(job: Job, thread: ThreadNode, loop: EnclosingLoop | None, end: End) -> Need:
@@ -123,10 +122,10 @@ def _among_others(job: Job, thread: ThreadNode, loop: EnclosingLoop | None, end:
     else:
         return Need(end)
     if worker := candidates.worker_below(thread, periodic=only_keeps_alive):
-        return candidates.waits_for(thread, worker, fact("relation.sleeps_beside"))
+        return base.waits_for("relation.sleeps_beside", worker)
     edges = guesses(others + candidates.main_threads_of_children(thread.proc), "possible", "inferred.may_be_polled")
     # A sleep that ends by itself needs nobody, so another's stall does not explain it.
-    return Need(end, candidates.edges_to_working_threads(edges) if end.ranking == Ranking.UNCLEAR else edges)
+    return Need(end, base.edges_to_working_threads(edges) if end.ranking == Ranking.UNCLEAR else edges)
 
 
 @resolves("sleep")

@@ -7,11 +7,10 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, holders, native, serving
-from hangdoctor.analysis.resolve import candidates, failed_parties, scheduled_work
-from hangdoctor.analysis.resolve.candidates import guesses, leads_on
+from hangdoctor.analysis.resolve import base, candidates, failed_parties, scheduled_work
+from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck
 from hangdoctor.analysis.resolve.io import files
-from hangdoctor.analysis.resolve.processes import compiles
-from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.resolve.processes import helpers
 from hangdoctor.analysis.resolve.threads import tasks
 
 _KEYS_FOR_A_PUT = {
@@ -34,8 +33,8 @@ def _for_a_put(sentence: Fact) -> Fact:
 
 def as_a_put(need: Need) -> Need:
     """Return the need reworded for a put() on a full queue, which is resolved as a get() but lacks a consumer."""
-    end = need.end
-    end = replace(end, reason=_for_a_put(end.reason), inferred=end.inferred and _for_a_put(end.inferred))
+    why = need.end.inferred and _for_a_put(need.end.inferred)
+    end = replace(need.end, reason=_for_a_put(need.end.reason), inferred=why)
     edges = tuple(edge._replace(inferred=edge.inferred and _for_a_put(edge.inferred)) for edge in need.edges)
     return need._replace(end=end, edges=edges)
 
@@ -69,13 +68,12 @@ def _unfed_thread(thread: ThreadNode, feeders: list[ThreadNode], worker: ThreadN
             serves = server.wait.sample.serves
             may_feed = not address or serves is None or address in serves
             if may_feed or _may_be_parked(thread):
-                return candidates.awaits_request(server)
+                return base.awaits_request(server)
     if thread.has("proxy") and (dead := failed_parties.died(thread)):
         return dead
     no_feeder = "inferred.no_feeder" if address else "inferred.no_feeder_seen"
-    why = fact("inferred.feeders_wait" if feeders else no_feeder)
-    reason, guess = candidates.starved(thread), not thread.proc.coverage.threads
-    return End(Ranking.WAITING, "queue_starved", reason, seen=failure, inferred=why, guess=guess)
+    end = base.starved(thread, "inferred.feeders_wait" if feeders else no_feeder, failure)
+    return replace(end, guess=not thread.proc.coverage.threads)
 
 
 def _failed_feeder(waiter: TaskNode) -> End | None:
@@ -106,11 +104,11 @@ def _fed_from_outside(job: Job, task: TaskNode, feeders: list[ThreadNode]) -> Ne
     loop = line.loop if line else None
     loops_for_ever = loop is not None and (loop.kind == "endless" or loop.until_stopped)
     if (_may_be_parked(task) or loops_for_ever) and serving.listeners(task.proc):
-        return Need(candidates.awaits_request(task))
+        return Need(base.awaits_request(task))
     may_be_library = loops_for_ever or not holders.is_called_by_the_job(task)
     if not feeders and (need := _fed_by_loop(job, task, may_be_callback=may_be_library or not task.awaits.subject)):
         return need
-    return candidates.party_unseen(task, "why.nobody_named") if task.mechanism == "future" and may_be_library else None
+    return base.party_unseen(task, "why.nobody_named") if task.mechanism == "future" and may_be_library else None
 
 
 def _unfed_task(job: Job, task: TaskNode, feeders: list[ThreadNode]) -> Need:
@@ -121,8 +119,7 @@ def _unfed_task(job: Job, task: TaskNode, feeders: list[ThreadNode]) -> Need:
         return need
     if not task.awaits.subject and (dead := failed_parties.died(task)):
         return Need(dead)
-    why = fact("inferred.feeders_wait" if feeders else "inferred.no_task_feeds")
-    return Need(End(Ranking.WAITING, "queue_starved", candidates.starved(task), seen=failure, inferred=why))
+    return Need(base.starved(task, "inferred.feeders_wait" if feeders else "inferred.no_task_feeds", failure))
 
 
 @resolves("queue")
@@ -131,17 +128,17 @@ def queue(job: Job, thread: ThreadNode) -> Need:
     feeders, unsearched = _feeders(thread)
     worker = candidates.worker_below(thread)
     if worker and _may_be_parked(thread) and not feeders:
-        return candidates.waits_beside(thread, worker)
-    stuck = None
+        return base.waits_for("relation.waits_beside", worker)
+    stall = None
     if isinstance(thread, TaskNode):
         need = _unfed_task(job, thread, feeders)
         if need.end.ranking == Ranking.STUCK:
-            stuck = need.end
+            stall = need.end
             # The workers that are left wait on the same queue, for want of work.
             feeders = [peer for peer in feeders if not tasks.awaits_the_same(thread, peer) or peer.motion != "still"]
     else:
         need = Need(_unfed_thread(thread, feeders, worker))
-    edges = tuple(edge._replace(end_if_target_idles=stuck) for edge in guesses(feeders, "likely", "inferred.can_feed"))
+    edges = tuple(edge._replace(end_if_target_idles=stall) for edge in guesses(feeders, "likely", "inferred.can_feed"))
     if not thread.proc.coverage.threads:
         # A paste does not show what these threads wait for, so nothing says that they have given up.
         unread = (peer for peer in unsearched if peer.mechanism in ("unseen", "running"))
@@ -165,33 +162,32 @@ def pooled_future(thread: ThreadNode) -> Need | None:
     """Return the wait for the busy threads and helpers that may have a future which no thread was seen to run."""
     edges = _busy_pool_threads(thread)
     edges += guesses(native.busy_helpers(thread.proc), "firm", "inferred.may_owe_future")
-    edges += compiles.owing_workers(thread.proc)
-    return leads_on(thread, edges, any_of=True) if edges else None
+    edges += helpers.owing_compilers(thread.proc)
+    return leads_on(edges, any_of=True) if edges else None
 
 
 def _future_of_thread(thread: ThreadNode) -> Need | None:
     proc = thread.proc
     futures = {value.address for name in ("result", "exception") for value in thread.wait.values_in(name, "self")}
     if runners := holders.runners_of(proc, futures - {None}):
-        return candidates.waits_for(thread, runners[0], fact("relation.future"))
+        return base.waits_for("relation.future", runners[0])
     if pooled := pooled_future(thread):
         return pooled
     # Only a row of a --rules file has this trait.
     if thread.has("remote"):
-        return candidates.party_unseen(thread, "why.runner_unseen")
+        return base.party_unseen(thread, "why.runner_unseen")
     if (proc.record.forked or "child_start" in proc.roles) and not _pool_threads(thread):
-        reason = fact("end.pool_left_at_fork", who=thread)
-        return Need(End(Ranking.STUCK, "lock_abandoned", reason, inferred=fact("inferred.no_pool_thread")))
+        return Need(stuck(thread, "lock_abandoned", "end.pool_left_at_fork", inferred=fact("inferred.no_pool_thread")))
     return None
 
 
 def _future_of_task(job: Job, task: TaskNode) -> Need | None:
     if runners := tasks.running_threads(task):
-        return leads_on(task, (Edge(runner, relation=fact("relation.future")) for runner in runners))
+        return base.waits_for("relation.future", *runners)
     if not task.awaits.pooled:
         return None
     if edges := _busy_pool_threads(task):
-        return leads_on(task, edges, any_of=True)
+        return leads_on(edges, any_of=True)
     # A reference to a remote result is awaited through such a future (Ray 2.61, object_ref.pxi).
     return scheduled_work.cluster(job, task) if task.proc.record.pool else None
 

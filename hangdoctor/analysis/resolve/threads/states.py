@@ -5,9 +5,8 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode, gpu_load
 from hangdoctor.analysis.needs import End, Need, Ranking
 from hangdoctor.analysis.parties import serving
-from hangdoctor.analysis.resolve import candidates, failed_parties
-from hangdoctor.analysis.resolve.candidates import guesses, unclear
-from hangdoctor.analysis.resolve.registry import resolves
+from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.resolve.base import guesses, resolves, unclear
 from hangdoctor.analysis.resolve.threads import polling
 
 
@@ -21,18 +20,18 @@ def _may_be_stuck_handler(thread: ThreadNode) -> bool:
 def idle(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
     if thread is proc.main and (worker := candidates.worker_below(thread)):
-        return candidates.waits_beside(thread, worker)
+        return base.waits_for("relation.waits_beside", worker)
     is_orphan = proc.coverage.family and proc.parent is None and proc.roles & {"pool_worker", "loader_worker"}
     if is_orphan and thread is proc.main:
         reason, thing = fact("end.orphan", who=thread), fact("thing.orphaned_queue")
         return Need(End(Ranking.WAITING, "queue_starved", reason, thing, now=fact("now.end_orphans")))
     if thread not in job.entries and not serving.listens(thread):
-        reason = fact("end.nobody_sends", who=thread) if proc.coverage.threads else candidates.starved(thread)
+        reason = fact("end.nobody_sends" if proc.coverage.threads else "end.feeder_unseen", who=thread)
         return Need(End(Ranking.WAITING, "queue_starved", reason))
     # A server whose handlers are stuck still accepts.
-    handlers = filter(_may_be_stuck_handler, candidates.other_threads_and_children(thread))
+    others = candidates.other_threads(thread) + candidates.main_threads_of_children(proc)
     end = polling.bare_context(thread) or End(Ranking.IDLE, None, fact("end.idle", who=thread))
-    return Need(end, guesses(handlers, "possible", "inferred.stuck_handler"))
+    return Need(end, guesses(filter(_may_be_stuck_handler, others), "possible", "inferred.stuck_handler"))
 
 
 @resolves("stopped")

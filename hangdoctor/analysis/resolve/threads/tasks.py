@@ -8,7 +8,8 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import TaskNode, ThreadNode, few_of_each_kind
 from hangdoctor.analysis.needs import Edge, Need
 from hangdoctor.analysis.parties import holders, serving
-from hangdoctor.analysis.resolve import candidates
+from hangdoctor.analysis.resolve import base, candidates
+from hangdoctor.analysis.resolve.base import leads_on
 
 T = TypeVar("T", bound=ThreadNode)
 
@@ -60,20 +61,16 @@ def running_threads(task: TaskNode) -> list[ThreadNode]:
     return [thread for thread in threads if thread.record.tid in task.awaits.threads]
 
 
-def _need_of_loop(thread: ThreadNode) -> Need | None:
-    """Return a loop's wait for the task that it was run for, or else for the tasks that no other task awaits."""
+def through_event_loop(thread: ThreadNode) -> Need | None:
+    """Return a task's wait for its blocked loop, or the wait of a loop that serves no clients for its tasks."""
+    if isinstance(thread, TaskNode):
+        relation = "relation.runs_on" if thread.is_running else "relation.loop"
+        return None if thread.loop.is_between_tasks else base.waits_for(relation, thread.loop)
+    if thread.mechanism != "event_loop" or serving.listens(thread):
+        return None
+    # A loop waits for the task that it was run for, or else for the tasks that no other task awaits.
     tasks = run_by(thread)
     awaited = {address for task in tasks for address in task.awaits.tasks}
     roots = [task for task in tasks if task.task.main] or [task for task in tasks if task.task.address not in awaited]
     why = None if len(roots) == 1 else fact("inferred.any_task")
-    edges = [Edge(task, "firm", why, fact("relation.runs")) for task in roots]
-    return candidates.leads_on(thread, edges, any_of=True) if edges else None
-
-
-def through_event_loop(thread: ThreadNode) -> Need | None:
-    """Return a task's wait for its blocked loop, or the wait of a loop that serves no clients for its tasks."""
-    if not isinstance(thread, TaskNode):
-        return _need_of_loop(thread) if thread.mechanism == "event_loop" and not serving.listens(thread) else None
-    if thread.loop.is_between_tasks:
-        return None
-    return candidates.waits_for(thread, thread.loop, fact("relation.runs_on" if thread.is_running else "relation.loop"))
+    return leads_on((Edge(task, "firm", why, fact("relation.runs")) for task in roots), any_of=True) if roots else None
