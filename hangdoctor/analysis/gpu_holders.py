@@ -41,18 +41,6 @@ def _orphans(host: Host, gpu: Gpu) -> list[ProcessNode]:
     return [proc for proc in unlisted if any(file.path == device for file in proc.record.files)]
 
 
-def _of_absent(host: Host, gpu: Gpu, holder: GpuHolder) -> Holding:
-    if orphans := _orphans(host, gpu):
-        idle = all(proc.main.is_idle and "loader_worker" in proc.roles for proc in orphans)
-        leave = fact("word.leave_within", seconds=thresholds.ORPHAN_GRACE_S) if idle else None
-        what = fact("holder.orphans", pids=[proc.record.pid for proc in orphans], leave=leave)
-        return _freeing(gpu, orphans, "orphan", what)
-    if holder.gone:
-        minor = "*" if gpu.minor is None else gpu.minor
-        return Holding("zombie", fact("holder.gone"), fact("command.fuser", minor=minor))
-    return Holding("unknown", fact("holder.other_container"))
-
-
 def _of_living(gpu: Gpu, holder: GpuHolder, proc: ProcessNode) -> Holding:
     if gpu_driver().sharing_server in " ".join(proc.record.command):
         return Holding("unknown", fact("holder.mps"))
@@ -78,8 +66,15 @@ def _of_living(gpu: Gpu, holder: GpuHolder, proc: ProcessNode) -> Holding:
 
 def judge_holder(host: Host, gpu: Gpu, holder: GpuHolder) -> Holding:
     proc = host.by_pid.get(holder.pid)
-    if proc is None or (proc.dead and _orphans(host, gpu)):
-        return _of_absent(host, gpu, holder)
+    if (proc is None or proc.dead) and (orphans := _orphans(host, gpu)):
+        idle = all(orphan.main.is_idle and "loader_worker" in orphan.roles for orphan in orphans)
+        leave = fact("word.leave_within", seconds=thresholds.ORPHAN_GRACE_S) if idle else None
+        what = fact("holder.orphans", pids=[orphan.record.pid for orphan in orphans], leave=leave)
+        return _freeing(gpu, orphans, "orphan", what)
+    if proc is None:
+        fuser = fact("command.fuser", minor="*" if gpu.minor is None else gpu.minor)
+        gone = Holding("zombie", fact("holder.gone"), fuser)
+        return gone if holder.gone else Holding("unknown", fact("holder.other_container"))
     if proc.dead:
         return Holding("zombie", fact("holder.exited"), fact("command.reset", index=gpu.index))
     if proc.main.mechanism == "dead":

@@ -8,6 +8,8 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Node, ProcessNode, ThreadNode
 from hangdoctor.model import Cause, Culprit
 
+Strength = Literal["firm", "likely", "possible"]
+
 
 class Ranking(enum.IntEnum):
     """How much an end explains. The chain leads to the lowest end. This has no say in the state: the checker decides.
@@ -59,7 +61,7 @@ class End:
 
 class Edge(NamedTuple):
     target: Node
-    strength: Literal["firm", "likely", "possible"] = "firm"
+    strength: Strength = "firm"
     inferred: Fact | None = None
     relation: Fact = fact("relation.waits")
     end_if_target_idles: End | None = None

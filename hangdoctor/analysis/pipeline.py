@@ -52,9 +52,11 @@ def survey(capture: Capture) -> Job:
         proc.tasks = list(tasks)
         for task, recognised in tasks.items():
             task.recognised = recognised
-    job.groups, placements = ranks.arrange(job)
-    for proc, placement in placements.items():
-        proc.rank, proc.group, proc.gpu = placement
+    job.groups, rank_of = ranks.arrange(job)
+    group_of = {proc: group for group in job.groups for proc in group.members}
+    for proc in job.members:
+        proc.rank, proc.group = rank_of[proc], group_of.get(proc)
+        proc.gpu = ranks.gpu_of(proc)
     job.recorded_groups, recorded = records.arrange(job)
     for proc, rank in recorded.items():
         proc.recorded = rank
@@ -67,22 +69,18 @@ def survey(capture: Capture) -> Job:
     return job
 
 
-def _claim(chain: Chain, deciding: Finding | None) -> Claim:
-    """Return all that the checker is told of the chain: where it runs, and neither its cause nor its ranking."""
-    cause = deciding.cause if deciding else chain.end.cause
-    return Claim(
-        [node for node, _ in chain.path],
-        names_a_fault=bool(deciding) or cause not in (None, "gpu_context"),
-        has_a_guess=bool(deciding) or not chain.is_observed,
-    )
-
-
 def _analyse(capture: Capture) -> Analysis:
     job = survey(history.without_stale_samples(capture))
     chain, evidence = follow_waits(job), findings.collect(job)
     chain = history.overdue(job, chain) or chain
     deciding = verdict.deciding_finding(job, chain, evidence)
-    judgement = certificate.judge(job, _claim(chain, deciding), evidence, deciding)
+    # The checker is told only where the chain runs, and neither its cause nor its ranking.
+    claim = Claim(
+        [node for node, _ in chain.path],
+        names_a_fault=bool(deciding) or chain.end.cause not in (None, "gpu_context"),
+        has_a_guess=bool(deciding) or not chain.is_observed,
+    )
+    judgement = certificate.judge(job, claim, evidence, deciding)
     if judgement.state == "progressing" and job.watched and (slow := find_bottleneck(job, chain.end)):
         chain, judgement = slow, Judgement("slow")
     conclusion = verdict.conclude(job, chain, evidence, deciding, judgement)

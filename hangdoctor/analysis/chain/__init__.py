@@ -62,38 +62,23 @@ class Chain(NamedTuple):
         return is_sure and all(edge.is_observed for edge in self.edges)
 
 
-class _StartOrder(NamedTuple):
-    """How little the chain from one start says. The lowest is chosen, and earlier fields count for more."""
-
-    is_idle_in_a_paste: bool
-    """One pasted process that is idle does not show that the job is."""
-    ranking: Ranking
-    has_no_cause: bool
-    ignores_records: bool
-    """Records say more than the stacks of a collective that has none."""
-    is_outside_communication: bool
-    is_a_poor_start: bool
-    """The start is a thread that is itself to blame, or a group that is not itself the root."""
-    is_a_transfer: bool
-    absent_ranks: int
-    """Of the groups that wait for a rank, the group that lacks the fewest ranks points at it best."""
-
-
-def _start_order(job: Job, start: Node, outcome: Outcome) -> _StartOrder:
+def _start_order(job: Job, start: Node, outcome: Outcome) -> tuple[object, ...]:
+    """Return how little the chain from one start says: by its end, and then by the start. The lowest is chosen."""
     end, root, _ = outcome
     # In a paste a rank that could not be read says less than one whose wait is known.
     ranking = Ranking.WAITING if end.ranking == Ranking.UNCLEAR and not job.watched else end.ranking
+    # One pasted process that is idle does not show that the job is.
+    is_idle_in_a_paste = ranking == Ranking.IDLE and not job.watched
+    # Records say more than the stacks of a collective that has none.
+    ignores_records = isinstance(root, Group) and bool(job.recorded_groups)
+    by_end = is_idle_in_a_paste, ranking, end.cause == "unknown", ignores_records
+    is_outside_communication = not (isinstance(start, ThreadNode) and start.has("communicates"))
     group = start if isinstance(start, RecordedGroup) else None
-    return _StartOrder(
-        is_idle_in_a_paste=ranking == Ranking.IDLE and not job.watched,
-        ranking=ranking,
-        has_no_cause=end.cause == "unknown",
-        ignores_records=isinstance(root, Group) and bool(job.recorded_groups),
-        is_outside_communication=not (isinstance(start, ThreadNode) and start.has("communicates")),
-        is_a_poor_start=root is not start if group else start is end.blame,
-        is_a_transfer=group is not None and group.sequence is None,
-        absent_ranks=len(group.absent) if group else 0,
-    )
+    is_a_poor_start = root is not start if group else start is end.blame
+    is_a_transfer = group is not None and group.sequence is None
+    # Of the groups that wait for a rank, the group that lacks the fewest ranks points at it best.
+    absent_ranks = len(group.absent) if group else 0
+    return by_end, is_outside_communication, is_a_poor_start, is_a_transfer, absent_ranks
 
 
 def _follow(job: Job, moving: Moving) -> Chain:

@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from hangdoctor.analysis.job import Node
+from hangdoctor.analysis.job.nodes import Node, grouped
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 
+Cycle = list[tuple[Node, Edge]]
 _MOST_ITERATIONS = 8
 _MAY_YET_SERVE = (Ranking.MOVING, Ranking.UNCLEAR)
 
@@ -20,23 +21,17 @@ class Outcome(NamedTuple):
 
 
 class Graph:
-    def __init__(
-        self,
-        starts: Iterable[Node],
-        resolve: Callable[[Node], Need],
-        cycle_end: Callable[[list[tuple[Node, Edge]]], End],
-    ) -> None:
+    def __init__(self, starts: Iterable[Node], resolve: Callable[[Node], Need], cycle_end: Callable[[Cycle], End]):
         self.needs: dict[Node, Need] = {}
         self.outcomes: dict[Node, Outcome] = {}
+        self._followed: dict[Node, list[Edge]] = {}
         self._cycle_end = cycle_end
         pending = deque(starts)
         while pending:
             if (node := pending.popleft()) not in self.needs:
-                self.needs[node] = resolve(node)
-                pending.extend(edge.target for edge in self.needs[node].edges)
-        self._followed = {
-            node: [edge for edge in need.edges if edge.strength == "firm"] for node, need in self.needs.items()
-        }
+                self.needs[node] = need = resolve(node)
+                self._followed[node] = [edge for edge in need.edges if edge.strength == "firm"]
+                pending.extend(edge.target for edge in need.edges)
         for _ in range(_MOST_ITERATIONS):
             self._settle()
             if not self._follow_guesses():
@@ -117,10 +112,7 @@ class Graph:
 
     def _settle_rest(self, edges: dict[Node, list[Edge]]) -> None:
         """Give each node that has no outcome yet the outcome of the nearest node that has one."""
-        entering: dict[Node, list[tuple[Node, Edge]]] = {}
-        for node, leaving in edges.items():
-            for edge in leaving:
-                entering.setdefault(edge.target, []).append((node, edge))
+        entering = grouped((edge.target, (node, edge)) for node, leaving in edges.items() for edge in leaving)
         settled = [node for node in edges if node in self.outcomes]
         for target in settled:
             for node, edge in entering.get(target, ()):
@@ -129,7 +121,7 @@ class Graph:
                     settled.append(node)
 
 
-def _shortest_cycle(start: Node, edges: dict[Node, list[Edge]]) -> list[tuple[Node, Edge]]:
+def _shortest_cycle(start: Node, edges: dict[Node, list[Edge]]) -> Cycle:
     reached: dict[Node, tuple[Node, Edge]] = {}
     pending = [start]
     for node in pending:

@@ -51,12 +51,6 @@ def _may_advance(thread: ThreadNode) -> bool:
     return thread.may_be_working or thread.mechanism in _PASSING_WAITS
 
 
-def _with_fellow_ranks(hung: set[ProcessNode]) -> set[ProcessNode]:
-    """Return the processes, the ranks that share a group with one of them, and all that those ranks have started."""
-    ranks = {rank for proc in hung if proc.group for rank in proc.group.members}
-    return hung | ranks | {child for rank in ranks for child in rank.descendants()}
-
-
 def _goes_on_by_itself(proc: ProcessNode, threads: list[ThreadNode]) -> bool:
     """Return whether a hung process or its fellow rank has work that does not need the hung thread.
 
@@ -71,7 +65,8 @@ def _goes_on_by_itself(proc: ProcessNode, threads: list[ThreadNode]) -> bool:
 def other_work(job: Job, chain: Chain) -> Iterator[OtherWork]:
     """Yield the processes that advance, or may, and do not depend on the hung one: the other trials of a sweep."""
     hung = {thread.proc for thread in chain.threads}
-    dependent = _with_fellow_ranks(hung)
+    fellow_ranks = {rank for proc in hung if proc.group for rank in proc.group.members}
+    dependent = hung.union(fellow_ranks, *(rank.descendants() for rank in fellow_ranks))
     for proc in job.members:
         if proc.dead or proc.roles & _SERVES_ITS_PARENT or scheduler_roles.is_daemon(proc):
             continue
@@ -105,11 +100,8 @@ def _launcher_of(proc: ProcessNode) -> ProcessNode | None:
 def elastic_ranks(job: Job, chain: Chain) -> list[ElasticRank]:
     """Return the ranks to end so that torchrun starts them again. Empty if the hang is not inside one of them."""
     launchers = {proc: _launcher_of(proc) for proc in job.members if _restarts_left(proc) > 0 and not proc.dead}
-    ranks = {proc: launcher for proc, launcher in launchers.items() if launcher}
+    ranks = {proc: launcher.record.pid or 0 for proc, launcher in launchers.items() if launcher}
     inside = {proc for rank in ranks for proc in (rank, *rank.descendants())}
     if not any(thread.proc in inside for thread in chain.threads):
         return []
-    return [
-        ElasticRank(proc.record.pid or 0, launcher.record.pid or 0, _restarts_left(proc))
-        for proc, launcher in ranks.items()
-    ]
+    return [ElasticRank(proc.record.pid or 0, launcher, _restarts_left(proc)) for proc, launcher in ranks.items()]

@@ -2,30 +2,20 @@
 
 import functools
 
-from hangdoctor.analysis.job.linking import link_host
-from hangdoctor.analysis.job.nodes import (
-    Group,
-    Host,
-    Node,
-    ProcessNode,
-    ProcessWaits,
-    RecordedGroup,
-    TaskNode,
-    ThreadNode,
-    few_of_each_kind,
-)
+from hangdoctor.analysis.job import linking, nodes
+from hangdoctor.analysis.job.nodes import Group, Host, Node, ProcessNode, TaskNode, ThreadNode, few_of_each_kind
 from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.model import Capture, Socket
 
-__all__ = ["Group", "Host", "Job", "Node", "ProcessNode", "ProcessWaits", "TaskNode", "ThreadNode", "few_of_each_kind"]
+__all__ = ["Group", "Host", "Job", "Node", "ProcessNode", "TaskNode", "ThreadNode", "few_of_each_kind"]
 
 
 class Job:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.rules = load_rules(capture.rules)
-        self.hosts = list(map(link_host, sorted(capture.snapshots, key=lambda snapshot: snapshot.host or "")))
+        self.hosts = list(map(linking.link_host, sorted(capture.snapshots, key=lambda snapshot: snapshot.host or "")))
         self.procs = [proc for host in self.hosts for proc in host.procs]
         self.members = [proc for proc in self.procs if proc.record.in_job]
         if len(self.members) == 1:
@@ -35,7 +25,7 @@ class Job:
         self.gaps = (*capture.gaps, *(gap for host in self.hosts for gap in host.snapshot.gaps))
         # `pipeline.survey` fills in the rest.
         self.groups: list[Group] = []
-        self.recorded_groups: list[RecordedGroup] = []
+        self.recorded_groups: list[nodes.RecordedGroup] = []
         self.entries: dict[ThreadNode, None] = {}
         """The threads whose waits are the job's: each rank's main thread, or the program's."""
         self.requests: dict[ThreadNode, list[ThreadNode]] = {}

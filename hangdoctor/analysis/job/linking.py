@@ -1,8 +1,6 @@
 """Builds a host's nodes from its snapshot."""
 
-from collections import defaultdict
-
-from hangdoctor.analysis.job.nodes import Coverage, Host, ProcessNode, ThreadNode
+from hangdoctor.analysis.job.nodes import Coverage, Host, ProcessNode, ThreadNode, grouped
 from hangdoctor.model import IN_MEMORY, LOCK_HOLDERS, UNTRACEABLE, Gap, Process, Snapshot, Thread, ThreadSample
 
 
@@ -39,14 +37,11 @@ def _link_to_parent(proc: ProcessNode) -> None:
 
 def link_host(snapshot: Snapshot) -> Host:
     host = Host(snapshot)
-    gaps: dict[int | None, list[Gap]] = defaultdict(list)
-    for gap in snapshot.gaps:
-        if gap.pid:
-            gaps[gap.pid].append(gap)
+    gaps = grouped((gap.pid, gap) for gap in snapshot.gaps if gap.pid)
     # By PID, then by rank. Of two with one PID, a process that has vanished comes first, so `by_pid` has the other.
     records = sorted(snapshot.processes, key=lambda record: (record.pid or 0, record.rank or 0, not record.vanished))
     for record in records:
-        proc = ProcessNode(record, host, _coverage(record, gaps[record.pid], snapshot.live))
+        proc = ProcessNode(record, host, _coverage(record, gaps.get(record.pid or 0, []), snapshot.live))
         proc.threads = [ThreadNode(thread, proc) for thread in _sampled_threads(record)]
         host.procs.append(proc)
         if record.pid is not None:

@@ -375,9 +375,8 @@ def on_line(culprit: model.Culprit, place: model.Frame | None) -> model.Culprit:
 
 
 def call_site(call: model.Collective) -> model.Frame | None:
-    return next(
-        (model.Frame(function, file, line) for function, file, line in call.stack if not is_library(file)), None
-    )
+    frames = (model.Frame(function, file, line) for function, file, line in call.stack if not is_library(file))
+    return next(frames, None)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,10 +1,11 @@
 """What each process and thread is to a scheduler such as Ray or Dask."""
 
-from hangdoctor.analysis.job import ProcessNode, ProcessWaits, ThreadNode
+from hangdoctor.analysis.job.nodes import ProcessNode, ProcessWaits, ThreadNode
 from hangdoctor.analysis.job.results import ThreadWaits, Wait
+from hangdoctor.knowledge.catalog import basic_waits
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.ranks import standard
-from hangdoctor.model import PoolPart, PoolTask, PoolWork
+from hangdoctor.model import PoolPart, PoolWork
 
 
 def part_of(proc: ProcessNode) -> PoolPart | None:
@@ -27,10 +28,6 @@ def serves(thread: ThreadNode) -> bool:
     return any(work.serves for work in works_of(thread))
 
 
-def tasks_run(thread: ThreadNode) -> set[PoolTask]:
-    return {task for work in works_of(thread) for task in work.runs}
-
-
 def in_own_code(wait: Wait) -> bool:
     return any(not is_library(frame.file or "") for frame in wait.stack)
 
@@ -49,7 +46,8 @@ def takes_new_tasks(thread: ThreadNode) -> bool:
 
 
 def _as_idle(wait: Wait) -> Wait:
-    return wait if wait.has("halted") else wait._replace(mechanism="idle", label="the cluster's requests", traits=())
+    idle = basic_waits().waits["daemon"]
+    return wait if wait.has("halted") else wait._replace(mechanism=idle.mechanism, label=idle.label, traits=())
 
 
 def _as_daemon(waits: ThreadWaits) -> ThreadWaits:

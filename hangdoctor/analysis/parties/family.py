@@ -64,6 +64,10 @@ def logged_failure(proc: ProcessNode, opening: str) -> Fact | None:
     return None
 
 
+def known_status(proc: ProcessNode) -> int | None:
+    return proc.record.exit.status if proc.record.exit and proc.coverage.family else None
+
+
 def failed_children(proc: ProcessNode) -> list[Exit]:
     exits = [child.record.exit for child in proc.children if child.record.exit and "helper" not in child.roles]
     # ps does not show how a zombie ended.

@@ -35,7 +35,8 @@ class Pool:
 
     @functools.cached_property
     def runners(self) -> dict[PoolTask, ThreadNode]:
-        return {task: thread for thread in self.servers for task in scheduler_roles.tasks_run(thread)}
+        works = ((thread, work) for thread in self.servers for work in scheduler_roles.works_of(thread))
+        return {task: thread for thread, work in works for task in work.runs}
 
     @functools.cached_property
     def actors(self) -> dict[str | None, ProcessNode]:
@@ -59,17 +60,14 @@ class Pool:
 
     @functools.cached_property
     def halted(self) -> list[ThreadNode]:
-        needed = (proc for proc in self.members if scheduler_roles.part_of(proc) == "node" or _is_plain_worker(proc))
-        return [proc.main for proc in needed if proc.main.mechanism == "stopped"]
+        parts = {proc: scheduler_roles.part_of(proc) for proc in self.members if proc.main.mechanism == "stopped"}
+        plain_workers = {proc for proc in parts if parts[proc] == "worker" and not scheduler_roles.actor_of(proc)}
+        return [proc.main for proc in parts if parts[proc] == "node" or proc in plain_workers]
 
     @functools.cached_property
     def status(self) -> PoolStatus | None:
         statuses = (status for host in self.job.hosts for status in host.snapshot.pools if status.pool == self.name)
         return next((status for status in statuses if (status.age_s or 0) <= _FRESH_STATUS_S), None)
-
-    @property
-    def how_to_ask(self) -> Fact | None:
-        return fact("now.ask_scheduler", how=known.ask) if (known := pool_named(self.name)) else None
 
     @property
     def how_to_reach(self) -> Fact | None:
@@ -103,10 +101,6 @@ class Pool:
 
 
 _cached_pool = functools.lru_cache(maxsize=2)(Pool)
-
-
-def _is_plain_worker(proc: ProcessNode) -> bool:
-    return scheduler_roles.part_of(proc) == "worker" and not scheduler_roles.actor_of(proc)
 
 
 def _has_always_served(proc: ProcessNode) -> bool:

@@ -3,7 +3,7 @@
 from hangdoctor.analysis.job import Host, Job, ProcessNode, TaskNode
 from hangdoctor.analysis.job.results import ThreadWaits, Wait
 from hangdoctor.analysis.recognise.waits import Recogniser, basic, relabelled
-from hangdoctor.model import Await, SystemCall, Task, TaskSample, Thread, ThreadSample
+from hangdoctor.model import Await, SystemCall, TaskSample, Thread, ThreadSample
 
 _WAIT_BY_FILE_KIND = {"socket": "recv", "pipe": "pipe_read"}
 
@@ -62,14 +62,10 @@ def _wait(recogniser: Recogniser, host: Host, seen: TaskSample, sample: ThreadSa
     return wait
 
 
-def _name_order(task: Task) -> tuple[int, str, int]:
-    """Return a sort key that puts Task-9 before Task-10."""
-    return len(task.name or ""), task.name or "", task.address
-
-
 def _tasks_of(recogniser: Recogniser, proc: ProcessNode) -> dict[TaskNode, ThreadWaits]:
     tasks = {}
-    for task in sorted(proc.record.tasks, key=_name_order):
+    # Shorter names come first, so that Task-9 is before Task-10.
+    for task in sorted(proc.record.tasks, key=lambda task: (len(task.name or ""), task.name or "", task.address)):
         samples = tuple(map(_as_thread_sample, task.samples, _run_digests(task.samples)))
         waits = [_wait(recogniser, proc.host, seen, sample) for seen, sample in zip(task.samples, samples, strict=True)]
         if task.failure:

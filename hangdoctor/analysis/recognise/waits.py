@@ -3,12 +3,12 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.job import Host, Job, ProcessNode, ProcessWaits, ThreadNode
+from hangdoctor.analysis.job import Host, Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_listener
+from hangdoctor.analysis.job.nodes import ProcessWaits
 from hangdoctor.analysis.job.results import ThreadWaits, Wait
 from hangdoctor.analysis.job.scheduler_roles import with_work_first
 from hangdoctor.analysis.recognise.roles import RoleMatcher, Roles
@@ -166,7 +166,9 @@ class Recogniser:
         waits = _filled_in(proc, [self._wait(proc, sample, halted, is_busy) for sample in samples])
         roles = self.roles.of_thread(thread, waits)
         if "service" in roles:
-            waits = [_as_service(wait) for wait in waits]
+            for index, wait in enumerate(waits):
+                if wait.mechanism in _POLLS:
+                    waits[index] = relabelled(wait, "service")._replace(traits=(), operation="")
         usual = _commonest(thread, waits)
         roles |= self.roles.of_python_stack(host, usual.sample.stack)
         roles |= self.roles.of_native_stack(host, usual.sample.native)
@@ -203,10 +205,6 @@ def _interrupts_itself(stack: Stack) -> bool:
     return any(frame.name == "__del__" or (frame.file or "").endswith("weakref.py") for frame in between)
 
 
-def _as_service(wait: Wait) -> Wait:
-    return relabelled(wait, "service")._replace(traits=(), operation="") if wait.mechanism in _POLLS else wait
-
-
 def _unrelayed(waits: ThreadWaits) -> ThreadWaits:
     """Turn a relayed call into a wait for its future, where no event loop can pass the call on, as after a fork."""
     if not waits.usual.has("relayed"):
@@ -239,23 +237,13 @@ def _filled_in(proc: ProcessNode, waits: list[Wait]) -> list[Wait]:
     return [last._replace(sample=wait.sample) if wait.sample.native is None else wait for wait in waits]
 
 
-class _MainThreadOrder(NamedTuple):
-    """In a paste without its main thread, the thread that sorts first stands for the process."""
-
-    is_outside_collectives: bool
-    is_idle: bool
-    was_started_by_threading: bool
-    is_unexplained: bool
-
-
-def _main_thread_order(waits: ThreadWaits) -> _MainThreadOrder:
+def _main_thread_order(waits: ThreadWaits) -> tuple[bool, ...]:
+    """Return a sort key. In a paste without its main thread, the thread that sorts first stands for the process."""
     wait = waits.usual
-    return _MainThreadOrder(
-        is_outside_collectives=not wait.has("communicates"),
-        is_idle="background" in waits.roles or wait.mechanism == "idle",
-        was_started_by_threading=bool(wait.stack) and wait.stack[-1].name == "_bootstrap",
-        is_unexplained=wait.mechanism in ("unseen", "futex"),
-    )
+    is_idle = "background" in waits.roles or wait.mechanism == "idle"
+    was_started_by_threading = bool(wait.stack) and wait.stack[-1].name == "_bootstrap"
+    is_unexplained = wait.mechanism in ("unseen", "futex")
+    return not wait.has("communicates"), is_idle, was_started_by_threading, is_unexplained
 
 
 def _runs_an_exit_handler(proc: ProcessNode, wait: Wait) -> bool:
@@ -298,17 +286,13 @@ def _commonest(thread: ThreadNode, waits: list[Wait]) -> Wait:
     return max(reversed(waits), key=lambda wait: (counts[wait.mechanism], bool(wait.stack)))
 
 
-def _tools_of(helper: ProcessNode) -> list[ProcessNode]:
-    """Return the programs that a helper has started, but for Python: under a profiler, that is the job itself."""
-    trees = ([child, *child.descendants()] for child in helper.children)
-    return [tool for tree in trees if not any(proc.record.python for proc in tree) for tool in tree]
-
-
 def recognise(job: Job) -> dict[ProcessNode, ProcessWaits]:
     recogniser = Recogniser(job.rules)
     waits = {proc: with_work_first(proc, recogniser.describe(proc)) for proc in job.procs}
     helpers = [proc for proc in job.procs if "helper" in waits[proc].roles and proc.parent and proc.coverage.family]
     for helper in helpers:
-        for tool in _tools_of(helper):
-            waits[tool] = waits[tool]._replace(roles=waits[tool].roles | {"helper"})
+        for tools in ([child, *child.descendants()] for child in helper.children):
+            # What a helper has started is a helper too, but for Python: under a profiler, that is the job itself.
+            if not any(tool.record.python for tool in tools):
+                waits |= {tool: waits[tool]._replace(roles=waits[tool].roles | {"helper"}) for tool in tools}
     return waits

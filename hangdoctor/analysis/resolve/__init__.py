@@ -13,7 +13,7 @@ from hangdoctor.analysis.resolve import scheduled_work, servers
 from hangdoctor.analysis.resolve.base import RESOLVERS, Moving, leads_on
 from hangdoctor.analysis.resolve.cycles import cycle_end
 from hangdoctor.analysis.resolve.ranks import collectives, recorded
-from hangdoctor.analysis.resolve.threads import gil, queues, tasks
+from hangdoctor.analysis.resolve.threads import locks, queues, tasks
 from hangdoctor.knowledge.mechanisms import Mechanism
 
 __all__ = ["Moving", "cycle_end", "resolve"]
@@ -40,15 +40,6 @@ def _mechanism_of(thread: ThreadNode) -> Mechanism:
     return "sleep" if _only_pauses(thread) else thread.mechanism
 
 
-def _in_shutdown(thread: ThreadNode, need: Need) -> Need:
-    """Return the need with `exit_blocked` as its cause, if the thread waits idly while its process exits."""
-    waits_idly = need.end.cause in ("queue_starved", "sleeping") or thread.mechanism == "futex"
-    if "exiting" in thread.roles and need.end.ranking == Ranking.WAITING and waits_idly:
-        reason = fact("end.in_shutdown", stall=need.end.reason)
-        return need._replace(end=replace(need.end, cause="exit_blocked", reason=reason))
-    return need
-
-
 def _need_of(job: Job, thread: ThreadNode) -> Need:
     """Return what the thread's mechanism needs, amended for the thread's part in the job."""
     need = tasks.through_event_loop(thread) or RESOLVERS[_mechanism_of(thread)](job, thread)
@@ -60,9 +51,13 @@ def _need_of(job: Job, thread: ThreadNode) -> Need:
         need = queues.as_a_put(need)
     need = scheduled_work.with_workers(job, thread, need)
     if not any(edge.is_observed for edge in need.edges):
-        need = gil.starves_others(thread) or need
+        need = locks.keeps_the_gil(thread) or need
     need = need._replace(edges=(*need.edges, *recorded.edges_to_pending_calls(thread, need)))
-    return _in_shutdown(thread, need)
+    waits_idly = need.end.cause in ("queue_starved", "sleeping") or thread.mechanism == "futex"
+    if "exiting" in thread.roles and need.end.ranking == Ranking.WAITING and waits_idly:
+        reason = fact("end.in_shutdown", stall=need.end.reason)
+        return need._replace(end=replace(need.end, cause="exit_blocked", reason=reason))
+    return need
 
 
 def resolve(node: Node, job: Job, moving: Moving) -> Need:

@@ -1,13 +1,13 @@
 """What all resolvers share: `@resolves`, which registers one for its mechanisms, and the commonest ends and needs."""
 
 from collections.abc import Callable, Iterable
-from typing import Literal
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, ThreadNode
-from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.needs import Edge, End, Need, Ranking, Strength
+from hangdoctor.analysis.parties import family
 from hangdoctor.knowledge.mechanisms import Mechanism
-from hangdoctor.model import Cause
+from hangdoctor.model import Cause, Culprit
 
 Resolver = Callable[[Job, ThreadNode], Need]
 Moving = Callable[[ThreadNode], bool]
@@ -30,9 +30,7 @@ def _most_active_first(thread: ThreadNode) -> tuple[bool, ...]:
     return not thread.is_working, not thread.may_be_working, thread.mechanism in ("queue", "sleep")
 
 
-def guesses(
-    threads: Iterable[ThreadNode], strength: Literal["firm", "likely", "possible"], why: str
-) -> tuple[Edge, ...]:
+def guesses(threads: Iterable[ThreadNode], strength: Strength, why: str) -> tuple[Edge, ...]:
     """Return guessed edges to the most active of these threads. `why` is the key of a sentence about each thread."""
     best = sorted(dict.fromkeys(threads), key=_most_active_first)[:_MOST_GUESSES]
     return tuple(Edge(thread, strength, fact(why, who=thread)) for thread in best)
@@ -80,3 +78,24 @@ def leads_on(edges: Iterable[Edge], any_of: bool = False) -> Need:
 def waits_for(relation: str, *targets: ThreadNode, any_of: bool = False) -> Need:
     """Return the wait for threads that are known. `relation` is the key of the chain's words for the wait."""
     return leads_on((Edge(target, relation=fact(relation)) for target in targets), any_of)
+
+
+def child_died(thread: ThreadNode, parent: ProcessNode | None = None, below: bool = False) -> End | None:
+    """Return the end of a wait for a result, if a child of `parent` (by default the thread's process) has failed.
+
+    `below` says that `parent` is the thread's process or a descendant, so that the child is not called a sibling.
+    """
+    proc = parent or thread.proc
+    kin = fact("word.sibling" if parent and not below else "word.child")
+    logged = family.logged_failure(proc, family.OF_A_PROCESS)
+    if failed := family.failed_children(proc):
+        last = failed[-1]
+        oom = fact("word.oom_kill") if last.status == -9 and proc.record.oom_kills else None
+        how = fact("word.ended", status=last.status if proc.coverage.family else None, oom=oom)
+        blame = proc.host.by_pid.get(last.pid) or Culprit(proc.host.snapshot.host, proc.rank, last.pid)
+        reason = fact("end.child_ended", who=thread, kin=kin, how=how)
+        return End(Ranking.STUCK, "child_died", reason, fact("thing.ended", pid=last.pid, how=how), blame, logged)
+    if logged:
+        reason = fact("end.child_failed", who=thread, kin=kin)
+        return End(Ranking.STUCK, "child_died", reason, fact("thing.gone", kin=kin), seen=logged)
+    return None

@@ -6,7 +6,7 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import native
-from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
 from hangdoctor.knowledge.names import THREAD_START
 
@@ -123,4 +123,4 @@ def pipeline(job: Job, thread: ThreadNode) -> Need:
     if not thread.has("polls"):
         return Need(lost_at_fork(thread) or end, edges)
     # Links that poll wake whether or not they are given anything, so a trickle cannot be told from nothing.
-    return Need(failed_parties.died(thread) or replace(end, ranking=Ranking.UNCLEAR), edges)
+    return Need(base.child_died(thread) or replace(end, ranking=Ranking.UNCLEAR), edges)

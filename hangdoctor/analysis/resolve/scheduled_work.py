@@ -10,6 +10,7 @@ from hangdoctor.analysis.parties.shortages import worst_shortage
 from hangdoctor.analysis.parties.workers import Pool, pool_of
 from hangdoctor.analysis.resolve import base
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear
+from hangdoctor.knowledge.scheduler_rows import pool_named
 from hangdoctor.model import PoolTask, PoolWork
 
 
@@ -29,7 +30,8 @@ def _outside_actors(workers: list[ThreadNode]) -> list[ThreadNode]:
 
 def _runner_unseen(pool: Pool, thread: ThreadNode) -> Need:
     if pool.is_whole(thread):
-        return Need(End(Ranking.UNCLEAR, "unknown", fact("end.nobody_runs_it", who=thread), now=pool.how_to_ask))
+        now = fact("now.ask_scheduler", how=known.ask) if (known := pool_named(pool.name)) else None
+        return Need(End(Ranking.UNCLEAR, "unknown", fact("end.nobody_runs_it", who=thread), now=now))
     nodes = pool.status.nodes if pool.status else None
     reason = fact("end.on_another_node", who=thread, nodes=nodes and fact("word.cluster_nodes", count=nodes))
     return Need(End(Ranking.UNCLEAR, "unknown", reason, now=pool.how_to_reach))

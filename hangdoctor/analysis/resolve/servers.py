@@ -8,7 +8,7 @@ from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_listener
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, serving
-from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, unclear
 from hangdoctor.analysis.resolve.threads import tasks
 from hangdoctor.model import Socket
@@ -39,7 +39,7 @@ def _stopped(server: ProcessNode) -> list[ThreadNode]:
 def _unexplained_request(job: Job, handler: ThreadNode, end: End) -> End:
     """Return the end of an open request with nothing behind it, which may be a long poll."""
     for proc in family.with_descendants(handler.proc):
-        if dead := failed_parties.died(handler, proc, below=True):
+        if dead := base.child_died(handler, proc, below=True):
             return dead
     if end.seen:
         return replace(end, ranking=Ranking.STUCK)
@@ -95,7 +95,7 @@ def _unless_idle(job: Job, entry: ThreadNode) -> End | None:
         return End(Ranking.MOVING, None, fact("end.answers", who=proc, shown=shown))
     for child in members[1:]:
         if child.record.exit and child.record.exit.status:
-            reason = fact("end.idle_without_child", who=entry, other=child, status=failed_parties.known_status(child))
+            reason = fact("end.idle_without_child", who=entry, other=child, status=family.known_status(child))
             return End(Ranking.UNCLEAR, "child_died", reason, blame=child)
     # Connections count only where the server's handlers are not known.
     if job.requests:

@@ -1,12 +1,13 @@
 """The rank that a process claims by its arguments, its environment or its title."""
 
 import re
+from collections.abc import Iterable
 
 from hangdoctor.analysis.job import ProcessNode
 from hangdoctor.knowledge import ranks
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.ranks import standard
-from hangdoctor.model import count_ranks
+from hangdoctor.model import Value, count_ranks
 
 HELPER_ROLES = {"loader_worker", "pool_worker", "helper"}
 
@@ -38,11 +39,9 @@ def meeting_point(proc: ProcessNode) -> tuple[str | None, str] | None:
     return (variables.get(standard().address), variables[standard().port]) if standard().port in variables else None
 
 
-def _argument(proc: ProcessNode, function: str, name: str) -> int | None:
-    for value in proc.main.wait.values_in(function, name):
-        if isinstance(value.number, int) and value.number >= 0:
-            return value.number
-    return None
+def _first_count(values: Iterable[Value | None]) -> int | None:
+    numbers = (value.number for value in values if value)
+    return next((count for count in numbers if isinstance(count, int) and count >= 0), None)
 
 
 def _own_local(proc: ProcessNode, names: tuple[str, ...]) -> int | None:
@@ -50,14 +49,8 @@ def _own_local(proc: ProcessNode, names: tuple[str, ...]) -> int | None:
     wait = proc.main.wait
     if not wait.sample.values:
         return None
-    for position, frame in enumerate(wait.stack):
-        if is_library(frame.file or ""):
-            continue
-        for name in names:
-            value = wait.value(position, name)
-            if value and isinstance(value.number, int) and value.number >= 0:
-                return value.number
-    return None
+    own = (position for position, frame in enumerate(wait.stack) if not is_library(frame.file or ""))
+    return _first_count(wait.value(position, name) for position in own for name in names)
 
 
 def title_parts(proc: ProcessNode) -> tuple[int, ...] | None:
@@ -76,7 +69,7 @@ def _recorded_claim(proc: ProcessNode) -> Claim | None:
 
 def _stated_rank(proc: ProcessNode, is_spawned: bool) -> int | None:
     """Return the rank in a paste's prefix, in torch's arguments or in $RANK, unless a spawned child inherited that."""
-    for rank in (proc.record.rank, _argument(proc, _TORCH.init_function, _TORCH.rank)):
+    for rank in (proc.record.rank, _first_count(proc.main.wait.values_in(_TORCH.init_function, _TORCH.rank))):
         if rank is not None:
             return rank
     rank = number(proc, standard().rank)
@@ -106,8 +99,8 @@ def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int]) -> Claim | N
     """Return the claim with the most direct evidence, since launchers nest and each leaves its own numbers behind."""
     if claim := _recorded_claim(proc):
         return claim
-    size = _argument(proc, _TORCH.init_function, _TORCH.size) or number(proc, standard().size)
-    spawn_index = _argument(proc, _TORCH.spawn_function, _TORCH.spawn_index)
+    size = _first_count(proc.main.wait.values_in(_TORCH.init_function, _TORCH.size)) or number(proc, standard().size)
+    spawn_index = _first_count(proc.main.wait.values_in(_TORCH.spawn_function, _TORCH.spawn_index))
     if (rank := _stated_rank(proc, is_spawned=spawn_index is not None)) is not None:
         return rank, size
     if (parts := title_parts(proc)) and parts in titles:

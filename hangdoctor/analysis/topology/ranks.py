@@ -1,11 +1,10 @@
 """Which processes are ranks, which serve them, and in which groups they wait for each other."""
 
-from collections import defaultdict
 from collections.abc import Collection
-from typing import NamedTuple
 
 from hangdoctor.analysis.job import Group, Job, ProcessNode
 from hangdoctor.analysis.job.gpu_load import gpu_by_environment
+from hangdoctor.analysis.job.nodes import grouped
 from hangdoctor.analysis.topology.claims import HELPER_ROLES, Claim, claim_of, is_wrapper, number, title_parts
 from hangdoctor.knowledge.ranks import local_rank_variables, standard
 from hangdoctor.model import Gpu
@@ -13,12 +12,6 @@ from hangdoctor.model import Gpu
 _Claims = dict[ProcessNode, Claim]
 _Ranks = dict[ProcessNode, int | None]
 """The rank of every process. A worker has the rank that it serves, but no claim."""
-
-
-class Placement(NamedTuple):
-    rank: int | None
-    group: Group | None
-    gpu: Gpu | None
 
 
 def _by_title(job: Job) -> dict[tuple[int, ...], int]:
@@ -134,20 +127,12 @@ def _ranks_by_waits(job: Job, candidates: list[ProcessNode]) -> list[ProcessNode
     return [proc for proc in siblings if proc.python_threads or proc in in_collectives or not proc.coverage.family]
 
 
-def _unnumbered_ranks(job: Job, numbered: _Claims, ranks: _Ranks) -> list[ProcessNode]:
-    rankless = (proc for proc in job.members if ranks[proc] is None)
-    candidates = [proc for proc in rankless if not proc.roles & HELPER_ROLES and not is_wrapper(proc)]
-    return _further_ranks(job, candidates, numbered) if numbered else _ranks_by_waits(job, candidates)
-
-
 def _groups(numbered: _Claims, unnumbered: list[ProcessNode], ranks: _Ranks) -> list[Group]:
     """Return one group, unless living ranks share a number, as the ranks of several jobs under one script do."""
     living = [ranks[proc] for proc in numbered if proc.coverage.family and not proc.dead]
     are_several_jobs = len(set(living)) < len(living)
-    by_job: dict[object, list[ProcessNode]] = defaultdict(list)
-    for proc in dict.fromkeys([*numbered, *unnumbered]):
-        launch = proc.variables.get(standard().port) or proc.parent
-        by_job[launch if are_several_jobs else None].append(proc)
+    launches = {proc: proc.variables.get(standard().port) or proc.parent for proc in (*numbered, *unnumbered)}
+    by_job = grouped((launch if are_several_jobs else None, proc) for proc, launch in launches.items())
     groups = []
     for members in by_job.values():
         size = max((numbered[proc][1] or 0 for proc in members if proc in numbered), default=0)
@@ -155,16 +140,16 @@ def _groups(numbered: _Claims, unnumbered: list[ProcessNode], ranks: _Ranks) -> 
     return groups
 
 
-def _placement(proc: ProcessNode, rank: int | None, group: Group | None) -> Placement:
-    is_a_rank = group is not None or proc.alone
+def gpu_of(proc: ProcessNode) -> Gpu | None:
+    """Return the GPU that the process holds, or else, for a rank, the GPU that its environment selects."""
+    is_a_rank = proc.group is not None or proc.alone
     if proc.held_gpu or not is_a_rank or not proc.uses_cuda:
-        return Placement(rank, group, proc.held_gpu)
+        return proc.held_gpu
     local_ranks = (number(proc, name) for name in local_rank_variables())
-    local_rank = next((local for local in local_ranks if local is not None), rank or 0)
-    return Placement(rank, group, gpu_by_environment(proc, local_rank))
+    return gpu_by_environment(proc, next((local for local in local_ranks if local is not None), proc.rank or 0))
 
 
-def arrange(job: Job) -> tuple[list[Group], dict[ProcessNode, Placement]]:
+def arrange(job: Job) -> tuple[list[Group], _Ranks]:
     numbered, ranks = _numbered_ranks(job)
     for launcher in dict.fromkeys(proc.parent for proc in numbered if proc.coverage.family and proc.parent):
         numbered |= _dead_ranks(launcher, numbered, ranks)
@@ -172,6 +157,7 @@ def arrange(job: Job) -> tuple[list[Group], dict[ProcessNode, Placement]]:
     if len(late) == len(missing) == 1:
         numbered[late[0]] = missing[0], None
     ranks |= dict.fromkeys(late) | {proc: rank for proc, (rank, _) in numbered.items()}
-    groups = _groups(numbered, [*late, *_unnumbered_ranks(job, numbered, ranks)], ranks)
-    group_of = {proc: group for group in groups for proc in group.members}
-    return groups, {proc: _placement(proc, ranks[proc], group_of.get(proc)) for proc in job.members}
+    rankless = (proc for proc in job.members if ranks[proc] is None)
+    candidates = [proc for proc in rankless if not proc.roles & HELPER_ROLES and not is_wrapper(proc)]
+    unnumbered = _further_ranks(job, candidates, numbered) if numbered else _ranks_by_waits(job, candidates)
+    return _groups(numbered, late + unnumbered, ranks), ranks

@@ -1,10 +1,10 @@
 """Which of a capture's hosts have nothing to do with each other, as the pods of a selector may not."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from hangdoctor.analysis.job import Host, Job, ProcessNode
 from hangdoctor.analysis.job.channels import socket_peer
+from hangdoctor.analysis.job.nodes import grouped
 from hangdoctor.knowledge.ranks import job_variables, standard
 
 
@@ -36,11 +36,8 @@ def separate_parts(job: Job) -> list[list[Host]]:
     hosts = [host for host in job.hosts if host.snapshot.live]
     if len(hosts) < 2:
         return [hosts]
-    ties_of: dict[Host, set[Hashable]] = defaultdict(set)
-    hosts_with: dict[Hashable, set[Host]] = defaultdict(set)
-    for host, tie in _ties(job):
-        ties_of[host].add(tie)
-        hosts_with[tie].add(host)
+    ties = set(_ties(job))
+    ties_of, hosts_with = grouped(ties), grouped((tie, host) for host, tie in ties)
     parts, unplaced = [], set(hosts)
     for first in hosts:
         if first not in unplaced:
@@ -48,8 +45,8 @@ def separate_parts(job: Job) -> list[list[Host]]:
         unplaced.remove(first)
         part = [first]
         for host in part:
-            for tie in ties_of[host]:
-                tied = hosts_with.pop(tie, set()) & unplaced
+            for tie in ties_of.get(host, ()):
+                tied = unplaced.intersection(hosts_with.pop(tie, ()))
                 part += tied
                 unplaced -= tied
         parts.append(part)

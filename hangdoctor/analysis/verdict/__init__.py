@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hangdoctor.analysis.certificate import Certificate, Judgement
+from hangdoctor.analysis.certificate import Judgement
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.job import Group, Job, Node, ThreadNode
@@ -127,12 +127,6 @@ def _confidence(
     return "high" if job.watched and is_observed and is_lasting else "medium"
 
 
-def _kind(certificate: Certificate | None) -> CertificateKind | None:
-    if certificate is None:
-        return None
-    return "closed" if certificate.is_closed else "open"
-
-
 def conclude(
     job: Job, chain: Chain, findings: list[Finding], deciding: Finding | None, judgement: Judgement
 ) -> Conclusion:
@@ -140,10 +134,11 @@ def conclude(
     cause = (deciding.cause if deciding else chain.end.cause) or (None if is_healthy else "unknown")
     culprit = find_culprit(job, chain, deciding) if cause else Culprit()
     is_a_stall = judgement.state in ("hung", "unknown")
+    certificate = judgement.certificate
     return Conclusion(
         judgement.state,
-        bool(judgement.certificate and judgement.certificate.is_proven),
-        _kind(judgement.certificate),
+        bool(certificate and certificate.is_proven),
+        certificate and ("closed" if certificate.is_closed else "open"),
         round(judgement.stalled_s or 0, 1) or None,
         "none" if is_healthy else _waits_in(job, chain, findings, deciding),
         cause,

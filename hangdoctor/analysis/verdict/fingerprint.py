@@ -16,14 +16,6 @@ def _named(place: Frame | Culprit, line: int | None) -> str:
     return f"{posixpath.basename(place.file or '')}:{line}:{place.function}"
 
 
-def _place_of_loop(thread: ThreadNode) -> str | None:
-    """Return where the thread's loop begins. The line on which a running thread is caught is chance."""
-    loop = progress.enclosing_loop(thread)
-    if loop and (frame := thread.wait.frame_at(loop.depth)):
-        return _named(frame, loop.source.first)
-    return None
-
-
 def _equal_parties(job: Job, chain: Chain, cause: Cause) -> list[ThreadNode]:
     """Return the threads of which any may be named the culprit, for a cause that has several."""
     if cause == "rank_mismatch":
@@ -36,8 +28,11 @@ def _equal_parties(job: Job, chain: Chain, cause: Cause) -> list[ThreadNode]:
 
 
 def _places(job: Job, chain: Chain, cause: Cause, culprit: Culprit) -> set[str]:
-    if cause in ("busy_loop", "sleeping") and chain.threads and (loop := _place_of_loop(chain.threads[-1])):
-        return {loop}
+    if cause in ("busy_loop", "sleeping") and chain.threads:
+        # The line on which a running thread is caught is chance, so the place is where its loop begins.
+        loop = progress.enclosing_loop(chain.threads[-1])
+        if loop and (frame := chain.threads[-1].wait.frame_at(loop.depth)):
+            return {_named(frame, loop.source.first)}
     frames = filter(None, (thread.wait.place for thread in _equal_parties(job, chain, cause)))
     return {_named(frame, frame.line) for frame in frames} or {_named(culprit, culprit.line)}
 

@@ -49,18 +49,14 @@ def doubted_silence(history: History) -> Fact | None:
 
 def overdue(job: Job, chain: Chain) -> Chain | None:
     """Return the chain with an unclear end, if the job makes no progress although a thread moves or waits by design."""
-    history = job.capture.history
-    if history and (doubt := doubted_silence(history)):
-        return Chain(End(Ranking.UNCLEAR, "unknown", doubt), chain.path)
-    if not history or chain.end.ranking not in (Ranking.MOVING, Ranking.IDLE):
+    if (history := job.capture.history) is None:
         return None
-    if history.trigger == "step":
+    reason, looks_healthy = doubted_silence(history), chain.end.ranking in (Ranking.MOVING, Ranking.IDLE)
+    if looks_healthy and history.trigger == "step":
         reason = fact("end.step_stands", step=step_name(history), seconds=history.stood_s, shown=chain.end.reason)
-    elif history.trigger == "collective":
+    elif looks_healthy and history.trigger == "collective":
         reason = fact("end.collective_expires", shown=chain.end.reason)
-    else:
-        return None
-    return Chain(End(Ranking.UNCLEAR, "unknown", reason), chain.path)
+    return Chain(End(Ranking.UNCLEAR, "unknown", reason), chain.path) if reason else None
 
 
 def stalled_worker(job: Job) -> ThreadNode | None:

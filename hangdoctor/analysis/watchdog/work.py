@@ -105,12 +105,6 @@ def _workers(job: Job, chain: Chain) -> list[ThreadNode]:
     return [node for node in nodes if node.is_working and node.proc.record.in_job]
 
 
-def _work_of(worker: ThreadNode) -> Work:
-    beside = (thread for thread in worker.proc.python_threads if thread.record.tid != worker.record.tid)
-    active = tuple(thread.record.tid or 0 for thread in beside if thread.may_be_working or progress.pauses(thread))
-    return Work(*_address(worker.proc), worker.record.tid, active)
-
-
 def find_work(job: Job, chain: Chain) -> WorkSources | None:
     if chain.end.ranking != Ranking.MOVING or not job.watched:
         return None
@@ -121,7 +115,10 @@ def find_work(job: Job, chain: Chain) -> WorkSources | None:
     collectives = StepSource("collectives", *_address(first.proc)) if _completed_collectives(first.proc) else None
     moving = _answered_requests(job, first), best
     named = _named_counter(first) or _named_counter(worker), collectives
-    return WorkSources(_work_of(worker), tuple(filter(None, moving)), tuple(filter(None, named)))
+    beside = (thread for thread in worker.proc.python_threads if thread.record.tid != worker.record.tid)
+    active = tuple(thread.record.tid or 0 for thread in beside if thread.may_be_working or progress.pauses(thread))
+    work = Work(*_address(worker.proc), worker.record.tid, active)
+    return WorkSources(work, tuple(filter(None, moving)), tuple(filter(None, named)))
 
 
 def process_of(job: Job, host_name: str | None, pid: int) -> ProcessNode | None:

@@ -71,8 +71,8 @@ def pipe_write(job: Job, thread: ThreadNode) -> Need:
         return Need(End(Ranking.STUCK, "pipe_full", reason, fact("thing.a_full_pipe")), any_of=True)
     readers = far_ends(thread.proc, file, writing=True)
     # After a fork the writer's siblings hold the reading end too, and are stuck for the same reason.
-    siblings = thread.proc.parent.children if thread.proc.parent else []
-    draining = [reader.main for reader in readers if not (reader.record.forked and reader in siblings)]
+    parent = thread.proc.parent
+    draining = [reader.main for reader in readers if not (parent and reader.parent is parent and reader.record.forked)]
     edges = guesses(draining, "possible", "inferred.holds_reading_end")
     edges += guesses(_readers_in_same_library(thread, file), "likely", "inferred.same_library")
     thing = fact("thing.full_pipe", path=file.path, readers=readers or None)

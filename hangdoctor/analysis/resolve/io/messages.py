@@ -5,7 +5,7 @@ from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted, is_listener, socket_peer
 from hangdoctor.analysis.needs import End, Need, Ranking
 from hangdoctor.analysis.parties import family, native
-from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves
 from hangdoctor.analysis.resolve.io import files
 from hangdoctor.model import OpenFile
@@ -31,7 +31,7 @@ def message(job: Job, thread: ThreadNode) -> Need:
         return files.event_loop(job, thread)
     peers = family.connected(job, proc) + family.live_children(proc)
     senders = [peer.main for peer in peers if not peer.main.is_idle and "launcher" not in peer.roles]
-    dead = failed_parties.died(thread)
+    dead = base.child_died(thread)
     if _awaits_work(thread) and (senders or not dead):
         if thread not in job.entries:
             return Need(End(Ranking.WAITING, "queue_starved", fact("end.nobody_sends", who=thread)))

@@ -1,1 +1,1 @@
-"""Waits between processes: children, pools, loaders, compilers and services."""
+"""Waits between processes: pools, loaders, compilers and services."""

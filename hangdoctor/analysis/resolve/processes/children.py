@@ -1,4 +1,4 @@
-"""Waits between processes: children, pools, multiprocessing's queues and the DataLoader."""
+"""Waits between processes: pools, multiprocessing's queues and the DataLoader."""
 
 from dataclasses import replace
 
@@ -7,24 +7,10 @@ from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, holders, serving
-from hangdoctor.analysis.resolve import base, failed_parties
-from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
-from hangdoctor.analysis.resolve.threads import joins
+from hangdoctor.analysis.resolve import base
+from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unexplained
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.rules import Role
-
-
-@resolves("child")
-def child(job: Job, thread: ThreadNode) -> Need:
-    children, awaited = family.live_children(thread.proc), holders.awaited_children(thread)
-    why = None if awaited or len(children) == 1 else fact("inferred.any_child")
-    edges = tuple(
-        Edge(proc.main, "firm", why, end_if_target_idles=joins.blocked_exit(thread, proc.main))
-        for proc in dict.fromkeys(awaited or children)
-    )
-    if "exiting" in thread.roles:
-        return Need(stuck(thread, "exit_blocked", "end.exit_awaits_a_child", inferred=fact("why.child_unseen")), edges)
-    return Need(unclear(fact("end.child_unseen", who=thread)), edges)
 
 
 def _workers(proc: ProcessNode, role: Role) -> list[ProcessNode]:
@@ -65,13 +51,13 @@ def pool(job: Job, thread: ThreadNode) -> Need:
     edges = _edges_to_carriers(thread, workers) + guesses(starting, "possible", "inferred.may_be_starting")
     some_are_unread = any(main.mechanism == "unseen" or main.proc.coverage.gaps for main in starting)
     if some_are_unread or not (workers or pooled):
-        return Need(failed_parties.died(thread) or unexplained(thread, "why.workers_unseen"), edges)
+        return Need(base.child_died(thread) or unexplained(thread, "why.workers_unseen"), edges)
     if failure := family.logged_failure(proc, family.OF_A_THREAD):
         reason = fact("end.pool_thread_failed", who=thread)
         return Need(End(Ranking.WAITING, "queue_starved", reason, seen=failure), edges)
     why = fact("inferred.task_lost", oom=fact("word.oom_kill") if proc.record.oom_kills else None)
     lost = stuck(thread, "child_died", "end.task_lost", fact("thing.lost_task"), inferred=why)
-    return Need(failed_parties.died(thread) or lost, edges)
+    return Need(base.child_died(thread) or lost, edges)
 
 
 def _lost_batch(thread: ThreadNode) -> End:
@@ -93,8 +79,8 @@ def loader(job: Job, thread: ThreadNode) -> Need:
     edges = _edges_to_carriers(thread, workers)
     edges += guesses(starting, "possible" if workers else "likely", "inferred.may_be_starting")
     if not workers or any(main.mechanism == "unseen" for main in starting):
-        return Need(failed_parties.died(thread) or unexplained(thread, "why.loader_workers_unseen"), edges)
-    return Need(failed_parties.died(thread) or _lost_batch(thread), edges)
+        return Need(base.child_died(thread) or unexplained(thread, "why.loader_workers_unseen"), edges)
+    return Need(base.child_died(thread) or _lost_batch(thread), edges)
 
 
 def _channel_peers(thread: ThreadNode) -> list[ProcessNode]:
@@ -114,9 +100,9 @@ def _dead_peer(thread: ThreadNode) -> End | None:
     """Return an end for a dead child or sibling. Workers share a log, so a traceback in a worker's is a sibling's."""
     proc = thread.proc
     if not proc.parent:
-        return failed_parties.died(thread)
-    dead_child = failed_parties.died(thread) if proc.children or proc.record.ended_children else None
-    return dead_child or failed_parties.died(thread, proc.parent)
+        return base.child_died(thread)
+    dead_child = base.child_died(thread) if proc.children or proc.record.ended_children else None
+    return dead_child or base.child_died(thread, proc.parent)
 
 
 @resolves("channel")

@@ -6,7 +6,6 @@ from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_loa
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, ranks, serving
 from hangdoctor.analysis.parties.ranks import communicating, unseen_ranks
-from hangdoctor.analysis.resolve import failed_parties
 from hangdoctor.analysis.resolve.base import Moving, leads_on, resolves, stuck, unclear, unexplained
 from hangdoctor.analysis.resolve.ranks import mismatches
 from hangdoctor.analysis.resolve.ranks.gpu import device, recorded_wait
@@ -50,7 +49,7 @@ def _gone(procs: list[ProcessNode]) -> list[ProcessNode]:
 
 
 def _left(proc: ProcessNode, is_certain: bool, inferred: Fact | None = None) -> End:
-    status = failed_parties.known_status(proc)
+    status = family.known_status(proc)
     ranking = Ranking.UNCLEAR if proc.record.vanished else Ranking.STUCK
     if status is not None and is_certain:
         ranking = Ranking.PERMANENT
@@ -77,7 +76,7 @@ def _rank_left(group: Group) -> End | None:
     if not gone or len(gone) == len(group.members):
         return None
     is_assumed = gone[0].coverage.family and not ranks.awaits_every_rank(group)
-    has_failed = failed_parties.known_status(gone[0])
+    has_failed = family.known_status(gone[0])
     elsewhere = [proc.main for proc in group.members if proc not in gone and not communicating(proc)]
     if is_assumed and any(thread.may_be_working or not has_failed for thread in elsewhere):
         return None

@@ -1,7 +1,5 @@
 """Among the ranks' records of one collective, the call that differs."""
 
-from typing import NamedTuple
-
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.needs import End, Ranking
@@ -10,18 +8,6 @@ from hangdoctor.model import Collective, Culprit
 
 # Ranks that are out of step seldom get further.
 _MOST_CALLS_SINCE_STRAY = 8
-
-
-class _MajorityOrder(NamedTuple):
-    """Sorts the call to blame first: the minority's; in a tie, one inside `if rank == ...`, then one that is new."""
-
-    ranks: int
-    is_outside_rank_test: bool
-    follows_its_usual_call: bool
-    was_made_before: bool
-    is_unconditional: bool
-    lacks_stack: bool
-    operation_and_sizes: tuple[object, ...]
 
 
 def is_in_rank_test(rank: RecordedRank, call: Collective) -> bool:
@@ -39,19 +25,16 @@ def _history(rank: RecordedRank, like: Collective) -> dict[int, object]:
     return {call.sequence: (signature(call), call.stack[:1]) for call in _calls_in_group(rank, like)}
 
 
-def _majority_order(calls: Calls) -> _MajorityOrder:
+def _majority_order(calls: Calls) -> tuple[object, ...]:
+    """Return a key that sorts the minority first; in a tie, a call inside `if rank == ...`, then a call that is new."""
     rank, call = calls[0]
     history, now = _history(rank, call), call.sequence
     earlier = [sequence for sequence in history if sequence < now and history[sequence] == history.get(now)]
-    return _MajorityOrder(
-        ranks=len(calls),
-        is_outside_rank_test=not is_in_rank_test(rank, call),
-        follows_its_usual_call=any(history.get(sequence - 1) == history.get(now - 1) for sequence in earlier),
-        was_made_before=bool(earlier),
-        is_unconditional=not any(line.guard for line in rank.sources(call)),
-        lacks_stack=not call.stack,
-        operation_and_sizes=(signature(call).operation, call.sizes),
-    )
+    follows_its_usual_call = any(history.get(sequence - 1) == history.get(now - 1) for sequence in earlier)
+    new_first = follows_its_usual_call, bool(earlier)
+    is_unconditional, lacks_stack = not any(line.guard for line in rank.sources(call)), not call.stack
+    alphabetical = signature(call).operation, call.sizes
+    return len(calls), not is_in_rank_test(rank, call), new_first, is_unconditional, lacks_stack, alphabetical
 
 
 def _shift(odd: Calls, usual: Calls) -> Fact | None:

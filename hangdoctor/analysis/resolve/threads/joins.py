@@ -1,4 +1,4 @@
-"""Waits for another thread or task to end, as in the shutdown of a process whose main code has ended."""
+"""Waits for a thread, task or child to end, as in the shutdown of a process whose main code has ended."""
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
@@ -6,7 +6,7 @@ from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, holders
 from hangdoctor.analysis.resolve import base, candidates
-from hangdoctor.analysis.resolve.base import guesses, resolves, stuck, unexplained
+from hangdoctor.analysis.resolve.base import guesses, resolves, stuck, unclear, unexplained
 from hangdoctor.analysis.resolve.threads import tasks
 
 
@@ -25,7 +25,7 @@ def _exit_blocked(ranking: Ranking, key: str, thread: ThreadNode, awaited: Threa
     return End(ranking, "exit_blocked", fact(key, who=thread, other=awaited), blame=awaited, seen=failure)
 
 
-def blocked_exit(thread: ThreadNode, awaited: ThreadNode) -> End | None:
+def _blocked_by(thread: ThreadNode, awaited: ThreadNode) -> End | None:
     """Return the end of an exiting thread's wait for a thread that neither works nor will end by itself."""
     if "exiting" not in thread.roles or awaited.may_be_working or _ends_by_itself(awaited):
         return None
@@ -51,7 +51,7 @@ def _blocked_in_join(thread: ThreadNode, joined: list[ThreadNode]) -> End | None
         return stuck(thread, "exit_blocked", "end.exit_awaits_a_thread", inferred=fact("why.thread_unseen"))
     # A paste does not show a sleep, which has no frame.
     may_all_sleep = not thread.proc.coverage.threads and all(awaited.mechanism == "unseen" for awaited in joined)
-    if may_all_sleep and (blocked := blocked_exit(thread, joined[0])):
+    if may_all_sleep and (blocked := _blocked_by(thread, joined[0])):
         return blocked
     ends = [_outlived_by(thread, awaited) for awaited in joined]
     return ends[0] if all(ends) else None
@@ -80,5 +80,18 @@ def join(job: Job, thread: ThreadNode) -> Need:
     edges = []
     for edge in tuple(map(Edge, named)) or guesses(joined, "firm", "inferred.may_be_joined"):
         assert isinstance(edge.target, ThreadNode)
-        edges.append(edge._replace(end_if_target_idles=blocked_exit(thread, edge.target)))
+        edges.append(edge._replace(end_if_target_idles=_blocked_by(thread, edge.target)))
     return Need(unexplained(thread, "why.thread_unseen"), tuple(edges))
+
+
+@resolves("child")
+def child(job: Job, thread: ThreadNode) -> Need:
+    children, awaited = family.live_children(thread.proc), holders.awaited_children(thread)
+    why = None if awaited or len(children) == 1 else fact("inferred.any_child")
+    edges = tuple(
+        Edge(proc.main, "firm", why, end_if_target_idles=_blocked_by(thread, proc.main))
+        for proc in dict.fromkeys(awaited or children)
+    )
+    if "exiting" in thread.roles:
+        return Need(stuck(thread, "exit_blocked", "end.exit_awaits_a_child", inferred=fact("why.child_unseen")), edges)
+    return Need(unclear(fact("end.child_unseen", who=thread)), edges)

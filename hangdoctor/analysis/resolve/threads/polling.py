@@ -6,11 +6,11 @@ from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, gpu_load
 from hangdoctor.analysis.needs import End, Need, Ranking
 from hangdoctor.analysis.parties import holders, serving
 from hangdoctor.analysis.progress import EnclosingLoop
-from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, resolves
 from hangdoctor.analysis.resolve.io import files
 from hangdoctor.analysis.resolve.processes import children
-from hangdoctor.analysis.resolve.threads import queues, tasks
+from hangdoctor.analysis.resolve.threads import joins, queues, tasks
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import is_library
 
@@ -73,7 +73,7 @@ def _sleep_end(job: Job, thread: ThreadNode, loop: EnclosingLoop | None) -> End:
         key = "end.may_only_wait" if thread.motion == "ticking" else "end.rounds_may_be_work"
         return End(Ranking.UNCLEAR, "sleeping", fact(key, who=thread, shown=thread.progress.shown_by))
     if _polls(thread, loop):
-        if loop and (dead := failed_parties.died(thread)):
+        if loop and (dead := base.child_died(thread)):
             return dead
         return End(Ranking.WAITING, "sleeping", fact("end.polls" if loop else "end.polls_in_call", who=thread))
     return _in_endless_loop(job, thread, loop) if loop and loop.is_endless else _by_length(thread, loop)
@@ -131,7 +131,7 @@ def _among_others(job: Job, thread: ThreadNode, loop: EnclosingLoop | None, end:
 @resolves("sleep")
 def sleep(job: Job, thread: ThreadNode) -> Need:
     if "launcher" in thread.proc.roles and thread is thread.proc.main:
-        return children.child(job, thread)
+        return joins.child(job, thread)
     loop = progress.enclosing_loop(thread)
     if polled := _polled_party(job, thread, loop):
         names_nobody = isinstance(thread, TaskNode) and not polled.edges

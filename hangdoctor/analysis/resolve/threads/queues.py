@@ -7,7 +7,7 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, holders, native, serving
-from hangdoctor.analysis.resolve import base, candidates, failed_parties, scheduled_work
+from hangdoctor.analysis.resolve import base, candidates, scheduled_work
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck
 from hangdoctor.analysis.resolve.io import files
 from hangdoctor.analysis.resolve.processes import helpers
@@ -69,7 +69,7 @@ def _unfed_thread(thread: ThreadNode, feeders: list[ThreadNode], worker: ThreadN
             may_feed = not address or serves is None or address in serves
             if may_feed or _may_be_parked(thread):
                 return base.awaits_request(server)
-    if thread.has("proxy") and (dead := failed_parties.died(thread)):
+    if thread.has("proxy") and (dead := base.child_died(thread)):
         return dead
     no_feeder = "inferred.no_feeder" if address else "inferred.no_feeder_seen"
     end = base.starved(thread, "inferred.feeders_wait" if feeders else no_feeder, failure)
@@ -117,7 +117,7 @@ def _unfed_task(job: Job, task: TaskNode, feeders: list[ThreadNode]) -> Need:
     failure = family.logged_failure(task.proc, family.OF_A_TASK) or family.logged_failure(task.proc, family.OF_A_THREAD)
     if not failure and (need := _fed_from_outside(job, task, feeders)):
         return need
-    if not task.awaits.subject and (dead := failed_parties.died(task)):
+    if not task.awaits.subject and (dead := base.child_died(task)):
         return Need(dead)
     return Need(base.starved(task, "inferred.feeders_wait" if feeders else "inferred.no_task_feeds", failure))
 
@@ -166,7 +166,20 @@ def pooled_future(thread: ThreadNode) -> Need | None:
     return leads_on(edges, any_of=True) if edges else None
 
 
-def _future_of_thread(thread: ThreadNode) -> Need | None:
+def _future_of_task(job: Job, task: TaskNode) -> Need:
+    if runners := tasks.running_threads(task):
+        return base.waits_for("relation.future", *runners)
+    if task.awaits.pooled and (edges := _busy_pool_threads(task)):
+        return leads_on(edges, any_of=True)
+    # A reference to a remote result is awaited through an executor's future (Ray 2.61, object_ref.pxi).
+    return scheduled_work.cluster(job, task) if task.awaits.pooled and task.proc.record.pool else queue(job, task)
+
+
+@resolves("future")
+def future(job: Job, thread: ThreadNode) -> Need:
+    """Return the wait for whoever runs a future. With no runner, the future is fed as a queue is."""
+    if isinstance(thread, TaskNode):
+        return _future_of_task(job, thread)
     proc = thread.proc
     futures = {value.address for name in ("result", "exception") for value in thread.wait.values_in(name, "self")}
     if runners := holders.runners_of(proc, futures - {None}):
@@ -178,22 +191,4 @@ def _future_of_thread(thread: ThreadNode) -> Need | None:
         return base.party_unseen(thread, "why.runner_unseen")
     if (proc.record.forked or "child_start" in proc.roles) and not _pool_threads(thread):
         return Need(stuck(thread, "lock_abandoned", "end.pool_left_at_fork", inferred=fact("inferred.no_pool_thread")))
-    return None
-
-
-def _future_of_task(job: Job, task: TaskNode) -> Need | None:
-    if runners := tasks.running_threads(task):
-        return base.waits_for("relation.future", *runners)
-    if not task.awaits.pooled:
-        return None
-    if edges := _busy_pool_threads(task):
-        return leads_on(edges, any_of=True)
-    # A reference to a remote result is awaited through such a future (Ray 2.61, object_ref.pxi).
-    return scheduled_work.cluster(job, task) if task.proc.record.pool else None
-
-
-@resolves("future")
-def future(job: Job, thread: ThreadNode) -> Need:
-    """Return the wait for whoever runs a future. With no runner, the future is fed as a queue is."""
-    need = _future_of_task(job, thread) if isinstance(thread, TaskNode) else _future_of_thread(thread)
-    return need or queue(job, thread)
+    return queue(job, thread)

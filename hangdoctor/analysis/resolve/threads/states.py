@@ -4,8 +4,8 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ThreadNode, gpu_load
 from hangdoctor.analysis.needs import End, Need, Ranking
-from hangdoctor.analysis.parties import serving
-from hangdoctor.analysis.resolve import base, candidates, failed_parties
+from hangdoctor.analysis.parties import family, serving
+from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, resolves, unclear
 from hangdoctor.analysis.resolve.threads import polling
 
@@ -58,7 +58,7 @@ def dead(job: Job, thread: ThreadNode) -> Need:
     if proc.record.vanished:
         ranking = Ranking.UNCLEAR if thread in job.entries else Ranking.MOVING
         return Need(End(ranking, None, fact("end.vanished", who=proc)))
-    status = failed_parties.known_status(proc)
+    status = family.known_status(proc)
     if thread in job.entries and not proc.coverage.threads:
         return Need(End(Ranking.UNCLEAR, "zombie", fact("end.shown_defunct", who=proc), now=fact("now.scan")))
     if thread in job.entries:
