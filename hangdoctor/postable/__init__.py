@@ -11,13 +11,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hangdoctor.model import Capture, Snapshot, Verdict
+from hangdoctor.model import Capture, Verdict
 from hangdoctor.postable.rules import text_rules
 from hangdoctor.postable.variables import Variables
 from hangdoctor.postable.walking import Rewriter
 from hangdoctor.redact.strangers import without_strangers
-
-__all__ = ["postable"]
 
 
 def _texts_in(value: Any) -> Iterator[str]:
@@ -26,30 +24,7 @@ def _texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict):
         yield from _texts_in(list(value.values()))
     elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _texts_in(item)
-
-
-def _with_values(owner: Any, variables: Variables) -> Any:
-    """Return a thread or a task with only the numbers that may stay."""
-    if not any(sample.values for sample in owner.samples):
-        return owner
-    samples = zip(owner.samples, variables.of_samples(owner.samples), strict=True)
-    return replace(owner, samples=tuple(replace(sample, values=values) for sample, values in samples))
-
-
-def _without_numbers(snapshot: Snapshot, reported_words: set[str], left_out: Counter[str]) -> Snapshot:
-    variables = Variables(snapshot, reported_words)
-    processes = tuple(
-        replace(
-            process,
-            threads=tuple(_with_values(thread, variables) for thread in process.threads),
-            tasks=tuple(_with_values(task, variables) for task in process.tasks),
-        )
-        for process in snapshot.processes
-    )
-    left_out["numbers in variables"] += variables.left_out
-    return replace(snapshot, processes=processes)
+        yield from (text for inner in value for text in _texts_in(inner))
 
 
 def postable(capture: Capture, verdict: Verdict) -> Capture:
@@ -59,6 +34,6 @@ def postable(capture: Capture, verdict: Verdict) -> Capture:
     capture = replace(capture, snapshots=tuple(map(without_strangers, capture.snapshots)))
     left_out: Counter[str] = Counter()
     rules = text_rules(capture, verdict, said, left_out)
-    snapshots = tuple(_without_numbers(snapshot, reported_words, left_out) for snapshot in capture.snapshots)
+    snapshots = tuple(Variables(snapshot, reported_words, left_out).rewritten() for snapshot in capture.snapshots)
     kept: Capture = Rewriter(rules).rewritten(replace(capture, snapshots=snapshots))
     return replace(kept, removed=dict(Counter(capture.removed) + left_out))

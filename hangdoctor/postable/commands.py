@@ -1,5 +1,6 @@
 """A command line's shape: its program, its script and the names of its options."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -32,16 +33,10 @@ _COUNT = re.compile(r"\d{1,7}(?::\d{1,4})?")
 _READ_WORDS = re.compile(r"multiprocessing\.forkserver|mps-server")
 
 
-def _is_setting(value: str, option: str) -> bool:
-    if _COUNTING_OPTION.search(option) and _COUNT.fullmatch(value):
-        return True
-    return not value or is_round(value) or value.lower() in listed("choices")
-
-
 class Commands:
     def __init__(self, names: Names, patterns: Sequence[re.Pattern[str]]) -> None:
         self._names, self._patterns, self._matches = names, [*patterns, _READ_WORDS], Matches()
-        self._shapes: dict[tuple[tuple[str, ...], bool], tuple[str, ...]] = {}
+        self._arguments_of = functools.cache(lambda words: tuple(self._arguments(words)))
 
     def _title(self, word: str, is_python: bool) -> str:
         """Return a program's name or path. A Python process may have set its title to any text."""
@@ -59,13 +54,12 @@ class Commands:
         return self._title(name, bool(owner.python))
 
     def command(self, words: tuple[str, ...], process: Process) -> tuple[str, ...]:
-        key = words, bool(process.python)
-        if key not in self._shapes:
-            self._shapes[key] = (self._title(words[0], bool(process.python)), *self._arguments(words))
-        return self._shapes[key]
+        return (self._title(words[0], bool(process.python)), *self._arguments_of(words))
 
     def _value(self, value: str, option: str) -> str:
-        if _is_setting(value, option):
+        is_count = _COUNTING_OPTION.search(option) and _COUNT.fullmatch(value)
+        is_choice = not value or value.lower() in listed("choices")
+        if is_count or is_choice or is_round(value):
             return value
         wording = self._matches.wording_in(value, self._patterns)
         return cut_down(value, wording) if wording else CUT

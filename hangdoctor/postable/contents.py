@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hangdoctor.bundle.archive import CONTENTS_TITLE
@@ -10,7 +10,6 @@ from hangdoctor.formats.logs.log_shapes import MARK
 from hangdoctor.model import Capture
 from hangdoctor.phrases import counted
 from hangdoctor.postable.fields import HEADINGS, Kind
-from hangdoctor.postable.variables import Sample
 from hangdoctor.postable.walking import texts_by_kind
 from hangdoctor.report.render.shared_lines import NOT_FOR_POSTING, visible
 
@@ -37,11 +36,8 @@ def _lines(kind: Kind | None, values: list[Any]) -> Iterable[str]:
 
 def _numbers(capture: Capture) -> Iterator[str]:
     for process in (process for snapshot in capture.snapshots for process in snapshot.processes):
-        histories: tuple[Sequence[Sample], ...] = (
-            *(thread.samples for thread in process.threads),
-            *(task.samples for task in process.tasks),
-        )
-        values = (value for samples in histories for sample in samples for value in sample.values)
+        owners: list[Any] = [*process.threads, *process.tasks]
+        values = (value for owner in owners for sample in owner.samples for value in sample.values)
         yield from (f"{value.name} = {value.number}" for value in values if value.number is not None)
 
 

@@ -60,7 +60,7 @@ class Needs:
 
     spans: list[Span] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
-    """Each must make the same of the line once it is cut."""
+    """Each reading must give the same result once the line is cut."""
     known: Known = Known.NOT
 
 
@@ -89,11 +89,6 @@ def _xid_in(line: str) -> object:
     return xid and (xid.code, xid.bus_id, xid.pid, xid.switch, marked_fatal(xid), is_continuation(xid))
 
 
-@functools.cache
-def _reading_of(compiled: re.Pattern[str]) -> Reading:
-    return lambda line: groups_of(compiled.search(line))
-
-
 class KnownLines:
     def __init__(self, logs: Sequence[Sequence[str]], rules: Rules, faults: Iterable[str]) -> None:
         """`faults` are the driver's words for GPUs that it cannot reach, which are looked for in the logs too."""
@@ -112,7 +107,10 @@ class KnownLines:
         for line in self.search.lines:
             self._note_formats(line)
             self._note_progress(line)
-        self._note_exceptions_of_any_name(logs)
+        # Below a traceback's frame, an exception may have any name.
+        for above, line in itertools.chain.from_iterable(map(itertools.pairwise, logs)):
+            if tracebacks.FRAME.match(above) and (name := tracebacks.ANY_EXCEPTION.match(line)):
+                self._note(line, [name.span()])
 
     def _note(self, line: str, spans: Iterable[Span], known: Known = Known.BY_FORM) -> None:
         needs = self.needs[line]
@@ -123,7 +121,7 @@ class KnownLines:
         for line in filter(compiled.search, lines):
             matches = compiled.finditer(line) if compiled.groupindex else itertools.islice(compiled.finditer(line), 1)
             self._note(line, (span for found in matches for span in self._matches.wording(found)), known)
-            self.needs[line].readings.append(_reading_of(compiled))
+            self.needs[line].readings.append(lambda text: groups_of(compiled.search(text)))
 
     def _note_long_matches(self, text: str, logs: Sequence[Sequence[str]]) -> None:
         """Note the matches that take more than one line, or that look ahead to another."""
@@ -161,9 +159,3 @@ class KnownLines:
                 self._note(line, [step.span()], Known.AS_PROGRESS)
         if "%|" in line and (bar := _PROGRESS_BAR.search(line)):
             self._note(line, [bar.span(1), bar.span(2)], Known.AS_PROGRESS)
-
-    def _note_exceptions_of_any_name(self, logs: Sequence[Sequence[str]]) -> None:
-        for lines in logs:
-            for above, line in itertools.pairwise(lines):
-                if tracebacks.FRAME.match(above) and (name := tracebacks.ANY_EXCEPTION.match(line)):
-                    self._note(line, [name.span()])

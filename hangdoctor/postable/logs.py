@@ -7,13 +7,14 @@ whether it counts higher than those, and whether it speaks of waiting.
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from hangdoctor.analysis.findings.logs import last_word, progress_lines
 from hangdoctor.formats.code_lines import lone_line
 from hangdoctor.formats.logs import log_shapes
 from hangdoctor.knowledge.rules import Rules
 from hangdoctor.knowledge.vocabulary import listed, words_in_patterns
+from hangdoctor.model import Capture
 from hangdoctor.postable.cutting import WORD, Span, cut_down, known_words
 from hangdoctor.postable.known_lines import FRAME, Known, KnownLines, Needs, telling_patterns
 
@@ -38,17 +39,15 @@ _TABLE_WIDTH = 41
 
 def measures(line: str) -> Iterator[Span]:
     """Yield the numbers that a label such as `rank`, or a unit, shows to be measures, each with that word."""
-    labels, units = listed("labels"), listed("units")
     for found in _NUMBER.finditer(line):
-        label = _LABEL.search(line, max(0, found.start() - 24), found.start())
-        unit = _UNIT.match(line, found.end(2))
-        has_label = (found[1] or (label[1] if label else "")).lower() in labels and not found[3]
-        has_unit = unit is not None and unit[1].lower() in units and not found[1]
-        if not _MEASURE.fullmatch(found[2]):
+        prefix, number, suffix = found.groups()
+        if not _MEASURE.fullmatch(number):
             continue
-        if has_label:
-            yield label.start() if label and not found[1] else found.start(), found.end()
-        if unit and has_unit:
+        label = found if prefix else _LABEL.search(line, max(0, found.start() - 24), found.start())
+        if label and label[1].lower() in listed("labels") and not suffix:
+            yield label.start(), found.end()
+        unit = _UNIT.match(line, found.end(2))
+        if unit and unit[1].lower() in listed("units") and not prefix:
             yield found.start(), unit.end()
 
 
@@ -73,8 +72,10 @@ def _marks(lines: Sequence[str]) -> dict[str, str]:
 
 
 class LogCutter:
-    def __init__(self, logs: Sequence[Sequence[str]], rules: Rules, hosts: set[str], faults: Iterable[str]) -> None:
-        self._known = KnownLines(logs, rules, faults)
+    def __init__(self, capture: Capture, rules: Rules, hosts: set[str]) -> None:
+        logs = [log.lines for snapshot in capture.snapshots for log in snapshot.logs]
+        gpus = (gpu for snapshot in capture.snapshots if snapshot.driver for gpu in snapshot.driver.gpus)
+        self._known = KnownLines(logs, rules, faults={gpu.fault for gpu in gpus if gpu.fault})
         self._vocabulary = listed("words") | listed("labels") | listed("units")
         self._vocabulary |= words_in_patterns(telling_patterns(rules))
         self._hosts = hosts
@@ -82,7 +83,9 @@ class LogCutter:
         self._cut = {line: self._cut_line(line) for line in self._known.search.lines}
         self._keep_sources(logs)
         if self._known.search.matching(last_word.TABLE_HEADING.pattern):
-            self._keep_widths()
+            # The analysis knows the rows of a GPU table by their width.
+            for row in filter(last_word.TABLE_ROW.match, self._cut):
+                self._cut[row] = self._cut[row].ljust(_TABLE_WIDTH)
 
     def lines(self, lines: Sequence[str], left_out: Counter[str]) -> tuple[str, ...]:
         for line, times in Counter(lines).items():
@@ -93,20 +96,12 @@ class LogCutter:
 
     def _keep_sources(self, logs: Sequence[Sequence[str]]) -> None:
         """Keep the code that a traceback shows below a frame."""
-        for lines in logs:
-            for above, line in itertools.pairwise(lines):
-                indent = _INDENTED.match(line)
-                needs = self._known.needs[line]
-                if indent and FRAME.match(above) and not FRAME.match(line):
-                    code = indent[0] + lone_line(line[indent.end() :])
-                    if _reads_alike(line, code, needs):
-                        self._cut[line] = code
-                        needs.known = Known.BY_FORM
-
-    def _keep_widths(self) -> None:
-        """Pad the rows of GPU tables, which the analysis knows by their width."""
-        for row in filter(last_word.TABLE_ROW.match, self._cut):
-            self._cut[row] = self._cut[row].ljust(_TABLE_WIDTH)
+        for above, line in itertools.chain.from_iterable(map(itertools.pairwise, logs)):
+            indent, needs = _INDENTED.match(line), self._known.needs[line]
+            if indent and FRAME.match(above) and not FRAME.match(line):
+                code = indent[0] + lone_line(line[indent.end() :])
+                if _reads_alike(line, code, needs):
+                    self._cut[line], needs.known = code, Known.BY_FORM
 
     def _readable(self, line: str, known: Known) -> list[Span]:
         """Return what a maintainer can use of a known line. Between quotes, even a known word is the job's data."""
@@ -123,23 +118,22 @@ class LogCutter:
         needs, mark = self._known.needs[line], self._marks[line]
         if not line.strip():
             return ""
+        if not needs.spans and last_word.RULE.fullmatch(line):
+            return _RULE
         if not needs.spans:
-            return _stand_in(line, mark)
+            return mark if progress_lines.WORD.search(line) else _FIGURES
         if needs.known > Known.NOT:
             readable = cut_down(line, [*needs.spans, *self._readable(line, needs.known)], mark)
             if _reads_alike(line, readable, needs):
                 return readable
         if not progress_lines.WORD.search(line):
             return cut_down(line, needs.spans, "0", "0")
-        bare = cut_down(line, [*needs.spans, *self._completed_words(line, needs.spans)], mark)
+        # A known word that a span begins stays whole, such as `retrying` for `retry`.
+        words = filter(None, (WORD.match(line, start) for start, _ in needs.spans))
+        whole = [word.span() for word in words if word[0].lower() in self._vocabulary]
+        bare = cut_down(line, [*needs.spans, *whole], mark)
         # A pattern may allow only so many characters between its words.
         return bare if _reads_alike(line, bare, needs) else cut_down(line, needs.spans, "_", "_")
-
-    def _completed_words(self, line: str, spans: list[Span]) -> Iterator[Span]:
-        """Yield the known words that the spans begin, such as `retrying` for `retry`."""
-        for start, _ in spans:
-            if (word := WORD.match(line, start)) and word[0].lower() in self._vocabulary:
-                yield word.span()
 
 
 def _without_text(quoted: re.Match[str]) -> str:
@@ -149,9 +143,3 @@ def _without_text(quoted: re.Match[str]) -> str:
 
 def _reads_alike(line: str, cut: str, needs: Needs) -> bool:
     return all(reading(cut) == reading(line) for reading in needs.readings)
-
-
-def _stand_in(line: str, mark: str) -> str:
-    if last_word.RULE.fullmatch(line):
-        return _RULE
-    return mark if progress_lines.WORD.search(line) else _FIGURES

@@ -1,5 +1,6 @@
 """The names that a job gives to its threads, tasks, groups and files, which it often builds from its data."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -23,37 +24,32 @@ class Names:
     def __init__(self, code: Iterable[str], patterns: Sequence[re.Pattern[str]]) -> None:
         self._vocabulary = listed("words") | words_in(code) | words_in_patterns(found.pattern for found in patterns)
         self._patterns, self._matches = patterns, Matches()
-        self._cut: dict[str, str] = {}
         self._marks: dict[str, str] = {}
+        self.name = functools.cache(self._name)
 
     def alias(self, text: str) -> str:
         """Return a word that stands for the whole text, and for no other."""
         return self._marks.setdefault(text, mark(len(self._marks) + 1))
 
-    def _known_spans(self, name: str) -> list[Span]:
-        spans = [found.span() for numbers in (_NUMBERED, _SMALL_NUMBER) for found in numbers.finditer(name)]
+    def _cut_down(self, name: str, needed: list[Span]) -> str:
+        """Return the needed spans of a name, its known words and its small numbers."""
+        spans = needed + [found.span() for numbers in (_NUMBERED, _SMALL_NUMBER) for found in numbers.finditer(name)]
         for word in WORD.finditer(name):
             numbered = _WORD_AND_NUMBER.fullmatch(word[0])
             if is_known(word[0], self._vocabulary) or (numbered and numbered[1].lower() in self._vocabulary):
                 spans.append(word.span())
-        return spans
-
-    def _cut_down(self, name: str, spans: list[Span]) -> str:
         is_whole = cut_down(name, spans) == name
         return name if is_whole else cut_down(name, spans, self.alias(name))
 
-    def name(self, name: str) -> str:
-        if name not in self._cut:
-            spans = [*self._known_spans(name), *self._matches.wording_in(name, self._patterns)]
-            self._cut[name] = self._cut_down(name, spans)
-        return self._cut[name]
+    def _name(self, name: str) -> str:
+        return self._cut_down(name, self._matches.wording_in(name, self._patterns))
 
     def _path_part(self, part: str) -> str:
         if _OF_TORCHRUN.fullmatch(part):
             return part
         # A name with no dot is taken for a log's, so the last dot stays.
         dots = [(part.rindex("."), part.rindex(".") + 1)] if "." in part else []
-        return self._cut_down(part, [*self._known_spans(part), *dots, *self._matches.wording_in(part, [LOG_ENDING])])
+        return self._cut_down(part, dots + self._matches.wording_in(part, [LOG_ENDING]))
 
     def files(self, paths: Iterable[str]) -> dict[str, str]:
         """Return new names for logs and dumps. They sort as the old ones do, since that decides a tie between files."""

@@ -18,6 +18,7 @@ _PRIVATE_ADDRESS = re.compile(
 
 
 def _awaited_files(snapshot: Snapshot) -> Iterator[OpenFile | None]:
+    """Yield the files that something waits on, or holds a lock on."""
     for process in snapshot.processes:
         yield from (file for file in process.files if file.locked)
         yield from (sample.awaited_file for sample in process.samples)
@@ -26,26 +27,24 @@ def _awaited_files(snapshot: Snapshot) -> Iterator[OpenFile | None]:
             yield from (file for sample in thread.samples if sample.call for file in sample.call.files)
 
 
-def _awaited_names(capture: Capture) -> set[str | None]:
-    """Return the paths and the addresses that something waits on, or holds a lock on."""
-    files = {file for snapshot in capture.snapshots for file in _awaited_files(snapshot) if file}
-    sockets = [file.socket for file in files if file.socket]
-    return {*(file.path for file in files), *(name for socket in sockets for name in (socket.local, socket.peer))}
-
-
-def _local_hosts(capture: Capture) -> set[str]:
-    files = (file for snapshot in capture.snapshots for process in snapshot.processes for file in process.files)
-    return {file.socket.local.rpartition(":")[0] for file in files if file.socket and file.socket.local}
-
-
 class Paths:
     def __init__(self, capture: Capture, verdict_text: str, names: Names) -> None:
+        awaited = {file for snapshot in capture.snapshots for file in _awaited_files(snapshot) if file}
+        sockets = [file.socket for file in awaited if file.socket]
+        addresses = (address for socket in sockets for address in (socket.local, socket.peer))
         # A log line that the verdict quotes may name any file, so being named is not enough.
-        self._named = {name for name in _awaited_names(capture) if name and name in verdict_text}
-        self._local_hosts, self._names = _local_hosts(capture), names
+        self._named = {name for name in {*(file.path for file in awaited), *addresses} if name and name in verdict_text}
+        files = (file for snapshot in capture.snapshots for process in snapshot.processes for file in process.files)
+        local_addresses = filter(None, (file.socket.local for file in files if file.socket))
+        self._local_hosts = {address.rpartition(":")[0] for address in local_addresses}
+        self._names = names
 
     def path(self, path: str, owner: object) -> str:
         return path if path in self._named or _OF_THE_SYSTEM.fullmatch(path) else self._names.alias(path)
+
+    def operation(self, what: str, gap: object) -> str:
+        verb, _, path = what.partition(" ")
+        return f"{verb} {self.path(path, gap)}" if verb == "reading" and "/" in path else what
 
     def address(self, address: str, socket: Socket) -> str:
         """Return an address, unless it is a stranger's on the internet, such as a client's."""

@@ -13,7 +13,7 @@ from hangdoctor.postable.code import Code
 from hangdoctor.postable.commands import Commands
 from hangdoctor.postable.fields import Kind
 from hangdoctor.postable.logs import LogCutter
-from hangdoctor.postable.messages import Messages
+from hangdoctor.postable.messages import kept_sentence
 from hangdoctor.postable.names import Names
 from hangdoctor.postable.paths import Paths
 from hangdoctor.postable.settings import kept_settings
@@ -42,12 +42,6 @@ def _patterns_of_names(rows: Rules) -> list[re.Pattern[str]]:
     return [*map(pattern, (*of_roles, *titles)), HEARTBEAT, COMMUNICATOR_THREAD.compiled, TITLE.compiled]
 
 
-def _log_cutter(capture: Capture, rows: Rules, hosts: set[str]) -> LogCutter:
-    logs = [log.lines for snapshot in capture.snapshots for log in snapshot.logs]
-    gpus = (gpu for snapshot in capture.snapshots if snapshot.driver for gpu in snapshot.driver.gpus)
-    return LogCutter(logs, rows, hosts, {gpu.fault for gpu in gpus if gpu.fault})
-
-
 def text_rules(capture: Capture, verdict: Verdict, verdict_text: str, left_out: Counter[str]) -> dict[Kind, Rule]:
     """Return the rules, which count what they leave out. The verdict is that of the whole capture."""
 
@@ -67,9 +61,8 @@ def text_rules(capture: Capture, verdict: Verdict, verdict_text: str, left_out: 
     file_names = names.files(_file_names(capture))
     commands = Commands(names, [pattern(row.command) for row in rows.role if row.command])
     code = Code(rows, verdict)
-    logs = _log_cutter(capture, rows, hosts)
+    logs = LogCutter(capture, rows, hosts)
     paths = Paths(capture, verdict_text, names)
-    messages = Messages(paths, hosts)
     return {
         "source": counted("comments and strings", code.source),
         "excerpt": code.excerpt,
@@ -78,10 +71,10 @@ def text_rules(capture: Capture, verdict: Verdict, verdict_text: str, left_out: 
         "log name": lambda name, owner: file_names.get(name, name),
         "command": counted("values on command lines", commands.command),
         "program": commands.program,
-        "settings": counted("values of environment variables", lambda variables, owner: kept_settings(variables)),
+        "settings": counted("values of environment variables", kept_settings),
         "name": counted("parts of names", lambda name, owner: names.name(name)),
         "path": counted("names of files", paths.path),
         "address": paths.address,
-        "operation": messages.operation,
-        "sentence": messages.sentence,
+        "operation": paths.operation,
+        "sentence": lambda text, owner: kept_sentence(text, owner, hosts),
     }

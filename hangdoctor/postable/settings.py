@@ -45,5 +45,5 @@ def _kept_value(name: str, value: str) -> str:
     return CUT
 
 
-def kept_settings(variables: dict[str, str]) -> dict[str, str]:
+def kept_settings(variables: dict[str, str], process: object) -> dict[str, str]:
     return {name: _kept_value(name, value) for name, value in variables.items()}

@@ -1,8 +1,9 @@
 """The numbers in the job's variables. One that the verdict does not rest on is kept only as the same or different."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -29,13 +30,12 @@ def _counts_up(numbers: list[int | float]) -> bool:
 
 
 class Variables:
-    def __init__(self, snapshot: Snapshot, reported_words: set[str]) -> None:
+    def __init__(self, snapshot: Snapshot, reported_words: set[str], left_out: Counter[str]) -> None:
         """`reported_words` are those of the verdict, which names the counter that shows a job's progress."""
-        self._stacks, self._reported = snapshot.stacks, reported_words
+        self._snapshot, self._reported, self._left_out = snapshot, reported_words, left_out
         locks = (lock for line in snapshot.sources for lock in (*line.takes, *line.holds))
         self._lock_indexes = {name for lock in locks for name in _NAME.findall(lock.partition("[")[2])}
         self._digests: dict[tuple[str, int | float], int] = {}
-        self.left_out = 0
 
     def _is_read(self, value: Value, stack: Stack) -> bool:
         """Return whether the analysis reads this number by its name."""
@@ -59,24 +59,33 @@ class Variables:
             for value in sample.values:
                 if value.number is not None:
                     histories[value.depth, value.name].append(value.number)
-        return {
-            (depth, name)
-            for (depth, name), numbers in histories.items()
-            if _counts_up(numbers) and self._reported.issuperset(_NAME.findall(name.removeprefix("self.").strip("_")))
-        }
+        counters = (variable for variable, numbers in histories.items() if _counts_up(numbers))
+        words = {(depth, name): _NAME.findall(name.removeprefix("self.").strip("_")) for depth, name in counters}
+        return {counter for counter in words if self._reported.issuperset(words[counter])}
 
-    def of_samples(self, samples: tuple[Sample, ...]) -> list[tuple[Value, ...]]:
-        """Return the values of each sample of one thread or task."""
-        counters = self._reported_counters(samples)
-        return [tuple(self._value(value, sample, counters) for value in sample.values) for sample in samples]
+    def rewritten(self) -> Snapshot:
+        """Return the snapshot with only the numbers that may stay."""
+        processes = []
+        for process in self._snapshot.processes:
+            threads, tasks = tuple(map(self._owner, process.threads)), tuple(map(self._owner, process.tasks))
+            processes.append(replace(process, threads=threads, tasks=tasks))
+        return replace(self._snapshot, processes=tuple(processes))
 
-    def _value(self, value: Value, sample: Sample, counters: set[tuple[int, str]]) -> Value:
-        if value.number is None or (value.depth, value.name) in counters:
-            return value
-        has_stack = sample.stack is not None and 0 <= sample.stack < len(self._stacks)
-        if self._is_read(value, self._stacks[sample.stack or 0] if has_stack else ()):
-            return value
-        self.left_out += 1
-        return replace(
-            value, number=None, digest=self._digests.setdefault((value.name, value.number), len(self._digests))
-        )
+    def _owner(self, owner: Any) -> Any:
+        """Return a thread or a task with only the numbers that may stay."""
+        if not any(sample.values for sample in owner.samples):
+            return owner
+        counters = self._reported_counters(owner.samples)
+        return replace(owner, samples=tuple(self._sample(sample, counters) for sample in owner.samples))
+
+    def _sample(self, sample: Sample, counters: set[tuple[int, str]]) -> Sample:
+        stacks = self._snapshot.stacks
+        stack = stacks[sample.stack] if sample.stack is not None and 0 <= sample.stack < len(stacks) else ()
+        values = list(sample.values)
+        for place, value in enumerate(values):
+            is_counter = (value.depth, value.name) in counters
+            if value.number is not None and not is_counter and not self._is_read(value, stack):
+                self._left_out["numbers in variables"] += 1
+                digest = self._digests.setdefault((value.name, value.number), len(self._digests))
+                values[place] = replace(value, number=None, digest=digest)
+        return replace(sample, values=tuple(values))

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import NODEFAULT, Struct
 from msgspec.structs import FieldInfo, fields, replace
@@ -15,13 +15,6 @@ from hangdoctor.redact.texts import may_hold_text
 
 Rule = Callable[[Any, Any], Any]
 """Takes a field's value and the record that has it, and returns what is kept of the value."""
-
-
-class TextField(NamedTuple):
-    name: str
-    kind: Kind | None
-    """None for a field that nobody has classified."""
-    empty: object
 
 
 def _records_in(annotation: Any) -> list[type[Struct]]:
@@ -37,7 +30,7 @@ def _holds_own_text(annotation: Any) -> bool:
     return any(map(_holds_own_text, typing.get_args(annotation)))
 
 
-def _empty(field: FieldInfo) -> object:
+def _emptied(field: FieldInfo, value: object, owner: object) -> object:
     if field.default is not NODEFAULT:
         return field.default
     if field.default_factory is not NODEFAULT:
@@ -48,20 +41,15 @@ def _empty(field: FieldInfo) -> object:
 
 
 @functools.cache
-def text_fields(record: type[Struct]) -> tuple[TextField, ...]:
-    return tuple(
-        TextField(field.name, KINDS.get((record, field.name)), _empty(field))
-        for field in fields(record)
-        if _holds_own_text(field.type)
-    )
+def text_fields(record: type[Struct]) -> list[FieldInfo]:
+    return [field for field in fields(record) if _holds_own_text(field.type)]
 
 
 @functools.cache
 def inner_records(record: type[Struct]) -> dict[str, list[type[Struct]]]:
     """Return the fields that hold other records, with the types of those."""
-    own_text = {field.name for field in text_fields(record)}
-    found = {field.name: _records_in(field.type) for field in fields(record) if field.name not in own_text}
-    return {name: types for name, types in found.items() if types}
+    types = {field.name: _records_in(field.type) for field in fields(record) if not _holds_own_text(field.type)}
+    return {name: records for name, records in types.items() if records}
 
 
 def texts_by_kind(records: list[Any]) -> Iterator[tuple[Kind | None, list[Any]]]:
@@ -70,7 +58,7 @@ def texts_by_kind(records: list[Any]) -> Iterator[tuple[Kind | None, list[Any]]]
         return
     record: type[Struct] = type(records[0])
     for field in text_fields(record):
-        yield field.kind, list(filter(None, map(attrgetter(field.name), records)))
+        yield KINDS.get((record, field.name)), list(filter(None, map(attrgetter(field.name), records)))
     for name in inner_records(record):
         inner = list(filter(None, map(attrgetter(name), records)))
         while inner and isinstance(inner[0], tuple):
@@ -89,14 +77,12 @@ class Rewriter:
         """Return the fields that may change. Most records have none, and are not entered."""
         plan: list[tuple[str, Rule]] = []
         for field in text_fields(record):
-            if field.kind is None:
-                plan.append((field.name, functools.partial(_constant, field.empty)))
-            elif field.kind in self._rules:
-                plan.append((field.name, self._rules[field.kind]))
-        for name, types in inner_records(record).items():
-            if any(map(self._plan, types)):
-                plan.append((name, self.rewritten))
-        return plan
+            kind = KINDS.get((record, field.name))
+            rule = self._rules.get(kind) if kind else functools.partial(_emptied, field)
+            if rule:
+                plan.append((field.name, rule))
+        inner = inner_records(record)
+        return plan + [(name, self.rewritten) for name in inner if any(map(self._plan, inner[name]))]
 
     def rewritten(self, value: Any, owner: object = None) -> Any:
         if isinstance(value, tuple):
@@ -108,7 +94,3 @@ class Rewriter:
             if old and (new := rule(old, value)) != old:
                 changes[name] = new
         return replace(value, **changes) if changes else value
-
-
-def _constant(empty: object, value: object, owner: object) -> object:
-    return empty

@@ -1,5 +1,6 @@
 """Takes out of a capture what should not be posted, and counts it."""
 
+import functools
 from collections import Counter
 from typing import NamedTuple
 
@@ -22,18 +23,16 @@ class Privacy(NamedTuple):
 
 
 def redacted(capture: Capture, privacy: Privacy) -> Capture:
-    """Doing it again changes nothing."""
-    removed = sum((Counter(each.removed) for each in capture.snapshots), Counter(capture.removed))
-    snapshots = tuple(replace(each, removed={}) for each in capture.snapshots)
+    """Return the capture without its secrets, or what else `privacy` excludes. Doing it again changes nothing."""
+    removed = sum((Counter(snapshot.removed) for snapshot in capture.snapshots), Counter(capture.removed))
+    snapshots = tuple(replace(snapshot, removed={}) for snapshot in capture.snapshots)
     if not privacy.logs:
-        removed["log lines"] += sum(len(log.lines) for each in snapshots for log in each.logs)
-        snapshots = tuple(replace(each, logs=()) for each in snapshots)
+        removed["log lines"] += sum(len(log.lines) for snapshot in snapshots for log in snapshot.logs)
+        snapshots = tuple(replace(snapshot, logs=()) for snapshot in snapshots)
     if not privacy.source:
-        removed["source lines"] += sum(line.text is not None for each in snapshots for line in each.sources)
-        snapshots = tuple(
-            replace(each, sources=tuple(replace(line, text=None, guard=None, excerpt=()) for line in each.sources))
-            for each in snapshots
-        )
+        removed["source lines"] += sum(line.text is not None for snapshot in snapshots for line in snapshot.sources)
+        blank = functools.partial(replace, text=None, guard=None, excerpt=())
+        snapshots = tuple(replace(snapshot, sources=tuple(map(blank, snapshot.sources))) for snapshot in snapshots)
     capture = without_secrets(without_texts(replace(capture, snapshots=snapshots), privacy.secrets, removed), removed)
     if privacy.anonymize:
         from hangdoctor.redact.aliases import anonymized  # its patterns take a while to compile

@@ -5,13 +5,14 @@ import ipaddress
 import re
 from collections import Counter
 from itertools import islice
+from typing import Any
 
 from msgspec.structs import replace
 
-from hangdoctor.model import Capture
+from hangdoctor.model import Capture, Process
 from hangdoctor.phrases import ranges
 from hangdoctor.redact.identities import MOST_LISTED, RANGES, expanded, named_in
-from hangdoctor.redact.texts import distinct_texts, rewritten
+from hangdoctor.redact.texts import distinct_frames, distinct_texts, rewritten
 
 _HOME = re.compile(r"/(?:home\d?|Users|users|nfs/home)/([\w.@-]{1,64})")
 _ADDRESS = re.compile(
@@ -23,16 +24,17 @@ _HOST_RANGE = re.compile(rf"(?<![\w.-])[A-Za-z][\w.-]{{0,60}}(?:{RANGES}(?:[\w.-
 # AWS names a host after its address.
 _ADDRESS_AS_NAME = re.compile(r"\b(?:ip|ec2)(?:-\d{1,3}){4}\b(?:\.[a-z\d-]{1,40}){0,4}")
 _WORD = re.compile(r"[A-Za-z0-9_][\w.-]{2,250}")
+_STRING_OR_COMMENT = re.compile(r"""\w*=?["'][^"']*["']|#.*""")
 _PART = re.compile(r"([._-])")
 _ALIAS = re.compile(r"(?:hosts?|user|domain)-\d+")
-# They identify nobody, and the analysis reads some of them in paths and log lines.
+# These names identify nobody, and the analysis reads some of them in paths and log lines.
 _COMMON = {
     "root", "user", "admin", "ubuntu", "nobody", "localhost", "worker", "master", "main", "node", "gpu", "python",
     "torch", "ray", "server", "train", "test", "app", "data", "lib", "file", "pipe", "socket", "lock", "default",
     "other", "device", "compute", "queue", "futex", "sleep", "read", "write", "host", "nccl", "gloo", "cuda", "rank",
     "timeout", "self", "args", "git", "str",
 }  # fmt: skip
-# RFC 2544 sets it aside for tests.
+# RFC 2544 sets this network aside for tests.
 _ALIAS_NETWORK = "198.18."
 _MOST_PARTS = 12
 _TEXTS_AT_A_TIME = 16
@@ -63,7 +65,7 @@ class _Aliases:
         return self.names.get(name, name)
 
     def of_host(self, name: str, is_distinct: bool = False) -> str:
-        """With its domain or without, it is one host. Those that were captured are told apart by any difference."""
+        """Return a host's alias, the same with its domain or without. Distinct hosts keep their domains apart."""
         short, _, domain = name.partition(".")
         alias = self.of("host", name if is_distinct else short)
         self.names.setdefault(short, alias)
@@ -74,13 +76,13 @@ class _Aliases:
             self._domains.add(domain)
         return self.names.setdefault(name, alias)
 
-    def address(self, found: re.Match[str]) -> str:
+    def address(self, match: re.Match[str]) -> str:
         try:
-            address = ipaddress.ip_address(found[0])
+            address = ipaddress.ip_address(match[0])
         except ValueError:
-            return found[0]
-        stays = address.is_loopback or address.is_unspecified or found[0].startswith(_ALIAS_NETWORK)
-        return found[0] if stays else self.of("address", found[0])
+            return match[0]
+        stays = address.is_loopback or address.is_unspecified or match[0].startswith(_ALIAS_NETWORK)
+        return match[0] if stays else self.of("address", match[0])
 
     def _alias(self, name: str) -> str | None:
         if name in _COMMON or len(name) < 3 or name.isdigit():
@@ -94,73 +96,80 @@ class _Aliases:
             return self.names.get(short) or self.of("host", short)
         return self.of("domain", name) if name in self._domains else None
 
+    def _is_host(self, name: str) -> bool:
+        return (self._alias(name) or "").startswith("host-")
+
     def _word(self, word: str) -> str:
-        """A name may be part of a longer one, as in slurm-alder-gpu-019.out. The longest that is known wins."""
-        parts, at, done = _PART.split(word), 0, []
-        while at < len(parts):
-            ends = range(min(len(parts), at + 2 * _MOST_PARTS - 1), at, -2)
-            found = ((end, alias) for end in ends if (alias := self._alias("".join(parts[at:end]))))
-            end, alias = next(found, (at + 1, parts[at]))
-            done += [alias, *parts[end : end + 1]]
-            at = end + 1
-        return "".join(done)
+        """Return a word with aliases for the names in it, as in slurm-alder-gpu-019.out. The longest name wins."""
+        parts, start, pieces = _PART.split(word), 0, []
+        while start < len(parts):
+            ends = range(min(len(parts), start + 2 * _MOST_PARTS - 1), start, -2)
+            known = ((end, alias) for end in ends if (alias := self._alias("".join(parts[start:end]))))
+            end, alias = next(known, (start + 1, parts[start]))
+            pieces += [alias, *parts[end : end + 1]]
+            start = end + 1
+        return "".join(pieces)
 
     def _host_range(self, listed: str) -> str:
-        if not (self._alias(next(expanded(listed), "")) or "").startswith("host-"):
+        if not self._is_host(next(expanded(listed), "")):
             return listed
         if len(hosts := list(islice(expanded(listed), MOST_LISTED + 1))) > MOST_LISTED:
             return self.of("hosts", listed)
-        numbers = [self.of_host(each).rpartition("-")[2] for each in hosts]
-        return f"host-[{ranges((int(each) for each in numbers if each.isdigit()), len(numbers))}]"
+        numbers = [self.of_host(host).rpartition("-")[2] for host in hosts]
+        return f"host-[{ranges((int(number) for number in numbers if number.isdigit()), len(numbers))}]"
 
-    def _email(self, found: re.Match[str]) -> str:
-        """It may be a login on a host."""
-        is_login = (self._alias(found[2]) or "").startswith("host-")
-        return f"{self.of('user', found[1])}@{found[2]}" if is_login else self.of("user", found[0])
+    def _email(self, match: re.Match[str]) -> str:
+        """Return the alias for an e-mail address, or for the user of a login on a known host."""
+        return f"{self.of('user', match[1])}@{match[2]}" if self._is_host(match[2]) else self.of("user", match[0])
 
     def text(self, text: str) -> str:
-        text = _HOME.sub(lambda found: found[0][: -len(found[1])] + self.of("user", found[1]), text)
+        text = _HOME.sub(lambda match: match[0][: -len(match[1])] + self.of("user", match[1]), text)
         text = _EMAIL.sub(self._email, text) if "@" in text else text
-        text = _HOST_RANGE.sub(lambda found: self.host_range(found[0]), text) if "[" in text else text
-        text = _GPU_ID.sub(lambda found: self.of("gpu", found[0][:12]), text)
-        return _WORD.sub(lambda found: self.word(found[0]), _ADDRESS.sub(self.address, text))
+        text = _HOST_RANGE.sub(lambda match: self.host_range(match[0]), text) if "[" in text else text
+        text = _GPU_ID.sub(lambda match: self.of("gpu", match[0][:12]), text)
+        return _WORD.sub(lambda match: self.word(match[0]), _ADDRESS.sub(self.address, text))
 
 
 def _words_of_libraries(capture: Capture) -> set[str]:
-    """The analysis reads these, so a name that was only guessed must not be one."""
-    frames = {frame for each in capture.snapshots for stack in each.stacks for frame in stack}
-    texts = {f"{each.function} {(each.file or '').partition('/lib/python')[2]} {each.library}" for each in frames}
+    """Return the words in frames that the analysis reads, which a guessed name must not replace."""
+    frames = distinct_frames(capture)
+    texts = {f"{frame.function} {(frame.file or '').partition('/lib/python')[2]} {frame.library}" for frame in frames}
     return set(re.findall(r"[^\W_]+", " ".join(texts)))
 
 
+def _texts_to_search(capture: Capture, processes: list[Process]) -> list[str]:
+    variables = (f"{name}={value}" for process in processes for name, value in (process.environment or {}).items())
+    commands = (" ".join(process.command) for process in processes)
+    # In code, host=server1 and user=name are variables, so only its strings and comments are searched.
+    code = {line.text for snapshot in capture.snapshots for line in snapshot.sources}
+    texts = (" ".join(_STRING_OR_COMMENT.findall(text)) if text in code else text for text in distinct_texts(capture))
+    return [*dict.fromkeys(variables), *dict.fromkeys(commands), *texts]
+
+
+def _hosts_of_ranks(capture: Capture, processes: list[Process]) -> list[str]:
+    states = (process.rank_state for process in processes)
+    hosts = [state.address.rpartition(":")[0].strip("[]") for state in states if state and state.address]
+    replies = (reply for snapshot in capture.snapshots for reply in snapshot.ras)
+    return hosts + [rank.host for reply in replies for rank in reply.ranks if rank.host]
+
+
 def _learn(capture: Capture, aliases: _Aliases, wording: frozenset[str]) -> None:
-    processes = [process for each in capture.snapshots for process in each.processes]
-    for host in (*(each.host for each in capture.snapshots), *(gap.host for gap in capture.gaps)):
+    """Give aliases to the capture's own hosts and users, and then to those that its texts seem to name."""
+    processes = [process for snapshot in capture.snapshots for process in snapshot.processes]
+    for host in (*(snapshot.host for snapshot in capture.snapshots), *(gap.host for gap in capture.gaps)):
         if host and host != "localhost" and not _ADDRESS.fullmatch(host):
             aliases.of_host(host, is_distinct=True)
-    states = (process.rank_state for process in processes)
-    found = [("host", each.address.rpartition(":")[0].strip("[]")) for each in states if each and each.address]
-    replies = (reply for each in capture.snapshots for reply in each.ras)
-    found += [("host", each.host) for reply in replies for each in reply.ranks if each.host]
     for user in filter(None, (process.user for process in processes)):
         aliases.of("user", user)
-    texts = [
-        *dict.fromkeys(f"{name}={value}" for each in processes for name, value in (each.environment or {}).items()),
-        *dict.fromkeys(" ".join(each.command) for each in processes),
-    ]
-    # In code, host=server1 and user=name are variables.
-    code = {line.text for each in capture.snapshots for line in each.sources}
-    texts += [
-        " ".join(re.findall(r"""\w*=?["'][^"']*["']|#.*""", text)) if text in code else text
-        for text in distinct_texts(capture)
-    ]
-    for at in range(0, len(texts), _TEXTS_AT_A_TIME):
-        text = "\n".join(texts[at : at + _TEXTS_AT_A_TIME])
-        found += [*named_in(text), *(("host", each) for each in _ADDRESS_AS_NAME.findall(text))]
+    guesses = [("host", host) for host in _hosts_of_ranks(capture, processes)]
+    texts = _texts_to_search(capture, processes)
+    for first in range(0, len(texts), _TEXTS_AT_A_TIME):
+        text = "\n".join(texts[first : first + _TEXTS_AT_A_TIME])
+        guesses += [*named_in(text), *(("host", host) for host in _ADDRESS_AS_NAME.findall(text))]
         for user in _HOME.findall(text):
             aliases.of("user", user)
     kept = _COMMON | wording | _words_of_libraries(capture)
-    for kind, name in dict.fromkeys(found):
+    for kind, name in dict.fromkeys(guesses):
         if name and name.partition(".")[0] not in kept and not _ADDRESS.fullmatch(name):
             aliases.of_host(name) if kind == "host" else aliases.of(kind, name)
 
@@ -169,21 +178,16 @@ def anonymized(capture: Capture, removed: Counter[str], wording: frozenset[str])
     aliases = _Aliases()
     _learn(capture, aliases, wording)
 
-    def named(name: str | None) -> str | None:
-        return aliases.names.get(name, name) if name else None
+    def renamed(record: Any, field: str) -> Any:
+        name = getattr(record, field)
+        return replace(record, **{field: aliases.names.get(name, name) if name else None})
 
-    snapshots = tuple(
-        replace(
-            each,
-            host=named(each.host),
-            gaps=tuple(replace(gap, host=named(gap.host)) for gap in each.gaps),
-            processes=tuple(replace(process, user=named(process.user)) for process in each.processes),
-        )
-        for each in capture.snapshots
-    )
-    capture = replace(
-        capture, snapshots=snapshots, gaps=tuple(replace(gap, host=named(gap.host)) for gap in capture.gaps)
-    )
-    capture = rewritten(capture, aliases.text)
+    snapshots = []
+    for snapshot in capture.snapshots:
+        gaps = tuple(renamed(gap, "host") for gap in snapshot.gaps)
+        processes = tuple(renamed(process, "user") for process in snapshot.processes)
+        snapshots.append(replace(renamed(snapshot, "host"), gaps=gaps, processes=processes))
+    gaps = tuple(renamed(gap, "host") for gap in capture.gaps)
+    capture = rewritten(replace(capture, snapshots=tuple(snapshots), gaps=gaps), aliases.text)
     removed.update({f"{kind} names": count for kind, count in aliases.counts.items()})
     return capture

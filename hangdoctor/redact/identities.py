@@ -14,7 +14,7 @@ _USER = r"(?P<user>[A-Za-z_][\w.-]{0,63})"
 _IS = r"[\"']?(?: {0,40}[=:] {0,8}| \.{2,80} )\[?[\"']?"
 _STARTS = r"(?<![\w.-])"
 
-# For each, a word that the line must have, in lower case. `maybe` counts only if it looks like a machine's name.
+# A form is a hint that the text must have, in lower case, and a pattern. `maybe` must look like a machine's name.
 _FORMS = (
     # Settings, variables and arguments.
     (
@@ -94,7 +94,7 @@ _FORMS = (
 )
 _COMPILED = [(hint, re.compile(pattern, re.M)) for hint, pattern in _FORMS]
 _HINTS = {hint: re.compile(hint) for hint, _ in _FORMS}
-# Numbered like machines.
+# Other things that are numbered as machines are.
 _NOT_A_HOST = re.compile(
     r"(?i)(?:(?:local_?|global_?)?rank|default|cuda|cpu|xpu|npu|tpu|mlx|hfi|eth|en[a-z]|ib|bond|dev|device|nvidia|numa|nic"
     r"|step|epoch|iter|layers?|block|stage|shard|batch|fold|trial|task|thread|process|pid|port|line|python|sm|fp|bf|int|x"
@@ -110,14 +110,14 @@ MOST_LISTED = 1024
 
 
 def expanded(listed: str) -> Iterator[str]:
-    """Slurm's gpu[01-03,07]."""
-    if not (found := re.search(RANGES, listed)):
+    """Yield each host of a Slurm list such as gpu[01-03,07]."""
+    if not (numbers := re.search(RANGES, listed)):
         yield listed
         return
-    for part in found[0][1:-1].split(","):
+    for part in numbers[0][1:-1].split(","):
         first, last = part.split("-")[0], part.split("-")[-1]
         for number in range(int(first), int(last) + 1):
-            yield from expanded(f"{listed[: found.start()]}{number:0{len(first)}}{listed[found.end() :]}")
+            yield from expanded(f"{listed[: numbers.start()]}{number:0{len(first)}}{listed[numbers.end() :]}")
 
 
 def _looks_like_a_host(name: str) -> bool:
@@ -130,18 +130,19 @@ def _names(kind: str, name: str) -> Iterator[tuple[str, str]]:
     if kind == "hosts":
         for listed in dict.fromkeys(re.findall(_LISTED, name)):
             hosts = islice(expanded(listed), MOST_LISTED)
-            yield from (("host", each) for each in hosts if _looks_like_a_host(each) or "." in each)
+            yield from (("host", host) for host in hosts if _looks_like_a_host(host) or "." in host)
     elif kind == "host" or (kind == "maybe" and _looks_like_a_host(name)):
-        yield from [("host", name)] if name.lower() not in ("none", "null", "unknown") else ()
+        if name.lower() not in ("none", "null", "unknown"):
+            yield "host", name
     elif kind != "maybe" and not _NOT_A_USER.fullmatch(name):
         yield "user", name
 
 
 def named_in(text: str) -> Iterator[tuple[str, str]]:
-    """`host` or `user`, and the name. `text` may be many lines."""
+    """Yield each name in a text, which may be many lines, after its kind: `host` or `user`."""
     lower = text.lower()
     present = {hint for hint, pattern in _HINTS.items() if pattern.search(lower)}
     for pattern in (pattern for hint, pattern in _COMPILED if hint in present):
-        for groups in dict.fromkeys(tuple(each.groupdict().items()) for each in pattern.finditer(text)):
+        for groups in dict.fromkeys(tuple(match.groupdict().items()) for match in pattern.finditer(text)):
             for kind, name in groups:
                 yield from _names(kind, name.rstrip(".-")) if name else ()

@@ -13,9 +13,9 @@ from hangdoctor.redact.shapes import Suspicion, is_path, is_secret, looks_random
 from hangdoctor.redact.spans import REMOVED, Span
 
 _SHORTEST = 6
-# Each costs a search of all the text.
+# Each value costs a search of all the text.
 _MOST_VALUES = 256
-# A word that shares this much with a random value is a piece of it, which a cut or a line break has left.
+# A word that shares this much with a random value is a piece of that value, left by a cut or a line break.
 _PIECE = 10
 _RUN = re.compile(rf"[A-Za-z0-9]{{{_PIECE},}}")
 # What people set where a secret is not needed. Logs use these words for other things.
@@ -25,24 +25,25 @@ _STAND_INS = {"password", "secret", "default", "offline", "online", "example", "
 def in_variable(name: str, value: str) -> list[Span]:
     if is_secret(value, suspicion_of(name)):
         return [Span(0, len(value))]
-    at = len(name) + 1
-    return [each._replace(start=max(0, each.start - at), end=each.end - at) for each in in_line(f"{name}={value}")]
+    skip = len(name) + 1
+    return [span._replace(start=max(0, span.start - skip), end=span.end - skip) for span in in_line(f"{name}={value}")]
 
 
 def secret_values(variables: Iterable[tuple[str, str]]) -> set[str]:
-    found = [(value, in_variable(name, value)) for name, value in variables]
+    secrets = [(value, in_variable(name, value)) for name, value in variables]
     # A variable may hold a whole file of credentials.
-    found += [(value, in_line(value)) for value, spans in found if spans]
-    return {part for text, spans in found for span in spans for part in parts_of(text, span)}
+    secrets += [(value, in_line(value)) for value, spans in secrets if spans]
+    return {part for text, spans in secrets for span in spans for part in parts_of(text, span)}
 
 
 def parts_of(text: str, span: Span) -> set[str]:
+    """Return the values to look for elsewhere, given a secret in a text."""
     value = text[span.start : span.end].strip()
     if span.kind == "credentials in URLs":
         value = value.partition(":")[2] or value
         return {value, urllib.parse.unquote(value)}
     if span.kind in ("forty hex digits", "random strings"):
-        # A guess, which a word such as `commit` elsewhere overrules.
+        # These kinds are guesses, which a word such as `commit` elsewhere overrules.
         return set()
     return {value, *filter(looks_random, map(str.strip, value.splitlines()))}
 
@@ -52,27 +53,32 @@ def _spellings(value: str) -> Iterator[str]:
     yield from (value, repr(value)[1:-1], html.escape(value), value.replace("'", "'\\''"))
     yield from (json.dumps(value)[1:-1], json.dumps(json.dumps(value)[1:-1])[1:-1])
     yield from (urllib.parse.quote(data), urllib.parse.quote(data, safe=""), urllib.parse.quote_plus(data))
-    # In base64 it reads in one of three ways, by what comes before it. The ends depend on its neighbours.
-    for shift in range(3) if len(data) >= 12 else ():
-        yield base64.b64encode(bytes(shift) + data).decode()[4 if shift else 0 : -4]
+    # Base64 spells a value in one of three ways, by its offset. The ends depend on the value's neighbours.
+    if len(data) >= 12:
+        yield from (base64.b64encode(bytes(shift) + data).decode()[4 if shift else 0 : -4] for shift in range(3))
 
 
 def _is_distinct(value: str) -> bool:
     if value.isdigit():
         return len(value) >= 8
-    return len(value) >= _SHORTEST and value.lower() not in _STAND_INS and REMOVED not in value and not is_path(value)
+    is_common = value.lower() in _STAND_INS or is_path(value)
+    return len(value) >= _SHORTEST and REMOVED not in value and not is_common
+
+
+def _pieces(run: str) -> Iterator[str]:
+    return (run[start : start + _PIECE] for start in range(len(run) - _PIECE + 1))
 
 
 class Known:
     def __init__(self, values: Iterable[str], texts: Iterable[str]) -> None:
         """`texts` are all that will be searched."""
-        chosen = [each for each in dict.fromkeys(values) if _is_distinct(each) or looks_random(each)][:_MOST_VALUES]
+        chosen = [value for value in dict.fromkeys(values) if _is_distinct(value) or looks_random(value)][:_MOST_VALUES]
         whole = "\n".join(texts) if chosen else ""
-        spellings = {each for value in chosen for each in _spellings(value)}
-        self._spellings = [each for each in spellings if each in whole]
+        spellings = {spelling for value in chosen for spelling in _spellings(value)}
+        self._spellings = [spelling for spelling in spellings if spelling in whole]
         runs = [run for value in chosen for run in _RUN.findall(value) if len(run) > _PIECE and looks_random(run)]
-        pieces = {run[at : at + _PIECE] for run in runs for at in range(len(run) - _PIECE + 1)}
-        self._pieces = {each for each in pieces if is_secret(each, Suspicion.MIXED) or looks_random(each)}
+        pieces = {piece for run in runs for piece in _pieces(run)}
+        self._pieces = {piece for piece in pieces if is_secret(piece, Suspicion.MIXED) or looks_random(piece)}
 
     def __bool__(self) -> bool:
         return bool(self._spellings or self._pieces)
@@ -80,10 +86,10 @@ class Known:
     def spans(self, text: str) -> Iterator[Span]:
         for spelling in filter(text.__contains__, self._spellings):
             # A short word or number is also part of longer ones.
-            is_plain = len(spelling) < 16 and (spelling.isalpha() or spelling.isdigit()) and not looks_random(spelling)
+            is_short = len(spelling) < 16 and (spelling.isalpha() or spelling.isdigit())
+            is_plain = is_short and not looks_random(spelling)
             pattern = rf"(?<![^\W_]){spelling}(?![^\W_])" if is_plain else re.escape(spelling)
-            yield from (Span(*each.span(), "known values") for each in re.finditer(pattern, text))
-        for run in _RUN.finditer(text) if self._pieces else ():
-            word = run[0]
-            if any(word[at : at + _PIECE] in self._pieces for at in range(len(word) - _PIECE + 1)):
-                yield Span(*run.span(), "known values")
+            yield from (Span(*match.span(), "known values") for match in re.finditer(pattern, text))
+        if self._pieces:
+            runs = (run for run in _RUN.finditer(text) if not self._pieces.isdisjoint(_pieces(run[0])))
+            yield from (Span(*run.span(), "known values") for run in runs)

@@ -45,7 +45,7 @@ _LOOK_BACK = 80
 
 
 def _stop(before: str, name: str) -> str:
-    """What parts this setting from the one before it also ends it."""
+    """Return the pattern that ends the value: the separator that precedes its name."""
     if before.endswith(("?", "&", "&amp;")):
         return r"&[\w.;-]{1,60}=|[\"'<>]"
     if before.endswith(("%3F", "%26")):
@@ -58,59 +58,53 @@ def _stop(before: str, name: str) -> str:
 
 
 def _is_passed_on(text: str, name: Name, separator: re.Match[str]) -> bool:
-    """As in a traceback's api_key=api_key, or self.token = hub_token."""
-    word, variable = text[name.start : name.end], _VARIABLE.match(text, separator.end())
+    """Return whether the value is only a variable, as in a traceback's api_key=api_key or self.token = hub_token."""
+    variable = _VARIABLE.match(text, separator.end())
     if not variable or not suspicion_of(variable[1]):
         return False
-    return variable[1] == word if variable[2] else word.startswith("self.") or separator["closed"].endswith("]")
+    is_stored = name.word.startswith("self.") or separator["closed"].endswith("]")
+    return variable[1] == name.word if variable[2] else is_stored
 
 
 def _assigned(text: str, name: Name, separator: re.Match[str], before: str, is_code: bool) -> Iterator[Span]:
-    word, at, suspicion = text[name.start : name.end], separator.end(), name.suspicion
-    leads = bool(_LEADS.search(before))
-    is_in_prose = not leads and before.endswith(" ") and separator[0].startswith(": ") and not quoted(text, at)
-    if is_in_prose and _TWO_WORDS.match(text, at):
-        # Could not refresh the access token: Connection reset by peer
-        suspicion = min(suspicion, Suspicion.MIXED)
-    if suspicion is Suspicion.TEXT and _A_SENTENCE.match(text, at):
-        suspicion = Suspicion.MIXED
-    if _is_passed_on(text, name, separator):
-        return
-    # requests takes auth=(user, password).
-    if suspicion is Suspicion.MIXED and word.lower().endswith("auth") and text.startswith(("('", '("'), at):
-        suspicion = Suspicion.TEXT
+    at, suspicion = separator.end(), name.suspicion
     is_empty = separator[0].startswith("= ") and _A_SETTING.match(text, at)
-    if is_empty:
+    if is_empty or _is_passed_on(text, name, separator):
         return
+    leads = _LEADS.search(before)
+    # As in "Could not refresh the access token: Connection reset by peer".
+    is_in_prose = not leads and before.endswith(" ") and separator[0].startswith(": ")
+    is_a_sentence = suspicion is Suspicion.TEXT and _A_SENTENCE.match(text, at)
+    if is_a_sentence or (is_in_prose and _TWO_WORDS.match(text, at)):
+        suspicion = min(suspicion, Suspicion.MIXED)
+    # requests takes auth=(user, password).
+    if suspicion is Suspicion.MIXED and name.word.lower().endswith("auth") and text.startswith(("('", '("'), at):
+        suspicion = Suspicion.TEXT
     is_phrase = suspicion is Suspicion.ANY and _PLAIN_WORD.match(text, at)
     has_spaces = bool(leads or is_phrase or before.endswith((";", "\0")))
-    yield from value_at(text, at, suspicion, stop=_stop(before, word), has_spaces=has_spaces, is_code=is_code)
+    yield from value_at(text, at, suspicion, stop=_stop(before, name.word), has_spaces=has_spaces, is_code=is_code)
 
 
 def _listed(text: str, name: Name, separator: re.Match[str], before: str) -> Iterator[Span]:
-    """A pair, the next argument, or a row of a CSV file. In a longer list, the next item is just the next name."""
-    at, string = separator.end(), quoted(text, separator.end())
-    if separator["closed"] and string:
-        is_flag = text[name.start] == "-" != text[string[0].start : string[0].start + 1]
-        is_first = before.rstrip("\\\"'b").rstrip()[-1:] in ("(", "[", "")
-        is_pair = is_first and text[string[1] : string[1] + 1] in (")", "]", "")
-        yield from judged(
-            text, string[0], name.suspicion if is_flag or is_pair else min(name.suspicion, Suspicion.MIXED)
-        )
+    """Yield a pair's second item, a flag's argument, or a CSV cell. A longer list's next item is just another name."""
+    at = separator.end()
+    if separator["closed"] and (string := quoted(text, at)):
+        content, end = string
+        is_argument = name.is_flag and not text.startswith("-", content.start)
+        is_pair = before.rstrip("\\\"'b").rstrip()[-1:] in ("(", "[", "") and text[end : end + 1] in (")", "]", "")
+        yield from judged(text, content, name.suspicion_if(is_argument or is_pair))
     elif not separator[0].endswith(" "):
         is_row = _LEADS.search(before) and not _ANOTHER_CELL.match(text, at)
-        suspicion = name.suspicion if is_row else min(name.suspicion, Suspicion.MIXED)
-        yield from value_at(text, at, suspicion, stop="" if is_row else "[,;]", has_spaces=True)
+        yield from value_at(text, at, name.suspicion_if(is_row), stop="$" if is_row else "[,;]", has_spaces=True)
 
 
 def _ruled(text: str, name: Name, separator: re.Match[str], before: str) -> Iterator[Span]:
-    """A row of a table. In its first row, the next cell is only the next heading."""
-    at = separator.end()
+    """Yield the next cell of a table's row. In the first row, that cell is only another heading."""
+    at, rule = separator.end(), separator[0].strip()
     is_heading = _ANOTHER_CELL.match(text, at) or _A_HEADING.match(text, at)
-    is_row = _LEADS.search(before) and not is_heading
-    suspicion = name.suspicion if is_row else min(name.suspicion, Suspicion.MIXED)
-    rule = separator[0].strip()
-    end = text.find(f" {rule}" if separator[0].endswith(" ") else rule, at - 1) if rule in _RULES else -1
+    suspicion = name.suspicion_if(_LEADS.search(before) and not is_heading)
+    closing = f" {rule}" if separator[0].endswith(" ") else rule
+    end = text.find(closing, at - 1) if rule in _RULES else -1
     if end >= 0 and text[at : at + 1] not in "'\"`[":
         yield from judged(text, Span(at, at + len(text[at:end].rstrip())), suspicion)
     else:
@@ -118,40 +112,32 @@ def _ruled(text: str, name: Name, separator: re.Match[str], before: str) -> Iter
 
 
 def _spaced(text: str, name: Name, at: int, before: str) -> Iterator[Span]:
-    """A flag's argument, a line of .netrc, or a sentence."""
-    if text[name.start] == "-" or _SETS_WITH_A_SPACE.search(before):
+    """Yield a flag's argument, a value in .netrc, or a value in a sentence."""
+    if name.is_flag or _SETS_WITH_A_SPACE.search(before):
         if not _NO_ARGUMENT.match(text, at):
-            is_flag = text[name.start] == "-"
-            yield from value_at(text, at, name.suspicion if is_flag else _unless_prose(text, at, name.suspicion))
-    elif text[at - 1] == " ":
+            # Advice, such as "Please set HF_TOKEN before you start", sets nothing.
+            yield from value_at(text, at, name.suspicion_if(name.is_flag or not _ADVICE.match(text, at)))
+    elif text[at - 1] == " " and not (name.word == "key" and "cache" in before.lower()):
         link = _LINKING.match(text, at)
         at = link.end() if link else at
         is_last, is_password = text.find(" ", at) < 0, name.suspicion is Suspicion.ANY
         if link and is_last:
-            is_sure = link[0].endswith(": ") if is_password else "_" in text[name.start : name.end] and "to " in link[0]
+            is_sure = link[0].endswith(": ") if is_password else "_" in name.word and "to " in link[0]
         else:
-            is_sure = is_password and bool(quoted(text, at) or (is_last and not before.strip()))
-        if text[name.start : name.end] == "key" and "cache" in before.lower():
-            return
-        most = Suspicion.ANY if is_sure else Suspicion.MIXED
+            is_whole_line = is_last and not before.strip()
+            is_sure = is_password and bool(is_whole_line or quoted(text, at))
         if not _A_SETTING.match(text, at):
-            yield from value_at(text, at, min(name.suspicion, most))
-
-
-def _unless_prose(text: str, at: int, suspicion: Suspicion) -> Suspicion:
-    """Please set HF_TOKEN before you start."""
-    is_prose = _ADVICE.match(text, at)
-    return min(suspicion, Suspicion.MIXED) if is_prose else suspicion
+            yield from value_at(text, at, name.suspicion_if(is_sure))
 
 
 def _called(text: str, name: Name) -> Iterator[Span]:
-    """The last argument of HTTPBasicAuth("lab", "...") or login("lab", "...") is a password."""
-    word = text[name.start : name.end].lower()
+    """Yield a call's random strings, and the password that ends HTTPBasicAuth("lab", "...") or login("lab", "...")."""
+    word = name.word.lower()
     strings = list(items(text, name.end, Suspicion.TEXT, is_code=True))
-    takes_one = word.endswith(("auth", "login", "credentials")) and len(strings) > 1
-    if strings and (takes_one or ("set" in word and name.suspicion >= Suspicion.TEXT)):
-        yield strings[-1]
-    yield from (each for each in strings if looks_random(text[each.start : each.end]))
+    takes_password = word.endswith(("auth", "login", "credentials")) and len(strings) > 1
+    if takes_password or ("set" in word and name.suspicion >= Suspicion.TEXT):
+        yield from strings[-1:]
+    yield from (string for string in strings if looks_random(text[string.start : string.end]))
 
 
 def _element(text: str, at: int, suspicion: Suspicion) -> Iterator[Span]:
@@ -165,13 +151,13 @@ def _element(text: str, at: int, suspicion: Suspicion) -> Iterator[Span]:
 
 
 def _nearby(text: str, name: Name) -> Iterator[Span]:
-    """Where no value follows the name: one that came first, or a generated word later in the sentence."""
-    if text.endswith(("'", '"'), 0, name.start) and (
-        value := _VALUE_BEFORE.search(text, max(0, name.start - 300), name.start)
-    ):
+    """Yield a value that came before its name, or a generated word later in the sentence."""
+    is_quoted = text.endswith(("'", '"'), 0, name.start)
+    if is_quoted and (value := _VALUE_BEFORE.search(text, max(0, name.start - 300), name.start)):
         yield from value_at(text, value.end(), name.suspicion)
-    for word in _GENERATED.finditer(text, name.end, name.end + _LOOK_BACK) if text.startswith(" ", name.end) else ():
-        yield from judged(text, Span(*word.span()), Suspicion.RANDOM)
+    if text.startswith(" ", name.end):
+        for word in _GENERATED.finditer(text, name.end, name.end + _LOOK_BACK):
+            yield from judged(text, Span(*word.span()), Suspicion.RANDOM)
 
 
 def _after(text: str, name: Name, is_code: bool) -> Iterator[Span]:
@@ -185,8 +171,8 @@ def _after(text: str, name: Name, is_code: bool) -> Iterator[Span]:
         yield from _assigned(text, name, separator, before, is_code and not separator["labelled"])
     elif separator["called"] is not None:
         yield from _called(text, name)
-    elif separator["listed"]:
-        yield from _listed(text, name, separator, before) if separator["closed"] or not is_code else ()
+    elif separator["listed"] and (separator["closed"] or not is_code):
+        yield from _listed(text, name, separator, before)
     elif is_code:
         return
     elif separator["ruled"]:
@@ -196,12 +182,15 @@ def _after(text: str, name: Name, is_code: bool) -> Iterator[Span]:
 
 
 def named_secrets(text: str, is_code: bool = False) -> Iterator[Span]:
-    """In a line of source code, only strings and comments can hold a secret."""
-    prose = [each.span() for each in _STRING_OR_COMMENT.finditer(text)] if is_code else []
-    done = Span(0, 0)
+    """Yield the value of each telling name. In source code, only strings and comments can hold a secret."""
+    prose = [match.span() for match in _STRING_OR_COMMENT.finditer(text)] if is_code else []
+    last = Span(0, 0)
     for name in telling_names(text):
-        if not done.start <= name.start < done.end:
+        if not last.start <= name.start < last.end:
             in_code = is_code and not any(start <= name.end + 1 < end for start, end in prose)
             spans = list(_after(text, name, in_code))
-            done = spans[-1] if spans else done
-            yield from spans or (_nearby(text, name) if name.suspicion >= Suspicion.TEXT and not in_code else ())
+            if spans:
+                last = spans[-1]
+                yield from spans
+            elif name.suspicion >= Suspicion.TEXT and not in_code:
+                yield from _nearby(text, name)

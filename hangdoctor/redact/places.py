@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hangdoctor.redact.secret_names import lowered
 from hangdoctor.redact.shapes import Suspicion, is_secret
 from hangdoctor.redact.spans import Span
 from hangdoctor.redact.values import value_at
@@ -13,13 +14,13 @@ from hangdoctor.redact.values import value_at
 class _Form(NamedTuple):
     kind: str
     hint: str
-    """In lower case. Most text has none, and a search for all hints at once is quick."""
+    """What the text must hold, in lower case. Most text has no hint, and a search for all hints at once is quick."""
     pattern: str
     """The secret is its group `secret`, or else the value that follows it."""
     suspicion: Suspicion = Suspicion.ANY
 
 
-# Between arguments: in a shell, in a process's command line, or in a list that Python has printed.
+# What separates arguments: in a shell, in a process's command line, or in a list that Python has printed.
 _GAP = r"""(?:[ \t\0]{1,8}|\\?["'], ?\\?["'])"""
 _IN_A_URL = r"""[^\s\0"'<>\\]"""
 
@@ -112,15 +113,14 @@ _HINT = re.compile("|".join(dict.fromkeys(hint for form in _FORMS for hint in fo
 
 @functools.lru_cache(maxsize=256)
 def _forms_for(hints: frozenset[str]) -> list[tuple[_Form, re.Pattern[str]]]:
-    return [(form, re.compile(form.pattern)) for form in _FORMS if any(re.search(form.hint, each) for each in hints)]
+    return [(form, re.compile(form.pattern)) for form in _FORMS if any(re.search(form.hint, hint) for hint in hints)]
 
 
-def placed_secrets(text: str, lower: str) -> Iterator[Span]:
-    for form, pattern in _forms_for(frozenset(hints)) if (hints := _HINT.findall(lower)) else ():
-        for found in pattern.finditer(text):
-            if found.lastgroup:
-                if is_secret(found[found.lastgroup], form.suspicion):
-                    yield Span(*found.span(found.lastgroup), form.kind)
-            else:
-                at = found.end() - (text[found.end() - 1] in "'\"")
-                yield from (each._replace(kind=form.kind) for each in value_at(text, at, form.suspicion))
+def placed_secrets(text: str) -> Iterator[Span]:
+    for form, pattern in _forms_for(frozenset(_HINT.findall(lowered(text)))):
+        for match in pattern.finditer(text):
+            if not match.lastgroup:
+                start = match.end() - 1 if match[0].endswith(("'", '"')) else match.end()
+                yield from (span._replace(kind=form.kind) for span in value_at(text, start, form.suspicion))
+            elif is_secret(match[match.lastgroup], form.suspicion):
+                yield Span(*match.span(match.lastgroup), form.kind)

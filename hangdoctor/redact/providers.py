@@ -47,47 +47,47 @@ _NO_KEY = re.compile(
 _LEAST_BODY = 16
 
 
-def _is_token(found: re.Match[str], is_at_end: bool) -> bool:
-    """Unlike hf_hub_download_with_retries, or sk-learn-compatible-estimator."""
-    if (body := found["body"]) is None:
+def _is_token(match: re.Match[str], is_at_end: bool) -> bool:
+    """Return whether a match is a token, unlike hf_hub_download_with_retries or sk-learn-compatible-estimator."""
+    if (body := match["body"]) is None:
         return True
     if len(body) < _LEAST_BODY:
         return is_at_end and looks_random(body) and not body.islower()
     return looks_random(body) or bool(re.search(r"[A-Za-z0-9]{30}", body))
 
 
-def _is_commit(text: str, found: re.Match[str], line_before: str) -> bool:
-    """A W&B key is forty hex digits too."""
-    before, after = text[max(0, found.start() - 100) : found.start()], text[found.end() : found.end() + 40]
-    if found[0].startswith("local-") or re.search(r"(?i)(?:wandb|w&b)\W{0,4}(?:\w+\W{1,4})?$", before):
+def _is_commit(text: str, match: re.Match[str], line_before: str) -> bool:
+    """Return whether forty hex digits are a commit's hash. A W&B key has the same form."""
+    before, after = text[max(0, match.start() - 100) : match.start()], text[match.end() : match.end() + 40]
+    if match[0].startswith("local-") or re.search(r"(?i)(?:wandb|w&b)\W{0,4}(?:\w+\W{1,4})?$", before):
         return bool(_ABOUT_A_COMMIT.search(before[-16:]))
-    # As pip, `git log --oneline` and sha1sum print them.
+    # pip, `git log --oneline` and sha1sum print hashes in these places.
     is_placed = re.search(r"(?:\bat| @|\w:? \(|[A-Za-z]:)\s?$", before) or (not before and after.strip())
     around = f"{before} {after}" if before.strip() else line_before
     return bool(is_placed or _ABOUT_A_COMMIT.search(_FILE.sub(" ", around[-400:])))
 
 
 def _is_generated(word: str) -> bool:
-    """Many providers' keys have no prefix. Hashes and ids have letters of one case."""
+    """Return whether a word may be a key with no prefix. Hashes and ids have letters of one case."""
     is_mixed = not word.islower() and not word.isupper() and any(map(str.isdigit, word))
-    if not is_mixed or _NO_KEY.search(word) or (len(word) < 32 and re.search("[A-Z][a-z]{8}", word)):
+    is_camel_case = len(word) < 32 and re.search("[A-Z][a-z]{8}", word)
+    if not is_mixed or is_camel_case or _NO_KEY.search(word):
         return False
-    runs = [each for each in re.findall(r"[A-Za-z0-9]{12,}", word) if not each.islower() and not each.isupper()]
+    runs = [run for run in re.findall(r"[A-Za-z0-9]{12,}", word) if not run.islower() and not run.isupper()]
     return any(map(looks_random, runs)) and looks_random(re.sub(r"[\W_]", "", word))
 
 
 def tokens(text: str, line_before: str = "") -> Iterator[Span]:
     for word in _WORD.finditer(text):
         start, end = word.span()
-        for found in _TOKEN.finditer(text, start, end):
-            if _is_token(found, found.end() == len(text)):
-                yield Span(*found.span(), "tokens")
+        for match in _TOKEN.finditer(text, start, end):
+            if _is_token(match, match.end() == len(text)):
+                yield Span(*match.span(), "tokens")
         if end - start >= 20:
-            for found in _FORTY_HEX.finditer(text, start, end):
-                if not _is_commit(text, found, line_before):
-                    yield Span(*found.span(), "forty hex digits")
-            for found in _GENERATED.finditer(text, start, end):
-                if _is_generated(found[0]) and not _AN_ID.search(
-                    " " + text[max(0, found.start() - 24) : found.start()]
-                ):
-                    yield Span(*found.span(), "random strings")
+            for match in _FORTY_HEX.finditer(text, start, end):
+                if not _is_commit(text, match, line_before):
+                    yield Span(*match.span(), "forty hex digits")
+            for match in _GENERATED.finditer(text, start, end):
+                before = text[max(0, match.start() - 24) : match.start()]
+                if _is_generated(match[0]) and not _AN_ID.search(" " + before):
+                    yield Span(*match.span(), "random strings")

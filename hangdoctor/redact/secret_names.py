@@ -26,7 +26,7 @@ _OTHER = {
     **dict.fromkeys(("sig", "signature", "session", "oauth", "authentication", "sk", "license"), Suspicion.RANDOM),
     "login": Suspicion.RANDOM,
 }
-# Before `key`, `token` or `pass`.
+# These words make a secret of the `key`, `token` or `pass` after them. The ordinary words rule a secret out.
 _GUARDED = re.compile(
     r"api|access|secret|private|priv|auth|oauth|account|app|application|client|master|admin|root|signing|encryption"
     r"|license|licence|subscription|session|refresh|bearer|security|service|deploy|bot|sas|csrf|xsrf|shared|consumer"
@@ -40,7 +40,7 @@ _ORDINARY = re.compile(
     r"|unexpected|forward|backward|fwd|bwd|second|compile|compilation|query|lookup|routing|shard|tuning|config"
     r"|think|tool|fim|prefix|suffix|sentinel|blank|delimiter|padding|separator|placeholder"
 )
-# After a telling word: the value is about the secret, or about something else.
+# A name that ends in one of these words holds a fact about a secret, and not the secret.
 _ABOUT = re.compile(
     r"files?|path|dir|folder|names?|types?|len|length|size|count|dim|env|var|ref|mode|method|url|uri|endpoint|sock"
     r"|timeout|ttl|expiry|expires|index|idx|budget|limit|prefix|format|provider|source|stdin|policy|helper|prompt"
@@ -62,7 +62,7 @@ def _of_key(before: str, word: str, is_plural: bool, is_variable: bool) -> Suspi
 
 def _of_word(before: str, word: str, is_variable: bool) -> Suspicion:
     if word in ("pwd", "oldpwd") and not before:
-        # Also the shell's folder.
+        # PWD is also the shell's folder.
         return Suspicion.TEXT
     if _PASSWORD.fullmatch(word):
         return Suspicion.ANY
@@ -72,15 +72,15 @@ def _of_word(before: str, word: str, is_variable: bool) -> Suspicion:
         if _GUARDED.fullmatch(before):
             return Suspicion.ANY
         return Suspicion.TEXT if is_variable and before else Suspicion.MIXED
-    if found := _KEY.fullmatch(word):
-        return _of_key(found[1] or before, found[2], bool(found[3]), is_variable)
+    if key := _KEY.fullmatch(word):
+        return _of_key(key[1] or before, key[2], bool(key[3]), is_variable)
     return _OTHER.get(word, Suspicion.NONE)
 
 
 @functools.lru_cache(maxsize=8192)
 def suspicion_of(name: str, word_before: str = "") -> Suspicion:
-    """`word_before` is for names in prose: API key, forward pass."""
-    words = [word_before.lower(), *(each.lower() for each in _PIECE.findall(name))]
+    """Return how surely a name tells of a secret. `word_before` is for names in prose: API key, forward pass."""
+    words = [word_before.lower(), *(piece.lower() for piece in _PIECE.findall(name))]
     if len(words) < 2 or _ABOUT.fullmatch(words[-1]):
         return Suspicion.NONE
     *inner, last = (_of_word(words[at - 1], words[at], name.isupper()) for at in range(1, len(words)))
@@ -89,7 +89,7 @@ def suspicion_of(name: str, word_before: str = "") -> Suspicion:
         return Suspicion.RANDOM if most >= Suspicion.TEXT or words[-2] == "session" else Suspicion.NONE
     if most >= Suspicion.TEXT and words[-1] in ("value", "str", "string", "data", "b", "hash", "base", "json"):
         return most
-    # API_KEY_PROD, but also password_attempts.
+    # A telling word within a name counts for less: API_KEY_PROD is a secret, and password_attempts is not.
     return max(last, Suspicion.MIXED if most >= Suspicion.TEXT else min(most, Suspicion.RANDOM))
 
 
@@ -97,10 +97,16 @@ class Name(NamedTuple):
     start: int
     end: int
     suspicion: Suspicion
+    word: str = ""
+    is_flag: bool = False
+
+    def suspicion_if(self, is_its_value: object) -> Suspicion:
+        """Return the name's suspicion, lowered for a text that may not be the name's value."""
+        return self.suspicion if is_its_value else min(self.suspicion, Suspicion.MIXED)
 
 
 def lowered(text: str) -> str:
-    """Of the same length, which str.lower() does not promise."""
+    """Return the text in lower case and of the same length, which str.lower() does not promise."""
     return text.lower() if text.isascii() else text.translate(_LOWER)
 
 
@@ -110,11 +116,13 @@ def telling_names(text: str) -> list[Name]:
     while hint := _HINT.search(lower, end):
         before = text[max(end, hint.start() - _LONGEST) : hint.start()]
         start = hint.start() - len(before) + len(before.rstrip(_IN_A_NAME))
-        # The n of an escaped line break, or the 22 of an encoded quote.
-        start += {"\\": 1, "%": 2}.get(text[start - 1 : start], 0) * (start < hint.start())
+        if start < hint.start():
+            # Skip the n of an escaped line break, or the 22 of an encoded quote.
+            start += {"\\": 1, "%": 2}.get(text[start - 1 : start], 0)
         rest = _REST_OF_NAME.match(text, hint.end())
         end = rest.end() if rest else hint.end()
-        word = text[start - 1 : start] == " " and _WORD_BEFORE.search(text[max(0, start - 22) : start])
-        if suspicion := suspicion_of(text[start:end], word[1] if word and text[start:end].isalpha() else ""):
-            names.append(Name(start, end, suspicion))
+        word = text[start:end]
+        previous = text[start - 1 : start] == " " and _WORD_BEFORE.search(text[max(0, start - 22) : start])
+        if suspicion := suspicion_of(word, previous[1] if previous and word.isalpha() else ""):
+            names.append(Name(start, end, suspicion, word, is_flag=word.startswith("-")))
     return names

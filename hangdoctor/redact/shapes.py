@@ -6,7 +6,7 @@ import re
 
 
 class Suspicion(enum.IntEnum):
-    """Which values go. The more a name says, the less the value has to."""
+    """Which values are removed. The more surely a name tells of a secret, the less the value must look like one."""
 
     NONE = 0
     RANDOM = 1
@@ -30,7 +30,7 @@ _FOLLOWERS = """
     i:abcdefglmnoprstvxz j: k:eis l:adeilostuy m:abdeimopsu n:acdefgiklnopstuv o:bcdfgiklmnoprstuvw p:aeiloprstuy
     q:u r:acdefgiklmnoprstuy s:acehilopstuy t:acdefhilmoprstuy u:abcefilmnprst v:aei w:aeinor x:ept y:pst z:e
 """
-_PAIRS = {each[0] + letter for each in _FOLLOWERS.split() for letter in each[2:]}
+_PAIRS = {row[0] + letter for row in _FOLLOWERS.split() for letter in row[2:]}
 _HEX = re.compile(r"(?<![0-9A-Za-z])(?!\d+\b)(?:[0-9a-f]{16}|[0-9A-F]{16}|[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-)")
 _NO_VALUE = re.compile(
     r"(?i:none|null|nil|true|false|yes|no|on|off|n/?a|auto|empty|unset|set|not|missing|required|optional|hidden|enabled"
@@ -57,14 +57,14 @@ def _is_word(piece: str) -> bool:
 
 def _is_random_run(run: str) -> bool:
     pieces = _PIECE.findall(run)
-    if len(pieces) < 4 and not any(len(each) > 9 and each.isalpha() for each in pieces):
+    if len(pieces) < 4 and not any(len(piece) > 9 and piece.isalpha() for piece in pieces):
         return False
-    return sum(len(each) for each in pieces if _is_word(each)) < len(run) * 0.38
+    return sum(len(piece) for piece in pieces if _is_word(piece)) < len(run) * 0.38
 
 
 @functools.lru_cache(maxsize=4096)
 def looks_random(value: str) -> bool:
-    """Unlike Qwen2VLForConditionalGeneration, store_based_barrier_key:1 or Llama-3.1-8B."""
+    """Return whether a value looks generated, unlike Qwen2VLForConditionalGeneration or Llama-3.1-8B."""
     value = value[:JUDGED_CHARACTERS]
     return bool(_HEX.search(value)) or any(_is_random_run(run) for run in _RUN.findall(value) if run[:2] != "0x")
 
@@ -89,5 +89,6 @@ def is_secret(value: str, suspicion: Suspicion) -> bool:
         return not is_path(value) or looks_random(value.rpartition("/")[2])
     if is_path(value) or _PLACE.match(value):
         return False
-    is_mixed = len(value) > 5 and " " not in value and _NOT_A_LETTER.search(value) and re.search("[A-Za-z]{2}", value)
+    is_one_word = len(value) > 5 and " " not in value
+    is_mixed = is_one_word and _NOT_A_LETTER.search(value) and re.search("[A-Za-z]{2}", value)
     return looks_random(value) or bool(suspicion is Suspicion.MIXED and is_mixed and not _WORDS.fullmatch(value))

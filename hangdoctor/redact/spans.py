@@ -11,22 +11,19 @@ class Span(NamedTuple):
     start: int
     end: int
     kind: str = "named secrets"
-    """As the manifest counts it."""
-
-
-def merged(spans: Iterable[Span]) -> list[Span]:
-    found: list[Span] = []
-    for span in sorted(spans):
-        if found and span.start <= found[-1].end:
-            found[-1] = found[-1]._replace(end=max(span.end, found[-1].end))
-        elif span.start < span.end:
-            found.append(span)
-    return found
+    """The heading under which the manifest counts the secret."""
 
 
 def cut(text: str, spans: Iterable[Span], removed: Counter[str]) -> str:
+    """Return the text without the spans. Spans that touch are cut and counted as one."""
+    joined: list[Span] = []
+    for span in sorted(spans):
+        if joined and span.start <= joined[-1].end:
+            joined[-1] = joined[-1]._replace(end=max(span.end, joined[-1].end))
+        elif span.start < span.end:
+            joined.append(span)
     parts, at = [], 0
-    for span in merged(spans):
+    for span in joined:
         if text[span.start : span.end] != REMOVED:
             parts += [text[at : span.start], REMOVED]
             at = span.end

@@ -10,14 +10,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import fields, replace
 
-from hangdoctor.model import Capture
+from hangdoctor.model import Capture, Frame
 
 _NOT_TEXT = (int, float, bool, type(None), Ellipsis)
 _HOSTS_AT_A_TIME = 8
 
 
 def may_hold_text(annotation: Any) -> bool:
-    """A Literal is our own word, and must stay valid. A type that is not known here is searched."""
+    """Return whether a type may hold the job's text, as any unknown type may. A Literal is ours and must stay valid."""
     if annotation in _NOT_TEXT or typing.get_origin(annotation) is typing.Literal:
         return False
     parts = typing.get_args(annotation)
@@ -26,35 +26,39 @@ def may_hold_text(annotation: Any) -> bool:
 
 @functools.cache
 def _text_fields(kind: type[Struct]) -> tuple[str, ...]:
-    """Most fields are numbers. Skipping them by type keeps a capture of thousands of ranks quick."""
+    """Return the fields that may hold text. Skipping the numbers keeps a capture of thousands of ranks quick."""
     return tuple(field.name for field in fields(kind) if may_hold_text(field.type))
 
 
-def _collect(values: Iterable[Any], found: dict[str, None]) -> None:
-    """`values` are one field of many records, so that the loops over them run in C."""
+def _collect(values: Iterable[Any], texts: dict[str, None]) -> None:
+    """Add the texts in `values`, which are one field of many records, so that the loops over them run in C."""
     present: list[Any] = list(filter(None, values))
     kinds = dict.fromkeys(map(type, present))
-    for kind in (each for each in kinds if each not in _NOT_TEXT):
-        alike: list[Any] = present if len(kinds) == 1 else [each for each in present if type(each) is kind]
+    for kind in (kind for kind in kinds if kind not in _NOT_TEXT):
+        alike: list[Any] = present if len(kinds) == 1 else [value for value in present if type(value) is kind]
         if issubclass(kind, str):
-            found.update(dict.fromkeys(alike))
+            texts.update(dict.fromkeys(alike))
         elif issubclass(kind, Struct):
             for name in _text_fields(kind):
-                _collect(map(attrgetter(name), alike), found)
+                _collect(map(attrgetter(name), alike), texts)
         elif issubclass(kind, dict):
-            _collect(chain.from_iterable(map(dict.values, alike)), found)
+            _collect(chain.from_iterable(map(dict.values, alike)), texts)
         elif issubclass(kind, Iterable):
-            _collect(chain.from_iterable(alike), found)
+            _collect(chain.from_iterable(alike), texts)
 
 
 def distinct_texts(capture: Capture) -> list[str]:
-    """Field by field. The keys of dicts are names of ours or of variables, and are left out."""
-    found: dict[str, None] = {}
-    # A few hosts at a time fit the processor's cache, which on thousands of ranks halves the time.
-    for at in range(0, len(capture.snapshots), _HOSTS_AT_A_TIME):
-        _collect(capture.snapshots[at : at + _HOSTS_AT_A_TIME], found)
-    _collect([replace(capture, snapshots=())], found)
-    return list(found)
+    """Return each text once, field by field. The keys of dicts name our terms or variables, and are left out."""
+    texts: dict[str, None] = {}
+    # A few hosts first a time fit the processor's cache, which on thousands of ranks halves the time.
+    for first in range(0, len(capture.snapshots), _HOSTS_AT_A_TIME):
+        _collect(capture.snapshots[first : first + _HOSTS_AT_A_TIME], texts)
+    _collect([replace(capture, snapshots=())], texts)
+    return list(texts)
+
+
+def distinct_frames(capture: Capture) -> set[Frame]:
+    return {frame for snapshot in capture.snapshots for stack in snapshot.stacks for frame in stack}
 
 
 def _changed(value: Any, changes: dict[str, str]) -> Any:
@@ -64,12 +68,12 @@ def _changed(value: Any, changes: dict[str, str]) -> Any:
         names = _text_fields(type(value))
         return replace(value, **{name: _changed(old, changes) for name in names if (old := getattr(value, name))})
     if isinstance(value, dict):
-        return {key: _changed(each, changes) for key, each in value.items()}
-    return tuple([_changed(each, changes) for each in value]) if isinstance(value, Iterable) else value
+        return {key: _changed(inner, changes) for key, inner in value.items()}
+    return tuple([_changed(inner, changes) for inner in value]) if isinstance(value, Iterable) else value
 
 
 def rewritten(capture: Capture, rewrite: Callable[[str], str]) -> Capture:
-    """The user's own rules are left alone: a change could break their syntax."""
+    """Return the capture with each text rewritten, but for the user's own rules, whose syntax could break."""
     bare = replace(capture, rules=())
     changes = {text: new for text in distinct_texts(bare) if (new := rewrite(text)) != text}
     return replace(_changed(bare, changes), rules=capture.rules) if changes else capture

@@ -24,7 +24,7 @@ _NEXT_SETTING = re.compile(
 )
 _ITEM = re.compile(rf"(?P<quoted>{_OPENING.pattern})|(?P<open>[(\[{{])|(?P<close>[)\]}}])|[^\s,()\[\]{{}}\"'\\=]+")
 _IS_A_KEY = re.compile(rf"{QUOTE}? ?[:=(]")
-# After its bracket. A password may begin with one too.
+# A bracket and what shows it to open a container, since a password may begin with a bracket too.
 _A_CONTAINER = re.compile(r".\s?(?:[bfru]?\\*[\"'(\[{]|[^\s,]+[,:] )")
 _MOST_ITEMS, _DEEPEST = 256, 6
 
@@ -38,7 +38,7 @@ def _content(quote: str) -> re.Pattern[str]:
 
 
 def quoted(text: str, at: int) -> tuple[Span, int] | None:
-    """What stands between the quotes, and where they end. A line that was cut has no second quote."""
+    """Return the text between the quotes at `at`, and where the quotes end. A line that was cut has only one."""
     if not (opening := _OPENING.match(text, at)):
         return None
     quote, start = opening["quote"], opening.end()
@@ -48,6 +48,7 @@ def quoted(text: str, at: int) -> tuple[Span, int] | None:
 
 
 def judged(text: str, span: Span, suspicion: Suspicion) -> Iterator[Span]:
+    """Yield the span if it holds a secret, less a scheme such as Bearer."""
     if scheme := _SCHEME.match(text, span.start, span.end):
         span, suspicion = span._replace(start=scheme.end()), max(suspicion, Suspicion.MIXED)
     if is_secret(text[span.start : min(span.end, span.start + JUDGED_CHARACTERS)], suspicion):
@@ -55,31 +56,32 @@ def judged(text: str, span: Span, suspicion: Suspicion) -> Iterator[Span]:
 
 
 def items(text: str, at: int, suspicion: Suspicion, is_code: bool = False) -> Iterator[Span]:
-    """Of the list, tuple, dict or call whose bracket is at `at`. A dict's values have names of their own."""
+    """Yield the secrets in the list, tuple, dict or call that opens at `at`. A dict's values have their own names."""
     depth, is_named = 0, False
     for _ in range(_MOST_ITEMS):
-        if not (found := _ITEM.search(text, at)):
+        if not (token := _ITEM.search(text, at)):
             return
-        string = quoted(text, found.start()) if found["quoted"] else None
-        span, at = string or (Span(*found.span()), found.end())
-        depth += bool(found["open"]) - bool(found["close"])
+        string = quoted(text, token.start()) if token["quoted"] else None
+        span, at = string or (Span(*token.span()), token.end())
+        depth += bool(token["open"]) - bool(token["close"])
         if not 0 < depth <= _DEEPEST:
             return
-        if found["open"] or found["close"] or found[0] == ":" or found[0] == "removed":
+        if token["open"] or token["close"] or token[0] in (":", "removed"):
             continue
-        if found[0].endswith(":") or _IS_A_KEY.match(text, at):
+        if token[0].endswith(":") or _IS_A_KEY.match(text, at):
             is_named = text[span.start : span.end].rstrip(":") != "value"
         elif string or not is_code:
             yield from judged(text, span, min(suspicion, Suspicion.MIXED) if is_named or depth > 1 else suspicion)
 
 
 def _without_closers(text: str, start: int, end: int) -> int:
-    """What follows a value in Namespace(password=abc), or in a sentence, is not part of it."""
+    """Return a value's end without the signs that follow it in Namespace(password=abc), or in a sentence."""
     word = text[start:end]
-    while word and word != REMOVED:
-        opener = {")": "(", "]": "[", "}": "{"}.get(word[-1])
-        is_unpaired = word.count(opener) < word.count(word[-1]) if opener else word.count(word[-1]) % 2
-        if not (word[-1] in ",;" or (word[-1] in ")]}\"'" and is_unpaired)) or end - start - len(word) > 8:
+    while word and word != REMOVED and end - start - len(word) <= 8:
+        last = word[-1]
+        opener = {")": "(", "]": "[", "}": "{"}.get(last)
+        is_unpaired = word.count(opener) < word.count(last) if opener else last in "\"'" and word.count(last) % 2
+        if last not in ",;" and not is_unpaired:
             break
         word = word[:-1]
     return start + len(word)
@@ -88,7 +90,7 @@ def _without_closers(text: str, start: int, end: int) -> int:
 def _word_end(text: str, at: int, stop: str, most: int) -> int:
     word = _WORD.match(text, at, most)
     end = word.end() if word else at
-    early = re.compile(stop).search(text, at, min(len(text), end + 40)) if stop else None
+    early = re.compile(stop).search(text, at, min(len(text), end + 40))
     return _without_closers(text, at, min(end, early.start()) if early else end)
 
 
@@ -96,35 +98,42 @@ def _unquoted(text: str, at: int, suspicion: Suspicion, stop: str, has_spaces: b
     if scheme := _SCHEME.match(text, at):
         at, suspicion, has_spaces = scheme.end(), max(suspicion, Suspicion.MIXED), False
     first = text[at : _word_end(text, at, stop, at + JUDGED_CHARACTERS)]
-    # A phrase may begin with a sign or a number.
-    may_go_on = has_spaces and suspicion is Suspicion.ANY and 0 < len(first) < 4 and not first.isalpha()
+    # A passphrase may begin with a sign or a number.
+    is_password, is_sign = suspicion is Suspicion.ANY, 0 < len(first) < 4 and not first.isalpha()
+    may_go_on = has_spaces and is_password and is_sign
     if (not is_secret(first, suspicion) and not may_go_on) or _REFERENCE.match(first):
         return
     end = _word_end(text, at, stop, len(text))
     if suspicion >= Suspicion.TEXT and text[end : end + 2].lstrip(",;")[:1] == " ":
-        following = re.compile(f"{_NEXT_SETTING.pattern}|{stop or '$'}").search(text, end)
+        following = re.compile(f"{_NEXT_SETTING.pattern}|{stop}").search(text, end)
         limit = following.start() if following else len(text)
-        if has_spaces and (suspicion is Suspicion.ANY or not looks_random(first)):
+        if has_spaces and (is_password or not looks_random(first)):
             end = _without_closers(text, at, at + len(text[at:limit].rstrip()))
         else:
             words = _WORD.finditer(text, end, min(limit, end + 80))
-            more = [each.end() for each in words if is_secret(each[0], Suspicion.MIXED)]
-            end = _without_closers(text, at, more[-1]) if more and (has_spaces or suspicion is Suspicion.ANY) else end
+            ends = [word.end() for word in words if is_secret(word[0], Suspicion.MIXED)]
+            end = _without_closers(text, at, ends[-1]) if ends and (has_spaces or is_password) else end
     if not is_placeholder(text[at:end]):
         yield Span(at, end)
 
 
+def _is_call(call: re.Match[str]) -> bool:
+    is_code = call["inside"] is not None or re.fullmatch(r"[a-z_]+\.[\w.]+|tensor|[aA]rray", call["name"])
+    return bool(is_code) and not looks_random(call["name"])
+
+
 def value_at(
-    text: str, at: int, suspicion: Suspicion, *, stop: str = "", has_spaces: bool = False, is_code: bool = False
+    text: str, at: int, suspicion: Suspicion, *, stop: str = "$", has_spaces: bool = False, is_code: bool = False
 ) -> Iterator[Span]:
-    """`stop` is a pattern that ends a value without quotes. In code, such a value is an expression, and stays."""
+    """Yield the secrets in the value at `at`. The pattern `stop` ends an unquoted value, which in code is no secret."""
     if at and text[at - 1] == "\0":
         end = text.find("\0", at)
         yield from judged(text, Span(at, len(text) if end < 0 else end), suspicion)
     elif string := quoted(text, at):
         # In input("Password: "), the quote ends a string.
         closes = text.count(text[at], max(0, at - JUDGED_CHARACTERS), at) % 2 and _AFTER_A_STRING.match(text, at + 1)
-        yield from () if closes else judged(text, string[0], suspicion)
+        if not closes:
+            yield from judged(text, string[0], suspicion)
     elif text.startswith(REMOVED, at):
         return
     elif text[at : at + 1] in ("[", "(", "{") and _A_CONTAINER.match(text, at):
@@ -133,8 +142,3 @@ def value_at(
         yield from items(text, call.end("name"), min(suspicion, Suspicion.MIXED), is_code=True)
     elif not is_code or (suspicion is Suspicion.ANY and text[at : at + 4].isdigit()):
         yield from _unquoted(text, at, suspicion, stop, has_spaces and not is_code)
-
-
-def _is_call(call: re.Match[str]) -> bool:
-    is_code = call["inside"] is not None or bool(re.fullmatch(r"[a-z_]+\.[\w.]+|tensor|[aA]rray", call["name"]))
-    return is_code and not looks_random(call["name"])
