@@ -15,6 +15,7 @@ from hangdoctor.postable.walking import Rewriter, inner_records, text_fields
 from hangdoctor.report.render.shared_lines import visible
 from tests.support import recordings
 from tests.support.harness import members
+from tests.unit.importers.sample import combinations, sampled
 
 KEPT_AS_THEY_ARE = {"ours", "machine", "identifier", "frame", "host", "rules"}
 
@@ -68,8 +69,7 @@ def own_words():
     return {word for enum in schema.split('"enum": ')[1:] for word in json.JSONDecoder().raw_decode(enum)[0]}
 
 
-@pytest.mark.parametrize("full", [False, True])
-@pytest.mark.parametrize("name", recordings.sample_names()[::4])
+@pytest.mark.parametrize(("name", "full"), combinations(sampled(recordings.sample_names()[::4], 6), [False, True]))
 def test_contents_lists_every_text_of_the_capture(name, full, tmp_path, save_in_process):
     inside = members(hangdoctor.save(recordings.load(name), tmp_path, full=full))
     texts = set(texts_in(json.loads(inside["capture.json"]))) - own_words()

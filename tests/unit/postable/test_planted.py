@@ -14,6 +14,7 @@ from hangdoctor.postable.fields import KINDS
 from tests.support import logs, recordings
 from tests.support.harness import members
 from tests.support.posting import posted
+from tests.unit.importers.sample import combinations, sampled
 
 SEEDS = range(6)
 BASE = "processes.pool_worker_on_a_socket"
@@ -201,8 +202,7 @@ def test_every_kind_that_is_cut_down_gets_a_word():
     assert set().union(*LEFT_OUT.values()) == set(KINDS.values()) - kept
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("plant", LEFT_OUT, ids=lambda plant: plant.__name__)
+@pytest.mark.parametrize(("plant", "seed"), combinations(LEFT_OUT, SEEDS))
 def test_the_word_is_left_out(plant, seed, tmp_path, save_in_process):
     chance = random.Random(f"{plant.__name__} {seed}")
     word = marked_word(chance)
@@ -229,7 +229,7 @@ STAYS = {
 }
 
 
-@pytest.mark.parametrize("where", STAYS)
+@pytest.mark.parametrize("where", sampled(STAYS, 3))
 def test_a_word_that_stays_is_in_the_list_of_contents(where, tmp_path, save_in_process):
     assert "qmarkedz" in whole_bundle(STAYS[where](recordings.load(BASE), "qmarkedz"), tmp_path)["contents.txt"]
 
@@ -240,8 +240,11 @@ def test_a_path_stays_only_if_the_verdict_names_it():
     assert hangdoctor.diagnose(posted(capture)).chain[-1].who == verdict.chain[-1].who and "/" in verdict.chain[-1].who
 
 
-@pytest.mark.parametrize("name", ["card", "d", "len(x)", "step", "rank", "self.pid"])
-@pytest.mark.parametrize("numbers", [[4012888888881881] * 2, [12025550177, 12025550178], [48.858372, 48.858373]])
+VARIABLES = ["card", "d", "len(x)", "step", "rank", "self.pid"]
+NUMBERS = [[4012888888881881] * 2, [12025550177, 12025550178], [48.858372, 48.858373]]
+
+
+@pytest.mark.parametrize(("name", "numbers"), combinations(VARIABLES, NUMBERS))
 def test_a_number_in_a_variable_is_left_out(name, numbers):
     def change(process):
         thread = process.threads[0]

@@ -6,16 +6,17 @@ import hangdoctor
 from hangdoctor.api import loading, saving
 from tests.support import logs, recordings
 from tests.support.posting import check_verdict_survives, decisive, posted
+from tests.unit.importers.sample import sampled
 
 
-@pytest.mark.parametrize("name", [*recordings.names(), *recordings.sample_names()])
+@pytest.mark.parametrize("name", sampled([*recordings.names(), *recordings.sample_names()], 80))
 def test_of_a_recording(name):
     capture = posted(recordings.load(name))
     assert recordings.gist(capture) == recordings.gist_of(name)
     assert hangdoctor.diagnose(capture).fingerprint == hangdoctor.diagnose(recordings.load(name)).fingerprint
 
 
-@pytest.mark.parametrize("name", recordings.sample_names()[::3])
+@pytest.mark.parametrize("name", sampled(recordings.sample_names()[::3], 8))
 def test_of_a_bundle_that_was_made_from_a_default_one(name):
     check_verdict_survives(posted(recordings.load(name)))
 

@@ -7,6 +7,7 @@ from hangdoctor.model import CAPTURE_FORMAT, Capture, Frame, Log, Process, Snaps
 from hangdoctor.redact import Privacy, redacted
 from tests.support import recordings
 from tests.support.secret_forms import ORDINARY
+from tests.unit.importers.sample import sampled
 
 
 def anonymous(*lines, **more):
@@ -94,7 +95,7 @@ def test_a_huge_range_is_hidden_without_being_listed():
 
 def test_captured_hosts_that_differ_only_in_their_domain_stay_apart():
     capture = Capture(CAPTURE_FORMAT, (Snapshot("alder.a.example"), Snapshot("alder.b.example")))
-    assert [each.host for each in redacted(capture, Privacy(anonymize=True)).snapshots] == ["host-1", "host-2"]
+    assert [snapshot.host for snapshot in redacted(capture, Privacy(anonymize=True)).snapshots] == ["host-1", "host-2"]
 
 
 def test_arguments_and_variables_name_hosts_but_code_does_not():
@@ -112,7 +113,7 @@ def test_a_guessed_name_is_none_that_a_librarys_frames_hold():
 @pytest.mark.parametrize(
     "text",
     [
-        *(each for each in ORDINARY if not any(name in each for name in ("10.0.0.1", "/work/lab"))),
+        *(line for line in sampled(ORDINARY, 6) if not any(name in line for name in ("10.0.0.1", "/work/lab"))),
         "Expected all tensors on cuda0, from rank3 on mlx5_0, node 1, x[10-12], on ProcessGroupNCCL.cpp:1234",
         "/scratch/datasets/c4 loaded from checkpoint-500 with user: None",
     ],
@@ -128,6 +129,6 @@ def test_nor_one_of_the_words_that_a_log_line_is_known_by():
 
 
 def test_aliases_change_no_verdict():
-    for name in recordings.names()[::12]:
+    for name in sampled(recordings.names()[::12], 10):
         capture = redacted(recordings.load(name), Privacy(anonymize=True))
         assert recordings.gist(capture) == recordings.gist_of(name), name

@@ -14,6 +14,7 @@ from hangdoctor.redact.secrets import snapshot_without
 from tests.support import recordings
 from tests.support.secret_forms import CERTAIN, LIKELY, ORDINARY
 from tests.support.secrets import made_up
+from tests.unit.importers.sample import IS_THOROUGH, combinations, sampled
 
 # Too short to be taken for a key without a name or a place.
 GENERATED = "x7Kp2mVw" + "9Lr4Tb8N"
@@ -48,7 +49,7 @@ def test_a_secret_goes_from_a_log_and_from_a_paste_that_lost_its_indents(form, s
 def test_a_secret_takes_none_of_the_next_lines_with_it():
     # An indented line belongs to a block, and one random word may be the rest of a value that was wrapped.
     chance, lines = random.Random(1), [each for each in ORDINARY if " " in each.partition("\n")[0] and each[0] != " "]
-    for form in CERTAIN + LIKELY:
+    for form in sampled(CERTAIN + LIKELY, 8):
         for after in chance.sample(lines, 3):
             text = form.replace("@@", GENERATED, 1)
             assert logged(f"{text}\n{after}").endswith(f"\n{after}"), form
@@ -97,7 +98,7 @@ def value_from(chance):
 @pytest.mark.parametrize("separator", SEPARATORS)
 def test_every_name_separator_and_value(separator):
     chance = random.Random(separator)
-    for name in NAMES * 8:
+    for name in NAMES * (8 if IS_THOROUGH else 1):
         (pieces, value), prefix = value_from(chance), chance.choice(PREFIXES)
         text = "\n".join(prefix + line for line in SEPARATORS[separator](name, value).split("\n"))
         after = logged(f"{text}\n{prefix}loss: 2.31")
@@ -105,8 +106,10 @@ def test_every_name_separator_and_value(separator):
         assert name in after and after.endswith("loss: 2.31"), text
 
 
-@pytest.mark.parametrize("separator", SEPARATORS)
-@pytest.mark.parametrize("name", ["max_tokens", "eos_token", "key", "token", "metric_key", "tokenizer", "forward_pass"])
+SETTINGS = ["max_tokens", "eos_token", "key", "token", "metric_key", "tokenizer", "forward_pass"]
+
+
+@pytest.mark.parametrize(("separator", "name"), combinations(SEPARATORS, SETTINGS))
 def test_settings_stay_whatever_the_separator(separator, name):
     for value in ("4096", "0.25", "3e-4", "</s>", "eval_loss", "store_based_barrier_key:1", "Llama-3.1-8B", "None"):
         text = SEPARATORS[separator](name, value)
@@ -193,7 +196,7 @@ def test_a_value_that_is_no_secret_or_that_frames_hold_is_not_looked_for(value):
 
 
 def test_the_text_of_real_jobs_stays():
-    for name in recordings.names()[::8]:
+    for name in sampled(recordings.names()[::8], 6):
         capture = recordings.load(name)
         for old, new in zip(capture.snapshots, redacted(capture, Privacy()).snapshots, strict=True):
             assert (new.stacks, new.sources, new.logs, new.gaps) == (old.stacks, old.sources, old.logs, old.gaps), name
