@@ -39,10 +39,9 @@ def _waiters(job: Job, claim: Claim) -> list[Node]:
     """Return the nodes that must be stuck: the whole chain, less a server's wait for its next request."""
     if isinstance(end := claim.path[-1], RecordedGroup) and calls.do_differ(end):
         return [end]
-    nodes = claim.threads
-    first = nodes[0]
+    first, *rest = claim.threads
     is_parked = first in job.entries and serving.is_parked(first) and not first.has("names_party")
-    return [*nodes[1:]] if is_parked and nodes[1:] else [*nodes]
+    return [*rest] if is_parked and rest else [first, *rest]
 
 
 def _of_waits(job: Job, claim: Claim) -> Judgement:
@@ -59,7 +58,7 @@ def _of_waits(job: Job, claim: Claim) -> Judgement:
 
 def _of_stall(job: Job, claim: Claim, stall: Stall, waiters: list[Node]) -> Judgement:
     """Judge waiters that are all stuck, by the premises that remain."""
-    witnesses = stall.witnesses(waiters)
+    first, witnesses = claim.threads[0], stall.witnesses(waiters)
     outside = next(filter(None, map(stall.outside_of, waiters[:1] + waiters[-1:])), None)
     age_s = age.stalled_s(job, stall, witnesses)
     is_closed = outside is None
@@ -70,13 +69,13 @@ def _of_stall(job: Job, claim: Claim, stall: Stall, waiters: list[Node]) -> Judg
         "read": fact("premise.read", threads=threads or claim.threads),
         "still": fact("premise.still", samples=job.samples, window_s=job.window_s or 0),
         "no way out": fact("premise.open", outside=outside) if outside else fact("premise.closed"),
-        "owed": owed.who_needs_it(job, claim),
+        "owed": fact("premise.owed_to_client" if first in job.requests else "premise.owed", who=first),
         "old enough": fact("premise.old", age_s=age_s) if outside else fact("premise.needs_no_age"),
     }
     if any(objections):
         return _unknown(*objections, stalled_s=None if not_owed else age_s)._replace(shown=shown)
     # That one request will never be answered proves nothing of its server.
-    is_the_jobs_wait = claim.threads[0] in job.entries and claim.threads[0] not in job.requests
+    is_the_jobs_wait = first in job.entries and first not in job.requests
     is_observed = not claim.has_a_guess and all(map(stall.is_proven, waiters))
     is_proven = is_the_jobs_wait and is_closed and is_observed
     return Judgement("hung", Certificate(shown, is_closed, is_proven), stalled_s=age_s)

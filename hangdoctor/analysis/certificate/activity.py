@@ -2,7 +2,6 @@
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
-from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import changes_of
 from hangdoctor.analysis.watchdog import history
 from hangdoctor.analysis.watchdog.work import is_called_a_step, read_step
@@ -28,12 +27,16 @@ def only_keeps_alive(thread: ThreadNode) -> bool:
     return loop.effects <= {"pause"} and not loop.source.assigns
 
 
+def _does_little(thread: ThreadNode) -> bool:
+    return (thread.share("cpu_s") or 0) < thresholds.ASLEEP_SHARE and not progress.streams_data(thread)
+
+
 def is_periodic(thread: ThreadNode) -> bool:
     """Return whether a thread beside the main thread does a little between pauses, until it is told to stop."""
-    if thread is thread.proc.main or not progress.pauses(thread) or traffic.streams_data(thread):
+    if thread is thread.proc.main or not progress.pauses(thread):
         return False
     loop = progress.enclosing_loop(thread)
-    return loop is not None and loop.runs_until_told and (thread.share("cpu_s") or 0) < thresholds.ASLEEP_SHARE
+    return loop is not None and loop.runs_until_told and _does_little(thread)
 
 
 def keeps_its_state(thread: ThreadNode) -> bool:
@@ -46,9 +49,7 @@ def only_polls(thread: ThreadNode) -> bool:
     loop = progress.enclosing_loop(thread) if thread.motion == "unread" else None
     if loop is None or not loop.may_be_reentered:
         return False
-    if not (loop.only_waits and loop.iterates):
-        return False
-    return (thread.share("cpu_s") or 0) < thresholds.ASLEEP_SHARE and not traffic.streams_data(thread)
+    return loop.only_waits and loop.iterates and _does_little(thread)
 
 
 def is_a_frameworks(thread: ThreadNode) -> bool:

@@ -10,20 +10,11 @@ from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.knowledge import thresholds
 
 
-def _silent_s(thread: ThreadNode) -> float | None:
-    files = thread.wait.files if thread.mechanism == "socket" else ()
-    return min((file.socket.silent_s for file in files if file.socket and file.socket.silent_s), default=None)
-
-
-def _pending_s(group: RecordedGroup) -> float | None:
-    """Return the age of the ranks' newest call. Until that call was made, the job was still moving."""
-    return min((call.age_s or 0 for rank in group.calls for call in rank.calls[-1:]), default=None)
-
-
 def _still_s(thread: ThreadNode) -> float | None:
     """Return how long a thread has been still by the kernel, its socket or its records. None if it wakes or spins."""
-    if (silent_s := _silent_s(thread)) is not None:
-        return silent_s
+    files = thread.wait.files if thread.mechanism == "socket" else ()
+    if silences_s := [file.socket.silent_s for file in files if file.socket and file.socket.silent_s]:
+        return min(silences_s)
     rank = thread.proc.recorded
     last_call = rank.calls[-1] if rank and rank.pending and rank.calls else None
     if thread.has("communicates") and last_call and last_call.age_s:
@@ -36,8 +27,6 @@ def _still_s(thread: ThreadNode) -> float | None:
 
 def _may_have_just_begun(stall: Stall, thread: ThreadNode) -> bool:
     """Return whether a wait of unknown age may be what holds the others up, and not only pass the wait on."""
-    if thread.mechanism == "idle" or activity.only_keeps_alive(thread):
-        return False
     if not thread.proc.record.in_job and not progress.runs_user_code(thread):
         return False
     wakers = stall.wakers[thread]
@@ -60,7 +49,9 @@ def stalled_s(job: Job, stall: Stall, witnesses: list[Node]) -> float:
     ages: list[float] = []
     for node in witnesses:
         if isinstance(node, RecordedGroup):
-            ages += filter(None, [_pending_s(node)])
+            # Until the ranks' newest call was made, the job was still moving.
+            if pending_s := min((call.age_s or 0 for rank in node.calls for call in rank.calls[-1:]), default=0):
+                ages.append(pending_s)
         elif isinstance(node, ThreadNode) and node.mechanism != "idle" and not activity.only_keeps_alive(node):
             if (still_s := _still_s(node)) is not None:
                 ages.append(still_s)

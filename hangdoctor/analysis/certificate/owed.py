@@ -1,12 +1,10 @@
 """The premise `owed`: somebody needs the result, and no other thread is doing the job's work meanwhile."""
 
-from collections.abc import Iterator
-
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import activity, stillness
 from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_listener
 from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import family, serving
@@ -127,15 +125,8 @@ def _may_do_the_work(thread: ThreadNode, first: ThreadNode, stuck: set[Node], is
     return not _is_only_a_helper(thread, first)
 
 
-def _bystanders(proc: ProcessNode, on_chain: set[ThreadNode], is_same_rank: bool) -> Iterator[ThreadNode]:
-    """Yield a process's threads and tasks outside the chain. In another rank, only those that are seen to work."""
-    for thread in (*proc.threads, *filter(progress.runs_user_code, proc.typical_tasks)):
-        if thread not in on_chain and (is_same_rank or activity.does_work(thread)):
-            yield thread
-
-
 def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool) -> Objection | None:
-    """Return an objection if a thread outside the chain may be doing the job's work."""
+    """Return an objection if a thread outside the chain may be doing the job's work, or in another rank is seen to."""
     first, root, on_chain = claim.threads[0], claim.threads[-1], set(claim.threads)
     has_parked = is_parked or root.mechanism == "prompt" or "exiting" in root.proc.main.roles
     for proc in job.members:
@@ -145,7 +136,9 @@ def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool
         # A known stall holds even if another rank cannot be read.
         if is_same_rank and not proc.dead and (objection := stillness.unread_process(proc)):
             return objection
-        for thread in _bystanders(proc, on_chain, is_same_rank):
+        for thread in (*proc.threads, *filter(progress.runs_user_code, proc.typical_tasks)):
+            if thread in on_chain or not (is_same_rank or activity.does_work(thread)):
+                continue
             if stillness.lacks_its_stack(thread) and not progress.has_not_run(thread):
                 return stillness.unread(thread)
             may_work = _may_do_the_work(thread, first, stuck, is_parked)
@@ -192,10 +185,3 @@ def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> O
     if may_wait_by_design and _may_serve(root):
         return _not_owed("objection.may_serve", root)
     return _bystander_at_work(job, claim, stuck, is_parked)
-
-
-def who_needs_it(job: Job, claim: Claim) -> Fact:
-    first = claim.threads[0]
-    if first in job.requests:
-        return fact("premise.owed_to_client", who=first)
-    return fact("premise.owed", who=first)

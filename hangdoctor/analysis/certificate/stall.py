@@ -12,6 +12,7 @@ from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.certificate.wakers import Wakers, wakers_of
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
+from hangdoctor.knowledge import thresholds
 
 _FOR_AN_ITEM = ("queue", "lock", "channel", "socket", "pipe_read", "pipe_write", "event_loop", "file_lock")
 
@@ -29,9 +30,8 @@ def _stays_in_its_wait(thread: ThreadNode) -> bool:
 
 def _awaits_each_item(thread: ThreadNode) -> bool:
     """Return whether a thread waits for the next of many things, and not for some work to be finished."""
-    if thread.has("event") and progress.enclosing_loop(thread) is None:
-        return False
-    return thread.mechanism in _FOR_AN_ITEM
+    awaits_one_event = thread.has("event") and progress.enclosing_loop(thread) is None
+    return thread.mechanism in _FOR_AN_ITEM and not awaits_one_event
 
 
 class Stall:
@@ -49,8 +49,8 @@ class Stall:
         objected = [node for node, wakers in self.wakers.items() if wakers.objection]
         unsure = objected + [node for node, wakers in self.wakers.items() if wakers.outside]
         unnamed = [node for node, wakers in self.wakers.items() if not wakers.is_named]
-        self._open = self._spread(unsure, needs_all=("all", "maybe all"))
-        self._unproven = self._spread(unsure + unnamed, needs_all=("all", "maybe all"))
+        self._open = self._spread(unsure, needs_all=("all", "maybe all"), among=self.wakers)
+        self._unproven = self._spread(unsure + unnamed, needs_all=("all", "maybe all"), among=self.wakers)
         self._free = self._spread(objected, needs_all=("all",), among=self._open)
 
     def _explore(self, starts: Iterable[Node]) -> None:
@@ -84,7 +84,9 @@ class Stall:
     def _with_own_state(self, thread: ThreadNode, wakers: Wakers) -> Wakers:
         """Return the wakers, with what the thread's own samples and timers add to them."""
         if stillness.was_not_examined(thread.proc):
-            return Wakers(outside=fact("outside.process", who=thread.proc), objection=stillness.computes(thread))
+            computes = (thread.share("cpu_s") or 0) >= thresholds.POOL_BUSY_SHARE
+            objection = stillness.at_work(thread) if computes else None
+            return Wakers(outside=fact("outside.process", who=thread.proc), objection=objection)
         objection = stillness.unread(thread) or self._moves(thread, wakers)
         objection = objection or timers.pending(self._job, thread, self._waiters_left_s) or wakers.objection
         if objection:
@@ -98,9 +100,7 @@ class Stall:
         # A proof needs waits with no timeout.
         return wakers._replace(is_named=False) if rearms else wakers
 
-    def _spread(
-        self, seeds: list[Node], needs_all: tuple[str, ...], among: Collection[Node] | None = None
-    ) -> dict[Node, Node]:
+    def _spread(self, seeds: list[Node], needs_all: tuple[str, ...], among: Collection[Node]) -> dict[Node, Node]:
         """Return each node that the seeds set free, with the seed that does so. Only nodes in `among` can be freed."""
         freed_by = {seed: seed for seed in seeds}
         still_stuck = {node: len(wakers.parties) for node, wakers in self.wakers.items()}
@@ -108,7 +108,7 @@ class Stall:
         for node in pending:
             for waiter in self._waiters.get(node, ()):
                 still_stuck[waiter] -= 1
-                if waiter in freed_by or (among is not None and waiter not in among):
+                if waiter in freed_by or waiter not in among:
                     continue
                 if self.wakers[waiter].needs not in needs_all or not still_stuck[waiter]:
                     freed_by[waiter] = freed_by[node]

@@ -10,26 +10,17 @@ from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.knowledge import thresholds
 
-_STILL_MOTIONS = ("still", "repeating", "spinning")
-
 
 def was_not_examined(proc: ProcessNode) -> bool:
     """Return whether a process outside the job was only named or counted, and so is like a peer on another host."""
     return not (proc.record.in_job or proc.record.command or proc.coverage.gaps)
 
 
-def computes(thread: ThreadNode) -> Objection | None:
-    return at_work(thread) if (thread.share("cpu_s") or 0) >= thresholds.POOL_BUSY_SHARE else None
-
-
 def unread_process(proc: ProcessNode) -> Objection | None:
-    if was_not_examined(proc):
+    if was_not_examined(proc) or (proc.record.threads and not proc.coverage.denied):
         return None
-    if proc.coverage.denied:
-        return Objection("read", fact("objection.denied", who=proc), about=proc.main, time_may_tell=False)
-    if not proc.record.threads:
-        return Objection("read", fact("objection.unread", who=proc), about=proc.main, time_may_tell=False)
-    return None
+    key = "objection.denied" if proc.coverage.denied else "objection.unread"
+    return Objection("read", fact(key, who=proc), about=proc.main, time_may_tell=False)
 
 
 def lacks_its_stack(thread: ThreadNode) -> bool:
@@ -74,12 +65,6 @@ def began_later(party: Node, waiter: ThreadNode) -> bool:
     return age_s is not None and age_s < (waiter.proc.watched_s or 0)
 
 
-def _only_waits_again(thread: ThreadNode) -> bool:
-    """Return whether a thread can do nothing but wait for its party, whatever changes in the thread meanwhile."""
-    is_bound_to_it = thread.has("names_party") or thread.wait.timed is False
-    return thread.motion in ("ticking", "unread") and is_bound_to_it
-
-
 def _read_nothing(thread: ThreadNode) -> bool:
     """Return whether a thread reads a pipe and has got no byte, so that only a signal can have woken it."""
     is_counted = all(sample.io_bytes is not None for sample in thread.record.samples)
@@ -101,7 +86,10 @@ def _was_woken(job: Job, thread: ThreadNode) -> bool:
 
 def moves(job: Job, thread: ThreadNode, leads_on: bool) -> Objection | None:
     """Return an objection unless a thread is blocked or repeats. `leads_on`: it has awaited one party all along."""
-    if thread.motion not in _STILL_MOTIONS and not (leads_on and _only_waits_again(thread)):
+    # A thread that is bound to its party can do nothing but wait for it, whatever changes in the thread meanwhile.
+    is_bound = leads_on and (thread.has("names_party") or thread.wait.timed is False)
+    only_waits_again = is_bound and thread.motion in ("ticking", "unread")
+    if thread.motion not in ("still", "repeating", "spinning") and not only_waits_again:
         return at_work(thread)
     if _was_woken(job, thread):
         return Objection("still", fact("objection.woken", who=thread), about=thread)

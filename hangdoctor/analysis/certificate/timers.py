@@ -7,16 +7,13 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
 from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.progress import traffic
+from hangdoctor.analysis.progress.timeouts import is_rearmed, sample_times, time_left_s
 from hangdoctor.knowledge import thresholds
 
 # An event loop's timeout is rounded up to a millisecond, and its tasks are read a moment after it.
 _SAME_TIMER_S = 0.5
 # These libraries ask the kernel for short waits of their own, but return to the job at the timeout that it gave.
 _RETURN_AT_TIMEOUT = ("cluster", "reply", "futex")
-
-
-def _left_s(wait: Wait) -> float | None:
-    return wait.sample.call.expires_s if wait.sample.call else None
 
 
 def _waits_again_by_itself(thread: ThreadNode) -> bool:
@@ -30,13 +27,13 @@ def _has_fired(thread: ThreadNode) -> bool:
         return True
     if len({wait.sample.runs for wait in thread.waits}) < 2:
         return False
-    watched_s, left_s = thread.proc.watched_s or 0, _left_s(thread.wait)
+    watched_s, left_s = thread.proc.watched_s or 0, time_left_s(thread.wait)
     if left_s is None or left_s <= watched_s:
         return True
-    times = {sample.index: sample.at_s or 0 for sample in thread.proc.record.samples}
+    times = sample_times(thread)
     same_place = (wait for wait in thread.waits[:-1] if wait.stack == thread.wait.stack and wait.timed)
-    deadlines = (times.get(wait.sample.index, 0) + (_left_s(wait) or 0) for wait in same_place)
-    return any(deadline <= max(times.values()) for deadline in deadlines)
+    deadlines = ((times.get(wait.sample.index) or 0) + (time_left_s(wait) or 0) for wait in same_place)
+    return any(deadline <= max(at_s or 0 for at_s in times.values()) for deadline in deadlines)
 
 
 def _horizon_s(job: Job, thread: ThreadNode) -> float:
@@ -56,29 +53,13 @@ def _polls(thread: ThreadNode) -> bool:
         return False
     if "exiting" in thread.proc.main.roles and (loop.is_endless or loop.source.until_stopped):
         return True
-    line = thread.proc.host.source(thread.wait.place)
-    is_rearmed = line is not None and line.rearmed
-    if thread.has("event") and loop.source.retries and is_rearmed:
+    if thread.has("event") and loop.source.retries and is_rearmed(thread):
         return True
     if not loop.only_waits or loop.may_be_reentered:
         return False
     awaits_something = loop.fails or bool(loop.parties) or "outside" in loop.tested
-    if awaits_something or loop.is_endless:
-        return True
-    return loop.source.kind != "for" and not loop.source.assigns
-
-
-def _is_a_pause(thread: ThreadNode) -> bool:
-    return thread.mechanism == "sleep" or thread.has("event")
-
-
-def _own_pause(thread: ThreadNode, left_s: float, waiters_left_s: float) -> Objection | None:
-    if not thread.proc.record.in_job or not _is_a_pause(thread) or _polls(thread):
-        return None
-    if left_s > min(thresholds.LONGEST_PACE_S, waiters_left_s):
-        return None
-    reason = fact("objection.pause", who=thread, left_s=left_s)
-    return Objection("no way out", reason, fact("next.after_pause", left_s=left_s), thread, due_s=left_s)
+    counts = loop.source.kind == "for" or loop.source.assigns
+    return awaits_something or loop.is_endless or not counts
 
 
 def _given_timeout(job: Job, thread: ThreadNode) -> Objection | None:
@@ -88,7 +69,7 @@ def _given_timeout(job: Job, thread: ThreadNode) -> Objection | None:
         return None
     if thread.has("rearms") and thread.mechanism not in _RETURN_AT_TIMEOUT:
         return None
-    asked_of_kernel_s = (_left_s(thread.wait) or 0) + (thread.wait.sample.asleep_s or 0)
+    asked_of_kernel_s = (time_left_s(thread.wait) or 0) + (thread.wait.sample.asleep_s or 0)
     if asked_of_kernel_s > given_s - _SAME_TIMER_S:
         return None
     return _awaited(thread, "objection.timeout_at_latest", given_s - watched_s)
@@ -102,13 +83,13 @@ def _last_select(loop: ThreadNode) -> Wait:
 def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
     """Return an objection if an event loop's next timer belongs to no task, as with call_later()."""
     select = _last_select(loop)
-    left_s = _left_s(select)
+    left_s = time_left_s(select)
     if not select.timed or left_s is None:
         return None
     if left_s > _horizon_s(job, loop) or _has_fired(loop):
         return None
     timed = (task for task in loop.proc.task_at.values() if task.loop is loop and task.wait.timed)
-    if any((_left_s(task.wait) or 0) < left_s + _SAME_TIMER_S for task in timed):
+    if any((time_left_s(task.wait) or 0) < left_s + _SAME_TIMER_S for task in timed):
         return None
     return _awaited(loop, "objection.loop_timer", left_s)
 
@@ -142,29 +123,25 @@ def _handler_may_work(thread: ThreadNode) -> bool:
 def has_unread_timeout(thread: ThreadNode) -> bool:
     """Return whether a thread's wait may have a timeout of unknown length, which was not seen to fire."""
     wait, loop = thread.wait, progress.enclosing_loop(thread)
-    if loop and loop.source.has_deadline and thread.wait.timed is not False:
+    if loop and loop.source.has_deadline and wait.timed is not False:
         return True
     if isinstance(thread, TaskNode) and _needs_its_loops_timers(thread) and not _last_select(thread.loop).sample.call:
         return True
     if wait.sample.state != "S" or _waits_again_by_itself(thread) or activity.only_keeps_alive(thread):
         return False
-    if wait.timed is False or _left_s(wait) is not None:
-        return False
-    may_have_one = wait.timed or wait.sample.call is None
-    return bool(may_have_one) and not _has_fired(thread)
+    may_have_one = wait.sample.call is None if wait.timed is None else wait.timed
+    return may_have_one and time_left_s(wait) is None and not _has_fired(thread)
 
 
 def only_rearms(thread: ThreadNode) -> bool:
     """Return whether a thread's timer has fired, and its loop can never do more than set the timer again."""
     loop, line = progress.enclosing_loop(thread), thread.proc.host.source(thread.wait.place)
-    if loop is None or line is None:
-        return False
-    if not thread.wait.timed or not _has_fired(thread):
+    if loop is None or line is None or not thread.wait.timed:
         return False
     may_give_up = loop.source.kind == "for" or loop.source.assigns or loop.source.has_deadline
     if may_give_up or loop.tested & {"outside", "unknown"}:
         return False
-    return loop.only_waits or line.rearmed
+    return _has_fired(thread) and (loop.only_waits or line.rearmed)
 
 
 def may_time_out(thread: ThreadNode) -> bool:
@@ -181,7 +158,7 @@ def waiters_left_s(job: Job, claim: Claim) -> float:
     pending = (group.calls[rank] for group in job.recorded_groups for rank in group.waiting)
     times_left_s = [call.timeout_s - (call.age_s or 0) for call in pending if call.timeout_s]
     for thread in claim.threads[:-1]:
-        line, left_s = thread.proc.host.source(thread.wait.place), _left_s(thread.wait)
+        line, left_s = thread.proc.host.source(thread.wait.place), time_left_s(thread.wait)
         tries_again = line is None or line.loop is not None or _waits_again_by_itself(thread)
         if left_s and left_s > thresholds.LONG_STALL_S and not tries_again:
             times_left_s.append(left_s)
@@ -202,15 +179,19 @@ def pending(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | 
 
 
 def _own_timer(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | None:
-    left_s = _left_s(thread.wait)
+    left_s = time_left_s(thread.wait)
     may_be_timed = thread.may_time_out or (thread.wait.sample.call is None and thread.wait.timed is None)
-    has_unread_length = may_be_timed and left_s is None
-    if has_unread_length and _is_a_pause(thread) and not _polls(thread):
+    is_a_pause = thread.mechanism == "sleep" or thread.has("event")
+    is_own_pause = is_a_pause and not _polls(thread)
+    if is_own_pause and may_be_timed and left_s is None:
         return Objection("read", fact("objection.pause_unread", who=thread), about=thread)
     if left_s is None or _waits_again_by_itself(thread) or activity.only_keeps_alive(thread):
         return None
     if _has_fired(thread):
         return None
-    if left_s > _horizon_s(job, thread):
-        return _own_pause(thread, left_s, waiters_left_s)
-    return _awaited(thread, "objection.wakes" if _is_a_pause(thread) else "objection.timeout", left_s)
+    if left_s <= _horizon_s(job, thread):
+        return _awaited(thread, "objection.wakes" if is_a_pause else "objection.timeout", left_s)
+    if is_own_pause and thread.proc.record.in_job and left_s <= min(thresholds.LONGEST_PACE_S, waiters_left_s):
+        reason = fact("objection.pause", who=thread, left_s=left_s)
+        return Objection("no way out", reason, fact("next.after_pause", left_s=left_s), thread, due_s=left_s)
+    return None

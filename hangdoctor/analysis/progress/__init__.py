@@ -6,32 +6,20 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.results import Progress
 from hangdoctor.analysis.job.scheduler_roles import takes_new_tasks
-from hangdoctor.analysis.progress import disguised_waits, event_loops, processes, traffic
+from hangdoctor.analysis.progress import disguised_waits, event_loops, processes
 from hangdoctor.analysis.progress.changes import Change, changes_of
-from hangdoctor.analysis.progress.counters import step_of
 from hangdoctor.analysis.progress.disguised_waits import has_native_stack
-from hangdoctor.analysis.progress.loops import EnclosingLoop, enclosing_loop, own_frames, pauses, wakes_soon
+from hangdoctor.analysis.progress.loops import EnclosingLoop, enclosing_loop, own_frames, pauses
+from hangdoctor.analysis.progress.measures import step_of
 from hangdoctor.analysis.progress.motion import has_not_run, motion_of
-from hangdoctor.analysis.progress.traffic import passes_messages, streams_data
+from hangdoctor.analysis.progress.timeouts import time_left_s
+from hangdoctor.analysis.progress.traffic import streams_data
 from hangdoctor.analysis.progress.weighing import is_tally
+from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.names import HEARTBEAT, STEP
 from hangdoctor.knowledge.paths import owner
 
-__all__ = [
-    "EnclosingLoop",
-    "enclosing_loop",
-    "has_native_stack",
-    "has_not_run",
-    "is_heartbeat",
-    "judge_progress",
-    "only_logs",
-    "passes_messages",
-    "pauses",
-    "runs_user_code",
-    "step_of",
-    "streams_data",
-    "wakes_soon",
-]
+__all__ = ["EnclosingLoop", "enclosing_loop", "has_native_stack", "has_not_run", "pauses", "step_of", "streams_data"]
 
 
 def runs_user_code(thread: ThreadNode) -> bool:
@@ -43,6 +31,10 @@ def is_heartbeat(thread: ThreadNode) -> bool:
     return "background" in thread.roles or (thread is not thread.proc.main and any(map(HEARTBEAT.search, names)))
 
 
+def wakes_soon(thread: ThreadNode) -> bool:
+    return thread.may_time_out and (time_left_s(thread.wait) or 0) <= thresholds.LONG_STALL_S
+
+
 def only_logs(thread: ThreadNode) -> bool:
     """Return whether a thread can only count, log and pause for ever, and so can end no wait of the job's."""
     loop = enclosing_loop(thread) if pauses(thread) else None
@@ -51,25 +43,19 @@ def only_logs(thread: ThreadNode) -> bool:
     return loop.is_endless or (loop.source.nested and not loop.source.exits)
 
 
-def _is_idle_service(thread: ThreadNode) -> bool:
-    """Return whether a thread is an idle service's, whose polls and heartbeats go on whether or not the job does."""
-    return "service" in thread.roles and thread.mechanism == "idle"
-
-
 def _is_working(thread: ThreadNode, loop: EnclosingLoop | None, changes: list[Change]) -> bool:
     """Return whether an advancing thread does the job's work, and is not just a periodic logger."""
     if not thread.wait.stack:
         # A program such as tee advances whenever a heartbeat is printed.
-        return not thread.proc.record.python and (traffic.streams_data(thread) or (thread.cpu_share or 0) > 0.1)
+        return not thread.proc.record.python and (streams_data(thread) or (thread.cpu_share or 0) > 0.1)
     if "background" in thread.roles:
         return False
     polls_a_queue = thread.wait.timed and thread.mechanism == "queue"
     if not (pauses(thread) or polls_a_queue):
         return True
     is_main = thread is thread.proc.main
-    if is_heartbeat(thread) or not changes:
-        return False
-    if only_logs(thread) and not is_main:
+    is_a_logger = not is_main and only_logs(thread)
+    if is_heartbeat(thread) or is_a_logger or not changes:
         return False
     if loop is None or not loop.is_endless or any(change.depth < loop.depth for change in changes):
         return True
@@ -106,8 +92,9 @@ def _stacks_went_unread(proc: ProcessNode, threads: list[ThreadNode]) -> bool:
 def _judge_together(proc: ProcessNode, nodes: list[ThreadNode]) -> dict[ThreadNode, Progress]:
     """Return the progress of a process's threads, or of its tasks. Each may see changes that another has made."""
     threads = [thread for thread in nodes if len(thread.waits) > 1 and not thread.has("halted")]
-    active = (thread for thread in threads if not (has_not_run(thread) or _is_idle_service(thread)))
-    loops = {thread: enclosing_loop(thread) for thread in active}
+    # An idle service's polls and heartbeats go on whether or not the job does.
+    active = (thread for thread in threads if not ("service" in thread.roles and thread.mechanism == "idle"))
+    loops = {thread: enclosing_loop(thread) for thread in active if not has_not_run(thread)}
     changes = {thread: changes_of(thread, loop) for thread, loop in loops.items()}
     shared, is_unread = _shared_places(changes), _stacks_went_unread(proc, threads)
     judged = dict.fromkeys(threads, Progress("still"))
@@ -124,7 +111,8 @@ def _judge_process(proc: ProcessNode) -> dict[ThreadNode, Progress]:
     judged = _judge_together(proc, proc.threads)
     judged |= {task: progress for task in proc.tasks if (progress := event_loops.quick_task_progress(task))}
     judged |= _judge_together(proc, [task for task in proc.tasks if task not in judged])
-    return judged | event_loops.of_loops(proc, judged)
+    loops = (thread for thread in proc.event_loops.values() if thread in judged and thread.is_between_tasks)
+    return judged | {thread: event_loops.of_loop(thread, judged) for thread in loops}
 
 
 def judge_progress(job: Job) -> dict[ThreadNode, Progress]:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from hangdoctor.analysis.job import ThreadNode
-from hangdoctor.analysis.progress.counters import counters
+from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.progress.loops import EnclosingLoop
-from hangdoctor.knowledge.names import STEP
+from hangdoctor.knowledge.names import LIBRARY_COUNTER, STEP
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Part, Value
+from hangdoctor.model import Frame, Part, Value
 
-# In each iteration of a spin a variable passes through a few values, and a single sample may catch a stray value.
+# In each iteration of a spin a variable passes through a few values, and a sample may catch a stray: a unique reading.
 _MOST_STRAYS = 2
 _LEAST_PHASES = 3
 
@@ -39,17 +39,13 @@ def _phases(samples: list[set[object]]) -> int:
     return count
 
 
-def _strays(samples: list[set[object]]) -> int:
-    """Return how many samples have a reading that no other sample has."""
-    samples_with = Counter(reading for readings in samples for reading in readings)
-    return sum(any(samples_with[reading] == 1 for reading in readings) for readings in samples)
-
-
 def trend(samples: list[set[object]], racing: bool) -> Trend:
     """Return how a variable's readings develop. `racing`: its loop ran during the reads, so some are passing values."""
     if all(readings == samples[0] for readings in samples):
         return "same"
-    phases, strays = _phases(samples), _strays(samples)
+    samples_with = Counter(reading for readings in samples for reading in readings)
+    strays = sum(any(samples_with[reading] == 1 for reading in readings) for readings in samples)
+    phases = _phases(samples)
     if phases >= _LEAST_PHASES or (strays >= len(samples) - 1 and strays > _MOST_STRAYS):
         return "onward"
     if racing:
@@ -86,6 +82,16 @@ def _of_parts(thread: ThreadNode, loop: EnclosingLoop | None) -> Iterator[Change
             is_opaque = 2 * sum(part.opaque for part in parts) > len(parts)
             places = frozenset(part.place for part in parts if part.place)
             yield Change(name, depth, course == "cyclic", is_opaque, places)
+
+
+def counters(wait: Wait) -> Iterator[tuple[Frame, Value]]:
+    """Yield each value that can be compared, with its frame. Of a library's values, only steps and tqdm's count."""
+    for value in wait.sample.values:
+        frame = wait.frame_at(value.depth)
+        if frame is None or (value.number is None and value.digest is None):
+            continue
+        if not is_library(frame.file or "") or LIBRARY_COUNTER.match(value.name) or STEP.search(value.name):
+            yield frame, value
 
 
 def value_histories(thread: ThreadNode) -> dict[tuple[int, str, str], list[Value]]:

@@ -5,18 +5,22 @@ any use of a tensor's value can enter it, as `if tensor:` does. So the wait look
 native stack shows libcuda, and that needs perf events, which most containers deny.
 """
 
-from collections.abc import Mapping
-
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, ThreadNode, gpu_load
 from hangdoctor.analysis.job.results import Motion, Progress
 from hangdoctor.analysis.progress.loops import EnclosingLoop
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.calls import POLLS_MESSAGE
-from hangdoctor.knowledge.mechanisms import Trait
+from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.paths import is_library
 
 _TENSOR_ROLES = frozenset({"gpu_code", "tensor_code", "computing", "distributed"})
+
+
+def _disguised(thread: ThreadNode, mechanism: Mechanism, label: str, why: str, *traits: Trait) -> Progress:
+    inferred = fact(why, who=thread)
+    wait = thread.wait._replace(mechanism=mechanism, label=label, traits=traits, operation="", inferred=inferred)
+    return Progress("still", disguised_wait=wait)
 
 
 def message_poll(thread: ThreadNode, loop: EnclosingLoop | None, motion: Motion) -> Progress | None:
@@ -25,9 +29,7 @@ def message_poll(thread: ThreadNode, loop: EnclosingLoop | None, motion: Motion)
         return None
     if not loop.only_waits or not any(map(POLLS_MESSAGE.fullmatch, loop.source.tests)):
         return None
-    why = fact("inferred.polls_for_message", who=thread)
-    wait = thread.wait._replace(mechanism="mpi", label="a message", traits=("hidden",), operation="", inferred=why)
-    return Progress("still", disguised_wait=wait)
+    return _disguised(thread, "mpi", "a message", "inferred.polls_for_message", "hidden")
 
 
 def has_native_stack(thread: ThreadNode) -> bool:
@@ -43,10 +45,7 @@ def _spins_unseen(thread: ThreadNode, progress: Progress) -> bool:
 def _gpu_wait(thread: ThreadNode, why: str, *more: Trait) -> Progress:
     # A thread with no Python frames may be NCCL's proxy thread as well as the autograd thread.
     label = "the GPU" if thread.wait.stack or thread is thread.proc.main else "the GPU or the network"
-    wait = thread.wait._replace(
-        mechanism="gpu", label=label, traits=("cuda", "hidden", *more), operation="", inferred=fact(why, who=thread)
-    )
-    return Progress("still", disguised_wait=wait)
+    return _disguised(thread, "gpu", label, why, "cuda", "hidden", *more)
 
 
 def _speaks_for_its_process(thread: ThreadNode) -> bool:
@@ -65,7 +64,7 @@ def _evident_wait(thread: ThreadNode) -> Progress | None:
     return None
 
 
-def _has_a_straggler(group: Group, judged: Mapping[ThreadNode, Progress]) -> bool:
+def _has_a_straggler(group: Group, judged: dict[ThreadNode, Progress]) -> bool:
     """Return whether some rank is halted, still or repeating outside communication."""
     outside = (proc.main for proc in group.members if not (proc.main.has("communicates") or proc.main.is_idle))
     return any(main.has("halted") or judged.get(main, Progress()).motion in ("still", "repeating") for main in outside)
@@ -87,7 +86,7 @@ def _is_in_a_gpu_call(job: Job, thread: ThreadNode) -> bool:
     return bool(roles & _TENSOR_ROLES or (is_near_a_gpu and not is_library(wait.stack[0].file or "")))
 
 
-def pasted_gpu_waits(job: Job, judged: Mapping[ThreadNode, Progress]) -> dict[ThreadNode, Progress]:
+def pasted_gpu_waits(job: Job, judged: dict[ThreadNode, Progress]) -> dict[ThreadNode, Progress]:
     """Return a paste's waits for the GPU. If the job is hung, code that only feeds a GPU stops for no other reason."""
     waits = {}
     for thread in (thread for proc in job.procs if not proc.coverage.clock for thread in proc.threads):
@@ -97,7 +96,7 @@ def pasted_gpu_waits(job: Job, judged: Mapping[ThreadNode, Progress]) -> dict[Th
     return waits
 
 
-def watched_gpu_waits(job: Job, judged: Mapping[ThreadNode, Progress]) -> dict[ThreadNode, Progress]:
+def watched_gpu_waits(job: Job, judged: dict[ThreadNode, Progress]) -> dict[ThreadNode, Progress]:
     """Return a wait for each spinning thread that is shown, or guessed, to wait for the GPU."""
     behind = {group for group in job.groups if _has_a_straggler(group, judged)}
     waits = {}

@@ -9,7 +9,6 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.progress.timeouts import always_times_out
-from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.calls import Effect, effect_of
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame, FrameState, Loop, Party
@@ -52,12 +51,6 @@ def pauses(thread: ThreadNode) -> bool:
     wait = thread.wait
     on_a_timer = bool(wait.timed) and (wait.mechanism == "event_loop" or wait.has("event"))
     return wait.mechanism in ("sleep", "file_lock") or on_a_timer
-
-
-def wakes_soon(thread: ThreadNode) -> bool:
-    call = thread.wait.sample.call
-    left_s = call.expires_s if call else None
-    return thread.may_time_out and (left_s or 0) <= thresholds.LONG_STALL_S
 
 
 @dataclass
@@ -129,10 +122,9 @@ class EnclosingLoop:
     @functools.cached_property
     def fails(self) -> bool:
         """Whether the loop is a retry, seen after an attempt had failed. A whole job can run within one attempt."""
-        if not self.source.retries:
-            return False
         first, last = self.source.attempt or (0, 0)
-        return self.iterates_while_read or any(not first <= line <= last for line in self.lines)
+        is_between_attempts = any(not first <= line <= last for line in self.lines)
+        return self.source.retries and (is_between_attempts or self.iterates_while_read)
 
     @functools.cached_property
     def only_waits(self) -> bool:
@@ -158,8 +150,7 @@ class EnclosingLoop:
         """The parties whose end the loop tests for, but for the main thread: a worker may well run as long as that."""
         if "party" not in self.tested and not any(test.endswith(".wait") for test in self.source.tests):
             return []
-        proc = self.thread.proc
-        own = (Party("thread", proc.main.record.ident), Party("thread", self.thread.record.ident))
+        own = (Party("thread", self.thread.proc.main.record.ident), Party("thread", self.thread.record.ident))
         return list(dict.fromkeys(party for state in self.states for party in state.parties if party not in own))
 
     @functools.cached_property

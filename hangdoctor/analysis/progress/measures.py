@@ -1,14 +1,40 @@
-"""Picks the change that shows progress best: the step and its rate where there is one."""
+"""Picks the number that people would call the step, and the change that shows progress best, with its rate."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ThreadNode
-from hangdoctor.analysis.progress.changes import Change, value_histories
-from hangdoctor.analysis.progress.counters import StepOrder, step_order
-from hangdoctor.knowledge.names import STEP
+from hangdoctor.analysis.job.results import Wait
+from hangdoctor.analysis.progress.changes import Change, counters, value_histories
+from hangdoctor.analysis.progress.timeouts import sample_times
+from hangdoctor.knowledge.names import GLOBAL_STEP, STEP, is_step_counter
 from hangdoctor.knowledge.paths import is_library
+from hangdoctor.model import Value
+
+
+class _StepOrder(NamedTuple):
+    """Sorts the likeliest step counter first."""
+
+    is_not_global: bool
+    """A trainer's count over all epochs comes first, since its logs and checkpoints use that count."""
+    is_a_librarys: bool
+    is_not_called_step: bool
+    is_an_epoch: bool
+    is_an_attribute: bool
+
+
+def _step_order(name: str, file: str) -> _StepOrder:
+    is_global = GLOBAL_STEP.search(name)
+    return _StepOrder(not is_global, is_library(file), not name.endswith("step"), "epoch" in name, "." in name)
+
+
+def step_of(wait: Wait) -> Value | None:
+    steps: dict[_StepOrder, Value] = {}
+    for frame, value in counters(wait):
+        if isinstance(value.number, int) and value.type != "bool" and is_step_counter(value.name):
+            steps.setdefault(_step_order(value.name, frame.file or ""), value)
+    return steps[min(steps)] if steps else None
 
 
 class _Move(NamedTuple):
@@ -20,15 +46,14 @@ class _Move(NamedTuple):
     counts: bool
     """The value is an integer that never fell."""
 
-    def order(self) -> tuple[bool, bool, StepOrder]:
+    def order(self) -> tuple[bool, bool, _StepOrder]:
         """Return a key that sorts steps first, and then other counts."""
-        return not STEP.search(self.name), not self.counts, step_order(self.name, self.file)
+        return not STEP.search(self.name), not self.counts, _step_order(self.name, self.file)
 
 
 def _span_s(thread: ThreadNode, move: _Move) -> float | None:
     """Return the time from the first to the last sample that has the value."""
-    time_of = {sample.index: sample.at_s for sample in thread.proc.record.samples}
-    times = []
+    time_of, times = sample_times(thread), []
     for sample in thread.record.samples:
         at_s = time_of.get(sample.index)
         if at_s is not None and any((value.depth, value.name) == (move.depth, move.name) for value in sample.values):

@@ -1,7 +1,5 @@
 """One thread's motion. Only a thread that did not run, or is shown to repeat itself, can be part of a hang."""
 
-from collections.abc import Collection
-
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.results import Motion, Progress
@@ -9,6 +7,7 @@ from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.changes import Change
 from hangdoctor.analysis.progress.loops import EnclosingLoop, changes_place, own_frames, pauses
 from hangdoctor.analysis.progress.measures import clearest_change
+from hangdoctor.analysis.progress.timeouts import is_rearmed
 from hangdoctor.analysis.progress.weighing import is_tally, weigh
 from hangdoctor.knowledge.names import HEARTBEAT, WAITING, WAITING_WORDS
 from hangdoctor.model import iterator_name
@@ -154,8 +153,7 @@ def _waits_until_ready(thread: ThreadNode, loop: EnclosingLoop) -> bool:
     if loop.may_be_reentered:
         return False
     if thread.has("event"):
-        line = thread.proc.host.source(thread.wait.place)
-        return line is not None and line.rearmed and not changes_place(thread)
+        return is_rearmed(thread) and not changes_place(thread)
     is_the_test = len(loop.source.tests) == 1 and set(loop.lines) == {loop.source.first}
     return thread.mechanism == "event_loop" and is_the_test and loop.only_times_out
 
@@ -187,8 +185,7 @@ def _may_work_between_timeouts(thread: ThreadNode, loop: EnclosingLoop) -> bool:
         return False
     if not thread.wait.timed and thread.wait.sample.runs is not None:
         return False
-    line = thread.proc.host.source(thread.wait.place)
-    only_waits_again = (line and line.rearmed) or loop.only_times_out
+    only_waits_again = is_rearmed(thread) or loop.only_times_out
     return not (only_waits_again or loop.only_waits or _stayed_in_one_iteration(loop))
 
 
@@ -241,9 +238,7 @@ def _without_work(thread: ThreadNode, loop: EnclosingLoop | None, doubts: list[C
     return Progress(in_doubt, by_traffic.shown_by) if by_traffic else by_wait
 
 
-def motion_of(
-    thread: ThreadNode, loop: EnclosingLoop | None, changes: list[Change], shared: Collection[int]
-) -> Progress:
+def motion_of(thread: ThreadNode, loop: EnclosingLoop | None, changes: list[Change], shared: set[int]) -> Progress:
     """Return a thread's motion and what shows it. Whether that is the job's work is left to the caller."""
     is_blocked = not (thread.has("runs") or pauses(thread) or thread.mechanism == "gil")
     weights = [(change, weigh(thread, change, loop, shared, is_blocked)) for change in changes]

@@ -43,12 +43,9 @@ def with_collectives(proc: ProcessNode, main: Progress) -> Progress:
     return main._replace(motion="advancing", shown_by=fact("motion.collectives"), is_working=True, may_be_working=True)
 
 
-def _compiles(thread: ThreadNode) -> bool:
-    is_recent = (thread.proc.record.age_s or 0) < _LONGEST_COMPILE_S
-    return "compiler" in thread.proc.roles and thread.burns_cpu and is_recent
-
-
 def running_compilers(judged: dict[ThreadNode, Progress]) -> dict[ThreadNode, Progress]:
     """Return the busy threads of compilers as at work. A compiler has no counter to read, and ends by itself."""
     at_work = Progress("advancing", fact("motion.compiles"), is_working=True, may_be_working=True)
-    return {thread: at_work for thread, progress in judged.items() if progress.motion == "busy" and _compiles(thread)}
+    busy = (thread for thread, progress in judged.items() if progress.motion == "busy" and thread.burns_cpu)
+    compiling = (thread for thread in busy if "compiler" in thread.proc.roles)
+    return {thread: at_work for thread in compiling if (thread.proc.record.age_s or 0) < _LONGEST_COMPILE_S}

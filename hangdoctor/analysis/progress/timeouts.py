@@ -1,14 +1,29 @@
-"""Tells a wait that timed out from a wait that was served. Only timeouts recur at a fixed period."""
+"""A wait's timeout, and whether the wait timed out or was served. Only timeouts recur at a fixed period."""
 
 from itertools import pairwise
 
 from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job.results import Wait
 
 # What an iteration adds to its timeout: the wake-up, and a line in the log.
 _LAG_PER_ITERATION_S = 0.01
 _READING_ERROR_S = 0.05
 # With a larger share of the period allowed for, any span would pass for whole periods.
 _MOST_LAG_SHARE = 0.25
+
+
+def time_left_s(wait: Wait) -> float | None:
+    return wait.sample.call.expires_s if wait.sample.call else None
+
+
+def sample_times(thread: ThreadNode) -> dict[int, float | None]:
+    return {sample.index: sample.at_s for sample in thread.proc.record.samples}
+
+
+def is_rearmed(thread: ThreadNode) -> bool:
+    """Return whether the source shows that a thread's loop does nothing at a timeout but log and wait again."""
+    line = thread.proc.host.source(thread.wait.place)
+    return line is not None and line.rearmed
 
 
 def _is_whole_periods(passed_s: float, period_s: float) -> bool:
@@ -19,13 +34,12 @@ def _is_whole_periods(passed_s: float, period_s: float) -> bool:
 
 def always_times_out(thread: ThreadNode) -> bool:
     """Return whether a thread woke, and each of its waits began a whole number of timeouts after the one before."""
-    times = {sample.index: sample.at_s for sample in thread.proc.record.samples}
+    times = sample_times(thread)
     begins: dict[int | None, tuple[float, float]] = {}
     for wait in thread.waits:
-        sample, at_s = wait.sample, times.get(wait.sample.index)
+        sample, at_s, left_s = wait.sample, times.get(wait.sample.index), time_left_s(wait)
         if sample.state != "S":
             continue
-        left_s = sample.call.expires_s if sample.call else None
         if left_s is None or sample.asleep_s is None or at_s is None:
             return False
         begins.setdefault(sample.runs, (at_s - sample.asleep_s, sample.asleep_s + left_s))

@@ -6,6 +6,7 @@ from itertools import pairwise
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_listener
 from hangdoctor.analysis.job.results import Wait
+from hangdoctor.analysis.progress.timeouts import is_rearmed
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import Socket
@@ -37,12 +38,10 @@ def bytes_from_peers(proc: ProcessNode) -> int:
     if arrived <= heartbeat_bytes(proc):
         return 0
     to_store = sum(_growth(sample.served_bytes.get(port or 0) for sample in samples) for port in _store_ports(proc))
+    store_heartbeats = min(to_store, thresholds.STORE_HEARTBEATS_BYTES_PER_S * seconds)
     # Where neither a thread nor a port identifies the store, every connection is allowed its heartbeats.
     connections = sum(bool(file.socket and file.socket.peer) for file in proc.record.files)
-    arrived -= int(
-        min(to_store, thresholds.STORE_HEARTBEATS_BYTES_PER_S * seconds)
-        or connections * thresholds.HEARTBEAT_BYTES_PER_S * seconds
-    )
+    arrived -= int(store_heartbeats or connections * thresholds.HEARTBEAT_BYTES_PER_S * seconds)
     return arrived if arrived > heartbeat_bytes(proc) else 0
 
 
@@ -105,17 +104,15 @@ def _wakes_only_if_fed(wait: Wait) -> bool:
 
 def rearms_an_alarm(thread: ThreadNode) -> bool:
     """Return whether an alarm may end a main thread's wait, after which its loop only logs and waits again."""
-    line = thread.proc.host.source(thread.wait.place)
-    is_rearmed = line is not None and line.rearmed
-    return thread is thread.proc.main and thread.proc.catches_alarm and is_rearmed
+    return thread is thread.proc.main and thread.proc.catches_alarm and is_rearmed(thread)
 
 
 def is_fed(thread: ThreadNode) -> bool:
     """Return whether a thread keeps waking from a wait that ends only when it is given something."""
-    if rearms_an_alarm(thread):
+    if rearms_an_alarm(thread) or "exiting" in thread.roles or not _wakes_only_if_fed(thread.wait):
         return False
     waits = list(filter(_wakes_only_if_fed, thread.waits))
     wakeups = sum(before.sample.runs != after.sample.runs for before, after in pairwise(waits))
     # A thread that computes between its waits is caught in fewer of them.
     enough = 1 if (thread.share("cpu_s") or 0) >= thresholds.POOL_BUSY_SHARE and len(waits) > 1 else _LEAST_FEEDS
-    return wakeups >= enough and _wakes_only_if_fed(thread.wait) and "exiting" not in thread.roles
+    return wakeups >= enough

@@ -1,6 +1,5 @@
 """Whether a change is the thread's work, may be, or belongs to its waiting."""
 
-from collections.abc import Collection
 from typing import Literal
 
 from hangdoctor.analysis.job import ThreadNode
@@ -24,8 +23,6 @@ def _is_a_clock(thread: ThreadNode, change: Change) -> bool:
 
 
 def _weigh_tally(change: Change, loop: EnclosingLoop) -> Weight:
-    if loop.parties:
-        return "nothing" if loop.only_waits else "doubt"
     if change.cyclic:
         # A count that starts again shows that the loop was left.
         return "doubt"
@@ -42,12 +39,12 @@ def _weigh_by_loop(change: Change, loop: EnclosingLoop, is_shared: bool) -> Weig
     if loop.polls_files and change.depth == loop.depth and change.name in loop.source.clocks:
         # A poll reads the clock in each iteration.
         return "nothing"
-    if not (loop.only_waits or loop.parties or loop.fails):
+    if loop.parties:
+        return "nothing" if loop.only_waits else "doubt"
+    if not (loop.only_waits or loop.fails):
         return None
     if is_tally(change, loop):
         return _weigh_tally(change, loop)
-    if loop.parties:
-        return "nothing" if loop.only_waits else "doubt"
     # A client counts its requests, and a pause draws its jitter.
     is_polling = (loop.fails and not loop.iterates_while_read) or "outside" in loop.tested
     if loop.only_waits and change.opaque and is_polling:
@@ -69,11 +66,9 @@ def _weigh_inside_loop(thread: ThreadNode, change: Change, loop: EnclosingLoop, 
     return "doubt" if change.cyclic or _is_a_clock(thread, change) else "work"
 
 
-def weigh(
-    thread: ThreadNode, change: Change, loop: EnclosingLoop | None, shared: Collection[int], is_blocked: bool
-) -> Weight:
+def weigh(thread: ThreadNode, change: Change, loop: EnclosingLoop | None, shared: set[int], is_blocked: bool) -> Weight:
     """Return a change's weight. Other threads saw `shared` change too. `is_blocked`: the wait is no pause."""
-    is_shared = any(place in shared for place in change.places)
+    is_shared = not shared.isdisjoint(change.places)
     if is_blocked and is_shared:
         return "nothing"
     if is_blocked and change.opaque and change.places:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+from hangdoctor.analysis.certificate import stillness
 from hangdoctor.analysis.certificate.wakers import files, processes, ranks, tasks, threads
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Entries, Wakers, of_anyone
+from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode
 from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.knowledge.mechanisms import Mechanism
@@ -15,10 +17,10 @@ BY_MECHANISM: dict[Mechanism, Callable[[Job, ThreadNode], Wakers]] = {
     "rendezvous": ranks.of_collective,
     "mpi": ranks.of_collective,
     "finalize": ranks.of_finalize,
-    "transfer": ranks.of_transfer,
+    "transfer": lambda job, thread: Wakers(objection=stillness.at_work(thread)),
     "backward": ranks.of_gpu,
     "gpu": ranks.of_gpu,
-    "driver": ranks.of_driver,
+    "driver": lambda job, thread: Wakers(outside=fact("outside.driver")),
     "pipeline": processes.of_pipeline,
     "helper": processes.of_helper,
     "dataloader": processes.of_loader,
@@ -27,7 +29,8 @@ BY_MECHANISM: dict[Mechanism, Callable[[Job, ThreadNode], Wakers]] = {
     "cluster": processes.of_cluster,
     "channel": processes.of_channel,
     "idle": processes.of_idle,
-    "stopped": processes.of_stopped,
+    # Nobody in the job. That is no proof, since whoever stopped the process can continue it.
+    "stopped": lambda job, thread: Wakers(),
     "dead": processes.of_dead,
     "lock": threads.of_lock,
     "gil": threads.of_gil,

@@ -44,7 +44,7 @@ def party_unseen(thread: ThreadNode) -> Wakers:
     return Wakers(objection=Objection("read", fact("objection.party_unseen", who=thread), about=thread))
 
 
-def anyone_in(procs: Iterable[ProcessNode], messages_count: bool = False) -> tuple[Node, ...]:
+def anyone_in(procs: Iterable[ProcessNode], messages_count: bool = False) -> tuple[Anyone, ...]:
     """Return the nodes for these processes and all below them, less the libraries' helpers."""
     trees = (member for proc in procs for member in (proc, *proc.descendants()))
     needed = (proc for proc in dict.fromkeys(trees) if "helper" not in proc.roles)
@@ -73,19 +73,12 @@ def _can_only_tick(job: Job, node: Anyone, thread: ThreadNode) -> bool:
     return thread.may_be_working and activity.was_a_bystander(job, thread)
 
 
-def _was_searched(thread: ThreadNode) -> bool:
-    """Return whether all the code that a thread may yet run was searched. A pool's thread has other work queued."""
-    return thread.wait.sample.serves is not None and "executor" not in thread.roles
-
-
 def _unread(proc: ProcessNode) -> Objection | None:
     if objection := stillness.unread_process(proc):
         return objection
     if proc.coverage.gaps:
         return Objection("read", fact("objection.read_in_part", who=proc))
-    if thread := next(filter(stillness.lacks_its_stack, proc.threads), None):
-        return stillness.unread(thread)
-    return None
+    return next(map(stillness.unread, filter(stillness.lacks_its_stack, proc.threads)), None)
 
 
 def _at_work(proc: ProcessNode, others: list[ThreadNode]) -> Objection | None:
@@ -108,7 +101,8 @@ def of_anyone(job: Job, node: Anyone) -> Wakers:
         return Wakers((proc.main,))
     parties = [thread for thread in activity.activities(proc) if not _can_only_tick(job, node, thread)]
     if node.unsearched_only:
-        parties = [thread for thread in parties if not _was_searched(thread)]
+        # A pool's thread has other work queued, whose code was not searched.
+        parties = [thread for thread in parties if thread.wait.sample.serves is None or "executor" in thread.roles]
     others = [thread for thread in set(proc.threads).difference(parties) if thread.present]
     others.sort(key=lambda thread: thread.record.tid or 0)
     objection = _unread(proc) or _at_work(proc, others)

@@ -6,7 +6,7 @@ from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers import processes
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, party_unseen
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode
+from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_accepted, socket_peer
 from hangdoctor.analysis.parties import family, holders
 from hangdoctor.model import OpenFile
@@ -18,11 +18,11 @@ def _holds_far_end(proc: ProcessNode, file: OpenFile, writing: bool) -> bool:
     return any(end.readable if writing else end.writable for end in ends)
 
 
-def other_ends(job: Job, thread: ThreadNode, files: Iterable[OpenFile]) -> tuple[Node, ...]:
+def other_ends(job: Job, thread: ThreadNode, files: Iterable[OpenFile]) -> tuple[Anyone, ...]:
     """Return the processes that have the other end of these pipes and sockets."""
     proc, call = thread.proc, thread.wait.sample.call
     writing = call is not None and call.writing
-    ends: list[Node] = []
+    ends: list[Anyone] = []
     for file in files:
         if file.kind not in ("pipe", "fifo", "socket"):
             continue
@@ -35,15 +35,11 @@ def other_ends(job: Job, thread: ThreadNode, files: Iterable[OpenFile]) -> tuple
     return tuple(dict.fromkeys(ends))
 
 
-def _is_halted(node: Node) -> bool:
-    return isinstance(node, Anyone) and node.proc.main.has("halted")
-
-
 def of_pipe(job: Job, thread: ThreadNode) -> Wakers:
     if not thread.wait.files:
         return Wakers(processes.relatives(thread.proc), outside=fact("outside.pipe"))
     ends = other_ends(job, thread, thread.wait.files)
-    has_others = any(isinstance(end, Anyone) and end.proc is not thread.proc for end in ends)
+    has_others = any(end.proc is not thread.proc for end in ends)
     # Anybody may open a named pipe.
     is_known = has_others and thread.wait.files[0].kind == "pipe"
     return Wakers(ends, outside=None if is_known else fact("outside.pipe"))
@@ -54,7 +50,7 @@ def of_socket(job: Job, thread: ThreadNode) -> Wakers:
     if not thread.wait.files:
         return of_message(job, thread)
     ends = other_ends(job, thread, thread.wait.files)
-    is_final = bool(ends) and all(map(_is_halted, ends))
+    is_final = bool(ends) and all(end.proc.main.has("halted") for end in ends)
     return Wakers(ends, outside=None if is_final else fact("outside.peer"))
 
 

@@ -24,10 +24,9 @@ def busy_workers(thread: ThreadNode, role: Role) -> tuple[Node, ...]:
 
 
 def of_child(job: Job, thread: ThreadNode) -> Wakers:
-    if named := holders.awaited_children(thread):
-        return Wakers(tuple(child.main for child in named), "maybe all", is_named=True)
-    if children := family.live_children(thread.proc):
-        return Wakers(tuple(child.main for child in children), "maybe all", is_named=len(children) == 1)
+    named = holders.awaited_children(thread)
+    if children := named or family.live_children(thread.proc):
+        return Wakers(tuple(child.main for child in children), "maybe all", is_named=bool(named) or len(children) == 1)
     if not thread.proc.record.in_job:
         # The child is the job itself, as where a script serves the job that it has started.
         return Wakers()
@@ -135,11 +134,6 @@ def of_idle(job: Job, thread: ThreadNode) -> Wakers:
     """Return nobody for a pool's worker, whose parent is judged by itself. A server waits for the outside."""
     is_a_worker = bool(thread.proc.roles & {"pool_worker", "loader_worker"})
     return Wakers(outside=None if is_a_worker and is_quiet(thread) else fact("outside.client"))
-
-
-def of_stopped(job: Job, thread: ThreadNode) -> Wakers:
-    """Return nobody. That is no proof, since whoever stopped the process can continue it."""
-    return Wakers()
 
 
 def of_dead(job: Job, thread: ThreadNode) -> Wakers:

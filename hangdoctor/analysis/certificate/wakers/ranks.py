@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import stillness
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, party_unseen
@@ -11,6 +10,7 @@ from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode, g
 from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import calls, family, native
 from hangdoctor.analysis.parties.ranks import autograd_thread, awaits_every_rank, communicating, held_by_callback
+from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.topology.entries import has_left
 
 
@@ -53,7 +53,7 @@ def _data_may_move(procs: list[ProcessNode]) -> Objection | None:
     if objection := next(filter(None, map(_gpu_may_work, procs)), None):
         return objection
     # A spin in one call after another looks the same as a spin in one.
-    if sender := next(filter(progress.passes_messages, procs), None):
+    if sender := next(filter(traffic.passes_messages, procs), None):
         return Objection("still", fact("objection.messages_pass", who=sender))
     return None
 
@@ -104,16 +104,11 @@ def of_group(job: Job, group: Group) -> Wakers:
     late = [proc for proc in group.members if proc.main.has("halted") or not communicating(proc)]
     if not late:
         return _of_ranks_inside(job, inside)
-    is_assumed = not awaits_every_rank(group)
+    parties, is_assumed = tuple(map(_late_party, late)), not awaits_every_rank(group)
     # A subgroup's call needs neither a rank that has finished, nor a rank that is stuck.
     have_finished = all(proc.dead and not (proc.record.exit and proc.record.exit.status) for proc in late)
-    return Wakers(
-        tuple(map(_late_party, late)),
-        "all",
-        outside=fact("outside.network") if is_assumed and have_finished else None,
-        is_named=not is_assumed,
-        objection=_spin_may_compute(inside),
-    )
+    outside = fact("outside.network") if is_assumed and have_finished else None
+    return Wakers(parties, "all", outside, is_named=not is_assumed, objection=_spin_may_compute(inside))
 
 
 def of_recorded_group(job: Job, group: RecordedGroup) -> Wakers:
@@ -125,9 +120,8 @@ def of_recorded_group(job: Job, group: RecordedGroup) -> Wakers:
     late += [proc for proc in inside if proc.main.has("halted")]
     if not late:
         return _of_ranks_inside(job, [*inside, *(rank.proc for rank in group.unread if rank.proc)])
-    threads = map(_late_party, late)
     # On a GPU a call may end on one rank long before the others reach it, so there the records prove nothing.
-    return Wakers(tuple(threads), "all", is_named=not group.on_gpu, objection=_spin_may_compute(inside))
+    return Wakers(tuple(map(_late_party, late)), "all", is_named=not group.on_gpu, objection=_spin_may_compute(inside))
 
 
 def _awaited_calls(thread: ThreadNode) -> list[Node]:
@@ -173,11 +167,3 @@ def of_finalize(job: Job, thread: ThreadNode) -> Wakers:
     if staying := [proc.main for proc in members if not (proc.dead or proc.main.has("leaves"))]:
         return Wakers(tuple(staying), "all", is_named=True)
     return party_unseen(thread)
-
-
-def of_driver(job: Job, thread: ThreadNode) -> Wakers:
-    return Wakers(outside=fact("outside.driver"))
-
-
-def of_transfer(job: Job, thread: ThreadNode) -> Wakers:
-    return Wakers(objection=stillness.at_work(thread))

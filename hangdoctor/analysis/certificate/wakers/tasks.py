@@ -13,8 +13,7 @@ from hangdoctor.analysis.topology import delegates
 def _peers_of_loop(job: Job, loop: ThreadNode) -> tuple[Node, ...]:
     """Return the processes whose messages the loop hands to callbacks, which may end any task's wait."""
     outgoing = (file for file in loop.wait.files if not is_accepted(loop.proc, file))
-    ends = files.other_ends(job, loop, outgoing)
-    return tuple(end for end in ends if not (isinstance(end, Anyone) and end.proc is loop.proc))
+    return tuple(end for end in files.other_ends(job, loop, outgoing) if end.proc is not loop.proc)
 
 
 def of_loop(job: Job, loop: ThreadNode) -> Wakers:
@@ -30,13 +29,11 @@ def _of_unnamed_party(job: Job, task: TaskNode) -> Wakers:
     proc, address = task.proc, task.awaits.subject or task.awaits.future
     if task.awaits.pooled:
         return processes.of_cluster(job, task) if proc.record.pool else threads.of_future(job, task)
-    if address and holders.is_searched_for(task):
-        parties = threads.reaching(task, address).parties
-    else:
-        parties = anyone_in([proc])
+    is_searched_for = holders.is_searched_for(task)
+    parties = threads.reaching(task, address).parties if address and is_searched_for else anyone_in([proc])
     peers = _peers_of_loop(job, task.loop)
     has_connections = peers or any(file.socket and file.socket.local for file in task.loop.wait.files)
-    is_a_librarys_future = task.mechanism == "future" and not holders.is_searched_for(task)
+    is_a_librarys_future = task.mechanism == "future" and not is_searched_for
     if is_a_librarys_future and not has_connections and not family.has_a_failure(proc):
         return party_unseen(task)
     return Wakers((*parties, *peers))

@@ -75,21 +75,16 @@ def of_join(job: Job, thread: ThreadNode) -> Wakers:
     return of_native_wait(job, thread)
 
 
-def _searched_address(thread: ThreadNode) -> int | None:
-    """Return the object that a thread waits on, if the other threads' code was searched for that object."""
-    address, _ = holders.awaited_object(thread)
-    called = list(itertools.takewhile(lambda frame: is_library(frame.file or ""), thread.wait.stack))
-    is_known = bool(called) and bool(waking_calls(called[-1].file or "", called[-1].name))
-    return address if is_known else None
-
-
 def of_queue(job: Job, thread: ThreadNode) -> Wakers:
     loop = progress.enclosing_loop(thread) if progress.pauses(thread) else None
     if loop and (loop.parties or "outside" in loop.tested):
         return of_poll(job, thread)
     if thread.has("proxy"):
         return Wakers(processes.relatives(thread.proc), outside=fact("outside.manager"))
-    if address := _searched_address(thread):
+    address, _ = holders.awaited_object(thread)
+    called = list(itertools.takewhile(lambda frame: is_library(frame.file or ""), thread.wait.stack))
+    # The other threads' code was searched for the object only if the calls that end such a wait are known.
+    if address and called and waking_calls(called[-1].file or "", called[-1].name):
         return reaching(thread, address)
     return Wakers(anyone_in([thread.proc]))
 
