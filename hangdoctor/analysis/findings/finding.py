@@ -36,6 +36,9 @@ class Finding(NamedTuple):
         says_more = self.cause != "unknown" or self.waits_in != "none" or self.blame is not None
         return self.is_a_stall or says_more
 
+    def as_outlived(self, doubted: Fact, settles: bool) -> "Finding":
+        return self._replace(fact=doubted, stalled=False, seconds=None, settles=settles, outlived=True)
+
 
 GPU_SYMPTOMS: frozenset[Cause] = frozenset({"unknown", "transport", "gpu_kernel"})
 """What the chain of waits comes to when the trouble is out of the stacks' sight."""

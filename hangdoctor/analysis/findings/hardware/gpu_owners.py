@@ -63,13 +63,13 @@ def is_list_whole(host: Host) -> bool:
     return bool(named) and len(named) + len(refused) == len(host.gpus)
 
 
+def _opened_minors(proc: ProcessNode) -> set[int]:
+    return {int(device[1]) for file in proc.record.files if (device := _DEVICE.fullmatch(file.path))}
+
+
 def stranded(host: Host) -> list[ProcessNode]:
     """Return the CUDA processes that hold no listed GPU, and have an unlisted GPU open."""
     minors = {gpu.minor for gpu in host.gpus if gpu.bus_id}
-
-    def opens_another(proc: ProcessNode) -> bool:
-        devices = filter(None, (_DEVICE.fullmatch(file.path) for file in proc.record.files))
-        return any(int(device[1]) not in minors for device in devices)
-
-    unplaced = (proc for proc in cuda_users(host) if proc.held_gpu is None)
-    return list(filter(opens_another, unplaced)) if minors and None not in minors else []
+    if not minors or None in minors:
+        return []
+    return [proc for proc in cuda_users(host) if proc.held_gpu is None and _opened_minors(proc) - minors]

@@ -52,14 +52,6 @@ def _of_waiting_gpus(waiting: list[Gpu], idle: list[Gpu]) -> Finding:
     return Finding(fact("finding.cold_kernel", busy=busy), "gpu_kernel", "gpu", observed=False)
 
 
-def _of_bare_contexts(host: Host) -> Finding | None:
-    holders = [(gpu, holder) for gpu in host.gpus for holder in compute_holders(gpu)]
-    if not holders or not all(is_bare_context(gpu, holder) for gpu, holder in holders):
-        return None
-    gpu, holder = holders[0]
-    return Finding(only_a_context(gpu, holder), "gpu_context", blame=Culprit(pid=holder.reported_id), observed=False)
-
-
 def _of_readings_alone(host: Host) -> Iterator[Finding]:
     read = [gpu for gpu in host.gpus if gpu.samples]
     if unclear := [gpu for gpu in read if load(gpu) not in ("working", "idle")]:
@@ -74,8 +66,10 @@ def _of_loads(host: Host) -> Iterator[Finding]:
     idle = [gpu for gpu in host.gpus if load(gpu) == "idle" and _holds_data(gpu)]
     if waiting:
         yield _of_waiting_gpus(waiting, idle)
-    if bare_contexts := _of_bare_contexts(host):
-        yield bare_contexts
+    holders = [(gpu, holder) for gpu in host.gpus for holder in compute_holders(gpu)]
+    if holders and all(is_bare_context(gpu, holder) for gpu, holder in holders):
+        gpu, holder = holders[0]
+        yield Finding(only_a_context(gpu, holder), "gpu_context", blame=Culprit(pid=holder.reported_id), observed=False)
     elif idle and not waiting:
         yield Finding(fact("finding.idle_gpus", gpus=[gpu.index for gpu in idle], gpu=idle[0]), observed=False)
     elif not waiting and not host.procs:

@@ -54,11 +54,6 @@ def _job_ids(host: Host) -> set[int]:
     return set(filter(None, ids))
 
 
-def _has_comparable_pid(host: Host, xid: Xid) -> bool:
-    """Return whether an Xid's PID can be compared with the job's. The kernel logs the host's numbers."""
-    return host.snapshot.live and xid.pid is not None and not host.snapshot.machine.in_container
-
-
 def _owner_of_switch(host: Host) -> Owner:
     """Return whose an NVSwitch's fault is. NVML lists no switch, and the line does not say whose link failed."""
     if not host.snapshot.live:
@@ -83,15 +78,17 @@ def _owner_of_unlisted(host: Host, xid: Xid) -> Owner:
 
 
 def _owner(host: Host, gpu: Gpu | None, same: list[Xid]) -> Owner:
-    xid = same[0]
+    xid, pids = same[0], {repeat.pid for repeat in same}
     if xid.switch:
         return _owner_of_switch(host)
     owner = owner_of(host, gpu) if gpu else _owner_of_unlisted(host, xid)
-    if not _is_contained(xid) or not all(_has_comparable_pid(host, repeat) for repeat in same):
+    # The kernel logs the host's PIDs, which are not a container's.
+    has_hosts_pids = host.snapshot.live and not host.snapshot.machine.in_container
+    if not _is_contained(xid) or not has_hosts_pids or None in pids:
         return owner
-    if not _job_ids(host).isdisjoint(repeat.pid for repeat in same):
+    if pids & _job_ids(host):
         return "job"
-    return "other" if owner == "other" or all(repeat.pid in host.by_pid for repeat in same) else "unsure"
+    return "other" if owner == "other" or pids <= host.by_pid.keys() else "unsure"
 
 
 def _fact(gpu: Gpu | None, same: list[Xid]) -> Fact:
@@ -115,9 +112,8 @@ def _fact(gpu: Gpu | None, same: list[Xid]) -> Fact:
 def _of_another_job(host: Host, gpu: Gpu | None, xid: Xid, fault: Fact) -> Fact:
     if gpu and owner_of(host, gpu) != "other":
         return fact("finding.others_xid", fault=fault, pid=xid.pid)
-    if gpu or xid.switch or not is_list_whole(host):
-        return fact("finding.unused_gpu", fault=fault)
-    return fact("finding.unlisted_gpu", fault=fault)
+    may_be_listed = gpu or xid.switch or not is_list_whole(host)
+    return fact("finding.unused_gpu" if may_be_listed else "finding.unlisted_gpu", fault=fault)
 
 
 def _blame(host: Host, gpu: Gpu | None, xid: Xid) -> Culprit:
@@ -133,18 +129,13 @@ def _finding(host: Host, gpu: Gpu | None, same: list[Xid]) -> Finding:
         return note(fault)
     if (owner := _owner(host, gpu, same)) == "other":
         return note(_of_another_job(host, gpu, xid, fault))
+    known = _meaning(xid)
+    action = known.action if known else None
+    finding = Finding(fault, "gpu_fault", "gpu", _blame(host, gpu, xid), replaces=GPU_AFTERMATH, now=action)
+    if owner == "job":
+        return finding._replace(stalled=True)
     # An Xid that may be a neighbour's can explain a stall, but never shows that there is one.
-    is_sure, known = owner == "job", _meaning(xid)
-    return Finding(
-        fault if is_sure else fact("finding.unsure_gpu", fault=fault),
-        "gpu_fault",
-        "gpu",
-        _blame(host, gpu, xid),
-        stalled=is_sure,
-        replaces=GPU_AFTERMATH,
-        observed=is_sure,
-        now=known.action if known else None,
-    )
+    return finding._replace(fact=fact("finding.unsure_gpu", fault=fault), observed=False)
 
 
 def _by_kind(host: Host) -> list[tuple[Gpu | None, list[Xid]]]:
@@ -162,10 +153,8 @@ def of_xids(host: Host) -> list[Finding]:
 
 
 def _stall_test(xid: Xid) -> HasStall:
-    def is_alike(logged: Xid) -> bool:
-        return (logged.code, logged.bus_id) == (xid.code, xid.bus_id) and _is_fatal(logged)
-
-    return lambda lines: any(map(is_alike, parse_xids(lines)))
+    kind = xid.code, xid.bus_id
+    return lambda lines: any((logged.code, logged.bus_id) == kind and _is_fatal(logged) for logged in parse_xids(lines))
 
 
 def weigh_xids(host: Host, last_words: LastWords) -> list[Finding]:

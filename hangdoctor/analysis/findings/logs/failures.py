@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, indexes_of, logs_of, place_of
+from hangdoctor.analysis.findings.logs.progress_lines import Files, attempt_of, goes_on, indexes_of, logs_of, place_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.formats.logs.deaths import Death, parse_deaths
 from hangdoctor.formats.logs.tracebacks import Raised, parse_tracebacks
@@ -35,21 +35,17 @@ class Failure(NamedTuple):
     death: Death | None = None
     is_echo: bool = False
 
+    @property
+    def attempt(self) -> int:
+        return max(attempt_of(self.log.name), 0)
+
 
 class _Source(NamedTuple):
     """One writer's log, with the deaths that it reports."""
 
     log: Log
+    rank: int | None
     deaths: list[tuple[DeathRow, Death]]
-
-    @property
-    def is_a_launchers(self) -> bool:
-        return any(row.starts_ranks for row, _ in self.deaths)
-
-    @property
-    def rank(self) -> int | None:
-        """Under `srun --label` a launcher's lines, and its ranks' unmarked lines, bear a node's number and no rank."""
-        return None if self.is_a_launchers else self.log.rank
 
 
 class _Logs:
@@ -61,16 +57,17 @@ class _Logs:
         self.timeouts = {line for row in waits if row.fatal for line in search.matching(row.pattern)}
         rows = [row for row in libraries.rows(lambda library: library.death) if search.may_hold(row.pattern)]
         patterns = [pattern(row.pattern) for row in rows]
-        self.sources = [
-            _Source(log, [(rows[number], death) for number, death in parse_deaths(log.lines, patterns)]) for log in logs
-        ]
-        self.has_launchers = any(source.is_a_launchers for source in self.sources)
+        self.sources: list[_Source] = []
+        self.has_launchers = False
+        for log in logs:
+            deaths = [(rows[number], death) for number, death in parse_deaths(log.lines, patterns)]
+            # Under `srun --label` a launcher's lines, and its ranks' unmarked lines, bear a node's number and no rank.
+            is_a_launchers = any(row.starts_ranks for row, _ in deaths)
+            self.sources.append(_Source(log, None if is_a_launchers else log.rank, deaths))
+            self.has_launchers |= is_a_launchers
 
     def goes_on_after(self, log: Log, index: int) -> bool:
         return goes_on(log.lines[index + 1 :]) or self.files.goes_on_after(log, index)
-
-    def is_echo(self, text: str) -> bool:
-        return text in self.echoes or bool(ECHO.search(text))
 
 
 def _first_in_each_file(places: Iterable[tuple[Log, int]]) -> dict[str, float]:
@@ -81,7 +78,7 @@ def _first_in_each_file(places: Iterable[tuple[Log, int]]) -> dict[str, float]:
 
 
 def _of_exception(logs: _Logs, log: Log, raised: Raised, rank: int | None) -> Failure:
-    own = [index for index, text in enumerate(raised.texts) if not logs.is_echo(text)]
+    own = [index for index, text in enumerate(raised.texts) if text not in logs.echoes and not ECHO.search(text)]
     # What is raised while an echo is handled is an echo too, and before Ctrl-C anything may have been handled.
     is_echo = 0 not in own or raised.texts[-1].startswith("KeyboardInterrupt")
     shown = -1 if is_echo else own[-1]
@@ -90,8 +87,8 @@ def _of_exception(logs: _Logs, log: Log, raised: Raised, rank: int | None) -> Fa
 
 
 def _exceptions(logs: _Logs, source: _Source) -> Iterator[Failure]:
-    log, writer = source.log, source.rank
-    table = {death.at: death.rank for _, death in source.deaths if None not in (death.rank, death.local_rank)}
+    log, writer, deaths = source
+    table = {death.at: death.rank for _, death in deaths if None not in (death.rank, death.local_rank)}
     # A job that has worked on since one exception has done so since all before it.
     tracebacks = parse_tracebacks(log.lines)
     survived = bisect.bisect(tracebacks, False, key=lambda raised: not logs.goes_on_after(log, raised.end))
@@ -129,11 +126,10 @@ def _of_death(log: Log, row: DeathRow, death: Death, rank: int | None) -> Failur
 
 def _reported_deaths(logs: _Logs) -> Iterator[Failure]:
     """Yield each death once. Where two lines tell of one process, the line that gives its rank counts."""
-    deaths = ((log, death) for log, reported in logs.sources for _, death in reported)
+    deaths = ((log, death) for log, _, reported in logs.sources for _, death in reported)
     with_ranks = {(log.name, death.pid) for log, death in deaths if death.rank is not None and death.pid}
-    for source in logs.sources:
-        log, writer = source.log, source.rank
-        for row, death in source.deaths:
+    for log, writer, reported in logs.sources:
+        for row, death in reported:
             is_told_again = death.rank is None and (log.name, death.pid) in with_ranks and not row.out_of_memory
             if row.stops or is_told_again:
                 continue
@@ -143,7 +139,7 @@ def _reported_deaths(logs: _Logs) -> Iterator[Failure]:
 
 def _deaths(logs: _Logs) -> Iterator[Failure]:
     """Yield each death. A SIGKILL is an echo if the launcher logged that it stops that process, or all of them."""
-    stops = [(log, death) for log, reported in logs.sources for row, death in reported if row.stops]
+    stops = [(log, death) for log, _, reported in logs.sources for row, death in reported if row.stops]
     stopped = {(log.name, death.pid) for log, death in stops if death.pid}
     all_stopped = _first_in_each_file((log, place_of(log, death.at)) for log, death in stops if not death.pid)
     for failure in _reported_deaths(logs):
@@ -153,11 +149,10 @@ def _deaths(logs: _Logs) -> Iterator[Failure]:
 
 
 def _timeouts(logs: _Logs) -> Iterator[Failure]:
-    for source in logs.sources:
-        log = source.log
+    for log, writer, _ in logs.sources:
         indexes = indexes_of(log, logs.timeouts)
         if indexes and not goes_on(log.lines[indexes[-1] + 1 :]):
-            yield Failure("timeout", log, place_of(log, indexes[0]), source.rank, is_echo=True)
+            yield Failure("timeout", log, place_of(log, indexes[0]), writer, is_echo=True)
 
 
 def _follows_another(failure: Failure, first_timeout: dict[str, float], echoing_ranks: set[int | None]) -> bool:

@@ -12,7 +12,7 @@ from hangdoctor.analysis.findings.logs.progress_lines import logs_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.job.missing_ranks import only_missing_rank
 from hangdoctor.formats.logs.log_shapes import shape
-from hangdoctor.formats.logs.tracebacks import ATTEMPT, WORKERS_FOLDER
+from hangdoctor.formats.logs.tracebacks import WORKERS_FOLDER
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rules import pattern
 from hangdoctor.model import Cause, Culprit, Frame
@@ -35,10 +35,6 @@ def _joined(failures: list[Failure], reason: Kind, ending: Kind) -> list[Failure
     ]
 
 
-def _attempt(failure: Failure) -> int:
-    return int(match[1]) if (match := ATTEMPT.search(failure.log.name)) else 0
-
-
 class _Order(NamedTuple):
     """Sorts the likeliest first failure first."""
 
@@ -54,8 +50,8 @@ class _Order(NamedTuple):
 def _order(failure: Failure, times: Times) -> _Order:
     # The shell or the scheduler may have killed something that is no rank.
     kind = len(_KINDS) if failure.rank is None and failure.kind == "killed" else _KINDS.index(failure.kind)
-    raised_at = times.get((_attempt(failure), failure.rank), math.inf)
-    return _Order(_attempt(failure), kind, raised_at, failure.rank is None, failure.log.name, failure.place)
+    raised_at = times.get((failure.attempt, failure.rank), math.inf)
+    return _Order(failure.attempt, kind, raised_at, failure.rank is None, failure.log.name, failure.place)
 
 
 def _place(frames: tuple[Frame, ...]) -> Frame | None:
@@ -84,13 +80,13 @@ def _who(failure: Failure) -> Fact:
 
 def _is_before(first: Failure, second: Failure, times: Times) -> bool:
     """Return whether the logs show `first` to be the earlier. A launcher lists exits in no order."""
-    if first.rank is None or first.kind != second.kind or _attempt(first) != _attempt(second):
+    if first.rank is None or first.kind != second.kind or first.attempt != second.attempt:
         return True
     if first.kind != "exception" or shape(first.text) == shape(second.text):
         return False
     if first.log.name == second.log.name:
         return True
-    early, late = (times.get((_attempt(failure), failure.rank)) for failure in (first, second))
+    early, late = (times.get((failure.attempt, failure.rank)) for failure in (first, second))
     return early is not None and late is not None and early < late
 
 
@@ -151,7 +147,7 @@ class _FirstFailure:
 
     def __init__(self, job: Job, own: list[Failure], echoes: list[Failure], signs: list[Finding]) -> None:
         self._job, self._signs = job, signs
-        times = {(_attempt(failure), failure.rank): failure.log.raised_at for failure in own if failure.log.raised_at}
+        times = {(failure.attempt, failure.rank): failure.log.raised_at for failure in own if failure.log.raised_at}
         self._own = sorted(own, key=lambda failure: _order(failure, times))
         self._first = first = self._own[0]
         others = (failure for failure in reversed(self._own) if failure.rank != first.rank)
@@ -164,12 +160,6 @@ class _FirstFailure:
         """There is no sign of any other rank."""
         self._is_over = has_ended(job) or any(echo.kind == "timeout" for echo in echoes)
         self._known = _explained_by(job, first, signs)
-
-    def _fact(self) -> Fact:
-        key = "finding.failed_first" if self._is_echoed or self._others else "finding.failed"
-        if self._tied:
-            key = "finding.failed_alike"
-        return fact(key, ranks=[self._first.rank, *self._tied], who=_who(self._first), how=_how(self._first))
 
     def _is_only_a_note(self) -> bool:
         # The traceback of a timeout shows the wait that led to it.
@@ -195,7 +185,10 @@ class _FirstFailure:
     def _finding(self) -> Finding:
         first = self._first
         blame = _blame(first._replace(rank=None, death=None) if self._tied else first, self._own)
-        finding = Finding(self._fact(), blame=blame, replaces=self._replaces(), settles=True)
+        key = "finding.failed_first" if self._is_echoed or self._others else "finding.failed"
+        values = {"ranks": [first.rank, *self._tied], "who": _who(first), "how": _how(first)}
+        failed = fact("finding.failed_alike" if self._tied else key, **values)
+        finding = Finding(failed, blame=blame, replaces=self._replaces(), settles=True)
         if self._known:
             return finding._replace(cause=self._known.cause, waits_in=self._known.waits_in)
         if self._is_echoed or (first.rank is not None and not self._tied):

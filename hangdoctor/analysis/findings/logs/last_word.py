@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import Finding
-from hangdoctor.analysis.findings.logs.progress_lines import Files, logs_of, place_of
+from hangdoctor.analysis.findings.logs.progress_lines import Files, attempt_of, logs_of, place_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.formats.logs import tracebacks
 from hangdoctor.formats.logs.kernel import marked_fatal, parse_xid
 from hangdoctor.formats.stacks.stack_lines import FrameLine, OtherLine, ThreadLine, classify
 from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.log_signs import CHATTER, ECHO, ENDED, MAY_RESTART
-from hangdoctor.knowledge.rules import LogRow
 from hangdoctor.model import Cause
 
 HasStall = Callable[[list[str]], bool]
@@ -37,11 +36,6 @@ class _Ending(NamedTuple):
     """The line at the cut, if there is one, and all after it."""
     other_text: str | None
     """The line at the cut."""
-
-
-def _is_trouble(row: LogRow) -> bool:
-    """Return whether a row's line shows trouble wherever it is in the log, unlike the lines of a start."""
-    return row.stalled or not (row.passing or row.last)
 
 
 def is_of_a_stack(line: str) -> bool:
@@ -70,11 +64,6 @@ def _in_gpu_tables(lines: list[str]) -> set[int]:
     return rows
 
 
-def _attempt(name: str) -> int:
-    match = tracebacks.ATTEMPT.search(name)
-    return int(match[1]) if match else -1
-
-
 class LastWords:
     """How each pasted file ends."""
 
@@ -82,21 +71,19 @@ class LastWords:
         self._job = job
         self._writers = Files(logs_of(job)).writers
         self._forms = {source.name: set(source.read) for source in job.capture.inputs}
-        self._last_attempt = max(map(_attempt, (*self._forms, *self._writers)), default=-1)
+        self._last_attempt = max(map(attempt_of, (*self._forms, *self._writers)), default=-1)
         self._endings = functools.cache(self._endings_for)
 
     def weighed(self, finding: Finding, has_stall: HasStall) -> Finding:
         """Return the finding, which is `outlived` and no longer `stalled` unless its stall is the last word."""
         if self._job.watched or not finding.stalled:
             return finding
-        objection = self.objection(finding.cause, has_stall)
-        if objection is None:
+        if (objection := self.objection(finding.cause, has_stall)) is None:
             return finding
         doubted = fact("finding.not_last", stall=finding.fact, objection=objection)
         # The collective that the stall's line put on record may no longer be pending.
         is_on_record = finding.waits_in == "collective" and bool(self._job.recorded_groups)
-        settles = is_on_record and not self._job.entries
-        return finding._replace(fact=doubted, stalled=False, seconds=None, settles=settles, outlived=True)
+        return finding.as_outlived(doubted, settles=is_on_record and not self._job.entries)
 
     def objection(self, cause: Cause, has_stall: HasStall) -> Fact | None:
         """Return what shows that a stall may not be the last word, or None if the stall is."""
@@ -129,7 +116,7 @@ class LastWords:
         return None
 
     def _is_superseded(self, name: str) -> bool:
-        return 0 <= _attempt(name) < self._last_attempt
+        return 0 <= attempt_of(name) < self._last_attempt
 
     def _ends_the_job(self, name: str, ending: _Ending) -> bool:
         """Return whether a file ends in a teardown, or in the exception of a worker that was not started again."""
@@ -141,17 +128,15 @@ class LastWords:
     @functools.cached_property
     def _trouble(self) -> set[str]:
         """The lines in which a row finds trouble, or the end of a process."""
-        patterns = [row.pattern for row in self._job.rules.log if _is_trouble(row)]
+        # The lines of a start show trouble only in some places of the log.
+        patterns = [row.pattern for row in self._job.rules.log if row.stalled or not (row.passing or row.last)]
         patterns += [row.pattern for row in libraries.rows(lambda library: library.death)]
         return {line for pattern in patterns for line in self._job.log_search.matching(pattern)}
 
     def _endings_for(self, cause: Cause) -> dict[str, _Ending]:
         """Return each file's ending. A line that begins a wait with the stall's cause, as for a lock, is a new try."""
-        tries: set[str] = set()
-        for row in self._job.rules.log:
-            if row.last and not row.passing and row.cause == cause != "unknown":
-                tries.update(self._job.log_search.matching(row.pattern))
-        known = self._trouble | tries
+        tries = (row for row in self._job.rules.log if row.last and not row.passing and row.cause == cause != "unknown")
+        known = self._trouble | {line for row in tries for line in self._job.log_search.matching(row.pattern)}
         return {name: self._ending(name, known) for name in self._writers}
 
     def _ending(self, name: str, known: set[str]) -> _Ending:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
-from hangdoctor.analysis.findings.logs.last_word import HasStall, LastWords
+from hangdoctor.analysis.findings.logs.last_word import LastWords
 from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, indexes_of, last_words, logs_of, place_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.job.missing_ranks import only_missing_rank
@@ -42,8 +42,8 @@ def _multiline(row: LogRow) -> re.Pattern[str]:
     return pattern(row.pattern if re.match(r"\(\?[a-zA-Z]+\)", row.pattern) else f"(?m){row.pattern}")
 
 
-def _stall_test(row: LogRow) -> HasStall:
-    return lambda lines: bool(_multiline(row).search("\n".join(lines)))
+def _is_in(row: LogRow, lines: list[str]) -> bool:
+    return bool(_multiline(row).search("\n".join(lines)))
 
 
 def _blamed_ranks(job: Job, numbers: list[dict[str, int]]) -> tuple[str, list[int | None], int | None]:
@@ -107,15 +107,10 @@ def _since_the_last_work(logs: list[Log], files: Files) -> str:
 
 def _before_more_steps(job: Job, finding: Finding) -> Finding:
     """Return a stall that steps follow. A paste may still be about that stall; a live job's stacks decide."""
-    return finding._replace(
-        fact=fact("finding.outlived", stall=finding.fact),
-        stalled=False,
-        seconds=None,
-        replaces=frozenset() if job.watched else finding.replaces,
-        # The collective that the stall's line put on record is no longer pending.
-        settles=bool(job.recorded_groups) and not job.entries,
-        outlived=True,
-    )
+    # The collective that the stall's line put on record is no longer pending.
+    settles = bool(job.recorded_groups) and not job.entries
+    outlived = finding.as_outlived(fact("finding.outlived", stall=finding.fact), settles)
+    return outlived._replace(replaces=frozenset()) if job.watched else outlived
 
 
 def _of_rows(job: Job, endings: LastWords) -> Iterator[Finding]:
@@ -144,21 +139,16 @@ def _of_rows(job: Job, endings: LastWords) -> Iterator[Finding]:
             # A line that healthy jobs log too says less than a live job's stacks, whatever they show.
             yield finding._replace(replaces=frozenset())
         else:
-            yield endings.weighed(finding, _stall_test(row))
-
-
-def _of_calls(job: Job, endings: LastWords) -> Iterator[Finding]:
-    """Yield a note if the log goes on after its collective calls, which may differ even where no row knows the line."""
-    if job.watched or not has_calls(job.log_search.lines):
-        return
-    if objection := endings.objection("unknown", has_calls):
-        calls = fact("finding.not_last", stall=fact("finding.logged_calls"), objection=objection)
-        yield Finding(calls, replaces=frozenset(), outlived=True)
+            yield endings.weighed(finding, functools.partial(_is_in, row))
 
 
 def find(job: Job) -> list[Finding]:
     endings = LastWords(job)
     findings = list(_of_rows(job, endings))
-    if not any(finding.is_a_stall for finding in findings):
-        findings.extend(_of_calls(job, endings))
+    if job.watched or any(finding.is_a_stall for finding in findings) or not has_calls(job.log_search.lines):
+        return findings
+    # Logged calls may differ even where no row knows the line, so it matters whether the log goes on after them.
+    if objection := endings.objection("unknown", has_calls):
+        calls = fact("finding.not_last", stall=fact("finding.logged_calls"), objection=objection)
+        findings.append(Finding(calls, replaces=frozenset(), outlived=True))
     return findings

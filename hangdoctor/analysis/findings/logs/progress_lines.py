@@ -33,6 +33,11 @@ def place_of(log: Log, index: int) -> int:
     return log.places[max(index - len(log.lines), -len(log.places))] if log.places else index
 
 
+def attempt_of(name: str) -> int:
+    """Return the number of torchrun's attempt that a file belongs to, or -1 if its name does not say."""
+    return int(match[1]) if (match := tracebacks.ATTEMPT.search(name)) else -1
+
+
 def indexes_of(log: Log, lines: set[str]) -> list[int]:
     return [index for index, line in enumerate(log.lines) if line in lines]
 

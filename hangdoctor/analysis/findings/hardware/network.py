@@ -1,4 +1,4 @@
-"""RDMA ports of the job's that have gone down, or count errors."""
+"""Trouble in the network: ranks that NCCL's RAS service reports, and RDMA ports that are down or count errors."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,22 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.job import Host, Job
 from hangdoctor.analysis.job.ports import is_down, name_of, rise
+from hangdoctor.analysis.records.ras_counts import largest_communicator
 from hangdoctor.knowledge import infiniband
-from hangdoctor.model import Culprit, Port
+from hangdoctor.model import Cause, Culprit, Port
+
+_MOST_RANKS = 3
+
+
+def of_ras(job: Job) -> Iterator[Finding]:
+    """Yield the ranks that NCCL's RAS service cannot reach, and then the ranks that report an error."""
+    troubled = [rank for reply in largest_communicator(job)[-1:] for rank in reply.ranks if rank.missing or rank.error]
+    for rank in sorted(troubled, key=lambda rank: not rank.missing)[:_MOST_RANKS]:
+        where = fact("word.process_on", pid=rank.pid, host=rank.host) if rank.host else None
+        trouble = fact("finding.ras_silent" if rank.missing else "finding.ras_error", rank=rank.rank, where=where)
+        cause: Cause = "rank_exited" if rank.missing else "transport"
+        blame = Culprit(rank.host, rank.rank, rank.pid)
+        yield Finding(trouble, cause, "collective", blame, replaces=GPU_SYMPTOMS, observed=not rank.missing)
 
 
 def _went_down(port: Port) -> bool:
@@ -34,18 +48,12 @@ def _trouble(host: Host, port: Port) -> Fact | None:
     return fact("finding.port_errors", errors=errors, **where) if errors else None
 
 
-def find(job: Job) -> Iterator[Finding]:
+def of_ports(job: Job) -> Iterator[Finding]:
     ports = [(host, port) for host in job.hosts for port in host.snapshot.ports]
     # A link explains nothing where nobody waits for it.
-    communicates = bool(ports) and any(thread.has("communicates") for thread in job.entries)
+    replaces = GPU_SYMPTOMS if ports and any(thread.has("communicates") for thread in job.entries) else frozenset()
     for host, port in sorted(ports, key=lambda pair: (not is_down(pair[1]), not _went_down(pair[1]))):
         if trouble := _trouble(host, port):
-            yield Finding(
-                trouble,
-                "transport",
-                "collective",
-                Culprit(host.snapshot.host),
-                replaces=GPU_SYMPTOMS if communicates else frozenset(),
-                observed=bool(port.opened) and _went_down(port),
-                now=fact("now.check_port", port=name_of(port), device=port.device, host=host.snapshot.host),
-            )
+            blame, observed = Culprit(host.snapshot.host), bool(port.opened) and _went_down(port)
+            now = fact("now.check_port", port=name_of(port), device=port.device, host=host.snapshot.host)
+            yield Finding(trouble, "transport", "collective", blame, replaces=replaces, observed=observed, now=now)
