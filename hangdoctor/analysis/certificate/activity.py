@@ -54,10 +54,8 @@ def only_polls(thread: ThreadNode) -> bool:
 
 def is_a_frameworks(thread: ThreadNode) -> bool:
     """Return whether a known library started a thread for its own ends, to run none of the job's code."""
-    if thread is thread.proc.main:
-        return False
     owners = {owner(frame.file or "") for frame in thread.wait.stack}
-    if "user" in owners:
+    if thread is thread.proc.main or "user" in owners:
         return False
     if not owners or thread.is_idle:
         return True

@@ -58,12 +58,6 @@ def _data_may_move(procs: list[ProcessNode]) -> Objection | None:
     return None
 
 
-def _are_in_different_collectives(threads: list[ThreadNode]) -> bool:
-    operations = {thread.wait.operation for thread in threads}
-    are_named = all(name and "send" not in name and "recv" not in name for name in operations)
-    return are_named and len(operations) > 1
-
-
 def _port_moves_data(procs: list[ProcessNode]) -> Objection | None:
     for host in dict.fromkeys(proc.host for proc in procs):
         if port := next(filter(ports.transferred_bytes, host.snapshot.ports), None):
@@ -76,8 +70,10 @@ def _of_ranks_inside(job: Job, procs: list[ProcessNode]) -> Wakers:
     """Return the wakers of a call in which every rank that was seen already waits."""
     threads = [thread for proc in procs if (thread := communicating(proc))]
     objection = _spin_may_compute(procs) or _data_may_move(procs)
+    operations = {thread.wait.operation for thread in threads}
+    are_collectives = all(name and "send" not in name and "recv" not in name for name in operations)
     # A port also carries storage and other jobs. No transfer is under way between calls of different kinds.
-    if not _are_in_different_collectives(threads):
+    if not (are_collectives and len(operations) > 1):
         objection = objection or _port_moves_data(procs)
     # A process that could not be read may be a rank that has not come.
     unread = (Anyone(proc) for proc in family.unread_processes(job) if proc.group is None)

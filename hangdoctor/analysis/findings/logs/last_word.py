@@ -109,9 +109,8 @@ class LastWords:
         for name, ending in current.items():
             forms = self._forms.get(name, set())
             is_the_jobs = "log" in forms and "dmesg" not in forms
-            if not is_the_jobs or name in stalled or ending.other_text is None:
-                continue
-            if self._trouble.isdisjoint(ending.lines):
+            ends_in_other_text = ending.other_text is not None and name not in stalled
+            if is_the_jobs and ends_in_other_text and self._trouble.isdisjoint(ending.lines):
                 return fact("objection.other_log", name=name, line=ending.other_text)
         return None
 

@@ -1,14 +1,16 @@
-"""What a pasted nvidia-smi, rocm-smi or amd-smi says by itself."""
+"""What the pasted output of a GPU tool says by itself: nvidia-smi, rocm-smi, amd-smi, or a GPU's debugger."""
 
 from collections.abc import Iterator
 
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.findings.finding import Finding, note
+from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding, note
 from hangdoctor.analysis.findings.hardware.gpu_owners import compute_holders
+from hangdoctor.analysis.findings.logs.job_end import kernel_names
 from hangdoctor.analysis.job import Host, Job
 from hangdoctor.analysis.job.gpu_load import heavy_holders, is_bare_context, load, only_a_context, used_bytes
 from hangdoctor.knowledge import thresholds
-from hangdoctor.model import Culprit, Gpu, GpuHolder
+from hangdoctor.knowledge.log_signs import COLLECTIVE_KERNEL
+from hangdoctor.model import Cause, Culprit, Gpu, GpuHolder
 
 
 def _largest_holder(gpu: Gpu) -> GpuHolder | None:
@@ -76,8 +78,23 @@ def _of_loads(host: Host) -> Iterator[Finding]:
         yield from _of_readings_alone(host)
 
 
-def find(job: Job) -> Iterator[Finding]:
+def of_tables(job: Job) -> Iterator[Finding]:
     for host in job.hosts:
         if not host.snapshot.live:
             yield from _of_gone_holders(host)
             yield from _of_loads(host)
+
+
+def of_kernels(job: Job) -> Iterator[Finding]:
+    if not (names := kernel_names(job)):
+        return
+    others = fact("word.other_kernels", names=names[1:]) if names[1:] else None
+    if not COLLECTIVE_KERNEL.search(names[0]):
+        kernel = fact("finding.kernel", name=names[0], others=others)
+        yield Finding(kernel, "gpu_kernel", "gpu", replaces=GPU_SYMPTOMS, settles=True)
+        return
+    kernel = fact("finding.collective_kernel", name=names[0], others=others)
+    # The stacks or records of the other ranks may say for whom the collective waits.
+    has_other_ranks = len(job.entries) > 1 or job.recorded_groups
+    replaces: set[Cause] = {"gpu_kernel"} if has_other_ranks else {"gpu_kernel", "unknown"}
+    yield Finding(kernel, "unknown", "collective", replaces=frozenset(replaces), settles=True)
