@@ -38,7 +38,7 @@ def ranks_of(lab, snapshot):
     pids = [int(lab.text(f"pid_{rank}")) for rank in range(2)]
     records = sorted(snapshot.flight_records, key=lambda each: each.rank)
     assert [(each.source, each.rank, each.pid) for each in records] == [(IN_MEMORY, *each) for each in enumerate(pids)]
-    counted = {each.pid for each in snapshot.processes if each.samples[-1].queued_collectives is not None}
+    counted = {each.pid for each in snapshot.processes if each.samples[-1].completed_collectives is not None}
     assert len(snapshot.processes) == 5 and counted == set(pids) and not doubts(snapshot)
     return records
 
@@ -53,7 +53,7 @@ def ageless(entries):
 
 def totals(snapshot, pid):
     (process,) = (each for each in snapshot.processes if each.pid == pid)
-    return [(each.queued_collectives, each.completed_collectives) for each in process.samples]
+    return [each.completed_collectives for each in process.samples]
 
 
 def described(flight_record):
@@ -113,13 +113,13 @@ def test_gloo(lab):
     (lab.folder / "go").touch()
     lab.wait_until_ready(4, still=False)
     sent, received = look(on.pid, 0), look(off.pid, 0)
-    assert totals(sent, on.pid) == [(on_before[0] + 1, on_before[1])]
-    assert totals(received, off.pid) == [(off_before[0] + 1, off_before[1])]
+    assert totals(sent, on.pid) == [on_before]
+    assert totals(received, off.pid) == [off_before]
 
     spoil_the_newest_entry(on.pid)
     spoilt = look(on.pid, 0)
     ((pid, why),), (left,) = doubts(spoilt), spoilt.flight_records
-    assert pid == on.pid and why.startswith("not observed") and totals(spoilt, on.pid) == [(None, None)]
+    assert pid == on.pid and why.startswith("not observed") and totals(spoilt, on.pid) == [None]
     assert not left.entries and left.process_groups == on.process_groups
 
     # The ring is now overwritten many times a second. A read may fail, but must never be wrong.

@@ -32,8 +32,6 @@ class Status(NamedTuple):
     completed: int
     operation: str
     elements: int | None
-    calls: int
-    """A count that changes with each call, also with gloo's sends and receives, which `enqueued` does not follow."""
 
 
 class Backend(NamedTuple):
@@ -128,18 +126,7 @@ def _status(memory: Memory, holder: int, kind: str, string_size: int) -> Status:
     elements = memory.word(address + 24 + 3 * string_size)
     if not (-1 <= enqueued < _MOST_CALLS and -1 <= completed < _MOST_CALLS and operation.isprintable()):
         raise Unreadable(address)
-    calls = max(enqueued, 0)
-    if kind == "gloo":
-        calls = _gloo_sequence(memory, holder, calls)
     # gloo leaves the number of elements at 0, and for a batch NCCL does not set it (torch 2.6).
     is_single_nccl_call = kind == "nccl" and enqueued >= 0 and operation != "COALESCED"
     has_elements = is_single_nccl_call and elements < 1 << 62
-    return Status(address, enqueued, completed, operation, elements if has_elements else None, calls)
-
-
-def _gloo_sequence(memory: Memory, holder: int, enqueued: int) -> int:
-    """Return gloo's sequence number. It precedes the group's id, a vector (in torch 2.14) and the status."""
-    sequence, _, begin, end, capacity = memory.words(holder - 40, 5)
-    is_vector = begin <= end <= capacity and (cxx.is_pointer(begin) or not capacity)
-    number = sequence if is_vector else end
-    return number if enqueued <= number < 1 << 40 else enqueued
+    return Status(address, enqueued, completed, operation, elements if has_elements else None)

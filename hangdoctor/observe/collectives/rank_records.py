@@ -15,7 +15,7 @@ from hangdoctor.observe.collectives.backends import Backend
 from hangdoctor.observe.collectives.process_groups import Group, global_rank
 from hangdoctor.observe.collectives.recorder_entry import CallSites
 from hangdoctor.observe.collectives.recorder_layout import Head
-from hangdoctor.observe.collectives.recorder_ring import Call, Contents, LiveGroups, Ring
+from hangdoctor.observe.collectives.recorder_ring import Contents, LiveGroups, Ring
 from hangdoctor.observe.collectives.recorder_search import MAPS_SEARCHED, Slots, recorders_at
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.memory.reader import Mapping, Maps, Memory, Unreadable
@@ -25,11 +25,14 @@ CPU_LIBRARY = "/libtorch_cpu.so"
 _GPU_LIBRARIES = ("/libtorch_cuda.so", "/libtorch_hip.so")
 # A rank that runs may tear a read, and overwrites its oldest entries, so each attempt reads less of the ring.
 _SHARES_OF_RING = (1.0, 0.9, 0.5, 0.25)
+# With no watchdog, a backend's status never changes and every entry seems pending (torch 2.14).
+_NOT_WATCHED = "with TORCH_NCCL_BLOCKING_WAIT, torch does not note which of NCCL's calls have finished"
+
+_Instant = Callable[[], Objects]
 
 
 class RankReading(NamedTuple):
     record: FlightRecord
-    queued: int | None
     completed: int | None
     doubts: list[str]
     """Why a backend's entries were not observed."""
@@ -39,19 +42,6 @@ class NotObserved(Exception):
     """A backend's entries are left out. The message says why."""
 
 
-class NotWatched(NotObserved):
-    """The backend has no watchdog, so its status never changes and every entry seems pending (torch 2.14)."""
-
-    def __init__(self) -> None:
-        super().__init__("with TORCH_NCCL_BLOCKING_WAIT, torch does not note which of NCCL's calls have finished")
-
-
-class _Part(NamedTuple):
-    calls: list[Call]
-    counts: list[tuple[int, int]]
-    """Pairs of how many calls were queued, and how many completed."""
-
-
 class RankRecords:
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -59,51 +49,39 @@ class RankRecords:
         self._searched: set[tuple[Mapping, bool]] = set()
         self._known: dict[int, tuple[object, Contents]] = {}
 
-    def read(
-        self, instant: Callable[[], Objects], maps: Maps, groups: list[Group], blocking_wait: bool = False
-    ) -> RankReading:
+    def read(self, instant: _Instant, maps: Maps, groups: list[Group], blocking_wait: bool = False) -> RankReading:
         """Return the rank's record. `instant` gives an uncached view; `blocking_wait` is from the rank's variables."""
-        parts, doubts, unwatched = [], [], False
+        parts, doubts = [], []
         for is_nccl in (False, True):
             try:
-                parts.append(self._part(instant, maps, groups, is_nccl, blocking_wait))
+                parts += self._parts(instant, maps, groups, is_nccl, blocking_wait)
             except NotObserved as doubt:
                 doubts.append(str(doubt))
-                unwatched |= isinstance(doubt, NotWatched)
         entries = collectives((call for part in parts for call in part.calls), time.time_ns())
-        described = tuple(row for group in groups for row in _described(group, unwatched))
+        described = tuple(row for group in groups for row in _described(group, _NOT_WATCHED in doubts))
         record = FlightRecord(IN_MEMORY, global_rank(groups), entries=entries, pid=self._pid, process_groups=described)
-        counts = [pair for part in parts for pair in part.counts]
         # A total that lacked a part would seem to have changed.
-        if doubts or not counts:
-            return RankReading(record, None, None, doubts)
-        queued, completed = zip(*counts, strict=True)
-        return RankReading(record, sum(queued), sum(completed), doubts)
+        return RankReading(record, sum(part.completed for part in parts) if parts and not doubts else None, doubts)
 
-    def _part(
-        self, instant: Callable[[], Objects], maps: Maps, groups: list[Group], is_nccl: bool, blocking_wait: bool
-    ) -> _Part:
-        """Return all that one library has recorded, or raise NotObserved."""
+    def _parts(
+        self, instant: _Instant, maps: Maps, groups: list[Group], is_nccl: bool, blocking_wait: bool
+    ) -> list[Contents]:
+        """Return one library's rings, or just its backends' counts if no recorder is on. May raise NotObserved."""
         users = [user for group in groups for user in group.native.backends if (user.kind == "nccl") == is_nccl]
         if not users:
-            return _Part([], [])
+            return []
         if is_nccl and blocking_wait and not _statuses_in_use(users):
-            raise NotWatched
+            raise NotObserved(_NOT_WATCHED)
         live = {group.name: dict(group.native.backends) for group in groups}
-        rings = self._rings(instant, _library(maps, is_nccl), users, live)
-        statuses = [user.status for user in users if user.status]
-        if not rings:
-            return _Part([], [(status.calls, max(status.completed, 0)) for status in statuses])
-        calls = [call for ring in rings for call in ring.calls]
-        if is_nccl and _is_unwatched(calls, live):
-            raise NotWatched
-        counts = [(ring.queued, ring.completed) for ring in rings]
-        if not is_nccl:  # gloo's sends and receives have no entries
-            counts += [(status.calls, 0) for status in statuses]
-        return _Part(calls, counts)
+        mappings = maps.containing(*_GPU_LIBRARIES) if is_nccl else maps.containing(CPU_LIBRARY)
+        library = next((mapping for mapping in mappings if mapping.offset == 0), None)
+        rings = self._rings(instant, library, users, live)
+        if is_nccl and _is_unwatched(rings, live):
+            raise NotObserved(_NOT_WATCHED)
+        return rings or [Contents([], max(status.completed, 0), set()) for _, status in users if status]
 
     def _rings(
-        self, instant: Callable[[], Objects], library: Mapping | None, users: list[Backend], live: LiveGroups
+        self, instant: _Instant, library: Mapping | None, users: list[Backend], live: LiveGroups
     ) -> list[Contents]:
         """Return the contents of the library's recorders that are on. They must cover every backend in use."""
         name = " and ".join(sorted({user.kind for user in users if user.kind})) or "torch"
@@ -129,14 +107,14 @@ class RankRecords:
         lacks_own = not addresses and any(user.status for user in users)
         lacks_maps = with_maps and MAPS_SEARCHED not in self.slots.get(key, ())
         # A recorder may be made on first use, so a search is worth repeating once, after the first call.
-        attempt = library, any(user.status and user.status.calls for user in users)
+        attempt = library, bool(_statuses_in_use(users))
         if lacks_maps or (lacks_own and attempt not in self._searched):
             self._searched.add(attempt)
             self.slots[key] = self.slots.get(key, frozenset()) | recorder_search.search(memory, library, with_maps)
             addresses = at_slots()
         return addresses
 
-    def _contents(self, instant: Callable[[], Objects], address: int, live: LiveGroups) -> Contents | None:
+    def _contents(self, instant: _Instant, address: int, live: LiveGroups) -> Contents | None:
         """Return a recorder's contents, or None if it is off."""
         groups = {name: {kind: status and status.address for kind, status in live[name].items()} for name in live}
         first = Head.read(instant().memory, address)
@@ -155,18 +133,13 @@ class RankRecords:
         raise Unreadable(address)
 
 
-def _library(maps: Maps, is_nccl: bool) -> Mapping | None:
-    names = _GPU_LIBRARIES if is_nccl else (CPU_LIBRARY,)
-    return next((mapping for mapping in maps.containing(*names) if mapping.offset == 0), None)
-
-
 def _statuses_in_use(backends: list[Backend]) -> set[int]:
     return {status.address for _, status in backends if status and status.enqueued > 0}
 
 
-def _is_unwatched(calls: list[Call], live: LiveGroups) -> bool:
+def _is_unwatched(rings: list[Contents], live: LiveGroups) -> bool:
     """Return whether a group's watchdog was handed none of its pending calls. A single call may be on its way there."""
-    pending = Counter(entries[0].group for entries, finished in calls if not finished)
+    pending = Counter(entries[0].group for ring in rings for entries, finished in ring.calls if not finished)
     statuses = (live[name].get("nccl") for name, count in pending.items() if count > 1)
     return any(status and status.enqueued < 0 for status in statuses)
 

@@ -36,7 +36,6 @@ LiveGroups = Mapping[str, Mapping[str, Status | None]]
 
 class Contents(NamedTuple):
     calls: list[Call]
-    queued: int
     completed: int
     statuses: set[int]
     """Where each backend that has ever made an entry keeps its status."""
@@ -179,7 +178,7 @@ class Ring:
         keys = cxx.map_items(self._memory, self._address + self._statuses)
         statuses = {self._memory.word(key): self._memory.word(key + 8) for key in keys}
         if not self._count:
-            return Contents([], 0, 0, set(statuses.values()))
+            return Contents([], 0, set(statuses.values()))
         positions, outlines, series = self._outlines()
         names, calls = self._group_names(series, statuses, live), calls_of(outlines)
         pending = sum(len(call) for call in calls if not outlines[call[-1]].finished)
@@ -196,7 +195,7 @@ class Ring:
             kept.append((entries, outlines[call[-1]].finished))
         self._check_not_overwritten(positions[chosen[0][0]] if chosen else None)
         recorded = {*statuses.values(), *_statuses_beside_hook(names, live)}
-        return Contents(kept, self.head.total, self.head.total - pending, recorded)
+        return Contents(kept, self.head.total - pending, recorded)
 
 
 def _statuses_beside_hook(names: dict[Series, str], live: LiveGroups) -> list[int]:

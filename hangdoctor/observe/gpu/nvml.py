@@ -93,7 +93,6 @@ def _sample(calls: _Calls, began: float) -> Announced[GpuSample]:
         used_bytes=memory.used if memory else None,
         nvlink_bytes=None if sent is None or received is None else 1024 * (sent + received),
         power_w=_scaled((yield from calls.device("power_w", "PowerUsage"))),
-        energy_j=_scaled((yield from calls.device("energy_j", "TotalEnergyConsumption"))),
         at_s=round(time.monotonic() - began, 3),
         clock_events=(
             yield from calls.device("clock_events", "CurrentClocksEventReasons", "CurrentClocksThrottleReasons")

@@ -96,7 +96,6 @@ def _with_counters(connection: Socket, tcp_info: bytes, unsent: int) -> Socket:
         sent=sent,
         unsent=unsent,
         silent_s=min(since_sent, since_received) / 1000 if connection.state != "connecting" else None,
-        retransmits=max(tcp_info[2:4]),
         unanswered=received > 0 and (not sent or since_received < since_sent),
     )
 

@@ -69,18 +69,18 @@ def test_aarch64_has_a_larger_mutex_and_libraries_that_begin_above_0(monkeypatch
 def test_with_the_recorder_off_the_counters_remain():
     reading = stuck_rank("nccl", 0).read()
     pair = reading.record.process_groups[1]
-    assert (reading.doubts, reading.record.entries, reading.queued, reading.completed) == ([], (), 22, 21)
+    assert (reading.doubts, reading.record.entries, reading.completed) == ([], (), 21)
     assert (pair.enqueued, pair.completed, pair.last_operation) == (2, 1, "BROADCAST")
 
 
-def test_each_total_changes_with_its_own_kind_of_event():
+def test_the_total_changes_only_when_a_call_completes():
     rank = stuck_rank()
     before = rank.read()
     entry = rank.call(0, finished=False)
     queued = rank.read()
     rank.heap.write(entry + rank.at["completed"], 1)
     completed = rank.read()
-    assert [reading[1:3] for reading in (before, queued, completed)] == [(22, 21), (23, 21), (23, 22)]
+    assert [reading.completed for reading in (before, queued, completed)] == [21, 21, 22]
     assert [numbers(reading)[-1] for reading in (queued, completed)] == [("0", 21, False), ("0", 21, True)]
 
 
@@ -172,7 +172,7 @@ def test_garbage_is_not_observed_and_never_a_partial_list(seed):
         else:
             refused += bool(reading.doubts)
             assert calls(reading) == ([] if reading.doubts else whole), at
-            assert reading.record.rank == 1 and (reading.queued is None) == bool(reading.doubts)
+            assert reading.record.rank == 1 and (reading.completed is None) == bool(reading.doubts)
         heap.bytes[at : at + size] = saved
     assert refused > 10
 
