@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from hangdoctor import model
 from hangdoctor.knowledge.paths import is_library, owner
-from hangdoctor.model import FlightRecord, Frame, Gap, Log, Machine, Process, RasCommunicator, Snapshot, SourceLine
+from hangdoctor.model import Frame, Gap, Process, Snapshot, SourceLine
 from hangdoctor.observe import machine
 from hangdoctor.observe.collectives import dump_owners, dump_pipe, flight_recorder, ras_query
-from hangdoctor.observe.files import caches, commits, logs, pool_status
+from hangdoctor.observe.files import commits, logs
 from hangdoctor.observe.files.sources import read_sources
 from hangdoctor.observe.gpu import kernel_log
 from hangdoctor.observe.linux.environment import INLINE
@@ -38,12 +39,9 @@ class _Probes:
     def start(self, probe: Callable[..., Iterator[Any]], *arguments: object) -> None:
         self._started.append((probe, next(self._workers).begin(probe, *arguments)))
 
-    def values_of(self, probe: Callable[..., Iterator[T | Operation]]) -> tuple[T, ...]:
-        """Wait for one probe, and return its values. A probe that was not started has none."""
-        return tuple(value for started, future in self._started if started is probe for value in future.result().values)
-
     def answer_of(self, probe: Callable[..., Iterator[T | Operation]]) -> T | None:
-        return next(iter(self.values_of(probe)), None)
+        """Wait for one probe, and return its value. A probe that was not started has none."""
+        return next((future.result().last() for started, future in self._started if started is probe), None)
 
     def all_of(self, kind: type[T]) -> tuple[T, ...]:
         """Wait for every probe, and return the values of this type."""
@@ -86,12 +84,6 @@ def _own_lines(lines: _Lines) -> _Lines:
     return {file: lines[file] for file in lines if not is_library(file)}
 
 
-def _python_programs(job: list[Process]) -> list[int]:
-    """Return a process of each of the job's first few Python programs. Ranks import alike, and a launcher less."""
-    pids = {process.command: process.pid for process in job if process.python and not _is_a_daemon(process)}
-    return [pid for pid in pids.values() if pid][:_MOST_PROGRAMS]
-
-
 def _is_a_daemon(process: Process) -> bool:
     return bool(process.pool and process.pool.is_daemon)
 
@@ -107,34 +99,34 @@ def _script(snapshot: Snapshot, job: list[Process]) -> tuple[int, str] | None:
     return None
 
 
-def _job_logs(snapshot: Snapshot, positions: dict[logs.LogFile, int | None]) -> dict[logs.LogFile, int | None]:
-    """Return the logs to read. A shared cluster's daemons and other jobs write logs that are not this job's to post."""
-    writers = {process.pid for process in snapshot.processes if process.in_job and not _is_a_daemon(process)}
-    positions = positions or dict.fromkeys(logs.log_files(living_job(snapshot)))
-    return {log: position for log, position in positions.items() if writers.intersection(log.pids)}
-
-
 def with_own_sources(snapshot: Snapshot, worker: Worker) -> Snapshot:
     values = worker.call(read_sources, _own_lines(_lines_in_use(snapshot))).values
     return replace(snapshot, sources=tuple(line for line in values if isinstance(line, SourceLine)))
 
 
-def _start_sources(probes: _Probes, snapshot: Snapshot, lines: _Lines) -> None:
+def _start_files(probes: _Probes, snapshot: Snapshot, lines: _Lines, positions: logs.Positions) -> None:
+    """Start the probes of the job's source lines and logs."""
     pending = (entry for record in snapshot.flight_records for entry in record.entries if not entry.finished)
     with_backward = any(not entry.stack for entry in pending)
     probes.start(read_sources, _own_lines(lines), with_backward)
     probes.start(read_sources, {file: lines[file] for file in lines if is_library(file)})
+    # A shared cluster's daemons and other jobs write logs that are not this job's to post.
+    writers = {process.pid for process in snapshot.processes if process.in_job and not _is_a_daemon(process)}
+    positions = positions or dict.fromkeys(logs.log_files(living_job(snapshot)))
+    probes.start(logs.read_logs, {log: positions[log] for log in positions if writers.intersection(log.pids)})
 
 
 def _start_setup(probes: _Probes, snapshot: Snapshot, files: list[str], py_spy: str | None) -> None:
     """Start the probes of what the job runs on: its scheduler, host, packages, commit and caches."""
     job = living_job(snapshot)
-    if paths := pool_status.status_files(job):
-        probes.start(pool_status.read_statuses, paths)
+    if paths := logs.status_files(job):
+        probes.start(logs.read_statuses, paths)
     probes.start(machine.read_machine, py_spy)
     oldest_s = max((process.age_s or 0 for process in snapshot.processes if process.in_job), default=0)
     probes.start(kernel_log.read_kernel_log, oldest_s)
-    if programs := _python_programs(job):
+    # One process is asked for each Python program. Ranks import alike, and a launcher less.
+    pids = {process.command: process.pid for process in job if process.python and not _is_a_daemon(process)}
+    if programs := [pid for pid in pids.values() if pid][:_MOST_PROGRAMS]:
         probes.start(read_packages, programs, files)
     if script := _script(snapshot, job):
         probes.start(commits.read_commit, *script)
@@ -142,7 +134,7 @@ def _start_setup(probes: _Probes, snapshot: Snapshot, files: list[str], py_spy: 
         probes.start(machine.read_shared_memory, job[0].pid)
     # A launcher compiles nothing, so the last Python process is asked.
     if last_python := next((process.pid for process in reversed(job) if process.python), None):
-        probes.start(caches.read_caches, last_python)
+        probes.start(machine.read_caches, last_python)
 
 
 def _start_collectives(probes: _Probes, snapshot: Snapshot, ask_nccl: bool) -> None:
@@ -157,17 +149,12 @@ def _start_collectives(probes: _Probes, snapshot: Snapshot, ask_nccl: bool) -> N
 
 
 def complete(
-    snapshot: Snapshot,
-    workers: list[Worker],
-    log_positions: dict[logs.LogFile, int | None],
-    py_spy: str | None,
-    ask_nccl: bool,
+    snapshot: Snapshot, workers: list[Worker], log_positions: logs.Positions, py_spy: str | None, ask_nccl: bool
 ) -> tuple[Snapshot, list[Gap]]:
     """Return the snapshot with its context. Each part has its own probe, so a hung mount costs only what is on it."""
     snapshot = without_strangers(snapshot)
     probes, lines = _Probes(workers), _lines_in_use(snapshot)
-    _start_sources(probes, snapshot, lines)
-    probes.start(logs.read_logs, _job_logs(snapshot, log_positions))
+    _start_files(probes, snapshot, lines, log_positions)
     _start_setup(probes, snapshot, list(lines), py_spy)
     _start_collectives(probes, snapshot, ask_nccl)
 
@@ -180,14 +167,14 @@ def complete(
             for process in snapshot.processes
         ),
         sources=probes.all_of(SourceLine),
-        logs=probes.all_of(Log),
-        machine=probes.answer_of(machine.read_machine) or Machine(),
+        logs=probes.all_of(model.Log),
+        machine=probes.answer_of(machine.read_machine) or model.Machine(),
         packages=probes.answer_of(read_packages) or {},
         commit=probes.answer_of(commits.read_commit),
-        caches=probes.values_of(caches.read_caches),
-        pools=probes.values_of(pool_status.read_statuses),
+        caches=probes.all_of(model.CompileCache),
+        pools=probes.all_of(model.PoolStatus),
         xids=next((log.xids for log in probes.all_of(kernel_log.Xids)), None),
-        flight_records=(*snapshot.flight_records, *probes.all_of(FlightRecord)),
-        ras=probes.all_of(RasCommunicator),
+        flight_records=(*snapshot.flight_records, *probes.all_of(model.FlightRecord)),
+        ras=probes.all_of(model.RasCommunicator),
     )
     return snapshot, probes.gaps()

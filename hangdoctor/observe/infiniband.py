@@ -35,14 +35,6 @@ def _entries(folder: str) -> list[str]:
     return []
 
 
-def _sample(folder: str, began: float) -> PortSample:
-    # As in "4: ACTIVE". A counter that the card lacks reads "N/A (no PMA)".
-    state = procfs.read(f"{folder}/state").partition(":")[2].strip()
-    texts = {name: procfs.read(f"{folder}/{name}").strip() for name in COUNTERS}
-    counters = {name: int(text) for name, text in texts.items() if text.isdecimal() and len(text) <= 20}
-    return PortSample(round(time.monotonic() - began, 3), state or None, counters)
-
-
 def read_ports(verbs: list[str], began: float) -> Iterator[Port | Operation]:
     yield Operation(_OPERATION)
     opened = {procfs.read(f"{_VERBS}/{name}/ibdev").strip() for name in verbs} - {""}
@@ -50,7 +42,12 @@ def read_ports(verbs: list[str], began: float) -> Iterator[Port | Operation]:
     for device in devices:
         for number in filter(str.isdecimal, _entries(f"{_DEVICES}/{device}/ports")):
             yield Operation(_OPERATION)
-            sample = _sample(f"{_DEVICES}/{device}/ports/{number}", began)
+            folder = f"{_DEVICES}/{device}/ports/{number}"
+            # As in "4: ACTIVE". A counter that the card lacks reads "N/A (no PMA)".
+            state = procfs.read(f"{folder}/state").partition(":")[2].strip()
+            texts = {name: procfs.read(f"{folder}/{name}").strip() for name in COUNTERS}
+            counters = {name: int(text) for name, text in texts.items() if text.isdecimal() and len(text) <= 20}
+            sample = PortSample(round(time.monotonic() - began, 3), state or None, counters)
             yield Port(device, int(number), True if opened else None, (sample,))
 
 

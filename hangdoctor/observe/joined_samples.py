@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hangdoctor.model import Process, StackTable, Task, Thread, ThreadSample
 from hangdoctor.observe.linux.threads import ThreadReading
-from hangdoctor.observe.probe.messages import Reading, Records, TaskReading
+from hangdoctor.observe.probe.messages import Reading, TaskReading
 
 
 @dataclass
@@ -23,20 +23,15 @@ class History:
         """Return the last reading, unless the process has vanished since."""
         return self.readings[-1] if self.readings and not self.vanished else None
 
-    @property
-    def records(self) -> Records | None:
-        """Return the current records of collectives. Earlier records would make the rank seem behind the others."""
-        return self.current_reading.records if self.current_reading else None
-
     def process(self, stacks: StackTable) -> Process:
         by_thread: dict[int, list[ThreadReading]] = {}
+        # A task's address is soon reused, but not the number in its name.
+        by_task: dict[tuple[int, str], list[TaskReading]] = {}
         for reading in self.readings:
             for thread in reading.threads:
                 by_thread.setdefault(thread.tid, []).append(thread)
-        # A task's address is soon reused, but not the number in its name.
-        by_task: dict[tuple[int, str], list[TaskReading]] = {}
-        for task in (task for reading in self.readings for task in reading.tasks):
-            by_task.setdefault((task.address, task.name), []).append(task)
+            for task in reading.tasks:
+                by_task.setdefault((task.address, task.name), []).append(task)
         # A worker that replaced an abandoned one may not have learnt the command line again.
         latest = self.readings[-1].process
         described = next((reading.process for reading in reversed(self.readings) if reading.process.command), latest)

@@ -1,15 +1,21 @@
-"""The host, and the versions that a maintainer would ask for."""
+"""The host: the versions that a maintainer would ask for, and the file systems that a job depends on."""
 
 import contextlib
 import os
 import platform
 import re
 import socket
+import stat
 from collections.abc import Iterator
+from string import Template
 
-from hangdoctor.model import Machine
+from hangdoctor.knowledge import libraries
+from hangdoctor.model import CompileCache, Machine
 from hangdoctor.observe.cpython import pyspy
+from hangdoctor.observe.files.job_files import opened
 from hangdoctor.observe.linux.containers import in_container
+from hangdoctor.observe.linux.descriptors import mounts_of
+from hangdoctor.observe.linux.environment import full_environment, maps_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 
@@ -50,3 +56,23 @@ def read_shared_memory(pid: int) -> Iterator[int | Operation]:
         space = os.statvfs(f"/proc/{procfs.live_task(pid)}/root/dev/shm")
         if space.f_blocks:
             yield space.f_bavail * space.f_frsize
+
+
+def _cache_folder(row: libraries.CacheRow, variables: dict[str, str]) -> str | None:
+    for path in row.paths:
+        with contextlib.suppress(KeyError):
+            return Template(path).substitute(variables)
+    return None
+
+
+def read_caches(pid: int) -> Iterator[CompileCache | Operation]:
+    """Yield the file system that each compile cache is on. A cache's locks are what hangs on a shared one."""
+    yield Operation("the folders of compile caches")
+    variables = {name: value for name, value in (full_environment(pid, maps_of(pid)) or {}).items() if value}
+    mounts = mounts_of(pid)
+    for row in libraries.rows(lambda library: library.cache):
+        if path := _cache_folder(row, variables):
+            # The folder is opened, because ~/.cache is often a link to another file system.
+            with contextlib.suppress(OSError), opened(pid, path, stat.S_IFDIR, os.O_PATH) as fd:
+                if mount := mounts.get(procfs.fields(f"/proc/self/fdinfo/{fd}").get("mnt_id", "")):
+                    yield CompileCache(row.name, path, mount[1])

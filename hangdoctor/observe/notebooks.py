@@ -54,9 +54,6 @@ def with_cells(snapshot: Snapshot, worker: Worker) -> Snapshot:
     outcome = worker.call(read_lines, pids, wanted)
     names, cell_files = _shown_names(outcome.values), {cell.file for cell in outcome.values}
     other_lines = (line for line in snapshot.sources if line.file not in cell_files)
-    snapshot = replace(
-        snapshot,
-        sources=(*other_lines, *(line for cell in outcome.values for line in cell.lines)),
-        gaps=(*snapshot.gaps, *filter(None, [outcome.gap()])),
-    )
+    sources = (*other_lines, *(line for cell in outcome.values for line in cell.lines))
+    snapshot = replace(snapshot, sources=sources, gaps=(*snapshot.gaps, *filter(None, [outcome.gap()])))
     return rewritten(Capture(CAPTURE_FORMAT, (snapshot,)), lambda text: names.get(text, text)).snapshots[0]

@@ -85,19 +85,16 @@ def wanted_ends(readings: Iterable[Reading]) -> set[Wanted]:
     return {end for end in wanted if end.mode == "opener" or not any(map(end.met_by, held.get(end.target, ())))}
 
 
-def _outsider(member: Member, users: set[int | None]) -> Outsider:
-    """Return how to read a process. The job's owner may not see what another user runs."""
-    return Outsider(member, counters_only=procfs.owner(member.pid) not in users)
-
-
-def _with_descendants(stat: procfs.Stat, known: set[int], users: set[int | None]) -> Iterator[Outsider]:
+def _to_sample(stat: procfs.Stat, known: set[int], users: set[int | None], descend: bool) -> Iterator[Outsider]:
     """Yield a process that the job waits for, and its descendants, which may do its work."""
-    yield _outsider(Member(stat.pid, stat.started), users)
-    # Below a program such as sshd or an editor's server, there is all that its user runs.
-    is_python = "python" in os.path.basename(procfs.link(f"/proc/{stat.pid}/exe"))
-    below = [member for member in members(procfs.Table(), [stat.pid], os.getppid())[1:] if member.pid not in known]
-    for member in below[:_MOST_DESCENDANTS]:
-        yield _outsider(member, users) if is_python else Outsider(member, counters_only=True)
+    # The job's owner may not see what another user runs.
+    yield Outsider(Member(stat.pid, stat.started), counters_only=procfs.owner(stat.pid) not in users)
+    if descend:
+        # Below a program such as sshd or an editor's server, there is all that its user runs.
+        is_python = "python" in os.path.basename(procfs.link(f"/proc/{stat.pid}/exe"))
+        below = [member for member in members(procfs.Table(), [stat.pid], os.getppid())[1:] if member.pid not in known]
+        for member in below[:_MOST_DESCENDANTS]:
+            yield Outsider(member, counters_only=not is_python or procfs.owner(member.pid) not in users)
 
 
 def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Outsider | Process | Operation]:
@@ -120,7 +117,5 @@ def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Outsider | 
         modes = {end.mode for end, _ in met}
         state = (ProcessSample(state=stat.state),)
         yield Process(pid, name=stat.name, in_job=False, files=tuple(file for _, file in met), samples=state)
-        if modes - {"client", "reader"}:
-            yield from _with_descendants(stat, known, users)
-        elif "reader" in modes:
-            yield _outsider(Member(pid, stat.started), users)
+        if modes != {"client"}:
+            yield from _to_sample(stat, known, users, descend=bool(modes - {"client", "reader"}))

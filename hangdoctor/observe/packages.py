@@ -1,13 +1,12 @@
 """The versions of the packages that a job has imported."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
 
 from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.observe.cpython import modules
-from hangdoctor.observe.files.job_files import listing, regular_file
+from hangdoctor.observe.files.job_files import contents, listing
 from hangdoctor.system.child_main import Operation
 
 _NATIVE = AnyOf(lambda library: library.native_packages)
@@ -19,11 +18,9 @@ _MOST_RECORD_BYTES = 4 << 20
 
 def _provided_modules(pid: int, folder: str) -> set[str]:
     """Return the outermost modules of a distribution. A shared folder, such as `google`, is no module."""
-    with contextlib.suppress(OSError), regular_file(pid, f"{folder}/RECORD") as record:
-        paths = _MODULE_FILE.findall(record.read(_MOST_RECORD_BYTES).decode(errors="replace"))
-        least = min((path.count("/") for path in paths), default=0)
-        return {path.replace("/", ".") for path in paths if path.count("/") == least}
-    return set()
+    paths = _MODULE_FILE.findall(contents(pid, f"{folder}/RECORD", _MOST_RECORD_BYTES).decode(errors="replace"))
+    least = min((path.count("/") for path in paths), default=0)
+    return {path.replace("/", ".") for path in paths if path.count("/") == least}
 
 
 def _is_imported(pid: int, site: str, entry: str, imported: set[str], site_modules: set[str]) -> bool:

@@ -53,16 +53,17 @@ class Check(NamedTuple):
     """Without this ability there are no stacks."""
 
 
-def _record_trial() -> Snapshot:
-    """Return a snapshot of a trial process. Like a real job, that process is no child of the probes."""
+def checks() -> list[Check]:
+    """Return what a snapshot of a trial process shows. Like a real job, that process is no child of the probes."""
     command = [sys.executable, "-I", "-S", "-c", _TRIAL]
     with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=die_with_parent) as child:
         try:
             assert child.stdout
             child.stdout.read(1)
-            return record([child.pid], Options(0, _DEADLINE_S))
+            snapshot = record([child.pid], Options(0, _DEADLINE_S))
         finally:
             child.kill()
+    return checks_of(snapshot)
 
 
 class _Trial:
@@ -167,7 +168,3 @@ def _gpus(trial: _Trial) -> Iterator[Check]:
 def checks_of(snapshot: Snapshot) -> list[Check]:
     trial = _Trial(snapshot)
     return [_py_spy(trial), *_rights(trial), *_readings(trial), *_gpus(trial)]
-
-
-def checks() -> list[Check]:
-    return checks_of(_record_trial())

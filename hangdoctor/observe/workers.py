@@ -3,41 +3,38 @@
 import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 from hangdoctor.system.child import Child, Outcome, group_lives
 from hangdoctor.system.child_main import Operation
 from hangdoctor.system.spawn import Program
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 _unkillable: list[tuple["subprocess.Popen[bytes]", str]] = []
 
 
 def unkillable_probes() -> dict[int, str]:
     """Return the abandoned probes that are still in the kernel: each PID, with the operation that it is stuck in."""
-    _unkillable[:] = [(child, step) for child, step in _unkillable if group_lives(child)]
-    return {child.pid: step for child, step in _unkillable}
+    _unkillable[:] = [(child, operation) for child, operation in _unkillable if group_lives(child)]
+    return {child.pid: operation for child, operation in _unkillable}
 
 
 class Worker:
     def __init__(self, program: Program, limit_s: float, deadline: float) -> None:
-        self.child = Child(program, limit_s, deadline, lambda child, step: _unkillable.append((child, step)))
+        self.child = Child(program, limit_s, deadline, lambda child, operation: _unkillable.append((child, operation)))
         self._thread = ThreadPoolExecutor(1)
-        self._thread.submit(self.child.start)
-
-    def submit(self, work: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
-        """Do `work` on this worker's thread, the only one on which `child.run` may be called."""
-        return self._thread.submit(work, *arguments, **keywords)
+        # `child.run` may be called only by work that is submitted to this thread.
+        self.submit = self._thread.submit
+        self.submit(self.child.start)
 
     def begin(self, probe: Callable[..., Iterator[T | Operation]], *arguments: object) -> Future[Outcome[T]]:
-        return self._thread.submit(lambda: self.child.run(probe, *arguments))
+        return self.submit(lambda: self.child.run(probe, *arguments))
 
     def call(self, probe: Callable[..., Iterator[T | Operation]], *arguments: object) -> Outcome[T]:
         return self.begin(probe, *arguments).result()
 
     def close(self) -> None:
         self.child.interrupt()
-        self._thread.submit(self.child.close)
+        self.submit(self.child.close)
         self._thread.shutdown()

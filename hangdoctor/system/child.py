@@ -77,7 +77,7 @@ class Child:
         self._child: subprocess.Popen[bytes] | None = None
         self._received = bytearray()
         self._closed = False
-        self._slowness: float | None = None
+        self._slowness: float | None = None  # a factor for the limits
         self._limit, self._extensions = 0.0, 0
 
     def start(self) -> "subprocess.Popen[bytes]":
@@ -95,7 +95,8 @@ class Child:
             self._send(child, pickle.dumps((probe, arguments)))
             while not isinstance(message := self._receive(child), Done):
                 if isinstance(message, Operation):
-                    self._slowness = self._slowness or _slowness(child.pid)
+                    # This goes by CPU time, so a merely busy machine keeps its limits.
+                    self._slowness = self._slowness or min(max(1, _cpu_s(child.pid) / _USUAL_START_S), _MOST_SLOWNESS)
                     self._begin(operation := message)
                     outcome.operation = operation.name
                 else:
@@ -173,8 +174,3 @@ class Child:
 
 def _cpu_s(pid: int) -> float:
     return stat.user_s + stat.system_s if (stat := procfs.stat(pid)) else 0
-
-
-def _slowness(pid: int) -> float:
-    """Return the factor for a new child's limits. It goes by CPU time, so a merely busy machine keeps its limits."""
-    return min(max(1, _cpu_s(pid) / _USUAL_START_S), _MOST_SLOWNESS)

@@ -1,6 +1,5 @@
 """The files of /proc that never block, and the process table."""
 
-import contextlib
 import os
 import re
 import time
@@ -120,13 +119,6 @@ def owner(pid: int) -> int | None:
     return int(ids.split()[0]) if ids else None
 
 
-def read_and_written(pid: int, tid: int) -> tuple[int, int] | None:
-    with contextlib.suppress(IndexError):
-        words = read(f"/proc/{pid}/task/{tid}/io").split()
-        return int(words[1]), int(words[3])
-    return None
-
-
 def is_pending(pid: int, signal: int) -> bool:
     """Return whether the signal was sent to the process, and has not been delivered yet."""
     return bool(int(fields(f"/proc/{pid}/status").get("ShdPnd", "0"), 16) >> (signal - 1) & 1)
@@ -163,12 +155,8 @@ class Table:
 
     def family(self, pids: Iterable[int], without: Iterable[int] = ()) -> list[int]:
         """Return the processes and all their descendants, but for the branches that begin at `without`."""
-        skipped = set(without)
         family = [pid for pid in dict.fromkeys(pids) if pid in self.stats]
-        seen = set(family)
+        skipped = {*family, *without}
         for pid in family:
-            for child in self.children.get(pid, ()):
-                if child not in seen and child not in skipped:
-                    seen.add(child)
-                    family.append(child)
+            family += [child for child in self.children.get(pid, ()) if child not in skipped]
         return family

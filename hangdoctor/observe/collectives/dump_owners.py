@@ -141,10 +141,6 @@ def _is_of_another_world(record: FlightRecord, sizes: set[int]) -> bool:
     return bool(sizes) and (max(last, record.rank or 0) >= max(sizes) or _world_size(record) not in {None, *sizes})
 
 
-def _is_older(record: FlightRecord, began_at: float, read_at: float) -> bool:
-    return any(entry.age_s is not None and read_at - entry.age_s < began_at for entry in record.entries)
-
-
 def _ranks_and_sizes(members: list[Member], proven: list[FlightRecord]) -> tuple[_ByRank, set[int]]:
     """Return the members whose ranks can be trusted, and the sizes of the job's world. `proven` are the job's own."""
     sizes = set(filter(None, map(_world_size, proven)))
@@ -156,10 +152,6 @@ def _ranks_and_sizes(members: list[Member], proven: list[FlightRecord]) -> tuple
     if any(record.rank not in by_rank for record in proven):
         return {rank: owners for rank, owners in by_rank.items() if any(owner.in_memory for owner in owners)}, sizes
     return by_rank, sizes or {owner.size for owners in by_rank.values() for owner in owners if owner.size}
-
-
-def _prefix(record: FlightRecord) -> str:
-    return record.source.rstrip("0123456789")
 
 
 def reasons_to_skip(
@@ -185,7 +177,8 @@ def reasons_to_skip(
             return None
         if _is_of_another_world(record, sizes):
             return "they are of a job of another size"
-        if _is_older(record, began_at - (_SLACK_HERE_S if owners else _SLACK_ELSEWHERE_S), read_at):
+        earliest = began_at - (_SLACK_HERE_S if owners else _SLACK_ELSEWHERE_S)
+        if any(entry.age_s is not None and read_at - entry.age_s < earliest for entry in record.entries):
             return "their calls were made before the job began"
         if owners and _has_other_threads(record, owners, maps):
             return "their calls were made by another process"
@@ -193,8 +186,9 @@ def reasons_to_skip(
 
     reasons = {record.source: why for record in records if (why := objection(record))}
     # Little can be checked of another host's rank, but its dump was written together with this host's dumps.
-    rejected = {_prefix(record) for record in records if record.source in reasons and record.rank in by_rank}
+    prefixes = {record.source: record.source.rstrip("0123456789") for record in records}
+    rejected = {prefixes[record.source] for record in records if record.source in reasons and record.rank in by_rank}
     for record in records:
-        if record.source not in certain and _prefix(record) in rejected:
+        if record.source not in certain and prefixes[record.source] in rejected:
             reasons.setdefault(record.source, "they lie among dumps that are another job's or out of date")
     return reasons

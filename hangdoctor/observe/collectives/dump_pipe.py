@@ -45,7 +45,7 @@ def request_dump(process: Process) -> Request | None:
     return None
 
 
-def is_unread(request: Request) -> bool:
+def _is_unread(request: Request) -> bool:
     with contextlib.suppress(OSError), job_files.opened(request.pid, request.pipe, stat.S_IFIFO, os.O_WRONLY) as fd:
         return any(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))
     return False
@@ -61,17 +61,14 @@ def keeps_the_gil(process: Process) -> bool:
     )
 
 
-def unanswered(request: Request, unread: bool, gil_kept: bool) -> Gap:
+def unanswered(request: Request, gil_kept: bool) -> Gap:
     what = f"the Flight Recorder of rank {request.rank}"
     later = "attach again in a few minutes, when the dump has come"
     if request.read_within_s:
         why = f"with TORCH_NCCL_DUMP_ON_TIMEOUT off, torch reads its pipe only once in {request.read_within_s} s"
         return Gap("skipped", what, why, remedy=later)
-    if unread:
-        why = (
-            "torch has not read the request; with TORCH_NCCL_DUMP_ON_TIMEOUT off, as older versions have it, "
-            "that takes minutes"
-        )
-        return Gap("stalled", what, why, remedy=later)
+    if _is_unread(request):
+        cause = "with TORCH_NCCL_DUMP_ON_TIMEOUT off, as older versions have it, that takes minutes"
+        return Gap("stalled", what, f"torch has not read the request; {cause}", remedy=later)
     gil = "; writing one needs the GIL, which one thread had in every sample" if gil_kept else ""
     return Gap("stalled", what, f"torch read the request, and no dump came within {WAIT_S:.0f} s{gil}")

@@ -86,18 +86,15 @@ def _request(job: list[Process], dumps: _Dumps, gil_kept: set[int]) -> Generator
         for record in dumps.by_path.values():
             awaited.pop(record.rank or 0, None)
     for _, request in sorted(awaited.items()):
-        yield dump_pipe.unanswered(request, dump_pipe.is_unread(request), request.pid in gil_kept)
+        yield dump_pipe.unanswered(request, request.pid in gil_kept)
     return {path for path, record in dumps.by_path.items() if (record.rank or 0) in requests}
 
 
 def _gaps(records: list[FlightRecord], reasons: dict[str, str]) -> Iterator[Gap]:
-    ranks: dict[str, list[int]] = {}
-    for record in records:
-        if why := reasons.get(record.source):
-            ranks.setdefault(why, []).append(record.rank or 0)
-    for why, numbers in ranks.items():
-        remedy = "give each job a TORCH_FR_DUMP_TEMP_FILE of its own"
-        yield Gap("skipped", f"{_WHAT} of {numbered('rank', numbers)}", f"passed over: {why}", remedy=remedy)
+    remedy = "give each job a TORCH_FR_DUMP_TEMP_FILE of its own"
+    for why in dict.fromkeys(reasons[record.source] for record in records if record.source in reasons):
+        ranks = [record.rank or 0 for record in records if reasons.get(record.source) == why]
+        yield Gap("skipped", f"{_WHAT} of {numbered('rank', ranks)}", f"passed over: {why}", remedy=remedy)
 
 
 def read_dumps(

@@ -13,7 +13,7 @@ from hangdoctor.model import IN_MEMORY, FlightRecord, ProcessGroup
 from hangdoctor.observe.collectives import recorder_search
 from hangdoctor.observe.collectives.backends import Backend
 from hangdoctor.observe.collectives.process_groups import Group, global_rank
-from hangdoctor.observe.collectives.recorder_entry import CallSites
+from hangdoctor.observe.collectives.recorder_entry import traceback_reader
 from hangdoctor.observe.collectives.recorder_layout import Head
 from hangdoctor.observe.collectives.recorder_ring import Contents, LiveGroups, Ring
 from hangdoctor.observe.collectives.recorder_search import MAPS_SEARCHED, Slots, recorders_at
@@ -128,7 +128,7 @@ class RankRecords:
                     return None
                 fingerprint = ring.fingerprint(), groups
                 if address not in self._known or self._known[address][0] != fingerprint:
-                    self._known[address] = fingerprint, ring.contents(live, CallSites(objects))
+                    self._known[address] = fingerprint, ring.contents(live, traceback_reader(objects))
                 return self._known[address][1]
         raise Unreadable(address)
 

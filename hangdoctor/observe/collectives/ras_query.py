@@ -20,15 +20,14 @@ _REPLY_S = 3
 _MOST_BYTES = 32 << 20
 
 
-def _lacks_stacks(process: Process) -> bool:
-    samples = (sample for thread in process.threads for sample in thread.samples)
-    return bool(process.python) and not process.exit and all(sample.stack is None for sample in samples)
-
-
 def is_initialising(snapshot: Snapshot) -> bool:
     """Return whether a communicator may be starting up, as it may in a process whose stacks were not read."""
-    unread = any(_lacks_stacks(process) for process in snapshot.processes if process.in_job)
-    return unread or any(_INITIALISING.search(frame.function) for stack in snapshot.stacks for frame in stack)
+    for process in snapshot.processes:
+        was_read = any(sample.stack is not None for thread in process.threads for sample in thread.samples)
+        is_running_python = process.python and not process.exit
+        if process.in_job and is_running_python and not was_read:
+            return True
+    return any(_INITIALISING.search(frame.function) for stack in snapshot.stacks for frame in stack)
 
 
 def _version(job: list[Process], packages: dict[str, str]) -> tuple[int, ...] | None:
@@ -78,9 +77,7 @@ def _query(pid: int, address: str) -> str:
         return procfs.decode(stream.read(_MOST_BYTES))
 
 
-def ask(
-    job: list[Process], packages: dict[str, str], initialising: bool
-) -> Iterator[RasCommunicator | Gap | Operation]:
+def ask(job: list[Process], packages: dict[str, str], starting: bool) -> Iterator[RasCommunicator | Gap | Operation]:
     yield Operation(_WHAT)
     version, listener = _version(job, packages), _listener(job)
     if isinstance(listener, str):
@@ -89,7 +86,7 @@ def ask(
         yield Gap("skipped", _WHAT, "NCCL's version is unknown, and a query crashes some")
     elif version < _FIRST_SAFE or version in _UNSAFE:
         yield Gap("skipped", _WHAT, f"a query can crash NCCL {'.'.join(map(str, version))}")
-    elif initialising:
+    elif starting:
         yield Gap("skipped", _WHAT, "a communicator may be starting up, when a query can crash the job")
     else:
         # A passing difference in counts is normal, so ask twice: only a lasting difference means anything.

@@ -1,8 +1,10 @@
 """One entry of a flight recorder. It must agree with itself, which proves the layout and rejects a torn read."""
 
+import functools
 import itertools
 import re
 import struct
+from collections.abc import Callable
 
 from hangdoctor.formats.collectives.flight_entries import Entry, EntryFrame, call_site
 from hangdoctor.observe.collectives.recorder_layout import EntryLayout
@@ -76,37 +78,29 @@ def read_entry(memory: Memory, address: int, layout: EntryLayout) -> Entry:
     )
 
 
-class CallSites:
-    """Decodes tracebacks. A traceback owns its code objects, so they live even if the call has long returned."""
+def traceback_reader(objects: Objects) -> Callable[[int], list[EntryFrame]]:
+    """Return a decoder of tracebacks. Each owns its code objects, so they live even if the call has long returned."""
 
-    def __init__(self, objects: Objects) -> None:
-        self._objects = objects
-        self._sites: dict[tuple[tuple[int, int], ...], list[EntryFrame]] = {}
-        self._files: dict[int, str] = {}
-        self._frames: dict[tuple[int, int], EntryFrame] = {}
+    @functools.cache
+    def file(code: int) -> str:
+        if objects.type_name(code) != "code":
+            raise Unreadable(code)
+        return objects.text(objects.field(code, "code_file"))
 
-    def of(self, traceback: int) -> list[EntryFrame]:
+    @functools.cache
+    def frame(code: int, byte_offset: int) -> EntryFrame:
+        name = objects.text(objects.field(code, "code_name"))
+        return EntryFrame(name, file(code), line_at(objects, code, byte_offset // 2) or 0)
+
+    @functools.cache
+    def site(*places: tuple[int, int]) -> list[EntryFrame]:
+        return [frame(*places[index]) for index in call_site([file(code) for code, _ in places])]
+
+    def frames(traceback: int) -> list[EntryFrame]:
         """Return the frames, innermost first, or none if any is in doubt. The entry can be compared without them."""
         try:
-            data = cxx.vector(self._objects.memory, traceback + 8, _FRAME.size, _MOST_FRAMES)
-            places = tuple(_FRAME.iter_unpack(data))
-            if places not in self._sites:
-                kept = call_site([self._file(code) for code, _ in places])
-                self._sites[places] = [self._frame(*places[index]) for index in kept]
-            return self._sites[places]
+            return site(*_FRAME.iter_unpack(cxx.vector(objects.memory, traceback + 8, _FRAME.size, _MOST_FRAMES)))
         except Unreadable:
             return []
 
-    def _file(self, code: int) -> str:
-        if code not in self._files:
-            if self._objects.type_name(code) != "code":
-                raise Unreadable(code)
-            self._files[code] = self._objects.text(self._objects.field(code, "code_file"))
-        return self._files[code]
-
-    def _frame(self, code: int, byte_offset: int) -> EntryFrame:
-        if (code, byte_offset) not in self._frames:
-            objects = self._objects
-            name, line = objects.text(objects.field(code, "code_name")), line_at(objects, code, byte_offset // 2)
-            self._frames[code, byte_offset] = EntryFrame(name, self._files[code], line or 0)
-        return self._frames[code, byte_offset]
+    return frames

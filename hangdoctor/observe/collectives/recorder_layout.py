@@ -1,6 +1,5 @@
 """Where torch's FlightRecorder and its entries keep each field (FlightRecorder.hpp, torch 2.6 to 2.14)."""
 
-import functools
 import itertools
 import struct
 from typing import NamedTuple
@@ -74,16 +73,14 @@ def entry_layout(string: int, epochs: bool, threads: bool) -> EntryLayout:
     return {name: offset for name, offset in offsets.items() if sizes.get(name, 1)} | {"string": string}
 
 
-@functools.cache
-def _every_layout() -> list[EntryLayout]:
-    return [entry_layout(*choice) for choice in itertools.product(cxx.STRING_SIZES, (True, False), (True, False))]
+_LAYOUTS = [entry_layout(*choice) for choice in itertools.product(cxx.STRING_SIZES, (True, False), (True, False))]
 
 
 def layouts_for(head: Head) -> list[EntryLayout]:
     """Return the layouts whose size fits the length of the ring."""
     # Until the ring is full, `next` stays 0 (torch 2.9) or counts the entries, as `total` does not after a reset.
     counts, length = (head.next, head.total, head.capacity), head.end - head.begin
-    return [layout for layout in _every_layout() if any(length == count * layout["size"] for count in counts)]
+    return [layout for layout in _LAYOUTS if any(length == count * layout["size"] for count in counts)]
 
 
 def was_reset(memory: Memory, address: int, statuses: int) -> bool:

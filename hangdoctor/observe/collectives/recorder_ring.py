@@ -3,19 +3,13 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from hangdoctor.formats.collectives.flight_entries import (
-    Entry,
-    Outline,
-    calls_of,
-    has_finished,
-    shortlist,
-    worth_keeping,
-)
+from hangdoctor.formats.collectives import flight_entries
+from hangdoctor.formats.collectives.flight_entries import Entry, EntryFrame, Outline
 from hangdoctor.observe.collectives.backends import Status
-from hangdoctor.observe.collectives.recorder_entry import CallSites, read_entry
+from hangdoctor.observe.collectives.recorder_entry import read_entry
 from hangdoctor.observe.collectives.recorder_layout import EntryLayout, Head, layouts_for, statuses_offset, was_reset
 from hangdoctor.observe.memory import cxx
 from hangdoctor.observe.memory.reader import Memory, Unreadable
@@ -73,9 +67,8 @@ class Ring:
         self._data = self._memory.read_joined(*pieces)
 
     def _column(self, name: str, offset: int = 0) -> list[int]:
-        return (
-            memoryview(self._data).cast("Q")[(self._layout[name] + offset) // 8 :: self._layout["size"] // 8].tolist()
-        )
+        first, stride = (self._layout[name] + offset) // 8, self._layout["size"] // 8
+        return memoryview(self._data).cast("Q")[first::stride].tolist()
 
     def _flags(self, name: str) -> bytearray:
         return self._data[self._layout[name] :: self._layout["size"]]
@@ -127,9 +120,9 @@ class Ring:
         if max(*collectives, *transfers) >> 48:
             raise Unreadable(self._address)
         flags = zip(names, self._flags("completed"), self._flags("retired"), strict=True)
-        finished = list(itertools.starmap(functools.cache(has_finished), flags))
+        finished = list(itertools.starmap(functools.cache(flight_entries.has_finished), flags))
         is_transfer = self._flags("is_transfer")
-        positions = shortlist(series, is_transfer, finished)
+        positions = flight_entries.shortlist(series, is_transfer, finished)
         outlines = [
             Outline(series[index], (collectives[index], transfers[index]), bool(is_transfer[index]), finished[index])
             for index in positions
@@ -174,32 +167,28 @@ class Ring:
         if added < 0 or (oldest_position is not None and oldest_position < overwritten):
             raise Unreadable(self._address)
 
-    def contents(self, live: LiveGroups, sites: CallSites) -> Contents:
+    def contents(self, live: LiveGroups, frames_of: Callable[[int], list[EntryFrame]]) -> Contents:
         keys = cxx.map_items(self._memory, self._address + self._statuses)
         statuses = {self._memory.word(key): self._memory.word(key + 8) for key in keys}
         if not self._count:
             return Contents([], 0, set(statuses.values()))
         positions, outlines, series = self._outlines()
-        names, calls = self._group_names(series, statuses, live), calls_of(outlines)
+        names, calls = self._group_names(series, statuses, live), flight_entries.calls_of(outlines)
         pending = sum(len(call) for call in calls if not outlines[call[-1]].finished)
         oldest = self._entry(0)
         if oldest.closes_batch and oldest.record_id and positions[0] == 0:
             del calls[0]  # the ring has overwritten the batch's members, and its end alone would pass for a collective
         kept, tracebacks = [], self._column("traceback")
-        chosen = worth_keeping(outlines, (call for call in calls if outlines[call[0]].group in names))
+        chosen = flight_entries.worth_keeping(outlines, (call for call in calls if outlines[call[0]].group in names))
         for call in chosen:
             entries = []
             for position in (positions[index] for index in call):
                 entries.append(self._entry_of_group(position, names[series[position]]))
-                entries[-1].frames = sites.of(tracebacks[position])
+                entries[-1].frames = frames_of(tracebacks[position])
             kept.append((entries, outlines[call[-1]].finished))
         self._check_not_overwritten(positions[chosen[0][0]] if chosen else None)
-        recorded = {*statuses.values(), *_statuses_beside_hook(names, live)}
+        recorded = set(statuses.values())
+        # If backends share the recorder, its map has only one status for an id that two of them use.
+        if len({backend for _, backend in names}) > 1:
+            recorded |= {status.address for (_, backend), name in names.items() if (status := live[name].get(backend))}
         return Contents(kept, self.head.total - pending, recorded)
-
-
-def _statuses_beside_hook(names: dict[Series, str], live: LiveGroups) -> list[int]:
-    """Return every status, if backends share the recorder. Its map has only one for an id that two backends use."""
-    has_hook = len({backend for _, backend in names}) > 1
-    statuses = (live[name].get(backend) for (_, backend), name in names.items())
-    return [status.address for status in statuses if status] if has_hook else []

@@ -29,7 +29,7 @@ Slots = dict[tuple[str, int], frozenset[Slot]]
 """The slots, by the library's device and inode. They are hints: what they lead to is checked on each use."""
 
 
-def is_recorder(memory: Memory, address: int) -> bool:
+def _is_recorder(memory: Memory, address: int) -> bool:
     try:
         return Head.read(memory, address).is_plausible() and statuses_offset(memory, address) is not None
     except Unreadable:
@@ -42,7 +42,7 @@ def recorders_at(memory: Memory, library: Mapping, slot: Slot) -> list[int]:
     try:
         address = library.start + slot.offset
         places = [key + cxx.NEW_STRING for key in cxx.hash_map_items(memory, address)] if slot.is_map else [address]
-        return [recorder for recorder in map(memory.word, places) if is_recorder(memory, recorder)]
+        return [recorder for recorder in map(memory.word, places) if _is_recorder(memory, recorder)]
     except Unreadable:
         return []
 
@@ -58,9 +58,8 @@ def search(memory: Memory, library: Mapping, with_maps: bool) -> frozenset[Slot]
             if len(offsets) + len(slots) > _MOST_CANDIDATES:
                 break
     heads = head_format().iter_unpack(memory.gather(list(offsets), head_format().size))
-    for offset, head in zip(offsets.values(), heads, strict=True):
-        if Head(*head).is_plausible():
-            slots.add(Slot(offset, False))
+    candidates = zip(offsets.values(), heads, strict=True)
+    slots |= {Slot(offset, False) for offset, head in candidates if Head(*head).is_plausible()}
     confirmed = [slot for slot in slots if recorders_at(memory, library, slot)]
     return frozenset([*confirmed, MAPS_SEARCHED] if with_maps else confirmed)
 

@@ -27,11 +27,9 @@ _MOST_ENTRIES, _MOST_DEPTH, _MOST_ROOTS, _MOST_S = 2000, 5, 8, 0.2
 
 
 class Search(NamedTuple):
-    pid: int
-    """The process through whose view of the file system the folders are read."""
+    pids: tuple[int, ...]
+    """The Python processes. Their age gives the job's start, and the folders are read as the last sees them."""
     arguments: tuple[str, ...]
-    started: tuple[int, ...]
-    """The PIDs by whose age the job's start is known."""
     being_written: frozenset[str]
 
 
@@ -43,14 +41,13 @@ def search_for(job: list[Process]) -> Search | None:
         return None
     arguments = dict.fromkeys(word.rpartition("=")[2] for process in pythons for word in process.command[1:])
     being_written = frozenset(file.path for process in job for file in process.files if file.writable)
-    pids = tuple(process.pid or 0 for process in pythons)
-    return Search(pids[-1], tuple(arguments), pids, being_written)
+    return Search(tuple(process.pid or 0 for process in pythons), tuple(arguments), being_written)
 
 
-def _roots(search: Search) -> list[tuple[str, int]]:
+def _roots(pid: int, arguments: tuple[str, ...]) -> list[tuple[str, int]]:
     """Return each folder with its depth. The working folder has 0, since its own name says nothing of its files."""
-    here = procfs.link(f"/proc/{search.pid}/cwd")
-    paths = (word for word in search.arguments if word.startswith(("/", "../")) and not word.endswith(".py"))
+    here = procfs.link(f"/proc/{pid}/cwd")
+    paths = (word for word in arguments if word.startswith(("/", "../")) and not word.endswith(".py"))
     roots = dict.fromkeys(os.path.normpath(os.path.join(here, path)) for path in (".", *paths))
     return [(root, int(root != here)) for root in roots if not _SYSTEM_FOLDERS.match(root)][:_MOST_ROOTS]
 
@@ -58,10 +55,8 @@ def _roots(search: Search) -> list[tuple[str, int]]:
 def _is_a_checkpoint(path: str, depth: int) -> bool:
     """Judge a file by its path from the search's root down, since the root may lie in a folder named `checkpoint`."""
     parts = path.split("/")
-    if _NOT_SAVED_STATE.search(parts[-1]):
-        return False
-    own_parts = parts[-depth - 1 :]
-    return bool(_WEIGHTS.search(parts[-1]) or any(map(_CHECKPOINT_NAME.search, own_parts)))
+    is_named_as_one = _WEIGHTS.search(parts[-1]) or any(map(_CHECKPOINT_NAME.search, parts[-depth - 1 :]))
+    return bool(is_named_as_one) and not _NOT_SAVED_STATE.search(parts[-1])
 
 
 def _entries(pid: int, folder: str, depth: int) -> Iterator[tuple[str, os.stat_result]]:
@@ -85,14 +80,15 @@ def _entries(pid: int, folder: str, depth: int) -> Iterator[tuple[str, os.stat_r
 def find_newest(search: Search) -> Iterator[Checkpoint | Operation]:
     """Yield the newest checkpoint that the job's user has written since the job began, if there is one."""
     yield Operation(OPERATION)
-    age_s = max((process.age_s for process in map(procfs.stat, search.started) if process), default=0)
-    began, owner, until = time.time() - age_s, procfs.owner(search.pid), time.monotonic() + _MOST_S
+    pid = search.pids[-1]
+    age_s = max((process.age_s for process in map(procfs.stat, search.pids) if process), default=0)
+    began, owner, until = time.time() - age_s, procfs.owner(pid), time.monotonic() + _MOST_S
     # The folders that changed last come first, so that a search that is cut short has seen the likeliest.
-    pending = [(float("-inf"), root, depth) for root, depth in _roots(search)]
+    pending = [(float("-inf"), root, depth) for root, depth in _roots(pid, search.arguments)]
     written = []
     while pending and time.monotonic() < until:
         _, folder, depth = heapq.heappop(pending)
-        for path, info in _entries(search.pid, folder, depth):
+        for path, info in _entries(pid, folder, depth):
             if stat.S_ISDIR(info.st_mode):
                 heapq.heappush(pending, (-info.st_mtime, path, depth + 1))
             elif stat.S_ISREG(info.st_mode) and info.st_uid == owner and path not in search.being_written:

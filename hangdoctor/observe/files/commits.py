@@ -1,11 +1,10 @@
 """The git commit that a script is checked out at. git is not run, since a repository can make it run anything."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
 
-from hangdoctor.observe.files.job_files import regular_file
+from hangdoctor.observe.files.job_files import contents
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 
@@ -16,9 +15,7 @@ _MOST_BYTES = 4 << 20
 
 
 def _text(pid: int, path: str) -> str:
-    with contextlib.suppress(OSError), regular_file(pid, path) as file:
-        return procfs.decode(file.read(_MOST_BYTES)).strip()
-    return ""
+    return procfs.decode(contents(pid, path, _MOST_BYTES)).strip()
 
 
 def _git_folder(pid: int, script: str) -> str | None:

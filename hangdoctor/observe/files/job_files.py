@@ -79,6 +79,13 @@ def regular_file(pid: int, path: str) -> Iterator[BinaryIO]:
         yield file
 
 
+def contents(pid: int, path: str, most_bytes: int) -> bytes:
+    """Return the start of a regular file, or nothing if it cannot be read."""
+    with contextlib.suppress(OSError), regular_file(pid, path) as file:
+        return file.read(most_bytes)
+    return b""
+
+
 def listing(pid: int, folder: str) -> list[str]:
     try:
         with opened(pid, folder, stat.S_IFDIR, os.O_RDONLY) as fd:

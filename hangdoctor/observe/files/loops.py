@@ -27,9 +27,11 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
     deciding = _with_sources(list(_exit_tests(loop, iteration)), assigned)
     needed = names_in(*_with_sources([*deciding, *attempt], assigned))
     targets = [target for targets, _ in assigned for target in targets]
-    declared = _global_and_nonlocal_names(module)
+    declarations = (node for node in ast.walk(module) if isinstance(node, ast.Global | ast.Nonlocal))
+    declared = {name for node in declarations for name in node.names}
     assigns = {target.id for target in targets if isinstance(target, ast.Name)}
     tallies = assigns - needed - declared
+    assigns_outside = any(not isinstance(target, ast.Name) or target.id in declared for target in targets)
     return Loop(
         kind,
         loop.lineno,
@@ -40,7 +42,7 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
         takes_lock_file=kind != "for" and _takes_lock_file(loop, retry),
         calls=_sorted(_called(iteration)),
         tests=_sorted(_consulted([*deciding, *attempt])),
-        stores=_stores(iteration, targets, declared),
+        stores=assigns_outside or any(map(_hands_over, iteration)),
         assigns=_sorted(assigns),
         tallies=_sorted(tallies),
         reported=_sorted(tallies & _names_passed_or_tested(iteration, assigned)),
@@ -82,20 +84,10 @@ def _called(nodes: Iterable[ast.AST]) -> Iterator[str]:
     return (_dotted(node.func) for node in nodes if isinstance(node, ast.Call))
 
 
-def _global_and_nonlocal_names(module: ast.AST) -> set[str]:
-    return {name for node in ast.walk(module) if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
-
-
 def _names_passed_or_tested(iteration: list[ast.AST], assigned: list[_Assignment]) -> set[str]:
     calls = [node for node in iteration if isinstance(node, ast.Call)]
     tests = [node.test for node in iteration if isinstance(node, ast.If)]
     return names_in(*_with_sources([*calls, *tests], assigned))
-
-
-def _stores(iteration: list[ast.AST], targets: list[ast.expr], declared: set[str]) -> bool:
-    """Return whether an iteration changes more than its function's own variables."""
-    assigns_outside = any(not isinstance(target, ast.Name) or target.id in declared for target in targets)
-    return assigns_outside or any(map(_hands_over, iteration))
 
 
 def _hands_over(node: ast.AST) -> bool:

@@ -86,12 +86,9 @@ def read_sources(
             yield Gap("mismatch", f"the lines of {file}", "the file was changed after the job started")
             continue
         if text:
-            yield from describe_lines(file, text, numbers | _backward_lines(text) if with_backward else numbers)
-
-
-def _backward_lines(text: str) -> set[int]:
-    numbers = [number for number, line in enumerate(text.split("\n"), 1) if BACKWARD.match(line)]
-    return set(numbers[:_MOST_BACKWARD_LINES])
+            searched = text.split("\n") if with_backward else []
+            backward = [number for number, line in enumerate(searched, 1) if BACKWARD.match(line)]
+            yield from describe_lines(file, text, numbers.union(backward[:_MOST_BACKWARD_LINES]))
 
 
 def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
@@ -103,14 +100,11 @@ def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
     for number in sorted(numbers):
         if 0 < number <= len(lines):
             line_text = shortened(lines[number - 1].strip(), _MOST_CHARACTERS)
-            source = SourceLine(file, number, line_text, excerpt=_excerpt(code, number))
+            nearby = range(max(1, number - _LINES_AROUND), min(len(code), number + _LINES_AROUND) + 1)
+            excerpt = tuple((near, shortened(code[near - 1], _MOST_CHARACTERS)) for near in nearby)
+            source = SourceLine(file, number, line_text, excerpt=excerpt)
             described.append(source if tree is None else _with_surroundings(source, tree, lines))
     return described
-
-
-def _excerpt(code: list[str], line: int) -> tuple[tuple[int, str], ...]:
-    numbers = range(max(1, line - _LINES_AROUND), min(len(code), line + _LINES_AROUND) + 1)
-    return tuple((number, shortened(code[number - 1], _MOST_CHARACTERS)) for number in numbers)
 
 
 def _test_text(node: ast.If, lines: list[str]) -> str:
@@ -155,7 +149,7 @@ def _decorator_guard(scope: ast.AST) -> Guard | None:
     return None
 
 
-def _locks(scope: ast.AST, around: list[ast.AST], line: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _locks(calls: list[ast.Call], around: list[ast.AST], line: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the names of the locks that the line takes, and of the locks that are held there."""
     takes: list[str] = []
     holds: list[str] = []
@@ -163,7 +157,10 @@ def _locks(scope: ast.AST, around: list[ast.AST], line: int) -> tuple[tuple[str,
         if isinstance(node, ast.With | ast.AsyncWith):
             entering = line < node.body[0].lineno or line == node.lineno
             (takes if entering else holds).extend(filter(None, (_name(item.context_expr) for item in node.items)))
-    for call_line, method, name in sorted(_lock_calls(scope)):
+    called = (call.func for call in calls if isinstance(call.func, ast.Attribute))
+    methods = (method for method in called if method.attr in ("acquire", "release"))
+    uses = [(method.lineno, method.attr, name) for method in methods if (name := _name(method.value))]
+    for call_line, method, name in sorted(uses):
         if call_line == line and method == "acquire":
             takes.append(name)
         elif call_line < line and method == "acquire":
@@ -177,7 +174,8 @@ def _with_surroundings(source: SourceLine, tree: ast.AST, lines: list[str]) -> S
     """Return the line with the loop, the locks and the conditions around it."""
     line = source.line
     scope, around = enclosing(tree, line)
-    takes, holds = _locks(scope, around, line)
+    calls = [node for node in own_nodes(scope) if isinstance(node, ast.Call)]
+    takes, holds = _locks(calls, around, line)
     loops = [node for node in around if isinstance(node, LoopNode)]
     if is_one_try_of_a_poll(loops, tree):
         loops.pop()
@@ -195,13 +193,8 @@ def _with_surroundings(source: SourceLine, tree: ast.AST, lines: list[str]) -> S
         conditional=any(isinstance(node, ast.If | ast.ExceptHandler | ast.Match) for node in within_loop),
         rearmed=bool(loops) and is_rearmed(loops[-1], line),
         guard=guard,
-        after_alarm=_follows_an_alarm(scope, line),
+        after_alarm=any(_SETS_AN_ALARM.fullmatch(_name(call.func) or "") for call in calls if call.lineno < line),
     )
-
-
-def _follows_an_alarm(scope: ast.AST, line: int) -> bool:
-    calls = (node for node in own_nodes(scope) if isinstance(node, ast.Call) and node.lineno < line)
-    return any(_SETS_AN_ALARM.fullmatch(_name(call.func) or "") for call in calls)
 
 
 def _name(node: ast.expr) -> str | None:
@@ -210,12 +203,3 @@ def _name(node: ast.expr) -> str | None:
         if isinstance(part, ast.Call) or (isinstance(part, ast.Constant) and not isinstance(part.value, int)):
             return None
     return ast.unparse(node)
-
-
-def _lock_calls(scope: ast.AST) -> Iterator[tuple[int, str, str]]:
-    for node in own_nodes(scope):
-        called = node.func if isinstance(node, ast.Call) else None
-        if not isinstance(called, ast.Attribute) or called.attr not in ("acquire", "release"):
-            continue
-        if name := _name(called.value):
-            yield called.lineno, called.attr, name

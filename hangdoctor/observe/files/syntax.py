@@ -51,7 +51,7 @@ def enclosing(tree: ast.AST, line: int) -> tuple[ast.AST, list[ast.AST]]:
     """Return the function or module that has the line, and its statements around the line, outermost first."""
     scope = tree
     around: list[ast.AST] = []
-    while inner := next((child for child in _statements(around[-1] if around else scope) if _spans(child, line)), None):
+    while inner := _statement_at(around[-1] if around else scope, line):
         if isinstance(inner, _FUNCTIONS) and inner.lineno < line:
             scope, around = inner, []
         else:
@@ -59,9 +59,9 @@ def enclosing(tree: ast.AST, line: int) -> tuple[ast.AST, list[ast.AST]]:
     return scope, around
 
 
-def _used_names(node: ast.AST) -> UsedNames:
+def _used_names(node: ast.AST, iterators: tuple[int, ...] = ()) -> UsedNames:
     attributes = (child.attr for child in ast.walk(node) if isinstance(child, ast.Attribute))
-    return UsedNames(frozenset(names_in(node)), frozenset(attributes))
+    return UsedNames(frozenset(names_in(node)), frozenset(attributes), iterators)
 
 
 def names_at_line(tree: ast.AST, line: int) -> UsedNames | None:
@@ -71,7 +71,7 @@ def names_at_line(tree: ast.AST, line: int) -> UsedNames | None:
         return None
     outermost = next((node for node in around if isinstance(node, LoopNode)), around[-1])
     iterators = tuple(node.lineno for node in around if isinstance(node, ast.For | ast.AsyncFor))
-    return _used_names(outermost)._replace(iterators=iterators)
+    return _used_names(outermost, iterators)
 
 
 def names_by_function(tree: ast.AST) -> dict[int, UsedNames]:
@@ -93,13 +93,11 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(child)
 
 
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
+def _statement_at(node: ast.AST, line: int) -> ast.stmt | ast.ExceptHandler | None:
+    """Return the statement or handler directly below the node that has the line."""
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt | ast.ExceptHandler):
-            yield child
-        elif isinstance(child, ast.match_case):
-            yield from child.body
-
-
-def _spans(node: ast.AST, line: int) -> bool:
-    return getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0)
+        inner = child.body if isinstance(child, ast.match_case) else [child]
+        for part in inner:
+            if isinstance(part, ast.stmt | ast.ExceptHandler) and part.lineno <= line <= (part.end_lineno or 0):
+                return part
+    return None

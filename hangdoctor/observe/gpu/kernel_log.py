@@ -29,13 +29,11 @@ def read_kernel_log(since_s_ago: float) -> Iterator[Xids | Log | Gap | Operation
     except OSError as error:
         yield Gap("denied", NAME, f"{error.strerror}, so Xids are unknown", remedy="sudo dmesg | grep Xid")
         return
-    records = []
+    records: list[bytes] = []
     with contextlib.suppress(BlockingIOError), open(fd, "rb", buffering=0):
-        while True:
+        while not records or records[-1]:
             with contextlib.suppress(BrokenPipeError):  # the ring has overwritten our place
                 records.append(os.read(fd, 8192))
-                if not records[-1]:
-                    break
     since_us = (time.monotonic() - since_s_ago) * 1e6
     lines = [text for time_us, text in _RECORD.findall(procfs.decode(b"".join(records))) if int(time_us) >= since_us]
     yield Xids(tuple(parse_xids(lines)))

@@ -1,6 +1,8 @@
 """NVML, inside a worker. Each call is announced first, since any of them may never return."""
 
+import ctypes
 import functools
+import struct
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
@@ -8,8 +10,9 @@ from typing import Any, TypeVar
 import pynvml
 from msgspec.structs import replace
 
-from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample
-from hangdoctor.observe.gpu.nvml_holders import LISTS, resolved, running_processes
+from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample, HolderKind
+from hangdoctor.observe.linux.containers import sees_every_process
+from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 
 T = TypeVar("T")
@@ -24,6 +27,11 @@ _FAULTS = {15: "GPU is lost", 16: "GPU requires a reset"}
 _REASONS = {3: "not supported", 4: "no permission", 9: "the driver is not loaded", 12: "no NVIDIA driver is installed"}
 _MODES: dict[int | None, Any] = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
+_LISTS: dict[HolderKind, str] = {"compute": "Compute", "graphics": "Graphics", "mps": "MPSCompute"}
+_MOST_ROWS = 1024
+_FILLER = 0xA5
+_NO_MEMORY_FIGURE = (1 << 64) - 1
+_MOST_PID = 1 << 22
 # Without persistence mode the driver starts up for each first client, which takes seconds a GPU.
 _SLOW_START = 4
 
@@ -34,7 +42,7 @@ class _Calls:
     """The calls about one GPU. A reading that fails is None, with its reason kept: it never becomes 0."""
 
     def __init__(self, index: int | None) -> None:
-        self.index = index
+        self.index, self.handle = index, _handles.get(index or 0)
         self.missing: dict[str, str] = {}
         self.codes: dict[str, int | None] = {}
 
@@ -50,7 +58,7 @@ class _Calls:
         return result
 
     def get(self, reading: str, name: str, *arguments: object, patience: float = 1) -> Announced[Any]:
-        return (yield from self.attempt(reading, name, lambda: getattr(pynvml, name)(*arguments), patience))
+        return self.attempt(reading, name, lambda: getattr(pynvml, name)(*arguments), patience)
 
     def device(self, reading: str, *names: str, arguments: tuple[object, ...] = ()) -> Announced[Any]:
         """Return the result of the first of these calls that works. Drivers differ in what they export."""
@@ -59,10 +67,6 @@ class _Calls:
                 return result
         return None
 
-    @property
-    def handle(self) -> object:
-        return _handles[self.index or 0]
-
     def field(self, reading: str, number: int, scope: int = 0) -> Announced[int | None]:
         def call() -> int:
             # The call succeeds although a field fails, and the field then reads 0.
@@ -70,12 +74,15 @@ class _Calls:
             pynvml._nvmlCheckReturn(result.nvmlReturn)
             return int(getattr(result.value, _UNION_MEMBERS[result.valueType]))
 
-        return (yield from self.attempt(reading, "nvmlDeviceGetFieldValues", call))
+        return self.attempt(reading, "nvmlDeviceGetFieldValues", call)
 
-    def memory(self, handle: object) -> Announced[Any]:
+    def fault(self) -> str | None:
+        return next((_FAULTS[code] for code in self.codes.values() if code in _FAULTS), None)
+
+    def memory(self) -> Announced[Any]:
         """Return the GPU's memory figures. The call's first version counts the driver's own reserve as used."""
-        newer = yield from self.get("memory", "nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
-        return newer or (yield from self.get("memory", "nvmlDeviceGetMemoryInfo", handle))
+        newer = yield from self.get("memory", "nvmlDeviceGetMemoryInfo", self.handle, pynvml.nvmlMemory_v2)
+        return newer or (yield from self.get("memory", "nvmlDeviceGetMemoryInfo", self.handle))
 
 
 def _scaled(value: int | None) -> float | None:
@@ -84,7 +91,7 @@ def _scaled(value: int | None) -> float | None:
 
 def _sample(calls: _Calls, began: float) -> Announced[GpuSample]:
     rates = yield from calls.device("utilization", "UtilizationRates")
-    memory = yield from calls.memory(calls.handle)
+    memory = yield from calls.memory()
     sent = yield from calls.field("nvlink_bytes", _NVLINK_SENT, _ALL_LINKS)
     received = yield from calls.field("nvlink_bytes", _NVLINK_RECEIVED, _ALL_LINKS)
     return GpuSample(
@@ -121,13 +128,53 @@ def _utilization_by_pid(calls: _Calls) -> Announced[dict[int, int] | None]:
     return None if rates is None else {rate.pid: rate.smUtil for rate in rates}
 
 
+def _running_processes(handle: object, kind: HolderKind) -> list[tuple[int, int | None]]:
+    """Return the id and the used memory of each process in one of the driver's lists.
+
+    Drivers 535.43 to 535.86 write 32-byte records under the symbol that means 24 elsewhere, and the binding then
+    returns nonsense without an error. So the call is made directly, and the size is told from how much of a
+    pre-filled buffer was written.
+    """
+    for suffix in ("_v3", "_v2", ""):
+        try:
+            function = pynvml._nvmlGetFunctionPointer(f"nvmlDeviceGet{_LISTS[kind]}RunningProcesses{suffix}")
+            break
+        except Exception:  # not always an NVMLError, in nvidia-ml-py 13.620
+            if not suffix:
+                raise
+    count = ctypes.c_uint(_MOST_ROWS)
+    buffer = ctypes.create_string_buffer(bytes([_FILLER]) * 32 * _MOST_ROWS, 32 * _MOST_ROWS)
+    pynvml._nvmlCheckReturn(function(handle, ctypes.byref(count), buffer))
+    if not 0 < count.value <= _MOST_ROWS:
+        return []
+    written = len(buffer.raw.rstrip(bytes([_FILLER])))
+    size = next((size for size in (16, 24) if written <= size * count.value), 32)
+    rows = (struct.unpack_from("<I4xQ", buffer.raw, size * index) for index in range(count.value))
+    return [(pid, None if used == _NO_MEMORY_FIGURE else used) for pid, used in rows if 0 < pid <= _MOST_PID]
+
+
+def _uses_the_driver(pid: int) -> bool:
+    task = procfs.live_task(pid)
+    return procfs.has_a_gpu_open(task) or "/libcuda.so" in procfs.read(f"/proc/{task}/maps")
+
+
+def _resolved(holder: GpuHolder) -> GpuHolder:
+    """Return the holder with its PID in our namespace."""
+    # Drivers 535.113 to 560 report the thread that opened the driver, and older drivers the host's PID.
+    pid = procfs.process_of(holder.reported_id)
+    if sees_every_process():
+        # With hidepid, other users' processes are missing from /proc although they run.
+        return replace(holder, pid=pid, gone=pid is None and procfs.stat(1) is not None)
+    return replace(holder, pid=pid if pid and _uses_the_driver(pid) else None)
+
+
 def _holders(calls: _Calls, mig: bool) -> Announced[tuple[GpuHolder, ...] | None]:
     devices = (yield from _mig_slices(calls)) if mig else [(calls.handle, None)]
     busy = yield from _utilization_by_pid(calls)
     holders: dict[int, GpuHolder] = {}
     for handle, uuid in devices:
-        for kind, name in LISTS.items():
-            call = functools.partial(running_processes, pynvml, handle, kind)
+        for kind, name in _LISTS.items():
+            call = functools.partial(_running_processes, handle, kind)
             rows = yield from calls.attempt(f"{kind}_holders", f"nvmlDeviceGet{name}RunningProcesses", call)
             for pid, used in rows or ():
                 first = holders.setdefault(pid, GpuHolder(pid, kind=kind, used_bytes=used, mig_uuid=uuid))
@@ -139,7 +186,7 @@ def _holders(calls: _Calls, mig: bool) -> Announced[tuple[GpuHolder, ...] | None
     yield Operation("matching the driver's PIDs")
     if "compute_holders" in calls.missing:
         return None
-    return tuple(resolved(replace(holder, utilization=(busy or {}).get(pid))) for pid, holder in holders.items())
+    return tuple(_resolved(replace(holder, utilization=(busy or {}).get(pid))) for pid, holder in holders.items())
 
 
 def _describe(index: int, began: float) -> Iterator[Gpu | Operation]:
@@ -150,9 +197,9 @@ def _describe(index: int, began: float) -> Iterator[Gpu | Operation]:
         dead = calls.codes["handle"] in (*_FAULTS, _UNKNOWN_ERROR)
         yield Gpu(index, fault=calls.missing["handle"] if dead else None, missing=calls.missing)
         return
-    _handles[index] = handle
+    calls.handle = _handles[index] = handle
     bus = yield from calls.device("bus_id", "PciInfo")
-    memory = yield from calls.memory(handle)
+    memory = yield from calls.memory()
     modes = yield from calls.device("mig", "MigMode")
     gpu = Gpu(
         index,
@@ -176,13 +223,9 @@ def _describe(index: int, began: float) -> Iterator[Gpu | Operation]:
         remap_pending=bool(rows[2]) if rows else None,
         remap_failed=bool(rows[3]) if rows else None,
         recovery_action=(yield from calls.field("recovery_action", _RECOVERY_ACTION)),
-        fault=_fault(calls),
+        fault=calls.fault(),
         missing=calls.missing,
     )
-
-
-def _fault(calls: _Calls) -> str | None:
-    return next((_FAULTS[code] for code in calls.codes.values() if code in _FAULTS), None)
 
 
 def read_driver(began: float) -> Iterator[Driver | Gpu | Operation]:
@@ -203,4 +246,4 @@ def read_samples(began: float) -> Iterator[Gpu | Operation]:
     for index in _handles:
         calls = _Calls(index)
         sample = yield from _sample(calls, began)
-        yield Gpu(index, samples=(sample,), fault=_fault(calls))
+        yield Gpu(index, samples=(sample,), fault=calls.fault())

@@ -1,5 +1,7 @@
 """Samples the GPUs beside the processes, in a worker of its own."""
 
+import re
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -8,11 +10,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangdoctor.model import Driver, Gap, Gpu
-from hangdoctor.observe.gpu import stuck_queries
 from hangdoctor.observe.programs import NVML
-from hangdoctor.observe.workers import Worker
+from hangdoctor.observe.workers import Worker, unkillable_probes
+from hangdoctor.system import procfs
 from hangdoctor.system.child import Outcome
 
+_CALL = re.compile(r"(nvml\w+)(?: on GPU (\d+))?")
+_POLL_S = 0.1
 # NVML's own utilisation window is between a sixth of a second and one second.
 _PERIOD_S = 0.5
 _MOST_SAMPLES = 60
@@ -21,16 +25,36 @@ _MOST_SAMPLES = 60
 _STALLS_TO_BELIEVE = 2
 
 
-def _first_reading(began: float) -> Iterator[Any]:
+def _read(began: float, is_first: bool) -> Iterator[Any]:
     from hangdoctor.observe.gpu import nvml  # pynvml is loaded in the worker alone
 
-    return nvml.read_driver(began)
+    return nvml.read_driver(began) if is_first else nvml.read_samples(began)
 
 
-def _next_reading(began: float) -> Iterator[Any]:
-    from hangdoctor.observe.gpu import nvml
+def _stall_in(operation: str) -> Driver | None:
+    """Return a driver that is stalled in this operation, or None if the operation is no NVML call."""
+    if call := _CALL.fullmatch(operation):
+        return Driver(stalled_call=call[1], stalled_gpu=int(call[2]) if call[2] else None)
+    return None
 
-    return nvml.read_samples(began)
+
+def _outlives_its_kill(stat: procfs.Stat) -> bool:
+    return stat.name == NVML.name and stat.state == "D" and procfs.is_pending(stat.pid, signal.SIGKILL)
+
+
+def _namespace_depth(pid: int | str) -> int:
+    return len(procfs.fields(f"/proc/{pid}/status").get("NSpid", "").split())
+
+
+def _stall_of(pids: list[int]) -> Driver | None:
+    """Return the stall of a query that is stuck at this instant: one of our own probes, or one of `pids`."""
+    for operation in unkillable_probes().values():
+        if stall := _stall_in(operation):
+            return stall
+    for pid in pids:
+        if (stat := procfs.stat(pid)) and _outlives_its_kill(stat):
+            return Driver(stalled_call=f"an earlier query (pid {pid})")
+    return None
 
 
 class GpuWatcher:
@@ -57,17 +81,24 @@ class GpuWatcher:
                 return
 
     def _await_earlier_queries(self) -> Driver | None:
-        """Return the stall of a query that stays stuck to the capture's end, and for as long as a new call may take."""
+        """Return the stall of a killed query that is still inside the driver. A new query would be unkillable too.
+
+        A query that is merely closing a sound driver is in the same state for a moment. So it must stay stuck to the
+        capture's end, and for as long as a new call may take.
+        """
         until = time.monotonic() + self._limit_s
-
-        def has_waited_enough() -> bool:
-            return self._stopped.is_set() and time.monotonic() >= min(until, self._deadline)
-
-        return stuck_queries.await_their_end(has_waited_enough)
+        killed = (stat.pid for stat in procfs.Table().stats.values() if _outlives_its_kill(stat))
+        # Inner containers are left out. In a paused container, all queries look stuck.
+        pids = [pid for pid in killed if _namespace_depth(pid) == _namespace_depth("self")]
+        while stall := _stall_of(pids):
+            if self._stopped.is_set() and time.monotonic() >= min(until, self._deadline):
+                return stall
+            time.sleep(_POLL_S)
+        return None
 
     def _sample(self) -> Outcome[Any]:
         """Return the last outcome, after sampling the GPUs until the capture ends or a call fails."""
-        outcome = self._worker.child.run(_first_reading, self._began)
+        outcome = self._worker.child.run(_read, self._began, True)
         earlier_samples = {index: gpu.samples for index, gpu in self._gpus.items()}
         for value in outcome.values:
             if isinstance(value, Driver):
@@ -76,7 +107,7 @@ class GpuWatcher:
                 self._gpus[value.index] = replace(value, samples=earlier_samples.get(value.index, ()) + value.samples)
         period_s = _PERIOD_S
         while self._note_outcome(outcome) and self._gpus and not self._stopped.wait(period_s):
-            outcome = self._worker.child.run(_next_reading, self._began)
+            outcome = self._worker.child.run(_read, self._began, False)
             for value in outcome.values:
                 gpu = self._gpus[value.index]
                 fault = gpu.fault or value.fault
@@ -91,7 +122,7 @@ class GpuWatcher:
             self._stall, self._stalls_in_a_row = None, 0
             return True
         if outcome.stalled:
-            self._stall = stuck_queries.stall_in(outcome.operation)
+            self._stall = _stall_in(outcome.operation)
             self._stalls_in_a_row += 1
         if gap not in self._gaps:
             self._gaps.append(gap)

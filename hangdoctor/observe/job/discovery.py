@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hangdoctor.observe.job.process_kinds import ProcessKinds
 from hangdoctor.observe.job.relations import Relations
 from hangdoctor.observe.job.scheduler_members import cluster_of
-from hangdoctor.observe.job.slurm_membership import SlurmMembership
+from hangdoctor.observe.job.slurm_membership import in_slurm_job
 from hangdoctor.observe.linux.environment import command_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
@@ -29,8 +29,8 @@ def members(table: procfs.Table, roots: list[int], observer: int) -> list[Member
 
 def find_job(targets: list[int], observer: int) -> Iterator[list[Member] | Operation]:
     """Yield ever fuller lists of the job. The descendants come first, since reading other processes can block."""
-    kinds = ProcessKinds()
-    relations, table = Relations(kinds), kinds.table
+    relations = Relations()
+    table = relations.table
     targets = [pid for pid in targets if pid in table.stats]
     yield members(table, targets, observer)
     yield Operation("looking for the job's other ranks")
@@ -40,7 +40,7 @@ def find_job(targets: list[int], observer: int) -> Iterator[list[Member] | Opera
         job = relations.job([*job, *parents])
     yield members(table, _oldest_first(table, job), observer)
     yield Operation("looking for the job's cluster")
-    if cluster := list(cluster_of(kinds, job)):
+    if cluster := list(cluster_of(relations, job)):
         yield members(table, _oldest_first(table, [*job, *cluster]), observer)
 
 
@@ -51,17 +51,11 @@ def _oldest_first(table: procfs.Table, pids: list[int]) -> list[int]:
 def find_roots(known: list[Member], earlier: list[Member]) -> Iterator[list[Member] | Operation]:
     """Yield the top processes of the job that `known` belong to. `earlier` are its launchers as found before."""
     yield Operation("looking for the job's launcher and other ranks")
-    kinds = ProcessKinds()
-    present = {Member(pid, stat.started) for pid, stat in kinds.table.stats.items() if not stat.ended}
+    relations = Relations()
+    present = {Member(pid, stat.started) for pid, stat in relations.stats.items() if not stat.ended}
     launchers = {member.pid for member in earlier if member in present}
-    job = Relations(kinds).job((member.pid for member in known if member in present), launchers)
-    yield [Member(pid, kinds.table.stats[pid].started) for pid in job]
-
-
-def _children(stat: procfs.Stat) -> list[int]:
-    tasks = f"/proc/{stat.pid}/task"
-    tids = procfs.numbered_entries(tasks) if stat.threads > 1 else [stat.pid]
-    return [int(word) for tid in tids for word in procfs.read(f"{tasks}/{tid}/children").split()]
+    job = relations.job((member.pid for member in known if member in present), launchers)
+    yield [Member(pid, relations.stats[pid].started) for pid in job]
 
 
 def descendants(roots: list[int], observer: int) -> list[procfs.Stat]:
@@ -75,14 +69,16 @@ def descendants(roots: list[int], observer: int) -> list[procfs.Stat]:
         seen.add(pid)
         if stat and not stat.ended and not _OWN_PROCESS.fullmatch(stat.name):
             living.append(stat)
-            pending += _children(stat)
+            tids = procfs.numbered_entries(f"/proc/{pid}/task") if stat.threads > 1 else [pid]
+            for tid in tids:
+                pending += map(int, procfs.read(f"/proc/{pid}/task/{tid}/children").split())
     return living
 
 
 def by_job(pids: list[int]) -> dict[Member, list[int]]:
     """Group the PIDs by job. A job's key is its oldest process."""
-    kinds, jobs = ProcessKinds(), dict[Member, list[int]]()
-    relations, table, top_of = Relations(kinds), kinds.table, dict[int, Member]()
+    relations, jobs = Relations(), dict[Member, list[int]]()
+    table, top_of = relations.table, dict[int, Member]()
     for pid in _oldest_first(table, [pid for pid in pids if pid in table.stats]):
         if pid not in top_of:
             roots = _oldest_first(table, relations.job([pid]))
@@ -93,11 +89,10 @@ def by_job(pids: list[int]) -> dict[Member, list[int]]:
 
 def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Operation]:
     """Yield the job's processes on this host, less Slurm's own and hangdoctor's."""
-    membership = SlurmMembership(job, observer)
     yield Operation("looking for the Slurm job's processes")
     programs = (stat for stat in procfs.Table().stats.values() if stat.resident_bytes)
     candidates = (stat.pid for stat in programs if not stat.name.startswith(("slurmstepd", "hangdoctor", "srun")))
-    yield list(filter(membership.includes, candidates))
+    yield list(in_slurm_job(candidates, job, observer))
 
 
 def _not_ours(table: procfs.Table, observer: int) -> list[int]:
@@ -111,7 +106,7 @@ def _not_ours(table: procfs.Table, observer: int) -> list[int]:
 
 def _of_this_container(kinds: ProcessKinds, pids: list[int], observer: int) -> list[int]:
     """Return the programs of the observer's container. A debug container has none, so there return the pod's."""
-    pids = [pid for pid in pids if not kinds.table.stats[pid].ended and not kinds.only_keeps_a_pod_alive(pid)]
+    pids = [pid for pid in pids if not kinds.stats[pid].ended and not kinds.only_keeps_a_pod_alive(pid)]
     # A pod's containers may share their PIDs.
     group = procfs.read(f"/proc/{observer}/cgroup")
     return [pid for pid in pids if procfs.read(f"/proc/{pid}/cgroup") == group and not kinds.is_shell(pid)] or pids

@@ -16,5 +16,5 @@ def find_launchers(pids: list[int]) -> Iterator[Launcher | Operation]:
     yield Operation("looking for the job's launchers")
     kinds = ProcessKinds()
     for pid in pids:
-        if pid in kinds.table.stats and kinds.is_known_launcher(pid):
+        if pid in kinds.stats and kinds.is_known_launcher(pid):
             yield Launcher(pid, kinds.is_python(pid))

@@ -40,6 +40,7 @@ class ProcessKinds:
 
     def __init__(self) -> None:
         self.table = procfs.Table()
+        self.stats = self.table.stats
         self.command = functools.cache(command_of)
         self.environment = functools.cache(self._environment)
         self.connections = functools.cache(self._connections)
@@ -67,18 +68,18 @@ class ProcessKinds:
         return operand if "c" in letters else os.path.basename(operand)
 
     def is_python(self, pid: int) -> bool:
-        return bool(_PYTHON.match(self.table.stats[pid].name) or _PYTHON.match(self._executable(pid)))
+        return bool(_PYTHON.match(self.stats[pid].name) or _PYTHON.match(self._executable(pid)))
 
     def is_shell(self, pid: int) -> bool:
-        return bool(_SHELL.fullmatch(self.table.stats[pid].name) or _SHELL.fullmatch(self._executable(pid)))
+        return bool(_SHELL.fullmatch(self.stats[pid].name) or _SHELL.fullmatch(self._executable(pid)))
 
     def is_service(self, pid: int) -> bool:
         """Return whether the process starts or adopts processes for anybody."""
-        return bool(_SERVICE.fullmatch(self.table.stats[pid].name)) or (pid == 1 and not self.is_python(pid))
+        return bool(_SERVICE.fullmatch(self.stats[pid].name)) or (pid == 1 and not self.is_python(pid))
 
     def is_interactive(self, pid: int) -> bool:
         """Return whether the process runs whatever it is told next, so that its children may be unrelated."""
-        if self.table.stats[pid].forked:
+        if self.stats[pid].forked:
             return False
         if self.is_shell(pid):
             letters, operand = _options_and_operand(self.command(pid))
@@ -90,7 +91,7 @@ class ProcessKinds:
 
     def is_known_launcher(self, pid: int) -> bool:
         """Return whether the process runs a program whose only children are the ranks of one job."""
-        return bool(_LAUNCHER.fullmatch(self.program(pid)) or _LAUNCHER.fullmatch(self.table.stats[pid].name))
+        return bool(_LAUNCHER.fullmatch(self.program(pid)) or _LAUNCHER.fullmatch(self.stats[pid].name))
 
     def rank(self, pid: int) -> tuple[tuple[str, str], ...]:
         """Return the variables that give the process a rank, if any. They may be merely inherited."""

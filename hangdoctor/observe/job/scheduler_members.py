@@ -24,7 +24,7 @@ def cluster_of(kinds: ProcessKinds, job: Iterable[int]) -> Iterator[int]:
         return
     folders = {place.folder for place in places}
     lacks_client = all(place.member.part != "client" for place in places)
-    for pid, stat in kinds.table.stats.items():
+    for pid, stat in kinds.stats.items():
         place = _place(kinds, pid) if pid not in inside and stat.resident_bytes else None
         if place and place.folder in folders:
             is_client = place.member.part == "client" and kinds.is_python(pid)
@@ -45,20 +45,15 @@ def without_other_jobs(processes: list[Process], targets: Iterable[int]) -> list
     if not any(process.pool for process in processes):
         return processes
     by_pid, named = {process.pid: process for process in processes}, set(targets)
-    lineages = {process.pid: _lineage(process, by_pid) for process in processes}
-
-    def job_of(process: Process) -> str | None:
-        return next((ancestor.pool.job for ancestor in lineages[process.pid] if ancestor.pool), None)
-
-    def is_started_by_target(process: Process) -> bool:
+    job_of, own_jobs = {}, set()
+    for process in by_pid.values():
+        lineage = _lineage(process, by_pid)
+        job = job_of[process.pid] = next((ancestor.pool.job for ancestor in lineage if ancestor.pool), None)
         is_client = process.pool is not None and process.pool.part == "client"
-        return is_client and any(ancestor.pid in named for ancestor in lineages[process.pid])
-
-    own = (process for process in processes if process.pid in named or is_started_by_target(process))
-    own_jobs = set(filter(None, map(job_of, own)))
-
-    def marked(process: Process) -> Process:
-        job = job_of(process)
-        return replace(process, in_job=False, environment=None) if job and job not in own_jobs else process
-
-    return list(map(marked, processes)) if own_jobs else processes
+        is_own = process.pid in named or (is_client and any(ancestor.pid in named for ancestor in lineage))
+        if job and is_own:
+            own_jobs.add(job)
+    others = {pid for pid, job in job_of.items() if job and job not in own_jobs} if own_jobs else set()
+    return [
+        replace(process, in_job=False, environment=None) if process.pid in others else process for process in processes
+    ]

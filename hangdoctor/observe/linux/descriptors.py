@@ -37,34 +37,25 @@ class Descriptors:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.describe = functools.cache(self._describe)
-
-    @functools.cached_property
-    def _mounts(self) -> dict[str, tuple[str, str]]:
-        return mounts_of(self.pid)
+        self._mounts = functools.cache(lambda: mounts_of(pid))
 
     def _describe(self, fd: int) -> OpenFile | None:
         if not (target := procfs.link(f"/proc/{self.pid}/fd/{fd}")):
             return None
         kind = _kind(target)
         if kind == "socket":
-            inode = int(target[8:-1])
-            socket = sockets_of(self.pid).get(inode) or sockets_of(self.pid, fresh=True).get(inode)
-            return OpenFile(kind, target, fd, inode, readable=True, writable=True, socket=socket)
+            key = int(target[8:-1])
+            socket = sockets_of(self.pid).get(key) or sockets_of(self.pid, fresh=True).get(key)
+            return OpenFile(kind, target, fd, inode=key, readable=True, writable=True, socket=socket)
         if kind in ("other", "device"):
             return OpenFile(kind, target, fd)
         info = procfs.fields(f"/proc/{self.pid}/fdinfo/{fd}")
         access = int(info.get("flags", "0"), 8) & os.O_ACCMODE
         number = target[6:-1] if kind == "pipe" else info.get("ino")
-        return OpenFile(
-            kind,
-            target,
-            fd,
-            inode=None if number is None else int(number),
-            readable=access != os.O_WRONLY,
-            writable=access != os.O_RDONLY,
-            filesystem=self._mounts.get(info.get("mnt_id", ""), (None, None))[1] if kind == "file" else None,
-            locked="lock" in info,
-        )
+        inode = None if number is None else int(number)
+        readable, writable = access != os.O_WRONLY, access != os.O_RDONLY
+        filesystem = self._mounts().get(info.get("mnt_id", ""), (None, None))[1] if kind == "file" else None
+        return OpenFile(kind, target, fd, inode, readable, writable, filesystem, locked="lock" in info)
 
     def all(self) -> tuple[OpenFile, ...]:
         return tuple(filter(None, map(self.describe, procfs.numbered_entries(f"/proc/{self.pid}/fd")[:MOST_FILES])))
@@ -72,7 +63,7 @@ class Descriptors:
     def at_path(self, path: str) -> OpenFile:
         """Return a file that a call names and has not opened yet."""
         path = os.path.normpath(os.path.join(procfs.link(f"/proc/{self.pid}/cwd"), path))
-        types = dict(self._mounts.values())  # of two mounts at one point, the later hides the earlier
+        types = dict(self._mounts().values())  # of two mounts at one point, the later hides the earlier
         above = [point for point in types if f"{path}/".startswith(point.rstrip("/") + "/")]
         return OpenFile("file", path, filesystem=types[max(above, key=len)] if above else None)
 

@@ -4,7 +4,7 @@ import contextlib
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from hangdoctor.knowledge.ranks import STORED_VARIABLE
 from hangdoctor.observe.memory.elf import Module
@@ -71,10 +71,7 @@ def _live_entries(pid: int, maps: Maps) -> list[str] | None:
     for mapping in maps.containing(procfs.link(f"/proc/{pid}/exe") or "/python", "/libc.so", "/libc-"):
         with contextlib.suppress(Unreadable):
             if mapping.offset == 0 and (symbol := Module(memory, mapping).symbol(memory, "__environ")):
-                table, entries = memory.word(symbol[0]), []
-                for index in range(_MOST_VARIABLES):
-                    if not (entry := memory.word(table + 8 * index)):
-                        break
-                    entries.append(memory.text(entry, 1024))
-                return entries
+                table = memory.word(symbol[0])
+                pointers = (memory.word(table + 8 * index) for index in range(_MOST_VARIABLES))
+                return [memory.text(pointer, 1024) for pointer in takewhile(bool, pointers)]
     return None

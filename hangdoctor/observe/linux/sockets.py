@@ -5,6 +5,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -24,6 +25,7 @@ _STATES: dict[int, SocketState] = {
     8: "closed by its peer",
     10: "listening",
 }
+_PROTOCOLS: dict[int, Literal["tcp", "udp"]] = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}
 _FRESH_S = 0.2
 
 _tables: dict[str, tuple[float, dict[int, Socket]]] = {}
@@ -90,29 +92,20 @@ def _address(raw: bytes, port: int) -> str:
 def _with_counters(connection: Socket, tcp_info: bytes, unsent: int) -> Socket:
     since_sent, since_received = struct.unpack_from("=I4xI", tcp_info, 44)
     sent, received = struct.unpack_from("=QQ", tcp_info, 120)
-    return replace(
-        connection,
-        received=received,
-        sent=sent,
-        unsent=unsent,
-        silent_s=min(since_sent, since_received) / 1000 if connection.state != "connecting" else None,
-        unanswered=received > 0 and (not sent or since_received < since_sent),
-    )
+    silent_s = min(since_sent, since_received) / 1000 if connection.state != "connecting" else None
+    unanswered = received > 0 and (not sent or since_received < since_sent)
+    return replace(connection, received=received, sent=sent, unsent=unsent, silent_s=silent_s, unanswered=unanswered)
 
 
 def _internet_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
     for family, width in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
-        for protocol in (socket.IPPROTO_TCP, socket.IPPROTO_UDP):
+        for protocol, name in _PROTOCOLS.items():
             request = struct.pack("=BBBxI48x", family, protocol, 1 << _TCP_INFO - 1, _ALL_BUT_TIME_WAIT)
             for row, attributes in _dump(diag, request, 72):
                 local_port, peer_port, local, peer = struct.unpack_from("!HH16s16s", row, 4)
                 unsent, _, inode = struct.unpack_from("=III", row, 60)
-                end = Socket(
-                    "tcp" if protocol == socket.IPPROTO_TCP else "udp",
-                    _STATES.get(row[1], "closing"),
-                    _address(local[:width], local_port),
-                    _address(peer[:width], peer_port) if peer_port else None,
-                )
+                far = _address(peer[:width], peer_port) if peer_port else None
+                end = Socket(name, _STATES.get(row[1], "closing"), _address(local[:width], local_port), far)
                 tcp_info = attributes.get(_TCP_INFO, b"")
                 yield inode, _with_counters(end, tcp_info, unsent) if peer_port and len(tcp_info) >= 136 else end
 

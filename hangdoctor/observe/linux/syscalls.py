@@ -67,11 +67,6 @@ def _signed(value: int) -> int:
     return (value & 0x7FFFFFFF) - (value & 0x80000000)
 
 
-def _seconds(memory: Memory, address: int, unit: float = 1e-9) -> float:
-    whole, part = struct.unpack("<qq", memory.read(address, 16))
-    return float(whole + part * unit)
-
-
 def _watched(call: RawCall, memory: Memory, descriptors: Descriptors) -> tuple[list[int], bool]:
     """Return the descriptors of a poll, select or epoll, and whether the call waits only to write."""
     first, second, third = call.arguments[:3]
@@ -96,7 +91,8 @@ def _timeout(call: RawCall, memory: Memory, asleep_s: float) -> tuple[bool | Non
         return _IS_TIMED.get(name), None
     if not arguments[position]:
         return False, None
-    seconds = _seconds(memory, arguments[position], 1e-6 if name == "select" else 1e-9)
+    whole, part = struct.unpack("<qq", memory.read(arguments[position], 16))
+    seconds = whole + part * (1e-6 if name == "select" else 1e-9)
     if name == "futex" and arguments[1] & 0x7F == _FUTEX_WAIT_BITSET:
         return True, seconds - (time.time() if arguments[1] & _FUTEX_REALTIME else time.monotonic())
     if name == "clock_nanosleep" and arguments[1] & 1:

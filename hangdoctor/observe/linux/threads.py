@@ -60,8 +60,7 @@ def _clock_offset(processor: int, _period: int) -> float | None:
 def _asleep_s(pid: int, stat: procfs.Stat) -> float | None:
     """Return how long ago the thread last ran. The scheduler records that, so one reading is enough."""
     last = _last_ran(f"/proc/{pid}/task/{stat.pid}/sched")
-    offset = _clock_offset(stat.processor, int(time.monotonic() / 10)) if last else None
-    if not last or offset is None:
+    if not last or (offset := _clock_offset(stat.processor, int(time.monotonic() / 10))) is None:
         return None
     return round(min(max(0.0, time.monotonic() - offset - last), stat.age_s), 2)
 
@@ -84,7 +83,7 @@ def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) ->
             return before
     blocked = stat.state not in "RZX"
     wchan = procfs.read(f"{folder}/wchan").strip("0") if blocked else ""
-    io = procfs.read_and_written(pid, tid)
+    io = [int(count) for count in procfs.read(f"{folder}/io").split()[1:4:2]]  # rchar and wchar
     sample = ThreadSample(
         index,
         stat.state,
@@ -97,12 +96,10 @@ def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) ->
         asleep_s=_asleep_s(pid, stat) if stat.state != "R" else None,
         wchan=wchan or None,
     )
-    reading = ThreadReading(tid, stat.name, sample, now)
-    if blocked:
-        reading.raw_call = syscalls.parse(procfs.read(f"{folder}/syscall"), wchan)
+    call = syscalls.parse(procfs.read(f"{folder}/syscall"), wchan) if blocked else None
     # A thread can also spin inside the driver, in state R.
-    reading.kernel = _kernel_stack(procfs.read(f"{folder}/stack"))
-    return reading
+    kernel = _kernel_stack(procfs.read(f"{folder}/stack"))
+    return ThreadReading(tid, stat.name, sample, now, raw_call=call, kernel=kernel)
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -39,10 +39,8 @@ def resolve_targets(pids: Sequence[int]) -> list[int]:
     targets = []
     for pid in pids:
         if (process := procfs.process_of(pid)) is None:
-            raise TargetError(
-                f"There is no process {pid}.",
-                "If nvidia-smi lists it, it has ended or belongs to another container: try `hangdoctor scan`.",
-            )
+            remedy = "If nvidia-smi lists it, it has ended or belongs to another container: try `hangdoctor scan`."
+            raise TargetError(f"There is no process {pid}.", remedy)
         targets.append(process)
     return list(dict.fromkeys(targets))
 
@@ -55,12 +53,6 @@ def _with_peers(sampled: list[Process], peers: dict[int | None, Process]) -> tup
         lacks_files = process.pid in peers and not process.files
         processes.append(replace(process, files=peers[process.pid].files) if lacks_files else process)
     return *processes, *unsampled.values()
-
-
-def _abandoned_probes() -> Iterator[Gap]:
-    for pid, operation in unkillable_probes().items():
-        why = f"it is stuck in the kernel ({operation}), and ends when that does"
-        yield Gap("abandoned", f"hangdoctor's probe {pid}", why)
 
 
 class _Recorder:
@@ -79,7 +71,7 @@ class _Recorder:
         if options.whole_job:
             self._gpus = cleanup.enter_context(contextlib.closing(GpuWatcher(self._limit_s, self._deadline)))
         self._ports: PortWatcher | None = None
-        self._log_positions: dict[logs.LogFile, int | None] = {}
+        self._log_positions: logs.Positions = {}
 
     def _start_worker(self) -> Worker:
         return self._cleanup.enter_context(contextlib.closing(probe_worker(self._limit_s, self._sampling_deadline)))
@@ -101,25 +93,19 @@ class _Recorder:
                 break
             self._sampler.sample(index, meanwhile)
             if index == 0:
-                self._widen_after_first_sample()
-                first_at = self._first_read_at()
+                readings = [history.readings[0] for history in self._sampler.histories.values() if history.readings]
+                self._widen(readings)
+                # The window begins at the first read. The workers take a moment to start, in which nothing is seen.
+                delay_s = min((reading.sample.at_s or 0 for reading in readings), default=0)
+                first_at = self._began + delay_s + _ROUNDING_S
             on_progress(index + 1, len(times))
             everyone_gone = all(history.vanished for history in self._sampler.histories.values() if history.in_job)
             may_end_early = 0 < index < min(3, len(times) - 1)
             if everyone_gone or (may_end_early and settled(self._snapshot())):
                 break
 
-    def _first_readings(self) -> list[Reading]:
-        return [history.readings[0] for history in self._sampler.histories.values() if history.readings]
-
-    def _first_read_at(self) -> float:
-        """Return when the window began. The workers take a moment to start, in which nothing is seen."""
-        delay_s = min((reading.sample.at_s or 0 for reading in self._first_readings()), default=0)
-        return self._began + delay_s + _ROUNDING_S
-
-    def _widen_after_first_sample(self) -> None:
+    def _widen(self, readings: list[Reading]) -> None:
         """Begin to watch what the job has open: its logs, its RDMA ports, and the other ends of what it waits on."""
-        readings = self._first_readings()
         processes = [reading.process for reading in readings]
         if self._options.window_s:
             self._log_positions = {log: logs.write_position(log) for log in logs.log_files(processes)}
@@ -133,7 +119,9 @@ class _Recorder:
         """Return what the samples so far have shown."""
         stacks, histories = StackTable(), self._sampler.histories.values()
         processes = [history.process(stacks) for history in histories if history.readings]
-        records = [history.records for history in histories if history.records]
+        # Earlier records of collectives would make a rank seem behind the others.
+        current = filter(None, (history.current_reading for history in histories))
+        records = [reading.records for reading in current if reading.records]
         # Even an early or a partial snapshot must say what was denied, and why a record has no entries.
         gaps = [self._with_remedy(gap) for gap in self._sampler.gaps if gap.denies_a_process]
         gaps += [gap for record in records for gap in record.gaps]
@@ -176,7 +164,10 @@ class _Recorder:
         ports, port_gaps = self._ports.result() if self._ports else ((), [])
         checkpoint = self._last_checkpoint(snapshot)
         gaps = [gap for gap in sampler.gaps if not gap.denies_a_process]
-        gaps += [*snapshot.gaps, *context_gaps, *gpu_gaps, *port_gaps, *_abandoned_probes()]
+        gaps += [*snapshot.gaps, *context_gaps, *gpu_gaps, *port_gaps]
+        for pid, operation in unkillable_probes().items():
+            why = f"it is stuck in the kernel ({operation}), and ends when that does"
+            gaps.append(Gap("abandoned", f"hangdoctor's probe {pid}", why))
         if driver.absent:
             gaps = [gap for gap in gaps if gap.what != kernel_log.NAME]
         gaps = [replace(self._with_remedy(gap), host=snapshot.host) for gap in gaps]

@@ -27,10 +27,8 @@ class Options:
         if not 0 <= self.window_s < float("inf"):
             raise UsageError(f"The window cannot be {self.window_s:g} s.", "Give 0 for one sample, or more seconds.")
         if not self.window_s < self.limit_s < float("inf"):
-            raise UsageError(
-                f"A window of {self.window_s:g} s does not fit a deadline of {self.limit_s:g} s.",
-                "Give a longer deadline or a shorter window.",
-            )
+            problem = f"A window of {self.window_s:g} s does not fit a deadline of {self.limit_s:g} s."
+            raise UsageError(problem, "Give a longer deadline or a shorter window.")
 
     @property
     def limit_s(self) -> float:

@@ -81,12 +81,10 @@ class Sampler:
             self.histories.setdefault(member, History())
         remaining = [member for member, history in self.histories.items() if not history.vanished]
         self._sample_all(remaining, index, meanwhile)
-        self._note_children(table, {member.pid for member in family}, index)
-
-    def _note_children(self, table: procfs.Table, family: set[int], index: int) -> None:
+        family_pids = {member.pid for member in family}
         for member, history in self.histories.items():
             if history.in_job and history.readings and (last := history.readings[-1]).sample.index == index:
-                children = tuple(child for child in table.children.get(member.pid, ()) if child in family)
+                children = tuple(child for child in table.children.get(member.pid, ()) if child in family_pids)
                 last.sample = replace(last.sample, children=children)
 
     def add_outsiders(self, wanted: set[Wanted]) -> None:
@@ -94,12 +92,9 @@ class Sampler:
         known = {member.pid for member in self.histories}
         holders = self._note_gap(self.workers[0].call(find_outsiders, wanted, known))
         self.peers = {peer.pid: peer for peer in holders if isinstance(peer, Process)}
-        added = {
-            outsider.member: History(in_job=False, skipped_operations={MEMORY} if outsider.counters_only else set())
-            for outsider in holders
-            if isinstance(outsider, Outsider)
-        }
-        self.histories |= added
+        added = {outsider.member: outsider.counters_only for outsider in holders if isinstance(outsider, Outsider)}
+        for member, counters_only in added.items():
+            self.histories[member] = History(in_job=False, skipped_operations={MEMORY} if counters_only else set())
         self._sample_all(list(added), 0)
 
     def _sample_all(self, members: list[Member], index: int, meanwhile: Callable[[], object] = lambda: None) -> None:

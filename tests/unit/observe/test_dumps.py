@@ -121,11 +121,11 @@ def piped(tmp_path):
 def test_an_unread_request_is_told_from_a_dump_that_does_not_end(piped):
     process, pipe = piped
     request = dump_pipe.request_dump(process)
-    why = dump_pipe.unanswered(request, dump_pipe.is_unread(request), gil_kept=True).why
+    why = dump_pipe.unanswered(request, gil_kept=True).why
     assert request.rank == 3 and "has not read the request" in why and "GIL" not in why
     assert pipe.read(8) == b"1"
     for gil_kept in (False, True):
-        why = dump_pipe.unanswered(request, dump_pipe.is_unread(request), gil_kept).why
+        why = dump_pipe.unanswered(request, gil_kept).why
         assert "torch read the request" in why and ("GIL" in why) == gil_kept
 
 
