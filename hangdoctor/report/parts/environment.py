@@ -1,11 +1,11 @@
-"""What a maintainer asks for next: versions, settings, the IOMMU and where compiled code is kept."""
+"""What a maintainer asks for next: versions, settings, the IOMMU, the GPUs' condition and the compile caches."""
 
 import re
 from collections.abc import Iterator
 
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.libraries import AnyOf
-from hangdoctor.model import Capture, Evidence, Machine, Snapshot
+from hangdoctor.model import Capture, Evidence, Gpu, Machine, Snapshot
 from hangdoctor.phrases import listed
 from hangdoctor.version import __version__
 
@@ -49,12 +49,29 @@ def _versions_on(snapshot: Snapshot) -> Iterator[tuple[str, str | None]]:
     yield from (("NCCL", name.partition(".so.")[2]) for name in libraries if name.startswith("libnccl.so.2."))
 
 
+def _gpu_condition(capture: Capture) -> dict[str, str]:
+    """Return the rows on heat, memory repairs and MIG, each of which is empty if there is nothing to say."""
+    gpus: list[tuple[str, Gpu]] = []
+    for snapshot in capture.snapshots:
+        host = f" on {snapshot.host}" if snapshot.host and len(capture.snapshots) > 1 else ""
+        if snapshot.driver:
+            gpus += [(f"GPU {gpu.index}{host}", gpu) for gpu in snapshot.driver.gpus]
+    heats = [(sample.temperature_c, name) for name, gpu in gpus for sample in gpu.samples if sample.temperature_c]
+    instances = {holder.mig_uuid for _, gpu in gpus for holder in gpu.holders or () if holder.mig_uuid}
+    return {
+        "hottest GPU": "{} C ({})".format(*max(heats, key=lambda heat: heat[0])) if heats else "",
+        "row remap pending": listed(name for name, gpu in gpus if gpu.remap_pending),
+        "MIG instances in use": str(len(instances)) if instances else "",
+    }
+
+
 def versions(capture: Capture) -> dict[str, str]:
     by_name: dict[str, list[str | None]] = {"hangdoctor": [__version__]}
     for snapshot in capture.snapshots:
         for name, version in _versions_on(snapshot):
             by_name.setdefault(name, []).append(version)
-    return {name: listed(filter(None, values)) for name, values in by_name.items() if any(values)}
+    table = {name: listed(filter(None, values)) for name, values in by_name.items()} | _gpu_condition(capture)
+    return {name: text for name, text in table.items() if text}
 
 
 def commands(capture: Capture) -> list[str]:
