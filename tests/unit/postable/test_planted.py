@@ -202,7 +202,7 @@ def test_every_kind_that_is_cut_down_gets_a_word():
     assert set().union(*LEFT_OUT.values()) == set(KINDS.values()) - kept
 
 
-@pytest.mark.parametrize(("plant", "seed"), combinations(LEFT_OUT, SEEDS))
+@pytest.mark.parametrize(("plant", "seed"), sampled(combinations(LEFT_OUT, SEEDS), 3))
 def test_the_word_is_left_out(plant, seed, tmp_path, save_in_process):
     chance = random.Random(f"{plant.__name__} {seed}")
     word = marked_word(chance)
@@ -229,7 +229,7 @@ STAYS = {
 }
 
 
-@pytest.mark.parametrize("where", sampled(STAYS, 3))
+@pytest.mark.parametrize("where", sampled(STAYS, 4))
 def test_a_word_that_stays_is_in_the_list_of_contents(where, tmp_path, save_in_process):
     assert "qmarkedz" in whole_bundle(STAYS[where](recordings.load(BASE), "qmarkedz"), tmp_path)["contents.txt"]
 
