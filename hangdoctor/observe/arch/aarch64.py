@@ -1,9 +1,10 @@
 """64-bit Arm."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from hangdoctor.observe.arch.processor import Branch, LinkRegister, Processor, Stub, Unwinding
+from hangdoctor.observe.arch.processor import Processor, Unwinding
 
 # From the kernel's include/uapi/asm-generic/unistd.h.
 _SYSTEM_CALLS = {
@@ -16,6 +17,7 @@ _SYSTEM_CALLS = {
     285: "copy_file_range", 291: "statx", 441: "epoll_pwait2",
 }  # fmt: skip
 
+STUB_BYTES = 16
 _B, _BL = 0b000101, 0b100101
 _BTI_C = 0xD503245F
 # The linkers' stubs work in x16 and x17.
@@ -23,12 +25,20 @@ _ADRP_X16, _LDR_X17_X16, _ADD_X16_X16, _BR_X16 = 0x90000010, 0xF9400211, 0x91000
 _ADRP_IMMEDIATE, _IMMEDIATE_12 = 0x60FFFFE0, 0x3FFC00
 
 
+class Branch(NamedTuple):
+    address: int
+    is_call: bool
+    target: int | None
+    """None if the branch goes through a register."""
+
+
 def _signed(value: int, bits: int) -> int:
     sign = 1 << bits - 1
     return (value & sign - 1) - (value & sign)
 
 
-def _branches(code: bytes, address: int) -> Iterator[Branch]:
+def branches(code: bytes, address: int) -> Iterator[Branch]:
+    """Yield the calls and the unconditional jumps."""
     for index, (word,) in enumerate(struct.iter_unpack("<I", code)):
         place = address + 4 * index
         if word >> 26 in (_B, _BL):
@@ -37,21 +47,17 @@ def _branches(code: bytes, address: int) -> Iterator[Branch]:
             yield Branch(place, True, None)
 
 
-def _ends_in_a_call(code: bytes) -> bool:
-    return any(branch.is_call for branch in _branches(code, 0))
-
-
-def _stub(code: bytes, address: int) -> Stub | None:
+def stub_target(code: bytes, address: int, word_at: Callable[[int], int]) -> int | None:
     """Return where an entry of the procedure linkage table leads, or a veneer for a call that is out of reach."""
-    words = struct.unpack("<4I", code)
+    words = struct.unpack("<4I", code.ljust(STUB_BYTES, b"\0"))
     first, second, third = words[1:] if words[0] == _BTI_C else words[:3]
     if first & ~_ADRP_IMMEDIATE != _ADRP_X16:
         return None
     pages = _signed(first >> 3 & ~3 | first >> 29 & 3, 21)
     page, offset = (address + 4 * words.index(first) >> 12) + pages << 12, (second & _IMMEDIATE_12) >> 10
     if second & ~_IMMEDIATE_12 == _LDR_X17_X16:
-        return Stub(page + 8 * offset, is_slot=True)
-    return Stub(page + offset, is_slot=False) if (second & ~_IMMEDIATE_12, third) == (_ADD_X16_X16, _BR_X16) else None
+        return word_at(page + 8 * offset)
+    return page + offset if (second & ~_IMMEDIATE_12, third) == (_ADD_X16_X16, _BR_X16) else None
 
 
 PROCESSOR = Processor(
@@ -67,8 +73,8 @@ PROCESSOR = Processor(
         perf_event_open=241,
         perf_registers={"bp": 29, "lr": 30, "sp": 31, "pc": 32},
         longest_call=4,
-        ends_in_a_call=_ends_in_a_call,
+        ends_in_a_call=lambda code: any(branch.is_call for branch in branches(code, 0)),
         address_mask=(1 << 48) - 1,  # Linux maps nothing higher unless it is asked to
-        link_register=LinkRegister(_branches, _stub, stub_bytes=16),
+        has_link_register=True,
     ),
 )

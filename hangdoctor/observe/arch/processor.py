@@ -1,31 +1,7 @@
 """What must be known of a processor. A feature whose constants are None is reported as unsupported there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
-
-
-class Branch(NamedTuple):
-    address: int
-    is_call: bool
-    target: int | None
-    """None if the branch goes through a register."""
-
-
-class Stub(NamedTuple):
-    """A linker's few instructions that pass a call on."""
-
-    address: int
-    is_slot: bool
-    """Whether the destination is the word at `address`, and not `address` itself."""
-
-
-class LinkRegister(NamedTuple):
-    """How to read code whose calls leave the return address in a register, which /proc does not show."""
-
-    branches: Callable[[bytes, int], Iterator[Branch]]
-    """Given code and its address, the calls and the unconditional jumps."""
-    stub: Callable[[bytes, int], Stub | None]
-    stub_bytes: int
 
 
 class Unwinding(NamedTuple):
@@ -46,7 +22,8 @@ class Unwinding(NamedTuple):
     """Given the `longest_call` bytes of code before an address, whether that can be a return address."""
     address_mask: int = (1 << 64) - 1
     """The bits of a return address that are not its signature."""
-    link_register: LinkRegister | None = None
+    has_link_register: bool = False
+    """Whether a call leaves the return address in a register. native/link_register.py then reads Arm's code."""
 
 
 class Processor(NamedTuple):

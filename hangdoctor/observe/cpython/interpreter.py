@@ -223,11 +223,14 @@ def _parsed_handlers(table: bytes) -> list[tuple[int, int, int, int]]:
 
 
 def c_method(objects: Objects, address: int) -> tuple[str, int]:
-    """Return the name of a method that is written in C, and the object that it is bound to, or 0."""
+    """Return the name of a method or function, in C or in Python, and the object that it is bound to, or 0."""
     memory, kind, body = objects.memory, objects.type_name(address), address + objects.header
     if kind in C_METHODS:
         return memory.text(memory.word(memory.word(body)), 64), memory.word(body + 8)
-    return memory.text(memory.word(memory.word(body + 24)), 64) if kind == "method_descriptor" else "", 0
+    if kind == "method_descriptor":
+        return memory.text(memory.word(memory.word(body + 24)), 64), 0
+    function, owner = memory.words(body, 2) if kind == "method" else (address, 0)
+    return _of_function(objects, function, "code_name"), owner
 
 
 def entered(objects: Objects, frame: PythonFrame, nesting: int = 3, exit_name: str = "__exit__") -> Iterator[int]:
@@ -235,21 +238,11 @@ def entered(objects: Objects, frame: PythonFrame, nesting: int = 3, exit_name: s
     depth = min(handler_depth(objects, frame), _MOST_SLOTS)
     slots = [slot & POINTER_BITS for slot in stack_slots(objects, frame, depth)]
     for slot, following in zip(slots, [*slots[1:], 0], strict=False):
-        kind = objects.type_name(slot)
-        # From 3.14 the stack holds the unbound __exit__, and then the object.
-        if kind in C_METHODS:
-            name, target = c_method(objects, slot)
-        elif kind == "method_descriptor":
-            name, target = c_method(objects, slot)[0], following
-        elif kind == "method":
-            function, target = objects.memory.words(slot + objects.header, 2)
-            name = _function_name(objects, function)
-        elif kind == "function":
-            name, target = _function_name(objects, slot), following
-        else:
-            continue
+        name, owner = c_method(objects, slot)
         if name != exit_name:
             continue
+        # From 3.14 the stack holds the unbound __exit__, and then the object.
+        target = owner or following
         yield target
         generator = objects.follow(target, "gen") if nesting else None
         if generator and objects.type_name(generator).endswith("generator") and (inner := frame_of(objects, generator)):
@@ -267,14 +260,12 @@ def stack_slots(objects: Objects, frame: PythonFrame, count: int) -> tuple[int, 
     return objects.memory.words(stack_start(objects, frame), count)
 
 
-def _function_name(objects: Objects, function: int) -> str:
-    if objects.type_name(function) != "function":
-        return ""
-    return objects.text_field(objects.field(function, "function_code"), "code_name")
+def _of_function(objects: Objects, address: int, name: str) -> str:
+    """Return a text of a function's code, or "" for any other object."""
+    is_function = objects.type_name(address) == "function"
+    return objects.text_field(objects.field(address, "function_code"), name) if is_function else ""
 
 
 def is_own_function(objects: Objects, address: int) -> bool:
     """Return whether the object is a function in the job's own code."""
-    if objects.type_name(address) != "function":
-        return False
-    return not is_library(objects.text_field(objects.field(address, "function_code"), "code_file"))
+    return objects.type_name(address) == "function" and not is_library(_of_function(objects, address, "code_file"))

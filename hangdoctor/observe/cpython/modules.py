@@ -4,14 +4,15 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hangdoctor.knowledge import libraries
+from hangdoctor.model import RankState
 from hangdoctor.observe.cpython import interpreter
 from hangdoctor.observe.cpython.interpreter import Runtime
 from hangdoctor.observe.cpython.objects import Objects
-from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
+from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable, find_all
 from hangdoctor.system import procfs
 
 _MOST_ENTRIES = 1 << 20
-_ADDRESS_BITS = (1 << 64) - 1
 _KEYS_AT_ONCE = 128
 _MOST_FRAMES_TRIED = 8
 _MOST_THREADS_TRIED = 16
@@ -41,11 +42,9 @@ def look_up(objects: Objects, dictionary: int, *names: str) -> list[int]:
     header, size = objects.layout["ascii_header"], max(map(len, names)) + 1
     by_name: dict[str, int] = {}
     for first in range(0, len(keys), _KEYS_AT_ONCE):
-        starts = [key + header & _ADDRESS_BITS for key in keys[first : first + _KEYS_AT_ONCE]]
-        texts = objects.memory.gather(starts, size)
+        texts = objects.memory.gather(keys[first : first + _KEYS_AT_ONCE], size, header)
         for name in names:
-            offset = -1
-            while (offset := texts.find(name.encode() + b"\0", offset + 1)) >= 0:
+            for offset in find_all(texts, name.encode() + b"\0"):
                 if offset % size == 0 and objects.text(keys[first + offset // size]) == name:
                     by_name[name] = values[first + offset // size]
         if len(by_name) == len(names):
@@ -56,12 +55,11 @@ def look_up(objects: Objects, dictionary: int, *names: str) -> list[int]:
 def integers(objects: Objects, addresses: Sequence[int]) -> list[int]:
     """Return the values of many small ints that are not negative."""
     start, size = objects.layout["ob_type"], objects.header + 12 - objects.layout["ob_type"]
-    data = objects.memory.gather([address + start & _ADDRESS_BITS for address in addresses], size)
-    if not data or objects.type_name(addresses[-1]) != "int":
-        return [_integer(objects, address) for address in addresses]
+    data = objects.memory.gather(addresses, size, start)
     # Nearly all have the type and the one digit that the last has, and differ only in that digit.
     usual, digits = data[-size:-4], memoryview(data).cast("I")[size // 4 - 1 :: size // 4].tolist()
-    if digits[-1] != _integer(objects, addresses[-1]) or not digits[-1]:
+    ends_in_an_int = digits and objects.type_name(addresses[-1]) == "int"
+    if not (ends_in_an_int and 0 < digits[-1] == _integer(objects, addresses[-1])):
         return [_integer(objects, address) for address in addresses]
     if data.count(usual) < len(addresses):
         for index, address in enumerate(addresses):
@@ -125,8 +123,7 @@ def read_imports(pid: int) -> Imports | None:
 
 def _ascii_texts(objects: Objects, addresses: Sequence[int]) -> list[str]:
     """Return the start of each text, in one read. A job has thousands of modules."""
-    starts = [address + objects.layout["ascii_header"] & _ADDRESS_BITS for address in addresses if address]
-    data = objects.memory.gather(starts, _NAME_BYTES)
+    data = objects.memory.gather(list(filter(None, addresses)), _NAME_BYTES, objects.layout["ascii_header"])
     texts = (data[offset : offset + _NAME_BYTES].partition(b"\0")[0] for offset in range(0, len(data), _NAME_BYTES))
     return [text.decode("ascii", "replace") for text in texts]
 
@@ -147,3 +144,16 @@ def has_uncaught_exception(objects: Objects, runtime: Runtime) -> bool:
             global_of(objects, loaded, "sys", "last_value")  # raises KeyError if it is not set
             return True
     return False
+
+
+def read_rank_state(objects: Objects, runtime: Runtime, maps: Maps) -> RankState | None:
+    """Return the rank that a library keeps in a global object, or None until the library has been told its rank."""
+    for row in libraries.rows(lambda library: library.rank_state):
+        with contextlib.suppress(Unreadable, KeyError):
+            if maps.containing(row.mapped_file) and (loaded := sys_modules(objects, runtime)):
+                state = objects.attributes(global_of(objects, loaded, row.module, row.object))
+                rank, size = objects.number(state[row.rank]), objects.number(state[row.size])
+                if isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size:
+                    return RankState(row.module, rank, size, objects.text(state.get(row.address, 0)) or None)
+                break
+    return None

@@ -83,8 +83,7 @@ class Objects:
 
     def type_names(self, addresses: list[int]) -> Iterator[str]:
         """Yield the `type_name` of each object, without reading the pages that the objects lie in."""
-        places = [address + self._type_at & (1 << 64) - 1 for address in addresses]
-        for kind in memoryview(self.memory.gather(places, 8)).cast("Q"):
+        for kind in memoryview(self.memory.gather(addresses, 8, self._type_at)).cast("Q"):
             try:
                 yield self.type_at(kind).name
             except Unreadable:

@@ -1,6 +1,7 @@
 """Whether a process holds a multiprocessing lock that somebody waits for."""
 
 import contextlib
+import itertools
 import struct
 from collections.abc import Iterator, Mapping
 
@@ -8,7 +9,7 @@ from hangdoctor.model import HeldSemaphore
 from hangdoctor.observe.cpython.interpreter import entered, variables
 from hangdoctor.observe.cpython.locks import Python
 from hangdoctor.observe.cpython.objects import C_METHODS, Objects
-from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
+from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable, find_all
 from hangdoctor.observe.native.glibc import tid_of
 
 _SEMLOCK = "_multiprocessing.SemLock"
@@ -58,10 +59,8 @@ class SemaphoreReader:
                 size = min(_CHUNK, mapping.end - start)
                 self._budget -= size
                 with contextlib.suppress(Unreadable):
-                    data, position = objects.memory.read_fresh(start, size), -1
-                    for _ in range(_MOST_HITS):
-                        if (position := data.find(wanted, position + 1)) < 0:
-                            break
+                    data = objects.memory.read_fresh(start, size)
+                    for position in itertools.islice(find_all(data, wanted), _MOST_HITS):
                         if objects.type_name(start + position - objects.header) == _SEMLOCK:
                             return start + position - objects.header
         return 0

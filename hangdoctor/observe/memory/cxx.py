@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from hangdoctor.observe.memory.reader import Memory, Unreadable
 
-STRING_SIZES = NEW_STRING, OLD_STRING = 32, 8
+NEW_STRING = 32
+STRING_SIZES = NEW_STRING, 8
 """The size of a std::string in the C++11 ABI, and in the one before it, which torch's wheels used up to 2.6."""
 MAP_SIZE = 48
 ADDRESS_LIMIT = 1 << 48

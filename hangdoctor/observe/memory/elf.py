@@ -1,12 +1,14 @@
 """Exported symbols and unwind tables of a loaded ELF module, read from memory so that no file is opened."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import struct
 from typing import NamedTuple
 
-from hangdoctor.observe.memory.reader import Mapping, Memory, Unreadable
+from hangdoctor.observe.memory.reader import Mapping, Memory, Unreadable, find_all
+from hangdoctor.system.libc import LIBC
 
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_EH_FRAME = 1, 2, 0x6474E550
 _EXECUTABLE, _WRITABLE = 1, 2
@@ -14,8 +16,9 @@ _DT_STRTAB, _DT_SYMTAB, _DT_GNU_HASH = 5, 6, 0x6FFFFEF5
 _SYMBOL_SIZE = 24
 _MOST_CHAIN = 4096
 
-# Ranks load the same libraries, so tables are shared between processes, by device and inode.
-_symbol_tables: dict[tuple[str, int], "_Symbols"] = {}
+# Ranks load the same libraries, so tables are shared between processes, by device and inode. Each has the columns
+# of addresses and of names, at four bytes a row: no library is so large as to need more.
+_symbol_tables: dict[tuple[str, int], tuple[bytes, bytes]] = {}
 
 
 class Machine(NamedTuple):
@@ -40,13 +43,6 @@ class Segment(NamedTuple):
     @property
     def is_data(self) -> bool:
         return self.kind == _PT_LOAD and bool(self.flags & _WRITABLE)
-
-
-class _Symbols(NamedTuple):
-    """Two columns of a symbol table, each of four bytes a row. No library is so large as to need more."""
-
-    addresses: bytes
-    names: bytes
 
 
 def machine_of(memory: Memory, base: Mapping) -> Machine:
@@ -125,34 +121,22 @@ class Module:
                     break
                 last += 1
             rows = memoryview(memory.read(self._dynamic[_DT_SYMTAB], _SYMBOL_SIZE * (last + 1))).cast("I")
-            _symbol_tables[self.key] = _Symbols(*(rows[column :: _SYMBOL_SIZE // 4].tobytes() for column in (2, 0)))
-        table, wanted = _symbol_tables[self.key], struct.pack("<I", address - self.bias & 0xFFFFFFFF)
-        offset = table.addresses.find(wanted)
-        while offset >= 0 and offset % 4:
-            offset = table.addresses.find(wanted, offset + 1)
-        if offset < 0:
-            return None
-        name_at = int.from_bytes(table.names[offset : offset + 4], "little")
-        return _demangle(memory.text(self._dynamic[_DT_STRTAB] + name_at, 1024))
-
-
-@functools.cache
-def _cxx_runtime() -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL("libstdc++.so.6")
-    except OSError:
+            _symbol_tables[self.key] = rows[2 :: _SYMBOL_SIZE // 4].tobytes(), rows[:: _SYMBOL_SIZE // 4].tobytes()
+        addresses, names = _symbol_tables[self.key]
+        for offset in find_all(addresses, struct.pack("<I", address - self.bias & 0xFFFFFFFF)):
+            if offset % 4 == 0:
+                name_at = int.from_bytes(names[offset : offset + 4], "little")
+                name = memory.text(self._dynamic[_DT_STRTAB] + name_at, 1024)
+                return _demangle(name) if name.startswith("_Z") else name
         return None
 
 
 def _demangle(name: str) -> str:
-    library = _cxx_runtime() if name.startswith("_Z") else None
-    if library is None:
-        return name
-    demangle = library["__cxa_demangle"]
-    demangle.restype = ctypes.c_void_p
-    result = demangle(name.encode(), None, None, None)
-    if not result:
-        return name
-    text = ctypes.string_at(result).decode(errors="backslashreplace")
-    library["free"](ctypes.c_void_p(result))
-    return text.replace("(anonymous namespace)::", "").partition("(")[0][:200]
+    with contextlib.suppress(OSError):  # there may be no libstdc++
+        demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+        demangle.restype = ctypes.c_void_p
+        if result := demangle(name.encode(), None, None, None):
+            text = ctypes.string_at(result).decode(errors="backslashreplace")
+            LIBC.free(ctypes.c_void_p(result))
+            return text.replace("(anonymous namespace)::", "").partition("(")[0][:200]
+    return name

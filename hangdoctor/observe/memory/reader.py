@@ -11,7 +11,7 @@ import re
 import struct
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hangdoctor.system import procfs
@@ -52,6 +52,12 @@ class Mapping(NamedTuple):
         """Return whether the path is a device's; a stat could block. A driver's container has its own dev folder."""
         elsewhere = "s" in self.permissions and "/dev/" in self.path
         return bool(elsewhere or _DEVICE.match(self.path)) and not _PLAIN_MEMORY.match(self.path)
+
+
+def find_all(data: bytes, wanted: bytes) -> Iterator[int]:
+    offset = -1
+    while (offset := data.find(wanted, offset + 1)) >= 0:
+        yield offset
 
 
 class _MemoryFile:
@@ -152,12 +158,13 @@ class Memory:
         read: int = LIBC.process_vm_readv(self.pid, local, _ONE, remote, count, _NO_FLAGS)
         return self._read_pieces(buffer, offset, pieces) if read < 0 and self._falls_back() else max(read, 0)
 
-    def gather(self, addresses: Sequence[int], size: int) -> bytes:
-        """Return `size` bytes from each address, with one system call for a thousand. Unmapped bytes read as zeros."""
+    def gather(self, addresses: Sequence[int], size: int, offset: int = 0) -> bytes:
+        """Return `size` bytes at `offset` from each address, a thousand per system call. Unmapped bytes are zeros."""
         if not 0 < size * len(addresses) <= _MOST_BYTES:
             return b""
+        starts = [address + offset & (1 << 64) - 1 for address in addresses] if offset else addresses
         remote = array.array("Q", [size]) * (2 * len(addresses))
-        remote[::2] = array.array("Q", addresses)
+        remote[::2] = array.array("Q", starts)
         buffer, done = bytearray(size * len(addresses)), 0
         while done < len(addresses):
             pieces = remote[2 * done : 2 * (done + _IOV_MAX)]

@@ -1,7 +1,6 @@
 """A process's machine code: the module, function and frame rule at each address."""
 
 import contextlib
-from typing import NamedTuple
 
 from hangdoctor.model import Frame
 from hangdoctor.observe.arch.processor import Unwinding
@@ -10,12 +9,7 @@ from hangdoctor.observe.memory.reader import Mapping, Maps, Memory, Unreadable
 from hangdoctor.observe.native.cfi import FrameRule, find_rule
 
 UNNAMED = "??"
-
-
-class Place(NamedTuple):
-    frame: Frame
-    rule: FrameRule | None
-
+Place = tuple[Frame, FrameRule | None]
 
 # Ranks load the same libraries, so places are shared between processes, by file and offset.
 _places: dict[tuple[tuple[str, int], int], Place] = {}
@@ -56,7 +50,7 @@ class Code:
                 with contextlib.suppress(Unreadable):
                     rule = find_rule(memory, module.unwind_table or 0, pc, self._cpu)
                     name = module.name_at(memory, pc - rule.function_offset)
-                _places[key] = Place(Frame(name or UNNAMED, library=module.name), rule)
+                _places[key] = Frame(name or UNNAMED, library=module.name), rule
             self._places[pc] = _places[key]
         return self._places[pc]
 

@@ -1,4 +1,4 @@
-"""Finds callers on a processor whose calls put the return address in a register, which /proc does not show.
+"""Finds callers on aarch64, whose calls put the return address in a register, which /proc does not show.
 
 A function that calls no other never stores its return address, so its caller is nowhere on the stack. But the caller
 has stored its own, just above the frame pointer that it saved. A stack also holds such pairs from calls that have long
@@ -8,7 +8,8 @@ returned, so a pair counts only if the machine code and the frame sizes confirm 
 import struct
 from collections.abc import Iterator
 
-from hangdoctor.observe.arch.processor import Branch, LinkRegister, Unwinding
+from hangdoctor.observe.arch.aarch64 import STUB_BYTES, Branch, branches, stub_target
+from hangdoctor.observe.arch.processor import Unwinding
 from hangdoctor.observe.memory.reader import Memory
 from hangdoctor.observe.native.code import Code
 
@@ -21,8 +22,8 @@ _MOST_HOPS = 4
 
 
 class CallerSearch:
-    def __init__(self, code: Code, cpu: Unwinding, link: LinkRegister) -> None:
-        self._code, self._cpu, self._link = code, cpu, link
+    def __init__(self, code: Code, cpu: Unwinding) -> None:
+        self._code, self._cpu = code, cpu
         self._reached: dict[tuple[int, int], frozenset[int]] = {}
         self._calls: dict[int, list[Branch]] = {}
 
@@ -82,7 +83,7 @@ class CallerSearch:
         address, size = value & self._cpu.address_mask, self._cpu.longest_call
         if address % size or not self._code.follows_a_call(memory, address):
             return None
-        return next(self._link.branches(memory.read(address - size, size), address - size))
+        return next(branches(memory.read(address - size, size), address - size))
 
     def _is_linked(self, memory: Memory, slot: int, call: Branch) -> bool:
         """Return whether the frame pointer saved below `slot` leads to the pair of the function that made `call`."""
@@ -97,8 +98,8 @@ class CallerSearch:
 
     def _calls_in(self, memory: Memory, function: int) -> list[Branch]:
         if function not in self._calls:
-            branches = self._branches(memory, function, _MOST_FUNCTION_BYTES)
-            self._calls[function] = [branch for branch in branches if branch.is_call]
+            in_function = self._branches(memory, function, _MOST_FUNCTION_BYTES)
+            self._calls[function] = [branch for branch in in_function if branch.is_call]
         return self._calls[function]
 
     def _branches(self, memory: Memory, function: int, most_bytes: int) -> list[Branch]:
@@ -106,16 +107,15 @@ class CallerSearch:
         if rule is None or rule.function_offset or rule.function_size > most_bytes:
             return []
         size = rule.function_size - rule.function_size % self._cpu.longest_call
-        return list(self._link.branches(memory.read(function, size), function))
+        return list(branches(memory.read(function, size), function))
 
     def _reaches(self, memory: Memory, target: int, hops: int = _MOST_HOPS) -> frozenset[int]:
         """Return the functions that may return in place of the one at `target`, through stubs and tail calls."""
         if not hops:
             return frozenset({target})
         if (target, hops) not in self._reached:
-            start = memory.read_some(target, self._link.stub_bytes).ljust(self._link.stub_bytes, b"\0")
-            if stub := self._link.stub(start, target):
-                reached = self._reaches(memory, memory.word(stub.address) if stub.is_slot else stub.address, hops - 1)
+            if (onward := stub_target(memory.read_some(target, STUB_BYTES), target, memory.word)) is not None:
+                reached = self._reaches(memory, onward, hops - 1)
             else:
                 jumps = (jump for jump in self._branches(memory, target, _MOST_WRAPPER_BYTES) if not jump.is_call)
                 rule = self._code.rule(memory, target)

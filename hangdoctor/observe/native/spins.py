@@ -44,7 +44,7 @@ def spinning_registers(memory: Memory, stack: Mapping, code: list[Mapping], cpu:
             for slot in reversed(_changed_slots(before, after)):
                 if (address := return_address(after, slot)) and return_address(before, slot):
                     registers = Registers(start + slot + 8, address - 1, stack=after[slot + 8 :])
-                    if cpu.link_register is None:
+                    if not cpu.has_link_register:
                         return registers
                     # The slot may lie anywhere in its frame, but the caller's frame pointer is saved just below it.
                     return registers._replace(bp=int.from_bytes(after[slot - 8 : slot], "little"), is_sp_exact=False)

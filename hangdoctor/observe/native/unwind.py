@@ -33,7 +33,7 @@ class Registers(NamedTuple):
 class Unwinder:
     def __init__(self, maps: Maps, cpu: Unwinding) -> None:
         self._cpu, self._code = cpu, Code(maps, cpu)
-        self._search = CallerSearch(self._code, cpu, cpu.link_register) if cpu.link_register else None
+        self._search = CallerSearch(self._code, cpu) if cpu.has_link_register else None
 
     def unwind(self, memory: Memory, start: Registers) -> Stack:
         frames: list[Frame] = []
@@ -54,8 +54,9 @@ class Unwinder:
         current, is_innermost = start._replace(pc=start.pc if start.stack else start.pc - 1), start.is_sp_exact
         base: int | None = None
         while place := self._code.place(memory, current.pc):
-            yield place.frame
-            if (rule := place.rule) is None or cpu.return_address in rule.lost:
+            frame, rule = place
+            yield frame
+            if rule is None or cpu.return_address in rule.lost:
                 return
             base = base or self._base(memory, rule, current)
             bp = word(base + rule.saved[cpu.frame_pointer]) if cpu.frame_pointer in rule.saved else current.bp

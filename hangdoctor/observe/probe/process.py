@@ -71,11 +71,11 @@ class ProcessProbe:
             self.process,
             parent=stat.parent,
             name=stat.name,
-            user=self.process.user or _user_name(status.get("Uid", "")),
+            user=self.process.user or _user_name(status.get("Uid", "").partition("\t")[0]),
             age_s=round(stat.age_s, 2),
             in_job=request.in_job,
             forked=stat.forked,
-            exit=Exit(_exit_status(stat.wait_status), self.pid) if stat.ended else None,
+            exit=Exit(os.waitstatus_to_exitcode(stat.wait_status), self.pid) if stat.ended else None,
             oom_kills=control_groups.oom_kills(self.pid) if request.number == 0 else self.process.oom_kills,
         )
         return ProcessSample(
@@ -196,15 +196,8 @@ def _catches_alarm(caught: int) -> bool:
     return bool(alarm and not virtual_alarm)
 
 
-def _user_name(ids: str) -> str | None:
-    if not ids:
-        return None
+def _user_name(uid: str) -> str | None:
     try:
-        return pwd.getpwuid(int(ids.split()[0])).pw_name
+        return pwd.getpwuid(int(uid)).pw_name if uid else None
     except KeyError:
-        return ids.split()[0]
-
-
-def _exit_status(wait_status: int) -> int:
-    """Return the exit code, or minus the signal that ended the process."""
-    return -(wait_status & 0x7F) or wait_status >> 8 & 0xFF
+        return uid

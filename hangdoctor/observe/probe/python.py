@@ -10,7 +10,6 @@ from hangdoctor.model import ProcessSample, Stack
 from hangdoctor.observe.cpython import frame_waits, interpreter, modules, pyspy, stacks, values, wakers
 from hangdoctor.observe.cpython.locks import LockReader, Python
 from hangdoctor.observe.cpython.objects import Objects
-from hangdoctor.observe.cpython.rank_state import read_rank_state
 from hangdoctor.observe.cpython.semaphores import SemaphoreReader
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.linux.environment import inline_program
@@ -38,10 +37,9 @@ def _add_values(objects: Objects, thread: ThreadReading, frames: list[interprete
             thread.sample = replace(thread.sample, timeout_s=frame_waits.given_timeout_s(objects, frames))
 
 
-def _read_frame_waits(probe: ProcessProbe, python: Python) -> None:
+def _read_frame_waits(probe: ProcessProbe, python: Python, locks: LockReader) -> None:
     """Read each sleeping thread's lock and timeout from its Python frames, because gVisor shows no system calls."""
     objects = python.objects
-    locks = LockReader(objects.memory, probe.maps, probe.own_tids, probe.runtime, python)
     for tid, frames in python.frames.items():
         if (thread := probe.threads[tid]).sample.state != "S":
             continue
@@ -174,11 +172,11 @@ class PythonProbe:
     def read_locks(self, python: Python | None, sample: ProcessSample) -> ProcessSample:
         """Read the native locks of any process, and the variables, wakers and semaphores of a Python process."""
         probe, with_glibc = self._probe, glibc.is_known(self._probe.maps)
+        memory = python.objects.memory if python else Memory(probe.task)
+        locks = LockReader(memory, probe.maps, probe.own_tids, probe.runtime, python)
         if python and not probe.shows_calls:
-            _read_frame_waits(probe, python)
+            _read_frame_waits(probe, python, locks)
         if with_glibc:
-            memory = python.objects.memory if python else Memory(probe.task)
-            locks = LockReader(memory, probe.maps, probe.own_tids, probe.runtime, python)
             for thread in probe.threads.values():
                 lock = thread.sample.lock
                 is_known = probe.is_unchanged and lock and lock.kind in ("lock", "rlock")
@@ -209,7 +207,8 @@ class PythonProbe:
                 ended |= values.ended_children(objects, frames)
         probe.process = replace(probe.process, ended_children=tuple(sorted(ended, key=lambda child: child.pid or 0)))
         if probe.runtime and probe.process.in_job and not probe.process.rank_state:
-            probe.process = replace(probe.process, rank_state=read_rank_state(objects, probe.runtime, probe.maps))
+            rank_state = modules.read_rank_state(objects, probe.runtime, probe.maps)
+            probe.process = replace(probe.process, rank_state=rank_state)
         main = python.frames.get(probe.pid, [])
         if probe.runtime and main and main[0].function == "_shutdown":
             probe.process = replace(probe.process, main_raised=modules.has_uncaught_exception(objects, probe.runtime))

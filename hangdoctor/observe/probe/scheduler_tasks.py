@@ -29,10 +29,6 @@ def read_place(probe: ProcessProbe) -> None:
         probe.process = replace(process, pool=known)
 
 
-def is_daemon(probe: ProcessProbe) -> bool:
-    return probe.process.pool is not None and probe.process.pool.is_daemon
-
-
 def _follow(objects: Objects, frame: PythonFrame, path: str | None) -> int:
     """Return the object at a dotted path that begins with a variable of the frame, or 0."""
     name, _, attributes = (path or "").partition(".")
@@ -59,9 +55,8 @@ def _with_row(work: PoolWork, objects: Objects, frame: PythonFrame, row: WorkRow
 def _read_actor(probe: ProcessProbe, objects: Objects, frame: PythonFrame, row: WorkRow) -> None:
     if probe.process.pool and objects.type_name(actors := _follow(objects, frame, row.actors)) == "dict":
         for actor in filter(None, (ray_ids.actor_id(objects, key) for key, _ in objects.entries(actors))):
-            probe.process = replace(
-                probe.process, pool=replace(probe.process.pool, actor=actor, job=ray_ids.job_of(actor))
-            )
+            member = replace(probe.process.pool, actor=actor, job=ray_ids.job_of(actor))
+            probe.process = replace(probe.process, pool=member)
 
 
 def _outer_stack(probe: ProcessProbe, objects: Objects, thread: ThreadReading) -> bytes:

@@ -6,10 +6,10 @@ import struct
 import pytest
 
 from hangdoctor.observe.arch import aarch64, x86_64
-from hangdoctor.observe.arch.processor import Branch, Stub
+from hangdoctor.observe.arch.aarch64 import Branch
 from hangdoctor.observe.native import perf
 from hangdoctor.observe.native.unwind import Registers
-from tests.unit.observe.fake_arm import CPU, SIGNATURE, STACK, Process, frame
+from tests.unit.observe.fake_arm import SIGNATURE, STACK, Process, frame
 
 LEAF = (b"",)
 OUTERMOST = b"\x07\x1e"
@@ -139,21 +139,21 @@ def test_a_spin_gives_only_the_frame_pointer():
     ids=["bl", "bl back", "b", "blr", "blraa", "ret", "br", "svc"],
 )
 def test_branches(word, expected):
-    assert list(CPU.link_register.branches(struct.pack("<I", word), 0x1000)) == expected
+    assert list(aarch64.branches(struct.pack("<I", word), 0x1000)) == expected
 
 
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ((0xF00000F0, 0xF9400611, 0x91002210, 0xD61F0220), Stub(0x20008, True)),
-        ((0xD503245F, 0xF00000F0, 0xF9400611, 0x91002210), Stub(0x20008, True)),
-        ((0xF0FFFFF0, 0x91004210, 0xD61F0200, 0), Stub(0x10, False)),
+        ((0xF00000F0, 0xF9400611, 0x91002210, 0xD61F0220), 0xABC0),
+        ((0xD503245F, 0xF00000F0, 0xF9400611, 0x91002210), 0xABC0),
+        ((0xF0FFFFF0, 0x91004210, 0xD61F0200, 0), 0x10),
         ((0xF00000E0, 0xF9400400, 0xD65F03C0, 0), None),
     ],
     ids=["linkage table", "with a landing pad", "veneer", "a function that loads a global"],
 )
 def test_stubs(words, expected):
-    assert CPU.link_register.stub(struct.pack("<4I", *words), 0x1100) == expected
+    assert aarch64.stub_target(struct.pack("<4I", *words), 0x1100, {0x20008: 0xABC0}.get) == expected
 
 
 @pytest.mark.parametrize(
