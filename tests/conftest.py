@@ -1,5 +1,6 @@
 import os
 import re
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +19,8 @@ collect_ignore = ["arm64"]
 
 # A test is in the last tier that any of its needs names, and in the README's quick run if it has none.
 TIERS = ("slow", "frameworks", "rigs", "cgroup_v1", "gpu")
+# A live test takes over a second of CPU, so the quick run has one in so many of its cases, and `slow` has the rest.
+_QUICK_SHARE = 4
 _NEEDS_OF_FIXTURES = {"torch_standin": "frameworks"}
 
 
@@ -30,8 +33,13 @@ def _tier(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Mark each test with its tier. With no -m, run the quick tier; or, of files that are named, all but `gpu`."""
+    cases = Counter()
     for item in items:
-        if tier := _tier(item):
+        tier = _tier(item)
+        if tier is None and item.path.parent.name == "live":
+            tier = "slow" if cases[item.function] % _QUICK_SHARE else None
+            cases[item.function] += 1
+        if tier:
             item.add_marker(tier)
     if not config.option.markexpr:
         left_out = ["gpu"] if config.args_source == pytest.Config.ArgsSource.ARGS else TIERS

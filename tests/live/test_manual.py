@@ -64,6 +64,7 @@ def test_installed_from_a_git_url_on_the_newest_python(desk, clone):
     assert (done.returncode, done.stdout, done.stderr) == (0, "trained\n", "")
 
 
+@needs.time
 def test_the_readmes_other_commands(lab):
     job = scenarios.start(lab, "locks.two_locks")
     (lab.folder / "sample_dumps").symlink_to(ROOT / "sample_dumps")

@@ -63,6 +63,7 @@ def test_the_one_bundle_comes_before_a_collectives_timeout(lab, loop, fault, sta
 
 
 @pytest.mark.parametrize(("line", "says"), [(GLOO, "a gloo collective timed out"), (SGLANG, "SGLang's watchdog")])
+@needs.time
 def test_run_leaves_a_bundle_of_a_job_that_died_of_a_timeout(lab, line, says):
     job = lab.write(
         DIES.format(

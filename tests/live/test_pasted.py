@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import scenarios
+from tests.support import needs, scenarios
 from tests.support.harness import HANGDOCTOR
 from tests.support.pastes import IN_ALL_REDUCE, REPORTS, gist, py_spy, zipped
 
@@ -52,6 +52,7 @@ def test_input_that_cannot_be_read(desk, path, says):
 
 
 @pytest.mark.parametrize("name", SWELLING)
+@needs.time
 def test_input_that_swells_past_the_real_limits(desk, name):
     (desk.folder / "given").write_bytes(SWELLING[name]())
     done = desk.run("analyze", "given", "--json")

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.model import Log
+from tests.support import needs
 from tests.support.harness import HANGDOCTOR, ROOT, members, wait_for
 from tests.support.pastes import IN_A_READ, py_spy
 from tests.support.secret_forms import CERTAIN, LIKELY, ORDINARY
@@ -180,6 +181,7 @@ thread.join()
     assert "alert" not in unfenced and "heading" not in unfenced
 
 
+@needs.time
 def test_a_large_capture_is_trimmed_to_fit_and_says_so(tmp_path):
     capture = hangdoctor.load(ROOT / "sample_dumps/locks-two-locks.zip")
     noise = random.Random(1)

@@ -33,6 +33,7 @@ def test_generated_twin(lab, index):
 
 
 @pytest.mark.parametrize("index", [220, 278], ids=["a selector only times out", "an asyncio Event gets new waiters"])
+@needs.time
 def test_a_wait_that_is_only_begun_again_is_hung(lab, index):
     _, program = wait_programs.pair(1231, index, period=5)
     verdict = diagnose(lab, program, "--timeout", 3)

@@ -174,6 +174,7 @@ def test_with_every_disk_full_it_kills_nothing_until_there_is_room(lab):
     assert "Bundle: " in lab.text("watch.log").partition("ending pid")[0]
 
 
+@needs.torch
 def test_workers_that_come_and_go_and_a_restart(lab):
     code = """import os, sys, time
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import hangdoctor
 from tests.support.posting import check_verdict_survives
+from tests.support.thorough import IS_THOROUGH
 
 STEPS = "".join(f"step {n} loss 0.{n}\n" for n in range(5))
 
@@ -17,7 +18,8 @@ def loaded(folder, files):
         (inner / name).parent.mkdir(parents=True, exist_ok=True)
         (inner / name).write_text(text, encoding="utf-8")
     capture = hangdoctor.load(inner)
-    check_verdict_survives(capture)
+    if IS_THOROUGH:
+        check_verdict_survives(capture)
     return capture
 
 

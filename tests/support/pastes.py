@@ -5,6 +5,7 @@ import zipfile
 
 import hangdoctor
 from tests.support.posting import check_verdict_survives
+from tests.support.thorough import IS_THOROUGH
 
 SITE = "/opt/env/lib/python3.10/site-packages"
 C10D = "torch/distributed/distributed_c10d.py"
@@ -19,7 +20,8 @@ def gist(verdict):
 def diagnosed_text(folder, text):
     (folder / "paste.txt").write_text(text, encoding="utf-8")
     capture = hangdoctor.load(folder / "paste.txt")
-    check_verdict_survives(capture)
+    if IS_THOROUGH:
+        check_verdict_survives(capture)
     return hangdoctor.diagnose(capture)
 
 

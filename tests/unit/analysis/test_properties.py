@@ -1,7 +1,6 @@
 """What must hold for every capture, tried on all recordings and sample bundles that a change really changes."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,12 +8,13 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support import recordings
+from tests.support.thorough import IS_THOROUGH
 from tests.unit import changes
 from tests.unit.analysis.known_breaches import KNOWN
 
 CAPTURES = [*recordings.names(), *recordings.sample_names()]
 # Outside CI a property is tried on about so many captures, evenly spread, which keeps tests/unit quick.
-QUICK_CASES = 35
+QUICK_CASES = 10
 CONFIDENCE = ["low", "medium", "high"]
 GONE = ("rank_exited", "child_died", "zombie", "lock_abandoned")
 
@@ -111,11 +111,12 @@ def breaches(name, versions, checks):
 
 @pytest.mark.parametrize("title", PROPERTIES)
 def test_property(title):
-    cases = [(name, versions) for name in CAPTURES if (versions := changed(title, name))]
-    assert len(cases) >= PROPERTIES[title].fewest
-    step = 1 if os.environ.get("CI") else max(1, len(cases) // QUICK_CASES)
+    step = 1 if IS_THOROUGH else max(1, PROPERTIES[title].fewest // QUICK_CASES)
+    tried = CAPTURES[list(PROPERTIES).index(title) % step :: step]
+    cases = [(name, versions) for name in tried if (versions := changed(title, name))]
+    assert len(cases) >= (PROPERTIES[title].fewest if step == 1 else 1)
     broken = []
-    for name, versions in cases[::step]:
+    for name, versions in cases:
         # No known breach excuses a hang.
         checks = {makes_no_hang} if (title, name) in KNOWN_CASES else {makes_no_hang, PROPERTIES[title].breaches}
         broken += breaches(name, versions, checks)
