@@ -5,9 +5,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from hangdoctor.model import Capture, Process, Snapshot, StackTable, Task, TaskSample, Thread, ThreadSample
+from hangdoctor import model
+from hangdoctor.model import Capture, Process, Snapshot, StackTable, Task, Thread
 
-Sample = TypeVar("Sample", ThreadSample, TaskSample)
+Sample = TypeVar("Sample", model.ProcessSample, model.ThreadSample, model.TaskSample)
 
 # The first sample of a stall and the latest few are kept, so that memory stays flat however long it lasts.
 _KEPT = 6
@@ -27,16 +28,13 @@ class _Merger:
 
     def _moved(self, sample: Sample, index: int, snapshot: Snapshot) -> Sample:
         """Return the sample with a new index, and with its stacks in the joint table."""
-        names = ("stack", "native", "kernel") if isinstance(sample, ThreadSample) else ("stack",)
-        numbers = {name: getattr(sample, name) for name in names if getattr(sample, name) is not None}
-        stacks = {name: self._table.add(snapshot.stacks[number]) for name, number in numbers.items()}
+        names = (name for name in ("stack", "native", "kernel") if getattr(sample, name, None) is not None)
+        stacks = {name: self._table.add(snapshot.stacks[getattr(sample, name)]) for name in names}
         return replace(sample, index=index, **stacks)
 
     def _samples(self, old: Sequence[Sample], new: Sequence[Sample]) -> tuple[Sample, ...]:
-        samples = []
-        for sample in old:
-            if sample.index in self._new_index:
-                samples.append(self._moved(sample, self._new_index[sample.index], self._earlier))
+        kept = (sample for sample in old if sample.index in self._new_index)
+        samples = [self._moved(sample, self._new_index[sample.index], self._earlier) for sample in kept]
         samples += [self._moved(sample, sample.index + len(self._new_index), self._later) for sample in new]
         return tuple(samples)
 
@@ -69,12 +67,9 @@ class _Merger:
     def _process(self, old: Process | None, new: Process) -> Process:
         if old is None or not self._is_same_process(old, new):
             old = Process()
-        kept = (sample for sample in old.samples if sample.index in self._new_index)
-        samples = [replace(sample, index=self._new_index[sample.index]) for sample in kept]
-        for sample in new.samples:
-            at_s = (sample.at_s or 0) + self._gap_s
-            samples.append(replace(sample, index=sample.index + len(self._new_index), at_s=at_s))
-        return replace(new, samples=tuple(samples), threads=self._threads(old, new), tasks=self._tasks(old, new))
+        shifted = [replace(sample, at_s=(sample.at_s or 0) + self._gap_s) for sample in new.samples]
+        samples = self._samples(old.samples, shifted)
+        return replace(new, samples=samples, threads=self._threads(old, new), tasks=self._tasks(old, new))
 
     def snapshot(self) -> Snapshot:
         earlier, later = self._earlier, self._later

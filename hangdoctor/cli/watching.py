@@ -171,8 +171,7 @@ def watch(
             job = local_job.LocalJob(pids, settings.kill_grace_s)
         else:
             job = WatchedSlurmJob(slurm or "", remote_command, settings.timeout_s, settings.kill_grace_s)
-        signs = heartbeats.signs(settings, settings.tick_s, job.began)
-        following = follower.Follower(job, settings, responder, signs)
+        following = follower.Follower(job, settings, responder, list(heartbeats.signs(settings, job.began)))
         until = " until its rhythm is known" if settings.learns else ""
         response.say(f"watching {job.name}, with a timeout of {duration(settings.timeout_s)}{until}")
         if (status := following.follow()) is None:

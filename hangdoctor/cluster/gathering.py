@@ -148,9 +148,7 @@ class _Gathering:
         return lacking.keys() & routes.by_host.keys()
 
     def _gap(self, host: str) -> Gap:
-        if host in self.gaps:
-            return self.gaps[host]
-        return failures.gap(host, self.replies[host], self._route(host).words)
+        return self.gaps.get(host) or failures.gap(host, self.replies[host], self._route(host).words)
 
     def run(self, on_progress: Callable[[int], None], say: Callable[[str], None]) -> None:
         asked = [host for host in self.target.hosts if host not in self.gaps]

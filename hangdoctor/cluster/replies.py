@@ -7,10 +7,12 @@ from hangdoctor.cluster.protocol import Reply
 
 
 class Replies:
-    def __init__(self, hosts: Iterable[str], on_progress: Callable[[int], None] = lambda waiting: None) -> None:
+    """Gives up on the hosts that are far slower than the rest, so that a host that hangs holds up no other."""
+
+    def __init__(self, hosts: Iterable[str], patience_s: float) -> None:
         self.by_host = {host: Reply() for host in hosts}
         self._waiting = set(self.by_host)
-        self._on_progress = on_progress
+        self._patience_s, self._began, self._until = patience_s, time.monotonic(), float("inf")
 
     @property
     def done(self) -> bool:
@@ -18,7 +20,7 @@ class Replies:
 
     @property
     def given_up(self) -> bool:
-        return False
+        return time.monotonic() > self._until
 
     def line(self, source: str, text: str) -> None:
         if source in self._waiting:
@@ -33,29 +35,12 @@ class Replies:
     def _note(self, host: str) -> None:
         if self.by_host[host].done:
             self._waiting.remove(host)
-            self._on_progress(len(self._waiting))
-
-
-class PromptReplies(Replies):
-    """Gives up on the hosts that are far slower than the rest, so that a host that hangs holds up no other."""
-
-    def __init__(self, hosts: Iterable[str], patience_s: float) -> None:
-        super().__init__(hosts)
-        self._patience_s, self._began, self._until = patience_s, time.monotonic(), float("inf")
-
-    @property
-    def given_up(self) -> bool:
-        return time.monotonic() > self._until
-
-    def _note(self, host: str) -> None:
-        super()._note(host)
-        if self.by_host[host].done:
             now = time.monotonic()
             self._until = now + max(self._patience_s, now - self._began)
 
 
 class RepliesOfOneWindow(Replies):
-    """Gives up early when a host has to be asked in another way, so that all can then begin again together."""
+    """Gives up only when a host has to be asked in another way, so that all can then begin again together."""
 
     def __init__(
         self,
@@ -66,10 +51,9 @@ class RepliesOfOneWindow(Replies):
         latest: float,
     ) -> None:
         """Wait `patience_s` for the next host's first word. After `latest`, a second try would not fit."""
-        super().__init__(hosts, on_progress)
-        self._needs_another_route, self._patience_s, self._latest = needs_another_route, patience_s, latest
-        self._silent = set(self.by_host)
-        self._began = self._heard_at = time.monotonic()
+        super().__init__(hosts, patience_s)
+        self._on_progress, self._needs_another_route, self._latest = on_progress, needs_another_route, latest
+        self._silent, self._heard_at = set(self.by_host), self._began
         self.lacking: dict[str, float] = {}
         """The hosts that need another route, and how long each took to show it."""
         self.was_given_up = False
@@ -84,6 +68,8 @@ class RepliesOfOneWindow(Replies):
     def _note(self, host: str) -> None:
         super()._note(host)
         reply = self.by_host[host]
+        if reply.done:
+            self._on_progress(len(self._waiting))
         if host in self._silent and (reply.hello or reply.done):
             self._silent.remove(host)
             self._heard_at = time.monotonic()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hangdoctor.cluster import failures
 from hangdoctor.cluster.launchers import Command, Launch
 from hangdoctor.cluster.protocol import Python, Reply, Request
-from hangdoctor.cluster.replies import PromptReplies
+from hangdoctor.cluster.replies import Replies
 from hangdoctor.cluster.shipping import wheels
 from hangdoctor.cluster.shipping.libraries import Library
 from hangdoctor.cluster.shipping.payload import PYTHON_FLAGS, Payload, build, survey_script
@@ -64,10 +64,8 @@ class Routes:
     dead_ends: dict[str, tuple[float, Gap]] = field(default_factory=dict)
 
     def known_gaps(self, hosts: list[str]) -> dict[str, Gap]:
-        now = time.monotonic()
-        return {
-            host: gap for host, (when, gap) in self.dead_ends.items() if host in hosts and now < when + _SEARCH_AGAIN_S
-        }
+        since = time.monotonic() - _SEARCH_AGAIN_S
+        return {host: gap for host, (when, gap) in self.dead_ends.items() if host in hosts and when > since}
 
 
 @dataclass
@@ -145,7 +143,7 @@ class Search:
             host: greeting if name == _HANGDOCTOR else Command((name, *PYTHON_FLAGS), survey)
             for host, name in programs.items()
         }
-        listener = PromptReplies(commands, _STRAGGLER_S)
+        listener = Replies(commands, _STRAGGLER_S)
         self._launch(commands, listener, self._until + self.overrun_s)
         usable: dict[Python, list[str]] = {}
         for host, reply in listener.by_host.items():

@@ -9,20 +9,20 @@ from hangdoctor.api.watched_job import RemoteJob
 from hangdoctor.cluster import gathering, slurm
 from hangdoctor.errors import TargetError
 from hangdoctor.knowledge.thresholds import MOST_SAVING_S
-from hangdoctor.model import Capture, Snapshot
+from hangdoctor.model import Capture, Process
 from hangdoctor.observe.recorder import Options
 from hangdoctor.phrases import duration
 
 _POLL_S = 1.0
 
 
-def _snapshots(capture: Capture | None) -> tuple[Snapshot, ...]:
-    return capture.snapshots if capture else ()
+def _job_processes(capture: Capture | None) -> list[tuple[str | None, Process]]:
+    snapshots = capture.snapshots if capture else ()
+    return [(snapshot.host, process) for snapshot in snapshots for process in snapshot.processes if process.in_job]
 
 
 def _files_being_written(capture: Capture | None) -> set[str]:
-    processes = (process for snapshot in _snapshots(capture) for process in snapshot.processes)
-    files = (file for process in processes if process.in_job for file in process.files)
+    files = (file for _, process in _job_processes(capture) for file in process.files)
     return {file.path for file in files if file.kind == "file" and file.writable}
 
 
@@ -55,11 +55,10 @@ class WatchedSlurmJob(RemoteJob):
         steps = slurm.running_steps(self._job)
         names = [f"{self._job.number}.{step}" for step in steps] or [self._job.number]
         say(f"scancel {shlex.join(names)}")
-        for snapshot in _snapshots(self.outline):
-            for process in snapshot.processes:
-                in_steps = not steps or (process.environment or {}).get("SLURM_STEP_ID") in steps
-                if process.in_job and not process.vanished and in_steps:
-                    say(f"scancel ends pid {process.pid} ({process.name}) on {snapshot.host}")
+        for host, process in _job_processes(self.outline):
+            in_steps = not steps or (process.environment or {}).get("SLURM_STEP_ID") in steps
+            if in_steps and not process.vanished:
+                say(f"scancel ends pid {process.pid} ({process.name}) on {host}")
         # Without a signal's name scancel kills a step at once, and gives a whole job only Slurm's own KillWait.
         slurm.cancel(self._job, names, "--signal=TERM", *(() if steps else ("--full",)))
         if left := self._await_end(self._job, steps, say):

@@ -184,7 +184,8 @@ class Follower:
     def _judge(self, check: Diagnosis, fresh: Capture, now: float) -> int | None:
         tracker, steps, before = self.tracker, self.tracker.steps, self.tracker.state
         in_loop = bool(tracker.declared) or (steps.is_in_loop and not check.idles_by_design(steps.source))
-        at_a_terminal, timer_s = checks.culprit_reads_a_terminal(check), checks.pending_timer_s(check)
+        at_a_terminal, outlook = checks.culprit_reads_a_terminal(check), check.outlook
+        timer_s = outlook.due_s if outlook and outlook.is_timer else None
         tracker.state, action = before.on_verdict(now, check.verdict, at_a_terminal, in_loop, timer_s)
         if tracker.state.progress_at == before.progress_at:
             tracker.stall = check.capture

@@ -6,8 +6,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
 
 from hangdoctor.watch.policy.settings import Settings
 
@@ -16,20 +15,19 @@ _MOST_NEW_BYTES = 4 << 20
 _CLOCK_SLACK_S = 0.05
 
 
-class ProgressSign(Protocol):
-    @property
-    def what(self) -> str:
-        """Return the words that complete "... for 5 minutes"."""
+class ProgressSign(abc.ABC):
+    what: str
+    """The words that complete "... for 5 minutes"."""
+    what_if_unseen: str | None = None
+    """The words for a sign that was never seen. None for a sign that the job need not give."""
 
-    @property
-    def what_if_unseen(self) -> str | None:
-        """Return the words for a sign that was never seen. None for a sign that the job need not give."""
-
+    @abc.abstractmethod
     def count(self) -> int:
         """Return a number that grows with each sign of progress."""
 
     def step(self) -> int | None:
         """Return the job's own step number, if the sign gives it."""
+        return None
 
 
 class DeclaredProgress:
@@ -68,7 +66,7 @@ class DeclaredProgress:
         return 1 if before is None or self.step is None else max(1, self.step - before)
 
 
-class _FileSign(abc.ABC):
+class _FileSign(ProgressSign):
     """The file is read on a thread of its own, since its mount may be what hangs."""
 
     _SILENCE: str
@@ -78,26 +76,18 @@ class _FileSign(abc.ABC):
 
     def __init__(self, path: str, period_s: float, job_began: float) -> None:
         self._path, self._count = path, 0
-        self._name = path
-        """The path in a sentence, with the error if the last reading has failed."""
+        self._describe(None)
         threading.Thread(target=self._follow, args=(period_s, job_began), daemon=True).start()
 
     @abc.abstractmethod
     def _has_moved(self) -> bool: ...
 
-    @property
-    def what(self) -> str:
-        return f"{self._name} {self._SILENCE}"
-
-    @property
-    def what_if_unseen(self) -> str:
-        return f"{self._name} {self._NEVER}"
+    def _describe(self, error: str | None) -> None:
+        name = f"{self._path}, which cannot be read ({error})," if error else self._path
+        self.what, self.what_if_unseen = f"{name} {self._SILENCE}", f"{name} {self._NEVER}"
 
     def count(self) -> int:
         return self._count
-
-    def step(self) -> int | None:
-        return None
 
     def _follow(self, period_s: float, job_began: float) -> None:
         for reading in itertools.count():
@@ -105,9 +95,9 @@ class _FileSign(abc.ABC):
                 # What the first reading finds may be left from an earlier run.
                 if self._has_moved() and (reading > 0 or self._moved_at > job_began):
                     self._count += 1
-                self._name = self._path
+                self._describe(None)
             except OSError as error:
-                self._name = f"{self._path}, which cannot be read ({error.strerror})," if error.strerror else self._path
+                self._describe(error.strerror)
             time.sleep(period_s)
 
 
@@ -158,9 +148,10 @@ class _LogLines(_FileSign):
         return moved
 
 
-def signs(settings: Settings, period_s: float, job_began: float | None = None) -> list[ProgressSign]:
-    """Return the files' signs. `job_began` is the time of day, where it is known."""
+def signs(settings: Settings, job_began: float | None) -> Iterator[ProgressSign]:
+    """Yield the files' signs. `job_began` is the time of day, where it is known."""
     began = job_began + _CLOCK_SLACK_S if job_began else float("inf")
-    heartbeat = _Heartbeat(settings.heartbeat, period_s, began) if settings.heartbeat else None
-    log = _LogLines(settings.log, settings.progress, period_s, began) if settings.log and settings.progress else None
-    return [sign for sign in (heartbeat, log) if sign]
+    if settings.heartbeat:
+        yield _Heartbeat(settings.heartbeat, settings.tick_s, began)
+    if settings.log and settings.progress:
+        yield _LogLines(settings.log, settings.progress, settings.tick_s, began)

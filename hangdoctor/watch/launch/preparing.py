@@ -12,19 +12,15 @@ _PIPE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
 _PIPE_FOLDERS = ("/tmp", "/dev/shm")
 
 
-def _can_make_a_pipe(path: str) -> bool:
-    try:
-        os.mkfifo(path)
-    except OSError:
-        return False
-    os.unlink(path)
-    return True
-
-
 def _pipe_stem() -> str | None:
     """Return a name at which torch can make its pipes. A rank aborts if it cannot (torch 2.14.1, `DumpPipe`)."""
     name = f"hangdoctor-run-{os.urandom(6).hex()}-rank"
-    return next(filter(_can_make_a_pipe, (f"{folder}/{name}" for folder in _PIPE_FOLDERS)), None)
+    for path in (f"{folder}/{name}" for folder in _PIPE_FOLDERS):
+        with contextlib.suppress(OSError):
+            os.mkfifo(path)
+            os.unlink(path)
+            return path
+    return None
 
 
 def _for_yama(environment: dict[str, str], watcher: int) -> dict[str, str]:

@@ -23,15 +23,8 @@ from hangdoctor.watch.launch.preparing import prepared
 from hangdoctor.watch.spawning import ENDING, FAILED, JOB, KILLED_STATUS, OUTCOME, PHASE, TOLD_TO_END, WAITED_FOR, Phase
 
 # Job control reaches the whole process group anyway, and must stop this process as well.
-_PASSED_ON = signal.valid_signals() - {
-    signal.SIGKILL,
-    signal.SIGSTOP,
-    signal.SIGTSTP,
-    signal.SIGTTIN,
-    signal.SIGTTOU,
-    signal.SIGCHLD,
-    signal.SIGCONT,
-}
+_JOB_CONTROL = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
+_PASSED_ON = signal.valid_signals() - _JOB_CONTROL - {signal.SIGKILL, signal.SIGCHLD}
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _GROUP_SIGNAL_S = 0.05
 _LAST_BUNDLE_S = 30

@@ -25,9 +25,8 @@ from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSE
 _LAST_WORDS_S = 15
 
 
-class _Beats:
+class _Beats(heartbeats.ProgressSign):
     what = "beat() was not called"
-    what_if_unseen = None
 
     def __init__(self, cells: "memoryview[int]") -> None:
         self._cells = cells
@@ -111,7 +110,7 @@ def main() -> None:
     settings, starter = msgspec.json.decode(text, type=Settings), _Starter(cells)
     if (job := starter.await_job(settings)) is None:
         return
-    signs = [*heartbeats.signs(settings, settings.tick_s, job.began), _Beats(cells)]
+    signs = [*heartbeats.signs(settings, job.began), _Beats(cells)]
     with contextlib.closing(Responder(settings)) as responder:
         follower = Follower(job, settings, responder, signs, starter.tell_phase, starter.is_paused)
         cells[WAITED_FOR] = ENDING if settings.metrics else FAILED

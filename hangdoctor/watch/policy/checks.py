@@ -25,11 +25,6 @@ def culprit_reads_a_terminal(check: Diagnosis) -> bool:
     return any(file.kind == "terminal" and file.readable and file.fd not in (1, 2) for file in files)
 
 
-def pending_timer_s(check: Diagnosis) -> float | None:
-    outlook = check.outlook
-    return outlook.due_s if outlook and outlook.is_timer else None
-
-
 def if_still_hung(before: Capture, fresh: Capture) -> Diagnosis | None:
     """Return the last check before a kill, or None unless it shows that the job is as hung as it was before."""
     if set(diagnosis.main_pids(fresh)) != set(diagnosis.main_pids(before)):

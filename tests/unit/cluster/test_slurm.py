@@ -78,7 +78,7 @@ def test_like_nodes_share_one_step(monkeypatch):
 
 
 def test_a_node_that_lacks_the_program_hears_the_shell_and_no_other_nodes_lines():
-    replies = Replies(["n1", "n2"])
+    replies = Replies(["n1", "n2"], 60)
     lines = slurm_steps._LinesByNode(replies, {"n1": slurm_steps._Step(["n1", "n2"])})
     missing = "sh: 1: /opt/bin/hangdoctor: not found"
     for text in (f"0: {hello_line('n1', '3')}", f"1: {missing}", "0: ", "0: hangdoctor:data AAAA", "srun: a notice"):

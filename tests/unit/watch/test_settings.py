@@ -41,7 +41,8 @@ def test_an_argument_from_a_variable_keeps_its_meaning(given, kill):
 @pytest.mark.parametrize("option", ["heartbeat", "log"])
 def test_a_silent_file_is_told_from_a_wrong_path(tmp_path, option):
     path = tmp_path / "progress"
-    (sign,) = heartbeats.signs(Settings(**{option: str(path)}, progress="step" if option == "log" else None), 0.2)
+    settings = Settings(**{option: str(path)}, progress="step" if option == "log" else None, timeout_s=1.6)
+    (sign,) = heartbeats.signs(settings, None)
     wait_for(lambda: os.strerror(2) in sign.what, "the missing file to be named")
     path.write_text("step 1\n")
     wait_for(lambda: sign.count() and "cannot be read" not in sign.what, "the file to count")
