@@ -1,8 +1,8 @@
 """What the watchdog needs of a job, whether on this host, under Slurm or in pods."""
 
-import abc
 import time
 from collections.abc import Callable, Collection
+from typing import Protocol
 
 from hangdoctor.model import Capture
 from hangdoctor.observe.recorder import Options
@@ -11,7 +11,7 @@ from hangdoctor.observe.recorder import Options
 _ASK_EVERY_S = 15
 
 
-class Job(abc.ABC):
+class Job(Protocol):
     """Any job gives whole captures. The cheap checks give nothing, unless the job is on this host."""
 
     name: str
@@ -19,14 +19,11 @@ class Job(abc.ABC):
     """The latest capture of the whole job."""
     began: float | None = None
     """The time of day at which the job began, where it is known."""
-    is_ended_on_every_host = True
+    is_ended_on_every_host: bool = True
     """Otherwise `kill` ends only the hosts that it is given."""
 
-    @abc.abstractmethod
     def is_alive(self) -> bool: ...
-    @abc.abstractmethod
     def capture(self, options: Options) -> Capture: ...
-    @abc.abstractmethod
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
         """Say what is about to be ended, and end it. `hosts` are the hosts that have to do with the hang."""
 

@@ -94,8 +94,8 @@ def attach(
         names += hosts.read_hostfile(hostfile) or [""]  # an empty file is refused later, as naming no host
     if sum(map(bool, (pids, slurm is not None, names, pods))) > 1:
         raise UsageError("A PID, --slurm, --hosts and --pods each name the job.", "Give one of them.")
-    where = remote.pods_of(pods, namespace, container, context, debug_image, match, remote_command)
-    gather = remote.gatherer(where, slurm, names, match, via, remote_command, sampling.limit_s)
+    elsewhere = remote.Remote(pods, namespace, container, context, debug_image, match, remote_command)
+    gather = elsewhere.gatherer(slurm, names, via, sampling.limit_s)
     if pause:
         warn("--pause stops each process for a moment, which can make a blocked system call return early.")
     with terminal.progress_bar("hosts" if gather else "sampling") as on_progress:

@@ -158,7 +158,7 @@ def watch(
         )
     if match is not None and not pods:
         raise UsageError("For watch, --match goes with --pods.", "Leave it out.")
-    where = remote.pods_of(pods, namespace, container, context, debug_image, match, remote_command)
+    where = remote.Remote(pods, namespace, container, context, debug_image, match, remote_command).where()
     if gpus and settings.declares_progress:
         raise UsageError("--heartbeat and --log speak for one job, and --gpus watches many.", "Name that job's PID.")
     name_process("hangdoctor-dog")

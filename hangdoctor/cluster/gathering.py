@@ -56,9 +56,12 @@ def check_pattern(match: str) -> None:
 
 def on_hosts(hosts: list[str], match: str, via: str | None, remote_command: str | None) -> Target:
     check_pattern(match)
-    if via is not None and "{host}" not in via:
+    if via is None:
+        return Target(hosts, ssh.launch, Request(match=match), remote_command)
+    if "{host}" not in via:
         raise UsageError("--via does not say where the host goes.", "Write it as: --via 'kubectl exec -i {host} --'.")
-    launch = ssh.launch if via is None else launchers.via(_words(via, "--via"))
+    template = _words(via, "--via")
+    launch = launchers.per_host(lambda host: [word.replace("{host}", host) for word in template])
     return Target(hosts, launch, Request(match=match), remote_command)
 
 

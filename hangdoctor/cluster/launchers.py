@@ -141,7 +141,3 @@ def per_host(prefix: Callable[[str], list[str]]) -> Launch:
         run_commands(local, listener, until)
 
     return launch
-
-
-def via(template: list[str]) -> Launch:
-    return per_host(lambda host: [word.replace("{host}", host) for word in template])

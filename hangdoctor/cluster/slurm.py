@@ -22,7 +22,6 @@ class SlurmJob(NamedTuple):
     number: str
     state: str
     nodes: list[str]
-    owner: str
 
     @property
     def may_run(self) -> bool:
@@ -48,7 +47,6 @@ def ask(*command: str, limit_s: float = ASKING_S) -> "subprocess.CompletedProces
             errors="replace",
             timeout=limit_s,
             env=environment(),
-            check=False,
         )
     except OSError as error:
         raise TargetError(
@@ -70,8 +68,8 @@ def look_up(job: str, limit_s: float = ASKING_S) -> SlurmJob | None:
     rows = [line.split("|") for line in done.stdout.split() if line.count("|") == 3]
     if not rows:
         return None
-    number, state, nodes, owner = next((row for row in rows if row[0] == job), rows[0])
-    return SlurmJob(number, state, hosts.expand([nodes]) if nodes else [], owner)
+    number, state, nodes, _ = next((row for row in rows if row[0] == job), rows[0])
+    return SlurmJob(number, state, hosts.expand([nodes]) if nodes else [])
 
 
 def find(job_id: str, limit_s: float = ASKING_S) -> SlurmJob:

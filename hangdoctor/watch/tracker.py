@@ -11,11 +11,10 @@ from hangdoctor.model import Capture, Cause, History, Silence, Snapshot, State, 
 from hangdoctor.watch.actions.response import say
 from hangdoctor.watch.jobs.heartbeats import DeclaredProgress, ProgressSign
 from hangdoctor.watch.jobs.post_mortem import PostMortem
-from hangdoctor.watch.jobs.steps import Stepped, Steps
+from hangdoctor.watch.jobs.steps import Stepped, Steps, StepTrail
 from hangdoctor.watch.policy import decisions
 from hangdoctor.watch.policy.rhythm import Rhythm
 from hangdoctor.watch.policy.settings import Settings
-from hangdoctor.watch.policy.step_trail import StepTrail
 
 # A limit that has grown by this factor is logged again.
 _NOTABLE_GROWTH = 2.0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hangdoctor.cluster import gathering, launchers
-from hangdoctor.cluster.kubernetes import debugging, pods
+from hangdoctor.cluster.kubernetes import pods
 from hangdoctor.cluster.kubernetes.kubectl import ASKING_S, Kubectl
 from hangdoctor.cluster.kubernetes.pods import Pod
 from hangdoctor.cluster.protocol import NO_PROCESS, Request
@@ -105,16 +105,16 @@ class PodJob:
 
     def _debug_container(self, pod: Pod, image: str, limit_s: float) -> str | Gap:
         target = self.container_of(pod)
-        if name := debugging.existing(pod, target, image):
+        if name := pod.debug_container(target, image):
             return name
         self._say(f"adding a debug container to pod {pod.name}, which cannot be read from within")
         try:
-            return debugging.add(self.where.kubectl, pod, target, image, self._debug_container_s, limit_s)
+            return pods.add_debug_container(self.where.kubectl, pod, target, image, self._debug_container_s, limit_s)
         except TargetError as error:
             return Gap("denied", f"a debug container in pod {pod.name}", error.problem.rstrip("."))
 
     def _pods_to_debug(self, image: str, limit_s: float) -> list[Pod]:
-        debugged = {pod.name for pod in self.pods if debugging.existing(pod, self.container_of(pod), image)}
+        debugged = {pod.name for pod in self.pods if pod.debug_container(self.container_of(pod), image)}
         open_pods, needs = self.open_pods(), self._needs_debugging
         if untried := [pod for pod in open_pods if pod.name not in debugged and pod.metadata.uid not in needs]:
             self._try_rights(untried, limit_s)

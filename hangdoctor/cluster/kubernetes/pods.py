@@ -1,7 +1,9 @@
-"""What the API server says of a pod: which container has the job, and why it cannot be entered, if it cannot."""
+"""Pods as the API server describes them, and the requests that look them up, debug them and delete them."""
 
 import contextlib
+import json
 import re
+import secrets
 import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,6 +26,9 @@ _DELETE = "delete", "pod", "--wait=false", "--ignore-not-found"
 # A list is one request, but of a whole namespace, which may be far larger than the job.
 _MOST_ASKED_BY_NAME = 40
 _DELETING_S, _DELETING_ONE_S = 30.0, 0.25
+_DEBUG_PREFIX = "hangdoctor-"
+# The profile's SYS_PTRACE does nothing for a user other than root, and the pod's own user is the default.
+_AS_ROOT = json.dumps({"securityContext": {"runAsUser": 0, "runAsGroup": 0, "runAsNonRoot": False}})
 
 
 class _Part(msgspec.Struct, rename="camel", frozen=True):
@@ -127,6 +132,15 @@ class Pod(_Part, frozen=True):
         every = (*status.container_statuses, *status.init_container_statuses, *status.ephemeral_container_statuses)
         return next((container for container in every if container.name == name), ContainerStatus(name))
 
+    def debug_container(self, target: str, image: str) -> str | None:
+        """Return the name of a debug container of ours that runs, or may yet run. None can be removed from a pod."""
+        ours = (container for container in self.spec.ephemeral_containers if container.name.startswith(_DEBUG_PREFIX))
+        for container in reversed(list(ours)):
+            fits = (container.image, container.target_container_name) == (image, target)
+            if fits and not self.status_of(container.name).state.terminated:
+                return container.name
+        return None
+
     def why_closed(self, name: str) -> str | None:
         """Return why no command can be run in that container, or None if a command can."""
         names = [container.name for container in (*self.spec.containers, *self.spec.init_containers)]
@@ -193,6 +207,18 @@ def look_up(kubectl: Kubectl, choice: Choice, limit_s: float = ASKING_S) -> list
             raise outcome
         pods += _decoded(outcome)
     return pods
+
+
+def add_debug_container(kubectl: Kubectl, pod: Pod, target: str, image: str, lifetime_s: int, limit_s: float) -> str:
+    name = _DEBUG_PREFIX + secrets.token_hex(3)
+    options = "debug", pod.name, "--quiet", "--profile=general", f"--image={image}", f"--target={target}", f"-c={name}"
+    command = "--", "sleep", str(lifetime_s)
+    try:
+        kubectl.run(*options, "--custom=/dev/stdin", *command, limit_s=limit_s, given=_AS_ROOT)
+    except Refused:
+        # kubectl has --custom from 1.31 on, and a cluster's policy may forbid root.
+        kubectl.run(*options, *command, limit_s=limit_s)
+    return name
 
 
 def delete(kubectl: Kubectl, names: Sequence[str]) -> None:

@@ -16,8 +16,6 @@ _ASKS_UNTIL_ENDED = 3
 # The most that every `sleep` takes.
 _FOR_EVER_S = 2**31 - 1
 
-_Run = tuple[str, int]
-
 
 class WatchedPods(RemoteJob):
     is_ended_on_every_host = False
@@ -26,9 +24,9 @@ class WatchedPods(RemoteJob):
         self._job = PodJob(where, say, _FOR_EVER_S)
         self._job.require_pods()
         super().__init__(f"pods {where.choice}", timeout_s)
-        self._times_seen_ended, self._known, self._captured = 0, self._runs(), dict[str, _Run]()
+        self._times_seen_ended, self._known, self._captured = 0, self._runs(), dict[str, tuple[str, int]]()
 
-    def _runs(self) -> dict[str, _Run]:
+    def _runs(self) -> dict[str, tuple[str, int]]:
         """Return each pod's uid and restart count. A pod's name outlives a restart, and so do the PIDs in it."""
         job = self._job
         return {

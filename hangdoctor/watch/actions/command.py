@@ -47,16 +47,6 @@ def _relay(pipe: IO[bytes]) -> None:
             output.write(output.STDERR, data.decode(errors="backslashreplace"))
 
 
-def _await(child: "subprocess.Popen[bytes]", limit_s: float) -> str | None:
-    try:
-        return f"ended with status {status}" if (status := child.wait(limit_s)) else None
-    except subprocess.TimeoutExpired:
-        os.killpg(child.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(1)
-        return f"was ended after {limit_s:g} s"
-
-
 def run(command: str, verdict: Verdict, limit_s: float) -> str | None:
     """Run the command, and return how it failed, if it did. It does not outlive a watchdog that dies meanwhile."""
     # On a stderr that nobody drains, the command would block at its first `echo`.
@@ -76,4 +66,10 @@ def run(command: str, verdict: Verdict, limit_s: float) -> str | None:
     if child.stdout:
         threading.Thread(target=_relay, args=(child.stdout,), daemon=True).start()
     with signalled_if_we_die(-child.pid, signal.SIGKILL):
-        return _await(child, limit_s)
+        try:
+            return f"ended with status {status}" if (status := child.wait(limit_s)) else None
+        except subprocess.TimeoutExpired:
+            os.killpg(child.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(1)
+            return f"was ended after {limit_s:g} s"

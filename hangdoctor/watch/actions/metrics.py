@@ -18,41 +18,6 @@ _EVERY_S = 5.0
 _LAST_WRITE_S = 2.0
 
 
-def _families(file: str, jobs: dict[str, Status]) -> Iterator[Metric]:
-    """Yield every series with the file's name as a label.
-
-    node_exporter 1.5 joins a folder's files and keeps one of two series with equal labels. Two watchdogs would
-    otherwise hide each other's timestamp, and each other's jobs where those have the same name.
-    """
-
-    # Prometheus keeps the label `job` for itself.
-    def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"hangdoctor_{name}", text, labels=["file", "target", *labels])
-
-    state = gauge("state", "1 for the job's state, and 0 for the others.", "state")
-    cause = gauge("cause", "1 for the cause of the job's stall, while it has one.", "cause")
-    step = gauge("step", "The job's step, once it has been found.")
-    since = gauge("seconds_since_progress", "Since the job was last seen to advance, or to be idle.")
-    limit = gauge("timeout_seconds", "How long a stall may last before it gets a bundle.")
-    bundles = CounterMetricFamily("hangdoctor_bundles", "Bundles written.", labels=["file", "target"])
-    for name, job in jobs.items():
-        labels = [file, name]
-        for state_name in typing.get_args(State):
-            state.add_metric([*labels, state_name], state_name == job.state)
-        if job.cause:
-            cause.add_metric([*labels, job.cause], 1)
-        if job.step is not None:
-            step.add_metric(labels, job.step)
-        since.add_metric(labels, round(time.monotonic() - job.progress_at, 1))
-        limit.add_metric(labels, round(job.timeout_s, 1))
-        bundles.add_metric(labels, job.bundles)
-    updated = GaugeMetricFamily(
-        "hangdoctor_last_update_timestamp_seconds", "When this file was written.", labels=["file"]
-    )
-    updated.add_metric([file], int(time.time()))
-    yield from (state, cause, step, since, limit, bundles, updated)
-
-
 class MetricsFile(Collector):
     """The file is written on a thread of its own, since its mount may be what hangs."""
 
@@ -64,7 +29,39 @@ class MetricsFile(Collector):
         self._thread.start()
 
     def collect(self) -> Iterator[Metric]:
-        return _families(shared_lines.visible(os.path.basename(self._path)), dict(self._jobs))
+        """Yield every series with the file's name as a label.
+
+        node_exporter 1.5 joins a folder's files and keeps one of two series with equal labels. Two watchdogs would
+        otherwise hide each other's timestamp, and each other's jobs where those have the same name.
+        """
+        file = shared_lines.visible(os.path.basename(self._path))
+
+        # Prometheus keeps the label `job` for itself.
+        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"hangdoctor_{name}", text, labels=["file", "target", *labels])
+
+        state = gauge("state", "1 for the job's state, and 0 for the others.", "state")
+        cause = gauge("cause", "1 for the cause of the job's stall, while it has one.", "cause")
+        step = gauge("step", "The job's step, once it has been found.")
+        since = gauge("seconds_since_progress", "Since the job was last seen to advance, or to be idle.")
+        limit = gauge("timeout_seconds", "How long a stall may last before it gets a bundle.")
+        bundles = CounterMetricFamily("hangdoctor_bundles", "Bundles written.", labels=["file", "target"])
+        for name, job in dict(self._jobs).items():
+            labels = [file, name]
+            for state_name in typing.get_args(State):
+                state.add_metric([*labels, state_name], state_name == job.state)
+            if job.cause:
+                cause.add_metric([*labels, job.cause], 1)
+            if job.step is not None:
+                step.add_metric(labels, job.step)
+            since.add_metric(labels, round(time.monotonic() - job.progress_at, 1))
+            limit.add_metric(labels, round(job.timeout_s, 1))
+            bundles.add_metric(labels, job.bundles)
+        updated = GaugeMetricFamily(
+            "hangdoctor_last_update_timestamp_seconds", "When this file was written.", labels=["file"]
+        )
+        updated.add_metric([file], int(time.time()))
+        yield from (state, cause, step, since, limit, bundles, updated)
 
     def show(self, name: str, status: Status | None) -> None:
         """Set a job's status. None takes out a job that has ended."""

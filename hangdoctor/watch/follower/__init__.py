@@ -11,11 +11,11 @@ from hangdoctor.errors import HangdoctorError
 from hangdoctor.model import EXIT_CODES, Capture, History, Silence
 from hangdoctor.watch.actions.killer import Killer
 from hangdoctor.watch.actions.response import Responder, say
-from hangdoctor.watch.follower.checker import Checker
+from hangdoctor.watch.follower.checker import Checker, culprit_reads_a_terminal, has_new_ranks, if_still_hung, joined
 from hangdoctor.watch.follower.reporter import Reporter
 from hangdoctor.watch.jobs.heartbeats import ProgressSign
 from hangdoctor.watch.jobs.local_job import LocalJob
-from hangdoctor.watch.policy import checks, decisions
+from hangdoctor.watch.policy import decisions
 from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.spawning import KILLED_STATUS, Phase
 from hangdoctor.watch.tracker import Tracker
@@ -160,7 +160,7 @@ class Follower:
         self._checker.mark_checked()
         if not self.job.is_alive() or self._hold_if_paused():
             return None
-        if tracker.stall and checks.has_new_ranks(tracker.stall, fresh):
+        if tracker.stall and has_new_ranks(tracker.stall, fresh):
             self._reporter.report_death(has_failed=False)
             tracker.steps.restart()
             tracker.hold()
@@ -169,7 +169,7 @@ class Follower:
             tracker.learn(tracker.diagnose(fresh))
             return None
         now = time.monotonic()
-        check = tracker.diagnose(checks.joined(tracker.stall, fresh))
+        check = tracker.diagnose(joined(tracker.stall, fresh))
         advances = check.verdict.state in decisions.ADVANCING
         if tracker.learn(check) and advances:
             tracker.note_verdict(check.verdict)
@@ -184,7 +184,7 @@ class Follower:
     def _judge(self, check: Diagnosis, fresh: Capture, now: float) -> int | None:
         tracker, steps, before = self.tracker, self.tracker.steps, self.tracker.state
         in_loop = bool(tracker.declared) or (steps.is_in_loop and not check.idles_by_design(steps.source))
-        at_a_terminal, outlook = checks.culprit_reads_a_terminal(check), check.outlook
+        at_a_terminal, outlook = culprit_reads_a_terminal(check), check.outlook
         timer_s = outlook.due_s if outlook and outlook.is_timer else None
         tracker.state, action = before.on_verdict(now, check.verdict, at_a_terminal, in_loop, timer_s)
         if tracker.state.progress_at == before.progress_at:
@@ -218,7 +218,7 @@ class Follower:
         fresh = self._checker.capture_all() if self.job.is_alive() else None
         self._checker.mark_checked()
         has_moved = self.tracker.read_progress() or not self.tracker.state.reported or self._hold_if_paused()
-        last = checks.if_still_hung(stall, fresh) if fresh and not has_moved and self.job.is_alive() else None
+        last = if_still_hung(stall, fresh) if fresh and not has_moved and self.job.is_alive() else None
         if fresh is None or last is None:
             if self.job.is_alive():
                 say(f"{self.job.name} is left running, since it has moved on")

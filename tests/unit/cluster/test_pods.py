@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from hangdoctor.cluster.kubernetes import debugging, pods
+from hangdoctor.cluster.kubernetes import pods
 from hangdoctor.cluster.kubernetes.job import PodJob, Where
 from hangdoctor.cluster.kubernetes.kubectl import Refused
 from hangdoctor.cluster.kubernetes.watched import WatchedPods
@@ -107,9 +107,9 @@ def test_a_pod_that_sees_its_whole_node_needs_a_pattern():
 
 def test_a_debug_container_is_tried_without_root_only_after_a_refusal():
     refuses, is_silent = Mock(side_effect=[Refused("", ""), ""]), Mock(side_effect=TargetError("", ""))
-    debugging.add(Mock(run=refuses), read(pod()), "job", "image", 60, 5)
+    pods.add_debug_container(Mock(run=refuses), read(pod()), "job", "image", 60, 5)
     with pytest.raises(TargetError):
-        debugging.add(Mock(run=is_silent), read(pod()), "job", "image", 60, 5)
+        pods.add_debug_container(Mock(run=is_silent), read(pod()), "job", "image", 60, 5)
     assert [any("--custom" in word for word in call.args) for call in refuses.call_args_list] == [True, False]
     assert is_silent.call_count == 1
 

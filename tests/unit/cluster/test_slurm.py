@@ -52,7 +52,7 @@ def steps_started(monkeypatch, ask, refuses=False):
 
     monkeypatch.setattr(slurm, "ask", ask)
     monkeypatch.setattr(launchers, "run_commands", run)
-    job = slurm.SlurmJob("7", "RUNNING", list(ALL), "maria")
+    job = slurm.SlurmJob("7", "RUNNING", list(ALL))
     slurm_steps.launch_in(job)(
         dict.fromkeys(job.nodes, launchers.Command(("hangdoctor",))), listener, time.monotonic() + 30
     )

@@ -5,7 +5,7 @@ import pytest
 from hangdoctor.model import Capture, Driver, Gpu, GpuHolder, GpuSample, Process, Snapshot, StepSource
 from hangdoctor.watch.actions.killer import Hang, reason_to_give_up
 from hangdoctor.watch.jobs.leftovers import held_memory
-from hangdoctor.watch.policy.step_trail import StepTrail
+from hangdoctor.watch.jobs.steps import StepTrail
 
 GIB = 1 << 30
 
