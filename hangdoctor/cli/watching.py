@@ -153,9 +153,8 @@ def watch(
     from hangdoctor.watch.jobs import heartbeats, local_job
 
     if sum(map(bool, (pids, gpus, slurm is not None, pods))) != 1:
-        raise UsageError(
-            "watch needs one of a PID, --gpus, --slurm and --pods.", "For example: hangdoctor watch 21090."
-        )
+        remedy = "For example: hangdoctor watch 21090."
+        raise UsageError("watch needs one of a PID, --gpus, --slurm and --pods.", remedy)
     if match is not None and not pods:
         raise UsageError("For watch, --match goes with --pods.", "Leave it out.")
     where = remote.Remote(pods, namespace, container, context, debug_image, match, remote_command).where()

@@ -25,19 +25,16 @@ class Terminal(Onlooker):
         self._cleanup, self._privacy = cleanup, privacy
         self._move_bar: Callable[[int, int], None] = lambda done, total: None
 
-    def _stop_as_on_ctrl_c(self, number: signal.Signals) -> None:
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
-            self._cleanup.callback(signal.signal, number, signal.SIG_DFL)
-
     def begins(self, so_far: Capture, longest_s: float) -> None:
         from hangdoctor.api import saving
 
         # __main__ turns the garbage collector off, for an attach that ends within seconds.
         gc.enable()
         # `timeout 30 hangdoctor attach`, or a connection that drops, must not cost the bundle.
-        self._stop_as_on_ctrl_c(signal.SIGTERM)
-        self._stop_as_on_ctrl_c(signal.SIGHUP)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
+                self._cleanup.callback(signal.signal, number, signal.SIG_DFL)
         verdict = saving.diagnose_redacted(so_far, self._privacy).verdict
         with contextlib.suppress(OSError):
             terminal.show(screen.so_far(verdict, terminal.width(sys.stderr)), sys.stderr)

@@ -49,9 +49,8 @@ def check_pattern(match: str) -> None:
     try:
         re.compile(match)
     except re.error as error:
-        raise UsageError(
-            f"--match is not a regular expression: {error}.", "Give part of the job's command line, such as train.py."
-        ) from None
+        remedy = "Give part of the job's command line, such as train.py."
+        raise UsageError(f"--match is not a regular expression: {error}.", remedy) from None
 
 
 def on_hosts(hosts: list[str], match: str, via: str | None, remote_command: str | None) -> Target:
@@ -179,9 +178,13 @@ class _Gathering:
         gaps = tuple(self._gap(host) for host in self.target.hosts if host not in snapshots)
         if not (snapshots or self.target.may_give_nothing) and all(reply.done for reply in self.replies.values()):
             remedy = gaps[0].remedy or (_AS_OWNER if self.target.request.slurm_job else _CHECK_HOSTS)
-            raise (JobEndedError if self._has_ended(gaps) else TargetError)(
-                f"No host gave a capture. {listed((f'{gap.host}: {gap.why}' for gap in gaps), 3)}.",
-                f"{remedy[0].upper()}{remedy[1:]}.",
+            remedy = f"{remedy[0].upper()}{remedy[1:]}."
+            raise (
+                JobEndedError
+                if self._has_ended(gaps)
+                else TargetError(
+                    f"No host gave a capture. {listed((f'{gap.host}: {gap.why}' for gap in gaps), 3)}.", remedy
+                )
             )
         return Capture(CAPTURE_FORMAT, tuple(snapshots.values()), gaps)
 

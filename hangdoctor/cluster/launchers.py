@@ -113,9 +113,8 @@ def run_commands(
                         preexec_fn=terminate_with_parent,
                     )
                 except OSError as error:
-                    raise TargetError(
-                        f"Cannot run {command.words[0]}: {error.strerror}.", "Check that it is installed and on PATH."
-                    ) from None
+                    remedy = "Check that it is installed and on PATH."
+                    raise TargetError(f"Cannot run {command.words[0]}: {error.strerror}.", remedy) from None
                 children.append(child)
                 assert child.stdout
                 selector.register(child.stdout, selectors.EVENT_READ, (source, child, bytearray()))

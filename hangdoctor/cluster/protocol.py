@@ -22,7 +22,7 @@ NO_PROCESS = "no process of the job runs there"
 _PIECE = 760
 _KEPT_LINES, _KEPT_CHARACTERS = 4, 600
 _MOST_BYTES = 256 << 20
-_LINE = re.compile(r"hangdoctor:(hello|python|data|end|error) ?(.*)")
+MARKED_LINE = re.compile(r"hangdoctor:(hello|python|data|end|error) ?(.*)")
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -79,10 +79,6 @@ def hello_line(slurm_node: str | None, slurm_step: str | None) -> str:
     return "hangdoctor:hello " + msgspec.json.encode(hello).decode()
 
 
-def is_marked(line: str) -> bool:
-    return bool(_LINE.search(line))
-
-
 def error_line(text: str) -> str:
     return "hangdoctor:error " + " ".join(text.split())[:_PIECE]
 
@@ -126,7 +122,7 @@ class Reply:
         return has_answered or not self.compatible or self.status is not None
 
     def feed(self, line: str) -> None:
-        marked = _LINE.search(line)
+        marked = MARKED_LINE.search(line)
         if not marked:
             text = _shortened(line.strip())
             if text and text not in self.other_lines:

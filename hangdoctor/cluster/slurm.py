@@ -49,9 +49,8 @@ def ask(*command: str, limit_s: float = ASKING_S) -> "subprocess.CompletedProces
             env=environment(),
         )
     except OSError as error:
-        raise TargetError(
-            f"Cannot run {command[0]}: {error.strerror}.", "Run this on a login node, or use --hosts."
-        ) from None
+        remedy = "Run this on a login node, or use --hosts."
+        raise TargetError(f"Cannot run {command[0]}: {error.strerror}.", remedy) from None
     except subprocess.TimeoutExpired:
         raise TargetError(f"Slurm's controller did not answer {command[0]}.", "Try again, or use --hosts.") from None
 
@@ -59,9 +58,8 @@ def ask(*command: str, limit_s: float = ASKING_S) -> "subprocess.CompletedProces
 def look_up(job: str, limit_s: float = ASKING_S) -> SlurmJob | None:
     """Return the job, or None if Slurm does not know it, or no longer does."""
     if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job):
-        raise UsageError(
-            f"{job!r} is not a Slurm job id.", "Give the number that squeue shows, such as 48211 or 48211_3."
-        )
+        remedy = "Give the number that squeue shows, such as 48211 or 48211_3."
+        raise UsageError(f"{job!r} is not a Slurm job id.", remedy)
     done = ask("squeue", "--noheader", "--jobs", job, "--format", "%A|%T|%N|%u", limit_s=limit_s)
     if done.returncode and "Invalid job id" not in done.stderr:
         raise TargetError(f"squeue failed: {done.stderr.strip()[:200]}.", "Try again, or use --hosts.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hangdoctor.cluster import hosts, launchers, slurm
 from hangdoctor.cluster.launchers import Command
-from hangdoctor.cluster.protocol import Reply, is_marked
+from hangdoctor.cluster.protocol import MARKED_LINE, Reply
 from hangdoctor.cluster.slurm import SlurmJob
 from hangdoctor.errors import TargetError, UsageError
 
@@ -94,7 +94,7 @@ class _LinesByNode:
                 node_of[label], self.step_numbers[source] = greeting.hello.slurm_node or "", greeting.hello.slurm_step
         if label in node_of:
             self._listener.line(node_of[label], rest)
-        elif not is_marked(text):
+        elif not MARKED_LINE.search(text):
             for node in set(nodes) - set(node_of.values()):
                 self._listener.line(node, rest if label.isdecimal() else text)
 

@@ -28,21 +28,21 @@ def _files_being_written(capture: Capture | None) -> set[str]:
 
 class WatchedSlurmJob(RemoteJob):
     def __init__(self, job_id: str, remote_command: str | None, timeout_s: float, kill_grace_s: float) -> None:
-        self._job: slurm.SlurmJob | None = slurm.find(job_id)
+        self._job = slurm.find(job_id)
         self._id, self._remote_command, self._kill_grace_s = job_id, remote_command, kill_grace_s
         super().__init__(f"Slurm job {job_id}", timeout_s)
 
     def is_alive(self) -> bool:
         if self._takes_turn_to_ask():
             with contextlib.suppress(TargetError):
-                self._job = slurm.look_up(self._id)
-        return self._job is not None and self._job.may_run
+                self._job = slurm.look_up(self._id) or self._job._replace(state="GONE")
+        return self._job.may_run
 
     def is_suspended(self) -> bool:
-        return self._job is None or self._job.state != "RUNNING"
+        return self._job.state != "RUNNING"
 
     def output_files(self) -> tuple[list[str], int | None]:
-        return slurm.output_files(self._job) if self._job else ([], None)
+        return slurm.output_files(self._job)
 
     def capture(self, options: Options) -> Capture:
         self.outline = gathering.gather(gathering.in_slurm(self._id, self._remote_command), options)
@@ -50,8 +50,6 @@ class WatchedSlurmJob(RemoteJob):
 
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
         """End the job's steps. The batch script lives on so that it can requeue, unless the job has no step."""
-        if self._job is None:
-            return
         steps = slurm.running_steps(self._job)
         names = [f"{self._job.number}.{step}" for step in steps] or [self._job.number]
         say(f"scancel {shlex.join(names)}")
@@ -61,26 +59,26 @@ class WatchedSlurmJob(RemoteJob):
                 say(f"scancel ends pid {process.pid} ({process.name}) on {host}")
         # Without a signal's name scancel kills a step at once, and gives a whole job only Slurm's own KillWait.
         slurm.cancel(self._job, names, "--signal=TERM", *(() if steps else ("--full",)))
-        if left := self._await_end(self._job, steps, say):
+        if left := self._await_end(steps, say):
             say(f"scancel {shlex.join(left)}, whose time to save is up")
             slurm.cancel(self._job, left)
 
-    def _still_running(self, job: slurm.SlurmJob, steps: list[str]) -> list[str]:
+    def _still_running(self, steps: list[str]) -> list[str]:
         """Return the names of the given steps that still run; with no steps, the job's own name if it runs."""
         if steps:
-            return [f"{job.number}.{step}" for step in slurm.running_steps(job) if step in steps]
-        now = slurm.look_up(job.number)
-        return [job.number] if now and now.may_run else []
+            return [f"{self._job.number}.{step}" for step in slurm.running_steps(self._job) if step in steps]
+        now = slurm.look_up(self._job.number)
+        return [self._job.number] if now and now.may_run else []
 
-    def _await_end(self, job: slurm.SlurmJob, steps: list[str], say: Callable[[str], None]) -> list[str]:
+    def _await_end(self, steps: list[str], say: Callable[[str], None]) -> list[str]:
         """Return what still runs when its time to save is up."""
         open_before = _files_being_written(self.outline)
         grace_ends, is_extended = time.monotonic() + self._kill_grace_s, False
-        while left := self._still_running(job, steps):
+        while left := self._still_running(steps):
             overtime_s = time.monotonic() - grace_ends
             if overtime_s >= 0:
                 if not self._kill_grace_s or overtime_s >= MOST_SAVING_S or not self._has_new_files(open_before):
-                    return self._still_running(job, steps)
+                    return self._still_running(steps)
                 if not is_extended:
                     say(f"the job is still writing, so it gets up to {duration(MOST_SAVING_S)} more")
                     is_extended = True

@@ -36,9 +36,8 @@ def follow_gpus(settings: Settings, responder: Responder) -> int:
         if time.monotonic() >= list_at:
             driver, jobs = gpu_jobs.find()
             if driver.absent and not list_at:
-                raise TargetError(
-                    f"There are no GPUs to watch: {driver.absent}.", "Name the job: hangdoctor watch PID."
-                )
+                remedy = "Name the job: hangdoctor watch PID."
+                raise TargetError(f"There are no GPUs to watch: {driver.absent}.", remedy)
             if not jobs and not list_at:
                 say("no job uses a GPU yet; each is watched once it does")
             list_at = time.monotonic() + min(_LIST_EVERY_S, settings.timeout_s / 4)

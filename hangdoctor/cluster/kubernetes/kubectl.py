@@ -40,19 +40,14 @@ class Kubectl(NamedTuple):
                 self.words(*arguments), input=given, capture_output=True, text=True, errors="replace", timeout=limit_s
             )
         except OSError as error:
-            raise TargetError(
-                f"Cannot run kubectl: {error.strerror}.", "Install it, or run hangdoctor inside the pod."
-            ) from None
+            remedy = "Install it, or run hangdoctor inside the pod."
+            raise TargetError(f"Cannot run kubectl: {error.strerror}.", remedy) from None
         except subprocess.TimeoutExpired:
-            raise TargetError(
-                f"kubectl {arguments[0]} did not answer within {limit_s:.0f} s.",
-                "Check that `kubectl get pods` works, with no prompt.",
-            ) from None
+            remedy = "Check that `kubectl get pods` works, with no prompt."
+            raise TargetError(f"kubectl {arguments[0]} did not answer within {limit_s:.0f} s.", remedy) from None
         if done.returncode:
-            raise Refused(
-                f"kubectl {arguments[0]} failed: {_complaint(done.stderr)}.",
-                "Check --pods, --namespace and --context, and your rights there.",
-            )
+            remedy = "Check --pods, --namespace and --context, and your rights there."
+            raise Refused(f"kubectl {arguments[0]} failed: {_complaint(done.stderr)}.", remedy)
         return done.stdout
 
 

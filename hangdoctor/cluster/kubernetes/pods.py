@@ -187,9 +187,8 @@ def _decoded(printed: str) -> list[Pod]:
     try:
         pod = msgspec.json.decode(printed.strip() or '{"items": []}', type=Pod)
     except msgspec.DecodeError as error:
-        raise TargetError(
-            f"kubectl did not print pods: {error}.", "Check what `kubectl get pods --output json` prints."
-        ) from None
+        remedy = "Check what `kubectl get pods --output json` prints."
+        raise TargetError(f"kubectl did not print pods: {error}.", remedy) from None
     return [pod] if pod.items is None else list(pod.items)
 
 

@@ -114,25 +114,19 @@ def _workplace() -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory(prefix="hangdoctor-pip-", ignore_cleanup_errors=True)
 
 
-def _download(libraries: Sequence[Library], python: Python, pip: list[str], folder: str, limit_s: float) -> str | None:
-    # One call, unless py-spy may have a platform that the modules may not.
-    groups: dict[tuple[str, ...], list[Library]] = {}
-    for library in libraries:
-        groups.setdefault(tuple(library.platforms(python)), []).append(library)
-    for platforms, group in groups.items():
-        if why := _run([*pip, *_arguments(group, python, platforms)], folder, limit_s / len(groups)):
-            return why
-    return None
-
-
 def fetch(libraries: Sequence[Library], python: Python, limit_s: float) -> Files:
     what, remedy = f"the wheels for its {python}", _by_hand(libraries, python)
     if (pip := _pip()) is None:
         raise TargetError(f"there is no pip here to get {what}", f"install pip here; or {remedy}")
+    # One call, unless py-spy may have a platform that the modules may not.
+    groups: dict[tuple[str, ...], list[Library]] = {}
+    for library in libraries:
+        groups.setdefault(tuple(library.platforms(python)), []).append(library)
     try:
         with _workplace() as folder:
-            if why := _download(libraries, python, pip, folder, limit_s):
-                raise TargetError(f"pip could not get {what} ({why})", remedy)
+            for platforms, group in groups.items():
+                if why := _run([*pip, *_arguments(group, python, platforms)], folder, limit_s / len(groups)):
+                    raise TargetError(f"pip could not get {what} ({why})", remedy)
             delivered = [read(library, python, Path(folder)) for library in libraries]
             if not all(delivered):
                 raise TargetError(f"pip did not deliver all {what}", remedy)

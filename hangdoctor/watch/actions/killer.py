@@ -1,8 +1,7 @@
 """`--kill`, after the last check: spares a job in which other work goes on, and ends no more than a restart needs."""
 
-import contextlib
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -17,7 +16,6 @@ from hangdoctor.watch.jobs.local_job import LocalJob
 from hangdoctor.watch.policy.settings import Settings
 from hangdoctor.watch.spawning import Phase
 
-OtherWork = Literal["advances", "may advance", "none"]
 _OF_HARDWARE = ("gpu_fault", "driver_stall")
 
 
@@ -35,16 +33,6 @@ def reason_to_give_up(hangs: Sequence[Hang]) -> str | None:
     if last.step is not None and last in earlier:
         return f"the same hang ({last.fingerprint}) has come back at the same step, {last.step}"
     return None
-
-
-@contextlib.contextmanager
-def _deaf_to_sigterm() -> Iterator[None]:
-    """Ignore SIGTERM. A launcher that is told to end passes it on to all that it started, a watchdog included."""
-    handler = signal.signal(signal.SIGTERM, lambda number, frame: None)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, handler)
 
 
 def _grounds(capture: Capture) -> str:
@@ -80,7 +68,7 @@ class Killer:
             say(f"{self.job.name} is left running: {text}")
         self._last_said = text
 
-    def other_work(self, stall: Capture, fresh: Capture) -> OtherWork:
+    def other_work(self, stall: Capture, fresh: Capture) -> Literal["advances", "may advance", "none"]:
         """Return whether the kill would take in work that does not depend on the hang, and say so if it would."""
         earlier = self._since_other_work
         recent = Diagnosis(replace(merge_captures(earlier or stall, fresh), timeout_s=stall.timeout_s))
@@ -111,11 +99,15 @@ class Killer:
     def end(self, check: Diagnosis) -> bool:
         """Return whether the whole job was ended. Otherwise its launcher has restarted it."""
         self.hangs.append(Hang(check.verdict.cause, check.verdict.fingerprint, check.stalled_step))
-        with _deaf_to_sigterm():
+        # A launcher that is told to end passes SIGTERM on to all that it started, a watchdog included.
+        handler = signal.signal(signal.SIGTERM, lambda number, frame: None)
+        try:
             self._on_phase(Phase.KILLING)
             if self._restarts_ranks(check):
                 self._on_phase(Phase.WATCHING)
                 return False
             say(f"ending {self.job.name}{_grounds(check.capture)}")
             self.job.kill(say, check.involved_hosts)
+        finally:
+            signal.signal(signal.SIGTERM, handler)
         return True

@@ -79,9 +79,8 @@ def _send(url: str, body: bytes) -> _Failure | None:
             return _Failure(f"it answered with status {error.code}", _retry_after_s(error))
     except Exception as error:  # an error's text may quote the URL
         cause = getattr(error, "reason", error)
-        if isinstance(cause, ConnectionError) and cause.strerror:
-            return _Failure(cause.strerror)
-        return _Failure(type(cause).__name__)
+        why = cause.strerror if isinstance(cause, ConnectionError) else None
+        return _Failure(why or type(cause).__name__)
     return None
 
 

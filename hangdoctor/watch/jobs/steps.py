@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import operator
 import socket
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -21,6 +22,7 @@ _MOST_SOURCES = 6
 _MOST_READINGS = 4096
 _READ_LIMIT_S = 2.0
 _SCAN_EVERY_S = 2.0
+_variable = operator.attrgetter("kind", "pid", "tid", "task", "depth", "function", "name")
 
 
 @functools.cache
@@ -111,11 +113,7 @@ class Steps:
 
     def _known_as(self, source: StepSource) -> StepSource | None:
         """Return the known source for the same variable. The loop that it is caught in may differ between checks."""
-        place = source.kind, source.pid, source.tid, source.task, source.depth, source.function, source.name
-        for known in self._values:
-            if place == (known.kind, known.pid, known.tid, known.task, known.depth, known.function, known.name):
-                return known
-        return None
+        return next((known for known in self._values if _variable(known) == _variable(source)), None)
 
     def _adopt(self, source: StepSource) -> StepSource:
         if known := self._known_as(source):

@@ -49,9 +49,8 @@ class Watchdog:
             self._settings = msgspec.convert(given, Settings, strict=False)
         except msgspec.ValidationError as error:
             problem = str(error).replace("$.command", "exec").replace("$.", "")
-            raise UsageError(
-                f"Watchdog has a wrong argument: {problem}.", "kill is True or False, exec a string and keep a number."
-            ) from None
+            remedy = "kill is True or False, exec a string and keep a number."
+            raise UsageError(f"Watchdog has a wrong argument: {problem}.", remedy) from None
         self._reset()
 
     def _reset(self) -> None:

@@ -23,24 +23,20 @@ def _pipe_stem() -> str | None:
     return None
 
 
-def _for_yama(environment: dict[str, str], watcher: int) -> dict[str, str]:
-    site = str(Path(__file__).with_name("job_site"))
-    path = os.pathsep.join(filter(None, (site, environment.get("PYTHONPATH"))))
-    return {"PYTHONPATH": path, "HANGDOCTOR_WATCHER": str(watcher)}
-
-
 @contextlib.contextmanager
 def prepared(environment: dict[str, str], watcher: int, asks_nccl: bool) -> Iterator[dict[str, str]]:
     """Yield the job's environment. The pipes that torch makes because of it are removed after the block."""
-    added = _for_yama(environment, watcher) if spawning.must_allow_ptrace() else {}
+    if spawning.must_allow_ptrace():
+        folders = filter(None, (str(Path(__file__).with_name("job_site")), environment.get("PYTHONPATH")))
+        environment = environment | {"PYTHONPATH": os.pathsep.join(folders), "HANGDOCTOR_WATCHER": str(watcher)}
     # Not TORCH_NCCL_DUMP_ON_TIMEOUT, although torch reads the pipe only once in minutes without it: with it, every
     # rank polls the store, and one rank's timeout aborts them all (ProcessGroupNCCL.cpp, 2.13).
     stem = _pipe_stem() if asks_nccl and _PIPE not in environment else None
     if stem is None:
-        yield environment | added
+        yield environment
         return
     try:
-        yield environment | added | {_PIPE: stem}
+        yield environment | {_PIPE: stem}
     finally:
         for pipe in Path(stem).parent.glob(f"{Path(stem).name}*"):
             with contextlib.suppress(OSError):

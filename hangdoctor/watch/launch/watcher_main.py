@@ -41,64 +41,62 @@ class _Beats(heartbeats.ProgressSign):
 class _Starter:
     """Whoever started this process: `hangdoctor run`, or the job itself."""
 
-    def __init__(self, cells: "memoryview[int]") -> None:
-        self._cells, self._pid = cells, os.getppid()
+    def __init__(self, cells: "memoryview[int]", settings: Settings) -> None:
+        self._cells, self._settings, self._pid = cells, settings, os.getppid()
 
-    def is_gone(self) -> bool:
+    def _is_gone(self) -> bool:
         return os.getppid() != self._pid
 
-    def wants_no_restart(self) -> bool:
-        return self.is_gone() or bool(self._cells[TOLD_TO_END])
+    def _wants_no_restart(self) -> bool:
+        return self._is_gone() or bool(self._cells[TOLD_TO_END])
 
-    def has_seen_the_end(self) -> bool:
+    def _has_seen_the_end(self) -> bool:
         return bool(self._cells[OUTCOME])
 
     def is_paused(self) -> bool:
         # Ctrl-Z stops `hangdoctor run` with its job. This process has a session of its own, and runs on.
         supervisor = procfs.stat(self._pid) if self._pid != self._cells[JOB] else None
         is_stopped = supervisor is not None and supervisor.state == "T"
-        return is_stopped or self._cells[PAUSES] > 0 or self.has_seen_the_end()
+        return is_stopped or self._cells[PAUSES] > 0 or self._has_seen_the_end()
 
     def tell_phase(self, phase: Phase) -> None:
         self._cells[PHASE] = phase
 
-    def await_job(self, settings: Settings) -> LocalJob | None:
+    def await_job(self) -> LocalJob | None:
         """Return the job once it has been started. None if it has not, or has ended already."""
         while not self._cells[JOB] or self._cells[PHASE] == Phase.RESTARTING:
-            if self.is_gone():
+            if self._is_gone():
                 return None
             time.sleep(0.01)
         try:
-            return LocalJob([self._cells[JOB]], settings.kill_grace_s, alone=True)
+            return LocalJob([self._cells[JOB]], self._settings.kill_grace_s, alone=True)
         except TargetError:
             return None
 
+    def _reason_not_to_restart(self, follower: Follower, job: LocalJob, number: int) -> str | None:
+        if number > self._settings.restarts:
+            return f"all of --restarts {self._settings.restarts} are used"
+        if reason := reason_to_give_up(follower.killer.hangs):
+            return reason
+        held = leftovers.await_release(job, say, self._wants_no_restart)
+        return "`run` was told to end" if self._wants_no_restart() else held
 
-def _reason_not_to_restart(follower: Follower, job: LocalJob, starter: _Starter, most: int, number: int) -> str | None:
-    if number > most:
-        return f"all of --restarts {most} are used"
-    if reason := reason_to_give_up(follower.killer.hangs):
-        return reason
-    held = leftovers.await_release(job, say, starter.wants_no_restart)
-    return "`run` was told to end" if starter.wants_no_restart() else held
-
-
-def _follow_each_run(follower: Follower, job: LocalJob, starter: _Starter, settings: Settings) -> bool:
-    """Return whether the last run has ended by itself."""
-    for number in itertools.count(1):
-        status = follower.follow(starter.has_seen_the_end)
-        if status != spawning.KILLED_STATUS or not settings.restarts:
-            return status is None
-        if reason := _reason_not_to_restart(follower, job, starter, settings.restarts, number):
-            say(f"the job is not started again: {reason}")
-            break
-        say(f"starting the job again (restart {number} of {settings.restarts})")
-        starter.tell_phase(Phase.RESTARTING)
-        if (started := starter.await_job(settings)) is None:
-            break
-        job = started
-        follower.start_over(job)
-    return False
+    def follow_each_run(self, follower: Follower, job: LocalJob) -> bool:
+        """Return whether the last run has ended by itself."""
+        for number in itertools.count(1):
+            status = follower.follow(self._has_seen_the_end)
+            if status != spawning.KILLED_STATUS or not self._settings.restarts:
+                return status is None
+            if reason := self._reason_not_to_restart(follower, job, number):
+                say(f"the job is not started again: {reason}")
+                break
+            say(f"starting the job again (restart {number} of {self._settings.restarts})")
+            self.tell_phase(Phase.RESTARTING)
+            if (started := self.await_job()) is None:
+                break
+            job = started
+            follower.start_over(job)
+        return False
 
 
 def main() -> None:
@@ -107,14 +105,15 @@ def main() -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda number, frame: None)
     cells, text = spawning.open_cells(int(sys.argv[1]))
-    settings, starter = msgspec.json.decode(text, type=Settings), _Starter(cells)
-    if (job := starter.await_job(settings)) is None:
+    settings = msgspec.json.decode(text, type=Settings)
+    starter = _Starter(cells, settings)
+    if (job := starter.await_job()) is None:
         return
     signs = [*heartbeats.signs(settings, job.began), _Beats(cells)]
     with contextlib.closing(Responder(settings)) as responder:
         follower = Follower(job, settings, responder, signs, starter.tell_phase, starter.is_paused)
         cells[WAITED_FOR] = ENDING if settings.metrics else FAILED
-        if _follow_each_run(follower, job, starter, settings):
+        if starter.follow_each_run(follower, job):
             until = time.monotonic() + _LAST_WORDS_S
             while follower.job.is_alive() and time.monotonic() < until:
                 time.sleep(0.05)

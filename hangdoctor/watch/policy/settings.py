@@ -10,6 +10,7 @@ from hangdoctor.errors import UsageError
 DEFAULT_TIMEOUT_S = 300.0
 DEFAULT_KILL_GRACE_S = 30.0
 
+_EXAMPLE = r"--progress 'step (\d+)'"
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _PART = r"(\d{1,9}(?:\.\d{1,9})?|\.\d{1,9}) ?(ms|s|min|m|h|d)"
 
@@ -76,13 +77,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.timeout_s <= 0:
-            raise UsageError(
-                "The timeout must be more than 0.", "Give one longer than the job's longest quiet phase, such as 5m."
-            )
+            remedy = "Give one longer than the job's longest quiet phase, such as 5m."
+            raise UsageError("The timeout must be more than 0.", remedy)
         if self.restarts < 0:
-            raise UsageError(
-                "--restarts cannot be negative.", "Give how often the job may be started again, such as 3."
-            )
+            remedy = "Give how often the job may be started again, such as 3."
+            raise UsageError("--restarts cannot be negative.", remedy)
         if self.restarts and not self.kill:
             raise UsageError("--restarts starts a job again after --kill has ended it.", "Add --kill.")
         if self.restarts and self.once:
@@ -92,12 +91,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if self.webhook is not None and not _is_a_web_address(self.webhook):
             raise UsageError("--webhook is not a web address.", "Give the whole URL, which begins with https://.")
         if (self.log is None) != (self.progress is None):
-            raise UsageError(
-                "--log and --progress go together.", "For example: --log train.log --progress 'step (\\d+)'."
-            )
+            raise UsageError("--log and --progress go together.", f"For example: --log train.log {_EXAMPLE}.")
         try:
             re.compile(self.progress or "")
         except re.error as error:
-            raise UsageError(
-                f"--progress is not a regular expression: {error}.", "For example: --progress 'step (\\d+)'."
-            ) from None
+            raise UsageError(f"--progress is not a regular expression: {error}.", f"For example: {_EXAMPLE}.") from None
