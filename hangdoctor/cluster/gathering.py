@@ -178,14 +178,9 @@ class _Gathering:
         gaps = tuple(self._gap(host) for host in self.target.hosts if host not in snapshots)
         if not (snapshots or self.target.may_give_nothing) and all(reply.done for reply in self.replies.values()):
             remedy = gaps[0].remedy or (_AS_OWNER if self.target.request.slurm_job else _CHECK_HOSTS)
-            remedy = f"{remedy[0].upper()}{remedy[1:]}."
-            raise (
-                JobEndedError
-                if self._has_ended(gaps)
-                else TargetError(
-                    f"No host gave a capture. {listed((f'{gap.host}: {gap.why}' for gap in gaps), 3)}.", remedy
-                )
-            )
+            said = listed((f"{gap.host}: {gap.why}" for gap in gaps), 3)
+            kind = JobEndedError if self._has_ended(gaps) else TargetError
+            raise kind(f"No host gave a capture. {said}.", f"{remedy[0].upper()}{remedy[1:]}.")
         return Capture(CAPTURE_FORMAT, tuple(snapshots.values()), gaps)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from hangdoctor.cluster import gathering, protocol, routes
 from hangdoctor.cluster.shipping.payload import Payload, survey_script
-from hangdoctor.errors import TargetError
+from hangdoctor.errors import JobEndedError, TargetError
 from hangdoctor.model import Snapshot
 from hangdoctor.observe.recorder import Options
 
@@ -43,6 +43,8 @@ class Cluster:
             return [(delay, f"sh: {program}: not found"), (delay, 127)]
         if kind == "refuses":
             return [(delay, "error: the server is busy"), (delay, 1)]
+        if kind == "ended":
+            return [(delay, HELLO), (delay, protocol.error_line(protocol.NO_PROCESS))]
         if kind in ("hangs", "newer"):
             return [(NEVER, 0)] if kind == "hangs" else [(delay, NEWER)]
         if command.stdin == survey_script():
@@ -147,3 +149,10 @@ def test_a_remote_command_is_all_that_is_tried(monkeypatch):
     cluster.target = gathering.Target(["a", "b"], cluster.target.launch, cluster.target.request, "mine --quietly")
     captured, gaps = cluster.gather()
     assert captured == {"a"} and "--remote-command" in gaps["b"].remedy and len(cluster.asked) == 2
+
+
+@pytest.mark.parametrize(("kind", "error"), [("ended", JobEndedError), ("refuses", TargetError)])
+def test_a_job_that_has_ended_is_told_from_hosts_that_cannot_be_reached(monkeypatch, kind, error):
+    with pytest.raises(TargetError, match=r"No host gave a capture\. a: .* Check --match") as raised:
+        Cluster(monkeypatch, a={USUAL: kind}).gather()
+    assert raised.type is error
