@@ -67,6 +67,8 @@ class Wait(NamedTuple):
         return next((value for value in values if value.depth == depth and value.name == name), None)
 
     def values_in(self, function: str, name: str) -> Iterator[Value]:
+        if not self.sample.values:
+            return
         for position, frame in enumerate(self.stack):
             if frame.name == function and (value := self.value(position, name)):
                 yield value

@@ -26,8 +26,8 @@ RANK_VARIABLES: dict[str, str | None] = {
 
 def number(proc: ProcessNode, name: str) -> int | None:
     """Return the value of an environment variable, if it is a plausible rank or size."""
-    text = proc.variables.get(name, "")
-    return int(text) if re.fullmatch(r"[0-9]{1,7}", text) else None
+    text = proc.variables.get(name)
+    return int(text) if text and re.fullmatch(r"[0-9]{1,7}", text) else None
 
 
 def meeting_point(proc: ProcessNode) -> tuple[str | None, str] | None:
