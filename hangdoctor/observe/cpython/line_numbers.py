@@ -1,4 +1,4 @@
-"""The line that a frame is on. The formats are those of CPython's notes in Objects/."""
+"""The line that a frame is on, where py-spy gives none. The formats are those of CPython's notes in Objects/."""
 
 import functools
 import struct

@@ -1,4 +1,4 @@
-"""Python stacks from py-spy, for the builds that stacks.py cannot read, and native stacks for --pause."""
+"""Python stacks, from py-spy."""
 
 import contextlib
 import hashlib
@@ -23,6 +23,8 @@ from hangdoctor.system.libc import die_with_parent
 from hangdoctor.system.memory_files import memory_file
 
 INSTALL = "install it beside hangdoctor: pip install py-spy"
+NEWEST_MINOR = 14
+"""The newest CPython that every py-spy from 0.4.2 on knows."""
 _TRIES = 3
 _MOST_OUTPUT_BYTES = 64 << 20
 OUTERMOST = re.compile(r".*(<module>|_bootstrap|_run_module_as_main|_shutdown|_exit_function)")

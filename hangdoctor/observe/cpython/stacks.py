@@ -1,8 +1,9 @@
-"""Python stacks and their locals, from our own reading of memory. py-spy serves only where this reader cannot."""
+"""Python stacks from our own reading of memory, where py-spy cannot read a build or need not be started again."""
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from hangdoctor.knowledge.names import SECRET
 from hangdoctor.knowledge.paths import is_library
@@ -20,6 +21,13 @@ _MOST_ITEMS = 32
 _ATTACHED = 1
 
 _library_variables: dict[tuple[int, str, int, bytes], dict[str, int]] = {}
+
+
+class PythonThread(NamedTuple):
+    stack: Stack
+    values: tuple[Value, ...]
+    attached: bool
+    """Whether the thread holds the GIL or, in a free-threaded build, would hold it."""
 
 
 def thread_names(objects: Objects, runtime: Runtime) -> dict[int, str]:
@@ -61,6 +69,7 @@ def _library_slots(objects: Objects, frame: PythonFrame) -> dict[str, int]:
 
 
 def _values(objects: Objects, depth: int, frame: PythonFrame, salt: bytes) -> Iterator[Value]:
+    """Yield the values that pyspy.local_values keeps. A closure's variables are left to values.py."""
     library = is_library(frame.file)
     slots = _library_slots(objects, frame) if library else interpreter.variable_slots(objects, frame)
     for name, slot in slots.items():
@@ -80,13 +89,6 @@ def _values(objects: Objects, depth: int, frame: PythonFrame, salt: bytes) -> It
                 yield Value(depth, name, kind, None if kind in ("NoneType", "bool") else address)
 
 
-def local_values(objects: Objects, frames: list[PythonFrame], salt: bytes) -> Iterator[Value]:
-    """Yield the values that pyspy.local_values keeps. A closure's variables are left to values.py."""
-    for depth, frame in enumerate(frames):
-        with contextlib.suppress(Unreadable):
-            yield from _values(objects, depth, frame, salt)
-
-
 def _gil(objects: Objects, runtime: Runtime) -> int:
     """Return the GIL's address, before 3.13. In 3.12 each interpreter points to its own GIL."""
     if objects.minor == 12:
@@ -94,39 +96,38 @@ def _gil(objects: Objects, runtime: Runtime) -> int:
     return runtime.start + objects.layout["gil"]
 
 
-def layout_fits(objects: Objects, runtime: Runtime) -> bool:
-    """Return whether frames and the GIL are where the layout says. The GIL names its last holder even while free."""
-    states = interpreter.thread_states(objects, runtime).values()
+def finds_the_gil(objects: Objects, runtime: Runtime, states: Collection[int]) -> bool:
+    """Return whether the GIL is where the layout says. It names its last holder even while it is free."""
     with contextlib.suppress(Unreadable):
-        if "thread_status" in objects.layout or objects.field(_gil(objects, runtime), "gil_holder") in states:
-            return any(interpreter.frames_of_thread(objects, state) for state in states)
+        return "thread_status" in objects.layout or objects.field(_gil(objects, runtime), "gil_holder") in states
     return False
 
 
-def has_gil(objects: Objects, runtime: Runtime, state: int) -> bool:
-    """Return whether the thread holds the GIL or, in a free-threaded build, would hold it."""
+def _is_attached(objects: Objects, runtime: Runtime, state: int) -> bool:
     if "thread_status" in objects.layout:
         return objects.int_field(state, "thread_status") == _ATTACHED
     gil = _gil(objects, runtime)
     return objects.field(gil, "gil_holder") == state and objects.int_field(gil, "gil_locked") == 1
 
 
-def stack_of(objects: Objects, frames: list[PythonFrame]) -> Stack:
-    return tuple(
+def _read_once(objects: Objects, runtime: Runtime, state: int, salt: bytes) -> PythonThread:
+    frames = interpreter.frames_of_thread(objects, state)
+    stack = tuple(
         Frame(objects.text_field(frame.code, "code_full_name"), frame.file, line_of(objects, frame))
         for frame in reversed(frames)
     )
+    values = tuple(value for depth, frame in enumerate(frames) for value in _values(objects, depth, frame, salt))
+    return PythonThread(stack, values, _is_attached(objects, runtime, state))
 
 
-def read_stack(objects: Objects, frames_now: Callable[[], list[PythonFrame]]) -> tuple[Stack, list[PythonFrame]]:
-    """Return a thread's stack and its frames. A running thread can tear a reading or cut it short, so try again."""
-    best: tuple[Stack, list[PythonFrame]] = (), []
+def read_thread(objects: Objects, runtime: Runtime, state: int, salt: bytes) -> PythonThread | None:
+    """Return a thread's stack and values. A running thread can tear a reading or cut it short, so try again."""
+    best = None
     for _ in range(_TRIES):
         with contextlib.suppress(Unreadable):
-            if frames := frames_now():
-                stack = stack_of(objects, frames)
-                best = stack, frames
-                if stack[0].line and OUTERMOST.match(stack[-1].function):
-                    break
+            reading = _read_once(objects, runtime, state, salt)
+            best = reading if reading.stack else best
+            if reading.stack and reading.stack[0].line and OUTERMOST.match(reading.stack[-1].function):
+                break
         objects.memory.forget()
     return best

@@ -15,7 +15,7 @@ from hangdoctor.observe.native.link_register import CallerSearch
 
 _MOST_FRAMES = 200
 _SCAN_BYTES = 8192
-# Beyond this function lies the Python stack, which is read separately.
+# Beyond this function lies the Python stack, which py-spy gives.
 _INTERPRETER = "_PyEval_EvalFrameDefault"
 
 

@@ -1,5 +1,6 @@
 """Reads the frame states of one process's threads, starting with those most likely to be working."""
 
+import ast
 import functools
 import time
 from collections.abc import Callable
@@ -8,18 +9,16 @@ from msgspec.structs import replace
 
 from hangdoctor.model import FrameState
 from hangdoctor.observe.cpython.interpreter import PythonFrame
-from hangdoctor.observe.cpython.locks import Python
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.cpython.state.classes import Classes
 from hangdoctor.observe.cpython.state.contents import Target
 from hangdoctor.observe.cpython.state.frame_state import Source
 from hangdoctor.observe.cpython.state.thread_state import own_frames, read_frame_states, read_once
-from hangdoctor.observe.files import syntax
+from hangdoctor.observe.files import sources, syntax
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.linux.environment import maps_of
 from hangdoctor.observe.linux.threads import ThreadReading
-from hangdoctor.observe.probe.origins import parsed_source
-from hangdoctor.observe.probe.process import ProcessProbe
+from hangdoctor.observe.probe import origins
 from hangdoctor.system import procfs
 
 # Our own CPU time for one sample of one process. A thread that is left out counts as unread.
@@ -29,12 +28,18 @@ _BUDGET_S = 0.25
 class LoopStateReader:
     """Reads the frame states of one process, and parses each of its source files only once."""
 
-    def __init__(self, probe: ProcessProbe) -> None:
-        self._probe = probe
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
         self._target: Target | None = None
-        self._tree = functools.cache(functools.partial(parsed_source, probe.pid))
+        self._tree = functools.cache(self._parse)
         self._functions = functools.cache(self._find_functions)
         self._source = Source(functools.cache(self._find_line), lambda file, line: self._functions(file).get(line))
+
+    def _parse(self, file: str) -> ast.AST | None:
+        try:
+            return sources.parsed(text) if (text := origins.source_text(self._pid, file)) else None
+        except sources.Edited:
+            return None
 
     def _find_line(self, file: str, line: int) -> syntax.UsedNames | None:
         return syntax.names_at_line(tree, line) if (tree := self._tree(file)) else None
@@ -42,27 +47,38 @@ class LoopStateReader:
     def _find_functions(self, file: str) -> dict[int, syntax.UsedNames]:
         return syntax.names_by_function(tree) if (tree := self._tree(file)) else {}
 
-    def _target_for(self, objects: Objects) -> Target:
+    def _target_for(self, task: int, objects: Objects) -> Target:
         if self._target is None or self._target.objects is not objects:
-            task = self._probe.task
             offset = functools.partial(procfs.file_position, task)
             self._target = Target(objects, Classes(objects), maps_of(task), Descriptors(task).describe, offset)
         return self._target
 
-    def read_suspended(self, objects: Objects, frames: list[PythonFrame], salt: bytes) -> tuple[FrameState, ...]:
+    def read_suspended(
+        self, task: int, objects: Objects, frames: list[PythonFrame], salt: bytes
+    ) -> tuple[FrameState, ...]:
         """Return a coroutine's frame states. A torn reading means that it has resumed, so one reading is enough."""
-        return tuple(read_once(self._target_for(objects), own_frames(frames), self._source, salt))
+        return tuple(read_once(self._target_for(task, objects), own_frames(frames), self._source, salt))
 
-    def _idleness(self, thread: ThreadReading) -> tuple[bool, bool, float]:
-        is_side_thread = thread.tid != self._probe.pid
-        waits_forever = thread.sample.call is not None and thread.sample.call.timed is False
-        return is_side_thread, waits_forever, thread.sample.asleep_s or 0
+    def read(
+        self,
+        task: int,
+        objects: Objects,
+        threads: list[ThreadReading],
+        frames_of: Callable[[Objects, int], list[PythonFrame]],
+        salt: bytes,
+    ) -> None:
+        def idleness(thread: ThreadReading) -> tuple[bool, bool, float]:
+            is_side_thread = thread.tid != self._pid
+            waits_forever = thread.sample.call is not None and thread.sample.call.timed is False
+            return is_side_thread, waits_forever, thread.sample.asleep_s or 0
 
-    def read(self, python: Python, frames_of: Callable[[Objects, int], list[PythonFrame]], salt: bytes) -> None:
-        threads, until = self._probe.threads, time.thread_time() + _BUDGET_S
-        for thread in sorted((threads[tid] for tid in python.frames if threads[tid].ran), key=self._idleness):
+        if not threads:
+            return
+        target = self._target_for(task, objects)
+        until = time.thread_time() + _BUDGET_S
+        for thread in sorted(threads, key=idleness):
             if time.thread_time() > until:
                 break
-            target, frames = self._target_for(python.objects), functools.partial(frames_of, python.objects, thread.tid)
+            frames = functools.partial(frames_of, objects, thread.ident or 0)
             states = read_frame_states(target, frames, thread.sample.state == "R", self._source, salt)
             thread.sample = replace(thread.sample, frame_states=states)

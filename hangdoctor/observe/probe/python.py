@@ -1,13 +1,15 @@
 """What can be read of a Python process: its stacks, variables, lock holders and loops."""
 
 import contextlib
-import functools
+import dataclasses
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from hangdoctor.formats.stacks.pyspy_json import SpyThread
-from hangdoctor.model import ProcessSample, Stack
+from hangdoctor.model import Frame, ProcessSample, Stack
 from hangdoctor.observe.cpython import frame_waits, interpreter, modules, pyspy, stacks, values, wakers
+from hangdoctor.observe.cpython.line_numbers import line_of
 from hangdoctor.observe.cpython.locks import LockReader, Python
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.cpython.semaphores import SemaphoreReader
@@ -23,10 +25,20 @@ from hangdoctor.observe.probe.process import ProcessProbe
 from hangdoctor.observe.probe.tasks import TaskProbe
 
 _MOST_WAKER_SEARCHES = 32
+# Beyond this many threads, py-spy's speed outweighs its start-up time.
+_FEW_THREADS = 64
+
+# py-spy spends most of a dump on the interpreter's symbols, again for each process. So once it has confirmed our own
+# reading of an interpreter, that reading serves for the interpreter's other processes. The keys are device and inode.
+_confirmed: set[tuple[str, int]] = set()
+
+
+def _any_running(threads: Iterable[ThreadReading]) -> bool:
+    return any(thread.sample.state == "R" for thread in threads)
 
 
 def _add_values(objects: Objects, thread: ThreadReading, frames: list[interpreter.PythonFrame], stack: Stack) -> None:
-    """Add the values that were not read with the stack to the thread's sample, and the timeout of its wait."""
+    """Add the values that py-spy does not show to the thread's sample, and the timeout of its wait."""
     known = tuple(value for value in thread.sample.values if not value.shared)
     known += tuple(values.read_values(objects, frames, stack, known))
     if thread.sample.state == "R":
@@ -59,51 +71,65 @@ class PythonProbe:
     def __init__(self, probe: ProcessProbe) -> None:
         self._probe = probe
         self._semaphores = SemaphoreReader()
-        self._loop_states = LoopStateReader(probe)
+        self._loop_states = LoopStateReader(probe.pid)
         self.tasks = TaskProbe(probe, self._loop_states)
         self._origins = Origins(probe.pid)
         self._thread_states: dict[int, int] = {}
-        """The address of each thread's PyThreadState, by our id for the thread."""
+        self._python_tids: set[int] = set()
         self._awaited: set[wakers.Awaited] = set()
         self._sample_objects: Objects | None = None
-        self._has_variables = False
+        self._dumped = self._has_variables = False
         self._lock_file: str | None = None
-        self._uses_own_reader: dict[interpreter.Runtime, bool] = {}
+        self._read_without_py_spy: interpreter.Runtime | None = None
+
+    def _stays_native(self, thread: ThreadReading) -> bool:
+        """Return whether the thread never enters Python. gloo's threads wake all the time, and need no new dump."""
+        outside_python = bool(thread.native) and all("Py" not in frame.function for frame in thread.native or ())
+        return outside_python and bool(self._python_tids) and thread.tid not in self._python_tids
 
     def _file(self, name: str) -> str:
         inline = inline_program(self._probe.process.command) if name == "<string>" else None
         return inline[0] if inline else name
 
-    def _is_running(self) -> bool:
-        return any(thread.sample.state == "R" for thread in self._probe.threads.values())
-
     def read_stacks(self, memory: Memory, request: Request) -> None:
-        probe, runtime = self._probe, self._probe.runtime
-        if probe.is_unchanged:
+        changed = [thread for thread in self._probe.threads.values() if thread.ran and not self._stays_native(thread)]
+        if not changed:
             return
-        try:
-            if runtime and self._suits_own_reader(runtime):
-                self._read_own_stacks(runtime, request.salt)
-            elif request.py_spy:
-                self._add_dump(memory, pyspy.dump(request.py_spy, probe.task, self._is_running()), request.salt)
-            else:
-                probe.gap("failed", PYTHON, "py-spy was not found", pyspy.INSTALL)
-        except (interpreter.Unsupported, pyspy.PySpyFailed) as error:
-            probe.gap("failed", PYTHON, str(error))
-
-    def _suits_own_reader(self, runtime: interpreter.Runtime) -> bool:
-        """Return whether to do without py-spy. The two readers' digests differ, so a program keeps its first reader."""
-        if runtime not in self._uses_own_reader:
-            with contextlib.suppress(interpreter.Unsupported):
-                self._uses_own_reader[runtime] = stacks.layout_fits(self._objects(runtime), runtime)
+        runtime = self._probe.runtime
+        # The two readers' digests differ, so a process keeps the reader that it began with.
+        suits_own_reader = not (self._dumped or _any_running(changed)) and len(changed) <= _FEW_THREADS
+        if runtime and suits_own_reader and runtime.module.key in _confirmed:
+            self._read_without_py_spy = runtime
         # py-spy 0.4.4 fails on 3.13t. On 3.14t it overlooks that each thread runs a copy of the bytecode.
-        return runtime.free_threaded or self._uses_own_reader.get(runtime, False)
+        if runtime and (runtime.free_threaded or runtime is self._read_without_py_spy):
+            self._read_own_stacks(runtime, changed, request.salt)
+        elif not self._read_with_py_spy(memory, changed, request):
+            return
+        elif runtime and suits_own_reader and self._own_stacks_agree(runtime, changed):
+            _confirmed.add(runtime.module.key)
+
+    def _read_with_py_spy(self, memory: Memory, changed: list[ThreadReading], request: Request) -> bool:
+        """Return whether py-spy gave a dump. If it fails on a CPython that is too new for it, our reader takes over."""
+        if request.py_spy is None:
+            self._probe.gap("failed", PYTHON, "py-spy was not found", pyspy.INSTALL)
+            return False
+        runtime, self._dumped = self._probe.runtime, True
+        try:
+            self._add_dump(memory, pyspy.dump(request.py_spy, self._probe.task, _any_running(changed)), request.salt)
+        except pyspy.PySpyFailed as error:
+            if runtime and runtime.minor > pyspy.NEWEST_MINOR:
+                has_layout = self._read_own_stacks(runtime, changed, request.salt)
+                self._read_without_py_spy = runtime if has_layout else None
+            else:
+                self._probe.gap("failed", PYTHON, str(error))
+            return False
+        return True
 
     def _objects(self, runtime: interpreter.Runtime) -> Objects:
         """Return the reader that one sample's operations share. While a thread runs, only its names stay cached."""
         if self._sample_objects is None:
             self._sample_objects = Objects(Memory(self._probe.task), interpreter.layout_for(runtime, self._probe.maps))
-        elif self._is_running():
+        elif _any_running(self._probe.threads.values()):
             self._sample_objects.memory.forget()
         return self._sample_objects
 
@@ -113,27 +139,34 @@ class PythonProbe:
             self._sample_objects.memory.forget()
         self._sample_objects = None
 
-    def _read_own_stacks(self, runtime: interpreter.Runtime, salt: bytes) -> None:
-        objects = self._objects(runtime)
-        self._find_threads(objects, runtime)
-        if not self._thread_states:
-            self._probe.gap("failed", PYTHON, "the interpreter lists no thread")
-        changed = [self._probe.threads[tid] for tid in self._thread_states if self._probe.threads[tid].ran]
-        names = stacks.thread_names(objects, runtime) if changed else {}
-        for thread in changed:
-            with contextlib.suppress(Unreadable):
-                stack, frames = stacks.read_stack(objects, functools.partial(self._frames, objects, thread.tid))
-                if stack:
-                    thread.name, thread.python = names.get(thread.ident or 0), shared(self._origins.renamed(stack))
-                    has_gil = stacks.has_gil(objects, runtime, self._thread_states[thread.tid])
-                    local_values = tuple(stacks.local_values(objects, frames, salt))
-                    thread.sample = replace(thread.sample, values=local_values, has_gil=has_gil)
+    def _own_stacks_agree(self, runtime: interpreter.Runtime, dumped: list[ThreadReading]) -> bool:
+        blank = [dataclasses.replace(thread, python=None) for thread in dumped]
+        with contextlib.suppress(interpreter.Unsupported):
+            objects = self._objects(runtime)
+            states = interpreter.thread_states(objects, runtime).values()
+            if stacks.finds_the_gil(objects, runtime, states) and self._read_own_stacks(runtime, blank, b""):
+                return all(ours.python == theirs.python for ours, theirs in zip(blank, dumped, strict=True))
+        return False
 
-    def _find_threads(self, objects: Objects, runtime: interpreter.Runtime) -> None:
-        self._thread_states = {}
-        for ident, state in interpreter.thread_states(objects, runtime).items():
-            if tid := self._tid(objects, ident, state):
-                self._probe.threads[tid].ident, self._thread_states[tid] = ident, state
+    def _read_own_stacks(self, runtime: interpreter.Runtime, threads: list[ThreadReading], salt: bytes) -> bool:
+        """Read the threads' stacks without py-spy, and return whether this build has a layout."""
+        try:
+            objects = self._objects(runtime)
+        except interpreter.Unsupported as reason:
+            self._probe.gap("failed", PYTHON, str(reason))
+            return False
+        states, names = interpreter.thread_states(objects, runtime), stacks.thread_names(objects, runtime)
+        if not states:
+            self._probe.gap("failed", PYTHON, "the interpreter lists no thread")
+        idents = {self._tid(objects, ident, state): ident for ident, state in states.items()}
+        for thread in threads:
+            ident = idents.get(thread.tid)
+            if ident and (reading := stacks.read_thread(objects, runtime, states[ident], salt)):
+                stack = tuple(replace(frame, file=self._file(frame.file or "")) for frame in reading.stack)
+                thread.ident, thread.name, thread.python = ident, names.get(ident), self._origins.renamed(stack)
+                thread.sample = replace(thread.sample, values=reading.values, has_gil=reading.attached)
+                self._python_tids.add(thread.tid)
+        return True
 
     def _tid(self, objects: Objects, ident: int, state: int) -> int | None:
         """Return our id for a thread. glibc's record is preferred, because it is cleared when the thread ends."""
@@ -168,6 +201,7 @@ class PythonProbe:
                 thread.python = shared(self._origins.renamed(spied.stack()))
                 local_values = pyspy.local_values(spied.frames, salt)
                 thread.sample = replace(thread.sample, values=local_values, has_gil=spied.owns_gil)
+                self._python_tids.add(tid)
 
     def read_locks(self, python: Python | None, sample: ProcessSample) -> ProcessSample:
         """Read the native locks of any process, and the variables, wakers and semaphores of a Python process."""
@@ -200,7 +234,12 @@ class PythonProbe:
         ended = set(probe.process.ended_children)
         for tid, frames in python.frames.items():
             thread = probe.threads[tid]
-            thread.python = self._origins.renamed(thread.python or stacks.stack_of(objects, frames))
+            if thread.python is None:
+                if thread.sample.state == "R" and tid in self._python_tids:
+                    continue  # its frames change too fast for py-spy, and so for us
+                stack = [Frame(frame.function, frame.file, line_of(objects, frame)) for frame in frames]
+                thread.python = tuple(reversed(stack))
+            thread.python = self._origins.renamed(thread.python)
             _add_values(objects, thread, frames, thread.python)
             lock_file = lock_file or values.awaited_lock_file(objects, frames)
             if tid == probe.pid and thread.ran:
@@ -223,17 +262,19 @@ class PythonProbe:
             self._probe.gap("unsupported", LOCKS, f"{reason}, so they are inferred from the source")
             self._probe.gap("unsupported", STATE, f"{reason}, so no loop can be shown to be stuck")
             return None
-        self._find_threads(objects, self._probe.runtime)
-        frames_by_tid = {tid: self._located_frames(objects, tid) for tid in self._thread_states}
-        return Python(objects, {tid: frames for tid, frames in frames_by_tid.items() if frames})
+        frames_by_tid = {}
+        self._thread_states = interpreter.thread_states(objects, self._probe.runtime)
+        for ident, state in self._thread_states.items():
+            if (tid := self._tid(objects, ident, state)) and (frames := self._frames(objects, ident)):
+                self._probe.threads[tid].ident = ident
+                frames_by_tid[tid] = frames
+        return Python(objects, frames_by_tid)
 
-    def _frames(self, objects: Objects, tid: int) -> list[interpreter.PythonFrame]:
-        frames = interpreter.frames_of_thread(objects, self._thread_states[tid])
-        return [frame._replace(file=self._file(frame.file)) for frame in frames]
-
-    def _located_frames(self, objects: Objects, tid: int) -> list[interpreter.PythonFrame]:
-        """Return the frames with cloudpickle's file names restored. That opens files, so stacks are read without it."""
-        return [self._origins.located(objects, frame) for frame in self._frames(objects, tid)]
+    def _frames(self, objects: Objects, ident: int) -> list[interpreter.PythonFrame]:
+        if ident not in self._thread_states:
+            return []
+        frames = interpreter.frames_of_thread(objects, self._thread_states[ident])
+        return [self._origins.located(objects, frame._replace(file=self._file(frame.file))) for frame in frames]
 
     def _read_wakers(self, python: Python) -> None:
         awaited = set(self.tasks.awaited)
@@ -258,4 +299,6 @@ class PythonProbe:
         return tasks
 
     def read_loop_states(self, python: Python, salt: bytes) -> None:
-        self._loop_states.read(python, self._located_frames, salt)
+        threads = self._probe.threads
+        changed = [threads[tid] for tid in python.frames if threads[tid].ran]
+        self._loop_states.read(self._probe.task, python.objects, changed, self._frames, salt)
