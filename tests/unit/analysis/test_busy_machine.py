@@ -22,6 +22,19 @@ def test_threads_that_end_before_their_stacks_are_read_still_come_and_go(lost):
     assert hangdoctor.diagnose(with_threads("parties.each_timer_starts_the_next", unread)).state == "unknown"
 
 
+@pytest.mark.parametrize("libc", ["libc.so.6", "libc-2.28.so", "libpthread.so.0", "ld-musl-x86_64.so.1"])
+def test_threads_that_end_while_their_native_stacks_are_read_still_come_and_go(libc):
+    (host,) = recordings.load("parties.each_timer_starts_the_next").snapshots
+
+    def cut_short(thread):
+        samples = tuple(replace(sample, stack=None, native=len(host.stacks)) for sample in thread.samples)
+        return thread if thread.main or thread in host.processes[0].threads[-2:] else replace(thread, samples=samples)
+
+    capture = with_threads("parties.each_timer_starts_the_next", cut_short)
+    with_the_stump = replace(capture.snapshots[0], stacks=(*host.stacks, (Frame("??", library=libc),)))
+    assert hangdoctor.diagnose(replace(capture, snapshots=(with_the_stump,))).state == "unknown"
+
+
 def test_a_thread_that_is_mostly_queued_for_a_cpu_still_waits_for_the_gil():
     def queued(thread):
         caught = next((sample for sample in thread.samples if sample.lock and sample.lock.kind == "gil"), None)
