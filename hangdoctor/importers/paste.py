@@ -90,7 +90,7 @@ def capture_of(readings: list[Reading]) -> Capture:
         logs=tuple(with_global_ranks([log for reading in readings for log in reading.logs])),
         xids=tuple(xid for reading in readings for xid in reading.xids) or None,
         flight_records=tuple(reading.flight_record for reading in readings if reading.flight_record),
-        ras=tuple(replace(reply, query=number) for number, reading in enumerate(readings) for reply in reading.ras),
+        ras=tuple(reply for reading in readings for reply in reading.ras),
     )
     others = [_snapshot(host, subjects, [], None) for host, subjects in other_hosts]
     others += [Snapshot(driver=driver) for driver in machines[1:]]

@@ -109,7 +109,6 @@ class RasCommunicator(Record, frozen=True):
     """One communicator in a reply of NCCL's RAS service. The text form lists only the ranks that stand out."""
 
     name: str
-    query: int = 0
     size: int | None = None
     ranks: tuple[RasRank, ...] = ()
     counts: tuple[RasCount, ...] = ()

@@ -12,7 +12,6 @@ class GpuSample(Record, frozen=True):
     utilization: int | None = None
     memory_utilization: int | None = None
     power_w: float | None = None
-    energy_j: float | None = None
     used_bytes: int | None = None
     nvlink_bytes: int | None = None
     clock_events: int | None = None

@@ -97,7 +97,6 @@ class Socket(Record, frozen=True):
     sent: int | None = None
     unsent: int | None = None
     silent_s: float | None = None
-    retransmits: int | None = None
     unanswered: bool = False
     """It has received something since it last sent."""
 
@@ -264,9 +263,8 @@ class ProcessSample(Record, frozen=True):
     semaphores: tuple[HeldSemaphore, ...] = ()
     awaited_file: OpenFile | None = None
     """A lock file that a library polls, which no system call would show."""
-    queued_collectives: int | None = None
     completed_collectives: int | None = None
-    """Totals over all its process groups. Only a change in them means anything."""
+    """The total over all its process groups. Only a change in it means anything."""
     has_tasks: bool = False
     """Its asyncio tasks were listed in this sample."""
     segment_digest: int | None = None

@@ -9,6 +9,7 @@ import msgspec
 import hangdoctor
 from hangdoctor.bundle import archive
 from tests.support.harness import ROOT
+from tests.support.thorough import sampled
 
 FOLDER = ROOT / "tests/unit/recordings"
 VERDICTS = FOLDER / "verdicts.json"
@@ -64,3 +65,6 @@ def write_verdicts(verdicts):
     """One line for each, so that a diff shows which have changed."""
     lines = (f"{json.dumps(name)}: {json.dumps(verdicts[name])}" for name in sorted(verdicts))
     VERDICTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+RECORDINGS_TO_TRY = sampled(names(), 12)

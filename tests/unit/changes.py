@@ -211,7 +211,7 @@ def denied(own_user):
 
     def process(old):
         unread = {"semaphores": (), "awaited_file": None, "has_tasks": False, "segment_digest": None}
-        unread |= {"queued_collectives": None, "completed_collectives": None}
+        unread |= {"completed_collectives": None}
         unread |= {} if own_user else {"socket_bytes": None, "served_bytes": {}}
         new = replace(
             with_samples(old, sample), tasks=(), rank_state=None, ended_children=(), python=old.python and "unknown"

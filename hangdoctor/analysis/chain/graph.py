@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from hangdoctor.analysis.job.nodes import Node, grouped
+from hangdoctor.analysis.job.nodes import Node, by_key
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 
 Cycle = list[tuple[Node, Edge]]
@@ -112,7 +112,7 @@ class Graph:
 
     def _settle_rest(self, edges: dict[Node, list[Edge]]) -> None:
         """Give each node that has no outcome yet the outcome of the nearest node that has one."""
-        entering = grouped((edge.target, (node, edge)) for node, leaving in edges.items() for edge in leaving)
+        entering = by_key((edge.target, (node, edge)) for node, leaving in edges.items() for edge in leaving)
         settled = [node for node in edges if node in self.outcomes]
         for target in settled:
             for node, edge in entering.get(target, ()):

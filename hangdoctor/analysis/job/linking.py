@@ -1,6 +1,6 @@
 """Builds a host's nodes from its snapshot."""
 
-from hangdoctor.analysis.job.nodes import Coverage, Host, ProcessNode, ThreadNode, grouped
+from hangdoctor.analysis.job.nodes import Coverage, Host, ProcessNode, ThreadNode, by_key
 from hangdoctor.model import IN_MEMORY, LOCK_HOLDERS, UNTRACEABLE, Gap, Process, Snapshot, Thread, ThreadSample
 
 
@@ -37,7 +37,7 @@ def _link_to_parent(proc: ProcessNode) -> None:
 
 def link_host(snapshot: Snapshot) -> Host:
     host = Host(snapshot)
-    gaps = grouped((gap.pid, gap) for gap in snapshot.gaps if gap.pid)
+    gaps = by_key((gap.pid, gap) for gap in snapshot.gaps if gap.pid)
     # By PID, then by rank. Of two with one PID, a process that has vanished comes first, so `by_pid` has the other.
     records = sorted(snapshot.processes, key=lambda record: (record.pid or 0, record.rank or 0, not record.vanished))
     for record in records:

@@ -20,7 +20,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+def by_key(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
     groups: dict[K, list[V]] = {}
     for key, member in pairs:
         groups.setdefault(key, []).append(member)
@@ -73,7 +73,7 @@ class Host:
     @functools.cached_property
     def open_files(self) -> dict[str, list[tuple["ProcessNode", model.OpenFile]]]:
         """The processes that have each path, pipe or socket open."""
-        return grouped((file.path, (proc, file)) for proc in self.procs for file in proc.record.files)
+        return by_key((file.path, (proc, file)) for proc in self.procs for file in proc.record.files)
 
     @property
     def gpus(self) -> tuple[model.Gpu, ...]:
@@ -156,7 +156,7 @@ class ProcessNode:
     @functools.cached_property
     def task_holders(self) -> dict[int, list["TaskNode"]]:
         """The tasks that hold each lock or semaphore, by its address."""
-        return grouped((lock, task) for task in self.task_at.values() for lock in task.awaits.holds)
+        return by_key((lock, task) for task in self.task_at.values() for lock in task.awaits.holds)
 
     @functools.cached_property
     def by_tid(self) -> dict[int | None, "ThreadNode"]:

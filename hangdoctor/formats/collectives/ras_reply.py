@@ -49,8 +49,8 @@ class _Reply(msgspec.Struct):
     communicators: list[_Communicator]
 
 
-def parse_ras(text: str, query: int = 0) -> list[RasCommunicator]:
-    return _from_json(text, query) if text.lstrip().startswith("{") else _from_text(text, query)
+def parse_ras(text: str) -> list[RasCommunicator]:
+    return _from_json(text) if text.lstrip().startswith("{") else _from_text(text)
 
 
 def _differing_counts(ranks: list[_Rank]) -> tuple[RasCount, ...]:
@@ -64,21 +64,21 @@ def _differing_counts(ranks: list[_Rank]) -> tuple[RasCount, ...]:
     return tuple(counts)
 
 
-def _communicator(sent: _Communicator, query: int) -> RasCommunicator:
+def _communicator(sent: _Communicator) -> RasCommunicator:
     ranks = [RasRank(rank.rank, rank.host, rank.pid, error=rank.has_error) for rank in sent.ranks]
     ranks += [RasRank(rank.rank, rank.host, rank.pid, missing=True) for rank in sent.missing_ranks]
     name = f"{sent.hash} {sent.secondary_hash}".strip()
-    return RasCommunicator(name, query, sent.size, ranks=tuple(ranks), counts=_differing_counts(sent.ranks))
+    return RasCommunicator(name, sent.size, ranks=tuple(ranks), counts=_differing_counts(sent.ranks))
 
 
-def _from_json(text: str, query: int) -> list[RasCommunicator]:
+def _from_json(text: str) -> list[RasCommunicator]:
     # 2.28.7 and 2.28.9 leave out a comma, just where a rank is missing.
     fixed = re.sub(r'("nvml_dev": ?\d{1,4})(\s{0,40}")', r"\1,\2", text)
     try:
         reply = msgspec.json.decode(fixed, type=_Reply)
     except (msgspec.DecodeError, RecursionError):
         return []
-    return [_communicator(sent, query) for sent in reply.communicators]
+    return [_communicator(sent) for sent in reply.communicators]
 
 
 @dataclass
@@ -101,14 +101,14 @@ class _Text:
         host, pid = next(iter(lost)) if len(lost) == len(numbers) == 1 else (None, None)
         self.ranks |= {number: RasRank(number, host, pid, missing=True) for number in numbers}
 
-    def communicator(self, name: str, query: int) -> RasCommunicator:
+    def communicator(self, name: str) -> RasCommunicator:
         counts = tuple(RasCount(*key, size, tuple(listed)) for key, (size, listed) in self.counts.items())
         answering = sum(count.size for count in counts if count.operation == counts[0].operation)
         size = answering + sum(rank.missing for rank in self.ranks.values()) if answering else None
-        return RasCommunicator(name, query, size, ranks=tuple(self.ranks.values()), counts=counts)
+        return RasCommunicator(name, size, ranks=tuple(self.ranks.values()), counts=counts)
 
 
-def _from_text(text: str, query: int) -> list[RasCommunicator]:
+def _from_text(text: str) -> list[RasCommunicator]:
     if not _BLOCK.search(text):
         return []
     by_name: dict[str, _Text] = defaultdict(_Text)
@@ -136,4 +136,4 @@ def _from_text(text: str, query: int) -> list[RasCommunicator]:
             block.add_missing(missing[1], lost)
         elif process and kind in ("INCOMPLETE", "DEAD"):
             lost.add((host, pid))
-    return [block.communicator(name, query) for name, block in by_name.items()]
+    return [block.communicator(name) for name, block in by_name.items()]

@@ -94,7 +94,7 @@ def ask(job: list[Process], packages: dict[str, str], starting: bool) -> Iterato
             yield Operation(_WHAT, 2)
             time.sleep(0.5 * query)
             try:
-                yield from parse_ras(_query(*listener), query)
+                yield from parse_ras(_query(*listener))
             except OSError as error:
                 yield Gap("failed", _WHAT, str(error))
                 return

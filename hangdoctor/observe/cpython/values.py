@@ -1,7 +1,7 @@
-"""The values that py-spy does not show: globals, attributes, closures, and the locals of a suspended coroutine."""
+"""The values that are not read with a stack: globals, attributes, closures, and a suspended coroutine's locals."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from hangdoctor.knowledge.frames import attributes_to_store, lock_file_attributes
 from hangdoctor.knowledge.names import NOT_A_STEP, SECRET, STEP, WAITING
@@ -19,8 +19,8 @@ _SIZED = {"list", "dict", "collections.deque", "bytearray", "bytes", "collection
 _AWAITED = {"_thread.lock", "_thread.RLock", "Lock", "RLock", "Queue", "Event", "Condition", "Semaphore"}
 
 
-def local_values(objects: Objects, frames: list[PythonFrame]) -> tuple[Value, ...]:
-    """Return the locals of the job's own frames, where there is no dump by py-spy to give them."""
+def all_values(objects: Objects, frames: list[PythonFrame], stack: Stack) -> tuple[Value, ...]:
+    """Return the locals of the job's own frames, and the values that `read_values` adds."""
     values = []
     for depth, frame in enumerate(frames):
         if is_library(frame.file):
@@ -30,7 +30,7 @@ def local_values(objects: Objects, frames: list[PythonFrame]) -> tuple[Value, ..
             if (kind := objects.type_name(address)) and not SECRET.search(name):
                 number = objects.number(address)
                 values.append(Value(depth, name, kind, address if number is None else None, number))
-    return tuple(values)
+    return (*values, *read_values(objects, frames, stack, values))
 
 
 def _describe(objects: Objects, depth: int, name: str, address: int) -> Value | None:
@@ -66,7 +66,7 @@ def _with_attributes(objects: Objects, depth: int, name: str, address: int, used
 
 
 def _own_frames(frames: list[PythonFrame], stack: Stack) -> list[tuple[int, PythonFrame]]:
-    """Return the job's own frames that py-spy saw too, each with its depth, innermost first."""
+    """Return the job's own frames that are in the stack too, each with its depth, innermost first."""
     depths = worth_reading([frame.file for frame in frames[: len(stack)]], _MOST_FRAMES)
     return [(depth, frames[depth]) for depth in depths if frames[depth].function == stack[-1 - depth].name]
 
@@ -83,7 +83,7 @@ def _of_own_frames(
         with contextlib.suppress(Unreadable):
             used = names_used(objects, frame.code)
             own = {local.name: local.address for local in known if local.depth == depth and local.address}
-            # py-spy 0.4.4 leaves a closure's variables out. Another thread may change those of an outer frame.
+            # `known` lacks a closure's variables. Another thread may change those of an outer frame.
             if position == 0:
                 own |= _cells(objects, frame)
             scope = objects.named(objects.field(frame.address, "frame_globals"))
@@ -115,7 +115,7 @@ def _of_library_frames(objects: Objects, frames: list[PythonFrame]) -> Iterator[
                     yield Value(depth, name, None, address if number is None else None, number, shared=True)
 
 
-def read_values(objects: Objects, frames: list[PythonFrame], stack: Stack, known: tuple[Value, ...]) -> list[Value]:
+def read_values(objects: Objects, frames: list[PythonFrame], stack: Stack, known: Sequence[Value]) -> list[Value]:
     have = {(value.depth, value.name) for value in known if value.type != "cell"}
     own = [value for value in _of_own_frames(objects, frames, stack, known) if value]
     new = [value for value in own if (value.depth, value.name) not in have]

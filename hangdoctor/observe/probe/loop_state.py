@@ -1,6 +1,5 @@
 """Reads the frame states of one process's threads, starting with those most likely to be working."""
 
-import ast
 import functools
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from hangdoctor.observe.cpython.state.classes import Classes
 from hangdoctor.observe.cpython.state.contents import Target
 from hangdoctor.observe.cpython.state.frame_state import Source
 from hangdoctor.observe.cpython.state.thread_state import own_frames, read_frame_states, read_once
-from hangdoctor.observe.files import sources, syntax
+from hangdoctor.observe.files import syntax
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.linux.environment import maps_of
 from hangdoctor.observe.linux.threads import ThreadReading
@@ -31,15 +30,9 @@ class LoopStateReader:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._target: Target | None = None
-        self._tree = functools.cache(self._parse)
+        self._tree = functools.cache(functools.partial(origins.parsed_source, pid))
         self._functions = functools.cache(self._find_functions)
         self._source = Source(functools.cache(self._find_line), lambda file, line: self._functions(file).get(line))
-
-    def _parse(self, file: str) -> ast.AST | None:
-        try:
-            return sources.parsed(text) if (text := origins.source_text(self._pid, file)) else None
-        except sources.Edited:
-            return None
 
     def _find_line(self, file: str, line: int) -> syntax.UsedNames | None:
         return syntax.names_at_line(tree, line) if (tree := self._tree(file)) else None

@@ -3,6 +3,7 @@
 cloudpickle 3.1 gives all such code one file name. It keeps the function's name, its lines and its module's `__file__`.
 """
 
+import ast
 import contextlib
 import functools
 
@@ -18,15 +19,17 @@ from hangdoctor.observe.memory.reader import Unreadable
 SENT = "<dynamic-code>"
 
 
-def source_text(pid: int, file: str) -> str | None:
-    """Return the text of a file or of a notebook's cell."""
-    if cells.is_cell(file) and (cell := cells.read_cells(pid, {file}).get(file)):
-        return cell.text
-    return sources.source_text(pid, file)
+def parsed_source(pid: int, file: str) -> ast.AST | None:
+    """Return the syntax tree of a file or of a notebook's cell, or None if it is missing or has been edited."""
+    cell = cells.read_cells(pid, {file}).get(file) if cells.is_cell(file) else None
+    with contextlib.suppress(sources.Edited):
+        if text := cell.text if cell else sources.source_text(pid, file):
+            return sources.parsed(text)
+    return None
 
 
-def _scopes_in(text: str | None) -> list[syntax.Scope]:
-    return syntax.scopes(tree) if text and (tree := sources.parsed(text)) else []
+def _scopes_in(tree: ast.AST | None) -> list[syntax.Scope]:
+    return syntax.scopes(tree) if tree else []
 
 
 def _defines(scopes: list[syntax.Scope], name: str, first_line: int) -> bool:
@@ -41,19 +44,15 @@ class Origins:
         self._scopes: dict[str, list[syntax.Scope]] = {}
         """The scopes of each file in which sent code was found."""
         self._files: dict[tuple[int, str, int], str] = {}
-        self._read = functools.cache(self._scopes_of_file)
-
-    def _scopes_of_file(self, file: str) -> list[syntax.Scope]:
-        with contextlib.suppress(sources.Edited):
-            return _scopes_in(sources.source_text(self._pid, file))
-        return []
+        self._read = functools.cache(lambda file: _scopes_in(parsed_source(pid, file)))
 
     def _in_cells(self, name: str, used: set[str]) -> dict[str, list[syntax.Scope]]:
         """Return the scopes of each cell that has these names, which alone tell an edited cell from its old version."""
         comprehension_or_function = "for" if name.startswith("<") else name
         words = {*used, "lambda" if name == "<lambda>" else comprehension_or_function}
         texts = {file: cell.text for file, cell in cells.read_cells(self._pid).items()}
-        return {file: _scopes_in(text) for file, text in texts.items() if all(word in text for word in words)}
+        named = {file: text for file, text in texts.items() if all(word in text for word in words)}
+        return {file: _scopes_in(sources.parsed(text)) for file, text in named.items()}
 
     def _find(self, objects: Objects, frame: PythonFrame, first: int) -> str:
         if file := objects.text(objects.named(objects.field(frame.address, "frame_globals")).get("__file__", 0)):
@@ -89,5 +88,5 @@ class Origins:
         return replace(frame, file=files[0]) if len(files) == 1 else frame
 
     def renamed(self, stack: Stack) -> Stack:
-        """Return py-spy's stack with its files restored. It may be of another instant than the located frames."""
+        """Return a stack with its files restored. It may be of another instant than the located frames."""
         return tuple(map(self._renamed, stack)) if self._scopes else stack

@@ -73,8 +73,7 @@ def _interpreter_of(stat: procfs.Stat) -> _Interpreter | None:
 
 
 def _integers(objects: Objects, frame: PythonFrame) -> dict[str, int]:
-    known = values.local_values(objects, [frame])
-    known += tuple(values.read_values(objects, [frame], (Frame(frame.function),), known))
+    known = values.all_values(objects, [frame], (Frame(frame.function),))
     return {value.name: value.number for value in known if isinstance(value.number, int)}
 
 

@@ -191,8 +191,7 @@ class TaskProbe:
                 if awaited := self.awaited | by_threads:
                     task.reading = task.reading.with_sample(serves=wakers.can_wake(objects, task.frames, awaited))
                 if task.reading.sample.awaits:
-                    known = values.local_values(objects, task.frames)
-                    known += tuple(values.read_values(objects, task.frames, task.reading.stack, known))
+                    known = values.all_values(objects, task.frames, task.reading.stack)
                     task.reading = task.reading.with_sample(values=known)
                     if request.compared:
                         states = self._states.read_suspended(self._probe.task, objects, task.frames, request.salt)

@@ -323,7 +323,7 @@ def test_a_dump_signals_counts_are_the_default_groups(group, count, blamed):
 
 
 def asked(*replies):
-    ras = tuple(RasCommunicator("ab", query, 8, counts=reply) for query, reply in enumerate(replies))
+    ras = tuple(RasCommunicator("ab", 8, counts=reply) for reply in replies)
     return job(live=False, ras=ras)
 
 
@@ -350,7 +350,7 @@ def test_ras(capture, expected):
 
 
 def test_where_all_wait_for_their_gpus_ras_names_the_one_that_is_behind():
-    assert gist(ranks(*[None] * 8, ras=(RasCommunicator("ab", 0, 8, counts=BEHIND),))) == ("unknown", 5)
+    assert gist(ranks(*[None] * 8, ras=(RasCommunicator("ab", 8, counts=BEHIND),))) == ("unknown", 5)
 
 
 def test_two_jobs_under_one_script_are_not_compared_with_each_other():

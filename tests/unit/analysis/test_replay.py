@@ -21,14 +21,15 @@ WITHOUT_LOOP_STATE = (
     "threads-search-that-never-narrows.zip",
     "training-spawned-rank-polls.zip",
 )
+RETIRED = ("energy_j", "retransmits", "queued_collectives", "query")
 PLACE = ("waits_in", "cause", "culprit")
 
 
 def without_retired(record):
-    """Return a stored record less the keys that hold no observation: a loop's form, and an empty list of its calls."""
+    """Return a stored record less the keys that nothing reads any longer."""
     if {"kind", "first", "last"} <= record.keys():
         return {key: value for key, value in record.items() if key != "bare" and value != []}
-    return record
+    return {key: value for key, value in record.items() if key not in RETIRED or isinstance(value, str)}
 
 
 def test_every_scenario_has_a_recording_and_a_verdict():

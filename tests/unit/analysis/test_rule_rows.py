@@ -8,9 +8,9 @@ from hangdoctor.analysis import job as job_module
 from hangdoctor.knowledge.mechanisms import MECHANISMS
 from hangdoctor.knowledge.rules import load_rules
 from tests.support import recordings
+from tests.support.recordings import RECORDINGS_TO_TRY
 from tests.unit.analysis.test_endings import BUILT
 from tests.unit.jobs import FUTEX, job, process, waiter
-from tests.unit.report.sample import RECORDINGS_TO_TRY
 
 # Each of these words once meant something to the analysis.
 LOADED = "a Ray manager's regular Event on a named pipe, in batch send"

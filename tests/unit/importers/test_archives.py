@@ -14,7 +14,7 @@ import hangdoctor
 from hangdoctor.importers import files
 from tests.support import recordings
 from tests.support.pastes import REPORTS, zipped
-from tests.unit.importers.sample import sampled
+from tests.support.thorough import sampled
 
 BUNDLE = recordings.SAMPLES / "standin-nccl-one-rank-validates.zip"
 DUMPS = {name: text.encode() for name, text in REPORTS["py-spy, different calls"][0].items()}

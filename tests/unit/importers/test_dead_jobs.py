@@ -10,7 +10,7 @@ from hangdoctor.api.loading import merged
 from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.report.render.shared_lines import headline
 from tests.support.logs import KNOWN_LINES, STEPS, loaded, said
-from tests.unit.importers.sample import combinations
+from tests.support.thorough import combinations
 from tests.unit.recorded_jobs import call, dumps
 
 BAD = "ValueError: sample 7 has no label"

@@ -17,7 +17,7 @@ from rich.traceback import Traceback
 import hangdoctor
 from hangdoctor.formats.paste.pasted_lines import pasted_lines
 from tests.support.pastes import C10D, IN_A_READ, IN_ALL_REDUCE, IN_BARRIER, REPORTS, py_spy, timeout_line
-from tests.unit.importers.sample import combinations, sampled
+from tests.support.thorough import combinations, sampled
 
 
 @pytest.fixture

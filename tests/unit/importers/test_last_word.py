@@ -9,7 +9,7 @@ from hangdoctor.importers import thinning
 from hangdoctor.knowledge.rules import load_rules
 from tests.support.logs import KNOWN_LINES, STEPS, loaded, said
 from tests.support.pastes import gpu_table
-from tests.unit.importers.sample import combinations, sampled
+from tests.support.thorough import combinations, sampled
 from tests.unit.importers.test_dead_jobs import CLOSED, MISMATCH, TIMED_OUT, of, raised, torchrun, watchdog
 
 ROWS = {row.name: row for row in load_rules().log if row.stalled}

@@ -10,7 +10,7 @@ from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.report.render import markdown, page, screen, shared_lines, stacks
 from tests.support import recordings
 from tests.support.pastes import REPORTS
-from tests.unit.importers.sample import sampled
+from tests.support.thorough import sampled
 
 KEYS = (*recordings.CONTRACT, "stalled_s")
 

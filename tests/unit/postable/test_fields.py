@@ -15,7 +15,7 @@ from hangdoctor.postable.walking import Rewriter, inner_records, text_fields
 from hangdoctor.report.render.shared_lines import visible
 from tests.support import recordings
 from tests.support.harness import members
-from tests.unit.importers.sample import combinations, sampled
+from tests.support.thorough import combinations, sampled
 
 KEPT_AS_THEY_ARE = {"ours", "machine", "identifier", "frame", "host", "rules"}
 

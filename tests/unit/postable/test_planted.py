@@ -14,7 +14,7 @@ from hangdoctor.postable.fields import KINDS
 from tests.support import logs, recordings
 from tests.support.harness import members
 from tests.support.posting import posted
-from tests.unit.importers.sample import combinations, sampled
+from tests.support.thorough import combinations, sampled
 
 SEEDS = range(6)
 BASE = "processes.pool_worker_on_a_socket"

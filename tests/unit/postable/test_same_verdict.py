@@ -6,7 +6,7 @@ import hangdoctor
 from hangdoctor.api import loading, saving
 from tests.support import logs, recordings
 from tests.support.posting import check_verdict_survives, decisive, posted
-from tests.unit.importers.sample import sampled
+from tests.support.thorough import sampled
 
 
 @pytest.mark.parametrize("name", sampled([*recordings.names(), *recordings.sample_names()], 80))

@@ -7,7 +7,7 @@ from hangdoctor.model import CAPTURE_FORMAT, Capture, Frame, Log, Process, Snaps
 from hangdoctor.redact import Privacy, redacted
 from tests.support import recordings
 from tests.support.secret_forms import ORDINARY
-from tests.unit.importers.sample import sampled
+from tests.support.thorough import sampled
 
 
 def anonymous(*lines, **more):

@@ -14,7 +14,7 @@ from hangdoctor.redact.secrets import snapshot_without
 from tests.support import recordings
 from tests.support.secret_forms import CERTAIN, LIKELY, ORDINARY
 from tests.support.secrets import made_up
-from tests.unit.importers.sample import IS_THOROUGH, combinations, sampled
+from tests.support.thorough import IS_THOROUGH, combinations, sampled
 
 # Too short to be taken for a key without a name or a place.
 GENERATED = "x7Kp2mVw" + "9Lr4Tb8N"

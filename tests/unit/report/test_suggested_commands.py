@@ -20,10 +20,11 @@ from hangdoctor.report.render.scan import scan_of
 from hangdoctor.report.wording.sentences import say, templates
 from tests.support import recordings
 from tests.support.harness import ROOT
+from tests.support.recordings import RECORDINGS_TO_TRY
+from tests.support.thorough import IS_THOROUGH
 from tests.unit import changes
 from tests.unit.gpu_jobs import COLD, IN_CUDA, on_gpus, port
 from tests.unit.jobs import job, process, waiter
-from tests.unit.report.sample import IS_THOROUGH, RECORDINGS_TO_TRY
 
 ATTACK = "; touch x"
 PROGRAM_NAME = re.compile(

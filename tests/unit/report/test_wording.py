@@ -16,7 +16,7 @@ from hangdoctor.report.wording.sentences import say, templates
 from hangdoctor.report.wording.wait_labels import predicate
 from tests.support import recordings
 from tests.support.pastes import diagnosed_text
-from tests.unit.report.sample import RECORDINGS_TO_TRY
+from tests.support.recordings import RECORDINGS_TO_TRY
 
 SITE = "/opt/venv/lib/python3.11/site-packages/"
 SLIPS = re.compile(
