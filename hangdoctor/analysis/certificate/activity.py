@@ -8,6 +8,8 @@ from hangdoctor.analysis.watchdog.work import is_called_a_step, read_step
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import owner
 
+_UNDER_ANY_WAIT = ("libc.", "libc-", "libpthread", "ld-musl")
+
 
 def does_work(thread: ThreadNode) -> bool:
     """Return whether a thread advances, and is more than a periodic helper. Unlike `is_working`, this ignores names."""
@@ -77,8 +79,10 @@ def is_a_renewed_timer(thread: ThreadNode) -> bool:
 
 
 def _is_native(thread: ThreadNode) -> bool:
+    """Return whether a thread is seen in a library's code, and not in Python's. A stack may break off within libc."""
     frames = thread.proc.host.stack(thread.wait.sample.native)
-    return bool(frames) and not any("Py" in frame.function for frame in frames)
+    is_beyond_libc = any(not (frame.library or "").startswith(_UNDER_ANY_WAIT) for frame in frames)
+    return is_beyond_libc and not any("Py" in frame.function for frame in frames)
 
 
 def threads_come_and_go(proc: ProcessNode) -> bool:

@@ -28,7 +28,8 @@ def test_threads_that_end_while_their_native_stacks_are_read_still_come_and_go(l
 
     def cut_short(thread):
         samples = tuple(replace(sample, stack=None, native=len(host.stacks)) for sample in thread.samples)
-        return thread if thread.main or thread in host.processes[0].threads[-2:] else replace(thread, samples=samples)
+        is_whole = thread.main or thread in host.processes[0].threads[-2:]
+        return thread if is_whole else replace(thread, samples=samples, name=None, ident=None)
 
     capture = with_threads("parties.each_timer_starts_the_next", cut_short)
     with_the_stump = replace(capture.snapshots[0], stacks=(*host.stacks, (Frame("??", library=libc),)))
