@@ -11,7 +11,7 @@ from hangdoctor.formats.logs import tracebacks
 from hangdoctor.formats.logs.log_shapes import shape
 from hangdoctor.knowledge import libraries, log_signs
 from hangdoctor.knowledge.line_search import LineSearch
-from hangdoctor.knowledge.rules import Rules, pattern
+from hangdoctor.knowledge.rows import Rules, pattern
 from hangdoctor.model import Log
 
 _ALWAYS_KEPT = r"WorkNCCL|ast enqueued|^Exception in thread|^Process [\w:-]{1,60}:$"

@@ -24,7 +24,7 @@ from hangdoctor.formats.text import MOST_LINE_CHARACTERS, decode, without_escape
 from hangdoctor.importers.files import GIVE_LESS
 from hangdoctor.importers.logs import Written, kept_log, known_lines, wanted_patterns
 from hangdoctor.importers.thinning import is_long, thinned
-from hangdoctor.knowledge.rules import Rules
+from hangdoctor.knowledge.rows import Rules
 from hangdoctor.model import Driver, FlightRecord, Input, Log, RasCommunicator, Xid
 from hangdoctor.phrases import shortened
 

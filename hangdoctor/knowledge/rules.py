@@ -10,9 +10,7 @@ from hangdoctor.errors import InputError
 from hangdoctor.knowledge import libraries, toml
 from hangdoctor.knowledge.libraries import R
 from hangdoctor.knowledge.mechanisms import MECHANISMS
-from hangdoctor.knowledge.rows import LogRow, Role, Rules, path_pattern, pattern
-
-__all__ = ["LogRow", "Role", "Rules", "load_rules", "parse_rules", "pattern"]
+from hangdoctor.knowledge.rows import Rules, path_pattern, pattern
 
 _MATCHED_BY = {
     "wait": ("file", "function", "native", "kernel", "source"),

@@ -6,7 +6,7 @@ import re
 from hangdoctor.formats.code_lines import ELLIPSIS, lone_line
 from hangdoctor.formats.logs.log_shapes import CUT
 from hangdoctor.knowledge.line_search import is_found
-from hangdoctor.knowledge.rules import Rules, pattern
+from hangdoctor.knowledge.rows import Rules, pattern
 from hangdoctor.model import Frame, Guard, SourceLine, Verdict
 from hangdoctor.postable.cutting import Matches, cut_down
 

@@ -18,7 +18,7 @@ from hangdoctor.formats.logs.kernel import is_continuation, marked_fatal, parse_
 from hangdoctor.knowledge import libraries, log_signs
 from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.names import WAITING_WORDS
-from hangdoctor.knowledge.rules import Rules, pattern
+from hangdoctor.knowledge.rows import Rules, pattern
 from hangdoctor.postable.cutting import Matches, Span, groups_of, needed_by
 from hangdoctor.report.advice.missing import OF_TORCH
 

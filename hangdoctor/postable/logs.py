@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from hangdoctor.analysis.findings.logs import last_word, progress_lines
 from hangdoctor.formats.code_lines import lone_line
 from hangdoctor.formats.logs import log_shapes
-from hangdoctor.knowledge.rules import Rules
+from hangdoctor.knowledge.rows import Rules
 from hangdoctor.knowledge.vocabulary import listed, words_in_patterns
 from hangdoctor.model import Capture
 from hangdoctor.postable.cutting import WORD, Span, cut_down, known_words

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.names import HEARTBEAT
 from hangdoctor.knowledge.ranks import COMMUNICATOR_THREAD, TITLE
-from hangdoctor.knowledge.rules import Rules, load_rules, pattern
+from hangdoctor.knowledge.rows import Rules, pattern
+from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.model import IN_MEMORY, Capture, Verdict
 from hangdoctor.postable.code import Code
 from hangdoctor.postable.commands import Commands

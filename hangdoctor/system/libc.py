@@ -5,6 +5,7 @@ import os
 import signal
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_MFD_CLOEXEC = 1
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 
@@ -29,3 +30,10 @@ def name_process(name: str) -> None:
 
 def outlive_parent() -> None:
     LIBC.prctl(_PR_SET_PDEATHSIG, 0, 0, 0, 0)
+
+
+def memory_file(name: str) -> int:
+    """Return the descriptor of a new file in memory. conda's Python, built for an old glibc, has no os.memfd_create."""
+    if (fd := int(LIBC.memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
+        raise last_error()
+    return fd

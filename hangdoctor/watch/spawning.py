@@ -33,7 +33,7 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 def shared_file(settings: bytes) -> int:
     """Return a file of the cells and then the settings, whose webhook URL must stay off command lines."""
-    from hangdoctor.system.memory_files import memory_file
+    from hangdoctor.system.libc import memory_file
 
     fd = memory_file("hangdoctor")
     with open(fd, "wb", closefd=False) as file:

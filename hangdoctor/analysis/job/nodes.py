@@ -13,7 +13,7 @@ from hangdoctor.analysis.job.results import Motion, Progress, ThreadWaits, Wait
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.knowledge.rules import Role
+from hangdoctor.knowledge.rows import Role
 
 _MOST_ALIKE = 4
 K = TypeVar("K")

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from hangdoctor.analysis.facts import Fact
 from hangdoctor.knowledge.mechanisms import MECHANISMS, Mechanism, Trait
 from hangdoctor.knowledge.paths import owner
-from hangdoctor.knowledge.rules import Role
+from hangdoctor.knowledge.rows import Role
 from hangdoctor.model import Frame, OpenFile, Stack, ThreadSample, Value
 
 Motion = Literal["advancing", "ticking", "busy", "unread", "repeating", "spinning", "still", "unknown"]

@@ -19,8 +19,7 @@ from hangdoctor.model import Stack, Value
 from hangdoctor.phrases import ending
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
-from hangdoctor.system.libc import die_with_parent
-from hangdoctor.system.memory_files import memory_file
+from hangdoctor.system.libc import die_with_parent, memory_file
 
 INSTALL = "install it beside hangdoctor: pip install py-spy"
 NEWEST_MINOR = 14

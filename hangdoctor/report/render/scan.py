@@ -2,7 +2,7 @@
 
 import shlex
 
-from hangdoctor.analysis.findings.hardware import gpu_faults
+from hangdoctor.analysis.findings.hardware import gpu_faults, xids
 from hangdoctor.analysis.gpu_holders import holders_and_notes, judge_holder
 from hangdoctor.analysis.job import Host, Job, gpu_load
 from hangdoctor.model import Gpu, GpuHolder, GpuReport, HolderReport, Scan
@@ -51,7 +51,7 @@ def scan_of(job: Job) -> Scan:
     host = job.hosts[0]
     driver = host.snapshot.driver
     notes = [f"no GPU: {driver.absent}"] if driver and driver.absent else []
-    notes += [say(finding.fact) for finding in (*gpu_faults.of_xids(host), *gpu_faults.of_driver(host))]
+    notes += [say(finding.fact) for finding in (*xids.of_xids(host), *gpu_faults.of_driver(host))]
     return Scan(
         host=host.snapshot.host,
         driver=driver.version if driver else None,

@@ -9,7 +9,7 @@ from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.parties import family, holders, native
 from hangdoctor.analysis.parties.shortages import worst_shortage
 from hangdoctor.analysis.parties.workers import Pool, pool_of
-from hangdoctor.knowledge.rules import Role
+from hangdoctor.knowledge.rows import Role
 from hangdoctor.model import PoolWork
 
 

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding, note
 from hangdoctor.analysis.findings.hardware.gpu_owners import blame_user, cuda_users, owner_of
-from hangdoctor.analysis.findings.hardware.xids import GPU_AFTERMATH, of_xids, weigh_xids
+from hangdoctor.analysis.findings.hardware.xids import GPU_AFTERMATH, weigh_xids
 from hangdoctor.analysis.findings.logs.last_word import LastWords
 from hangdoctor.analysis.job import Host, Job
 from hangdoctor.model import Culprit, Gpu
-
-__all__ = ["find", "of_driver", "of_xids", "troubles"]
 
 # NVML's recovery actions.
 _RECOVERY = {1: "fault.reset", 2: "fault.reboot", 3: "fault.drain", 4: "fault.drain_and_reset"}

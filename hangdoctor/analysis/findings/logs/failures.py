@@ -13,7 +13,7 @@ from hangdoctor.formats.logs.tracebacks import Raised, parse_tracebacks
 from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.libraries import DeathRow
 from hangdoctor.knowledge.log_signs import ECHO, ENDED
-from hangdoctor.knowledge.rules import pattern
+from hangdoctor.knowledge.rows import pattern
 from hangdoctor.model import Frame, Log
 
 Kind = Literal["out_of_memory", "killed", "exception", "signal", "status", "timeout", "stopped"]

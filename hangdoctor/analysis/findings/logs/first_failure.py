@@ -14,7 +14,7 @@ from hangdoctor.analysis.job.missing_ranks import only_missing_rank
 from hangdoctor.formats.logs.log_shapes import shape
 from hangdoctor.formats.logs.tracebacks import WORKERS_FOLDER
 from hangdoctor.knowledge.paths import owner
-from hangdoctor.knowledge.rules import pattern
+from hangdoctor.knowledge.rows import pattern
 from hangdoctor.model import Cause, Culprit, Frame
 
 _LIVE_DUMPS = ("py-spy", "py-spy JSON", "pystack", "gdb", "lldb")

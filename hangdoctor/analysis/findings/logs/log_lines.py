@@ -13,7 +13,7 @@ from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, ind
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.job.missing_ranks import only_missing_rank
 from hangdoctor.formats.collectives.nccl_log import has_calls
-from hangdoctor.knowledge.rules import LogRow, pattern
+from hangdoctor.knowledge.rows import LogRow, pattern
 from hangdoctor.model import Culprit, Log
 
 _MOST_MATCHES = 5000

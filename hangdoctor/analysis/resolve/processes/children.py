@@ -10,7 +10,7 @@ from hangdoctor.analysis.parties import family, holders, serving
 from hangdoctor.analysis.resolve import base
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unexplained
 from hangdoctor.knowledge import thresholds
-from hangdoctor.knowledge.rules import Role
+from hangdoctor.knowledge.rows import Role
 
 
 def _workers(proc: ProcessNode, role: Role) -> list[ProcessNode]:
