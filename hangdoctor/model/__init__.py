@@ -5,6 +5,7 @@ from hangdoctor.model.capture import DEFAULT_TIMEOUT_S as DEFAULT_TIMEOUT_S
 from hangdoctor.model.capture import LOCK_HOLDERS as LOCK_HOLDERS
 from hangdoctor.model.capture import UNTRACEABLE as UNTRACEABLE
 from hangdoctor.model.capture import Capture as Capture
+from hangdoctor.model.capture import Checkpoint as Checkpoint
 from hangdoctor.model.capture import CompileCache as CompileCache
 from hangdoctor.model.capture import Gap as Gap
 from hangdoctor.model.capture import GapKind as GapKind
@@ -17,7 +18,6 @@ from hangdoctor.model.capture import Machine as Machine
 from hangdoctor.model.capture import Snapshot as Snapshot
 from hangdoctor.model.capture import SourceLine as SourceLine
 from hangdoctor.model.capture import StackTable as StackTable
-from hangdoctor.model.checkpoint import Checkpoint as Checkpoint
 from hangdoctor.model.collectives import IN_MEMORY as IN_MEMORY
 from hangdoctor.model.collectives import Collective as Collective
 from hangdoctor.model.collectives import FlightRecord as FlightRecord

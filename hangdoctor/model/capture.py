@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-from hangdoctor.model.checkpoint import Checkpoint
 from hangdoctor.model.collectives import FlightRecord, RasCommunicator
 from hangdoctor.model.gpu import Driver, Xid
 from hangdoctor.model.history import History, Silence
@@ -146,6 +145,16 @@ class Machine(Record, frozen=True):
     """The types of its groups, such as DMA or identity. Empty where it is off."""
     iommu_options: tuple[str, ...] = ()
     """From the kernel's command line."""
+
+
+class Checkpoint(Record, frozen=True):
+    """The checkpoint that a job wrote last, which tells what ending the job would cost."""
+
+    path: str
+    age_s: float
+    """The time since it was last written to."""
+    step: int | None = None
+    """The job's step at that time, where a watchdog saw it."""
 
 
 class Snapshot(Record, frozen=True):

@@ -10,7 +10,7 @@ from hangdoctor.model import Gap, Snapshot, ThreadSample
 from hangdoctor.observe.cpython import pyspy
 from hangdoctor.observe.gpu import kernel_log
 from hangdoctor.observe.linux import permissions
-from hangdoctor.observe.linux.containers import in_container
+from hangdoctor.observe.linux.permissions import in_container
 from hangdoctor.observe.memory.reader import Memory
 from hangdoctor.observe.probe import messages
 from hangdoctor.observe.recorder import Options, record

@@ -7,7 +7,9 @@ import json
 import msgspec
 
 import hangdoctor
+from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.bundle import archive
+from hangdoctor.report.verdict import verdict_of
 from tests.support.harness import ROOT
 from tests.support.thorough import sampled
 
@@ -41,15 +43,23 @@ def write(name, capture):
     path(name).write_bytes(gzip.compress(msgspec.json.encode(capture), mtime=0))
 
 
+def _gist(verdict):
+    return {key: msgspec.to_builtins(getattr(verdict, key)) for key in CONTRACT}
+
+
 def gist(capture):
     """The keys of its verdict that do not depend on wording."""
-    verdict = hangdoctor.diagnose(capture)
-    return {key: msgspec.to_builtins(getattr(verdict, key)) for key in CONTRACT}
+    return _gist(hangdoctor.diagnose(capture))
+
+
+@functools.cache
+def analysis_of(name):
+    return analyse(load(name))
 
 
 @functools.cache
 def _gist_of(name):
-    return json.dumps(gist(load(name)))
+    return json.dumps(_gist(verdict_of(analysis_of(name))))
 
 
 def gist_of(name):

@@ -1,11 +1,15 @@
 """A unit test fails if it starts a process or imports torch."""
 
+import gc
 import os
 import sys
 
 import pytest
 
 from hangdoctor.bundle import atomic_write
+
+# The tests keep every recording in memory, and the collector would walk them all again and again.
+gc.set_threshold(100_000)
 
 _STARTS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.exec", "os.system"}
 

@@ -92,6 +92,8 @@ def _stacks_went_unread(proc: ProcessNode, threads: list[ThreadNode]) -> bool:
 def _judge_together(proc: ProcessNode, nodes: list[ThreadNode]) -> dict[ThreadNode, Progress]:
     """Return the progress of a process's threads, or of its tasks. Each may see changes that another has made."""
     threads = [thread for thread in nodes if len(thread.waits) > 1 and not thread.has("halted")]
+    if not threads:
+        return {}
     # An idle service's polls and heartbeats go on whether or not the job does.
     active = (thread for thread in threads if not ("service" in thread.roles and thread.mechanism == "idle"))
     loops = {thread: enclosing_loop(thread) for thread in active if not has_not_run(thread)}

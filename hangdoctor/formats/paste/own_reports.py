@@ -17,6 +17,8 @@ from hangdoctor.model.verdict import Verdict
 # The verdict's first keys as they are written, and once they have been sorted.
 _JSON = re.compile(r'\{\s{0,40}(?:"format": ?1,\s{0,40}"state": ?"|"advice": ?\[)')
 _SIGN = re.compile(r"hangdoctor: [a-z]|Read \S|Cause\s|  \[[^\]\n]{1,200}\]|\"state\"")
+# Plain text is much quicker to look for, and most files have none of it.
+_WORDS_OF_SIGNS = ("hangdoctor: ", "Read ", "Cause", "  [", '"state"')
 _TITLE = re.compile(r"(?:#{1,6} |.*<title>)?hangdoctor: (?:hung|slow|progressing|idle|unknown)(?: \(`?\w+`?\))?(?:$|<)")
 _HEADLINE = re.compile(r"(?:DEADLOCKED|HUNG|No progress|STALLED|UNKNOWN|ENDED|NOT A FAULT|PROGRESSING|IDLE|SLOW)\b.*: ")
 _FOOTER = re.compile(r"Cause\s+\w+, (?:proven|with \w+ confidence)|Read (?:\d+ of \d+ process|.{1,400} as \w)")
@@ -61,7 +63,7 @@ def _is_for_people(lines: list[str]) -> bool:
 def parse_own_report(data: bytes) -> QuotedVerdict | None:
     """Return the verdict of one of hangdoctor's reports, which is empty if it has no JSON; or None for other text."""
     head = decode(data[:_HEAD_BYTES]) or ""
-    if not _SIGN.search(head):
+    if not any(word in head for word in _WORDS_OF_SIGNS) or not _SIGN.search(head):
         return None
     if _JSON.match(head.lstrip()):
         head = decode(data) or ""

@@ -11,7 +11,7 @@ import pynvml
 from msgspec.structs import replace
 
 from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample, HolderKind
-from hangdoctor.observe.linux.containers import sees_every_process
+from hangdoctor.observe.linux.permissions import sees_every_process
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 

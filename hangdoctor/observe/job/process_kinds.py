@@ -3,7 +3,8 @@
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from hangdoctor.knowledge import ranks
 from hangdoctor.knowledge.libraries import AnyOf
@@ -11,6 +12,7 @@ from hangdoctor.model import Socket
 from hangdoctor.observe.linux.environment import allowed, command_of, full_environment, maps_of
 from hangdoctor.observe.linux.sockets import sockets_of
 from hangdoctor.system import procfs
+from hangdoctor.system.child_main import Operation
 
 _PYTHON = AnyOf(lambda library: library.processes.python)
 _SHELL = re.compile(r"-?(a|ba|da|z|k|mk|c|tc|fi)?sh")
@@ -113,3 +115,16 @@ class ProcessKinds:
         port = self.environment(pid).get(ranks.standard().port)
         ends = (end for socket in self.connections(pid).values() for end in (socket.local, socket.peer))
         return port is not None and any(end and end.endswith(f":{port}") for end in ends)
+
+
+class Launcher(NamedTuple):
+    pid: int
+    is_python: bool
+
+
+def find_launchers(pids: list[int]) -> Iterator[Launcher | Operation]:
+    yield Operation("looking for the job's launchers")
+    kinds = ProcessKinds()
+    for pid in pids:
+        if pid in kinds.stats and kinds.is_known_launcher(pid):
+            yield Launcher(pid, kinds.is_python(pid))

@@ -5,11 +5,19 @@ import shlex
 import shutil
 import sys
 
-from hangdoctor.observe.linux.containers import in_container
 from hangdoctor.observe.memory.reader import Memory
 from hangdoctor.system import procfs
 
 _CAP_SYS_PTRACE, _CAP_PERFMON = 19, 38
+_INITIAL_PID_NAMESPACE = "pid:[4026531836]"
+
+
+def sees_every_process() -> bool:
+    return procfs.link("/proc/self/ns/pid") == _INITIAL_PID_NAMESPACE
+
+
+def in_container() -> bool:
+    return not sees_every_process() or os.path.exists("/.dockerenv") or "KUBERNETES_SERVICE_HOST" in os.environ
 
 
 def _has(capability: int, capability_set: str) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from hangdoctor.errors import TargetError
 from hangdoctor.knowledge.thresholds import MOST_SAVING_S
 from hangdoctor.observe.job.discovery import Member
-from hangdoctor.observe.job.launchers import Launcher
+from hangdoctor.observe.job.process_kinds import Launcher
 from hangdoctor.phrases import duration
 from hangdoctor.system import procfs
 from hangdoctor.system.procfs import Stat

@@ -13,7 +13,7 @@ from hangdoctor.errors import TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
-from hangdoctor.observe.job.launchers import Launcher, find_launchers
+from hangdoctor.observe.job.process_kinds import Launcher, find_launchers
 from hangdoctor.observe.linux import syscalls
 from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.observe.recorder import Options, probe_worker, record, resolve_targets

@@ -232,8 +232,8 @@ def test_ending(key):
 
 
 def test_every_ending_is_reached():
-    captures = map(recordings.load, recordings.names())
-    reached = {key for capture in captures for key in keys_in(analyse(capture).chain.end.reason)}
+    analyses = map(recordings.analysis_of, recordings.names())
+    reached = {key for analysis in analyses for key in keys_in(analysis.chain.end.reason)}
     assert {key for key in templates() if key.startswith("end.")} - reached - {f"end.{key}" for key in BUILT} == set()
 
 

@@ -1,6 +1,8 @@
 """What must hold for every capture, tried on all recordings and sample bundles that a change really changes."""
 
 import functools
+import itertools
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,8 +15,8 @@ from tests.unit import changes
 from tests.unit.analysis.known_breaches import KNOWN
 
 CAPTURES = [*recordings.names(), *recordings.sample_names()]
-# Outside CI a property is tried on about so many captures, evenly spread, which keeps tests/unit quick.
-QUICK_CASES = 10
+# Outside CI a property is tried on a fixed sample of so many captures, which keeps tests/unit quick.
+QUICK_CASES = 4
 CONFIDENCE = ["low", "medium", "high"]
 GONE = ("rank_exited", "child_died", "zombie", "lock_abandoned")
 
@@ -111,10 +113,10 @@ def breaches(name, versions, checks):
 
 @pytest.mark.parametrize("title", PROPERTIES)
 def test_property(title):
-    step = 1 if IS_THOROUGH else max(1, PROPERTIES[title].fewest // QUICK_CASES)
-    tried = CAPTURES[list(PROPERTIES).index(title) % step :: step]
-    cases = [(name, versions) for name in tried if (versions := changed(title, name))]
-    assert len(cases) >= (PROPERTIES[title].fewest if step == 1 else 1)
+    shuffled = random.Random(title).sample(CAPTURES, len(CAPTURES))
+    changeable = ((name, versions) for name in shuffled if (versions := changed(title, name)))
+    cases = list(itertools.islice(changeable, None if IS_THOROUGH else QUICK_CASES))
+    assert len(cases) >= (PROPERTIES[title].fewest if IS_THOROUGH else 1)
     broken = []
     for name, versions in cases:
         # No known breach excuses a hang.

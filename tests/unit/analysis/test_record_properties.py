@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.report.render import screen
+from tests.support.thorough import sampled
 from tests.unit.gpu_jobs import ON_A_SOCKET
 from tests.unit.recorded_jobs import call, dumps, ranks
 
 SIZE = 5
 GROUPS = {"0": tuple(range(SIZE)), "a": (0, 1, 2), "b": (2, 3), "c": (4, 1, 0)}
-SEEDS = range(60)
+SEEDS = sampled(range(60), 4)
 
 
 def program(chance):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 import hangdoctor
 from tests.support import recordings, scenarios
 from tests.support.harness import members
+from tests.support.thorough import sampled
 
 VERDICTS = recordings.read_verdicts()
 CORRECTED = {
@@ -22,6 +23,7 @@ WITHOUT_LOOP_STATE = (
     "training-spawned-rank-polls.zip",
 )
 RETIRED = ("energy_j", "retransmits", "queued_collectives", "query")
+WITH_A_SENTENCE = [name for name in recordings.names() if "says" in scenarios.EXPECTED.get(name, ())]
 PLACE = ("waits_in", "cause", "culprit")
 
 
@@ -42,7 +44,7 @@ def test_recording(name):
     scenarios.check_verdict(name, recordings.load(name), VERDICTS[name])
 
 
-@pytest.mark.parametrize("name", [name for name in recordings.names() if "says" in scenarios.EXPECTED.get(name, ())])
+@pytest.mark.parametrize("name", sampled(WITH_A_SENTENCE, 6))
 def test_what_a_recordings_report_says(name, tmp_path, save_in_process):
     scenarios.check_report(name, members(hangdoctor.save(recordings.load(name), tmp_path))["report.md"])
 
