@@ -13,7 +13,7 @@ from tests.support.manual import PAGES, README, blocks
 
 
 def test_ci_runs_the_readmes_test_command():
-    assert f"\n{blocks(README, 'sh')[-1].strip()} || exit\n" in (ROOT / ".ci/run").read_text()
+    assert f"\n{blocks(README, 'sh')[-1].strip()} || failed" in (ROOT / ".ci/run").read_text()
 
 
 @pytest.mark.parametrize("tier", TIERS)
