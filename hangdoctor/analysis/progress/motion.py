@@ -132,6 +132,10 @@ def _unchanged_loop(loop: EnclosingLoop, if_repeating: Motion, if_unread: Motion
     return Progress(if_unread, fact("motion.no_round"))
 
 
+def _frame_states_read(thread: ThreadNode) -> int:
+    return sum(len(sample.frame_states or ()) for sample in thread.record.samples)
+
+
 def _running(thread: ThreadNode, loop: EnclosingLoop | None) -> Progress:
     if not thread.burns_cpu:
         return _STACK_CHANGES if changes_place(thread) else Progress("busy")
@@ -141,7 +145,8 @@ def _running(thread: ThreadNode, loop: EnclosingLoop | None) -> Progress:
         unchanged = _unchanged_loop(loop, "spinning", "busy")
         if loop.iterates and unchanged.motion == "spinning":
             return unchanged
-    elif changes_place(thread):
+    # With neither its source nor its variables, a change of line may as well be a spin's.
+    elif changes_place(thread) and (_frame_states_read(thread) or thread.proc.host.source(thread.wait.place)):
         return _STACK_CHANGES
     if "computing" in thread.roles and len({wait.stack for wait in thread.waits if wait.stack}) > 1:
         return _STACK_CHANGES
@@ -161,9 +166,8 @@ def _waits_until_ready(thread: ThreadNode, loop: EnclosingLoop) -> bool:
 def _pausing_outside_a_loop(thread: ThreadNode) -> Progress:
     if changes_place(thread):
         return _STACK_CHANGES
-    states = [state for sample in thread.record.samples for state in sample.frame_states or ()]
-    has_states = len(states) > 1 and thread.proc.host.source(thread.wait.place)
-    if own_frames(thread.wait) and thread.wait.sample.written_bytes is not None and not has_states:
+    has_states = _frame_states_read(thread) > 1 and thread.proc.host.source(thread.wait.place)
+    if own_frames(thread.wait) and thread.proc.coverage.clock and not has_states:
         return Progress("unread", fact("motion.state_unread"))
     return _STILL
 

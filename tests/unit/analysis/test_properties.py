@@ -56,6 +56,11 @@ def is_not_hung(capture, before, after):
     return [f"hung, with {after['cause']}"] * is_claimed + ["proven"] * after["proven"]
 
 
+def without_any_sign_of_its_loops(capture):
+    (bare,) = changes.samples_without(frame_states=None, written_bytes=None)(capture)
+    return changes.snapshots_without(sources=())(bare)
+
+
 class Property(NamedTuple):
     change: Callable
     breaches: Callable
@@ -79,6 +84,7 @@ PROPERTIES = {
     "no native stacks": Property(changes.samples_without(native=None), claims_no_more, 190),
     "no system calls": Property(changes.samples_without(call=None), claims_no_more, 150),
     "no time asleep": Property(changes.samples_without(asleep_s=None), claims_no_more, 150),
+    "nothing read of a loop": Property(without_any_sign_of_its_loops, makes_no_hang, 190),
     "no source": Property(changes.snapshots_without(sources=()), claims_no_more, 190),
     "no logs": Property(changes.snapshots_without(logs=()), claims_no_more, 18),
     "no driver": Property(changes.snapshots_without(driver=None), claims_no_more, 190),
