@@ -130,7 +130,7 @@ def stalls_beside_a_thread_that_writes_a_file():
     stall()
 
 
-@scenario(cause="socket_wait", spins=True)
+@scenario(cause="socket_wait", spins=True, shell=True)
 def stalls_beside_a_shell_sidecar():
     if not os.environ.get("BESIDE"):
         script = 'while true; do date >> gpu.log; sleep 0.2; done & BESIDE=1 "$@"'
@@ -138,14 +138,14 @@ def stalls_beside_a_shell_sidecar():
     stall()
 
 
-@scenario(cause="socket_wait")
+@scenario(cause="socket_wait", shell=True)
 def stalls_in_a_pipeline():
     if not os.environ.get("BESIDE"):
         os.execvp("bash", ["bash", "-c", 'BESIDE=1 timeout 1h "$@" | tee log', "bash", sys.executable, *sys.argv])
     stall()
 
 
-@scenario(HEALTHY)
+@scenario(HEALTHY, shell=True)
 def shell_runs_one_step_after_another():
     ready()
     step = "import socket; a, b = socket.socketpair(); a.settimeout(0.6); a.recv(1)"

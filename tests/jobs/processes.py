@@ -70,7 +70,7 @@ def child_input_left_open():
     child.wait()  # here
 
 
-@scenario(cause="sleeping", waits_in="subprocess")
+@scenario(cause="sleeping", waits_in="subprocess", shell=True)
 def daemon_keeps_the_pipe():
     ready()
     subprocess.run(["sh", "-c", "sleep 100000 & echo started"], capture_output=True)  # here
@@ -212,7 +212,7 @@ def polls_a_busy_child():
         time.sleep(0.5)
 
 
-@scenario("progressing")
+@scenario("progressing", shell=True)
 def parent_of_a_busy_program():
     ready()
     subprocess.run("gzip < /dev/urandom > /dev/null", shell=True)

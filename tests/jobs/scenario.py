@@ -22,6 +22,7 @@ def scenario(state="hung", **expected):
     target    the PID to attach to is the one that the job writes to the file `target`
     live      of a job in an on_*.py file: the `frameworks` extra has its library, so it is run, and not only replayed
     torch     it imports torch, in a file whose other jobs do not
+    shell     a shell starts some of its programs, which cannot then consent to be read under Yama
     """
 
     def mark(function):

@@ -14,6 +14,8 @@ from tests.support.posting import check_verdict_survives
 def _needs(name):
     if scenarios.needs_framework(name):
         return [needs.root, needs.torch]  # root, for a network of its own
+    if scenarios.EXPECTED[name].get("shell"):
+        return [needs.to_read_any_program]
     return [needs.torch] if scenarios.needs_torch(name) else []
 
 

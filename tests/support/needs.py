@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from tests.support.harness import YAMA_SCOPE
+
 
 def _works(*command):
     return bool(shutil.which(command[0])) and subprocess.run(command, capture_output=True).returncode == 0
@@ -31,6 +33,7 @@ _IS_ROOT = os.geteuid() == 0
 
 time = in_tier("slow")
 other_pythons = in_tier("slow")
+to_read_any_program = in_tier("slow", "root, or: sudo sysctl kernel.yama.ptrace_scope=0", YAMA_SCOPE == 0)
 torch = packages("torch")
 root = in_tier("rigs", "root, with namespaces", _IS_ROOT and _works("unshare", "-mnpf", "true"))
 fuse = in_tier("rigs", "root and /dev/fuse", _IS_ROOT and os.path.exists("/dev/fuse"))

@@ -12,7 +12,7 @@ WINDOW_S = 1.5
 FRAMEWORKS_PYTHON = os.environ.get("TEST_FRAMEWORKS_PYTHON")
 """Made by tests/jobs/install.sh."""
 _VERDICT_KEYS = {"cause", "waits_in", "proven", "confidence"}
-_HOW_TO_RUN = {"ready", "spins", "flags", "target", "live", "torch"}
+_HOW_TO_RUN = {"ready", "spins", "flags", "target", "live", "torch", "shell"}
 _KEYS = _VERDICT_KEYS | {"state", "rank", "says", "no_line", "outsider"} | _HOW_TO_RUN
 
 
