@@ -76,7 +76,6 @@ from hangdoctor.model.schedulers import PoolStatus as PoolStatus
 from hangdoctor.model.schedulers import PoolTask as PoolTask
 from hangdoctor.model.schedulers import PoolWork as PoolWork
 from hangdoctor.model.verdict import EXIT_CODES as EXIT_CODES
-from hangdoctor.model.verdict import VERDICT_FORMAT as VERDICT_FORMAT
 from hangdoctor.model.verdict import Advice as Advice
 from hangdoctor.model.verdict import Cause as Cause
 from hangdoctor.model.verdict import CertificateKind as CertificateKind

@@ -71,10 +71,10 @@ def test_the_jobs_python_settings_do_not_reach_hangdoctor(lab):
     assert lab.text().startswith(" ".join(theirs.values())) and not (lab.folder / "ran").exists()
 
 
-@pytest.mark.parametrize("name", ["./plain", "plain"])
+@pytest.mark.parametrize("name", ["./plain", "plain", "true"], ids=["by path", "on PATH", "before its namesake"])
 def test_a_script_with_no_first_line_goes_to_the_shell(desk, name):
-    (desk.folder / "plain").write_text('echo "$1"; exit 6')
-    (desk.folder / "plain").chmod(0o755)
+    (desk.folder / name).write_text('echo "$1"; exit 6')
+    (desk.folder / name).chmod(0o755)
     done = desk.run("run", name, "a b", env={"PATH": f"{desk.folder}:{os.environ['PATH']}"})
     assert (done.returncode, done.stdout) == (6, "a b\n")
 

@@ -8,7 +8,7 @@ from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode, scheduler_roles
 from hangdoctor.analysis.progress.changes import value_histories
-from hangdoctor.analysis.topology import number
+from hangdoctor.analysis.topology.claims import number
 from hangdoctor.knowledge.names import is_step_counter
 
 _SERVES_ITS_PARENT = {"launcher", "loader_worker", "helper", "compile_pool"}

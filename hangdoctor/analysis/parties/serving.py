@@ -1,10 +1,11 @@
 """Which threads serve clients, and whether they answer them."""
 
-from hangdoctor.analysis import progress, topology
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted, is_listener
 from hangdoctor.analysis.parties import family
+from hangdoctor.analysis.topology import requests
 from hangdoctor.knowledge import thresholds
 
 _PARKING_WAITS = ("event_loop", "sleep", "message", "join", "child")
@@ -47,7 +48,7 @@ def answers(proc: ProcessNode, counts_heartbeats: bool = False) -> Fact | None:
     named like a heartbeat, unless `counts_heartbeats`.
     """
     for server in family.with_descendants(proc):
-        handlers = filter(topology.is_handler, (*server.tasks, *server.threads))
+        handlers = filter(requests.is_handler, (*server.tasks, *server.threads))
         brief = [node for node in handlers if len(node.waits) < len(server.record.samples)]
         if not counts_heartbeats:
             brief = [node for node in brief if not progress.is_heartbeat(node)]

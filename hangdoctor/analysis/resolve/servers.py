@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hangdoctor.analysis import progress, topology
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_listener
@@ -11,6 +11,7 @@ from hangdoctor.analysis.parties import family, serving
 from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, unclear
 from hangdoctor.analysis.resolve.threads import tasks
+from hangdoctor.analysis.topology import requests
 from hangdoctor.model import Socket
 
 
@@ -53,7 +54,7 @@ def _unexplained_request(job: Job, handler: ThreadNode, end: End) -> End:
 
 def _awaits_its_answer(handler: ThreadNode) -> bool:
     """Return whether a handler waits to be given its answer, and names nobody."""
-    if isinstance(handler, TaskNode) and (topology.delegates(handler) or not handler.loop.is_between_tasks):
+    if isinstance(handler, TaskNode) and (requests.delegates(handler) or not handler.loop.is_between_tasks):
         return False
     return handler.mechanism in ("queue", "future", "channel", "message", "sleep")
 

@@ -12,7 +12,7 @@ from hangdoctor.analysis.parties.holders import runners_of
 from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
-from hangdoctor.analysis.topology import meeting_point
+from hangdoctor.analysis.topology.claims import meeting_point
 from hangdoctor.model import Link, RankGroup
 from hangdoctor.phrases import grouped, numbered
 from hangdoctor.report.wording.calls import operation

@@ -1,14 +1,11 @@
 """What recorded calls, their tensors and their groups are called."""
 
 import re
-from typing import TYPE_CHECKING
 
+from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.formats.collectives.nccl_log import UNNAMED
 from hangdoctor.model import Collective
 from hangdoctor.phrases import counted, joined
-
-if TYPE_CHECKING:
-    from hangdoctor.analysis.job.nodes import RecordedGroup
 
 # torch's C++ names for what its users know as torch.float32 and so on. The rest differ only in letter case.
 _DTYPES = {
@@ -37,7 +34,7 @@ def call_name(call: Collective) -> str:
     return joined(" of ", operation(call) or "a collective", tensors(call))
 
 
-def group_name(group: "RecordedGroup") -> str:
+def group_name(group: RecordedGroup) -> str:
     """Return a group's description, or else its name. The default description is "undefined" (torch 2.13)."""
     if group.description in ("", "undefined"):
         return UNNAMED if group.name.startswith(UNNAMED) else group.name

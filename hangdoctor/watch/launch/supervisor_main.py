@@ -5,6 +5,7 @@ It stays because a job that the watcher has killed can neither exit with 124 nor
 
 import contextlib
 import errno
+import functools
 import os
 import resource
 import shutil
@@ -57,19 +58,20 @@ class _GroupSignalDetector:
 
 
 def _start(command: list[str], environment: dict[str, str], mask: Iterable[int]) -> "subprocess.Popen[bytes]":
-    def start(words: list[str]) -> "subprocess.Popen[bytes]":
+    def start(words: list[str], program: str | None = None) -> "subprocess.Popen[bytes]":
+        restore_mask = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         # Not posix_spawn, after which glibc 2.36 leaves its two internal signals ignored.
-        return subprocess.Popen(
-            words, env=environment, close_fds=False, preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        )
+        return subprocess.Popen(words, executable=program, env=environment, close_fds=False, preexec_fn=restore_mask)
 
+    # Popen's own search would pass over a script with no `#!`, and run a later program of its name.
+    program = shutil.which(command[0], path=environment.get("PATH"))
     try:
-        return start(command)
+        return start(command, program)
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
-    # A script with no `#!` goes to the shell, as under execvp(3).
-    return start(["/bin/sh", shutil.which(command[0], path=environment.get("PATH")) or command[0], *command[1:]])
+    # Such a script goes to the shell, as under execvp(3).
+    return start(["/bin/sh", program or command[0], *command[1:]])
 
 
 def _exit_as(status: int) -> NoReturn:

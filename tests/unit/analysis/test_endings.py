@@ -11,7 +11,18 @@ from hangdoctor.analysis.facts import Fact
 from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.analysis.resolve.base import RESOLVERS
 from hangdoctor.knowledge.mechanisms import MECHANISMS
-from hangdoctor.model import Exit, Gap, HeldSemaphore, History, LockWait, OpenFile, Silence, Socket, SystemCall
+from hangdoctor.model import (
+    Exit,
+    FrameState,
+    Gap,
+    HeldSemaphore,
+    History,
+    LockWait,
+    OpenFile,
+    Silence,
+    Socket,
+    SystemCall,
+)
 from hangdoctor.report.verdict import verdict_of
 from hangdoctor.report.wording.sentences import say, templates
 from tests.support import recordings
@@ -32,6 +43,7 @@ FOR_EVER = "while True:\n    {}\n    time.sleep(1)"
 COMPUTES = waiter(line=0, state="R")
 WORKS = waiter(line=9, state="R", counts=True)
 AWAITS_CHILD = waiter(call=on("wait4"))
+POLLS_IN_A_CALL = waiter("run sched.py", call=SLEEP, wakes=True, frame_states=(FrameState(0, "<module>"),))
 GETS = waiter("get queue.py", "wait threading.py", call=FUTEX)
 IDLE_WORKER = waiter("worker multiprocessing/pool.py", "__enter__ multiprocessing/synchronize.py", call=FUTEX)
 IDLE_LOADER = waiter("_worker_loop torch/utils/data/_utils/worker.py", "get multiprocessing/queues.py", call=FUTEX)
@@ -126,7 +138,7 @@ BUILT = {
     ),
     "sleeps": (alone(waiter(call=SystemCall("nanosleep", timed=True))), "unknown", "sleeping"),
     "sleeps_until_signal": (alone(waiter(call=on("pause"))), "hung", "sleeping"),
-    "polls_in_call": (alone(waiter("run sched.py", call=SLEEP, wakes=True), source="loop.run()"), "hung", "sleeping"),
+    "polls_in_call": (alone(POLLS_IN_A_CALL, source="loop.run()"), "hung", "sleeping"),
     "no_way_out": (builder.capture(FOR_EVER.format("pass"), builder.thread([3])), "hung", "sleeping"),
     "idle_or_stuck": (builder.capture(FOR_EVER.format("work()"), builder.thread([3])), "unknown", "sleeping"),
     "between_rounds": (builder.capture(FOR_EVER.format("sync()"), builder.thread([3], wakes=False)), "idle", None),

@@ -7,7 +7,7 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode, few_of_each_kind
 from hangdoctor.analysis.job.channels import is_accepted
 from hangdoctor.analysis.parties import family, holders
-from hangdoctor.analysis.topology import delegates
+from hangdoctor.analysis.topology.requests import delegates
 
 
 def _peers_of_loop(job: Job, loop: ThreadNode) -> tuple[Node, ...]:

@@ -1,6 +1,5 @@
 """A collective of which there is no record: it is taken to need every rank, and leads to those that are not in it."""
 
-from hangdoctor.analysis import topology
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_load
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
@@ -9,6 +8,7 @@ from hangdoctor.analysis.parties.ranks import communicating, unseen_ranks
 from hangdoctor.analysis.resolve.base import Moving, leads_on, resolves, stuck, unclear, unexplained
 from hangdoctor.analysis.resolve.ranks import mismatches
 from hangdoctor.analysis.resolve.ranks.gpu import device, recorded_wait
+from hangdoctor.analysis.topology import claims
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import Culprit
 
@@ -89,9 +89,9 @@ def _all_local(job: Job, group: Group) -> bool:
     launcher = first.parent if first.parent and not first.parent.group else None
     if not first.coverage.family or launcher is None or any(gap.kind != "unsupported" and gap.pid for gap in job.gaps):
         return False
-    local_size = topology.number(first, standard().local_size)
+    local_size = claims.number(first, standard().local_size)
     accounted = all(child.rank is not None for child in family.live_children(launcher))
-    address = topology.meeting_point(first)
+    address = claims.meeting_point(first)
     host = address[0] if address else first.variables.get(standard().address)
     return accounted and (local_size == group.size if local_size else host in ("127.0.0.1", "localhost"))
 

@@ -3,11 +3,11 @@
 import os
 from collections import Counter
 
-from hangdoctor.analysis import topology
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
 from hangdoctor.analysis.job.nodes import by_key
 from hangdoctor.analysis.needs import End, Ranking
+from hangdoctor.analysis.topology import claims
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame
 
@@ -21,7 +21,7 @@ def _only_listens(proc: ProcessNode) -> bool:
 
 def of_addresses(inside: dict[ProcessNode, ThreadNode]) -> End | None:
     """Return the end of a rendezvous in which one rank looks for the others at another address."""
-    points = {proc: point for proc in inside if (point := topology.meeting_point(proc))}
+    points = {proc: point for proc in inside if (point := claims.meeting_point(proc))}
     hosts = Counter(host for proc, (host, _) in points.items() if not _only_listens(proc))
     addresses = {}
     for proc, (host, port) in points.items():
