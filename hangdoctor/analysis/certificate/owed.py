@@ -74,7 +74,7 @@ def _may_serve(root: ThreadNode) -> bool:
     proc = root.proc
     if proc.group or not any(map(is_listener, proc.record.files)):
         return False
-    asleep = [thread.wait for thread in proc.threads if thread.wait.sample.state == "S"]
+    asleep = [thread.last_read_wait for thread in proc.threads if thread.wait.sample.state == "S"]
     has_native = any(wait.sample.native is not None for wait in asleep)
     is_unread = any(wait.sample.call is None or not (wait.stack or has_native) for wait in asleep)
     return is_unread or (isinstance(root, TaskNode) and proc.host.source(root.wait.place) is None)

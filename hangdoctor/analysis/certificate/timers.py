@@ -5,7 +5,6 @@ from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
-from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.timeouts import is_rearmed, sample_times, time_left_s
 from hangdoctor.knowledge import thresholds
@@ -75,14 +74,9 @@ def _given_timeout(job: Job, thread: ThreadNode) -> Objection | None:
     return _awaited(thread, "objection.timeout_at_latest", given_s - watched_s)
 
 
-def _last_select(loop: ThreadNode) -> Wait:
-    """Return an event loop's latest wait that was read. A sample may catch the loop awake between two waits."""
-    return next((wait for wait in reversed(loop.waits) if wait.sample.call), loop.wait)
-
-
 def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
     """Return an objection if an event loop's next timer belongs to no task, as with call_later()."""
-    select = _last_select(loop)
+    select = loop.last_read_wait
     left_s = time_left_s(select)
     if not select.timed or left_s is None:
         return None
@@ -125,7 +119,7 @@ def has_unread_timeout(thread: ThreadNode) -> bool:
     wait, loop = thread.wait, progress.enclosing_loop(thread)
     if loop and loop.source.has_deadline and wait.timed is not False:
         return True
-    if isinstance(thread, TaskNode) and _needs_its_loops_timers(thread) and not _last_select(thread.loop).sample.call:
+    if isinstance(thread, TaskNode) and _needs_its_loops_timers(thread) and not thread.loop.last_read_wait.sample.call:
         return True
     if wait.sample.state != "S" or _waits_again_by_itself(thread) or activity.only_keeps_alive(thread):
         return False

@@ -213,6 +213,11 @@ class ThreadNode(Node):
         return self.recognised.roles
 
     @property
+    def last_read_wait(self) -> Wait:
+        """The latest wait whose system call was read. A sample may catch a thread awake between two waits."""
+        return next((wait for wait in reversed(self.waits) if wait.sample.call), self.wait)
+
+    @property
     def mechanism(self) -> Mechanism:
         return self.wait.mechanism
 

@@ -55,3 +55,15 @@ def test_a_poll_that_wakes_as_its_stack_is_read_has_not_moved(index):
     capture = replace(capture, snapshots=(replace(host, stacks=(*host.stacks, torn)),))
     capture = each_sample(capture, lambda old: replace(old, stack=len(host.stacks)) if old.index == index else old)
     assert recordings.gist(capture) == recordings.gist_of("files.stale_soft_lock")
+
+
+@pytest.mark.parametrize(
+    ("missed", "state"), [(slice(0, 1), "hung"), (slice(-1, None), "hung"), (slice(None), "unknown")]
+)
+def test_a_server_that_wakes_as_its_system_call_is_read_was_read_in_the_other_samples(missed, state):
+    def without_calls(thread):
+        lost = thread.samples[missed] if thread.main else ()
+        samples = (replace(sample, call=None) if sample in lost else sample for sample in thread.samples)
+        return replace(thread, samples=tuple(samples))
+
+    assert hangdoctor.diagnose(with_threads("on_uvicorn.batcher_died", without_calls)).state == state
