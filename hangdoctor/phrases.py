@@ -1,6 +1,6 @@
 """Durations, sizes, lists and sets of ranks, as people write them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -69,11 +69,11 @@ def joined(separator: str, *parts: str | None) -> str:
     return separator.join(filter(None, parts))
 
 
-def grouped(things: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    """Return the things by their key, in order, so that like things can be said once."""
+def grouped(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
+    """Return the second of each pair, listed under the first, in order."""
     groups: dict[K, list[T]] = {}
-    for thing in things:
-        groups.setdefault(key(thing), []).append(thing)
+    for key, thing in pairs:
+        groups.setdefault(key, []).append(thing)
     return groups
 
 

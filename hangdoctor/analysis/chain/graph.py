@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from hangdoctor.analysis.job.nodes import Node, by_key
+from hangdoctor.analysis.job.nodes import Node
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.phrases import grouped
 
 Cycle = list[tuple[Node, Edge]]
 _MOST_ITERATIONS = 8
@@ -112,7 +113,7 @@ class Graph:
 
     def _settle_rest(self, edges: dict[Node, list[Edge]]) -> None:
         """Give each node that has no outcome yet the outcome of the nearest node that has one."""
-        entering = by_key((edge.target, (node, edge)) for node, leaving in edges.items() for edge in leaving)
+        entering = grouped((edge.target, (node, edge)) for node, leaving in edges.items() for edge in leaving)
         settled = [node for node in edges if node in self.outcomes]
         for target in settled:
             for node, edge in entering.get(target, ()):

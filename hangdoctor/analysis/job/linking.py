@@ -1,7 +1,8 @@
 """Builds a host's nodes from its snapshot."""
 
-from hangdoctor.analysis.job.nodes import Coverage, Host, ProcessNode, ThreadNode, by_key
+from hangdoctor.analysis.job.nodes import Coverage, Host, ProcessNode, ThreadNode
 from hangdoctor.model import IN_MEMORY, LOCK_HOLDERS, UNTRACEABLE, Gap, Process, Snapshot, Thread, ThreadSample
+from hangdoctor.phrases import grouped
 
 
 def _coverage(record: Process, gaps: list[Gap], live: bool) -> Coverage:
@@ -37,7 +38,7 @@ def _link_to_parent(proc: ProcessNode) -> None:
 
 def link_host(snapshot: Snapshot) -> Host:
     host = Host(snapshot)
-    gaps = by_key((gap.pid, gap) for gap in snapshot.gaps if gap.pid)
+    gaps = grouped((gap.pid, gap) for gap in snapshot.gaps if gap.pid)
     # By PID, then by rank. Of two with one PID, a process that has vanished comes first, so `by_pid` has the other.
     records = sorted(snapshot.processes, key=lambda record: (record.pid or 0, record.rank or 0, not record.vanished))
     for record in records:

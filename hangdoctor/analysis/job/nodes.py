@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,17 +14,9 @@ from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.rows import Role
+from hangdoctor.phrases import grouped
 
 _MOST_ALIKE = 4
-K = TypeVar("K")
-V = TypeVar("V")
-
-
-def by_key(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
-    groups: dict[K, list[V]] = {}
-    for key, member in pairs:
-        groups.setdefault(key, []).append(member)
-    return groups
 
 
 class Coverage(NamedTuple):
@@ -73,7 +65,7 @@ class Host:
     @functools.cached_property
     def open_files(self) -> dict[str, list[tuple["ProcessNode", model.OpenFile]]]:
         """The processes that have each path, pipe or socket open."""
-        return by_key((file.path, (proc, file)) for proc in self.procs for file in proc.record.files)
+        return grouped((file.path, (proc, file)) for proc in self.procs for file in proc.record.files)
 
     @property
     def gpus(self) -> tuple[model.Gpu, ...]:
@@ -156,7 +148,7 @@ class ProcessNode:
     @functools.cached_property
     def task_holders(self) -> dict[int, list["TaskNode"]]:
         """The tasks that hold each lock or semaphore, by its address."""
-        return by_key((lock, task) for task in self.task_at.values() for lock in task.awaits.holds)
+        return grouped((lock, task) for task in self.task_at.values() for lock in task.awaits.holds)
 
     @functools.cached_property
     def by_tid(self) -> dict[int | None, "ThreadNode"]:

@@ -1,8 +1,9 @@
 """NCCL's RAS counts as groups: for each kind of operation, the ranks that have launched the most wait for the rest."""
 
 from hangdoctor.analysis.job import Job
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank, by_key
+from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.model import Collective, RasCommunicator, RasCount
+from hangdoctor.phrases import grouped
 
 # A few pasted lines can claim any number of either. NCCL 2.30 counts five kinds of operation.
 _MOST_RANKS, _MOST_OPERATIONS = 1 << 17, 8
@@ -11,7 +12,7 @@ _MOST_RANKS, _MOST_OPERATIONS = 1 << 17, 8
 def largest_communicator(job: Job) -> list[RasCommunicator]:
     """Return each reply about the largest communicator. Only that one numbers the ranks as the job does."""
     replies = next((host.snapshot.ras for host in job.hosts if host.snapshot.ras), ())
-    by_name = by_key((reply.name, reply) for reply in replies)
+    by_name = grouped((reply.name, reply) for reply in replies)
     return max(by_name.values(), key=lambda series: series[-1].size or 0, default=[])
 
 
@@ -31,7 +32,7 @@ def line_up(job: Job, ranks: dict[int, RecordedRank]) -> list[RecordedGroup]:
     if not replies or not replies[-1].counts or replies[0].counts != replies[-1].counts:
         return []
     last = replies[-1]
-    by_operation = by_key((count.operation, count) for count in last.counts)
+    by_operation = grouped((count.operation, count) for count in last.counts)
     listed = {rank.rank: rank for rank in last.ranks}
     silent = {rank.rank for rank in last.ranks if rank.missing}
     everyone = set(range(min(last.size or 0, _MOST_RANKS)) or ranks) - silent

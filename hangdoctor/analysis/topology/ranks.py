@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from hangdoctor.analysis.job import Group, Job, ProcessNode
 from hangdoctor.analysis.job.gpu_load import gpu_by_environment
-from hangdoctor.analysis.job.nodes import by_key
 from hangdoctor.analysis.topology.claims import HELPER_ROLES, Claim, claim_of, is_wrapper, number, title_parts
 from hangdoctor.knowledge.ranks import local_rank_variables, standard
 from hangdoctor.model import Gpu
+from hangdoctor.phrases import grouped
 
 _Claims = dict[ProcessNode, Claim]
 _Ranks = dict[ProcessNode, int | None]
@@ -132,7 +132,7 @@ def _groups(numbered: _Claims, unnumbered: list[ProcessNode], ranks: _Ranks) -> 
     living = [ranks[proc] for proc in numbered if proc.coverage.family and not proc.dead]
     are_several_jobs = len(set(living)) < len(living)
     launches = {proc: proc.variables.get(standard().port) or proc.parent for proc in (*numbered, *unnumbered)}
-    by_job = by_key((launch if are_several_jobs else None, proc) for proc, launch in launches.items())
+    by_job = grouped((launch if are_several_jobs else None, proc) for proc, launch in launches.items())
     groups = []
     for members in by_job.values():
         size = max((numbered[proc][1] or 0 for proc in members if proc in numbered), default=0)

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterator
 
 from hangdoctor.analysis.job import Host, Job, ProcessNode
 from hangdoctor.analysis.job.channels import socket_peer
-from hangdoctor.analysis.job.nodes import by_key
 from hangdoctor.knowledge.ranks import job_variables, standard
+from hangdoctor.phrases import grouped
 
 
 def _launch_of(proc: ProcessNode) -> Hashable:
@@ -37,7 +37,7 @@ def separate_parts(job: Job) -> list[list[Host]]:
     if len(hosts) < 2:
         return [hosts]
     ties = set(_ties(job))
-    ties_of, hosts_with = by_key(ties), by_key((tie, host) for host, tie in ties)
+    ties_of, hosts_with = grouped(ties), grouped((tie, host) for host, tie in ties)
     parts, unplaced = [], set(hosts)
     for first in hosts:
         if first not in unplaced:

@@ -131,7 +131,9 @@ def conclude(
     job: Job, chain: Chain, findings: list[Finding], deciding: Finding | None, judgement: Judgement
 ) -> Conclusion:
     is_healthy = judgement.state in ("progressing", "idle")
-    cause = (deciding.cause if deciding else chain.end.cause) or (None if is_healthy else "unknown")
+    cause = deciding.cause if deciding else chain.end.cause
+    if cause is None and not is_healthy:
+        cause = "unknown"
     culprit = find_culprit(job, chain, deciding) if cause else Culprit()
     is_a_stall = judgement.state in ("hung", "unknown")
     certificate = judgement.certificate

@@ -67,7 +67,7 @@ def _alike(analysis: Analysis, threads: list[ThreadNode]) -> list[list[ThreadNod
         difference = meeting_point(thread.proc) == odd_point if end.cause == "rendezvous" else len(wait.stack)
         return wait.label, place and short_place(place), difference
 
-    return sorted(grouped(threads, likeness).values(), key=len, reverse=True)
+    return sorted(grouped((likeness(thread), thread) for thread in threads).values(), key=len, reverse=True)
 
 
 def _group_link(threads: list[ThreadNode], relation: str | None) -> Link:

@@ -67,7 +67,8 @@ def _likeness(call: Collective) -> object:
 
 def _rows(group: RecordedGroup, verdict: Conclusion) -> Iterator[RankCall]:
     """Yield a row for each different call, the culprit's first and then the commonest; then the ranks without one."""
-    rows = sorted(grouped(group.calls, lambda rank: _likeness(group.calls[rank])).values(), key=len, reverse=True)
+    alike = grouped((_likeness(call), rank) for rank, call in group.calls.items())
+    rows = sorted(alike.values(), key=len, reverse=True)
     rows.sort(key=lambda ranks: all(rank.rank != verdict.culprit.rank for rank in ranks))
     for ranks in rows:
         rivals = [rival[0] for rival in rows[:_MOST_ROWS_COMPARED] if rival is not ranks]

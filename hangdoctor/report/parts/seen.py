@@ -34,7 +34,7 @@ def _no_collective_completed(chain: Chain) -> bool:
 
 def _observations(job: Job, chain: Chain) -> Iterator[str]:
     ends = dict.fromkeys(chain.threads[:1] + chain.threads[-1:])
-    for deed, alike in grouped(ends, _what_it_did).items():
+    for deed, alike in grouped((_what_it_did(end), end) for end in ends).items():
         yield f"{' and '.join(map(label, alike))} {deed}"
     if _no_collective_completed(chain):
         yield "no collective completed"

@@ -38,7 +38,7 @@ def still_elsewhere(analysis: Analysis, chain: tuple[Link, ...]) -> Iterator[Evi
         return
     shown = {(link.file, link.line) for link in chain}
     still = (thread for proc in analysis.job.members for thread in _still_threads(proc))
-    threads = grouped(still, lambda thread: thread.wait.place)
+    threads = grouped((thread.wait.place, thread) for thread in still)
     own = (place for place in threads if place and owner(place.file or "") == "user")
     places = [place for place in own if (place.file, place.line) not in shown]
     # A sleep says least, and many threads in one place are more often victims than the cause.

@@ -119,7 +119,8 @@ def _likeness(thread: ThreadNode) -> object:
 def stack_groups(job: Job) -> list[StackGroup]:
     """Return the threads and tasks grouped by stack: the job's entries first, then Python threads, idle ones last."""
     tasks = (task for proc in job.procs for task in proc.tasks if task.present)
-    groups = grouped([*(thread for proc in job.procs for thread in proc.threads), *tasks], _likeness)
+    threads = [thread for proc in job.procs for thread in proc.threads]
+    groups = grouped((_likeness(thread), thread) for thread in (*threads, *tasks))
 
     def importance(threads: list[ThreadNode]) -> tuple[bool, bool, bool]:
         return threads[0] not in job.entries, not threads[0].wait.stack, threads[0].is_idle

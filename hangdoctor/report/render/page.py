@@ -122,7 +122,7 @@ def _stack_rows(group: StackGroup) -> list[str]:
 
 def _tree(stacks: list[tuple[list[str], int]]) -> Iterator[str]:
     """Yield stacks as a tree that forks where they differ. Each is given as its rows and its number of threads."""
-    branches = grouped(stacks, lambda stack: stack[0][0])
+    branches = grouped((stack[0][0], stack) for stack in stacks)
     for row, alike in branches.items():
         inner = "".join(_tree([(rows[1:], count) for rows, count in alike if len(rows) > 1]))
         is_open = " open" if 'class="own"' in row + inner else ""

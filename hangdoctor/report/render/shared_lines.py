@@ -133,7 +133,7 @@ def identity(link: Link) -> str:
 
 def gap_lines(gaps: tuple[Gap, ...]) -> list[str]:
     """Return a line for each kind of gap. Each remedy is said once."""
-    alike = grouped(sorted(gaps, key=lambda gap: gap.kind == "unsupported"), lambda gap: (gap.what, gap.why))
+    alike = grouped(((gap.what, gap.why), gap) for gap in sorted(gaps, key=lambda gap: gap.kind == "unsupported"))
     lines, said = [], set()
     for (what, why), group in alike.items():
         who = listed(f"pid {gap.pid}" for gap in group if gap.pid)

@@ -45,7 +45,8 @@ def _in_kernel(ranking: Ranking, key: str, thread: ThreadNode, inferred: Fact | 
 def _for_peers(thread: ThreadNode) -> Need | None:
     """Return the wait for a collective of all ranks, which is assumed wherever a rank with peers waits for its GPU."""
     group = thread.proc.group
-    if group is None or not (max(len(group.members), group.size or 1) > 1 or thread.proc.rank):
+    size = max(len(group.members), group.size or 1) if group else 0
+    if group is None or (size == 1 and not thread.proc.rank):
         return None
     why = fact("inferred.executor_is_collective" if native.awaits_executor(thread) else "inferred.gpu_is_collective")
     return leads_on([Edge(group, inferred=None if thread.mechanism == "backward" else why)])

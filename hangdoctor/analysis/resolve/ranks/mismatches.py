@@ -5,11 +5,11 @@ from collections import Counter
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
-from hangdoctor.analysis.job.nodes import by_key
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.topology import claims
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame
+from hangdoctor.phrases import grouped
 
 _Call = tuple[str, tuple[Frame, ...]]
 
@@ -53,7 +53,7 @@ def _by_call(threads: list[ThreadNode]) -> dict[_Call, list[ThreadNode]]:
     # Thousands of ranks share a few stacks.
     examples = {(thread.wait.operation, thread.wait.stack): thread for thread in threads}
     calls = {key: _call(thread) for key, thread in examples.items()}
-    return by_key((calls[thread.wait.operation, thread.wait.stack], thread) for thread in threads)
+    return grouped((calls[thread.wait.operation, thread.wait.stack], thread) for thread in threads)
 
 
 def _majority_order(call: _Call, threads: list[ThreadNode]) -> tuple[object, ...]:

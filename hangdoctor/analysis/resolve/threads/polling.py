@@ -6,6 +6,7 @@ from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, gpu_load
 from hangdoctor.analysis.needs import End, Need, Ranking
 from hangdoctor.analysis.parties import holders, serving
 from hangdoctor.analysis.progress import EnclosingLoop
+from hangdoctor.analysis.progress.timeouts import time_left_s
 from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, resolves
 from hangdoctor.analysis.resolve.io import files
@@ -44,7 +45,7 @@ def _paces(thread: ThreadNode, loop: EnclosingLoop | None) -> bool:
 def _by_length(thread: ThreadNode, loop: EnclosingLoop | None) -> End:
     """Return the end of a sleep by the time that it has left."""
     call = thread.wait.sample.call
-    left_s = call.expires_s if call else None
+    left_s = time_left_s(thread.wait)
     limit_s = thresholds.LONGEST_PACE_S if _paces(thread, loop) else thresholds.LONG_STALL_S
     if call and (call.timed is False or (left_s or 0) > limit_s):
         key = "end.long_sleep" if left_s else "end.sleeps_until_signal"
