@@ -29,6 +29,10 @@ from hangdoctor.model.collectives import RecordSource as RecordSource
 from hangdoctor.model.collectives import Runs as Runs
 from hangdoctor.model.collectives import as_runs as as_runs
 from hangdoctor.model.collectives import count_ranks as count_ranks
+from hangdoctor.model.communicators import Communicator as Communicator
+from hangdoctor.model.communicators import LaunchedCall as LaunchedCall
+from hangdoctor.model.communicators import MemberAddress as MemberAddress
+from hangdoctor.model.communicators import Transfer as Transfer
 from hangdoctor.model.culprit import Culprit as Culprit
 from hangdoctor.model.gpu import Driver as Driver
 from hangdoctor.model.gpu import Gpu as Gpu

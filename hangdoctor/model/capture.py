@@ -3,6 +3,7 @@
 from typing import Literal
 
 from hangdoctor.model.collectives import FlightRecord, RasCommunicator
+from hangdoctor.model.communicators import MemberAddress
 from hangdoctor.model.gpu import Driver, Xid
 from hangdoctor.model.history import History, Silence
 from hangdoctor.model.infiniband import Port
@@ -184,6 +185,8 @@ class Snapshot(Record, frozen=True):
     checkpoint: Checkpoint | None = None
     commit: str | None = None
     """The start of the git commit that the job's script is checked out at."""
+    member_addresses: tuple[MemberAddress, ...] = ()
+    """Where the ranks of this host's communicators are. Of a large communicator, only this host's and their peers."""
 
 
 class Input(Record, frozen=True):

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from hangdoctor.model.communicators import Communicator
 from hangdoctor.model.record import Record
 from hangdoctor.model.schedulers import PoolMember, PoolWork
 
@@ -271,6 +272,8 @@ class ProcessSample(Record, frozen=True):
     """A digest of the shared memory through which it passes messages."""
     catches_alarm: bool = False
     """It has a handler for SIGALRM. The kernel does not show whether an alarm is set, or for when."""
+    communicators: tuple[Communicator, ...] | None = None
+    """Those of NCCL that were found, which need not be all. A snapshot keeps its first reading and its last two."""
 
 
 class RankState(Record, frozen=True):
@@ -310,5 +313,7 @@ class Process(Record, frozen=True):
     tasks: tuple[Task, ...] = ()
     pool: PoolMember | None = None
     rank_state: RankState | None = None
+    nccl: str | None = None
+    """The release of the NCCL that it has loaded, as in "2.27.5"."""
     main_raised: bool = False
     """Its main code has ended with an exception, and the interpreter shuts down."""
