@@ -16,7 +16,6 @@ from hangdoctor.api.observing import observe
 from hangdoctor.errors import HangdoctorError, JobEndedError, TargetError, UsageError
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import DEFAULT_TIMEOUT_S, Capture
-from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.observe.recorder import Options
 from hangdoctor.system import procfs
 
@@ -94,7 +93,7 @@ class LocalSource(Source):
         raise JobEndedError("The job has ended.", "There is nothing left to look at.")
 
     def signs(self, outlook: "Outlook") -> object:
-        return bool(self._living()), [scheduler_counts(pid, tid) for pid, tid in outlook.sleepers]
+        return bool(self._living()), [procfs.scheduler_counts(pid, tid) for pid, tid in outlook.sleepers]
 
 
 class Onlooker:

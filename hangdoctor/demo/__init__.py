@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hangdoctor.errors import TargetError
-from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.system import procfs
 from hangdoctor.system.libc import die_with_parent
 
@@ -21,7 +20,7 @@ def _wait_until_still(pid: int) -> None:
     until, before = time.monotonic() + _START_LIMIT_S, None
     while time.monotonic() < until:
         tids = procfs.numbered_entries(f"/proc/{pid}/task")
-        now = [(stat.state, scheduler_counts(pid, tid)) for tid in tids if (stat := procfs.stat(pid, tid))]
+        now = [(stat.state, procfs.scheduler_counts(pid, tid)) for tid in tids if (stat := procfs.stat(pid, tid))]
         if now == before and len(now) > 1 and all(state == "S" for state, _ in now):
             return
         before = now

@@ -170,6 +170,8 @@ class ThreadSample(Record, frozen=True):
     """Whether its wait has a timeout, as its frames show. Only where the kernel does not show its `call`."""
     timeout_s: float | None = None
     """The `timeout` that the job's code passed to the library. A library that polls shows the kernel a shorter one."""
+    woke: bool = False
+    """It ran between the reading of its `call` and that of its `stack`."""
 
 
 class Thread(Record, frozen=True):

@@ -27,6 +27,7 @@ _STARTING = Operation("starting a probe", 3)
 _USUAL_START_S = 1.0
 _MOST_SLOWNESS = 10
 _MOST_EXTENSIONS = 30
+_LEAST_REFUND_S = 0.05
 
 
 def group_lives(child: "subprocess.Popen[bytes]") -> bool:
@@ -79,6 +80,8 @@ class Child:
         self._closed = False
         self._slowness: float | None = None  # a factor for the limits
         self._limit, self._extensions = 0.0, 0
+        self._refunded_s: dict[int, float] = {}
+        """By PID, the time queued for a CPU that came before this operation, or has been added to its limit."""
 
     def start(self) -> "subprocess.Popen[bytes]":
         self._child = spawn.start(self._program)
@@ -95,7 +98,6 @@ class Child:
             self._send(child, pickle.dumps((probe, arguments)))
             while not isinstance(message := self._receive(child), Done):
                 if isinstance(message, Operation):
-                    # This goes by CPU time, so a merely busy machine keeps its limits.
                     self._slowness = self._slowness or min(max(1, _cpu_s(child.pid) / _USUAL_START_S), _MOST_SLOWNESS)
                     self._begin(operation := message)
                     outcome.operation = operation.name
@@ -114,12 +116,29 @@ class Child:
     def _begin(self, operation: Operation) -> None:
         self._limit = time.monotonic() + self._limit_s * operation.patience * (self._slowness or 1)
         self._extensions = _MOST_EXTENSIONS if operation is _STARTING else 0
+        self._refunded_s = {self._child.pid: _queued_s(self._child.pid)} if self._child else {}
+
+    def _refund_queueing(self, child: "subprocess.Popen[bytes]") -> bool:
+        """Add to the limit what the child and its py-spy have waited for a CPU, and return whether that was any.
+
+        On a busy node a read is slow through no fault of the job's, and only a read that blocks or spins is a stall.
+        """
+        group = (stat.pid for stat in procfs.Table().stats.values() if stat.group == child.pid)
+        queued_s = {pid: _queued_s(pid) for pid in group}
+        refund_s = sum(max(0, queued_s[pid] - self._refunded_s.get(pid, 0)) for pid in queued_s)
+        self._refunded_s = queued_s
+        if refund_s < _LEAST_REFUND_S:
+            return False
+        self._limit += refund_s
+        return True
 
     def _wait(self, child: "subprocess.Popen[bytes]", fd: int, event: int) -> None:
         """Wait for the pipe, or raise TimeoutError. A starting child gets more time while it keeps using the CPU."""
         poller, used_s = select.poll(), _cpu_s(child.pid) if self._extensions else 0
         poller.register(fd, event)
         while not poller.poll(max(0, min(self._limit, self.deadline) - time.monotonic()) * 1000):
+            if self._limit <= self.deadline and self._refund_queueing(child):
+                continue
             before_s, used_s = used_s, _cpu_s(child.pid)
             if not self._extensions or used_s <= before_s or self._limit > self.deadline:
                 raise TimeoutError
@@ -174,3 +193,7 @@ class Child:
 
 def _cpu_s(pid: int) -> float:
     return stat.user_s + stat.system_s if (stat := procfs.stat(pid)) else 0
+
+
+def _queued_s(pid: int) -> float:
+    return counts.queued_s if (counts := procfs.scheduler_counts(pid, pid)) else 0

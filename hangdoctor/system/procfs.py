@@ -100,6 +100,21 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
     )  # fmt: skip
 
 
+class SchedulerCounts(NamedTuple):
+    """These change only when the thread runs."""
+
+    cpu_s: float
+    queued_s: float
+    runs: int
+
+
+def scheduler_counts(pid: int, tid: int) -> SchedulerCounts | None:
+    words = read(f"/proc/{pid}/task/{tid}/schedstat").split()
+    if len(words) != 3 or words[2] == "0":
+        return None
+    return SchedulerCounts(int(words[0]) / 1e9, int(words[1]) / 1e9, int(words[2]))
+
+
 def process_of(tid: int) -> int | None:
     """Return the PID of a thread's process. nvidia-smi and top may show a thread's id."""
     group = fields(f"/proc/{tid}/status").get("Tgid")

@@ -1,4 +1,4 @@
-"""A probe's start is bounded by whether it gets on, and not by the clock."""
+"""A probe is bounded by whether it gets on, and not by the clock."""
 
 import contextlib
 import time
@@ -31,3 +31,10 @@ def test_one_that_is_blocked_is_abandoned(run):
 
 def test_the_deadline_still_holds(run):
     assert run("START_COMPUTES_S", 600, 2.5).cut_short
+
+
+@pytest.mark.parametrize(("cpu_s", "rivals", "stalls"), [(0.3, 5, False), (600, 0, True)])
+def test_an_operation_is_not_charged_for_its_time_in_the_queue_for_a_cpu(cpu_s, rivals, stalls):
+    with contextlib.closing(Child(Program("hangdoctor-test", slow_start.__name__), 1, time.monotonic() + 90)) as child:
+        outcome = child.run(slow_start.computes, cpu_s, rivals)
+    assert (outcome.stalled, outcome.values) == (stalls, [] if stalls else ["answered"])

@@ -33,6 +33,8 @@ class Wait(NamedTuple):
     rules: tuple[str, ...] = ()
     """The names of the rows that applied, for --explain."""
     inferred: Fact | None = None
+    may_be_torn: bool = False
+    """The thread moved on while it was read, so the wait may be of one line and the stack of another."""
 
     def has(self, trait: Trait) -> bool:
         return trait in self.traits or trait in MECHANISMS[self.mechanism].traits

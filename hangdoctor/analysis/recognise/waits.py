@@ -163,7 +163,7 @@ class Recogniser:
         # A thread that uses little CPU and is caught running has only just woken, so its frames tell more.
         # In a paste, "active" is py-spy's opinion, which it also holds of some blocked reads.
         is_busy = proc.coverage.clock and (thread.cpu_share is None or thread.cpu_share >= thresholds.BUSY_SHARE)
-        waits = _filled_in(proc, [self._wait(proc, sample, halted, is_busy) for sample in samples])
+        waits = _filled_in(proc, _with_torn_marked([self._wait(proc, sample, halted, is_busy) for sample in samples]))
         roles = self.roles.of_thread(thread, waits)
         if "service" in roles:
             for index, wait in enumerate(waits):
@@ -203,6 +203,14 @@ def _interrupts_itself(stack: Stack) -> bool:
         return False
     between = stack[1 : places.index(places[0], 1)]
     return any(frame.name == "__del__" or (frame.file or "").endswith("weakref.py") for frame in between)
+
+
+def _with_torn_marked(waits: list[Wait]) -> list[Wait]:
+    """Mark each sample in which the thread woke, unless another sample has the same wait with the same stack."""
+    if not any(wait.sample.woke for wait in waits):
+        return waits
+    pairs = Counter((wait.mechanism, wait.stack) for wait in waits)
+    return [wait._replace(may_be_torn=wait.sample.woke and pairs[wait.mechanism, wait.stack] == 1) for wait in waits]
 
 
 def _unrelayed(waits: ThreadWaits) -> ThreadWaits:
@@ -272,7 +280,7 @@ def _runs_python(host: Host, wait: Wait) -> bool:
 
 
 def _commonest(thread: ThreadNode, waits: list[Wait]) -> Wait:
-    """Return the last wait with the thread's most frequent mechanism, preferring a sample that has a stack."""
+    """Return the last wait with the thread's most frequent mechanism, preferring a sample with its own stack."""
     if len(waits) == 1:
         return waits[0]
     # A spin that was seen to end is no stall, however much of the time it takes. No wake-up would show that it ends.
@@ -283,7 +291,7 @@ def _commonest(thread: ThreadNode, waits: list[Wait]) -> Wait:
     if asleep and (thread.share("cpu_s") or 1) < thresholds.ASLEEP_SHARE:
         waits = asleep
     counts = Counter(wait.mechanism for wait in waits)
-    return max(reversed(waits), key=lambda wait: (counts[wait.mechanism], bool(wait.stack)))
+    return max(reversed(waits), key=lambda wait: (counts[wait.mechanism], bool(wait.stack), not wait.may_be_torn))
 
 
 def recognise(job: Job) -> dict[ProcessNode, ProcessWaits]:

@@ -74,10 +74,10 @@ def names_at_line(tree: ast.AST, line: int) -> UsedNames | None:
     return _used_names(outermost, iterators)
 
 
-def names_by_function(tree: ast.AST) -> dict[int, UsedNames]:
-    """Return the names that each function uses, by the first line of its code."""
+def names_of_function(tree: ast.AST, line: int) -> UsedNames | None:
+    """Return the names that a function uses, by the first line of its code."""
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
-    return {_first_line(function): _used_names(function) for function in functions}
+    return next((_used_names(function) for function in functions if _first_line(function) == line), None)
 
 
 def names_in(*nodes: ast.AST) -> set[str]:

@@ -31,12 +31,6 @@ class ThreadReading:
     kernel: Stack | None = None
 
 
-def scheduler_counts(pid: int, tid: int) -> tuple[float, float, int] | None:
-    """Return the seconds on a CPU, the seconds queued, and the number of runs. They change only if the thread runs."""
-    words = procfs.read(f"/proc/{pid}/task/{tid}/schedstat").split()
-    return (int(words[0]) / 1e9, int(words[1]) / 1e9, int(words[2])) if len(words) == 3 and words[2] != "0" else None
-
-
 def _last_ran(path: str) -> float | None:
     _, label, rest = procfs.read(path).partition("se.exec_start")
     return float(rest.split()[1]) / 1000 if label else None
@@ -74,7 +68,7 @@ def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) ->
     if (stat := procfs.stat(pid, tid)) is None:
         return None
     now, folder = time.monotonic(), f"/proc/{pid}/task/{tid}"
-    cpu_s, queued_s, runs = scheduler_counts(pid, tid) or (stat.user_s + stat.system_s, None, None)
+    cpu_s, queued_s, runs = procfs.scheduler_counts(pid, tid) or (stat.user_s + stat.system_s, None, None)
     if before and runs and stat.state != "R":
         old = before.sample
         if (old.cpu_s, old.runs, old.state) == (cpu_s, runs, stat.state):
@@ -100,6 +94,12 @@ def read_thread(pid: int, tid: int, index: int, before: ThreadReading | None) ->
     # A thread can also spin inside the driver, in state R.
     kernel = _kernel_stack(procfs.read(f"{folder}/stack"))
     return ThreadReading(tid, stat.name, sample, now, raw_call=call, kernel=kernel)
+
+
+def note_wakeup(pid: int, thread: ThreadReading) -> None:
+    """Mark a thread that has run since its system call was read, since its stack may then be of another wait."""
+    if thread.ran and thread.raw_call and (counts := procfs.scheduler_counts(pid, thread.tid)):
+        thread.sample = replace(thread.sample, woke=counts.runs != thread.sample.runs)
 
 
 @functools.lru_cache(maxsize=256)

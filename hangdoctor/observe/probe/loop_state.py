@@ -14,6 +14,7 @@ from hangdoctor.observe.cpython.state.contents import Target
 from hangdoctor.observe.cpython.state.frame_state import Source
 from hangdoctor.observe.cpython.state.thread_state import own_frames, read_frame_states, read_once
 from hangdoctor.observe.files import syntax
+from hangdoctor.observe.files.definitions import SourceFile
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.linux.environment import maps_of
 from hangdoctor.observe.linux.threads import ThreadReading
@@ -25,20 +26,19 @@ _BUDGET_S = 0.25
 
 
 class LoopStateReader:
-    """Reads the frame states of one process, and parses each of its source files only once."""
+    """Reads the frame states of one process, and each of its source files only once."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._target: Target | None = None
-        self._tree = functools.cache(functools.partial(origins.parsed_source, pid))
-        self._functions = functools.cache(self._find_functions)
-        self._source = Source(functools.cache(self._find_line), lambda file, line: self._functions(file).get(line))
+        self._file = functools.cache(lambda file: SourceFile(origins.current_source(pid, file)))
+        self._source = Source(functools.cache(self._find_line), functools.cache(self._find_function))
 
     def _find_line(self, file: str, line: int) -> syntax.UsedNames | None:
-        return syntax.names_at_line(tree, line) if (tree := self._tree(file)) else None
+        return syntax.names_at_line(tree, line) if (tree := self._file(file).around(line)) else None
 
-    def _find_functions(self, file: str) -> dict[int, syntax.UsedNames]:
-        return syntax.names_by_function(tree) if (tree := self._tree(file)) else {}
+    def _find_function(self, file: str, line: int) -> syntax.UsedNames | None:
+        return syntax.names_of_function(tree, line) if (tree := self._file(file).starting_at(line)) else None
 
     def _target_for(self, task: int, objects: Objects) -> Target:
         if self._target is None or self._target.objects is not objects:

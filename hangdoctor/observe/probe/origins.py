@@ -19,13 +19,12 @@ from hangdoctor.observe.memory.reader import Unreadable
 SENT = "<dynamic-code>"
 
 
-def parsed_source(pid: int, file: str) -> ast.AST | None:
-    """Return the syntax tree of a file or of a notebook's cell, or None if it is missing or has been edited."""
+def current_source(pid: int, file: str) -> str:
+    """Return the text of a file or of a notebook's cell, or "" if it is missing or has been edited."""
     cell = cells.read_cells(pid, {file}).get(file) if cells.is_cell(file) else None
     with contextlib.suppress(sources.Edited):
-        if text := cell.text if cell else sources.source_text(pid, file):
-            return sources.parsed(text)
-    return None
+        return cell.text if cell else sources.source_text(pid, file) or ""
+    return ""
 
 
 def _scopes_in(tree: ast.AST | None) -> list[syntax.Scope]:
@@ -44,7 +43,7 @@ class Origins:
         self._scopes: dict[str, list[syntax.Scope]] = {}
         """The scopes of each file in which sent code was found."""
         self._files: dict[tuple[int, str, int], str] = {}
-        self._read = functools.cache(lambda file: _scopes_in(parsed_source(pid, file)))
+        self._read = functools.cache(lambda file: _scopes_in(sources.parsed(current_source(pid, file))))
 
     def _in_cells(self, name: str, used: set[str]) -> dict[str, list[syntax.Scope]]:
         """Return the scopes of each cell that has these names, which alone tell an edited cell from its old version."""

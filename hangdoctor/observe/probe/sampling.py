@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from hangdoctor.observe.cpython.locks import Python
 from hangdoctor.observe.job.discovery import Member
+from hangdoctor.observe.linux.threads import note_wakeup
 from hangdoctor.observe.memory.reader import Memory
 from hangdoctor.observe.probe import messages, scheduler_tasks
 from hangdoctor.observe.probe.collectives import CollectivesProbe
@@ -52,6 +53,8 @@ class _Probes:
         if probe.process.python and messages.PYTHON not in request.skip:
             yield messages.PYTHON
             self.python.read_stacks(memory, request)
+            for thread in probe.threads.values():
+                note_wakeup(probe.pid, thread)
         if messages.LOCKS not in request.skip:
             yield messages.LOCKS
             python = self.python.read_frames()

@@ -29,11 +29,12 @@ def _link(thread: ThreadNode, edge: Edge | None, gpu_noun: str = "GPU") -> Link:
     proc, place = thread.proc, thread.wait.place
     source = proc.host.source(place)
     untimed = thread.mechanism == "socket" and thread.wait.sample.call is not None and not thread.wait.timed
+    doing = thread.wait.label + (", no timeout" if untimed else "")
     return Link(
         label(thread),
         say(edge.relation) if edge else None,
         observed=not (edge and edge.inferred),
-        doing=thread.wait.label + (", no timeout" if untimed else ""),
+        doing="running" if thread.wait.may_be_torn else doing,
         ranks=(proc.rank,) if proc.group and proc.rank is not None else (),
         host=proc.host.snapshot.host,
         pid=proc.record.pid,

@@ -15,7 +15,6 @@ from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.job.process_kinds import Launcher, find_launchers
 from hangdoctor.observe.linux import syscalls
-from hangdoctor.observe.linux.threads import scheduler_counts
 from hangdoctor.observe.recorder import Options, probe_worker, record, resolve_targets
 from hangdoctor.system import procfs
 from hangdoctor.watch.jobs import killing
@@ -106,7 +105,7 @@ class LocalJob(Job):
     def _counts_if_blocked(self, pid: int, tid: int, now: float) -> object:
         """Return the thread's scheduler counts, if it has not run for a while and no timeout will wake it."""
         status = f"/proc/{pid}/task/{tid}/status"
-        counts = scheduler_counts(pid, tid) or procfs.fields(status).get("voluntary_ctxt_switches")
+        counts = procfs.scheduler_counts(pid, tid) or procfs.fields(status).get("voluntary_ctxt_switches")
         counts_before, ran_at = self._last_ran.get(tid, (None, now))
         if counts != counts_before:
             self._last_ran[tid] = counts, now
