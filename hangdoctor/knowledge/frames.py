@@ -23,3 +23,8 @@ def lock_file_attributes(file: str, function: str) -> tuple[str, ...]:
     """Return the attributes that may hold the path of the lock file, if this function polls for one."""
     rows = libraries.rows_for(Frame(function, file), lambda library: library.lock_file)
     return rows[0].attributes if rows else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def worker_rows(file: str, function: str) -> tuple[libraries.WorkerRow, ...]:
+    return libraries.rows_for(Frame(function, file), lambda library: library.worker)

@@ -40,6 +40,7 @@ SECRET = re.compile(
 HEARTBEAT = re.compile(
     r"heart_?beat|keep_?alive|monitor|watchdog|health|telemetry|metrics|stats|report|ticker|spinner", re.I
 )
+NUMBERED_WORKER = AnyOf(lambda library: library.processes.numbered_names, r"^{}(?P<number>\d{1,7})$")
 THREAD_START = AnyOf(lambda library: library.thread_starts)
 
 # A line of code that calls backward().

@@ -317,5 +317,9 @@ class Process(Record, frozen=True):
     rank_state: RankState | None = None
     nccl: str | None = None
     """The release of the NCCL that it has loaded, as in "2.27.5"."""
+    worker_name: str | None = None
+    """What the library that started it calls it, such as ForkPoolWorker-2."""
+    worker_number: int | None = None
+    """Its number among the workers of one DataLoader or pool, where the name does not have that."""
     main_raised: bool = False
     """Its main code has ended with an exception, and the interpreter shuts down."""

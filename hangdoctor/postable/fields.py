@@ -119,7 +119,12 @@ _BY_KIND: dict[Kind, dict[type[Struct], str]] = {
     "command": {model.Process: "command"},
     "program": {model.GpuHolder: "name", model.Process: "name"},
     "settings": {model.Process: "environment"},
-    "name": {model.ProcessGroup: "description", model.Task: "name", model.Thread: "name os_name"},
+    "name": {
+        model.Process: "worker_name",
+        model.ProcessGroup: "description",
+        model.Task: "name",
+        model.Thread: "name os_name",
+    },
     "path": {model.CompileCache: "path", model.OpenFile: "path"},
     "address": {model.Socket: "local peer"},
     "function": {model.Frame: "function"},

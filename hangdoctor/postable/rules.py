@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hangdoctor.knowledge import libraries
-from hangdoctor.knowledge.names import HEARTBEAT
+from hangdoctor.knowledge.names import HEARTBEAT, NUMBERED_WORKER
 from hangdoctor.knowledge.ranks import COMMUNICATOR_THREAD, TITLE
 from hangdoctor.knowledge.rows import Rules, pattern
 from hangdoctor.knowledge.rules import load_rules
@@ -40,7 +40,8 @@ def _patterns_of_names(rows: Rules) -> list[re.Pattern[str]]:
     """Return all that the analysis looks for in the name of a thread, a task or a process."""
     of_roles = [text for row in rows.role for text in (row.thread, row.command) if text]
     titles = libraries.texts(lambda library: (*library.processes.python, *library.processes.worker_titles))
-    return [*map(pattern, (*of_roles, *titles)), HEARTBEAT, COMMUNICATOR_THREAD.compiled, TITLE.compiled]
+    of_libraries = COMMUNICATOR_THREAD, TITLE, NUMBERED_WORKER
+    return [*map(pattern, (*of_roles, *titles)), HEARTBEAT, *(known.compiled for known in of_libraries)]
 
 
 def text_rules(capture: Capture, verdict: Verdict, verdict_text: str, left_out: Counter[str]) -> dict[Kind, Rule]:

@@ -94,6 +94,13 @@ class LockFileRow(FrameRow, frozen=True, kw_only=True):
     attributes: Texts
 
 
+class WorkerRow(FrameRow, frozen=True, kw_only=True):
+    """A frame in which a worker process begins. Each text is a variable, perhaps with attributes."""
+
+    name: str | None = None
+    number: str | None = None
+
+
 class CacheRow(Row, frozen=True, kw_only=True):
     """A folder of compiled code."""
 
@@ -162,6 +169,8 @@ class Processes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The start of the name of a process that is part of its parent's program."""
     worker_commands: Texts = ()
     """Any part of the command line of such a process."""
+    numbered_names: Texts = ()
+    """The name that a library gives to a process by default, up to the number in which it ends."""
     rank_titles: Texts = ()
     """The start of a title that goes on with numbers such as _TP0_PP1."""
     communicator_threads: Texts = ()
@@ -240,6 +249,7 @@ class Library(Rules, frozen=True):
     attribute: tuple[AttributeRow, ...] = ()
     waker: tuple[WakerRow, ...] = ()
     lock_file: tuple[LockFileRow, ...] = ()
+    worker: tuple[WorkerRow, ...] = ()
     cache: tuple[CacheRow, ...] = ()
     landmark: tuple[FrameRow, ...] = ()
     """Frames that say where in the library's own loop a thread is. The chain shows them below the user's line."""

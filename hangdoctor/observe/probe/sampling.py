@@ -9,7 +9,7 @@ from hangdoctor.observe.cpython.locks import Python
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.threads import note_wakeup
 from hangdoctor.observe.memory.reader import Memory
-from hangdoctor.observe.probe import messages, scheduler_tasks
+from hangdoctor.observe.probe import messages, scheduler_tasks, worker_names
 from hangdoctor.observe.probe.collectives import CollectivesProbe
 from hangdoctor.observe.probe.messages import Reading, Request, Update
 from hangdoctor.observe.probe.process import ProcessProbe
@@ -67,6 +67,7 @@ class _Probes:
 
     def _python_operations(self, request: Request, python: Python, reading: Reading) -> Iterator[str]:
         scheduler_tasks.read_work(self._probe, python)
+        worker_names.read_name(self._probe, python)
         if request.compared and messages.STATE not in request.skip:
             yield messages.STATE
             self.python.read_loop_states(python, request.salt)

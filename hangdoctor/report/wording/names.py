@@ -8,6 +8,7 @@ from hangdoctor.analysis.progress import step_of
 from hangdoctor.analysis.progress.loops import own_frames
 from hangdoctor.model import Gpu, Process
 from hangdoctor.phrases import counted, joined, numbered, shortened, size
+from hangdoctor.report.wording import workers
 
 # The kernel keeps only this many characters of a process's name.
 NAME_LENGTH = 15
@@ -26,23 +27,25 @@ def _title(record: Process) -> str | None:
 
 
 def label_by_role(proc: ProcessNode) -> str | None:
-    """Return the label of a rank or a DataLoader worker. Any other process is called by its PID."""
+    """Return the label of a rank or a DataLoader worker. Any other process's label has its PID."""
     if proc.group and proc.rank is not None:
         return f"rank {proc.rank}"
-    if "loader_worker" in proc.roles:
-        return "a DataLoader worker" if proc.rank is None else f"rank {proc.rank}'s DataLoader worker"
-    return None
+    return workers.loader_label(proc) if "loader_worker" in proc.roles else None
 
 
 def _process_label(proc: ProcessNode) -> str:
     if by_role := label_by_role(proc):
         return by_role
-    number = f"pid {proc.record.pid}" if proc.record.pid else "a process"
+    record = proc.record
+    number = f"pid {record.pid}" if record.pid else "a process"
     # In a Python job, that a process is Python goes without saying.
-    is_plain = not proc.record.name or (proc.record.in_job and _PYTHON.fullmatch(proc.record.name))
-    named = number if is_plain else f"{number} ({_title(proc.record)})"
-    if not proc.record.in_job:
+    is_plain = not record.name or (record.in_job and _PYTHON.fullmatch(record.name))
+    title = None if is_plain else _title(record)
+    named = f"{number} ({title})" if title else number
+    if not record.in_job:
         return f"{named} outside the job"
+    if as_worker := workers.worker_label(proc, title):
+        named = f"{as_worker} ({number})" if record.pid else as_worker
     return named if proc.rank is None else f"{named} of rank {proc.rank}"
 
 

@@ -118,7 +118,7 @@ def test_only_a_job_on_gpus_hears_that_they_were_not_read():
 def test_a_title_is_whole(name, command, shown):
     record, threads = process(2, waiter(state="T"), parent=1, command=command, sample={"state": "T"})
     capture = job(process(1, waiter(call=on("wait4"))), (replace(record, name=name), threads))
-    assert hangdoctor.diagnose(capture).summary.startswith(f"pid 2 ({shown}) ")
+    assert hangdoctor.diagnose(capture).summary.startswith(f"{shown} (pid 2) ")
 
 
 def test_a_broken_chain_lists_what_else_stands_still():
