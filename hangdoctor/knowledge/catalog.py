@@ -34,7 +34,6 @@ class Remedy(msgspec.Struct, frozen=True):
     outlasts: bool = False
     """`now` holds even after the job has ended."""
     if_slow: str = ""
-    without_gpus: "Remedy | None" = None
 
 
 class XidMeaning(msgspec.Struct, frozen=True):

@@ -64,3 +64,8 @@ SERVING_SHARE = 0.05
 
 # How long after `--kill-grace` a job that is still writing is waited for.
 MOST_SAVING_S = 300.0
+
+POLL_TIMEOUT_S = 5
+"""A shorter timeout is most likely one iteration of a poll, and no limit to the wait."""
+REQUEST_BYTES = 4096
+"""The size of an ordinary request or reply, with its headers."""

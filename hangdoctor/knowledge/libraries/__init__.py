@@ -255,6 +255,8 @@ class Library(Rules, frozen=True):
     """Frames that say where in the library's own loop a thread is. The chain shows them below the user's line."""
     every_rank: tuple[FrameRow, ...] = ()
     """Calls that hide a collective, so that every rank must make them."""
+    calls_test: tuple[FrameRow, ...] = ()
+    """The frames in which a test runner calls a test or a fixture."""
     advice: dict[Cause, LibraryRemedy | tuple[LibraryRemedy, ...]] = {}
 
 

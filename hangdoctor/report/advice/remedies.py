@@ -15,9 +15,10 @@ from hangdoctor.knowledge.catalog import Remedy, library_remedy, remedies, xid_m
 from hangdoctor.knowledge.libraries import LibraryRemedy
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Advice, Cause, Frame, Gpu
+from hangdoctor.report.advice.circumstances import fitting
 from hangdoctor.report.advice.missing import ended_on_an_exception
 from hangdoctor.report.wording.guards import lone_call
-from hangdoctor.report.wording.hardware import is_on_amd, is_on_cpus
+from hangdoctor.report.wording.hardware import is_on_amd
 from hangdoctor.report.wording.names import label
 from hangdoctor.report.wording.sentences import gpu_address, say
 
@@ -97,13 +98,12 @@ def _asks_for_a_reset(finding: Finding) -> bool:
 def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Advice]:
     """Yield the most particular advice: the analysis's own, a library's, the ending's, or last the cause's."""
     verdict, end = analysis.conclusion, analysis.chain.end
-    if remedy.without_gpus and is_on_cpus(analysis.job):
-        remedy = remedy.without_gpus
-    elif not analysis.deciding:
+    if not analysis.deciding:
         remedy = replace(remedy, **ADVICE_BY_ENDING.get(end.reason.key, {}))
     library = _from_libraries(analysis, cause)
     pid, gpu = str(verdict.culprit.pid or "PID"), gpu_address(_blamed_gpu(analysis))  # each one word for the shell
-    now = _for_own_peer(analysis) or (library.now or remedy.now).replace("{pid}", pid).replace("{gpu}", gpu)
+    usual_now = fitting(library.now or remedy.now, analysis)
+    now = _for_own_peer(analysis) or usual_now.replace("{pid}", pid).replace("{gpu}", gpu)
     own = analysis.deciding.now if analysis.deciding else end.now
     if own:
         is_a_reset = analysis.deciding and _asks_for_a_reset(analysis.deciding)
@@ -111,16 +111,17 @@ def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Adv
     elif remedy.outlasts or not analysis.has_ended:
         is_unsure = verdict.state == "unknown" and cause != "gpu_context" and not remedy.outlasts
         yield Advice("now", f"if it is hung: {now}" if is_unsure else now)
-    if not ended_on_an_exception(analysis):
-        yield Advice("fix", lone_call(analysis) or library.fix or remedy.fix)
+    fix = lone_call(analysis) or fitting(library.fix or remedy.fix, analysis)
+    if fix and not ended_on_an_exception(analysis):
+        yield Advice("fix", fix)
 
 
 def remedy_for(analysis: Analysis) -> Iterator[Advice]:
     verdict = analysis.conclusion
     remedy = remedies().get(verdict.cause) if verdict.cause else None
     if remedy and verdict.state == "slow":
-        loader = " (more DataLoader workers)" if verdict.waits_in == "dataloader" else ""
-        yield Advice("fix", remedy.if_slow.format(loader=loader))
+        if fix := fitting(remedy.if_slow, analysis):
+            yield Advice("fix", fix)
     elif remedy and verdict.cause:
         yield from _for_cause(analysis, verdict.cause, remedy)
     elif analysis.chain.end.now and not analysis.deciding:

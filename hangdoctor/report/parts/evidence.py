@@ -12,14 +12,13 @@ from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import job_variables
 from hangdoctor.model import Evidence
 from hangdoctor.phrases import duration, numbered
+from hangdoctor.report.parts.running_test import running_test
 from hangdoctor.report.parts.seen import from_history, samples_showed
 from hangdoctor.report.wording.hardware import is_on_cpus
 from hangdoctor.report.wording.sentences import say
 
 _MOST_FINDINGS = 3
 _MOST_GUESSES = 4
-# A shorter timeout is most likely one iteration of a poll.
-_LEAST_TIMEOUT_S = 5
 # NVML's clock events for a hardware slowdown, heat (by software and by hardware) and the power brake.
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
 
@@ -85,7 +84,7 @@ def _coming_timeout(analysis: Analysis) -> Iterator[Evidence]:
     call = chain.threads[-1].wait.sample.call
     left_s = (call.expires_s if call else None) or 0
     is_in_summary = any(objection.due_s and objection.about for objection in analysis.judgement.objections)
-    if left_s > _LEAST_TIMEOUT_S and not is_in_summary:
+    if left_s > thresholds.POLL_TIMEOUT_S and not is_in_summary:
         yield Evidence("note", f"that wait times out in {duration(left_s)}")
 
 
@@ -110,6 +109,7 @@ def evidence(analysis: Analysis) -> Iterator[Evidence]:
     if chain.end.seen:
         yield Evidence("seen", say(chain.end.seen))
     if not is_healthy:
+        yield from running_test(analysis)
         for blocked in filter(None, map(held_up.blocked_loop, chain.threads)):
             yield Evidence("seen", say(blocked))
         yield from _guesses(analysis)
