@@ -1,6 +1,6 @@
 """Blocks a program that knows nothing of it, on whichever line it has reached.
 
-On SIGUSR2 it reads the file `order`: a fault, and a count of lines. The thread that runs the last of those lines blocks.
+On SIGUSR2 it reads the file `order`: a fault, and a count of lines. The thread that runs the last one blocks.
 """
 
 import fcntl
