@@ -4,7 +4,7 @@
 `unknown`. So missing evidence can only take `hung` away, and a false `hung` is one wrong premise.
 """
 
-from hangdoctor.analysis.certificate import age, health, owed
+from hangdoctor.analysis.certificate import age, health, owed, standstill
 from hangdoctor.analysis.certificate.stall import Stall
 from hangdoctor.analysis.certificate.terms import PREMISES, Certificate, Claim, Judgement, Objection, Premise
 from hangdoctor.analysis.facts import Fact, fact
@@ -41,7 +41,9 @@ def _waiters(job: Job, claim: Claim) -> list[Node]:
         return [end]
     first, *rest = claim.threads
     is_parked = first in job.entries and serving.is_parked(first) and not first.has("names_party")
-    return [*rest] if is_parked and rest else [first, *rest]
+    # That a server's peer is stuck does not show that the server is.
+    is_inside = rest and rest[0].proc.record.in_job
+    return [*rest] if is_parked and is_inside else [first, *rest]
 
 
 def _of_waits(job: Job, claim: Claim) -> Judgement:
@@ -49,6 +51,22 @@ def _of_waits(job: Job, claim: Claim) -> Judgement:
         return _unknown(Objection("read", fact("objection.no_process"), time_may_tell=False))
     if job.samples < 2:
         return _unknown(Objection("still", fact("objection.one_sample"), fact("next.no_window"), time_may_tell=False))
+    by_wakers = _by_wakers(job, claim)
+    if by_wakers.certificate or not standstill.applies(job, claim):
+        return by_wakers
+    of_whole_job = standstill.judge(job, claim)
+    # Where neither shows a hang, the sentence is the objection that is nearer to being met.
+    is_nearer = of_whole_job.certificate or (_is_due(of_whole_job) and not _is_due(by_wakers))
+    return of_whole_job if is_nearer else by_wakers
+
+
+def _is_due(judgement: Judgement) -> bool:
+    """Return whether all that stands against `hung` is settled by a known time."""
+    return all(objection.due_s is not None for objection in judgement.objections)
+
+
+def _by_wakers(job: Job, claim: Claim) -> Judgement:
+    """Judge a chain by following all who could end each of its waits."""
     waiters = _waiters(job, claim)
     stall = Stall(job, claim, waiters)
     if objection := next(filter(None, map(stall.objection_to, waiters[::-1])), None):

@@ -60,6 +60,12 @@ def stalled_s(job: Job, stall: Stall, witnesses: list[Node]) -> float:
     return max(min(ages, default=0), watched_s(job))
 
 
+def youngest_wait_s(job: Job, threads: list[ThreadNode]) -> float:
+    """Return for how long all these threads have been still. One that wakes has been so only while it was watched."""
+    waiting = (thread for thread in threads if thread.mechanism != "idle" and not activity.only_keeps_alive(thread))
+    return max(min((_still_s(thread) or 0 for thread in waiting), default=0), watched_s(job))
+
+
 def unread_timer(witnesses: list[Node], age_s: float) -> Objection | None:
     """Return an objection while an alarm or a timeout of unknown length may still fire within a minute."""
     left_s = thresholds.LONG_STALL_S + thresholds.TIMER_LAG_S - age_s

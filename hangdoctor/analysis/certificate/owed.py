@@ -28,7 +28,7 @@ def _reads_piped_input(thread: ThreadNode) -> bool:
     return on_stdin and thread.proc.host.source(thread.wait.place) is None and bool(thread.proc.record.python)
 
 
-def _may_have_no_work(root: ThreadNode) -> bool:
+def may_have_no_work(root: ThreadNode) -> bool:
     """Return whether a thread is a consumer whose sender may have nothing to send."""
     if root.has("listens") and any(map(is_listener, root.proc.record.files)):
         return True
@@ -101,7 +101,7 @@ def _may_be_scheduled(thread: ThreadNode) -> bool:
     return loop is None or not loop.parties
 
 
-def _is_only_a_helper(thread: ThreadNode, first: ThreadNode) -> bool:
+def is_only_a_helper(thread: ThreadNode, first: ThreadNode) -> bool:
     """Return whether a thread is periodic, beside a first thread that waits in the middle of the job's work."""
     if not activity.is_periodic(thread):
         return False
@@ -122,7 +122,7 @@ def _may_do_the_work(thread: ThreadNode, first: ThreadNode, stuck: set[Node], is
         return thread.may_be_working or _may_be_scheduled(thread)
     if not thread.may_be_working or thread in stuck or progress.only_logs(thread):
         return False
-    return not _is_only_a_helper(thread, first)
+    return not is_only_a_helper(thread, first)
 
 
 def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool) -> Objection | None:
@@ -149,7 +149,7 @@ def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool
     return None
 
 
-def _may_be_parked(entry: ThreadNode) -> bool:
+def may_be_parked(entry: ThreadNode) -> bool:
     """Return whether a thread may only keep its process alive. A poll for a file may, if the file says to stop."""
     if entry.mechanism != "sleep" and not entry.has("event"):
         return False
@@ -170,7 +170,7 @@ def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> O
         return _not_owed("objection.others_served", first, shown=shown)
     if root is first and root in job.entries and _needs_nothing(root):
         return _not_owed("objection.nothing_owed", root)
-    if _may_have_no_work(root) or _may_idle_in_its_loop(root):
+    if may_have_no_work(root) or _may_idle_in_its_loop(root):
         return _not_owed("objection.may_have_no_work", root)
     if _may_be_a_long_poll(job, root):
         return _not_owed("objection.long_poll", root)
@@ -180,7 +180,7 @@ def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> O
         return Objection("read", fact("objection.gpu_unread", who=root.proc), fact("next.read_gpu"))
     if is_closed or _is_never_by_design(claim):
         return None
-    is_parked = root in job.entries and _may_be_parked(root)
+    is_parked = root in job.entries and may_be_parked(root)
     may_wait_by_design = is_parked or root.mechanism in ("queue", "future") or first in job.requests
     if may_wait_by_design and _may_serve(root):
         return _not_owed("objection.may_serve", root)

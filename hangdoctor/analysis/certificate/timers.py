@@ -110,7 +110,8 @@ def _handler_may_work(thread: ThreadNode) -> bool:
     if activity.only_keeps_alive(thread):
         return True
     loop = progress.enclosing_loop(thread)
-    logs = loop is not None and "message" in loop.effects
+    # A library's loop is not read, and may report at each timeout.
+    logs = "message" in loop.effects if loop else bool(thread.wait.timed) and _has_fired(thread)
     return bool(traffic.written_bytes(thread)) and not logs
 
 

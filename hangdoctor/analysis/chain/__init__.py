@@ -2,16 +2,19 @@
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple
 
+from hangdoctor.analysis.chain.both_ends import with_other_end
 from hangdoctor.analysis.chain.graph import Graph, Outcome
+from hangdoctor.analysis.chain.path import Chain
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode, few_of_each_kind
 from hangdoctor.analysis.job.nodes import RecordedGroup
-from hangdoctor.analysis.needs import Edge, End, Ranking
+from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
 from hangdoctor.knowledge import thresholds
+
+__all__ = ["Chain", "find_bottleneck", "follow_waits"]
 
 _SLOW_ENDS = {"socket_wait": "end.slow_network", "storage_stall": "end.slow_storage", "sleeping": "end.slow_sleep"}
 # Among requests, one that is seen to be stuck says more than any number that may only be waiting.
@@ -26,40 +29,6 @@ _REQUEST_RANKINGS = (
 )
 # These causes are permanent, even while the server answers other requests.
 _PERMANENT_CAUSES = ("lock_cycle", "lock_abandoned", "child_died")
-
-
-class Chain(NamedTuple):
-    end: End
-    path: list[tuple[Node, Edge | None]]
-
-    @property
-    def threads(self) -> list[ThreadNode]:
-        return [node for node, _ in self.path if isinstance(node, ThreadNode)]
-
-    @property
-    def root(self) -> Node | None:
-        return self.path[-1][0] if self.path else None
-
-    @property
-    def recorded_groups(self) -> list[RecordedGroup]:
-        return [node for node, _ in self.path if isinstance(node, RecordedGroup)]
-
-    @property
-    def ends_in_records(self) -> bool:
-        """Whether the chain ends at a collective, or in a cycle of collectives, and not at what some thread does."""
-        if isinstance(self.root, RecordedGroup):
-            return True
-        return bool(self.recorded_groups) and self.path[-1][1] is not None and self.end.cause == "rank_mismatch"
-
-    @property
-    def edges(self) -> list[Edge]:
-        return [edge for _, edge in self.path if edge]
-
-    @property
-    def is_observed(self) -> bool:
-        """Whether neither a link nor the cause is inferred, and no better explanation is to be expected."""
-        is_sure = not self.end.inferred and not self.end.guess and self.end.ranking != Ranking.WAITING
-        return is_sure and all(edge.is_observed for edge in self.edges)
 
 
 def _start_order(job: Job, start: Node, outcome: Outcome) -> tuple[object, ...]:
@@ -110,14 +79,19 @@ def _follow_requests(job: Job, moving: Moving) -> Chain | None:
     return None if end.ranking == Ranking.IDLE else Chain(end, list(graph.path(best)))
 
 
+def _follow_from_the_top(job: Job, moving: Moving) -> Chain:
+    only_serves = job.requests and all(map(serving.is_parked, job.entries))
+    from_requests = _follow_requests(job, moving) if only_serves else None
+    return from_requests or _follow(job, moving)
+
+
 def follow_waits(job: Job) -> Chain:
     def moving(thread: ThreadNode) -> bool:
         # Where the job's owner has declared what progress is, nothing else counts.
         return thread.motion == "advancing" and job.capture.silence is None
 
-    only_serves = job.requests and all(map(serving.is_parked, job.entries))
-    from_requests = _follow_requests(job, moving) if only_serves else None
-    return from_requests or _follow(job, moving)
+    follow = functools.partial(_follow_from_the_top, job)
+    return with_other_end(job, follow(moving), follow)
 
 
 def _computes(thread: ThreadNode) -> bool:

@@ -10,11 +10,15 @@ from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.progress.timeouts import always_times_out
 from hangdoctor.knowledge.calls import Effect, effect_of
-from hangdoctor.knowledge.paths import is_library
+from hangdoctor.knowledge.paths import is_library, owner
 from hangdoctor.model import Frame, FrameState, Loop, Party
 
 _Place = tuple[tuple[int, Frame], ...]
 """The job's own frames of one sample with their depths, outermost first."""
+
+
+def is_in_user_code(frame: Frame | None) -> bool:
+    return frame is not None and owner(frame.file or "") == "user"
 
 
 def own_frames(wait: Wait) -> list[Frame]:

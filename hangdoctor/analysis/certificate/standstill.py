@@ -1,0 +1,109 @@
+"""The premises for a chain that ends in a blocked member, where it is not known who could wake the waiters on the way.
+
+Anybody in the job might, so nobody in it may be at work. A library's polls and heartbeats are no work: they would go on
+for ever. The certificate is always open, since the waiters may be waiting for something else.
+"""
+
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.certificate import activity, age, owed, stillness, timers
+from hangdoctor.analysis.certificate.stall import Stall
+from hangdoctor.analysis.certificate.terms import Certificate, Claim, Judgement, Objection, Premise
+from hangdoctor.analysis.certificate.wakers import Anyone, wakers_of
+from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.job import Job, Node, ThreadNode, gpu_load
+from hangdoctor.analysis.parties import blocked, efforts, holders, serving
+from hangdoctor.analysis.progress.timeouts import always_times_out
+
+
+def applies(job: Job, claim: Claim) -> bool:
+    """Return whether the chain ends in a blocked member, whose result somebody may need."""
+    first, end = claim.threads[0], claim.threads[-1]
+    if end is not claim.path[-1] or end not in blocked.blocked_members(job):
+        return False
+    if end is first and owed.may_have_no_work(end):
+        return False
+    only_serves = first is not end and first not in job.requests and serving.is_parked(first)
+    return not only_serves or blocked.holds_up_a_server(job, end)
+
+
+def _unread(job: Job, claim: Claim) -> Objection | None:
+    for proc in job.members:
+        if proc.dead or "helper" in proc.roles or proc.main.has("halted"):
+            continue
+        if objection := stillness.unread_process(proc):
+            return objection
+        if proc.coverage.lacks_calls or not proc.coverage.clock:
+            return Objection("read", fact("objection.read_in_part", who=proc))
+        if proc.uses_cuda and gpu_load.load(proc.gpu) not in ("idle", "waiting"):
+            return Objection("read", fact("objection.gpu_unread", who=proc), fact("next.read_gpu"))
+    stackless = filter(stillness.lacks_its_stack, efforts.threads_of(job))
+    running = (thread for thread in stackless if not progress.has_not_run(thread))
+    needed = (thread for thread in (*claim.threads, *running) if not thread.has("halted"))
+    return next(filter(None, map(stillness.unread, needed)), None)
+
+
+def _polls_in_vain(thread: ThreadNode, claim: Claim) -> bool:
+    """Return whether a waiter's loop asks for a process that cannot run, whatever it notes down in each iteration."""
+    end, loop = claim.threads[-1], progress.enclosing_loop(thread)
+    if loop is None or thread not in claim.threads or not end.has("halted"):
+        return False
+    gets_nothing = not progress.pauses(thread) and not loop.is_endless and always_times_out(thread)
+    return gets_nothing or end in holders.tested_parties(thread, loop)
+
+
+def _is_a_helper(thread: ThreadNode, claim: Claim) -> bool:
+    """Return whether a thread only logs or sends heartbeats, beside a first thread that needs a result."""
+    first, end = claim.threads[0], claim.threads[-1]
+    if thread in claim.threads:
+        return False
+    if progress.only_logs(thread) or owed.is_only_a_helper(thread, first):
+        return True
+    awaits_a_result = end is not first and not (owed.may_be_parked(first) or serving.is_parked(first))
+    return awaits_a_result and activity.is_periodic(thread) and not activity.does_work(thread)
+
+
+def _at_work(job: Job, claim: Claim) -> Objection | None:
+    for thread, effort in efforts.efforts(job).items():
+        if effort == "work" or not (_is_a_helper(thread, claim) or _polls_in_vain(thread, claim)):
+            return stillness.at_work(thread)
+    if any(activity.threads_come_and_go(thread.proc) for thread in claim.threads):
+        return Objection("still", fact("objection.threads_come_and_go"))
+    return None
+
+
+def _is_outside(node: Node) -> bool:
+    return isinstance(node, Anyone | ThreadNode) and not node.proc.record.in_job
+
+
+def _served_from_outside(job: Job, claim: Claim) -> Objection | None:
+    """Return an objection if a process outside the job that could end a wait of the chain is at work."""
+    parties = (party for thread in claim.threads for party in wakers_of(job, thread).parties)
+    reached = Stall(job, claim, filter(_is_outside, parties)).wakers
+    return next((wakers.objection for node, wakers in reached.items() if wakers.objection and _is_outside(node)), None)
+
+
+def _working_threads(job: Job, claim: Claim) -> list[ThreadNode]:
+    """Return the threads whose timers and ages count: the chain's, and the others in the user's code."""
+    in_user_code = filter(progress.runs_user_code, efforts.threads_of(job))
+    others = (thread for thread in in_user_code if not _is_a_helper(thread, claim))
+    return list(dict.fromkeys([*claim.threads, *others]))
+
+
+def judge(job: Job, claim: Claim) -> Judgement:
+    """Return `hung` if the whole job has stood still around its blocked member for as long as the timeout."""
+    threads, left_s = _working_threads(job, claim), timers.waiters_left_s(job, claim)
+    pending = (timers.pending(job, thread, left_s) for thread in threads if not thread.has("halted"))
+    objection = _unread(job, claim) or _at_work(job, claim) or _served_from_outside(job, claim)
+    if objection := objection or next(filter(None, pending), None):
+        return Judgement("unknown", objections=(objection,))
+    age_s = age.youngest_wait_s(job, threads)
+    shown: dict[Premise, Fact] = {
+        "read": fact("premise.read_all"),
+        "still": fact("premise.standstill", who=claim.threads[-1]),
+        "no way out": fact("premise.open", outside=fact("outside.unknown_link")),
+        "owed": fact("premise.owed", who=claim.threads[0]),
+        "old enough": fact("premise.old", age_s=age_s),
+    }
+    if objections := tuple(filter(None, (age.unread_timer([*claim.threads], age_s), age.too_young(job, age_s)))):
+        return Judgement("unknown", None, objections, age_s, shown)
+    return Judgement("hung", Certificate(shown), stalled_s=age_s)

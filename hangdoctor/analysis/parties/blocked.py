@@ -1,0 +1,142 @@
+"""The members that cannot go on by themselves: they are stopped, dead, or blocked in a lock, a file or a socket.
+
+Pools are full of threads that rightly wait, so a wait for work, for a queue or for a pipe is never one of these.
+"""
+
+import signal
+
+from hangdoctor.analysis import progress
+from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
+from hangdoctor.analysis.job.channels import is_accepted, is_listener, socket_peer
+from hangdoctor.analysis.parties import efforts
+from hangdoctor.analysis.progress.loops import is_in_user_code
+from hangdoctor.model import OpenFile
+
+# A program ends its own children with these signals, and may never collect them.
+_ASKED_TO_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
+_CARRIES_WORK = frozenset({"event_loop", "executor", "request", "pool_worker", "task"})
+_WATCHES_FILES = ("event_loop", "idle")
+
+
+def _is_outgoing(proc: ProcessNode, file: OpenFile) -> bool:
+    if file.socket is None or is_listener(file):
+        return False
+    # A Unix socket has a name only on the side that accepted it.
+    return not (file.socket.local if file.socket.protocol == "unix" else is_accepted(proc, file))
+
+
+def _is_silent(job: Job, proc: ProcessNode, file: OpenFile) -> bool:
+    """Return whether nothing has crossed a connection to the outside since the watching began."""
+    if file.socket is None or not _is_outgoing(proc, file):
+        return False
+    peer = socket_peer(job, proc, file)
+    return (file.socket.silent_s or 0) >= (proc.watched_s or 0) and not (peer and peer.record.in_job)
+
+
+def _has_asked(file: OpenFile) -> bool:
+    link = file.socket
+    return link is not None and bool(link.sent) and not link.unanswered
+
+
+def _was_never_accepted(file: OpenFile) -> bool:
+    """Return whether a server on this host has left the connection in its backlog, as it would not a long poll."""
+    return file.socket is not None and file.socket.peer_inode == 0
+
+
+def unanswered_request(job: Job, loop: ThreadNode) -> OpenFile | None:
+    """Return a connection on which an event loop has asked the outside for something, and has had no reply.
+
+    Where a task waits on the connection, the task says more.
+    """
+    if loop.mechanism not in _WATCHES_FILES or not loop.wait.stack:
+        return None
+    asked = [file for file in loop.last_read_wait.files if _has_asked(file) and _is_silent(job, loop.proc, file)]
+    if loop.mechanism == "idle":
+        asked = list(filter(_was_never_accepted, asked))
+    of_tasks = {file.inode for task in loop.proc.task_at.values() for file in task.wait.files} if asked else set()
+    return next((file for file in asked if file.inode not in of_tasks), None)
+
+
+def _stays_on_a_socket(job: Job, thread: ThreadNode) -> bool:
+    if thread.has("subscribes") or not thread.wait.files:
+        return False
+    file, proc = thread.wait.files[0], thread.proc
+    if progress.has_not_run(thread) and _is_outgoing(proc, file):
+        peer = socket_peer(job, proc, file)
+        return not (peer and peer.record.in_job)
+    return _has_asked(file) and _is_silent(job, proc, file)
+
+
+def _was_killed(proc: ProcessNode) -> bool:
+    status = proc.record.exit.status if proc.record.exit and proc.parent else 0
+    return status < 0 and -status not in _ASKED_TO_END and not proc.record.vanished
+
+
+def is_blocked(job: Job, thread: ThreadNode) -> bool:
+    """Return whether a thread was stopped, dead, or in one wait for a lock, a file or a reply all the time."""
+    if isinstance(thread, TaskNode):
+        return thread.mechanism == "socket" and thread.lasts and _stays_on_a_socket(job, thread)
+    match thread.mechanism:
+        case "stopped":
+            return thread is thread.proc.main
+        case "dead":
+            return thread is thread.proc.main and _was_killed(thread.proc)
+        case "lock":
+            return progress.has_not_run(thread) and thread.wait.timed is False
+        case "file_lock":
+            return thread.motion in ("still", "repeating")
+        case "storage":
+            return progress.has_not_run(thread)
+        case "socket":
+            return _stays_on_a_socket(job, thread)
+    return unanswered_request(job, thread) is not None
+
+
+def _can_be_a_signal(thread: ThreadNode) -> bool:
+    """Return whether programs make this kind of wait by design: a long poll, a control pipe, a lock used as a gate."""
+    if thread.mechanism == "lock":
+        awaited = thread.wait.sample.lock
+        return awaited is None or not (awaited.holder or awaited.holder_gone)
+    return thread.mechanism == "socket" or thread.has("named_pipe")
+
+
+def _may_wait_by_design(thread: ThreadNode) -> bool:
+    """Return whether a thread may exist only to make its wait: a library's own thread, or one in an endless loop."""
+    if thread is thread.proc.main or thread.roles & _CARRIES_WORK or not _can_be_a_signal(thread):
+        return False
+    if not progress.runs_user_code(thread) or thread.proc.host.source(thread.wait.place) is None:
+        return True
+    loop = progress.enclosing_loop(thread)
+    is_the_users_loop = loop is not None and is_in_user_code(thread.wait.frame_at(loop.depth))
+    return loop is not None and is_the_users_loop and loop.source.kind != "for"
+
+
+def _stopped_servers(job: Job) -> list[ThreadNode]:
+    """Return the stopped processes outside the job to which a member has connected, such as its broker."""
+    stopped = [proc for proc in job.procs if not proc.record.in_job and proc.main.mechanism == "stopped"]
+    if not stopped:
+        return []
+    links = ((proc, file) for proc in job.members for file in proc.record.files if _is_outgoing(proc, file))
+    servers = {socket_peer(job, proc, file) for proc, file in links}
+    return [proc.main for proc in stopped if proc in servers]
+
+
+def blocked_members(job: Job) -> list[ThreadNode]:
+    """Return the threads that the job may be waiting for without any link that shows it."""
+    killed = (proc.main for proc in job.members if proc.dead and "helper" not in proc.roles)
+    threads = (*efforts.threads_of(job), *killed)
+    # A native library's thread has no line to show, and its waits are not known.
+    visible = (thread for thread in threads if thread.wait.stack or thread is thread.proc.main)
+    blocked = [thread for thread in visible if is_blocked(job, thread) and not _may_wait_by_design(thread)]
+    return blocked + _stopped_servers(job)
+
+
+def holds_up_a_server(job: Job, thread: ThreadNode) -> bool:
+    """Return whether a blocked thread leaves something undone even in a job that only waits for work."""
+    if thread.has("halted"):
+        return thread.mechanism == "stopped"
+    if request := unanswered_request(job, thread):
+        return _was_never_accepted(request)
+    if thread.roles & {"request", "event_loop"}:
+        return True
+    return thread is thread.proc.main and any(map(is_listener, thread.proc.record.files))

@@ -1,0 +1,79 @@
+"""Whether a thread that moves does any work, or only polls and sends heartbeats.
+
+A thread's motion takes any change for progress. This stricter test is for a job with a stopped or blocked member.
+"""
+
+from typing import Literal
+
+from hangdoctor.analysis.job import TaskNode, ThreadNode
+from hangdoctor.analysis.job.scheduler_roles import takes_new_tasks
+from hangdoctor.analysis.progress import traffic
+from hangdoctor.analysis.progress.changes import Change, changes_of
+from hangdoctor.analysis.progress.loops import EnclosingLoop, enclosing_loop, is_in_user_code, own_frames
+from hangdoctor.knowledge.names import STEP
+
+Effort = Literal["work", "doubt", "none"]
+
+# The share of a CPU that polling does not explain. An idle worker's event loop takes about 5% (Dask 2025).
+_WORKING_SHARE = 0.15
+_LEAST_TASKS = 2
+
+
+def _computes(thread: ThreadNode) -> bool:
+    if thread.has("communicates") or thread.motion == "spinning" or "service" in thread.roles:
+        return False
+    # On a busy machine, a thread that computes spends most of its time queued for a CPU.
+    return (thread.share("cpu_s") or 0) >= _WORKING_SHARE or (thread.has("runs") and thread.burns_cpu)
+
+
+def _is_given_tasks(thread: ThreadNode) -> bool:
+    """Return whether a child process is woken again and again from a wait with no timeout, as a worker is."""
+    if thread is not thread.proc.main or thread.proc.parent is None:
+        return False
+    asleep = (wait.sample for wait in thread.waits if wait.sample.call and not wait.timed)
+    return len({sample.runs for sample in asleep}) > _LEAST_TASKS
+
+
+def _shows_results(thread: ThreadNode, changes: list[Change]) -> bool:
+    """Return whether an advancing thread's step rises, its collectives complete, or it moves much data."""
+    if any(STEP.search(change.name) and not change.opaque for change in changes) or thread.has("communicates"):
+        return True
+    return takes_new_tasks(thread) or (traffic.streams_data(thread) and "background" not in thread.roles)
+
+
+def _users_code_changes(thread: ThreadNode, changes: list[Change]) -> bool:
+    """Return whether the user's own frames move, or a value that they hold changes."""
+    stacks = (wait.stack for wait in thread.waits if wait.stack)
+    places = {tuple((frame.file, frame.line) for frame in filter(is_in_user_code, stack)) for stack in stacks}
+    changed_frames = (thread.wait.frame_at(change.depth) for change in changes if not change.opaque)
+    return len(places) > 1 or any(map(is_in_user_code, changed_frames))
+
+
+def _may_be_a_poll(loop: EnclosingLoop | None) -> bool:
+    return loop is not None and not loop.is_plain_for
+
+
+def _of_python_thread(thread: ThreadNode) -> Effort:
+    loop, advances = enclosing_loop(thread), thread.motion == "advancing"
+    changes = changes_of(thread, loop)
+    if advances and _shows_results(thread, changes):
+        return "work"
+    is_users_wait = any(map(is_in_user_code, own_frames(thread.wait)[-1:]))
+    if is_users_wait or _users_code_changes(thread, changes):
+        return "work" if advances and not _may_be_a_poll(loop) else "doubt"
+    # A main thread that talks to a server may be doing the job's work there. Another thread is sending heartbeats.
+    makes_requests = advances and thread is thread.proc.main and thread.mechanism == "socket"
+    return "doubt" if makes_requests else "none"
+
+
+def effort_of(thread: ThreadNode) -> Effort:
+    """Return `work` if a thread is seen to work, and `none` if it is still or only a library's loop polls in it."""
+    if thread.has("halted"):
+        return "none"
+    if not isinstance(thread, TaskNode) and _computes(thread):
+        return "work"
+    if not any(wait.stack for wait in thread.waits):
+        return "work" if thread.is_working else "none"
+    if _is_given_tasks(thread):
+        return "work"
+    return "none" if thread.motion in ("still", "repeating", "spinning") else _of_python_thread(thread)
