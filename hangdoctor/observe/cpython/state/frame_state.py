@@ -69,6 +69,16 @@ class Walk:
         called = tuple(sorted({name for name in self._functions if name in named or name.startswith("__")}))
         return FrameState(depth, frame.function, parts, parties, contents.unread, called)
 
+    def skim(self, depth: int, frame: PythonFrame) -> FrameState:
+        """Return only the frame's numbers and texts. They can show that it advances, but never that it does not."""
+        objects = self._objects
+        for name, slot in interpreter.variable_slots(objects, frame).items():
+            address = objects.reference(slot)
+            if address and objects.type_name(objects.unboxed(address)) in SCALARS:
+                self._add_variable(name, address, used=True)
+        self._visit_all()
+        return FrameState(depth, frame.function, tuple(self._parts.values()), unread="the rest of its many variables")
+
     def _add_iterators(self, frame: PythonFrame, used: UsedNames) -> None:
         iterators = self._contents.iterators(frame, len(used.iterators))
         for line, (iterator, index) in zip(used.iterators, iterators, strict=False):

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from hangdoctor.knowledge.paths import worth_reading
+from hangdoctor.knowledge.paths import owner, worth_reading
 from hangdoctor.model import FrameState, Part
 from hangdoctor.observe.cpython.interpreter import PythonFrame, instruction_of
 from hangdoctor.observe.cpython.objects import POINTER_BITS
@@ -16,6 +16,9 @@ from hangdoctor.observe.cpython.state.frame_state import Source, Walk
 from hangdoctor.observe.memory.reader import Unreadable
 
 _MOST_FRAMES = 8
+# Each frame of a test runner or a scheduler reaches all of that program. After this much of our CPU time, the frames
+# of packages that lie further out are only skimmed.
+_PACKAGES_S = 0.06
 # A running frame frees and reuses its objects between two reads of ours, so up to half of all readings are garbage.
 _MOST_READS = 5
 _REREAD_S = 0.03
@@ -36,9 +39,12 @@ def own_frames(frames: list[PythonFrame]) -> _Frames:
 
 def read_once(target: Target, frames: _Frames, source: Source, salt: bytes) -> list[FrameState]:
     states = []
+    until = time.thread_time() + _PACKAGES_S
     for depth, frame in frames.items():
+        walk = Walk(target, source, salt)
+        is_skimmed = time.thread_time() > until and owner(frame.file) != "user"
         with contextlib.suppress(Unreadable):
-            states.append(Walk(target, source, salt).read(depth, frame))
+            states.append(walk.skim(depth, frame) if is_skimmed else walk.read(depth, frame))
     return states
 
 
