@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec.structs import asdict, replace
 
 from hangdoctor.formats.ps import PsRow
+from hangdoctor.importers import nccl_calls
 from hangdoctor.importers.logs import with_global_ranks
 from hangdoctor.importers.processes import Subject, identify, processes, sources
 from hangdoctor.importers.reading import Reading
@@ -85,11 +86,14 @@ def capture_of(readings: list[Reading]) -> Capture:
     machines = _machines([driver for reading in readings for driver in reading.drivers])
     rows = [row for reading in readings for row in reading.rows]
     first_host, *other_hosts = (_subjects(readings) or {None: []}).items()
+    logged_calls, guesses = nccl_calls.records_of([end for reading in readings for end in reading.communicators])
+    first = _snapshot(*first_host, rows, machines[0] if machines else None)
     first = replace(
-        _snapshot(*first_host, rows, machines[0] if machines else None),
+        first,
+        gaps=(*first.gaps, *guesses),
         logs=tuple(with_global_ranks([log for reading in readings for log in reading.logs])),
         xids=tuple(xid for reading in readings for xid in reading.xids) or None,
-        flight_records=tuple(reading.flight_record for reading in readings if reading.flight_record),
+        flight_records=(*(record for reading in readings for record in reading.flight_records), *logged_calls),
         ras=tuple(reply for reading in readings for reply in reading.ras),
     )
     others = [_snapshot(host, subjects, [], None) for host, subjects in other_hosts]

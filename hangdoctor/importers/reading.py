@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from hangdoctor.errors import InputError
 from hangdoctor.formats import ps
+from hangdoctor.formats.collectives import fr_trace, nccl_calls
 from hangdoctor.formats.collectives.flight_recorder import is_pickle, parse_flight_record
 from hangdoctor.formats.collectives.ras_reply import parse_ras
 from hangdoctor.formats.gpu import nvidia_smi
@@ -45,7 +46,8 @@ class Reading:
     drivers: list[Driver] = field(default_factory=list)
     rows: list[ps.PsRow] = field(default_factory=list)
     xids: list[Xid] = field(default_factory=list)
-    flight_record: FlightRecord | None = None
+    flight_records: list[FlightRecord] = field(default_factory=list)
+    communicators: list[nccl_calls.Communicator] = field(default_factory=list)
     ras: list[RasCommunicator] = field(default_factory=list)
     taken_from: tuple[str, ...] = ()
 
@@ -83,7 +85,7 @@ def _read_json(reading: Reading, text: str, rank: int | None) -> bool:
     if text[0] == "[" and (threads := parse_dump(data)):
         reading.forms, reading.dumps = ["py-spy JSON"], [(Origin(rank=rank), dump) for dump in _dumps_of(threads)]
     elif record := parse_flight_record(reading.name, data):
-        reading.forms, reading.flight_record = ["Flight Recorder"], record
+        reading.forms, reading.flight_records = ["Flight Recorder"], [record]
     elif text[0] == "{" and (replies := parse_ras(text)):
         reading.forms, reading.ras = ["NCCL RAS"], replies
     elif error := parse_error_file(data):
@@ -176,6 +178,24 @@ def _repaired_lines(text: str, rules: Rules) -> list[tuple[Origin, str]]:
     return list(pasted_lines(text))
 
 
+def _read_nccl_calls(reading: Reading, text: str, lines: list[tuple[Origin, str]]) -> None:
+    # Calls are lined up by counting them, so a long log is read as it was before it was thinned.
+    whole = without_escapes(text).splitlines() if is_long(text) else (line for _, line in lines)
+    reading.communicators = nccl_calls.parse_communicators(whole)
+    if any(communicator.calls for communicator in reading.communicators):
+        reading.forms.append("NCCL's calls")
+
+
+def _take_printout(reading: Reading, lines: list[tuple[Origin, str]]) -> list[tuple[Origin, str]]:
+    """Read what torch's fr_trace has printed. Return the lines without its frames."""
+    texts = [line for _, line in lines]
+    reading.flight_records = fr_trace.parse_printout(reading.name, "\n".join(texts))
+    if reading.flight_records:
+        reading.forms.append("fr_trace")
+    frames = fr_trace.stack_lines(texts)
+    return [pair for index, pair in enumerate(lines) if index not in frames]
+
+
 def _read_text(reading: Reading, text: str, rules: Rules) -> None:
     named = _RANK_IN_NAME.findall(reading.name)
     rank = int(named[-1]) if named else None
@@ -190,6 +210,10 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
     may_be_json = lines and lines[0][1].lstrip().startswith(("[", "{"))
     if may_be_json and _read_json(reading, "\n".join(line for _, line in lines).strip(), rank):
         return
+    if "nranks" in text:
+        _read_nccl_calls(reading, text, lines)
+    if fr_trace.SIGN.search(text):
+        lines = _take_printout(reading, lines)
     writers = _take_dumps(reading, lines, rank)
     # Some logs hold nothing but prefixes, and then the last line is kept as it is.
     end = without_escapes(text.rstrip()[-MOST_LINE_CHARACTERS:]).strip()
@@ -208,7 +232,7 @@ def _check_length(name: str, text: str) -> None:
 def read(name: str, data: bytes, rules: Rules) -> Reading:
     if is_pickle(data):
         if record := parse_flight_record(name, data):
-            return Reading(name, ["Flight Recorder"], flight_record=record)
+            return Reading(name, ["Flight Recorder"], flight_records=[record])
         return Reading(name, skipped="it is a pickle, but not a whole Flight Recorder dump of plain data")
     text = decode(data)
     if text is None:

@@ -6,13 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.findings.logs.last_word import LastWords
 from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, indexes_of, last_words, logs_of, place_of
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.job.missing_ranks import only_missing_rank
-from hangdoctor.formats.collectives.nccl_log import has_calls
+from hangdoctor.formats.collectives import nccl_calls
+from hangdoctor.formats.collectives.nccl_log import UNNAMED, has_calls
 from hangdoctor.knowledge.rows import LogRow, pattern
 from hangdoctor.model import Culprit, Log
 
@@ -72,6 +73,7 @@ def _finding(job: Job, row: LogRow, text: str) -> Finding | None:
         seconds=max(waits_s) or None,
         replaces=GPU_SYMPTOMS if row.waits_in in ("gpu", "collective") else frozenset({"unknown"}),
         observed=False,
+        now=row.now,
         rule=row.name,
     )
 
@@ -142,13 +144,28 @@ def _of_rows(job: Job, endings: LastWords) -> Iterator[Finding]:
             yield endings.weighed(finding, functools.partial(_is_in, row))
 
 
+def _has_nccl_lines(lines: list[str]) -> bool:
+    return any(nccl_calls.INFO in line for line in lines)
+
+
+def _objection_to_calls(job: Job, endings: LastWords) -> Fact | None:
+    """Return why the calls in torch's or NCCL's log may not be where the job stands, if there is a reason."""
+    if has_calls(job.log_search.lines):
+        return endings.objection("unknown", has_calls)
+    records = (record for host in job.hosts for record in host.snapshot.flight_records if record.form == "nccl_log")
+    groups = [group for record in records for group in record.process_groups]
+    if any(group.name.startswith(UNNAMED) for group in groups):
+        return fact("objection.calls_unnumbered")
+    return endings.objection("unknown", _has_nccl_lines) if groups else None
+
+
 def find(job: Job) -> list[Finding]:
     endings = LastWords(job)
     findings = list(_of_rows(job, endings))
-    if job.watched or any(finding.is_a_stall for finding in findings) or not has_calls(job.log_search.lines):
+    if job.watched or any(finding.is_a_stall for finding in findings):
         return findings
     # Logged calls may differ even where no row knows the line, so it matters whether the log goes on after them.
-    if objection := endings.objection("unknown", has_calls):
+    if objection := _objection_to_calls(job, endings):
         calls = fact("finding.not_last", stall=fact("finding.logged_calls"), objection=objection)
         findings.append(Finding(calls, replaces=frozenset(), outlived=True))
     return findings
