@@ -88,7 +88,7 @@ def _says_more(reading: "Reading", reports: dict[str, QuotedVerdict]) -> bool:
     """Return whether a file is better evidence than the reports, which have lost their samples."""
     if not any(report.summary for report in reports.values()):
         return bool(reading.forms)
-    return any((reading.dumps, reading.drivers, reading.xids, reading.ras, reading.flight_record))
+    return any((reading.dumps, reading.drivers, reading.xids, reading.ras, reading.flight_records))
 
 
 def _read_all(

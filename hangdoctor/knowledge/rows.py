@@ -13,7 +13,7 @@ Role = Literal[
     "launcher", "loader_worker", "pool_worker", "helper", "child_start",
     "background", "executor", "event_loop", "request", "exiting", "computing", "service", "store",
     "acceptor", "cell", "work", "work_host", "task_loop", "callback", "stage", "task",
-    "compiler", "compile_pool", "compiling", "gpu_code", "tensor_code", "distributed",
+    "compiler", "compile_pool", "compiling", "gpu_code", "tensor_code", "distributed", "first_collective",
 ]  # fmt: skip
 
 
@@ -100,6 +100,10 @@ class LogRow(Row, frozen=True, kw_only=True):
     """The line shows a stall by itself."""
     fatal: bool = False
     """The job ends itself after this line, so a watchdog writes a bundle afterwards."""
+    now: str | None = None
+    """What to do, in place of the advice for its cause."""
+    first_collective: bool = False
+    """A log that ends in the line has stopped at the job's first collective on its GPUs."""
     last: bool = False
     """The line counts only at the end of a log."""
     passing: bool = False

@@ -8,7 +8,7 @@ from hangdoctor.model.record import Record
 IN_MEMORY = "memory"
 """The source of a flight record that was read from its process, and not from a dump."""
 
-RecordSource = Literal["memory", "dump", "log", "counters", "ras"]
+RecordSource = Literal["memory", "dump", "log", "counters", "ras", "fr_trace", "nccl_log"]
 
 Runs = tuple[tuple[int, int, int], ...]
 """Ranks, as the arguments of one range() after another. Each of 16,384 ranks lists the whole world."""
@@ -85,6 +85,8 @@ class FlightRecord(Record, frozen=True):
     """For each group, those around the oldest that is pending, and the newest. Most have only one frame."""
     pid: int | None = None
     process_groups: tuple[ProcessGroup, ...] = ()
+    form: Literal["dump", "fr_trace", "nccl_log"] = "dump"
+    """What a file's records were read from: torch's own dump, its analyser's printout, or NCCL's log of its calls."""
 
 
 class RasRank(Record, frozen=True):

@@ -343,7 +343,7 @@ class RecordedRank(Node):
     @property
     def has_entries(self) -> bool:
         """Whether the rank's calls are the Flight Recorder's, with their shapes and dtypes."""
-        return self.source in ("memory", "dump")
+        return self.source in ("memory", "dump", "fr_trace")
 
     @functools.cached_property
     def awaited(self) -> list["RecordedGroup"]:

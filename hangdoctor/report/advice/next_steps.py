@@ -13,6 +13,7 @@ from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Advice
 from hangdoctor.report.advice import missing
+from hangdoctor.report.advice.first_collective import path_checks
 from hangdoctor.report.wording.hardware import is_on_cpus
 from hangdoctor.report.wording.sentences import say
 
@@ -71,6 +72,8 @@ def next_steps(analysis: Analysis) -> Iterator[Advice]:
     job, verdict = analysis.job, analysis.conclusion
     if analysis.judgement.has_ended or (job.capture.history and analysis.has_ended):
         return  # all that there was has been saved
+    if checks := path_checks(analysis):
+        yield Advice("next", checks)
     if not job.watched:
         yield from (Advice("next", text) for text in missing.from_a_paste(analysis))
         return

@@ -18,6 +18,8 @@ _READ_FROM = {
     "memory": "the ranks' records",
     "dump": "the Flight Recorder's dumps",
     "log": "the log of torch's watchdog",
+    "fr_trace": "fr_trace's printout",
+    "nccl_log": "NCCL's log",
     "counters": "the group's counters",
     "ras": "NCCL RAS",
 }

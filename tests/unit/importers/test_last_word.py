@@ -23,6 +23,7 @@ LINES = {known.rule: known.text for known in KNOWN_LINES if known.rule in ROWS} 
     "jax.register": "Stopping coordination service as cluster registration failed",
     "nfs.silent": "nfs: server filer not responding, still trying",
     "kernel.blocked": "INFO: task python:9 blocked for more than 120 seconds.",
+    "trtllm.hang": "Hang detected after 300 seconds.",
     "sglang.watchdog": "Watchdog timeout (self.watchdog_timeout=300)",
     "c10d.fingerprint": "Detected mismatch between collectives on ranks.",
     "gloo.timeout": TIMED_OUT,
