@@ -6,7 +6,7 @@
 
 from dataclasses import dataclass, replace
 
-from hangdoctor.analysis import certificate, findings, progress, records, verdict
+from hangdoctor.analysis import certificate, findings, lateness, progress, records, verdict
 from hangdoctor.analysis.certificate import Claim, Judgement
 from hangdoctor.analysis.chain import Chain, find_bottleneck, follow_waits
 from hangdoctor.analysis.findings import Finding
@@ -32,6 +32,7 @@ class Analysis:
     conclusion: verdict.Conclusion
     others: tuple["Analysis", ...] = ()
     """The analysis of each part of the capture that is hung by itself, and has nothing to do with the chain."""
+    late: lateness.LateRanks | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -81,10 +82,15 @@ def _analyse(capture: Capture) -> Analysis:
         has_a_guess=bool(deciding) or not chain.is_observed,
     )
     judgement = certificate.judge(job, claim, evidence, deciding)
-    if judgement.state == "progressing" and job.watched and (slow := find_bottleneck(job, chain.end)):
-        chain, judgement = slow, Judgement("slow")
+    late = None
+    if judgement.state == "progressing" and job.watched:
+        slow, late = find_bottleneck(job, chain.end), lateness.find_late_ranks(job)
+        if late:
+            slow = lateness.chain_to(late, chain, slow)
+        if slow:
+            chain, judgement = slow, Judgement("slow")
     conclusion = verdict.conclude(job, chain, evidence, deciding, judgement)
-    return Analysis(job, chain, evidence, deciding, judgement, conclusion)
+    return Analysis(job, chain, evidence, deciding, judgement, conclusion, late=late)
 
 
 def _other_hangs(whole: Analysis) -> tuple[Analysis, ...]:

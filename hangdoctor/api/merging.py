@@ -77,6 +77,8 @@ class _Merger:
         processes = tuple(self._process(before.get(process.pid), process) for process in later.processes)
         stacks = self._table.stacks()
         places = {(frame.file, frame.line) for stack in stacks for frame in stack}
+        spots = (spot for process in processes for thread in process.threads for spot in thread.spots)
+        places |= {(frame.file, frame.line) for spot in spots for frame in spot.frames}
         lines = {(line.file, line.line): line for line in (*earlier.sources, *later.sources)}
         sources = tuple(line for place, line in lines.items() if place in places)
         return replace(later, started_at=earlier.started_at, processes=processes, stacks=stacks, sources=sources)

@@ -12,6 +12,10 @@ _PURE_BUILTINS = (
 )
 # mpi4py's calls that ask whether a message has come. Its `test` is left out, since too much else has that name.
 POLLS_MESSAGE = re.compile(r".*\.(Test(all|any)?|[Ii]probe)")
+# torch.distributed's sends and receives. A socket has a `send` and a `recv` too, so those need the module's name.
+TRANSFERS = re.compile(
+    r"(.*\.)?((dist|distributed)\.(send|recv)|isend|irecv|batch_isend_irecv|(send|recv)_object_list)"
+)
 # The first match decides. Each pattern is matched against the whole dotted name.
 _EFFECTS: tuple[tuple[Effect, str], ...] = (
     ("pause", r"(.*\.)?sleep|.*\.(wait|join)|(select\.)?select|os\.sched_yield"),

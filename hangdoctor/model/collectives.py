@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from hangdoctor.model.lateness import Arrivals
 from hangdoctor.model.record import Record
 
 IN_MEMORY = "memory"
@@ -87,6 +88,7 @@ class FlightRecord(Record, frozen=True):
     process_groups: tuple[ProcessGroup, ...] = ()
     form: Literal["dump", "fr_trace", "nccl_log"] = "dump"
     """What a file's records were read from: torch's own dump, its analyser's printout, or NCCL's log of its calls."""
+    arrivals: tuple[Arrivals, ...] = ()
 
 
 class RasRank(Record, frozen=True):

@@ -174,6 +174,17 @@ class ThreadSample(Record, frozen=True):
     """It ran between the reading of its `call` and that of its `stack`."""
 
 
+class Spot(Record, frozen=True):
+    """A place at which a rank's thread was seen, when it was read many times a second."""
+
+    frames: Stack
+    """The innermost frame, the callee of the job's own innermost frame, and that frame. Empty for all rarer places."""
+    sightings: int
+    seconds: float
+    own_s: float
+    """The part of that time for which the thread ran or slept, and so did not wait for a CPU."""
+
+
 class Thread(Record, frozen=True):
     samples: tuple[ThreadSample, ...]
     tid: int | None = None
@@ -181,6 +192,7 @@ class Thread(Record, frozen=True):
     name: str | None = None
     os_name: str | None = None
     main: bool = False
+    spots: tuple[Spot, ...] = ()
 
 
 class Await(Record, frozen=True):

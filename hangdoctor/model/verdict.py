@@ -7,6 +7,7 @@ from msgspec import Struct
 from hangdoctor.model.capture import Gap
 from hangdoctor.model.collectives import RecordSource
 from hangdoctor.model.culprit import Culprit
+from hangdoctor.model.lateness import Lateness
 from hangdoctor.model.process import Stack
 
 VERDICT_FORMAT = 1
@@ -134,6 +135,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     chain: tuple[Link, ...] = ()
     ranks: tuple[RankGroup, ...] = ()
     collectives: tuple[PendingCollective, ...] = ()
+    lateness: Lateness | None = None
+    """None does not mean that no rank is slow: a slow GPU does not show."""
     evidence: tuple[Evidence, ...] = ()
     advice: tuple[Advice, ...] = ()
     gaps: tuple[Gap, ...] = ()

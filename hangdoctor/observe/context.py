@@ -73,7 +73,8 @@ def _lines_in_use(snapshot: Snapshot) -> _Lines:
             continue
         numbers = {sample.stack for thread in process.threads for sample in thread.samples}
         numbers |= {sample.stack for task in process.tasks for sample in task.samples}
-        stacks = (snapshot.stacks[number] for number in numbers if number is not None)
+        stacks = [snapshot.stacks[number] for number in numbers if number is not None]
+        stacks += (spot.frames for thread in process.threads for spot in thread.spots)
         for frame in call_sites.get(process.pid, set()).union(*stacks):
             if frame.file and frame.line and _has_source(frame.file):
                 wanted.setdefault(frame.file, (process.pid, set()))[1].add(frame.line)

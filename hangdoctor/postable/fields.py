@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hangdoctor import model
+from hangdoctor.model.lateness import Arrivals
 from hangdoctor.model.quoted import QuotedVerdict
 
 Kind = Literal[
@@ -54,6 +55,7 @@ _BY_KIND: dict[Kind, dict[type[Struct], str]] = {
         QuotedVerdict: "state cause certificate waits_in confidence",
     },
     "machine": {
+        Arrivals: "group backend",
         model.Collective: "group operation sizes dtypes backend",
         model.Communicator: "name launches",
         model.CompileCache: "filesystem",

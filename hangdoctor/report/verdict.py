@@ -8,6 +8,7 @@ from hangdoctor.report.advice.remedies import remedy_for
 from hangdoctor.report.parts import chain, evidence
 from hangdoctor.report.parts.collectives import pending_collectives
 from hangdoctor.report.parts.environment import suspect_settings
+from hangdoctor.report.parts.lateness import with_lateness
 from hangdoctor.report.parts.seen import of_checkpoint
 from hangdoctor.report.parts.still_threads import still_elsewhere
 from hangdoctor.report.parts.summary import summary
@@ -24,7 +25,7 @@ def verdict_of(analysis: Analysis) -> Verdict:
     is_healthy = conclusion.state in ("progressing", "idle")
     links = () if is_healthy else chain.links(analysis)
     checkpoint = last_checkpoint(analysis.job, analysis.chain) if conclusion.state in ("hung", "unknown") else None
-    return Verdict(
+    verdict = Verdict(
         **conclusion._asdict(),
         checkpoint=checkpoint,
         summary=summary(analysis),
@@ -42,3 +43,4 @@ def verdict_of(analysis: Analysis) -> Verdict:
         other_hangs=tuple(map(_other_hang, analysis.others)),
         ended=analysis.has_ended,
     )
+    return with_lateness(verdict, analysis)

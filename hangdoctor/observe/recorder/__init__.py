@@ -19,6 +19,7 @@ from hangdoctor.observe.job.scheduler_members import without_other_jobs
 from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import wanted_ends
 from hangdoctor.observe.probe.messages import ADD_PAUSE, Reading
+from hangdoctor.observe.recorder import profiler
 from hangdoctor.observe.recorder.options import Options
 from hangdoctor.observe.recorder.sampler import Sampler
 from hangdoctor.observe.workers import Worker, unkillable_probes
@@ -71,6 +72,7 @@ class _Recorder:
         if options.whole_job:
             self._gpus = cleanup.enter_context(contextlib.closing(GpuWatcher(self._limit_s, self._deadline)))
         self._ports: PortWatcher | None = None
+        self._profiler: profiler.Profiler | None = None
         self._log_positions: logs.Positions = {}
 
     def _start_worker(self) -> Worker:
@@ -98,6 +100,8 @@ class _Recorder:
                 # The window begins at the first read. The workers take a moment to start, in which nothing is seen.
                 delay_s = min((reading.sample.at_s or 0 for reading in readings), default=0)
                 first_at = self._began + delay_s + _ROUNDING_S
+            if index < len(times) - 1:
+                self._start_profiler()
             on_progress(index + 1, len(times))
             everyone_gone = all(history.vanished for history in self._sampler.histories.values() if history.in_job)
             may_end_early = 0 < index < min(3, len(times) - 1)
@@ -115,13 +119,29 @@ class _Recorder:
         if self._options.whole_job and (wanted := wanted_ends(readings)):
             self._sampler.add_outsiders(wanted)
 
+    def _current_readings(self) -> list[Reading]:
+        return list(filter(None, (history.current_reading for history in self._sampler.histories.values())))
+
+    def _start_profiler(self) -> None:
+        may_start = self._options.whole_job and self._profiler is None
+        if may_start and (targets := profiler.targets_among(self._current_readings())):
+            self._profiler = profiler.Profiler(self._start_worker(), targets)
+
+    def _with_spots(self, snapshot: Snapshot) -> Snapshot:
+        """Return the snapshot with the profiler's results. It may go on for a while if the ranks advance."""
+        if self._profiler is None:
+            return snapshot
+        window_s = self._options.window_s
+        advances = profiler.has_called_within(self._current_readings(), window_s)
+        self._profiler.stop(time.monotonic() + (window_s / 2 if advances else 0))
+        return replace(snapshot, processes=tuple(map(self._profiler.with_spots, snapshot.processes)))
+
     def _snapshot(self) -> Snapshot:
         """Return what the samples so far have shown."""
         stacks, histories = StackTable(), self._sampler.histories.values()
         processes = [history.process(stacks) for history in histories if history.readings]
         # Earlier records of collectives would make a rank seem behind the others.
-        current = filter(None, (history.current_reading for history in histories))
-        records = [reading.records for reading in current if reading.records]
+        records = [reading.records for reading in self._current_readings() if reading.records]
         # Even an early or a partial snapshot must say what was denied, and why a record has no entries.
         gaps = [self._with_remedy(gap) for gap in self._sampler.gaps if gap.denies_a_process]
         gaps += [gap for record in records for gap in record.gaps]
@@ -157,7 +177,11 @@ class _Recorder:
         if self._options.pause:
             sampler.add_paused_stacks()
         snapshot, context_gaps = context.complete(
-            self._snapshot(), sampler.workers, self._log_positions, sampler.py_spy, self._options.ask_nccl
+            self._with_spots(self._snapshot()),
+            sampler.workers,
+            self._log_positions,
+            sampler.py_spy,
+            self._options.ask_nccl,
         )
         snapshot = notebooks.with_cells(snapshot, sampler.workers[0])
         driver, gpu_gaps = gpus.result()

@@ -12,7 +12,7 @@ from hangdoctor.model import Capture, StackGroup, Verdict
 from hangdoctor.phrases import counted, ranges, shortened
 from hangdoctor.report.parts import environment
 from hangdoctor.report.render import screen
-from hangdoctor.report.render.shared_lines import NOT_FOR_POSTING, visible
+from hangdoctor.report.render.shared_lines import NOT_FOR_POSTING, has_a_cause_to_show, visible
 from hangdoctor.report.render.stacks import stack_lines
 from hangdoctor.report.render.terminal import PIPED_WIDTH
 
@@ -68,7 +68,7 @@ def _keys(verdict: Verdict) -> str:
 
 
 def markdown(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: bool = False) -> str:
-    cause = f" (`{verdict.cause}`)" if verdict.cause else ""
+    cause = f" (`{verdict.cause}`)" if has_a_cause_to_show(verdict) else ""
     ranks = {ranges(group.ranks): f"{group.doing}  {group.place or ''}" for group in verdict.ranks}
     parts = (
         f"**{NOT_FOR_POSTING}**\n" if is_full else "",

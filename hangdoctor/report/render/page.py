@@ -9,7 +9,7 @@ from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Capture, Frame, Gpu, StackGroup, Verdict
 from hangdoctor.phrases import counted, grouped, joined, numbered, size
 from hangdoctor.report.parts import environment
-from hangdoctor.report.render import shared_lines
+from hangdoctor.report.render import shared_lines, waiting
 from hangdoctor.report.render.stacks import native_rows
 from hangdoctor.report.wording.places import short_place
 from hangdoctor.report.wording.wait_labels import activity
@@ -144,13 +144,14 @@ def page(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: 
     sections = {
         "The chain of waits": "".join(_chain(verdict)),
         "Pending collectives": "".join(_collectives(verdict)),
+        waiting.HEADING: waiting.html_table(verdict.lateness) if verdict.lateness else "",
         "Evidence and advice": _table(notes),
         "Ranks": "".join(_rank_grid(verdict)) if verdict.ranks else "",
         "GPUs over the window": _gpus(capture, verdict.culprit.host),
         "Stacks, outermost first": _tag("div", "".join(_tree(stacks)), "tree") if groups else "",
         "Versions and settings": _table(setup),
     }
-    cause = f"{shared_lines.cause(verdict)}. " if verdict.cause else ""
+    cause = f"{shared_lines.cause(verdict)}. " if shared_lines.has_a_cause_to_show(verdict) else ""
     warning = f"<p><strong>{_text(shared_lines.NOT_FOR_POSTING)}</strong></p>" if is_full else ""
     style = Path(__file__).with_name("page.css").read_text("utf-8")
     return (

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from hangdoctor.model import Capture, GpuReport, HolderReport, Link, PendingCollective, Scan, Verdict
 from hangdoctor.phrases import duration, joined, shortened, size
-from hangdoctor.report.render import shared_lines
+from hangdoctor.report.render import shared_lines, waiting
 from hangdoctor.report.render.shared_lines import visible
 from hangdoctor.report.wording.places import short_place
 
@@ -116,9 +116,13 @@ def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     for collective in verdict.collectives:
         yield []
         yield from _collective(collective, width)
+    if verdict.lateness:
+        yield from ([], [(f"  {waiting.HEADING}", "bold")])
+        yield from ([(f"    {row}", "")] for row in waiting.text_rows(verdict.lateness))
     notes = _notes(verdict, capture)
     if verdict.cause and verdict.state != "idle":
         yield []
+    if shared_lines.has_a_cause_to_show(verdict):
         notes.insert(0, ("Cause", shared_lines.cause(verdict)))
     previous_kind = None
     for kind, text in notes:

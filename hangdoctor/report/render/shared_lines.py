@@ -58,6 +58,12 @@ def _headline_of_a_hang(verdict: Verdict | OtherHang) -> str:
     return f"HUNG, no progress for at least {duration(verdict.stalled_s)}" if verdict.stalled_s else "STALLED"
 
 
+def has_a_cause_to_show(verdict: Verdict) -> bool:
+    """Return whether to print the cause. A late rank that computes has none of the causes, and is not unexplained."""
+    is_only_late = verdict.lateness is not None and verdict.cause == "unknown"
+    return bool(verdict.cause) and verdict.state != "idle" and not is_only_late
+
+
 def cause(verdict: Verdict | OtherHang) -> str:
     return f"{verdict.cause}, {'proven' if verdict.proven else f'with {verdict.confidence} confidence'}"
 
