@@ -6,12 +6,11 @@ from hangdoctor.model.collectives import Runs
 from hangdoctor.model.record import Record
 
 Direction = Literal["send", "recv"]
-Transport = Literal["p2p", "shm", "net", "collnet"]
 TransferWait = Literal["network", "gpu", "flush"]
 
 
 class Transfer(Record, frozen=True):
-    """One direction of one channel of a call that NCCL's proxy thread has begun and not finished."""
+    """One direction of one channel of a call across the network, which NCCL's proxy has begun and not finished."""
 
     direction: Direction
     peer: int | None
@@ -21,7 +20,6 @@ class Transfer(Record, frozen=True):
     """NCCL's name, such as AllReduce. SendRecv for a send or a receive; empty if it is not known."""
     number: int
     """From 0: a collective's place in `Communicator.total`, or a message's among those of its channel."""
-    transport: Transport
     steps: int
     """The number of pieces in which NCCL moves it."""
     first_step: int
@@ -31,8 +29,8 @@ class Transfer(Record, frozen=True):
     done: int
     waits_for: TransferWait
     """Over InfiniBand, a send also waits for `gpu` until its receiver has asked for the data."""
-    queued: int = 0
-    """The later calls that wait for the same connection."""
+    relayed: bool = False
+    """The proxy carries it for another process on its host, as with PXN."""
 
 
 class LaunchedCall(Record, frozen=True):
@@ -61,7 +59,8 @@ class Communicator(Record, frozen=True):
     launches: dict[str, int] | None = None
     """The collectives launched, by NCCL's name for each kind; a kind with none is left out. From NCCL 2.26.
 
-    Sends, receives and replays of a CUDA graph are not counted.
+    Sends, receives and replays of a CUDA graph are not counted. While a graph of its calls exists, NCCL may count a
+    launch only once the GPU's stream has reached it.
     """
     unnamed_launches: tuple[int, ...] | None = None
     """In place of `launches`, for a release that is not known: the same counts, which compare but have no names."""
@@ -73,7 +72,7 @@ class Communicator(Record, frozen=True):
     transfers: tuple[Transfer, ...] | None = None
     """Empty over NVLink and shared memory, which need no proxy. A proxy stops at its first error."""
     last_calls: tuple[LaunchedCall, ...] | None = None
-    """The newest collectives, oldest first and with none left out between them. NCCL keeps 1 to about 10."""
+    """The newest collectives, oldest first and with none left out between them. NCCL keeps up to about ten."""
 
 
 class MemberAddress(Record, frozen=True):

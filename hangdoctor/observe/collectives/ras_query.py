@@ -59,7 +59,7 @@ def _listener(job: list[Process]) -> tuple[int, str] | str:
     return "no process of the job listens on its port"
 
 
-def _query(pid: int, address: str) -> str:
+def query(pid: int, address: str) -> str:
     host, _, port = address.rpartition(":")
     host = {"0.0.0.0": "127.0.0.1", "[::]": "::1"}.get(host, host.strip("[]"))
     with in_network_of(pid):
@@ -90,11 +90,11 @@ def ask(job: list[Process], packages: dict[str, str], starting: bool) -> Iterato
         yield Gap("skipped", _WHAT, "a communicator may be starting up, when a query can crash the job")
     else:
         # A passing difference in counts is normal, so ask twice: only a lasting difference means anything.
-        for query in range(2):
+        for number in range(2):
             yield Operation(_WHAT, 2)
-            time.sleep(0.5 * query)
+            time.sleep(0.5 * number)
             try:
-                yield from parse_ras(_query(*listener))
+                yield from parse_ras(query(*listener))
             except OSError as error:
                 yield Gap("failed", _WHAT, str(error))
                 return

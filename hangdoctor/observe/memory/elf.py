@@ -12,7 +12,7 @@ from hangdoctor.system.libc import LIBC
 
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_EH_FRAME = 1, 2, 0x6474E550
 _EXECUTABLE, _WRITABLE = 1, 2
-_DT_STRTAB, _DT_SYMTAB, _DT_GNU_HASH = 5, 6, 0x6FFFFEF5
+_DT_STRTAB, _DT_SYMTAB, _DT_FINI, _DT_GNU_HASH = 5, 6, 13, 0x6FFFFEF5
 _SYMBOL_SIZE = 24
 _MOST_CHAIN = 4096
 
@@ -81,6 +81,11 @@ class Module:
                 break
             # glibc relocates these in place; musl does not.
             self._dynamic[tag] = value if value >= self.bias else value + self.bias
+
+    @property
+    def end_of_code(self) -> int | None:
+        """Return where its last function is. GNU ld puts the constants right after that."""
+        return self._dynamic.get(_DT_FINI)
 
     def has_code_in(self, mapping: Mapping) -> bool:
         code = (segment for segment in self._segments if segment.is_code)

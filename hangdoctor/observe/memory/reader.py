@@ -21,12 +21,17 @@ _PAGE_BITS = 12
 PAGE = 1 << _PAGE_BITS
 _MOST_BYTES = 32 << 20
 _MOST_CACHED_PAGES = 1024
+_MOST_REMEMBERED_PROCESSES = 4096
 _IOV_MAX = 1024
 _REFUSED = (errno.EPERM, errno.EACCES, errno.ENOSYS)
 # How long a map is trusted where it allows a read, and where it forbids one: the job may have mapped more since.
 _ALLOWS_FOR_S, _FORBIDS_FOR_S = 0.5, 0.02
+# How long a device is taken to be where it was. The job may have put plain memory there since.
+_DEVICE_STAYS_S = 1.0
 _DEVICE = re.compile(r"/dev/|/sys/|/proc/|/dmabuf|anon_inode:|\[vvar|\[vsyscall")
 _PLAIN_MEMORY = re.compile(r"/dev/(shm/|zero\b|hugepages/)")
+_GUARD, _PRIVATE = " ---p 00000000 00:00 0", " rw-p 00000000 00:00 0"
+_LARGEST_GUARD = 64 << 10
 
 LIBC.process_vm_readv.restype = ctypes.c_ssize_t
 _Vector = ctypes.c_size_t * 2
@@ -46,6 +51,11 @@ class Mapping(NamedTuple):
     device: str
     inode: int
     path: str
+
+    @property
+    def is_private_memory(self) -> bool:
+        """Return whether it is a heap or a stack, where a read loads nothing from a file."""
+        return self.permissions == "rw-p" and self.inode == 0
 
     @property
     def is_device(self) -> bool:
@@ -94,11 +104,36 @@ class _MemoryFile:
             return False
 
 
+class _Devices:
+    """Where a process has devices mapped, by the last map of it that was read."""
+
+    def __init__(self, maps: "Maps") -> None:
+        self.mapped_at = time.monotonic()
+        self.edges = [edge for mapping in maps.devices() for edge in (mapping.start, mapping.end)]
+
+    def overlap(self, address: int, size: int) -> bool:
+        index = bisect.bisect_right(self.edges, address)
+        return index % 2 == 1 or (index < len(self.edges) and self.edges[index] < address + size)
+
+
+_devices: dict[int, _Devices] = {}
+
+
+def maps_of(pid: int) -> "Maps":
+    """Return the process's map. From now on, every read of that process keeps out of the devices in it."""
+    maps = Maps(procfs.read(f"/proc/{pid}/maps"))
+    if len(_devices) >= _MOST_REMEMBERED_PROCESSES:
+        _devices.clear()
+    _devices[pid] = _Devices(maps)
+    return maps
+
+
 class Memory:
     """One instant's view: small reads are served from cached pages.
 
-    No read enters a GPU's driver. process_vm_readv sees to that itself, so it comes first. Docker 20.10's and
-    containerd 1.6's seccomp profiles refuse that call, and gVisor of 2022 lacks it.
+    No read enters a device's mapping. process_vm_readv refuses most of those itself, but not CUDA's managed memory,
+    where a stray pointer would make the driver move a page (open-gpu-kernel-modules 595.45.04, uvm.c). Docker 20.10's
+    and containerd 1.6's seccomp profiles refuse that call, and gVisor of 2022 lacks it.
     """
 
     def __init__(self, pid: int) -> None:
@@ -108,6 +143,18 @@ class Memory:
         self._local, self._remote = _Vector(ctypes.addressof(self._buffer), PAGE), _Vector()
         self._file: _MemoryFile | None = None
         self._refusal: str | None = None
+        if pid not in _devices:
+            maps_of(pid)
+        self._devices = _devices[pid]
+
+    def _is_in_device(self, address: int, size: int) -> bool:
+        self._devices = _devices.get(self.pid, self._devices)
+        if not self._devices.overlap(address, size):
+            return False
+        if time.monotonic() - self._devices.mapped_at > _DEVICE_STAYS_S:
+            maps_of(self.pid)
+            self._devices = _devices[self.pid]
+        return self._devices.overlap(address, size)
 
     def _falls_back(self) -> bool:
         """Switch to /proc/PID/mem if process_vm_readv has just been refused, and return whether that file is in use."""
@@ -125,6 +172,8 @@ class Memory:
             raise Unreadable(address)
         if self._file or size > PAGE:
             return bytes(self.read_joined((address, size)))
+        if self._is_in_device(address, size):
+            raise Unreadable(address)
         # Making the arguments anew would cost more than the call.
         self._remote[0], self._remote[1] = address, size
         read = LIBC.process_vm_readv(self.pid, self._local, _ONE, self._remote, _ONE, _NO_FLAGS)
@@ -138,6 +187,8 @@ class Memory:
         """Return the pieces, each an address and a size, in one buffer. A copy would cost more than the read."""
         total = sum(size for _, size in pieces)
         if total > _MOST_BYTES or not all(PAGE <= address < 1 << 63 and size >= 0 for address, size in pieces):
+            raise Unreadable(pieces[0][0])
+        if any(self._is_in_device(*piece) for piece in pieces):
             raise Unreadable(pieces[0][0])
         buffer = bytearray(total)
         if total and self._read_pieces(buffer, 0, array.array("Q", itertools.chain(*pieces))) != total:
@@ -163,6 +214,8 @@ class Memory:
         if not 0 < size * len(addresses) <= _MOST_BYTES:
             return b""
         starts = [address + offset & (1 << 64) - 1 for address in addresses] if offset else addresses
+        if _devices.get(self.pid, self._devices).edges:
+            starts = [0 if self._is_in_device(start, size) else start for start in starts]
         remote = array.array("Q", [size]) * (2 * len(addresses))
         remote[::2] = array.array("Q", starts)
         buffer, done = bytearray(size * len(addresses)), 0
@@ -266,6 +319,21 @@ class Maps:
     @functools.cached_property
     def _paths(self) -> str:
         return "\n".join({line[line.find("/") :] for line in self._lines})
+
+    def devices(self) -> list[Mapping]:
+        return [mapping for mapping in self.containing("/dev/") if mapping.is_device]
+
+    def thread_stacks(self) -> list[Mapping]:
+        """Return the main thread's stack, and each private mapping that has a guard page right below it."""
+        pairs = itertools.pairwise(self._lines)
+        guarded = ((_parse(below), _parse(line)) for below, line in pairs if _GUARD in below and _PRIVATE in line)
+        stacks = [
+            stack for guard, stack in guarded if guard.end == stack.start and guard.end - guard.start <= _LARGEST_GUARD
+        ]
+        return [*self.containing("[stack]"), *stacks]
+
+    def private_memory(self) -> list[Mapping]:
+        return self.containing(_PRIVATE)
 
     def base_of(self, mapping: Mapping) -> Mapping | None:
         """Return the mapping that holds the start of the same file."""

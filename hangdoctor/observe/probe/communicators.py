@@ -1,0 +1,85 @@
+"""What can be read of a process that has loaded NCCL: its release, and its communicators."""
+
+from msgspec.structs import replace
+
+from hangdoctor.model import Gap, ProcessSample
+from hangdoctor.observe.collectives.nccl.layout import Libraries, release_numbers
+from hangdoctor.observe.collectives.nccl.library import loaded_libraries
+from hangdoctor.observe.collectives.nccl.reader import LibraryReader
+from hangdoctor.observe.collectives.nccl.reading import Reading
+from hangdoctor.observe.linux.threads import ThreadReading
+from hangdoctor.observe.memory.reader import Mapping, Memory
+from hangdoctor.observe.probe.messages import COMMUNICATORS, NcclRecords
+from hangdoctor.observe.probe.process import ProcessProbe
+
+_MOST_STACKS = 12
+# libcuda names its threads "cuda-EvtHandlr" and "cuda" with a number.
+_DRIVER_THREAD = "cuda"
+
+
+def _is_in_nccl(thread: ThreadReading) -> bool:
+    return any((frame.library or "").startswith("libnccl") for frame in thread.native or ())
+
+
+class CommunicatorsProbe:
+    def __init__(self, probe: ProcessProbe) -> None:
+        self._probe = probe
+        self._readers: dict[Mapping, LibraryReader] = {}
+
+    def has_nccl(self) -> bool:
+        """Return whether there is anything to read. A forked child has copies of its parent's, and no use of CUDA."""
+        probe = self._probe
+        if not loaded_libraries(probe.maps):
+            return False
+        if not probe.process.forked:
+            return True
+        others = (thread for tid, thread in probe.threads.items() if tid != probe.pid)
+        return any(thread.os_name.startswith(_DRIVER_THREAD) or _is_in_nccl(thread) for thread in others)
+
+    def read(self, sample: ProcessSample, learnt: Libraries) -> tuple[ProcessSample, NcclRecords]:
+        probe, memory = self._probe, Memory(self._probe.task)
+        has_ras = (probe.process.environment or {}).get("NCCL_RAS_ENABLE") != "0"
+        readings: list[Reading] = []
+        libraries: Libraries = {}
+        gaps: list[Gap] = []
+        for mapping in loaded_libraries(probe.maps):
+            file = mapping.device, mapping.inode
+            if mapping not in self._readers:
+                self._readers[mapping] = LibraryReader(memory, probe.maps, mapping, learnt.get(file))
+            reader = self._readers[mapping]
+            reader.learn(learnt.get(file))
+            readings += reader.read(memory, probe.maps, self._stacks_of_makers, has_ras)
+            libraries[file] = reader.library
+            gaps += self._gaps(reader)
+        # Of several, the oldest says what is safe.
+        releases = filter(None, (library.release for library in libraries.values()))
+        probe.process = replace(probe.process, nccl=min(releases, key=release_numbers, default=None))
+        # Two copies of one release would each find the other's communicators.
+        found = (reading.communicator for reading in readings)
+        communicators = tuple({(one.name, one.rank, one.size): one for one in found}.values())
+        addresses = [address for reading in readings for address in reading.addresses]
+        return replace(sample, communicators=communicators or None), NcclRecords(addresses, gaps, libraries)
+
+    def _stacks_of_makers(self) -> list[Mapping]:
+        """Return the stacks of the threads that may be making a communicator: those that run, or wait inside NCCL."""
+        probe = self._probe
+        # The newest threads first, since each communicator that has formed leaves some inside NCCL.
+        threads = [probe.threads[tid] for tid in sorted(probe.threads, reverse=True)]
+        blocked = [(thread, probe.maps.at(thread.raw_call.sp)) for thread in threads if thread.raw_call]
+        in_nccl = [stack for thread, stack in blocked if stack and _is_in_nccl(thread)]
+        if len(blocked) == len(threads):
+            return in_nccl[:_MOST_STACKS]
+        # The kernel does not show which stack is a running thread's.
+        of_blocked = {stack for _, stack in blocked}
+        of_running = [stack for stack in probe.maps.thread_stacks() if stack not in of_blocked]
+        return in_nccl[:_MOST_STACKS] + of_running[:_MOST_STACKS]
+
+    def _gaps(self, reader: LibraryReader) -> list[Gap]:
+        release, layout = reader.library.release, reader.library.layout
+        if reader.unread:
+            why = "not observed: they are not as hangdoctor knows them"
+        elif layout and not layout.releases:
+            why = f"NCCL {release} is new to hangdoctor, so their transfers and last calls were not read"
+        else:
+            return []
+        return [Gap("unsupported", COMMUNICATORS, why, pid=self._probe.pid)]
