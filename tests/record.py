@@ -7,9 +7,12 @@ python -m tests.record --sample NAME        adds a whole bundle to sample_dumps/
 """
 
 import argparse
+import atexit
 import fnmatch
+import functools
 import json
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -22,7 +25,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.redact.texts import rewritten
-from tests.support import cuda_torch, recordings, scenarios
+from tests.support import cuda_torch, real_nccl, recordings, scenarios
 from tests.support.harness import JOBS, ROOT, Lab, build_standin, members
 
 SAMPLE_AGE_S = 120
@@ -51,6 +54,14 @@ def attach_as_a_user_does(lab, name):
     return lab.verdict("attach", process.pid, "--full", "-o", "bundle.zip")
 
 
+@functools.cache
+def _libnccl_cache():
+    """Return a folder for the run's one build, which takes longer than a scenario."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return Path(folder)
+
+
 def record(name, as_sample):
     """Raises AssertionError, and keeps nothing, unless what would be kept gives the scenario's verdict."""
     assert scenarios.can_run(name), "it needs TEST_FRAMEWORKS_PYTHON: see tests/jobs/install.sh"
@@ -61,6 +72,10 @@ def record(name, as_sample):
         elif scenarios.needs_nccl(name):
             assert not cuda_torch.missing(), cuda_torch.missing()
             cuda_torch.equip(lab, cuda_torch.build_once(lab.folder), build_standin(lab.folder))
+        elif scenarios.needs_libnccl(name):
+            assert not real_nccl.missing(), real_nccl.missing()
+            python = real_nccl.build_once(_libnccl_cache(), with_torch=scenarios.needs_torch(name))
+            real_nccl.equip(lab, python, build_standin(lab.folder))
         try:
             live = attach_as_a_user_does(lab, name) if as_sample else scenarios.attach(lab, name)
         finally:

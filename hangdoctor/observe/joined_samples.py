@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hangdoctor.model import Process, StackTable, Task, Thread, ThreadSample
+from hangdoctor.model import Process, ProcessSample, StackTable, Task, Thread, ThreadSample
 from hangdoctor.observe.linux.threads import ThreadReading
 from hangdoctor.observe.probe.messages import Reading, TaskReading
 
@@ -39,10 +39,16 @@ class History:
             described,
             exit=latest.exit,
             vanished=self.vanished,
-            samples=tuple(reading.sample for reading in self.readings),
+            samples=_with_few_communicators([reading.sample for reading in self.readings]),
             threads=tuple(_thread(readings, latest.pid, stacks) for readings in by_thread.values()),
             tasks=tuple(_task(readings, stacks) for readings in by_task.values()),
         )
+
+
+def _with_few_communicators(samples: list[ProcessSample]) -> tuple[ProcessSample, ...]:
+    """Return the samples, of which only the first and the last two keep their communicators, since those are large."""
+    between = (replace(sample, communicators=None) for sample in samples[1:-2])
+    return *samples[:1], *between, *samples[1:][-2:]
 
 
 def _thread(readings: list[ThreadReading], pid: int | None, stacks: StackTable) -> Thread:

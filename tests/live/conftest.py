@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support import cuda_torch
+from tests.support import cuda_torch, real_nccl
 from tests.support.harness import YAMA_SCOPE, Lab, build_standin
 
 
@@ -42,14 +42,18 @@ def gpu_lab(lab, standin):
     return lab
 
 
+def _folder_of_run(tmp_path_factory):
+    """xdist gives each worker a folder inside that of the run."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session")
 def torch_standin(tmp_path_factory):
     """The folder of libraries on which torch's CUDA wheel runs without a GPU."""
     if reason := cuda_torch.missing():
         pytest.skip(f"needs {reason}")
-    # xdist gives each worker a folder inside that of the run.
-    own = tmp_path_factory.getbasetemp()
-    return cuda_torch.build_once(own.parent if "PYTEST_XDIST_WORKER" in os.environ else own)
+    return cuda_torch.build_once(_folder_of_run(tmp_path_factory))
 
 
 @pytest.fixture
@@ -57,3 +61,22 @@ def nccl_lab(lab, standin, torch_standin):
     """Start a job with `python=cuda_torch.PYTHON`, and it runs torch's real NCCL backend."""
     cuda_torch.equip(lab, torch_standin, standin)
     return lab
+
+
+def _on_libnccl(lab, standin, tmp_path_factory, with_torch):
+    if reason := real_nccl.missing() or (with_torch and cuda_torch.missing()):
+        pytest.skip(f"needs {reason}")
+    real_nccl.equip(lab, real_nccl.build_once(_folder_of_run(tmp_path_factory), with_torch=with_torch), standin)
+    return lab
+
+
+@pytest.fixture
+def libnccl_lab(lab, standin, tmp_path_factory):
+    """Start a job with `real_nccl.options(lab)`, and it runs NVIDIA's libnccl. The test needs `needs.root`."""
+    return _on_libnccl(lab, standin, tmp_path_factory, with_torch=False)
+
+
+@pytest.fixture
+def libnccl_torch_lab(lab, standin, tmp_path_factory):
+    """The same, under torch's CUDA wheel."""
+    return _on_libnccl(lab, standin, tmp_path_factory, with_torch=True)

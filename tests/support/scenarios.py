@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import PurePath
 
-from tests.support import cuda_torch
+from tests.support import cuda_torch, real_nccl
 from tests.support.harness import JOBS, marked_lines
 
 WINDOW_S = 1.5
@@ -41,6 +41,11 @@ def needs_nccl(name):
     return name.startswith("ddp.")
 
 
+def needs_libnccl(name):
+    """With `torch`, its job runs on torch's CUDA wheel."""
+    return name.startswith("libnccl")
+
+
 def needs_torch(name):
     return name.startswith(("training.", "recorded.", "ddp.")) or EXPECTED[name].get("torch", False)
 
@@ -57,6 +62,8 @@ def start(lab, name, **options):
     expected = EXPECTED[name]
     still = expected["state"] in ("hung", "idle") and not expected.get("spins")
     options = ({"python": cuda_torch.PYTHON} if needs_nccl(name) else {}) | options
+    if needs_libnccl(name):
+        options = real_nccl.options(lab) | options
     if needs_framework(name):
         # Some look for cloud metadata services.
         options = {"python": FRAMEWORKS_PYTHON or sys.executable, "before": lab.own_network()} | options

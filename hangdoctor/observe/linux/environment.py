@@ -9,6 +9,7 @@ from itertools import pairwise, takewhile
 from hangdoctor.knowledge.ranks import STORED_VARIABLE
 from hangdoctor.observe.memory.elf import Module
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
+from hangdoctor.observe.memory.reader import maps_of as maps_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 
@@ -59,10 +60,6 @@ def allowed(variables: dict[str, str] | None) -> dict[str, str] | None:
     if variables is None:
         return None
     return {name: variables[name][:_MOST_CHARACTERS] for name in sorted(variables) if STORED_VARIABLE.fullmatch(name)}
-
-
-def maps_of(pid: int) -> Maps:
-    return Maps(procfs.read(f"/proc/{pid}/maps"))
 
 
 def _live_entries(pid: int, maps: Maps) -> list[str] | None:

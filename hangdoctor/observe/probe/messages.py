@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from hangdoctor.model import LOCK_HOLDERS, FlightRecord, Gap, Process, ProcessSample, Stack, TaskSample
+from hangdoctor.model import LOCK_HOLDERS, FlightRecord, Gap, MemberAddress, Process, ProcessSample, Stack, TaskSample
+from hangdoctor.observe.collectives.nccl.layout import Libraries
 from hangdoctor.observe.collectives.recorder_search import Slots
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.threads import ThreadReading
@@ -18,6 +19,7 @@ MEMORY, NATIVE, PYTHON, LOCKS = "command line and memory", "native stacks", "Pyt
 TASKS = "its asyncio tasks"
 STATE = "the state of its loops"
 COLLECTIVES = "its records of collectives"
+COMMUNICATORS = "NCCL's communicators"
 SYSTEM_CALLS, SCHEDULER = "system calls and native stacks", "scheduler counts"
 ADD_PAUSE = "add --pause"
 RUNNING_NATIVE = "the native stack of a running thread"
@@ -37,6 +39,16 @@ class Request(NamedTuple):
     """Whether there will be another sample to compare this one with."""
     slots: Slots
     """What any probe has learnt of torch's libraries, so that only one probe has to search them."""
+    nccl: Libraries | None = None
+    """The same of NCCL's libraries."""
+
+
+class NcclRecords(NamedTuple):
+    """What a sample has of NCCL besides its communicators. Only the last sample's addresses and gaps are kept."""
+
+    addresses: list[MemberAddress]
+    gaps: list[Gap]
+    libraries: Libraries
 
 
 class Records(NamedTuple):
@@ -70,6 +82,7 @@ class Reading:
     threads: list[ThreadReading]
     gaps: list[Gap] = field(default_factory=list)
     records: Records | None = None
+    nccl: NcclRecords | None = None
     tasks: list[TaskReading] = field(default_factory=list)
     variables: set[tuple[str, str]] = field(default_factory=set, repr=False)
     """The whole environment, only in the sample that read it. It is never stored in a capture."""

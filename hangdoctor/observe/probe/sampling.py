@@ -11,6 +11,7 @@ from hangdoctor.observe.linux.threads import note_wakeup
 from hangdoctor.observe.memory.reader import Memory
 from hangdoctor.observe.probe import messages, scheduler_tasks, worker_names
 from hangdoctor.observe.probe.collectives import CollectivesProbe
+from hangdoctor.observe.probe.communicators import CommunicatorsProbe
 from hangdoctor.observe.probe.messages import Reading, Request, Update
 from hangdoctor.observe.probe.process import ProcessProbe
 from hangdoctor.observe.probe.python import PythonProbe
@@ -25,6 +26,7 @@ class _Probes:
         self._probe = ProcessProbe(member)
         self.python = PythonProbe(self._probe)
         self._collectives = CollectivesProbe(self._probe)
+        self._communicators = CommunicatorsProbe(self._probe)
 
     def read(self, request: Request, stat: procfs.Stat) -> Iterator[Reading | Operation]:
         probe = self._probe
@@ -64,6 +66,9 @@ class _Probes:
         if request.in_job and messages.COLLECTIVES not in request.skip and self._collectives.may_be_rank():
             yield messages.COLLECTIVES
             reading.sample, reading.records = self._collectives.read(reading.sample, request.slots)
+        if request.in_job and messages.COMMUNICATORS not in request.skip and self._communicators.has_nccl():
+            yield messages.COMMUNICATORS
+            reading.sample, reading.nccl = self._communicators.read(reading.sample, request.nccl or {})
 
     def _python_operations(self, request: Request, python: Python, reading: Reading) -> Iterator[str]:
         scheduler_tasks.read_work(self._probe, python)

@@ -142,9 +142,11 @@ class _Recorder:
         processes = [history.process(stacks) for history in histories if history.readings]
         # Earlier records of collectives would make a rank seem behind the others.
         records = [reading.records for reading in self._current_readings() if reading.records]
+        of_nccl = [reading.nccl for reading in self._current_readings() if reading.nccl]
         # Even an early or a partial snapshot must say what was denied, and why a record has no entries.
         gaps = [self._with_remedy(gap) for gap in self._sampler.gaps if gap.denies_a_process]
         gaps += [gap for record in records for gap in record.gaps]
+        gaps += [gap for record in of_nccl for gap in record.gaps]
         host = procfs.decode(os.fsencode(socket.gethostname()))
         return Snapshot(
             host=host,
@@ -154,6 +156,7 @@ class _Recorder:
             processes=_with_peers(without_other_jobs(processes, self._targets), self._sampler.peers),
             stacks=stacks.stacks(),
             flight_records=tuple(record.flight_record for record in records if record.flight_record),
+            member_addresses=tuple(dict.fromkeys(address for record in of_nccl for address in record.addresses)),
             gaps=tuple(replace(gap, host=host) for gap in gaps),
         )
 

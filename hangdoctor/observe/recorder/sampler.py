@@ -9,6 +9,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from hangdoctor.model import Gap, Process, ThreadSample
+from hangdoctor.observe.collectives.nccl.layout import Libraries
 from hangdoctor.observe.collectives.recorder_search import Slots
 from hangdoctor.observe.cpython.pyspy import find_py_spy, paused_native_stacks
 from hangdoctor.observe.job import discovery
@@ -29,8 +30,9 @@ _FEW_WORKERS, _MOST_WORKERS, _PROCESSES_PER_WORKER = 3, 8, 8
 # An operation that stalls on this many processes is not tried on the rest.
 _MOST_STALLS = 3
 
-# Where torch keeps its recorders. This outlives a sampler, because each check of a watchdog has new workers.
+# Where torch and NCCL keep their records. These outlive a sampler, because each check of a watchdog has new workers.
 _slots: Slots = {}
+_nccl: Libraries = {}
 
 
 def _is_stopped_or_in_kernel(sample: ThreadSample) -> bool:
@@ -113,7 +115,8 @@ class Sampler:
             self.gaps[Gap("skipped", operation, "that step had stalled before", pid=member.pid)] = None
         skip = frozenset(history.skipped_operations | given_up)
         salt, compared = self._options.salt, self._options.window_s > 0
-        return Request(member, index, self._began, history.in_job, skip, self.py_spy, salt, compared, dict(_slots))
+        learnt = dict(_slots), dict(_nccl)
+        return Request(member, index, self._began, history.in_job, skip, self.py_spy, salt, compared, *learnt)
 
     def _sample_one(self, worker: Worker, member: Member, index: int) -> None:
         history = self.histories[member]
@@ -126,6 +129,7 @@ class Sampler:
         if reading:
             history.readings.append(reading)
             _slots.update(reading.records.slots if reading.records else {})
+            _nccl.update(reading.nccl.libraries if reading.nccl else {})
         if not outcome.gap() and not reading:
             history.vanished = True
         elif stat and not stat.ended:
