@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hangdoctor.formats.collectives.arrivals import recent_arrivals
 from hangdoctor.formats.collectives.flight_entries import collectives
 from hangdoctor.model import IN_MEMORY, FlightRecord, ProcessGroup
 from hangdoctor.observe.collectives import recorder_search
@@ -60,6 +61,7 @@ class RankRecords:
         entries = collectives((call for part in parts for call in part.calls), time.time_ns())
         described = tuple(row for group in groups for row in _described(group, _NOT_WATCHED in doubts))
         record = FlightRecord(IN_MEMORY, global_rank(groups), entries=entries, pid=self._pid, process_groups=described)
+        record = replace(record, arrivals=recent_arrivals((part.times for part in parts), described, time.time_ns()))
         # A total that lacked a part would seem to have changed.
         return RankReading(record, sum(part.completed for part in parts) if parts and not doubts else None, doubts)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from hangdoctor.formats.collectives import flight_entries
+from hangdoctor.formats.collectives.arrivals import CallTimes
 from hangdoctor.formats.collectives.flight_entries import Entry, EntryFrame, Outline
 from hangdoctor.observe.collectives.backends import Status
 from hangdoctor.observe.collectives.recorder_entry import read_entry
@@ -33,6 +34,7 @@ class Contents(NamedTuple):
     completed: int
     statuses: set[int]
     """Where each backend that has ever made an entry keeps its status."""
+    times: CallTimes | None = None
 
 
 class Ring:
@@ -191,4 +193,6 @@ class Ring:
         # If backends share the recorder, its map has only one status for an id that two of them use.
         if len({backend for _, backend in names}) > 1:
             recorded |= {status.address for (_, backend), name in names.items() if (status := live[name].get(backend))}
-        return Contents(kept, self.head.total - pending, recorded)
+        numbers, created = self._column("collectives"), self._column("created")
+        times = CallTimes(names, series, numbers, created, self._flags("is_transfer"))
+        return Contents(kept, self.head.total - pending, recorded, times)
