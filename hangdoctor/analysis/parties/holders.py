@@ -6,8 +6,9 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import Host, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.parties import family
+from hangdoctor.knowledge.frames import waking_calls
 from hangdoctor.knowledge.paths import is_library, owner
-from hangdoctor.model import HeldSemaphore, LockWait, OpenFile, Stack
+from hangdoctor.model import Frame, HeldSemaphore, LockWait, OpenFile, Stack
 
 
 def _refers_to(thread: ThreadNode, function: str, name: str, addresses: Collection[int | None]) -> bool:
@@ -23,7 +24,8 @@ def joined_threads(waiter: ThreadNode) -> list[ThreadNode]:
     awaited, threads = waiter.wait.sample.lock, [thread for thread in waiter.proc.threads if thread.present]
     if awaited and awaited.kind == "join":
         return [thread for thread in threads if thread.record.tid == awaited.holder]
-    if handles := {value.address for value in waiter.wait.values_in("join", "self")} - {None}:
+    call = "start" if waiter.has("starts") else "join"
+    if handles := {value.address for value in waiter.wait.values_in(call, "self")} - {None}:
         return [thread for thread in threads if _refers_to(thread, "_bootstrap", "self", handles)]
     return list(filter(_is_no_daemon, threads)) if "exiting" in waiter.roles else []
 
@@ -47,6 +49,19 @@ def runners_of(proc: ProcessNode, futures: Collection[int | None]) -> list[Threa
         return []
     tasks = [node for node in proc.typical_tasks if node.task.reports_to and node.task.reports_to in futures]
     return [*tasks] or [thread for thread in proc.python_threads if _refers_to(thread, "run", "self.future", futures)]
+
+
+def coroutine_runner(waiter: ThreadNode) -> ThreadNode | None:
+    """Return the task that a thread has handed its work to, or else the event loop's thread, if that is occupied."""
+    handover, proc = waiter.wait.sample.handover, waiter.proc
+    loop = proc.by_tid.get(handover.thread) if handover and handover.thread else None
+    if handover is None or loop is None:
+        return None
+    is_occupied = loop.mechanism not in ("event_loop", "idle")
+    if waiter.mechanism == "future":
+        return proc.task_at.get(handover.task or 0) or (loop if is_occupied else None)
+    # A scheduler's client is better followed to the workers, unless no message of theirs can get through.
+    return loop if waiter.mechanism == "cluster" and is_occupied and progress.has_not_run(loop) else None
 
 
 def recorded_holder(waiter: ThreadNode) -> ThreadNode | None:
@@ -87,10 +102,18 @@ def file_holders(proc: ProcessNode, file: OpenFile) -> list[ProcessNode]:
     return [opener for opener, _ in ends if all(thread.mechanism != "file_lock" for thread in opener.threads)]
 
 
+def _only_waits(frame: Frame) -> bool:
+    """Return whether a frame is asyncio's, or is one of those through which anyio's locks, events and streams wait."""
+    file = frame.file or ""
+    if "anyio/" in file and not file.endswith("anyio/streams/memory.py"):
+        return frame.name in ("__aenter__", "__anext__") or bool(waking_calls(file, frame.name))
+    return "asyncio/" in file or "anyio/" in file
+
+
 def is_called_by_the_job(task: TaskNode) -> bool:
     """Return whether the job's own code awaits asyncio directly. Only then is it that code which would end the wait."""
     own = _own_position(task.wait.stack)
-    return own is not None and all("asyncio/" in (frame.file or "") for frame in task.wait.stack[:own])
+    return own is not None and all(map(_only_waits, task.wait.stack[:own]))
 
 
 def is_searched_for(task: TaskNode) -> bool:

@@ -4,6 +4,18 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import ProcessNode, ThreadNode, gpu_load
 from hangdoctor.analysis.parties import family
 from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.native_libraries import waiting_library
+
+
+def library_of_wait(thread: ThreadNode) -> str | None:
+    """Return the native library that has made a thread's wait."""
+    return waiting_library(thread.proc.host.stack(thread.wait.sample.native))
+
+
+def library_of_lock(thread: ThreadNode) -> str | None:
+    """Return the native library whose mutex or read-write lock a thread waits for."""
+    lock = thread.wait.sample.lock
+    return library_of_wait(thread) if lock and lock.kind in ("mutex", "rwlock") else None
 
 
 def busy_helpers(proc: ProcessNode) -> list[ThreadNode]:

@@ -59,6 +59,8 @@ def _wait(recogniser: Recogniser, host: Host, seen: TaskSample, sample: ThreadSa
         return relabelled(wait, "executor")._replace(traits=())
     if seen.file and seen.file.kind in _WAIT_BY_FILE_KIND and wait.mechanism in ("future", "queue"):
         return _by_frames(recogniser, host, sample, _WAIT_BY_FILE_KIND[seen.file.kind])
+    if wait.has("reads_body") and any(value.number == 0 for value in wait.values_in("receive", "self.more_body")):
+        return relabelled(wait, "spent_body")._replace(traits=basic("spent_body").traits)
     return wait
 
 

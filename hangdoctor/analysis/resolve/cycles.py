@@ -6,9 +6,9 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Node, TaskNode, ThreadNode
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge, End, Ranking
-from hangdoctor.analysis.parties import ranks
+from hangdoctor.analysis.parties import native, ranks
 from hangdoctor.analysis.resolve.ranks.odd_call import is_in_rank_test
-from hangdoctor.analysis.resolve.threads import locks
+from hangdoctor.analysis.resolve.threads import locks, reentry
 from hangdoctor.model import Culprit
 
 
@@ -66,6 +66,8 @@ def _is_permanent(node: Node, edge: Edge) -> bool:
 
 
 def _reason(cycle: list[tuple[Node, Edge]], threads: list[ThreadNode]) -> Fact:
+    if len(cycle) == 1 and native.library_of_lock(threads[0]):
+        return fact("end.own_native_lock", who=threads[0])
     if len(cycle) == 1:
         return fact("end.own_lock" if threads[0].has("has_holder") else "end.own_work", who=threads[0])
     are_tasks = [isinstance(thread, TaskNode) for thread in threads]
@@ -86,4 +88,5 @@ def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
         starved = End(Ranking.WAITING, "queue_starved", fact("end.both_receive"), blame=waiter)
         return next((edge.end_if_target_idles for _, edge in cycle if edge.end_if_target_idles), starved)
     ranking = Ranking.PERMANENT if all(_is_permanent(*link) for link in cycle) else Ranking.STUCK
-    return End(ranking, "lock_cycle", _reason(cycle, threads), blame=(at_locks or threads)[0])
+    seen = reentry.both_places(threads[0]) if len(cycle) == 1 else None
+    return End(ranking, "lock_cycle", _reason(cycle, threads), blame=(at_locks or threads)[0], seen=seen)

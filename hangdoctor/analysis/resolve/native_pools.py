@@ -70,7 +70,9 @@ def _futex_broken_by_fork(thread: ThreadNode, wakers: list[ThreadNode]) -> End |
     if lost := lost_at_fork(thread):
         return lost
     if proc.record.forked and len(proc.threads) == 1 and thread.wait.timed is False:
-        return stuck(thread, "lock_abandoned", "end.native_lock_at_fork", inferred=fact("inferred.no_other_thread"))
+        end = stuck(thread, "lock_abandoned", "end.native_lock_at_fork", inferred=fact("inferred.no_other_thread"))
+        library = native.library_of_wait(thread)
+        return replace(end, seen=fact("seen.native_library", library=library) if library else None)
     if "child_start" in proc.roles and not (proc.coverage.threads or wakers):
         reason = fact("end.broken_by_fork", who=thread)
         return End(Ranking.STUCK, "lock_abandoned", reason, inferred=fact("inferred.forked"), guess=True)

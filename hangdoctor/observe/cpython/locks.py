@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from hangdoctor.model import LockKind, LockWait
 from hangdoctor.observe.cpython.interpreter import PythonFrame, Runtime, entered, variables
 from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.wrapped_locks import Wrappers
 from hangdoctor.observe.linux.syscalls import Futex
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
 from hangdoctor.observe.native.glibc import tid_of
@@ -81,25 +82,51 @@ class LockReader:
             if kind == "_thread.RLock" and (ident := memory.word(lock + header + 8)):
                 return self._owned("rlock", lock, tid_of(memory, ident))
             if kind == "_thread.lock":
-                return LockWait("lock", lock, *self._inside_with.get(lock, (None, None)))
+                return LockWait("lock", lock, *self._holder(lock))
         return None
 
-    @functools.cached_property
-    def _inside_with(self) -> dict[int, tuple[int, int]]:
-        """Return the thread and depth of each object's `with` block, because a plain Lock records no owner."""
+    def _holder(self, lock: int) -> tuple[int | None, int | None]:
+        """Return the thread and depth of the `with` block that holds a lock, because a plain Lock records no owner."""
+        blocks = self._inside_with.get(lock) or self._inside_wrappers.get(lock, [])
+        # A wrapper may not have taken its lock, and if several threads are inside it, some have not.
+        return blocks[-1] if len({tid for tid, _ in blocks}) == 1 else (None, None)
+
+    def _released(self, tid: int) -> int | None:
+        """Return the lock that a thread has given up in Condition.wait, although it has not left the `with` block."""
         assert self.python
-        objects = self.python.objects
-        inside = {}
-        for tid, frames in self.python.frames.items():
+        objects, innermost = self.python.objects, self.python.frames[tid][-1]
+        if innermost.function in ("wait", "_acquire_restore") and innermost.file.endswith("threading.py"):
+            return objects.follow(variables(objects, innermost)[0], "_lock")
+        return None
+
+    def _entered_by(self, tid: int) -> Iterator[tuple[int, int]]:
+        """Yield the object and depth of each `with` block that a thread is inside. A Condition stands for its lock."""
+        assert self.python
+        objects, released = self.python.objects, self._released(tid)
+        for depth, frame in enumerate(self.python.frames[tid]):
+            for target in entered(objects, frame):
+                lock = objects.follow(target, "_lock") if objects.type_name(target) == "Condition" else target
+                if lock and lock != released:
+                    yield lock, depth
+
+    @functools.cached_property
+    def _inside_with(self) -> dict[int, list[tuple[int, int]]]:
+        """The thread and depth of each object's `with` blocks."""
+        assert self.python
+        inside: dict[int, list[tuple[int, int]]] = {}
+        for tid in self.python.frames:
             with contextlib.suppress(Unreadable):
-                innermost = frames[-1]
-                # Condition.wait gives the lock up, although its `with` block has not been left.
-                released = None
-                if innermost.function in ("wait", "_acquire_restore") and innermost.file.endswith("threading.py"):
-                    released = objects.follow(variables(objects, innermost)[0], "_lock")
-                for depth, frame in enumerate(frames):
-                    for target in entered(objects, frame):
-                        lock = objects.follow(target, "_lock") if objects.type_name(target) == "Condition" else target
-                        if lock and lock != released:
-                            inside[lock] = tid, depth
+                for target, depth in self._entered_by(tid):
+                    inside.setdefault(target, []).append((tid, depth))
+        return inside
+
+    @functools.cached_property
+    def _inside_wrappers(self) -> dict[int, list[tuple[int, int]]]:
+        """The same, by the locks that those objects have acquired."""
+        assert self.python
+        wrappers, inside = Wrappers(self.python.objects), dict[int, list[tuple[int, int]]]()
+        for target, blocks in self._inside_with.items():
+            with contextlib.suppress(Unreadable):
+                for lock in wrappers.locks_in(target):
+                    inside.setdefault(lock, []).extend(block for block in blocks if lock != self._released(block[0]))
         return inside

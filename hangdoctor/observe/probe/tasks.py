@@ -16,10 +16,11 @@ from hangdoctor.observe.cpython.interpreter import PythonFrame, variables
 from hangdoctor.observe.cpython.locks import Python
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.cpython.state.classes import Classes
-from hangdoctor.observe.cpython.tasks import transports
-from hangdoctor.observe.cpython.tasks.awaits import PRIMITIVES, Awaits
+from hangdoctor.observe.cpython.tasks import primitives, transports
+from hangdoctor.observe.cpython.tasks.awaits import Awaits
 from hangdoctor.observe.cpython.tasks.coroutines import Coroutines
 from hangdoctor.observe.cpython.tasks.futures import Futures
+from hangdoctor.observe.cpython.tasks.handovers import Handovers, LoopTask
 from hangdoctor.observe.cpython.tasks.nearby import tasks_near
 from hangdoctor.observe.cpython.tasks.registry import MOST_TASKS, Registry
 from hangdoctor.observe.linux.descriptors import Descriptors
@@ -113,22 +114,41 @@ class TaskProbe:
     def __init__(self, probe: ProcessProbe, states: LoopStateReader) -> None:
         self._probe, self._states = probe, states
         self._registry: Registry | None = None
-        self._last: list[TaskReading] = []
+        self._last: list[_Task] = []
         self._detailed: set[int] = set()
         self.awaited: set[wakers.Awaited] = set()
         """What the tasks wait on, so that threads can be searched for code that would wake them."""
 
     def may_have_tasks(self, python: Python) -> bool:
-        """Return whether an event loop may run. uvloop's run_forever() leaves no frame, so its library counts too."""
+        """Return whether an event loop may run, or a thread may wait for one. uvloop's run_forever() has no frame."""
         in_asyncio = any("/asyncio/" in frame.file for frames in python.frames.values() for frame in frames)
-        return in_asyncio or bool(self._probe.maps.containing("/uvloop/"))
+        if in_asyncio or self._probe.maps.containing("/uvloop/"):
+            return True
+        return bool(Handovers(python.objects, python.frames).loops_at_hand)
 
     def read(self, python: Python, request: Request, by_threads: set[wakers.Awaited]) -> list[TaskReading] | None:
         """Return the tasks, or None if they cannot be listed. A task may feed `by_threads`, which threads wait on."""
+        probe, loop_tids = self._probe, {task.reading.thread for task in self._last}
+        is_unchanged = loop_tids and all(tid in probe.threads and not probe.threads[tid].ran for tid in loop_tids)
+        if not is_unchanged:
+            if (tasks := self._read_anew(python, request, by_threads)) is None:
+                return None
+            self._last = tasks
+        self._add_handovers(python)
+        return [task.reading.with_sample(index=request.number) for task in self._last]
+
+    def _add_handovers(self, python: Python) -> None:
+        assert self._registry
+        living = (task for task in self._last if not task.reading.failure)
+        tasks = [LoopTask(task.reading.address, task.reading.thread, task.frames) for task in living]
+        futures = Futures(python.objects, self._registry.task_size)
+        handovers = Handovers(python.objects, python.frames).read(futures, tasks)
+        for tid, thread in self._probe.threads.items():
+            if thread.sample.handover != handovers.get(tid):
+                thread.sample = replace(thread.sample, handover=handovers.get(tid))
+
+    def _read_anew(self, python: Python, request: Request, by_threads: set[wakers.Awaited]) -> list[_Task] | None:
         probe, objects = self._probe, python.objects
-        loop_tids = {task.thread for task in self._last}
-        if loop_tids and all(tid in probe.threads and not probe.threads[tid].ran for tid in loop_tids):
-            return [task.with_sample(index=request.number) for task in self._last]
         assert probe.runtime
         try:
             self._registry = self._registry or Registry(objects, probe.runtime, probe.maps)
@@ -142,8 +162,7 @@ class TaskProbe:
         tasks = self._read_all(python, futures, listed, request)
         _add_files(objects, Descriptors(probe.task), tasks)
         self._add_details(objects, futures, self._chosen(tasks), request, by_threads)
-        self._last = [task.reading for task in tasks]
-        return self._last
+        return tasks
 
     def _read_all(self, python: Python, futures: Futures, listed: list[int], request: Request) -> list[_Task]:
         objects, until = python.objects, time.thread_time() + _LISTING_BUDGET_S
@@ -225,8 +244,7 @@ def _awaited_by(task: _Task) -> wakers.Awaited | None:
     """Return the queue, event, lock or future that the job's own code awaits."""
     if (awaits := task.reading.sample.awaits) is None:
         return None
-    if awaits.subject:
-        called = next(frame for frame in task.frames[-2:] if frame.file.endswith(PRIMITIVES))
+    if awaits.subject and (called := primitives.waiting_frame(task.frames)):
         return wakers.Awaited(awaits.subject, waking_calls(called.file, called.function))
     return wakers.Awaited(awaits.future, _SETS_A_FUTURE) if awaits.future and not awaits.tasks else None
 

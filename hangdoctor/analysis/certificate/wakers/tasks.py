@@ -24,6 +24,13 @@ def of_loop(job: Job, loop: ThreadNode) -> Wakers:
     return Wakers((Anyone(loop.proc), *_peers_of_loop(job, loop)), outside=outside)
 
 
+def of_handover(thread: ThreadNode) -> Wakers | None:
+    """Return the task or event loop that alone can set what a thread waits on, if it was the same in every sample."""
+    runner = holders.coroutine_runner(thread)
+    handovers = {wait.sample.handover for wait in thread.waits} - {None}
+    return Wakers((runner,), is_named=len(handovers) == 1) if runner else None
+
+
 def _of_unnamed_party(job: Job, task: TaskNode) -> Wakers:
     """Return the wakers of a queue, an event, a plain future, or a lock that no task is seen to hold."""
     proc, address = task.proc, task.awaits.subject or task.awaits.future

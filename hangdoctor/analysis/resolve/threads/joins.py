@@ -1,5 +1,7 @@
 """Waits for a thread, task or child to end, as in the shutdown of a process whose main code has ended."""
 
+from dataclasses import replace
+
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
@@ -67,10 +69,26 @@ def _joined_tasks(waiter: TaskNode) -> Need:
     return Need(unexplained(waiter, "why.task_unseen"), edges)
 
 
+def _started_thread(starter: ThreadNode) -> Need:
+    """Return the need of Thread.start(), which returns once the new thread has said that it runs."""
+    if started := holders.joined_threads(starter):
+        return base.waits_for("relation.waits", *started)
+    if not starter.proc.coverage.threads:
+        return Need(unexplained(starter, "why.thread_unseen"))
+    # A new thread has no frame until it has the GIL.
+    new = (thread for thread in starter.proc.threads if thread.mechanism == "gil" and not thread.wait.stack)
+    end = base.starved(starter, "inferred.never_started")
+    return Need(
+        replace(end, reason=fact("end.never_started", who=starter)), guesses(new, "firm", "inferred.may_be_awaited")
+    )
+
+
 @resolves("join")
 def join(job: Job, thread: ThreadNode) -> Need:
     if isinstance(thread, TaskNode):
         return _joined_tasks(thread)
+    if thread.has("starts"):
+        return _started_thread(thread)
     named = holders.joined_threads(thread)
     joined = named or candidates.other_threads(thread)
     if not named and any((frame.file or "").endswith("futures/thread.py") for frame in thread.wait.stack[:3]):

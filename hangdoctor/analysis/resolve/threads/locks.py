@@ -13,10 +13,10 @@ from hangdoctor.analysis.parties.holders import recorded_holder, sharers
 from hangdoctor.analysis.resolve import base
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
 from hangdoctor.analysis.resolve.processes import children
-from hangdoctor.analysis.resolve.threads import tasks
+from hangdoctor.analysis.resolve.threads import reentry, tasks
 from hangdoctor.model import Culprit, LockWait
 
-_TAKES_A_LOCK = {"put", "get", "handle", "emit", "flush", "callHandlers"}
+_LOCKING = ("__enter__", "acquire")
 
 
 def is_blocked_for_good(thread: ThreadNode) -> bool:
@@ -51,10 +51,15 @@ def _held_locks(thread: ThreadNode) -> set[int | str]:
 
 def _wanted_lock(thread: ThreadNode) -> tuple[str | None, set[int | str]]:
     """Return the name in the source of the lock that a thread waits for, and the identities that the lock may have."""
+    name, identities = None, set[int | str]()
     for position, frame in enumerate(thread.wait.stack[:4]):
         if (line := thread.proc.host.source(frame)) and line.takes:
-            return line.takes[-1], {_identity(thread, position, name) for name in line.takes}
-    return None, set()
+            name = line.takes[-1]
+            identities |= {_identity(thread, position, taken) for taken in line.takes}
+            # Behind a wrapper class, the holder's source names the wrapper.
+            if frame.name not in _LOCKING:
+                break
+    return name, identities
 
 
 def _holders_by_source(waiter: ThreadNode, threads: Iterable[ThreadNode], address: int | None) -> list[ThreadNode]:
@@ -62,18 +67,6 @@ def _holders_by_source(waiter: ThreadNode, threads: Iterable[ThreadNode], addres
     if address:
         wanted.add(address)
     return [thread for thread in threads if wanted & _held_locks(thread)] if wanted else []
-
-
-def _reenters(thread: ThreadNode) -> bool:
-    """Return whether a stack has one lock-taking call twice, on one object if that shows: a signal or `__del__`."""
-    calls = []
-    for position, frame in enumerate(thread.wait.stack):
-        if frame.name in _TAKES_A_LOCK and (frame.file or "").endswith("queue.py"):
-            instance = thread.wait.value(position, "self")
-            calls.append((frame.file, frame.function, instance.address if instance else None))
-    functions = [(frame.file, frame.function) for frame in thread.wait.stack]
-    innermost_recurs = bool(functions) and functions[0] in functions[1:]
-    return len(set(calls)) < len(calls) or (innermost_recurs and not thread.proc.coverage.threads)
 
 
 def _can_release(peer: ThreadNode, waiter: ThreadNode) -> bool:
@@ -177,8 +170,8 @@ def _inferred_holder(job: Job, thread: ThreadNode, lock: str) -> Need:
     if holders:
         releasers = [peer for peer in threads if peer is not holder and _can_release(peer, thread)]
         return _held_by(thread, lock, holder, releasers, fact("inferred.held_by_source", who=holder, lock=lock))
-    if _reenters(thread):
-        return _held_by(thread, lock, thread, [], fact("inferred.reenters"))
+    if why := reentry.suggested(thread):
+        return _held_by(thread, lock, thread, [], why)
     return _without_holder(thread, lock)
 
 

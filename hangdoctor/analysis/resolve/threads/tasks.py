@@ -10,6 +10,7 @@ from hangdoctor.analysis.needs import Edge, Need
 from hangdoctor.analysis.parties import holders, serving
 from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import leads_on
+from hangdoctor.model import Handover
 
 T = TypeVar("T", bound=ThreadNode)
 
@@ -61,8 +62,22 @@ def running_threads(task: TaskNode) -> list[ThreadNode]:
     return [thread for thread in threads if thread.record.tid in task.awaits.threads]
 
 
+def _handed_over(thread: ThreadNode, handover: Handover) -> Need | None:
+    """Return a thread's wait for a coroutine that it has given to an event loop."""
+    if runner := holders.coroutine_runner(thread):
+        return base.waits_for("relation.future" if isinstance(runner, TaskNode) else "relation.loop", runner)
+    if handover.thread or thread.mechanism not in ("future", "cluster"):
+        return None
+    thing = fact("thing.loop_without_thread")
+    if thread.proc.record.forked:
+        return Need(base.stuck(thread, "lock_abandoned", "end.loop_left_at_fork", thing, fact("inferred.forked")))
+    return Need(base.stuck(thread, "queue_starved", "end.loop_not_running", thing))
+
+
 def through_event_loop(thread: ThreadNode) -> Need | None:
-    """Return a task's wait for its blocked loop, or the wait of a loop that serves no clients for its tasks."""
+    """Return the wait of a thread for a loop's task, of a task for its blocked loop, or of a loop for its tasks."""
+    if handover := thread.wait.sample.handover:
+        return _handed_over(thread, handover)
     if isinstance(thread, TaskNode):
         relation = "relation.runs_on" if thread.is_running else "relation.loop"
         return None if thread.loop.is_between_tasks else base.waits_for(relation, thread.loop)

@@ -6,13 +6,21 @@ from collections.abc import Container
 from hangdoctor.model import Await
 from hangdoctor.observe.cpython.interpreter import PythonFrame, entered, variable_slots
 from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.state.classes import Classes
+from hangdoctor.observe.cpython.tasks import primitives
 from hangdoctor.observe.cpython.tasks.coroutines import Chain
 from hangdoctor.observe.cpython.tasks.futures import Futures
 from hangdoctor.observe.cpython.tasks.registry import MOST_TASKS
 
-_QUEUES, _TASKS = "asyncio/queues.py", "asyncio/tasks.py"
-PRIMITIVES = ("asyncio/locks.py", _QUEUES)
-_LOCKS = ("Lock", "Semaphore", "BoundedSemaphore")
+_TASKS = "asyncio/tasks.py"
+_LOCKS = ("Lock", "Semaphore", "BoundedSemaphore", "CapacityLimiter")
+# The attribute in which each of these classes has its lock. The adapters are anyio's (4.17).
+_WRAPPED_LOCKS = {
+    "Condition": "_lock",
+    "LockAdapter": "_internal_lock",
+    "SemaphoreAdapter": "_internal_semaphore",
+    "CapacityLimiterAdapter": "_internal_limiter",
+}
 _MOST_POOLED = 64
 
 
@@ -24,6 +32,7 @@ class Awaits:
     def __init__(self, objects: Objects, futures: Futures, tasks: Container[int], runners: dict[int, int]) -> None:
         """`runners` has the futures that a pool's thread works on, each with that thread."""
         self._objects, self._futures, self._tasks, self._runners = objects, futures, tasks, runners
+        self._classes = Classes(objects)
         self._slots: dict[int, dict[str, int]] = {}
         self._inside_nothing: set[int] = set()
 
@@ -40,10 +49,18 @@ class Awaits:
             return []
         return self._objects.members(address) if kind == "set" else list(self._objects.items(address, MOST_TASKS))
 
+    def _tasks_of(self, group: int) -> list[int]:
+        """Return a task group's tasks. anyio 3.7 keeps them in its cancel scope, with the task that made the group."""
+        objects = self._objects
+        if tasks := objects.follow(group, "_tasks"):
+            return self._items(tasks)
+        host = objects.follow(group, "cancel_scope._host_task")
+        return [task for task in self._items(objects.follow(group, "cancel_scope._tasks")) if task != host]
+
     def _named_futures(self, frame: PythonFrame) -> list[int]:
         """Return the futures behind the private one that wait(), a TaskGroup or, before 3.12, wait_for() awaits."""
         if frame.function in ("__aexit__", "_aexit"):
-            return self._items(self._objects.follow(self._variable(frame, "self"), "_tasks"))
+            return self._tasks_of(self._variable(frame, "self"))
         if _is_in_tasks(frame, "_wait"):
             return self._items(self._variable(frame, "fs"))
         if _is_in_tasks(frame, "wait_for", "_cancel_and_wait"):
@@ -85,9 +102,15 @@ class Awaits:
 
     def _lock_in(self, address: int) -> int | None:
         kind = self._objects.type_name(address)
-        if kind == "Condition":
-            return self._objects.follow(address, "_lock")
+        if kind in _WRAPPED_LOCKS:
+            inner = self._classes.attributes(address).get(_WRAPPED_LOCKS[kind], 0)
+            return self._lock_in(inner) if self._objects.type_name(inner) != kind else None
         return address if kind in _LOCKS else None
+
+    def _subject(self, frame: PythonFrame) -> int | None:
+        """Return the object that a frame waits on. For a stream, that is what both its ends share."""
+        instance = self._variable(frame, "self")
+        return self._classes.attributes(instance).get("_state") if frame.file.endswith(primitives.STREAMS) else instance
 
     def _turn(self, frame: PythonFrame) -> int | None:
         """Return how often the deque of waiters has changed (_collectionsmodule.c), if this task is its only waiter."""
@@ -142,7 +165,7 @@ class Awaits:
     def _started(self, managers: list[int]) -> tuple[int, ...]:
         """Return the tasks of the TaskGroups among these context managers."""
         groups = (manager for manager in managers if self._objects.type_name(manager) == "TaskGroup")
-        return tuple(task for group in groups for task in self._items(self._objects.follow(group, "_tasks")))
+        return tuple(task for group in groups for task in self._tasks_of(group))
 
     def of(self, task: int, chain: Chain, future: int) -> Await:
         frames, last = chain.frames, chain.frames[-1]
@@ -150,11 +173,10 @@ class Awaits:
         holds = list(filter(None, map(self._lock_in, managers)))
         timers = self._timeouts(frames, managers)
         subject = turn = None
-        if last.file.endswith(PRIMITIVES):
-            # Queue.join() waits on an Event of the queue's.
-            is_in_join = len(frames) > 1 and frames[-2].file.endswith(_QUEUES)
-            subject, turn = self._variable(frames[-2] if is_in_join else last, "self"), self._turn(last)
-            if last.function == "wait" and (released := self._lock_in(subject)) in holds:
+        if waiting := primitives.waiting_frame(frames):
+            subject = self._subject(waiting)
+            turn = self._turn(last) if waiting.file.endswith(primitives.OF_ASYNCIO) else None
+            if waiting.function == "wait" and (released := self._lock_in(subject or 0)) in holds:
                 holds.remove(released)
         elif _is_in_tasks(last, "sleep"):
             turn, left_s = self._due(last, "delay", "h")

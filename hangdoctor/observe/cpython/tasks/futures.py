@@ -75,12 +75,16 @@ class Futures:
         """Return whether the object is a future of concurrent.futures."""
         return self._objects.type_name(future) == "Future" and self._objects.follow(future, "_condition") is not None
 
-    def in_first_callback(self, future: int) -> list[int]:
-        """Return the futures in the first callback's closure, where shield() and wrap_future() leave the tied one."""
+    def first_callback(self, future: int) -> int:
+        """Return the first of the callbacks that run when a future is done, or 0."""
         objects = self._objects
         if objects.type_name(future) not in ("_asyncio.Future", "_asyncio.Task"):
-            return []
-        callback = objects.memory.word(future + objects.header + 8 * _FIRST_CALLBACK)
+            return 0
+        return objects.memory.word(future + objects.header + 8 * _FIRST_CALLBACK)
+
+    def in_first_callback(self, future: int) -> list[int]:
+        """Return the futures in the first callback's closure, where shield() and wrap_future() leave the tied one."""
+        objects, callback = self._objects, self.first_callback(future)
         cells = objects.field(callback, "function_closure") if objects.type_name(callback) == "function" else 0
         held = map(objects.unboxed, objects.items(cells)) if cells else ()
         return [address for address in held if objects.type_name(address).endswith(("Future", "Task"))]
