@@ -176,7 +176,7 @@ class Handovers:
         search = _Search(self._objects, (wait.awaited for wait in self._waits.values()))
         for task in tasks:
             with contextlib.suppress(Unreadable):
-                search.in_frames(task.frames[:1], Handover(task.thread, task.address))
+                search.in_frames(task.frames, Handover(task.thread, task.address))
         for task in tasks[:_MOST_CALLBACKS]:
             with contextlib.suppress(Unreadable):
                 party = Handover(task.thread, task.address)
