@@ -36,11 +36,14 @@ RowTrait = Literal[
     "named_pipe",
     "polls",  # its library asks again and again, so its traffic and its wake-ups say nothing
     "proxy",  # the object lives in a manager's process
+    "reads_body",  # it waits for the body of the request that it handles
     "regex",
     "relayed",  # an event loop in another thread passes the call on
     "remote",  # the result may be computed on another host
     "shared",  # the lock is shared between processes
     "signal",  # a pool's lock, event or queue, and not a result
+    "spent",  # what it waits for has come already, and another reader has taken it
+    "starts",  # it waits for a thread to begin, and not to end
     "subscribes",  # its peer sends only when there is work, as a broker does
     "whole_pool",  # it waits for all the work of a pool, whichever task it names
 ]

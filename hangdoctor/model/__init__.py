@@ -52,6 +52,7 @@ from hangdoctor.model.process import Exit as Exit
 from hangdoctor.model.process import FileKind as FileKind
 from hangdoctor.model.process import Frame as Frame
 from hangdoctor.model.process import FrameState as FrameState
+from hangdoctor.model.process import Handover as Handover
 from hangdoctor.model.process import HeldSemaphore as HeldSemaphore
 from hangdoctor.model.process import LockKind as LockKind
 from hangdoctor.model.process import LockWait as LockWait

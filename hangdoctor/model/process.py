@@ -141,6 +141,15 @@ class LockWait(Record, frozen=True):
     """An owner is recorded, and it is no thread of this process."""
 
 
+class Handover(Record, frozen=True):
+    """The event loop whose task or callback is to set the event or future that a thread waits on."""
+
+    thread: int | None = None
+    """The thread that runs the loop. None if no thread does."""
+    task: int | None = None
+    """The task's address. None while the work is still a callback."""
+
+
 class ThreadSample(Record, frozen=True):
     """A thread at one instant. `stack`, `native` and `kernel` index `Snapshot.stacks`."""
 
@@ -170,6 +179,7 @@ class ThreadSample(Record, frozen=True):
     """Whether its wait has a timeout, as its frames show. Only where the kernel does not show its `call`."""
     timeout_s: float | None = None
     """The `timeout` that the job's code passed to the library. A library that polls shows the kernel a shorter one."""
+    handover: Handover | None = None
     woke: bool = False
     """It ran between the reading of its `call` and that of its `stack`."""
 

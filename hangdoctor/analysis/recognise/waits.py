@@ -15,9 +15,10 @@ from hangdoctor.analysis.recognise.roles import RoleMatcher, Roles
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.catalog import WaitKind, basic_waits, gpu_driver
 from hangdoctor.knowledge.line_search import is_found
+from hangdoctor.knowledge.native_libraries import waiting_library
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.knowledge.rows import Rules, WaitRow, native_text, pattern, type_of
-from hangdoctor.model import Frame, OpenFile, Stack, SystemCall, ThreadSample
+from hangdoctor.model import Frame, LockWait, OpenFile, Stack, SystemCall, ThreadSample
 
 _PROCESS_ROLES: Roles = frozenset({"launcher", "loader_worker", "pool_worker", "helper", "child_start"})
 # The mechanisms in which a service thread polls. A lock, the driver or a collective is a real wait, even there.
@@ -68,6 +69,12 @@ def _by_system_call(sample: ThreadSample, is_busy: bool) -> WaitKind:
     if "poll" in call.name or "select" in call.name:
         return basic("sleep")
     return WaitKind("storage" if sample.state == "D" else "unseen", call.name)
+
+
+def _by_lock(lock: LockWait, native: Stack) -> WaitKind:
+    if lock.kind in ("mutex", "rwlock") and (library := waiting_library(native)):
+        return replace(basic("library_lock"), label=basic("library_lock").label.format(library=library))
+    return basic(lock.kind if lock.kind in ("join", "mutex", "rwlock") else "lock")
 
 
 def _apply_first(rows: Iterable[WaitRow], inner: WaitKind, frame: Frame, line: str | None) -> WaitKind | None:
@@ -148,7 +155,9 @@ class Recogniser:
         elif lock and lock.kind == "gil":
             kind = basic("gil")
         elif lock and kind.mechanism == "futex":
-            kind = basic(lock.kind if lock.kind in ("join", "mutex", "rwlock") else "lock")
+            kind = _by_lock(lock, host.stack(sample.native))
+        elif sample.handover and kind.mechanism == "queue":
+            kind = basic("coroutine")
         elif "from_source" in kind.traits and proc.coverage.threads and not proc.uses_cuda:
             kind = start
         if kind.mechanism == "unseen" and sample.state == "R":

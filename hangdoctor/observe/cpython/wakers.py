@@ -12,7 +12,8 @@ from hangdoctor.knowledge.frames import waking_calls
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.observe.cpython import interpreter
 from hangdoctor.observe.cpython.interpreter import PythonFrame, c_method, is_own_function, names_used, variables
-from hangdoctor.observe.cpython.objects import C_METHODS, Objects
+from hangdoctor.observe.cpython.objects import C_METHODS, HEAP_TYPE, Objects
+from hangdoctor.observe.cpython.state.classes import Classes
 from hangdoctor.observe.memory.reader import Unreadable
 
 _MOST_OBJECTS = 1500
@@ -45,6 +46,7 @@ def awaited_object(objects: Objects, frames: list[PythonFrame]) -> Awaited | Non
 class _Walk:
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
+        self.classes = Classes(objects)
         self.names: set[str] = set()
         self.seen: set[int] = set()
         self.pending: deque[tuple[int, int]] = deque()
@@ -103,8 +105,12 @@ class _Walk:
         else:
             self._visit_instance(address, hops)
 
+    def _slots(self, address: int) -> dict[str, int]:
+        is_a_python_class = self.objects.type_of(address).flags & HEAP_TYPE
+        return self.classes.attributes(address) if is_a_python_class else {}
+
     def _visit_instance(self, address: int, hops: int) -> None:
-        attributes = self.objects.attributes(address)
+        attributes = self.objects.attributes(address) or self._slots(address)
         if not attributes:
             return
         if methods := self._own_methods(self.objects.field(address, "ob_type")):

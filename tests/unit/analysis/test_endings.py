@@ -87,6 +87,11 @@ BUILT = {
     "all_leaving": (alone(waiter(call=SLEEP, native=["ompi_mpi_finalize libmpi.so.40"])), "unknown", "unknown"),
     "awaits_helper": (alone(waiter(*AWAITS_WANDB, call=FUTEX), WANDB_LOOP), "unknown", "unknown"),
     "pool_left_at_fork": (alone(waiter(*AWAITS_WANDB, call=FUTEX), forked=True), "hung", "lock_abandoned"),
+    "own_native_lock": (
+        alone(waiter(call=FUTEX, lock=LockWait("mutex", 7, 1), native=["exec_blas libopenblas.so.0"])),
+        "hung",
+        "lock_cycle",
+    ),
     "unread_wait": (alone(waiter()), "unknown", "unknown"),
     "uninterruptible": (alone(waiter(state="D")), "unknown", "unknown"),
     "native_beside_computing": (alone(waiter(call=FUTEX), COMPUTES), "unknown", "unknown"),

@@ -62,7 +62,7 @@ def _of_thread(job: Job, thread: ThreadNode) -> Wakers:
         return wakers
     if thread.is_between_tasks and thread.mechanism == "event_loop":
         return tasks.of_loop(job, thread)
-    return BY_MECHANISM[thread.mechanism](job, thread)
+    return tasks.of_handover(thread) or BY_MECHANISM[thread.mechanism](job, thread)
 
 
 def wakers_of(job: Job, node: Node) -> Wakers:

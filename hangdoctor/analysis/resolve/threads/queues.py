@@ -125,6 +125,8 @@ def _unfed_task(job: Job, task: TaskNode, feeders: list[ThreadNode]) -> Need:
 @resolves("queue")
 def queue(job: Job, thread: ThreadNode) -> Need:
     """Return the need of a wait on a queue, an event or a plain future."""
+    if thread.has("spent"):
+        return Need(stuck(thread, "queue_starved", "end.spent_body"))
     feeders, unsearched = _feeders(thread)
     worker = candidates.worker_below(thread)
     if worker and _may_be_parked(thread) and not feeders:
