@@ -8,11 +8,14 @@ from msgspec.structs import replace
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.api.watched_job import Job
 from hangdoctor.model import Capture, Cause, History, Silence, Snapshot, State, Trigger, Verdict
+from hangdoctor.model.history import Slowdown
 from hangdoctor.watch.actions.response import say
 from hangdoctor.watch.jobs.heartbeats import DeclaredProgress, ProgressSign
+from hangdoctor.watch.jobs.paces import Paces
 from hangdoctor.watch.jobs.post_mortem import PostMortem
 from hangdoctor.watch.jobs.steps import Stepped, Steps, StepTrail
 from hangdoctor.watch.policy import decisions
+from hangdoctor.watch.policy.pace import Event
 from hangdoctor.watch.policy.rhythm import Rhythm
 from hangdoctor.watch.policy.settings import Settings
 
@@ -32,6 +35,7 @@ class Tracker:
         self.declared, self.steps = DeclaredProgress(signs), Steps()
         self._declared_at, self._has_doubted = now, False
         self._trail = StepTrail()
+        self._paces, self._has_slowed = Paces(), False
         paths, owner = job.output_files()
         self.post_mortem = PostMortem([*paths, *filter(None, [settings.log])], owner)
         self._shown: tuple[State, Cause | None] = ("unknown", None)
@@ -44,6 +48,12 @@ class Tracker:
         """Restart the timeout, after the job or the watchdog was paused."""
         self._declared_at = time.monotonic()
         self.state, self.stall = self.state.on_hold(self._declared_at), None
+        self._paces.hold()
+
+    def forget_steps(self) -> None:
+        """Forget the counters and their paces, once the processes that had them are gone."""
+        self.steps.restart()
+        self._paces, self._has_slowed = Paces(), False
 
     def start_over(self, job: Job) -> None:
         """Forget the run that was ended. The new run gets the grace period too."""
@@ -52,7 +62,7 @@ class Tracker:
         self.state = decisions.WatchState(self.settings, now, now)
         self.stall, self._has_doubted, self._shown = None, False, ("unknown", None)
         self.declared.forget()
-        self.steps.restart()
+        self.forget_steps()
         self.post_mortem.mark_healthy()
 
     def mark_progress(self, now: float | None = None) -> None:
@@ -63,6 +73,22 @@ class Tracker:
             self._shown = "progressing", None
         if action == "recovered":
             self.say_recovered()
+
+    def _note_pace(self, event: Event | None) -> None:
+        if event is None:
+            return
+        self._has_slowed = event == "fallen"
+        if event == "recovered":
+            say(f"{self.job.name} is back at its usual pace")
+        elif event == "accepted":
+            say(f"{self.job.name} has been slow for an hour; that now counts as its usual pace")
+        if not self._has_slowed and self._shown[0] == "slow":
+            self._shown = "progressing", None
+
+    def take_slowdown(self) -> Slowdown | None:
+        """Return, once, a pace that has fallen and stayed there."""
+        has_slowed, self._has_slowed = self._has_slowed, False
+        return self._paces.main.slowdown if has_slowed and self._paces.main else None
 
     def _may_be_the_timeout(self, stepped: Stepped) -> bool:
         """Return whether this is the first collective since a warning: gloo counts a timeout as one (torch 2.13)."""
@@ -89,6 +115,7 @@ class Tracker:
         """Return whether the job's own step is progress. Where progress is declared, a step only delays a kill."""
         if stepped and stepped.source:
             self._trail.add(stepped.source, self.steps.value, time.time())
+            self._note_pace(self._paces.add_step(stepped.source, self.steps.value, time.monotonic()))
         if not self.declared:
             return self._note_step(stepped)
         if stepped:
@@ -109,6 +136,7 @@ class Tracker:
         if not count:
             return has_progressed
         self._declared_at, self._has_doubted = time.monotonic(), False
+        self._note_pace(self._paces.add_declared(count, self._declared_at))
         return self._note_step(Stepped(None, count))
 
     def diagnose(self, capture: Capture) -> Diagnosis:
@@ -189,7 +217,8 @@ class Tracker:
         if state.warned and state.rhythm.last_at:
             moved_at = min(moved_at, state.rhythm.last_at)
         step = self.declared.step if self.declared else self.steps.value
-        return decisions.Status(*self._shown, step, moved_at, limit_s, self._bundles)
+        status = decisions.Status(*self._shown, step, moved_at, limit_s, self._bundles)
+        return status.with_pace(self._paces.main)
 
     def log_what_is_learned(self) -> None:
         limit_s = self.state.learned_limit_s()

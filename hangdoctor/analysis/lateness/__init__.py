@@ -5,7 +5,7 @@ a call's time is when the CPU queued it, so a slow GPU does not show: finding no
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hangdoctor.analysis.chain import Chain
@@ -59,12 +59,18 @@ def _without(members: list[ProcessNode], late: list[ProcessNode]) -> list[Proces
     return [proc for proc in members if proc not in left_out]
 
 
-def _compare(members: list[ProcessNode], late: list[ProcessNode]) -> places.Comparison | None:
-    own, others = places.profile_of(late[:1]), places.profile_of(_without(members, late))
+def _compare(
+    members: list[ProcessNode],
+    late: list[ProcessNode],
+    profile_of: Callable[[list[ProcessNode]], places.Profile | None] = places.profile_of,
+) -> places.Comparison | None:
+    own, others = profile_of(late[:1]), profile_of(_without(members, late))
     return places.Comparison(own, others) if own and others else None
 
 
-def _places(comparison: places.Comparison | None) -> tuple[Stack | None, Stack | None]:
+def _places(members: list[ProcessNode], late: list[ProcessNode]) -> tuple[Stack | None, Stack | None]:
+    """Return where the latest rank spends the time, and where the others wait."""
+    comparison = _compare(members, late) or _compare(members, late, places.profile_of_samples)
     return (comparison.late_place, comparison.waiting_place) if comparison else (None, None)
 
 
@@ -99,16 +105,13 @@ def _waits_elsewhere(proc: ProcessNode, table: Table, tables: list[Table], times
     return False
 
 
-def _is_on_one_clock(table: Table, late: list[ProcessNode]) -> bool:
+def _is_no_clock_error(table: Table, late: list[ProcessNode], share: float) -> bool:
     """Return whether the latest rank is late beside a rank of its own host, or its stacks show that it waits least."""
     if any(proc.host is late[0].host for proc in _without(table.members, late)):
         return True
-    shares = places.waiting_shares(table.members)
-    return shares is not None and min(shares, key=shares.__getitem__) in late and _spread(shares) >= 0.15
-
-
-def _spread(shares: dict[ProcessNode, float]) -> float:
-    return max(shares.values()) - min(shares.values())
+    if (shares := places.waiting_shares(table.members)) is None:
+        return False
+    return min(map(shares.__getitem__, _without(table.members, late))) - shares[late[0]] >= share / 2
 
 
 def _by_records(job: Job, table: Table, tables: list[Table]) -> LateRanks | None:
@@ -117,7 +120,9 @@ def _by_records(job: Job, table: Table, tables: list[Table]) -> LateRanks | None
         return None
     late = [table.members[position] for position in times.late]
     share, comparison = _cost(table, late[0], times), _compare(table.members, late)
-    if share is None or _is_explained_otherwise(late[0], times, comparison) or not _is_on_one_clock(table, late):
+    if share is None or _is_explained_otherwise(late[0], times, comparison):
+        return None
+    if not _is_no_clock_error(table, late, share):
         return None
     if _waits_elsewhere(late[0], table, tables, times) or differ_by_design(job, table):
         return None
@@ -126,7 +131,7 @@ def _by_records(job: Job, table: Table, tables: list[Table]) -> LateRanks | None
         proc: scale * timing.waiting_s(times.calls, lasts, position, times.since)
         for position, proc in enumerate(table.members)
     }
-    return LateRanks(table, late, share, times.span_s, len(times.calls), waiting, False, *_places(comparison))
+    return LateRanks(table, late, share, times.span_s, len(times.calls), waiting, False, *_places(table.members, late))
 
 
 def _steady_calls(table: Table, window_s: float) -> int:
@@ -148,7 +153,7 @@ def _by_stacks(job: Job, table: Table) -> LateRanks | None:
     if comparison is None or comparison.is_scheduling(share) or differ_by_design(job, table):
         return None
     waiting = {proc: own - shares[late[0]] for proc, own in shares.items()}
-    return LateRanks(table, late, share, window_s, calls, waiting, True, *_places(comparison))
+    return LateRanks(table, late, share, window_s, calls, waiting, True, *_places(table.members, late))
 
 
 def _is_worth_saying(late: LateRanks) -> bool:
@@ -172,7 +177,7 @@ def find_late_ranks(job: Job) -> LateRanks | None:
     return max(found, key=lambda late: late.share, default=None)
 
 
-def chain_to(late: LateRanks, advancing: Chain, bottleneck: Chain | None) -> Chain:
+def chain_to(late: LateRanks, advancing: End, bottleneck: Chain | None) -> Chain:
     """Return the chain from the group to the latest rank; or the bottleneck's, if that goes on to the rank's worker."""
     proc = late.procs[0]
     if bottleneck and bottleneck.threads[-1].proc in proc.descendants():
@@ -180,6 +185,6 @@ def chain_to(late: LateRanks, advancing: Chain, bottleneck: Chain | None) -> Cha
     place = late.place[-1] if late.place else None
     culprit = on_line(Culprit(proc.host.snapshot.host, proc.rank, proc.record.pid, proc.main.record.tid), place)
     cause = _CAUSES.get(late.wait.mechanism, "unknown") if late.wait else "unknown"
-    end = End(Ranking.MOVING, cause, late.fact, blame=culprit, seen=advancing.end.reason)
+    end = End(Ranking.MOVING, cause, late.fact, blame=culprit, seen=advancing.reason)
     assert proc.group
     return Chain(end, [(proc.group, Edge(proc.main)), (proc.main, None)])

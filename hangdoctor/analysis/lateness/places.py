@@ -1,7 +1,7 @@
 """Where a late rank spends the time that the others spend waiting, from the spots of their main threads."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
@@ -38,6 +38,13 @@ def profile_of(procs: list[ProcessNode]) -> Profile | None:
             profile.shares[spot.frames] += spot.seconds / total_s
             profile.own_shares[spot.frames] += spot.own_s / total_s
     return profile if followed else None
+
+
+def profile_of_samples(procs: list[ProcessNode]) -> Profile | None:
+    """Return a profile from the few whole samples. It can give a line where no spots were read, and nothing more."""
+    stacks = [(wait.stack[0], wait.place) for proc in procs[:_MOST_COMPARED] for wait in proc.main.waits if wait.place]
+    shares: dict[Stack, float] = {frames: count / len(stacks) for frames, count in Counter(stacks).items()}
+    return Profile(shares, shares) if shares else None
 
 
 def waits_at(thread: ThreadNode, frames: Stack) -> list[Wait]:

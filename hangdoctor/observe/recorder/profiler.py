@@ -2,13 +2,11 @@
 
 import math
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Process, Stack, Thread
 from hangdoctor.model.process import Spot
@@ -22,6 +20,8 @@ _LEAST_CALLS = 3
 # Where the last call is older than this, the job has stalled, or its steps are too long for the window.
 _RECENT_US = 30_000_000
 _PART_S = 0.1
+# A quiet host makes these rounds in half a second. Only on a busy one do they hold the capture up, and not for long.
+_LEAST_ROUNDS, _MOST_EXTRA_S = 15, 0.5
 
 
 def _ages_us(reading: Reading) -> list[int]:
@@ -73,14 +73,13 @@ class Profiler:
                 by_frames = self._sightings.setdefault(sighting.target[:2], defaultdict(list))
                 by_frames[sighting.frames].append(sighting)
             self._rounds += len(outcome.values)
-            if self._rounds >= thresholds.ENOUGH_SIGHTINGS or outcome.gap():
+            if self._rounds >= _LEAST_ROUNDS or outcome.gap():
                 self._has_enough.set()
             if outcome.gap():
                 return
 
-    def stop(self, latest: float) -> None:
-        """Stop once there are enough sightings, or at that time on the monotonic clock."""
-        self._has_enough.wait(max(0, latest - time.monotonic()))
+    def stop(self, ranks_advance: bool) -> None:
+        self._has_enough.wait(_MOST_EXTRA_S if ranks_advance else 0)
         self._is_stopped.set()
         self._worker.child.interrupt()
         self._following.result()

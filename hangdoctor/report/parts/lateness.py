@@ -12,7 +12,7 @@ from hangdoctor.analysis.lateness.places import waits_at
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import Advice, Evidence, Link, Stack, Verdict
 from hangdoctor.model.lateness import Lateness, RankWaiting
-from hangdoctor.phrases import counted, duration, grouped, joined
+from hangdoctor.phrases import counted, duration, grouped
 from hangdoctor.report.wording.names import gpu_readings, label, labels
 from hangdoctor.report.wording.places import at_place, within
 from hangdoctor.report.wording.sentences import say
@@ -96,15 +96,15 @@ def _advice(late: LateRanks, verdict: Verdict) -> tuple[Advice, ...]:
     return Advice("fix", fix), *verdict.advice
 
 
-def _summary(late: LateRanks, analysis: Analysis, ends_in_the_rank: bool) -> str:
-    is_one = len(late.procs) == 1
-    latest = "it" if is_one else label(late.procs[0])
-    if not ends_in_the_rank:
-        where = f"{latest} waits for {label(analysis.chain.threads[-1])}"
-    else:
-        place = at_place(late.place[-1] if late.place else None)
-        where = place and f"{latest} spends that time{place}"
-    return joined("; ", f"{say(late.fact)}, which costs {late.share:.0%} of the job's time", where)
+def _cost(late: LateRanks) -> str:
+    return f"{say(late.fact)}, which costs {late.share:.0%} of the job's time"
+
+
+def _summary(late: LateRanks) -> str:
+    if late.place is None:
+        return _cost(late)
+    latest = "it" if len(late.procs) == 1 else label(late.procs[0])
+    return f"{_cost(late)}; {latest} spends that time{at_place(late.place[-1])}"
 
 
 def with_lateness(verdict: Verdict, analysis: Analysis) -> Verdict:
@@ -123,7 +123,7 @@ def with_lateness(verdict: Verdict, analysis: Analysis) -> Verdict:
     ends_in_the_rank = analysis.chain.root is late.procs[0].main
     return replace(
         verdict,
-        summary=_summary(late, analysis, ends_in_the_rank),
+        summary=_summary(late) if ends_in_the_rank else f"{verdict.summary}; {_cost(late)}",
         chain=_links(late) if ends_in_the_rank else verdict.chain,
         lateness=lateness,
         evidence=(*_evidence(late), *verdict.evidence),

@@ -1,5 +1,6 @@
 """Keeps a file in Prometheus's text format, as node_exporter's textfile collector reads it."""
 
+import operator
 import os
 import threading
 import time
@@ -16,6 +17,8 @@ from hangdoctor.watch.policy.decisions import Status
 
 _EVERY_S = 5.0
 _LAST_WRITE_S = 2.0
+# A change in these is written at once.
+_urgent = operator.attrgetter("state", "cause", "bundles", "has_slowed")
 
 
 class MetricsFile(Collector):
@@ -45,6 +48,9 @@ class MetricsFile(Collector):
         step = gauge("step", "The job's step, once it has been found.")
         since = gauge("seconds_since_progress", "Since the job was last seen to advance, or to be idle.")
         limit = gauge("timeout_seconds", "How long a stall may last before it gets a bundle.")
+        pace = gauge("steps_per_second", "The job's pace over its last few steps.")
+        usual = gauge("usual_steps_per_second", "The job's usual pace, once it has been learned.")
+        slowdown = gauge("slowdown", "1 while the pace has fallen to half and stayed there.")
         bundles = CounterMetricFamily("hangdoctor_bundles", "Bundles written.", labels=["file", "target"])
         for name, job in dict(self._jobs).items():
             labels = [file, name]
@@ -52,8 +58,10 @@ class MetricsFile(Collector):
                 state.add_metric([*labels, state_name], state_name == job.state)
             if job.cause:
                 cause.add_metric([*labels, job.cause], 1)
-            if job.step is not None:
-                step.add_metric(labels, job.step)
+            for metric, value in ((step, job.step), (pace, job.steps_per_s), (usual, job.usual_steps_per_s)):
+                if value is not None:
+                    metric.add_metric(labels, value)
+            slowdown.add_metric(labels, job.has_slowed)
             since.add_metric(labels, round(time.monotonic() - job.progress_at, 1))
             limit.add_metric(labels, round(job.timeout_s, 1))
             bundles.add_metric(labels, job.bundles)
@@ -61,7 +69,7 @@ class MetricsFile(Collector):
             "hangdoctor_last_update_timestamp_seconds", "When this file was written.", labels=["file"]
         )
         updated.add_metric([file], int(time.time()))
-        yield from (state, cause, step, since, limit, bundles, updated)
+        yield from (state, cause, step, since, limit, pace, usual, slowdown, bundles, updated)
 
     def show(self, name: str, status: Status | None) -> None:
         """Set a job's status. None takes out a job that has ended."""
@@ -70,7 +78,7 @@ class MetricsFile(Collector):
             self._jobs[name] = status
         else:
             self._jobs.pop(name, None)
-        if not (old and status) or (old.state, old.cause, old.bundles) != (status.state, status.cause, status.bundles):
+        if not (old and status) or _urgent(old) != _urgent(status):
             self._changed.set()
 
     def _keep_writing(self) -> None:

@@ -68,13 +68,16 @@ class Responder:
                 os.unlink(self._written.pop(0))
         return verdict
 
-    def tell(self, verdict: Verdict, job: str) -> None:
-        settings = self._settings
-        if url := settings.webhook:
+    def post(self, verdict: Verdict, job: str) -> None:
+        if url := self._settings.webhook:
             # urllib and ssl take 5 MB.
             from hangdoctor.watch.actions import webhook
 
             if failure := webhook.post(url, webhook.payload(verdict, job)):
                 say(f"--webhook failed: {failure}")
+
+    def tell(self, verdict: Verdict, job: str) -> None:
+        settings = self._settings
+        self.post(verdict, job)
         if settings.command and (failure := command.run(settings.command, verdict, settings.command_limit_s)):
             say(f"--exec {failure}")

@@ -101,6 +101,9 @@ class Follower:
             return None
         if not self.tracker.state.reported:
             self.killer.forget_other_work()
+        if slowdown := self.tracker.take_slowdown():
+            self._reporter.report_slowdown(self._checker.capture_slowed(slowdown))
+            return None
         if silence := self.tracker.take_doubted_silence():
             return self._report_doubted(silence)
         return self._tick_declared() if self.tracker.declared else self._tick_undeclared(has_stepped)
@@ -162,7 +165,7 @@ class Follower:
             return None
         if tracker.stall and has_new_ranks(tracker.stall, fresh):
             self._reporter.report_death(has_failed=False)
-            tracker.steps.restart()
+            tracker.forget_steps()
             tracker.hold()
             tracker.mark_progress()
         if tracker.read_progress():

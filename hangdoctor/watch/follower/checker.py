@@ -9,11 +9,12 @@ from hangdoctor.api import diagnosis
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.api.merging import merge_captures
 from hangdoctor.model import Capture
+from hangdoctor.model.history import Slowdown
 from hangdoctor.observe.recorder import Options
 from hangdoctor.watch.policy import decisions
 from hangdoctor.watch.tracker import Tracker
 
-_WINDOW_S = 1.0
+_WINDOW_S, _SLOWED_WINDOW_S = 1.0, 3.0
 _SLOW_CHECK_S = 5.0
 _FIRST_CHECK_S = 2.0
 
@@ -79,6 +80,13 @@ class Checker:
             if is_due or now + _SLOW_CHECK_S > state.unusual_at():
                 options = dataclasses.replace(options, ask_nccl=settings.ask_nccl and is_due, workers=None)
         return self._tracker.with_checkpoint_steps(replace(self._tracker.job.capture(options), rules=settings.rules))
+
+    def capture_slowed(self, slowdown: Slowdown) -> Capture:
+        """Return a capture as long as `attach` takes, since a share of time needs more than a check's one second."""
+        capture = self._tracker.job.capture(dataclasses.replace(self.options, window_s=_SLOWED_WINDOW_S, workers=None))
+        return replace(
+            capture, slowdown=slowdown, rules=self._settings.rules, timeout_s=self._tracker.state.timeout_s()
+        )
 
 
 def joined(stall: Capture | None, fresh: Capture) -> Capture:

@@ -22,21 +22,34 @@ class Reporter:
     def is_before_timeout(self) -> bool:
         return time.monotonic() < self._tracker.state.due_at()
 
-    def write(self, capture: Capture) -> Verdict:
-        """Write the bundle, tell the webhook and `--exec`, and return the verdict."""
+    def _write_and(self, tell: Callable[[Verdict, str], None], capture: Capture) -> Verdict:
         tracker, job = self._tracker, self._tracker.job
         self._on_phase(Phase.REPORTING)
         try:
             verdict = self._responder.report(capture)
             tracker.note_verdict(verdict)
             self._responder.show(job.name, tracker.status())
-            self._responder.tell(verdict, job.name)
+            tell(verdict, job.name)
         finally:
             self._on_phase(Phase.WATCHING)
+        return verdict
+
+    def write(self, capture: Capture) -> Verdict:
+        """Write the bundle, tell the webhook and `--exec`, and return the verdict."""
+        tracker, job = self._tracker, self._tracker.job
+        verdict = self._write_and(self._responder.tell, capture)
         if verdict.bundle is None and job.is_alive():
             say(f"{job.name} is left running, since its bundle is not on disk; trying again later")
             tracker.state = tracker.state._replace(reported=None, warned=False, expires_at=None)
         return verdict
+
+    def report_slowdown(self, capture: Capture) -> None:
+        """Write the bundle and tell the webhook, unless the job has hung or ended meanwhile.
+
+        `--exec` and `--once` are for stalls, and the command may well end the job.
+        """
+        if diagnose(capture).slowdown:
+            self._write_and(self._responder.post, capture)
 
     def leave_running(self, verdict: Verdict, why_no_kill: str = "does not act on this verdict") -> int | None:
         """Return the exit status if the watch ends with this verdict, and say why `--kill` does not act on it."""

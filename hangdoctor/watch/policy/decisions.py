@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from hangdoctor.model import Cause, State, Verdict
+from hangdoctor.watch.policy.pace import Pace
 from hangdoctor.watch.policy.rhythm import Rhythm
 from hangdoctor.watch.policy.settings import Settings
 
@@ -27,6 +28,20 @@ class Status(NamedTuple):
     progress_at: float
     timeout_s: float
     bundles: int
+    steps_per_s: float | None = None
+    usual_steps_per_s: float | None = None
+    has_slowed: bool = False
+
+    def with_pace(self, pace: Pace | None) -> "Status":
+        if pace is None:
+            return self
+        has_slowed = pace.slowdown is not None
+        return self._replace(
+            state="slow" if has_slowed and self.state == "progressing" else self.state,
+            steps_per_s=pace.steps_per_s,
+            usual_steps_per_s=pace.usual_steps_per_s,
+            has_slowed=has_slowed,
+        )
 
 
 def may_kill(verdict: Verdict, at_a_terminal: bool) -> bool:
