@@ -6,9 +6,9 @@
 
 from dataclasses import dataclass, replace
 
-from hangdoctor.analysis import certificate, findings, lateness, progress, records, verdict
+from hangdoctor.analysis import certificate, findings, lateness, progress, records, slowness, verdict
 from hangdoctor.analysis.certificate import Claim, Judgement
-from hangdoctor.analysis.chain import Chain, find_bottleneck, follow_waits
+from hangdoctor.analysis.chain import Chain, follow_waits
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.findings.logs.job_end import has_ended
 from hangdoctor.analysis.job import Job, few_of_each_kind, gpu_load
@@ -82,13 +82,9 @@ def _analyse(capture: Capture) -> Analysis:
         has_a_guess=bool(deciding) or not chain.is_observed,
     )
     judgement = certificate.judge(job, claim, evidence, deciding)
-    late = None
-    if judgement.state == "progressing" and job.watched:
-        slow, late = find_bottleneck(job, chain.end), lateness.find_late_ranks(job)
-        if late:
-            slow = lateness.chain_to(late, chain, slow)
-        if slow:
-            chain, judgement = slow, Judgement("slow")
+    slow, late = slowness.explain(job, chain, judgement)
+    if slow:
+        chain, deciding, judgement = slow, None, Judgement("slow")
     conclusion = verdict.conclude(job, chain, evidence, deciding, judgement)
     return Analysis(job, chain, evidence, deciding, judgement, conclusion, late=late)
 

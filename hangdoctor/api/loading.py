@@ -69,6 +69,7 @@ def merged(captures: Sequence[Capture], rules: tuple[str, ...] = ()) -> Capture:
         rules=tuple(dict.fromkeys((*rules, *(text for capture in captures for text in capture.rules)))),
         removed=dict(sum((Counter(capture.removed) for capture in captures), Counter())),
         history=_first(capture.history for capture in captures),
+        slowdown=_first(capture.slowdown for capture in captures),
         quoted=_quoted(captures),
         timeout_s=_longest_timeout_s(captures),
         ended=any(capture.ended for capture in captures),

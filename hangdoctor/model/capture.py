@@ -5,7 +5,7 @@ from typing import Literal
 from hangdoctor.model.collectives import FlightRecord, RasCommunicator
 from hangdoctor.model.communicators import MemberAddress
 from hangdoctor.model.gpu import Driver, Xid
-from hangdoctor.model.history import History, Silence
+from hangdoctor.model.history import History, Silence, Slowdown
 from hangdoctor.model.infiniband import Port
 from hangdoctor.model.process import Process, Stack
 from hangdoctor.model.quoted import QuotedVerdict
@@ -210,6 +210,8 @@ class Capture(Record, frozen=True):
     removed: dict[str, int] = {}
     """How much redaction and trimming took out, by kind."""
     history: History | None = None
+    slowdown: Slowdown | None = None
+    """Set where a watchdog took the capture for this reason. It has then just seen the step change."""
     quoted: QuotedVerdict | None = None
     """Only where nothing was given but a report of hangdoctor's own."""
     timeout_s: float = DEFAULT_TIMEOUT_S

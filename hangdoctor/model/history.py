@@ -52,6 +52,15 @@ class Silence(Record, frozen=True):
     was_ever_seen: bool = True
 
 
+class Slowdown(Record, frozen=True):
+    """A pace that has fallen to half and stayed there."""
+
+    usual_steps_per_s: float
+    steps_per_s: float
+    seconds: float
+    """For how long it has been that slow."""
+
+
 class History(Record, frozen=True):
     trigger: Trigger
     stood_s: float | None = None

@@ -7,6 +7,7 @@ from msgspec import Struct
 from hangdoctor.model.capture import Gap
 from hangdoctor.model.collectives import RecordSource
 from hangdoctor.model.culprit import Culprit
+from hangdoctor.model.history import Slowdown
 from hangdoctor.model.lateness import Lateness
 from hangdoctor.model.process import Stack
 
@@ -137,6 +138,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     collectives: tuple[PendingCollective, ...] = ()
     lateness: Lateness | None = None
     """None does not mean that no rank is slow: a slow GPU does not show."""
+    slowdown: Slowdown | None = None
+    """Only in the verdict that a watchdog gives for it."""
     evidence: tuple[Evidence, ...] = ()
     advice: tuple[Advice, ...] = ()
     gaps: tuple[Gap, ...] = ()

@@ -10,6 +10,7 @@ from hangdoctor.report.parts.collectives import pending_collectives
 from hangdoctor.report.parts.environment import suspect_settings
 from hangdoctor.report.parts.lateness import with_lateness
 from hangdoctor.report.parts.seen import of_checkpoint
+from hangdoctor.report.parts.slowdown import with_slowdown
 from hangdoctor.report.parts.still_threads import still_elsewhere
 from hangdoctor.report.parts.summary import summary
 
@@ -43,4 +44,4 @@ def verdict_of(analysis: Analysis) -> Verdict:
         other_hangs=tuple(map(_other_hang, analysis.others)),
         ended=analysis.has_ended,
     )
-    return with_lateness(verdict, analysis)
+    return with_slowdown(with_lateness(verdict, analysis), analysis)

@@ -128,12 +128,10 @@ class _Recorder:
             self._profiler = profiler.Profiler(self._start_worker(), targets)
 
     def _with_spots(self, snapshot: Snapshot) -> Snapshot:
-        """Return the snapshot with the profiler's results. It may go on for a while if the ranks advance."""
+        """Return the snapshot with the profiler's results."""
         if self._profiler is None:
             return snapshot
-        window_s = self._options.window_s
-        advances = profiler.has_called_within(self._current_readings(), window_s)
-        self._profiler.stop(time.monotonic() + (window_s / 2 if advances else 0))
+        self._profiler.stop(profiler.has_called_within(self._current_readings(), self._options.window_s))
         return replace(snapshot, processes=tuple(map(self._profiler.with_spots, snapshot.processes)))
 
     def _snapshot(self) -> Snapshot:

@@ -59,9 +59,9 @@ def _headline_of_a_hang(verdict: Verdict | OtherHang) -> str:
 
 
 def has_a_cause_to_show(verdict: Verdict) -> bool:
-    """Return whether to print the cause. A late rank that computes has none of the causes, and is not unexplained."""
-    is_only_late = verdict.lateness is not None and verdict.cause == "unknown"
-    return bool(verdict.cause) and verdict.state != "idle" and not is_only_late
+    """Return whether to print the cause. The causes are those of waits, and a slow job may have none of them."""
+    is_only_slow = (verdict.state, verdict.cause) == ("slow", "unknown")
+    return bool(verdict.cause) and verdict.state != "idle" and not is_only_slow
 
 
 def cause(verdict: Verdict | OtherHang) -> str:
