@@ -50,7 +50,7 @@ def _wanted_peers(reading: Reading) -> Iterator[Wanted]:
 
 def _wanted_by_call(call: SystemCall) -> Iterator[Wanted]:
     """Yield the other ends of the pipes and locks that a system call waits on."""
-    for file in call.files[:4]:
+    for file in call.files:
         is_pipe = file.kind in ("pipe", "fifo")
         if call.name in ("flock", "fcntl"):
             yield Wanted(file.path, "locker", file.inode)

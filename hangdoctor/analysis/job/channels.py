@@ -21,12 +21,30 @@ def is_accepted(proc: ProcessNode, connection: OpenFile) -> bool:
     return bool(port) and port in map(_local_port, listening)
 
 
-def far_ends(proc: ProcessNode, file: OpenFile, writing: bool = False) -> list[ProcessNode]:
-    """Return the other living processes that hold the far end of a pipe or of a Unix socket."""
+def _holders(proc: ProcessNode, file: OpenFile, writing: bool) -> list[ProcessNode]:
     path = f"socket:[{file.socket.peer_inode}]" if file.socket else file.path
     ends = proc.host.open_files.get(path, ())
-    peers = dict.fromkeys(peer for peer, end in ends if (end.readable if writing else end.writable))
+    return list(dict.fromkeys(peer for peer, end in ends if (end.readable if writing else end.writable)))
+
+
+def holds_far_end(proc: ProcessNode, file: OpenFile, writing: bool = False) -> bool:
+    """Return whether a process has both ends of a pipe or of a Unix socket."""
+    return proc in _holders(proc, file, writing)
+
+
+def far_ends(proc: ProcessNode, file: OpenFile, writing: bool = False) -> list[ProcessNode]:
+    """Return the other living processes that hold the far end of a pipe or of a Unix socket."""
+    peers = _holders(proc, file, writing)
     return [peer for peer in peers if peer is not proc and not peer.dead and "helper" not in peer.roles]
+
+
+def only_inherited(holder: ProcessNode, file: OpenFile) -> bool:
+    """Return whether a holder of the file's far end got it with a fork, and waits for its work on something else."""
+    if not holder.record.forked or holder.main.mechanism not in ("idle", "channel"):
+        return False
+    path = f"socket:[{file.socket.peer_inode}]" if file.socket else file.path
+    in_use = (used.path for thread in holder.threads for wait in thread.waits for used in wait.files)
+    return holder.main.wait.sample.call is not None and path not in in_use
 
 
 def socket_peer(job: Job, proc: ProcessNode, file: OpenFile) -> ProcessNode | None:

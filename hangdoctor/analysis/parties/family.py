@@ -1,6 +1,7 @@
 """A process's children and peers, and which of them have failed."""
 
 import re
+import signal
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ProcessNode, scheduler_roles
@@ -64,14 +65,23 @@ def logged_failure(proc: ProcessNode, opening: str) -> Fact | None:
     return None
 
 
+def logged_exception(proc: ProcessNode, name: str) -> Fact | None:
+    """Return the log's last traceback, if it ends in an exception of that class."""
+    failure = logged_failure(proc, TRACEBACK)
+    logged_class = str(failure.values["exception"]).partition(":")[0] if failure else ""
+    return failure if logged_class.rpartition(".")[2] == name.rpartition(".")[2] else None
+
+
 def known_status(proc: ProcessNode) -> int | None:
     return proc.record.exit.status if proc.record.exit and proc.coverage.family else None
 
 
 def failed_children(proc: ProcessNode) -> list[Exit]:
+    """Return how each failed child ended. The likeliest cause comes last, since a pool ends the rest with SIGTERM."""
     exits = [child.record.exit for child in proc.children if child.record.exit and "helper" not in child.roles]
     # ps does not show how a zombie ended.
-    return [ending for ending in (*exits, *proc.record.ended_children) if ending.status or not proc.coverage.family]
+    failed = (ending for ending in (*proc.record.ended_children, *exits) if ending.status or not proc.coverage.family)
+    return sorted(failed, key=lambda ending: ending.status != -signal.SIGTERM)
 
 
 def services(job: Job, proc: ProcessNode) -> list[ProcessNode]:

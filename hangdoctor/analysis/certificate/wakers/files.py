@@ -6,16 +6,10 @@ from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers import processes
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_in, party_unseen
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.job.channels import far_ends, is_accepted, socket_peer
+from hangdoctor.analysis.job import Job, ThreadNode
+from hangdoctor.analysis.job.channels import far_ends, holds_far_end, is_accepted, socket_peer
 from hangdoctor.analysis.parties import family, holders
 from hangdoctor.model import OpenFile
-
-
-def _holds_far_end(proc: ProcessNode, file: OpenFile, writing: bool) -> bool:
-    path = f"socket:[{file.socket.peer_inode}]" if file.socket else file.path
-    ends = (end for holder, end in proc.host.open_files.get(path, ()) if holder is proc)
-    return any(end.readable if writing else end.writable for end in ends)
 
 
 def other_ends(job: Job, thread: ThreadNode, files: Iterable[OpenFile]) -> tuple[Anyone, ...]:
@@ -26,7 +20,7 @@ def other_ends(job: Job, thread: ThreadNode, files: Iterable[OpenFile]) -> tuple
     for file in files:
         if file.kind not in ("pipe", "fifo", "socket"):
             continue
-        if _holds_far_end(proc, file, writing):
+        if holds_far_end(proc, file, writing):
             ends.append(Anyone(proc))
         if file.socket and (peer := socket_peer(job, proc, file)):
             ends += anyone_in([peer])

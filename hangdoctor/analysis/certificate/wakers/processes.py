@@ -6,7 +6,7 @@ from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, anyone_i
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode, scheduler_roles
 from hangdoctor.analysis.job.channels import far_ends
-from hangdoctor.analysis.parties import family, holders, native
+from hangdoctor.analysis.parties import absences, family, holders, native
 from hangdoctor.analysis.parties.shortages import worst_shortage
 from hangdoctor.analysis.parties.workers import Pool, pool_of
 from hangdoctor.knowledge.rows import Role
@@ -23,7 +23,16 @@ def busy_workers(thread: ThreadNode, role: Role) -> tuple[Node, ...]:
     return tuple(worker.main for worker in workers if not worker.main.is_idle)
 
 
+def _of_departed_child(thread: ThreadNode) -> Wakers:
+    """Return the processes that keep its pipes open, and the waiter's own, in which anything may end the wait."""
+    if keepers := absences.pipe_keepers(thread):
+        return Wakers(anyone_in(keepers), outside=fact("outside.pipe"))
+    return Wakers((Anyone(thread.proc),), outside=fact("outside.other_threads", who=thread.proc))
+
+
 def of_child(job: Job, thread: ThreadNode) -> Wakers:
+    if absences.awaits_departed_child(thread):
+        return _of_departed_child(thread)
     named = holders.awaited_children(thread)
     if children := named or family.live_children(thread.proc):
         return Wakers(tuple(child.main for child in children), "maybe all", is_named=bool(named) or len(children) == 1)

@@ -1,4 +1,4 @@
-"""Waits on descriptors and paths: pipes, sockets, file systems, file locks and prompts."""
+"""Waits on descriptors and paths: sockets, file systems, file locks and prompts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +11,8 @@ from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.parties.holders import awaited_file, file_holders, selects_by_itself
 from hangdoctor.analysis.resolve import base, candidates
-from hangdoctor.analysis.resolve.base import guesses, resolves, stuck, unexplained
+from hangdoctor.analysis.resolve.base import guesses, resolves, stuck
 from hangdoctor.analysis.resolve.processes import helpers
-from hangdoctor.knowledge.paths import package_of
 from hangdoctor.model import OpenFile
 
 
@@ -26,57 +25,11 @@ def prompt(job: Job, thread: ThreadNode) -> Need:
     return Need(End(Ranking.STUCK, "prompt", fact("end.prompt", who=thread), thing, now=now))
 
 
-def _as_a_consumer(thread: ThreadNode, need: Need) -> Need:
+def as_a_consumer(thread: ThreadNode, need: Need) -> Need:
     """Return the need as that of a reader with nothing to do, unless it is a rank, a handler or a loop of steps."""
     if thread.proc.group or "request" in thread.roles or progress.step_of(thread.wait):
         return need
     return need._replace(end=replace(need.end, ranking=Ranking.WAITING, reason=fact("end.no_message", who=thread)))
-
-
-@resolves("pipe_read")
-def pipe_read(job: Job, thread: ThreadNode) -> Need:
-    if not thread.wait.files:
-        return Need(unexplained(thread, "why.writer_unseen"))
-    proc, file = thread.proc, thread.wait.files[0]
-    writers = far_ends(proc, file)
-    if file.fd == 0 and not writers:
-        return _as_a_consumer(thread, prompt(job, thread)) if thread.has("subscribes") else prompt(job, thread)
-    if file.kind == "fifo" and not any(writer.record.in_job for writer in writers):
-        return storage(job, thread)
-    end = End(Ranking.WAITING, "queue_starved", fact("end.no_writer", who=thread), fact("thing.pipe", path=file.path))
-    # A child that reads from its parent while the parent waits for it is starved, which is no deadlock of locks.
-    reads = fact("relation.reads")
-    edges = tuple(Edge(writer.main, "likely" if writer is proc.parent else "firm", None, reads) for writer in writers)
-    return Need(end, edges or guesses(candidates.other_threads(thread), "possible", "inferred.may_write"), any_of=True)
-
-
-def _package(thread: ThreadNode) -> str | None:
-    return next(filter(None, (package_of(frame.file or "") for frame in thread.wait.stack)), None)
-
-
-def _readers_in_same_library(writer: ThreadNode, file: OpenFile) -> list[ThreadNode]:
-    """Return the threads in which the writer's library reads the pipe back, as a logger does."""
-    procs = (proc for proc, end in writer.proc.host.open_files.get(file.path, ()) if end.readable)
-    threads = (thread for proc in procs for thread in proc.python_threads if thread not in (proc.main, writer))
-    package, readers = _package(writer), (thread for thread in threads if thread.mechanism != "pipe_write")
-    return [reader for reader in readers if package and _package(reader) == package]
-
-
-@resolves("pipe_write")
-def pipe_write(job: Job, thread: ThreadNode) -> Need:
-    file = next(iter(thread.wait.files), None)
-    stream = fact({1: "word.stdout", 2: "word.stderr"}.get((file and file.fd) or 0, "word.pipe"))
-    reason = fact("end.pipe_full", who=thread, stream=stream)
-    if file is None:
-        return Need(End(Ranking.STUCK, "pipe_full", reason, fact("thing.a_full_pipe")), any_of=True)
-    readers = far_ends(thread.proc, file, writing=True)
-    # After a fork the writer's siblings hold the reading end too, and are stuck for the same reason.
-    parent = thread.proc.parent
-    draining = [reader.main for reader in readers if not (parent and reader.parent is parent and reader.record.forked)]
-    edges = guesses(draining, "possible", "inferred.holds_reading_end")
-    edges += guesses(_readers_in_same_library(thread, file), "likely", "inferred.same_library")
-    thing = fact("thing.full_pipe", path=file.path, readers=readers or None)
-    return Need(End(Ranking.STUCK, "pipe_full", reason, thing), edges, any_of=True)
 
 
 def _into_a_server(client: ThreadNode, server: ProcessNode) -> tuple[Edge, ...]:
@@ -122,7 +75,7 @@ def socket(job: Job, thread: ThreadNode) -> Need:
     if thread is not thread.proc.main and serving.reads_from_a_client(thread):
         return Need(End(Ranking.IDLE, None, fact("end.awaits_next_request", who=thread)))
     need = silent_socket(job, thread, next(iter(thread.wait.files), None))
-    return _as_a_consumer(thread, need) if thread.has("subscribes") or serving.has_answered(thread) else need
+    return as_a_consumer(thread, need) if thread.has("subscribes") or serving.has_answered(thread) else need
 
 
 def tcp_connections(files: Sequence[OpenFile]) -> list[OpenFile]:

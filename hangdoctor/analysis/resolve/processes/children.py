@@ -3,14 +3,18 @@
 from dataclasses import replace
 
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
+from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
-from hangdoctor.analysis.parties import family, holders, serving
+from hangdoctor.analysis.parties import absences, family, holders, serving
 from hangdoctor.analysis.resolve import base
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unexplained
 from hangdoctor.knowledge import thresholds
+from hangdoctor.knowledge.paths import package_of
 from hangdoctor.knowledge.rows import Role
+from hangdoctor.model import Culprit
+
+_ON_WORKERS = ("pipe_write", "channel", "join")
 
 
 def _workers(proc: ProcessNode, role: Role) -> list[ProcessNode]:
@@ -39,6 +43,39 @@ def _may_be_starting(parent: ProcessNode, workers: list[ProcessNode]) -> list[Th
     return [proc.main for proc in family.live_children(parent) if proc not in workers]
 
 
+def _may_have_remote_workers(thread: ThreadNode) -> bool:
+    """Return whether the wait is a package's, such as joblib's, which may have given the work to a cluster."""
+    is_a_packages = any(package_of(frame.file or "") for frame in thread.wait.stack)
+    is_connected = any(file.socket and file.socket.protocol == "tcp" for file in thread.proc.record.files)
+    return thread.proc.record.pool is not None or (is_a_packages and is_connected)
+
+
+def _is_no_worker(child: ProcessNode) -> bool:
+    """Return whether a child that has no worker's frames was read, and is not about to become one."""
+    if child.coverage.gaps or child.children:
+        return False
+    return child.main.mechanism == "idle" if child.record.python else bool(child.record.command)
+
+
+def _waits_for_workers(carrier: Node) -> bool:
+    """Return whether a pool's own thread is in a wait that the loss of the workers explains."""
+    return isinstance(carrier, ThreadNode) and (carrier.mechanism in _ON_WORKERS or carrier.has("shared"))
+
+
+def _without_workers(thread: ThreadNode, edges: tuple[Edge, ...]) -> Need | None:
+    """Return the need of a wait for workers of which none was found, if the process tree shows that there are none."""
+    proc = thread.proc
+    if not absences.has_whole_tree(proc) or proc.coverage.gaps or _may_have_remote_workers(thread):
+        return None
+    if not all(map(_is_no_worker, family.live_children(proc))):
+        return None
+    reason, seen = fact("end.no_workers", who=thread), fact("seen.no_workers", who=proc)
+    gone = End(Ranking.STUCK, "child_died", reason, fact("thing.no_workers"), seen=seen)
+    if proc.record.forked and proc.parent and _workers(proc.parent, "pool_worker"):
+        gone = stuck(thread, "lock_abandoned", "end.pool_left_at_fork", inferred=fact("inferred.no_pool_thread"))
+    return Need(base.child_died(thread) or gone, tuple(edge for edge in edges if not _waits_for_workers(edge.target)))
+
+
 @resolves("pool")
 def pool(job: Job, thread: ThreadNode) -> Need:
     proc, workers = thread.proc, _workers(thread.proc, "pool_worker")
@@ -49,6 +86,8 @@ def pool(job: Job, thread: ThreadNode) -> Need:
         return base.waits_for("relation.callback", handler)
     starting = _may_be_starting(proc, workers)
     edges = _edges_to_carriers(thread, workers) + guesses(starting, "possible", "inferred.may_be_starting")
+    if not (workers or pooled) and (gone := _without_workers(thread, edges)):
+        return gone
     some_are_unread = any(main.mechanism == "unseen" or main.proc.coverage.gaps for main in starting)
     if some_are_unread or not (workers or pooled):
         return Need(base.child_died(thread) or unexplained(thread, "why.workers_unseen"), edges)
@@ -78,6 +117,8 @@ def loader(job: Job, thread: ThreadNode) -> Need:
     starting = _may_be_starting(thread.proc, workers)
     edges = _edges_to_carriers(thread, workers)
     edges += guesses(starting, "possible" if workers else "likely", "inferred.may_be_starting")
+    if not workers and (gone := _without_workers(thread, edges)):
+        return gone
     if not workers or any(main.mechanism == "unseen" for main in starting):
         return Need(base.child_died(thread) or unexplained(thread, "why.loader_workers_unseen"), edges)
     return Need(base.child_died(thread) or _lost_batch(thread), edges)
@@ -96,13 +137,29 @@ def _channel_peers(thread: ThreadNode) -> list[ProcessNode]:
     return [peer for peer in peers if peer is not proc]
 
 
+def _lost_child(thread: ThreadNode) -> End | None:
+    proc = thread.proc
+    if not (lost := absences.lost_children(proc)):
+        return None
+    reason, thing = fact("end.child_lost", who=thread), fact("thing.lost_child", pid=lost[-1])
+    blame = Culprit(proc.host.snapshot.host, proc.rank, lost[-1])
+    return End(Ranking.STUCK, "child_died", reason, thing, blame, inferred=fact("inferred.lost_child"))
+
+
 def _dead_peer(thread: ThreadNode) -> End | None:
     """Return an end for a dead child or sibling. Workers share a log, so a traceback in a worker's is a sibling's."""
     proc = thread.proc
     if not proc.parent:
-        return base.child_died(thread)
+        return base.child_died(thread) or _lost_child(thread)
     dead_child = base.child_died(thread) if proc.children or proc.record.ended_children else None
-    return dead_child or base.child_died(thread, proc.parent)
+    return dead_child or _lost_child(thread) or base.child_died(thread, proc.parent)
+
+
+def _shares_the_wait(thread: ThreadNode, peer: ThreadNode) -> bool:
+    """Return whether a peer waits in the same place, for a message too, or for this process. A death explains more."""
+    awaits_a_message = peer.mechanism == "channel" and peer.motion != "advancing"
+    awaits_this_process = peer.proc is thread.proc.parent and peer.mechanism == "child"
+    return peer.wait.place == thread.wait.place or awaits_a_message or awaits_this_process
 
 
 @resolves("channel")
@@ -111,9 +168,7 @@ def channel(job: Job, thread: ThreadNode) -> Need:
     proc, peers = thread.proc, _channel_peers(thread)
     senders = [peer.main for peer in peers if "launcher" not in peer.roles and not peer.main.is_idle]
     if failure := _dead_peer(thread):
-        # A dead peer is the likelier cause, so skip peers that wait in the same place, or for this process.
-        elsewhere = (sender for sender in senders if sender.wait.place != thread.wait.place)
-        senders = [sender for sender in elsewhere if sender.proc is not proc.parent or sender.mechanism != "child"]
+        senders = [sender for sender in senders if not _shares_the_wait(thread, sender)]
     edges = guesses(senders, "likely", "inferred.could_send") + _edges_to_carriers(thread, peers)
     servers = serving.listeners(proc.parent or proc)
     if servers and not family.failed_children(proc):
