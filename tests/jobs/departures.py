@@ -28,12 +28,12 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@scenario(waits_in="subprocess", outsider=True, says="keeps open", ready=2, shell=True)
+@scenario(outsider=True, says="keeps open", ready=2, shell=True, no_line="the orphan has its own")
 def orphan_keeps_the_pipe():
     child = subprocess.Popen([sys.executable, "-c", LEAVES_AN_ORPHAN.format("signal.pause()")], stdout=subprocess.PIPE)
     child.wait()
     ready()
-    child.communicate()  # here
+    child.communicate()
 
 
 @scenario("progressing", ready=2, shell=True)
@@ -51,6 +51,15 @@ def pool_closed_before_its_results():
         results = pool.map_async(time.sleep, [10**6] * 2)
     ready()
     results.get()  # here
+
+
+@scenario(cause="child_died", waits_in="subprocess")
+def joins_a_pool_that_lost_a_task():
+    pool = fork.Pool(1)
+    pool.apply_async(die)
+    pool.apply(ready)
+    pool.close()
+    pool.join()  # here
 
 
 def serve(tasks, results):
@@ -81,7 +90,6 @@ def child_of_a_fork_server_killed():
 
 @scenario(cause="child_died", says="crashed with RuntimeError at departures.py", no_line="no frame is the job's")
 def crashed_with_a_full_queue():
-    global worker
     tasks, worker = fork.Queue(), fork.Process(target=die)
     worker.start()
     tasks.put(bytes(10**6))
@@ -108,8 +116,7 @@ def child_reads_the_terminal_in_the_background():
         os.wait()
     if not (job := os.fork()):
         os.setpgid(0, 0)
-        reader = subprocess.Popen(["sh", "-c", "echo $$ > blamed; exec cat"])
-        reader.wait()  # here
+        os.system("echo $$ > blamed; exec cat")  # here
     os.waitpid(job, os.WUNTRACED)  # as a shell does, after which the kernel forgets that process's signal
     ready()
     os.waitpid(job, 0)

@@ -47,6 +47,13 @@ def only_inherited(holder: ProcessNode, file: OpenFile) -> bool:
     return holder.main.wait.sample.call is not None and path not in in_use
 
 
+def is_only_reader(proc: ProcessNode, file: OpenFile) -> bool:
+    """Return whether no other process would read a pipe that this one made for its own use, and writes to."""
+    if file.fd in (1, 2) or not holds_far_end(proc, file, writing=True):
+        return False
+    return all(only_inherited(holder, file) for holder in far_ends(proc, file, writing=True))
+
+
 def socket_peer(job: Job, proc: ProcessNode, file: OpenFile) -> ProcessNode | None:
     if file.socket is None or file.socket.protocol == "unix":
         return next(iter(far_ends(proc, file)), None)

@@ -49,10 +49,21 @@ def _stack(traceback: list[tuple[PythonFrame, Frame]]) -> tuple[Frame, ...]:
     return tuple(place for _, place in traceback[::-1][:_MOST_KEPT_FRAMES])
 
 
-def _uncaught(objects: Objects, runtime: Runtime) -> Raised | None:
+def _last_printed(objects: Objects, runtime: Runtime) -> int:
     """Return the exception that the interpreter has printed. It keeps that in sys.last_value (3.8 to 3.15)."""
     loaded = modules.sys_modules(objects, runtime)
-    exception = modules.global_of(objects, loaded, "sys", "last_value") if loaded else 0
+    return modules.global_of(objects, loaded, "sys", "last_value") if loaded else 0
+
+
+def crashed_frames(objects: Objects, runtime: Runtime) -> list[PythonFrame]:
+    """Return the frames of the main code that has crashed. Its traceback keeps them, with their variables."""
+    with contextlib.suppress(Unreadable, KeyError):
+        return [frame for frame, _ in _traceback_of(objects, _last_printed(objects, runtime))]
+    return []
+
+
+def _uncaught(objects: Objects, runtime: Runtime) -> Raised | None:
+    exception = _last_printed(objects, runtime)
     traceback = _traceback_of(objects, exception)
     # pytest and debuggers set it too, to an exception that they have caught.
     if not traceback or traceback[0][0].function not in _STARTS_A_PROGRAM:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.job.channels import far_ends, holds_far_end, only_inherited
+from hangdoctor.analysis.job.channels import far_ends, holds_far_end, is_only_reader, only_inherited
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, resolves, unexplained
@@ -86,7 +86,7 @@ def pipe_write(job: Job, thread: ThreadNode) -> Need:
     edges = guesses(draining, "possible", "inferred.holds_reading_end")
     edges += guesses(_readers_in_same_library(thread, file), "likely", "inferred.same_library")
     end = End(Ranking.STUCK, "pipe_full", reason, fact("thing.full_pipe", path=file.path, readers=readers or None))
-    if not readers and file.fd not in _STREAMS and holds_far_end(proc, file, writing=True):
+    if is_only_reader(proc, file):
         edges += guesses(_readers_at_a_lock(thread), "possible", "inferred.own_reader")
         end = _dead_reader(thread) or replace(end, thing=fact("thing.unread_pipe", path=file.path))
     return Need(end, edges, any_of=True)

@@ -1,5 +1,6 @@
 """Waits between processes: pools, multiprocessing's queues and the DataLoader."""
 
+import signal
 from dataclasses import replace
 
 from hangdoctor.analysis.facts import fact
@@ -73,7 +74,10 @@ def _without_workers(thread: ThreadNode, edges: tuple[Edge, ...]) -> Need | None
     gone = End(Ranking.STUCK, "child_died", reason, fact("thing.no_workers"), seen=seen)
     if proc.record.forked and proc.parent and _workers(proc.parent, "pool_worker"):
         gone = stuck(thread, "lock_abandoned", "end.pool_left_at_fork", inferred=fact("inferred.no_pool_thread"))
-    return Need(base.child_died(thread) or gone, tuple(edge for edge in edges if not _waits_for_workers(edge.target)))
+    elif any(ending.status != -signal.SIGTERM for ending in family.failed_children(proc)):
+        # SIGTERM is how a pool ends its own workers.
+        gone = base.child_died(thread) or gone
+    return Need(gone, tuple(edge for edge in edges if not _waits_for_workers(edge.target)))
 
 
 @resolves("pool")

@@ -37,8 +37,9 @@ def _by_the_terminal(user: ThreadNode, number: int) -> End:
 
 
 def _by_a_signal(proc: ProcessNode) -> End:
-    number = proc.record.samples[-1].stop_signal
-    user = _terminal_user(proc)
+    number, user = proc.record.samples[-1].stop_signal, _terminal_user(proc)
+    if number is None and user:
+        number = user.proc.record.samples[-1].stop_signal
     if number in _FROM_THE_TERMINAL and proc.record.samples[-1].background_group:
         return _by_the_terminal(user or proc.main, number)
     if number is None and user and (implied := _terminal_signal(user)):
