@@ -19,6 +19,10 @@ def _awaits_work(thread: ThreadNode) -> bool:
     """Return whether a receiver is a worker, whose loop begins with the receive. A client has sent something first."""
     line, is_bound = thread.proc.host.source(thread.wait.place), any(map(is_listener, thread.proc.record.files))
     if line and line.loop and line.loop.kind != "for":
+        only_receives = not line.loop.stores and set(line.loop.calls) <= set(line.loop.tests)
+        if line.loop.exits and only_receives:
+            # The loop hands the message back to its caller.
+            return is_bound
         sends = any("send" in call for call in line.loop.calls)
         return is_bound or not sends or line.line <= line.loop.first + 1
     return is_bound and not thread.proc.children
