@@ -63,6 +63,7 @@ def _fields(minor: int, free_threaded: bool) -> dict[str, tuple[str, str]]:
         "threads": ("PyInterpreterState", "threads.head" if minor >= 11 else "tstate_head"),
         "thread_next": ("PyThreadState", "next"),
         "thread_ident": ("PyThreadState", "thread_id"),
+        "thread_exceptions": ("PyThreadState", "exc_info"),
         "thread_frame": ("PyThreadState", _by_version(minor, {13: "current_frame", 11: "cframe", 8: "frame"})),
         "frame_back": (frame, "previous" if minor >= 11 else "f_back"),
         "frame_code": (frame, "f_executable" if minor >= 13 else "f_code"),

@@ -62,6 +62,7 @@ from hangdoctor.model.process import Party as Party
 from hangdoctor.model.process import PartyKind as PartyKind
 from hangdoctor.model.process import Process as Process
 from hangdoctor.model.process import ProcessSample as ProcessSample
+from hangdoctor.model.process import Raised as Raised
 from hangdoctor.model.process import RankState as RankState
 from hangdoctor.model.process import Socket as Socket
 from hangdoctor.model.process import SocketState as SocketState

@@ -266,6 +266,18 @@ class Exit(Record, frozen=True):
     pid: int | None = None
 
 
+class Raised(Record, frozen=True):
+    """An exception in a process's main thread. Its message is never kept."""
+
+    exception: str
+    stage: Literal["uncaught", "unwinding", "caught"]
+    """While it is unwinding, the thread runs a `finally` or leaves a `with`. Once caught, the thread is in `except`."""
+    stack: Stack = ()
+    """The innermost part of its traceback."""
+    depth: int | None = None
+    """The frame that handles it, counted from the outermost."""
+
+
 class HeldSemaphore(Record, frozen=True):
     inode: int
     holder: int | None = None
@@ -296,6 +308,10 @@ class ProcessSample(Record, frozen=True):
     """A digest of the shared memory through which it passes messages."""
     catches_alarm: bool = False
     """It has a handler for SIGALRM. The kernel does not show whether an alarm is set, or for when."""
+    stop_signal: int | None = None
+    """The signal that stopped it. The kernel forgets that once the parent has asked, as a shell does."""
+    background_group: int | None = None
+    """Its process group, if it is stopped and another group has its terminal."""
     communicators: tuple[Communicator, ...] | None = None
     """Those of NCCL that were found, which need not be all. A snapshot keeps its first reading and its last two."""
 
@@ -345,3 +361,8 @@ class Process(Record, frozen=True):
     """Its number among the workers of one DataLoader or pool, where the name does not have that."""
     main_raised: bool = False
     """Its main code has ended with an exception, and the interpreter shuts down."""
+    raised: Raised | None = None
+    expected_children: tuple[int, ...] = ()
+    """The children that multiprocessing lists as running, by the PIDs that the process knows."""
+    inner_pid: int | None = None
+    """Its PID in its own PID namespace, if that is not ours."""

@@ -88,6 +88,7 @@ _BY_KIND: dict[Kind, dict[type[Struct], str]] = {
         model.Part: "name",
         model.PoolDemand: "bundles",
         model.PoolResource: "name",
+        model.Raised: "exception",
         model.Snapshot: "packages",
         model.SourceLine: "takes holds",
         model.StepSource: "function name",

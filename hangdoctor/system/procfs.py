@@ -78,6 +78,9 @@ class Stat(NamedTuple):
     resident_bytes: int
     processor: int
     wait_status: int
+    """How a zombie ended, or the signal that stopped the process."""
+    foreground_group: int
+    """The process group that has its terminal, or -1."""
 
     @property
     def age_s(self) -> float:
@@ -96,7 +99,7 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
     return Stat(
         tid or pid, head.partition("(")[2], row[0], int(row[1]), int(row[2]), int(row[3]),
         bool(int(row[6]) & _PF_FORKNOEXEC), int(row[11]) / TICKS, int(row[12]) / TICKS, int(row[17]), int(row[19]),
-        int(row[21]) * os.sysconf("SC_PAGE_SIZE"), int(row[36]), int(row[49]),
+        int(row[21]) * os.sysconf("SC_PAGE_SIZE"), int(row[36]), int(row[49]), int(row[5]),
     )  # fmt: skip
 
 

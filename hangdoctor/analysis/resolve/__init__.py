@@ -12,6 +12,7 @@ from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.resolve import scheduled_work, servers
 from hangdoctor.analysis.resolve.base import RESOLVERS, Moving, leads_on
 from hangdoctor.analysis.resolve.cycles import cycle_end
+from hangdoctor.analysis.resolve.processes import departed
 from hangdoctor.analysis.resolve.ranks import collectives, recorded
 from hangdoctor.analysis.resolve.threads import locks, queues, tasks
 from hangdoctor.knowledge.mechanisms import Mechanism
@@ -42,7 +43,8 @@ def _mechanism_of(thread: ThreadNode) -> Mechanism:
 
 def _need_of(job: Job, thread: ThreadNode) -> Need:
     """Return what the thread's mechanism needs, amended for the thread's part in the job."""
-    need = tasks.through_event_loop(thread) or RESOLVERS[_mechanism_of(thread)](job, thread)
+    need = tasks.through_event_loop(thread) or departed.awaited_child(thread)
+    need = need or RESOLVERS[_mechanism_of(thread)](job, thread)
     if thread in job.handlers:
         need = servers.as_a_handler(job, thread, need)
     elif thread in job.entries and need.end.ranking == Ranking.IDLE and job.watched:

@@ -137,15 +137,6 @@ def _sys_modules_from(objects: Objects, any_globals: int) -> int:
     return global_of(objects, objects.field(method, "function_globals"), "sys", "modules")
 
 
-def has_uncaught_exception(objects: Objects, runtime: Runtime) -> bool:
-    """Return whether the interpreter has printed an exception. It then sets sys.last_value (3.8 to 3.15)."""
-    with contextlib.suppress(Unreadable, KeyError):
-        if loaded := sys_modules(objects, runtime):
-            global_of(objects, loaded, "sys", "last_value")  # raises KeyError if it is not set
-            return True
-    return False
-
-
 def read_rank_state(objects: Objects, runtime: Runtime, maps: Maps) -> RankState | None:
     """Return the rank that a library keeps in a global object, or None until the library has been told its rank."""
     for row in libraries.rows(lambda library: library.rank_state):

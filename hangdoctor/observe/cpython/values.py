@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from hangdoctor.knowledge.frames import attributes_to_store, lock_file_attributes
 from hangdoctor.knowledge.names import NOT_A_STEP, SECRET, STEP, WAITING
 from hangdoctor.knowledge.paths import is_library, worth_reading
-from hangdoctor.model import Exit, Stack, Value
+from hangdoctor.model import Stack, Value
 from hangdoctor.observe.cpython.interpreter import PythonFrame, names_used, variable_slots, variables
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.cpython.running_numbers import running_numbers
@@ -153,31 +153,3 @@ def awaited_lock_file(objects: Objects, frames: list[PythonFrame]) -> str | None
                     if text := objects.text(address):
                         return text
     return None
-
-
-def ended_children(objects: Objects, frames: list[PythonFrame]) -> set[Exit]:
-    """Return the children that were already collected, and whose Process or Popen objects the job still has."""
-    near: list[int] = []
-    for frame in frames:
-        if not is_library(frame.file):
-            with contextlib.suppress(Unreadable):
-                near += variables(objects, frame)
-                if frame.function == "<module>":
-                    near += objects.named(objects.field(frame.address, "frame_globals")).values()
-    ended = set()
-    for _ in range(3):
-        following: list[int] = []
-        for address in near[:500]:
-            with contextlib.suppress(Unreadable):
-                kind = objects.type_name(address)
-                attributes = objects.attributes(address)
-                if kind == "Popen":
-                    status, pid = (objects.number(attributes.get(name, 0)) for name in ("returncode", "pid"))
-                    if isinstance(status, int) and isinstance(pid, int):
-                        ended.add(Exit(status, pid))
-                elif "_popen" in attributes:
-                    following.insert(0, attributes["_popen"])
-                else:
-                    following += objects.items(address)[:64] if kind in ("list", "tuple") else attributes.values()
-        near = following
-    return ended

@@ -64,7 +64,8 @@ class ProcessProbe:
             self.gap("unsupported", SCHEDULER, "this kernel has no schedstat, so any thread may have run")
         self.task = procfs.live_task(self.pid) if stat.state == "Z" else self.pid
         self.own_tids = {tid: tid for tid in self.threads}
-        if len(status.get("NSpid", "").split()) > 1:
+        inner_pids = status.get("NSpid", "").split()[1:]
+        if inner_pids:
             levels = {tid: procfs.fields(f"/proc/{self.pid}/task/{tid}/status").get("NSpid") for tid in self.threads}
             self.own_tids = {int(ids.split()[-1]): tid for tid, ids in levels.items() if ids}
         self.process = replace(
@@ -75,9 +76,11 @@ class ProcessProbe:
             age_s=round(stat.age_s, 2),
             in_job=request.in_job,
             forked=stat.forked,
+            inner_pid=int(inner_pids[-1]) if inner_pids else None,
             exit=Exit(os.waitstatus_to_exitcode(stat.wait_status), self.pid) if stat.ended else None,
             oom_kills=control_groups.oom_kills(self.pid) if request.number == 0 else self.process.oom_kills,
         )
+        is_stopped, in_background = stat.state == "T", stat.foreground_group not in (-1, stat.group)
         return ProcessSample(
             request.number,
             round(time.monotonic() - request.began, 3),
@@ -86,6 +89,8 @@ class ProcessProbe:
             tracer=int(status.get("TracerPid", 0)) or None,
             frozen=control_groups.is_frozen(self.pid),
             catches_alarm=_catches_alarm(int(status.get("SigCgt", "0"), 16)),
+            stop_signal=stat.wait_status if is_stopped and stat.wait_status else None,
+            background_group=stat.group if is_stopped and in_background else None,
         )
 
     def read_memory(self, memory: Memory, sample: ProcessSample) -> ProcessSample:

@@ -8,7 +8,17 @@ from msgspec.structs import replace
 
 from hangdoctor.formats.stacks.pyspy_json import SpyThread
 from hangdoctor.model import Frame, ProcessSample, Stack
-from hangdoctor.observe.cpython import frame_waits, interpreter, modules, pyspy, stacks, values, wakers
+from hangdoctor.observe.cpython import (
+    children,
+    exceptions,
+    frame_waits,
+    interpreter,
+    modules,
+    pyspy,
+    stacks,
+    values,
+    wakers,
+)
 from hangdoctor.observe.cpython.line_numbers import line_of
 from hangdoctor.observe.cpython.locks import LockReader, Python
 from hangdoctor.observe.cpython.objects import Objects
@@ -231,7 +241,6 @@ class PythonProbe:
 
     def _read_variables(self, python: Python) -> None:
         probe, objects, lock_file = self._probe, python.objects, None
-        ended = set(probe.process.ended_children)
         for tid, frames in python.frames.items():
             thread = probe.threads[tid]
             if thread.python is None:
@@ -242,16 +251,30 @@ class PythonProbe:
             thread.python = self._origins.renamed(thread.python)
             _add_values(objects, thread, frames, thread.python)
             lock_file = lock_file or values.awaited_lock_file(objects, frames)
-            if tid == probe.pid and thread.ran:
-                ended |= values.ended_children(objects, frames)
-        probe.process = replace(probe.process, ended_children=tuple(sorted(ended, key=lambda child: child.pid or 0)))
         if probe.runtime and probe.process.in_job and not probe.process.rank_state:
             rank_state = modules.read_rank_state(objects, probe.runtime, probe.maps)
             probe.process = replace(probe.process, rank_state=rank_state)
-        main = python.frames.get(probe.pid, [])
-        if probe.runtime and main and main[0].function == "_shutdown":
-            probe.process = replace(probe.process, main_raised=modules.has_uncaught_exception(objects, probe.runtime))
+        self._read_main_thread(python)
         self._lock_file, self._has_variables = lock_file, True
+
+    def _read_main_thread(self, python: Python) -> None:
+        """Read the main thread's exception, and the children that it may wait for."""
+        probe, objects, frames = self._probe, python.objects, python.frames.get(self._probe.pid, [])
+        if probe.runtime is None or (main := probe.threads.get(probe.pid)) is None:
+            return
+        raised = exceptions.raised_in_main(objects, probe.runtime, self._thread_states.get(main.ident or 0, 0), frames)
+        has_crashed = raised is not None and raised.stage == "uncaught"
+        ended = set(probe.process.ended_children)
+        if main.ran:
+            left = exceptions.crashed_frames(objects, probe.runtime) if has_crashed else []
+            ended |= children.ended_children(objects, left + frames)
+        probe.process = replace(
+            probe.process,
+            raised=raised,
+            main_raised=has_crashed and any(frame.function == "_shutdown" for frame in frames[:1]),
+            ended_children=tuple(sorted(ended, key=lambda child: child.pid or 0)),
+            expected_children=tuple(children.uncollected_children(objects, frames)),
+        )
 
     def read_frames(self) -> Python | None:
         if self._probe.runtime is None:

@@ -9,6 +9,7 @@ import signal
 from collections.abc import Callable
 
 from hangdoctor.analysis.job import TaskNode, ThreadNode
+from hangdoctor.analysis.job.channels import is_only_reader
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import thresholds
 from hangdoctor.report.wording.hardware import is_on_cpus
@@ -56,6 +57,10 @@ def _downloads(thread: ThreadNode) -> bool:
     return received > _ONE_WAY_FACTOR * max(sent, thresholds.REQUEST_BYTES)
 
 
+def _fills_its_own_pipe(thread: ThreadNode) -> bool:
+    return thread.mechanism == "pipe_write" and any(is_only_reader(thread.proc, file) for file in thread.wait.files)
+
+
 def _may_be_out_of_memory(analysis: Analysis) -> bool:
     """Return whether a process was killed as the kernel would, or nothing shows how the dead one ended."""
     records = [proc.record for proc in analysis.job.members]
@@ -73,6 +78,7 @@ CIRCUMSTANCES: dict[str, Callable[[Analysis], bool]] = {
     "gpus": lambda analysis: not is_on_cpus(analysis.job),
     "loader": lambda analysis: analysis.conclusion.waits_in == "dataloader",
     "out_of_memory": _may_be_out_of_memory,
+    "own_pipe": lambda analysis: any(map(_fills_its_own_pipe, analysis.chain.threads)),
     "processes": lambda analysis: len(analysis.job.members) > 1,
     "queue": _of_last_thread(_takes_from_a_queue),
     "timed": _of_last_thread(_is_timed),

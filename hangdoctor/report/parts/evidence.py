@@ -12,6 +12,7 @@ from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.ranks import job_variables
 from hangdoctor.model import Evidence
 from hangdoctor.phrases import duration, numbered
+from hangdoctor.report.parts.crashes import crash_evidence
 from hangdoctor.report.parts.running_test import running_test
 from hangdoctor.report.parts.seen import from_history, samples_showed
 from hangdoctor.report.wording.hardware import is_on_cpus
@@ -108,6 +109,7 @@ def evidence(analysis: Analysis) -> Iterator[Evidence]:
         yield Evidence("seen", say(chain.end.reason))
     if chain.end.seen:
         yield Evidence("seen", say(chain.end.seen))
+    yield from crash_evidence(analysis)
     if not is_healthy:
         yield from running_test(analysis)
         for blocked in filter(None, map(held_up.blocked_loop, chain.threads)):

@@ -7,6 +7,7 @@ from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code
 from hangdoctor.phrases import joined
+from hangdoctor.report.parts.crashes import with_crash
 from hangdoctor.report.wording.names import label, step_of_thread
 from hangdoctor.report.wording.places import at_place, within
 from hangdoctor.report.wording.sentences import say
@@ -77,4 +78,4 @@ def _with_objection(analysis: Analysis) -> str:
 
 def summary(analysis: Analysis) -> str:
     unanswered = held_up.unanswered(analysis.job) if analysis.conclusion.state in ("hung", "unknown") else None
-    return joined("; ", say(unanswered), _with_objection(analysis))
+    return joined("; ", say(unanswered), with_crash(analysis, _with_objection(analysis)))

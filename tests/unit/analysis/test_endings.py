@@ -27,7 +27,7 @@ from hangdoctor.report.verdict import verdict_of
 from hangdoctor.report.wording.sentences import say, templates
 from tests.support import recordings
 from tests.support.harness import ROOT
-from tests.unit import builder, changes, pool_jobs
+from tests.unit import builder, changes, pool_jobs, process_jobs
 from tests.unit.jobs import FUTEX, SLEEP, job, on, pipe, process, waiter
 from tests.unit.recorded_jobs import call, dumps
 from tests.unit.recorded_jobs import ranks as recorded
@@ -92,6 +92,8 @@ BUILT = {
         "hung",
         "lock_cycle",
     ),
+    "child_gone": (process_jobs.keeps_its_own_writing_end(), "hung", "queue_starved"),
+    "stopped_writing": (process_jobs.sets_the_terminal(background_group=2), "hung", "stopped"),
     "unread_wait": (alone(waiter()), "unknown", "unknown"),
     "uninterruptible": (alone(waiter(state="D")), "unknown", "unknown"),
     "native_beside_computing": (alone(waiter(call=FUTEX), COMPUTES), "unknown", "unknown"),

@@ -34,18 +34,6 @@ def idle(job: Job, thread: ThreadNode) -> Need:
     return Need(end, guesses(filter(_may_be_stuck_handler, others), "possible", "inferred.stuck_handler"))
 
 
-@resolves("stopped")
-def stopped(job: Job, thread: ThreadNode) -> Need:
-    proc, last = thread.proc, thread.proc.record.samples[-1]
-    if last.frozen:
-        reason, now = fact("end.frozen", who=proc), fact("now.thaw")
-    elif last.tracer:
-        reason, now = fact("end.traced", who=proc, tracer=last.tracer), fact("now.detach")
-    else:
-        reason, now = fact("end.stopped", who=proc), None
-    return Need(End(Ranking.STOPPED, "stopped", reason, blame=proc.main, now=now))
-
-
 @resolves("dead")
 def dead(job: Job, thread: ThreadNode) -> Need:
     proc = thread.proc
