@@ -1,0 +1,166 @@
+"""Chooses the few variables whose difference between the ranks most likely has to do with their parting.
+
+Each variable is judged by itself, so that a bundle with only the chosen ones gives the same choice.
+"""
+
+import enum
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple, get_args
+
+from hangdoctor.analysis.job import Job
+from hangdoctor.analysis.variables.partings import Parting, Partings
+from hangdoctor.knowledge.variables import last_name, library_objects
+from hangdoctor.model.variables import Change, Measure, RankValue, Variable
+
+_MOST_SHOWN = 3
+# A larger number that no condition names is more likely someone's telephone number or a hash than a setting.
+_LONGEST_SETTING = len("999999999")
+_CHANGES: tuple[Change, ...] = get_args(Change)
+
+
+class Tie(enum.IntEnum):
+    """How a variable is tied to the parting. The lowest is the closest."""
+
+    NAMED = 0
+    """A condition or loop at which the ranks parted names it."""
+    FEEDS = 1
+    DECIDES = 2
+    """It differs just as the ranks' places do, and some other decision depends on it, or a library's."""
+    COINCIDES = 3
+
+
+class Differing(NamedTuple):
+    variable: Variable
+    values: tuple[RankValue, ...]
+    """Those of the fewest ranks first."""
+    tie: Tie
+    partings: tuple[Parting, ...]
+    """Those that depend on it."""
+    distance: int
+
+
+def _by_rank(job: Job, partings: Partings) -> Iterator[tuple[Variable, tuple[RankValue, ...]]]:
+    """Yield each variable that differs, with its values on all hosts."""
+    described: dict[object, Variable] = {}
+    holders: dict[object, dict[tuple[Measure, str], list[int]]] = {}
+    for host in job.hosts:
+        rank_of = {proc.record.pid: partings.ranks[proc] for proc in host.procs if proc in partings.ranks}
+        for variable in host.snapshot.inspection.variables if host.snapshot.inspection else ():
+            described[variable.key] = max(
+                described.get(variable.key, variable), variable, key=lambda one: len(one.uses)
+            )
+            for holding in variable.holdings:
+                if ranks := [rank_of[pid] for pid in holding.pids if pid in rank_of]:
+                    holders.setdefault(variable.key, {}).setdefault((holding.measure, holding.value), []).extend(ranks)
+    for key, held in holders.items():
+        values = [RankValue(tuple(sorted(ranks)), *value) for value, ranks in held.items()]
+        if _are_unlike(values):
+            yield described[key], tuple(sorted(values, key=lambda value: (len(value.ranks), value.ranks)))
+
+
+def _are_unlike(values: list[RankValue]) -> bool:
+    """Return whether the values differ. An object that was not measured is only known to differ from None."""
+    if any(value.measure == "object" for value in values):
+        return any(value.value == "None" for value in values)
+    return len(values) > 1
+
+
+def _whole_numbers(values: tuple[RankValue, ...]) -> list[int] | None:
+    numbers = [int(value.value) for value in values if value.value.removeprefix("-").isdecimal()]
+    return numbers if len(numbers) == len(values) else None
+
+
+def _follows_the_rank(values: tuple[RankValue, ...]) -> bool:
+    """Return whether each rank has a number of its own, at even steps, as its index or its shard's offset is."""
+    numbers = _whole_numbers(values)
+    if numbers is None or any(len(value.ranks) > 1 or value.measure != "value" for value in values):
+        return False
+    if numbers == [value.ranks[0] for value in values]:
+        return True
+    return len(numbers) > 2 and len({after - before for before, after in pairwise(numbers)}) == 1
+
+
+def _sets_a_side_apart(values: tuple[RankValue, ...], partings: Partings) -> bool:
+    """Return whether some side has values that no other rank has."""
+    for side in partings.sides:
+        own = [value for value in values if not side.isdisjoint(value.ranks)]
+        if 0 < len(own) < len(values) and all(side.issuperset(value.ranks) for value in own):
+            return True
+    return False
+
+
+def _differs_as_the_sides_do(values: tuple[RankValue, ...], partings: Partings) -> bool:
+    is_even = all(sum(not side.isdisjoint(value.ranks) for value in values) <= 1 for side in partings.sides)
+    return is_even and _sets_a_side_apart(values, partings)
+
+
+def _is_a_consequence(variable: Variable, values: tuple[RankValue, ...], distance: int, partings: Partings) -> bool:
+    """Return whether the variable only counts steps. Ranks that part stop a step apart, but a resume can part them."""
+    if variable.change != "counter":
+        return False
+    numbers = _whole_numbers(values) or [0]
+    return distance > 0 or partings.is_by_rank or max(numbers) - min(numbers) <= 1
+
+
+def _tie_to_no_parting(variable: Variable, values: tuple[RankValue, ...], partings: Partings) -> Tie | None:
+    if partings.is_by_rank or variable.change in ("counter", "sum"):
+        return None
+    is_long = any(value.value.isdecimal() and len(value.value) > _LONGEST_SETTING for value in values)
+    if is_long or (_follows_the_rank(values) and not variable.uses):
+        return None
+    known = library_objects()
+    decides = bool(variable.uses) or last_name(variable.name) in known.settings | known.batch_counts
+    if not _differs_as_the_sides_do(values, partings):
+        is_a_count = last_name(variable.name) in known.batch_counts or values[0].measure == "batches"
+        return Tie.DECIDES if is_a_count and _sets_a_side_apart(values, partings) else None
+    if variable.change != "rebound":
+        return Tie.DECIDES if decides else Tie.COINCIDES
+    return Tie.COINCIDES if decides else None
+
+
+def _judged(variable: Variable, values: tuple[RankValue, ...], partings: Partings) -> Differing | None:
+    distances = {(use.file, use.line): use.distance for use in sorted(variable.uses, key=lambda use: -use.distance)}
+    relevant = partings.of_kind("branch", "exit") if partings.is_by_rank else partings.parted
+    tied = tuple(parting for parting in relevant if (parting.decision.file, parting.decision.line) in distances)
+    if not tied:
+        tie = _tie_to_no_parting(variable, values, partings)
+        return None if tie is None else Differing(variable, values, tie, (), min(distances.values(), default=0))
+    distance = min(distances[parting.decision.file, parting.decision.line] for parting in tied)
+    if _is_a_consequence(variable, values, distance, partings):
+        return None
+    if distance == 0:
+        return Differing(variable, values, Tie.NAMED, tied, 0)
+    is_telling = _sets_a_side_apart(values, partings) and (variable.change == "event" or not _follows_the_rank(values))
+    return Differing(variable, values, Tie.FEEDS, tied, distance) if is_telling else None
+
+
+class _Order(NamedTuple):
+    tie: Tie
+    is_a_counter: bool
+    is_uneven: bool
+    distance: int
+    change: int
+    depth: int
+    key: tuple[str, str, str, int]
+
+
+def _order(differing: Differing, partings: Partings) -> _Order:
+    variable = differing.variable
+    change = 0 if variable.change == "event" else _CHANGES.index(variable.change)
+    is_uneven = not _differs_as_the_sides_do(differing.values, partings)
+    depth = variable.name.count(".") + variable.name.count("[")
+    is_a_counter = variable.change == "counter"
+    return _Order(differing.tie, is_a_counter, is_uneven, differing.distance, change, depth, variable.key)
+
+
+def most_telling(job: Job, partings: Partings) -> tuple[Differing, ...]:
+    judged = filter(None, (_judged(variable, values, partings) for variable, values in _by_rank(job, partings)))
+    ordered = sorted(judged, key=lambda differing: _order(differing, partings))
+    if ordered and ordered[0].tie < Tie.COINCIDES:
+        ordered = [differing for differing in ordered if differing.tie < Tie.COINCIDES]
+    # One attribute is often reached from several variables.
+    distinct: dict[object, Differing] = {}
+    for differing in ordered:
+        distinct.setdefault((last_name(differing.variable.name), differing.values), differing)
+    return tuple(distinct.values())[:_MOST_SHOWN]

@@ -1,0 +1,175 @@
+"""The numbers, flags, lengths and shapes that a rank's own code can reach, under names that other ranks share."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangdoctor.knowledge.names import SECRET
+from hangdoctor.knowledge.paths import is_library, owner
+from hangdoctor.knowledge.variables import PER_RANK, library_objects
+from hangdoctor.model.variables import MODULE, Use, Variable
+from hangdoctor.observe.cpython.interpreter import PythonFrame
+from hangdoctor.observe.cpython.variables.members import DICTS, SEQUENCES, Measured, Members
+from hangdoctor.observe.files.flows import ATTRIBUTE, MOST_DISTANCE, Flows, Symbol
+from hangdoctor.observe.memory.reader import Unreadable
+
+_MOST_OBJECTS = 1200
+_MOST_DEPTH = 5
+_MOST_LISTED = 12
+_MOST_FILES = 12
+_NOT_DATA = ("function", "method", "builtin_function_or_method", "property", "staticmethod", "classmethod")
+
+
+class _Root(NamedTuple):
+    function: str
+    file: str
+    line: int
+    name: str
+
+
+class _Path(NamedTuple):
+    root: _Root
+    name: str
+    symbol: Symbol
+    address: int
+    depth: int = 0
+    owners_uses: tuple[Use, ...] = ()
+    """The decisions that depend on the objects on the way to it."""
+
+
+def _module_file(members: Members, module: int) -> str:
+    """Return a module's `__file__`, which is among its first entries. A library's module has thousands."""
+    objects = members.objects
+    start, count, width = objects.table(objects.field(objects.memory.word(module + objects.header), "dict_keys"))
+    words = objects.memory.words(start, min(count, _MOST_LISTED) * width)
+    entries = zip(words[width - 2 :: width], words[width - 1 :: width], strict=True)
+    return next((objects.text(value) for key, value in entries if objects.text(key) == "__file__"), "")
+
+
+def _defining_file(members: Members, address: int) -> str:
+    """Return the file of a function, a module or a class, or "" for any other object."""
+    objects, kind = members.objects, members.objects.type_name(address)
+    if kind == "function":
+        return objects.text_field(objects.field(address, "function_code"), "code_file")
+    if kind == "module":
+        return _module_file(members, address)
+    if kind and members.is_class(address):
+        defined = [value for _, value in objects.entries(objects.field(address, "tp_dict"))[:_MOST_LISTED]]
+        functions = (value for value in defined if objects.type_name(value) == "function")
+        return _defining_file(members, next(functions, 0))
+    return ""
+
+
+def source_files(members: Members, frames: list[PythonFrame], scopes: list[int]) -> list[str]:
+    """Return the files of these frames, and those of the user's own that these globals were imported from."""
+    files = [frame.file for frame in frames]
+    for scope in scopes:
+        for name, address in members.objects.named(scope).items():
+            with contextlib.suppress(Unreadable):
+                file = members.objects.text(address) if name == "__file__" else _defining_file(members, address)
+                if file.endswith(".py") and owner(file) == "user":
+                    files.append(file)
+    return list(dict.fromkeys(files))[:_MOST_FILES]
+
+
+class Walk:
+    """Goes from a rank's locals and globals through the members that the source or variables.toml names."""
+
+    def __init__(self, members: Members, flows: Flows) -> None:
+        self._members, self._objects, self._flows = members, members.objects, flows
+        known = library_objects()
+        self._settings = known.settings | known.batch_counts
+        self._names = flows.names | known.passages | self._settings
+        self._inner: dict[int, list[tuple[str, str | None, int]]] = {}
+        self._measured: dict[int, Measured] = {}
+
+    def _roots(self, frames: list[PythonFrame], scopes: list[int]) -> Iterator[_Path]:
+        for frame in frames:
+            line = self._objects.int_field(frame.code, "code_first_line")
+            for name, address in self._members.of_frame(frame).items():
+                root = _Root(frame.function, os.path.basename(frame.file), line, name)
+                yield _Path(root, name, Symbol(frame.function, name), address)
+        for scope in scopes:
+            variables = self._objects.named(scope)
+            module = self._objects.text(variables.get("__file__") or variables.get("__name__", 0))
+            for name in variables.keys() & self._names:
+                root = _Root(MODULE, os.path.basename(module), 0, name)
+                yield _Path(root, name, Symbol(MODULE, name), variables[name])
+
+    def read(self, frames: list[PythonFrame], scopes: list[int]) -> dict[Variable, Measured]:
+        """Return each variable, with no holdings yet. The nearest to a local or a global come first."""
+        pending = deque(sorted(self._roots(frames, scopes)))
+        found: dict[Variable, Measured] = {}
+        # One rank may hold an object under two names where another holds two objects, so each root is walked anew.
+        entered: set[tuple[_Root, int]] = set()
+        for _ in range(_MOST_OBJECTS):
+            if not pending:
+                break
+            path = pending.popleft()
+            with contextlib.suppress(Unreadable):
+                if self._is_left_out(path):
+                    continue
+                if path.address not in self._measured:
+                    self._measured[path.address] = self._members.measured(path.address)
+                measured = self._measured[path.address]
+                found[self._variable(path, measured)] = measured
+                has_members = measured.measure not in ("value", "shape") and path.depth < _MOST_DEPTH
+                if has_members and (path.root, path.address) not in entered:
+                    entered.add((path.root, path.address))
+                    pending += self._below(path)
+        return found
+
+    def _is_left_out(self, path: _Path) -> bool:
+        name, kind = path.symbol.name, self._objects.type_name(path.address)
+        if name.startswith("__") or not kind or kind in _NOT_DATA:
+            return True
+        if kind == "module" or self._members.is_class(path.address):
+            return path.depth > 1 or self._is_a_librarys(path.address, kind)
+        return bool(SECRET.search(name) or PER_RANK.search(name))
+
+    def _is_a_librarys(self, address: int, kind: str) -> bool:
+        if kind == "module":
+            file = _module_file(self._members, address)
+            return not file or owner(file) != "user"
+        module = self._objects.text(self._members.classes.members(address).get("__module__", 0))
+        return not module or is_library(module.partition(".")[0] + "/")
+
+    def _variable(self, path: _Path, measured: Measured) -> Variable:
+        uses = self._flows.uses(path.symbol)
+        # A loop over an object runs for as long as something inside it is.
+        if measured.measure in ("length", "batches") or path.symbol.name in self._settings:
+            uses += path.owners_uses
+        root = path.root
+        return Variable(path.name, root.function, root.file, root.line, self._flows.change(path.symbol), uses)
+
+    def _below(self, path: _Path) -> Iterator[_Path]:
+        if path.address not in self._inner:
+            self._inner[path.address] = list(self._steps(path.address))
+        nearer = (use for use in (*self._flows.uses(path.symbol), *path.owners_uses) if use.distance < MOST_DISTANCE)
+        uses = tuple(Use(use.file, use.line, use.distance + 1) for use in nearer)[:_MOST_LISTED]
+        for step, name, address in self._inner[path.address]:
+            symbol = Symbol(ATTRIBUTE, name) if name else path.symbol
+            yield _Path(path.root, path.name + step, symbol, address, path.depth + 1, uses)
+
+    def _steps(self, address: int) -> Iterator[tuple[str, str | None, int]]:
+        """Yield how each member is written after its owner, its name unless it has only an index, and its address."""
+        objects, members, kind = self._objects, self._members, self._objects.type_name(address)
+        if kind in SEQUENCES:
+            items = objects.items(address) if objects.length(address) <= _MOST_LISTED else ()
+            for index, item in enumerate(items):
+                if objects.type_name(item) != "str" and members.scalar(item) is None:
+                    yield f"[{index}]", None, item
+            return
+        if members.is_dict(address):
+            yield from (
+                (f"[{key!r}]", key, value) for key, value in objects.named(address).items() if key in self._names
+            )
+        if kind in DICTS:
+            return
+        for name, value in members.attributes(address).items():
+            if name in self._names:
+                yield f".{name}", name, members.unwrapped(value)
+            elif kind in ("Sequential", "ModuleList") and name.isdecimal() and int(name) < _MOST_LISTED:
+                yield f"[{name}]", None, value
