@@ -6,7 +6,7 @@
 
 from dataclasses import dataclass, replace
 
-from hangdoctor.analysis import certificate, findings, lateness, progress, records, slowness, verdict
+from hangdoctor.analysis import certificate, findings, lateness, progress, records, slowness, variables, verdict
 from hangdoctor.analysis.certificate import Claim, Judgement
 from hangdoctor.analysis.chain import Chain, follow_waits
 from hangdoctor.analysis.findings import Finding
@@ -33,6 +33,7 @@ class Analysis:
     others: tuple["Analysis", ...] = ()
     """The analysis of each part of the capture that is hung by itself, and has nothing to do with the chain."""
     late: lateness.LateRanks | None = None
+    comparison: variables.Comparison = variables.Comparison()  # noqa: RUF009 (immutable)
 
     @property
     def has_ended(self) -> bool:
@@ -106,4 +107,4 @@ def _other_hangs(whole: Analysis) -> tuple[Analysis, ...]:
 
 def analyse(capture: Capture) -> Analysis:
     whole = _analyse(capture)
-    return replace(whole, others=_other_hangs(whole))
+    return replace(whole, others=_other_hangs(whole), comparison=variables.compare(whole.job, whole.conclusion))

@@ -1,5 +1,7 @@
 """The public `capture`, which can be imported where it cannot run."""
 
+import math
+
 from hangdoctor.errors import UsageError
 from hangdoctor.model import DEFAULT_TIMEOUT_S, Capture
 from hangdoctor.redact import Privacy, redacted
@@ -19,6 +21,7 @@ def capture(
     With no `window`, it returns after 3 s if it knows by then, and otherwise watches on for up to `timeout` seconds.
     """
     require_linux("capture()")
+    from hangdoctor.api.inquiring import Inquirer
     from hangdoctor.api.observing import Options, observe
     from hangdoctor.api.patience import DEFAULT_WINDOW_S, LocalSource, Patience, watch_until_known
 
@@ -27,4 +30,5 @@ def capture(
     patience = Patience(timeout, watches_on=window is None)
     options = Options(DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl)
     first = observe(pids, options)
-    return redacted(watch_until_known(first, LocalSource(first), options, patience), Privacy())
+    watched = watch_until_known(first, LocalSource(first), options, patience)
+    return redacted(Inquirer(until=patience.began + (deadline or math.inf)).completed(watched), Privacy())

@@ -8,8 +8,10 @@ from hangdoctor.analysis.impact import deadlines, kill_scope, unsaved_work
 from hangdoctor.analysis.impact.kill_scope import ElasticRank, OtherWork
 from hangdoctor.analysis.pipeline import analyse, survey
 from hangdoctor.analysis.topology import separate_jobs
+from hangdoctor.analysis.variables.inquiry import inquiry_for
 from hangdoctor.analysis.watchdog.work import StepReading, WorkSources, find_work, idles_by_design, read_step
 from hangdoctor.model import Capture, StackGroup, StepSource, Verdict
+from hangdoctor.model.variables import Inquiry
 from hangdoctor.report.render import explain
 from hangdoctor.report.render.quoted import quoted_verdict
 from hangdoctor.report.verdict import verdict_of
@@ -82,6 +84,10 @@ class Diagnosis:
     @property
     def stalled_step(self) -> int | None:
         return unsaved_work.stalled_step(self._job, self._chain)
+
+    def inquiry(self, with_locals: bool) -> Inquiry | None:
+        """Return the variables that this verdict calls for, if any."""
+        return inquiry_for(self._job, self._chain, self._analysis.conclusion, with_locals)
 
     def read_step(self, source: StepSource) -> StepReading | None:
         return read_step(self._job, source)

@@ -117,11 +117,22 @@ def _save_unanalysed(capture: Capture, privacy: Privacy, target: str, warn: Call
     return f"The capture is safe in {path}. {advice}"
 
 
-def diagnose_and_save(capture: Capture, privacy: Privacy, target: str, warn: Callable[[str], None]) -> Saved:
-    """Return both diagnoses of a capture, once it is saved. A hang may never come again, so any folder will do."""
-    capture = _redacted(capture, privacy)
+def diagnose_and_save(
+    original: Capture,
+    privacy: Privacy,
+    target: str,
+    warn: Callable[[str], None],
+    complete: Callable[[Capture, Diagnosis], Capture] = lambda capture, diagnosis: capture,
+) -> Saved:
+    """Return both diagnoses of a capture, once it is saved. A hang may never come again, so any folder will do.
+
+    `complete` may add to the capture what its first diagnosis calls for.
+    """
+    capture = _redacted(original, privacy)
     try:
         owners = Diagnosis(capture)
+        if (completed := complete(original, owners)) is not original:
+            owners = diagnose_redacted(completed, privacy)
         passed_on = to_pass_on(owners, privacy)
         packed = _pack(passed_on, privacy.full)
     except Exception as error:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
+from hangdoctor.api.inquiring import Inquirer
 from hangdoctor.model import Capture
 from hangdoctor.observe.recorder import Options
 
@@ -27,6 +28,10 @@ class Job(Protocol):
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
         """Say what is about to be ended, and end it. `hosts` are the hosts that have to do with the hang."""
 
+    def with_variables(self, capture: Capture) -> Capture:
+        """Return the capture with the variables that its verdict calls for."""
+        return Inquirer().completed(capture)
+
     def is_suspended(self) -> bool:
         return False
 
@@ -45,6 +50,13 @@ class Job(Protocol):
 class RemoteJob(Job):
     def __init__(self, name: str, timeout_s: float) -> None:
         self.name, self._asked_at, self._every_s = name, time.monotonic(), min(_ASK_EVERY_S, timeout_s / 4)
+
+    def with_variables(self, capture: Capture) -> Capture:
+        outline = self.outline
+        try:
+            return Inquirer(self.capture).completed(capture)
+        finally:
+            self.outline = outline  # the answers list no process
 
     def _takes_turn_to_ask(self) -> bool:
         if is_due := time.monotonic() - self._asked_at > self._every_s:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json as json_module
+import math
 import os
 import sys
 import time
@@ -47,6 +48,9 @@ def attach(
     markdown: options.Markdown = False,
     all: options.All = False,
     explain: options.Explain = False,
+    with_locals: Annotated[
+        bool, Option("--locals", help="Also show the short values in the culprit's frames. Only --full saves them.")
+    ] = False,
     rules: options.Rules = None,
     pause: Annotated[
         bool, Option("--pause", help="Add py-spy's own native stacks, which stop each process for a moment.")
@@ -103,13 +107,16 @@ def attach(
             capture = replace(gather(sampling, on_progress, time.monotonic() - waiting.began), rules=own_rules)
         else:
             capture = observing.observe(pids or observing.only_gpu_job(), sampling, own_rules, on_progress)
-    from hangdoctor.api import saving
+    from hangdoctor.api import inquiring, saving
 
     privacy = saving.Privacy(anonymize, not no_logs, not no_source, full=full)
     source = patience.Source(gather) if gather else patience.LocalSource(capture)
     with contextlib.ExitStack() as cleanup:
         capture = patience.watch_until_known(capture, source, sampling, waiting, watching_on.Terminal(cleanup, privacy))
-    saved = saving.diagnose_and_save(capture, privacy, output, warn)
+    inquirer = inquiring.Inquirer(gather, with_locals, waiting.began + (deadline or math.inf))
+    saved = saving.diagnose_and_save(capture, privacy, output, warn, inquirer.completed)
+    if with_locals and not saved.owners.verdict.locals:
+        warn("--locals has nothing to show: there is no culprit, or no short value could be read in its own code.")
     form.print(saved.bundled if markdown else saved.owners)
     raise Exit(EXIT_CODES[saved.owners.verdict.state])
 

@@ -12,6 +12,7 @@ from hangdoctor.errors import HangdoctorError, TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.recorder import Options, probe_worker, record
+from hangdoctor.observe.recorder.inquiry import inquire
 from hangdoctor.redact import Privacy, redacted
 from hangdoctor.system.libc import name_process
 
@@ -52,8 +53,9 @@ def _snapshot(request: protocol.Request) -> Snapshot:
     time.sleep(min(request.most_wait_s, max(0, request.start_at - time.time())))
     left_s = max(1.5, request.deadline_s - (time.monotonic() - began))
     options = Options(min(request.window_s, left_s - 1), left_s, request.pause, request.ask_nccl, salt=request.salt)
+    snapshot = inquire(pids, request.inquiry, left_s, finds_job=True) if request.inquiry else record(pids, options)
     # Secrets do not leave the host.
-    return redacted(Capture(CAPTURE_FORMAT, (record(pids, options),)), Privacy()).snapshots[0]
+    return redacted(Capture(CAPTURE_FORMAT, (snapshot,)), Privacy()).snapshots[0]
 
 
 def collect(word: str) -> None:

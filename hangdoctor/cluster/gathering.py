@@ -109,6 +109,7 @@ class _Gathering:
             ask_nccl=self.options.ask_nccl,
             deadline_s=max(1.0, self.until - time.monotonic() - min(3, self.spare_s / 5)),
             salt=self.options.salt,
+            inquiry=self.options.inquiry,
         )
 
     @property

@@ -14,6 +14,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from hangdoctor.model import CAPTURE_FORMAT, Snapshot
+from hangdoctor.model.variables import Inquiry
 from hangdoctor.version import __version__
 
 PROTOCOL = 1
@@ -37,6 +38,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     pause: bool = False
     ask_nccl: bool = False
     salt: bytes = b""
+    inquiry: Inquiry | None = None
 
     def word(self) -> str:
         return msgspec.json.encode(self).hex()

@@ -11,6 +11,7 @@ from hangdoctor.model.process import Process, Stack
 from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.model.record import Record
 from hangdoctor.model.schedulers import PoolStatus
+from hangdoctor.model.variables import Inspection
 
 CAPTURE_FORMAT = 1
 DEFAULT_TIMEOUT_S = 60.0
@@ -113,6 +114,8 @@ class SourceLine(Record, frozen=True):
     """An earlier line of its function sets an alarm."""
     excerpt: tuple[tuple[int, str], ...] = ()
     """This line and a few on each side, by number, without comments or the contents of strings. Not of a library."""
+    exit_test: Guard | None = None
+    """The `while` or `if` that ends its loop. Only where the loop pauses, as one that polls does."""
 
 
 class Log(Record, frozen=True):
@@ -185,6 +188,8 @@ class Snapshot(Record, frozen=True):
     checkpoint: Checkpoint | None = None
     commit: str | None = None
     """The start of the git commit that the job's script is checked out at."""
+    inspection: Inspection | None = None
+    """The variables that were read after the samples, because the verdict called for them."""
     member_addresses: tuple[MemberAddress, ...] = ()
     """Where the ranks of this host's communicators are. Of a large communicator, only this host's and their peers."""
 

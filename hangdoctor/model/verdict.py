@@ -10,6 +10,7 @@ from hangdoctor.model.culprit import Culprit
 from hangdoctor.model.history import Slowdown
 from hangdoctor.model.lateness import Lateness
 from hangdoctor.model.process import Stack
+from hangdoctor.model.variables import Difference, FrameLocals
 
 VERDICT_FORMAT = 1
 
@@ -140,6 +141,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     """None does not mean that no rank is slow: a slow GPU does not show."""
     slowdown: Slowdown | None = None
     """Only in the verdict that a watchdog gives for it."""
+    differences: tuple[Difference, ...] = ()
+    locals: tuple[FrameLocals, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     advice: tuple[Advice, ...] = ()
     gaps: tuple[Gap, ...] = ()

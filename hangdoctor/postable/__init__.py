@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from hangdoctor.model import Capture, Verdict
 from hangdoctor.postable.rules import text_rules
+from hangdoctor.postable.shown_values import with_shown_values
 from hangdoctor.postable.variables import Variables
 from hangdoctor.postable.walking import Rewriter
 from hangdoctor.redact.strangers import without_strangers
@@ -35,5 +36,6 @@ def postable(capture: Capture, verdict: Verdict) -> Capture:
     left_out: Counter[str] = Counter()
     rules = text_rules(capture, verdict, said, left_out)
     snapshots = tuple(Variables(snapshot, reported_words, left_out).rewritten() for snapshot in capture.snapshots)
+    snapshots = tuple(with_shown_values(snapshot, verdict, left_out) for snapshot in snapshots)
     kept: Capture = Rewriter(rules).rewritten(replace(capture, snapshots=snapshots))
     return replace(kept, removed=dict(Counter(capture.removed) + left_out))

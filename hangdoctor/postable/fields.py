@@ -5,18 +5,20 @@ from typing import Literal
 from msgspec import Struct
 
 from hangdoctor import model
+from hangdoctor.model import variables
 from hangdoctor.model.lateness import Arrivals
 from hangdoctor.model.quoted import QuotedVerdict
 
 Kind = Literal[
-    "ours", "machine", "identifier", "frame", "host", "rules",
+    "ours", "machine", "identifier", "frame", "host", "rules", "value",
     "source", "excerpt", "log", "log name", "command", "program", "settings", "name", "path", "address",
     "function", "operation", "sentence",
 ]  # fmt: skip
-"""The first six kinds are kept as they are. The others are cut down, each by its own rule."""
+"""The first seven kinds are kept as they are. The others are cut down, each by its own rule."""
 
 HEADINGS: dict[Kind, str] = {
     "command": "Command lines",
+    "value": "Values of variables",
     "program": "Programs",
     "settings": "Environment variables",
     "log name": "Names of logs and dumps",
@@ -94,6 +96,9 @@ _BY_KIND: dict[Kind, dict[type[Struct], str]] = {
         model.StepSource: "function name",
         model.Task: "failure",
         model.Value: "name type",
+        variables.FrameLocals: "function",
+        variables.Local: "name",
+        variables.Variable: "name function",
     },
     "frame": {
         model.Checkpoint: "path",
@@ -101,6 +106,10 @@ _BY_KIND: dict[Kind, dict[type[Struct], str]] = {
         model.Frame: "file library",
         model.SourceLine: "file",
         QuotedVerdict: "file function",
+        variables.Decision: "file",
+        variables.FrameLocals: "file",
+        variables.Use: "file",
+        variables.Variable: "file",
     },
     "host": {
         model.Gap: "host",
@@ -115,6 +124,8 @@ _BY_KIND: dict[Kind, dict[type[Struct], str]] = {
         QuotedVerdict: "host",
     },
     "rules": {model.Capture: "rules"},
+    # `shown_values` has left only those that the verdict shows.
+    "value": {variables.Holding: "value", variables.Inspection: "polled_path", variables.Local: "value"},
     "source": {model.Guard: "text", model.SourceLine: "text"},
     "excerpt": {model.SourceLine: "excerpt"},
     "log": {model.Log: "lines"},

@@ -31,7 +31,7 @@ def redacted(capture: Capture, privacy: Privacy) -> Capture:
         snapshots = tuple(replace(snapshot, logs=()) for snapshot in snapshots)
     if not privacy.source:
         removed["source lines"] += sum(line.text is not None for snapshot in snapshots for line in snapshot.sources)
-        blank = functools.partial(replace, text=None, guard=None, excerpt=())
+        blank = functools.partial(replace, text=None, guard=None, exit_test=None, excerpt=())
         snapshots = tuple(replace(snapshot, sources=tuple(map(blank, snapshot.sources))) for snapshot in snapshots)
     capture = without_secrets(without_texts(replace(capture, snapshots=snapshots), privacy.secrets, removed), removed)
     if privacy.anonymize:

@@ -74,6 +74,7 @@ def _filled(bare: Snapshot, whole: Snapshot, scrubber: _Scrubber) -> Snapshot:
 def without_secrets(capture: Capture, removed: Counter[str]) -> Capture:
     sources = [line for snapshot in capture.snapshots for line in snapshot.sources]
     code = {line.text for line in sources if line.text} | {line.guard.text for line in sources if line.guard}
+    code |= {line.exit_test.text for line in sources if line.exit_test}
     code |= {text for line in sources for _, text in line.excerpt}
     scrubber = _Scrubber(removed, code, {frame.function for frame in distinct_frames(capture)})
     bare = rewritten(replace(capture, snapshots=tuple(map(_bare, capture.snapshots))), scrubber.text)

@@ -5,7 +5,7 @@ from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import OtherHang, Verdict
 from hangdoctor.report.advice.next_steps import next_steps
 from hangdoctor.report.advice.remedies import remedy_for
-from hangdoctor.report.parts import chain, evidence
+from hangdoctor.report.parts import chain, evidence, variables
 from hangdoctor.report.parts.collectives import pending_collectives
 from hangdoctor.report.parts.environment import suspect_settings
 from hangdoctor.report.parts.lateness import with_lateness
@@ -33,9 +33,12 @@ def verdict_of(analysis: Analysis) -> Verdict:
         chain=links,
         ranks=tuple(chain.rank_groups(analysis)),
         collectives=() if is_healthy else pending_collectives(analysis),
+        differences=variables.differences(analysis),
+        locals=variables.culprit_locals(analysis),
         gaps=analysis.job.gaps,
         evidence=(
             *evidence.evidence(analysis),
+            *variables.of_batches(analysis),
             *still_elsewhere(analysis, links),
             *suspect_settings(analysis),
             *of_checkpoint(checkpoint),

@@ -13,11 +13,14 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangdoctor.formats.code_lines import without_comments, without_contents
+from hangdoctor.knowledge.calls import effect_of
 from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library
+from hangdoctor.knowledge.variables import RANK_TEST
 from hangdoctor.model import Gap, Guard, SourceLine
 from hangdoctor.observe.files.job_files import regular_file
 from hangdoctor.observe.files.loops import describe_loop, is_one_try_of_a_poll, is_rearmed
+from hangdoctor.observe.files.polls import exit_test
 from hangdoctor.observe.files.syntax import LoopNode, enclosing, own_nodes
 from hangdoctor.observe.linux.environment import INLINE, command_of, inline_program
 from hangdoctor.phrases import shortened
@@ -30,11 +33,6 @@ _MOST_BACKWARD_LINES = 2
 _LINES_AROUND = 3
 # A process's start is rounded down to a tick of the kernel's clock.
 _START_ERROR_S = 0.03
-_RANK_TEST = re.compile(
-    r"rank|is_(main|master|chief|global_zero|local_main|(world|local)_process_zero)"
-    r"|process_index|(main|master)_(process|only)",
-    re.I,
-)
 _SETS_AN_ALARM = re.compile(r"(signal\.)?(alarm|setitimer)")
 
 
@@ -107,13 +105,13 @@ def describe_lines(file: str, text: str, numbers: set[int]) -> list[SourceLine]:
     return described
 
 
-def _test_text(node: ast.If, lines: list[str]) -> str:
+def _test_text(node: ast.If | ast.While, lines: list[str]) -> str:
     test = without_comments("\n".join(lines[node.lineno - 1 : node.test.end_lineno]))
     return shortened(" ".join(part.strip() for part in test.split("\n")), _MOST_CHARACTERS)
 
 
 def _tests_the_rank(node: ast.If) -> bool:
-    return bool(_RANK_TEST.search(ast.unparse(node.test)))
+    return bool(RANK_TEST.search(ast.unparse(node.test)))
 
 
 def _guard(around: list[ast.AST], line: int, lines: list[str]) -> Guard | None:
@@ -144,9 +142,15 @@ def _decorator_guard(scope: ast.AST) -> Guard | None:
     """Return a decorator such as @rank_zero_only."""
     if isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef):
         for decorator in scope.decorator_list:
-            if (name := _name(decorator)) and _RANK_TEST.search(name):
+            if (name := _name(decorator)) and RANK_TEST.search(name):
                 return Guard(decorator.lineno, f"@{name}", scope.lineno, scope.end_lineno or scope.lineno)
     return None
+
+
+def _exit_test(loop: LoopNode, lines: list[str]) -> Guard | None:
+    if (node := exit_test(loop)) is None:
+        return None
+    return Guard(node.lineno, _test_text(node, lines), loop.lineno, loop.end_lineno or loop.lineno)
 
 
 def _locks(calls: list[ast.Call], around: list[ast.AST], line: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -184,9 +188,11 @@ def _with_surroundings(source: SourceLine, tree: ast.AST, lines: list[str]) -> S
     guard = _guard(around, line, lines)
     if not on_rank and (earlier := _exit_guard([scope, *around], line, lines) or _decorator_guard(scope)):
         guard, on_rank = earlier, True
+    loop = describe_loop(loops, tree) if loops else None
     return replace(
         source,
-        loop=describe_loop(loops, tree) if loops else None,
+        loop=loop,
+        exit_test=_exit_test(loops[-1], lines) if loop and "pause" in map(effect_of, loop.calls) else None,
         takes=takes,
         holds=holds,
         on_rank=on_rank,

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from hangdoctor.errors import UsageError
+from hangdoctor.model.variables import Inquiry
 
 # The second sample comes early, so that a deadlock is confirmed at once. The later samples are uneven, so that no
 # steady rhythm of the job's is always caught in the same phase.
@@ -22,6 +23,8 @@ class Options:
     """If false, only the named processes are read, and no GPU: a watchdog's cheap check."""
     salt: bytes = field(default_factory=lambda: os.urandom(16))
     """The key for digests of locals. Captures that are to be compared share the key, which is never stored."""
+    inquiry: Inquiry | None = None
+    """Other hosts are asked for just this, and take no samples."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.window_s < float("inf"):

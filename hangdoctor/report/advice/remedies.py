@@ -111,7 +111,7 @@ def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Adv
     elif remedy.outlasts or not analysis.has_ended:
         is_unsure = verdict.state == "unknown" and cause != "gpu_context" and not remedy.outlasts
         yield Advice("now", f"if it is hung: {now}" if is_unsure else now)
-    fix = lone_call(analysis) or fitting(library.fix or remedy.fix, analysis)
+    fix = lone_call(analysis) or say(analysis.comparison.fix) or fitting(library.fix or remedy.fix, analysis)
     if fix and not ended_on_an_exception(analysis):
         yield Advice("fix", fix)
 

@@ -13,8 +13,10 @@ from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code, step_of
 from hangdoctor.analysis.topology.claims import meeting_point
-from hangdoctor.model import Link, RankGroup
+from hangdoctor.analysis.variables.polling import polling_test
+from hangdoctor.model import Frame, Link, RankGroup
 from hangdoctor.phrases import grouped, numbered
+from hangdoctor.report.parts.variables import polled_path
 from hangdoctor.report.wording.calls import operation
 from hangdoctor.report.wording.names import gpu_readings, label, labels, step_of_thread
 from hangdoctor.report.wording.places import short_place, within
@@ -28,6 +30,8 @@ _MOST_STEPS_COMPARED = 1024
 def _link(thread: ThreadNode, edge: Edge | None, gpu_noun: str = "GPU") -> Link:
     proc, place = thread.proc, thread.wait.place
     source = proc.host.source(place)
+    if test := polling_test(thread):
+        place, source = Frame("", test.file, test.line), test
     untimed = thread.mechanism == "socket" and thread.wait.sample.call is not None and not thread.wait.timed
     doing = thread.wait.label + (", no timeout" if untimed else "")
     return Link(
@@ -178,6 +182,7 @@ def links(analysis: Analysis) -> tuple[Link, ...]:
             rows.append(_link(end.blame, Edge(end.blame)))
         if end.thing and not analysis.deciding:
             rows.append(Link(say(end.thing), "waits for", not end.inferred))
+        rows += polled_path(analysis)
     has_many_hosts = len({host.snapshot.host for host in analysis.job.hosts}) > 1
     return tuple(row if has_many_hosts else replace(row, host=None) for row in rows)
 

@@ -7,6 +7,7 @@ import msgspec
 
 from hangdoctor.model import Capture, Gap, Link, OtherHang, PendingCollective, RankCall, Verdict
 from hangdoctor.phrases import counted, duration, grouped, joined, listed, numbered
+from hangdoctor.report.render.variables import variable_notes
 from hangdoctor.report.wording.calls import collective_name
 from hangdoctor.report.wording.places import short_place
 
@@ -83,6 +84,7 @@ def notes(verdict: Verdict, gaps: list[str]) -> list[tuple[str, str]]:
     evidence = sorted(verdict.evidence, key=lambda note: _EVIDENCE_ORDER.index(note.kind))
     other_hangs = with_rest_counted(list(map(_other_hang, verdict.other_hangs)), _MOST_OTHER_HANGS)
     return [
+        *variable_notes(verdict),
         *((note.kind.capitalize(), note.text) for note in evidence),
         *((advice.kind.capitalize(), advice.text) for advice in verdict.advice),
         *(("Also hung", text) for text in other_hangs),

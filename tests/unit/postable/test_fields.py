@@ -17,7 +17,7 @@ from tests.support import recordings
 from tests.support.harness import members
 from tests.support.thorough import combinations, sampled
 
-KEPT_AS_THEY_ARE = {"ours", "machine", "identifier", "frame", "host", "rules"}
+KEPT_AS_THEY_ARE = {"ours", "machine", "identifier", "frame", "host", "rules", "value"}
 
 
 def record_types():

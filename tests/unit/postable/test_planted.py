@@ -198,7 +198,7 @@ def whole_bundle(capture, folder):
 
 
 def test_every_kind_that_is_cut_down_gets_a_word():
-    kept = {"ours", "machine", "identifier", "frame", "host", "rules"}
+    kept = {"ours", "machine", "identifier", "frame", "host", "rules", "value"}
     assert set().union(*LEFT_OUT.values()) == set(KINDS.values()) - kept
 
 
