@@ -8,8 +8,7 @@ import signal
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted, is_listener, socket_peer
-from hangdoctor.analysis.parties import efforts
-from hangdoctor.analysis.progress.loops import is_in_user_code
+from hangdoctor.analysis.progress.loops import is_called_by_the_user, is_in_user_code
 from hangdoctor.model import OpenFile
 
 # A program ends its own children with these signals, and may never collect them.
@@ -72,10 +71,8 @@ def _was_killed(proc: ProcessNode) -> bool:
     return status < 0 and -status not in _ASKED_TO_END and not proc.record.vanished
 
 
-def is_blocked(job: Job, thread: ThreadNode) -> bool:
+def _is_blocked(job: Job, thread: ThreadNode) -> bool:
     """Return whether a thread was stopped, dead, or in one wait for a lock, a file or a reply all the time."""
-    if isinstance(thread, TaskNode):
-        return thread.mechanism == "socket" and thread.lasts and _stays_on_a_socket(job, thread)
     match thread.mechanism:
         case "stopped":
             return thread is thread.proc.main
@@ -100,15 +97,44 @@ def _can_be_a_signal(thread: ThreadNode) -> bool:
     return thread.mechanism == "socket" or thread.has("named_pipe")
 
 
-def _may_wait_by_design(thread: ThreadNode) -> bool:
-    """Return whether a thread may exist only to make its wait: a library's own thread, or one in an endless loop."""
-    if thread is thread.proc.main or thread.roles & _CARRIES_WORK or not _can_be_a_signal(thread):
-        return False
-    if not progress.runs_user_code(thread) or thread.proc.host.source(thread.wait.place) is None:
+def _may_exist_to_wait(thread: ThreadNode) -> bool:
+    """Return whether a thread's code may be there only to make this wait: it is a library's, or loops around it."""
+    wait = thread.wait
+    if not progress.runs_user_code(thread) or thread.proc.host.source(wait.place) is None:
         return True
-    loop = progress.enclosing_loop(thread)
-    is_the_users_loop = loop is not None and is_in_user_code(thread.wait.frame_at(loop.depth))
-    return loop is not None and is_the_users_loop and loop.source.kind != "for"
+    if (loop := progress.enclosing_loop(thread)) is None:
+        return False
+    if loop.source.kind == "for" and loop.source.first not in loop.lines:
+        return False
+    # A library's loop that has called back into the user's code is not waiting for its own input.
+    is_a_callback = is_called_by_the_user(wait) and not is_in_user_code(wait.frame_at(loop.depth))
+    return not is_a_callback
+
+
+def _may_wait_by_design(thread: ThreadNode) -> bool:
+    if thread is thread.proc.main or thread.roles & _CARRIES_WORK:
+        return False
+    return _can_be_a_signal(thread) and _may_exist_to_wait(thread)
+
+
+def _stalled_tasks(job: Job, proc: ProcessNode) -> list[ThreadNode]:
+    """Return the tasks that stay on a socket, less those that may only read a connection for whatever comes."""
+    on_sockets = (task for task in proc.typical_tasks if task.mechanism == "socket" and task.lasts)
+    stalled = [task for task in on_sockets if _stays_on_a_socket(job, task)]
+    awaited = {address for task in proc.task_at.values() for address in task.awaits.tasks} if stalled else set()
+
+    def owes_a_result(task: TaskNode) -> bool:
+        is_awaited = task.task.address in awaited or task.task.reports_to is not None
+        return is_awaited and _has_asked(task.wait.files[0])
+
+    return [task for task in stalled if owes_a_result(task) or not _may_wait_by_design(task)]
+
+
+def _blocked_in(job: Job, proc: ProcessNode) -> list[ThreadNode]:
+    # A native library's thread has no line to show, and its waits are not known.
+    visible = dict.fromkeys((proc.main, *proc.python_threads))
+    threads = [thread for thread in visible if _is_blocked(job, thread) and not _may_wait_by_design(thread)]
+    return threads if proc.main.has("halted") else threads + _stalled_tasks(job, proc)
 
 
 def _stopped_servers(job: Job) -> list[ThreadNode]:
@@ -122,21 +148,25 @@ def _stopped_servers(job: Job) -> list[ThreadNode]:
 
 
 def blocked_members(job: Job) -> list[ThreadNode]:
-    """Return the threads that the job may be waiting for without any link that shows it."""
-    killed = (proc.main for proc in job.members if proc.dead and "helper" not in proc.roles)
-    threads = (*efforts.threads_of(job), *killed)
-    # A native library's thread has no line to show, and its waits are not known.
-    visible = (thread for thread in threads if thread.wait.stack or thread is thread.proc.main)
-    blocked = [thread for thread in visible if is_blocked(job, thread) and not _may_wait_by_design(thread)]
-    return blocked + _stopped_servers(job)
+    """Return the threads and tasks that the job may be waiting for without any link that shows it."""
+    members = (proc for proc in job.members if "helper" not in proc.roles)
+    return [thread for proc in members for thread in _blocked_in(job, proc)] + _stopped_servers(job)
+
+
+def _keeps_a_client_waiting(proc: ProcessNode) -> bool:
+    unanswered = (file for file in proc.record.files if file.socket and file.socket.unanswered)
+    links = (file.socket for file in unanswered if file.socket and is_accepted(proc, file))
+    return any((link.silent_s or 0) >= (proc.watched_s or 0) for link in links)
 
 
 def holds_up_a_server(job: Job, thread: ThreadNode) -> bool:
     """Return whether a blocked thread leaves something undone even in a job that only waits for work."""
+    proc = thread.proc
     if thread.has("halted"):
         return thread.mechanism == "stopped"
     if request := unanswered_request(job, thread):
         return _was_never_accepted(request)
-    if thread.roles & {"request", "event_loop"}:
+    if thread.roles & _CARRIES_WORK or _keeps_a_client_waiting(proc):
         return True
-    return thread is thread.proc.main and any(map(is_listener, thread.proc.record.files))
+    # A process that shares the server's port should be accepting.
+    return thread is proc.main and (any(map(is_listener, proc.record.files)) or not _may_exist_to_wait(thread))

@@ -18,7 +18,8 @@ def threads_of(job: Job) -> Iterator[ThreadNode]:
 
 def _came_or_went(job: Job, proc: ProcessNode) -> bool:
     """Return whether a Python process began or ended while the job was watched. A sidecar's tools do so all along."""
-    is_new = proc.record.age_s is not None and proc.record.age_s < (job.window_s or 0)
+    is_young = proc.record.age_s is not None and proc.record.age_s < (job.window_s or 0)
+    is_new = is_young and len(proc.record.samples) < job.samples
     return bool(proc.record.python) and (is_new or proc.record.vanished)
 
 

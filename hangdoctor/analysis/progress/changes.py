@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.results import Wait
-from hangdoctor.analysis.progress.loops import EnclosingLoop
+from hangdoctor.analysis.progress.loops import EnclosingLoop, is_in_user_code
 from hangdoctor.knowledge.names import LIBRARY_COUNTER, STEP
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Frame, Part, Value
@@ -116,3 +116,11 @@ def changes_of(thread: ThreadNode, loop: EnclosingLoop | None) -> list[Change]:
     """Return what changed in a thread. py-spy's values stand in where the frames' states were not read."""
     has_states = sum(bool(sample.frame_states) for sample in thread.record.samples) > 1
     return [*_of_parts(thread, loop), *_of_values(thread, loop, only_libraries=has_states)]
+
+
+def users_code_changes(thread: ThreadNode, changes: list[Change]) -> bool:
+    """Return whether the user's own frames move, or a value that they hold changes."""
+    stacks = (wait.stack for wait in thread.waits if wait.stack)
+    places = {tuple((frame.file, frame.line) for frame in filter(is_in_user_code, stack)) for stack in stacks}
+    changed_frames = (thread.wait.frame_at(change.depth) for change in changes if not change.opaque)
+    return len(places) > 1 or any(map(is_in_user_code, changed_frames))

@@ -8,8 +8,8 @@ from typing import Literal
 from hangdoctor.analysis.job import TaskNode, ThreadNode
 from hangdoctor.analysis.job.scheduler_roles import takes_new_tasks
 from hangdoctor.analysis.progress import traffic
-from hangdoctor.analysis.progress.changes import Change, changes_of
-from hangdoctor.analysis.progress.loops import EnclosingLoop, enclosing_loop, is_in_user_code, own_frames
+from hangdoctor.analysis.progress.changes import Change, changes_of, users_code_changes
+from hangdoctor.analysis.progress.loops import EnclosingLoop, enclosing_loop, is_called_by_the_user
 from hangdoctor.knowledge.names import STEP
 
 Effort = Literal["work", "doubt", "none"]
@@ -41,16 +41,16 @@ def _shows_results(thread: ThreadNode, changes: list[Change]) -> bool:
     return takes_new_tasks(thread) or (traffic.streams_data(thread) and "background" not in thread.roles)
 
 
-def _users_code_changes(thread: ThreadNode, changes: list[Change]) -> bool:
-    """Return whether the user's own frames move, or a value that they hold changes."""
-    stacks = (wait.stack for wait in thread.waits if wait.stack)
-    places = {tuple((frame.file, frame.line) for frame in filter(is_in_user_code, stack)) for stack in stacks}
-    changed_frames = (thread.wait.frame_at(change.depth) for change in changes if not change.opaque)
-    return len(places) > 1 or any(map(is_in_user_code, changed_frames))
-
-
 def _may_be_a_poll(loop: EnclosingLoop | None) -> bool:
     return loop is not None and not loop.is_plain_for
+
+
+def _stays_in_one_call(thread: ThreadNode, loop: EnclosingLoop | None) -> bool:
+    """Return whether unchanged frames show that only the library below them moves, as by a heartbeat's bytes."""
+    is_read = sum(bool(wait.sample.frame_states) for wait in thread.waits) > 1
+    has_source = thread.proc.host.source(thread.wait.place) is not None
+    may_loop_unseen = thread.motion in ("busy", "unread") or _may_be_a_poll(loop)
+    return is_read and has_source and not may_loop_unseen
 
 
 def _of_python_thread(thread: ThreadNode) -> Effort:
@@ -58,9 +58,10 @@ def _of_python_thread(thread: ThreadNode) -> Effort:
     changes = changes_of(thread, loop)
     if advances and _shows_results(thread, changes):
         return "work"
-    is_users_wait = any(map(is_in_user_code, own_frames(thread.wait)[-1:]))
-    if is_users_wait or _users_code_changes(thread, changes):
+    if users_code_changes(thread, changes):
         return "work" if advances and not _may_be_a_poll(loop) else "doubt"
+    if is_called_by_the_user(thread.wait) and not _stays_in_one_call(thread, loop):
+        return "doubt"
     # A main thread that talks to a server may be doing the job's work there. Another thread is sending heartbeats.
     makes_requests = advances and thread is thread.proc.main and thread.mechanism == "socket"
     return "doubt" if makes_requests else "none"

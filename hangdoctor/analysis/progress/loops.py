@@ -9,7 +9,7 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.progress.timeouts import always_times_out
-from hangdoctor.knowledge.calls import Effect, effect_of
+from hangdoctor.knowledge.calls import DRAWS, Effect, effect_of
 from hangdoctor.knowledge.paths import is_library, owner
 from hangdoctor.model import Frame, FrameState, Loop, Party
 
@@ -24,6 +24,11 @@ def is_in_user_code(frame: Frame | None) -> bool:
 def own_frames(wait: Wait) -> list[Frame]:
     """Return the frames of the job's own code, outermost first."""
     return [frame for frame in reversed(wait.stack) if not is_library(frame.file or "")]
+
+
+def is_called_by_the_user(wait: Wait) -> bool:
+    """Return whether only known libraries lie between the user's code and the wait, and no other package."""
+    return any(map(is_in_user_code, own_frames(wait)[-1:]))
 
 
 def _place(wait: Wait) -> _Place:
@@ -91,6 +96,15 @@ class EnclosingLoop:
     @property
     def polls_files(self) -> bool:
         return self.only_waits and "outside" in self.tested
+
+    @property
+    def only_draws(self) -> bool:
+        """Whether an iteration only draws at random and tests the draw, so that none brings the loop's end nearer."""
+        loop = self.source
+        if loop.kind == "for" or loop.stores or "computing" in self.thread.roles:
+            return False
+        others = set(map(effect_of, set(loop.calls) - set(loop.tests)))
+        return "unknown" not in others and any(map(DRAWS.fullmatch, loop.tests))
 
     @property
     def runs_until_told(self) -> bool:

@@ -4,10 +4,10 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.results import Motion, Progress
 from hangdoctor.analysis.progress import traffic
-from hangdoctor.analysis.progress.changes import Change
-from hangdoctor.analysis.progress.loops import EnclosingLoop, changes_place, own_frames, pauses
+from hangdoctor.analysis.progress.changes import Change, users_code_changes
+from hangdoctor.analysis.progress.loops import EnclosingLoop, changes_place, is_called_by_the_user, own_frames, pauses
 from hangdoctor.analysis.progress.measures import clearest_change
-from hangdoctor.analysis.progress.timeouts import is_rearmed
+from hangdoctor.analysis.progress.timeouts import is_rearmed, retries_a_silent_peer
 from hangdoctor.analysis.progress.weighing import is_tally, weigh
 from hangdoctor.knowledge.names import HEARTBEAT, WAITING, WAITING_WORDS
 from hangdoctor.model import iterator_name
@@ -242,8 +242,17 @@ def _without_work(thread: ThreadNode, loop: EnclosingLoop | None, doubts: list[C
     return Progress(in_doubt, by_traffic.shown_by) if by_traffic else by_wait
 
 
+def _only_retries(thread: ThreadNode, changes: list[Change]) -> bool:
+    """Return whether a library retries a request that times out, which changes its own counts and logs a warning."""
+    if thread.mechanism != "socket" or not retries_a_silent_peer(thread) or traffic.streams_data(thread):
+        return False
+    return not (is_called_by_the_user(thread.wait) or users_code_changes(thread, changes))
+
+
 def motion_of(thread: ThreadNode, loop: EnclosingLoop | None, changes: list[Change], shared: set[int]) -> Progress:
     """Return a thread's motion and what shows it. Whether that is the job's work is left to the caller."""
+    if _only_retries(thread, changes):
+        return Progress("repeating", fact("motion.times_out"))
     is_blocked = not (thread.has("runs") or pauses(thread) or thread.mechanism == "gil")
     weights = [(change, weigh(thread, change, loop, shared, is_blocked)) for change in changes]
     if work := [change for change, weight in weights if weight == "work"]:

@@ -54,11 +54,19 @@ def _weigh_by_loop(change: Change, loop: EnclosingLoop, is_shared: bool) -> Weig
     return "doubt" if loop.fails and (change.places or change.depth > loop.depth) else None
 
 
+def _is_redrawn(change: Change, loop: EnclosingLoop) -> bool:
+    """Return whether a change is a draw, the count of draws, or the inside of the generator or of the test."""
+    is_a_local = change.name in loop.source.assigns or (change.depth > loop.depth and "." not in change.name)
+    return (is_a_local or change.opaque) and not STEP.search(change.name)
+
+
 def _weigh_inside_loop(thread: ThreadNode, change: Change, loop: EnclosingLoop, is_shared: bool) -> Weight:
     if weight := _weigh_by_loop(change, loop, is_shared):
         return weight
     if loop.source.kind == "for":
         return "work"
+    if thread.has("runs") and loop.only_draws and _is_redrawn(change, loop):
+        return "doubt"
     # A poll gets a new reply in each iteration.
     may_poll = thread.mechanism != "running" and (loop.only_waits or not loop.is_endless)
     if may_poll and change.opaque:
