@@ -16,6 +16,8 @@ POLLS_MESSAGE = re.compile(r".*\.(Test(all|any)?|[Ii]probe)")
 TRANSFERS = re.compile(
     r"(.*\.)?((dist|distributed)\.(send|recv)|isend|irecv|batch_isend_irecv|(send|recv)_object_list)"
 )
+# The calls that draw a random value: any method of what is named as a generator, and the usual samplers' names.
+DRAWS = re.compile(r"(.*\.)?(\w*(random|rng)\w*\.\w+|rand(n|int|range|perm|om)?|uniform|choices?|sample|integers)")
 # The first match decides. Each pattern is matched against the whole dotted name.
 _EFFECTS: tuple[tuple[Effect, str], ...] = (
     ("pause", r"(.*\.)?sleep|.*\.(wait|join)|(select\.)?select|os\.sched_yield"),

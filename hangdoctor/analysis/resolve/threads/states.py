@@ -76,6 +76,8 @@ def running(job: Job, thread: ThreadNode) -> Need:
     if thread.wait.sample.has_gil and not thread.proc.coverage.clock:
         reason, why = fact("end.loops", who=thread, place=thread.wait.place), fact("inferred.keeps_running")
         return Need(End(Ranking.UNCLEAR, "busy_loop", reason, inferred=why, guess=True))
+    if thread.motion == "busy" and (loop := progress.enclosing_loop(thread)) and loop.only_draws:
+        return Need(End(Ranking.UNCLEAR, "busy_loop", fact("end.only_draws", who=thread), guess=True))
     if thread.motion != "busy":
         key = "end.was_running" if thread.wait.sample.has_gil else "end.was_in_native_code"
     else:
