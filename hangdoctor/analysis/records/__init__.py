@@ -1,4 +1,4 @@
-"""Lines up the ranks' records of their collectives, from the best source of each: memory, a dump, a log or counters."""
+"""Lines up the ranks' records of their collectives, from the best source of each: torch's, or NCCL's own."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hangdoctor.analysis.job import Group, Job, ProcessNode
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
-from hangdoctor.analysis.records import ras_counts
+from hangdoctor.analysis.records import communicators, ras_counts
 from hangdoctor.analysis.records.lining_up import line_up
 from hangdoctor.formats.collectives.nccl_log import parse_timeouts
 from hangdoctor.model import IN_MEMORY, Collective, FlightRecord, ProcessGroup, RecordSource
@@ -85,7 +85,8 @@ def arrange(job: Job) -> tuple[list[RecordedGroup], dict[ProcessNode, RecordedRa
         if is_only_world:
             _add_dumps_and_logs(job, world, ranks)
         pending = line_up(ranks)
-        if is_only_world and not any(group.source in ("memory", "dump") for group in pending):
+        pending += communicators.line_up(ranks, pending)
+        if is_only_world and not any(group.source in ("memory", "dump", "communicators") for group in pending):
             pending = ras_counts.line_up(job, ranks) or pending
         groups += pending
         by_process |= {rank.proc: rank for rank in ranks.values() if rank.proc}

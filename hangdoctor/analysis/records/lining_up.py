@@ -2,14 +2,17 @@
 
 import re
 from collections import defaultdict
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.records.signatures import differing_calls, signature
 from hangdoctor.model import Collective, ProcessGroup, Runs
+from hangdoctor.phrases import grouped
 
 # "send 0->1" and "recv 1<-0", in the group's own numbers (torch 2.3 to 2.14).
 _TRANSFER = re.compile(r"send (\d{1,7})->(\d{1,7})|recv (\d{1,7})<-(\d{1,7})")
+_OF_TRANSFERS = re.compile("SEND|RECV|^COALESCED")
 _MOST_MEMBERS = 1 << 20
 _WORLD = "default_pg"
 
@@ -55,12 +58,32 @@ def _place(group: RecordedGroup, rank: RecordedRank, calls: list[Collective], ol
         group.unread.append(rank)
 
 
+def _first_that_differs(series: _Series, oldest: Collective) -> Collective | None:
+    """Return a later pending call in which the ranks differ, if every rank has made that call.
+
+    After an error on its communicator, torch 2.14.1 leaves a call pending that has ended. The next is the one to blame.
+    """
+    # The members of a batch share a number, and the first stands for them.
+    firsts = ({call.sequence: call for call in reversed(calls)} for calls in series.values())
+    by_sequence = grouped(pair for calls in firsts for pair in calls.items())
+    for sequence in count(oldest.sequence):
+        calls = by_sequence.get(sequence, [])
+        if len(calls) < len(series):
+            break
+        if len(set(map(signature, calls))) > 1:
+            return next((call for call in calls if not call.finished), None)
+    return None
+
+
 def _collective(key: _Key, series: _Series, ranks: dict[int, RecordedRank], description: str) -> RecordedGroup | None:
     """Return the group at its oldest pending collective, if there is one."""
     pending = ((call, rank) for rank, calls in series.items() for call in calls if not call.finished)
     oldest, caller = min(pending, key=lambda pair: pair[0].sequence, default=(None, None))
     if oldest is None or caller is None or caller.source is None:
         return None
+    is_through = (call.finished for calls in series.values() for call in calls if call.sequence == oldest.sequence)
+    if any(is_through) and all(rank.has_entries for rank in series):
+        oldest = _first_that_differs(series, oldest) or oldest
     group = RecordedGroup(key.name, description, key.backend, caller.source, oldest.sequence, bool(key.members))
     assumed = ranks if description == _WORLD and caller.source != "log" else (rank.rank for rank in series)
     members = _expanded(key.members) if key.members else sorted(assumed)
@@ -87,6 +110,23 @@ def _pending_transfers(series: _Series, members: list[int]) -> dict[tuple[int, i
     return pairs
 
 
+def _is_passed(rank: RecordedRank, transfer: Collective) -> bool:
+    """Return whether a rank's GPU has got beyond a send or receive that is still on record as pending.
+
+    torch 2.14.1 records those that are captured in a CUDA graph, and never marks them finished.
+    """
+    if transfer.backend == "gloo" or transfer.order is None:
+        return False
+    finished = (call for call in rank.calls if call.finished and not call.point_to_point)
+    if any((call.order or 0) > transfer.order for call in finished if call.group == transfer.group):
+        return True
+    # Sends and receives are numbered apart, so after one of those the counters may be equal by chance.
+    counters = rank.groups.get(transfer.group)
+    if counters is None or counters.backend != transfer.backend or counters.enqueued != counters.completed:
+        return False
+    return bool(counters.last_operation) and not _OF_TRANSFERS.search(counters.last_operation)
+
+
 def _transfers(key: _Key, series: _Series, ranks: dict[int, RecordedRank], description: str) -> list[RecordedGroup]:
     """Return a group of two for each sender and receiver between which a transfer is pending."""
     groups = []
@@ -102,7 +142,8 @@ def _transfers(key: _Key, series: _Series, ranks: dict[int, RecordedRank], descr
                 group.absent.append(peer)
             else:
                 group.unread.append(peer)
-        if group.calls:
+        is_stale = not group.absent and any(_is_passed(rank, call) for rank, call in group.calls.items())
+        if group.calls and not is_stale:
             _note_on_ranks(group, halves)
             groups.append(group)
     return groups
@@ -112,8 +153,24 @@ def _note_on_ranks(group: RecordedGroup, series: _Series) -> None:
     for rank in group.absent:
         rank.is_late = True
     for rank, calls in series.items():
-        if oldest := next((call for call in calls if not call.finished), None):
+        pending = (call for call in calls if not call.finished and call.sequence >= (group.sequence or 0))
+        if oldest := next(pending, None):
             rank.pending[group] = oldest
+
+
+def _without_matched_transfers(groups: list[RecordedGroup]) -> list[RecordedGroup]:
+    """Return the groups, less each matching send and receive of a rank that is also in a collective whose calls differ.
+
+    That collective can never end, whereas the transfer may only have been captured in a CUDA graph.
+    """
+    transfers = [group for group in groups if group.sequence is None and group.on_gpu and not group.absent]
+    collectives = (group for group in groups if group.sequence is not None) if transfers else ()
+    at_odds = {rank for group in collectives if differing_calls(group) for rank in group.waiting}
+    dropped = {group for group in transfers if at_odds.intersection(group.calls) and not differing_calls(group)}
+    for group in dropped:
+        for rank in group.calls:
+            del rank.pending[group]
+    return [group for group in groups if group not in dropped]
 
 
 def _all_series(ranks: dict[int, RecordedRank], known: dict[str, ProcessGroup]) -> dict[tuple[_Key, bool], _Series]:
@@ -143,4 +200,4 @@ def line_up(ranks: dict[int, RecordedRank]) -> list[RecordedGroup]:
         elif group := _collective(key, series, ranks, description):
             _note_on_ranks(group, series)
             groups.append(group)
-    return groups
+    return _without_matched_transfers(groups)

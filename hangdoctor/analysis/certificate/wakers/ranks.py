@@ -7,6 +7,7 @@ from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, party_unseen
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode, gpu_load, ports
+from hangdoctor.analysis.job.communicators import have_advanced
 from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import calls, family, native
 from hangdoctor.analysis.parties.ranks import autograd_thread, awaits_every_rank, communicating, held_by_callback
@@ -49,9 +50,11 @@ def _gpu_may_work(proc: ProcessNode) -> Objection | None:
 
 
 def _data_may_move(procs: list[ProcessNode]) -> Objection | None:
-    """Return an objection unless the GPUs and shared memory of these processes are seen to carry no work."""
+    """Return an objection unless the GPUs, NCCL and shared memory of these processes are seen to carry no work."""
     if objection := next(filter(None, map(_gpu_may_work, procs)), None):
         return objection
+    if launcher := next(filter(have_advanced, procs), None):
+        return Objection("still", fact("objection.nccl_advances", who=launcher))
     # A spin in one call after another looks the same as a spin in one.
     if sender := next(filter(traffic.passes_messages, procs), None):
         return Objection("still", fact("objection.messages_pass", who=sender))

@@ -1,27 +1,76 @@
-"""Trouble in the network: ranks that NCCL's RAS service reports, and RDMA ports that are down or count errors."""
+"""Trouble in the network: what NCCL's communicators and its RAS service report, and RDMA ports that fail."""
 
 from collections.abc import Iterator
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
-from hangdoctor.analysis.job import Host, Job
+from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding, note
+from hangdoctor.analysis.job import Host, Job, ProcessNode
+from hangdoctor.analysis.job.communicators import communicators_of, has_failed
 from hangdoctor.analysis.job.ports import is_down, name_of, rise
-from hangdoctor.analysis.records.ras_counts import largest_communicator
+from hangdoctor.analysis.parties.ranks import communicating
+from hangdoctor.analysis.records.ras_counts import Numbering
 from hangdoctor.knowledge import infiniband
-from hangdoctor.model import Cause, Culprit, Port
+from hangdoctor.model import Cause, Culprit, Port, RasRank
+from hangdoctor.model.communicators import Communicator
 
 _MOST_RANKS = 3
+# ncclResult_t. The socket transport gives ncclInvalidUsage for a message larger than its receiver expects (2.30.7).
+_INVALID_USAGE, _REMOTE_ERROR = 5, 6
+_ERROR_NAMES = {
+    1: "ncclUnhandledCudaError",
+    2: "ncclSystemError",
+    3: "ncclInternalError",
+    4: "ncclInvalidArgument",
+    _INVALID_USAGE: "ncclInvalidUsage",
+    _REMOTE_ERROR: "ncclRemoteError",
+}
+_ERROR_CAUSES: dict[int | None, Cause] = {2: "transport", _INVALID_USAGE: "rank_mismatch", _REMOTE_ERROR: "transport"}
+
+
+def _of_ras_rank(rank: RasRank, number: int | None) -> Finding:
+    where = fact("word.process_on", pid=rank.pid, host=rank.host) if rank.host else None
+    shown, blame = rank.rank if number is None else number, Culprit(rank.host, number, rank.pid)
+    if not rank.missing:
+        trouble = fact("finding.ras_error", rank=shown, where=where)
+        return Finding(trouble, "transport", "collective", blame, replaces=GPU_SYMPTOMS)
+    # RAS calls a stopped rank dead after a minute, and the job still goes on after SIGCONT (2.24 to 2.32).
+    trouble, now = fact("finding.ras_silent", rank=shown, where=where), fact("now.stopped_or_gone")
+    return Finding(trouble, "rank_exited", "collective", blame, replaces=GPU_SYMPTOMS, observed=False, now=now)
 
 
 def of_ras(job: Job) -> Iterator[Finding]:
     """Yield the ranks that NCCL's RAS service cannot reach, and then the ranks that report an error."""
-    troubled = [rank for reply in largest_communicator(job)[-1:] for rank in reply.ranks if rank.missing or rank.error]
-    for rank in sorted(troubled, key=lambda rank: not rank.missing)[:_MOST_RANKS]:
-        where = fact("word.process_on", pid=rank.pid, host=rank.host) if rank.host else None
-        trouble = fact("finding.ras_silent" if rank.missing else "finding.ras_error", rank=rank.rank, where=where)
-        cause: Cause = "rank_exited" if rank.missing else "transport"
-        blame = Culprit(rank.host, rank.rank, rank.pid)
-        yield Finding(trouble, cause, "collective", blame, replaces=GPU_SYMPTOMS, observed=not rank.missing)
+    numbering = Numbering(job)
+    troubled: dict[object, tuple[RasRank, int | None]] = {}
+    for reply in numbering.communicators:
+        for rank in (rank for rank in reply.ranks if rank.missing or rank.error):
+            number = numbering.in_job(reply, rank)
+            troubled.setdefault((rank.host, rank.pid) if number is None else number, (rank, number))
+    for rank, number in sorted(troubled.values(), key=lambda pair: not pair[0].missing)[:_MOST_RANKS]:
+        yield _of_ras_rank(rank, number)
+
+
+def _of_failure(proc: ProcessNode, communicator: Communicator) -> Finding:
+    blame, name = Culprit(proc.host.snapshot.host, proc.rank, proc.record.pid), communicator.name
+    if not communicator.error:
+        trouble, now = fact("finding.nccl_aborted", who=proc, name=name), fact("now.see_abort")
+        return Finding(trouble, "rank_exited", "collective", blame, replaces=GPU_SYMPTOMS, now=now)
+    error = _ERROR_NAMES.get(communicator.error, communicator.error)
+    key = "finding.nccl_lost_peer" if communicator.error == _REMOTE_ERROR else "finding.nccl_error"
+    trouble, cause = fact(key, who=proc, name=name, error=error), _ERROR_CAUSES.get(communicator.error, "unknown")
+    # The rank that notices an error need not be the one that caused it.
+    return Finding(trouble, cause, "collective", blame, replaces=GPU_SYMPTOMS, observed=False, settles=True)
+
+
+def of_communicators(job: Job) -> Iterator[Finding]:
+    """Yield the ranks whose communicator has an error or was aborted. Those that only lost a peer come last."""
+    failed = {proc: part for proc in job.members for part in communicators_of(proc) if has_failed(part)}
+    # A failure explains nothing where nobody waits for the other ranks.
+    is_waiting = bool(failed) and any(map(communicating, job.members))
+    ordered = sorted(failed, key=lambda proc: (failed[proc].error == _REMOTE_ERROR, not failed[proc].error))
+    for proc in ordered[:_MOST_RANKS]:
+        finding = _of_failure(proc, failed[proc])
+        yield finding if is_waiting else note(finding.fact)
 
 
 def _went_down(port: Port) -> bool:

@@ -2,11 +2,13 @@
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_load
+from hangdoctor.analysis.job.communicators import communicators_of, is_forming
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, ranks, serving
+from hangdoctor.analysis.parties.links import address_of
 from hangdoctor.analysis.parties.ranks import communicating, unseen_ranks
 from hangdoctor.analysis.resolve.base import Moving, leads_on, resolves, stuck, unclear, unexplained
-from hangdoctor.analysis.resolve.ranks import mismatches
+from hangdoctor.analysis.resolve.ranks import links, mismatches
 from hangdoctor.analysis.resolve.ranks.gpu import device, recorded_wait
 from hangdoctor.analysis.topology import claims
 from hangdoctor.knowledge.ranks import standard
@@ -83,7 +85,15 @@ def _rank_left(group: Group) -> End | None:
     return _left(gone[0], not is_assumed, fact("inferred.assumed_group") if is_assumed else None)
 
 
-def _all_local(job: Job, group: Group) -> bool:
+def _shares_its_address(proc: ProcessNode, group: Group, missing: list[int]) -> bool:
+    """Return whether the communicator of the whole world has the missing ranks at this rank's own address."""
+    for part in communicators_of(proc):
+        if (part.rank, part.size) == (proc.rank, group.size) and (own := address_of(proc, part, part.rank)):
+            return all(address_of(proc, part, rank) == own for rank in missing)
+    return False
+
+
+def _all_local(job: Job, group: Group, missing: list[int]) -> bool:
     """Return whether one launcher on this host started every rank, and each of its children is a known rank."""
     first = group.members[0]
     launcher = first.parent if first.parent and not first.parent.group else None
@@ -91,15 +101,22 @@ def _all_local(job: Job, group: Group) -> bool:
         return False
     local_size = claims.number(first, standard().local_size)
     accounted = all(child.rank is not None for child in family.live_children(launcher))
+    if _shares_its_address(first, group, missing):
+        return accounted
     address = claims.meeting_point(first)
     host = address[0] if address else first.variables.get(standard().address)
     return accounted and (local_size == group.size if local_size else host in ("127.0.0.1", "localhost"))
 
 
+def _forms_its_group(thread: ThreadNode) -> bool:
+    """Return whether a rank waits for its peers to meet. torch makes a communicator inside its first collective."""
+    return thread.mechanism == "rendezvous" or is_forming(thread.proc)
+
+
 def _rendezvous(group: Group, inside: dict[ProcessNode, ThreadNode], missing: list[int]) -> End:
-    if end := mismatches.of_addresses(inside):
+    if end := mismatches.of_addresses(inside) or mismatches.of_unique_ids(inside):
         return end
-    forming = [proc for proc, thread in inside.items() if thread.mechanism == "rendezvous"]
+    forming = [proc for proc, thread in inside.items() if _forms_its_group(thread)]
     if missing and forming[0].coverage.family:
         reason, thing = fact("end.never_formed", size=group.size, ranks=missing), fact("thing.ranks", ranks=missing)
         why = fact("inferred.no_such_process")
@@ -114,7 +131,7 @@ def _silent_host(job: Job, group: Group, missing: list[int]) -> str | None:
 
 def ranks_missing(job: Job, group: Group, missing: list[int]) -> End | None:
     """Return the end for ranks that were not seen, if the reason is known: they have exited, or a host is silent."""
-    if missing and _all_local(job, group):
+    if missing and _all_local(job, group, missing):
         reason, thing = fact("end.ranks_gone", ranks=missing), fact("thing.ranks", ranks=missing)
         blame = Culprit(group.members[0].host.snapshot.host, missing[0])
         return End(Ranking.STUCK, "rank_exited", reason, thing, blame, inferred=fact("inferred.no_such_child"))
@@ -129,6 +146,8 @@ def why_unrecorded(group: Group) -> Fact:
     records = [proc.flight_record for proc in group.members if proc.flight_record]
     if any(recorded.backend == "nccl2" for record in records for recorded in record.process_groups):
         return fact("why.nccl2")
+    if all(map(communicators_of, group.members)) and not any(record.entries for record in records):
+        return fact("why.only_launches")
     if not records and any(proc.record.rank_state or proc.main.has("spins") for proc in group.members):
         return fact("why.no_recorder")
     if len(records) < len(group.members):
@@ -139,18 +158,22 @@ def why_unrecorded(group: Group) -> Fact:
 def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -> End:
     missing, first = unseen_ranks(group), next(iter(inside.values()))
     is_live = first.proc.coverage.family
-    if any(thread.mechanism == "rendezvous" for thread in inside.values()) and not _silent_host(job, group, missing):
+    if any(map(_forms_its_group, inside.values())) and not _silent_host(job, group, missing):
         return _rendezvous(group, inside, missing)
-    if end := ranks_missing(job, group, missing):
+    if end := links.broken_link(job, list(inside), has_unseen=bool(missing)) or ranks_missing(job, group, missing):
         return end
     if not (missing and is_live) and (mismatch := mismatches.of_calls(list(inside.values()))):
         return mismatch
     if missing or not is_live or len(inside) < 2:
         others = fact("thing.ranks", ranks=missing) if missing else fact("word.any_other_ranks")
         reason = fact("end.ranks_unseen", procs=list(inside), first=first, others=others)
-        return End(Ranking.WAITING, "unknown", reason, blame=first, guess=True)
+        return End(
+            Ranking.WAITING, "unknown", reason, blame=first, seen=links.awaited_elsewhere(list(inside)), guess=True
+        )
+    if not any(thread.has("collective") for thread in inside.values()) and links.have_launched_alike(list(inside)):
+        return links.all_launched(list(inside))
     reason = fact("end.same_place", why=why_unrecorded(group))
-    return End(Ranking.WAITING, "unknown", reason, blame=Culprit())
+    return End(Ranking.WAITING, "unknown", reason, blame=Culprit(), seen=links.without_a_link(list(inside)))
 
 
 def resolve_group(job: Job, group: Group, moving: Moving) -> Need:

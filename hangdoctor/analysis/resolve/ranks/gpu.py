@@ -1,12 +1,20 @@
 """Waits for the GPU. With NCCL a collective returns at once, and its wait shows only here."""
 
+import functools
+from collections import Counter
+from dataclasses import replace
+
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, ThreadNode, gpu_load
+from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_load
+from hangdoctor.analysis.job.communicators import communicators_of
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import native
-from hangdoctor.analysis.parties.ranks import autograd_thread, held_by_callback
+from hangdoctor.analysis.parties.ranks import autograd_thread, communicating, held_by_callback
 from hangdoctor.analysis.resolve import candidates, native_pools
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
+
+# Each of those ranks is an entry of its own, so a few edges lose nothing and keep the graph linear.
+_MOST_AWAITED = 8
 
 
 def recorded_wait(thread: ThreadNode) -> Need | None:
@@ -42,6 +50,23 @@ def _in_kernel(ranking: Ranking, key: str, thread: ThreadNode, inferred: Fact | 
     return Need(End(ranking, "gpu_kernel", fact(key, who=thread), thing, inferred=inferred))
 
 
+@functools.lru_cache(maxsize=1)  # every late rank of a world asks
+def _outside_communication(group: Group) -> list[ThreadNode]:
+    """Return the main threads of the ranks that wait for no other rank, the halted ones first."""
+    free = (proc for proc in group.members if not (proc.recorded and proc.recorded.pending))
+    outside = [proc.main for proc in free if not communicating(proc) and not proc.main.is_idle]
+    return sorted(outside, key=lambda thread: not thread.has("halted"))[:_MOST_AWAITED]
+
+
+def _late_with_nothing_pending(thread: ThreadNode) -> Need:
+    """Return the wait of a late rank for its GPU: for a kernel of its own, or for a call that left no record."""
+    if outside := _outside_communication(thread.proc.group) if thread.proc.group else []:
+        why = fact("inferred.unrecorded_call", who=thread)
+        return leads_on(Edge(main, inferred=why) for main in outside)
+    need = _in_kernel(Ranking.STUCK, "end.gpu_kernel", thread, fact("inferred.nothing_pending"))
+    return Need(replace(need.end, now=fact("now.name_the_kernel")))
+
+
 def _for_peers(thread: ThreadNode) -> Need | None:
     """Return the wait for a collective of all ranks, which is assumed wherever a rank with peers waits for its GPU."""
     group = thread.proc.group
@@ -52,12 +77,18 @@ def _for_peers(thread: ThreadNode) -> Need | None:
     return leads_on([Edge(group, inferred=None if thread.mechanism == "backward" else why)])
 
 
+def _has_peers_elsewhere(proc: ProcessNode) -> bool:
+    own = Counter((part.name, part.size) for part in communicators_of(proc))
+    return any(count < size for (_, size), count in own.items())
+
+
 def _without_peers(thread: ThreadNode, load: gpu_load.Load | None) -> Need:
     proc = thread.proc
     frames = (frame for sibling in proc.threads for frame in proc.host.stack(sibling.wait.sample.native))
     has_nccl_frames = any("nccl" in f"{frame.function} {frame.library}".lower() for frame in frames)
     # A paste of one rank does not say that there are others, but its frames may.
-    uses_nccl = has_nccl_frames or ("distributed" in thread.roles and not proc.coverage.family)
+    is_a_pasted_rank = "distributed" in thread.roles and not proc.coverage.family
+    uses_nccl = has_nccl_frames or is_a_pasted_rank or _has_peers_elsewhere(proc)
     may_run_kernel = load != "idle" if load else thread.has("cuda")
     if may_run_kernel and not uses_nccl:
         inferred = fact("inferred.busy_is_endless" if load else "inferred.no_gpu_readings")
@@ -83,11 +114,13 @@ def device(job: Job, thread: ThreadNode) -> Need:
     if need := recorded_wait(thread):
         return need
     rank = thread.proc.recorded
-    has_none_pending = rank is not None and rank.source == "memory" and not rank.pending
+    has_none_pending = (
+        rank is not None and not rank.pending and (rank.source == "memory" or communicators_of(thread.proc))
+    )
     # A rank is in no collective if it has none pending, and its peers wait for its next call.
     is_only_late = rank and has_none_pending and rank.is_late
     if is_only_late and load != "idle" and thread.has("cuda"):
-        return _in_kernel(Ranking.STUCK, "end.gpu_kernel", thread, fact("inferred.nothing_pending"))
+        return _late_with_nothing_pending(thread)
     return _for_peers(thread) or _without_peers(thread, load)
 
 

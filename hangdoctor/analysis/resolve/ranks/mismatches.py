@@ -5,6 +5,7 @@ from collections import Counter
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
+from hangdoctor.analysis.job.communicators import communicators_of
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.topology import claims
 from hangdoctor.knowledge.paths import is_library
@@ -40,6 +41,19 @@ def of_addresses(inside: dict[ProcessNode, ThreadNode]) -> End | None:
     usual = next(address for address, _ in counts.most_common() if address != addresses[odd])
     reason = fact("end.other_address", who=odd, address=addresses[odd], usual=usual)
     return End(Ranking.STUCK, "rendezvous", reason, blame=inside[odd])
+
+
+def of_unique_ids(inside: dict[ProcessNode, ThreadNode]) -> End | None:
+    """Return the end of a rendezvous in which one rank forms another communicator than the rest of its ranks do."""
+    forming = [(proc, part) for proc in inside for part in communicators_of(proc) if part.forming and part.name]
+    by_name = grouped((part.name, proc) for proc, part in forming)
+    # Several communicators that form at once have ranks with equal numbers.
+    is_one_world = len({part.size for _, part in forming}) == 1 == max(Counter(p.rank for _, p in forming).values())
+    if not is_one_world or len(by_name) < 2:
+        return None
+    odd, *_, usual = sorted(by_name.values(), key=lambda procs: (len(procs), procs[0].rank == 0))
+    reason = fact("end.other_unique_id", who=odd[0], usual=usual)
+    return End(Ranking.STUCK, "rendezvous", reason, blame=inside[odd[0]], now=fact("now.share_unique_id"))
 
 
 def _call(thread: ThreadNode) -> _Call:

@@ -1,9 +1,12 @@
 """Among the ranks' records of one collective, the call that differs."""
 
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.needs import End, Ranking
-from hangdoctor.analysis.parties.calls import Calls, differing_calls, signature, unequal_totals
+from hangdoctor.analysis.parties.calls import unequal_totals
+from hangdoctor.analysis.parties.ranks import communicating
+from hangdoctor.analysis.records.signatures import Calls, differing_calls, signature
 from hangdoctor.model import Collective, Culprit
 
 # Ranks that are out of step seldom get further.
@@ -102,4 +105,31 @@ def mismatch(group: RecordedGroup) -> End | None:
         return End(Ranking.STUCK, "rank_mismatch", reason, blame=rank.culprit(stray), inferred=guess)
     tie = fact("inferred.no_majority") if len(sides[0]) == len(sides[1]) else None
     why = fact("inferred.from_counters") if group.source == "counters" else tie
+    if group.is_counted:
+        why = tie or fact("inferred.from_launches")
     return End(Ranking.STUCK, "rank_mismatch", reason, blame=rank.culprit(call), seen=_shift(odd, usual), inferred=why)
+
+
+def _position(rank: RecordedRank) -> tuple[object, object] | None:
+    """Return the stack and the step at which a rank waits for the others. None if it does not, or has no step."""
+    thread = communicating(rank.proc) if rank.proc else None
+    step = progress.step_of(thread.wait) if thread else None
+    return (thread.wait.stack, step.number) if thread and step else None
+
+
+def skipped(group: RecordedGroup) -> End | None:
+    """Return the end for ranks that lack a launch, although they wait where the others do and in the same step.
+
+    NCCL does not note the order of calls in different communicators, so only that tells such a rank from a late one.
+    """
+    if not (group.is_counted and group.absent and group.waiting) or group.sequence is None:
+        return None
+    positions = set(map(_position, (*group.waiting, *group.absent)))
+    if len(positions) > 1 or None in positions:
+        return None
+    call, absent = group.calls[group.waiting[0]], [rank.rank for rank in group.absent]
+    waiting = [rank.rank for rank in group.waiting]
+    reason = fact("end.call_skipped", group=group, call=call, absent=absent, waiting=waiting)
+    odd = min(group.absent, group.waiting, key=len)[0]
+    why = fact("inferred.no_majority" if len(absent) == len(waiting) else "inferred.same_step")
+    return End(Ranking.STUCK, "rank_mismatch", reason, blame=odd.culprit(), inferred=why)

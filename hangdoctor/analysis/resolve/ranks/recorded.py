@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, Node, ThreadNode, gpu_load
+from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode, gpu_load
+from hangdoctor.analysis.job.communicators import awaits_its_gpu, communicators_of, own_transfers
 from hangdoctor.analysis.job.missing_ranks import only_missing_rank
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.resolve.base import leads_on
-from hangdoctor.analysis.resolve.ranks import collectives, mismatches, odd_call
+from hangdoctor.analysis.resolve.ranks import collectives, links, mismatches, odd_call
 from hangdoctor.knowledge.names import POLLS_COLLECTIVE
 from hangdoctor.model import Culprit
 
@@ -20,10 +21,15 @@ def _numbers(ranks: Iterable[RecordedRank]) -> list[int]:
     return [rank.rank for rank in ranks]
 
 
+def _processes(group: RecordedGroup) -> list[ProcessNode]:
+    return [rank.proc for rank in (*group.calls, *group.absent, *group.past, *group.unread) if rank.proc]
+
+
 def _pending(group: RecordedGroup, why: Fact) -> End:
     """Return the end of a pending collective whose cause is not known."""
     reason = fact("end.pending", group=group, ranks=_numbers(group.waiting), why=why)
-    return End(Ranking.WAITING, "unknown", reason, blame=Culprit(), guess=True)
+    seen = links.awaited_elsewhere(_processes(group))
+    return End(Ranking.WAITING, "unknown", reason, blame=Culprit(), seen=seen, guess=True)
 
 
 def _lead(job: Job, group: RecordedGroup, rank: RecordedRank) -> Node | None:
@@ -34,7 +40,7 @@ def _lead(job: Job, group: RecordedGroup, rank: RecordedRank) -> Node | None:
         return None
     thread = communicating(rank.proc) or rank.proc.main
     # Only the rank's memory can show that a wait for the GPU is for no collective.
-    may_be_in_collective = thread.has("cuda") and not (rank.pending or group.source == "memory")
+    may_be_in_collective = thread.has("cuda") and not (rank.pending or group.source in ("memory", "communicators"))
     if may_be_in_collective and not thread.may_be_working and gpu_load.load_under(thread) != "working":
         return None
     return thread
@@ -51,6 +57,8 @@ def _for_late_ranks(job: Job, group: RecordedGroup, late: list[RecordedRank]) ->
     procs = [rank.proc for rank in late if rank.proc]
     # On a GPU a call may end on one rank long before the others reach it, so there an exit proves nothing.
     if end := collectives.left_or_idle(procs, is_certain=group.backend == "gloo" and group.source == "memory"):
+        return Need(end)
+    if end := odd_call.skipped(group):
         return Need(end)
     leads = {rank: _lead(job, group, rank) for rank in late}
     without_lead = [rank for rank, lead in leads.items() if lead is None]
@@ -74,6 +82,17 @@ def _is_overtaken(group: RecordedGroup) -> bool:
     return group.on_gpu and is_far and len(through) + len(group.past) >= len(group.waiting)
 
 
+def _not_begun(group: RecordedGroup) -> list[RecordedRank]:
+    """Return the ranks whose GPUs have not begun the call, if the other ranks' have: by torch, or by NCCL's proxies."""
+    slow = [rank for rank in group.waiting if not group.calls[rank].started]
+    if len(slow) == len(group.waiting) and group.is_whole:
+        parts = {rank: communicators_of(rank.proc) if rank.proc else () for rank in group.waiting}
+        transfers = {rank: [sent for part in parts[rank] for sent in own_transfers(part)] for rank in parts}
+        # A rank with no transfer works over NVLink, unseen, and may be what holds up its neighbour.
+        slow = [rank for rank in transfers if awaits_its_gpu(transfers[rank])] if all(transfers.values()) else []
+    return slow if len(slow) < len(group.waiting) else []
+
+
 def _left_behind(job: Job, group: RecordedGroup) -> Need | None:
     """Return the wait for the few ranks whose GPUs have not got as far as the others'."""
     if _is_overtaken(group):
@@ -83,16 +102,20 @@ def _left_behind(job: Job, group: RecordedGroup) -> Need | None:
         # Only NCCL's watchdog thread marks a call finished, so the rank may be stuck somewhere else altogether.
         elsewhere = [rank.proc.main for rank in slow if rank.proc and job.watched and not communicating(rank.proc)]
         return Need(End(Ranking.STUCK, "unknown", reason, blame=blame, now=now), tuple(map(Edge, elsewhere)))
-    slow = [rank for rank in group.waiting if not group.calls[rank].started]
-    if 0 < len(slow) < len(group.waiting):
+    if slow := _not_begun(group):
         reason = fact("end.not_started", group=group, ranks=_numbers(slow))
         blame, why = slow[0].culprit(), fact("inferred.earlier_kernel")
-        return Need(End(Ranking.STUCK, "gpu_kernel", reason, blame=blame, inferred=why))
+        return Need(
+            End(Ranking.STUCK, "gpu_kernel", reason, blame=blame, inferred=why, now=fact("now.name_the_kernel"))
+        )
     return None
 
 
 def _has_entries(group: RecordedGroup) -> bool:
-    return all(rank.has_entries for rank in group.calls) and group.source != "ras"
+    """Return whether the calls were compared in full, with their sizes."""
+    if group.is_counted:
+        return all(call.sizes for call in group.calls.values())
+    return all(rank.has_entries for rank in group.calls)
 
 
 def _from_stacks(job: Job, group: RecordedGroup) -> End | None:
@@ -119,14 +142,24 @@ def _all_came(job: Job, group: RecordedGroup) -> End:
         return _pending(group, fact("why.only_counters"))
     has_begun = not group.on_gpu or all(group.calls[rank].started for rank in group.waiting)
     why = fact("inferred.calls_agree" if has_begun else "inferred.calls_agree_unstarted")
+    if group.is_counted:
+        why = fact("inferred.launches_agree")
     reason = fact("end.transport", group=group, call=group.calls[group.waiting[0]])
-    return End(Ranking.WAITING, "transport", reason, blame=Culprit(), inferred=why)
+    seen = links.without_a_link(_processes(group)) if group.on_gpu else None
+    return End(Ranking.WAITING, "transport", reason, blame=Culprit(), seen=seen, inferred=why)
 
 
 def resolve_group(job: Job, group: RecordedGroup) -> Need:
     if end := odd_call.mismatch(group):
         return Need(end)
-    if late := _late_ranks(group):
+    late = _late_ranks(group)
+    # A send ends once the kernel has its data, so across a broken link the sender may seem not to have made it.
+    is_halted = any(rank.proc and rank.proc.main.has("halted") for rank in late)
+    may_be_the_link = not late or (group.sequence is None and not is_halted)
+    has_unseen = bool(group.unseen) or not group.has_members
+    if may_be_the_link and (link := links.broken_link(job, _processes(group), has_unseen)):
+        return Need(link)
+    if late:
         return _for_late_ranks(job, group, late)
     # A GPU takes its work in order. Calls on separate streams need not wait, so any other reason comes first.
     queued = [rank for rank in group.waiting if group.on_gpu and group not in rank.awaited]
