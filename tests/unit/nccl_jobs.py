@@ -115,11 +115,18 @@ def at_step(capture, *steps):
     return each_process(capture, change)
 
 
+def one_process(*parts):
+    """A process that drives a GPU for each of these parts of one communicator."""
+    placed = tuple(replace(built, rank=rank, size=len(parts)) for rank, (built, _) in enumerate(parts))
+    return job(process(FIRST_PID, IN_CUDA, sample={"communicators": placed}), driver=Driver(gpus=(MIG,)))
+
+
 SKIPS = [[part(AllReduce=4), part("bb", AllGather=3 if rank == 2 else 4)] for rank in range(3)]
 ENDINGS = {
     "all_launched": (engine(*[[part(AllReduce=5, last=[("AllReduce", 8)])]] * 2), "hung", "transport"),
     "broken_link": (engine(*ring(3, cut=1)), "hung", "transport"),
     "call_skipped": (at_step(engine(*SKIPS), 3, 3, 3), "hung", "rank_mismatch"),
+    "gpus_differ": (one_process(part(AllReduce=5), part(AllReduce=4)), "hung", "rank_mismatch"),
     "other_unique_id": (
         engine([forming()], [forming("bb")], [forming()], threads=dict.fromkeys(range(3), FORMS)),
         "hung",

@@ -60,8 +60,8 @@ def _read_from_memory(world: Group | None) -> dict[int, RecordedRank]:
 def _add_dumps_and_logs(job: Job, world: Group | None, ranks: dict[int, RecordedRank]) -> None:
     """Add the ranks of which only a dump or a log tells, and fill in the ranks whose processes told less."""
     dumps = [record for host in job.hosts for record in host.snapshot.flight_records if record.source != IN_MEMORY]
-    dumps.sort(key=lambda dump: dump.source)
-    records: list[tuple[RecordSource, FlightRecord]] = [("dump", dump) for dump in dumps]
+    dumps.sort(key=lambda dump: (dump.form, dump.source))
+    records: list[tuple[RecordSource, FlightRecord]] = [(dump.form, dump) for dump in dumps]
     # A log may hold an earlier run's timeouts, so it is not set against what a process says now.
     if not any(rank.source for rank in ranks.values()):
         lines = ((log.rank, line) for host in job.hosts for log in host.snapshot.logs for line in log.lines)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangdoctor.analysis.job.communicators import MESSAGE, advancing, awaits_its_gpu, communicators_of, own_transfers
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.nodes import ProcessNode, RecordedGroup, RecordedRank
 from hangdoctor.analysis.records.launches import Member, standing_of
 from hangdoctor.analysis.records.signatures import differing_calls
 from hangdoctor.model import Collective
@@ -89,6 +89,16 @@ def _transfers(members: list[Member]) -> Iterator[RecordedGroup]:
             yield group
 
 
+def within_one_process(proc: ProcessNode) -> Iterator[RecordedGroup]:
+    """Yield the pending collectives among the GPUs that one process drives, each GPU as a rank of its own."""
+    formed = (part for part in communicators_of(proc) if not part.forming)
+    moving = advancing(proc)
+    for name, parts in sorted(grouped((part.name, part) for part in formed).items()):
+        if name not in moving and len(parts) == parts[0].size:
+            members = [Member(RecordedRank(part.rank, None, proc), part) for part in parts]
+            yield from filter(None, [_collective(members, ranks={})])
+
+
 def _members(group: RecordedGroup) -> tuple[bool, frozenset[RecordedRank]]:
     return group.sequence is None, frozenset((*group.calls, *group.absent, *group.past, *group.unread))
 
@@ -112,7 +122,7 @@ def line_up(ranks: dict[int, RecordedRank], recorded: list[RecordedGroup]) -> li
         if twin is None or (_names_a_rank(group) and not _names_a_rank(twin)):
             kept.append(group)
             for rank, call in group.calls.items():
-                rank.pending[group] = call
+                rank.add_pending(group, call)
             for rank in group.absent:
                 rank.is_late = True
     return kept

@@ -33,7 +33,9 @@ def _expanded(runs: Runs) -> list[int]:
 
 
 def _shows_every_call(rank: RecordedRank, backend: str) -> bool:
-    return rank.source == "dump" or (rank.source == "memory" and any(call.backend == backend for call in rank.calls))
+    if rank.source == "memory":
+        return any(call.backend == backend for call in rank.calls)
+    return rank.source in ("dump", "nccl_log")
 
 
 def _is_ahead(rank: RecordedRank, missing: Collective) -> bool:

@@ -69,7 +69,8 @@ def _groups(reply: RasCommunicator, members: dict[int, RecordedRank]) -> list[Re
         for launched, number in sorted(zip(launches.values(), launches, strict=True)):
             rank = members[number]
             if launched == most:
-                group.calls[rank] = rank.pending[group] = Collective(group.name, most, operation, backend="nccl")
+                group.calls[rank] = Collective(group.name, most, operation, backend="nccl")
+                rank.add_pending(group, group.calls[rank])
             else:
                 group.absent.append(rank)
         groups.append(group)

@@ -16,6 +16,7 @@ from tests.unit.nccl_jobs import (
     engine,
     forming,
     on_own_hosts,
+    one_process,
     part,
     recv,
     ring,
@@ -241,6 +242,22 @@ def test_a_failure_is_reported_and_then_no_link(failure, cause, words):
     capture = engine(*members)
     assert gist(capture) == ("hung", cause, 0)
     assert words in said(capture) and "does not reach" not in said(capture)
+
+
+def test_a_rank_that_has_destroyed_its_communicator_keeps_its_number():
+    capture = engine(SIX, [], ring(3)[2], threads={1: ON_A_SOCKET})
+    assert gist(capture) == ("hung", "socket_wait", 1) and "may have aborted or destroyed it" in said(capture)
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [(part(AllReduce=5), "rank_mismatch"), (part(AllReduce=5, Reduce=1), "rank_mismatch"), (SIX[0], "gpu_kernel")],
+    ids=["a call less", "another call", "the same calls"],
+)
+def test_the_gpus_of_one_process_are_compared_too(second, cause):
+    capture = one_process(*SIX, second, *SIX)
+    assert gist(capture) == ("hung", cause, None) and "reset" not in said(capture)
+    assert ("rank 1 of NCCL communicator aa" in said(capture)) == (cause == "rank_mismatch")
 
 
 def test_a_rank_that_has_not_come_to_form_the_communicator():

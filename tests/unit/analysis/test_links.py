@@ -42,7 +42,7 @@ def test_a_link_is_named_under_torch_too():
 
 def test_a_rank_that_got_through_and_waits_in_the_next_call_does_not_make_the_others_late():
     members = ring(3, cut=1)
-    members[0] = [part(AllReduce=6, transfers=[send(1, 0, number=5), recv(2, 0, number=5)])]
+    members[0] = [part(AllReduce=6, transfers=[send(1, number=5), recv(2, number=5)])]
     assert gist(engine(*members)) == ("hung", "transport", 1)
 
 
@@ -68,7 +68,7 @@ def test_the_host_that_all_broken_links_share_is_blamed():
 def test_data_that_is_not_acknowledged_names_the_link(backend, calls):
     capture = ranks(*calls, backend=backend, record=cut_sockets(1, 2))
     assert gist(capture) == ("hung", "transport", 1)
-    assert "10.0.0.1:40002 to 10.0.0.2:40001 has 4 KiB unacknowledged after 5 retransmissions" in said(capture)
+    assert "10.0.0.1:40002 to 10.0.0.2:40001 has 4096 bytes unacknowledged after 5 retransmissions" in said(capture)
 
 
 @pytest.mark.parametrize("retries", [0, 1], ids=["the peer does not read", "one lost packet"])

@@ -1,6 +1,7 @@
 """Trouble in the network: what NCCL's communicators and its RAS service report, and RDMA ports that fail."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding, note
@@ -62,6 +63,16 @@ def _of_failure(proc: ProcessNode, communicator: Communicator) -> Finding:
     return Finding(trouble, cause, "collective", blame, replaces=GPU_SYMPTOMS, observed=False, settles=True)
 
 
+def _without_the_communicator(job: Job) -> Iterator[Finding]:
+    """Yield a note on each rank whose memory was read, and lacks a communicator that has formed with it."""
+    for group in job.recorded_groups:
+        procs = (rank.proc for rank in group.unread if rank.proc) if group.source == "communicators" else ()
+        for proc in procs:
+            was_read = any(sample.communicators is not None for sample in proc.record.samples)
+            if was_read and not proc.dead and not proc.coverage.gaps:
+                yield note(fact("finding.nccl_left", who=proc, name=group.name))._replace(observed=False)
+
+
 def of_communicators(job: Job) -> Iterator[Finding]:
     """Yield the ranks whose communicator has an error or was aborted. Those that only lost a peer come last."""
     failed = {proc: part for proc in job.members for part in communicators_of(proc) if has_failed(part)}
@@ -71,6 +82,7 @@ def of_communicators(job: Job) -> Iterator[Finding]:
     for proc in ordered[:_MOST_RANKS]:
         finding = _of_failure(proc, failed[proc])
         yield finding if is_waiting else note(finding.fact)
+    yield from islice(_without_the_communicator(job), _MOST_RANKS)
 
 
 def _went_down(port: Port) -> bool:

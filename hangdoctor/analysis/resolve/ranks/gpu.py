@@ -10,6 +10,8 @@ from hangdoctor.analysis.job.communicators import communicators_of
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import native
 from hangdoctor.analysis.parties.ranks import autograd_thread, communicating, held_by_callback
+from hangdoctor.analysis.records.communicators import within_one_process
+from hangdoctor.analysis.records.signatures import differing_calls
 from hangdoctor.analysis.resolve import candidates, native_pools
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
 
@@ -47,7 +49,10 @@ def backward(job: Job, thread: ThreadNode) -> Need:
 def _in_kernel(ranking: Ranking, key: str, thread: ThreadNode, inferred: Fact | None = None) -> Need:
     gpu = thread.proc.gpu
     thing = fact("thing.gpu", index=gpu.index, gpu=gpu) if gpu else None
-    return Need(End(ranking, "gpu_kernel", fact(key, who=thread), thing, inferred=inferred))
+    # The kernel of a process with peers may be one that only waits for them, and its GPU is then sound.
+    has_peers = thread.proc.group or communicators_of(thread.proc)
+    now = fact("now.name_the_kernel") if has_peers and ranking == Ranking.STUCK else None
+    return Need(End(ranking, "gpu_kernel", fact(key, who=thread), thing, inferred=inferred, now=now))
 
 
 @functools.lru_cache(maxsize=1)  # every late rank of a world asks
@@ -63,8 +68,7 @@ def _late_with_nothing_pending(thread: ThreadNode) -> Need:
     if outside := _outside_communication(thread.proc.group) if thread.proc.group else []:
         why = fact("inferred.unrecorded_call", who=thread)
         return leads_on(Edge(main, inferred=why) for main in outside)
-    need = _in_kernel(Ranking.STUCK, "end.gpu_kernel", thread, fact("inferred.nothing_pending"))
-    return Need(replace(need.end, now=fact("now.name_the_kernel")))
+    return _in_kernel(Ranking.STUCK, "end.gpu_kernel", thread, fact("inferred.nothing_pending"))
 
 
 def _for_peers(thread: ThreadNode) -> Need | None:
@@ -82,8 +86,21 @@ def _has_peers_elsewhere(proc: ProcessNode) -> bool:
     return any(count < size for (_, size), count in own.items())
 
 
+def _among_own_gpus(thread: ThreadNode) -> End | None:
+    """Return the end for a process that drives several GPUs, if some have launched other calls than the rest."""
+    for group in within_one_process(thread.proc):
+        sides = [[rank for rank, _ in side] for side in differing_calls(group)] or [group.absent, group.waiting]
+        if odd := sorted(rank.rank for rank in min(sides, key=len)):
+            reason = fact("end.gpus_differ", who=thread.proc, odd=odd, name=group.name)
+            # Another thread may drive that GPU, and be stuck for a reason of its own.
+            return End(Ranking.WAITING, "rank_mismatch", reason, inferred=fact("inferred.from_launches"))
+    return None
+
+
 def _without_peers(thread: ThreadNode, load: gpu_load.Load | None) -> Need:
     proc = thread.proc
+    if end := _among_own_gpus(thread):
+        return Need(end, guesses(candidates.other_threads(thread), "possible", "inferred.may_owe_input"))
     frames = (frame for sibling in proc.threads for frame in proc.host.stack(sibling.wait.sample.native))
     has_nccl_frames = any("nccl" in f"{frame.function} {frame.library}".lower() for frame in frames)
     # A paste of one rank does not say that there are others, but its frames may.
