@@ -3,6 +3,7 @@
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_load
 from hangdoctor.analysis.job.communicators import communicators_of, is_forming
+from hangdoctor.analysis.job.nodes import on_line
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, ranks, serving
 from hangdoctor.analysis.parties.links import address_of
@@ -167,9 +168,10 @@ def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -
     if missing or not is_live or len(inside) < 2:
         others = fact("thing.ranks", ranks=missing) if missing else fact("word.any_other_ranks")
         reason = fact("end.ranks_unseen", procs=list(inside), first=first, others=others)
-        return End(
-            Ranking.WAITING, "unknown", reason, blame=first, seen=links.awaited_elsewhere(list(inside)), guess=True
-        )
+        # Of several ranks that wait alike, none is to blame. Their line still says where the job stands.
+        blame = first if len(inside) == 1 else on_line(Culprit(), first.wait.place)
+        seen = links.awaited_elsewhere(list(inside))
+        return End(Ranking.WAITING, "unknown", reason, blame=blame, seen=seen, guess=True)
     if not any(thread.has("collective") for thread in inside.values()) and links.have_launched_alike(list(inside)):
         return links.all_launched(list(inside))
     reason = fact("end.same_place", why=why_unrecorded(group))

@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from dataclasses import replace
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_load
