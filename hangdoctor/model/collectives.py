@@ -9,7 +9,7 @@ from hangdoctor.model.record import Record
 IN_MEMORY = "memory"
 """The source of a flight record that was read from its process, and not from a dump."""
 
-RecordSource = Literal["memory", "dump", "log", "counters", "ras", "fr_trace", "nccl_log"]
+RecordSource = Literal["memory", "dump", "log", "counters", "ras", "fr_trace", "nccl_log", "communicators"]
 
 Runs = tuple[tuple[int, int, int], ...]
 """Ranks, as the arguments of one range() after another. Each of 16,384 ranks lists the whole world."""

@@ -100,6 +100,8 @@ class Socket(Record, frozen=True):
     silent_s: float | None = None
     unanswered: bool = False
     """It has received something since it last sent."""
+    retries: int = 0
+    """How many times in a row the kernel has sent again, or tried to, and got no acknowledgement."""
 
     @property
     def local_port(self) -> int | None:

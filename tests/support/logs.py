@@ -75,6 +75,7 @@ KNOWN_LINES = [
     Known("nvshmem.timeout", "received timeout signal from GPU thread(s) in nvshmem_barrier"),
     Known("nccl.timeout", "Watchdog caught collective operation timeout: " + _WORK.format(" "), stalled_s=600),
     Known("nccl.timeout", "Watchdog caught collective operation timeout:\n" + _WORK.format("\n  "), stalled_s=600),
+    Known("nccl.watchdog", "failure detected by watchdog at work sequence id: 4"),
     Known("nccl.init_last", "a:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/IPC"),
     Known("gloo.monitored", "Ranks 1 failed to pass monitoredBarrier in 5000 ms", stalled_s=5, rank=1),
     Known("gloo.mesh", "Gloo connectFullMesh failed with no error", "transport"),

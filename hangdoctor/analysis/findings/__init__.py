@@ -13,7 +13,8 @@ def collect(job: Job) -> list[Finding]:
     # A kernel's name says more than a timeout does, and less than a line that names a cause or a rank.
     telling = (count for count, finding in enumerate(logged, 1) if finding.cause != "unknown" or finding.blame)
     cut = max(telling, default=0)
-    signs = [*network.of_ras(job), *logged[:cut], *gpu_tools.of_kernels(job), *logged[cut:]]
+    signs = [*network.of_ras(job), *logged[:cut], *network.of_communicators(job)]
+    signs += [*gpu_tools.of_kernels(job), *logged[cut:]]
     signs += [*network.of_ports(job), *gpu_tools.of_tables(job)]
     findings = [*gpu_faults.find(job, logged), *first_failure.find(job, signs), *signs]
     has_other_evidence = job.entries or job.recorded_groups or any(finding.is_a_sign for finding in findings)

@@ -339,6 +339,8 @@ class RecordedRank(Node):
     """Some group waits for a call that it has not made."""
     in_ras: model.RasRank | None = None
     """Its entry in the reply of NCCL's RAS service, which names its host and PID."""
+    is_local: bool = False
+    """`rank` is its number in one communicator, and its number in the job is not known."""
 
     @property
     def has_entries(self) -> bool:
@@ -352,6 +354,11 @@ class RecordedRank(Node):
         first = min((call.order or 0 for call in on_gpu.values()), default=0)
         return [group for group, call in on_gpu.items() if (call.order or 0) == first]
 
+    def add_pending(self, group: "RecordedGroup", call: model.Collective) -> None:
+        """Add a call that only NCCL has counted. It is taken as the newest, so that no older call dates the stall."""
+        self.pending[group] = call
+        self.calls = (*self.calls, call)
+
     def sources(self, call: model.Collective) -> list[model.SourceLine]:
         """Return the source lines of the call's own stack, innermost first."""
         lines = (self.proc.host.source(model.Frame(*frame)) for frame in call.stack) if self.proc else ()
@@ -364,7 +371,7 @@ class RecordedRank(Node):
             who = model.Culprit(proc.host.snapshot.host, self.rank, proc.record.pid, proc.main.record.tid)
             return on_line(who, place or proc.main.wait.place)
         host, pid = (self.in_ras.host, self.in_ras.pid) if self.in_ras else (None, None)
-        return on_line(model.Culprit(host, self.rank, pid), place)
+        return on_line(model.Culprit(host, None if self.is_local else self.rank, pid), place)
 
 
 def on_line(culprit: model.Culprit, place: model.Frame | None) -> model.Culprit:
@@ -409,6 +416,11 @@ class RecordedGroup(Node):
     @property
     def is_whole(self) -> bool:
         return self.has_members and len(self.calls) == self.size
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the calls are NCCL's own, which counts launches and does not note when they end."""
+        return self.source in ("communicators", "ras")
 
     @property
     def on_gpu(self) -> bool:

@@ -1,65 +1,12 @@
-"""Compares the calls that the ranks have on record for one collective."""
+"""Whether the calls that the ranks have on record for one collective cannot match."""
 
-import re
-from collections import defaultdict
-from typing import NamedTuple
-
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
-from hangdoctor.model import Collective
-
-# torch has several names for what is one operation to the backend, and its log has others again.
-_VARIANT = re.compile(r"_|base|into|tensor|coalesced|oop|single")
-# For other operations, such as all_to_all and scatter, the ranks' sizes may rightly differ.
-_EQUAL_SIZES = {"allreduce", "allgather", "broadcast", "reduce", "reducescatter", "transfer"}
-
-Calls = list[tuple[RecordedRank, Collective]]
-
-
-class Signature(NamedTuple):
-    """What must be equal on every rank."""
-
-    operation: str
-    size: int | str | None = None
-    dtypes: frozenset[str] = frozenset()
-
-
-def _operation(call: Collective) -> str:
-    if call.point_to_point:
-        return "transfer"
-    name = _VARIANT.sub("", call.operation.lower()) or call.operation.lower()
-    return "barrier" if "barrier" in name else name
-
-
-def signature(call: Collective) -> Signature:
-    operation = _operation(call)
-    if operation not in _EQUAL_SIZES:
-        return Signature(operation)
-    size = call.elements[0] if call.elements else call.sizes
-    return Signature(operation, size, frozenset(call.dtypes.split(", ")))
-
-
-def differing_calls(group: RecordedGroup) -> list[Calls]:
-    """Return the ranks and their calls, in one list for each signature. Empty if all the signatures are equal."""
-    named = [(rank, call) for rank, call in group.calls.items() if call.operation]
-    # A log has no dtypes and calls a barrier an all-reduce, so it is compared only with other logs.
-    recorded = [(rank, call) for rank, call in named if rank.has_entries]
-    logged = [(rank, call) for rank, call in named if not rank.has_entries]
-    for calls in (recorded, logged):
-        alike: dict[Signature, Calls] = defaultdict(list)
-        cache: dict[object, Signature] = {}
-        for rank, call in calls:
-            key = call.operation, call.sizes, call.elements, call.dtypes
-            if key not in cache:
-                cache[key] = signature(call)
-            alike[cache[key]].append((rank, call))
-        if len(alike) > 1:
-            return list(alike.values())
-    return []
+from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.records.signatures import differing_calls, operation_of
 
 
 def unequal_totals(group: RecordedGroup) -> tuple[int, int] | None:
     """Return the totals sent and expected in an all-to-all, if they differ. One rank's two sizes may rightly differ."""
-    counts = [call.elements for call in group.calls.values() if call.elements and _operation(call) == "alltoall"]
+    counts = [call.elements for call in group.calls.values() if call.elements and operation_of(call) == "alltoall"]
     if not (group.is_whole and counts and len(counts) == len(group.calls)):
         return None
     sent, expected = map(sum, zip(*counts, strict=True))
@@ -67,4 +14,8 @@ def unequal_totals(group: RecordedGroup) -> tuple[int, int] | None:
 
 
 def do_differ(group: RecordedGroup) -> bool:
-    return bool(differing_calls(group) or unequal_totals(group))
+    """Return whether the records show that the call can never end.
+
+    NCCL's counts cannot: they also drift apart where one rank replays a CUDA graph and another makes the calls itself.
+    """
+    return not group.is_counted and bool(differing_calls(group) or unequal_totals(group))

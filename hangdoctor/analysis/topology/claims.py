@@ -95,7 +95,7 @@ def _scripts_own_rank(proc: ProcessNode) -> int | None:
     return _own_local(proc, _RANK_NAMES)
 
 
-def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int]) -> Claim | None:
+def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int], in_nccl: Claim | None) -> Claim | None:
     """Return the claim with the most direct evidence, since launchers nest and each leaves its own numbers behind."""
     if claim := _recorded_claim(proc):
         return claim
@@ -116,7 +116,10 @@ def claim_of(proc: ProcessNode, titles: dict[tuple[int, ...], int]) -> Claim | N
         if rank is not None and (launched or 0) > 1:
             return rank, launched
     rank = _scripts_own_rank(proc)
-    return None if rank is None else (rank, size)
+    # Without a size, no communicator has all the ranks, and NCCL's number only counts the processes off.
+    if rank is None or (in_nccl and in_nccl[1]):
+        return in_nccl
+    return rank, size
 
 
 def is_wrapper(proc: ProcessNode) -> bool:

@@ -3,8 +3,10 @@
 from collections.abc import Collection
 
 from hangdoctor.analysis.job import Group, Job, ProcessNode
+from hangdoctor.analysis.job.communicators import communicators_of
 from hangdoctor.analysis.job.gpu_load import gpu_by_environment
 from hangdoctor.analysis.topology.claims import HELPER_ROLES, Claim, claim_of, is_wrapper, number, title_parts
+from hangdoctor.analysis.topology.nccl_ranks import ranks_in_nccl
 from hangdoctor.knowledge.ranks import local_rank_variables, standard
 from hangdoctor.model import Gpu
 from hangdoctor.phrases import grouped
@@ -24,7 +26,7 @@ def _by_title(job: Job) -> dict[tuple[int, ...], int]:
 
 
 def _numbered_ranks(job: Job) -> tuple[_Claims, _Ranks]:
-    titles = _by_title(job)
+    titles, in_nccl = _by_title(job), ranks_in_nccl(job)
     claims: _Claims = {}
     ranks: _Ranks = dict.fromkeys(job.members)
     parents_first = (proc for root in job.members if root.parent is None for proc in (root, *root.descendants()))
@@ -33,7 +35,7 @@ def _numbered_ranks(job: Job) -> tuple[_Claims, _Ranks]:
         is_helper = bool(proc.roles & HELPER_ROLES)
         if is_wrapper(proc) or (is_helper and proc.parent):
             continue
-        claim = claim_of(proc, titles)
+        claim = claim_of(proc, titles, in_nccl.get(proc))
         if claim and claim[0] != ranks[proc]:
             ranks[proc] = claim[0]
             if not is_helper:
@@ -72,10 +74,12 @@ def _dead_ranks(launcher: ProcessNode, numbered: _Claims, ranks: _Ranks) -> _Cla
 def _latecomers(numbered: _Claims) -> tuple[list[ProcessNode], list[int]]:
     """Return the processes that may be the ranks missing from a rendezvous, and the missing ranks.
 
-    A library that keeps the rank in its own state, as JAX does, has none there before `initialize()`.
+    A library that keeps the rank in its own state, as JAX does, has none there before `initialize()`. Nor has a
+    process a rank in NCCL before it makes its first communicator, or after it has destroyed its last.
     """
     may_be_forming = (proc for proc in numbered if proc.main.mechanism == "rendezvous" or not proc.main.wait.stack)
     joined = [proc for proc in may_be_forming if proc.record.rank_state]
+    joined += [proc for proc in numbered if communicators_of(proc) and standard().rank not in proc.variables]
     size = max((numbered[proc][1] or 0 for proc in joined), default=0)
     missing = sorted(set(range(size)) - {rank for rank, _ in numbered.values()})
     return (_unnumbered_relatives(joined, numbered) if missing else []), missing

@@ -188,13 +188,15 @@ def _slimmed(calls: list[Collective]) -> Iterator[Collective]:
     series = [(call.backend, call.group, call.point_to_point) for call in calls]
     newest = dict(zip(series, calls, strict=True))
     oldest_pending = {key: call for key, call in zip(series[::-1], calls[::-1], strict=True) if not call.finished}
+    last_finished = {key: call for key, call in zip(series, calls, strict=True) if call.finished}
     for key, call in zip(series, calls, strict=True):
         if call is oldest_pending.get(key, newest[key]) or (call.point_to_point and not call.finished):
             yield call
         elif call is newest[key]:
             yield replace(call, stack=call.stack[:1], timeout_s=None)
         else:
-            yield replace(call, stack=call.stack[:1], order=None, age_s=None, timeout_s=None, thread=None)
+            order = call.order if call is last_finished.get(key) else None
+            yield replace(call, stack=call.stack[:1], order=order, age_s=None, timeout_s=None, thread=None)
 
 
 def collectives(calls: Iterable[tuple[list[Entry], bool]], now_ns: int | None = None) -> tuple[Collective, ...]:

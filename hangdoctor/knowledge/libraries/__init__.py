@@ -240,6 +240,8 @@ class Library(Rules, frozen=True):
     death: tuple[DeathRow, ...] = ()
     collective_kernels: Texts = ()
     """Patterns for part of the name of a GPU kernel that waits for other ranks."""
+    unrecorded_calls: Texts = ()
+    """Patterns for frames, as "function file", of code whose collectives torch's Flight Recorder does not see."""
     pool: Pool | None = None
     gpu_driver: GpuDriver | None = None
     standard_ranks: StandardRanks | None = None

@@ -94,7 +94,10 @@ def _with_counters(connection: Socket, tcp_info: bytes, unsent: int) -> Socket:
     sent, received = struct.unpack_from("=QQ", tcp_info, 120)
     silent_s = min(since_sent, since_received) / 1000 if connection.state != "connecting" else None
     unanswered = received > 0 and (not sent or since_received < since_sent)
-    return replace(connection, received=received, sent=sent, unsent=unsent, silent_s=silent_s, unanswered=unanswered)
+    # Data that cannot even leave the host counts as probes. A peer that only does not read answers each probe.
+    retransmits, probes = tcp_info[2:4]
+    connection = replace(connection, received=received, sent=sent, unsent=unsent, retries=max(retransmits, probes))
+    return replace(connection, silent_s=silent_s, unanswered=unanswered)
 
 
 def _internet_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:

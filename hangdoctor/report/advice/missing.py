@@ -8,6 +8,7 @@ from hangdoctor.analysis.findings.logs.job_end import has_ended, kernel_name
 from hangdoctor.analysis.findings.logs.progress_lines import logs_of
 from hangdoctor.analysis.job import Job, ThreadNode
 from hangdoctor.analysis.pipeline import Analysis
+from hangdoctor.report.advice import recorder
 from hangdoctor.report.wording.hardware import is_on_amd, is_on_cpus
 
 _IN_ANOTHER_PROCESS = ("child", "pool", "channel", "dataloader", "helper", "reply")
@@ -94,6 +95,8 @@ def _ask_for_records(analysis: Analysis) -> list[str]:
     job = analysis.job
     has_records = any(host.snapshot.flight_records for host in job.hosts)
     if analysis.conclusion.cause not in ("unknown", "rank_mismatch") or has_records or is_on_cpus(job):
+        return []
+    if recorder.cannot_see(analysis):
         return []
     files = (frame.file or "" for thread in analysis.chain.threads for frame in thread.wait.stack)
     lines = (line for log in logs_of(job) for line in log.lines)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job
+from hangdoctor.analysis.job.communicators import communicators_of
 from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Advice
-from hangdoctor.report.advice import missing
+from hangdoctor.report.advice import missing, recorder
 from hangdoctor.report.advice.first_collective import path_checks
 from hangdoctor.report.wording.hardware import is_on_cpus
 from hangdoctor.report.wording.sentences import say
@@ -32,15 +33,17 @@ def _to_see_every_rank(job: Job) -> str | None:
     return f"to see every rank: hangdoctor attach --hosts HOSTS --match {shlex.quote(match)}"
 
 
-def _to_compare_calls(job: Job) -> str | None:
+def _to_compare_calls(analysis: Analysis) -> str | None:
+    job = analysis.job
     records = [proc.flight_record for proc in job.members if proc.flight_record]
-    if records and not any(record.entries for record in records):
+    if records and not any(record.entries for record in records) and not recorder.cannot_see(analysis):
         if any(group.backend == "nccl2" for record in records for group in record.process_groups):
             return None
         return (
             "to have the calls compared, start the job with `hangdoctor run`, or set TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
         )
-    if not records and not is_on_cpus(job) and not any(host.snapshot.ras for host in job.hosts):
+    has_nccls_counts = any(host.snapshot.ras for host in job.hosts) or any(map(communicators_of, job.members))
+    if not records and not is_on_cpus(job) and not has_nccls_counts:
         return "with NCCL, `hangdoctor attach PID --ask-nccl` shows each rank's last collective"
     return None
 
@@ -64,7 +67,7 @@ def _next_capture(analysis: Analysis) -> str | None:
         return None  # the gap has the remedy, and watching for longer would show no more
     advice = None if verdict.cause == "rank_exited" else _to_see_every_rank(job)
     if isinstance(analysis.chain.root, Group | RecordedGroup) and verdict.cause == "unknown":
-        advice = advice or _to_compare_calls(job)
+        advice = advice or _to_compare_calls(analysis)
     return advice if job.capture.history else advice or _for_objections(analysis)
 
 

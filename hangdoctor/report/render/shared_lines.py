@@ -23,6 +23,7 @@ _READ_FROM = {
     "nccl_log": "NCCL's log",
     "counters": "the group's counters",
     "ras": "NCCL RAS",
+    "communicators": "NCCL's own counts",
 }
 NOT_FOR_POSTING = "NOT FOR POSTING: this was made with --full, and may hold the job's data and its users' text."
 

@@ -45,4 +45,4 @@ def collective_name(group: str, sequence: int | None, read_from: str) -> str:
     what = "a transfer" if sequence is None else f"collective {sequence}"
     if group == UNNAMED:
         return what
-    return f"{what} of {'communicator' if read_from == 'ras' else 'group'} {group}"
+    return f"{what} of {'communicator' if read_from in ('ras', 'communicators') else 'group'} {group}"
