@@ -67,7 +67,10 @@ class Communicator(Record, frozen=True):
     total: int | None = None
     """The collectives launched, replays of a CUDA graph included. From NCCL 2.27, only those that use the proxy."""
     error: int | None = None
-    """Its asynchronous ncclResult_t, or its proxy's: 0 for none, 2 a system error, 6 a remote error."""
+    """Its asynchronous ncclResult_t, or its proxy's: 0 for none, 2 a system error, 6 a remote error.
+
+    NCCL 2.26 and 2.27 record no error for a transfer that fails, and only drop it.
+    """
     aborted: bool | None = None
     transfers: tuple[Transfer, ...] | None = None
     """Empty over NVLink and shared memory, which need no proxy. A proxy stops at its first error."""

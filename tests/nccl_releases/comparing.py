@@ -6,7 +6,6 @@ import traceback
 
 from hangdoctor.formats.collectives.ras_reply import parse_ras
 from hangdoctor.model import LaunchedCall, MemberAddress
-from hangdoctor.observe.collectives import ras_query
 from hangdoctor.observe.collectives.nccl.layout import release_numbers
 from tests.nccl_releases import running
 from tests.nccl_releases.running import RANKS, SHARED, UNMATCHED
@@ -81,7 +80,7 @@ def _check_transfers(worlds):
 
 
 def _check_ras(pids, worlds):
-    replies = parse_ras(ras_query.query(pids[0], "127.0.0.1:28028"))
+    replies = parse_ras(running.ras_reply(pids[0]))
     named = [reply for reply in replies if int(reply.name.split()[0], 16) == int(worlds[0].name, 16)]
     assert len(named) == 1, f"RAS has no communicator {worlds[0].name}: {replies}"
     read = {}
@@ -137,4 +136,6 @@ def compare(lab, pids, release):
         _check_ras(pids, _worlds(pids))
     (lab.folder / "form").touch()
     _once_settled(lambda: _check_forming(pids[0]))
-    _check_error(lab, pids)
+    # These two drop a transfer that fails, and record no error (progressOps in proxy.cc).
+    if numbers[:2] not in ((2, 26), (2, 27)):
+        _check_error(lab, pids)

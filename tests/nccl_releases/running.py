@@ -4,6 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
+from hangdoctor.observe.collectives import ras_query
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.probe import messages, sampling
 from hangdoctor.system import procfs
@@ -50,3 +51,13 @@ def read(pid, learnt=None):
     request = messages.Request(member, 0, 0, True, _OTHER_OPERATIONS, None, b"", False, {}, learnt)
     updates = [update for update in sampling.sample_process(request) if isinstance(update, messages.Update)]
     return messages.joined(updates)
+
+
+def ras_reply(pid):
+    """Return RAS's status, on any release: these are the tests' own ranks, and all of them answer."""
+    attempts = ras_query.query_any_rank(pid, "127.0.0.1:28028")
+    try:
+        while True:
+            next(attempts)
+    except StopIteration as end:
+        return end.value

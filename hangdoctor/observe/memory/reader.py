@@ -128,6 +128,21 @@ def maps_of(pid: int) -> "Maps":
     return maps
 
 
+def _devices_of(pid: int) -> _Devices:
+    if pid not in _devices:
+        maps_of(pid)
+    return _devices[pid]
+
+
+def _is_in_device(pid: int, address: int, size: int) -> bool:
+    devices = _devices_of(pid)
+    if not devices.overlap(address, size):
+        return False
+    if time.monotonic() - devices.mapped_at > _DEVICE_STAYS_S:
+        maps_of(pid)
+    return _devices_of(pid).overlap(address, size)
+
+
 class Memory:
     """One instant's view: small reads are served from cached pages.
 
@@ -143,18 +158,6 @@ class Memory:
         self._local, self._remote = _Vector(ctypes.addressof(self._buffer), PAGE), _Vector()
         self._file: _MemoryFile | None = None
         self._refusal: str | None = None
-        if pid not in _devices:
-            maps_of(pid)
-        self._devices = _devices[pid]
-
-    def _is_in_device(self, address: int, size: int) -> bool:
-        self._devices = _devices.get(self.pid, self._devices)
-        if not self._devices.overlap(address, size):
-            return False
-        if time.monotonic() - self._devices.mapped_at > _DEVICE_STAYS_S:
-            maps_of(self.pid)
-            self._devices = _devices[self.pid]
-        return self._devices.overlap(address, size)
 
     def _falls_back(self) -> bool:
         """Switch to /proc/PID/mem if process_vm_readv has just been refused, and return whether that file is in use."""
@@ -172,7 +175,7 @@ class Memory:
             raise Unreadable(address)
         if self._file or size > PAGE:
             return bytes(self.read_joined((address, size)))
-        if self._is_in_device(address, size):
+        if _is_in_device(self.pid, address, size):
             raise Unreadable(address)
         # Making the arguments anew would cost more than the call.
         self._remote[0], self._remote[1] = address, size
@@ -188,7 +191,7 @@ class Memory:
         total = sum(size for _, size in pieces)
         if total > _MOST_BYTES or not all(PAGE <= address < 1 << 63 and size >= 0 for address, size in pieces):
             raise Unreadable(pieces[0][0])
-        if any(self._is_in_device(*piece) for piece in pieces):
+        if any(_is_in_device(self.pid, *piece) for piece in pieces):
             raise Unreadable(pieces[0][0])
         buffer = bytearray(total)
         if total and self._read_pieces(buffer, 0, array.array("Q", itertools.chain(*pieces))) != total:
@@ -214,8 +217,8 @@ class Memory:
         if not 0 < size * len(addresses) <= _MOST_BYTES:
             return b""
         starts = [address + offset & (1 << 64) - 1 for address in addresses] if offset else addresses
-        if _devices.get(self.pid, self._devices).edges:
-            starts = [0 if self._is_in_device(start, size) else start for start in starts]
+        if _devices_of(self.pid).edges:
+            starts = [0 if _is_in_device(self.pid, start, size) else start for start in starts]
         remote = array.array("Q", [size]) * (2 * len(addresses))
         remote[::2] = array.array("Q", starts)
         buffer, done = bytearray(size * len(addresses)), 0

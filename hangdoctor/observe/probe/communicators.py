@@ -79,7 +79,7 @@ class CommunicatorsProbe:
         if reader.unread:
             why = "not observed: they are not as hangdoctor knows them"
         elif layout and not layout.releases:
-            why = f"NCCL {release} is new to hangdoctor, so their transfers and last calls were not read"
+            why = f"hangdoctor does not know this build of NCCL {release}, and read no transfers or last calls"
         else:
             return []
         return [Gap("unsupported", COMMUNICATORS, why, pid=self._probe.pid)]

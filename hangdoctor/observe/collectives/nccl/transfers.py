@@ -9,16 +9,20 @@ from hangdoctor.observe.collectives.nccl.layout import OPERATIONS, TransferLayou
 from hangdoctor.observe.memory.reader import Memory, Unreadable
 
 _MOST_PARTS = 512
-_MOST_CHANNELS = 64
-_MOST_STEP = 1 << 48
-# A receive is posted up to a buffer's eight slots ahead.
-_SLOTS = 8
+_MOST_CHANNELS, _MOST_KINDS = 64, 32
+_MOST_STEP, _MOST_STEPS_OF_A_CALL = 1 << 48, 1 << 26
 _READY, _IN_PROGRESS = 1, 2
 _NETWORK, _PROFILER = 2, 4
 # From `opCount`: that, `coll` and `state`.
 _OPERATION = struct.Struct("<Q51xB4xi")
 # `send`, `transport` and `sameProcess` of struct ncclProxyConnection.
 _CONNECTION = struct.Struct("<II8xI")
+
+
+class _Call(NamedTuple):
+    operation: str
+    number: int
+    has_peer: bool
 
 
 class _Steps(NamedTuple):
@@ -29,9 +33,12 @@ class _Steps(NamedTuple):
     transmitted: int
     done: int
 
-    def fit(self, steps: int) -> bool:
-        in_order = self.done <= self.transmitted <= self.posted <= steps + _SLOTS
-        return in_order and self.received <= self.posted and self.base < _MOST_STEP
+    def fit(self, sends: bool) -> bool:
+        # A send leaves `received` as the operation's last user had it.
+        received = self.transmitted if sends else self.received
+        return (
+            self.done <= self.transmitted <= received <= self.posted < _MOST_STEPS_OF_A_CALL and self.base < _MOST_STEP
+        )
 
     def waits_for(self, sends: bool) -> TransferWait:
         is_handed_on = self.done < self.transmitted
@@ -59,8 +66,13 @@ def read_transfers(memory: Memory, state: int, layout: TransferLayout, ranks: in
 def _read_operation(memory: Memory, operation: int, layout: TransferLayout, ranks: int) -> list[Transfer | None]:
     parts = memory.integer(operation + layout.progress + 8)
     count, kind, state = _OPERATION.unpack(memory.read(operation + layout.number, _OPERATION.size))
-    has_parts = 0 < parts * layout.part_size <= layout.progress
-    if not has_parts or state not in (_READY, _IN_PROGRESS) or count > _MOST_STEP:
+    checks = (
+        0 < parts * layout.part_size <= layout.progress,
+        state in (_READY, _IN_PROGRESS),
+        count < _MOST_STEP,
+        kind < _MOST_KINDS,
+    )
+    if not all(checks):
         raise Unreadable(operation)
     if state == _READY:
         return []
@@ -69,12 +81,6 @@ def _read_operation(memory: Memory, operation: int, layout: TransferLayout, rank
     name = OPERATIONS[kind] if kind < len(OPERATIONS) else ""
     call = _Call("SendRecv" if is_message else name, number, bool(is_message) or layout.collectives_have_peer)
     return [_read_part(memory, operation + index * layout.part_size, layout, call, ranks) for index in range(parts)]
-
-
-class _Call(NamedTuple):
-    operation: str
-    number: int
-    has_peer: bool
 
 
 def _read_part(memory: Memory, part: int, layout: TransferLayout, call: _Call, ranks: int) -> Transfer | None:
@@ -90,7 +96,8 @@ def _read_part(memory: Memory, part: int, layout: TransferLayout, call: _Call, r
         max(sends, is_own) <= 1,
         channel < _MOST_CHANNELS,
         peer is None or 0 <= peer < ranks,
-        at.fit(steps),
+        steps < _MOST_STEPS_OF_A_CALL,
+        at.fit(bool(sends)),
     )
     if not all(checks):
         raise Unreadable(part)
@@ -104,7 +111,8 @@ def _read_part(memory: Memory, part: int, layout: TransferLayout, call: _Call, r
         number=call.number,
         steps=steps,
         first_step=at.base,
-        moved=at.transmitted if sends else at.received,
+        # The receives of one peer advance together, so a short one counts on past its end.
+        moved=min(steps, at.transmitted if sends else at.received),
         done=at.done,
         waits_for=at.waits_for(bool(sends)),
         relayed=not is_own,
