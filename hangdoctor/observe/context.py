@@ -145,8 +145,7 @@ def _start_collectives(probes: _Probes, snapshot: Snapshot, ask_nccl: bool) -> N
     gil_kept = {process.pid for process in job if dump_pipe.keeps_the_gil(process)}
     probes.start(flight_recorder.read_dumps, outlines, dump_owners.members_of(snapshot, job), gil_kept, ask_nccl)
     if ask_nccl:
-        versions = probes.answer_of(read_packages) or {}
-        probes.start(ras_query.ask, outlines, versions, ras_query.is_initialising(snapshot))
+        probes.start(ras_query.ask, outlines, ras_query.is_initialising(snapshot))
 
 
 def complete(

@@ -1,6 +1,5 @@
 """The Flight Recorder, on real dumps from gloo, and --ask-nccl against a pipe and a server of the tests' own."""
 
-import os
 import pickle
 import socket
 import subprocess
@@ -45,16 +44,17 @@ def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
 @pytest.mark.parametrize(
     ("version", "variables", "refusal"),
     [
-        ("2.28.9", {}, None),
-        ("2.26.2", {}, "can crash NCCL 2.26.2"),
-        ("2", {}, "version is unknown"),
-        ("2.28.9", {"STILL_STARTING": "1"}, "starting up"),
-        ("2.28.9", {"SERVED_ELSEWHERE": "1"}, "no process of the job listens"),
+        ("2.29.2", {}, None),
+        ("2.28.9", {}, "can crash NCCL 2.28.9"),
+        ("", {}, "version is unknown"),
+        ("2.29.2", {"STILL_STARTING": "1"}, "starting up"),
+        ("2.29.2", {"SERVED_ELSEWHERE": "1"}, "no process of the job listens"),
     ],
 )
 def test_ras_is_asked_only_where_that_is_safe(gpu_lab, version, variables, refusal):
-    library = gpu_lab.folder / f"libnccl.so.{version}"
-    subprocess.run(["cc", "-shared", "-x", "c", os.devnull, "-o", library], check=True)
+    library = gpu_lab.folder / "libnccl.so.2.30.7"  # only what the library itself says counts
+    source = f'const char banner[] = "NCCL version {version}+cuda12.9";'
+    subprocess.run(["cc", "-shared", "-x", "c", "-", "-o", library], input=source, text=True, check=True)
     with socket.create_server(("127.0.0.1", 0)) as elsewhere:
         elsewhere.setblocking(False)
         variables = variables | {
