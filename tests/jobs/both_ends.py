@@ -76,7 +76,7 @@ def in_a_thread(function):
     return worker
 
 
-@scenario(cause="stopped", spins=True, says="is taken to wait for it")
+@scenario(cause="stopped", spins=True)
 def polls_beside_a_stopped_worker():
     collect_from(idle, stop)
 
@@ -86,7 +86,7 @@ def polls_beside_a_thread_on_a_socket():
     collect_from(idle, in_a_thread(ask))
 
 
-@scenario(cause="storage_stall", spins=True)
+@scenario(cause="storage_stall", spins=True, says="is taken to wait for it")
 def polls_beside_a_thread_on_a_fifo():
     collect_from(idle, in_a_thread(open_a_fifo))
 
@@ -120,6 +120,24 @@ def polls_beside_a_long_poll():
     thread(library.watch, store())
     ready()
     library.Foreman().collect()
+
+
+@scenario(HEALTHY)
+def library_crawls_beside_a_stopped_helper():
+    fork.Process(target=stop).start()
+    foreman().crawl(range(10**6))
+
+
+@scenario(HEALTHY)
+def library_crawls_beside_a_thread_on_a_socket():
+    thread(ask)
+    foreman().crawl(range(10**6))
+
+
+@scenario("unknown", cause="stopped", says="may be at work")
+def library_may_crawl_or_poll_beside_a_stopped_helper():
+    fork.Process(target=stop).start()
+    foreman().crawl_all_links()
 
 
 @scenario(HEALTHY)

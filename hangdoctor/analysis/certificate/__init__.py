@@ -49,20 +49,30 @@ def _waiters(job: Job, claim: Claim) -> list[Node]:
 def _of_waits(job: Job, claim: Claim) -> Judgement:
     if not claim.threads:
         return _unknown(Objection("read", fact("objection.no_process"), time_may_tell=False))
+    if job.samples < 2 and job.window_s:
+        # The ranks or the program began only at the end of the window, so watching on will tell.
+        return _unknown(Objection("read", fact("objection.new", who=claim.threads[0])))
     if job.samples < 2:
         return _unknown(Objection("still", fact("objection.one_sample"), fact("next.no_window"), time_may_tell=False))
     by_wakers = _by_wakers(job, claim)
     if by_wakers.certificate or not standstill.applies(job, claim):
         return by_wakers
     of_whole_job = standstill.judge(job, claim)
-    # Where neither shows a hang, the sentence is the objection that is nearer to being met.
-    is_nearer = of_whole_job.certificate or (_is_due(of_whole_job) and not _is_due(by_wakers))
-    return of_whole_job if is_nearer else by_wakers
+    return of_whole_job if of_whole_job.certificate or _is_nearer(of_whole_job, by_wakers) else by_wakers
 
 
 def _is_due(judgement: Judgement) -> bool:
     """Return whether all that stands against `hung` is settled by a known time."""
     return all(objection.due_s is not None for objection in judgement.objections)
+
+
+def _is_nearer(of_whole_job: Judgement, by_wakers: Judgement) -> bool:
+    """Return whether the whole job's objection says more: time settles only it, or it weighs the same motion better."""
+    if _is_due(by_wakers):
+        return False
+    ours, theirs = of_whole_job.objections[0], by_wakers.objections[0]
+    is_of_the_same_motion = ours.premise == theirs.premise == "still" and ours.about is theirs.about
+    return _is_due(of_whole_job) or is_of_the_same_motion
 
 
 def _by_wakers(job: Job, claim: Claim) -> Judgement:

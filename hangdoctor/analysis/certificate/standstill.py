@@ -12,14 +12,18 @@ from hangdoctor.analysis.certificate.wakers import Anyone, wakers_of
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, ThreadNode, gpu_load
 from hangdoctor.analysis.parties import blocked, efforts, holders, serving
-from hangdoctor.analysis.progress.timeouts import always_times_out
+from hangdoctor.analysis.progress.changes import changes_of, users_code_changes
+from hangdoctor.analysis.progress.timeouts import always_times_out, is_rearmed
 
 
 def applies(job: Job, claim: Claim) -> bool:
-    """Return whether the chain ends in a blocked member, whose result somebody may need."""
+    """Return whether the chain ends in or at a blocked member, whose result somebody may need."""
     first, end = claim.threads[0], claim.threads[-1]
-    if end is not claim.path[-1] or end not in blocked.blocked_members(job):
-        return False
+    members = blocked.blocked_members(job) if end is claim.path[-1] else []
+    if end not in members:
+        # A wait that a killed child should have ended is the chain's last, and not the child.
+        has_lost_a_child = any(member.proc.dead and member.proc.parent is end.proc for member in members)
+        return has_lost_a_child and end.has("fed") and not (serving.is_parked(first) or owed.may_be_parked(end))
     if end is first and owed.may_have_no_work(end):
         return False
     only_serves = first is not end and first not in job.requests and serving.is_parked(first)
@@ -43,9 +47,14 @@ def _unread(job: Job, claim: Claim) -> Objection | None:
 
 
 def _polls_in_vain(thread: ThreadNode, claim: Claim) -> bool:
-    """Return whether a waiter's loop asks for a process that cannot run, whatever it notes down in each iteration."""
+    """Return whether a waiter only waits again at each timeout, or keeps asking for a process that cannot run."""
     end, loop = claim.threads[-1], progress.enclosing_loop(thread)
-    if loop is None or thread not in claim.threads or not end.has("halted"):
+    if loop is None or thread not in claim.threads[:-1]:
+        return False
+    is_read = thread.motion not in ("unread", "busy") and bool(loop.states)
+    if is_read and is_rearmed(thread) and not users_code_changes(thread, changes_of(thread, loop)):
+        return True
+    if not end.has("halted"):
         return False
     gets_nothing = not progress.pauses(thread) and not loop.is_endless and always_times_out(thread)
     return gets_nothing or end in holders.tested_parties(thread, loop)
@@ -64,8 +73,11 @@ def _is_a_helper(thread: ThreadNode, claim: Claim) -> bool:
 
 def _at_work(job: Job, claim: Claim) -> Objection | None:
     for thread, effort in efforts.efforts(job).items():
-        if effort == "work" or not (_is_a_helper(thread, claim) or _polls_in_vain(thread, claim)):
+        if effort == "work":
             return stillness.at_work(thread)
+        if not (_is_a_helper(thread, claim) or _polls_in_vain(thread, claim)):
+            reason = fact("objection.may_work", who=thread, shown=thread.progress.shown_by)
+            return Objection("still", reason, about=thread)
     if any(activity.threads_come_and_go(thread.proc) for thread in claim.threads):
         return Objection("still", fact("objection.threads_come_and_go"))
     return None

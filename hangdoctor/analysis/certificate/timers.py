@@ -162,6 +162,9 @@ def waiters_left_s(job: Job, claim: Claim) -> float:
 
 def pending(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | None:
     """Return an objection if a timer that has yet to be seen firing, or the job's own pause, will end the wait."""
+    if isinstance(thread, TaskNode) and not thread.loop.is_between_tasks:
+        # Its timers fire only once its loop runs again, and that is its waker.
+        return None
     if _handler_may_work(thread):
         return Objection("no way out", fact("objection.alarm_handler", who=thread), about=thread)
     if thread.is_between_tasks:

@@ -15,6 +15,7 @@ from hangdoctor.analysis.job.channels import far_ends, socket_peer
 from hangdoctor.analysis.needs import Edge, Need, Ranking
 from hangdoctor.analysis.parties import blocked, serving
 from hangdoctor.analysis.parties.efforts import efforts
+from hangdoctor.analysis.progress.loops import is_called_by_the_user
 from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
 from hangdoctor.analysis.resolve.io.files import silent_socket
 
@@ -54,6 +55,7 @@ def _could_explain(job: Job, chain: Chain, suspects: list[ThreadNode]) -> list[T
         return []
     if end.ranking not in _DEAD_ENDS:
         return suspects
+    suspects = [suspect for suspect in suspects if suspect.proc is not end.blame]
     if end.ranking != Ranking.STUCK or root.has("halted") or root.has("runs"):
         return []
     is_a_guess = any(edge.strength != "firm" for edge in chain.edges)
@@ -105,10 +107,12 @@ def _joined(job: Job, head: Chain, tail: Chain) -> Chain:
     return Chain(tail.end, [*rows, (waiter, _link(job, waiter, tail.path[0][0])), *tail.path])
 
 
-def _outranks_a_doubt(job: Job, suspect: ThreadNode) -> bool:
-    """Return whether a suspect matters even though the user's own loop changes, and so may be at work."""
+def _outranks_a_doubt(job: Job, suspect: ThreadNode, looping: ThreadNode) -> bool:
+    """Return whether a suspect matters even though a loop changes, and so may be at work."""
     is_old = (suspect.wait.sample.asleep_s or 0) >= job.capture.timeout_s
-    return suspect.has("halted") or (suspect is suspect.proc.main and is_old)
+    # The user's own loop often goes on beside a side thread that waits.
+    is_needed = suspect is suspect.proc.main or not is_called_by_the_user(looping.wait)
+    return suspect.has("halted") or (is_old and is_needed)
 
 
 def with_other_end(job: Job, chain: Chain, follow: Callable[[Moving], Chain]) -> Chain:
@@ -120,7 +124,7 @@ def with_other_end(job: Job, chain: Chain, follow: Callable[[Moving], Chain]) ->
     if "work" in at_work.values():
         return chain
     if chain.root in at_work:
-        suspects = [suspect for suspect in suspects if _outranks_a_doubt(job, suspect)]
+        suspects = [suspect for suspect in suspects if _outranks_a_doubt(job, suspect, chain.threads[-1])]
     head = chain
     if chain.end.ranking == Ranking.MOVING:
         head = follow(_nobody_moves)

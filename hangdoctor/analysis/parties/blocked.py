@@ -8,6 +8,7 @@ import signal
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted, is_listener, socket_peer
+from hangdoctor.analysis.job.directions import is_outgoing
 from hangdoctor.analysis.progress.loops import is_called_by_the_user, is_in_user_code
 from hangdoctor.model import OpenFile
 
@@ -17,16 +18,9 @@ _CARRIES_WORK = frozenset({"event_loop", "executor", "request", "pool_worker", "
 _WATCHES_FILES = ("event_loop", "idle")
 
 
-def _is_outgoing(proc: ProcessNode, file: OpenFile) -> bool:
-    if file.socket is None or is_listener(file):
-        return False
-    # A Unix socket has a name only on the side that accepted it.
-    return not (file.socket.local if file.socket.protocol == "unix" else is_accepted(proc, file))
-
-
 def _is_silent(job: Job, proc: ProcessNode, file: OpenFile) -> bool:
     """Return whether nothing has crossed a connection to the outside since the watching began."""
-    if file.socket is None or not _is_outgoing(proc, file):
+    if file.socket is None or not is_outgoing(proc, file):
         return False
     peer = socket_peer(job, proc, file)
     return (file.socket.silent_s or 0) >= (proc.watched_s or 0) and not (peer and peer.record.in_job)
@@ -60,7 +54,7 @@ def _stays_on_a_socket(job: Job, thread: ThreadNode) -> bool:
     if thread.has("subscribes") or not thread.wait.files:
         return False
     file, proc = thread.wait.files[0], thread.proc
-    if progress.has_not_run(thread) and _is_outgoing(proc, file):
+    if progress.has_not_run(thread) and is_outgoing(proc, file):
         peer = socket_peer(job, proc, file)
         return not (peer and peer.record.in_job)
     return _has_asked(file) and _is_silent(job, proc, file)
@@ -142,7 +136,7 @@ def _stopped_servers(job: Job) -> list[ThreadNode]:
     stopped = [proc for proc in job.procs if not proc.record.in_job and proc.main.mechanism == "stopped"]
     if not stopped:
         return []
-    links = ((proc, file) for proc in job.members for file in proc.record.files if _is_outgoing(proc, file))
+    links = ((proc, file) for proc in job.members for file in proc.record.files if is_outgoing(proc, file))
     servers = {socket_peer(job, proc, file) for proc, file in links}
     return [proc.main for proc in stopped if proc in servers]
 

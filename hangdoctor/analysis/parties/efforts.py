@@ -37,7 +37,7 @@ def _shows_work(job: Job, proc: ProcessNode) -> bool:
 
 def efforts(job: Job) -> dict[ThreadNode, Effort]:
     """Return each thread that works, or may."""
-    by_thread = {thread: effort_of(thread) for thread in threads_of(job)}
+    by_thread = {thread: effort_of(job, thread) for thread in threads_of(job)}
     for proc in job.members:
         if "helper" not in proc.roles and _shows_work(job, proc):
             by_thread[proc.main] = "work"
