@@ -6,7 +6,7 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.results import Progress
 from hangdoctor.analysis.job.scheduler_roles import takes_new_tasks
-from hangdoctor.analysis.progress import disguised_waits, event_loops, processes
+from hangdoctor.analysis.progress import disguised_waits, event_loops, nccl, processes
 from hangdoctor.analysis.progress.changes import Change, changes_of
 from hangdoctor.analysis.progress.disguised_waits import has_native_stack
 from hangdoctor.analysis.progress.loops import EnclosingLoop, enclosing_loop, own_frames, pauses
@@ -106,6 +106,7 @@ def _judge_together(proc: ProcessNode, nodes: list[ThreadNode]) -> dict[ThreadNo
             judged[thread] = Progress("unread", fact("motion.stack_unread"), may_be_working=True)
     if proc.main in judged:
         judged[proc.main] = processes.with_collectives(proc, processes.with_children(proc, judged[proc.main]))
+        judged[proc.main] = nccl.with_communicators(proc, judged[proc.main])
     return judged
 
 
