@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.analysis.pipeline import analyse
-from hangdoctor.model import Exit, Gap, LockWait, OpenFile, Socket, SystemCall
+from hangdoctor.model import Exit, FrameState, Gap, LockWait, OpenFile, Socket, SystemCall
 from tests.support import recordings
 from tests.unit import builder, changes
 from tests.unit.jobs import FUTEX, job, on, process, waiter
@@ -15,7 +15,8 @@ FIFO = OpenFile("fifo", "/data/part-7", 5, readable=True)
 FILE = OpenFile("file", "/data/shard", 5, filesystem="nfs")
 POLL = SystemCall("epoll_wait", timed=True, expires_s=0.1)
 # An unknown package's loop watches nothing that can be seen, so the chain ends there in a doubt.
-WAITS_UNSEEN = waiter("collect site-packages/foreman.py", "select selectors.py", call=POLL, wakes=True)
+COLLECT = "collect site-packages/foreman.py", "select selectors.py"
+WAITS_UNSEEN = waiter(*COLLECT, call=POLL, wakes=True, frame_states=(FrameState(1, "collect"),))
 ACCEPTS = waiter(call=on("accept4", LISTENER))
 IDLE = waiter("worker multiprocessing/pool.py", "__enter__ multiprocessing/synchronize.py", call=FUTEX)
 WORKS = waiter(line=9, state="R", counts=True)
@@ -73,6 +74,22 @@ def test_a_member_that_was_not_read_may_be_at_work():
     denied = Gap("denied", "stacks and memory", "there is no right to trace it", pid=3)
     unread = process(3, waiter(line=0), parent=1)
     assert gist(job(process(1, WAITS_UNSEEN), MEMBERS["stopped"], unread, gaps=(denied,))) == ("unknown", "stopped", 2)
+
+
+def test_a_packages_loop_that_was_not_read_may_be_at_work():
+    unread = waiter(*COLLECT, call=POLL, wakes=True)
+    assert gist(job(process(1, unread), MEMBERS["stopped"])) == ("unknown", "stopped", 2)
+
+
+def test_a_program_that_began_at_the_end_of_the_window_is_watched_on():
+    capture = job(process(1, waiter(call=on("wait4"))), process(2, WORKS, parent=1, rank=(0, 2)))
+
+    def only_just_begun(record):
+        threads = tuple(replace(thread, samples=thread.samples[-1:]) for thread in record.threads)
+        return replace(record, samples=record.samples[-1:], threads=threads) if record.pid == 2 else record
+
+    (objection,) = analyse(changes.each_process(capture, only_just_begun)).judgement.objections
+    assert (objection.reason.key, objection.time_may_tell) == ("objection.new", True)
 
 
 def test_another_members_pause_is_awaited():
