@@ -120,6 +120,12 @@ def test_a_skip_shows_in_one_communicator_of_several():
     assert gist(capture) == ("hung", "rank_mismatch", 2) and "AllGather" in said(capture)
 
 
+@pytest.mark.parametrize(("elsewhere", "cause"), [(4, "rank_mismatch"), (1, "gpu_kernel")], ids=["in use", "idle"])
+def test_without_a_step_a_communicator_in_which_the_ranks_are_level_shows_the_skip(elsewhere, cause):
+    capture = engine(*([part(AllReduce=elsewhere), experts] for _, experts in SKIPS))
+    assert gist(capture) == ("hung", cause, 2) and "TORCH_" not in said(capture)
+
+
 def test_a_rank_that_is_a_step_behind_has_skipped_nothing_and_its_gpu_is_not_to_be_reset():
     capture = at_step(engine(*SKIPS), 3, 3, 2)
     assert gist(capture) == ("hung", "gpu_kernel", 2) and "reset" not in said(capture)
@@ -245,7 +251,7 @@ def test_a_failure_is_reported_and_then_no_link(failure, cause, words):
 
 
 def test_a_rank_that_has_destroyed_its_communicator_keeps_its_number():
-    capture = engine(SIX, [], ring(3)[2], threads={1: ON_A_SOCKET})
+    capture = engine(SIX, [], SIX, threads={1: ON_A_SOCKET})
     assert gist(capture) == ("hung", "socket_wait", 1) and "may have aborted or destroyed it" in said(capture)
 
 

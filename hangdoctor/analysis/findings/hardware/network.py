@@ -64,13 +64,14 @@ def _of_failure(proc: ProcessNode, communicator: Communicator) -> Finding:
 
 
 def _without_the_communicator(job: Job) -> Iterator[Finding]:
-    """Yield a note on each rank whose memory was read, and lacks a communicator that has formed with it."""
-    for group in job.recorded_groups:
-        procs = (rank.proc for rank in group.unread if rank.proc) if group.source == "communicators" else ()
-        for proc in procs:
-            was_read = any(sample.communicators is not None for sample in proc.record.samples)
-            if was_read and not proc.dead and not proc.coverage.gaps:
-                yield note(fact("finding.nccl_left", who=proc, name=group.name))._replace(observed=False)
+    """Yield a note on each rank that was read in full, and has no communicator although its world has formed one."""
+    for group in job.groups:
+        parts = (part for proc in group.members for part in communicators_of(proc))
+        world = next((part for part in parts if part.size == group.size and not part.forming), None)
+        read = (proc for proc in group.members if proc.record.nccl and not (proc.dead or proc.coverage.gaps))
+        for proc in read:
+            if world and not communicators_of(proc):
+                yield note(fact("finding.nccl_left", who=proc, name=world.name))._replace(observed=False)
 
 
 def of_communicators(job: Job) -> Iterator[Finding]:

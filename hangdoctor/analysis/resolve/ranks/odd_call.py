@@ -2,12 +2,15 @@
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
+from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job.communicators import communicators_of, counts_of
 from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank, call_site
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.parties.calls import unequal_totals
 from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.records.signatures import Calls, differing_calls, signature
 from hangdoctor.model import Collective, Culprit
+from hangdoctor.phrases import grouped
 
 # Ranks that are out of step seldom get further.
 _MOST_CALLS_SINCE_STRAY = 8
@@ -110,11 +113,22 @@ def mismatch(group: RecordedGroup) -> End | None:
     return End(Ranking.STUCK, "rank_mismatch", reason, blame=rank.culprit(call), seen=_shift(odd, usual), inferred=why)
 
 
-def _position(rank: RecordedRank) -> tuple[object, object] | None:
-    """Return the stack and the step at which a rank waits for the others. None if it does not, or has no step."""
-    thread = communicating(rank.proc) if rank.proc else None
-    step = progress.step_of(thread.wait) if thread else None
-    return (thread.wait.stack, step.number) if thread and step else None
+def _are_level_elsewhere(group: RecordedGroup, threads: list[ThreadNode]) -> bool:
+    """Return whether the ranks have launched as much as each other in another communicator, which they use as often."""
+    parts = (part for thread in threads for part in communicators_of(thread.proc))
+    launches = grouped((part.name, sum((counts_of(part) or {0: part.total or 0}).values())) for part in parts)
+    level = (counts[0] for counts in launches.values() if len(counts) == len(threads) and len(set(counts)) == 1)
+    return any(count >= max(2, group.sequence or 0) for count in level)
+
+
+def _wait_in_one_step(group: RecordedGroup) -> bool:
+    """Return whether the ranks that have made the call and those that have not wait on one line, in the same step."""
+    waiting = [communicating(rank.proc) if rank.proc else None for rank in (*group.waiting, *group.absent)]
+    threads = list(filter(None, waiting))
+    if len(threads) < len(waiting) or len({thread.wait.stack for thread in threads}) > 1:
+        return False
+    steps = {step.number if (step := progress.step_of(thread.wait)) else None for thread in threads}
+    return _are_level_elsewhere(group, threads) if None in steps else len(steps) == 1
 
 
 def skipped(group: RecordedGroup) -> End | None:
@@ -122,10 +136,8 @@ def skipped(group: RecordedGroup) -> End | None:
 
     NCCL does not note the order of calls in different communicators, so only that tells such a rank from a late one.
     """
-    if not (group.is_counted and group.absent and group.waiting) or group.sequence is None:
-        return None
-    positions = set(map(_position, (*group.waiting, *group.absent)))
-    if len(positions) > 1 or None in positions:
+    is_lacking = group.is_counted and group.absent and group.waiting
+    if not is_lacking or group.sequence is None or not _wait_in_one_step(group):
         return None
     call, absent = group.calls[group.waiting[0]], [rank.rank for rank in group.absent]
     waiting = [rank.rank for rank in group.waiting]
