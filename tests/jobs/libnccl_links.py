@@ -2,7 +2,6 @@
 
 import itertools
 import queue
-import time
 
 import direct_nccl as nccl
 from scenario import main, ready, scenario
@@ -69,10 +68,9 @@ def late_rank_at_work():
         world = nccl.Communicator(rank, size)
         if rank == 1:
             ready()
-            tokens = []
+            checksum = 0
             for step in itertools.count():
-                tokens.append(step)
-                time.sleep(0.02)
+                checksum = (checksum * 31 + step) % 1_000_003
         world.all_reduce(4096)
         ready()
         world.synchronize()

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from hangdoctor.model import Driver, OpenFile, Socket, Value
 from hangdoctor.model.communicators import Communicator, LaunchedCall, Transfer
 from tests.unit.changes import each_process
-from tests.unit.gpu_jobs import FIRST_PID, IN_CUDA, MIG
+from tests.unit.gpu_jobs import FIRST_PID, MIG
 from tests.unit.jobs import SAMPLES, job, on, process, waiter
 
 LAUNCHER = 1
+IN_CUDA = waiter(state="R", native=["?? libcuda.so.1", "cuStreamSynchronize libcuda.so.1"])
 FORMS = waiter(call=on("futex"), native=["ncclCommInitRank libnccl.so.2"])
 
 

@@ -84,6 +84,16 @@ def _unacknowledged(job: Job, procs: list[ProcessNode], has_unseen: bool) -> Ite
                 yield BrokenLink(proc, peer, socket=socket)
 
 
+def _bytes_lost(link: BrokenLink) -> int:
+    """Return how much of what was written to a connection its far end is not seen to have received."""
+    if (near := link.socket) is None:
+        return 0
+    sockets = (file.socket for file in link.receiver.record.files if file.socket) if link.receiver else ()
+    far = next((socket for socket in sockets if (socket.local, socket.peer) == (near.peer, near.local)), None)
+    acknowledged = near.sent or 0
+    return acknowledged + (near.unsent or 0) - ((far and far.received) or acknowledged)
+
+
 def broken_links(job: Job, procs: list[ProcessNode], has_unseen: bool) -> list[BrokenLink]:
     """Return the broken links among these ranks; and with `has_unseen`, also those to ranks that were not read.
 
@@ -91,13 +101,13 @@ def broken_links(job: Job, procs: list[ProcessNode], has_unseen: bool) -> list[B
     """
     if any(has_failed(communicator) for proc in procs for communicator in communicators_of(proc)):
         return []
-    by_socket = sorted(
-        _unacknowledged(job, procs, has_unseen), key=lambda link: (link.socket and link.socket.unsent) or 0
-    )
+    by_socket = sorted(_unacknowledged(job, procs, has_unseen), key=_bytes_lost)
     links = {(link.sender, link.receiver): link for link in by_socket}
     for ends, steps in _steps_under_way(procs).items():
         links[ends] = links.get(ends, BrokenLink(*ends))._replace(steps=steps)
-    return list(links.values())
+    # Where one direction is cut, the other loses its acknowledgements. That is one link, and the cut one is kept.
+    worst_last = sorted(links.values(), key=lambda link: (link.steps or 0, _bytes_lost(link)))
+    return list({frozenset((link.sender, link.receiver)): link for link in worst_last}.values())
 
 
 def unseen_senders(procs: list[ProcessNode]) -> list[UnseenSender]:

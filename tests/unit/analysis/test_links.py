@@ -71,6 +71,14 @@ def test_data_that_is_not_acknowledged_names_the_link(backend, calls):
     assert "10.0.0.1:40002 to 10.0.0.2:40001 has 4096 bytes unacknowledged after 5 retransmissions" in said(capture)
 
 
+@pytest.mark.parametrize(("sender", "receiver"), [(1, 2), (2, 1)])
+def test_the_direction_that_only_loses_its_acknowledgements_is_not_the_cut_one(sender, receiver):
+    cut = connection(sender, receiver, sent=100, unsent=10, received=600, retries=5)
+    sound = connection(receiver, sender, sent=100, unsent=500, received=100, retries=5)
+    capture = ranks(*IN_ONE_CALL, backend="gloo", record={sender: {"files": (cut,)}, receiver: {"files": (sound,)}})
+    assert gist(capture) == ("hung", "transport", sender) and "other link" not in said(capture)
+
+
 @pytest.mark.parametrize("retries", [0, 1], ids=["the peer does not read", "one lost packet"])
 def test_data_that_only_waits_in_a_socket_names_none(retries):
     assert gist(ranks(*IN_ONE_CALL, backend="gloo", record=cut_sockets(1, 2, retries))) == ("hung", "transport", None)
