@@ -46,7 +46,7 @@ def _from_libraries(analysis: Analysis, cause: Cause) -> LibraryRemedy:
     last_with_frames = [thread for thread in chain.threads if thread.wait.stack][-1:]
     ends = [*chain.threads[-1:], *last_with_frames, *(communicating(proc) or proc.main for proc in ranks)]
     on_the_way = _library_frames(reversed(chain.threads))
-    if chain.recorded_groups:
+    if any(group.source != "communicators" for group in chain.recorded_groups):
         on_the_way.append(_TORCH_FRAME)
     remedy = library_remedy(cause, _library_frames(ends), on_the_way, is_on_amd(job))
     if remedy.now or remedy.fix:
