@@ -69,7 +69,7 @@ def record(name, as_sample):
         lab = Lab(folder)
         if scenarios.needs_gpu(name):
             lab.use_standin(build_standin(lab.folder))
-        elif scenarios.needs_nccl(name):
+        elif scenarios.needs_standin_nccl(name):
             assert not cuda_torch.missing(), cuda_torch.missing()
             cuda_torch.equip(lab, cuda_torch.build_once(lab.folder), build_standin(lab.folder))
         elif scenarios.needs_libnccl(name):

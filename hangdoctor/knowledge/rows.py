@@ -12,7 +12,7 @@ from hangdoctor.model import Cause, Frame, WaitsIn
 Role = Literal[
     "launcher", "loader_worker", "pool_worker", "helper", "child_start",
     "background", "executor", "event_loop", "request", "exiting", "computing", "service", "store",
-    "acceptor", "cell", "work", "work_host", "task_loop", "callback", "stage", "task",
+    "acceptor", "cell", "work", "work_host", "output", "task_loop", "callback", "stage", "task",
     "compiler", "compile_pool", "compiling", "gpu_code", "tensor_code", "distributed", "first_collective",
     "transfers",
 ]  # fmt: skip

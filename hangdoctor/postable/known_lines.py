@@ -70,6 +70,7 @@ def telling_patterns(rules: Rules) -> list[str]:
     return [
         *(row.pattern for row in rules.log),
         *(row.pattern for row in libraries.rows(lambda library: library.death)),
+        *libraries.texts(lambda library: library.logs.worker_errors),
         *(sign.alternatives for sign in signs),
         log_signs.MACHINERY.pattern,
         log_signs.MAY_RESTART.pattern,

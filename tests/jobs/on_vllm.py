@@ -79,7 +79,7 @@ def worker_class(step):
     return Worker
 
 
-def serve(step, tokens=2000, stream=False):
+def serve(step, tokens=2000, stream=False, make_worker=worker_class, options=""):
     port = free_port()
     outside(_USERS.format(port=port, tokens=tokens, stream=stream))
     os.environ.update(_VARIABLES)
@@ -96,15 +96,16 @@ def serve(step, tokens=2000, stream=False):
     def check_without_kernels(config):
         vllm.triton_utils.HAS_TRITON = True
         check(config)
+        config.scheduler_config.async_scheduling = "--async-scheduling" in options
         vllm.triton_utils.HAS_TRITON = False
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
     CpuPlatform.check_and_update_config = staticmethod(check_without_kernels)
     CpuPlatform.update_block_size_for_backend = staticmethod(lambda config: None)
-    globals()["Worker"] = worker_class(step)
+    sys.modules["__main__"].Worker = make_worker(step)
     sys.argv[1:] = (
         "--model model --skip-tokenizer-init --enforce-eager --worker-cls __main__.Worker --model-impl vllm "
-        f"--no-enable-prefix-caching --host 127.0.0.1 --port {port}"
+        f"--no-enable-prefix-caching --host 127.0.0.1 --port {port} {options}"
     ).split()
     api_server()
 

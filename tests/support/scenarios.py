@@ -46,6 +46,10 @@ def needs_libnccl(name):
     return name.startswith("libnccl")
 
 
+def needs_standin_nccl(name):
+    return needs_nccl(name) or name.startswith("on_vllm_workers.")
+
+
 def needs_torch(name):
     return name.startswith(("training.", "recorded.", "ddp.")) or EXPECTED[name].get("torch", False)
 

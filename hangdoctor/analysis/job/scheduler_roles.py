@@ -76,6 +76,10 @@ def with_work_first(proc: ProcessNode, described: ProcessWaits) -> ProcessWaits:
     if workers and (main_idles or "work" in threads[workers[0]].roles):
         worker = min(workers, key=lambda thread: not threads[thread].usual.has("communicates"))
         return described._replace(threads={worker: threads[worker]} | threads)
+    # A server's worker may only queue its steps, and leave it to another thread to wait for their results.
+    outputs = [thread for thread, waits in threads.items() if "output" in waits.roles and waits.usual.has("cuda")]
+    if outputs and main_idles:
+        return described._replace(threads={outputs[0]: threads[outputs[0]]} | threads)
     if "work_host" in described.roles and main_idles and proc.coverage.threads:
         return described._replace(threads=threads | {main: main_waits._replace(roles=main_waits.roles | {"exiting"})})
     return described

@@ -56,11 +56,23 @@ def has_left(rank: ProcessNode) -> bool:
     return "exiting" in rank.main.roles and not any(working)
 
 
+def _feeders_at_work(mains: list[ThreadNode]) -> list[ThreadNode]:
+    """Return the threads that are seen to hand out or queue new steps, where a worker's output thread stands for it.
+
+    That thread is nearly always caught in its wait for the GPU, however many steps end.
+    """
+    workers = [thread.proc for thread in mains if "output" in thread.roles]
+    engines = [worker.parent.main for worker in workers if worker.parent]
+    queuers = [thread for worker in workers for thread in worker.threads if thread.record.main]
+    return [thread for thread in (*engines, *queuers) if thread.is_working]
+
+
 def find_entries(job: Job) -> dict[ThreadNode, None]:
     ranks = [proc for group in job.groups for proc in group.members if not proc.dead]
-    # What a rank that has left still does is of no help to the ranks that wait for it.
+    # What a rank that has left still does is of no help to the ranks that wait for it. Nor is one that idles.
     if job.watched and any(proc.main.has("communicates") and "exiting" not in proc.main.roles for proc in ranks):
-        ranks = [proc for proc in ranks if not has_left(proc)]
+        ranks = [proc for proc in ranks if not (has_left(proc) or proc.main.is_idle)]
     # Ranks with no work are a server's, whose own process then tells more.
     programs = _programs(job) if all(proc.main.mechanism == "idle" for proc in ranks) else []
-    return dict.fromkeys([proc.main for proc in (*ranks, *programs)] or _busy_workers(job))
+    mains = [proc.main for proc in (*ranks, *programs)]
+    return dict.fromkeys([*mains, *_feeders_at_work(mains)] or _busy_workers(job))

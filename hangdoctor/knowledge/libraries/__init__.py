@@ -204,6 +204,8 @@ class Logs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """`of_ranks` and `of_gpus` give the subject of a line that no row matches. Letter case does not count."""
     amd: Texts = ()
     """Lines that only a job on AMD's GPUs, or their driver, writes."""
+    worker_errors: Texts = ()
+    """An exception that a live worker logs and goes on from, with groups named `title`, `pid` and `error`."""
     kept: Texts = ()
     """Lines that make no finding but stay in a postable bundle, because a row or a maintainer looks for them."""
 
