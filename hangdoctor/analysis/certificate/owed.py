@@ -164,11 +164,15 @@ def _is_never_by_design(claim: Claim) -> bool:
     return root.has("cuda") or bool(family.failed_children(root.proc))
 
 
-def _unread_sibling(job: Job, first: ThreadNode) -> Objection | None:
-    """Return an objection if a parent that could not be read may be content with its other children's work."""
+def _unread_family(job: Job, first: ThreadNode) -> Objection | None:
+    """Return an objection if a parent that could not be read may do the work itself, or through another child."""
     parent = first.proc.parent
     if first.proc.group or parent is None or not parent.coverage.denied:
         return None
+    if "launcher" in parent.roles:
+        return None
+    if not progress.has_not_run(parent.main):
+        return stillness.unread_process(parent)
     siblings = (entry.proc for entry in job.entries if entry.proc.parent is parent and entry is not first)
     return next(filter(None, map(stillness.unread_process, siblings)), None)
 
@@ -179,7 +183,7 @@ def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> O
         return _not_owed("objection.others_served", first, shown=shown)
     if root is first and root in job.entries and _needs_nothing(root):
         return _not_owed("objection.nothing_owed", root)
-    if objection := _unread_sibling(job, first):
+    if objection := _unread_family(job, first):
         return objection
     if may_have_no_work(root) or _may_idle_in_its_loop(root):
         return _not_owed("objection.may_have_no_work", root)
