@@ -1,7 +1,7 @@
 """The standard library's own pools, with a fault put into a worker on a line that a seed chooses.
 
 No rule was written for the line that blocks, so only general mechanisms can name it. Each round of a program needs all
-of its workers, so any fault stalls it.
+of its tasks, so any fault stalls it.
 """
 
 import contextlib
@@ -73,8 +73,8 @@ def injected(lab, fault, victim, lines):
         server.bind(str(lab.folder / "server"))
         server.listen()
         (lab.folder / "order").write_text(f"{fault} {lines}")
-        os.kill(victim, signal.SIGSTOP if fault == "stop" else signal.SIGUSR2)
-        wait_for(lambda: fault == "stop" or lab.text("struck"), "the fault to strike")
+        os.kill(victim, signal.SIGUSR2)
+        wait_for(lambda: lab.text("struck"), "the fault to strike")
         with server.accept()[0] if fault == "ask_a_server" else contextlib.nullcontext() as caller:
             if caller:
                 caller.recv(100)

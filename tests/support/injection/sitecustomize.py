@@ -1,6 +1,7 @@
 """Blocks a program that knows nothing of it, on whichever line it has reached.
 
 On SIGUSR2 it reads the file `order`: a fault, and a count of lines. The thread that runs the last one blocks.
+Only lines below a function called `work` count, since a pool goes on without a worker that is between two tasks.
 """
 
 import fcntl
@@ -9,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 
 FOLDER = os.environ["INJECTION_FOLDER"]
 order = {}
@@ -39,6 +41,14 @@ def take_an_abandoned_lock():
     lock.acquire()
 
 
+def stop():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def _is_in_a_task(frame):
+    return any(caller.f_code.co_name == "work" for caller, _ in traceback.walk_stack(frame))
+
+
 def _arm(*_):
     with open(f"{FOLDER}/order") as file:
         fault, lines = file.read().split()
@@ -46,8 +56,8 @@ def _arm(*_):
 
 
 def _trace(frame, event, _):
-    is_armed = order.get("pid") == os.getpid() and frame.f_code.co_filename != __file__
-    if is_armed and event == "line" and next(order["lines"], None) == 0:
+    is_armed = order.get("pid") == os.getpid() and event == "line"
+    if is_armed and _is_in_a_task(frame) and next(order["lines"], None) == 0:
         with open(f"{FOLDER}/struck", "w") as note:
             note.write(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         order["fault"]()
