@@ -75,7 +75,7 @@ class Communicator(Record, frozen=True):
     transfers: tuple[Transfer, ...] | None = None
     """Empty over NVLink and shared memory, which need no proxy. A proxy stops at its first error."""
     last_calls: tuple[LaunchedCall, ...] | None = None
-    """The newest collectives, oldest first and with none left out between them. NCCL keeps up to about ten."""
+    """The newest collectives, oldest first and with none left out between them. From NCCL 2.27, which keeps 0 to 10."""
 
 
 class MemberAddress(Record, frozen=True):

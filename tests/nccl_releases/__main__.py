@@ -45,7 +45,7 @@ def _library(folder, release):
 
 
 def _check(release, cache):
-    """Return the row that the release lacks, or None. Raise AssertionError where anything differs."""
+    """Return the row that agrees, and whether it is new. Raise AssertionError where anything differs."""
     python = real_nccl.build_once(cache / release, _library(cache / release, release))
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(folder)
@@ -53,12 +53,12 @@ def _check(release, cache):
             real_nccl.equip(lab, python)
             pids = running.start(lab)
             (library,) = running.read(pids[0]).nccl.libraries.values()
-            is_known = library.layout and known_layout(release, library.layout.size)
-            row = None if is_known else learning.learn(pids[0], release)
-            if row:
+            known = library.layout and known_layout(release, library.layout.size)
+            row = known or learning.learn(pids[0], release)
+            if not known:
                 known_layouts().append(row)
             comparing.compare(lab, pids, release)
-            return row
+            return row, not known
         except AssertionError as error:
             raise AssertionError(f"{error}\n{lab.text()[-1000:]}") from None
         finally:
@@ -73,16 +73,16 @@ def main():
     failed = []
     for release in arguments.releases or _every_release():
         try:
-            row = _check(release, arguments.cache.resolve())
+            row, is_new = _check(release, arguments.cache.resolve())
         except AssertionError as error:
             print(f"{release}: DIFFERS: {error}", flush=True)
             failed.append(release)
             continue
-        if row:
+        if is_new:
             print(f"{release}: agrees once layouts.toml has this row:\n\n{learning.as_toml(row)}", flush=True)
             failed.append(release)
         else:
-            print(f"{release}: agrees", flush=True)
+            print(f"{release}: agrees, by the row for {', '.join(row.releases)}", flush=True)
     if failed:
         sys.exit(f"Not read in full: {' '.join(failed)}")
 

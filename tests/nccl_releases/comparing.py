@@ -44,7 +44,7 @@ def _check_counts(worlds, numbers):
 
 
 def _check_last_calls(worlds, numbers):
-    if numbers < (2, 23):
+    if numbers < (2, 27):
         _equal("last calls", worlds[0].last_calls, None)
         return
     assert worlds[0].last_calls, "no last call was read"

@@ -94,7 +94,8 @@ def learn(pid, release):
         launches=_launches(memory, address, layout) if numbers >= (2, 26) else None,
         unnamed_launches=None,
         transfers=_transfers(memory, maps, address, layout, numbers),
-        plans=_plans(memory, maps, address, layout) if numbers >= (2, 23) else None,
+        # Earlier releases free a plan at once, and the search would find it among the free ones.
+        plans=_plans(memory, maps, address, layout) if numbers >= (2, 27) else None,
         releases=(release,),
     )
 

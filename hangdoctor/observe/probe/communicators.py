@@ -1,5 +1,8 @@
 """What can be read of a process that has loaded NCCL: its release, and its communicators."""
 
+import bisect
+import itertools
+
 from msgspec.structs import replace
 
 from hangdoctor.model import Gap, ProcessSample
@@ -13,12 +16,26 @@ from hangdoctor.observe.probe.messages import COMMUNICATORS, NcclRecords
 from hangdoctor.observe.probe.process import ProcessProbe
 
 _MOST_STACKS = 12
+_STACK_BYTES, _MAIN_STACK_BYTES = 64 << 10, 256 << 10
 # libcuda names its threads "cuda-EvtHandlr" and "cuda" with a number.
 _DRIVER_THREAD = "cuda"
 
 
 def _is_in_nccl(thread: ThreadReading) -> bool:
     return any((frame.library or "").startswith("libnccl") for frame in thread.native or ())
+
+
+def _holds_any(stack: Mapping, sorted_pointers: list[int]) -> bool:
+    return bisect.bisect_left(sorted_pointers, stack.start) < bisect.bisect_left(sorted_pointers, stack.end)
+
+
+def _inner_part(stack: Mapping, sp: int) -> Mapping:
+    return stack._replace(start=sp & ~7, end=min(stack.end, (sp & ~7) + _STACK_BYTES))
+
+
+def _outer_part(stack: Mapping) -> Mapping:
+    size = _MAIN_STACK_BYTES if stack.path == "[stack]" else _STACK_BYTES
+    return stack._replace(start=max(stack.start, stack.end - size))
 
 
 class CommunicatorsProbe:
@@ -61,18 +78,18 @@ class CommunicatorsProbe:
         return replace(sample, communicators=communicators or None), NcclRecords(addresses, gaps, libraries)
 
     def _stacks_of_makers(self) -> list[Mapping]:
-        """Return the stacks of the threads that may be making a communicator: those that run, or wait inside NCCL."""
+        """Return parts of the stacks of the threads that may be making a communicator: those in NCCL, or running."""
         probe = self._probe
         # The newest threads first, since each communicator that has formed leaves some inside NCCL.
         threads = [probe.threads[tid] for tid in sorted(probe.threads, reverse=True)]
-        blocked = [(thread, probe.maps.at(thread.raw_call.sp)) for thread in threads if thread.raw_call]
-        in_nccl = [stack for thread, stack in blocked if stack and _is_in_nccl(thread)]
-        if len(blocked) == len(threads):
-            return in_nccl[:_MOST_STACKS]
-        # The kernel does not show which stack is a running thread's.
-        of_blocked = {stack for _, stack in blocked}
-        of_running = [stack for stack in probe.maps.thread_stacks() if stack not in of_blocked]
-        return in_nccl[:_MOST_STACKS] + of_running[:_MOST_STACKS]
+        pointers = sorted(thread.raw_call.sp for thread in threads if thread.raw_call)
+        in_nccl = [thread.raw_call.sp for thread in threads if thread.raw_call and _is_in_nccl(thread)]
+        parts = [_inner_part(stack, sp) for sp in in_nccl[:_MOST_STACKS] if (stack := probe.maps.at(sp))]
+        if len(pointers) < len(threads):
+            # The kernel does not show which stack is a running thread's.
+            of_running = (stack for stack in probe.maps.thread_stacks() if not _holds_any(stack, pointers))
+            parts += map(_outer_part, itertools.islice(of_running, _MOST_STACKS))
+        return parts
 
     def _gaps(self, reader: LibraryReader) -> list[Gap]:
         release, layout = reader.library.release, reader.library.layout

@@ -13,7 +13,6 @@ MOST_COMMUNICATORS = 256
 _LIST_PLACES = 32
 _MOST_STATIC_BYTES = 4 << 20
 _MOST_CANDIDATES = 4096
-_STACK_BYTES = 64 << 10
 _HEAP_BYTES, _HEAP_CHUNK = 128 << 20, 120 << 10
 _SMALLEST_COMMUNICATOR = 8 << 10
 
@@ -77,13 +76,12 @@ def _is_list(memory: Memory, maps: Maps, array: int) -> bool:
 
 
 def on_stacks(memory: Memory, maps: Maps, stacks: Iterable[Mapping]) -> list[int]:
-    """Return the communicators that the outer frames of these stacks point to. One that is forming is in no list."""
+    """Return the communicators that these parts of stacks point to. One that is forming is in no list."""
     words: dict[int, None] = {}
     for stack in stacks:
-        start = max(stack.start, stack.end - _STACK_BYTES)
         with contextlib.suppress(Unreadable):
-            pointers = filter(is_allocated, set(_words(memory.read_fresh(start, stack.end - start))))
-            words |= dict.fromkeys(word for word in pointers if not stack.start <= word < stack.end)
+            held = set(_words(memory.read_fresh(stack.start, stack.end - stack.start)))
+            words |= dict.fromkeys(word for word in held if not (word % 16 or stack.start <= word < stack.end))
     return sorted(_communicators_among(memory, maps, words))
 
 

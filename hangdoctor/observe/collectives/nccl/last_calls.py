@@ -1,4 +1,4 @@
-"""A communicator's newest collectives. NCCL keeps each launch's plan in a queue until a later call frees them all."""
+"""A communicator's newest collectives. From 2.27 each launch's plan waits in a queue, which every 11th call empties."""
 
 import struct
 from collections.abc import Iterator
