@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from hangdoctor.model import Capture, OpenFile, Snapshot, Socket
+from hangdoctor.model import Capture, MemberAddress, OpenFile, Snapshot, Socket
 from hangdoctor.postable.names import Names
 
 _OF_THE_SYSTEM = re.compile(
@@ -37,6 +37,9 @@ class Paths:
         files = (file for snapshot in capture.snapshots for process in snapshot.processes for file in process.files)
         local_addresses = filter(None, (file.socket.local for file in files if file.socket))
         self._local_hosts = {address.rpartition(":")[0] for address in local_addresses}
+        members = (member.address for snapshot in capture.snapshots for member in snapshot.member_addresses)
+        self._kept_members = {address for address in set(members) if address in verdict_text}
+        self._kept_members.update(address for snapshot in capture.snapshots for address in snapshot.machine.addresses)
         self._names = names
 
     def path(self, path: str, owner: object) -> str:
@@ -46,10 +49,18 @@ class Paths:
         verb, _, path = what.partition(" ")
         return f"{verb} {self.path(path, gap)}" if verb == "reading" and "/" in path else what
 
-    def address(self, address: str, socket: Socket) -> str:
+    def address(self, address: str, owner: Socket | MemberAddress) -> str:
         """Return an address, unless it is a stranger's on the internet, such as a client's."""
-        if socket.protocol == "unix":
-            return self.path(address, socket)
+        if isinstance(owner, MemberAddress):
+            return self._member_address(address)
+        if owner.protocol == "unix":
+            return self.path(address, owner)
         host, _, port = address.rpartition(":")
         is_the_jobs = address in self._named or host in self._local_hosts or _PRIVATE_ADDRESS.match(host)
         return address if is_the_jobs else f"{self._names.alias(host)}:{port}"
+
+    def _member_address(self, address: str) -> str:
+        """Return a rank's address, which has no port, or the alias that its host has in the address of a socket."""
+        host = f"[{address}]" if ":" in address else address
+        is_the_jobs = address in self._kept_members or host in self._local_hosts or _PRIVATE_ADDRESS.match(host)
+        return address if is_the_jobs else self._names.alias(host)
