@@ -10,15 +10,18 @@ from hangdoctor.model import OpenFile
 _NEED_A_CHILD = ("wait4", "waitid", "vfork", "clone")
 
 
+def _has_all_children(proc: ProcessNode) -> bool:
+    last = proc.record.samples[-1] if proc.record.samples else None
+    if last is None or last.children is None or last.has_other_children:
+        return False
+    return all(pid in proc.host.by_pid for pid in last.children)
+
+
 def has_whole_tree(proc: ProcessNode) -> bool:
     """Return whether the capture has everything below a process, so that a child which it lacks does not exist."""
     if not proc.coverage.family or not proc.record.in_job or proc.coverage.denied:
         return False
-    for member in (proc, *proc.descendants()):
-        listed = member.record.samples[-1].children if member.record.samples else None
-        if not member.dead and (listed is None or not all(pid in proc.host.by_pid for pid in listed)):
-            return False
-    return True
+    return all(member.dead or _has_all_children(member) for member in (proc, *proc.descendants()))
 
 
 def _known_pid(proc: ProcessNode) -> int | None:

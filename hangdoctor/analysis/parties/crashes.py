@@ -20,8 +20,10 @@ _AFTER_A_CRASH = {
 def _raised(proc: ProcessNode) -> Raised | None:
     """Return a process's exception, unless it is the parent's, which forked it from inside a handler."""
     raised = proc.record.raised
-    if raised is None or proc.dead:
+    if proc.dead:
         return None
+    if raised is None:
+        return family.logged_crash(proc) if proc.record.worker_name and "exiting" in proc.main.roles else None
     is_inherited = proc.record.forked if raised.depth is None else raised.depth < proc.main.wait.inherited
     return None if is_inherited else raised
 
@@ -38,6 +40,12 @@ def crash_of(proc: ProcessNode) -> Fact | None:
     key = "crash.uncaught" if raised.stage == "uncaught" else "crash.unwinding"
     place = _own_line(raised) or next(iter(raised.stack), None)
     return fact(key, who=proc, exception=raised.exception, place=place)
+
+
+def error_of(proc: ProcessNode) -> str | None:
+    """Return the class of a process's exception, unless that only came from Ctrl-C."""
+    raised = _raised(proc)
+    return raised.exception if raised and raised.exception != "KeyboardInterrupt" else None
 
 
 def first_crashed(procs: Iterable[ProcessNode]) -> ProcessNode | None:

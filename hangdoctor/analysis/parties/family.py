@@ -6,11 +6,12 @@ import signal
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, ProcessNode, scheduler_roles
 from hangdoctor.analysis.job.channels import socket_peer
-from hangdoctor.model import Exit, Log
+from hangdoctor.model import Exit, Frame, Log, Raised
 
 EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?([\w.]*(?:Error|Exception|Exit|Interrupt))\b")
 TRACEBACK, OF_A_THREAD, OF_A_PROCESS = r"^Traceback \(most", "^Exception in thread", r"^Process [\w:-]+:$"
 OF_A_TASK = "Task exception was never retrieved"
+_IN_A_TRACEBACK = re.compile(r'\s*File "(?P<file>[^"]+)", line (?P<line>\d{1,9}), in (?P<function>\S+)')
 
 
 def live_children(proc: ProcessNode) -> list[ProcessNode]:
@@ -62,6 +63,21 @@ def logged_failure(proc: ProcessNode, opening: str) -> Fact | None:
         for line in log.lines[starts[-1] + 1 :]:
             if match := EXCEPTION.match(line):
                 return fact("seen.logged_failure", opening=log.lines[starts[-1]], exception=line[match.start(1) :])
+    return None
+
+
+def logged_crash(child: ProcessNode) -> Raised | None:
+    """Return the exception that multiprocessing has printed under a child's name. It keeps none in memory."""
+    opening = f"Process {child.record.worker_name}:"
+    for log in _logs_of(child):
+        if opening not in log.lines:
+            continue
+        stack: list[Frame] = []
+        for line in log.lines[log.lines.index(opening) + 1 :]:
+            if place := _IN_A_TRACEBACK.match(line):
+                stack.insert(0, Frame(place["function"], place["file"], int(place["line"])))
+            elif exception := EXCEPTION.match(line):
+                return Raised(exception[1], "uncaught", tuple(stack))
     return None
 
 

@@ -10,18 +10,19 @@ from hangdoctor.report.verdict import verdict_of
 from tests.unit.jobs import FUTEX, SLEEP, job, on, pipe, process, waiter
 from tests.unit.process_jobs import (
     AWAITS_POOL,
+    IDLE_WORKER,
     TERMINAL,
     communicates,
     keeps_its_own_writing_end,
     parent_of,
     sets_the_terminal,
     stopped_child,
+    worker_has_the_writing_end,
 )
 
 READS, WRITES = pipe(1), pipe(1, writable=True)
 PAUSES = waiter(call=on("pause"))
 ZOMBIE = process(3, waiter(line=0, state="Z"), parent=1, exit=Exit(-9, 3))
-IDLE_WORKER = waiter("worker multiprocessing/pool.py", "_recv multiprocessing/connection.py", call=on("read", pipe(2)))
 SENDS = waiter("_send multiprocessing/connection.py", call=on("write", WRITES, writing=True))
 
 
@@ -87,6 +88,7 @@ IN_JOBLIB = waiter("_retrieve site-packages/joblib/parallel.py", call=SLEEP)
     [
         pytest.param(job(process(1, AWAITS_POOL)), id="children not listed"),
         pytest.param(job(process(1, AWAITS_POOL, sample=parent_of(2))), id="a child is not in the capture"),
+        pytest.param(job(process(1, AWAITS_POOL, sample=parent_of() | {"has_other_children": True})), id="left out"),
         pytest.param(job(process(1, AWAITS_POOL, sample=parent_of()), live=False), id="pasted"),
         pytest.param(job(process(1, IN_JOBLIB, sample=parent_of(), files=(CONNECTION,))), id="workers may be remote"),
         pytest.param(
@@ -141,9 +143,10 @@ def test_a_child_in_a_container_is_known_by_its_inner_pid(inner_pid, has_ended):
 
 
 def test_a_worker_that_inherited_the_writing_end_keeps_the_pipe_open():
-    reader = process(1, waiter(call=on("read", READS)), files=(READS,))
-    found = verdict(job(reader, process(2, IDLE_WORKER, parent=1, forked=True, files=(WRITES,))))
-    assert found.summary == "pid 1 (job) waits for the end of a pipe that a pool worker (pid 2) keeps open"
+    found = verdict(worker_has_the_writing_end())
+    assert found.culprit.pid == 2
+    assert "inherited with a fork, and keeps open" in found.summary
+    assert "kill" not in said(found)
 
 
 @pytest.mark.parametrize(("holder", "is_named"), [(IDLE_WORKER, False), (PAUSES, True)])
@@ -223,3 +226,21 @@ def test_a_job_that_advances_is_not_said_to_have_failed():
     found = raised("unwinding", waiter(state="R", counts=True))
     assert found.state == "progressing"
     assert "ValueError" not in said(found)
+
+
+@pytest.mark.parametrize(("name", "has_crashed"), [("Process-1", True), ("Process-2", False)])
+def test_a_childs_crash_is_known_by_its_name_in_the_log(name, has_crashed):
+    log = ["Process Process-1:", "Traceback (most recent call last):", '  File "/job/train.py", line 7, in work']
+    child = process(2, SHUTS_DOWN, PAUSES, parent=1, forked=True, worker_name=name)
+    found = verdict(job(process(1, waiter(call=on("wait4"))), child, log=[*log, "KeyError: 'lr'"]))
+    assert ("crashed with KeyError at train.py:7" in found.summary) == has_crashed
+    assert ("fix the KeyError first" in said(found)) == has_crashed
+
+
+@pytest.mark.parametrize("survives", [True, False])
+def test_a_child_that_survives_sigterm_is_not_told_to_be_a_daemon(survives):
+    parent = process(1, waiter("_exit_function multiprocessing/util.py", call=on("wait4")))
+    found = verdict(job(parent, process(2, PAUSES, parent=1, sample={"survives_term": survives})))
+    assert found.cause == "exit_blocked"
+    assert ("ignores SIGTERM" in said(found)) == survives
+    assert ("start it with daemon=True" in said(found)) != survives

@@ -13,8 +13,11 @@ from hangdoctor.model import Cause
 def kept_open(thread: ThreadNode, keeper: ProcessNode, seen: Fact | None = None) -> End:
     """Return the end of a read from a pipe whose writing end is with a process that has nothing to write."""
     cause: Cause = "sleeping" if keeper.main.mechanism == "sleep" else "queue_starved"
-    reason = fact("end.pipe_kept_open", who=thread, keeper=keeper)
-    now = fact("now.end_keeper", pid=keeper.record.pid)
+    if keeper.record.in_job and keeper.record.forked:
+        reason, now = fact("end.pipe_inherited", who=thread, keeper=keeper), None
+    else:
+        reason = fact("end.pipe_kept_open", who=thread, keeper=keeper)
+        now = fact("now.end_keeper", pid=keeper.record.pid)
     return End(Ranking.STUCK, cause, reason, blame=keeper.main, seen=seen, now=now)
 
 
