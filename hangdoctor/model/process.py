@@ -310,6 +310,10 @@ class ProcessSample(Record, frozen=True):
     """A digest of the shared memory through which it passes messages."""
     catches_alarm: bool = False
     """It has a handler for SIGALRM. The kernel does not show whether an alarm is set, or for when."""
+    survives_term: bool = False
+    """It handles or ignores SIGTERM."""
+    has_other_children: bool = False
+    """It has children that were left out of `children` and of the capture, such as hangdoctor itself."""
     stop_signal: int | None = None
     """The signal that stopped it. The kernel forgets that once the parent has asked, as a shell does."""
     background_group: int | None = None

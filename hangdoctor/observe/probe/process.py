@@ -80,6 +80,7 @@ class ProcessProbe:
             exit=Exit(os.waitstatus_to_exitcode(stat.wait_status), self.pid) if stat.ended else None,
             oom_kills=control_groups.oom_kills(self.pid) if request.number == 0 else self.process.oom_kills,
         )
+        caught, ignored = (int(status.get(name, "0"), 16) for name in ("SigCgt", "SigIgn"))
         is_stopped, in_background = stat.state == "T", stat.foreground_group not in (-1, stat.group)
         return ProcessSample(
             request.number,
@@ -88,7 +89,8 @@ class ProcessProbe:
             stat.resident_bytes,
             tracer=int(status.get("TracerPid", 0)) or None,
             frozen=control_groups.is_frozen(self.pid),
-            catches_alarm=_catches_alarm(int(status.get("SigCgt", "0"), 16)),
+            catches_alarm=_catches_alarm(caught),
+            survives_term=bool((caught | ignored) >> (signal.SIGTERM - 1) & 1),
             stop_signal=stat.wait_status if is_stopped and stat.wait_status else None,
             background_group=stat.group if is_stopped and in_background else None,
         )

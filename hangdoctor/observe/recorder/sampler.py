@@ -83,10 +83,12 @@ class Sampler:
             self.histories.setdefault(member, History())
         remaining = [member for member, history in self.histories.items() if not history.vanished]
         self._sample_all(remaining, index, meanwhile)
+        family_pids = {member.pid for member in family}
         for member, history in self.histories.items():
             if history.in_job and history.readings and (last := history.readings[-1]).sample.index == index:
-                children = tuple(table.children.get(member.pid, ()))
-                last.sample = replace(last.sample, children=children if self._options.whole_job else None)
+                listed = table.children.get(member.pid, ())
+                children = tuple(child for child in listed if child in family_pids)
+                last.sample = replace(last.sample, children=children, has_other_children=len(children) < len(listed))
 
     def add_outsiders(self, wanted: set[Wanted]) -> None:
         """Find the processes that hold the wanted ends, and take their first sample."""

@@ -68,6 +68,14 @@ def _may_be_out_of_memory(analysis: Analysis) -> bool:
     return not exits or any(ended.status == -signal.SIGKILL for ended in exits)
 
 
+def _survives_term(analysis: Analysis) -> bool:
+    """Return whether the culprit is a child on which terminate() has no effect, as after it inherited a handler."""
+    blamed, waiters = analysis.chain.end.blame, analysis.chain.threads
+    if not isinstance(blamed, ThreadNode) or all(blamed.proc.parent is not waiter.proc for waiter in waiters):
+        return False
+    return any(sample.survives_term for sample in blamed.proc.record.samples[-1:])
+
+
 def _of_last_thread(holds: Callable[[ThreadNode], bool]) -> Callable[[Analysis], bool]:
     return lambda analysis: any(map(holds, analysis.chain.threads[-1:]))
 
@@ -81,6 +89,7 @@ CIRCUMSTANCES: dict[str, Callable[[Analysis], bool]] = {
     "own_pipe": lambda analysis: any(map(_fills_its_own_pipe, analysis.chain.threads)),
     "processes": lambda analysis: len(analysis.job.members) > 1,
     "queue": _of_last_thread(_takes_from_a_queue),
+    "survives_term": _survives_term,
     "timed": _of_last_thread(_is_timed),
     "writes": _of_last_thread(_writes),
 }

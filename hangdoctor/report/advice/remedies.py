@@ -8,6 +8,7 @@ from hangdoctor.analysis.facts import Fact
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.channels import socket_peer
+from hangdoctor.analysis.parties import crashes
 from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import toml
@@ -15,8 +16,10 @@ from hangdoctor.knowledge.catalog import Remedy, library_remedy, remedies, xid_m
 from hangdoctor.knowledge.libraries import LibraryRemedy
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Advice, Cause, Frame, Gpu
+from hangdoctor.phrases import joined
 from hangdoctor.report.advice.circumstances import fitting
 from hangdoctor.report.advice.missing import ended_on_an_exception
+from hangdoctor.report.wording.crashes import crashed_process
 from hangdoctor.report.wording.guards import lone_call
 from hangdoctor.report.wording.hardware import is_on_amd
 from hangdoctor.report.wording.names import label
@@ -112,6 +115,8 @@ def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Adv
         is_unsure = verdict.state == "unknown" and cause != "gpu_context" and not remedy.outlasts
         yield Advice("now", f"if it is hung: {now}" if is_unsure else now)
     fix = lone_call(analysis) or say(analysis.comparison.fix) or fitting(library.fix or remedy.fix, analysis)
+    if (crashed := crashed_process(analysis)) and (exception := crashes.error_of(crashed)):
+        fix = joined("; ", f"fix the {exception} first", fix)
     if fix and not ended_on_an_exception(analysis):
         yield Advice("fix", fix)
 

@@ -7,7 +7,7 @@ from hangdoctor.analysis.needs import Ranking
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.progress import runs_user_code
 from hangdoctor.phrases import joined
-from hangdoctor.report.parts.crashes import with_crash
+from hangdoctor.report.wording.crashes import with_crash
 from hangdoctor.report.wording.names import label, step_of_thread
 from hangdoctor.report.wording.places import at_place, within
 from hangdoctor.report.wording.sentences import say

@@ -93,6 +93,7 @@ BUILT = {
         "lock_cycle",
     ),
     "child_gone": (process_jobs.keeps_its_own_writing_end(), "hung", "queue_starved"),
+    "pipe_inherited": (process_jobs.worker_has_the_writing_end(), "hung", "queue_starved"),
     "stopped_writing": (process_jobs.sets_the_terminal(background_group=2), "hung", "stopped"),
     "unread_wait": (alone(waiter()), "unknown", "unknown"),
     "uninterruptible": (alone(waiter(state="D")), "unknown", "unknown"),
