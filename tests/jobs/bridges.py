@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import os
 import socket
 import threading
+import time
 
 from scenario import compute, main, ready, scenario, store, thread
 
@@ -99,6 +101,83 @@ def loop_was_stopped():
     thread(loop.run_forever).join()
     ready()
     asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()  # here
+
+
+class Client:
+    def __init__(self):
+        self.loop, self.itself = asyncio.new_event_loop(), self
+        thread(self.loop.run_forever)
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self.loop).result()
+
+    def __del__(self):
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self.loop).result()  # here
+
+
+@scenario(cause="exit_blocked", says="no thread runs any more")
+def last_finalizer_waits_for_a_daemons_loop():
+    gc.set_threshold(10**9)
+    Client()
+    ready()
+
+
+@scenario(cause="lock_cycle")
+def task_holds_a_lock_across_an_await():
+    lock = threading.Lock()
+
+    async def refresh():
+        with lock:
+            await asyncio.sleep(0.01)
+
+    async def read():
+        ready()
+        with lock:  # here
+            pass
+
+    async def both():
+        await asyncio.gather(refresh(), read())
+
+    asyncio.run(both())
+
+
+@scenario(cause="lock_cycle", says="held by a generator")
+def generator_keeps_the_lock():
+    def scan():
+        with lock:
+            yield from range(3)
+
+    lock = threading.Lock()
+    for _ in scan():
+        ready()
+        with lock:  # here
+            pass
+
+
+@scenario(cause="lock_abandoned")
+def new_thread_gets_the_identifier_of_an_rlocks_owner():
+    def beat():
+        while True:
+            time.sleep(0.2)
+
+    lock = threading.RLock()
+    owner = thread(lock.acquire)
+    while os.path.exists(f"/proc/self/task/{owner.native_id}"):
+        time.sleep(0.01)
+    thread(beat)
+    ready()
+    with lock:  # here
+        pass
+
+
+@scenario(cause="lock_cycle")
+def semaphore_is_taken_again():
+    def fetch(depth):
+        with slots:  # here
+            if depth == 1:
+                ready()
+            fetch(depth + 1)
+
+    slots = threading.Semaphore(2)
+    fetch(0)
 
 
 if __name__ == "__main__":

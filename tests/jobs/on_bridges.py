@@ -105,6 +105,22 @@ def two_anyio_locks():
     anyio.run(cross, anyio.Lock(), anyio.Lock())
 
 
+@scenario(cause="lock_cycle", says="3 threads and tasks")
+def worker_thread_needs_a_worker_thread():
+    import anyio
+    from anyio import from_thread, to_thread
+
+    async def inner():
+        ready()
+        await to_thread.run_sync(int)  # here
+
+    async def outer():
+        to_thread.current_default_thread_limiter().total_tokens = 1
+        await to_thread.run_sync(lambda: from_thread.run(inner))
+
+    anyio.run(outer)
+
+
 def post(sent_share):
     """Serve one request, of whose body this share is sent, behind a middleware that takes what has come."""
     import uvicorn

@@ -77,12 +77,27 @@ def start(name, target, *arguments):
     thread.start()
     return thread
 
+def wait(wrapper):
+    start("by_generator", wrapper.acquire)
+    open("ready.0", "w").close()
+    runner.join()
+
+def scan(lock):
+    with lock:
+        yield
+
+async def keep(lock):
+    with lock:
+        await courier.stall("keep")
+
+by_task, by_generator = Guard(), Guard()
 loop = asyncio.new_event_loop()
+keeper = loop.create_task(keep(by_task))
 runner = start("loop", loop.run_forever)
 for call in (courier.by_argument, courier.by_callback, courier.by_future, courier.only_tested):
     start(call.__name__, call, loop)
 start("queued", courier.queued, asyncio.new_event_loop())
-while len(courier.tasks) < 4:
+while len(courier.tasks) < 5:
     time.sleep(0.01)
 with open("truth.json", "w") as file:
     json.dump(dict(loop=runner.native_id, tasks={name: id(task) for name, task in courier.tasks.items()}), file)
@@ -91,8 +106,8 @@ with with_lock, nested, readers, client:
     readers.acquire(), client.acquire()
     for wrapper in (with_lock, nested, readers, client):
         start(type(wrapper).__name__, wrapper.acquire)
-    open("ready.0", "w").close()
-    runner.join()
+    start("by_task", by_task.acquire)
+    (lambda: [wait(by_generator) for _ in scan(by_generator)])()
 """
 
 
@@ -107,8 +122,10 @@ def test_each_wait_is_read_as_the_job_made_it(lab, version):
     truth = json.loads(lab.text("truth.json"))
     samples = {thread.name: thread.samples[0] for thread in snapshot.processes[0].threads}
 
-    expected = {name: Handover(truth["loop"], task) for name, task in truth["tasks"].items() if name != "only_tested"}
+    expected = {name: Handover(truth["loop"], task) for name, task in truth["tasks"].items() if name.startswith("by_")}
     handovers = {name: sample.handover for name, sample in samples.items() if sample.handover}
     assert handovers == expected | {"queued": Handover()}
     holders = {name: samples[name].lock.holder for name in ("Guard", "Nested", "Readers", "Client")}
     assert holders == {"Guard": job.pid, "Nested": job.pid, "Readers": None, "Client": None}
+    assert samples["by_task"].lock.holder_task == truth["tasks"]["keep"]
+    assert (samples["by_generator"].lock.holder, samples["by_generator"].lock.in_generator) == (job.pid, True)

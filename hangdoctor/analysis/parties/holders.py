@@ -68,6 +68,8 @@ def recorded_holder(waiter: ThreadNode) -> ThreadNode | None:
     awaited, proc = waiter.wait.sample.lock, waiter.proc
     if awaited and awaited.holder:
         return proc.by_tid.get(awaited.holder)
+    if awaited and awaited.holder_task:
+        return proc.task_at.get(awaited.holder_task)
     owners = {value.number for value in waiter.wait.values_in("acquire", "self.owner") if value.number}
     return next((thread for thread in proc.threads if thread.record.ident in owners), None) if owners else None
 

@@ -65,11 +65,15 @@ def _is_permanent(node: Node, edge: Edge) -> bool:
     return not isinstance(node, Group) or ranks.awaits_every_rank(node)
 
 
+def _is_at_a_lock(thread: ThreadNode) -> bool:
+    return thread.has("has_holder") or thread.has("counted")
+
+
 def _reason(cycle: list[tuple[Node, Edge]], threads: list[ThreadNode]) -> Fact:
     if len(cycle) == 1 and native.library_of_lock(threads[0]):
         return fact("end.own_native_lock", who=threads[0])
     if len(cycle) == 1:
-        return fact("end.own_lock" if threads[0].has("has_holder") else "end.own_work", who=threads[0])
+        return fact("end.own_lock" if _is_at_a_lock(threads[0]) else "end.own_work", who=threads[0])
     are_tasks = [isinstance(thread, TaskNode) for thread in threads]
     with_threads = "end.mixed_cycle" if any(are_tasks) else "end.cycle"
     return fact("end.task_cycle" if all(are_tasks) else with_threads, count=len(threads))
@@ -81,7 +85,7 @@ def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
     threads = [node for node, _ in cycle if isinstance(node, ThreadNode)]
     if writer := next((thread for thread in threads if thread.mechanism == "pipe_write"), None):
         return End(Ranking.STUCK, "pipe_full", fact("end.pipe_cycle", who=writer), blame=writer)
-    at_locks = [thread for thread in threads if thread.has("has_holder")]
+    at_locks = list(filter(_is_at_a_lock, threads))
     if not at_locks and not any(thread.has("awaits_work") for thread in threads):
         # Blame a main thread, and that of the topmost process if there are several.
         waiter = min(threads, key=lambda thread: (thread is not thread.proc.main, thread.proc.parent is not None))

@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from hangdoctor.knowledge import paths
 from hangdoctor.model import LockKind, LockWait
-from hangdoctor.observe.cpython.interpreter import PythonFrame, Runtime, entered, variables
+from hangdoctor.observe.cpython.interpreter import PythonFrame, Runtime, entered, names_used, variables
 from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.suspended import Suspended
 from hangdoctor.observe.cpython.wrapped_locks import Wrappers
 from hangdoctor.observe.linux.syscalls import Futex
 from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
@@ -17,6 +22,7 @@ from hangdoctor.observe.native.glibc import tid_of
 _WAIT, _WAIT_BITSET = 0, 9
 _MOST_TID = 1 << 22
 _PARKED_WITHIN_BYTES = 8192
+_RELEASES = re.compile("release|unlock", re.IGNORECASE)
 
 
 class Python(NamedTuple):
@@ -80,16 +86,42 @@ class LockReader:
         for lock in candidates:
             kind = objects.type_name(lock)
             if kind == "_thread.RLock" and (ident := memory.word(lock + header + 8)):
-                return self._owned("rlock", lock, tid_of(memory, ident))
+                owned = self._owned("rlock", lock, tid_of(memory, ident))
+                return replace(owned, holder_has_left=self._has_left(owned.holder, lock))
             if kind == "_thread.lock":
-                return LockWait("lock", lock, *self._holder(lock))
+                return self._plain_lock(lock)
         return None
 
-    def _holder(self, lock: int) -> tuple[int | None, int | None]:
-        """Return the thread and depth of the `with` block that holds a lock, because a plain Lock records no owner."""
+    def _has_left(self, owner: int | None, rlock: int) -> bool:
+        """Return whether an RLock's owner is in no code that would release it."""
+        if self.python is None or owner not in self.python.frames or rlock in self._inside_with:
+            return False
+        frames = (frame for frame in self.python.frames[owner] if paths.owner(frame.file) != "stdlib")
+        names = (name for frame in frames for name in names_used(self.python.objects, frame.code))
+        is_wrapped = any(rlock in self.python.objects.attributes(target).values() for target in self._inside_with)
+        return not is_wrapped and not any(map(_RELEASES.search, names))
+
+    def _plain_lock(self, lock: int) -> LockWait:
+        """Return a lock with the thread whose `with` block holds it, because a plain Lock records no owner."""
         blocks = self._inside_with.get(lock) or self._inside_wrappers.get(lock, [])
         # A wrapper may not have taken its lock, and if several threads are inside it, some have not.
-        return blocks[-1] if len({tid for tid, _ in blocks}) == 1 else (None, None)
+        if len({tid for tid, _ in blocks}) == 1:
+            return LockWait("lock", lock, *blocks[-1])
+        iterating = self._inside_generators.get(lock, set())
+        if len(iterating) == 1:
+            return LockWait("lock", lock, min(iterating), in_generator=True)
+        return LockWait("lock", lock)
+
+    @functools.cached_property
+    def _inside_generators(self) -> dict[int, set[int]]:
+        """The threads that have a suspended generator which holds each lock."""
+        assert self.python
+        suspended, inside = Suspended(self.python.objects), dict[int, set[int]]()
+        for tid, frames in self.python.frames.items():
+            for frame in (frame for frame in frames if paths.owner(frame.file) != "stdlib"):
+                for lock in suspended.locks_of_generators(frame):
+                    inside.setdefault(lock, set()).add(tid)
+        return inside
 
     def _released(self, tid: int) -> int | None:
         """Return the lock that a thread has given up in Condition.wait, although it has not left the `with` block."""

@@ -16,6 +16,7 @@ from hangdoctor.observe.cpython.interpreter import PythonFrame, variables
 from hangdoctor.observe.cpython.locks import Python
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.cpython.state.classes import Classes
+from hangdoctor.observe.cpython.suspended import Suspended
 from hangdoctor.observe.cpython.tasks import primitives, transports
 from hangdoctor.observe.cpython.tasks.awaits import Awaits
 from hangdoctor.observe.cpython.tasks.coroutines import Coroutines
@@ -30,6 +31,8 @@ from hangdoctor.observe.probe.messages import TASKS, Request, TaskReading
 from hangdoctor.observe.probe.process import ProcessProbe
 
 _SETS_A_FUTURE = frozenset({"set_result", "set_exception", "cancel"})
+# The last is anyio's (4.17).
+_RUNNERS = ("run", "run_until_complete", "_run_job")
 _MOST_DETAILED_AT_A_PLACE = 4
 _MOST_DETAILED = 32
 _MOST_WITH_FILES = 512
@@ -65,7 +68,7 @@ def _held_by_libraries(python: Python) -> dict[int, int]:
     objects, held = python.objects, dict[int, int]()
     for tid, frames in python.frames.items():
         for frame in frames:
-            if frame.function in ("run", "run_until_complete") and is_library(frame.file):
+            if frame.function in _RUNNERS and is_library(frame.file):
                 with contextlib.suppress(Unreadable, IndexError):
                     addresses = variables(objects, frame)
                     held |= dict.fromkeys([*addresses, objects.follow(addresses[0], "future") or 0], tid)
@@ -135,7 +138,22 @@ class TaskProbe:
                 return None
             self._last = tasks
         self._add_handovers(python)
+        self._add_lock_holders(python.objects)
         return [task.reading.with_sample(index=request.number) for task in self._last]
+
+    def _add_lock_holders(self, objects: Objects) -> None:
+        """Add to each thread that waits for a lock which no thread holds the task that holds it across an `await`."""
+        threads = self._probe.threads.values()
+        plain = [(thread, lock) for thread in threads if (lock := thread.sample.lock) and lock.kind == "lock"]
+        # threading.py waits for a signal on a lock of its own.
+        taking = [(thread, lock) for thread, lock in plain if thread.python and thread.python[0].name != "wait"]
+        if not (unheld := [(thread, lock) for thread, lock in taking if not lock.holder]):
+            return
+        suspended = Suspended(objects)
+        tasks = (task for task in self._last[:_MOST_WITH_FILES] if task.reading.sample.awaits)
+        holders = {lock: task.reading.address for task in tasks for lock in suspended.locks_of(task.frames)}
+        for thread, lock in unheld:
+            thread.sample = replace(thread.sample, lock=replace(lock, holder_task=holders.get(lock.address)))
 
     def _add_handovers(self, python: Python) -> None:
         assert self._registry

@@ -14,9 +14,12 @@ from hangdoctor.analysis.resolve import base
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
 from hangdoctor.analysis.resolve.processes import children
 from hangdoctor.analysis.resolve.threads import reentry, tasks
+from hangdoctor.knowledge import paths
 from hangdoctor.model import Culprit, LockWait
 
 _LOCKING = ("__enter__", "acquire")
+_IDLE_WAITS = ("idle", "sleep", "queue", "event_loop")
+_MOST_HOLDERS = 32
 
 
 def is_blocked_for_good(thread: ThreadNode) -> bool:
@@ -175,6 +178,35 @@ def _inferred_holder(job: Job, thread: ThreadNode, lock: str) -> Need:
     return _without_holder(thread, lock)
 
 
+def _is_leaked(waiter: ThreadNode, owner: ThreadNode) -> bool:
+    """Return whether an RLock's recorded owner only idles, outside the code that took the lock.
+
+    glibc gives a new thread the identifier of one that has ended, so the new thread owns whatever that one left locked.
+    """
+    awaited, stack = waiter.wait.sample.lock, waiter.wait.stack
+    if awaited is None or not awaited.holder_has_left or not stack:
+        return False
+    # The standard library's frames were not searched for a release, and only they take that library's locks.
+    is_searched = paths.owner(stack[0].file or "") != "stdlib"
+    return is_searched and owner.mechanism in _IDLE_WAITS and not owner.is_working
+
+
+def of_semaphore(waiter: ThreadNode) -> Need | None:
+    """Return the wait of `with semaphore` for the threads inside such a block. Any other use may be a signal."""
+    frames = enumerate(waiter.wait.stack)
+    position, frame = next((pair for pair in frames if paths.owner(pair[1].file or "") != "stdlib"), (0, None))
+    line = waiter.proc.host.source(frame)
+    if line is None or not line.takes or not (line.text or "").lstrip().startswith("with "):
+        return None
+    name = line.takes[-1]
+    # A closure's variable is read only in a thread's innermost frame, and elsewhere is known by its name.
+    wanted = {name, _identity(waiter, position, name)}
+    holders = [peer for peer in waiter.proc.python_threads if wanted & _held_locks(peer)]
+    held_by = fact("relation.held_by", lock=name)
+    edges = [Edge(peer, "firm", fact("inferred.held_by_source", who=peer, lock=name), held_by) for peer in holders]
+    return leads_on(edges[:_MOST_HOLDERS], any_of=True) if edges else None
+
+
 @resolves("lock")
 def resolve_lock(job: Job, thread: ThreadNode) -> Need:
     awaited = thread.wait.sample.lock
@@ -186,6 +218,8 @@ def resolve_lock(job: Job, thread: ThreadNode) -> Need:
     if holder := recorded_holder(thread):
         if awaited and awaited.holder_depth is not None and awaited.holder_depth < holder.wait.inherited:
             return Need(_abandoned(thread, lock, seen=fact("seen.parents_with")))
+        if _is_leaked(thread, holder):
+            return Need(_holder_gone(thread, lock, fact("inferred.owner_has_left", who=holder)))
         return _held_by(thread, lock, holder, [])
     if awaited and awaited.holder_gone:
         return Need(_abandoned(thread, lock, seen=fact("seen.owner_gone")))

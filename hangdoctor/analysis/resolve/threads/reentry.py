@@ -53,6 +53,8 @@ def suggested(thread: ThreadNode) -> Fact | None:
 def both_places(thread: ThreadNode) -> Fact | None:
     """Return where a thread took the lock that it waits for and where it asks again, if its `with` block was read."""
     wait, lock = thread.wait, thread.wait.sample.lock
+    if lock and lock.in_generator:
+        return fact("seen.in_generator")
     if lock is None or lock.holder_depth is None:
         return None
     inside = range(wait.depth(0) - lock.holder_depth)

@@ -69,6 +69,8 @@ def _handed_over(thread: ThreadNode, handover: Handover) -> Need | None:
     if handover.thread or thread.mechanism not in ("future", "cluster"):
         return None
     thing = fact("thing.loop_without_thread")
+    if "exiting" in thread.roles and not thread.proc.record.forked:
+        return Need(base.stuck(thread, "exit_blocked", "end.loop_ended_at_exit", thing))
     if thread.proc.record.forked:
         return Need(base.stuck(thread, "lock_abandoned", "end.loop_left_at_fork", thing, fact("inferred.forked")))
     return Need(base.stuck(thread, "queue_starved", "end.loop_not_running", thing))
