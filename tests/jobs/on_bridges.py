@@ -105,7 +105,7 @@ def two_anyio_locks():
     anyio.run(cross, anyio.Lock(), anyio.Lock())
 
 
-@scenario(cause="lock_cycle", says="3 threads and tasks")
+@scenario(cause="lock_cycle", says="an executor")
 def worker_thread_needs_a_worker_thread():
     import anyio
     from anyio import from_thread, to_thread

@@ -65,14 +65,18 @@ def _possible_wakers(waiter: ThreadNode) -> list[ThreadNode]:
     return [thread for thread in others if thread.mechanism != "join"]
 
 
+def _with_library(end: End, thread: ThreadNode) -> End:
+    library = native.library_of_wait(thread)
+    return replace(end, seen=fact("seen.native_library", library=library)) if library else end
+
+
 def _futex_broken_by_fork(thread: ThreadNode, wakers: list[ThreadNode]) -> End | None:
     proc = thread.proc
     if lost := lost_at_fork(thread):
         return lost
     if proc.record.forked and len(proc.threads) == 1 and thread.wait.timed is False:
         end = stuck(thread, "lock_abandoned", "end.native_lock_at_fork", inferred=fact("inferred.no_other_thread"))
-        library = native.library_of_wait(thread)
-        return replace(end, seen=fact("seen.native_library", library=library) if library else None)
+        return _with_library(end, thread)
     if "child_start" in proc.roles and not (proc.coverage.threads or wakers):
         reason = fact("end.broken_by_fork", who=thread)
         return End(Ranking.STUCK, "lock_abandoned", reason, inferred=fact("inferred.forked"), guess=True)
@@ -106,7 +110,7 @@ def native_wait(job: Job, thread: ThreadNode) -> Need:
         return Need(_unread_wait(thread), edges)
     if broken := _futex_broken_by_fork(thread, wakers):
         return Need(broken)
-    return Need(unexplained(thread, "why.nobody_named"), edges)
+    return Need(_with_library(unexplained(thread, "why.nobody_named"), thread), edges)
 
 
 @resolves("pipeline")

@@ -8,7 +8,7 @@ from hangdoctor.analysis.job import TaskNode
 from hangdoctor.knowledge.native_libraries import waiting_library
 from hangdoctor.model import Frame, Handover, LockWait, Value
 from tests.support import recordings
-from tests.unit.jobs import FUTEX, job, on, process, waiter
+from tests.unit.jobs import FUTEX, SLEEP, job, on, process, waiter
 
 SYNC = "sync site-packages/fsspec/asyn.py", "wait threading.py", "wait threading.py"
 DASK = "sync site-packages/distributed/utils.py", "wait threading.py", "wait threading.py"
@@ -41,6 +41,24 @@ def test_a_native_lock_is_called_by_its_library(lock, cause):
     verdict = hangdoctor.diagnose(job(process(1, thread)))
     assert (verdict.state, verdict.cause) == ("hung", cause)
     assert "a lock in libhdf5" in str(verdict.chain)
+
+
+@pytest.mark.parametrize("forked", [False, True])
+def test_a_lock_that_records_no_owner_is_called_by_its_library_too(forked):
+    thread = waiter(call=FUTEX, native=["syscall libc.so.6", "? _polars.abi3.so"])
+    assert "it waits in _polars" in str(hangdoctor.diagnose(job(process(1, thread, forked=forked))).evidence)
+
+
+def test_a_generators_lock_is_no_deadlock_while_another_thread_may_finish_it():
+    thread = waiter(call=FUTEX, lock=LockWait("lock", 7, 1, in_generator=True))
+    assert hangdoctor.diagnose(job(process(1, thread))).state == "hung"
+    assert hangdoctor.diagnose(job(process(1, thread, WORKS))).state != "hung"
+
+
+@pytest.mark.parametrize(("owner", "has_left"), [(WORKS, True), (waiter(line=5, call=SLEEP), False)])
+def test_an_rlock_is_not_abandoned_while_its_owner_works_or_may_release_it(owner, has_left):
+    thread = waiter(call=FUTEX, lock=LockWait("rlock", 7, 101, holder_has_left=has_left))
+    assert hangdoctor.diagnose(job(process(1, thread, owner))).cause != "lock_abandoned"
 
 
 @pytest.mark.parametrize("frames", [SYNC, DASK])
