@@ -26,6 +26,7 @@ MechanismTrait = Literal[
 ]
 RowTrait = Literal[
     "any_result",  # the first of several results ends the wait
+    "counted",  # a semaphore, which several threads may hold
     "cuda",  # a wait for the GPU itself, and not for a framework's executor
     "event",  # an Event, on which a main thread may park and a loop may pause
     "from_source",  # only the text of the source line suggests the wait

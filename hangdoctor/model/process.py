@@ -141,6 +141,12 @@ class LockWait(Record, frozen=True):
     """The holder's frame whose `with` took the lock."""
     holder_gone: bool = False
     """An owner is recorded, and it is no thread of this process."""
+    holder_task: int | None = None
+    """The address of the suspended task whose `with` took the lock."""
+    in_generator: bool = False
+    """The `with` is in a suspended generator, which the holder has in one of its frames."""
+    holder_has_left: bool = False
+    """An RLock's owner is in no `with` block of it, and in no code outside the standard library that names release."""
 
 
 class Handover(Record, frozen=True):

@@ -45,6 +45,9 @@ def of_lock(job: Job, thread: ThreadNode) -> Wakers:
     awaited = thread.wait.sample.lock
     if awaited and awaited.kind == "semaphore":
         return _of_shared_lock(job, thread, awaited)
+    if awaited and awaited.in_generator:
+        # Whoever else has the generator can finish it.
+        return Wakers((Anyone(thread.proc),))
     if holder := holders.recorded_holder(thread):
         stayed_at_fork = awaited and awaited.holder_depth is not None and awaited.holder_depth < holder.wait.inherited
         return Wakers(() if stayed_at_fork else (holder,), is_named=True)

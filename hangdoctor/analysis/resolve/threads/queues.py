@@ -11,7 +11,7 @@ from hangdoctor.analysis.resolve import base, candidates, scheduled_work
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck
 from hangdoctor.analysis.resolve.io import files
 from hangdoctor.analysis.resolve.processes import helpers
-from hangdoctor.analysis.resolve.threads import tasks
+from hangdoctor.analysis.resolve.threads import locks, tasks
 
 _KEYS_FOR_A_PUT = {
     "end.starved": "end.undrained",
@@ -127,6 +127,8 @@ def queue(job: Job, thread: ThreadNode) -> Need:
     """Return the need of a wait on a queue, an event or a plain future."""
     if thread.has("spent"):
         return Need(stuck(thread, "queue_starved", "end.spent_body"))
+    if thread.has("counted") and (held := locks.of_semaphore(thread)):
+        return held
     feeders, unsearched = _feeders(thread)
     worker = candidates.worker_below(thread)
     if worker and _may_be_parked(thread) and not feeders:
