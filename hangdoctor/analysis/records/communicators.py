@@ -35,7 +35,7 @@ def _add_others(group: RecordedGroup, members: list[Member], ranks: dict[int, Re
     size, world = members[0].communicator.size, members[0].rank.world
     if len(members) >= size:
         return
-    is_the_world = size > max(ranks) and size == ((world and world.size) or size)
+    is_the_world = size >= len(ranks) and size == ((world and world.size) or size)
     if not is_the_world or any(member.rank.rank != member.communicator.rank for member in members):
         group.has_members = False
         return
