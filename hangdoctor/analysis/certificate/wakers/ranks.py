@@ -10,6 +10,7 @@ from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode, g
 from hangdoctor.analysis.job.communicators import have_advanced
 from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import calls, family, native
+from hangdoctor.analysis.parties.idle_ranks import queued_ranks
 from hangdoctor.analysis.parties.ranks import autograd_thread, awaits_every_rank, communicating, held_by_callback
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.topology.entries import has_left
@@ -101,8 +102,10 @@ def of_group(job: Job, group: Group) -> Wakers:
     """Return the ranks that are outside a collective with no record. The collective is taken to need them all."""
     inside = [proc for proc in group.members if not proc.main.has("halted") and communicating(proc)]
     late = [proc for proc in group.members if proc.main.has("halted") or not communicating(proc)]
+    queued = dict.fromkeys(queued_ranks(group))
+    late = [proc for proc in late if proc not in queued]
     if not late:
-        return _of_ranks_inside(job, inside)
+        return _of_ranks_inside(job, [*inside, *queued])
     parties, is_assumed = tuple(map(_late_party, late)), not awaits_every_rank(group)
     # A subgroup's call needs neither a rank that has finished, nor a rank that is stuck.
     have_finished = all(proc.dead and not (proc.record.exit and proc.record.exit.status) for proc in late)

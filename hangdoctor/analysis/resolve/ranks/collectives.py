@@ -1,13 +1,17 @@
 """A collective of which there is no record: it is taken to need every rank, and leads to those that are not in it."""
 
+from collections.abc import Collection
+
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_load
 from hangdoctor.analysis.job.communicators import communicators_of, is_forming
 from hangdoctor.analysis.job.nodes import on_line
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, ranks, serving
+from hangdoctor.analysis.parties.idle_ranks import queued_ranks
 from hangdoctor.analysis.parties.links import address_of
 from hangdoctor.analysis.parties.ranks import communicating, unseen_ranks
+from hangdoctor.analysis.resolve import idle_ranks
 from hangdoctor.analysis.resolve.base import Moving, leads_on, resolves, stuck, unclear, unexplained
 from hangdoctor.analysis.resolve.ranks import links, mismatches
 from hangdoctor.analysis.resolve.ranks.gpu import device, recorded_wait
@@ -61,9 +65,11 @@ def _left(proc: ProcessNode, is_certain: bool, inferred: Fact | None = None) -> 
     return End(ranking, "rank_exited", reason, blame=proc.main, seen=seen, inferred=inferred)
 
 
-def _idle(procs: list[ProcessNode]) -> End | None:
+def _idle(procs: list[ProcessNode], queued: Collection[ProcessNode] = ()) -> End | None:
+    if raised := idle_ranks.raised(procs):
+        return raised
     for proc in procs:
-        if proc.main.is_idle and not serving.listeners(proc):
+        if proc.main.is_idle and proc not in queued and not serving.listeners(proc):
             reason, why = fact("end.rank_idle", who=proc), fact("inferred.will_not_call")
             return End(Ranking.STUCK, "rank_mismatch", reason, blame=proc.main, inferred=why)
     return None
@@ -188,8 +194,13 @@ def resolve_group(job: Job, group: Group, moving: Moving) -> Need:
             inside[proc] = thread
     outside = [proc for proc in group.members if proc not in inside and not proc.dead]
     outside = [proc for proc in outside if "exiting" not in proc.main.roles] or outside
-    if inside and (idle := _idle(outside)):
+    queued = dict.fromkeys(queued_ranks(group) if inside else ())
+    if inside and (idle := _idle(outside, queued)):
         return Need(idle)
+    outside = [proc for proc in outside if proc not in queued]
+    if queued and not outside:
+        link = links.broken_link(job, [*inside, *queued], has_unseen=bool(unseen_ranks(group)))
+        return Need(link or idle_ranks.all_queued(list(inside.values()), list(queued)))
     if outside or not inside:
         edges = tuple(Edge(communicating(proc) or proc.main) for proc in outside)
         return Need(unexplained(group.members[0].main), edges)
