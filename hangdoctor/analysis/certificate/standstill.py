@@ -88,7 +88,9 @@ def _is_outside(node: Node) -> bool:
 
 
 def _served_from_outside(job: Job, claim: Claim) -> Objection | None:
-    """Return an objection if a process outside the job that could end a wait of the chain is at work."""
+    """Return an objection if a process outside the job that could end a wait of the chain is at work or unread."""
+    if objection := wakers_of(job, claim.threads[-1]).objection:
+        return objection
     parties = (party for thread in claim.threads for party in wakers_of(job, thread).parties)
     reached = Stall(job, claim, filter(_is_outside, parties)).wakers
     return next((wakers.objection for node, wakers in reached.items() if wakers.objection and _is_outside(node)), None)

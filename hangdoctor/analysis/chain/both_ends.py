@@ -58,9 +58,11 @@ def _could_explain(job: Job, chain: Chain, suspects: list[ThreadNode]) -> list[T
     suspects = [suspect for suspect in suspects if suspect.proc is not end.blame]
     if end.ranking != Ranking.STUCK or root.has("halted") or root.has("runs"):
         return []
-    is_a_guess = any(edge.strength != "firm" for edge in chain.edges)
-    if is_a_guess or (end.cause == "child_died" and end.inferred):
-        return [] if end.cause == "child_died" and not end.inferred else suspects
+    if end.cause == "child_died":
+        # A death that was only inferred, as from a pool's idle workers, is a guess too.
+        return suspects if end.inferred else []
+    if any(edge.strength != "firm" for edge in chain.edges):
+        return suspects
     return [suspect for suspect in suspects if _holds_other_end(job, root, suspect)]
 
 
