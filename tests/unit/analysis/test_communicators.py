@@ -54,6 +54,11 @@ def test_the_rank_that_has_launched_less_leads_on_to_its_own_stall(odd, spread):
     assert [(row.read_from, row.sequence) for row in verdict.collectives] == [("communicators", 6)]
 
 
+def test_a_wrappers_synchronize_is_a_wait_for_the_gpu_and_not_a_collective_of_its_own():
+    in_wrapper = waiter("synchronize engine/pynccl.py", state="R", native=["cuStreamSynchronize libcuda.so.1"])
+    assert gist(engine(SIX, FIVE, SIX, threads=dict.fromkeys(range(3), in_wrapper))) == ("hung", "gpu_kernel", 1)
+
+
 def test_a_late_rank_that_works_is_no_hang():
     assert gist(engine(SIX, FIVE, SIX, threads={1: WORKS}))[0] == "progressing"
 
