@@ -4,10 +4,15 @@ import os
 import signal
 import traceback
 
+from msgspec.structs import replace
+
 from hangdoctor.formats.collectives.ras_reply import parse_ras
 from hangdoctor.model import LaunchedCall, MemberAddress
 from hangdoctor.observe.collectives.nccl.layout import release_numbers
-from tests.nccl_releases import running
+from hangdoctor.observe.collectives.nccl.reading import read_communicator
+from hangdoctor.observe.collectives.nccl.searching import search_layout
+from hangdoctor.observe.memory.reader import Memory, maps_of
+from tests.nccl_releases import learning, running
 from tests.nccl_releases.running import RANKS, SHARED, UNMATCHED
 from tests.support.harness import wait_for
 
@@ -41,6 +46,17 @@ def _check_counts(worlds, numbers):
         _equal("launches", world.launches, running.launches_of(rank) if numbers >= (2, 26) else None)
         _equal("total", world.total, sum(running.launches_of(rank).values()))
         _equal("forming, error and abort", (world.forming, world.error, world.aborted), (False, 0, False))
+
+
+def _check_as_unknown(pid, world):
+    """What a search gives, as it would for a release that is not in the table, is true and has nothing more."""
+    maps, memory = maps_of(pid), Memory(pid)
+    address, size = learning.address_of_world(memory, maps)
+    read = read_communicator(memory, address, search_layout(memory, maps, address, size)).communicator
+    expected = replace(world, launches=None, transfers=None, last_calls=None)
+    _equal("as an unknown release", replace(read, unnamed_launches=None), expected)
+    counts = [count for count in read.unnamed_launches or () if count]
+    _equal("its unnamed counts", counts, list((world.launches or {}).values()))
 
 
 def _check_last_calls(worlds, numbers):
@@ -127,6 +143,7 @@ def compare(lab, pids, release):
     numbers, kernels_end = release_numbers(release), running.kernels_end(lab)
     _check_identities(pids, release)
     _once_settled(lambda: _check_counts(_worlds(pids), numbers))
+    _check_as_unknown(pids[0], _worlds(pids[:1])[0])
     _check_last_calls(_worlds(pids), numbers)
     if kernels_end:
         _once_settled(lambda: _check_transfers(_worlds(pids)))

@@ -26,7 +26,7 @@ def _only(what, found):
     return found[0]
 
 
-def _address_of_world(memory, maps):
+def address_of_world(memory, maps):
     """Return the address and size of rank 0's one communicator."""
     (library,) = loaded_libraries(maps)
     list_at = finding.find_list(memory, maps, library)
@@ -86,7 +86,7 @@ def _transfers(memory, maps, address, layout, numbers):
 def learn(pid, release):
     """Return the layout, from rank 0 of the job. It is a guess until the comparison has passed with it."""
     maps, memory, numbers = maps_of(pid), Memory(pid), release_numbers(release)
-    address, size = _address_of_world(memory, maps)
+    address, size = address_of_world(memory, maps)
     layout = searching.search_layout(memory, maps, address, size)
     assert layout and layout.proxy, f"the search found only {layout}"
     return replace(

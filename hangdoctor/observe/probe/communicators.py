@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hangdoctor.model import Gap, ProcessSample
 from hangdoctor.observe.collectives.nccl.layout import Libraries, release_numbers
 from hangdoctor.observe.collectives.nccl.library import loaded_libraries
-from hangdoctor.observe.collectives.nccl.reader import LibraryReader
+from hangdoctor.observe.collectives.nccl.reader import LibraryReader, Places
 from hangdoctor.observe.collectives.nccl.reading import Reading
 from hangdoctor.observe.linux.threads import ThreadReading
 from hangdoctor.observe.memory.reader import Mapping, Memory
@@ -46,32 +46,35 @@ class CommunicatorsProbe:
     def has_nccl(self) -> bool:
         """Return whether there is anything to read. A forked child has copies of its parent's, and no use of CUDA."""
         probe = self._probe
-        if not loaded_libraries(probe.maps):
-            return False
-        if not probe.process.forked:
-            return True
+        return bool(loaded_libraries(probe.maps)) and (not probe.process.forked or self._uses_cuda())
+
+    def _uses_cuda(self) -> bool:
+        probe = self._probe
         others = (thread for tid, thread in probe.threads.items() if tid != probe.pid)
         return any(thread.os_name.startswith(_DRIVER_THREAD) or _is_in_nccl(thread) for thread in others)
 
     def read(self, sample: ProcessSample, learnt: Libraries) -> tuple[ProcessSample, NcclRecords]:
         probe, memory = self._probe, Memory(self._probe.task)
         has_ras = (probe.process.environment or {}).get("NCCL_RAS_ENABLE") != "0"
+        mappings = loaded_libraries(probe.maps)
+        # A stack does not show which of several libraries a communicator is from.
+        places = Places(self._stacks_of_makers if len(mappings) == 1 else list, has_ras, self._uses_cuda())
         readings: list[Reading] = []
         libraries: Libraries = {}
         gaps: list[Gap] = []
-        for mapping in loaded_libraries(probe.maps):
+        for mapping in mappings:
             file = mapping.device, mapping.inode
             if mapping not in self._readers:
                 self._readers[mapping] = LibraryReader(memory, probe.maps, mapping, learnt.get(file))
             reader = self._readers[mapping]
             reader.learn(learnt.get(file))
-            readings += reader.read(memory, probe.maps, self._stacks_of_makers, has_ras)
+            readings += reader.read(memory, probe.maps, places)
             libraries[file] = reader.library
             gaps += self._gaps(reader)
         # Of several, the oldest says what is safe.
         releases = filter(None, (library.release for library in libraries.values()))
         probe.process = replace(probe.process, nccl=min(releases, key=release_numbers, default=None))
-        # Two copies of one release would each find the other's communicators.
+        # Searches of the heap for two copies of one release find the same communicators.
         found = (reading.communicator for reading in readings)
         communicators = tuple({(one.name, one.rank, one.size): one for one in found}.values())
         addresses = [address for reading in readings for address in reading.addresses]

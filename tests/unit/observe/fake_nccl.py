@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from hangdoctor.model import Communicator, LaunchedCall, Transfer
 from hangdoctor.observe.collectives.nccl import identity
 from hangdoctor.observe.collectives.nccl.layout import MAGIC
-from hangdoctor.observe.collectives.nccl.reader import LibraryReader
+from hangdoctor.observe.collectives.nccl.reader import LibraryReader, Places
 from hangdoctor.observe.memory.reader import Maps, Memory
 
 _LIBRARY_BYTES, _STATIC_AT, _HEAP_BYTES = 8192, 4096, 4 << 20
@@ -154,8 +154,9 @@ class Process:
     def reader(self, learnt=None):
         return LibraryReader(Memory(os.getpid()), self.maps, self.maps.at(self.start), learnt)
 
-    def read(self, reader=None, has_ras=True):
-        return (reader or self.reader()).read(Memory(os.getpid()), self.maps, lambda: [self.stack], has_ras)
+    def read(self, reader=None, has_ras=True, uses_cuda=True):
+        places = Places(lambda: [self.stack], has_ras, uses_cuda)
+        return (reader or self.reader()).read(Memory(os.getpid()), self.maps, places)
 
-    def communicators(self, reader=None, has_ras=True):
-        return [reading.communicator for reading in self.read(reader, has_ras)]
+    def communicators(self, reader=None, **places):
+        return [reading.communicator for reading in self.read(reader, **places)]

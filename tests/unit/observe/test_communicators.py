@@ -48,6 +48,7 @@ def test_the_heap_is_searched_only_where_ras_keeps_no_list():
     process = Process(LAYOUT)
     unlisted = process.add(is_listed=False)
     assert process.communicators() == []
+    assert process.communicators(has_ras=False, uses_cuda=False) == []
     assert process.communicators(has_ras=False) == [unlisted]
 
 

@@ -1,6 +1,7 @@
 """Reads all the communicators that one libnccl has in one process, sample after sample."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from hangdoctor.observe.collectives.nccl import finding, searching
 from hangdoctor.observe.collectives.nccl.layout import Layout, Library, known_layout, release_numbers
@@ -8,9 +9,19 @@ from hangdoctor.observe.collectives.nccl.library import read_release
 from hangdoctor.observe.collectives.nccl.reading import Reading, read_communicator
 from hangdoctor.observe.memory.reader import Mapping, Maps, Memory
 
-FIRST_READABLE, _FIRST_WITH_RAS = (2, 21), (2, 24)
+_FIRST_READABLE, _FIRST_WITH_RAS = (2, 21), (2, 24)
 # Each search for a layout reads a whole communicator.
 _MOST_SEARCHES = 4
+
+
+class Places(NamedTuple):
+    """Where a process's communicators may be found."""
+
+    stacks: Callable[[], list[Mapping]]
+    """Gives parts of the stacks of the threads that may be making one."""
+    has_ras: bool
+    uses_cuda: bool
+    """Launchers and loaders have the library too, and their heaps are not worth a search."""
 
 
 class LibraryReader:
@@ -23,16 +34,16 @@ class LibraryReader:
         self.unread = 0
         """How many of those in RAS's list did not pass the checks, in the last reading."""
 
-    def read(self, memory: Memory, maps: Maps, stacks: Callable[[], list[Mapping]], has_ras: bool) -> list[Reading]:
-        """Return the communicators. `stacks` gives those of the threads that may be making one."""
+    def read(self, memory: Memory, maps: Maps, places: Places) -> list[Reading]:
+        """Return the communicators, those in RAS's list first and in its order."""
         release = self.library.release
-        if release is None or release_numbers(release) < FIRST_READABLE:
+        if release is None or release_numbers(release) < _FIRST_READABLE:
             return []
-        has_list = has_ras and release_numbers(release) >= _FIRST_WITH_RAS
+        has_list = places.has_ras and release_numbers(release) >= _FIRST_WITH_RAS
         listed = self._listed(memory, maps) if has_list else []
         if self._unlisted is None:
-            self._unlisted = finding.on_stacks(memory, maps, stacks())
-            if not has_list:
+            self._unlisted = finding.on_stacks(memory, maps, places.stacks())
+            if places.uses_cuda and not has_list:
                 self._unlisted += finding.in_heap(memory, maps)
         addresses = list(dict.fromkeys(listed + self._unlisted))[: finding.MOST_COMMUNICATORS]
         layout = self._layout(memory, maps, release, addresses)

@@ -99,7 +99,7 @@ def _with_proxy(
         return Reading(communicator, [])
     communicator = replace(communicator, total=total if total < MOST_LAUNCHES else None)
     if operations := layout.transfers:
-        transfers = _attempt(memory, lambda: read_transfers(memory, state, operations, ranks & 0xFFFFFFFF))
+        transfers = _attempt(memory, lambda: read_transfers(memory, state, operations, communicator.size))
         communicator = replace(communicator, transfers=transfers)
     return Reading(communicator, member_addresses(memory, memory.word(state + proxy.addresses), communicator))
 
