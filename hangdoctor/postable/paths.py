@@ -27,6 +27,13 @@ def _awaited_files(snapshot: Snapshot) -> Iterator[OpenFile | None]:
             yield from (file for sample in thread.samples if sample.call for file in sample.call.files)
 
 
+def _kept_members(capture: Capture, verdict_text: str) -> set[str]:
+    """Return the addresses of the hosts that were read, and those of ranks that the verdict names."""
+    members = {member.address for snapshot in capture.snapshots for member in snapshot.member_addresses}
+    own = {address for snapshot in capture.snapshots for address in snapshot.machine.addresses}
+    return own | {address for address in members if address in verdict_text}
+
+
 class Paths:
     def __init__(self, capture: Capture, verdict_text: str, names: Names) -> None:
         awaited = {file for snapshot in capture.snapshots for file in _awaited_files(snapshot) if file}
@@ -37,9 +44,7 @@ class Paths:
         files = (file for snapshot in capture.snapshots for process in snapshot.processes for file in process.files)
         local_addresses = filter(None, (file.socket.local for file in files if file.socket))
         self._local_hosts = {address.rpartition(":")[0] for address in local_addresses}
-        members = (member.address for snapshot in capture.snapshots for member in snapshot.member_addresses)
-        self._kept_members = {address for address in set(members) if address in verdict_text}
-        self._kept_members.update(address for snapshot in capture.snapshots for address in snapshot.machine.addresses)
+        self._kept_members = _kept_members(capture, verdict_text)
         self._names = names
 
     def path(self, path: str, owner: object) -> str:
