@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-READY_AT_STEP = 12
+WARM_UP = 12
 
 
 class Wanted(NamedTuple):
@@ -33,7 +33,7 @@ def job(backend, size, late=()):
 
 def steps(rank):
     for step in range(10**9):
-        if step == READY_AT_STEP:
+        if step == WARM_UP:
             Path(f"ready.{rank}").touch()
         yield step
 

@@ -20,6 +20,7 @@ from hangdoctor.analysis.needs import Edge, End, Ranking
 from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import Cause, Culprit, Stack
+from hangdoctor.phrases import grouped
 
 _CAUSES: dict[str, Cause] = {"sleep": "sleeping", "socket": "socket_wait", "storage": "storage_stall"}
 _LEAST_CALLS_IN_WINDOW = 4
@@ -42,8 +43,14 @@ class LateRanks:
 
     @property
     def wait(self) -> Wait | None:
-        """The last sample that caught the latest rank at its place."""
-        return next(reversed(places.waits_at(self.procs[0].main, self.place)), None) if self.place else None
+        """What the samples that caught the latest rank at its place mostly show.
+
+        Its GPU was idle meanwhile, so a sample that has it waiting for the GPU there was torn between two lines.
+        """
+        at_place = places.waits_at(self.procs[0].main, self.place) if self.place else ()
+        whole = (wait for wait in at_place if not wait.may_be_torn and wait.mechanism != "gpu")
+        alike = grouped((wait.mechanism, wait) for wait in whole).values()
+        return max(alike, key=len)[-1] if alike else None
 
     @property
     def fact(self) -> Fact:
@@ -85,10 +92,13 @@ def _cost(table: Table, proc: ProcessNode, times: timing.Timing) -> float | None
     return min(times.share, idle_share)
 
 
-def _is_explained_otherwise(proc: ProcessNode, times: timing.Timing, comparison: places.Comparison | None) -> bool:
-    """Return whether the rank only waited for a CPU, or does just as the others do, a moment later."""
+def _is_explained_otherwise(table: Table, late: list[ProcessNode], times: timing.Timing) -> bool:
+    """Return whether the latest rank only waited for a CPU, or does just as the others do, a moment later."""
+    proc, comparison = late[0], _compare(table.members, late)
     if comparison is None:
-        return (proc.main.share("queued_s") or 0) >= times.share / 3
+        others_cpu = max(other.main.share("cpu_s") or 0 for other in _without(table.members, late))
+        computes_more = (proc.main.share("cpu_s") or 0) > 2 * others_cpu
+        return (proc.main.share("queued_s") or 0) >= times.share / 3 and not computes_more
     was_seen_late = 2 * times.span_s / times.delays <= (proc.watched_s or 0)
     return comparison.is_scheduling(times.share) or (was_seen_late and comparison.waiting_share < times.share / 3)
 
@@ -119,8 +129,8 @@ def _by_records(job: Job, table: Table, tables: list[Table]) -> LateRanks | None
     if times is None:
         return None
     late = [table.members[position] for position in times.late]
-    share, comparison = _cost(table, late[0], times), _compare(table.members, late)
-    if share is None or _is_explained_otherwise(late[0], times, comparison):
+    share = _cost(table, late[0], times)
+    if share is None or _is_explained_otherwise(table, late, times):
         return None
     if not _is_no_clock_error(table, late, share):
         return None

@@ -104,17 +104,19 @@ def _waits_for_others(wait: Wait, proc: ProcessNode) -> bool:
     return wait.has("communicates") or may_spin
 
 
+def _is_a_waiting_place(frames: Stack, procs: list[ProcessNode]) -> bool:
+    """Return whether most samples at that place show a wait for other ranks. A single one may be torn."""
+    votes = [_waits_for_others(wait, proc) for proc in procs for wait in waits_at(proc.main, frames)]
+    return 2 * sum(votes) > len(votes)
+
+
 def waiting_shares(procs: list[ProcessNode]) -> dict[ProcessNode, float] | None:
     """Return each rank's share of the window at places where ranks communicate, or None if any was seen too seldom."""
     if any(_sightings(proc) < thresholds.ENOUGH_SIGHTINGS for proc in procs):
         return None
     places = {spot.frames for proc in procs for spot in proc.main.record.spots if spot.frames}
     sampled = procs[:: -(-len(procs) // _MOST_COMPARED)]
-    waiting = {
-        frames
-        for frames in places
-        if any(_waits_for_others(wait, proc) for proc in sampled for wait in waits_at(proc.main, frames))
-    }
+    waiting = {frames for frames in places if _is_a_waiting_place(frames, sampled)}
     shares = {}
     for proc in procs:
         spots = proc.main.record.spots

@@ -22,7 +22,7 @@ _BY_HOW_IT_WAITS = {
     "dataloader": "give its DataLoader more workers, or find what makes its share of the data slower to load",
     "running": "spread that work evenly over the ranks, or move it out of the step",
 }
-_FOR_ANY_WAIT = "find why only this rank spends time there, and move that out of the step"
+_FOR_ANY_WAIT = "find why the other ranks need less time there; or move that work out of the step"
 
 
 def _ranks(procs: list[ProcessNode]) -> tuple[int, ...]:

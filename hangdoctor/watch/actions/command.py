@@ -23,7 +23,7 @@ def variables(verdict: Verdict) -> dict[str, str]:
     summary, culprit, whole = shortened(verdict.summary, 1000), verdict.culprit, shared_lines.as_json(verdict)
     if len(whole) > _MOST_BYTES:
         lists = {name: () for name in verdict.__struct_fields__ if isinstance(getattr(verdict, name), tuple)}
-        whole = shared_lines.as_json(replace(verdict, summary=summary, **lists))
+        whole = shared_lines.as_json(replace(verdict, summary=summary, lateness=None, **lists))
     facts = {
         "BUNDLE": verdict.bundle and os.path.abspath(verdict.bundle),
         "STATE": verdict.state,

@@ -26,7 +26,7 @@ class Reporter:
         tracker, job = self._tracker, self._tracker.job
         self._on_phase(Phase.REPORTING)
         try:
-            verdict = self._responder.report(capture)
+            verdict = self._responder.report(job.with_variables(capture) if job.is_alive() else capture)
             tracker.note_verdict(verdict)
             self._responder.show(job.name, tracker.status())
             tell(verdict, job.name)
