@@ -73,7 +73,7 @@ REQUEST_BYTES = 4096
 # A late rank. The calls of these last spans are judged in turn, the shortest first.
 LATE_SPANS_S = (3.0, 10.0, 30.0, 120.0)
 # The share of the job's time from which a rank is named. Rank 0 also logs and saves for the others.
-LATE_SHARE, LATE_SHARE_OF_RANK_0 = 0.2, 0.35
+LATE_SHARE, LATE_SHARE_OF_RANK_0 = 0.15, 0.35
 # The chance, at most, that the same rank is last so often where all are alike.
 LATE_BY_CHANCE = 0.02
 # From this many sightings a share of a thread's time is known to within about 0.08.
