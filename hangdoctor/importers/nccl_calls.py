@@ -32,7 +32,7 @@ _KEPT_BEFORE, _KEPT_AFTER = 3, 2
 _GUESSED_RANKS = Gap(
     "skipped",
     "the ranks in NCCL's log",
-    "it lacks the start of its communicators, so the processes are numbered by host and GPU",
+    "it lacks the start of a communicator of all ranks, so the processes are numbered by host and GPU",
     remedy="give the whole log, written with NCCL_DEBUG_SUBSYS=INIT,COLL",
 )
 
@@ -75,7 +75,7 @@ def _logged_ranks(ends: Sequence[Communicator]) -> dict[_Gpu, int]:
 def _guessed_ranks(ends: Sequence[Communicator]) -> dict[_Gpu, int]:
     """Return ranks in the order of the hosts and their GPUs, as launchers give them. That needs every rank's lines."""
     gpus = sorted(set(map(_gpu, ends)), key=lambda gpu: (len(gpu.host), gpu))
-    return {gpu: rank for rank, gpu in enumerate(gpus)} if len(gpus) == max(end.size for end in ends) else {}
+    return {gpu: rank for rank, gpu in enumerate(gpus)} if len(gpus) >= max(end.size for end in ends) else {}
 
 
 def _groups(ends: Sequence[Communicator], ranks: dict[_Gpu, int]) -> Iterator[_Group]:
@@ -95,7 +95,7 @@ def _groups(ends: Sequence[Communicator], ranks: dict[_Gpu, int]) -> Iterator[_G
         own_numbers = [end.rank for end in alike if end.rank is not None]
         is_one = len(by_rank) == len(alike) <= size and len(set(own_numbers)) == len(own_numbers)
         # Without a name, two ranks may be of two communicators, unless these span the job.
-        is_certain = alike[0].name is not None or size == largest
+        is_certain = alike[0].name is not None or size == max(largest, len(ranks))
         if is_one and is_certain and not all(end.is_destroyed for end in alike):
             yield _Group(name, size, by_rank)
 
@@ -193,8 +193,9 @@ def _transfers(group: _Group) -> Iterator[tuple[int, Collective]]:
 def _last_run(ends: Sequence[Communicator]) -> list[Communicator]:
     """Return the communicators of each rank's latest process. A log may hold a run that was restarted."""
     ranks = _logged_ranks(ends)
-    latest = {ranks[gpu]: gpu for gpu in dict.fromkeys(map(_gpu, ends)) if gpu in ranks}
-    return [end for end in ends if _gpu(end) not in ranks or latest[ranks[_gpu(end)]] == _gpu(end)]
+    places = {gpu: (gpu.host, gpu.device, ranks[gpu]) for gpu in map(_gpu, ends) if gpu in ranks}
+    replaced = places.keys() - {place: gpu for gpu, place in places.items()}.values()
+    return [end for end in ends if _gpu(end) not in replaced]
 
 
 def records_of(communicators: Sequence[Communicator]) -> tuple[list[FlightRecord], list[Gap]]:
@@ -203,6 +204,8 @@ def records_of(communicators: Sequence[Communicator]) -> tuple[list[FlightRecord
         return [], []
     ends = _last_run(communicators)
     logged_ranks = _logged_ranks(ends)
+    if len(set(logged_ranks.values())) < len(logged_ranks):
+        logged_ranks = {}  # no communicator spans the job
     ranks = logged_ranks or _guessed_ranks(ends)
     calls: list[tuple[int, Collective]] = []
     listings: dict[int, list[ProcessGroup]] = defaultdict(list)

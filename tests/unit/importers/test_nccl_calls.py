@@ -153,6 +153,14 @@ def test_two_communicators_used_in_opposite_orders(tmp_path):
     assert verdict.cause == "rank_mismatch" and "across groups" in verdict.summary
 
 
+def test_groups_side_by_side_with_no_communicator_of_all_ranks(tmp_path):
+    ranks = [Rank(rank).start(size=2, rank=rank % 2, id=f"ab{rank // 2}") for rank in range(4)]
+    for rank in ranks:
+        rank.call("Broadcast" if rank.rank == 1 else "AllReduce", count=1 + rank.rank // 2, size=2)
+    verdict = judged(tmp_path, ranks)
+    assert verdict.cause == "rank_mismatch" and verdict.culprit.rank in (0, 1) and "group ab0" in verdict.summary
+
+
 def test_only_the_last_run_counts(tmp_path):
     again = [Rank(rank, pid=900).start(id="beef").call() for rank in range(4)]
     assert answer(judged(tmp_path, [*parted(count=32), *again])) == ("unknown", "unknown", None)

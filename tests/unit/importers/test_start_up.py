@@ -89,6 +89,8 @@ TIMEOUT = (
 FIRST_AND_LATER = {
     "a log": ("INFO vLLM is using nccl==2.27.3\n", f"INFO vLLM is using nccl==2.27.3\n{STEPS}"),
     "NCCL's log": (f"{INFO}Connected all rings\n", f"{INFO}Connected all rings\n{STEPS}"),
+    "NCCL 2.23's log": (f"{INFO}Init timings - total 0.4\n", f"{INFO}Init timings - total 0.4\n{STEPS}"),
+    "vLLM's test": ("generating GPU P2P access cache in /c\n", f"generating GPU P2P access cache in /c\n{STEPS}"),
     "stacks": (dump(*WARM_UP) + dump(*WARM_UP, pid=8), dump(WARM_UP[0]) + dump(WARM_UP[0], pid=8)),
     "timeouts": tuple(TIMEOUT.format(0, number) + TIMEOUT.format(1, number) for number in (1, 90)),
 }
@@ -97,6 +99,7 @@ FIRST_AND_LATER = {
 @pytest.mark.parametrize("form", FIRST_AND_LATER)
 def test_only_a_stop_at_the_first_collective_gets_the_peer_to_peer_checks(tmp_path, form):
     first, later = (judged(tmp_path, text) for text in FIRST_AND_LATER[form])
+    assert first.culprit.rank is None
     assert any("NCCL_P2P_DISABLE=1" in advice.text and "ACS" in advice.text for advice in first.advice)
     assert not any("ACS" in advice.text for advice in later.advice)
 
