@@ -9,7 +9,7 @@ from hangdoctor.importers import nccl_calls
 from hangdoctor.importers.logs import with_global_ranks
 from hangdoctor.importers.processes import Subject, identify, processes, sources
 from hangdoctor.importers.reading import Reading
-from hangdoctor.model import CAPTURE_FORMAT, Capture, Driver, Gap, Gpu, Process, Snapshot, StackTable
+from hangdoctor.model import CAPTURE_FORMAT, Capture, Driver, FlightRecord, Gap, Gpu, Process, Snapshot, StackTable
 
 
 def _holder_ids(driver: Driver) -> set[int]:
@@ -81,19 +81,25 @@ def _snapshot(host: str | None, subjects: list[Subject], rows: list[PsRow], driv
     )
 
 
+def _flight_records(readings: list[Reading]) -> tuple[tuple[FlightRecord, ...], list[Gap]]:
+    """Return the records of all files, and what was guessed. NCCL may log each process's calls to a file of its own."""
+    logged, guesses = nccl_calls.records_of([end for reading in readings for end in reading.communicators])
+    return (*(record for reading in readings for record in reading.flight_records), *logged), guesses
+
+
 def capture_of(readings: list[Reading]) -> Capture:
     """Return a snapshot for each host. The first also gets all that names no host: tables, logs and records."""
     machines = _machines([driver for reading in readings for driver in reading.drivers])
     rows = [row for reading in readings for row in reading.rows]
     first_host, *other_hosts = (_subjects(readings) or {None: []}).items()
-    logged_calls, guesses = nccl_calls.records_of([end for reading in readings for end in reading.communicators])
+    records, guesses = _flight_records(readings)
     first = _snapshot(*first_host, rows, machines[0] if machines else None)
     first = replace(
         first,
         gaps=(*first.gaps, *guesses),
         logs=tuple(with_global_ranks([log for reading in readings for log in reading.logs])),
         xids=tuple(xid for reading in readings for xid in reading.xids) or None,
-        flight_records=(*(record for reading in readings for record in reading.flight_records), *logged_calls),
+        flight_records=records,
         ras=tuple(reply for reading in readings for reply in reading.ras),
     )
     others = [_snapshot(host, subjects, [], None) for host, subjects in other_hosts]

@@ -91,6 +91,11 @@ def kernel_never_ends():
     serve(lambda: launch(math.inf, works=False))
 
 
+@scenario(cause="unknown", rank=None, says="have queued too", no_line="any rank's kernel may be the one", **_HOW)
+def kernel_never_ends_without_asynchronous_scheduling():
+    serve(lambda: launch(math.inf, works=False), "--no-async-scheduling")
+
+
 @scenario("unknown", says="GPU 1", **_HOW)
 def long_kernel_works():
     serve(lambda: launch(3600, works=True))

@@ -10,10 +10,8 @@ from hangdoctor.knowledge import libraries
 from hangdoctor.knowledge.rows import pattern
 
 
-def _may_have_queued(proc: ProcessNode) -> bool:
-    has_a_gpu = proc.uses_cuda or proc.gpu is not None
-    is_between_steps = proc.coverage.clock and proc.main.is_idle
-    return is_between_steps and has_a_gpu and gpu_load.load(proc.gpu) != "idle"
+def _is_seen_on_a_gpu(proc: ProcessNode) -> bool:
+    return proc.coverage.clock and (proc.uses_cuda or proc.gpu is not None)
 
 
 def queued_ranks(group: Group) -> list[ProcessNode]:
@@ -21,7 +19,10 @@ def queued_ranks(group: Group) -> list[ProcessNode]:
     waiting = [thread for proc in group.members if (thread := communicating(proc))]
     if not waiting or not all(thread.has("cuda") for thread in waiting):
         return []
-    return list(filter(_may_have_queued, group.members))
+    idle = [proc for proc in group.members if proc.main.is_idle and gpu_load.load(proc.gpu) != "idle"]
+    # Beside a worker that waits for a step's result, the others are idle by design, even in pasted stacks.
+    is_by_design = all("output" in thread.roles for thread in waiting)
+    return idle if is_by_design else list(filter(_is_seen_on_a_gpu, idle))
 
 
 def _is_written_by(proc: ProcessNode, title: str, pid: str) -> bool:

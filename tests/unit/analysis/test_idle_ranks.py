@@ -6,6 +6,7 @@ import pytest
 
 import hangdoctor
 from tests.support import recordings
+from tests.support.logs import loaded
 from tests.support.posting import check_verdict_survives
 from tests.unit import worker_jobs
 from tests.unit.worker_jobs import KERNEL, RAISED, with_log, with_second_gpu, without
@@ -36,6 +37,23 @@ def test_its_gpu_and_its_log_tell_whether_it_made_the_call(name):
     capture, *expected = CASES[name]
     verdict = hangdoctor.diagnose(capture())
     assert [verdict.state, verdict.cause, verdict.culprit.rank] == expected
+
+
+_EXECUTOR = "vllm/v1/executor/multiproc_executor.py"
+_IDLE_WORKER = (
+    'Process {0}: VLLM::Worker_TP{1}\nThread {0} (idle): "MainThread"\n'
+    f"    dequeue (vllm/distributed/device_communicators/shm_broadcast.py:9)\n    worker_busy_loop ({_EXECUTOR}:9)\n"
+)
+_OUTPUT_THREAD = (
+    'Thread 99 (idle): "WorkerAsyncOutputCopy"\n    synchronize (torch/cuda/streams.py:9)\n'
+    f"    enqueue_output ({_EXECUTOR}:7)\n    async_output_busy_loop ({_EXECUTOR}:8)\n"
+)
+
+
+@pytest.mark.parametrize(("thread", "state", "cause"), [(_OUTPUT_THREAD, "unknown", "unknown"), ("", "idle", None)])
+def test_in_pasted_stacks_an_idle_worker_is_not_blamed(tmp_path, thread, state, cause):
+    verdict = hangdoctor.diagnose(loaded(tmp_path, _IDLE_WORKER.format(10, 0) + thread + _IDLE_WORKER.format(11, 1)))
+    assert (verdict.state, verdict.cause, verdict.culprit.rank) == (state, cause, None)
 
 
 def test_the_postable_bundle_still_names_the_rank_that_raised():
