@@ -62,6 +62,12 @@ def _does_the_work(thread: ThreadNode, waits: ThreadWaits) -> bool:
     return (serves_as_a_rank or waits.usual.has("collective")) and in_own_code(waits.usual)
 
 
+def _output_thread(threads: dict[ThreadNode, ThreadWaits]) -> ThreadNode | None:
+    """Return the thread that waits for a step's result, in a server's worker whose main thread only queues steps."""
+    waiting = (thread for thread, waits in threads.items() if "output" in waits.roles and waits.usual.has("cuda"))
+    return next(waiting, None)
+
+
 def with_work_first(proc: ProcessNode, described: ProcessWaits) -> ProcessWaits:
     """Put the thread that does the rank's work first, where the main thread only runs a library's loop."""
     threads = described.threads
@@ -76,10 +82,8 @@ def with_work_first(proc: ProcessNode, described: ProcessWaits) -> ProcessWaits:
     if workers and (main_idles or "work" in threads[workers[0]].roles):
         worker = min(workers, key=lambda thread: not threads[thread].usual.has("communicates"))
         return described._replace(threads={worker: threads[worker]} | threads)
-    # A server's worker may only queue its steps, and leave it to another thread to wait for their results.
-    outputs = [thread for thread, waits in threads.items() if "output" in waits.roles and waits.usual.has("cuda")]
-    if outputs and main_idles:
-        return described._replace(threads={outputs[0]: threads[outputs[0]]} | threads)
+    if main_idles and (output := _output_thread(threads)):
+        return described._replace(threads={output: threads[output]} | threads)
     if "work_host" in described.roles and main_idles and proc.coverage.threads:
         return described._replace(threads=threads | {main: main_waits._replace(roles=main_waits.roles | {"exiting"})})
     return described

@@ -61,7 +61,7 @@ def _feeders_at_work(mains: list[ThreadNode]) -> list[ThreadNode]:
 
     That thread is nearly always caught in its wait for the GPU, however many steps end.
     """
-    workers = [thread.proc for thread in mains if "output" in thread.roles]
+    workers = [thread.proc for thread in mains if "output" in thread.roles and not thread.record.main]
     engines = [worker.parent.main for worker in workers if worker.parent]
     queuers = [thread for worker in workers for thread in worker.threads if thread.record.main]
     return [thread for thread in (*engines, *queuers) if thread.is_working]
