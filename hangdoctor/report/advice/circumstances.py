@@ -34,7 +34,8 @@ def _is_timed(thread: ThreadNode) -> bool:
 def _takes_from_a_queue(thread: ThreadNode) -> bool:
     """Return whether the thread is in a get(). SimpleQueue's is written in C, so only the source line shows it."""
     source = thread.proc.host.source(thread.wait.place)
-    return any(frame.name == "get" for frame in thread.wait.stack) or bool(source and ".get" in source.text)
+    text = (source.text if source else None) or ""
+    return any(frame.name == "get" for frame in thread.wait.stack) or ".get" in text
 
 
 def _bytes_moved(thread: ThreadNode) -> tuple[int, int]:

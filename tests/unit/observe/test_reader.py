@@ -8,8 +8,9 @@ import os
 import psutil
 import pytest
 
+from hangdoctor.observe.cpython.state.shared_memory import SharedMemory
 from hangdoctor.observe.memory import reader
-from hangdoctor.observe.memory.reader import PAGE, Mapping, Memory, Unreadable
+from hangdoctor.observe.memory.reader import PAGE, Mapping, Memory, Unreadable, maps_of
 from hangdoctor.system.libc import LIBC
 
 SIZE = mmap.PAGESIZE
@@ -114,3 +115,12 @@ def test_no_descriptor_is_left_open(monkeypatch, pages):
     before = psutil.Process().num_fds()
     assert all(Memory(os.getpid()).read(pages, 1) == b"a" for _ in range(20))
     assert psutil.Process().num_fds() <= before
+
+
+@pytest.mark.parametrize(("offset", "size"), [(1 << 63, 4096), (1 << 70, 4096), (0, -1)])
+def test_a_torn_arrays_span_in_shared_memory_is_unreadable(offset, size):
+    with mmap.mmap(-1, 4096) as shared:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(shared))
+        maps = maps_of(os.getpid())
+        with pytest.raises(Unreadable):
+            SharedMemory(Memory(os.getpid()), maps, maps.at(address)).read(address + offset, size)

@@ -1,6 +1,8 @@
 """All that a frame's loop can reach, as keyed digests: its variables, and whatever they lead to that its code names."""
 
 import hashlib
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -31,8 +33,9 @@ class Source(NamedTuple):
 class Walk:
     """Reads one frame. Members of the job's own objects are followed only once some reached code names them."""
 
-    def __init__(self, target: Target, source: Source, salt: bytes) -> None:
-        self._source = source
+    def __init__(self, target: Target, source: Source, salt: bytes, until: float = math.inf) -> None:
+        """`until`, on this thread's CPU clock, is when `read` leaves the rest unread."""
+        self._source, self._until = source, until
         self._target, self._objects, self._salt = target, target.objects, salt
         self._contents = Contents(target, self._add_reached_code)
         self._parts: dict[str, Part] = {}
@@ -90,6 +93,9 @@ class Walk:
 
     def _visit_all(self) -> None:
         while self._pending or self._code:
+            if time.thread_time() > self._until:
+                self._contents.cannot_read("the rest of its many variables")
+                return
             try:
                 if self._pending:
                     self._visit(*self._pending.popleft())

@@ -17,6 +17,7 @@ _ANONYMOUS = ("/dev/zero (deleted)", "[anon_shmem")
 _PATHS = ("/dev/shm/", "/memfd:", *_ANONYMOUS)
 # A page's entry in /proc/PID/pagemap.
 _ENTRY_BYTES, _PRESENT = 8, 1 << 63
+_END_OF_ADDRESSES = 1 << 57
 
 
 def is_shared_memory(mapping: Mapping) -> bool:
@@ -59,6 +60,9 @@ class SharedMemory:
         self.may_hide_a_change = False
 
     def read(self, address: int, size: int) -> bytes:
+        # An array that was freed during the read can have any size.
+        if not address <= address + size <= _END_OF_ADDRESSES:
+            raise Unreadable(address)
         if self._file is None:
             return self._read_touched_pages(address, size)
         try:

@@ -17,7 +17,7 @@ from hangdoctor.observe.memory.reader import Unreadable
 
 _MOST_FRAMES = 8
 # Each frame of a test runner or a scheduler reaches all of that program. After this much of our CPU time, the frames
-# of packages that lie further out are only skimmed.
+# of packages that lie further out are only skimmed. A frame that was begun in time gets as long again.
 _PACKAGES_S = 0.06
 # A running frame frees and reuses its objects between two reads of ours, so up to half of all readings are garbage.
 _MOST_READS = 5
@@ -41,10 +41,13 @@ def read_once(target: Target, frames: _Frames, source: Source, salt: bytes) -> l
     states = []
     until = time.thread_time() + _PACKAGES_S
     for depth, frame in frames.items():
-        walk = Walk(target, source, salt)
-        is_skimmed = time.thread_time() > until and owner(frame.file) != "user"
         with contextlib.suppress(Unreadable):
-            states.append(walk.skim(depth, frame) if is_skimmed else walk.read(depth, frame))
+            if owner(frame.file) == "user":
+                states.append(Walk(target, source, salt).read(depth, frame))
+            elif time.thread_time() < until:
+                states.append(Walk(target, source, salt, until + _PACKAGES_S).read(depth, frame))
+            else:
+                states.append(Walk(target, source, salt).skim(depth, frame))
     return states
 
 
