@@ -139,6 +139,12 @@ def _asyncio_lock(waiter: TaskNode, lock: str) -> Need:
     return Need(end, guesses(suspects, "likely", "inferred.may_hold"), any_of=True)
 
 
+def _lock_went_unread(thread: ThreadNode) -> bool:
+    """Return whether a thread's lock was not read in a process where locks can be, so that no holder was sought."""
+    coverage = thread.proc.coverage
+    return thread.wait.sample.lock is None and not (coverage.lacks_calls or coverage.lacks_holders)
+
+
 def _without_holder(thread: ThreadNode, lock: str) -> Need:
     awaited, proc = thread.wait.sample.lock, thread.proc
     threads = proc.python_threads if proc.coverage.threads else proc.threads
@@ -149,7 +155,8 @@ def _without_holder(thread: ThreadNode, lock: str) -> Need:
     edges += guesses(reaching, "likely", "inferred.may_release")
     edges += guesses((peer for peer in peers if peer not in blocked + reaching), "possible", "inferred.may_hold")
     inherited = not peers and proc.roles & {"loader_worker", "child_start"} and not thread.has("shared")
-    if not ((proc.coverage.threads and thread.wait.stack) or inherited):
+    is_searched = proc.coverage.threads and thread.wait.stack and not _lock_went_unread(thread)
+    if not (is_searched or inherited):
         return Need(unexplained(thread, "why.holder_unseen"), edges)
     end = _abandoned(thread, lock, inferred=fact("inferred.no_holder"))
     return Need(replace(end, ranking=Ranking.WAITING, guess=True) if awaited is None and peers else end, edges)
