@@ -38,11 +38,6 @@ KNOWN = [
             "parties.works_while_a_quiet_helper_lives",
         ],
     ),
-    (
-        "no locks",
-        "a holder that was not read is taken to be gone",
-        ["locks.holder_computes", "locks.own_lock_again", "locks.two_process_locks"],
-    ),
     ("no Python stacks", "only its frames show that a wait is by design", ["on_brokers.celery_task_starves"]),
     (
         "a process unread",
