@@ -117,6 +117,15 @@ def _outranks_a_doubt(job: Job, suspect: ThreadNode, looping: ThreadNode) -> boo
     return suspect.has("halted") or (is_old and is_needed)
 
 
+def _is_an_idle_server(job: Job, chain: Chain) -> bool:
+    """Return whether a chain starts at a thread that only keeps a server alive, and not at a request."""
+    first = chain.threads[0]
+    if first in job.requests:
+        return False
+    is_idle = chain.end.ranking == Ranking.IDLE and bool(serving.listeners(first.proc))
+    return is_idle or serving.is_parked(first)
+
+
 def with_other_end(job: Job, chain: Chain, follow: Callable[[Moving], Chain]) -> Chain:
     """Return the chain, led on to a blocked member if nobody works. `follow` finds the chain anew."""
     suspects = blocked.blocked_members(job) if job.watched and chain.threads else []
@@ -132,9 +141,7 @@ def with_other_end(job: Job, chain: Chain, follow: Callable[[Moving], Chain]) ->
         head = follow(_nobody_moves)
         if head.root in suspects and head.end.ranking in _DEAD_ENDS:
             return head
-    first = head.threads[0]
-    if first not in job.requests and (head.end.ranking == Ranking.IDLE or serving.is_parked(first)):
-        is_a_server = first.mechanism == "idle" or bool(serving.listeners(first.proc))
-        suspects = [suspect for suspect in suspects if not is_a_server or blocked.holds_up_a_server(job, suspect)]
+    if _is_an_idle_server(job, head):
+        suspects = [suspect for suspect in suspects if blocked.holds_up_a_server(job, suspect)]
     tail = _likeliest(job, _could_explain(job, head, suspects))
     return _joined(job, head, tail) if tail else chain
