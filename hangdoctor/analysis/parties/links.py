@@ -8,6 +8,7 @@ from hangdoctor.analysis.job.communicators import (
     communicators_of,
     connection_of,
     has_failed,
+    have_advanced,
     own_transfers,
     reached_step,
 )
@@ -49,6 +50,8 @@ def _receives(procs: list[ProcessNode]) -> Iterator[tuple[ProcessNode, Communica
 
 def _steps_under_way(procs: list[ProcessNode]) -> dict[tuple[ProcessNode, ProcessNode | None], int]:
     """Return, by sender and receiver, the steps that the one has sent and the other still waits for."""
+    # Ranks are read one after another, so the steps of ranks that get on do not compare.
+    procs = [proc for proc in procs if not have_advanced(proc) and not proc.main.has("halted")]
     sends = {
         (communicator.name, communicator.rank, transfer.peer, connection_of(transfer)): (proc, transfer)
         for proc in procs

@@ -68,6 +68,9 @@ def _first_that_differs(series: _Series, oldest: Collective) -> Collective | Non
     # The members of a batch share a number, and the first stands for them.
     firsts = ({call.sequence: call for call in reversed(calls)} for calls in series.values())
     by_sequence = grouped(pair for calls in firsts for pair in calls.items())
+    has_ended_somewhere = any(call.finished for call in by_sequence.get(oldest.sequence, ()))
+    if not has_ended_somewhere or not all(rank.has_entries for rank in series):
+        return None
     for sequence in count(oldest.sequence):
         calls = by_sequence.get(sequence, [])
         if len(calls) < len(series):
@@ -83,9 +86,7 @@ def _collective(key: _Key, series: _Series, ranks: dict[int, RecordedRank], desc
     oldest, caller = min(pending, key=lambda pair: pair[0].sequence, default=(None, None))
     if oldest is None or caller is None or caller.source is None:
         return None
-    is_through = (call.finished for calls in series.values() for call in calls if call.sequence == oldest.sequence)
-    if any(is_through) and all(rank.has_entries for rank in series):
-        oldest = _first_that_differs(series, oldest) or oldest
+    oldest = _first_that_differs(series, oldest) or oldest
     group = RecordedGroup(key.name, description, key.backend, caller.source, oldest.sequence, bool(key.members))
     assumed = ranks if description == _WORLD and caller.source != "log" else (rank.rank for rank in series)
     members = _expanded(key.members) if key.members else sorted(assumed)

@@ -11,9 +11,8 @@ _UNRECORDED = AnyOf(lambda library: library.unrecorded_calls)
 def _has_nothing_outstanding(proc: ProcessNode) -> bool:
     """Return whether torch's own counters show that every call which it has made has ended."""
     groups = proc.flight_record.process_groups if proc.flight_record else ()
-    counted = [
-        group for group in groups if group.enqueued is not None and (group.backend != "gloo" or not proc.uses_cuda)
-    ]
+    awaited = (group for group in groups if group.backend != "gloo" or not proc.uses_cuda)
+    counted = [group for group in awaited if group.enqueued is not None]
     return bool(counted) and all(group.enqueued == group.completed for group in counted)
 
 
@@ -37,8 +36,7 @@ def cannot_see(analysis: Analysis) -> bool:
     ranks = [proc for group in job.groups for proc in group.members if not proc.dead]
     if any(map(_is_in_torchs_call, ranks)):
         return False
-    has_no_nccl_group = all(_has_only_gloo(proc) for proc in ranks)
-    return bool(ranks) and (has_no_nccl_group or all(map(_has_nothing_outstanding, ranks)))
+    return bool(ranks) and (all(map(_has_only_gloo, ranks)) or all(map(_has_nothing_outstanding, ranks)))
 
 
 def _has_only_gloo(proc: ProcessNode) -> bool:

@@ -46,6 +46,15 @@ def test_a_rank_that_got_through_and_waits_in_the_next_call_does_not_make_the_ot
     assert gist(engine(*members)) == ("hung", "transport", 1)
 
 
+def test_steps_that_still_move_name_no_link():
+    earlier = {2: [part(AllReduce=5, transfers=[send(0, 1), recv(1, 1)])]}
+    assert gist(with_communicators(ranks(*IN_ONE_CALL), *ring(3, cut=1), earlier=earlier)) == (
+        "progressing",
+        None,
+        None,
+    )
+
+
 def test_a_stopped_receiver_is_no_broken_link():
     assert gist(engine(*ring(3, cut=1), record={2: {"sample": {"state": "T"}}})) == ("hung", "stopped", 2)
 

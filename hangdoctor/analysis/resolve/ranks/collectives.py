@@ -184,14 +184,20 @@ def _all_inside(job: Job, group: Group, inside: dict[ProcessNode, ThreadNode]) -
     return End(Ranking.WAITING, "unknown", reason, blame=Culprit(), seen=links.without_a_link(list(inside)))
 
 
-def resolve_group(job: Job, group: Group, moving: Moving) -> Need:
-    if left := _rank_left(group):
-        return Need(left)
+def _ranks_inside(group: Group, moving: Moving) -> dict[ProcessNode, ThreadNode]:
+    """Return the ranks that wait for the others and do no work, each with its waiting thread."""
     inside = {}
     for proc in group.members:
         thread = communicating(proc)
         if thread and not moving(thread) and gpu_load.load_under(thread) != "working":
             inside[proc] = thread
+    return inside
+
+
+def resolve_group(job: Job, group: Group, moving: Moving) -> Need:
+    if left := _rank_left(group):
+        return Need(left)
+    inside = _ranks_inside(group, moving)
     outside = [proc for proc in group.members if proc not in inside and not proc.dead]
     outside = [proc for proc in outside if "exiting" not in proc.main.roles] or outside
     queued = dict.fromkeys(queued_ranks(group) if inside else ())

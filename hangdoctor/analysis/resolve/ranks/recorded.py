@@ -105,9 +105,8 @@ def _left_behind(job: Job, group: RecordedGroup) -> Need | None:
     if slow := _not_begun(group):
         reason = fact("end.not_started", group=group, ranks=_numbers(slow))
         blame, why = slow[0].culprit(), fact("inferred.earlier_kernel")
-        return Need(
-            End(Ranking.STUCK, "gpu_kernel", reason, blame=blame, inferred=why, now=fact("now.name_the_kernel"))
-        )
+        now = fact("now.name_the_kernel")
+        return Need(End(Ranking.STUCK, "gpu_kernel", reason, blame=blame, inferred=why, now=now))
     return None
 
 
@@ -149,15 +148,20 @@ def _all_came(job: Job, group: RecordedGroup) -> End:
     return End(Ranking.WAITING, "transport", reason, blame=Culprit(), seen=seen, inferred=why)
 
 
+def _broken_link(job: Job, group: RecordedGroup, late: list[RecordedRank]) -> End | None:
+    """Return the end at a broken link, unless a late rank explains the wait."""
+    # A send ends once the kernel has its data, so across a broken link the sender may seem not to have made it.
+    is_halted = any(rank.proc and rank.proc.main.has("halted") for rank in late)
+    if late and (group.sequence is not None or is_halted):
+        return None
+    return links.broken_link(job, _processes(group), has_unseen=bool(group.unseen) or not group.has_members)
+
+
 def resolve_group(job: Job, group: RecordedGroup) -> Need:
     if end := odd_call.mismatch(group):
         return Need(end)
     late = _late_ranks(group)
-    # A send ends once the kernel has its data, so across a broken link the sender may seem not to have made it.
-    is_halted = any(rank.proc and rank.proc.main.has("halted") for rank in late)
-    may_be_the_link = not late or (group.sequence is None and not is_halted)
-    has_unseen = bool(group.unseen) or not group.has_members
-    if may_be_the_link and (link := links.broken_link(job, _processes(group), has_unseen)):
+    if link := _broken_link(job, group, late):
         return Need(link)
     if late:
         return _for_late_ranks(job, group, late)
