@@ -7,12 +7,15 @@ import msgspec
 
 from hangdoctor.knowledge import toml
 
-# What is meant to differ between ranks, or identifies something.
+# What is meant to differ between ranks.
 PER_RANK = re.compile(
-    r"(?:^|_)(?:rank|pid|seed|device|gpu|port|fd|id|uid|ident|stage)(?:_id|_idx|_index)?$"
+    r"(?:^|_)(?:rank|pid|device|gpu|port|fd|uid|ident)(?:_id|_idx|_index)?$"
     r"|process_index|(?:^|_)is_(?:main|master|chief|first|last|root|leader|global_zero|local|world)|master_process",
     re.I,
 )
+# These are too, but a rank that draws its own task or drops its own layers parts from the others by them.
+SEED = re.compile(r"(?:^|_)seed$", re.I)
+IDENTIFIER = re.compile(r"(?:^|_)(?:id|stage(?:_idx|_index)?)$", re.I)
 RANK_TEST = re.compile(
     r"rank|is_(main|master|chief|global_zero|local_main|(world|local)_process_zero)"
     r"|process_index|(main|master)_(process|only)",

@@ -30,6 +30,11 @@ class Decision(Record, frozen=True):
     over_data: bool = False
     """It is a loop over batches."""
 
+    @property
+    def ends_an_iteration(self) -> bool:
+        """Whether it is an exit from within a loop, which governs that whole loop."""
+        return self.kind == "exit" and self.first <= self.line
+
 
 class Use(Record, frozen=True):
     """A decision that depends on a variable."""

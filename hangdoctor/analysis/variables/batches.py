@@ -41,7 +41,7 @@ def unequal_batches(partings: Partings, shown: tuple[Differing, ...]) -> tuple[F
     loop = max(loops, key=lambda parting: parting.decision.line)
     values = {"inside": sorted(loop.inside), "outside": sorted(loop.outside), "loop": _place(loop)}
     if exits := partings.of_kind("exit"):
-        is_in_loop = all(one.decision.first <= one.decision.line for one in exits)
+        is_in_loop = all(one.decision.ends_an_iteration for one in exits)
         skip = fact("inferred.cut_short", **values, exits=list(map(_place, exits)))
         return (skip, fact("fix.cut_short")) if is_in_loop else (None, None)
     if any(differing.tie <= Tie.FEEDS for differing in shown):

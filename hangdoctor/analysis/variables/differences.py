@@ -10,12 +10,14 @@ from typing import NamedTuple, get_args
 
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.variables.partings import Parting, Partings
-from hangdoctor.knowledge.variables import last_name, library_objects
+from hangdoctor.knowledge.names import is_step_counter
+from hangdoctor.knowledge.variables import IDENTIFIER, SEED, last_name, library_objects
 from hangdoctor.model.variables import Change, Measure, RankValue, Variable
 
 _MOST_SHOWN = 3
 # A larger number that no condition names is more likely someone's telephone number or a hash than a setting.
-_LONGEST_SETTING = len("999999999")
+_MOST_DIGITS_OF_A_SETTING = 9
+_MOST_DIGITS_OF_AN_ID = 3
 _CHANGES: tuple[Change, ...] = get_args(Change)
 
 
@@ -95,31 +97,54 @@ def _differs_as_the_sides_do(values: tuple[RankValue, ...], partings: Partings) 
     return is_even and _sets_a_side_apart(values, partings)
 
 
-def _is_a_consequence(variable: Variable, values: tuple[RankValue, ...], distance: int, partings: Partings) -> bool:
+def _is_ahead_inside(values: tuple[RankValue, ...], branch: Parting) -> bool:
+    """Return whether a rank in a branch has counted further than one that has gone on past it."""
+    counts = list(zip(_whole_numbers(values) or (), values, strict=False))
+    inside = [count for count, value in counts if not branch.inside.isdisjoint(value.ranks)]
+    outside = [count for count, value in counts if not branch.outside.isdisjoint(value.ranks)]
+    return bool(inside and outside) and max(inside) > min(outside)
+
+
+def _is_a_consequence(differing: Differing, partings: Partings) -> bool:
     """Return whether the variable only counts steps. Ranks that part stop a step apart, but a resume can part them."""
+    variable, values = differing.variable, differing.values
     if variable.change != "counter":
         return False
+    if partings.is_by_rank or (differing.distance and is_step_counter(last_name(variable.name))):
+        return True
+    branches = (parting for parting in differing.partings if parting.decision.kind == "branch")
     numbers = _whole_numbers(values) or [0]
-    return distance > 0 or partings.is_by_rank or max(numbers) - min(numbers) <= 1
+    return max(numbers) - min(numbers) <= 1 and not any(_is_ahead_inside(values, branch) for branch in branches)
+
+
+def _is_by_design(differing: Differing) -> bool:
+    name, values = last_name(differing.variable.name), differing.values
+    digits = max(len(value.value) if value.value.isdecimal() else 0 for value in values)
+    if SEED.search(name):
+        return differing.tie > Tie.FEEDS
+    if IDENTIFIER.search(name):
+        return differing.tie > Tie.NAMED or digits > _MOST_DIGITS_OF_AN_ID
+    if differing.tie == Tie.NAMED or differing.variable.change == "event":
+        return False
+    return digits > _MOST_DIGITS_OF_A_SETTING or (differing.tie != Tie.DECIDES and _follows_the_rank(values))
 
 
 def _tie_to_no_parting(variable: Variable, values: tuple[RankValue, ...], partings: Partings) -> Tie | None:
     if partings.is_by_rank or variable.change in ("counter", "sum"):
         return None
-    is_long = any(value.value.isdecimal() and len(value.value) > _LONGEST_SETTING for value in values)
-    if is_long or (_follows_the_rank(values) and not variable.uses):
-        return None
-    known = library_objects()
-    decides = bool(variable.uses) or last_name(variable.name) in known.settings | known.batch_counts
+    known, name = library_objects(), last_name(variable.name)
+    if name in known.batch_counts or values[0].measure == "batches":
+        return Tie.DECIDES if _sets_a_side_apart(values, partings) else None
     if not _differs_as_the_sides_do(values, partings):
-        is_a_count = last_name(variable.name) in known.batch_counts or values[0].measure == "batches"
-        return Tie.DECIDES if is_a_count and _sets_a_side_apart(values, partings) else None
+        return None
+    decides = bool(variable.uses) or name in known.settings
     if variable.change != "rebound":
         return Tie.DECIDES if decides else Tie.COINCIDES
     return Tie.COINCIDES if decides else None
 
 
-def _judged(variable: Variable, values: tuple[RankValue, ...], partings: Partings) -> Differing | None:
+def _tied(variable: Variable, values: tuple[RankValue, ...], partings: Partings) -> Differing | None:
+    """Return how the variable is tied to the parting, or None if it is not."""
     distances = {(use.file, use.line): use.distance for use in sorted(variable.uses, key=lambda use: -use.distance)}
     relevant = partings.of_kind("branch", "exit") if partings.is_by_rank else partings.parted
     tied = tuple(parting for parting in relevant if (parting.decision.file, parting.decision.line) in distances)
@@ -127,12 +152,15 @@ def _judged(variable: Variable, values: tuple[RankValue, ...], partings: Parting
         tie = _tie_to_no_parting(variable, values, partings)
         return None if tie is None else Differing(variable, values, tie, (), min(distances.values(), default=0))
     distance = min(distances[parting.decision.file, parting.decision.line] for parting in tied)
-    if _is_a_consequence(variable, values, distance, partings):
-        return None
     if distance == 0:
         return Differing(variable, values, Tie.NAMED, tied, 0)
-    is_telling = _sets_a_side_apart(values, partings) and (variable.change == "event" or not _follows_the_rank(values))
-    return Differing(variable, values, Tie.FEEDS, tied, distance) if is_telling else None
+    return Differing(variable, values, Tie.FEEDS, tied, distance) if _sets_a_side_apart(values, partings) else None
+
+
+def _is_telling(differing: Differing, partings: Partings) -> bool:
+    holders = {rank for value in differing.values for rank in value.ranks}
+    is_on_one_side = len(partings.sides) > 1 and any(holders <= side for side in partings.sides)
+    return not (is_on_one_side or _is_a_consequence(differing, partings) or _is_by_design(differing))
 
 
 class _Order(NamedTuple):
@@ -142,6 +170,8 @@ class _Order(NamedTuple):
     distance: int
     change: int
     depth: int
+    is_of_self: bool
+    """`trainer.max_steps` says more than `self.max_steps`."""
     key: tuple[str, str, str, int]
 
 
@@ -151,12 +181,14 @@ def _order(differing: Differing, partings: Partings) -> _Order:
     is_uneven = not _differs_as_the_sides_do(differing.values, partings)
     depth = variable.name.count(".") + variable.name.count("[")
     is_a_counter = variable.change == "counter"
-    return _Order(differing.tie, is_a_counter, is_uneven, differing.distance, change, depth, variable.key)
+    is_of_self = variable.name.startswith("self.")
+    return _Order(differing.tie, is_a_counter, is_uneven, differing.distance, change, depth, is_of_self, variable.key)
 
 
 def most_telling(job: Job, partings: Partings) -> tuple[Differing, ...]:
-    judged = filter(None, (_judged(variable, values, partings) for variable, values in _by_rank(job, partings)))
-    ordered = sorted(judged, key=lambda differing: _order(differing, partings))
+    tied = filter(None, (_tied(variable, values, partings) for variable, values in _by_rank(job, partings)))
+    telling = (differing for differing in tied if _is_telling(differing, partings))
+    ordered = sorted(telling, key=lambda differing: _order(differing, partings))
     if ordered and ordered[0].tie < Tie.COINCIDES:
         ordered = [differing for differing in ordered if differing.tie < Tie.COINCIDES]
     # One attribute is often reached from several variables.

@@ -41,8 +41,8 @@ class Partings(NamedTuple):
 
     @property
     def is_by_rank(self) -> bool:
-        """Whether a test of the rank explains the parting."""
-        return any(parting.decision.tests_rank for parting in self.parted)
+        """Whether a test of the rank explains the parting. One that ends an iteration mostly skips some logging."""
+        return any(parting.decision.tests_rank and not parting.decision.ends_an_iteration for parting in self.parted)
 
 
 def have_parted(conclusion: Conclusion) -> bool:

@@ -145,7 +145,10 @@ class Flows:
         return self._uses.get(symbol, ())
 
     def change(self, symbol: Symbol) -> Change:
-        return "counter" if is_step_counter(symbol.name) else self._changes.get(symbol, "fixed")
+        written = self._changes.get(symbol)
+        # A variable called `steps` is as often how many there are to be.
+        is_a_total = symbol.name.endswith("s") and written in ("fixed", "rebound")
+        return "counter" if is_step_counter(symbol.name) and not is_a_total else written or "fixed"
 
     def _find_uses(self) -> dict[Symbol, tuple[Use, ...]]:
         uses: dict[Symbol, list[Use]] = defaultdict(list)
@@ -165,6 +168,8 @@ class Flows:
         for part in ast.walk(node):
             if isinstance(part, ast.Attribute):
                 self.names.add(part.attr)
+            elif isinstance(part, ast.Name):
+                self.names.add(part.id)
             elif isinstance(part, ast.Subscript) and (key := _key(part.slice)):
                 self.names.add(key)
             elif isinstance(part, ast.Call):
@@ -272,8 +277,8 @@ class Flows:
         match node:
             case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                for symbol in (symbol for target in targets for symbol in _assigned(target, place)):
-                    self._write([symbol], sources, _change_by_assignment(symbol, value, place))
+                for target in targets:
+                    self._assign(target, value, place)
             case ast.AugAssign(target=target, value=value):
                 plain: Change = "counter" if isinstance(value, ast.Constant) else "sum"
                 self._write(_assigned(target, place), sources, "event" if is_conditional else plain)
@@ -281,6 +286,15 @@ class Flows:
                 self._write(_assigned(owner, place), sources, "event" if is_conditional else "sum")
             case ast.Return() | ast.Expr(value=ast.Yield()):
                 self._write([Symbol(_RESULT, place.function)], sources, "rebound")
+
+    def _assign(self, target: ast.expr, value: ast.expr, place: _Place) -> None:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            for pair in zip(target.elts, value.elts, strict=False):
+                self._assign(*pair, place)
+            return
+        sources = [*_symbols(value, place), *(place.tests or ())]
+        for symbol in _assigned(target, place):
+            self._write([symbol], sources, _change_by_assignment(symbol, value, place))
 
     def _pass_arguments(self, call: ast.Call, place: _Place) -> None:
         keywords = {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}

@@ -11,7 +11,8 @@ from hangdoctor.knowledge.paths import is_library, package_of
 from hangdoctor.model.variables import Holding, Inspection, Variable
 from hangdoctor.observe.cpython import modules
 from hangdoctor.observe.cpython.interpreter import PythonFrame
-from hangdoctor.observe.cpython.variables.comparable import Walk, source_files
+from hangdoctor.observe.cpython.variables import own_modules
+from hangdoctor.observe.cpython.variables.comparable import Starts, Walk
 from hangdoctor.observe.cpython.variables.members import Measured, Members
 from hangdoctor.observe.files.flows import Flows
 from hangdoctor.observe.files.sources import parsed
@@ -26,39 +27,40 @@ _MOST_FRAMES = 12
 _MOST_FRAMEWORK_FRAMES = 4
 
 
-def _own_frames(process: Inspected, members: Members) -> list[PythonFrame]:
+def _is_a_frameworks(frame: PythonFrame) -> bool:
+    return is_library(frame.file) and package_of(frame.file) not in (None, "torch")
+
+
+def _own_frames(stacks: list[list[PythonFrame]]) -> list[PythonFrame]:
     """Return the frames of the job's own code, the main thread's first. A server may have only a framework's."""
-    stacks = list(itertools.islice(process.stacks(members), _MOST_THREADS))
     frames = [frame for stack in stacks for frame in stack if not is_library(frame.file)]
     if stacks and not frames:
-        frames = [frame for frame in stacks[0] if package_of(frame.file) not in (None, "torch")]
-        frames = frames[-_MOST_FRAMEWORK_FRAMES:]
+        frames = list(filter(_is_a_frameworks, stacks[0]))[-_MOST_FRAMEWORK_FRAMES:]
     # Of a function that runs twice, it is not known which call matches which of another rank's.
     calls = Counter(frame.code for frame in frames)
     return [frame for frame in frames if calls[frame.code] == 1][:_MOST_FRAMES]
 
 
-def _scopes(process: Inspected, members: Members, frames: list[PythonFrame]) -> list[int]:
-    """Return the globals of these frames. A rank whose script has ended has no frame, but still its globals."""
-    objects = members.objects
+def _starts(process: Inspected, members: Members) -> Starts:
+    objects, stacks = members.objects, list(itertools.islice(process.stacks(members), _MOST_THREADS))
+    frames = _own_frames(stacks)
+    called = [frame for stack in stacks[:1] for frame in stack if _is_a_frameworks(frame) and frame not in frames]
     scopes = [objects.field(frame.address, "frame_globals") for frame in frames]
+    # A rank whose script has ended has no frame, but still its globals.
     if not scopes and (loaded := modules.sys_modules(objects, process.runtime)):
         scopes = [modules.globals_of(objects, modules.look_up(objects, loaded, "__main__")[0])]
-    return list(dict.fromkeys(scopes))
+    return Starts(frames, called[:1], own_modules.with_imported(members, list(dict.fromkeys(scopes))))
 
 
 def _files(process: Inspected) -> list[str]:
     members = process.members()
-    frames = _own_frames(process, members)
-    return source_files(members, frames, _scopes(process, members, frames))
+    frames, _, scopes = _starts(process, members)
+    files = (*(frame.file for frame in frames), *(own_modules.file_of(members.objects, scope) for scope in scopes))
+    return list(filter(None, files))
 
 
 def _variables(process: Inspected, flows: Flows) -> dict[Variable, Measured]:
-    def read(members: Members) -> dict[Variable, Measured]:
-        frames = _own_frames(process, members)
-        return Walk(members, flows).read(frames, _scopes(process, members, frames))
-
-    return process.read_steadily(read)
+    return process.read_steadily(lambda members: Walk(members, flows).read(_starts(process, members)))
 
 
 def _folded(by_pid: dict[int, dict[Variable, Measured]], most: int) -> tuple[Variable, ...]:

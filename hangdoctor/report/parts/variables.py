@@ -20,8 +20,8 @@ def _rounded(values: tuple[RankValue, ...]) -> list[str]:
     """Return the values, each float with as few digits as keep all of them apart."""
     for digits in range(_LEAST_DIGITS, _ALL_DIGITS):
         texts = [repr(float(f"{float(one.value):.{digits}g}")) if _is_a_float(one) else one.value for one in values]
-        # A large number, such as a clock's, would end in zeros that it does not have.
-        is_whole = all(abs(float(one.value)) < 10**digits for one in values if _is_a_float(one))
+        # A large number, such as a clock's, would seem to be whole.
+        is_whole = all(abs(float(one.value)) < 10 ** (digits - 2) for one in values if _is_a_float(one))
         if is_whole and len(set(texts)) == len({one.value for one in values}):
             return texts
     return [value.value for value in values]

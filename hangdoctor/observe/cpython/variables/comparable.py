@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hangdoctor.knowledge.names import SECRET
-from hangdoctor.knowledge.paths import is_library, owner
 from hangdoctor.knowledge.variables import PER_RANK, library_objects
 from hangdoctor.model.variables import MODULE, Use, Variable
+from hangdoctor.observe.cpython import modules
 from hangdoctor.observe.cpython.interpreter import PythonFrame
+from hangdoctor.observe.cpython.state.classes import is_library_module
+from hangdoctor.observe.cpython.variables import own_modules
 from hangdoctor.observe.cpython.variables.members import DICTS, SEQUENCES, Measured, Members
 from hangdoctor.observe.files.flows import ATTRIBUTE, MOST_DISTANCE, Flows, Symbol
 from hangdoctor.observe.memory.reader import Unreadable
@@ -18,8 +20,15 @@ from hangdoctor.observe.memory.reader import Unreadable
 _MOST_OBJECTS = 1200
 _MOST_DEPTH = 5
 _MOST_LISTED = 12
-_MOST_FILES = 12
 _NOT_DATA = ("function", "method", "builtin_function_or_method", "property", "staticmethod", "classmethod")
+
+
+class Starts(NamedTuple):
+    frames: list[PythonFrame]
+    called: list[PythonFrame]
+    """The framework's method that the job has called, such as fit(). Its `self` leads to the model and callbacks."""
+    scopes: list[int]
+    """The globals of the job's modules."""
 
 
 class _Root(NamedTuple):
@@ -39,41 +48,6 @@ class _Path(NamedTuple):
     """The decisions that depend on the objects on the way to it."""
 
 
-def _module_file(members: Members, module: int) -> str:
-    """Return a module's `__file__`, which is among its first entries. A library's module has thousands."""
-    objects = members.objects
-    start, count, width = objects.table(objects.field(objects.memory.word(module + objects.header), "dict_keys"))
-    words = objects.memory.words(start, min(count, _MOST_LISTED) * width)
-    entries = zip(words[width - 2 :: width], words[width - 1 :: width], strict=True)
-    return next((objects.text(value) for key, value in entries if objects.text(key) == "__file__"), "")
-
-
-def _defining_file(members: Members, address: int) -> str:
-    """Return the file of a function, a module or a class, or "" for any other object."""
-    objects, kind = members.objects, members.objects.type_name(address)
-    if kind == "function":
-        return objects.text_field(objects.field(address, "function_code"), "code_file")
-    if kind == "module":
-        return _module_file(members, address)
-    if kind and members.is_class(address):
-        defined = [value for _, value in objects.entries(objects.field(address, "tp_dict"))[:_MOST_LISTED]]
-        functions = (value for value in defined if objects.type_name(value) == "function")
-        return _defining_file(members, next(functions, 0))
-    return ""
-
-
-def source_files(members: Members, frames: list[PythonFrame], scopes: list[int]) -> list[str]:
-    """Return the files of these frames, and those of the user's own that these globals were imported from."""
-    files = [frame.file for frame in frames]
-    for scope in scopes:
-        for name, address in members.objects.named(scope).items():
-            with contextlib.suppress(Unreadable):
-                file = members.objects.text(address) if name == "__file__" else _defining_file(members, address)
-                if file.endswith(".py") and owner(file) == "user":
-                    files.append(file)
-    return list(dict.fromkeys(files))[:_MOST_FILES]
-
-
 class Walk:
     """Goes from a rank's locals and globals through the members that the source or variables.toml names."""
 
@@ -85,22 +59,23 @@ class Walk:
         self._inner: dict[int, list[tuple[str, str | None, int]]] = {}
         self._measured: dict[int, Measured] = {}
 
-    def _roots(self, frames: list[PythonFrame], scopes: list[int]) -> Iterator[_Path]:
-        for frame in frames:
+    def _roots(self, starts: Starts) -> Iterator[_Path]:
+        for frame in (*starts.frames, *starts.called):
             line = self._objects.int_field(frame.code, "code_first_line")
-            for name, address in self._members.of_frame(frame).items():
+            held = self._members.of_frame(frame)
+            for name in held.keys() & {"self"} if frame in starts.called else held:
                 root = _Root(frame.function, os.path.basename(frame.file), line, name)
-                yield _Path(root, name, Symbol(frame.function, name), address)
-        for scope in scopes:
+                yield _Path(root, name, Symbol(frame.function, name), held[name])
+        for scope in starts.scopes:
             variables = self._objects.named(scope)
-            module = self._objects.text(variables.get("__file__") or variables.get("__name__", 0))
+            file = own_modules.short_file(self._objects, scope)
             for name in variables.keys() & self._names:
-                root = _Root(MODULE, os.path.basename(module), 0, name)
+                root = _Root(MODULE, file, 0, name)
                 yield _Path(root, name, Symbol(MODULE, name), variables[name])
 
-    def read(self, frames: list[PythonFrame], scopes: list[int]) -> dict[Variable, Measured]:
+    def read(self, starts: Starts) -> dict[Variable, Measured]:
         """Return each variable, with no holdings yet. The nearest to a local or a global come first."""
-        pending = deque(sorted(self._roots(frames, scopes)))
+        pending = deque(sorted(self._roots(starts)))
         found: dict[Variable, Measured] = {}
         # One rank may hold an object under two names where another holds two objects, so each root is walked anew.
         entered: set[tuple[_Root, int]] = set()
@@ -131,10 +106,9 @@ class Walk:
 
     def _is_a_librarys(self, address: int, kind: str) -> bool:
         if kind == "module":
-            file = _module_file(self._members, address)
-            return not file or owner(file) != "user"
+            return not own_modules.is_own(self._objects, modules.globals_of(self._objects, address))
         module = self._objects.text(self._members.classes.members(address).get("__module__", 0))
-        return not module or is_library(module.partition(".")[0] + "/")
+        return not module or is_library_module(module)
 
     def _variable(self, path: _Path, measured: Measured) -> Variable:
         uses = self._flows.uses(path.symbol)
@@ -169,7 +143,9 @@ class Walk:
         if kind in DICTS:
             return
         for name, value in members.attributes(address).items():
-            if name in self._names:
-                yield f".{name}", name, members.unwrapped(value)
+            # A property, such as Lightning's `hparams`, mostly gives the attribute that has an underscore before it.
+            named = name if name in self._names else name.removeprefix("_")
+            if named in self._names:
+                yield f".{name}", named, members.unwrapped(value)
             elif kind in ("Sequential", "ModuleList") and name.isdecimal() and int(name) < _MOST_LISTED:
                 yield f"[{name}]", None, value
