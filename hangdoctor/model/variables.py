@@ -128,6 +128,8 @@ class Difference(Struct, frozen=True):
     name: str
     function: str
     file: str
+    line: int
+    """The function's first line, or 0 for a global."""
     in_condition: bool
     """It is named in a condition or a loop at which the ranks went different ways."""
     values: tuple[RankValue, ...]

@@ -34,7 +34,7 @@ def main(scale):
     slotted.every = 3
     config = {"epochs": 4, "Ann Lee": 5, "hooks": [args]}
     seen, window, steps = {1, 2, 3} - {2}, collections.deque("abc"), range(0, 10, 3)
-    api_token, seed = 1234, 5
+    api_token, local_rank = 1234, 5
     def inner():
         return scale
     truth = {
@@ -158,7 +158,7 @@ def test_each_kind_of_value_is_read_as_python_has_it(lab, version):
     lab.wait_until_still()
     (ident, truth), read = json.loads(lab.text("truth.json")), values(pid)
     assert {name: read.get(name) for name in truth} == truth
-    assert read["odd"] == "" and not {"api_token", "seed", "config['Ann Lee']"} & read.keys()
+    assert read["odd"] == "" and not {"api_token", "local_rank", "config['Ann Lee']"} & read.keys()
 
     inner, outer, *_ = inspection(pid, Inquiry(locals_of=WantedThread(pid, ident, 3))).frames
     shown = [(local.name, ast.literal_eval(local.value)) for local in inner.values]

@@ -4,7 +4,7 @@ Each variable is judged by itself, so that a bundle with only the chosen ones gi
 """
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple, get_args
 
@@ -185,6 +185,12 @@ def _order(differing: Differing, partings: Partings) -> _Order:
     return _Order(differing.tie, is_a_counter, is_uneven, differing.distance, change, depth, is_of_self, variable.key)
 
 
+def _repeats_a_loader(differing: Differing, chosen: Iterable[Differing]) -> bool:
+    """Return whether this is the size of a part of a loader whose number of batches is shown already."""
+    loaders = tuple(f"{one.variable.name}." for one in chosen if one.values[0].measure == "batches")
+    return differing.values[0].measure != "value" and differing.variable.name.startswith(loaders)
+
+
 def most_telling(job: Job, partings: Partings) -> tuple[Differing, ...]:
     tied = filter(None, (_tied(variable, values, partings) for variable, values in _by_rank(job, partings)))
     telling = (differing for differing in tied if _is_telling(differing, partings))
@@ -194,5 +200,6 @@ def most_telling(job: Job, partings: Partings) -> tuple[Differing, ...]:
     # One attribute is often reached from several variables.
     distinct: dict[object, Differing] = {}
     for differing in ordered:
-        distinct.setdefault((last_name(differing.variable.name), differing.values), differing)
+        if not _repeats_a_loader(differing, distinct.values()):
+            distinct.setdefault((last_name(differing.variable.name), differing.values), differing)
     return tuple(distinct.values())[:_MOST_SHOWN]

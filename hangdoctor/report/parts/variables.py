@@ -56,7 +56,7 @@ def _difference(differing: Differing, culprit: int | None) -> Difference:
     variable = differing.variable
     values = tuple(sorted(differing.values, key=lambda value: (len(value.ranks), culprit not in value.ranks)))
     text = _sentence(variable.name, values)
-    return Difference(variable.name, variable.function, variable.file, differing.tie == Tie.NAMED, values, text)
+    return Difference(*variable.key, differing.tie == Tie.NAMED, values, text)
 
 
 def differences(analysis: Analysis) -> tuple[Difference, ...]:

@@ -192,6 +192,14 @@ def test_only_a_mismatch_asks_for_the_ranks_variables():
         assert Diagnosis(recordings.load(name)).inquiry(with_locals=False) is None
 
 
+def test_a_real_jobs_bundle_gives_the_same_rows_and_its_healthy_twin_was_not_asked():
+    capture = recordings.load("parted.one_rank_has_a_batch_more")
+    cut = postable(capture, hangdoctor.diagnose(capture))
+    assert rows(cut) == rows(capture) == ["`loader` has 11 batches on rank 0, and 10 on ranks 1-2"]
+    assert "the ranks have unequal numbers of batches" in said(cut)
+    assert recordings.load("parted.all_ranks_have_as_many_batches").snapshots[0].inspection is None
+
+
 NAMES = ("args.eval_every", "step", "files#", "loader#", "skipped", "stopper.bad_epochs", "x.max_batches", "other")
 VARIABLES = st.dictionaries(st.sampled_from(NAMES), st.lists(st.integers(0, 3), min_size=3, max_size=3))
 
