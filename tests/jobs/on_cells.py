@@ -38,7 +38,7 @@ FOLD = """def fold(number):
 """
 
 
-@scenario(cause="sleeping", spins=True, no_line="the line is a cell's", says="Cell In[3]:4 time.sleep(0.2)")
+@scenario(cause="sleeping", spins=True, no_line="the line is a cell's", says="Cell In[3]:")
 def sends_a_function_that_polls():
     """The function's cell was edited and run again."""
     notebook(

@@ -116,7 +116,7 @@ def test_the_code_of_python_dash_c_is_the_users_own(lab):
     assert (verdict["state"], verdict["cause"], verdict["chain"][0]["source"]) == (
         "hung",
         "sleeping",
-        "time.sleep(0.5)",
+        "while not os.path.exists('shard'):",
     )
 
 
