@@ -6,6 +6,7 @@ from msgspec.structs import replace
 import hangdoctor
 from hangdoctor.model import Exit, as_runs
 from hangdoctor.model.communicators import MemberAddress
+from hangdoctor.observe.files.sources import describe_lines
 from tests.unit.gpu_jobs import ON_A_SOCKET, SPINS
 from tests.unit.jobs import on, waiter
 from tests.unit.nccl_jobs import (
@@ -23,7 +24,7 @@ from tests.unit.nccl_jobs import (
     send,
     with_communicators,
 )
-from tests.unit.recorded_jobs import call, done, ranks
+from tests.unit.recorded_jobs import FILE, call, done, ranks
 
 WORKS = waiter(line=9, state="R", counts=True)
 LISTENS = waiter(call=on("accept"))
@@ -188,6 +189,15 @@ def test_over_nvlink_no_rank_is_blamed_and_the_report_says_why(last, cause):
     capture = engine(*[[part(AllReduce=5, last=last)]] * 3)
     assert gist(capture) == ("hung", cause, None)
     assert "over NVLink" in said(capture) and "reset" not in said(capture) and "--ask-nccl" not in said(capture)
+
+
+@pytest.mark.parametrize(("body", "state"), [("graph.replay()", "unknown"), ("graph.replay(); step += 1", "hung")])
+def test_a_loop_of_replays_is_hung_only_if_it_would_have_shown_progress(body, state):
+    sources = tuple(describe_lines(FILE, f"while True:\n    {body}\n    stream.synchronize()", {3}))
+    in_the_loop = waiter(line=3, state="R", native=["cuStreamSynchronize libcuda.so.1"])
+    capture = engine(FIVE, FIVE, threads=dict.fromkeys(range(2), in_the_loop), sources=sources)
+    assert gist(capture)[::2] == (state, None)
+    assert ("would look the same if it were healthy" in said(capture)) == (state == "unknown")
 
 
 def test_a_graph_that_one_rank_has_not_replayed_shows_on_the_network():

@@ -1,19 +1,23 @@
 """The wakers of a wait for a collective or the GPU: the ranks that have not come, or else the GPUs and the network."""
 
+import re
 from dataclasses import dataclass
 
+from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import stillness
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, party_unseen
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode, gpu_load, ports
-from hangdoctor.analysis.job.communicators import have_advanced
+from hangdoctor.analysis.job.communicators import communicators_of, have_advanced
 from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import calls, family, native
 from hangdoctor.analysis.parties.idle_ranks import queued_ranks
 from hangdoctor.analysis.parties.ranks import autograd_thread, awaits_every_rank, communicating, held_by_callback
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.topology.entries import has_left
+
+_REPLAY = re.compile("replay|graph_?launch", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,19 @@ def _port_moves_data(procs: list[ProcessNode]) -> Objection | None:
     return None
 
 
+def _may_replay_unseen(proc: ProcessNode) -> Objection | None:
+    """Return an objection if a rank waits in a loop that replays a CUDA graph, and whose iterations leave no trace."""
+    thread = communicating(proc)
+    loop = progress.enclosing_loop(thread) if thread and thread.has("cuda") else None
+    if loop is None or loop.source.kind == "for" or not any(map(_REPLAY.search, loop.source.calls)):
+        return None
+    # On the network, NCCL counts each replay.
+    is_counted = any(part.transfers for part in communicators_of(proc))
+    if loop.source.counters or is_counted:
+        return None
+    return Objection("still", fact("objection.replays_unseen", who=proc), time_may_tell=False)
+
+
 def _of_ranks_inside(job: Job, procs: list[ProcessNode]) -> Wakers:
     """Return the wakers of a call in which every rank that was seen already waits."""
     threads = [thread for proc in procs if (thread := communicating(proc))]
@@ -105,7 +122,8 @@ def of_group(job: Job, group: Group) -> Wakers:
     queued = dict.fromkeys(queued_ranks(group))
     late = [proc for proc in late if proc not in queued]
     if not late:
-        return _of_ranks_inside(job, [*inside, *queued])
+        unseen = next(filter(None, map(_may_replay_unseen, inside)), None)
+        return Wakers(objection=unseen) if unseen else _of_ranks_inside(job, [*inside, *queued])
     parties, is_assumed = tuple(map(_late_party, late)), not awaits_every_rank(group)
     # A subgroup's call needs neither a rank that has finished, nor a rank that is stuck.
     have_finished = all(proc.dead and not (proc.record.exit and proc.record.exit.status) for proc in late)
