@@ -80,20 +80,7 @@ class ProcessProbe:
             exit=Exit(os.waitstatus_to_exitcode(stat.wait_status), self.pid) if stat.ended else None,
             oom_kills=control_groups.oom_kills(self.pid) if request.number == 0 else self.process.oom_kills,
         )
-        caught, ignored = (int(status.get(name, "0"), 16) for name in ("SigCgt", "SigIgn"))
-        is_stopped, in_background = stat.state == "T", stat.foreground_group not in (-1, stat.group)
-        return ProcessSample(
-            request.number,
-            round(time.monotonic() - request.began, 3),
-            stat.state,
-            stat.resident_bytes,
-            tracer=int(status.get("TracerPid", 0)) or None,
-            frozen=control_groups.is_frozen(self.pid),
-            catches_alarm=_catches_alarm(caught),
-            survives_term=bool((caught | ignored) >> (signal.SIGTERM - 1) & 1),
-            stop_signal=stat.wait_status if is_stopped and stat.wait_status else None,
-            background_group=stat.group if is_stopped and in_background else None,
-        )
+        return _sample(stat, status, request)
 
     def read_memory(self, memory: Memory, sample: ProcessSample) -> ProcessSample:
         program = (procfs.link(f"/proc/{self.task}/exe"), self.process.name or "")
@@ -182,6 +169,23 @@ class ProcessProbe:
         files = self.maps.containing(*libraries.texts(lambda library: library.spinning_files))
         code, stacks = [mapping for mapping in files if "x" in mapping.permissions], self.maps.containing("[stack]")
         return spins.spinning_registers(memory, stacks[0], code, cpu) if code and stacks else None
+
+
+def _sample(stat: procfs.Stat, status: dict[str, str], request: Request) -> ProcessSample:
+    caught, ignored = (int(status.get(name, "0"), 16) for name in ("SigCgt", "SigIgn"))
+    is_stopped, in_background = stat.state == "T", stat.foreground_group not in (-1, stat.group)
+    return ProcessSample(
+        request.number,
+        round(time.monotonic() - request.began, 3),
+        stat.state,
+        stat.resident_bytes,
+        tracer=int(status.get("TracerPid", 0)) or None,
+        frozen=control_groups.is_frozen(stat.pid),
+        catches_alarm=_catches_alarm(caught),
+        survives_term=bool((caught | ignored) >> (signal.SIGTERM - 1) & 1),
+        stop_signal=stat.wait_status if is_stopped and stat.wait_status else None,
+        background_group=stat.group if is_stopped and in_background else None,
+    )
 
 
 def _served_bytes(files: tuple[OpenFile, ...]) -> dict[int, int]:

@@ -98,26 +98,39 @@ def _asks_for_a_reset(finding: Finding) -> bool:
     return finding.cause == "gpu_fault" and any(not meaning.contained for meaning in meanings)
 
 
-def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Advice]:
-    """Yield the most particular advice: the analysis's own, a library's, the ending's, or last the cause's."""
-    verdict, end = analysis.conclusion, analysis.chain.end
-    if not analysis.deciding:
-        remedy = replace(remedy, **ADVICE_BY_ENDING.get(end.reason.key, {}))
-    library = _from_libraries(analysis, cause)
-    pid, gpu = str(verdict.culprit.pid or "PID"), gpu_address(_blamed_gpu(analysis))  # each one word for the shell
-    usual_now = fitting(library.now or remedy.now, analysis)
-    now = _for_own_peer(analysis) or usual_now.replace("{pid}", pid).replace("{gpu}", gpu)
-    own = analysis.deciding.now if analysis.deciding else end.now
-    if own:
+def _now(analysis: Analysis, remedy: Remedy, library: LibraryRemedy) -> str | None:
+    """Return what to do about this run, if it is not over."""
+    verdict = analysis.conclusion
+    if own := analysis.deciding.now if analysis.deciding else analysis.chain.end.now:
         is_a_reset = analysis.deciding and _asks_for_a_reset(analysis.deciding)
-        yield Advice("now", f"{_BEFORE_A_RESET}; then {say(own)}" if is_a_reset else say(own))
-    elif remedy.outlasts or not analysis.has_ended:
-        is_unsure = verdict.state == "unknown" and cause != "gpu_context" and not remedy.outlasts
-        yield Advice("now", f"if it is hung: {now}" if is_unsure else now)
+        return f"{_BEFORE_A_RESET}; then {say(own)}" if is_a_reset else say(own)
+    if analysis.has_ended and not remedy.outlasts:
+        return None
+    pid, gpu = str(verdict.culprit.pid or "PID"), gpu_address(_blamed_gpu(analysis))  # each one word for the shell
+    usual = fitting(library.now or remedy.now, analysis).replace("{pid}", pid).replace("{gpu}", gpu)
+    now = _for_own_peer(analysis) or usual
+    is_unsure = verdict.state == "unknown" and verdict.cause != "gpu_context" and not remedy.outlasts
+    return f"if it is hung: {now}" if is_unsure else now
+
+
+def _fix(analysis: Analysis, remedy: Remedy, library: LibraryRemedy) -> str | None:
+    """Return what to change in the code."""
+    if ended_on_an_exception(analysis):
+        return None
     fix = lone_call(analysis) or say(analysis.comparison.fix) or fitting(library.fix or remedy.fix, analysis)
     if (crashed := crashed_process(analysis)) and (exception := crashes.error_of(crashed)):
-        fix = joined("; ", f"fix the {exception} first", fix)
-    if fix and not ended_on_an_exception(analysis):
+        return joined("; ", f"fix the {exception} first", fix)
+    return fix
+
+
+def _for_cause(analysis: Analysis, cause: Cause, remedy: Remedy) -> Iterator[Advice]:
+    """Yield the most particular advice: the analysis's own, a library's, the ending's, or last the cause's."""
+    if not analysis.deciding:
+        remedy = replace(remedy, **ADVICE_BY_ENDING.get(analysis.chain.end.reason.key, {}))
+    library = _from_libraries(analysis, cause)
+    if now := _now(analysis, remedy, library):
+        yield Advice("now", now)
+    if fix := _fix(analysis, remedy, library):
         yield Advice("fix", fix)
 
 
