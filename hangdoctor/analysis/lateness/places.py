@@ -92,10 +92,19 @@ class Comparison:
         return sum(share for frames, share in shares.items() if frames not in self._waiting)
 
     def is_scheduling(self, share: float) -> bool:
-        """Return whether the late rank has about the others' work, and has only waited longer for a CPU."""
-        own, others_own = self._at_work(self._late.own_shares), self._at_work(self._rest.own_shares)
-        queued, others_queued = self._at_work(self._late.shares) - own, self._at_work(self._rest.shares) - others_own
-        return queued - others_queued >= share / 3 and own < 2 * others_own
+        """Return whether the late rank has about the others' work, and has only waited longer for a CPU.
+
+        The place where the others wait may have work too, as backward() has. The late rank's time there stands for it.
+        """
+        late, rest = self._late, self._rest
+        own_at_work, others_own_at_work = self._at_work(late.own_shares), self._at_work(rest.own_shares)
+        own, others_own = sum(late.own_shares.values()), sum(rest.own_shares.values())
+        # Ranks that wait by spinning queue for a CPU meanwhile, which hides the difference over all places.
+        queued_at_work = self._at_work(late.shares) - own_at_work
+        others_queued_at_work = self._at_work(rest.shares) - others_own_at_work
+        queued_longer = max(others_own - own, queued_at_work - others_queued_at_work)
+        common_work = own - own_at_work
+        return queued_longer >= share / 3 and own < 2 * (others_own_at_work + common_work)
 
 
 def _waits_for_others(wait: Wait, proc: ProcessNode) -> bool:

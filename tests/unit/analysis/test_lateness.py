@@ -8,14 +8,27 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.analysis.lateness.timing import find_late
+from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.formats.collectives.arrivals import CallTimes, recent_arrivals
 from hangdoctor.model import Driver, Gpu, GpuHolder, GpuSample, Loop, ProcessGroup, SourceLine, as_runs
 from hangdoctor.model.history import Slowdown
+from hangdoctor.model.process import Spot
 from hangdoctor.report.render import screen
 from hangdoctor.report.render.page import page
 from tests.support.posting import check_verdict_survives
 from tests.unit.jobs import FUTEX, SLEEP, job, process, waiter
-from tests.unit.late_jobs import FILE, LATE_LINE, WAIT_LINE, arrivals, call_times, host, spots, training
+from tests.unit.late_jobs import (
+    AT_WORK,
+    FILE,
+    LATE_LINE,
+    WAIT_LINE,
+    WAITING,
+    arrivals,
+    call_times,
+    host,
+    spots,
+    training,
+)
 from tests.unit.recorded_jobs import done
 
 
@@ -123,6 +136,12 @@ def test_a_host_that_is_late_in_most_steps_does_not_make_the_other_look_late():
         pytest.param(spots(0.67, 0), spots(0, 0.67), (1,), id="it has more to do"),
         pytest.param(spots(0, 0, 0.3), spots(0, 0.67, 0.1), (1,), id="it has more to do, on a busy host"),
         pytest.param(spots(0, 0, 0.67), spots(0, 0.67), (), id="it only waits for a CPU"),
+        pytest.param(
+            (Spot(AT_WORK, 40, 1.6, 0.4), Spot(WAITING, 60, 2.4, 0.4)),
+            (Spot(AT_WORK, 15, 0.6, 0.15), Spot(WAITING, 85, 3.4, 3.2)),
+            (),
+            id="it waits for a CPU within the call in which the other waits",
+        ),
         pytest.param(spots(0, 0.67), spots(0, 0.67), (), id="it does the same, a moment later"),
     ],
 )
@@ -238,6 +257,8 @@ def test_a_watchdogs_slowdown_is_slow_and_names_only_what_the_capture_shows(capt
     assert verdict.summary.startswith(f"the pace has fallen to 4% of the usual{said}")
     assert verdict.evidence[0].text == "a step every 2.5 s for the last 45 s, after 10 steps a second until then"
     check_verdict_survives(slowed)
+    assert "slow, with no certificate of a hang" in "".join(Diagnosis(slowed).explanation)
+    assert "has fallen to 4%" in page(verdict, slowed, [])
 
 
 def test_a_slowdown_does_not_hide_a_hang():
