@@ -117,7 +117,7 @@ def test_advice_fits_the_ending():
 
 def test_a_job_that_died_of_an_exception_gets_no_advice_on_hangs():
     (only,) = diagnosis("dead-job-rank-raises.zip").verdict.advice
-    assert (only.kind, only.text) == ("now", "mend what raised that exception, then restart")
+    assert (only.kind, only.text) == ("now", "fix what raised that exception, then restart")
 
 
 def test_a_job_that_may_be_healthy_is_not_told_to_end():
