@@ -119,6 +119,7 @@ class Shards:
         password, note = "abc", "\\x1b[2J<b>wiped</b>"
         url = "https://reader:" + "hunter2" * 2 + "@store.example/v1?from=" + os.environ["STORE_SECRET"]
         headers = {"Authorization": "Bearer " + "x9Y8" * 6, "Range": "bytes=0-9"}
+        secrets = {"db": "xyz"}
         ours, theirs = socket.socketpair()
         ready()
         return ours.recv(len(self.keys[index]))
@@ -245,7 +246,7 @@ def test_locals_are_shown_without_secrets_and_only_a_full_bundle_has_them(lab):
     lab.run("attach", job.pid, *flags, "--full", "-o", "full.zip")
     full = members(lab.folder / "full.zip")
     assert "&lt;b&gt;wiped" in full["report.html"] and "ann-lee/scan-7.dcm" in lab.run("analyze", "full.zip").stdout
-    for secret in "hunter2hunter2", "plainwordsonly", "x9Y8x9Y8", "'abc'", "\x1b":
+    for secret in "hunter2hunter2", "plainwordsonly", "x9Y8x9Y8", "'abc'", "'xyz'", "\x1b":
         assert secret not in shown + "".join(full.values())
 
 

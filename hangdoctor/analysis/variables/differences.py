@@ -4,6 +4,7 @@ Each variable is judged by itself, so that a bundle with only the chosen ones gi
 """
 
 import enum
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple, get_args
@@ -83,18 +84,22 @@ def _follows_the_rank(values: tuple[RankValue, ...]) -> bool:
     return len(numbers) > 2 and len({after - before for before, after in pairwise(numbers)}) == 1
 
 
+def _sides_of(values: tuple[RankValue, ...], partings: Partings) -> list[set[int | None]]:
+    """Return the sides on which each value is found."""
+    return [{partings.side_of.get(rank) for rank in value.ranks} for value in values]
+
+
 def _sets_a_side_apart(values: tuple[RankValue, ...], partings: Partings) -> bool:
-    """Return whether some side has values that no other rank has."""
-    for side in partings.sides:
-        own = [value for value in values if not side.isdisjoint(value.ranks)]
-        if 0 < len(own) < len(values) and all(side.issuperset(value.ranks) for value in own):
-            return True
-    return False
+    """Return whether some side has only values that no other side has."""
+    found = _sides_of(values, partings)
+    every = {side for sides in found for side in sides}
+    sharing = {side for sides in found if len(sides) > 1 for side in sides}
+    return len(every) > 1 and bool(every - sharing - {None})
 
 
 def _differs_as_the_sides_do(values: tuple[RankValue, ...], partings: Partings) -> bool:
-    is_even = all(sum(not side.isdisjoint(value.ranks) for value in values) <= 1 for side in partings.sides)
-    return is_even and _sets_a_side_apart(values, partings)
+    counts = Counter(side for sides in _sides_of(values, partings) for side in sides if side is not None)
+    return max(counts.values(), default=0) == 1 and _sets_a_side_apart(values, partings)
 
 
 def _is_ahead_inside(values: tuple[RankValue, ...], branch: Parting) -> bool:
@@ -110,9 +115,11 @@ def _is_a_consequence(differing: Differing, partings: Partings) -> bool:
     variable, values = differing.variable, differing.values
     if variable.change != "counter":
         return False
-    if partings.is_by_rank or (differing.distance and is_step_counter(last_name(variable.name))):
+    branches = [parting for parting in differing.partings if parting.decision.kind == "branch"]
+    # An object's own count of its calls may decide a branch from afar.
+    may_decide = bool(branches) and "." in variable.name and not is_step_counter(last_name(variable.name))
+    if partings.is_by_rank or (differing.distance and not may_decide):
         return True
-    branches = (parting for parting in differing.partings if parting.decision.kind == "branch")
     numbers = _whole_numbers(values) or [0]
     return max(numbers) - min(numbers) <= 1 and not any(_is_ahead_inside(values, branch) for branch in branches)
 
@@ -158,8 +165,8 @@ def _tied(variable: Variable, values: tuple[RankValue, ...], partings: Partings)
 
 
 def _is_telling(differing: Differing, partings: Partings) -> bool:
-    holders = {rank for value in differing.values for rank in value.ranks}
-    is_on_one_side = len(partings.sides) > 1 and any(holders <= side for side in partings.sides)
+    sides = {side for found in _sides_of(differing.values, partings) for side in found}
+    is_on_one_side = len(sides) == 1 and any(partings.side_of.values())
     return not (is_on_one_side or _is_a_consequence(differing, partings) or _is_by_design(differing))
 
 

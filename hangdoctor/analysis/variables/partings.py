@@ -30,8 +30,8 @@ class Parting(NamedTuple):
 
 class Partings(NamedTuple):
     ranks: dict[ProcessNode, int]
-    sides: list[frozenset[int]]
-    """The ranks that are at the same place, with the same call."""
+    side_of: dict[int, int]
+    """Each rank's side, numbered from 0. A side is the ranks that are at the same place, with the same call."""
     parted: list[Parting]
     has_failed: bool
     """A rank has ended with an error, which may have taken it out of any loop."""
@@ -52,7 +52,7 @@ def have_parted(conclusion: Conclusion) -> bool:
 def ranks_of(job: Job, culprit: Culprit) -> dict[ProcessNode, int]:
     """Return the ranks of the culprit's job. A capture may hold several jobs, each with a rank 0."""
     who = culprit.host, culprit.pid
-    own = (group for group in job.groups if any((p.host.snapshot.host, p.record.pid) == who for p in group.members))
+    own = (proc.group for proc in job.members if proc.group and (proc.host.snapshot.host, proc.record.pid) == who)
     group = next(own, job.groups[0] if len(job.groups) == 1 else None)
     return {proc: proc.rank for proc in group.members if proc.rank is not None} if group else {}
 
@@ -77,12 +77,15 @@ def _position(proc: ProcessNode) -> _Position:
     return _Position(stack, called or stack, signature)
 
 
+def _governs(decision: Decision, lines: _Lines) -> bool:
+    return any(file == decision.file and decision.first <= line <= decision.last for file, line in lines)
+
+
 def _parting(decision: Decision, views: Iterable[dict[_Lines, frozenset[int]]]) -> Parting | None:
     for view in views:
         inside, outside = set[int](), set[int]()
         for lines, ranks in view.items():
-            is_inside = any(file == decision.file and decision.first <= line <= decision.last for file, line in lines)
-            (inside if is_inside else outside).update(ranks)
+            (inside if _governs(decision, lines) else outside).update(ranks)
         if inside and outside:
             return Parting(decision, frozenset(inside), frozenset(outside))
     return None
@@ -96,15 +99,20 @@ def _has_failed(proc: ProcessNode) -> bool:
     return proc.record.main_raised or (proc.dead and (proc.record.exit is None or proc.record.exit.status != 0))
 
 
+def _parted(job: Job, sides: dict[_Position, frozenset[int]]) -> list[Parting]:
+    by_call = _view((position.call, side) for position, side in sides.items())
+    by_stack = _view((position.stack, side) for position, side in sides.items())
+    occupied = frozenset[tuple[str, int]]().union(*by_call, *by_stack)
+    inspections = filter(None, (host.snapshot.inspection for host in job.hosts))
+    decisions = dict.fromkeys(decision for inspection in inspections for decision in inspection.decisions)
+    near = (decision for decision in decisions if decision.kind != "call" and _governs(decision, occupied))
+    return list(filter(None, (_parting(decision, (by_call, by_stack)) for decision in near)))
+
+
 def find_partings(job: Job, culprit: Culprit) -> Partings:
     ranks = ranks_of(job, culprit)
     # A rank that could not be read is nowhere, and one that has ended is past everything.
-    placed = ((proc, rank) for proc, rank in ranks.items() if proc.dead or proc.main.wait.stack)
-    sides = {at: frozenset(side) for at, side in grouped((_position(proc), rank) for proc, rank in placed).items()}
-    views = _view((at.call, side) for at, side in sides.items()), _view((at.stack, side) for at, side in sides.items())
-    inspections = filter(None, (host.snapshot.inspection for host in job.hosts))
-    decisions = dict.fromkeys(decision for inspection in inspections for decision in inspection.decisions)
-    occupied = {place for view in views for lines in view for place in lines}
-    near = (one for one in decisions if any(file == one.file and one.first <= at <= one.last for file, at in occupied))
-    parted = [parting for decision in near if decision.kind != "call" and (parting := _parting(decision, views))]
-    return Partings(ranks, list(sides.values()), parted, any(map(_has_failed, ranks)))
+    placed = ((_position(proc), rank) for proc, rank in ranks.items() if proc.dead or proc.main.wait.stack)
+    sides = {position: frozenset(side) for position, side in grouped(placed).items()}
+    side_of = {rank: number for number, side in enumerate(sides.values()) for rank in side}
+    return Partings(ranks, side_of, _parted(job, sides), any(map(_has_failed, ranks)))

@@ -141,6 +141,11 @@ def test_a_number_of_steps_to_take_is_no_counter():
     assert names(parted(source, {"steps": [11, 10, 11]})) == ["steps"]
 
 
+def test_the_index_of_another_loop_is_a_consequence():
+    source = EPOCHS.replace("    loader = load(files)", "    for n in range(4):\n        loader = load(files, n)")
+    assert names(parted(source, {"n": [3, 0, 3], "files#": [11, 10, 11]})) == ["files"]
+
+
 def test_a_rank_test_that_only_skips_logging_hides_no_length():
     source = EPOCHS.replace("# usual", "# usual\n        if rank != 0:\n            continue")
     assert names(parted(source, {"files#": [11, 10, 11]})) == ["files"]

@@ -59,7 +59,7 @@ class ShortValues:
             return None
         if kind in (*SEQUENCES, *DICTS):
             return self._container(name, address, kind, nesting - 1)
-        return self._instance(address, kind, nesting - 1)
+        return self._instance(name, address, kind, nesting - 1)
 
     def _bytes(self, name: str, address: int) -> str:
         objects, length = self._objects, self._objects.length(address)
@@ -76,20 +76,22 @@ class ShortValues:
         else:
             entries = objects.entries(address)[:_MOST_ITEMS]
             keys = (self._written("", key, 0) or "..." for key, _ in entries)
-            values = (self._written(objects.text(key) or name, value, nesting) or "..." for key, value in entries)
+            # All that is in `secrets` is secret, whatever its key.
+            named = ((name if SECRET.search(name) else objects.text(key) or name, value) for key, value in entries)
+            values = (self._written(label, value, nesting) or "..." for label, value in named)
             parts = [f"{key}: {value}" for key, value in zip(keys, values, strict=True)]
         if length > _MOST_ITEMS:
             parts.append(f"and {length - _MOST_ITEMS} more")
         opening, closing = {"list": ("[", "]"), "tuple": ("(", ")")}.get(kind, ("{", "}"))
         return f"{opening}{', '.join(parts)}{closing}"
 
-    def _instance(self, address: int, kind: str, nesting: int) -> str | None:
+    def _instance(self, variable: str, address: int, kind: str, nesting: int) -> str | None:
         """Return the first attributes of one of the job's own objects, or those that label a library's."""
         if kind == "module" or self._members.is_class(address):
             return None
         attributes, described = self._members.attributes(address), self._members.classes.of(address)
         if described.base == "tuple":
-            return self._container("", address, "tuple", nesting)
+            return self._container(variable, address, "tuple", nesting)
         if described.own and not any(name.startswith("torch.") for name in described.inherited):
             names = [name for name in attributes if not name.startswith("_")]
         else:
