@@ -7,7 +7,8 @@ from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_listener
 from hangdoctor.analysis.job.nodes import RecordedGroup
-from hangdoctor.analysis.parties import family, serving
+from hangdoctor.analysis.parties import blocked, family, serving, standby
+from hangdoctor.analysis.progress.loops import is_called_by_the_user
 from hangdoctor.analysis.topology.entries import has_left
 
 _FILE_EVENTS = "anon_inode:inotify"
@@ -157,6 +158,30 @@ def may_be_parked(entry: ThreadNode) -> bool:
     return loop is None or "outside" not in loop.tested or loop.source.until_stopped
 
 
+def worker_beside(claim: Claim) -> ThreadNode | None:
+    """Return a thread off the chain that may do the work or await its turn, if the user's code has parked the first."""
+    first = claim.threads[0]
+    has_parked = first.mechanism in ("sleep", "queue") and may_be_parked(first) and is_called_by_the_user(first.wait)
+    others = (thread for thread in activity.activities(first.proc) if has_parked and thread not in claim.threads)
+    return next((thread for thread in others if _may_do_the_work(thread, first, set(), is_parked=True)), None)
+
+
+def awaits_no_result(job: Job, claim: Claim) -> bool:
+    """Return whether those who wait for the chain's end only wait for work, as an idle server or a daemon does."""
+    first, waiters = claim.threads[0], claim.threads[:-1]
+    if not waiters or first in job.requests:
+        return False
+    return serving.is_parked(first) or any(map(standby.is_a_daemon, waiters))
+
+
+def _may_be_a_standby(job: Job, claim: Claim) -> bool:
+    """Return whether the chain's last thread may wait by design, while the job idles or goes on without it."""
+    *waiters, root = claim.threads
+    if not waiters or not standby.may_stand_by(root) or blocked.holds_up_a_server(job, root):
+        return False
+    return awaits_no_result(job, claim) or worker_beside(claim) is not None
+
+
 def _is_never_by_design(claim: Claim) -> bool:
     root, end = claim.threads[-1], claim.path[-1]
     if isinstance(end, RecordedGroup) or root.mechanism in _NEVER_BY_DESIGN:
@@ -177,6 +202,18 @@ def _unread_family(job: Job, first: ThreadNode) -> Objection | None:
     return next(filter(None, map(stillness.unread_process, siblings)), None)
 
 
+def _may_only_await_news(job: Job, claim: Claim, is_closed: bool) -> Objection | None:
+    """Return an objection if the chain ends in a consumer, a long poll or a standby."""
+    root = claim.threads[-1]
+    if may_have_no_work(root) or _may_idle_in_its_loop(root):
+        return _not_owed("objection.may_have_no_work", root)
+    if _may_be_a_long_poll(job, root):
+        return _not_owed("objection.long_poll", root)
+    if not is_closed and _may_be_a_standby(job, claim):
+        return _not_owed("objection.standby", root)
+    return None
+
+
 def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> Objection | None:
     first, root = claim.threads[0], claim.threads[-1]
     if shown := _others_are_served(job, first):
@@ -185,10 +222,8 @@ def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> O
         return _not_owed("objection.nothing_owed", root)
     if objection := _unread_family(job, first):
         return objection
-    if may_have_no_work(root) or _may_idle_in_its_loop(root):
-        return _not_owed("objection.may_have_no_work", root)
-    if _may_be_a_long_poll(job, root):
-        return _not_owed("objection.long_poll", root)
+    if objection := _may_only_await_news(job, claim, is_closed):
+        return objection
     has_unread_gpu = root.proc.uses_cuda and not root.proc.host.gpus
     if root in job.entries and root.mechanism == "sleep" and has_unread_gpu:
         # The process may hold nothing but a CUDA context, and idle by design.

@@ -11,7 +11,7 @@ from hangdoctor.analysis.certificate.terms import Certificate, Claim, Judgement,
 from hangdoctor.analysis.certificate.wakers import Anyone, wakers_of
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, ThreadNode, gpu_load
-from hangdoctor.analysis.parties import blocked, efforts, holders, serving
+from hangdoctor.analysis.parties import blocked, efforts, holders, serving, standby
 from hangdoctor.analysis.progress.changes import changes_of, users_code_changes
 from hangdoctor.analysis.progress.timeouts import always_times_out, is_rearmed
 
@@ -26,8 +26,10 @@ def applies(job: Job, claim: Claim) -> bool:
         return has_lost_a_child and end.has("fed") and not (serving.is_parked(first) or owed.may_be_parked(end))
     if end is first and owed.may_have_no_work(end):
         return False
-    only_serves = first is not end and first not in job.requests and serving.is_parked(first)
-    return not only_serves or blocked.holds_up_a_server(job, end)
+    if standby.may_stand_by(end) and any(thread.proc is end.proc and thread.may_be_working for thread in claim.threads):
+        # Nothing shows that a loop which goes on needs a side thread that may be there only to wait.
+        return False
+    return not owed.awaits_no_result(job, claim) or blocked.holds_up_a_server(job, end)
 
 
 def _unread(job: Job, claim: Claim) -> Objection | None:
@@ -71,6 +73,12 @@ def _is_a_helper(thread: ThreadNode, claim: Claim) -> bool:
     return awaits_a_result and activity.is_periodic(thread) and not activity.does_work(thread)
 
 
+def _is_a_paced_worker(thread: ThreadNode) -> bool:
+    """Return whether a side thread of the chain advances between pauses. Nobody waits for a mere heartbeat."""
+    is_paced = progress.pauses(thread) and progress.enclosing_loop(thread) is not None
+    return is_paced and thread.motion == "advancing" and thread is not thread.proc.main
+
+
 def _at_work(job: Job, claim: Claim) -> Objection | None:
     for thread, effort in efforts.efforts(job).items():
         if effort == "work":
@@ -78,6 +86,10 @@ def _at_work(job: Job, claim: Claim) -> Objection | None:
         if not (_is_a_helper(thread, claim) or _polls_in_vain(thread, claim)):
             reason = fact("objection.may_work", who=thread, shown=thread.progress.shown_by)
             return Objection("still", reason, about=thread)
+    if worker := next(filter(_is_a_paced_worker, claim.threads), None):
+        return stillness.at_work(worker)
+    if worker := owed.worker_beside(claim):
+        return Objection("owed", fact("objection.bystander", who=worker, shown=worker.progress.shown_by), about=worker)
     if any(activity.threads_come_and_go(thread.proc) for thread in claim.threads):
         return Objection("still", fact("objection.threads_come_and_go"))
     return None
@@ -96,19 +108,31 @@ def _served_from_outside(job: Job, claim: Claim) -> Objection | None:
     return next((wakers.objection for node, wakers in reached.items() if wakers.objection and _is_outside(node)), None)
 
 
+def _may_be_in_a_step(thread: ThreadNode) -> bool:
+    """Return whether a thread is in the user's code, or is a package's main thread that sleeps or awaits a reply."""
+    is_a_python_main = thread is thread.proc.main and bool(thread.wait.stack)
+    return progress.runs_user_code(thread) or (is_a_python_main and thread.mechanism in ("sleep", "socket"))
+
+
 def _working_threads(job: Job, claim: Claim) -> list[ThreadNode]:
-    """Return the threads whose timers and ages count: the chain's, and the others in the user's code."""
-    in_user_code = filter(progress.runs_user_code, efforts.threads_of(job))
-    others = (thread for thread in in_user_code if not _is_a_helper(thread, claim))
+    """Return the threads whose timers and ages count: the chain's, and the others that may be in a slow step."""
+    stepping = filter(_may_be_in_a_step, efforts.threads_of(job))
+    others = (thread for thread in stepping if not _is_a_helper(thread, claim))
     return list(dict.fromkeys([*claim.threads, *others]))
+
+
+def _was_served(job: Job, claim: Claim, threads: list[ThreadNode]) -> Objection | None:
+    """Return an objection if a thread off the chain is in the same wait as before, but got an answer meanwhile."""
+    still = (thread for thread in threads if thread.motion == "still" and thread not in claim.threads)
+    return next(filter(None, (stillness.moves(job, thread, leads_on=False) for thread in still)), None)
 
 
 def judge(job: Job, claim: Claim) -> Judgement:
     """Return `hung` if the whole job has stood still around its blocked member for as long as the timeout."""
     threads, left_s = _working_threads(job, claim), timers.waiters_left_s(job, claim)
     pending = (timers.pending(job, thread, left_s) for thread in threads if not thread.has("halted"))
-    objection = _unread(job, claim) or _at_work(job, claim) or _served_from_outside(job, claim)
-    if objection := objection or next(filter(None, pending), None):
+    objection = _unread(job, claim) or _at_work(job, claim) or _was_served(job, claim, threads)
+    if objection := objection or _served_from_outside(job, claim) or next(filter(None, pending), None):
         return Judgement("unknown", objections=(objection,))
     age_s = age.youngest_wait_s(job, threads)
     shown: dict[Premise, Fact] = {

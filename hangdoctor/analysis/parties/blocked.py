@@ -9,6 +9,7 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted, is_listener, socket_peer
 from hangdoctor.analysis.job.directions import is_outgoing
+from hangdoctor.analysis.parties import standby
 from hangdoctor.analysis.progress.loops import is_called_by_the_user, is_in_user_code
 from hangdoctor.model import OpenFile
 
@@ -83,14 +84,6 @@ def _is_blocked(job: Job, thread: ThreadNode) -> bool:
     return unanswered_request(job, thread) is not None
 
 
-def _can_be_a_signal(thread: ThreadNode) -> bool:
-    """Return whether programs make this kind of wait by design: a long poll, a control pipe, a lock used as a gate."""
-    if thread.mechanism == "lock":
-        awaited = thread.wait.sample.lock
-        return awaited is None or not (awaited.holder or awaited.holder_gone)
-    return thread.mechanism == "socket" or thread.has("named_pipe")
-
-
 def _may_exist_to_wait(thread: ThreadNode) -> bool:
     """Return whether a thread's code may be there only to make this wait: it is a library's, or loops around it."""
     wait = thread.wait
@@ -108,7 +101,7 @@ def _may_exist_to_wait(thread: ThreadNode) -> bool:
 def _may_wait_by_design(thread: ThreadNode) -> bool:
     if thread is thread.proc.main or thread.roles & _CARRIES_WORK:
         return False
-    return _can_be_a_signal(thread) and _may_exist_to_wait(thread)
+    return standby.can_be_a_signal(thread) and _may_exist_to_wait(thread)
 
 
 def _stalled_tasks(job: Job, proc: ProcessNode) -> list[ThreadNode]:
@@ -160,7 +153,11 @@ def holds_up_a_server(job: Job, thread: ThreadNode) -> bool:
         return thread.mechanism == "stopped"
     if request := unanswered_request(job, thread):
         return _was_never_accepted(request)
-    if thread.roles & _CARRIES_WORK or _keeps_a_client_waiting(proc):
+    if _keeps_a_client_waiting(proc):
+        return True
+    if standby.may_stand_by(thread):
+        return False
+    if thread.roles & _CARRIES_WORK:
         return True
     # A process that shares the server's port should be accepting.
     return thread is proc.main and (any(map(is_listener, proc.record.files)) or not _may_exist_to_wait(thread))

@@ -88,7 +88,9 @@ def _of_a_library(job: Job, thread: ThreadNode, loop: EnclosingLoop | None, chan
     is_unread = bool(own_frames(thread.wait)) and not _has_states(thread)
     fills_a_file = traffic.written_bytes(thread) > 0 and not traffic.new_log_lines(thread.proc)
     may_work = is_unread or (fills_a_file and thread.mechanism == "sleep")
-    return "doubt" if may_work or any(not change.opaque for change in changes) else "none"
+    # The process at the top may poll for its children. A child that paces itself may keep its work in anything.
+    is_a_paced_child = thread.mechanism == "sleep" and thread is thread.proc.main and thread.proc.parent is not None
+    return "doubt" if may_work or any(is_a_paced_child or not change.opaque for change in changes) else "none"
 
 
 def _of_python_thread(job: Job, thread: ThreadNode) -> Effort:

@@ -100,10 +100,19 @@ class _Walk:
             if is_own_function(objects, address):
                 self.add_code(objects.field(address, "function_code"), objects.field(address, "function_globals"))
                 self.add([objects.field(address, "function_closure")])
+        elif kind == "generator":
+            self._visit_generator(address)
         elif kind in ("type", "ABCMeta"):
             self.add(self._own_methods(address).values())
         else:
             self._visit_instance(address, hops)
+
+    def _visit_generator(self, address: int) -> None:
+        """Follow the job's own generator, whose code runs in whichever thread asks for its next item."""
+        frame = interpreter.frame_of(self.objects, address)
+        if frame and not is_library(frame.file):
+            self.add(variables(self.objects, frame))
+            self.add_code(frame.code, self.objects.field(frame.address, "frame_globals"))
 
     def _slots(self, address: int) -> dict[str, int]:
         is_a_python_class = self.objects.type_of(address).flags & HEAP_TYPE
