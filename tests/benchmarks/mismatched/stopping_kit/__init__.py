@@ -1,0 +1,1 @@
+"""A small training library in several modules."""
