@@ -45,6 +45,11 @@ THREAD_START = AnyOf(lambda library: library.thread_starts)
 
 # A line of code that calls backward().
 BACKWARD = re.compile(r"[^#\"']{0,200}\.backward\(")
+# A term of a condition that only asks whether the job is distributed, which all its ranks answer alike.
+IS_DISTRIBUTED = re.compile(
+    r"(?:\w+\.)*(?:\w*(?:world_size|num_processes)(?:\(\))? (?:[<>]=?|[=!]=) [12]"
+    r"|(?:is_initialized|is_available|is_dist_avail_and_initialized|(?:is_)?distributed|(?:use_)?ddp)(?:\(\))?)"
+)
 # The test of a loop that waits for an asynchronous collective.
 POLLS_COLLECTIVE = re.compile(r"\bis_completed\b")
 

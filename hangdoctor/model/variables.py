@@ -29,6 +29,8 @@ class Decision(Record, frozen=True):
     tests_rank: bool = False
     over_data: bool = False
     """It is a loop over batches."""
+    continues: bool = False
+    """It is an exit by `continue`, after which the loop goes on."""
 
     @property
     def ends_an_iteration(self) -> bool:

@@ -1,6 +1,6 @@
 """How often the report of a mismatch shows the value that parted the ranks, and what reading the variables costs.
 
-python -m tests.benchmarks.differences [--keep FOLDER] [JOB...]
+python -m tests.benchmarks.differences [--blind] [--keep FOLDER] [JOB...]
 
 The jobs are in mismatched/. Each one's wanted value and ranks were written down before it was first run. Those on NCCL
 need TEST_CUDA_PYTHON. All run in a network of their own, which needs root.
@@ -51,6 +51,21 @@ WANTED = {
     "nccl_validation_batches": Wanted(3, r"(held_out|batches)` has 4 items on rank 2, and 5 on ranks 0-1", (2,)),
     "nccl_metric_keys": Wanted(2, r"sums` has (2 items on rank 0|1 item on rank 1)", (0,)),
 }
+# Written by a model that had not read the comparison's code.
+BLIND = {
+    "resume_step": Wanted(3, r"`start_step` is 30 on rank 1, and 20 on ranks 0,2", (1,)),
+    "stopping_callback": Wanted(3, r"should_stop` is True on rank 2", (2,)),
+    "nan_skip": Wanted(3, r"skipped'\]` is 1 on rank 1", (1,)),
+    "oom_skip": Wanted(3, r"num_ooms` is 1 on rank 0", (0,)),
+    "accumulation": Wanted(3, r"grad_accum_steps` is 4 on rank 2", (2,)),
+    "token_batches": Wanted(2, r"(batches|loader)` has (6 \w+ on rank 0|10 \w+ on rank 1)", (0, 1)),
+    "timed_save": Wanted(3, r"`elapsed` is 18[\d.]+ on rank 0", (0,)),
+    "metric_keys": Wanted(3, r"`metrics` has 4 items on rank 1", (1,)),
+    "gather_shapes": Wanted(3, r"`logits` has shape \[7, 5\] on rank 2", (2,)),
+    "closure_hook": Wanted(3, r"interval` is 5 on rank 1, and 20 on ranks 0,2", (1,)),
+    "streamed_shards": Wanted(3, r"shards` has 2 items on rank 2", (2,)),
+    "best_model": Wanted(3, r"results\['acc'\]` is 0.62 on rank 1", (1,)),
+}
 
 
 def cpu_ms(pids):
@@ -70,7 +85,7 @@ def hung_verdict(lab, job):
 
 def measure(lab, name, python, keep):
     """Return whether the wanted value is shown, whether a wrong rank is named, and the milliseconds for each rank."""
-    wanted = WANTED[name]
+    wanted = (WANTED | BLIND)[name]
     job = lab.start(*lab.own_network(), python, FOLDER / f"{name}.py", env={"HF_HUB_OFFLINE": "1"})
     lab.wait_until_ready(wanted.size, still=python == sys.executable)
     verdict = wait_for(lambda: hung_verdict(lab, job), lambda: f"{name} to hang:\n{lab.text()[-2000:]}")
@@ -89,11 +104,12 @@ def measure(lab, name, python, keep):
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("names", nargs="*", metavar="JOB")
+    parser.add_argument("--blind", action="store_true", help="run the second batch")
     parser.add_argument("--keep", metavar="FOLDER", help="where to keep the full bundles")
     arguments, results = parser.parse_args(), []
     gc.freeze()  # as a probe's process does
     with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.names or WANTED:
+        for name in arguments.names or (BLIND if arguments.blind else WANTED):
             with scratch_lab() as lab:
                 if on_nccl := name.startswith("nccl_"):
                     cuda_torch.equip(lab, cuda_torch.build_once(Path(folder)), build_standin(Path(folder)))

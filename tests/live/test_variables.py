@@ -35,14 +35,14 @@ def main(scale):
     config = {"epochs": 4, "Ann Lee": 5, "hooks": [args]}
     seen, window, steps = {1, 2, 3} - {2}, collections.deque("abc"), range(0, 10, 3)
     api_token, local_rank = 1234, 5
-    def inner():
-        return scale
+    def inner(unused=0):
+        return scale if api_token else slotted
     truth = {
         "args.eval_every": args.eval_every, "args.lr": args.lr, "args.best": args.best, "args.resume": args.resume,
         "args.debug": args.debug, "slotted.every": slotted.every, "plain.count": plain.count, "scale": inner(),
         "config": len(config), "config['epochs']": config["epochs"], "config['hooks'][0].lr": config["hooks"][0].lr,
         "seen": len(seen), "window": len(window), "steps": len(steps), "LIMIT": LIMIT,
-        "Settings.warm_up": Settings.warm_up,
+        "Settings.warm_up": Settings.warm_up, "inner.<closure>.scale": scale, "inner.<closure>.slotted.every": 3,
     }
     with open("truth.json", "w") as file:
         json.dump([threading.get_ident(), {name: repr(value) for name, value in truth.items()}], file)
@@ -159,6 +159,7 @@ def test_each_kind_of_value_is_read_as_python_has_it(lab, version):
     lab.wait_until_still()
     (ident, truth), read = json.loads(lab.text("truth.json")), values(pid)
     assert {name: read.get(name) for name in truth} == truth
+    assert "inner.<closure>.api_token" not in read
     assert read["odd"] == "" and not {"api_token", "local_rank", "config['Ann Lee']"} & read.keys()
 
     inner, outer, *_ = inspection(pid, Inquiry(locals_of=WantedThread(pid, ident, 3))).frames

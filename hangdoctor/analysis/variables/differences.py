@@ -4,6 +4,7 @@ Each variable is judged by itself, so that a bundle with only the chosen ones gi
 """
 
 import enum
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -19,6 +20,9 @@ _MOST_SHOWN = 3
 # A larger number that no condition names is more likely someone's telephone number or a hash than a setting.
 _MOST_DIGITS_OF_A_SETTING = 9
 _MOST_DIGITS_OF_AN_ID = 3
+# A loss that is this many times another rank's is a spike, and not the usual spread between batches.
+_SPIKE = 10
+_INDEXES = re.compile(r"(?:\[\d+\])+$")
 _CHANGES: tuple[Change, ...] = get_args(Change)
 
 
@@ -164,10 +168,33 @@ def _tied(variable: Variable, values: tuple[RankValue, ...], partings: Partings)
     return Differing(variable, values, Tie.FEEDS, tied, distance) if _sets_a_side_apart(values, partings) else None
 
 
+def _are_ordinary_floats(values: tuple[RankValue, ...]) -> bool:
+    """Return whether all are finite floats, and none of them is a spike."""
+    if not all(value.measure == "value" and "." in value.value for value in values):
+        return False
+    sizes = [abs(float(value.value)) for value in values]
+    return max(sizes) < _SPIKE * min(sizes)
+
+
+def _varies_with_the_data(differing: Differing, partings: Partings) -> bool:
+    """Return whether ranks that went the same way disagree on it too, and it cannot be what they parted over."""
+    if not differing.partings or _differs_as_the_sides_do(differing.values, partings):
+        return False
+    decisions = [parting.decision for parting in differing.partings]
+    if _INDEXES.search(differing.variable.name) and differing.values[0].measure == "shape":
+        # The sizes of a list's tensors have no part in how long a loop over the list runs.
+        return all(decision.kind == "loop" for decision in decisions)
+    # A rank that has skipped a batch now has the loss of a later one.
+    is_overwritten = differing.variable.change == "rebound" and all(decision.continues for decision in decisions)
+    return is_overwritten and _are_ordinary_floats(differing.values)
+
+
 def _is_telling(differing: Differing, partings: Partings) -> bool:
     sides = {side for found in _sides_of(differing.values, partings) for side in found}
     is_on_one_side = len(sides) == 1 and any(partings.side_of.values())
-    return not (is_on_one_side or _is_a_consequence(differing, partings) or _is_by_design(differing))
+    if is_on_one_side or _varies_with_the_data(differing, partings):
+        return False
+    return not (_is_a_consequence(differing, partings) or _is_by_design(differing))
 
 
 class _Order(NamedTuple):
@@ -198,6 +225,12 @@ def _repeats_a_loader(differing: Differing, chosen: Iterable[Differing]) -> bool
     return differing.values[0].measure != "value" and differing.variable.name.startswith(loaders)
 
 
+def _repeats_a_list(differing: Differing, chosen: Iterable[Differing]) -> bool:
+    """Return whether this is an item of a list whose length, or another item of which, is shown already."""
+    name = differing.variable.name
+    return bool(_INDEXES.search(name)) and any(last_name(one.variable.name) == last_name(name) for one in chosen)
+
+
 def most_telling(job: Job, partings: Partings) -> tuple[Differing, ...]:
     tied = filter(None, (_tied(variable, values, partings) for variable, values in _by_rank(job, partings)))
     telling = (differing for differing in tied if _is_telling(differing, partings))
@@ -207,6 +240,7 @@ def most_telling(job: Job, partings: Partings) -> tuple[Differing, ...]:
     # One attribute is often reached from several variables.
     distinct: dict[object, Differing] = {}
     for differing in ordered:
-        if not _repeats_a_loader(differing, distinct.values()):
+        chosen = distinct.values()
+        if not _repeats_a_loader(differing, chosen) and not _repeats_a_list(differing, chosen):
             distinct.setdefault((last_name(differing.variable.name), differing.values), differing)
     return tuple(distinct.values())[:_MOST_SHOWN]

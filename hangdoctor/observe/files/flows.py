@@ -133,6 +133,7 @@ class Flows:
         self._changes: dict[Symbol, Change] = {}
         self._parameters: dict[str, list[list[Symbol]]] = defaultdict(list)
         self._calls: list[tuple[ast.Call, _Place]] = []
+        self._scopes: dict[str, dict[str, str]] = {}
         for file, tree in trees.items():
             body: list[ast.stmt] = getattr(tree, "body", [])
             last = (body[-1].end_lineno or 0) if body else 0
@@ -140,6 +141,10 @@ class Flows:
         for call, place in self._calls:
             self._pass_arguments(call, place)
         self._uses = self._find_uses()
+
+    def local(self, function: str, name: str) -> Symbol:
+        """Return the symbol of a function's variable. That of a closure's belongs to the function around it."""
+        return Symbol(self._scopes.get(function, {}).get(name, function), name)
 
     def uses(self, symbol: Symbol) -> tuple[Use, ...]:
         return self._uses.get(symbol, ())
@@ -218,6 +223,7 @@ class Flows:
 
     def _read_function(self, function: _Function, outer: _Place) -> None:
         scopes = _scopes_within(function, outer.scopes)
+        self._scopes[function.name] = self._scopes.get(function.name, {}) | scopes
         names = (argument.arg for argument in (*function.args.args, *function.args.kwonlyargs))
         parameters = [Symbol(function.name, name) for name in names if name not in ("self", "cls")]
         self._parameters[function.name].append(parameters)
@@ -252,7 +258,8 @@ class Flows:
             # What such a branch counts or flags is often all that is left to show that it was taken.
             targets = (node.target for node in body if isinstance(node, ast.AugAssign))
             counted = [symbol for target in targets for symbol in _assigned(target, place)]
-            self._decide(place, line, "exit", skipped, counted, tests_rank=tests_rank)
+            continues = isinstance(body[-1], ast.Continue)
+            self._decide(place, line, "exit", skipped, counted, tests_rank=tests_rank, continues=continues)
         self._read_block(body, place._replace(tests=(*(place.tests or ()), *tested)))
 
     def _read_loop(self, loop: LoopNode, place: _Place) -> None:

@@ -10,7 +10,7 @@ from hangdoctor.knowledge.paths import is_library
 from hangdoctor.model import Collective, Frame, PendingCollective, RankCall
 from hangdoctor.phrases import grouped
 from hangdoctor.report.wording.calls import group_name, operation, tensors
-from hangdoctor.report.wording.guards import is_in_same_branch, quoted
+from hangdoctor.report.wording.guards import is_in_same_branch, may_part_ranks, quoted
 
 _MOST_GROUPS = 3
 _MOST_ROWS_COMPARED = 9
@@ -27,7 +27,8 @@ def _guard(group: RecordedGroup, rank: RecordedRank, rivals: list[RecordedRank])
     if len(with_frames) < len(rivals):
         lines = [line for line in lines if line.on_rank]
     elsewhere = [line for rival in with_frames for line in rival.sources(group.calls[rival])]
-    own = [line for line in lines if line.guard and not any(is_in_same_branch(line, theirs) for theirs in elsewhere)]
+    guarded = filter(may_part_ranks, lines)
+    own = [line for line in guarded if not any(is_in_same_branch(line, theirs) for theirs in elsewhere)]
     return quoted(min(own, key=lambda line: not line.on_rank)) if own else None
 
 

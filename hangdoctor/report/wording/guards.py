@@ -5,6 +5,7 @@ from itertools import islice
 from hangdoctor.analysis.job import ProcessNode
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.libraries import rows_for
+from hangdoctor.knowledge.names import IS_DISTRIBUTED
 from hangdoctor.model import Culprit, Frame, SourceLine
 from hangdoctor.report.wording.places import below_own_code, short_place
 
@@ -19,6 +20,14 @@ def quoted(line: SourceLine) -> str | None:
     if guard.after_exit:
         return f"after the early exit under {condition}"
     return f"in the `else` of {condition}" if guard.in_else else f"under {condition}"
+
+
+def may_part_ranks(line: SourceLine) -> bool:
+    """Return whether a line is under a condition that may hold on some ranks only, as `world_size > 1` cannot."""
+    if line.guard is None:
+        return False
+    terms = line.guard.text.partition(" ")[2].removesuffix(":").split(" and ")
+    return not all(IS_DISTRIBUTED.fullmatch(term) for term in terms)
 
 
 def is_in_same_branch(guarded: SourceLine, line: SourceLine) -> bool:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.api.diagnosis import Diagnosis
+from hangdoctor.knowledge.variables import last_name
 from hangdoctor.model.variables import Holding, Inspection, Variable
 from hangdoctor.observe.files.flows import ATTRIBUTE, Flows, Symbol
 from hangdoctor.phrases import grouped
@@ -69,7 +70,7 @@ def main(due, score, best):
 
 
 def parted(source, variables, odd=(1,), size=3):
-    """`variables` has each one's value on every rank. A name that ends in `#` has a length."""
+    """`variables` has each one's value on every rank. A name that ends in `#` has a length, and a list is a shape."""
     lines = source.strip().split("\n")
     line_of = {text.rpartition("# ")[2]: number for number, text in enumerate(lines, 1)}
     calls = ("barrier" if rank in odd else "all_reduce" for rank in range(size))
@@ -78,7 +79,8 @@ def parted(source, variables, odd=(1,), size=3):
     flows, read = Flows({FILE: ast.parse(source.strip())}), []
     for label, values in variables.items():
         name, measure = label.removesuffix("#"), "length" if label.endswith("#") else "value"
-        symbol = Symbol(ATTRIBUTE if "." in name else "main", name.rpartition(".")[2])
+        measure = "shape" if isinstance(values[0], list) else measure
+        symbol = Symbol(ATTRIBUTE, last_name(name)) if "." in name else flows.local("main", last_name(name))
         holders = grouped((repr(value), 10 + rank) for rank, value in enumerate(values))
         holdings = tuple(Holding(measure, value, tuple(pids)) for value, pids in holders.items())
         read.append(Variable(name, "main", "train.py", 1, flows.change(symbol), flows.uses(symbol), holdings))
@@ -134,6 +136,40 @@ def test_what_led_a_rank_out_of_its_loop_is_shown(source, name, values):
 def test_counts_ids_and_seeds_are_shown_only_where_they_decide(condition, name, values, is_shown):
     source = SAVES.format(condition) + "    self.calls += 1"
     assert names(parted(source, {name: values})) == ([name] if is_shown else [])
+
+
+@pytest.mark.parametrize(
+    ("leaves", "losses", "is_shown"),
+    [
+        ("continue", [0.19, 0.22, 0.13], False),
+        ("continue", [0.19, float("nan"), 0.13], True),
+        ("continue", [0.19, 250.0, 0.13], True),
+        ("continue", [0.5, 0.8, 0.5], True),
+        ("break", [0.19, 0.22, 0.13], True),
+    ],
+)
+def test_an_ordinary_loss_of_a_later_batch_is_not_shown_for_a_skip(leaves, losses, is_shown):
+    source = SKIPS.replace("is_bad(batch)", "is_bad(loss := score(batch))").replace("continue", leaves)
+    assert ("loss" in names(parted(source, {"loss": losses}))) == is_shown
+
+
+@pytest.mark.parametrize(
+    ("variables", "shown"),
+    [
+        ({"loader#": [10, 6, 10], "loader[0]#": [3, 4, 3], "self.loader[1]#": [2, 4, 2]}, ["loader"]),
+        ({"loader[0]#": [3, 2, 3], "loader[1]#": [5, 4, 5], "files#": [9, 8, 9]}, ["loader[0]", "files"]),
+        ({"loader[0]": [[20, 8], [27, 8], [34, 8]]}, []),
+        ({"loader[0]": [[20, 8], [19, 8], [20, 8]]}, ["loader[0]"]),
+    ],
+)
+def test_a_list_takes_one_row_and_the_sizes_of_its_samples_take_none(variables, shown):
+    assert names(parted(EPOCHS, variables)) == shown
+
+
+def test_a_closures_variable_is_tied_to_the_closures_condition():
+    source = "def make_hook(due):\n" + textwrap.indent(SAVES.format("due").replace("due, ", "").lstrip(), "    ")
+    (difference,) = hangdoctor.diagnose(parted(source, {"due": [False, True, False]})).differences
+    assert (difference.name, difference.in_condition) == ("due", True)
 
 
 def test_a_number_of_steps_to_take_is_no_counter():

@@ -54,6 +54,21 @@ def test_a_guard_that_every_call_stands_under_is_not_quoted():
     assert "if late" in text and "if distributed" not in text
 
 
+@pytest.mark.parametrize(
+    ("condition", "is_quoted"),
+    [
+        ("if dist.get_world_size() > 1:", False),
+        ("if dist.is_available() and dist.is_initialized():", False),
+        ("elif args.distributed:", False),
+        ("if args.distributed and step % 10 == 0:", True),
+        ("if len(batch) % world_size > 1:", True),
+    ],
+)
+def test_a_guard_that_holds_on_every_rank_is_not_quoted(condition, is_quoted):
+    sources = SourceLine(FILE, 5), SourceLine(FILE, 8, guard=Guard(7, condition, 8, 8))
+    assert (condition in shown(ranks([call(5, line=5)], [call(5, "barrier", line=8)], sources=sources))) == is_quoted
+
+
 def test_it_stays_one_screen_when_every_rank_differs():
     text = shown(ranks(*([call(5, shape=(1 + rank,))] for rank in range(200))))
     assert len(text.splitlines()) < 24 and re.search(r"196 ranks +196 other calls", text)

@@ -20,7 +20,7 @@ from hangdoctor.observe.memory.reader import Unreadable
 _MOST_OBJECTS = 1200
 _MOST_DEPTH = 5
 _MOST_LISTED = 12
-_NOT_DATA = ("function", "method", "builtin_function_or_method", "property", "staticmethod", "classmethod")
+_NOT_DATA = ("method", "builtin_function_or_method", "property", "staticmethod", "classmethod")
 
 
 class Starts(NamedTuple):
@@ -56,7 +56,7 @@ class Walk:
         known = library_objects()
         self._settings = known.settings | known.batch_counts
         self._names = flows.names | known.passages | self._settings
-        self._inner: dict[int, list[tuple[str, str | None, int]]] = {}
+        self._inner: dict[int, list[tuple[str, Symbol | None, int]]] = {}
         self._measured: dict[int, Measured] = {}
 
     def _roots(self, starts: Starts) -> Iterator[_Path]:
@@ -65,7 +65,7 @@ class Walk:
             held = self._members.of_frame(frame)
             for name in held.keys() & {"self"} if frame in starts.called else held:
                 root = _Root(frame.function, os.path.basename(frame.file), line, name)
-                yield _Path(root, name, Symbol(frame.function, name), held[name])
+                yield _Path(root, name, self._flows.local(frame.function, name), held[name])
         for scope in starts.scopes:
             variables = self._objects.named(scope)
             file = own_modules.short_file(self._objects, scope)
@@ -100,9 +100,16 @@ class Walk:
         name, kind = path.symbol.name, self._objects.type_name(path.address)
         if name.startswith("__") or not kind or kind in _NOT_DATA:
             return True
+        if kind == "function":
+            return not self._is_an_own_closure(path.address)
         if kind == "module" or self._members.is_class(path.address):
             return path.depth > 1 or self._is_a_librarys(path.address, kind)
         return bool(SECRET.search(name) or PER_RANK.search(name))
+
+    def _is_an_own_closure(self, function: int) -> bool:
+        if not self._objects.field(function, "function_closure"):
+            return False
+        return own_modules.is_own(self._objects, self._objects.field(function, "function_globals"))
 
     def _is_a_librarys(self, address: int, kind: str) -> bool:
         if kind == "module":
@@ -123,13 +130,17 @@ class Walk:
             self._inner[path.address] = list(self._steps(path.address))
         nearer = (use for use in (*self._flows.uses(path.symbol), *path.owners_uses) if use.distance < MOST_DISTANCE)
         uses = tuple(Use(use.file, use.line, use.distance + 1) for use in nearer)[:_MOST_LISTED]
-        for step, name, address in self._inner[path.address]:
-            symbol = Symbol(ATTRIBUTE, name) if name else path.symbol
-            yield _Path(path.root, path.name + step, symbol, address, path.depth + 1, uses)
+        for step, symbol, address in self._inner[path.address]:
+            yield _Path(path.root, path.name + step, symbol or path.symbol, address, path.depth + 1, uses)
 
-    def _steps(self, address: int) -> Iterator[tuple[str, str | None, int]]:
-        """Yield how each member is written after its owner, its name unless it has only an index, and its address."""
+    def _steps(self, address: int) -> Iterator[tuple[str, Symbol | None, int]]:
+        """Yield how each member is written after its owner, its symbol unless it has an index, and its address."""
         objects, members, kind = self._objects, self._members, self._objects.type_name(address)
+        if kind == "function":
+            function = objects.text_field(objects.field(address, "function_code"), "code_name")
+            for name, value in members.closure(address).items():
+                yield f".<closure>.{name}", self._flows.local(function, name), value
+            return
         if kind in SEQUENCES:
             items = objects.items(address) if objects.length(address) <= _MOST_LISTED else ()
             for index, item in enumerate(items):
@@ -137,15 +148,15 @@ class Walk:
                     yield f"[{index}]", None, item
             return
         if members.is_dict(address):
-            yield from (
-                (f"[{key!r}]", key, value) for key, value in objects.named(address).items() if key in self._names
-            )
+            for key, value in objects.named(address).items():
+                if key in self._names:
+                    yield f"[{key!r}]", Symbol(ATTRIBUTE, key), value
         if kind in DICTS:
             return
         for name, value in members.attributes(address).items():
             # A property, such as Lightning's `hparams`, mostly gives the attribute that has an underscore before it.
             named = name if name in self._names else name.removeprefix("_")
             if named in self._names:
-                yield f".{name}", named, members.unwrapped(value)
+                yield f".{name}", Symbol(ATTRIBUTE, named), members.unwrapped(value)
             elif kind in ("Sequential", "ModuleList") and name.isdecimal() and int(name) < _MOST_LISTED:
                 yield f"[{name}]", None, value

@@ -35,6 +35,20 @@ class Members:
         values = ((name, self.objects.unboxed(address)) for name, address in held if address)
         return {name: address for name, address in values if address}
 
+    def closure(self, function: int) -> dict[str, int]:
+        """Return the bound variables that a function has from the functions around it."""
+        objects = self.objects
+        closure = objects.field(function, "function_closure")
+        cells = objects.items(closure) if closure else ()
+        if not cells or len(cells) != objects.length(closure):
+            return {}
+        # From Python 3.11 one table has the names of all the code's variables, and these are its last.
+        table = "code_free" if "code_free" in objects.layout else "code_variables"
+        names = objects.field(objects.field(function, "function_code"), table)
+        own = objects.items(names)[objects.length(names) - len(cells) :]
+        values = ((objects.text(name), objects.unboxed(cell)) for name, cell in zip(own, cells, strict=False))
+        return {name: address for name, address in values if address}
+
     def globals_of(self, frame: PythonFrame) -> dict[str, int]:
         return self.objects.named(self.objects.field(frame.address, "frame_globals"))
 
