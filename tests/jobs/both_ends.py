@@ -86,7 +86,7 @@ def polls_beside_a_thread_on_a_socket():
     collect_from(idle, in_a_thread(ask))
 
 
-@scenario(cause="storage_stall", spins=True, says="is taken to wait for it")
+@scenario(cause="storage_stall", spins=True, says="a named pipe")
 def polls_beside_a_thread_on_a_fifo():
     collect_from(idle, in_a_thread(open_a_fifo))
 
