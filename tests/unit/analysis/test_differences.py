@@ -241,6 +241,15 @@ def test_a_real_jobs_bundle_gives_the_same_rows_and_its_healthy_twin_was_not_ask
     assert recordings.load("parted.all_ranks_have_as_many_batches").snapshots[0].inspection is None
 
 
+@pytest.mark.parametrize(
+    ("odd", "is_posted"), [(25, True), (5_000_000, True), (481_516_234, False), (-7_654_321, False)]
+)
+def test_a_number_that_may_identify_somebody_is_shown_but_not_posted(odd, is_posted):
+    capture = parted(SAVES.format("due"), {"due": [0, odd, 0]})
+    assert names(capture) == ["due"]
+    assert names(postable(capture, hangdoctor.diagnose(capture))) == (["due"] if is_posted else [])
+
+
 NAMES = ("args.eval_every", "step", "files#", "loader#", "skipped", "stopper.bad_epochs", "x.max_batches", "other")
 VARIABLES = st.dictionaries(st.sampled_from(NAMES), st.lists(st.integers(0, 3), min_size=3, max_size=3))
 
