@@ -115,7 +115,7 @@ def scheduler_beside_a_killed_tool():
     library.run_when_due(print)
 
 
-@scenario(cause="stopped", spins=True)
+@scenario("unknown", cause="stopped")
 def scheduler_beside_a_stopped_worker():
     library = timetable()
     fork.Process(target=stop).start()

@@ -472,7 +472,7 @@ def protocol_server_is_only_probed():
     echo_server()
 
 
-@scenario(cause="stopped")
+@scenario("unknown", cause="stopped")
 def protocol_server_has_a_stopped_engine():
     engine = multiprocessing.get_context("fork").Process(target=time.sleep, args=(10**6,))
     engine.start()

@@ -1,17 +1,16 @@
 """The premise `owed`: somebody needs the result, and no other thread is doing the job's work meanwhile."""
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.certificate import activity, stillness
+from hangdoctor.analysis.certificate import activity, needed, stillness
 from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_listener
 from hangdoctor.analysis.job.nodes import RecordedGroup
-from hangdoctor.analysis.parties import blocked, family, serving, standby
+from hangdoctor.analysis.parties import family, serving
 from hangdoctor.analysis.progress.loops import is_called_by_the_user
 from hangdoctor.analysis.topology.entries import has_left
 
-_FILE_EVENTS = "anon_inode:inotify"
 # No program makes these waits by design while its other threads do the work.
 _NEVER_BY_DESIGN = ("lock", "gil", "file_lock", "pipe_write", "driver", "running", "spin", "stopped", "dead")
 # A request's handler that waits in one of these may be a long poll.
@@ -90,7 +89,7 @@ def _others_are_served(job: Job, first: ThreadNode) -> Fact | None:
 
 def _may_be_scheduled(thread: ThreadNode) -> bool:
     """Return whether a thread waits for news or sleeps until its next turn, beside a main thread that has parked."""
-    if thread.has("subscribes") or any(file.path == _FILE_EVENTS for file in thread.wait.files):
+    if needed.awaits_news(thread):
         return True
     if activity.is_a_frameworks(thread) or activity.only_keeps_alive(thread):
         return False
@@ -166,20 +165,11 @@ def worker_beside(claim: Claim) -> ThreadNode | None:
     return next((thread for thread in others if _may_do_the_work(thread, first, set(), is_parked=True)), None)
 
 
-def awaits_no_result(job: Job, claim: Claim) -> bool:
-    """Return whether those who wait for the chain's end only wait for work, as an idle server or a daemon does."""
-    first, waiters = claim.threads[0], claim.threads[:-1]
-    if not waiters or first in job.requests:
-        return False
-    return serving.is_parked(first) or any(map(standby.is_a_daemon, waiters))
-
-
 def _may_be_a_standby(job: Job, claim: Claim) -> bool:
     """Return whether the chain's last thread may wait by design, while the job idles or goes on without it."""
-    *waiters, root = claim.threads
-    if not waiters or not standby.may_stand_by(root) or blocked.holds_up_a_server(job, root):
+    if len(claim.threads) < 2 or not needed.may_be_spare(job, claim):
         return False
-    return awaits_no_result(job, claim) or worker_beside(claim) is not None
+    return needed.may_await_work(job, claim) or worker_beside(claim) is not None
 
 
 def _is_never_by_design(claim: Claim) -> bool:
@@ -209,7 +199,8 @@ def _may_only_await_news(job: Job, claim: Claim, is_closed: bool) -> Objection |
         return _not_owed("objection.may_have_no_work", root)
     if _may_be_a_long_poll(job, root):
         return _not_owed("objection.long_poll", root)
-    if not is_closed and _may_be_a_standby(job, claim):
+    # A stopped process's own wait is always closed, which does not show that anybody needs it.
+    if (not is_closed or root.mechanism == "stopped") and _may_be_a_standby(job, claim):
         return _not_owed("objection.standby", root)
     return None
 

@@ -5,7 +5,7 @@ for ever. The certificate is always open, since the waiters may be waiting for s
 """
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.certificate import activity, age, owed, stillness, timers
+from hangdoctor.analysis.certificate import activity, age, needed, owed, stillness, timers
 from hangdoctor.analysis.certificate.stall import Stall
 from hangdoctor.analysis.certificate.terms import Certificate, Claim, Judgement, Objection, Premise
 from hangdoctor.analysis.certificate.wakers import Anyone, wakers_of
@@ -29,7 +29,7 @@ def applies(job: Job, claim: Claim) -> bool:
     if standby.may_stand_by(end) and any(thread.proc is end.proc and thread.may_be_working for thread in claim.threads):
         # Nothing shows that a loop which goes on needs a side thread that may be there only to wait.
         return False
-    return not owed.awaits_no_result(job, claim) or blocked.holds_up_a_server(job, end)
+    return not needed.may_await_work(job, claim) or needed.is_needed(job, claim)
 
 
 def _unread(job: Job, claim: Claim) -> Objection | None:
@@ -44,8 +44,8 @@ def _unread(job: Job, claim: Claim) -> Objection | None:
             return Objection("read", fact("objection.gpu_unread", who=proc), fact("next.read_gpu"))
     stackless = filter(stillness.lacks_its_stack, efforts.threads_of(job))
     running = (thread for thread in stackless if not progress.has_not_run(thread))
-    needed = (thread for thread in (*claim.threads, *running) if not thread.has("halted"))
-    return next(filter(None, map(stillness.unread, needed)), None)
+    relevant = (thread for thread in (*claim.threads, *running) if not thread.has("halted"))
+    return next(filter(None, map(stillness.unread, relevant)), None)
 
 
 def _polls_in_vain(thread: ThreadNode, claim: Claim) -> bool:

@@ -5,6 +5,7 @@ from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
+from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.progress import traffic
 from hangdoctor.analysis.progress.timeouts import is_rearmed, sample_times, time_left_s
 from hangdoctor.knowledge import thresholds
@@ -13,6 +14,7 @@ from hangdoctor.knowledge import thresholds
 _SAME_TIMER_S = 0.5
 # These libraries ask the kernel for short waits of their own, but return to the job at the timeout that it gave.
 _RETURN_AT_TIMEOUT = ("cluster", "reply", "futex")
+_READS_A_PIPE = ("pipe_read", "prompt")
 
 
 def _waits_again_by_itself(thread: ThreadNode) -> bool:
@@ -176,6 +178,17 @@ def pending(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | 
     return _own_timer(job, thread, waiters_left_s) or objection
 
 
+def _sets_the_pace(job: Job, thread: ThreadNode) -> bool:
+    """Return whether a thread's pauses are the job's: it is a member, or writes to a pipe that a member reads.
+
+    An outsider that sleeps with a lock which the job needs, or with its output unread, is a fault however it ends.
+    """
+    if thread.proc.record.in_job:
+        return True
+    readers = (reader for proc in job.members for reader in proc.threads if reader.mechanism in _READS_A_PIPE)
+    return any(thread.proc in far_ends(reader.proc, file) for reader in readers for file in reader.wait.files)
+
+
 def _own_timer(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | None:
     left_s = time_left_s(thread.wait)
     may_be_timed = thread.may_time_out or (thread.wait.sample.call is None and thread.wait.timed is None)
@@ -189,7 +202,7 @@ def _own_timer(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection
         return None
     if left_s <= _horizon_s(job, thread):
         return _awaited(thread, "objection.wakes" if is_a_pause else "objection.timeout", left_s)
-    if is_own_pause and thread.proc.record.in_job and left_s <= min(thresholds.LONGEST_PACE_S, waiters_left_s):
+    if is_own_pause and _sets_the_pace(job, thread) and left_s <= min(thresholds.LONGEST_PACE_S, waiters_left_s):
         reason = fact("objection.pause", who=thread, left_s=left_s)
         return Objection("no way out", reason, fact("next.after_pause", left_s=left_s), thread, due_s=left_s)
     return None

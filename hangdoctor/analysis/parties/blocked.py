@@ -98,10 +98,15 @@ def _may_exist_to_wait(thread: ThreadNode) -> bool:
     return not is_a_callback
 
 
+def may_only_listen(thread: ThreadNode) -> bool:
+    """Return whether a thread's wait may be a long poll or a control pipe, in code that may be there to make it."""
+    return standby.can_be_a_signal(thread) and _may_exist_to_wait(thread)
+
+
 def _may_wait_by_design(thread: ThreadNode) -> bool:
     if thread is thread.proc.main or thread.roles & _CARRIES_WORK:
         return False
-    return standby.can_be_a_signal(thread) and _may_exist_to_wait(thread)
+    return may_only_listen(thread)
 
 
 def _stalled_tasks(job: Job, proc: ProcessNode) -> list[ThreadNode]:
@@ -140,7 +145,7 @@ def blocked_members(job: Job) -> list[ThreadNode]:
     return [thread for proc in members for thread in _blocked_in(job, proc)] + _stopped_servers(job)
 
 
-def _keeps_a_client_waiting(proc: ProcessNode) -> bool:
+def keeps_a_client_waiting(proc: ProcessNode) -> bool:
     unanswered = (file for file in proc.record.files if file.socket and file.socket.unanswered)
     links = (file.socket for file in unanswered if file.socket and is_accepted(proc, file))
     return any((link.silent_s or 0) >= (proc.watched_s or 0) for link in links)
@@ -153,7 +158,7 @@ def holds_up_a_server(job: Job, thread: ThreadNode) -> bool:
         return thread.mechanism == "stopped"
     if request := unanswered_request(job, thread):
         return _was_never_accepted(request)
-    if _keeps_a_client_waiting(proc):
+    if keeps_a_client_waiting(proc):
         return True
     if standby.may_stand_by(thread):
         return False

@@ -54,6 +54,15 @@ def _awaits_a_signal(thread: ThreadNode) -> bool:
     return loop is None
 
 
+def is_a_sidecar(thread: ThreadNode) -> bool:
+    """Return whether the user has started a whole process for one wait, such as for the notice of a preemption."""
+    # Every start method of multiprocessing calls its target from this file.
+    is_a_target = any((frame.file or "").endswith("/multiprocessing/process.py") for frame in thread.wait.stack)
+    if not is_a_target or not can_be_a_signal(thread):
+        return False
+    return _runs_a_function_of_the_users(thread) and progress.enclosing_loop(thread) is None
+
+
 def may_stand_by(thread: ThreadNode) -> bool:
     """Return whether a blocked thread shows no sign of having been stopped in the middle of some work."""
     if thread.mechanism == "file_lock":
