@@ -1,5 +1,6 @@
 """The evidence that `progressing` and `idle` need. Neither follows from a failure to show a hang."""
 
+from hangdoctor.analysis.certificate import stillness
 from hangdoctor.analysis.certificate.terms import Claim
 from hangdoctor.analysis.job import Job, ThreadNode, scheduler_roles
 from hangdoctor.analysis.parties import serving
@@ -18,8 +19,10 @@ def advances(job: Job, claim: Claim) -> bool:
 
 
 def idles(job: Job, claim: Claim) -> bool:
-    """Return whether the chain ends in a wait for work, with no request open and no member stopped."""
+    """Return whether the chain is seen to end in a wait for work, with no request open and no member stopped."""
     if claim.names_a_fault or not claim.threads or claim.threads[-1].has("halted"):
+        return False
+    if job.watched and stillness.lacks_its_stack(claim.threads[-1]):
         return False
     stopped = (proc for proc in job.members if proc.main.mechanism == "stopped" and "helper" not in proc.roles)
     return not any(stopped)

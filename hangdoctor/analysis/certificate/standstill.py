@@ -4,6 +4,8 @@ Anybody in the job might, so nobody in it may be at work. A library's polls and 
 for ever. The certificate is always open, since the waiters may be waiting for something else.
 """
 
+from itertools import pairwise
+
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import activity, age, needed, owed, stillness, timers
 from hangdoctor.analysis.certificate.stall import Stall
@@ -14,6 +16,7 @@ from hangdoctor.analysis.job import Job, Node, ThreadNode, gpu_load
 from hangdoctor.analysis.parties import blocked, efforts, holders, serving, standby
 from hangdoctor.analysis.progress.changes import changes_of, users_code_changes
 from hangdoctor.analysis.progress.timeouts import always_times_out, is_rearmed
+from hangdoctor.knowledge.paths import is_library
 
 
 def applies(job: Job, claim: Claim) -> bool:
@@ -32,6 +35,14 @@ def applies(job: Job, claim: Claim) -> bool:
     return not needed.may_await_work(job, claim) or needed.is_needed(job, claim)
 
 
+def _lacks_its_source(thread: ThreadNode) -> bool:
+    """Return whether a thread pauses in code that was not read. Only that tells a poll from a daemon's loop."""
+    place = thread.wait.place
+    if place is None or thread.has("halted") or is_library(place.file or ""):
+        return False
+    return progress.pauses(thread) and thread.proc.host.source(place) is None
+
+
 def _unread(job: Job, claim: Claim) -> Objection | None:
     for proc in job.members:
         if proc.dead or "helper" in proc.roles or proc.main.has("halted"):
@@ -45,7 +56,11 @@ def _unread(job: Job, claim: Claim) -> Objection | None:
     stackless = filter(stillness.lacks_its_stack, efforts.threads_of(job))
     running = (thread for thread in stackless if not progress.has_not_run(thread))
     relevant = (thread for thread in (*claim.threads, *running) if not thread.has("halted"))
-    return next(filter(None, map(stillness.unread, relevant)), None)
+    if objection := next(filter(None, map(stillness.unread, relevant)), None):
+        return objection
+    if unknown := next(filter(_lacks_its_source, claim.threads), None):
+        return Objection("read", fact("objection.source_unread", who=unknown), about=unknown, time_may_tell=False)
+    return None
 
 
 def _polls_in_vain(thread: ThreadNode, claim: Claim) -> bool:
@@ -74,9 +89,16 @@ def _is_a_helper(thread: ThreadNode, claim: Claim) -> bool:
 
 
 def _is_a_paced_worker(thread: ThreadNode) -> bool:
-    """Return whether a side thread of the chain advances between pauses. Nobody waits for a mere heartbeat."""
+    """Return whether a side thread advances between pauses. Nobody waits for a mere heartbeat."""
     is_paced = progress.pauses(thread) and progress.enclosing_loop(thread) is not None
     return is_paced and thread.motion == "advancing" and thread is not thread.proc.main
+
+
+def _maybe_awaited(claim: Claim) -> list[ThreadNode]:
+    """Return the chain's threads, and those that a join may be for where the chain does not go on to its thread."""
+    leaps = (waiter for waiter, awaited in pairwise(claim.threads) if awaited.proc is not waiter.proc)
+    joiners = (waiter for waiter in leaps if waiter.mechanism == "join")
+    return [*claim.threads, *(thread for joiner in joiners for thread in joiner.proc.python_threads)]
 
 
 def _at_work(job: Job, claim: Claim) -> Objection | None:
@@ -86,7 +108,7 @@ def _at_work(job: Job, claim: Claim) -> Objection | None:
         if not (_is_a_helper(thread, claim) or _polls_in_vain(thread, claim)):
             reason = fact("objection.may_work", who=thread, shown=thread.progress.shown_by)
             return Objection("still", reason, about=thread)
-    if worker := next(filter(_is_a_paced_worker, claim.threads), None):
+    if worker := next(filter(_is_a_paced_worker, _maybe_awaited(claim)), None):
         return stillness.at_work(worker)
     if worker := owed.worker_beside(claim):
         return Objection("owed", fact("objection.bystander", who=worker, shown=worker.progress.shown_by), about=worker)

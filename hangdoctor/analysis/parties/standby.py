@@ -29,8 +29,7 @@ def _runs_a_function_of_the_users(thread: ThreadNode) -> bool:
     """Return whether a thread was started in the user's code, and not given a request or a package's task."""
     owners = (owner(frame.file or "") for frame in reversed(thread.wait.stack))
     outermost = next((name for name in owners if name != "stdlib"), None)
-    has_source = thread.proc.host.source(thread.wait.place) is not None
-    return outermost == "user" and has_source and not thread.roles & _GIVEN_WORK
+    return outermost == "user" and not thread.roles & _GIVEN_WORK
 
 
 def _awaits_its_turn(thread: ThreadNode) -> bool:
@@ -49,7 +48,8 @@ def _awaits_a_signal(thread: ThreadNode) -> bool:
     if thread is thread.proc.main or not _runs_a_function_of_the_users(thread):
         return False
     loop = progress.enclosing_loop(thread)
-    if "executor" in thread.roles:
+    # Without its source, a task may be an endless one.
+    if "executor" in thread.roles and thread.proc.host.source(thread.wait.place):
         return loop is not None and loop.runs_until_told
     return loop is None
 

@@ -193,6 +193,14 @@ def _may_work_between_timeouts(thread: ThreadNode, loop: EnclosingLoop) -> bool:
     return not (only_waits_again or loop.only_waits or _stayed_in_one_iteration(loop))
 
 
+def _times_out_into_unread_code(thread: ThreadNode) -> bool:
+    """Return whether a timed wait may have returned to code of which neither the source nor the variables were read."""
+    if not (thread.proc.coverage.clock and thread.wait.timed) or thread.has("rearms") or has_not_run(thread):
+        return False
+    is_read = _frame_states_read(thread) or thread.proc.host.source(thread.wait.place)
+    return bool(own_frames(thread.wait)) and not is_read
+
+
 def _blocked(thread: ThreadNode, loop: EnclosingLoop | None) -> Progress:
     is_a_wait = loop and (loop.only_waits or loop.fails)
     is_read_in_full = loop and not loop.unread
@@ -204,6 +212,8 @@ def _blocked(thread: ThreadNode, loop: EnclosingLoop | None) -> Progress:
         return Progress("advancing", fact("motion.peers", bytes=arrived))
     if loop and loop.unread and _may_work_between_timeouts(thread, loop):
         return Progress("unread", loop.unread)
+    if _times_out_into_unread_code(thread):
+        return Progress("unread", fact("motion.state_unread"))
     return _STILL
 
 

@@ -7,8 +7,8 @@ import hangdoctor
 from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.model import Exit, FrameState, Gap, LockWait, OpenFile, Socket, SystemCall
 from tests.support import recordings
-from tests.unit import builder, changes
-from tests.unit.jobs import FUTEX, job, on, process, waiter
+from tests.unit import builder, changes, jobs
+from tests.unit.jobs import FUTEX, on, process, waiter
 
 LISTENER = OpenFile("socket", "socket:[1]", 3, socket=Socket("tcp", "listening", "0.0.0.0:80"))
 FIFO = OpenFile("fifo", "/data/part-7", 5, readable=True)
@@ -20,6 +20,11 @@ WAITS_UNSEEN = waiter(*COLLECT, call=POLL, wakes=True, frame_states=(FrameState(
 ACCEPTS = waiter(call=on("accept4", LISTENER))
 IDLE = waiter("worker multiprocessing/pool.py", "__enter__ multiprocessing/synchronize.py", call=FUTEX)
 WORKS = waiter(line=9, state="R", counts=True)
+
+
+def job(*processes, **more):
+    """Return a job whose main line's source was read, as a certificate for a poll needs."""
+    return jobs.job(*processes, **{"source": "foreman.collect()"} | more)
 
 
 def connection(local="10.0.0.1:5000", peer="10.0.0.2:6379", **more):
@@ -165,3 +170,7 @@ def test_a_value_that_is_only_drawn_again_is_no_progress(statement, name, expect
     source = f"while True:\n    {statement}\n    if is_free(cell):\n        break"
     spinner = builder.thread([2, 3], {name: builder.RISING}, doing="running", unread="a Generator object")
     assert gist(builder.capture(source, spinner))[:2] == expected
+
+
+def test_a_poll_whose_source_was_not_read_may_be_a_daemons_loop():
+    assert gist(job(process(1, WAITS_UNSEEN), MEMBERS["stopped"], source=None)) == ("unknown", "stopped", 2)

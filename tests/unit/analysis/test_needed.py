@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from hangdoctor.model import Loop, OpenFile, Socket, SourceLine, SystemCall
-from tests.unit.analysis.test_both_ends import ACCEPTS, FIFO, LISTENER, WAITS_UNSEEN, connection, gist, stopped
-from tests.unit.jobs import FUTEX, job, on, pipe, process, waiter
+from tests.unit.analysis.test_both_ends import ACCEPTS, FIFO, LISTENER, WAITS_UNSEEN, connection, gist, job, stopped
+from tests.unit.jobs import FUTEX, on, pipe, process, waiter
 
 INOTIFY = OpenFile("other", "anon_inode:inotify", 6)
 STARTED = "run multiprocessing/process.py"

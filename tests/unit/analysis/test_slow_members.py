@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from hangdoctor.model import SystemCall
 from tests.unit import changes
-from tests.unit.analysis.test_both_ends import IDLE, MEMBERS, WAITS_UNSEEN, connection, gist
-from tests.unit.jobs import job, on, process, waiter
+from tests.unit.analysis.test_both_ends import IDLE, MEMBERS, WAITS_UNSEEN, connection, gist, job
+from tests.unit.jobs import on, process, waiter
 
 
 @pytest.mark.parametrize(("answers", "state"), [(1, "unknown"), (0, "hung")])
