@@ -88,6 +88,11 @@ def shortened(text: str, most: int) -> str:
     return (start[:end].rstrip() or start[:-1]) + "..."
 
 
+def signal_number(name: str) -> int:
+    """Return the number that a signal, such as SIGHUP, has in a capture."""
+    return _SIGNALS.split().index(name.removeprefix("SIG")) + 1
+
+
 def signal_name(number: int) -> str:
     names = _SIGNALS.split()
     return f"SIG{names[number - 1]}" if 0 < number <= len(names) else f"signal {number}"

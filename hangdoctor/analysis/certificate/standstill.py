@@ -82,6 +82,9 @@ def _is_a_helper(thread: ThreadNode, claim: Claim) -> bool:
     first, end = claim.threads[0], claim.threads[-1]
     if thread in claim.threads:
         return False
+    # A chain of one thread has no inferred link, so who could wake it is known. No thread of the user's is excused.
+    if end is first and progress.runs_user_code(thread):
+        return False
     if progress.only_logs(thread) or owed.is_only_a_helper(thread, first):
         return True
     awaits_a_result = end is not first and not (owed.may_be_parked(first) or serving.is_parked(first))

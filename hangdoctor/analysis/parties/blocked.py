@@ -3,8 +3,6 @@
 Pools are full of threads that rightly wait, so a wait for work, for a queue or for a pipe is never one of these.
 """
 
-import signal
-
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_accepted, is_listener, socket_peer
@@ -12,9 +10,10 @@ from hangdoctor.analysis.job.directions import is_outgoing
 from hangdoctor.analysis.parties import standby
 from hangdoctor.analysis.progress.loops import is_called_by_the_user, is_in_user_code
 from hangdoctor.model import OpenFile
+from hangdoctor.phrases import signal_number
 
 # A program ends its own children with these signals, and may never collect them.
-_ASKED_TO_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
+_ASKED_TO_END = tuple(map(signal_number, ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE")))
 _CARRIES_WORK = frozenset({"event_loop", "executor", "request", "pool_worker", "task"})
 _WATCHES_FILES = ("event_loop", "idle")
 

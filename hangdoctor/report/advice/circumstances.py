@@ -5,13 +5,13 @@ Advice is a list of clauses, separated by "; ". A clause may begin with the circ
 """
 
 import re
-import signal
 from collections.abc import Callable
 
 from hangdoctor.analysis.job import TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_only_reader
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import thresholds
+from hangdoctor.phrases import signal_number
 from hangdoctor.report.wording.hardware import is_on_cpus
 
 CONDITION = re.compile(r"\[([\w ,]+)\] ")
@@ -66,7 +66,7 @@ def _may_be_out_of_memory(analysis: Analysis) -> bool:
     """Return whether a process was killed as the kernel would, or nothing shows how the dead one ended."""
     records = [proc.record for proc in analysis.job.members]
     exits = [ended for record in records for ended in (record.exit, *record.ended_children) if ended and ended.status]
-    return not exits or any(ended.status == -signal.SIGKILL for ended in exits)
+    return not exits or any(ended.status == -signal_number("SIGKILL") for ended in exits)
 
 
 def _survives_term(analysis: Analysis) -> bool:

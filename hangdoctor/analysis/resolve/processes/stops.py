@@ -1,15 +1,14 @@
 """A process that cannot run: what stopped it, and what would let it go on."""
 
-import signal
 from dataclasses import replace
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.needs import End, Need, Ranking
 from hangdoctor.analysis.resolve.base import resolves
-from hangdoctor.phrases import signal_name
+from hangdoctor.phrases import signal_name, signal_number
 
-_FROM_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
+_FROM_THE_TERMINAL = (signal_number("SIGTTIN"), signal_number("SIGTTOU"))
 
 
 def _terminal_signal(thread: ThreadNode) -> int | None:
@@ -18,8 +17,8 @@ def _terminal_signal(thread: ThreadNode) -> int | None:
     if call is None or not last.background_group or not any(file.kind == "terminal" for file in call.files):
         return None
     if call.name.startswith("read"):
-        return signal.SIGTTIN
-    return signal.SIGTTOU if call.name == "ioctl" or call.name.startswith("write") else None
+        return signal_number("SIGTTIN")
+    return signal_number("SIGTTOU") if call.name == "ioctl" or call.name.startswith("write") else None
 
 
 def _terminal_user(proc: ProcessNode) -> ThreadNode | None:
@@ -32,7 +31,7 @@ def _terminal_user(proc: ProcessNode) -> ThreadNode | None:
 
 
 def _by_the_terminal(user: ThreadNode, number: int) -> End:
-    key = "end.stopped_reading" if number == signal.SIGTTIN else "end.stopped_writing"
+    key = "end.stopped_reading" if number == signal_number("SIGTTIN") else "end.stopped_writing"
     return End(Ranking.STOPPED, "stopped", fact(key, who=user.proc), blame=user)
 
 
