@@ -21,7 +21,8 @@ def explain(job: Job, chain: Chain, judgement: Judgement) -> Slowness:
     """Return a late rank, or a wait that takes most of the time, or else only that a watchdog saw the pace fall."""
     # A step may now be longer than the window, but the watchdog has just seen one end.
     has_slowed = job.capture.slowdown is not None and judgement.state != "hung" and not judgement.has_ended
-    if not (job.watched and job.entries and (has_slowed or judgement.state == "progressing")):
+    advances = has_slowed or judgement.state == "progressing"
+    if not (job.watched and job.entries and advances):
         return Slowness()
     advancing = chain.end if judgement.state == "progressing" else End(Ranking.MOVING, None, fact("late.stepped"))
     bottleneck = find_bottleneck(job, advancing)

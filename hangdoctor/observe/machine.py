@@ -14,8 +14,9 @@ from hangdoctor.model import CompileCache, Machine
 from hangdoctor.observe.cpython import pyspy
 from hangdoctor.observe.files.job_files import opened
 from hangdoctor.observe.linux.descriptors import mounts_of
-from hangdoctor.observe.linux.environment import full_environment, maps_of
+from hangdoctor.observe.linux.environment import full_environment
 from hangdoctor.observe.linux.permissions import in_container
+from hangdoctor.observe.memory.reader import maps_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 

@@ -11,8 +11,7 @@ from hangdoctor.formats.collectives.flight_recorder import parse_flight_record
 from hangdoctor.model import CAPTURE_FORMAT, IN_MEMORY, Capture
 from hangdoctor.observe.collectives import recorder_search
 from hangdoctor.observe.collectives.recorder_layout import Head
-from hangdoctor.observe.linux.environment import maps_of
-from hangdoctor.observe.memory.reader import Memory
+from hangdoctor.observe.memory.reader import Memory, maps_of
 from hangdoctor.observe.probe.messages import COLLECTIVES
 from hangdoctor.observe.recorder import Options, record
 from tests.support import cuda_torch, needs

@@ -9,7 +9,7 @@ from hangdoctor.analysis.job.channels import is_accepted, is_listener, socket_pe
 from hangdoctor.analysis.job.directions import is_outgoing
 from hangdoctor.analysis.parties import standby
 from hangdoctor.analysis.progress.loops import is_called_by_the_user, is_in_user_code
-from hangdoctor.model import OpenFile
+from hangdoctor.model import OpenFile, Socket
 from hangdoctor.phrases import signal_number
 
 # A program ends its own children with these signals, and may never collect them.
@@ -18,12 +18,20 @@ _CARRIES_WORK = frozenset({"event_loop", "executor", "request", "pool_worker", "
 _WATCHES_FILES = ("event_loop", "idle")
 
 
+def _leads_out_of_the_job(job: Job, proc: ProcessNode, file: OpenFile) -> bool:
+    peer = socket_peer(job, proc, file)
+    return peer is None or not peer.record.in_job
+
+
+def _was_silent_throughout(proc: ProcessNode, socket: Socket) -> bool:
+    return (socket.silent_s or 0) >= (proc.watched_s or 0)
+
+
 def _is_silent(job: Job, proc: ProcessNode, file: OpenFile) -> bool:
     """Return whether nothing has crossed a connection to the outside since the watching began."""
     if file.socket is None or not is_outgoing(proc, file):
         return False
-    peer = socket_peer(job, proc, file)
-    return (file.socket.silent_s or 0) >= (proc.watched_s or 0) and not (peer and peer.record.in_job)
+    return _was_silent_throughout(proc, file.socket) and _leads_out_of_the_job(job, proc, file)
 
 
 def _has_asked(file: OpenFile) -> bool:
@@ -55,8 +63,7 @@ def _stays_on_a_socket(job: Job, thread: ThreadNode) -> bool:
         return False
     file, proc = thread.wait.files[0], thread.proc
     if progress.has_not_run(thread) and is_outgoing(proc, file):
-        peer = socket_peer(job, proc, file)
-        return not (peer and peer.record.in_job)
+        return _leads_out_of_the_job(job, proc, file)
     return _has_asked(file) and _is_silent(job, proc, file)
 
 
@@ -147,7 +154,7 @@ def blocked_members(job: Job) -> list[ThreadNode]:
 def keeps_a_client_waiting(proc: ProcessNode) -> bool:
     unanswered = (file for file in proc.record.files if file.socket and file.socket.unanswered)
     links = (file.socket for file in unanswered if file.socket and is_accepted(proc, file))
-    return any((link.silent_s or 0) >= (proc.watched_s or 0) for link in links)
+    return any(_was_silent_throughout(proc, link) for link in links)
 
 
 def holds_up_a_server(job: Job, thread: ThreadNode) -> bool:

@@ -59,7 +59,9 @@ def coroutine_runner(waiter: ThreadNode) -> ThreadNode | None:
         return None
     is_occupied = loop.mechanism not in ("event_loop", "idle")
     if waiter.mechanism == "future":
-        return proc.task_at.get(handover.task or 0) or (loop if is_occupied else None)
+        if task := proc.task_at.get(handover.task or 0):
+            return task
+        return loop if is_occupied else None
     # A scheduler's client is better followed to the workers, unless no message of theirs can get through.
     return loop if waiter.mechanism == "cluster" and is_occupied and progress.has_not_run(loop) else None
 

@@ -83,7 +83,8 @@ def _unacknowledged(job: Job, procs: list[ProcessNode], has_unseen: bool) -> Ite
                 continue
             peer = job.tcp_peer(proc, socket)
             is_to_a_member = peer in members and peer is not proc
-            if is_to_a_member or (peer is None and has_unseen and _may_lead_to_a_rank(socket)):
+            may_be_to_an_unseen_rank = peer is None and has_unseen and _may_lead_to_a_rank(socket)
+            if is_to_a_member or may_be_to_an_unseen_rank:
                 yield BrokenLink(proc, peer, socket=socket)
 
 

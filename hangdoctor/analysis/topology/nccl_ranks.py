@@ -19,7 +19,8 @@ def _key(communicator: Communicator) -> tuple[str, int]:
 
 def _ties(proc: ProcessNode, parts: _Parts) -> list[Hashable]:
     formed = [_key(communicator) for communicator in parts[proc] if not communicator.forming]
-    return [*formed, proc.parent or proc] if formed else [proc.parent or proc, "forming"]
+    launcher = proc.parent or proc
+    return [*formed, launcher] if formed else [launcher, "forming"]
 
 
 def _worlds(parts: _Parts) -> Iterator[list[ProcessNode]]:

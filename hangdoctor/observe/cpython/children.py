@@ -27,7 +27,9 @@ class Handle(NamedTuple):
 def _handle(objects: Objects, popen: int) -> Handle | None:
     attributes = objects.attributes(popen)
     pid, status = (objects.number(attributes.get(name, 0)) for name in ("pid", "returncode"))
-    return Handle(pid, status if isinstance(status, int) else None) if isinstance(pid, int) else None
+    if not isinstance(pid, int):
+        return None
+    return Handle(pid, status if isinstance(status, int) else None)
 
 
 def _contents(objects: Objects, address: int) -> Iterable[int]:

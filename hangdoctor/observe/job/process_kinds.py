@@ -9,8 +9,9 @@ from typing import NamedTuple
 from hangdoctor.knowledge import ranks
 from hangdoctor.knowledge.libraries import AnyOf
 from hangdoctor.model import Socket
-from hangdoctor.observe.linux.environment import allowed, command_of, full_environment, maps_of
+from hangdoctor.observe.linux.environment import allowed, command_of, full_environment
 from hangdoctor.observe.linux.sockets import sockets_of
+from hangdoctor.observe.memory.reader import maps_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from hangdoctor.observe.linux.environment import full_environment, maps_of
+from hangdoctor.observe.linux.environment import full_environment
+from hangdoctor.observe.memory.reader import maps_of
 from hangdoctor.system import procfs
 
 _STEP_GROUP = re.compile(r"^\d+:[^:]*:(.*?)/step_([^/\n]+)", re.MULTILINE)

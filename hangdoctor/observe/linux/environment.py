@@ -8,8 +8,7 @@ from itertools import pairwise, takewhile
 
 from hangdoctor.knowledge.ranks import STORED_VARIABLE
 from hangdoctor.observe.memory.elf import Module
-from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable
-from hangdoctor.observe.memory.reader import maps_of as maps_of
+from hangdoctor.observe.memory.reader import Maps, Memory, Unreadable, maps_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 

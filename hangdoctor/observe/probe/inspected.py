@@ -11,8 +11,7 @@ from hangdoctor.observe.cpython.objects import Layout, Objects
 from hangdoctor.observe.cpython.tasks.coroutines import Coroutines, is_coroutine
 from hangdoctor.observe.cpython.variables.members import Members
 from hangdoctor.observe.cpython.variables.steady import read_steadily
-from hangdoctor.observe.linux.environment import maps_of
-from hangdoctor.observe.memory.reader import Memory, Unreadable
+from hangdoctor.observe.memory.reader import Memory, Unreadable, maps_of
 from hangdoctor.observe.probe.origins import Origins
 from hangdoctor.system import procfs
 

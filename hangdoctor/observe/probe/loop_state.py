@@ -16,8 +16,8 @@ from hangdoctor.observe.cpython.state.thread_state import own_frames, read_frame
 from hangdoctor.observe.files import syntax
 from hangdoctor.observe.files.definitions import SourceFile
 from hangdoctor.observe.linux.descriptors import Descriptors
-from hangdoctor.observe.linux.environment import maps_of
 from hangdoctor.observe.linux.threads import ThreadReading
+from hangdoctor.observe.memory.reader import maps_of
 from hangdoctor.observe.probe import origins
 from hangdoctor.system import procfs
 

@@ -16,9 +16,9 @@ from hangdoctor.observe.files.segments import segment_digest
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux import control_groups, syscalls
 from hangdoctor.observe.linux.descriptors import Descriptors
-from hangdoctor.observe.linux.environment import all_variables, allowed, command_of, full_environment, maps_of
+from hangdoctor.observe.linux.environment import all_variables, allowed, command_of, full_environment
 from hangdoctor.observe.linux.threads import ThreadReading, read_thread, shared
-from hangdoctor.observe.memory.reader import Maps, Memory
+from hangdoctor.observe.memory.reader import Maps, Memory, maps_of
 from hangdoctor.observe.native import foreign, perf, spins
 from hangdoctor.observe.native.unwind import Registers, Unwinder
 from hangdoctor.observe.probe.messages import ADD_PAUSE, NATIVE, RUNNING_NATIVE, SCHEDULER, SYSTEM_CALLS, Request

@@ -11,8 +11,7 @@ from hangdoctor.model import Frame, Stack
 from hangdoctor.observe.cpython import interpreter
 from hangdoctor.observe.cpython.line_numbers import line_of
 from hangdoctor.observe.cpython.objects import Objects
-from hangdoctor.observe.linux.environment import maps_of
-from hangdoctor.observe.memory.reader import Memory, Unreadable
+from hangdoctor.observe.memory.reader import Memory, Unreadable, maps_of
 from hangdoctor.observe.probe.origins import Origins
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation

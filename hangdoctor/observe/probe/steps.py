@@ -15,8 +15,7 @@ from hangdoctor.observe.cpython.tasks.coroutines import Coroutines
 from hangdoctor.observe.cpython.tasks.futures import Futures
 from hangdoctor.observe.cpython.tasks.registry import Registry
 from hangdoctor.observe.linux.descriptors import Descriptors
-from hangdoctor.observe.linux.environment import maps_of
-from hangdoctor.observe.memory.reader import Memory, Unreadable
+from hangdoctor.observe.memory.reader import Memory, Unreadable, maps_of
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 

@@ -14,7 +14,8 @@ from hangdoctor.observe.cpython.variables.members import Members
 from hangdoctor.observe.cpython.variables.short_values import ShortValues, named_in
 from hangdoctor.observe.files import polls, syntax
 from hangdoctor.observe.files.definitions import SourceFile
-from hangdoctor.observe.linux.environment import all_variables, full_environment, maps_of
+from hangdoctor.observe.linux.environment import all_variables, full_environment
+from hangdoctor.observe.memory.reader import maps_of
 from hangdoctor.observe.probe.inspected import inspected
 from hangdoctor.observe.probe.origins import current_source
 from hangdoctor.phrases import grouped

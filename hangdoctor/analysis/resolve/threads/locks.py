@@ -203,7 +203,9 @@ def of_semaphore(waiter: ThreadNode) -> Need | None:
     frames = enumerate(waiter.wait.stack)
     position, frame = next((pair for pair in frames if paths.owner(pair[1].file or "") != "stdlib"), (0, None))
     line = waiter.proc.host.source(frame)
-    if line is None or not line.takes or not (line.text or "").lstrip().startswith("with "):
+    if line is None or not line.takes:
+        return None
+    if not (line.text or "").lstrip().startswith("with "):
         return None
     name = line.takes[-1]
     # A closure's variable is read only in a thread's innermost frame, and elsewhere is known by its name.

@@ -73,5 +73,6 @@ class LibraryReader:
         """Take over what another process's reader has found and this one has not."""
         if learnt:
             own = self.library
-            layout = own.layout if own.layout and own.layout.proxy else learnt.layout or own.layout
+            knows_the_proxy = own.layout is not None and own.layout.proxy
+            layout = learnt.layout if learnt.layout and not knows_the_proxy else own.layout
             self.library = Library(own.release, own.list_at or learnt.list_at, layout)

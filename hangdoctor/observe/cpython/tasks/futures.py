@@ -1,10 +1,11 @@
 """The fields of asyncio's futures and tasks. No header declares them; this follows _asynciomodule.c, 3.8 to 3.15."""
 
+from itertools import islice
 from typing import NamedTuple
 
 from hangdoctor.model import Frame
-from hangdoctor.observe.cpython.interpreter import PythonFrame, frame_at
-from hangdoctor.observe.cpython.line_numbers import line_at
+from hangdoctor.observe.cpython.exceptions import traceback_frames
+from hangdoctor.observe.cpython.interpreter import PythonFrame
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.cpython.tasks.coroutines import is_coroutine
 from hangdoctor.observe.memory.reader import Unreadable
@@ -95,11 +96,7 @@ class Futures:
         apart = objects.follow(task, "_exception_tb") or objects.memory.word(task + objects.header + 8 * _EXCEPTION + 8)
         candidates = apart, *objects.memory.words(exception + objects.header, _MOST_EXCEPTION_FIELDS)
         link = next((field for field in candidates if objects.type_name(field) == "traceback"), 0)
-        while link and len(frames) < _MOST_FRAMES:
-            offset = objects.memory.integer(link + objects.header + 16)
-            link, address = objects.memory.words(link + objects.header, 2)
-            address = objects.memory.word(address + objects.header + 8) if objects.minor >= 11 else address
-            if frame := frame_at(objects, address):
-                frames.append(frame)
-                places.append(Frame(frame.function, frame.file, line_at(objects, frame.code, offset // 2)))
+        for frame, place in islice(traceback_frames(objects, link), _MOST_FRAMES):
+            frames.append(frame)
+            places.append(place)
         return Failed(objects.type_name(exception), frames, tuple(places))
