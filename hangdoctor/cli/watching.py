@@ -148,7 +148,7 @@ def watch(
     from hangdoctor.cluster.kubernetes.watched import WatchedPods
     from hangdoctor.cluster.watched_job import WatchedSlurmJob
     from hangdoctor.system.libc import name_process
-    from hangdoctor.watch import all_gpus, follower
+    from hangdoctor.watch import all_gpus, follower, spawning
     from hangdoctor.watch.actions import response
     from hangdoctor.watch.jobs import heartbeats, local_job
 
@@ -160,7 +160,7 @@ def watch(
     where = remote.Remote(pods, namespace, container, context, debug_image, match, remote_command).where()
     if gpus and settings.declares_progress:
         raise UsageError("--heartbeat and --log speak for one job, and --gpus watches many.", "Name that job's PID.")
-    name_process("hangdoctor-dog")
+    name_process(spawning.WATCHER_NAME)
     with contextlib.closing(response.Responder(settings)) as responder:
         if gpus:
             raise Exit(all_gpus.follow_gpus(settings, responder))

@@ -16,6 +16,8 @@ sets WAITED_FOR to the least outcome after which it has something left to do.
 ENDING, FAILED = 1, 2
 CELL_BYTES = 56
 KILLED_STATUS = 124
+WATCHER_NAME = "hangdoctor-dog"
+"""A watcher may descend from its job. Only this name keeps it, and its children, out of the job's captures."""
 
 
 class Phase(enum.IntEnum):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 
 import msgspec
@@ -14,6 +15,21 @@ from hangdoctor.system.linux_only import require_linux
 from hangdoctor.watch import spawning
 from hangdoctor.watch.policy.settings import DEFAULT_KILL_GRACE_S, Settings, is_auto, seconds, timeout_seconds
 from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSES, PHASE, WAITED_FOR, Phase
+
+# Python starts in a hundredth of a second, unless its files are on a slow mount.
+_MOST_START_S = 10.0
+
+
+def _await_name(watcher: "subprocess.Popen[bytes]") -> None:
+    """Wait until the watcher has its name. A capture would take it for a process of the job until then."""
+    from hangdoctor.system import procfs
+
+    until = time.monotonic() + _MOST_START_S
+    while watcher.poll() is None and time.monotonic() < until:
+        stat = procfs.stat(watcher.pid)
+        if stat is None or stat.name == spawning.WATCHER_NAME:
+            return
+        time.sleep(0.002)
 
 
 class Watchdog:
@@ -81,6 +97,7 @@ class Watchdog:
         finally:
             os.close(fd)
         self._cells = cells
+        _await_name(self._watcher)
         if spawning.must_allow_ptrace():
             from hangdoctor.watch.launch.job_site.sitecustomize import allow_reading_by
 

@@ -20,6 +20,7 @@ from typing import NoReturn
 from hangdoctor.system.libc import name_process
 from hangdoctor.system.own_environment import original_environment
 from hangdoctor.watch import output, spawning
+from hangdoctor.watch.launch import watcher_main
 from hangdoctor.watch.launch.preparing import prepared
 from hangdoctor.watch.spawning import ENDING, FAILED, JOB, KILLED_STATUS, OUTCOME, PHASE, TOLD_TO_END, WAITED_FOR, Phase
 
@@ -27,8 +28,17 @@ from hangdoctor.watch.spawning import ENDING, FAILED, JOB, KILLED_STATUS, OUTCOM
 _JOB_CONTROL = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 _PASSED_ON = signal.valid_signals() - _JOB_CONTROL - {signal.SIGKILL, signal.SIGCHLD}
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_OWN_NAME = "hangdoctor-run"
 _GROUP_SIGNAL_S = 0.05
 _LAST_BUNDLE_S = 30
+
+
+def _fork_as(name: str) -> int:
+    """Return what `os.fork` does. The child inherits its name, so that it never passes for a process of the job."""
+    name_process(name)
+    if pid := os.fork():
+        name_process(_OWN_NAME)
+    return pid
 
 
 class _GroupSignalDetector:
@@ -37,8 +47,7 @@ class _GroupSignalDetector:
     def __init__(self) -> None:
         self._link, theirs = socket.socketpair()
         self._link.settimeout(1)
-        if not os.fork():
-            name_process("hangdoctor-sig")
+        if not _fork_as("hangdoctor-sig"):
             os.closerange(0, theirs.fileno())
             os.closerange(theirs.fileno() + 1, 1024)
             with contextlib.suppress(OSError):
@@ -84,14 +93,19 @@ def _exit_as(status: int) -> NoReturn:
     os._exit(status if status >= 0 else 128 - status)
 
 
-def _start_watcher(shared: int, environment: dict[str, str], mask: Iterable[int]) -> int:
-    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1) if fd != shared]
-    words = spawning.python_command("hangdoctor.watch.launch.watcher_main", str(shared))
-    try:
-        return os.posix_spawn(words[0], words, environment, file_actions=quiet, setsigmask=mask, setsid=True)
-    except NotImplementedError:
-        # conda's Python is built for a glibc that lacks setsid. A group of its own keeps the terminal's keys away too.
-        return os.posix_spawn(words[0], words, environment, file_actions=quiet, setsigmask=mask, setpgroup=0)
+def _start_watcher(shared: int, mask: Iterable[int]) -> int:
+    """Return the watcher's PID. It is a fork, since an exec would call it `python` until it had named itself."""
+    if pid := _fork_as(spawning.WATCHER_NAME):
+        return pid
+    # A session of its own keeps the terminal's keys away.
+    os.setsid()
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in {0, 1} - {shared}:
+        os.dup2(nothing, fd)
+    watcher_main.ignore_the_jobs_signals()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    watcher_main.watch(shared)
+    sys.exit(0)
 
 
 class _Supervisor:
@@ -175,12 +189,12 @@ class _Supervisor:
 
 def main() -> NoReturn:
     shared, preparation, *command = sys.argv[1:]
-    name_process("hangdoctor-run")
+    name_process(_OWN_NAME)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
     environment, fd = original_environment(), int(shared)
     cells, _ = spawning.open_cells(fd)
-    watcher = _start_watcher(fd, environment, mask)
+    watcher = _start_watcher(fd, mask)
     os.close(fd)
     with contextlib.ExitStack() as cleanup:
         if preparation != "none":

@@ -1,121 +1,26 @@
-"""The watcher's own process, under `hangdoctor run` and Watchdog."""
+"""The start of the watcher's own process. What is done here must come before its imports, which take half a second."""
 
-import contextlib
-import itertools
-import os
 import signal
 import sys
-import time
 
-import msgspec
-
-from hangdoctor.errors import TargetError
-from hangdoctor.system import procfs
 from hangdoctor.system.libc import name_process
-from hangdoctor.watch import spawning
-from hangdoctor.watch.actions.killer import reason_to_give_up
-from hangdoctor.watch.actions.response import Responder, say
-from hangdoctor.watch.follower import Follower
-from hangdoctor.watch.jobs import heartbeats, leftovers
-from hangdoctor.watch.jobs.local_job import LocalJob
-from hangdoctor.watch.policy.settings import Settings
-from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSES, PHASE, TOLD_TO_END, WAITED_FOR, Phase
-
-# From an exception that leaves a Watchdog's block to the end of its process.
-_LAST_WORDS_S = 15
+from hangdoctor.watch.spawning import WATCHER_NAME
 
 
-class _Beats(heartbeats.ProgressSign):
-    what = "beat() was not called"
-
-    def __init__(self, cells: "memoryview[int]") -> None:
-        self._cells = cells
-
-    def count(self) -> int:
-        return self._cells[BEATS]
-
-    def step(self) -> int | None:
-        return self._cells[BEATS] or None
+def ignore_the_jobs_signals() -> None:
+    """Slurm sends its warnings to every process of a job. With SIG_IGN, `--exec` would inherit the setting."""
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda number, frame: None)
 
 
-class _Starter:
-    """Whoever started this process: `hangdoctor run`, or the job itself."""
+def watch(shared: int) -> None:
+    from hangdoctor.watch.launch import watcher
 
-    def __init__(self, cells: "memoryview[int]", settings: Settings) -> None:
-        self._cells, self._settings, self._pid = cells, settings, os.getppid()
-
-    def _is_gone(self) -> bool:
-        return os.getppid() != self._pid
-
-    def _wants_no_restart(self) -> bool:
-        return self._is_gone() or bool(self._cells[TOLD_TO_END])
-
-    def _has_seen_the_end(self) -> bool:
-        return bool(self._cells[OUTCOME])
-
-    def is_paused(self) -> bool:
-        # Ctrl-Z stops `hangdoctor run` with its job. This process has a session of its own, and runs on.
-        supervisor = procfs.stat(self._pid) if self._pid != self._cells[JOB] else None
-        is_stopped = supervisor is not None and supervisor.state == "T"
-        return is_stopped or self._cells[PAUSES] > 0 or self._has_seen_the_end()
-
-    def tell_phase(self, phase: Phase) -> None:
-        self._cells[PHASE] = phase
-
-    def await_job(self) -> LocalJob | None:
-        """Return the job once it has been started. None if it has not, or has ended already."""
-        while not self._cells[JOB] or self._cells[PHASE] == Phase.RESTARTING:
-            if self._is_gone():
-                return None
-            time.sleep(0.01)
-        try:
-            return LocalJob([self._cells[JOB]], self._settings.kill_grace_s, alone=True)
-        except TargetError:
-            return None
-
-    def _reason_not_to_restart(self, follower: Follower, job: LocalJob, number: int) -> str | None:
-        if number > self._settings.restarts:
-            return f"all of --restarts {self._settings.restarts} are used"
-        if reason := reason_to_give_up(follower.killer.hangs):
-            return reason
-        held = leftovers.await_release(job, say, self._wants_no_restart)
-        return "`run` was told to end" if self._wants_no_restart() else held
-
-    def follow_each_run(self, follower: Follower, job: LocalJob) -> bool:
-        """Return whether the last run has ended by itself."""
-        for number in itertools.count(1):
-            status = follower.follow(self._has_seen_the_end)
-            if status != spawning.KILLED_STATUS or not self._settings.restarts:
-                return status is None
-            if reason := self._reason_not_to_restart(follower, job, number):
-                say(f"the job is not started again: {reason}")
-                break
-            say(f"starting the job again (restart {number} of {self._settings.restarts})")
-            self.tell_phase(Phase.RESTARTING)
-            if (started := self.await_job()) is None:
-                break
-            job = started
-            follower.start_over(job)
-        return False
+    watcher.watch(shared)
 
 
 def main() -> None:
-    name_process("hangdoctor-dog")
-    # Slurm sends its warnings to every process of a job, and they are meant for the job.
-    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda number, frame: None)
-    cells, text = spawning.open_cells(int(sys.argv[1]))
-    settings = msgspec.json.decode(text, type=Settings)
-    starter = _Starter(cells, settings)
-    if (job := starter.await_job()) is None:
-        return
-    signs = [*heartbeats.signs(settings, job.began), _Beats(cells)]
-    with contextlib.closing(Responder(settings)) as responder:
-        follower = Follower(job, settings, responder, signs, starter.tell_phase, starter.is_paused)
-        cells[WAITED_FOR] = ENDING if settings.metrics else FAILED
-        if starter.follow_each_run(follower, job):
-            until = time.monotonic() + _LAST_WORDS_S
-            while follower.job.is_alive() and time.monotonic() < until:
-                time.sleep(0.05)
-            if not follower.job.is_alive():
-                follower.ended(has_failed=cells[OUTCOME] == FAILED)
+    """Watch for a `Watchdog`. `hangdoctor run` forks its watcher, which so has its name from the start."""
+    name_process(WATCHER_NAME)
+    ignore_the_jobs_signals()
+    watch(int(sys.argv[1]))
