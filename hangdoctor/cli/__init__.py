@@ -68,5 +68,5 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("HANGDOCTOR_DEBUG"):
             raise
-        warn(f"An unexpected error: {error!r}. Please report it, with what HANGDOCTOR_DEBUG=1 prints.")
+        warn(f"An unexpected error: {error!r}. Please run again with HANGDOCTOR_DEBUG=1 and report the traceback.")
         sys.exit(1)

@@ -24,36 +24,39 @@ _WORST_FIRST = ("hung", "slow", "unknown", "progressing", "idle")
 
 def attach(
     pids: Annotated[
-        list[int] | None, Argument(metavar="PID", help="Any of the job's processes. Default: your only GPU job.")
+        list[int] | None,
+        Argument(metavar="PID", help="Any process of the job. Default: your GPU job, if you have only one."),
     ] = None,
     timeout: Annotated[
         str,
         Option(
             metavar="DURATION",
-            help="How long to watch at most, and how old a wait on a peer, a disk or a GPU must be to count as hung.",
+            help="The longest time to watch. A wait for a peer, a disk or a GPU counts as hung after this long.",
         ),
     ] = "60s",
     window: Annotated[
         float | None,
-        Option(metavar="SECONDS", help="Watch for just this long. 0 takes one sample. Default: until it knows."),
+        Option(
+            metavar="SECONDS", help="Watch for just this long; 0 takes one sample. Default: until there is a verdict."
+        ),
     ] = None,
     deadline: Annotated[
         float | None,
-        Option(metavar="SECONDS", help="Give a verdict within this time, whatever it has seen by then."),
+        Option(metavar="SECONDS", help="Report within this time, even if some of the job could not be read."),
     ] = None,
     output: Annotated[
-        str, Option("--output", "-o", metavar="FILE", help="Where the bundle goes: a file or a folder.")
+        str, Option("--output", "-o", metavar="FILE", help="The file or folder to write the bundle to.")
     ] = ".",
     json: options.Json = False,
     markdown: options.Markdown = False,
     all: options.All = False,
     explain: options.Explain = False,
     with_locals: Annotated[
-        bool, Option("--locals", help="Also show the short values in the culprit's frames. Only --full saves them.")
+        bool, Option("--locals", help="Also show the culprit's local variables. They are saved only with --full.")
     ] = False,
     rules: options.Rules = None,
     pause: Annotated[
-        bool, Option("--pause", help="Add py-spy's own native stacks, which stop each process for a moment.")
+        bool, Option("--pause", help="Also run py-spy --native, which stops each process for a moment.")
     ] = False,
     ask_nccl: options.AskNccl = False,
     full: options.Full = False,
@@ -79,7 +82,7 @@ def attach(
     debug_image: options.DebugImage = None,
     remote_command: options.RemoteCommand = None,
 ) -> None:
-    """Diagnose a running job, and write a bundle.
+    """Diagnose a running job, and save a bundle for a bug report.
 
     Example: hangdoctor attach 21090
     """
@@ -97,7 +100,9 @@ def attach(
     if hostfile:
         names += hosts.read_hostfile(hostfile) or [""]  # an empty file is refused later, as naming no host
     if sum(map(bool, (pids, slurm is not None, names, pods))) > 1:
-        raise UsageError("A PID, --slurm, --hosts and --pods each name the job.", "Give one of them.")
+        raise UsageError(
+            "The job is named in more than one way.", "Give one of these: a PID, --slurm, --hosts, --pods."
+        )
     elsewhere = remote.Remote(pods, namespace, container, context, debug_image, match, remote_command)
     gather = elsewhere.gatherer(slurm, names, via, sampling.limit_s)
     if pause:
@@ -116,7 +121,7 @@ def attach(
     inquirer = inquiring.Inquirer(gather, with_locals, waiting.began + (deadline or math.inf))
     saved = saving.diagnose_and_save(capture, privacy, output, warn, inquirer.completed)
     if with_locals and not saved.owners.verdict.locals:
-        warn("--locals has nothing to show: there is no culprit, or no short value could be read in its own code.")
+        warn("--locals has nothing to show: there is no culprit, or none of its variables could be read.")
     form.print(saved.bundled if markdown else saved.owners)
     raise Exit(EXIT_CODES[saved.owners.verdict.state])
 
@@ -134,7 +139,7 @@ def analyze(
     no_logs: options.NoLogs = False,
     no_source: options.NoSource = False,
 ) -> None:
-    """Diagnose from bundles, or from pasted dumps and logs.
+    """Diagnose a job from its bundles, stack dumps or logs.
 
     Example: hangdoctor analyze rank0.txt rank1.txt nvidia-smi.txt
     """
@@ -165,7 +170,7 @@ def _numbered(output: str, number: int) -> str:
 
 
 def scan(json: options.Json = False) -> None:
-    """List who holds each GPU, and what would free it. It kills nothing.
+    """List the processes that hold each GPU, and how to free it. It kills nothing.
 
     Example: sudo hangdoctor scan
     """
@@ -180,7 +185,7 @@ def scan(json: options.Json = False) -> None:
 
 
 def demo() -> None:
-    """Diagnose a small job that really hangs. Its bundle is left in this folder.
+    """Start a small job that deadlocks, and diagnose it. The bundle goes to the current folder.
 
     Example: hangdoctor demo
     """
@@ -195,7 +200,7 @@ def demo() -> None:
 
 
 def check(json: options.Json = False) -> None:
-    """Test what attach needs, and say how to get what is missing. Exits 1 if stacks cannot be read.
+    """Test whether attach can work here, and show how to fix what is missing. Exits 1 if stacks cannot be read.
 
     Example: hangdoctor check
     """

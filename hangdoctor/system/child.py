@@ -22,7 +22,7 @@ from hangdoctor.system.child_main import Done, Operation
 T = TypeVar("T")
 
 _GRACE_S = 0.3
-_STARTING = Operation("starting a probe", 3)
+_STARTING = Operation("the first reply from hangdoctor's helper process", 3)
 # A start takes a fifth of this much CPU time. Where it takes more, as under emulation, every operation will too.
 _USUAL_START_S = 1.0
 _MOST_SLOWNESS = 10
@@ -53,9 +53,11 @@ class Outcome(Generic[T]):
 
     def gap(self, pid: int | None = None) -> Gap | None:
         if self.cut_short:
-            return Gap("skipped", self.operation, "the deadline came first", pid=pid, remedy="give a longer --deadline")
+            return Gap(
+                "skipped", self.operation, "the deadline was reached", pid=pid, remedy="give a longer --deadline"
+            )
         if self.stalled:
-            return Gap("stalled", self.operation, "it did not return, and was abandoned", pid=pid)
+            return Gap("stalled", self.operation, "the read did not return in time", pid=pid)
         return Gap("failed", self.operation, self.error, pid=pid) if self.error else None
 
 
@@ -91,7 +93,7 @@ class Child:
     def run(self, probe: Callable[..., Iterator[T | Operation]], *arguments: object) -> Outcome[T]:
         outcome: Outcome[T] = Outcome()
         if self._closed or time.monotonic() >= self.deadline:
-            return Outcome(operation="further probes", cut_short=True)
+            return Outcome(operation="the remaining data", cut_short=True)
         self._begin(operation := _STARTING)
         try:
             child = self._child or self.start()
@@ -109,7 +111,9 @@ class Child:
             outcome.cut_short = self._limit > self.deadline
             outcome.stalled = not outcome.cut_short
         except (OSError, EOFError) as error:
-            outcome.error = "the probe crashed" if isinstance(error, EOFError | BrokenPipeError) else str(error)
+            outcome.error = (
+                "hangdoctor's helper process crashed" if isinstance(error, EOFError | BrokenPipeError) else str(error)
+            )
         self._abandon(operation.name)
         return outcome
 

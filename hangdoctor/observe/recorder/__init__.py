@@ -191,8 +191,8 @@ class _Recorder:
         gaps = [gap for gap in sampler.gaps if not gap.denies_a_process]
         gaps += [*snapshot.gaps, *context_gaps, *gpu_gaps, *port_gaps]
         for pid, operation in unkillable_probes().items():
-            why = f"it is stuck in the kernel ({operation}), and ends when that does"
-            gaps.append(Gap("abandoned", f"hangdoctor's probe {pid}", why))
+            why = f"helper process {pid} of hangdoctor is stuck in the kernel, and will exit when this read returns"
+            gaps.append(Gap("abandoned", operation, why))
         if driver.absent:
             gaps = [gap for gap in gaps if gap.what != kernel_log.NAME]
         gaps = [replace(self._with_remedy(gap), host=snapshot.host) for gap in gaps]
@@ -225,5 +225,7 @@ def record(
         recorder.sample_window(settled, on_progress, meanwhile)
         snapshot = recorder.finish()
     if not snapshot.processes and not snapshot.gaps:
-        raise TargetError(f"Process {targets[0]} ended before it could be read.", "There is nothing left to look at.")
+        raise TargetError(
+            f"Process {targets[0]} ended before it could be read.", "Give its logs to `hangdoctor analyze`."
+        )
     return snapshot
