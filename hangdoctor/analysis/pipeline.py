@@ -59,8 +59,8 @@ def survey(capture: Capture) -> Job:
     for proc in job.members:
         proc.rank, proc.group = rank_of[proc], group_of.get(proc)
         proc.gpu = ranks.gpu_of(proc)
-    job.recorded_groups, recorded = records.arrange(job)
-    for proc, rank in recorded.items():
+    job.recorded_groups, job.recorded = records.arrange(job)
+    for proc, rank in job.recorded.items():
         proc.recorded = rank
     for thread, judged in progress.judge_progress(job).items():
         thread.progress = judged

@@ -7,8 +7,7 @@ from hangdoctor.analysis.chain.both_ends import with_other_end
 from hangdoctor.analysis.chain.graph import Graph, Outcome
 from hangdoctor.analysis.chain.path import Chain
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode, few_of_each_kind
-from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, TaskNode, ThreadNode, few_of_each_kind
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
@@ -55,7 +54,7 @@ def _follow(job: Job, moving: Moving) -> Chain:
     starts: list[Node] = [*job.entries] if job.watched else [*job.entries, *job.recorded_groups]
     if not starts:
         return Chain(End(Ranking.UNCLEAR, "unknown", fact("end.no_process"), guess=True), [])
-    graph = Graph(starts, functools.partial(resolve, job=job, moving=moving), cycle_end)
+    graph = Graph(starts, functools.partial(resolve, job=job, moving=moving), functools.partial(cycle_end, job))
     best = min(starts, key=lambda start: _start_order(job, start, graph.outcomes[start]))
     return Chain(graph.outcomes[best].end, list(graph.path(best)))
 
@@ -64,7 +63,7 @@ def _follow_requests(job: Job, moving: Moving) -> Chain | None:
     """Return the chain from the request that says most, or None if all are idle."""
     handlers = [handler for handler in job.requests if not isinstance(handler, TaskNode)]
     handlers += few_of_each_kind(handler for handler in job.requests if isinstance(handler, TaskNode))
-    graph = Graph(handlers, functools.partial(resolve, job=job, moving=moving), cycle_end)
+    graph = Graph(handlers, functools.partial(resolve, job=job, moving=moving), functools.partial(cycle_end, job))
 
     def handler_order(handler: Node) -> tuple[int, bool, bool]:
         end, root, _ = graph.outcomes[handler]

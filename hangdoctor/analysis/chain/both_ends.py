@@ -3,6 +3,7 @@
 The link to that member is marked as inferred, and the checker decides whether the job is hung.
 """
 
+import functools
 from collections.abc import Callable
 from itertools import takewhile
 
@@ -76,7 +77,7 @@ def _suspicion(chain: Chain) -> tuple[Ranking, int, int, float]:
 
 def _likeliest(job: Job, suspects: list[ThreadNode]) -> Chain | None:
     """Return the chain from the likeliest of the suspects whose own wait leads to a dead end."""
-    graph = Graph(suspects, lambda node: _need(job, node), cycle_end)
+    graph = Graph(suspects, lambda node: _need(job, node), functools.partial(cycle_end, job))
     chains = (Chain(graph.outcomes[suspect].end, list(graph.path(suspect))) for suspect in suspects)
     return min((chain for chain in chains if chain.end.ranking in _DEAD_ENDS), key=_suspicion, default=None)
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from hangdoctor.analysis.job.nodes import Node
+from hangdoctor.analysis.job import Node
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.phrases import grouped
 

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from hangdoctor.analysis.job import Node, ThreadNode
-from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.job import Node, RecordedGroup, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Ranking
 
 

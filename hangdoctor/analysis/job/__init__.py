@@ -2,13 +2,34 @@
 
 import functools
 
-from hangdoctor.analysis.job import linking, nodes
-from hangdoctor.analysis.job.nodes import Group, Host, Node, ProcessNode, TaskNode, ThreadNode, few_of_each_kind
+from hangdoctor.analysis.job import linking
+from hangdoctor.analysis.job.nodes import (
+    Group,
+    Host,
+    Node,
+    ProcessNode,
+    RecordedGroup,
+    RecordedRank,
+    TaskNode,
+    ThreadNode,
+    few_of_each_kind,
+)
 from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.model import Capture, Socket
 
-__all__ = ["Group", "Host", "Job", "Node", "ProcessNode", "TaskNode", "ThreadNode", "few_of_each_kind"]
+__all__ = [
+    "Group",
+    "Host",
+    "Job",
+    "Node",
+    "ProcessNode",
+    "RecordedGroup",
+    "RecordedRank",
+    "TaskNode",
+    "ThreadNode",
+    "few_of_each_kind",
+]
 
 
 class Job:
@@ -25,7 +46,9 @@ class Job:
         self.gaps = (*capture.gaps, *(gap for host in self.hosts for gap in host.snapshot.gaps))
         # `pipeline.survey` fills in the rest.
         self.groups: list[Group] = []
-        self.recorded_groups: list[nodes.RecordedGroup] = []
+        self.recorded_groups: list[RecordedGroup] = []
+        self.recorded: dict[ProcessNode, RecordedRank] = {}
+        """The records of each process that is a rank."""
         self.entries: dict[ThreadNode, None] = {}
         """The threads whose waits are the job's: each rank's main thread, or the program's."""
         self.requests: dict[ThreadNode, list[ThreadNode]] = {}

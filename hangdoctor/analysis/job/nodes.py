@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from hangdoctor import model
+from hangdoctor.analysis.job.places import call_site as call_site
+from hangdoctor.analysis.job.places import on_line
 from hangdoctor.analysis.job.results import Motion, Progress, ThreadWaits, Wait
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
-from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.rows import Role
 from hangdoctor.phrases import grouped
 
@@ -372,15 +371,6 @@ class RecordedRank(Node):
             return on_line(who, place or proc.main.wait.place)
         host, pid = (self.in_ras.host, self.in_ras.pid) if self.in_ras else (None, None)
         return on_line(model.Culprit(host, None if self.is_local else self.rank, pid), place)
-
-
-def on_line(culprit: model.Culprit, place: model.Frame | None) -> model.Culprit:
-    return replace(culprit, file=place.file, line=place.line, function=place.function) if place else culprit
-
-
-def call_site(call: model.Collective) -> model.Frame | None:
-    frames = (model.Frame(function, file, line) for function, file, line in call.stack if not is_library(file))
-    return next(frames, None)
 
 
 @dataclass(eq=False, repr=False)

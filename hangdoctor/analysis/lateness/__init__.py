@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Job, ProcessNode, gpu_load
-from hangdoctor.analysis.job.nodes import on_line
+from hangdoctor.analysis.job.places import on_line
 from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.lateness import places, timing
 from hangdoctor.analysis.lateness.by_design import differ_by_design

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from hangdoctor.analysis.job import Job, ProcessNode
-from hangdoctor.analysis.job.nodes import call_site
+from hangdoctor.analysis.job.places import call_site
 from hangdoctor.analysis.lateness.tables import Table, arrivals_of
 from hangdoctor.knowledge.calls import TRANSFERS
 from hangdoctor.phrases import grouped

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.job import Group, Job, ProcessNode
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import Group, Job, ProcessNode, RecordedGroup, RecordedRank
 from hangdoctor.analysis.records import communicators, ras_counts
 from hangdoctor.analysis.records.lining_up import line_up
 from hangdoctor.formats.collectives.nccl_log import parse_timeouts

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from hangdoctor.analysis.job import ProcessNode, RecordedGroup, RecordedRank
 from hangdoctor.analysis.job.communicators import MESSAGE, advancing, awaits_its_gpu, communicators_of, own_transfers
-from hangdoctor.analysis.job.nodes import ProcessNode, RecordedGroup, RecordedRank
 from hangdoctor.analysis.records.launches import Member, standing_of
 from hangdoctor.analysis.records.signatures import differing_calls
 from hangdoctor.model import Collective

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hangdoctor.analysis.job import RecordedRank
 from hangdoctor.analysis.job.communicators import MESSAGE, counts_of, own_transfers
-from hangdoctor.analysis.job.nodes import RecordedRank
 from hangdoctor.analysis.records.signatures import signature
 from hangdoctor.model import Collective
 from hangdoctor.model.communicators import Communicator, Transfer

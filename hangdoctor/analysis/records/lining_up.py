@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import chain, count, islice
 from typing import NamedTuple
 
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import RecordedGroup, RecordedRank
 from hangdoctor.analysis.records.signatures import differing_calls, signature
 from hangdoctor.model import Collective, ProcessGroup, Runs
 from hangdoctor.phrases import grouped

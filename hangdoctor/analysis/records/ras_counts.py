@@ -1,7 +1,6 @@
 """NCCL's RAS counts as groups: for each kind of operation, the ranks that have launched the most wait for the rest."""
 
-from hangdoctor.analysis.job import Job
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import Job, RecordedGroup, RecordedRank
 from hangdoctor.model import Collective, RasCommunicator, RasCount, RasRank
 from hangdoctor.phrases import grouped
 

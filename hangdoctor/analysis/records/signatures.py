@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import RecordedGroup, RecordedRank
 from hangdoctor.model import Collective
 from hangdoctor.phrases import grouped
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_load
 from hangdoctor.analysis.job.communicators import communicators_of, is_forming
-from hangdoctor.analysis.job.nodes import on_line
+from hangdoctor.analysis.job.places import on_line
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import family, ranks, serving
 from hangdoctor.analysis.parties.idle_ranks import queued_ranks
@@ -27,7 +27,7 @@ _MOST_AWAITED = 8
 def resolve_collective(job: Job, thread: ThreadNode) -> Need:
     if gpu_load.load_under(thread) == "working":
         return device(job, thread)
-    if need := recorded_wait(thread):
+    if need := recorded_wait(job, thread):
         return need
     if thread.proc.group:
         return leads_on([Edge(thread.proc.group)])

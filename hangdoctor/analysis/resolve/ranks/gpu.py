@@ -18,9 +18,9 @@ from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck,
 _MOST_AWAITED = 8
 
 
-def recorded_wait(thread: ThreadNode) -> Need | None:
+def recorded_wait(job: Job, thread: ThreadNode) -> Need | None:
     """Return the wait for a collective that the rank has on record as pending."""
-    rank = thread.proc.recorded
+    rank = job.recorded.get(thread.proc)
     if rank is None or not rank.pending or thread.mechanism == "rendezvous":
         return None
     # The records are of one instant, which says nothing of where a thread that advances spends its time.
@@ -55,16 +55,16 @@ def _in_kernel(ranking: Ranking, key: str, thread: ThreadNode, inferred: Fact | 
 
 
 @functools.lru_cache(maxsize=1)  # every late rank of a world asks
-def _outside_communication(group: Group) -> list[ThreadNode]:
+def _outside_communication(job: Job, group: Group) -> list[ThreadNode]:
     """Return the main threads of the ranks that wait for no other rank, the halted ones first."""
-    free = (proc for proc in group.members if not (proc.recorded and proc.recorded.pending))
+    free = (proc for proc in group.members if not (proc in job.recorded and job.recorded[proc].pending))
     outside = [proc.main for proc in free if not communicating(proc) and not proc.main.is_idle]
     return sorted(outside, key=lambda thread: not thread.has("halted"))[:_MOST_AWAITED]
 
 
-def _late_with_nothing_pending(thread: ThreadNode) -> Need:
+def _late_with_nothing_pending(job: Job, thread: ThreadNode) -> Need:
     """Return the wait of a late rank for its GPU: for a kernel of its own, or for a call that left no record."""
-    if outside := _outside_communication(thread.proc.group) if thread.proc.group else []:
+    if outside := _outside_communication(job, thread.proc.group) if thread.proc.group else []:
         why = fact("inferred.unrecorded_call", who=thread)
         return leads_on(Edge(main, inferred=why) for main in outside)
     return _in_kernel(Ranking.STUCK, "end.gpu_kernel", thread, fact("inferred.nothing_pending"))
@@ -127,16 +127,16 @@ def device(job: Job, thread: ThreadNode) -> Need:
         return leads_on(native_pools.awaited_by(thread))
     if native.awaits_executor(thread) and (lost := native_pools.lost_at_fork(thread)):
         return Need(lost)
-    if need := recorded_wait(thread):
+    if need := recorded_wait(job, thread):
         return need
-    rank = thread.proc.recorded
+    rank = job.recorded.get(thread.proc)
     has_none_pending = (
         rank is not None and not rank.pending and (rank.source == "memory" or communicators_of(thread.proc))
     )
     # A rank is in no collective if it has none pending, and its peers wait for its next call.
     is_only_late = rank and has_none_pending and rank.is_late
     if is_only_late and load != "idle" and thread.has("cuda"):
-        return _late_with_nothing_pending(thread)
+        return _late_with_nothing_pending(job, thread)
     return _for_peers(thread) or _without_peers(thread, load)
 
 

@@ -2,9 +2,9 @@
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job import RecordedGroup, RecordedRank, ThreadNode
 from hangdoctor.analysis.job.communicators import communicators_of, counts_of
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank, call_site
+from hangdoctor.analysis.job.places import call_site
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.parties.calls import unequal_totals
 from hangdoctor.analysis.parties.ranks import communicating

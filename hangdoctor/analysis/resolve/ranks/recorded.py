@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode, gpu_load
+from hangdoctor.analysis.job import Job, Node, ProcessNode, RecordedGroup, RecordedRank, ThreadNode, gpu_load
 from hangdoctor.analysis.job.communicators import awaits_its_gpu, communicators_of, own_transfers
 from hangdoctor.analysis.job.missing_ranks import only_missing_rank
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties.ranks import communicating
 from hangdoctor.analysis.resolve.base import leads_on
@@ -175,9 +174,9 @@ def resolve_group(job: Job, group: RecordedGroup) -> Need:
     return _left_behind(job, group) or Need(_from_stacks(job, group) or _all_came(job, group))
 
 
-def edges_to_pending_calls(thread: ThreadNode, need: Need) -> tuple[Edge, ...]:
+def edges_to_pending_calls(job: Job, thread: ThreadNode, need: Need) -> tuple[Edge, ...]:
     """Return the edges to the rank's asynchronous calls, which a poll or a wait that leads nowhere may be for."""
-    rank = thread.proc.recorded
+    rank = job.recorded.get(thread.proc)
     if not (rank and rank.pending and rank.source != "log"):
         return ()
     if thread.has("communicates") or thread.motion == "advancing":
