@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, RecordedRank, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.resolve import scheduled_work, servers
 from hangdoctor.analysis.resolve.base import RESOLVERS, Moving, leads_on
@@ -54,7 +53,7 @@ def _need_of(job: Job, thread: ThreadNode) -> Need:
     need = scheduled_work.with_workers(job, thread, need)
     if not any(edge.is_observed for edge in need.edges):
         need = locks.keeps_the_gil(thread) or need
-    need = need._replace(edges=(*need.edges, *recorded.edges_to_pending_calls(thread, need)))
+    need = need._replace(edges=(*need.edges, *recorded.edges_to_pending_calls(job, thread, need)))
     waits_idly = need.end.cause in ("queue_starved", "sleeping") or thread.mechanism == "futex"
     if "exiting" in thread.roles and need.end.ranking == Ranking.WAITING and waits_idly:
         reason = fact("end.in_shutdown", stall=need.end.reason)

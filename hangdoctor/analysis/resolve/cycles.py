@@ -3,8 +3,7 @@
 from collections import Counter
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Group, Node, TaskNode, ThreadNode
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, RecordedRank, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Ranking
 from hangdoctor.analysis.parties import native, ranks
 from hangdoctor.analysis.resolve.ranks.odd_call import is_in_rank_test
@@ -27,21 +26,21 @@ def _blamed(rank: RecordedRank, group: RecordedGroup) -> Culprit:
     return rank.culprit(None if awaited_there and not is_in_rank_test(rank, call) else call)
 
 
-def _recorded_waits(cycle: list[tuple[Node, Edge]]) -> list[tuple[RecordedRank, RecordedGroup]]:
+def _recorded_waits(job: Job, cycle: list[tuple[Node, Edge]]) -> list[tuple[RecordedRank, RecordedGroup]]:
     """Return each rank of a cycle with the group that it waits in, or nothing if any wait is for something else."""
     waits = []
     for node, edge in cycle:
         if isinstance(node, ThreadNode) and not _leads_to_a_collective(node, edge.target):
             return []
-        rank = node.proc.recorded if isinstance(node, ThreadNode) else node
+        rank = job.recorded.get(node.proc) if isinstance(node, ThreadNode) else node
         if isinstance(rank, RecordedRank) and isinstance(edge.target, RecordedGroup):
             waits.append((rank, edge.target))
     return waits
 
 
-def _crossed_groups(cycle: list[tuple[Node, Edge]]) -> End | None:
+def _crossed_groups(job: Job, cycle: list[tuple[Node, Edge]]) -> End | None:
     """Return the end for ranks that wait for each other in different groups, or in sends and receives."""
-    if not (waits := _recorded_waits(cycle)):
+    if not (waits := _recorded_waits(job, cycle)):
         return None
     waiters = Counter(group for _, group in waits for rank in group.waiting if group in rank.awaited)
     # Blame the rank with whom the smallest share of its group waits; in a tie, a call inside `if rank == ...`.
@@ -79,8 +78,8 @@ def _reason(cycle: list[tuple[Node, Edge]], threads: list[ThreadNode]) -> Fact:
     return fact("end.task_cycle" if all(are_tasks) else with_threads, count=len(threads))
 
 
-def cycle_end(cycle: list[tuple[Node, Edge]]) -> End:
-    if crossed := _crossed_groups(cycle):
+def cycle_end(job: Job, cycle: list[tuple[Node, Edge]]) -> End:
+    if crossed := _crossed_groups(job, cycle):
         return crossed
     threads = [node for node, _ in cycle if isinstance(node, ThreadNode)]
     if writer := next((thread for thread in threads if thread.mechanism == "pipe_write"), None):

@@ -67,10 +67,10 @@ def _own_lines(frames: list[Frame]) -> _Lines:
     return _lines([frame for frame in frames if owner(frame.file or "") != "framework"] or frames)
 
 
-def _position(proc: ProcessNode) -> _Position:
+def _position(job: Job, proc: ProcessNode) -> _Position:
     threads = {proc.main, communicating(proc) or proc.main}
     stack = _own_lines([frame for thread in threads for frame in thread.wait.stack])
-    rank = proc.recorded
+    rank = job.recorded.get(proc)
     calls = [rank.pending[group] for group in rank.awaited] if rank else []
     called = _own_lines([Frame(*frame) for call in calls for frame in call.stack])
     signature = tuple((call.group, call.sequence, call.operation, call.sizes) for call in calls)
@@ -112,7 +112,7 @@ def _parted(job: Job, sides: dict[_Position, frozenset[int]]) -> list[Parting]:
 def find_partings(job: Job, culprit: Culprit) -> Partings:
     ranks = ranks_of(job, culprit)
     # A rank that could not be read is nowhere, and one that has ended is past everything.
-    placed = ((_position(proc), rank) for proc, rank in ranks.items() if proc.dead or proc.main.wait.stack)
+    placed = ((_position(job, proc), rank) for proc, rank in ranks.items() if proc.dead or proc.main.wait.stack)
     sides = {position: frozenset(side) for position, side in grouped(placed).items()}
     side_of = {rank: number for number, side in enumerate(sides.values()) for rank in side}
     return Partings(ranks, side_of, _parted(job, sides), any(map(_has_failed, ranks)))

@@ -3,7 +3,7 @@
 from hangdoctor.analysis.chain import Chain
 from hangdoctor.analysis.findings import Finding
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.job.nodes import on_line
+from hangdoctor.analysis.job.places import on_line
 from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import Culprit
 
