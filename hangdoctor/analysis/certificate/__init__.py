@@ -9,8 +9,7 @@ from hangdoctor.analysis.certificate.stall import Stall
 from hangdoctor.analysis.certificate.terms import PREMISES, Certificate, Claim, Judgement, Objection, Premise
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings import Finding
-from hangdoctor.analysis.job import Job, Node, ThreadNode
-from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.job import Job, Node, RecordedGroup, ThreadNode
 from hangdoctor.analysis.parties import calls, serving
 from hangdoctor.analysis.watchdog import history
 

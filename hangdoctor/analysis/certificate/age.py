@@ -5,17 +5,16 @@ from hangdoctor.analysis.certificate import activity, timers
 from hangdoctor.analysis.certificate.stall import Stall
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
-from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.job import Job, Node, RecordedGroup, TaskNode, ThreadNode
 from hangdoctor.knowledge import thresholds
 
 
-def _still_s(thread: ThreadNode) -> float | None:
+def _still_s(job: Job, thread: ThreadNode) -> float | None:
     """Return how long a thread has been still by the kernel, its socket or its records. None if it wakes or spins."""
     files = thread.wait.files if thread.mechanism == "socket" else ()
     if silences_s := [file.socket.silent_s for file in files if file.socket and file.socket.silent_s]:
         return min(silences_s)
-    rank = thread.proc.recorded
+    rank = job.recorded.get(thread.proc)
     last_call = rank.calls[-1] if rank and rank.pending and rank.calls else None
     if thread.has("communicates") and last_call and last_call.age_s:
         return last_call.age_s
@@ -53,7 +52,7 @@ def stalled_s(job: Job, stall: Stall, witnesses: list[Node]) -> float:
             if pending_s := min((call.age_s or 0 for rank in node.calls for call in rank.calls[-1:]), default=0):
                 ages.append(pending_s)
         elif isinstance(node, ThreadNode) and node.mechanism != "idle" and not activity.only_keeps_alive(node):
-            if (still_s := _still_s(node)) is not None:
+            if (still_s := _still_s(job, node)) is not None:
                 ages.append(still_s)
             elif _may_have_just_begun(stall, node):
                 ages.append(0)
@@ -63,7 +62,7 @@ def stalled_s(job: Job, stall: Stall, witnesses: list[Node]) -> float:
 def youngest_wait_s(job: Job, threads: list[ThreadNode]) -> float:
     """Return for how long all these threads have been still. One that wakes has been so only while it was watched."""
     waiting = (thread for thread in threads if thread.mechanism != "idle" and not activity.only_keeps_alive(thread))
-    return max(min((_still_s(thread) or 0 for thread in waiting), default=0), watched_s(job))
+    return max(min((_still_s(job, thread) or 0 for thread in waiting), default=0), watched_s(job))
 
 
 def unread_timer(witnesses: list[Node], age_s: float) -> Objection | None:

@@ -4,9 +4,8 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate import activity, needed, stillness
 from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, Node, TaskNode, ThreadNode
+from hangdoctor.analysis.job import Job, Node, RecordedGroup, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_listener
-from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import family, serving
 from hangdoctor.analysis.progress.loops import is_called_by_the_user
 from hangdoctor.analysis.topology.entries import has_left

@@ -1,6 +1,6 @@
 """Whether the calls that the ranks have on record for one collective cannot match."""
 
-from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.job import RecordedGroup
 from hangdoctor.analysis.records.signatures import differing_calls, operation_of
 
 

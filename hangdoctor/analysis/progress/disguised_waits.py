@@ -104,7 +104,7 @@ def watched_gpu_waits(job: Job, judged: dict[ThreadNode, Progress]) -> dict[Thre
         if wait := _evident_wait(thread):
             waits[thread] = wait
         elif _speaks_for_its_process(thread) and gpu_load.load(thread.proc.gpu) is None:
-            rank = thread.proc.recorded
+            rank = job.recorded.get(thread.proc)
             # Enough to lead on to the straggler or the mismatch, but not to call the job hung.
             if thread.proc.group in behind or (rank and any(group.on_gpu for group in rank.pending)):
                 waits[thread] = _gpu_wait(thread, "inferred.spins_beside_straggler", "guessed")

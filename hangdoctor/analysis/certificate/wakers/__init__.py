@@ -6,8 +6,7 @@ from hangdoctor.analysis.certificate import stillness
 from hangdoctor.analysis.certificate.wakers import files, processes, ranks, tasks, threads
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Entries, Wakers, of_anyone
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, Node, TaskNode, ThreadNode
-from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, TaskNode, ThreadNode
 from hangdoctor.knowledge.mechanisms import Mechanism
 
 __all__ = ["BY_MECHANISM", "Anyone", "Wakers", "wakers_of"]

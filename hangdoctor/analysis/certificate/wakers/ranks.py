@@ -8,9 +8,8 @@ from hangdoctor.analysis.certificate import stillness
 from hangdoctor.analysis.certificate.terms import Objection
 from hangdoctor.analysis.certificate.wakers.base import Anyone, Wakers, party_unseen
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, ThreadNode, gpu_load, ports
+from hangdoctor.analysis.job import Group, Job, Node, ProcessNode, RecordedGroup, ThreadNode, gpu_load, ports
 from hangdoctor.analysis.job.communicators import communicators_of, have_advanced
-from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties import calls, family, native
 from hangdoctor.analysis.parties.idle_ranks import queued_ranks
 from hangdoctor.analysis.parties.ranks import autograd_thread, awaits_every_rank, communicating, held_by_callback
@@ -144,8 +143,8 @@ def of_recorded_group(job: Job, group: RecordedGroup) -> Wakers:
     return Wakers(tuple(map(_late_party, late)), "all", is_named=not group.on_gpu, objection=_spin_may_compute(inside))
 
 
-def _awaited_calls(thread: ThreadNode) -> list[Node]:
-    rank = thread.proc.recorded
+def _awaited_calls(job: Job, thread: ThreadNode) -> list[Node]:
+    rank = job.recorded.get(thread.proc)
     if rank is None or thread.mechanism == "rendezvous":
         return []
     # gloo records no send or receive (torch 2.13), and the GPU does not wait for gloo.
@@ -159,7 +158,7 @@ def of_collective(job: Job, thread: ThreadNode) -> Wakers:
     proc = thread.proc
     if gpu_load.load_under(thread) == "working":
         return Wakers(objection=_gpu_may_work(proc))
-    if awaited := _awaited_calls(thread):
+    if awaited := _awaited_calls(job, thread):
         return Wakers(tuple(awaited), "all" if thread.has("cuda") else "maybe all", is_named=True)
     if proc.group:
         return Wakers((proc.group,), is_named=True)
