@@ -39,6 +39,15 @@ def _is_stopped_or_in_kernel(sample: ThreadSample) -> bool:
     return sample.state in ("D", "T", "t", "Z") or "request_wait" in (sample.wchan or "")
 
 
+def _worker_count(wanted: int) -> int:
+    return max(2, min(wanted, _MOST_WORKERS, len(os.sched_getaffinity(0))))
+
+
+def first_worker_count() -> int:
+    """Return how many workers a sampler starts before it knows the job's size."""
+    return _worker_count(_FEW_WORKERS)
+
+
 class Sampler:
     def __init__(self, options: Options, began: float, start_worker: Callable[[], Worker]) -> None:
         self._options, self._began, self._start_worker = options, began, start_worker
@@ -51,7 +60,7 @@ class Sampler:
         self.stalls = Counter(dict.fromkeys(unkillable_probes().values(), _MOST_STALLS))
 
     def _add_workers(self, wanted: int) -> None:
-        count = self._options.workers or max(2, min(wanted, _MOST_WORKERS, len(os.sched_getaffinity(0))))
+        count = self._options.workers or _worker_count(wanted)
         while len(self.workers) < count:
             self.workers.append(self._start_worker())
 
