@@ -5,12 +5,12 @@ from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.report.wording.hardware import is_on_amd, is_on_cpus
 
 _CHECKS = (
-    "it stops at its first collective, so test the path between the GPUs: rerun with NCCL_DEBUG=INFO and "
+    "test the path between the GPUs, since the job stops at its first collective: rerun with NCCL_DEBUG=INFO and "
     "NCCL_P2P_DISABLE=1. If it then runs, peer-to-peer transfers are broken: turn off PCIe ACS "
     "(sudo lspci -vvv | grep ACSCtl shows SrcValid+), or boot with iommu=pt. Between hosts, try NCCL_IB_DISABLE=1 and "
     "set NCCL_SOCKET_IFNAME"
 )
-_ON_NVSWITCH = "; with NVSwitch, see that nvidia-fabricmanager runs"
+_ON_NVSWITCH = "; with NVSwitch, check that nvidia-fabricmanager is running"
 
 
 def _is_the_jobs_first(group: RecordedGroup) -> bool:

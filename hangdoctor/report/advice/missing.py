@@ -18,7 +18,7 @@ _HARDWARE_CAUSES = ("gpu_fault", "driver_stall", "gpu_exclusive")
 OF_TORCH = re.compile(r"torch/|c10d|ProcessGroupNCCL|WorkNCCL")
 # torch 2.14 still reads these names beside its TORCH_FR_ ones.
 _RECORDER = (
-    "to have every rank's calls compared, set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, "
+    "to compare every rank's calls, set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, "
     "and add the files that torch then writes at a timeout"
 )
 _NEXT_RUN = "start the next run with `hangdoctor run -- COMMAND`, which saves the evidence while the job is stuck"
@@ -49,11 +49,11 @@ def _wanted_dump(thread: ThreadNode) -> tuple[str, str] | None:
         whose = "the child's dump" if thread.mechanism == "child" else "the workers' dumps"
         return whose, "--subprocesses "
     if thread.mechanism == "cluster":
-        return "the dumps of the workers that owe the result", ""
+        return "the dumps of the workers that should return the result", ""
     if thread.is_idle:
         return "the dump of the process that should give this one work", ""
     if thread.has("runs") and thread.wait.sample.has_gil:
-        return "two more dumps, some seconds apart, to tell a loop from work", "--locals "
+        return "two more dumps, some seconds apart, to tell a stuck loop from real work", "--locals "
     if thread.mechanism in _IN_ANOTHER_THREAD and len(thread.proc.threads) == 1:
         return "the stacks of all the process's threads", ""
     if thread.wait.sample.native is None and (thread.has("runs") or thread.mechanism in ("unseen", "lock")):
@@ -74,7 +74,7 @@ def _ask_for_dump(job: Job, thread: ThreadNode, systems: set[str]) -> list[str]:
         in_this_core = not (is_elsewhere or thread.mechanism in _IN_ANOTHER_PROCESS or thread.has("runs"))
         return [f"add {what}: pystack core --native-all CORE"] if in_this_core else []
     pid = None if is_elsewhere or has_ended(job) else thread.proc.record.pid
-    when = "when it is stuck again, take" if has_ended(job) else "add"
+    when = "when the job is stuck again, collect" if has_ended(job) else "add"
     # py-spy 0.4 reads no native frames on macOS.
     command = "sample" if "macOS" in systems and options == "--native " else f"{_py_spy(systems)} {options}--pid"
     return [f"{when} {what}: {command} {pid or 'PID'}"]
@@ -86,8 +86,8 @@ def _ask_for_ranks(analysis: Analysis) -> str:
     if verdict.culprit.rank is not None and verdict.cause != "rank_mismatch" and not has_stacks:
         return f"add the last lines of rank {verdict.culprit.rank}'s log"
     if has_stacks and not has_ended(analysis.job):
-        return "add the other ranks' dumps, from every host: the cause is usually with one that does not wait here"
-    return "add the other ranks' last lines, from every host: the cause is usually with one that logs no error"
+        return "add the other ranks' dumps, from every host: the cause is usually a rank that is not waiting here"
+    return "add the other ranks' last lines, from every host: the cause is usually a rank that logs no error"
 
 
 def _ask_for_records(analysis: Analysis) -> list[str]:
@@ -122,7 +122,7 @@ def _particular_asks(analysis: Analysis, systems: set[str]) -> list[str]:
     if last is None:
         return []
     if last.wait.sample.state == "D" and last.wait.sample.kernel is None:
-        return [f"add its place in the kernel: sudo cat /proc/{last.proc.record.pid or 'PID'}/stack"]
+        return [f"add the thread's kernel stack: sudo cat /proc/{last.proc.record.pid or 'PID'}/stack"]
     return _ask_for_dump(job, last, systems) if verdict.cause in _UNSETTLED_CAUSES else []
 
 
@@ -134,9 +134,9 @@ def from_a_paste(analysis: Analysis) -> list[str]:
     asks = _particular_asks(analysis, systems)
     if systems & {"Windows", "macOS"}:
         command = f"{_py_spy(systems)} --subprocesses --pid PID"
-        return asks or [f"while it is stuck, run this twice, some seconds apart, and add both: {command}"]
+        return asks or [f"while the job is stuck, run this twice, some seconds apart, and add both: {command}"]
     if has_ended(job) or systems:
         return [*asks, _NEXT_RUN]
     if asks or verdict.cause in _HARDWARE_CAUSES:
         return asks
-    return ["to settle it, run this while the job is stuck: hangdoctor attach PID (or --slurm JOBID)"]
+    return ["for a firm answer, run this while the job is stuck: hangdoctor attach PID (or --slurm JOBID)"]

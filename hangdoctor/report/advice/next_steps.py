@@ -40,11 +40,11 @@ def _to_compare_calls(analysis: Analysis) -> str | None:
         if any(group.backend == "nccl2" for record in records for group in record.process_groups):
             return None
         return (
-            "to have the calls compared, start the job with `hangdoctor run`, or set TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
+            "to compare the ranks' calls, start the job with `hangdoctor run`, or set TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
         )
     has_nccls_counts = any(host.snapshot.ras for host in job.hosts) or any(map(communicators_of, job.members))
     if not records and not is_on_cpus(job) and not has_nccls_counts:
-        return "with NCCL, `hangdoctor attach PID --ask-nccl` shows each rank's last collective"
+        return "with NCCL, run `hangdoctor attach PID --ask-nccl` to see each rank's last collective"
     return None
 
 

@@ -65,10 +65,10 @@ def _for_own_peer(analysis: Analysis) -> str | None:
         return None
     peers = {socket_peer(analysis.job, thread.proc, file) for file in thread.wait.files if file.socket}
     if peers == {thread.proc}:
-        return "the peer is this same process, which cannot answer while it waits; restart it"
+        return "restart the job: the peer is this same process, which cannot answer while it waits"
     peer = peers.pop() if len(peers) == 1 else None
     if peer and peer.record.in_job:
-        return f"the peer is {label(peer)}, part of this job; --all shows what it does instead of answering"
+        return f"the peer is {label(peer)}, part of this job; add --all to see what it is doing instead"
     return None
 
 

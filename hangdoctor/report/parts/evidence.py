@@ -32,7 +32,7 @@ def _watching(analysis: Analysis) -> Iterator[Evidence]:
     elif verdict.stalled_s and job.window_s:
         yield Evidence("seen", samples_showed(job, analysis.chain))
     elif job.samples > 1 and not job.watched and verdict.state != "progressing":
-        yield Evidence("seen", f"it stands in the same place in {job.samples} dumps")
+        yield Evidence("seen", f"the stack is in the same place in {job.samples} dumps")
     elif job.samples == 1 and may_be_healthy and not has_ended(job):
         yield Evidence("note", "one sample cannot show a hang, so the job may also be healthy")
 
@@ -58,7 +58,7 @@ def _may_use_a_gpu(job: Job) -> bool:
 def _gpu_notes(job: Job, is_healthy: bool) -> Iterator[Evidence]:
     gpus = {id(proc.gpu): proc.gpu for proc in job.members if proc.gpu}.values()
     if slowed := [gpu.index for gpu in gpus if any((sample.clock_events or 0) & _SLOWDOWNS for sample in gpu.samples)]:
-        yield Evidence("note", f"{numbered('GPU', slowed)}: clocks are held down by heat or the power supply")
+        yield Evidence("note", f"{numbered('GPU', slowed)}: clocks are throttled by heat or the power supply")
     drivers = (host.snapshot.driver for host in job.hosts)
     why_absent = next((driver.absent for driver in drivers if driver and driver.absent), None)
     if why_absent and not is_healthy and _may_use_a_gpu(job):

@@ -22,7 +22,7 @@ _BY_HOW_IT_WAITS = {
     "dataloader": "give its DataLoader more workers, or find what makes its share of the data slower to load",
     "running": "spread that work evenly over the ranks, or move it out of the step",
 }
-_FOR_ANY_WAIT = "find why the other ranks need less time there; or move that work out of the step"
+_FOR_ANY_WAIT = "find out why the other ranks need less time there, or move that work out of the step"
 
 
 def _ranks(procs: list[ProcessNode]) -> tuple[int, ...]:
@@ -77,19 +77,19 @@ def _evidence(late: LateRanks) -> Iterator[Evidence]:
     span = f"in the last {duration(late.span_s)}, over {counted(late.calls, 'collective')} of group {_group_name(late)}"
     if late.is_from_stacks:
         yield Evidence("seen", f"{span}, every other rank spent at least {late.share:.0%} more of the time waiting")
-        yield Evidence("note", "that share is from the ranks' stacks, since the hosts' clocks may differ")
+        yield Evidence("note", "that share is measured from the ranks' stacks, since the hosts' clocks may differ")
     else:
         yield Evidence(
             "seen", f"{span}, only {who} {'was' if is_one else 'were'} missing for {late.share:.0%} of the time"
         )
     if late.table.backend != "gloo":
-        yield Evidence("note", "this is lateness on the CPU's side; a slow GPU would not show")
+        yield Evidence("note", "this delay is on the CPU side; a slow GPU would not show here")
 
 
 def _advice(late: LateRanks, verdict: Verdict) -> tuple[Advice, ...]:
     """Return the cause's own advice, or else advice for how the latest rank spends its time."""
     if late.place is None:
-        return Advice("next", "to catch the line, watch for a few steps: add --window 30"), *verdict.advice
+        return Advice("next", "to find the line, watch for a few steps: add --window 30"), *verdict.advice
     if any(advice.kind == "fix" for advice in verdict.advice):
         return verdict.advice
     fix = _BY_HOW_IT_WAITS.get(late.wait.mechanism, _FOR_ANY_WAIT) if late.wait else _FOR_ANY_WAIT

@@ -28,7 +28,7 @@ def running_test(analysis: Analysis) -> Iterator[Evidence]:
     proc = analysis.chain.threads[-1].proc if analysis.chain.threads else None
     while proc:
         if frame := _test_frame(proc):
-            kind = "the test" if frame.name.startswith("test") else "the tests' own"
+            kind = "the test" if frame.name.startswith("test") else "the test suite's function"
             yield Evidence("seen", f"the test run is in {kind} `{frame.function}` ({short_place(frame)})")
             return
         proc = proc.parent

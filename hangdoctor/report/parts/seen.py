@@ -40,9 +40,9 @@ def _observations(job: Job, chain: Chain) -> Iterator[str]:
         yield "no collective completed"
     threads = (thread for proc in job.members for thread in proc.python_threads)
     if moving := [thread for thread in threads if thread.motion in _MOVING and thread not in chain.threads]:
-        yield f"{listed(map(label, moving), _MOST_BYSTANDERS)} moved, outside this chain"
+        yield f"{listed(map(label, moving), _MOST_BYSTANDERS)} showed activity, outside this chain"
     if lines := sum(log.new_lines or 0 for host in job.hosts for log in host.snapshot.logs):
-        yield f"its logs got {counted(lines, 'new line')}"
+        yield f"the job's logs got {counted(lines, 'new line')}"
 
 
 def samples_showed(job: Job, chain: Chain) -> str:
@@ -54,14 +54,14 @@ def from_history(job: Job) -> Iterator[Evidence]:
     if (history := job.capture.history) is None:
         return
     if history.trigger == "ended":
-        rest = "only its logs and dumps show why" if history.stood_s is None else "this is its last look"
+        rest = "only its logs and dumps show why" if history.stood_s is None else "this is the last capture taken before it did"
         yield Evidence("note", f"the job has ended, and {rest}")
     if history.trigger == "member":
-        yield Evidence("note", f"this is about pid {history.member} alone; the rest of the job goes on")
+        yield Evidence("note", f"this is about pid {history.member} alone; the rest of the job is still running")
     if history.trigger != "timeout" or history.stood_s is None:
         return
     if history.silence:
-        yield Evidence("note", f"{history.silence.what}, so this verdict does not rest on it")
+        yield Evidence("note", f"{history.silence.what}, so this verdict is not based on it")
     elif job.capture.silence and not history.step:
         yield Evidence("note", "no step counter of the job's own was found to confirm that silence")
     if history.step:
@@ -69,7 +69,7 @@ def from_history(job: Job) -> Iterator[Evidence]:
     elif worker := stalled_worker(job):
         yield Evidence("seen", f"{label(worker)} did the job's work until {duration(history.stood_s)} ago")
     if history.longest_pause_s is not None:
-        yield Evidence("seen", f"its longest pause until then was {duration(history.longest_pause_s)}")
+        yield Evidence("seen", f"the job's longest pause until then was {duration(history.longest_pause_s)}")
 
 
 def of_checkpoint(checkpoint: LastCheckpoint | None) -> Iterator[Evidence]:

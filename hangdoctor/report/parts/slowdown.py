@@ -23,9 +23,9 @@ def with_slowdown(verdict: Verdict, analysis: Analysis) -> Verdict:
     slowdown = analysis.job.capture.slowdown
     if slowdown is None or verdict.state != "slow" or min(slowdown.steps_per_s, slowdown.usual_steps_per_s) <= 0:
         return verdict
-    fall = f"the pace has fallen to {slowdown.steps_per_s / slowdown.usual_steps_per_s:.0%} of the usual"
+    fall = f"the step rate has fallen to {slowdown.steps_per_s / slowdown.usual_steps_per_s:.0%} of the usual"
     now, usual = _pace(slowdown.steps_per_s), _pace(slowdown.usual_steps_per_s)
-    seen = Evidence("seen", f"{now} for the last {duration(slowdown.seconds)}, after {usual} until then")
+    seen = Evidence("seen", f"{now} for the last {duration(slowdown.seconds)}, down from {usual}")
     verdict = replace(verdict, slowdown=slowdown, evidence=(seen, *verdict.evidence))
     if verdict.culprit.pid:
         return replace(verdict, summary=f"{fall}; {verdict.summary}")

@@ -28,7 +28,7 @@ def _line(place: Frame, alike: list[ThreadNode]) -> str:
     who = label(first) + (f" and {len(alike) - 1} more" if len(alike) > 1 else "")
     code = f": {shortened(source.text, 80)}" if source and source.text else ""
     doing = "spinning" if first.motion == "spinning" else activity(first.wait.label)
-    return f"also standing still: {who}, {doing} at {short_place(place)}{code}"
+    return f"also not advancing: {who}, {doing} at {short_place(place)}{code}"
 
 
 def still_elsewhere(analysis: Analysis, chain: tuple[Link, ...]) -> Iterator[Evidence]:

@@ -76,7 +76,7 @@ def markdown(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_fu
         _fenced(screen.plain(screen.report(verdict, capture, PIPED_WIDTH)), _REPORT_ROOM),
         _folded("The verdict, for tools", [_keys(verdict)], _KEYS_ROOM),
         _folded("Ranks", _table(ranks), _TABLE_ROOM),
-        _folded("The lines around the culprit's", _excerpt(verdict, capture), _SHORT_ROOM),
+        _folded("Source around the culprit's line", _excerpt(verdict, capture), _SHORT_ROOM),
         _folded("Commands", (shortened(command, 600) for command in environment.commands(capture)), _SHORT_ROOM),
         _folded("Versions", _table(environment.versions(capture)), _VERSIONS_ROOM),
         _folded("NCCL, CUDA and torch settings", _table(environment.settings(capture)), _TABLE_ROOM),

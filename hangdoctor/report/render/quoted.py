@@ -7,7 +7,7 @@ from hangdoctor.model.quoted import QuotedVerdict
 from hangdoctor.model.verdict import Cause, CertificateKind, Confidence, State, WaitsIn
 
 _QUOTED = "this is the verdict of an earlier hangdoctor report, repeated here and not checked again"
-_NO_VERDICT = "this is hangdoctor's own report, which leaves out the samples that a verdict rests on"
+_NO_VERDICT = "this is hangdoctor's own report, which leaves out the samples that a verdict needs"
 _ASK = "get the bundle that it came with (hangdoctor-*.zip), and run: hangdoctor analyze BUNDLE"
 
 

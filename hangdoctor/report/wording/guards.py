@@ -70,7 +70,7 @@ def _fix_for_lone_call(odd: ProcessNode, peers: list[ProcessNode], culprit: Culp
     if call and call not in map(_joint_call, peers):
         return (
             f"{call}() needs every rank, but rank {odd.rank} calls it {guard}: "
-            "call it on all ranks, and test the rank only for what is done with its result"
+            "call it on all ranks, and check the rank only where its result is used"
         )
     operations = (proc.main.wait.operation for proc in (odd, *peers))
     if any("send" in operation or "recv" in operation for operation in operations):
