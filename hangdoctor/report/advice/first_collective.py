@@ -1,6 +1,6 @@
 """A job that stops at its first collective has never moved data between its GPUs, so the path itself is in doubt."""
 
-from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.job import RecordedGroup
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.report.wording.hardware import is_on_amd, is_on_cpus
 

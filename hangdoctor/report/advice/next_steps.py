@@ -6,9 +6,8 @@ import shlex
 from collections.abc import Iterator
 
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Group, Job
+from hangdoctor.analysis.job import Group, Job, RecordedGroup
 from hangdoctor.analysis.job.communicators import communicators_of
-from hangdoctor.analysis.job.nodes import RecordedGroup
 from hangdoctor.analysis.parties.ranks import unseen_ranks
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge import thresholds

@@ -5,8 +5,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.job import Group, Node, ProcessNode, ThreadNode
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import Group, Node, ProcessNode, RecordedGroup, RecordedRank, ThreadNode
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.parties.holders import runners_of
 from hangdoctor.analysis.parties.ranks import communicating

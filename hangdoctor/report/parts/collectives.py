@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank, call_site
+from hangdoctor.analysis.job import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job.places import call_site
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.analysis.verdict import Conclusion
 from hangdoctor.knowledge.names import BACKWARD

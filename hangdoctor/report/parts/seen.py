@@ -54,7 +54,11 @@ def from_history(job: Job) -> Iterator[Evidence]:
     if (history := job.capture.history) is None:
         return
     if history.trigger == "ended":
-        rest = "only its logs and dumps show why" if history.stood_s is None else "this is the last capture taken before it did"
+        rest = (
+            "only its logs and dumps show why"
+            if history.stood_s is None
+            else "this is the last capture taken before it did"
+        )
         yield Evidence("note", f"the job has ended, and {rest}")
     if history.trigger == "member":
         yield Evidence("note", f"this is about pid {history.member} alone; the rest of the job is still running")

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from hangdoctor.analysis.certificate import PREMISES
-from hangdoctor.analysis.job import Job, Node, ProcessNode, TaskNode, ThreadNode
-from hangdoctor.analysis.job.nodes import RecordedGroup, RecordedRank
+from hangdoctor.analysis.job import Job, Node, ProcessNode, RecordedGroup, RecordedRank, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Edge
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.model import StackGroup

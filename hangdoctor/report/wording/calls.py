@@ -2,7 +2,7 @@
 
 import re
 
-from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.job import RecordedGroup
 from hangdoctor.formats.collectives.nccl_log import UNNAMED
 from hangdoctor.model import Collective
 from hangdoctor.phrases import counted, joined

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from hangdoctor.analysis.job import ProcessNode
+from hangdoctor.analysis.job import Job, ProcessNode
 from hangdoctor.analysis.pipeline import Analysis
 from hangdoctor.knowledge.libraries import rows_for
 from hangdoctor.knowledge.names import IS_DISTRIBUTED
@@ -35,16 +35,16 @@ def is_in_same_branch(guarded: SourceLine, line: SourceLine) -> bool:
     return guard is not None and line.file == guarded.file and guard.first <= line.line <= guard.last
 
 
-def _lines(proc: ProcessNode) -> list[SourceLine]:
+def _lines(job: Job, proc: ProcessNode) -> list[SourceLine]:
     """Return the lines of a rank's pending calls, which on a GPU it has long left, and those of its main thread."""
-    rank = proc.recorded
+    rank = job.recorded.get(proc)
     called = [line for call in rank.pending.values() for line in rank.sources(call)] if rank else []
     return [*called, *filter(None, map(proc.host.source, proc.main.wait.stack))]
 
 
-def _rank_guard(lines: list[SourceLine], peers: list[ProcessNode]) -> str | None:
+def _rank_guard(job: Job, lines: list[SourceLine], peers: list[ProcessNode]) -> str | None:
     """Return a quoted test of the rank around one of these lines, if no peer is in either of its branches."""
-    peer_lines = [line for peer in peers for line in _lines(peer)]
+    peer_lines = [line for peer in peers for line in _lines(job, peer)]
     peer_tests = {(line.file, line.guard.line) for line in peer_lines if line.guard}
     for line in lines:
         is_own_test = line.on_rank and line.guard and (line.file, line.guard.line) not in peer_tests
@@ -59,9 +59,9 @@ def _joint_call(proc: ProcessNode) -> str | None:
     return next((frame.name for frame in frames if rows_for(frame, lambda library: library.every_rank)), None)
 
 
-def _fix_for_lone_call(odd: ProcessNode, peers: list[ProcessNode], culprit: Culprit) -> str | None:
+def _fix_for_lone_call(job: Job, odd: ProcessNode, peers: list[ProcessNode], culprit: Culprit) -> str | None:
     blamed = odd.host.source(Frame("", culprit.file, culprit.line))
-    guard = _rank_guard([*filter(None, [blamed]), *_lines(odd)], peers)
+    guard = _rank_guard(job, [*filter(None, [blamed]), *_lines(job, odd)], peers)
     if not guard:
         return None
     # The rank may have gone on since, into another call.
@@ -83,13 +83,14 @@ def _fix_for_lone_call(odd: ProcessNode, peers: list[ProcessNode], culprit: Culp
 
 def lone_call(analysis: Analysis) -> str | None:
     """Return how to fix a mismatch in which the odd rank is seen to make a call that the others are kept from."""
-    culprit = analysis.conclusion.culprit
+    job, culprit = analysis.job, analysis.conclusion.culprit
     if analysis.conclusion.cause != "rank_mismatch" or culprit.rank is None:
         return None
-    ranks = [proc for group in analysis.job.groups for proc in group.members if not proc.dead]
+    ranks = [proc for group in job.groups for proc in group.members if not proc.dead]
     odd = next((proc for proc in ranks if proc.rank == culprit.rank), None)
     if odd is None:
         return None
-    elsewhere = (proc for proc in ranks if proc.main.wait.stack != odd.main.wait.stack or _lines(proc) != _lines(odd))
+    odd_stack, odd_lines = odd.main.wait.stack, _lines(job, odd)
+    elsewhere = (proc for proc in ranks if proc.main.wait.stack != odd_stack or _lines(job, proc) != odd_lines)
     peers = list(islice(elsewhere, _MOST_RANKS_COMPARED))
-    return _fix_for_lone_call(odd, peers, culprit) if peers else None
+    return _fix_for_lone_call(job, odd, peers, culprit) if peers else None

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hangdoctor.analysis.facts import Fact
-from hangdoctor.analysis.job import ProcessNode, ThreadNode
-from hangdoctor.analysis.job.nodes import RecordedGroup
+from hangdoctor.analysis.job import ProcessNode, RecordedGroup, ThreadNode
 from hangdoctor.knowledge import toml
 from hangdoctor.model import Collective, Frame, Gpu
 from hangdoctor.phrases import counted, duration, ending, listed, numbered, shortened, size
