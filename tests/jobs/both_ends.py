@@ -134,7 +134,7 @@ def library_crawls_beside_a_thread_on_a_socket():
     foreman().crawl(range(10**6))
 
 
-@scenario("unknown", cause="stopped", says="may be at work")
+@scenario("unknown", cause="stopped", says="may be working")
 def library_may_crawl_or_poll_beside_a_stopped_helper():
     fork.Process(target=stop).start()
     foreman().crawl_all_links()

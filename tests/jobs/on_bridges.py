@@ -38,7 +38,7 @@ def fsspec_body_trickles():
     download(10_000)
 
 
-@scenario(cause="lock_abandoned", says="stayed behind at the fork")
+@scenario(cause="lock_abandoned", says="did not survive a fork")
 def fsspec_loop_left_at_fork():
     from fsspec import asyn
 

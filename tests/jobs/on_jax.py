@@ -82,7 +82,7 @@ def multiply(in_child):
     return float((jnp.ones((900, 900)) @ jnp.ones((900, 900))).sum())  # here
 
 
-@scenario(cause="lock_abandoned", says="stayed behind at the fork")
+@scenario(cause="lock_abandoned", says="did not survive a fork")
 def forked_after_start():
     multiply(False)
     with multiprocessing.get_context("fork").Pool(1) as pool:

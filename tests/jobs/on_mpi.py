@@ -77,7 +77,7 @@ def polls_for_a_straggler():
         time.sleep(0.01)
 
 
-@scenario("unknown", ready=2, says="messages still pass")
+@scenario("unknown", ready=2, says="messages are still passing")
 def only_communicates():
     comm = world(2)
     ready()

@@ -42,7 +42,7 @@ def park():
         time.sleep(0.3)  # here
 
 
-@scenario("unknown", cause="sleeping", says="APScheduler is in a pause")
+@scenario("unknown", cause="sleeping", says="APScheduler is in a deliberate pause")
 def main_parks_beside_a_scheduler():
     from apscheduler.schedulers.background import BackgroundScheduler
 
@@ -115,7 +115,7 @@ def log_to(sink):
         logger.info("x" * 5000)
 
 
-@scenario(cause="socket_wait", says="reading end")
+@scenario(cause="socket_wait", says="pipe's read end")
 def log_collector_does_not_answer():
     link = socket.create_connection(("127.0.0.1", store()))
 

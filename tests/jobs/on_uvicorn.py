@@ -72,7 +72,7 @@ def long_poll_and_open_stream():
     serve("later('/events'); later('/poll')", middleware=True, poll=poll, events=events)
 
 
-@scenario("unknown", says="it is lost, or is a long poll")
+@scenario("unknown", says="request is lost, or is a long poll")
 def request_awaits_an_event():
     news = asyncio.Event()
 

@@ -106,7 +106,7 @@ def works_while_a_quiet_helper_lives():
         time.sleep(0.1)
 
 
-@scenario(cause="socket_wait", says="thread spinner moved")
+@scenario(cause="socket_wait", says="thread spinner showed activity")
 def stalls_beside_a_spinner():
     def spin():
         while True:

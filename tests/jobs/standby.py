@@ -136,7 +136,7 @@ def works_between_timeouts_beside_a_standby():
     library.Actor().run()
 
 
-@scenario("unknown", says="may be at work")
+@scenario("unknown", says="may be working")
 def one_trial_is_paused_and_one_keeps_native_state():
     library = timetable()
     trials = [fork.Process(target=library.solve), fork.Process(target=stop)]

@@ -275,7 +275,7 @@ def test_a_frozen_control_group(lab):
     try:
         (group / "cgroup.procs").write_text(str(job.pid))
         (group / file).write_text(frozen)
-        assert "frozen control group" in lab.attach(job)["summary"]
+        assert "frozen cgroup" in lab.attach(job)["summary"]
     finally:
         (group / file).write_text(thawed)
         job.kill()

@@ -82,7 +82,7 @@ def test_a_denial_is_a_gap_with_its_remedy(start, rights, remedy):
     box.wait_for_text("ready")
     done = box.exec("hangdoctor attach 1 --window 0.5", user=0)
     said = " ".join(done.stdout.split())
-    assert done.returncode == 5 and "no right to read" in said and "Read 0 of 1" in said and remedy in said, said
+    assert done.returncode == 5 and "no permission to read" in said and "Read 0 of 1" in said and remedy in said, said
 
 
 def test_check_fails_under_gvisor_without_sys_ptrace(start):

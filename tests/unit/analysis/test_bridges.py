@@ -46,7 +46,7 @@ def test_a_native_lock_is_called_by_its_library(lock, cause):
 @pytest.mark.parametrize("forked", [False, True])
 def test_a_lock_that_records_no_owner_is_called_by_its_library_too(forked):
     thread = waiter(call=FUTEX, native=["syscall libc.so.6", "? _polars.abi3.so"])
-    assert "it waits in _polars" in str(hangdoctor.diagnose(job(process(1, thread, forked=forked))).evidence)
+    assert "the wait is inside _polars" in str(hangdoctor.diagnose(job(process(1, thread, forked=forked))).evidence)
 
 
 def test_a_generators_lock_is_no_deadlock_while_another_thread_may_finish_it():

@@ -257,8 +257,8 @@ def test_a_parents_count_is_part_of_its_wait_only_while_the_child_stays_the_same
 def test_an_objection_is_the_reports_sentence_and_its_next_step():
     verdict = hangdoctor.diagnose(on_a_socket(5))
     assert verdict.summary == (
-        "the main thread waits on a silent socket; but it has been stalled for only 5 s, "
-        "and a slow job looks the same until 1m 00s"
+        "the main thread waits on a silent socket; but the stall is only 5 s old, "
+        "and a slow job cannot be ruled out before 1m 00s"
     )
     assert "without --window" in verdict.advice[-1].text
 

@@ -197,7 +197,7 @@ def test_a_loop_of_replays_is_hung_only_if_it_would_have_shown_progress(body, st
     in_the_loop = waiter(line=3, state="R", native=["cuStreamSynchronize libcuda.so.1"])
     capture = engine(FIVE, FIVE, threads=dict.fromkeys(range(2), in_the_loop), sources=sources)
     assert gist(capture)[::2] == (state, None)
-    assert ("would look the same if it were healthy" in said(capture)) == (state == "unknown")
+    assert ("would look the same in a healthy job" in said(capture)) == (state == "unknown")
 
 
 def test_a_graph_that_one_rank_has_not_replayed_shows_on_the_network():

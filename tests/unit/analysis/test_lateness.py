@@ -245,8 +245,8 @@ def test_a_larger_job_keeps_fewer_times_of_each_rank(world, kept):
     ("capture", "rank", "said"),
     [
         (training(3, late(1)), 1, "; rank 1 is late to the collectives"),
-        (training(3, late()), None, ", and this check found no cause for that"),
-        (job(process(1, waiter(state="R"))), None, ", and this check found no cause for that"),
+        (training(3, late()), None, ", and this check found no cause for the slowdown"),
+        (job(process(1, waiter(state="R"))), None, ", and this check found no cause for the slowdown"),
     ],
     ids=["a late rank", "no cause", "a step longer than the window"],
 )
@@ -254,8 +254,8 @@ def test_a_watchdogs_slowdown_is_slow_and_names_only_what_the_capture_shows(capt
     slowed = replace(capture, slowdown=Slowdown(10, 0.4, 45))
     verdict = hangdoctor.diagnose(slowed)
     assert (verdict.state, verdict.culprit.rank, verdict.slowdown) == ("slow", rank, slowed.slowdown)
-    assert verdict.summary.startswith(f"the pace has fallen to 4% of the usual{said}")
-    assert verdict.evidence[0].text == "a step every 2.5 s for the last 45 s, after 10 steps a second until then"
+    assert verdict.summary.startswith(f"the step rate has fallen to 4% of the usual{said}")
+    assert verdict.evidence[0].text == "a step every 2.5 s for the last 45 s, down from 10 steps a second"
     check_verdict_survives(slowed)
     assert "slow, with no certificate of a hang" in "".join(Diagnosis(slowed).explanation)
     assert "has fallen to 4%" in page(verdict, slowed, [])

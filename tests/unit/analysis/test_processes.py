@@ -145,7 +145,7 @@ def test_a_child_in_a_container_is_known_by_its_inner_pid(inner_pid, has_ended):
 def test_a_worker_that_inherited_the_writing_end_keeps_the_pipe_open():
     found = verdict(worker_has_the_writing_end())
     assert found.culprit.pid == 2
-    assert "inherited with a fork, and keeps open" in found.summary
+    assert "inherited through a fork, and keeps open" in found.summary
     assert "kill" not in said(found)
 
 

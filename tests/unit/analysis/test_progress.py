@@ -38,7 +38,7 @@ def test_change_outranks_the_form_of_the_loop(head, doing):
 def test_a_loop_that_was_read_whole_and_is_the_same_is_hung(head, doing, cause):
     found = verdict(working(head), thread([3], {"job.total": SAME}, doing))
     assert (found.state, found.cause) == ("hung", cause)
-    assert "none of the data that its loop can reach changed" in found.evidence[0].text
+    assert "none of the data that its loop can access changed" in found.evidence[0].text
 
 
 @pytest.mark.parametrize("head", [*HEADS, "while True:", "for item in items:"])
@@ -58,7 +58,7 @@ def test_a_long_sleep_that_only_some_iterations_make_is_reported_with_its_end():
     source = "for step in steps:\n    if step == 3:\n        time.sleep(3600)"
     found = verdict(source, thread([3], {"step": SAME}, "long sleep", wakes=False))
     assert (found.state, found.cause, found.culprit.line) == ("unknown", "sleeping", 3)
-    assert found.summary == "the main thread is in a pause of its own, which ends in 50m 00s"
+    assert found.summary == "the main thread is in a deliberate pause, which ends in 50m 00s"
 
 
 def test_a_rising_step_counts_where_the_kernel_counts_nothing():
@@ -161,7 +161,8 @@ def test_a_healthy_job_gets_its_place_step_and_rate():
 def test_seen_owns_up_to_what_moved():
     found = verdict(POLL, thread([3]), log=["not yet"] * 4)
     assert found.evidence[0].text == (
-        "5 samples in 4 s: the main thread ran, but its loop only tests, pauses or logs; its logs got 4 new lines"
+        "5 samples in 4 s: the main thread ran, but its loop only checks a condition, sleeps or logs; "
+        "the job's logs got 4 new lines"
     )
 
 

@@ -74,7 +74,7 @@ def test_an_all_to_all_that_sends_more_than_is_received():
     [
         ([call(5, "broadcast"), call(6)], [call(5)], "rank 1 made one call too many"),
         ([call(5, "barrier")], [call(5), call(6, "barrier")], "rank 1 skipped a call"),
-        ([call(5, "broadcast"), call(6)], [call(5), call(6, "broadcast")], "in the other order"),
+        ([call(5, "broadcast"), call(6)], [call(5), call(6, "broadcast")], "in the opposite order"),
     ],
 )
 def test_a_call_more_or_less(odd, usual, words):

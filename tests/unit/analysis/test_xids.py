@@ -43,7 +43,7 @@ def test_only_the_jobs_gpu_counts(code):
     own = attached(xid(OURS, code))
     assert (own.state, own.cause, own.culprit.pid) == ("hung", "gpu_fault", 10)
     worker = process(11, waiter(call=SLEEP), parent=10, forked=True, **CUDA)
-    for bus, note in ((THEIRS, "the job does not use it"), (UNLISTED, "not among those listed")):
+    for bus, note in ((THEIRS, "the job does not use that GPU"), (UNLISTED, "is not listed here")):
         other, quiet = attached(xid(bus, code), others=[worker]), attached(others=[worker])
         assert (other.state, other.cause) == (quiet.state, quiet.cause) and quiet.state != "hung"
         assert note in str(other.evidence)

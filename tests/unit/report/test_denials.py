@@ -13,5 +13,5 @@ from tests.unit import changes
 def test_it_is_a_gap_with_its_remedy(name, own_user):
     [capture] = changes.denied(own_user)(recordings.load(name))
     said = screen.plain(screen.report(hangdoctor.diagnose(capture), capture, 300))
-    assert said.startswith("UNKNOWN") and "no right to read the stacks" in said.partition("\n")[0]
+    assert said.startswith("UNKNOWN") and "no permission to read the stacks" in said.partition("\n")[0]
     assert "run it as root" in said and "Read 0 of" in said and "--window" not in said

@@ -124,7 +124,7 @@ def test_a_title_is_whole(name, command, shown):
 def test_a_broken_chain_lists_what_else_stands_still():
     starved = waiter("get queue.py", "wait threading.py", line=5, call=FUTEX)
     assert notes(job(process(1, waiter(call=FUTEX), starved))) == [
-        "also standing still: thread 101, waiting in queue.get() at train.py:5"
+        "also not advancing: thread 101, waiting in queue.get() at train.py:5"
     ]
     assert not notes(job(process(1, waiter(call=on("flock")), starved)))
 
