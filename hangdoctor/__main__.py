@@ -6,10 +6,7 @@ import signal
 import sys
 import time
 
-from hangdoctor.bundle.atomic_write import WRITER
-from hangdoctor.observe.programs import READER
 from hangdoctor.system.linux_only import on_linux
-from hangdoctor.system.spawn import started_early
 
 
 def _interrupt_soon() -> None:
@@ -31,18 +28,16 @@ def _run() -> None:
         from hangdoctor.system.libc import name_process
 
         # Our script runs Python by its own name, and hangdoctor's processes are recognised by their names.
-        name_process("hangdoctor")
+        name_process("hangdoctor-dog" if sys.argv[1:2] == ["watch"] else "hangdoctor")
     if sys.argv[1:2] in (["attach"], ["analyze"]):
         # These commands end soon and free next to nothing; on a large capture, collecting takes a third of the time.
         gc.disable()
-    # Children start in two batches: with few cores, more at once would slow our own imports, which they wait for.
-    first, second = ([READER, WRITER], [READER]) if sys.argv[1:2] == ["attach"] and on_linux() else ([], [])
+        # While the main thread imports or analyses, each worker waits for its own thread to get the GIL.
+        sys.setswitchinterval(0.0002)
     try:
-        with started_early(*first):
-            from hangdoctor import cli
+        from hangdoctor import cli
 
-            with started_early(*second):
-                cli.main()
+        cli.main()
     finally:
         # During Python's shutdown a KeyboardInterrupt would be printed as a traceback.
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,23 +1,31 @@
 """Captures of this host."""
 
+import contextlib
 import importlib
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from hangdoctor.bundle import atomic_write
 from hangdoctor.errors import TargetError, UsageError
+from hangdoctor.knowledge import libraries
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Scan, Snapshot
-from hangdoctor.observe import gpu_jobs
+from hangdoctor.observe import programs
 from hangdoctor.observe.recorder import Options, record
+from hangdoctor.observe.recorder.sampler import first_worker_count
 from hangdoctor.phrases import shortened
-from hangdoctor.redact import Privacy, redacted
+from hangdoctor.system import spawn
 
 if TYPE_CHECKING:
     from hangdoctor.observe.preflight import Check
 
-__all__ = ["Options", "check", "observe", "only_gpu_job", "scan"]
+__all__ = ["Options", "check", "observe", "only_gpu_job", "scan", "workers_forked"]
 
 _SCAN_WINDOW_S = 1.0
+
+
+def _load_the_analysis() -> None:
+    importlib.import_module("hangdoctor.api.diagnosis")
 
 
 def observe(
@@ -25,21 +33,31 @@ def observe(
     options: Options,
     rules: tuple[str, ...] = (),
     on_progress: Callable[[int, int], None] = lambda done, total: None,
+    meanwhile: Callable[[], object] = _load_the_analysis,
 ) -> Capture:
+    """Return a capture of one window. `meanwhile` is called at each sample, while the workers read."""
+
     def is_proven(snapshot: Snapshot) -> bool:
         from hangdoctor.api import diagnosis
 
         return diagnosis.is_proven(Capture(CAPTURE_FORMAT, (snapshot,), rules=rules))
 
-    # The analysis is slow to import, so it is loaded while the workers take the first sample.
-    snapshot = record(
-        pids, options, is_proven, on_progress, lambda: importlib.import_module("hangdoctor.api.diagnosis")
-    )
+    snapshot = record(pids, options, is_proven, on_progress, meanwhile)
     return Capture(CAPTURE_FORMAT, (snapshot,), rules=rules)
+
+
+def workers_forked() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which the first capture and its bundle find their workers ready. No thread may run yet."""
+    importlib.import_module(programs.READER.module)
+    libraries.built_in()
+    readers = [programs.READER] * first_worker_count()
+    return spawn.forked_early(*readers, programs.NVML, atomic_write.WRITER)
 
 
 def scan() -> Scan:
     from hangdoctor.analysis.pipeline import survey
+    from hangdoctor.observe import gpu_jobs
+    from hangdoctor.redact import Privacy, redacted
     from hangdoctor.report.render.scan import scan_of
 
     holders = Capture(CAPTURE_FORMAT, (gpu_jobs.record_holders(Options(_SCAN_WINDOW_S)),))
@@ -55,6 +73,8 @@ def check() -> list["Check"]:
 
 def only_gpu_job() -> list[int]:
     """Return the PIDs of the caller's only GPU job. For root with no job of its own, everybody's jobs count."""
+    from hangdoctor.observe import gpu_jobs
+
     driver, jobs = gpu_jobs.find()
     user = int(os.environ.get("SUDO_UID") or os.getuid())
     own = [job for job in jobs if job.user == user]

@@ -1,6 +1,8 @@
 """Bundles from captures."""
 
 import contextlib
+import functools
+import importlib
 import os
 import re
 import tempfile
@@ -14,15 +16,19 @@ from msgspec.structs import replace
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.bundle import archive, atomic_write, trimming
 from hangdoctor.errors import HangdoctorError, OutputError
+from hangdoctor.knowledge.line_search import needed_words
+from hangdoctor.knowledge.rows import path_pattern, pattern
 from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.model import Capture, Verdict
 from hangdoctor.phrases import listed
-from hangdoctor.postable import postable
+from hangdoctor.postable import postable, walking
 from hangdoctor.postable.contents import contents
+from hangdoctor.postable.known_lines import telling_patterns
 from hangdoctor.redact import Privacy, redacted
 from hangdoctor.report.render import markdown, page, screen, shared_lines, stacks
+from hangdoctor.report.wording.sentences import templates
 
-__all__ = ["Privacy", "diagnose_and_save", "diagnose_redacted", "save", "to_pass_on"]
+__all__ = ["Privacy", "diagnose_and_save", "diagnose_redacted", "prepare", "save", "to_pass_on"]
 
 _MOST_STACK_GROUPS = 5000
 _DECISIVE_KEYS = ("state", "proven", "certificate", "waits_in", "cause", "confidence", "culprit", "fingerprint")
@@ -38,6 +44,22 @@ class Saved(NamedTuple):
     """The diagnosis of the bundle's own capture, from which all that is passed on comes."""
     owners: Diagnosis
     """The diagnosis of all that was read, less its secrets, for the owner's terminal."""
+
+
+@functools.cache
+def prepare() -> None:
+    """Do the part of a verdict and its bundle that needs no capture, so that it can be done while a job is read."""
+    importlib.import_module("hangdoctor.redact.secrets")
+    templates()
+    walking.prepare(Capture)
+    rules = load_rules(())
+    for text in telling_patterns(rules):
+        needed_words(text)
+    for row in (*rules.wait, *rules.role):
+        if row.file and row.function is None:
+            path_pattern(row.file)
+        if row.native:
+            pattern(row.native)
 
 
 def _default_name(capture: Capture) -> str:

@@ -1,48 +1,13 @@
-"""The commands, and the one place where errors become messages."""
+"""The commands, and the one place where errors become messages. Each command imports only what it needs."""
 
 import contextlib
 import os
 import sys
-from typing import Annotated
 
-import typer
-
-from hangdoctor.cli.diagnosing import analyze, attach, check, collect, demo, scan
-from hangdoctor.cli.output import warn
-from hangdoctor.cli.watching import run, watch
+from hangdoctor.cli.attach_request import AttachRequest
+from hangdoctor.cli.early_parser import EarlyParser
 from hangdoctor.errors import HangdoctorError, UsageError
-from hangdoctor.version import __version__
-
-app = typer.Typer(
-    help="Find out why a GPU job is stuck, without disturbing it.",
-    epilog=(
-        "Example: hangdoctor attach 21090\n\n"
-        "Exit codes: 0 progressing or idle, 3 hung, 4 slow, 5 unknown, 1 hangdoctor failed, 2 wrong usage."
-    ),
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-for command in (attach, analyze, scan, watch, demo, check):
-    app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(run)
-app.command(hidden=True)(collect)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"hangdoctor {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    pass
+from hangdoctor.system.linux_only import on_linux, require_linux
 
 
 def _fix_streams() -> None:
@@ -55,18 +20,51 @@ def _fix_streams() -> None:
                 getattr(sys, name).reconfigure(errors="backslashreplace")
 
 
+def _attach(request: AttachRequest) -> None:
+    require_linux("attach")
+    from hangdoctor.cli import attaching
+
+    attaching.attach(request)
+
+
+def _attach_early(arguments: list[str]) -> None:
+    """Run `attach` and exit, with no import of typer in this process. Return if typer has something to print."""
+    try:
+        parser = EarlyParser(arguments)
+    except OSError:
+        return
+    from hangdoctor.api import observing
+    from hangdoctor.cli import attaching
+
+    with observing.workers_forked():
+        if request := parser.request():
+            attaching.attach(request)
+
+
+def _run_command() -> None:
+    if sys.argv[1:2] == ["attach"] and on_linux():
+        _attach_early(sys.argv[2:])
+    from hangdoctor.cli.commands import app
+
+    app(prog_name="hangdoctor", obj=_attach)
+
+
+def _fail(message: str, code: int = 1) -> None:
+    from hangdoctor.cli.output import warn
+
+    warn(message)
+    sys.exit(code)
+
+
 def main() -> None:
     _fix_streams()
     try:
-        app(prog_name="hangdoctor")
+        _run_command()
     except HangdoctorError as error:
-        warn(str(error))
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
     except MemoryError:
-        warn("There is not enough memory for this input. Give fewer or smaller files, or use a larger machine.")
-        sys.exit(1)
+        _fail("There is not enough memory for this input. Give fewer or smaller files, or use a larger machine.")
     except Exception as error:
         if os.environ.get("HANGDOCTOR_DEBUG"):
             raise
-        warn(f"An unexpected error: {error!r}. Please run again with HANGDOCTOR_DEBUG=1 and report the traceback.")
-        sys.exit(1)
+        _fail(f"An unexpected error: {error!r}. Please run again with HANGDOCTOR_DEBUG=1 and report the traceback.")

@@ -1,4 +1,4 @@
-"""The observing child processes. `hangdoctor attach` starts some before its own imports, so keep this module light."""
+"""The observing child processes."""
 
 from hangdoctor.system.spawn import Program
 

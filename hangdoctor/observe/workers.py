@@ -1,17 +1,16 @@
 """A worker is a child that can be abandoned, with a thread to drive it, so that several can run at once."""
 
-import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from hangdoctor.system.child import Child, Outcome, group_lives
 from hangdoctor.system.child_main import Operation
-from hangdoctor.system.spawn import Program
+from hangdoctor.system.spawn import Program, Started
 
 T = TypeVar("T")
 
-_unkillable: list[tuple["subprocess.Popen[bytes]", str]] = []
+_unkillable: list[tuple[Started, str]] = []
 
 
 def unkillable_probes() -> dict[int, str]:

@@ -52,6 +52,14 @@ def inner_records(record: type[Struct]) -> dict[str, list[type[Struct]]]:
     return {name: records for name, records in types.items() if records}
 
 
+def prepare(record: type[Struct]) -> None:
+    """Read the annotations of this type of record, and of all below it."""
+    types = [record]
+    for outer in types:
+        text_fields(outer)
+        types += {inner for inners in inner_records(outer).values() for inner in inners} - set(types)
+
+
 def texts_by_kind(records: list[Any]) -> Iterator[tuple[Kind | None, list[Any]]]:
     """Yield the values of each text field in these records, which are of one type, and in all below them."""
     if not records:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hangdoctor.model import Capture
-from hangdoctor.redact.secrets import without_secrets, without_texts
 
 
 class Privacy(NamedTuple):
@@ -24,6 +23,9 @@ class Privacy(NamedTuple):
 
 def redacted(capture: Capture, privacy: Privacy) -> Capture:
     """Return the capture without its secrets, or what else `privacy` excludes. Doing it again changes nothing."""
+    # Its patterns take a while to compile, and `attach` imports this package before its first read.
+    from hangdoctor.redact.secrets import without_secrets, without_texts
+
     removed = sum((Counter(snapshot.removed) for snapshot in capture.snapshots), Counter(capture.removed))
     snapshots = tuple(replace(snapshot, removed={}) for snapshot in capture.snapshots)
     if not privacy.logs:

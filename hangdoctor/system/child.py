@@ -9,7 +9,6 @@ import os
 import pickle
 import select
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -30,7 +29,7 @@ _MOST_EXTENSIONS = 30
 _LEAST_REFUND_S = 0.05
 
 
-def group_lives(child: "subprocess.Popen[bytes]") -> bool:
+def group_lives(child: spawn.Started) -> bool:
     """Return whether the child, or a program that it started such as py-spy, still runs."""
     return child.poll() is None or any(
         stat.group == child.pid and stat.state != "Z" for stat in procfs.Table().stats.values()
@@ -72,12 +71,12 @@ class Child:
         program: spawn.Program,
         limit_s: float,
         deadline: float,
-        on_unkillable: Callable[["subprocess.Popen[bytes]", str], None] = lambda child, operation: None,
+        on_unkillable: Callable[[spawn.Started, str], None] = lambda child, operation: None,
     ) -> None:
         """`limit_s` bounds each operation. `deadline`, on the monotonic clock, bounds all operations together."""
         self.deadline = deadline
         self._program, self._limit_s, self._on_unkillable = program, limit_s, on_unkillable
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: spawn.Started | None = None
         self._received = bytearray()
         self._closed = False
         self._slowness: float | None = None  # a factor for the limits
@@ -85,7 +84,7 @@ class Child:
         self._refunded_s: dict[int, float] = {}
         """By PID, the time queued for a CPU that came before this operation, or has been added to its limit."""
 
-    def start(self) -> "subprocess.Popen[bytes]":
+    def start(self) -> spawn.Started:
         self._child = spawn.start(self._program)
         self._received.clear()
         return self._child
@@ -122,7 +121,7 @@ class Child:
         self._extensions = _MOST_EXTENSIONS if operation is _STARTING else 0
         self._refunded_s = {self._child.pid: _queued_s(self._child.pid)} if self._child else {}
 
-    def _refund_queueing(self, child: "subprocess.Popen[bytes]") -> bool:
+    def _refund_queueing(self, child: spawn.Started) -> bool:
         """Add to the limit what the child and its py-spy have waited for a CPU, and return whether that was any.
 
         On a busy node a read is slow through no fault of the job's, and only a read that blocks or spins is a stall.
@@ -136,7 +135,7 @@ class Child:
         self._limit += refund_s
         return True
 
-    def _wait(self, child: "subprocess.Popen[bytes]", fd: int, event: int) -> None:
+    def _wait(self, child: spawn.Started, fd: int, event: int) -> None:
         """Wait for the pipe, or raise TimeoutError. A starting child gets more time while it keeps using the CPU."""
         poller, used_s = select.poll(), _cpu_s(child.pid) if self._extensions else 0
         poller.register(fd, event)
@@ -148,13 +147,13 @@ class Child:
                 raise TimeoutError
             self._limit, self._extensions = time.monotonic() + self._limit_s, self._extensions - 1
 
-    def _send(self, child: "subprocess.Popen[bytes]", data: bytes) -> None:
+    def _send(self, child: spawn.Started, data: bytes) -> None:
         assert child.stdin
         for start in range(0, len(data), select.PIPE_BUF):
             self._wait(child, child.stdin.fileno(), select.POLLOUT)
             child.stdin.write(data[start : start + select.PIPE_BUF])
 
-    def _receive(self, child: "subprocess.Popen[bytes]") -> Any:
+    def _receive(self, child: spawn.Started) -> Any:
         assert child.stdout
         while len(self._received) < (end := 4 + int.from_bytes(self._received[:4], "little")):
             self._wait(child, child.stdout.fileno(), select.POLLIN)
@@ -167,8 +166,10 @@ class Child:
 
     def _kill(self) -> None:
         if (child := self._child) and child.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+            # A child that has just been forked has no group of its own yet.
+            for kill in (os.kill, os.killpg):
+                with contextlib.suppress(ProcessLookupError):
+                    kill(child.pid, signal.SIGKILL)
 
     def _abandon(self, operation: str | None) -> None:
         self._kill()

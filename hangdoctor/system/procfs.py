@@ -132,6 +132,18 @@ def live_task(pid: int) -> int:
     return pid
 
 
+def never_had_children(pid: int) -> bool:
+    """Return whether the kernel shows that the process has no child, and has collected none."""
+    row = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    # A collected child's page faults are added to `cminflt`. gVisor counts none, not even the process's own.
+    if len(row) < 9 or row[7] == "0" or row[8] != "0":
+        return False
+    try:
+        return not any(read_bytes(f"/proc/{pid}/task/{tid}/children") for tid in numbered_entries(f"/proc/{pid}/task"))
+    except OSError:
+        return False
+
+
 def owner(pid: int) -> int | None:
     ids = fields(f"/proc/{pid}/status").get("Uid")
     return int(ids.split()[0]) if ids else None

@@ -1,12 +1,16 @@
 """Starts the child processes in which probes run."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
 import zipimport
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from hangdoctor.system import child_main
+from hangdoctor.system.forked import Forked
 
 
 class Program(NamedTuple):
@@ -18,10 +22,12 @@ class Program(NamedTuple):
     """Where the process runs. None means our own working folder, which may be on a hung mount."""
 
 
-_spares: dict[Program, list["subprocess.Popen[bytes]"]] = {}
+Started = subprocess.Popen[bytes] | Forked
+
+_spares: dict[Program, list[Forked]] = {}
 
 
-def start(program: Program) -> "subprocess.Popen[bytes]":
+def start(program: Program) -> Started:
     try:
         return _spares[program].pop()
     except LookupError:
@@ -29,18 +35,22 @@ def start(program: Program) -> "subprocess.Popen[bytes]":
 
 
 @contextlib.contextmanager
-def started_early(*programs: Program) -> Iterator[None]:
-    """Start children for `start` to hand out, so that their start-up overlaps the caller's."""
-    with contextlib.suppress(OSError):
-        for program in programs:
-            _spares.setdefault(program, []).append(_spawn(program))
+def forked_early(*programs: Program) -> Iterator[None]:
+    """Fork children for `start` to hand out. They share our imports, which are most of the cost of a start.
+
+    Call it before any thread is started, since a fork copies the locks that other threads hold.
+    """
+    # A child reads the job's paths as UTF-8, which only a new interpreter can be told to do.
+    if sys.getfilesystemencoding() == "utf-8":
+        with contextlib.suppress(OSError):
+            for program in programs:
+                serve = functools.partial(child_main.serve, os.getpid(), program.name, program.module)
+                _spares.setdefault(program, []).append(Forked(serve, program.folder))
     try:
         yield
     finally:
         for unused in (child for program in programs for child in _spares.pop(program, ())):
-            unused.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                unused.wait(1)
+            unused.discard()
 
 
 def python_command(code: str, *flags: str) -> list[str]:

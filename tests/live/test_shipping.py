@@ -69,7 +69,7 @@ def test_wheels_for_another_python_are_announced_and_kept(hosts, lab, version):
     assert_proven(json.loads(done.stdout))
     assert f"other (Python {version}," in done.stderr and "msgspec==" in done.stderr and "py-spy" not in done.stderr
     kept = sorted(path.name.partition("-")[0] for path in (lab.folder / "cache/hangdoctor/wheels").iterdir())
-    assert kept == ["msgspec", *["tomli"] * (version == "3.10")]
+    assert kept == ["msgspec"]
 
 
 def refusal(hosts, name, *arguments, **options):

@@ -21,6 +21,8 @@ class Library(NamedTuple):
     """None for py-spy, which is a program."""
     members: str
     """A pattern for the files to send, by their names in its wheel."""
+    runs_anywhere: bool = False
+    """The members are source files, so they fit every Python whatever the wheel's tag."""
 
     @property
     def version(self) -> str | None:
@@ -47,18 +49,14 @@ class Library(NamedTuple):
         return bool(re.fullmatch(self.members, member))
 
 
-_ALWAYS = (
+NEEDED = (
     Library("msgspec", "msgspec", r"msgspec/\w+(\.py|\.[\w.-]*so)"),
     Library("psutil", "psutil", r"psutil/(?!_ps(aix|bsd|osx|sunos|windows))\w+(\.py|\.[\w.-]*so)"),
     Library("nvidia-ml-py", "pynvml", r"pynvml\.py"),
     Library(PY_SPY, None, r".*\.data/scripts/py-spy"),
+    # tomli's compiled wheels hold the source too, which is enough.
+    Library("tomli", "tomli", r"tomli/\w+\.py", runs_anywhere=True),
 )
-# Its compiled wheels hold the source too, which is enough.
-_TOMLI = Library("tomli", "tomli", r"tomli/\w+\.py")
-
-
-def needed(python: Python) -> tuple[Library, ...]:
-    return (*_ALWAYS, _TOMLI) if python.version < (3, 11) else _ALWAYS
 
 
 def tag_fits(tag: str, python: Python, accepted_platforms: list[str]) -> bool:
@@ -87,7 +85,7 @@ def _fits(library: Library, python: Python) -> bool:
 
 def installed_files(library: Library, python: Python) -> dict[str, Path]:
     """Return the library's files here, by name; or nothing, if they would not run under that Python."""
-    if not _fits(library, python):
+    if not library.runs_anywhere and not _fits(library, python):
         return {}
     if library.module is None:
         return {PY_SPY: Path(program)} if (program := find_py_spy()) else {}

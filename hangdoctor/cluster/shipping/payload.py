@@ -65,7 +65,7 @@ def _read(paths: dict[str, Path], python: Python) -> Files:
 def build(python: Python, fetch: Callable[[Sequence[Library]], Files]) -> Payload:
     """Pack the collector. `fetch` gets the libraries that are neither installed in a fitting form nor cached."""
     files, lacking = _read(own_files(), python), []
-    for library in libraries.needed(python):
+    for library in libraries.NEEDED:
         installed = _read(libraries.installed_files(library, python), python)
         library_files = installed or wheels.read(library, python, wheels.cache_folder())
         files |= library_files

@@ -32,14 +32,13 @@ def _handle(objects: Objects, popen: int) -> Handle | None:
     return Handle(pid, status if isinstance(status, int) else None)
 
 
-def _contents(objects: Objects, address: int) -> Iterable[int]:
-    kind = objects.type_name(address)
+def _items(objects: Objects, address: int, kind: str) -> Iterable[int]:
     if kind in ("list", "tuple"):
         return objects.items(address, _MOST_ITEMS)
     if kind == "dict":
         is_small = objects.length(address) <= _MOST_ITEMS
         return [value for _, value in objects.entries(address)] if is_small else ()
-    return objects.attributes(address).values()
+    return ()
 
 
 def _handles_near(objects: Objects, near: list[int]) -> Iterator[Handle | None]:
@@ -49,12 +48,13 @@ def _handles_near(objects: Objects, near: list[int]) -> Iterator[Handle | None]:
         for address in [address for address in dict.fromkeys(near) if address not in seen][:_MOST_OBJECTS]:
             seen.add(address)
             with contextlib.suppress(Unreadable):
-                if objects.type_name(address) == "Popen":
+                kind, attributes = objects.type_name(address), objects.attributes(address)
+                if kind == "Popen":
                     yield _handle(objects, address)
-                elif popen := objects.attributes(address).get("_popen"):
+                elif popen := attributes.get("_popen"):
                     yield _handle(objects, popen)
                 else:
-                    following += _contents(objects, address)
+                    following += attributes.values() or _items(objects, address, kind)
         near = following
 
 

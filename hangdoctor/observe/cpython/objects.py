@@ -44,6 +44,9 @@ class Objects:
         self.minor = layout["minor"]
         self.free_threaded = bool(layout["free_threaded"])
         self._type_at = layout["ob_type"]
+        self._text_state_at = layout["text_state"]
+        # From 3.14 a free-threaded build gives a str's `interned` a whole byte; the others give it two bits.
+        self._interned_bits = 8 if self.free_threaded and self.minor >= 14 else 2
         self._types: dict[int, TypeInfo] = {}
         self._texts: dict[int, str] = {}
 
@@ -77,7 +80,8 @@ class Objects:
     def type_name(self, address: int) -> str:
         """Return the name of an object's type, or "" for anything that is not an object."""
         try:
-            return self.type_of(address).name
+            kind = self.memory.word(address + self._type_at)
+            return (self._types.get(kind) or self.type_at(kind)).name
         except Unreadable:
             return ""
 
@@ -95,19 +99,17 @@ class Objects:
 
     def characters(self, address: int) -> tuple[int, int]:
         """Return where an exact str's characters begin, and the width of each."""
-        state = self.int_field(address, "text_state")
-        # From 3.14 a free-threaded build gives `interned` a whole byte; the others give it two bits.
-        state >>= 8 if self.free_threaded and self.minor >= 14 else 2
+        state = self.memory.word(address + self._text_state_at) >> self._interned_bits
         return address + self.layout["ascii_header" if state & 16 else "compact_header"], state & 7
 
     def text(self, address: int) -> str:
-        if address not in self._texts:
+        if (text := self._texts.get(address)) is None:
             if self.type_name(address) != "str":
                 return ""
             start, width = self.characters(address)
-            data = self.memory.read(start, min(self.length(address), MOST_ITEMS) * width)
-            self._texts[address] = _decoded(data, width)
-        return self._texts[address]
+            data = self.memory.read(start, min(self.memory.word(address + self.header), MOST_ITEMS) * width)
+            text = self._texts[address] = _decoded(data, width)
+        return text
 
     def number(self, address: int) -> int | float | None:
         kind = self.type_name(address)

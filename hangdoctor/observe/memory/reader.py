@@ -269,8 +269,10 @@ class Memory:
     def word(self, address: int) -> int:
         # By far the commonest read, so a cached page is used where it lies.
         page, offset = self._pages.get(address >> _PAGE_BITS), address & (PAGE - 1)
-        if page is None or offset > PAGE - 8:
+        if offset > PAGE - 8:
             page, offset = self.read(address, 8), 0
+        elif page is None:
+            page = self._page(address >> _PAGE_BITS)
         value: int = _WORD.unpack_from(page, offset)[0]
         return value
 
@@ -281,10 +283,14 @@ class Memory:
         return int.from_bytes(self.read(address, size), "little", signed=True)
 
     def text(self, address: int, most: int = 256) -> str:
-        in_page = min(most, PAGE - address % PAGE)
-        text, ends, _ = self.read_some(address, in_page).partition(b"\0")
-        if not ends and len(text) == in_page:
-            text += self.read_some(address + in_page, most - in_page).partition(b"\0")[0]
+        """Return a C string, or as much of it as is mapped."""
+        offset = address % PAGE
+        try:
+            text, ends, _ = self._page(address >> _PAGE_BITS)[offset : offset + most].partition(b"\0")
+        except Unreadable:
+            return ""
+        if not ends:
+            text += self.read_some(address + len(text), most - len(text)).partition(b"\0")[0]
         return text.decode(errors="backslashreplace")
 
 

@@ -33,6 +33,7 @@ from hangdoctor.observe.probe.messages import LOCKS, PYTHON, STATE, Request, Tas
 from hangdoctor.observe.probe.origins import Origins
 from hangdoctor.observe.probe.process import ProcessProbe
 from hangdoctor.observe.probe.tasks import TaskProbe
+from hangdoctor.system import procfs
 
 _MOST_WAKER_SEARCHES = 32
 # Beyond this many threads, py-spy's speed outweighs its start-up time.
@@ -265,7 +266,7 @@ class PythonProbe:
         raised = exceptions.raised_in_main(objects, probe.runtime, self._thread_states.get(main.ident or 0, 0), frames)
         has_crashed = raised is not None and raised.stage == "uncaught"
         ended = set(probe.process.ended_children)
-        if main.ran:
+        if main.ran and not procfs.never_had_children(probe.pid):
             left = exceptions.crashed_frames(objects, probe.runtime) if has_crashed else []
             ended |= children.ended_children(objects, left + frames)
         probe.process = replace(

@@ -23,7 +23,6 @@ from hangdoctor.observe.recorder import profiler
 from hangdoctor.observe.recorder.options import Options
 from hangdoctor.observe.recorder.sampler import Sampler
 from hangdoctor.observe.workers import Worker, unkillable_probes
-from hangdoctor.redact.secrets import snapshot_without
 from hangdoctor.system import procfs
 
 __all__ = ["OPERATION_LIMIT_S", "Options", "probe_worker", "record", "resolve_targets"]
@@ -160,6 +159,9 @@ class _Recorder:
 
     def finish(self) -> Snapshot:
         """Return the snapshot with its context, and without the secrets in the job's variables."""
+        # Its patterns are slow to compile, and the first read does not need them.
+        from hangdoctor.redact.secrets import snapshot_without
+
         workers = self._sampler.workers
         for worker in workers:
             worker.child.deadline = self._deadline

@@ -18,7 +18,7 @@ def python(minor=12, flags="", machine="x86_64", glibc=35):
     return Python((3, minor), flags, machine, glibc, "00000d0a")
 
 
-LIBRARIES = {library.name: library for library in libraries.needed(python(10))}
+LIBRARIES = {library.name: library for library in libraries.NEEDED}
 MSGSPEC = LIBRARIES["msgspec"]
 
 
@@ -38,7 +38,7 @@ def imports(path):
 def test_all_that_the_collector_imports_or_reads_is_sent():
     sent = payload.own_files()
     top = sent["hangdoctor/__init__.py"].parents[1]
-    available = {*sys.stdlib_module_names, "tomllib", "hangdoctor", *(library.module for library in LIBRARIES.values())}
+    available = {*sys.stdlib_module_names, "hangdoctor", *(library.module for library in LIBRARIES.values())}
     for module in {module for name, path in sent.items() if name.endswith(".py") for module in imports(path)}:
         assert module.partition(".")[0] in available
         for name in (f"{module.replace('.', '/')}.py", f"{module.replace('.', '/')}/__init__.py"):
@@ -82,7 +82,7 @@ def test_which_wheels_fit(name, tag, there, fits):
 
 def test_only_what_would_not_run_there_is_fetched(cache):
     here, asked = python(sys.version_info.minor, machine=os.uname().machine, glibc=99), []
-    assert all(libraries.installed_files(library, here) for library in libraries.needed(here))
+    assert all(libraries.installed_files(library, here) for library in libraries.NEEDED)
     payload.build(python(machine="riscv64"), lambda lacking: asked.extend(lacking) or {})
     assert [library.name for library in asked] == ["msgspec", "psutil", "py-spy"]
 
