@@ -17,9 +17,8 @@ from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.bundle import archive, atomic_write, trimming
 from hangdoctor.errors import HangdoctorError, OutputError
 from hangdoctor.knowledge.line_search import needed_words
-from hangdoctor.knowledge.rows import path_pattern, pattern
 from hangdoctor.knowledge.rules import load_rules
-from hangdoctor.model import Capture, Verdict
+from hangdoctor.model import Capture, Frame, Verdict
 from hangdoctor.phrases import listed
 from hangdoctor.postable import postable, walking
 from hangdoctor.postable.contents import contents
@@ -56,10 +55,8 @@ def prepare() -> None:
     for text in telling_patterns(rules):
         needed_words(text)
     for row in (*rules.wait, *rules.role):
-        if row.file and row.function is None:
-            path_pattern(row.file)
-        if row.native:
-            pattern(row.native)
+        # Every frame of a job is tried on these rows, so this compiles only what the analysis would.
+        row.matches(Frame("", ""))
 
 
 def _default_name(capture: Capture) -> str:
