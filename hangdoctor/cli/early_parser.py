@@ -3,6 +3,7 @@
 typer 0.31 loads pydantic to parse anything, which takes as long as reading a dozen processes.
 """
 
+import contextlib
 import os
 import pickle
 import sys
@@ -44,5 +45,6 @@ class EarlyParser:
         """Wait for the child, and return its request. Return None if the arguments are wrong, or ask for help."""
         with open(self._answer, "rb") as file:
             data = file.read()
-        os.waitpid(self._pid, 0)
+        with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored, so the kernel collects the child
+            os.waitpid(self._pid, 0)
         return pickle.loads(data) if data else None
