@@ -60,8 +60,6 @@ def survey(capture: Capture) -> Job:
         proc.rank, proc.group = rank_of[proc], group_of.get(proc)
         proc.gpu = ranks.gpu_of(proc)
     job.recorded_groups, job.recorded = records.arrange(job)
-    for proc, rank in job.recorded.items():
-        proc.recorded = rank
     for thread, judged in progress.judge_progress(job).items():
         thread.progress = judged
     for proc in job.procs:

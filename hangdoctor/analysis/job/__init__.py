@@ -3,17 +3,8 @@
 import functools
 
 from hangdoctor.analysis.job import linking
-from hangdoctor.analysis.job.nodes import (
-    Group,
-    Host,
-    Node,
-    ProcessNode,
-    RecordedGroup,
-    RecordedRank,
-    TaskNode,
-    ThreadNode,
-    few_of_each_kind,
-)
+from hangdoctor.analysis.job.nodes import Group, Host, Node, ProcessNode, TaskNode, ThreadNode, few_of_each_kind
+from hangdoctor.analysis.job.recorded_nodes import RecordedGroup, RecordedRank
 from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.rules import load_rules
 from hangdoctor.model import Capture, Socket
