@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Json = Annotated[bool, Option("--json", help="Print the verdict as one JSON object.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print a report to paste in an issue.")]
-All = Annotated[bool, Option("--all", help="Also show every thread, with like stacks grouped.")]
-Explain = Annotated[bool, Option("--explain", help="Also show each step of the analysis, and the rules that fired.")]
+All = Annotated[bool, Option("--all", help="Also show every thread, with identical stacks grouped.")]
+Explain = Annotated[bool, Option("--explain", help="Also show each step of the analysis, and the rules that matched.")]
 Rules = Annotated[
     list[str] | None,
     Option("--rules", metavar="FILE", help="Add rules for your own libraries, from a TOML file. May be repeated."),
@@ -15,15 +15,15 @@ Rules = Annotated[
 Anonymize = Annotated[bool, Option("--anonymize", help="Replace host names, user names, addresses and home paths.")]
 Full = Annotated[
     bool,
-    Option("--full", help="Keep the job's contents too: logs, strings, arguments. Such a bundle is not for posting."),
+    Option("--full", help="Also save the job's data: logs, strings and arguments. Do not post such a bundle."),
 ]
-NoLogs = Annotated[bool, Option("--no-logs", help="Leave the job's logs out.")]
-NoSource = Annotated[bool, Option("--no-source", help="Leave source lines out.")]
+NoLogs = Annotated[bool, Option("--no-logs", help="Leave out the job's logs.")]
+NoSource = Annotated[bool, Option("--no-source", help="Leave out source lines.")]
 AskNccl = Annotated[
     bool,
     Option(
         "--ask-nccl",
-        help="Also ask NCCL's RAS service and the Flight Recorder. A RAS query has crashed some NCCL versions.",
+        help="Also request Flight Recorder dumps, and query NCCL's RAS service, which can crash some NCCL versions.",
     ),
 ]
 Slurm = Annotated[str | None, Option("--slurm", metavar="JOBID", help="A Slurm job, on all of its nodes.")]
@@ -37,13 +37,13 @@ Namespace = Annotated[
 Container = Annotated[
     str | None, Option("--container", metavar="NAME", help="The job's container. Default: the one with GPUs.")
 ]
-Context = Annotated[str | None, Option("--context", metavar="NAME", help="A context in kubectl's configuration.")]
+Context = Annotated[str | None, Option("--context", metavar="NAME", help="The kubectl context to use.")]
 DebugImage = Annotated[
     str | None,
     Option(
         "--debug-image",
         metavar="IMAGE",
-        help="Where a pod cannot be read from within, add an ephemeral container of this image. It cannot be removed.",
+        help="If a pod cannot be read, add an ephemeral container with this image. Kubernetes cannot remove it again.",
     ),
 ]
 Match = Annotated[
@@ -54,6 +54,6 @@ RemoteCommand = Annotated[
     Option(
         "--remote-command",
         metavar="COMMAND",
-        help="How hangdoctor starts on the other hosts. Default: as here, or else from PATH.",
+        help="The command that starts hangdoctor on the other hosts. Default: the same path as here, then PATH.",
     ),
 ]

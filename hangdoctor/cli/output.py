@@ -45,12 +45,12 @@ class Form:
 
     def __post_init__(self) -> None:
         if self.json and self.markdown:
-            raise UsageError("--json and --markdown both want standard output.", "Give one; the bundle holds both.")
+            raise UsageError("--json and --markdown cannot be combined.", "Give one; the bundle holds both.")
 
     def print(self, first: "Diagnosis", *others: "Diagnosis") -> None:
         """Print a verdict. `others` are of other runs, and each gets a report of its own."""
         if others:
-            warn(f"These bundles are of {len(others) + 1} different runs, so each run is reported by itself.")
+            warn(f"These bundles are from {len(others) + 1} different runs, so each run gets its own report.")
         if self.json:
             for diagnosis in (first, *others):
                 self._print_beside(diagnosis)

@@ -29,7 +29,7 @@ class Remote(NamedTuple):
         """Return where the job's pods are, or None without --pods."""
         if not self.pods:
             if (self.namespace, self.container, self.context, self.debug_image) != (None,) * 4:
-                problem = "--namespace, --container, --context and --debug-image go with --pods."
+                problem = "--namespace, --container, --context and --debug-image need --pods."
                 raise UsageError(problem, "For example: --pods app=trainer --namespace research.")
             return None
         # Every attach pays for what is imported at the top.
@@ -45,7 +45,7 @@ class Remote(NamedTuple):
         where = self.where()
         is_unpaired = not where and bool(names) != (self.match is not None)
         if is_unpaired or (via is not None and not names):
-            problem = "--hosts (or --hostfile) and --match go together, and --via needs both."
+            problem = "--hosts (or --hostfile) and --match need each other, and --via needs both."
             raise UsageError(problem, "For example: --hosts 'gpu[01-16]' --match train.py.")
         if where:
             from hangdoctor.cluster.kubernetes.job import PodJob

@@ -39,10 +39,10 @@ class Terminal(Onlooker):
         with contextlib.suppress(OSError):
             terminal.show(screen.so_far(verdict, terminal.width(sys.stderr)), sys.stderr)
         warn(f"Watching until it knows, for at most {duration(longest_s)} more. Ctrl-C reports what there is.")
-        self._move_bar = self._cleanup.enter_context(terminal.progress_bar("watching, in seconds"))
+        self._move_bar = self._cleanup.enter_context(terminal.progress_bar("seconds watched"))
 
     def goes_on(self, watched_s: float, longest_s: float) -> None:
         self._move_bar(int(watched_s), round(longest_s))
 
     def fails(self, error: HangdoctorError) -> None:
-        warn(f"The job cannot be read again, so this is what was seen until now. {error.problem}")
+        warn(f"The job can no longer be read, so the report shows what was seen before. {error.problem}")

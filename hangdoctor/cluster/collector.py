@@ -7,7 +7,7 @@ import time
 
 import msgspec
 
-from hangdoctor.cluster import protocol
+from hangdoctor.cluster import memory_limit, protocol
 from hangdoctor.errors import HangdoctorError, TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
 from hangdoctor.observe.job import discovery
@@ -41,6 +41,7 @@ def _end_with_the_caller(deadline_s: float) -> None:
 
 def _snapshot(request: protocol.Request) -> Snapshot:
     began = time.monotonic()
+    workers = memory_limit.spare_the_job()
     with contextlib.closing(probe_worker(deadline=began + request.deadline_s / 2)) as worker:
         if request.slurm_job:
             outcome = worker.call(discovery.find_slurm_job, request.slurm_job, os.getpid())
@@ -52,7 +53,8 @@ def _snapshot(request: protocol.Request) -> Snapshot:
         raise TargetError(f"{gap.what}: {gap.why}" if gap else protocol.NO_PROCESS, "")
     time.sleep(min(request.most_wait_s, max(0, request.start_at - time.time())))
     left_s = max(1.5, request.deadline_s - (time.monotonic() - began))
-    options = Options(min(request.window_s, left_s - 1), left_s, request.pause, request.ask_nccl, salt=request.salt)
+    window_s = min(request.window_s, left_s - 1)
+    options = Options(window_s, left_s, request.pause, request.ask_nccl, workers=workers, salt=request.salt)
     snapshot = inquire(pids, request.inquiry, left_s, finds_job=True) if request.inquiry else record(pids, options)
     # Secrets do not leave the host.
     return redacted(Capture(CAPTURE_FORMAT, (snapshot,)), Privacy()).snapshots[0]

@@ -42,8 +42,8 @@ def gap(host: str, reply: Reply, words: Sequence[str]) -> Gap:
         return Gap("failed", what, reply.error, host, remedy=None if reply.hello else "install hangdoctor there")
     if is_missing(reply, words):
         why = f"hangdoctor was not found there ({reply.other_output or f'status {reply.status}'})"
-        return Gap("unreachable", what, why, host, remedy="say how it starts there with --remote-command")
+        return Gap("unreachable", what, why, host, remedy="give its path with --remote-command")
     if reply.hello:
-        why = "its reply stopped half-way" if reply.pieces else "it began to answer, and sent no capture"
+        why = "its reply stopped half-way" if reply.pieces else "it started to answer, but sent no data"
         return Gap("stalled", what, f"{why}: {ending(reply)}" if reply.status else why, host)
     return Gap("unreachable", what, ending(reply), host)

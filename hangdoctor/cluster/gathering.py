@@ -58,7 +58,7 @@ def on_hosts(hosts: list[str], match: str, via: str | None, remote_command: str 
     if via is None:
         return Target(hosts, ssh.launch, Request(match=match), remote_command)
     if "{host}" not in via:
-        raise UsageError("--via does not say where the host goes.", "Write it as: --via 'kubectl exec -i {host} --'.")
+        raise UsageError("--via must contain {host}.", "Write it as: --via 'kubectl exec -i {host} --'.")
     template = _words(via, "--via")
     launch = launchers.per_host(lambda host: [word.replace("{host}", host) for word in template])
     return Target(hosts, launch, Request(match=match), remote_command)
@@ -67,7 +67,9 @@ def on_hosts(hosts: list[str], match: str, via: str | None, remote_command: str 
 def in_slurm(job_id: str, remote_command: str | None, limit_s: float = 10) -> Target:
     job = slurm.find(job_id, limit_s)
     if job.state != "RUNNING":
-        raise TargetError(f"Slurm job {job_id} is {job.state}, not running.", "Only a running job can be joined.")
+        raise TargetError(
+            f"Slurm job {job_id} is {job.state}, not running.", "hangdoctor can only attach to a running job."
+        )
     return Target(job.nodes, slurm_steps.launch_in(job), Request(slurm_job=job.number), remote_command)
 
 
@@ -181,7 +183,7 @@ class _Gathering:
             remedy = gaps[0].remedy or (_AS_OWNER if self.target.request.slurm_job else _CHECK_HOSTS)
             said = listed((f"{gap.host}: {gap.why}" for gap in gaps), 3)
             kind = JobEndedError if self._has_ended(gaps) else TargetError
-            raise kind(f"No host gave a capture. {said}.", f"{remedy[0].upper()}{remedy[1:]}.")
+            raise kind(f"No host could be read. {said}.", f"{remedy[0].upper()}{remedy[1:]}.")
         return Capture(CAPTURE_FORMAT, tuple(snapshots.values()), gaps)
 
 

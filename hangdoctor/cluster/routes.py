@@ -30,10 +30,10 @@ _DOWNLOAD_S = 120
 _STRAGGLER_S = 2
 # A watchdog does not search, or call pip, in vain at every check.
 _SEARCH_AGAIN_S = 300
-_INSTALL = "install hangdoctor there, or say how it starts with --remote-command"
+_INSTALL = "install hangdoctor there, or give its path with --remote-command"
 _MORE_TIME = "give a longer --deadline, or install hangdoctor there"
 _NO_PYTHON = "it has no Python on PATH", f"put Python 3.10 or later on PATH there, or {_INSTALL}"
-_PASS_INPUT = "make the launcher pass its standard input on, as `kubectl exec -i` does; or install hangdoctor there"
+_PASS_INPUT = "make the launcher forward standard input, as `kubectl exec -i` does; or install hangdoctor there"
 
 
 class Route(NamedTuple):
@@ -92,11 +92,11 @@ class _HostSearch:
             self.programs = [name for name in python.others if name not in self.tried]
             self.obstacle = self.obstacle or ("its Python {}.{} {}".format(*python.version, python.obstacle), _INSTALL)
         elif reply.hello:
-            self.programs, self.obstacle = [], ("its launcher runs hangdoctor whatever it is given", _INSTALL)
+            self.programs, self.obstacle = [], ("its launcher runs hangdoctor, whatever the command", _INSTALL)
         elif failures.is_missing(reply, [program]):
             return
         elif reply.status == 0:
-            self.programs, self.obstacle = [], ("its launcher does not pass standard input on", _PASS_INPUT)
+            self.programs, self.obstacle = [], ("its launcher does not forward standard input", _PASS_INPUT)
         else:
             self.may_be_transient = True
             self.obstacle = self.obstacle or (f"for {program}, {reply.error or failures.ending(reply)}", _INSTALL)
@@ -179,9 +179,9 @@ class Search:
         began = time.monotonic()
         limit_s = _DOWNLOAD_S if self._may_overrun else max(1.0, self._until - began)
         self._say(
-            f"To run on {listed(hosts, 3)} ({python}), pip now downloads "
+            f"To run on {listed(hosts, 3)} ({python}), hangdoctor is downloading "
             f"{', '.join(library.requirement for library in libraries)} into {wheels.cache_folder()}. "
-            f"That may take up to {limit_s:.0f} s {'beyond' if self._may_overrun else 'of'} the deadline."
+            f"pip may take up to {limit_s:.0f} s{', on top of the usual time' if self._may_overrun else ''}."
         )
         try:
             return wheels.fetch(libraries, python, limit_s)

@@ -60,7 +60,7 @@ class WatchedSlurmJob(RemoteJob):
         # Without a signal's name scancel kills a step at once, and gives a whole job only Slurm's own KillWait.
         slurm.cancel(self._job, names, "--signal=TERM", *(() if steps else ("--full",)))
         if left := self._await_end(steps, say):
-            say(f"scancel {shlex.join(left)}, whose time to save is up")
+            say(f"scancel {shlex.join(left)}, because the time allowed for saving is up")
             slurm.cancel(self._job, left)
 
     def _still_running(self, steps: list[str]) -> list[str]:

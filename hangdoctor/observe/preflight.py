@@ -83,9 +83,9 @@ class _Trial:
             remedy = f"to attach, {gap.remedy}" if gap.remedy == messages.ADD_PAUSE else gap.remedy
             return Check(name, False, gap.why, None if gap.kind == "skipped" else remedy, needed)
         if self.denied:
-            return Check(name, False, "it takes the right to trace", needed=needed)
+            return Check(name, False, "needs permission to trace (see ptrace above)", needed=needed)
         early = next((gap for gap in self.snapshot.gaps if gap.kind in ("stalled", "skipped", "failed")), None)
-        detail = f"it could not be tried ({early.what}: {early.why})" if early else "it was tried, and gave nothing"
+        detail = f"could not be tested ({early.what}: {early.why})" if early else "the test read nothing"
         return Check(name, False, detail, needed=needed)
 
 
@@ -94,7 +94,7 @@ def _py_spy(trial: _Trial) -> Check:
     if path and not trial.snapshot.machine.kernel:
         return trial.failure("py-spy", needed=True)
     if not version:
-        return Check("py-spy", False, f"{path} does not run" if path else "it was not found", pyspy.INSTALL, True)
+        return Check("py-spy", False, f"{path} does not run" if path else "not found", pyspy.INSTALL, True)
     if gap := trial.gap(messages.PYTHON):
         return Check("py-spy", False, gap.why, gap.remedy or pyspy.INSTALL, True)
     return Check("py-spy", True, f"{version}, at {path}", needed=True)
@@ -107,18 +107,18 @@ def _rights(trial: _Trial) -> Iterator[Check]:
     elif not any(process.python for process in trial.snapshot.processes):
         yield trial.failure("ptrace", messages.MEMORY, needed=True)
     else:
-        others = "another user's cannot" if in_container() else "another user's need sudo"
+        others = "other users' cannot" if in_container() else "other users' need sudo"
         detail = "any process can be read" if may_trace_all else f"your own processes can be read; {others}"
         yield Check("ptrace", True, detail, needed=True)
     remedy = None if trial.denied else permissions.ptrace_remedy()
     if scope and not may_trace_all:
         yield Check("Yama", False, f"ptrace_scope is {scope}", remedy)
     else:
-        yield Check("Yama", True, "it is not in use" if scope is None else f"ptrace_scope is {scope}")
+        yield Check("Yama", True, "not in use" if scope is None else f"ptrace_scope is {scope}")
     if in_container() and os.geteuid() == 0 and not may_trace_all:
-        yield Check("container", False, "it lacks SYS_PTRACE, so only root's own processes may be readable", remedy)
+        yield Check("container", False, "no SYS_PTRACE, so probably only root's own processes can be read", remedy)
     elif in_container():
-        yield Check("container", True, "only this container's processes are seen")
+        yield Check("container", True, "only this container's processes are visible")
 
 
 def _native_stacks(trial: _Trial) -> Check:
@@ -126,9 +126,9 @@ def _native_stacks(trial: _Trial) -> Check:
     if trial.blocked.native is None:
         return trial.failure(name, messages.NATIVE, messages.SYSTEM_CALLS)
     if gap := trial.gap(messages.RUNNING_NATIVE):
-        detail = f"of blocked threads only, so a spinning thread's wait is inferred ({gap.why})"
+        detail = f"read for blocked threads, but not for running ones, because {gap.why}"
         return Check(name, False, detail, permissions.perf_remedy())
-    return Check(name, True, "of blocked and of spinning threads")
+    return Check(name, True, "read for both blocked and running threads")
 
 
 def _readings(trial: _Trial) -> Iterator[Check]:
@@ -136,10 +136,10 @@ def _readings(trial: _Trial) -> Iterator[Check]:
     if blocked.stack is None:
         yield trial.failure("Python stacks", needed=True)
     else:
-        yield Check("Python stacks", True, "those of a trial process were read", needed=True)
+        yield Check("Python stacks", True, "read from a test process", needed=True)
     if blocked.lock and blocked.lock.holder:
         how = "/proc/PID/mem" if Memory(os.getpid()).is_read_as_a_file() else "process_vm_readv"
-        yield Check("memory", True, f"a lock's holder was read, through {how}")
+        yield Check("memory", True, f"read from a test process, through {how}")
     else:
         yield trial.failure("memory", messages.LOCKS, messages.MEMORY)
     if not trial.denied:
@@ -154,15 +154,19 @@ def _gpus(trial: _Trial) -> Iterator[Check]:
         remedy = "the driver is stuck: see `hangdoctor scan`"
         yield Check("NVML", False, f"{driver.stalled_call} did not return", remedy)
     elif driver and driver.absent:
-        remedy = "all but the GPU readings work without it; a container needs --gpus all"
+        remedy = "only the GPU readings need it; in Docker, add --gpus all"
         yield Check("NVML", False, driver.absent, remedy)
     elif driver and (driver.version or driver.gpus):
         version = driver.version or "of unknown version"
         yield Check("NVML", True, f"driver {version}, {counted(len(driver.gpus), 'GPU')}")
         gap = trial.gap(kernel_log.NAME)
-        yield Check("kernel log", False, gap.why, gap.remedy) if gap else Check("kernel log", True, "Xids can be read")
+        yield (
+            Check("kernel log", False, gap.why, gap.remedy)
+            if gap
+            else Check("kernel log", True, "Xid errors can be read")
+        )
     else:
-        yield Check("NVML", False, "it could not be asked")
+        yield Check("NVML", False, "could not be queried")
 
 
 def checks_of(snapshot: Snapshot) -> list[Check]:

@@ -13,8 +13,8 @@ from hangdoctor.postable.fields import HEADINGS, Kind
 from hangdoctor.postable.walking import texts_by_kind
 from hangdoctor.report.render.shared_lines import NOT_FOR_POSTING, visible
 
-_INTRODUCTION = """The other members hold no text of the job's that is not listed here.
-A word such as _cut_ or _cut12_ stands for text that was left out."""
+_INTRODUCTION = """This list has all the text from your job that is in the bundle. Read it before you post.
+A marker such as _cut_ or _cut12_ replaces text that was left out."""
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -45,7 +45,7 @@ def _section(heading: str, lines: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(lines))
     shown = [f"  {visible(line)}\n" for line in distinct if line.strip() and not MARK.fullmatch(line)]
     if stand_ins := sum(bool(MARK.fullmatch(line)) for line in distinct):
-        shown.append(f"  (and {counted(stand_ins, 'stand-in')}, with no text)\n")
+        shown.append(f"  (and {counted(stand_ins, 'marker')} with no text)\n")
     return f"\n{heading}\n{''.join(shown)}" if shown else ""
 
 

@@ -10,6 +10,7 @@ _OF_THE_SYSTEM = re.compile(
     r"(?:pipe|socket):\[\d+\]|anon_inode:\[?[\w-]+\]?"
     r"|/dev/(?:null|zero|u?random|tty\w*|pts/\d+|ptmx|fuse|kfd|nvidia[\w/-]*|dri/\w+|infiniband/\w+)"
 )
+_PATH_AT_THE_END = re.compile(r"(?<![^ ])[^ /]*/.*", re.S)
 # RFC 1918, 4193, 6598 and 2544. Bundles of several hosts are joined by these.
 _PRIVATE_ADDRESS = re.compile(
     r"(?:10|127|172\.(?:1[6-9]|2\d|3[01])|192\.168|169\.254|198\.18|100\.(?:6[4-9]|[7-9]\d|1[01]\d|12[0-7]))\."
@@ -45,14 +46,16 @@ class Paths:
         local_addresses = filter(None, (file.socket.local for file in files if file.socket))
         self._local_hosts = {address.rpartition(":")[0] for address in local_addresses}
         self._kept_members = _kept_members(capture, verdict_text)
+        stacks = (stack for snapshot in capture.snapshots for stack in snapshot.stacks)
+        self._public = {"/proc", "/dev/shm", *(frame.file for stack in stacks for frame in stack)}
         self._names = names
 
     def path(self, path: str, owner: object) -> str:
         return path if path in self._named or _OF_THE_SYSTEM.fullmatch(path) else self._names.alias(path)
 
     def operation(self, what: str, gap: object) -> str:
-        verb, _, path = what.partition(" ")
-        return f"{verb} {self.path(path, gap)}" if verb == "reading" and "/" in path else what
+        """Return what a gap says was not read. A path in it is cut like any other, unless the bundle has it anyway."""
+        return _PATH_AT_THE_END.sub(lambda path: path[0] if path[0] in self._public else self.path(path[0], gap), what)
 
     def address(self, address: str, owner: Socket | MemberAddress) -> str:
         """Return an address, unless it is a stranger's on the internet, such as a client's."""

@@ -39,7 +39,7 @@ def _error(gaps: list[Gap], has_ended: bool) -> TargetError:
     said = listed((f"{gap.what}: {gap.why}" for gap in gaps), 3)
     kind = JobEndedError if has_ended else TargetError
     # A remedy may be a bare command, which a capital letter or a full stop would break.
-    return kind(f"No pod gave a capture. {said[0].upper()}{said[1:]}.", f"Next: {remedy}")
+    return kind(f"No pod could be read. {said[0].upper()}{said[1:]}.", f"Next: {remedy}")
 
 
 class PodJob:
@@ -75,7 +75,13 @@ class PodJob:
         if why := pod.why_closed(self.container_of(pod)):
             return Gap("unreachable", what, why, pod.name, remedy=f"kubectl describe pod {shlex.quote(pod.name)}")
         if pod.spec.host_pid and self.where.match is None:
-            return Gap("skipped", what, "it sees every process of its node", pod.name, remedy="add --match REGEX")
+            return Gap(
+                "skipped",
+                what,
+                "it has hostPID, so it sees every process on its node",
+                pod.name,
+                remedy="add --match REGEX",
+            )
         return None
 
     def open_pods(self) -> list[Pod]:
@@ -107,7 +113,7 @@ class PodJob:
         target = self.container_of(pod)
         if name := pod.debug_container(target, image):
             return name
-        self._say(f"adding a debug container to pod {pod.name}, which cannot be read from within")
+        self._say(f"Pod {pod.name} cannot be read from its own container. Adding a debug container.")
         try:
             return pods.add_debug_container(self.where.kubectl, pod, target, image, self._debug_container_s, limit_s)
         except TargetError as error:

@@ -102,7 +102,7 @@ def _run(command: list[str], folder: str, limit_s: float) -> str | None:
     # Without a network pip ends on "no matching distribution", and gives the reason only in an earlier warning.
     why = lines[-1].removeprefix("ERROR: ")[:300] if lines else f"status {pip.returncode}"
     is_offline = any("connection broken" in line.lower() for line in lines)
-    return f"it reached no index; {why}" if is_offline else why
+    return f"it could not reach a package index; {why}" if is_offline else why
 
 
 def _workplace() -> "tempfile.TemporaryDirectory[str]":
@@ -129,7 +129,7 @@ def fetch(libraries: Sequence[Library], python: Python, limit_s: float) -> Files
                     raise TargetError(f"pip could not get {what} ({why})", remedy)
             delivered = [read(library, python, Path(folder)) for library in libraries]
             if not all(delivered):
-                raise TargetError(f"pip did not deliver all {what}", remedy)
+                raise TargetError(f"pip did not download all {what}", remedy)
             with contextlib.suppress(OSError):
                 for wheel in Path(folder).glob("*.whl"):
                     wheel.replace(cache_folder() / wheel.name)

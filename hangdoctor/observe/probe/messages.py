@@ -14,15 +14,15 @@ from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.linux.threads import ThreadReading
 from hangdoctor.system.child_main import Operation
 
-# The operations that can block. Gaps name them, and a request can skip them by name.
+# The operations that can block. A request can skip them by name. A gap says "NAME of pid 33", so each is a noun.
 MEMORY, NATIVE, PYTHON, LOCKS = "command line and memory", "native stacks", "Python stacks", LOCK_HOLDERS
-TASKS = "its asyncio tasks"
-STATE = "the state of its loops"
-COLLECTIVES = "its records of collectives"
-COMMUNICATORS = "NCCL's communicators"
-SYSTEM_CALLS, SCHEDULER = "system calls and native stacks", "scheduler counts"
+TASKS = "asyncio tasks"
+STATE = "loop variables"
+COLLECTIVES = "torch's collective records"
+COMMUNICATORS = "NCCL communicators"
+SYSTEM_CALLS, SCHEDULER = "system calls and native stacks", "CPU scheduler counters"
 ADD_PAUSE = "add --pause"
-RUNNING_NATIVE = "the native stack of a running thread"
+RUNNING_NATIVE = "running threads' native stacks"
 
 
 class Request(NamedTuple):

@@ -1,0 +1,63 @@
+"""The collector does not start its workers where running out of memory would kill the job too."""
+
+import pytest
+
+from hangdoctor.cluster import memory_limit
+from hangdoctor.errors import TargetError
+from hangdoctor.model import Gap
+from hangdoctor.phrases import GIB, MIB
+from hangdoctor.postable.messages import kept_sentence
+
+NEARLY_ALL = 8 * GIB - 40 * MIB
+
+
+def group(limit=8 * GIB, anon=NEARLY_ALL, shmem=0, cached=0, together=1):
+    stat = f"anon {anon}\nfile {cached + shmem}\nshmem {shmem}\nanon_thp {anon}\n"
+    return {"memory.max": f"{limit}\n", "memory.stat": stat, "memory.oom.group": f"{together}\n"}
+
+
+def outcome(monkeypatch, membership, groups):
+    """Return the collector's limit on workers or why it refuses, and whether it has offered to be killed first."""
+    offers = []
+    monkeypatch.setattr(memory_limit, "_be_killed_first", lambda: offers.append(True))
+    files = {f"/sys/fs/cgroup{path}/{name}": text for path in groups for name, text in groups[path].items()}
+    files["/proc/self/cgroup"] = membership
+    monkeypatch.setattr(memory_limit.procfs, "read", lambda path: files.get(path, ""))
+    try:
+        return memory_limit.spare_the_job(), bool(offers)
+    except TargetError as error:
+        return error.problem, bool(offers)
+
+
+@pytest.mark.parametrize(
+    ("membership", "groups"),
+    [
+        ("0::/\n", {"": group()}),
+        ("0::/\n", {"": group(anon=GIB, shmem=NEARLY_ALL - GIB)}),
+        ("0::/pod/trainer\n", {"/pod/trainer": group(limit="max"), "/pod": group(together=0)}),
+    ],
+    ids=["a container", "shared memory", "the pod's limit"],
+)
+def test_a_job_near_its_limit_is_left_alone(monkeypatch, membership, groups):
+    why, _ = outcome(monkeypatch, membership, groups)
+    assert why.startswith("only 40 MiB of its memory limit is free")
+    assert kept_sentence(why, Gap("failed", "pod trainer-0", why), set()) == why
+
+
+@pytest.mark.parametrize(
+    ("membership", "groups", "dies_alone"),
+    [
+        ("0::/\n", {"": group(anon=GIB, cached=7 * GIB)}, False),
+        ("0::/\n", {"": group(limit="max")}, False),
+        ("0::/job/step\n", {"/job/step": group(together=0), "/job": group(together=0)}, True),
+        ("4:memory:/job\n", {"/job": group()}, True),
+        ("0::/\n", {}, True),
+    ],
+    ids=["full of cached files", "no limit", "only the collector would be killed", "cgroup v1", "nothing mounted"],
+)
+def test_any_other_job_is_read(monkeypatch, membership, groups, dies_alone):
+    assert outcome(monkeypatch, membership, groups) == (None, dies_alone)
+
+
+def test_with_little_room_there_are_few_workers(monkeypatch):
+    assert outcome(monkeypatch, "0::/\n", {"": group(anon=8 * GIB - 200 * MIB)}) == (2, False)
