@@ -3,7 +3,7 @@
 python -m tests.record                      those that have no recording yet
 python -m tests.record locks.two_locks      that one again; 'locks.*' and '*' work too
 python -m tests.record --verdicts           runs nothing: accepts the verdicts that the recordings now give
-python -m tests.record --sample NAME        adds a whole bundle to sample_dumps/, of a stall of two minutes
+python -m tests.record --sample NAME        adds a default bundle to sample_dumps/, of a stall of two minutes
 """
 
 import argparse
@@ -81,7 +81,7 @@ def record(name, as_sample):
         finally:
             lab.close()
         capture = without_this_machine(hangdoctor.load(lab.folder / live["bundle"]), folder)
-        bundle = hangdoctor.save(capture, lab.folder / "anonymous.zip", anonymize=True, full=True)
+        bundle = hangdoctor.save(capture, lab.folder / "anonymous.zip", anonymize=True, full=not as_sample)
         capture, inside, data = hangdoctor.load(bundle), members(bundle), bundle.read_bytes()
 
     verdict = json.loads(inside["verdict.json"])

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _FORMS = "Give a bundle, or the output of py-spy, pystack, faulthandler, gdb, nvidia-smi, ps or dmesg, or a job's log."
 _OWN_REPORT = "hangdoctor's own report"
 _ONLY_A_REPORT = "it is hangdoctor's own report; give its bundle"
-_NOT_JOINED = "only a bundle can be joined with it, not a report"
+_NOT_JOINED = "a hangdoctor report cannot be combined with other files, but its bundle can"
 
 
 def read_rules(paths: Sequence[str]) -> tuple[str, ...]:
@@ -154,5 +154,5 @@ def load(*paths: str | os.PathLike[str]) -> Capture:
         raise UsageError("load() needs a path.", _FORMS)
     first, *others = gather([os.fspath(path) for path in paths])
     if others:
-        raise InputError(f"These bundles are of {len(others) + 1} different runs.", "Load each run's by themselves.")
+        raise InputError(f"These bundles are from {len(others) + 1} different runs.", "Load each run separately.")
     return redacted(first, Privacy())

@@ -86,7 +86,7 @@ def only_gpu_job() -> list[int]:
         # A newline in a job's command would end the comment, and the rest would be pasted as a command.
         lines = (f"hangdoctor attach {job.pids[0]}    # {shortened(job.command, 80)}" for job in own[:32])
         rows = "".join("\n  " + line.replace("\n", " ") for line in lines)
-        raise UsageError(f"There are {len(own)} GPU jobs.", f"Name one:{rows}")
+        raise UsageError(f"There are {len(own)} GPU jobs.", f"Choose one:{rows}")
     remedy = "Name the job: hangdoctor attach PID."
     if driver.stalled_call:
         why = driver.absent or f"{driver.stalled_call} did not return"

@@ -127,13 +127,13 @@ def diagnose_redacted(capture: Capture, privacy: Privacy) -> Diagnosis:
 
 def _save_unanalysed(capture: Capture, privacy: Privacy, target: str, warn: Callable[[str], None]) -> str:
     """Return where a capture whose analysis has failed was saved, and whether that file may be posted."""
-    advice = "It holds the job's contents, so do not post it."
+    advice = "It holds the job's data, so do not post it."
     if not privacy.full:
         with contextlib.suppress(Exception):
             capture = postable(capture, Verdict(state="unknown", summary=""))
             advice = "Please attach it to a bug report."
     path = _place_somewhere(archive.pack(capture, {}), target, _default_name(capture), warn)
-    return f"The capture is safe in {path}. {advice}"
+    return f"What was read is saved in {path}. {advice}"
 
 
 def diagnose_and_save(
@@ -158,7 +158,7 @@ def diagnose_and_save(
         remedy = _save_unanalysed(capture, privacy, target, warn)
         raise HangdoctorError(f"The analysis failed: {error!r}.", remedy) from error
     if keys := [key for key in _DECISIVE_KEYS if getattr(owners.verdict, key) != getattr(passed_on.verdict, key)]:
-        warn(f"The bundle's verdict differs in {listed(keys)}, for want of the text that --full keeps.")
+        warn(f"The bundle's verdict differs in {listed(keys)}, because it lacks data that only --full saves.")
     path = _place_somewhere(packed.data, target, _default_name(capture), warn)
     for diagnosis in (owners, packed.diagnosis):
         diagnosis.verdict = replace(diagnosis.verdict, bundle=path)

@@ -57,7 +57,7 @@ def _open_folder(path: str) -> int:
         if not stat.S_ISLNK(status.st_mode):
             folder = entry
         elif status.st_uid not in trusted:
-            raise PermissionError(errno.EPERM, "the way to it leads through another user's symlink")
+            raise PermissionError(errno.EPERM, "the path goes through another user's symlink")
         else:
             target = os.readlink("", dir_fd=entry)
             parts = target.split("/") + parts

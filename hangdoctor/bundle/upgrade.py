@@ -53,7 +53,9 @@ def _with_gaps_for_unusable_rules(capture: Capture) -> Capture:
         try:
             parse_rules(text, "this version cannot use it")
         except InputError as error:
-            gaps.append(Gap("skipped", "a stored --rules file", error.problem, remedy="Pass a corrected file."))
+            gaps.append(
+                Gap("skipped", "a stored --rules file", error.problem, remedy="pass a corrected file with --rules")
+            )
     return replace(capture, gaps=tuple(dict.fromkeys(gaps))) if capture.rules else capture
 
 

@@ -40,7 +40,7 @@ def _problems(rules: Rules) -> Iterator[str]:
 
 
 def parse_rules(text: str, origin: str) -> Rules:
-    remedy = "Rule rows are described in docs/rules.md."
+    remedy = "docs/rules.md describes the format."
     try:
         rules = msgspec.convert(toml.parse(text), Rules)
     except (ValueError, msgspec.ValidationError) as error:

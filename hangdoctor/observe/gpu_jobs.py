@@ -34,14 +34,14 @@ def _read_driver() -> tuple[Driver, list[Gap], list[int]]:
 
 
 def _jobs(pids: list[int]) -> Iterator[GpuJob | Operation]:
-    yield Operation("sorting the GPUs' processes into jobs")
+    yield Operation("the jobs on the GPUs")
     for top, members in discovery.by_job(pids).items():
         command = scrubbed_command(command_of(procfs.live_task(members[0])))
         yield GpuJob(top, members, procfs.owner(members[0]), shlex.join(command))
 
 
 def _forked_users() -> Iterator[int | Operation]:
-    yield Operation("looking for other processes with a GPU open")
+    yield Operation("other processes with a GPU open")
     for pid, stat in procfs.Table().stats.items():
         if stat.forked and stat.resident_bytes and procfs.has_a_gpu_open(pid):
             yield pid

@@ -42,7 +42,7 @@ def _py_spy_version(py_spy: str | None) -> str | None:
 def read_machine(py_spy: str | None) -> Iterator[Machine | Operation]:
     import psutil
 
-    yield Operation("the machine's versions")
+    yield Operation("the kernel, libc and py-spy versions")
     entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
     addresses = [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
     addresses = [address for address in addresses if not address.startswith(("127.", "::1", "fe80"))]
@@ -68,7 +68,7 @@ def _cache_folder(row: libraries.CacheRow, variables: dict[str, str]) -> str | N
 
 def read_caches(pid: int) -> Iterator[CompileCache | Operation]:
     """Yield the file system that each compile cache is on. A cache's locks are what hangs on a shared one."""
-    yield Operation("the folders of compile caches")
+    yield Operation("the compile caches")
     variables = {name: value for name, value in (full_environment(pid, maps_of(pid)) or {}).items() if value}
     mounts = mounts_of(pid)
     for row in libraries.rows(lambda library: library.cache):

@@ -99,7 +99,7 @@ def _to_sample(stat: procfs.Stat, known: set[int], users: set[int | None], desce
 
 def find_outsiders(wanted: set[Wanted], known: set[int]) -> Iterator[Outsider | Process | Operation]:
     """Yield the processes to sample along with the job. A client of the job's is only named."""
-    yield Operation("looking for the other ends of pipes, sockets and locks")
+    yield Operation("the processes that share the job's pipes, sockets and locks")
     names = {os.path.basename(end.target) for end in wanted}
     users = set(map(procfs.owner, known))
     count = 0

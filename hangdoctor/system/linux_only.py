@@ -15,5 +15,5 @@ def require_linux(what: str) -> None:
     if not on_linux():
         raise TargetError(
             f"{what} needs Linux, and this is {_NAMES.get(sys.platform, sys.platform)}.",
-            "Run it on the job's machine. `hangdoctor analyze` reads its bundle, or pasted dumps and logs, here too.",
+            "Run it on the job's machine. `hangdoctor analyze` works here, on a bundle or on pasted dumps and logs.",
         )

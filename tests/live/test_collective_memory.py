@@ -118,7 +118,7 @@ def test_gloo(lab):
     spoil_the_newest_entry(on.pid)
     spoilt = look(on.pid, 0)
     ((pid, why),), (left,) = doubts(spoilt), spoilt.flight_records
-    assert pid == on.pid and why.startswith("not observed") and totals(spoilt, on.pid) == [None]
+    assert pid == on.pid and "Flight Recorder" in why and totals(spoilt, on.pid) == [None]
     assert not left.entries and left.process_groups == on.process_groups
 
     # The ring is now overwritten many times a second. A read may fail, but must never be wrong.

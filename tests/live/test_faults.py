@@ -58,7 +58,9 @@ def test_on_a_mount_that_never_answers(lab, mount, place):
         if place == "output"
         else "stalled" in str(verdict["gaps"])
     )
-    assert all(f"probe {pid}" in str(verdict["gaps"]) or name == "py-spy" for pid, name in lab.own_processes().items())
+    assert all(
+        f"process {pid}" in str(verdict["gaps"]) or name == "py-spy" for pid, name in lab.own_processes().items()
+    )
     mount.send_signal(signal.SIGCONT)
     assert_tidy(lab, job)
 

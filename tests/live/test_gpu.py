@@ -112,7 +112,7 @@ def test_the_commands_that_bare_attach_lists_hold_none_of_a_jobs_code(gpu_lab):
     other = gpu_lab.start("sh", "-c", "read line\ntouch x")
     with open(gpu_lab.folder / "devices", "a") as devices:
         devices.write(f"process pid={other.pid} gpu=0 used=500\n")
-    listed = gpu_lab.run("attach").stderr.partition("Name one:\n")[2]
+    listed = gpu_lab.run("attach").stderr.partition("Choose one:\n")[2]
     assert "touch x" in listed
     pasted = gpu_lab.start("sh", "-c", "hangdoctor() { echo $1; }\n" + listed, log="pasted.log")
     assert (pasted.wait(), gpu_lab.text("pasted.log")) == (0, "attach\nattach\n")

@@ -37,8 +37,8 @@ def test_flight_recorder_tells_a_rank_that_is_behind_from_a_missing_dump(lab):
     for entry in dump["entries"]:
         entry["thread_id"] = "4096"
     (lab.folder / "trace_0").write_bytes(pickle.dumps(dump))
-    gaps = [(gap["what"], gap["why"]) for gap in lab.attach(job, window=0)["gaps"] if "passed over" in gap["why"]]
-    assert gaps == [("Flight Recorder dumps of rank 0", "passed over: their calls were made by another process")]
+    gaps = [(gap["what"], gap["why"]) for gap in lab.attach(job, window=0)["gaps"] if "ignored" in gap["why"]]
+    assert gaps == [("Flight Recorder dumps of rank 0", "ignored, because their calls were made by another process")]
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def reasons_to_skip(
         if record.source in certain:
             return None
         if _is_of_another_world(record, sizes):
-            return "they are of a job of another size"
+            return "they are from a job of another size"
         earliest = began_at - (_SLACK_HERE_S if owners else _SLACK_ELSEWHERE_S)
         if any(entry.age_s is not None and read_at - entry.age_s < earliest for entry in record.entries):
             return "their calls were made before the job began"
@@ -190,5 +190,5 @@ def reasons_to_skip(
     rejected = {prefixes[record.source] for record in records if record.source in reasons and record.rank in by_rank}
     for record in records:
         if record.source not in certain and prefixes[record.source] in rejected:
-            reasons.setdefault(record.source, "they lie among dumps that are another job's or out of date")
+            reasons.setdefault(record.source, "they are among dumps that are another job's or out of date")
     return reasons

@@ -63,12 +63,12 @@ def keeps_the_gil(process: Process) -> bool:
 
 def unanswered(request: Request, gil_kept: bool) -> Gap:
     what = f"the Flight Recorder of rank {request.rank}"
-    later = "attach again in a few minutes, when the dump has come"
+    later = "attach again in a few minutes, once the dump is written"
     if request.read_within_s:
-        why = f"with TORCH_NCCL_DUMP_ON_TIMEOUT off, torch reads its pipe only once in {request.read_within_s} s"
+        why = f"with TORCH_NCCL_DUMP_ON_TIMEOUT off, torch checks for requests only once in {request.read_within_s} s"
         return Gap("skipped", what, why, remedy=later)
     if _is_unread(request):
-        cause = "with TORCH_NCCL_DUMP_ON_TIMEOUT off, as older versions have it, that takes minutes"
+        cause = "with TORCH_NCCL_DUMP_ON_TIMEOUT off, the default in older versions, that takes minutes"
         return Gap("stalled", what, f"torch has not read the request; {cause}", remedy=later)
-    gil = "; writing one needs the GIL, which one thread had in every sample" if gil_kept else ""
-    return Gap("stalled", what, f"torch read the request, and no dump came within {WAIT_S:.0f} s{gil}")
+    gil = "; writing one needs the GIL, which one thread held in every sample" if gil_kept else ""
+    return Gap("stalled", what, f"torch read the request, but wrote no dump within {WAIT_S:.0f} s{gil}")

@@ -77,7 +77,7 @@ def _request(job: list[Process], dumps: _Dumps, gil_kept: set[int]) -> Generator
     requests = {request.rank: request for request in sent if request}
     if not requests:
         remedy = "start the job with `hangdoctor run`, or set TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
-        yield Gap("skipped", "the Flight Recorder", "no rank has its pipe open", remedy=remedy)
+        yield Gap("skipped", "the Flight Recorder", "no rank has the pipe for dump requests open", remedy=remedy)
     awaited = dict(requests)
     while any(not request.read_within_s for request in awaited.values()) and time.monotonic() < until:
         yield Operation(_WHAT, 2)
@@ -94,7 +94,7 @@ def _gaps(records: list[FlightRecord], reasons: dict[str, str]) -> Iterator[Gap]
     remedy = "give each job a TORCH_FR_DUMP_TEMP_FILE of its own"
     for why in dict.fromkeys(reasons[record.source] for record in records if record.source in reasons):
         ranks = [record.rank or 0 for record in records if reasons.get(record.source) == why]
-        yield Gap("skipped", f"{_WHAT} of {numbered('rank', ranks)}", f"passed over: {why}", remedy=remedy)
+        yield Gap("skipped", f"{_WHAT} of {numbered('rank', ranks)}", f"ignored, because {why}", remedy=remedy)
 
 
 def read_dumps(

@@ -27,7 +27,7 @@ _GPU_LIBRARIES = ("/libtorch_cuda.so", "/libtorch_hip.so")
 # A rank that runs may tear a read, and overwrites its oldest entries, so each attempt reads less of the ring.
 _SHARES_OF_RING = (1.0, 0.9, 0.5, 0.25)
 # With no watchdog, a backend's status never changes and every entry seems pending (torch 2.14).
-_NOT_WATCHED = "with TORCH_NCCL_BLOCKING_WAIT, torch does not note which of NCCL's calls have finished"
+_NOT_WATCHED = "with TORCH_NCCL_BLOCKING_WAIT, torch does not record which NCCL calls have finished"
 
 _Instant = Callable[[], Objects]
 
@@ -95,7 +95,7 @@ class RankRecords:
             rings = [ring for address in addresses if (ring := self._contents(instant, address, live))]
             if not rings or not in_use.difference(*(ring.statuses for ring in rings)):
                 return rings
-        raise NotObserved(f"the entries in the Flight Recorder of {name} are not as hangdoctor knows them")
+        raise NotObserved(f"hangdoctor does not recognise the entries in the Flight Recorder of {name}")
 
     def _recorders(self, memory: Memory, library: Mapping, users: list[Backend]) -> list[int]:
         key = library.device, library.inode

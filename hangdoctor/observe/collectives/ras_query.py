@@ -81,7 +81,7 @@ def query(pid: int, address: str) -> str:
         except TimeoutError:
             raise _NoGreeting("no rank of this host answers") from None
         if not greeting.startswith(b"SERVER PROTOCOL"):
-            raise ConnectionError("what listens there is not RAS")
+            raise ConnectionError("the program on its port is not RAS")
         connection.settimeout(_WHOLE_REPLY_S)
         # Before 2.28.7 the format is refused, and the status then comes as text.
         for command in (f"TIMEOUT {_RANK_REPLY_S}", "SET FORMAT json"):
@@ -107,11 +107,11 @@ def ask(job: list[Process], starting: bool) -> Iterator[RasCommunicator | Gap | 
     if isinstance(listener, str):
         yield Gap("skipped", _WHAT, listener)
     elif release is None:
-        yield Gap("skipped", _WHAT, "NCCL's version is unknown, and a query crashes some")
+        yield Gap("skipped", _WHAT, "NCCL's version is unknown, and a query can crash some versions")
     elif release_numbers(release) < _FIRST_SAFE:
         yield Gap("skipped", _WHAT, f"a query can crash NCCL {release}")
     elif starting:
-        yield Gap("skipped", _WHAT, "a communicator may be starting up, when a query can crash the job")
+        yield Gap("skipped", _WHAT, "a communicator may be starting up, and a query then can crash the job")
     else:
         # A passing difference in counts is normal, so ask twice: only a lasting difference means anything.
         for pause_s in (0, 0.5):

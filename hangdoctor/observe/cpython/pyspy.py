@@ -21,7 +21,7 @@ from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 from hangdoctor.system.libc import die_with_parent, memory_file
 
-INSTALL = "install it beside hangdoctor: pip install py-spy"
+INSTALL = "install it in hangdoctor's environment: pip install py-spy"
 NEWEST_MINOR = 14
 """The newest CPython that every py-spy from 0.4.2 on knows."""
 _TRIES = 3

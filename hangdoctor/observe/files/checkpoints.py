@@ -15,7 +15,7 @@ from hangdoctor.observe.files import job_files
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 
-OPERATION = "looking for the last checkpoint"
+OPERATION = "the last checkpoint"
 
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|keras)$")
 _CHECKPOINT_NAME = re.compile(r"ckpt|checkpoint", re.I)

@@ -63,7 +63,7 @@ def tail(file: BinaryIO, position: int, most_bytes: int, most_lines: int) -> tup
 
 def read_logs(logs: Positions) -> Iterator[Log | Operation]:
     for log, began_at in logs.items():
-        yield Operation(f"reading {log.path}")
+        yield Operation(log.path)
         pid = log.pids[0]
         with contextlib.suppress(OSError):
             with regular_file(pid, os.readlink(f"/proc/{procfs.live_task(pid)}/fd/{log.fd}")) as file:
@@ -88,7 +88,7 @@ def status_files(processes: Iterable[Process]) -> dict[str, int]:
 def read_statuses(files: dict[str, int]) -> Iterator[PoolStatus | Operation]:
     """Yield a scheduler's account of its resources and of the work that it has not placed. It logs that anyway."""
     for path, pid in files.items():
-        yield Operation(f"reading {path}")
+        yield Operation(path)
         with contextlib.suppress(OSError):
             with regular_file(pid, path) as file:
                 written = os.fstat(file.fileno())

@@ -77,7 +77,7 @@ def read_sources(
     `with_backward` adds the lines that call backward(), whose collectives are recorded without Python frames.
     """
     for file, (pid, numbers) in wanted.items():
-        yield Operation(f"reading {file}")
+        yield Operation(f"the lines of {file}")
         try:
             text = source_text(pid, file)
         except Edited:

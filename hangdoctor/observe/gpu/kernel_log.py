@@ -38,7 +38,7 @@ def read_kernel_log(since_s_ago: float) -> Iterator[Xids | Log | Gap | Operation
     try:
         fd = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
-        yield Gap("denied", NAME, f"{error.strerror}, so Xids are unknown", remedy="sudo dmesg | grep Xid")
+        yield Gap("denied", NAME, f"{error.strerror}, so Xid errors are unknown", remedy="see `sudo dmesg | grep Xid`")
         return
     records: list[bytes] = []
     with contextlib.suppress(BlockingIOError), open(fd, "rb", buffering=0):

@@ -183,7 +183,7 @@ def _holders(calls: _Calls, mig: bool) -> Announced[tuple[GpuHolder, ...] | None
     # In a container the two calls may number the same process differently, and then no process may be read as idle.
     if busy is not None and busy.keys() <= holders.keys():
         busy = dict.fromkeys(holders, 0) | busy
-    yield Operation("matching the driver's PIDs")
+    yield Operation("the processes on the GPUs")
     if "compute_holders" in calls.missing:
         return None
     return tuple(_resolved(replace(holder, utilization=(busy or {}).get(pid))) for pid, holder in holders.items())

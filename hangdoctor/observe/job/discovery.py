@@ -33,13 +33,13 @@ def find_job(targets: list[int], observer: int) -> Iterator[list[Member] | Opera
     table = relations.table
     targets = [pid for pid in targets if pid in table.stats]
     yield members(table, targets, observer)
-    yield Operation("looking for the job's other ranks")
+    yield Operation("the list of the job's ranks")
     yield members(table, relations.with_owners(targets)[::-1], observer)
     job = relations.job(targets)
     if parents := [pid for pid in relations.informative_parents(job) if pid not in job]:
         job = relations.job([*job, *parents])
     yield members(table, _oldest_first(table, job), observer)
-    yield Operation("looking for the job's cluster")
+    yield Operation("the list of the cluster's processes")
     if cluster := list(cluster_of(relations, job)):
         yield members(table, _oldest_first(table, [*job, *cluster]), observer)
 
@@ -50,7 +50,7 @@ def _oldest_first(table: procfs.Table, pids: list[int]) -> list[int]:
 
 def find_roots(known: list[Member], earlier: list[Member]) -> Iterator[list[Member] | Operation]:
     """Yield the top processes of the job that `known` belong to. `earlier` are its launchers as found before."""
-    yield Operation("looking for the job's launcher and other ranks")
+    yield Operation("the job's launcher and other ranks")
     relations = Relations()
     present = {Member(pid, stat.started) for pid, stat in relations.stats.items() if not stat.ended}
     launchers = {member.pid for member in earlier if member in present}
@@ -89,7 +89,7 @@ def by_job(pids: list[int]) -> dict[Member, list[int]]:
 
 def find_slurm_job(job: str, observer: int) -> Iterator[list[int] | Operation]:
     """Yield the job's processes on this host, less Slurm's own and hangdoctor's."""
-    yield Operation("looking for the Slurm job's processes")
+    yield Operation("the list of the Slurm job's processes")
     programs = (stat for stat in procfs.Table().stats.values() if stat.resident_bytes)
     candidates = (stat.pid for stat in programs if not stat.name.startswith(("slurmstepd", "hangdoctor", "srun")))
     yield list(in_slurm_job(candidates, job, observer))
@@ -127,7 +127,7 @@ def find_matching(pattern: str | None, observer: int) -> Iterator[list[int] | Op
     """Yield ever fuller lists of what `pgrep -f` would find. With no pattern, yield this container's job."""
     kinds, matches = ProcessKinds(), []
     pids = _not_ours(kinds.table, observer)
-    yield Operation("looking for the job's processes")
+    yield Operation("the list of the job's processes")
     if pattern is None:
         yield _likeliest_job(kinds, _of_this_container(kinds, pids, observer))
         return

@@ -124,7 +124,7 @@ class Launcher(NamedTuple):
 
 
 def find_launchers(pids: list[int]) -> Iterator[Launcher | Operation]:
-    yield Operation("looking for the job's launchers")
+    yield Operation("the job's launchers")
     kinds = ProcessKinds()
     for pid in pids:
         if pid in kinds.stats and kinds.is_known_launcher(pid):

@@ -34,7 +34,7 @@ def ptrace_remedy(owner: int | None = None) -> str:
     if scope == 3:
         return "kernel.yama.ptrace_scope is 3, which forbids tracing until the next boot; set it to 1 and reboot"
     if may_trace_anything():
-        return "hangdoctor has SYS_PTRACE, so AppArmor, SELinux or a user namespace forbids it; run it on the host"
+        return "run hangdoctor on the host: it has SYS_PTRACE here, so AppArmor, SELinux or a user namespace blocks it"
     is_anothers = owner not in (None, os.geteuid())
     with_run = "; or start the job with `hangdoctor run`" if scope == 1 else ""
     if not _has(_CAP_SYS_PTRACE, "CapBnd") or (os.geteuid() == 0 and in_container()):
@@ -58,7 +58,7 @@ def perf_remedy() -> str | None:
     if not in_container():
         return "run it as root, or `sudo sysctl kernel.perf_event_paranoid=2`" if os.geteuid() else None
     if _has(_CAP_PERFMON, "CapEff") or Memory(os.getpid()).is_read_as_a_file():
-        return "this seccomp profile refuses them even with PERFMON, as Docker's did before 23; allow perf_event_open"
+        return "allow perf_event_open in the seccomp profile; before Docker 23, it is blocked even with PERFMON"
     if _has(_CAP_PERFMON, "CapBnd") and os.geteuid():
         return "run hangdoctor as root in this container"
-    return "from Docker 23, `--cap-add PERFMON` allows them"
+    return "start the container with `--cap-add PERFMON` (Docker 23 or later)"

@@ -15,6 +15,7 @@ from hangdoctor.observe.memory.reader import Memory, Unreadable
 from hangdoctor.observe.probe.messages import COLLECTIVES, Records
 from hangdoctor.observe.probe.process import ProcessProbe
 
+_UNKNOWN_GROUPS = "hangdoctor does not recognise the layout of torch's process groups"
 _ATTEMPTS = 3
 # libcuda names its threads "cuda-EvtHandlr" and "cuda" with a number.
 _DRIVER_THREAD = "cuda"
@@ -61,7 +62,7 @@ class CollectivesProbe:
         except interpreter.Unsupported as reason:
             return sample, Records(None, self._gaps([str(reason)] if self._communicates() else []), {})
         if groups is None:
-            return sample, Records(None, self._gaps(["torch's process groups are not as hangdoctor knows them"]), {})
+            return sample, Records(None, self._gaps([_UNKNOWN_GROUPS]), {})
         if not groups or self._are_inherited(groups):
             return sample, Records(None, [], {})
         self._records.slots = slots | self._records.slots
@@ -91,4 +92,4 @@ class CollectivesProbe:
 
     def _gaps(self, doubts: list[str]) -> list[Gap]:
         # Garbage cannot be told from a layout that is not known, and neither casts doubt on the stacks.
-        return [Gap("unsupported", COLLECTIVES, f"not observed: {why}", pid=self._probe.pid) for why in doubts]
+        return [Gap("unsupported", COLLECTIVES, why, pid=self._probe.pid) for why in doubts]

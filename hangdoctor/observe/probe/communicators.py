@@ -97,9 +97,9 @@ class CommunicatorsProbe:
     def _gaps(self, reader: LibraryReader) -> list[Gap]:
         release, layout = reader.library.release, reader.library.layout
         if reader.unread:
-            why = "not observed: they are not as hangdoctor knows them"
+            why = "hangdoctor does not recognise their layout in memory"
         elif layout and not layout.releases:
-            why = f"hangdoctor does not know this build of NCCL {release}, and read no transfers or last calls"
+            why = f"hangdoctor does not know this build of NCCL {release}, so transfers and last calls are missing"
         else:
             return []
         return [Gap("unsupported", COMMUNICATORS, why, pid=self._probe.pid)]

@@ -61,7 +61,7 @@ class ProcessProbe:
         self.is_unchanged = threads.keys() == self.threads.keys() and not any(thread.ran for thread in threads.values())
         self.threads = threads
         if all(thread.sample.runs is None for thread in self.threads.values()) and not stat.ended:
-            self.gap("unsupported", SCHEDULER, "this kernel has no schedstat, so any thread may have run")
+            self.gap("unsupported", SCHEDULER, "this kernel has no schedstat, so it is unknown which threads ran")
         self.task = procfs.live_task(self.pid) if stat.state == "Z" else self.pid
         self.own_tids = {tid: tid for tid in self.threads}
         inner_pids = status.get("NSpid", "").split()[1:]
@@ -115,12 +115,12 @@ class ProcessProbe:
         foreign_processor = foreign.built_for(memory, self.maps, executable)
         self._is_foreign = foreign_processor is not None
         if not self.readable:
-            self.gap("denied", UNTRACEABLE, "there is no right to trace it")
+            self.gap("denied", UNTRACEABLE, "permission to trace it (ptrace) was denied")
         elif foreign_processor:
             self.readable = False
-            self.gap("failed", "stacks and memory", f"it is built for {foreign_processor}, unlike this machine")
+            self.gap("failed", UNTRACEABLE, f"it is built for {foreign_processor}, unlike this machine")
         elif not self.shows_calls:
-            self.gap("unsupported", SYSTEM_CALLS, "this kernel does not show them, so waits are known by Python frames")
+            self.gap("unsupported", SYSTEM_CALLS, "this kernel hides them, so waits are inferred from Python stacks")
         self.runtime = None if foreign_processor else interpreter.find_runtime(memory, self.maps, executable)
         notable = libraries.texts(lambda library: library.mapped_files)
         environment = full_environment(self.task, self.maps) if self.process.in_job else None
@@ -144,7 +144,7 @@ class ProcessProbe:
 
     def read_native(self, memory: Memory) -> None:
         if (cpu := PROCESSOR.unwinding) is None:
-            self.gap("unsupported", NATIVE, "they are read without a pause on x86-64 and aarch64 only", ADD_PAUSE)
+            self.gap("unsupported", NATIVE, "on this processor, reading them needs a pause of the job", ADD_PAUSE)
             return
         unwinder = self._unwinder = self._unwinder or Unwinder(self.maps, cpu)
         runners = 0
@@ -158,7 +158,7 @@ class ProcessProbe:
                 except ProcessLookupError:
                     continue
                 except OSError as error:
-                    self.gap("unsupported", RUNNING_NATIVE, f"perf events: {error.strerror}")
+                    self.gap("unsupported", RUNNING_NATIVE, f"perf events are not available ({error.strerror})")
                     registers = None
                 if registers is None and thread.tid == self.pid:
                     registers = self._spinning_registers(memory, cpu)

@@ -168,7 +168,7 @@ class PythonProbe:
             return False
         states, names = interpreter.thread_states(objects, runtime), stacks.thread_names(objects, runtime)
         if not states:
-            self._probe.gap("failed", PYTHON, "the interpreter lists no thread")
+            self._probe.gap("failed", PYTHON, "no threads were found in the interpreter")
         idents = {self._tid(objects, ident, state): ident for ident, state in states.items()}
         for thread in threads:
             ident = idents.get(thread.tid)
@@ -228,7 +228,7 @@ class PythonProbe:
                 if thread.raw_call and not is_known and (futex := thread.raw_call.futex()):
                     thread.sample = replace(thread.sample, lock=locks.awaited(thread.tid, futex))
         elif python:
-            probe.gap("unsupported", LOCKS, "only glibc's locks are known, so they are inferred from the source")
+            probe.gap("unsupported", LOCKS, "only glibc's locks can be read, so holders are inferred from the source")
         if python is None:
             return sample
         if not (probe.is_unchanged and self._has_variables):
@@ -283,8 +283,8 @@ class PythonProbe:
         try:
             objects = self._objects(self._probe.runtime)
         except interpreter.Unsupported as reason:
-            self._probe.gap("unsupported", LOCKS, f"{reason}, so they are inferred from the source")
-            self._probe.gap("unsupported", STATE, f"{reason}, so no loop can be shown to be stuck")
+            self._probe.gap("unsupported", LOCKS, f"{reason}, so holders are inferred from the source")
+            self._probe.gap("unsupported", STATE, f"{reason}, so a stuck loop looks like a working one")
             return None
         frames_by_tid = {}
         self._thread_states = interpreter.thread_states(objects, self._probe.runtime)

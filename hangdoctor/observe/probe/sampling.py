@@ -89,7 +89,7 @@ _probes: dict[Member, _Probes] = {}
 def sample_process(request: Request) -> Iterator[Update | Operation]:
     """Yield one sample in parts, or nothing if the process is gone or its PID has been reused."""
     member = request.member
-    yield Operation("/proc")
+    yield Operation("thread states")
     stat = procfs.stat(member.pid)
     if stat is None or stat.started != member.started:
         return

@@ -16,7 +16,7 @@ from hangdoctor.observe.probe.origins import Origins
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 
-OPERATION = "where its ranks spend their time"
+OPERATION = "the profile of the ranks"
 _USUAL_PAUSE_S = 0.03
 # With many ranks on a host the pauses grow, so that the reading takes at most a fifth of a CPU.
 _PAUSE_PER_CPU_S = 4

@@ -174,7 +174,7 @@ class TaskProbe:
         except KeyError:
             return None
         except Unreadable:
-            probe.gap("unsupported", TASKS, "asyncio's tables were not found where this version should have them")
+            probe.gap("unsupported", TASKS, "asyncio's list of tasks was not found in memory")
             return None
         futures = Futures(objects, self._registry.task_size)
         tasks = self._read_all(python, futures, listed, request)
@@ -187,7 +187,7 @@ class TaskProbe:
         reader = _TaskReader(self._probe, python, futures, listed, request.number)
         for count, address in enumerate(listed):
             if count == MOST_TASKS or time.thread_time() > until:
-                self._probe.gap("skipped", TASKS, f"there are more than could be read: {len(listed):,} or so")
+                self._probe.gap("skipped", TASKS, f"there are about {len(listed):,}, too many to read them all")
                 break
             # A running task may be freed and replaced while it is read.
             with contextlib.suppress(Unreadable):

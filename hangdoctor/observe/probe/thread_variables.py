@@ -21,7 +21,7 @@ from hangdoctor.observe.probe.origins import current_source
 from hangdoctor.phrases import grouped
 from hangdoctor.system.child_main import Operation
 
-LOCALS, POLLED_PATH = "the culprit's variables", "the path that it polls for"
+LOCALS, POLLED_PATH = "the culprit's variables", "the path that a loop polls"
 _MOST_FRAMES = 4
 _MOST_VALUES = 10
 

@@ -28,7 +28,9 @@ class Options:
 
     def __post_init__(self) -> None:
         if not 0 <= self.window_s < float("inf"):
-            raise UsageError(f"The window cannot be {self.window_s:g} s.", "Give 0 for one sample, or more seconds.")
+            raise UsageError(
+                f"The window cannot be {self.window_s:g} s.", "Give a number of seconds, or 0 for one sample."
+            )
         if not self.window_s < self.limit_s < float("inf"):
             problem = f"A window of {self.window_s:g} s does not fit a deadline of {self.limit_s:g} s."
             raise UsageError(problem, "Give a longer deadline or a shorter window.")

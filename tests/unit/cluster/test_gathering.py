@@ -138,7 +138,7 @@ def test_with_no_time_to_search_path_is_still_tried(monkeypatch):
 
 def test_a_download_extends_the_default_deadline_and_never_a_given_one(monkeypatch):
     cluster = Cluster(monkeypatch, download_s=50, a=HAS, b=BARE)
-    assert cluster.gather() == ({"a", "b"}, {}) and "beyond the deadline" in cluster.said[0]
+    assert cluster.gather() == ({"a", "b"}, {}) and "on top of the usual time" in cluster.said[0]
     cluster = Cluster(monkeypatch, download_s=50, a=HAS, b=BARE)
     captured, gaps = cluster.gather(30)
     assert captured == {"a"} and "too slow" in gaps["b"].why and cluster.took_s < 30
@@ -153,6 +153,6 @@ def test_a_remote_command_is_all_that_is_tried(monkeypatch):
 
 @pytest.mark.parametrize(("kind", "error"), [("ended", JobEndedError), ("refuses", TargetError)])
 def test_a_job_that_has_ended_is_told_from_hosts_that_cannot_be_reached(monkeypatch, kind, error):
-    with pytest.raises(TargetError, match=r"No host gave a capture\. a: .* Check --match") as raised:
+    with pytest.raises(TargetError, match=r"No host could be read\. a: .* Check --match") as raised:
         Cluster(monkeypatch, a={USUAL: kind}).gather()
     assert raised.type is error

@@ -101,7 +101,7 @@ def test_why_a_pod_cannot_be_entered(described, why):
 
 def test_a_pod_that_sees_its_whole_node_needs_a_pattern():
     where = Where(pods.Choice(("a",)), kubectl_with(pod(spec={"hostPID": True})))
-    with pytest.raises(TargetError, match=r"every process of its node.*--match"):
+    with pytest.raises(TargetError, match=r"every process on its node.*--match"):
         PodJob(where, print).gather(Options())
 
 

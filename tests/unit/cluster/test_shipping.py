@@ -151,7 +151,7 @@ def times_out(folder):
         (None, "no pip here"),
         (times_out, "in 9 s"),
         (lambda _: "No such version", "No such"),
-        (lambda _: None, "not deliver"),
+        (lambda _: None, "not download"),
     ],
 )
 def test_a_failed_download_leaves_nothing_and_gives_the_command(cache, monkeypatch, action, says):

@@ -50,8 +50,8 @@ def ask(job):
         ([rank("2.27.3")], "a query can crash NCCL 2.27.3"),
         ([rank("2.28.9")], "a query can crash NCCL 2.28.9"),
         ([rank("2.30.7"), rank("2.26.2")], "a query can crash NCCL 2.26.2"),
-        ([rank("2.30.7"), rank(None)], "NCCL's version is unknown, and a query crashes some"),
-        ([Process(1)], "NCCL's version is unknown, and a query crashes some"),
+        ([rank("2.30.7"), rank(None)], "NCCL's version is unknown, and a query can crash some versions"),
+        ([Process(1)], "NCCL's version is unknown, and a query can crash some versions"),
     ],
 )
 def test_no_connection_is_made_unless_every_release_is_safe(connections, job, refusal):
