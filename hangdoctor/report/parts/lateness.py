@@ -73,15 +73,12 @@ def _links(late: LateRanks) -> tuple[Link, ...]:
 
 
 def _evidence(late: LateRanks) -> Iterator[Evidence]:
-    who, is_one = labels(late.procs), len(late.procs) == 1
     span = f"in the last {duration(late.span_s)}, over {counted(late.calls, 'collective')} of group {_group_name(late)}"
     if late.is_from_stacks:
         yield Evidence("seen", f"{span}, every other rank spent at least {late.share:.0%} more of the time waiting")
         yield Evidence("note", "that share is measured from the ranks' stacks, since the hosts' clocks may differ")
     else:
-        yield Evidence(
-            "seen", f"{span}, only {who} {'was' if is_one else 'were'} missing for {late.share:.0%} of the time"
-        )
+        yield Evidence("seen", f"{span}, every rank but {labels(late.procs)} had arrived {late.share:.0%} of the time")
     if late.table.backend != "gloo":
         yield Evidence("note", "this delay is on the CPU side; a slow GPU would not show here")
 

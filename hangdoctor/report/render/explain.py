@@ -12,13 +12,14 @@ from hangdoctor.phrases import counted, grouped, joined, numbered
 from hangdoctor.report.wording.names import label, label_by_role
 from hangdoctor.report.wording.places import at_place
 from hangdoctor.report.wording.sentences import say
+from hangdoctor.report.wording.wait_labels import motion_name
 
 _MOST_LISTED = 64
 
 
 def _node_name(node: Node) -> str:
     if isinstance(node, RecordedRank):
-        return f"rank {node.rank} (known by its records)"
+        return f"rank {node.rank} (known only from its records)"
     return say(node) if isinstance(node, ThreadNode | RecordedGroup) else "the collective"
 
 
@@ -26,14 +27,16 @@ def _wait(thread: ThreadNode) -> str:
     wait, call = thread.wait, thread.wait.sample.call
     rules = f"rules {', '.join(dict.fromkeys(wait.rules))}" if wait.rules else None
     because = joined(" and ", f"system call {call.name}" if call else None, rules)
-    return joined(", by ", f"{label(thread)}: {thread.mechanism} ({wait.label}){at_place(wait.place)}", because)
+    return joined(
+        ", recognized by ", f"{label(thread)}: {thread.mechanism} ({wait.label}){at_place(wait.place)}", because
+    )
 
 
 def _roles(job: Job, proc: ProcessNode) -> str:
     facts = [f"pid {proc.record.pid}"] if proc.record.pid and label_by_role(proc) else []
     facts += sorted(proc.roles)
     if any(entry.proc is proc for entry in job.entries):
-        facts.append("a chain may start here")
+        facts.append("a chain of waits may start here")
     if proc.gpu:
         facts.append(f"GPU {proc.gpu.index}")
     return joined(": ", label(proc), ", ".join(facts))
@@ -41,7 +44,7 @@ def _roles(job: Job, proc: ProcessNode) -> str:
 
 def _progress(thread: ThreadNode) -> str:
     shown = say(thread.progress.shown_by)
-    return f"{label(thread)}: {thread.motion}" + (f" ({shown})" if shown else "")
+    return f"{label(thread)}: {motion_name(thread.motion)}" + (f" ({shown})" if shown else "")
 
 
 def _path_line(node: Node, edge: Edge | None) -> str:
@@ -91,7 +94,9 @@ def explain(analysis: Analysis) -> Iterator[str]:
     }
     for title, lines in stages.items():
         yield title
-        yield from (f"   {line}" + (f" ({count} alike)" if count > 1 else "") for line, count in Counter(lines).items())
+        yield from (
+            f"   {line}" + (f" ({count} like this)" if count > 1 else "") for line, count in Counter(lines).items()
+        )
 
 
 def _names(threads: list[ThreadNode]) -> str:

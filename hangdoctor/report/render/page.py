@@ -93,7 +93,7 @@ def _gpu(host: str | None, gpu: Gpu) -> str:
         _text(gpu.fault),
     )
     curves = _curve(busy, "busy") + _curve(power, "power")
-    chart = f'<svg viewBox="0 0 200 60" role="img" aria-label="readings over the window">{curves}</svg>'
+    chart = f'<svg viewBox="0 0 200 60" role="img" aria-label="utilization and power over time">{curves}</svg>'
     in_use = f"{size(used)} in use" if used else None
     title = f"<b>GPU {gpu.index}</b> {_aside(joined(' · ', host, in_use))}"
     return f"<figure>{title}{chart}<figcaption>{joined(' · ', *facts)}</figcaption></figure>"
@@ -147,11 +147,11 @@ def page(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: 
         waiting.HEADING: waiting.html_table(verdict.lateness) if verdict.lateness else "",
         "Evidence and advice": _table(notes),
         "Ranks": "".join(_rank_grid(verdict)) if verdict.ranks else "",
-        "GPUs over the window": _gpus(capture, verdict.culprit.host),
+        "GPU utilization and power": _gpus(capture, verdict.culprit.host),
         "Stacks, outermost first": _tag("div", "".join(_tree(stacks)), "tree") if groups else "",
         "Versions and settings": _table(setup),
     }
-    cause = f"{shared_lines.cause(verdict)}. " if shared_lines.has_a_cause_to_show(verdict) else ""
+    cause = f"Cause: {shared_lines.cause(verdict)}. " if shared_lines.has_a_cause_to_show(verdict) else ""
     warning = f"<p><strong>{_text(shared_lines.NOT_FOR_POSTING)}</strong></p>" if is_full else ""
     style = Path(__file__).with_name("page.css").read_text("utf-8")
     return (
@@ -159,7 +159,7 @@ def page(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: 
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>hangdoctor: {verdict.state}</title><style>{style}</style>"
         f"{warning}"
-        f'<h1><mark class="{verdict.state}">{shared_lines.headline(verdict)}</mark> {_text(verdict.summary)}</h1>'
+        f'<h1><mark class="{verdict.state}">{shared_lines.headline(verdict)}</mark> {_sentence(verdict.summary)}</h1>'
         f"<p><span>{cause}{_text(shared_lines.coverage(capture))}</span></p>\n"
         + "".join(f"<h2>{title}</h2>\n{body}\n" for title, body in sections.items() if body)
         + "</html>\n"

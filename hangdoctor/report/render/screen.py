@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from hangdoctor.model import Capture, GpuReport, HolderReport, Link, PendingCollective, Scan, Verdict
-from hangdoctor.phrases import duration, joined, shortened, size
+from hangdoctor.phrases import duration, grouped, joined, shortened, size
 from hangdoctor.report.render import shared_lines, waiting
 from hangdoctor.report.render.shared_lines import visible
 from hangdoctor.report.wording.places import short_place
@@ -18,8 +18,8 @@ _COLOURS = dict.fromkeys(("hung", "zombie", "orphan"), "red")
 _COLOURS |= dict.fromkeys(("progressing", "idle", "working", "context"), "green")
 _LABEL_WIDTH = 10
 _ALIGNED = 4
-# A number stays on one line with its noun or its unit.
-_TIED = re.compile(r"(?:\b(?:ranks?|pid|GPUs?|\d+[dhm])|--window) \d|\d (?:s|[KMG]iB)\b")
+# A number stays on one line with its noun or its unit, and a command's short option with its neighbours.
+_TIED = re.compile(r"(?:\b(?:ranks?|pid|GPUs?|\d+[dhm])|--window) \d|\d (?:s|[KMG]iB)\b| -(?:\w|[A-Z]+) ")
 _MOST_GAPS = 4
 
 
@@ -30,8 +30,8 @@ def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
     return [part.replace("\0", " ") for part in parts]
 
 
-def labelled(label: str, text: str, width: int, style: str = "bold") -> Iterator[Line]:
-    for index, part in enumerate(_wrapped(shortened(visible(text), 1000), max(30, width - _LABEL_WIDTH))):
+def labelled(label: str, text: str, width: int, style: str = "bold", indent: str = "") -> Iterator[Line]:
+    for index, part in enumerate(_wrapped(shortened(visible(text), 1000), max(30, width - _LABEL_WIDTH), indent)):
         yield [(f"{'' if index else label:{_LABEL_WIDTH}}", style), (part, "")]
 
 
@@ -45,22 +45,26 @@ def _cells(*texts: str | None) -> list[str]:
     return [shortened(visible(text or ""), 60 if column < _ALIGNED else 100) for column, text in enumerate(texts)]
 
 
-def _column_widths(rows: list[list[str]]) -> list[int]:
-    return [max((len(row[column]) for row in rows), default=0) for column in range(_ALIGNED)]
+def _column_widths(rows: list[list[str]], width: int) -> list[int]:
+    """Return each aligned column's width. If the last could never fit, nothing is aligned, which wastes less room."""
+    widths = [max((len(row[column]) for row in rows), default=0) for column in range(_ALIGNED)]
+    return widths if sum(room + 2 for room in widths[:-1] if room) < width else [0] * _ALIGNED
 
 
 def _row(cells: list[str], widths: list[int], styles: tuple[str, ...], indent: str, width: int) -> Iterator[Line]:
-    """Yield a row's lines. From the last aligned column on, a cell that does not fit begins a new line."""
+    """Yield a row's lines. The first cell that does not fit, and each one after it, gets a line of its own."""
     line: Line = [(indent, "")]
+    rest: list[tuple[str, str]] = []
     for column, (cell, style) in enumerate(zip(cells, styles, strict=True)):
         room = widths[column] if column < _ALIGNED else 0
         overflows = sum(len(text) for text, _ in line) + 2 + len(cell) > width
-        if cell and overflows and column >= _ALIGNED - 1:
-            yield line
-            line, room = [(f"{indent}    ", "")], 0
-        if cell or room:
+        if rest or (column and cell and overflows):
+            rest.append((cell, style))
+        elif cell or room:
             line.append((f"  {cell.ljust(room)}", style))
     yield line
+    for cell, style in rest:
+        yield from _indented(cell, len(indent) + 6, width, style)
 
 
 def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
@@ -68,7 +72,7 @@ def _chain(chain: tuple[Link, ...], width: int) -> Iterator[Line]:
         _cells(link.who, shared_lines.identity(link), link.doing, short_place(link), link.source, link.gpu)
         for link in chain
     ]
-    widths = _column_widths([row for row, link in zip(rows, chain, strict=True) if link.doing])
+    widths = _column_widths([row for row, link in zip(rows, chain, strict=True) if link.doing], width)
     for index, (link, row) in enumerate(zip(chain, rows, strict=True)):
         if link.relation:
             yield from _indented(shared_lines.relation(chain[index - 1], link), 4, width, "dim")
@@ -84,7 +88,7 @@ def _collective(collective: PendingCollective, width: int) -> Iterator[Line]:
     yield from _indented(shared_lines.collective_heading(collective), 2, width, "bold")
     rows = [_cells(*row) for row in shared_lines.call_rows(collective)]
     for row in rows:
-        yield from _row(row, _column_widths(rows), ("bold", "", "", "cyan", "", "yellow"), "  ", width)
+        yield from _row(row, _column_widths(rows, width - 2), ("bold", "", "", "cyan", "", "yellow"), "  ", width)
 
 
 def _opening(title: str, style: str, verdict: Verdict, width: int) -> Iterator[Line]:
@@ -110,6 +114,13 @@ def _notes(verdict: Verdict, capture: Capture) -> list[tuple[str, str]]:
     return shared_lines.notes(verdict, shared_lines.with_rest_counted(shared_lines.gap_lines(gaps), _MOST_GAPS))
 
 
+def _under_one_label(label: str, texts: list[str], width: int) -> Iterator[Line]:
+    """Yield the notes of one kind. Where there are several, an indent tells a wrapped line from the next note."""
+    indent = "  " if len(texts) > 1 else ""
+    for index, text in enumerate(texts):
+        yield from labelled("" if index else label, text, width, indent=indent)
+
+
 def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
     colour = _COLOURS.get(verdict.state, "yellow")
     yield from _opening(shared_lines.headline(verdict), f"bold {colour}", verdict, width)
@@ -124,10 +135,8 @@ def report(verdict: Verdict, capture: Capture, width: int) -> Iterator[Line]:
         yield []
     if shared_lines.has_a_cause_to_show(verdict):
         notes.insert(0, ("Cause", shared_lines.cause(verdict)))
-    previous_kind = None
-    for kind, text in notes:
-        yield from labelled("" if kind == previous_kind else kind, text, width)
-        previous_kind = kind
+    for kind, texts in grouped(notes).items():
+        yield from _under_one_label(kind, texts, width)
     bundle = f"Bundle: {verdict.bundle}" if verdict.bundle else ""
     yield [(visible(joined("  ", shared_lines.coverage(capture), bundle)), "dim")]
 

@@ -50,13 +50,13 @@ def headline(verdict: Verdict) -> str:
     if verdict.ended and verdict.state == "unknown":
         return "ENDED"
     if verdict.state == "unknown" and verdict.cause != "unknown":
-        return "NOT A FAULT" if verdict.cause == "gpu_context" else "UNKNOWN, but if it is hung"
+        return "NOT A FAULT" if verdict.cause == "gpu_context" else "UNKNOWN, may be hung"
     return _headline_of_a_hang(verdict) if verdict.state == "hung" else verdict.state.upper()
 
 
 def _headline_of_a_hang(verdict: Verdict | OtherHang) -> str:
     if verdict.proven:
-        return "DEADLOCKED" if verdict.cause == "lock_cycle" else "HUNG for good"
+        return "DEADLOCKED" if verdict.cause == "lock_cycle" else "HUNG permanently"
     return f"HUNG, no progress for at least {duration(verdict.stalled_s)}" if verdict.stalled_s else "STALLED"
 
 

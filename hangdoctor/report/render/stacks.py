@@ -8,6 +8,7 @@ from hangdoctor.model import Stack, StackGroup
 from hangdoctor.phrases import shortened
 from hangdoctor.report.render.screen import Line
 from hangdoctor.report.render.shared_lines import visible
+from hangdoctor.report.wording.wait_labels import motion_name
 
 _MOST_NATIVE_FRAMES = 16
 
@@ -21,7 +22,7 @@ def native_rows(frames: Stack) -> list[tuple[str, str | None]]:
 
 def stack_lines(groups: list[StackGroup]) -> Iterator[Line]:
     for group in groups:
-        motion = "" if group.motion == "unknown" else f", {group.motion}"
+        motion = "" if group.motion == "unknown" else f", {motion_name(group.motion)}"
         yield [(visible(group.who), "bold"), (visible(f"  [{group.doing}{motion}]"), "dim")]
         for kind, frames in (("kernel", group.kernel), ("native", group.native)):
             for name, library in native_rows(frames)[:_MOST_NATIVE_FRAMES]:

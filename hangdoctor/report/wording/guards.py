@@ -69,15 +69,15 @@ def _fix_for_lone_call(job: Job, odd: ProcessNode, peers: list[ProcessNode], cul
     call = _joint_call(odd) if place and (place.file, place.line) == (culprit.file, culprit.line) else None
     if call and call not in map(_joint_call, peers):
         return (
-            f"{call}() needs every rank, but rank {odd.rank} calls it {guard}: "
-            "call it on all ranks, and check the rank only where its result is used"
+            "make that call on all ranks, and check the rank only where its result is used: "
+            f"{call}() needs every rank, but rank {odd.rank} calls it {guard}"
         )
     operations = (proc.main.wait.operation for proc in (odd, *peers))
     if any("send" in operation or "recv" in operation for operation in operations):
         return None  # a send and its receive are rightly made by different ranks
     return (
-        f"a collective needs every rank of its group, but rank {odd.rank} made one {guard}: "
-        "make it on all of them, or on none"
+        "make that call on all ranks or on none: "
+        f"a collective needs every rank of its group, but rank {odd.rank} made one {guard}"
     )
 
 

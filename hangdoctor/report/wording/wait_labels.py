@@ -35,3 +35,8 @@ def activity(label: str) -> str:
 def predicate(label: str) -> str:
     """Return a phrase for a sentence, such as "waits for a lock" or "is running"."""
     return _phrases(label)[1]
+
+
+def motion_name(motion: str) -> str:
+    """Return the words for a thread's motion, such as "not moving"."""
+    return _GRAMMAR["motions"][motion]
