@@ -30,7 +30,7 @@ def _of_compile(threads: list[ThreadNode], is_seen_to_advance: bool) -> str:
     worker = "it" if last is asking else label(last)
     if not is_seen_to_advance:
         return f"{text}: {worker} computes, and its progress cannot be seen"
-    return text if last is asking else f"{text}: {worker} is at work"
+    return text if last is asking else f"{text}: {worker} is working"
 
 
 def _shows_a_counter(reason: Fact) -> bool:

@@ -15,6 +15,8 @@ from hangdoctor.report.wording.sentences import say
 from hangdoctor.report.wording.wait_labels import motion_name
 
 _MOST_LISTED = 64
+# The premises whose names in the code would not be understood.
+_PREMISE_NAMES = {"still": "no progress", "owed": "needed"}
 
 
 def _node_name(node: Node) -> str:
@@ -72,12 +74,13 @@ def _premises(analysis: Analysis) -> Iterator[str]:
         yield f"{judgement.state}, with no certificate of a hang"
     shown = certificate.shown if certificate else judgement.shown
     for premise in PREMISES:
+        name = _PREMISE_NAMES.get(premise, premise)
         against = [objection for objection in judgement.objections if objection.premise == premise]
-        yield from (f"{premise}: NOT SHOWN: {say(objection.reason)}" for objection in against)
+        yield from (f"{name}: NOT SHOWN: {say(objection.reason)}" for objection in against)
         if premise in shown and not against:
-            yield f"{premise}: {say(shown[premise])}"
+            yield f"{name}: {say(shown[premise])}"
         elif judgement.objections and not against:
-            yield f"{premise}: not checked"
+            yield f"{name}: not checked"
 
 
 def explain(analysis: Analysis) -> Iterator[str]:

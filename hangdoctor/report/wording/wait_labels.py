@@ -39,4 +39,4 @@ def predicate(label: str) -> str:
 
 def motion_name(motion: str) -> str:
     """Return the words for a thread's motion, such as "not moving"."""
-    return _GRAMMAR["motions"][motion]
+    return str(_GRAMMAR["motions"][motion])
