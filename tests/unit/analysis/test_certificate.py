@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 import hangdoctor
-from hangdoctor.analysis.certificate import PREMISES
 from hangdoctor.analysis.pipeline import analyse
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.model import Driver, Gap, History, LockWait, OpenFile, Silence, Socket, SystemCall, Value
@@ -283,7 +282,8 @@ def test_a_stopped_member_is_never_idle():
 def test_explain_shows_each_premise(capture):
     lines = Diagnosis(capture).explanation
     state, *premises = lines[lines.index("6. State") + 1 :]
-    assert [line.strip().partition(":")[0] for line in premises] == list(PREMISES)
+    names = [line.strip().partition(":")[0] for line in premises]
+    assert names == ["read", "no progress", "no way out", "needed", "old enough"]
     assert any("NOT SHOWN" in line for line in premises) == ("unknown" in state)
 
 

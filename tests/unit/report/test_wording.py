@@ -2,18 +2,21 @@
 
 import functools
 import re
+from typing import get_args
 
 import pytest
 
 from hangdoctor.analysis.facts import fact
+from hangdoctor.analysis.job.results import Motion
 from hangdoctor.api.diagnosis import Diagnosis
+from hangdoctor.knowledge.catalog import remedies
 from hangdoctor.model import Frame
 from hangdoctor.report.advice.remedies import ADVICE_BY_ENDING
 from hangdoctor.report.render import screen
 from hangdoctor.report.render.stacks import native_rows
 from hangdoctor.report.wording.places import short_place
 from hangdoctor.report.wording.sentences import say, templates
-from hangdoctor.report.wording.wait_labels import predicate
+from hangdoctor.report.wording.wait_labels import motion_name, predicate
 from tests.support import recordings
 from tests.support.pastes import diagnosed_text
 from tests.support.recordings import RECORDINGS_TO_TRY
@@ -23,6 +26,7 @@ SLIPS = re.compile(
     r"wait(s|ing) in (running|not known|sleep\b|stopped|ended)|(pipe|socket):\[|\bpid (\d+)\b.{0,3}pid \4\b"
     r"|\d{3},\d{3},\d{3}/s| in 0 samples|1 samples|\bNone\b(?![^`]*`)"
 )
+DIALECT = re.compile(r"\b(owe[sd]?|stands|stood|cold|rounds?|mend|parted|ticking|is taken to|in sight|for good)\b")
 
 
 @functools.cache
@@ -47,15 +51,34 @@ def test_no_recordings_sentences_have_a_known_slip():
 
 @pytest.mark.parametrize(
     "name",
-    ["standin-nccl-one-rank-validates.zip", "on-uvicorn-batcher-died.zip", "on-ray-actors-call-each-other.zip"],
+    [
+        "standin-nccl-one-rank-validates.zip",
+        "on-uvicorn-batcher-died.zip",
+        "on-ray-actors-call-each-other.zip",
+        "on-vllm-worker-is-deadlocked-in-a-stream.zip",
+        "training-second-node-is-stuck.zip",
+    ],
 )
-def test_only_the_jobs_own_lines_are_wider_than_the_screen(name):
-    verdict = diagnosis(name).verdict
-    rows = (*verdict.chain, *(call for collective in verdict.collectives for call in collective.calls))
-    sources = tuple(row.source[:40] for row in rows if row.source)
-    assert [
-        line for line in shown(name, 90).splitlines() if len(line) > 90 and not line.strip().startswith(sources)
-    ] == []
+def test_a_report_fits_80_columns_and_loses_no_word(name):
+    assert [line for line in shown(name, 80).splitlines() if len(line) > 80] == []
+    assert shown(name, 80).split() == shown(name, 400).split()
+
+
+def test_a_gpus_readings_do_not_pass_for_part_of_a_wrapped_source_line():
+    lines = [line.strip() for line in shown("standin-gpu-endless-kernel.zip", 80).splitlines()]
+    assert lines[lines.index("cuda.cuStreamSynchronize(None)  # here") + 1] == "GPU 100% busy, 24% of power"
+
+
+def test_a_wrapped_note_does_not_pass_for_the_next_one():
+    seen = shown("threads-producer-died.zip", 80).partition("Seen")[2].partition("Inferred")[0]
+    assert [len(line) - len(line.lstrip()) for line in seen.splitlines()[1:]] == [10, 12]
+
+
+def test_no_sentence_or_advice_has_a_word_of_the_codes_own():
+    advice = [text for remedy in remedies().values() for text in (remedy.now, remedy.fix, remedy.if_slow)]
+    advice += (text for row in ADVICE_BY_ENDING.values() for text in row.values())
+    texts = [*templates().values(), *advice, *map(motion_name, get_args(Motion))]
+    assert [text for text in texts if DIALECT.search(re.sub(r"\{.*?\}", "", text))] == []
 
 
 @pytest.mark.parametrize(
@@ -132,7 +155,7 @@ def test_a_logs_excerpt_does_not_begin_inside_a_bracket(tmp_path, prefix):
     assert excerpt.startswith(("ProcessGroupNCCL's", "[Rank 2] ProcessGroupNCCL's")), excerpt
 
 
-@pytest.mark.parametrize("words", ["rank 12", "9m 55s", "3 s", "--window 60"])
+@pytest.mark.parametrize("words", ["rank 12", "9m 55s", "3 s", "--window 60", "kill -9 4242", "kill -CONT 4242"])
 def test_a_number_stays_on_the_line_of_its_word(words):
     for before in range(20, 31):
         assert words in screen.plain(screen.labelled("Seen", f"{'x' * before} {words} more", 40))
