@@ -33,8 +33,13 @@ def ending(reply: Reply) -> str:
     return silence + (f" ({reply.other_output})" if reply.other_output else "")
 
 
+def whole_host(host: str | None) -> str:
+    """Return the `what` of a gap for a host that gave nothing."""
+    return f"host {host}"
+
+
 def gap(host: str, reply: Reply, words: Sequence[str]) -> Gap:
-    what = f"host {host}"
+    what = whole_host(host)
     if reply.hello and not reply.compatible:
         why = f"it has hangdoctor {reply.hello.version}, and this is {__version__}"
         return Gap("mismatch", what, why, host, remedy="install the same version everywhere")

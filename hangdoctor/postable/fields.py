@@ -32,7 +32,7 @@ HEADINGS: dict[Kind, str] = {
     "operation": "What could not be read",
     "sentence": "Why it could not be read, and summaries of pasted reports",
     "rules": "Your own rules",
-    "frame": "Paths of source files and checkpoints",
+    "frame": "Source files, libraries and checkpoints",
     "function": "Function names",
     "identifier": "Names of variables, types, packages and resources",
     "machine": "What the kernel, the driver and libraries report",

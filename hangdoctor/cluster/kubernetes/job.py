@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangdoctor.cluster import gathering, launchers
+from hangdoctor.cluster import failures, gathering, launchers
 from hangdoctor.cluster.kubernetes import pods
 from hangdoctor.cluster.kubernetes.kubectl import ASKING_S, Kubectl
 from hangdoctor.cluster.kubernetes.pods import Pod
@@ -150,7 +150,7 @@ class PodJob:
         return names, gaps
 
     def _worded_for_pods(self, gap: Gap) -> Gap:
-        is_whole_pod = gap.what == f"host {gap.host}"
+        is_whole_pod = gap.what == failures.whole_host(gap.host)
         lacks_python = is_whole_pod and self._target and gap.host in self._target.routes.dead_ends
         if (lacks_python or gap.denies_a_process) and self.where.debug_image is None:
             gap = replace(gap, remedy="; or ".join(filter(None, (_DEBUG_REMEDY, gap.remedy))))
