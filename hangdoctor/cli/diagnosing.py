@@ -91,7 +91,7 @@ def demo() -> None:
 
 
 def check(json: options.Json = False) -> None:
-    """Test whether attach can work here, and show how to fix what is missing. Exits 1 if stacks cannot be read.
+    """Test whether attach works here. It shows how to fix what is missing, and exits 1 if stacks cannot be read.
 
     Example: hangdoctor check
     """

@@ -22,6 +22,8 @@ _CHECKPOINT_NAME = re.compile(r"ckpt|checkpoint", re.I)
 _NOT_SAVED_STATE = re.compile(r"\.(log|out|err|py|pyc|sh|lock|tmp|part|zip)$|tfevents")
 _SKIPPED_FOLDERS = re.compile(r"\..*|__pycache__|(site|dist)-packages|node_modules|wandb")
 _SYSTEM_FOLDERS = re.compile(r"/$|/(proc|sys|dev)(/|$)")
+# As in transformers' --output_dir, fairseq's --save-dir, Lightning's --trainer.default_root_dir and Hydra's work_dir=.
+_OUTPUT_OPTION = re.compile(r"[-+]*(\w+\.)*(out|output|save|checkpoint|ckpt|work|default_root)[-_]?(dir|folder)")
 # A dataset's folder has millions of files, and the search must not hold up the verdict.
 _MOST_ENTRIES, _MOST_DEPTH, _MOST_ROOTS, _MOST_S = 2000, 5, 8, 0.2
 
@@ -31,6 +33,16 @@ class Search(NamedTuple):
     """The Python processes. Their age gives the job's start, and the folders are read as the last sees them."""
     arguments: tuple[str, ...]
     being_written: frozenset[str]
+    outputs: tuple[str, ...]
+    """The folders that the job was told to save in. Other runs often save beside them, so nothing else is searched."""
+
+
+def _outputs(command: tuple[str, ...]) -> Iterator[str]:
+    for word, following in itertools.pairwise((*command, "")):
+        name, _, value = word.partition("=")
+        folder = value or (following if word.startswith("--") else "")
+        if folder and _OUTPUT_OPTION.fullmatch(name):
+            yield folder
 
 
 def search_for(job: list[Process]) -> Search | None:
@@ -41,14 +53,15 @@ def search_for(job: list[Process]) -> Search | None:
         return None
     arguments = dict.fromkeys(word.rpartition("=")[2] for process in pythons for word in process.command[1:])
     being_written = frozenset(file.path for process in job for file in process.files if file.writable)
-    return Search(tuple(process.pid or 0 for process in pythons), tuple(arguments), being_written)
+    outputs = dict.fromkeys(folder for process in pythons for folder in _outputs(process.command))
+    return Search(tuple(process.pid or 0 for process in pythons), tuple(arguments), being_written, tuple(outputs))
 
 
-def _roots(pid: int, arguments: tuple[str, ...]) -> list[tuple[str, int]]:
+def _roots(pid: int, search: Search) -> list[tuple[str, int]]:
     """Return each folder with its depth. The working folder has 0, since its own name says nothing of its files."""
     here = procfs.link(f"/proc/{pid}/cwd")
-    paths = (word for word in arguments if word.startswith(("/", "../")) and not word.endswith(".py"))
-    roots = dict.fromkeys(os.path.normpath(os.path.join(here, path)) for path in (".", *paths))
+    paths = (word for word in search.arguments if word.startswith(("/", "../")) and not word.endswith(".py"))
+    roots = dict.fromkeys(os.path.normpath(os.path.join(here, path)) for path in search.outputs or (".", *paths))
     return [(root, int(root != here)) for root in roots if not _SYSTEM_FOLDERS.match(root)][:_MOST_ROOTS]
 
 
@@ -84,7 +97,7 @@ def find_newest(search: Search) -> Iterator[Checkpoint | Operation]:
     age_s = max((process.age_s for process in map(procfs.stat, search.pids) if process), default=0)
     began, owner, until = time.time() - age_s, procfs.owner(pid), time.monotonic() + _MOST_S
     # The folders that changed last come first, so that a search that is cut short has seen the likeliest.
-    pending = [(float("-inf"), root, depth) for root, depth in _roots(pid, search.arguments)]
+    pending = [(float("-inf"), root, depth) for root, depth in _roots(pid, search)]
     written = []
     while pending and time.monotonic() < until:
         _, folder, depth = heapq.heappop(pending)
