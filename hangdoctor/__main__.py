@@ -1,7 +1,10 @@
 """The `hangdoctor` program. What is done here has to come before the imports, which take a third of an attach."""
 
 import _thread
+import atexit
+import contextlib
 import gc
+import os
 import signal
 import sys
 import time
@@ -22,6 +25,10 @@ def _keep_interrupts(lost: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(lost)
 
 
+def _is_brief() -> bool:
+    return sys.argv[1:2] in (["attach"], ["analyze"])
+
+
 def _run() -> None:
     sys.unraisablehook = _keep_interrupts
     if on_linux():
@@ -29,7 +36,7 @@ def _run() -> None:
 
         # Our script runs Python by its own name, and hangdoctor's processes are recognised by their names.
         name_process("hangdoctor-dog" if sys.argv[1:2] == ["watch"] else "hangdoctor")
-    if sys.argv[1:2] in (["attach"], ["analyze"]):
+    if _is_brief():
         # These commands end soon and free next to nothing; on a large capture, collecting takes a third of the time.
         gc.disable()
         # While the main thread imports or analyses, each worker waits for its own thread to get the GIL.
@@ -44,11 +51,30 @@ def _run() -> None:
         gc.freeze()
 
 
+class _QuickExit:
+    """Ends the process after all other exit handlers, and before Python frees each of its 600 modules in turn."""
+
+    def __init__(self) -> None:
+        self.status: object = None
+        atexit.register(self._exit)  # the handler that is registered first runs last
+
+    def _exit(self) -> None:
+        if isinstance(self.status, int):
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(self.status)
+
+
 def main() -> None:
+    quick_exit = _QuickExit()
     try:
         _run()
     except KeyboardInterrupt:  # it can come as late as the call that takes the handler away
         sys.exit(130)
+    except SystemExit as ending:
+        quick_exit.status = ending.code if _is_brief() else None
+        raise
 
 
 if __name__ == "__main__":
