@@ -145,8 +145,6 @@ def watch(
     """
     from hangdoctor.api.watched_job import Job
     from hangdoctor.cli import remote
-    from hangdoctor.cluster.kubernetes.watched import WatchedPods
-    from hangdoctor.cluster.watched_job import WatchedSlurmJob
     from hangdoctor.system.libc import name_process
     from hangdoctor.watch import all_gpus, follower, spawning
     from hangdoctor.watch.actions import response
@@ -165,10 +163,14 @@ def watch(
         if gpus:
             raise Exit(all_gpus.follow_gpus(settings, responder))
         if where:
+            from hangdoctor.cluster.kubernetes.watched import WatchedPods
+
             job: Job = WatchedPods(where, settings.timeout_s, response.say)
         elif pids:
             job = local_job.LocalJob(pids, settings.kill_grace_s)
         else:
+            from hangdoctor.cluster.watched_job import WatchedSlurmJob
+
             job = WatchedSlurmJob(slurm or "", remote_command, settings.timeout_s, settings.kill_grace_s)
         following = follower.Follower(job, settings, responder, list(heartbeats.signs(settings, job.began)))
         until = " until its rhythm is known" if settings.learns else ""

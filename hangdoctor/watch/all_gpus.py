@@ -8,6 +8,7 @@ from hangdoctor.observe import gpu_jobs
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.watch.actions.response import Responder, say
 from hangdoctor.watch.follower import Follower, overslept
+from hangdoctor.watch.jobs.kept_reader import READER
 from hangdoctor.watch.jobs.local_job import LocalJob
 from hangdoctor.watch.policy.settings import Settings
 
@@ -52,6 +53,7 @@ def follow_gpus(settings: Settings, responder: Responder) -> int:
             status = follower.tick()
             if status is not None and settings.once:
                 return status
+        READER.close_if_idle()
         if overslept(settings.tick_s):
             for follower in followers.values():
                 follower.tracker.hold()

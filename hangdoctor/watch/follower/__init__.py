@@ -14,6 +14,7 @@ from hangdoctor.watch.actions.response import Responder, say
 from hangdoctor.watch.follower.checker import Checker, culprit_reads_a_terminal, has_new_ranks, if_still_hung, joined
 from hangdoctor.watch.follower.reporter import Reporter
 from hangdoctor.watch.jobs.heartbeats import ProgressSign
+from hangdoctor.watch.jobs.kept_reader import READER
 from hangdoctor.watch.jobs.local_job import LocalJob
 from hangdoctor.watch.policy import decisions
 from hangdoctor.watch.policy.settings import Settings
@@ -74,6 +75,7 @@ class Follower:
                 say(f"{self.job.name}: {message}")
             self._last_error, status = message, None
             self._checker.mark_checked()
+        READER.close_if_idle()
         self.tracker.log_what_is_learned()
         self._responder.show(self.job.name, self.tracker.status())
         if status is None and not self.tracker.state.reported:
@@ -118,7 +120,7 @@ class Follower:
 
     def _tick_undeclared(self, has_stepped: bool) -> int | None:
         if isinstance(self.job, LocalJob) and not (self.tracker.state.reported or self._settings.declares_progress):
-            blocked = self.job.capture_if_blocked(self._checker.options)
+            blocked = self.job.capture_if_blocked(self._checker.options, has_stepped, self._settings.tick_s)
             if blocked and self.tracker.diagnose(blocked).verdict.proven:
                 return self._check_deadlocked(blocked.snapshots[0].targets[0])
             # The step may be that of another program than the one that has stalled.

@@ -31,7 +31,8 @@ class Checker:
     def mark_checked(self) -> None:
         tracker = self._tracker
         tracker.since = now = time.monotonic()
-        self._routine_check_at = tracker.state.next_routine_check(now, tracker.steps.is_in_loop, bool(tracker.declared))
+        steps, is_declared = tracker.steps, bool(tracker.declared)
+        self._routine_check_at = tracker.state.next_routine_check(now, steps.is_in_loop, is_declared, steps.is_settled)
 
     def is_due(self, now: float) -> bool:
         """Return whether it is time for a check, or a counter has begun to rise that may be the job's step."""

@@ -14,22 +14,21 @@ from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.job.process_kinds import Launcher, find_launchers
-from hangdoctor.observe.linux import syscalls
-from hangdoctor.observe.recorder import Options, probe_worker, record, resolve_targets
+from hangdoctor.observe.recorder import Options, record, resolve_targets
 from hangdoctor.system import procfs
 from hangdoctor.watch.jobs import killing
+from hangdoctor.watch.jobs.births import Births
+from hangdoctor.watch.jobs.blocked_threads import BlockedThreads
+from hangdoctor.watch.jobs.kept_reader import READER
 from hangdoctor.watch.jobs.membership import Membership, is_alive
 
 _MEMBERS_EVERY_S = 4
-_BLOCKED_FOR_S = 2.5
+# While a job steps, its processes are listed only this often, or when one may have been started.
+_MEMBERS_WHILE_STEPPING_S = 60
+# A thread must stay blocked for as long anyway, so a deadlock is noticed this much later at most.
+_TICKS_OF_REST = 2.5
 # torchrun (2.13) gives the other nodes 10 minutes to join, and then exits by itself.
 _MOST_RENDEZVOUS_S = 660
-
-
-def _waits_for_ever(pid: int, tid: int) -> bool:
-    call = syscalls.parse(procfs.read(f"/proc/{pid}/task/{tid}/syscall"), "")
-    futex = call.futex() if call else None
-    return futex is not None and not futex.timed
 
 
 class LocalJob(Job):
@@ -45,11 +44,8 @@ class LocalJob(Job):
         self._members: list[Member] = []
         self._youngest: int | None = None
         self._main_pids: list[int] = []
-        self._members_read_at = float("-inf")
-        self._last_ran: dict[int, tuple[object, float]] = {}
-        """Each thread's scheduler counts, and when they last changed."""
-        self._stalled_mains: dict[int, object] = {}
-        self._checked: dict[int, set[tuple[int, object]]] = {}
+        self._members_read_at = self._members_due_at = float("-inf")
+        self._births, self._threads = Births(), BlockedThreads()
 
     def is_alive(self) -> bool:
         return any(map(is_alive, self._membership.named if self._alone else self._membership.roots))
@@ -77,9 +73,11 @@ class LocalJob(Job):
             return check.verdict.proven or bool(check.work and check.work.moving)
 
         try:
-            return Capture(CAPTURE_FORMAT, (record([pid], dataclasses.replace(options, whole_job=False), has_answer),))
+            with READER.borrowed() as reader:
+                snapshot = record([pid], dataclasses.replace(options, whole_job=False), has_answer, reader=reader)
         except TargetError:
             return None
+        return Capture(CAPTURE_FORMAT, (snapshot,))
 
     def capture_one_rank(self, options: Options) -> Capture | None:
         """Return a capture of the first rank. If it advances, so does the job, and it costs far less to read."""
@@ -90,63 +88,46 @@ class LocalJob(Job):
 
     def _find_main_processes(self, options: Options) -> None:
         """Find the ranks, skipping forks, which are mostly a loader's workers. A full check finds forked ranks."""
-        self._membership.refresh()
+        self._membership.refresh_unless_recent()
         roots = {root.pid for root in self._membership.roots}
         pids = [stat.pid for stat in self._membership.processes() if stat.pid in roots or not stat.forked]
         self._read_members()
-        with contextlib.suppress(TargetError):
-            self.outline = Capture(CAPTURE_FORMAT, (record(pids, options),)) if pids else self.outline
+        with contextlib.suppress(TargetError), READER.borrowed() as reader:
+            self.outline = Capture(CAPTURE_FORMAT, (record(pids, options, reader=reader),)) if pids else self.outline
         self._main_pids = diagnosis.main_pids(self.outline) if self.outline else []
 
     def _first_main(self) -> int | None:
         first = (member for member in self._members if member.pid in self._main_pids[:1])
         return next((member.pid for member in first if is_alive(member)), None)
 
-    def _counts_if_blocked(self, pid: int, tid: int, now: float) -> object:
-        """Return the thread's scheduler counts, if it has not run for a while and no timeout will wake it."""
-        status = f"/proc/{pid}/task/{tid}/status"
-        counts = procfs.scheduler_counts(pid, tid) or procfs.fields(status).get("voluntary_ctxt_switches")
-        counts_before, ran_at = self._last_ran.get(tid, (None, now))
-        if counts != counts_before:
-            self._last_ran[tid] = counts, now
-            return None
-        return counts if now - ran_at >= _BLOCKED_FOR_S and _waits_for_ever(pid, tid) else None
-
-    def capture_if_blocked(self, options: Options) -> Capture | None:
-        """Capture a process whose main thread is blocked, again each time that another of its threads blocks."""
-        now, seen, suspect_pid = time.monotonic(), set(), None
-        if now - self._members_read_at > _MEMBERS_EVERY_S:
+    def _read_members_if_due(self, now: float, has_stepped: bool) -> None:
+        if now < self._members_due_at:
+            return
+        self._members_due_at = now + _MEMBERS_EVERY_S
+        is_recent = has_stepped and now - self._members_read_at < _MEMBERS_WHILE_STEPPING_S
+        if self._births.may_concern({member.pid for member in self._members}) or not is_recent:
             self._read_members()
-        for pid, _ in self._members:
-            seen.add(pid)
-            if self._counts_if_blocked(pid, pid, now):
-                tids = procfs.numbered_entries(f"/proc/{pid}/task")
-                seen.update(tids)
-                blocked = {(tid, counts) for tid in tids if (counts := self._counts_if_blocked(pid, tid, now))}
-                if blocked - self._checked.get(pid, set()) and suspect_pid is None:
-                    suspect_pid, self._checked[pid] = pid, blocked
-        self._last_ran = {tid: last for tid, last in self._last_ran.items() if tid in seen}
-        self._checked = {pid: threads for pid, threads in self._checked.items() if pid in seen}
+
+    def capture_if_blocked(self, options: Options, has_stepped: bool, tick_s: float) -> Capture | None:
+        """Capture a process whose main thread is blocked, again each time that another of its threads blocks."""
+        now = time.monotonic()
+        self._read_members_if_due(now, has_stepped)
+        pids = [member.pid for member in self._members]
+        suspect_pid = self._threads.newly_blocked_pid(pids, now, rest_s=_TICKS_OF_REST * tick_s)
         return self._capture_process(suspect_pid, options) if suspect_pid else None
 
     def stalled_main_pid(self, for_s: float) -> int | None:
         """Return, once for each stall, one of several programs or ranks whose main thread has not run for so long."""
         if len(self._main_pids) < 2:
             return None
-        now = time.monotonic()
-        for pid in self._main_pids:
-            counts, ran_at = self._last_ran.get(pid, (None, now))
-            if now - ran_at >= for_s and (pid, counts) not in self._stalled_mains.items():
-                self._stalled_mains[pid] = counts
-                return pid
-        return None
+        return self._threads.newly_stalled_pid(self._main_pids, time.monotonic(), for_s)
 
     def living_pids(self) -> list[int]:
         return [stat.pid for stat in self._membership.processes()]
 
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
         self._membership.refresh()
-        with contextlib.closing(probe_worker()) as worker:
+        with READER.borrowed() as worker:
             launchers = worker.call(find_launchers, self.living_pids()).values
         killing.end(self._membership.processes, launchers, self._kill_grace_s, say)
 

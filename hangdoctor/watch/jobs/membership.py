@@ -1,13 +1,15 @@
 """Which processes belong to the watched job, as it changes. Being in a capture is not enough."""
 
-import contextlib
 import os
+import time
 
 from hangdoctor.errors import TargetError
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.job.discovery import Member
-from hangdoctor.observe.recorder import probe_worker
 from hangdoctor.system import procfs
+from hangdoctor.watch.jobs.kept_reader import READER
+
+_RECENT_S = 5.0
 
 
 def is_alive(member: Member) -> bool:
@@ -27,12 +29,17 @@ class Membership:
         self.roots = self.named
         """The named processes, and the ranks and launchers that are shown to be of their job."""
         self._seen: list[Member] = []
+        self._refreshed_at = float("-inf")
 
     def processes(self) -> list[procfs.Stat]:
         """Return the living processes. A descendant that was once seen stays in the job when it is orphaned."""
         stats = _family([*self.roots, *self._seen])
         self._seen = [Member(stat.pid, stat.started) for stat in stats]
         return stats
+
+    def refresh_unless_recent(self) -> None:
+        if time.monotonic() - self._refreshed_at > _RECENT_S:
+            self.refresh()
 
     def refresh(self) -> None:
         """Find the roots anew. Ranks connect late, and a launching script may since have started another job."""
@@ -44,10 +51,10 @@ class Membership:
                 ancestors.add(pid)
         launchers = [root for root in roots if root.pid in ancestors and root not in self.named]
         ranks = [root for root in roots if root not in launchers]
-        with contextlib.closing(probe_worker()) as worker:
+        with READER.borrowed() as worker:
             shown = worker.call(discovery.find_roots, ranks, launchers).last()
         # Ranks that ended meanwhile, as at a restart, show no launcher.
         if shown is not None and any(map(is_alive, ranks)):
             # Forget the old roots' descendants, or those of a launcher that was just dropped would pass for orphans.
             self._seen = [member for member in self._seen if member.pid not in stats]
-            self.roots = shown
+            self.roots, self._refreshed_at = shown, time.monotonic()

@@ -17,6 +17,7 @@ from hangdoctor.observe.linux.environment import read_variables
 from hangdoctor.observe.recorder import probe_worker
 from hangdoctor.redact.secrets import snapshot_without
 from hangdoctor.system import procfs
+from hangdoctor.watch.jobs.kept_reader import READER
 from hangdoctor.watch.jobs.steps import Reader
 
 _MARK_EVERY_S = 5.0
@@ -60,7 +61,7 @@ class PostMortem:
         new = [replace(rank, threads=(), tasks=(), samples=()) for rank in ranks if rank.pid not in self._members]
         self._members |= {member.pid: member for member in dump_owners.members_of(snapshot, ranks)}
         if new:
-            with contextlib.closing(probe_worker()) as worker:
+            with READER.borrowed() as worker:
                 self._prefixes.update(worker.call(flight_recorder.read_prefixes, new[:1]).values)
 
     def _note_variables(self, job: list[Process]) -> None:
@@ -69,7 +70,7 @@ class PostMortem:
         new_names = pids.keys() - self._programs
         if self._logs and new_names:
             self._programs |= new_names
-            with contextlib.closing(probe_worker()) as worker:
+            with READER.borrowed() as worker:
                 self._variables.update(*worker.call(read_variables, [pids[name] for name in new_names]).values)
 
     def mark_healthy(self) -> None:

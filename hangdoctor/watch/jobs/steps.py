@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypeVar
 
-from hangdoctor.analysis.watchdog.work import step_order
+from hangdoctor.analysis.watchdog.work import is_called_a_step, step_order
 from hangdoctor.api.diagnosis import Diagnosis
 from hangdoctor.model import StepSource, Work
 from hangdoctor.observe import programs
@@ -72,6 +72,12 @@ class Steps:
     @property
     def value(self) -> int | None:
         return self._values.get(self.source) if self.source and self.source.kind != "requests" else None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the counter that moves is called a step, and is read here. Any other may be a start-up's."""
+        source = self.source if self.is_in_loop and self.source in self._readable else None
+        return source is not None and is_called_a_step(source)
 
     def _update(self, readings: dict[StepSource, int | None]) -> Stepped | None:
         """Store the readings. Return the steps of the best source that has ever moved, if it has just changed."""

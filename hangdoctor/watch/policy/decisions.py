@@ -148,11 +148,13 @@ class WatchState(NamedTuple):
         soonest = min(when for when in times if when > since)
         return min(soonest, self.collective_check_at(max(since, stepped_at or 0)))
 
-    def next_routine_check(self, now: float, in_loop: bool, is_declared: bool) -> float:
-        """Return when to check even without a stall. That is often at first, when the ranks and their steps appear."""
+    def next_routine_check(self, now: float, in_loop: bool, is_declared: bool, has_its_step: bool = False) -> float:
+        """Return when to check even without a stall. That is often at first, until the ranks and their step appear."""
         age_s = now - self.began
         if is_declared:
             return now + 3 * age_s
+        if has_its_step:
+            return now + 3 * self.settings.timeout_s
         return now + (3 if in_loop else 1) * min(age_s, self.settings.timeout_s)
 
     def _end_stall(self, now: float) -> tuple["WatchState", Action]:
