@@ -23,11 +23,11 @@ def _settings(
         str,
         Option(
             metavar="DURATION",
-            help="Write a bundle after this long with no progress: 90, 90s, 5m; or `auto`, to learn the job's rhythm.",
+            help="Write a bundle after this long with no progress: 90, 90s, 5m; or `auto`, to learn it from the job.",
         ),
     ] = "5m",
     grace: Annotated[
-        str, Option(metavar="DURATION", help="Allow this long for start-up, until the first progress.")
+        str, Option(metavar="DURATION", help="Allow this long for start-up, before the job first makes progress.")
     ] = "0",
     heartbeat: Annotated[
         str | None, Option(metavar="FILE", help="Count it as progress when this file is touched.")
@@ -39,7 +39,7 @@ def _settings(
         str | None,
         Option(metavar="REGEX", help="The pattern for --log. If it has a (group), that group's text must change."),
     ] = None,
-    output_dir: Annotated[str, Option(metavar="FOLDER", help="Where bundles go.")] = ".",
+    output_dir: Annotated[str, Option(metavar="FOLDER", help="The folder to write bundles to.")] = ".",
     exec: Annotated[
         str | None,
         Option(
@@ -53,7 +53,7 @@ def _settings(
         Option(
             metavar="URL",
             envvar="HANGDOCTOR_WEBHOOK",
-            help="Post each verdict to this URL, as JSON that Slack accepts.",
+            help="Post each verdict to this URL: Slack, Discord, Google Chat, Teams or any that takes JSON.",
         ),
     ] = None,
     metrics: Annotated[
@@ -139,7 +139,7 @@ def watch(
     settings: Settings,
     remote_command: options.RemoteCommand = None,
 ) -> None:
-    """Follow a running job, and write a bundle when it hangs.
+    """Watch a running job, and write a bundle when it hangs.
 
     Example: hangdoctor watch 21090 --timeout 5m --output-dir hangs
     """
@@ -152,12 +152,13 @@ def watch(
 
     if sum(map(bool, (pids, gpus, slurm is not None, pods))) != 1:
         remedy = "For example: hangdoctor watch 21090."
-        raise UsageError("watch needs one of a PID, --gpus, --slurm and --pods.", remedy)
+        raise UsageError("watch needs exactly one of: a PID, --gpus, --slurm or --pods.", remedy)
     if match is not None and not pods:
-        raise UsageError("For watch, --match goes with --pods.", "Leave it out.")
+        raise UsageError("With watch, --match works only together with --pods.", "Leave it out.")
     where = remote.Remote(pods, namespace, container, context, debug_image, match, remote_command).where()
     if gpus and settings.declares_progress:
-        raise UsageError("--heartbeat and --log speak for one job, and --gpus watches many.", "Name that job's PID.")
+        problem = "--heartbeat and --log show the progress of one job, but --gpus watches many."
+        raise UsageError(problem, "Give that job's PID instead of --gpus.")
     name_process(spawning.WATCHER_NAME)
     with contextlib.closing(response.Responder(settings)) as responder:
         if gpus:
@@ -173,7 +174,7 @@ def watch(
 
             job = WatchedSlurmJob(slurm or "", remote_command, settings.timeout_s, settings.kill_grace_s)
         following = follower.Follower(job, settings, responder, list(heartbeats.signs(settings, job.began)))
-        until = " until its rhythm is known" if settings.learns else ""
+        until = " until its normal step time has been learned" if settings.learns else ""
         response.say(f"watching {job.name}, with a timeout of {duration(settings.timeout_s)}{until}")
         if (status := following.follow()) is None:
             response.say(f"{job.name} has ended")
@@ -183,17 +184,17 @@ def watch(
 
 @functools.partial(_with_settings, without="json")
 def run(
-    command: Annotated[list[str], Argument(metavar="COMMAND", help="The job.")],
+    command: Annotated[list[str], Argument(metavar="COMMAND", help="The command that starts the job.")],
     settings: Settings,
     no_prepare: Annotated[
         bool,
         Option(
             "--no-prepare",
-            help="Leave the job's environment alone: set up neither the Flight Recorder nor the right to read it.",
+            help="Add nothing to the job's environment, whether for the Flight Recorder or for ptrace permission.",
         ),
     ] = False,
 ) -> None:
-    """Start a job, and write a bundle when it hangs. Its input, output, signals and exit code stay its own.
+    """Start a job, and write a bundle when it hangs. Its input, output, signals and exit code are unchanged.
 
     Example: hangdoctor run --timeout 5m --kill -- torchrun --nproc-per-node 8 train.py
     """

@@ -38,7 +38,7 @@ def _own_file(path: str, user: int | None) -> Iterator[BinaryIO]:
 def read_logs(logs: list[Log], sizes: dict[str, int], user: int | None) -> Iterator[Log | Operation]:
     """Yield the end of each log. Lines beyond `sizes`, from when the job was last healthy, count as new."""
     for log in logs:
-        yield Operation(f"reading {log.name}")
+        yield Operation(log.name)
         with contextlib.suppress(OSError), _own_file(log.name, user) as file:
             lines, new_lines = tail(file, sizes.get(log.name, 0), _TAIL_BYTES, _TAIL_LINES)
             yield Log(log.name, lines, log.pids, new_lines=new_lines)
@@ -50,7 +50,7 @@ def read_dumps(
     records, now = list[FlightRecord](), time.time()
     yield Operation("Flight Recorder dumps")
     for path in sorted(path for prefix in prefixes for path in glob.glob(f"{glob.escape(prefix)}[0-9]*")):
-        yield Operation(f"reading {path}", 2)
+        yield Operation(path, 2)
         with contextlib.suppress(OSError), _own_file(path, user) as file:
             if os.fstat(file.fileno()).st_mtime >= since:
                 records += filter(None, [parse_flight_record(path, file.read(MOST_DUMP_BYTES), int(now * 1e9))])

@@ -40,7 +40,7 @@ def follow_gpus(settings: Settings, responder: Responder) -> int:
                 remedy = "Name the job: hangdoctor watch PID."
                 raise TargetError(f"There are no GPUs to watch: {driver.absent}.", remedy)
             if not jobs and not list_at:
-                say("no job uses a GPU yet; each is watched once it does")
+                say("no job uses a GPU yet; new GPU jobs will be watched as they start")
             list_at = time.monotonic() + min(_LIST_EVERY_S, settings.timeout_s / 4)
             _follow_new_jobs(followers, jobs, settings, responder)
         for top in [top for top, follower in followers.items() if not follower.job.is_alive()]:

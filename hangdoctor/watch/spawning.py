@@ -7,14 +7,14 @@ import enum
 
 from hangdoctor.system import spawn
 
-BEATS, PAUSES, PHASE, JOB, OUTCOME, WAITED_FOR, TOLD_TO_END = range(7)
+BEATS, PAUSES, PHASE, JOB, OUTCOME, WAITED_FOR, TOLD_TO_END, EXIT_STATUS = range(8)
 """The 64-bit cells of the memory that a watcher shares with whoever started it.
 
-The starter sets OUTCOME when the job is over, and TOLD_TO_END on a signal such as Ctrl-C. The watcher sets PHASE, and
-sets WAITED_FOR to the least outcome after which it has something left to do.
+The starter sets OUTCOME when the job is over (after EXIT_STATUS, if known), and TOLD_TO_END on a signal such as Ctrl-C.
+The watcher sets PHASE, and sets WAITED_FOR to the least outcome after which it has something left to do.
 """
 ENDING, FAILED = 1, 2
-CELL_BYTES = 56
+CELL_BYTES = 64
 KILLED_STATUS = 124
 WATCHER_NAME = "hangdoctor-dog"
 """A watcher may descend from its job. Only this name keeps it, and its children, out of the job's captures."""

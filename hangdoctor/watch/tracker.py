@@ -42,7 +42,7 @@ class Tracker:
         self._bundles, self._logged_limit_s, self._calls_since_warning = 0, 0.0, 0
 
     def say_recovered(self) -> None:
-        say(f"{self.job.name} has recovered; watching on")
+        say(f"{self.job.name} has recovered, and is still being watched")
 
     def hold(self) -> None:
         """Restart the timeout, after the job or the watchdog was paused."""
@@ -79,9 +79,9 @@ class Tracker:
             return
         self._has_slowed = event == "fallen"
         if event == "recovered":
-            say(f"{self.job.name} is back at its usual pace")
+            say(f"{self.job.name} is back at its usual speed")
         elif event == "accepted":
-            say(f"{self.job.name} has been slow for an hour; that now counts as its usual pace")
+            say(f"{self.job.name} has been slow for an hour; this now counts as its usual speed")
         if not self._has_slowed and self._shown[0] == "slow":
             self._shown = "progressing", None
 
@@ -144,6 +144,7 @@ class Tracker:
         check = Diagnosis(replace(capture, rules=self.settings.rules, timeout_s=self.settings.timeout_s))
         self.post_mortem.note(self.job.outline or capture)
         self.post_mortem.note(check.capture)
+        self.state = self.state._replace(errors_are_unread=self.post_mortem.errors_are_unread)
         self.state = self.state.on_collectives(time.monotonic(), *check.collective_timeouts)
         return check
 

@@ -149,8 +149,8 @@ with open("train.log", "w") as log:
         time.sleep(0.05)
 """
 RUN = "hangdoctor run --timeout 2 --kill {} -- python train.py"
-STEP_CHANGES, STEP_STANDS = "while the job's own step changes", "and its step counter stands too"
-NEVER_SEEN, OWN_WAITS = "on a sign that was never seen", "it is hung by its own waits"
+STEP_CHANGES, STEP_STANDS = "while the job's step counter still changes", "and its step counter has stopped too"
+NEVER_SEEN, OWN_WAITS = "on a heartbeat that was never seen", "its threads show a hang"
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_silence_kills_only_once_the_step_stands_too_and_says_which(lab, line, s
     wait_for(lambda: spared in lab.text() or box.poll() is not None, lab.text)
     assert "HUNG" not in lab.text() and "SIGTERM" not in lab.text(), lab.text()
     verdict = lab.verdict("analyze", *lab.bundles())
-    assert verdict["state"] == "unknown" and "still changes" in verdict["summary"], json.dumps(verdict)
+    assert verdict["state"] == "unknown" and "is still changing" in verdict["summary"], json.dumps(verdict)
     (lab.folder / "hang").touch()
     assert box.wait(60) in (124, 143) and killed in lab.text(), lab.text()
 

@@ -41,8 +41,8 @@ def stored_verdicts(lab):
     ("steps", "restarts", "status", "runs", "says"),
     [
         ("5 9", 2, 7, 3, "restart 2 of 2"),
-        ("5 9 12", 1, 124, 2, "all of --restarts 1 are used"),
-        ("5 9 5 12", 9, 124, 3, "has come back at the same step, 5"),
+        ("5 9 12", 1, 124, 2, "reached the limit of --restarts 1"),
+        ("5 9 5 12", 9, 124, 3, "has happened again at step 5"),
     ],
     ids=["finishes", "used up", "same hang"],
 )
@@ -66,7 +66,7 @@ def test_the_restart_waits_until_the_gpus_memory_is_free(gpu_lab):
     gpu_lab.write(HANGS_AT)
     (gpu_lab.folder / "devices").write_text(GPU)
     box = boxed(gpu_lab, f"{RUN} --restarts 1 -- python train.py 5")
-    gpu_lab.wait_for_text("GPU 0 still lists its pid")
+    gpu_lab.wait_for_text("GPU 0 still lists the job's pid")
     assert gpu_lab.text("runs") == "x"
     (gpu_lab.folder / "devices").write_text(GPU)
     assert box.wait(60) == 0 and gpu_lab.text("runs") == "xx", gpu_lab.text()
@@ -171,7 +171,7 @@ def test_a_watchdog_knows_the_steps_since_a_checkpoint_that_has_none_in_its_name
     assert boxed(lab, f"{RUN} -- python train.py runs/a/last.ckpt").wait(90) == 124
     checkpoint = stored_verdicts(lab)[0]["checkpoint"]
     assert checkpoint["path"].endswith("runs/a/last.ckpt") and checkpoint["age_s"] > 5
-    assert 30 <= checkpoint["steps_since"] <= 50 and "the last checkpoint that was found is from" in lab.text()
+    assert 30 <= checkpoint["steps_since"] <= 50 and "last checkpoint" in lab.text()
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_it_learns_each_kind_of_step_and_fires_but_does_not_kill(labs):
         each.wait_for_text("--kill waits for the full timeout", "watch.log")
         (verdict,) = verdicts(each)
         assert (verdict["state"], verdict["cause"], verdict["culprit"]["function"]) == ("hung", "socket_wait", "gate")
-        assert "its longest pause until then" in str(verdict["evidence"]) and is_running(jobs[name].pid)
+        assert "longest pause until then" in str(verdict["evidence"]) and is_running(jobs[name].pid)
         assert each.verdict("analyze", verdict["bundle"]) == verdict | {"bundle": None}
 
 

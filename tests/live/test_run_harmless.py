@@ -127,7 +127,7 @@ with hangdoctor.Watchdog():
     watcher.kill()
     while watcher.status() != "zombie": pass
 """
-    assert desk.start(*desk.write(code)).wait(30) == 0 and "the watcher had died early" in desk.text()
+    assert desk.start(*desk.write(code)).wait(30) == 0 and "the watchdog's process had died early" in desk.text()
 
 
 @pytest.mark.parametrize(

@@ -44,5 +44,5 @@ def test_it_is_told_once_and_nothing_is_ended(lab, hook):  # noqa: F811
     assert once("hangdoctor_slowdown", 1)["hangdoctor_state", target, "slow"] == 1
     (lab.folder / "slow").unlink()
     assert once("hangdoctor_slowdown", 0)["hangdoctor_bundles_total", target] == 1
-    lab.wait_for_text("is back at its usual pace", "watch.log")
+    lab.wait_for_text("is back at its usual speed", "watch.log")
     assert is_running(job.pid) and watcher.poll() is None and not (lab.folder / "ran").exists()

@@ -30,10 +30,19 @@ def _steps_since(job: Job, chain: Chain, checkpoint: Checkpoint) -> int | None:
     return now - int(named[-1])
 
 
-def last_checkpoint(job: Job, chain: Chain) -> LastCheckpoint | None:
-    """Return the newest checkpoint that any host found."""
+def _newest(job: Job, is_own: bool) -> Checkpoint | None:
     checkpoints = filter(None, (host.snapshot.checkpoint for host in job.hosts))
-    newest = min(checkpoints, key=lambda checkpoint: checkpoint.age_s, default=None)
-    if newest is None:
+    wanted = (checkpoint for checkpoint in checkpoints if checkpoint.is_own == is_own)
+    return min(wanted, key=lambda checkpoint: checkpoint.age_s, default=None)
+
+
+def last_checkpoint(job: Job, chain: Chain) -> LastCheckpoint | None:
+    """Return the newest checkpoint that the job is shown to have written, on any host."""
+    if (newest := _newest(job, is_own=True)) is None:
         return None
     return LastCheckpoint(newest.path, round(newest.age_s, 1), _steps_since(job, chain, newest))
+
+
+def doubtful_checkpoint(job: Job) -> Checkpoint | None:
+    """Return the newest checkpoint in the job's folders, if none is shown to be its own. It may be another run's."""
+    return None if _newest(job, is_own=True) else _newest(job, is_own=False)

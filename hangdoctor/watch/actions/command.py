@@ -67,9 +67,9 @@ def run(command: str, verdict: Verdict, limit_s: float) -> str | None:
         threading.Thread(target=_relay, args=(child.stdout,), daemon=True).start()
     with signalled_if_we_die(-child.pid, signal.SIGKILL):
         try:
-            return f"ended with status {status}" if (status := child.wait(limit_s)) else None
+            return f"exited with status {status}" if (status := child.wait(limit_s)) else None
         except subprocess.TimeoutExpired:
             os.killpg(child.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(1)
-            return f"was ended after {limit_s:g} s"
+            return f"was killed after {limit_s:g} s (--exec-timeout)"

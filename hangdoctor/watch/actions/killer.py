@@ -29,9 +29,9 @@ def reason_to_give_up(hangs: Sequence[Hang]) -> str | None:
     """Return why a restart would not help after the last of these hangs, or None if it may."""
     *earlier, last = hangs
     if last.cause in _OF_HARDWARE:
-        return f"its cause, {last.cause}, lies in this host's hardware or driver"
+        return f"its cause, {last.cause}, is a fault of this host's hardware or driver"
     if last.step is not None and last in earlier:
-        return f"the same hang ({last.fingerprint}) has come back at the same step, {last.step}"
+        return f"the same hang ({last.fingerprint}) has happened again at step {last.step}"
     return None
 
 
@@ -39,10 +39,12 @@ def _grounds(capture: Capture) -> str:
     """Return what a kill rests on, where the owner has named a sign of progress."""
     history, silence = capture.history, capture.silence
     if silence:
-        step = "its step counter stands too" if history and history.step else "no step counter was found in it"
+        step = (
+            "its step counter has stopped too" if history and history.step else "no step counter was found in the job"
+        )
         return f": {silence.what} for {duration(silence.seconds)}, and {step}"
     if history and history.silence:
-        return f": it is hung by its own waits; {history.silence.what}"
+        return f": its threads show a hang, so it does not matter that {history.silence.what}"
     return ""
 
 
@@ -74,13 +76,17 @@ class Killer:
         recent = Diagnosis(replace(merge_captures(earlier or stall, fresh), timeout_s=stall.timeout_s))
         if pids := self._other_pids(recent, advances=True):
             self._since_other_work = fresh
-            self._say_once(f"--kill would end {numbered('pid', pids)}, whose work goes on without the hung process")
+            self._say_once(
+                f"--kill would also end {numbered('pid', pids)}, whose work continues without the hung process"
+            )
             # A long stall's first samples may be from before that work had run dry.
             return "advances" if earlier or self._other_pids(Diagnosis(fresh), advances=True) else "may advance"
         self._since_other_work = recent.capture
         pids = self._other_pids(recent, advances=False) if recent.window_s < self._settings.timeout_s else []
         if pids and not self._last_said:
-            self._say_once(f"--kill first watches {numbered('pid', pids)} for a timeout, in case work goes on there")
+            self._say_once(
+                f"--kill first watches {numbered('pid', pids)} for one timeout, in case work continues there"
+            )
         return "may advance" if pids else "none"
 
     def _restarts_ranks(self, check: Diagnosis) -> bool:
@@ -91,7 +97,7 @@ class Killer:
             say(f"torchrun's own restarts are not used, since {reason}")
             return False
         left = min(rank.restarts_left for rank in ranks)
-        say(f"ending only the ranks of {self.job.name}, since torchrun can restart them ({left} left)")
+        say(f"ending only the ranks of {self.job.name}, since torchrun can restart them (restarts left: {left})")
         has_restarted = self.job.end_ranks({rank.pid: rank.launcher for rank in ranks}, say)
         say(f"torchrun {'has' if has_restarted else 'has not'} started its ranks again")
         return has_restarted

@@ -46,11 +46,11 @@ class MetricsFile(Collector):
         state = gauge("state", "1 for the job's state, and 0 for the others.", "state")
         cause = gauge("cause", "1 for the cause of the job's stall, while it has one.", "cause")
         step = gauge("step", "The job's step, once it has been found.")
-        since = gauge("seconds_since_progress", "Since the job was last seen to advance, or to be idle.")
-        limit = gauge("timeout_seconds", "How long a stall may last before it gets a bundle.")
-        pace = gauge("steps_per_second", "The job's pace over its last few steps.")
-        usual = gauge("usual_steps_per_second", "The job's usual pace, once it has been learned.")
-        slowdown = gauge("slowdown", "1 while the pace has fallen to half and stayed there.")
+        since = gauge("seconds_since_progress", "Seconds since the job last made progress or was idle.")
+        limit = gauge("timeout_seconds", "How long a stall may last before it is reported.")
+        pace = gauge("steps_per_second", "The job's speed over its last few steps.")
+        usual = gauge("usual_steps_per_second", "The job's usual speed, once it has been learned.")
+        slowdown = gauge("slowdown", "1 while the job runs at half its usual speed or less.")
         bundles = CounterMetricFamily("hangdoctor_bundles", "Bundles written.", labels=["file", "target"])
         for name, job in dict(self._jobs).items():
             labels = [file, name]
@@ -93,7 +93,9 @@ class MetricsFile(Collector):
                 last_error = None
             except OSError as error:
                 if error.strerror != last_error:
-                    self._say(f"--metrics cannot be written to {self._path}: {error.strerror}; trying on")
+                    self._say(
+                        f"--metrics cannot be written to {self._path}: {error.strerror}; the watchdog keeps trying"
+                    )
                 last_error = error.strerror
 
     def close(self) -> None:

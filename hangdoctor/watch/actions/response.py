@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import signal
 import sys
+import threading
 import urllib.parse
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from hangdoctor.api import saving
@@ -34,6 +37,7 @@ class Responder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._written: list[str] = []
+        self._retries: list[threading.Thread] = []
         self._metrics: MetricsFile | None = None
         if settings.metrics:
             # prometheus_client takes 5 MB.
@@ -47,6 +51,8 @@ class Responder:
             self._metrics.show(job, status)
 
     def close(self) -> None:
+        if any(retry.is_alive() for retry in self._retries):
+            self._await_last_retries()
         if self._metrics:
             self._metrics.close()
 
@@ -73,8 +79,20 @@ class Responder:
             # urllib and ssl take 5 MB.
             from hangdoctor.watch.actions import webhook
 
-            if failure := webhook.post(url, webhook.payload(verdict, job)):
-                say(f"--webhook failed: {failure}")
+            retry = webhook.post(url, webhook.payload(verdict, job), lambda why: say(f"--webhook failed: {why}"))
+            self._retries += filter(None, [retry])
+
+    def await_retries(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
+        while self._retries and not is_called_off():
+            self._retries[0].join(0.1)
+            self._retries = [retry for retry in self._retries if retry.is_alive()]
+
+    def _await_last_retries(self) -> None:
+        """Wait until SIGTERM at most. A batch script that sends it after a kill must still get the status 124."""
+        signals: list[int] = []
+        signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+        say("the watchdog exits once it has retried the webhook")
+        self.await_retries(lambda: bool(signals))
 
     def tell(self, verdict: Verdict, job: str) -> None:
         settings = self._settings

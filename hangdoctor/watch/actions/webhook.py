@@ -10,6 +10,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hangdoctor.model import Verdict
@@ -18,7 +19,7 @@ from hangdoctor.version import __version__
 from hangdoctor.watch.actions.webhook_bodies import Message, body_for
 
 LIMIT_S = 10.0
-# --exec and --kill come after the webhook, so they wait for this too.
+# The watchdog waits for its retry before it exits.
 _LONGEST_WAIT_S = 30.0
 # The watchdogs of one job's nodes are refused together, and must not come back together.
 _SPREAD_S = 3.0
@@ -93,13 +94,23 @@ def _send_in_time(url: str, body: bytes) -> _Failure | None:
     return failures[0] if failures else _Failure(f"no answer within {LIMIT_S:g} s")
 
 
-def post(url: str, message: Message) -> str | None:
-    """Return why the post failed, if it did. A hook that is busy gets one more try, after the wait that it asks for."""
+def post(url: str, message: Message, on_failure: Callable[[str], None]) -> threading.Thread | None:
+    """Post the message. If the hook is busy, return the thread that tries once more, after the wait it asks for."""
     body = json.dumps(body_for(url, message)).encode()
-    failure = _send_in_time(url, body)
-    if failure and failure.retry_after_s is not None:
-        if failure.retry_after_s > _LONGEST_WAIT_S:
-            return f"{failure.why}, and asked for a wait of over {_LONGEST_WAIT_S:g} s"
-        time.sleep(failure.retry_after_s + random.uniform(0, _SPREAD_S))
-        failure = _send_in_time(url, body)
-    return failure.why if failure else None
+
+    def retry(wait_s: float) -> None:
+        time.sleep(wait_s + random.uniform(0, _SPREAD_S))
+        if again := _send_in_time(url, body):
+            on_failure(again.why)
+
+    if (failure := _send_in_time(url, body)) is None:
+        return None
+    if failure.retry_after_s is None:
+        on_failure(failure.why)
+        return None
+    if failure.retry_after_s > _LONGEST_WAIT_S:
+        on_failure(f"{failure.why}, and asked for a wait of over {_LONGEST_WAIT_S:g} s")
+        return None
+    thread = threading.Thread(target=retry, args=(failure.retry_after_s,), daemon=True)
+    thread.start()
+    return thread

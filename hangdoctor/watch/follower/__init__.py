@@ -82,9 +82,9 @@ class Follower:
             return self._reporter.once_status
         return status
 
-    def ended(self, has_failed: bool = False) -> int:
+    def ended(self, has_failed: bool | None = None, exit_status: int | None = None) -> int:
         """Return the exit status for a job that has ended by itself."""
-        verdict = self._reporter.report_death(has_failed)
+        verdict = self._reporter.report_death(has_failed, exit_status)
         if verdict is None:
             self._responder.show(self.job.name, self.tracker.status() if self.tracker.state.warned else None)
         elif self._settings.once:
@@ -137,7 +137,11 @@ class Follower:
         """Report that declared progress is missing while the job goes on. A path may be wrong, or a log buffered."""
         history = replace(self.tracker.history("silence"), silence=silence)
         verdict = self._reporter.write(replace(self._checker.capture_all(), history=history))
-        cause = "while the job's own step changes" if silence.was_ever_seen else "on a sign that was never seen"
+        cause = (
+            "while the job's step counter still changes"
+            if silence.was_ever_seen
+            else "on a heartbeat that was never seen"
+        )
         return self._reporter.leave_running(verdict, f"does not act {cause}")
 
     def _check_deadlocked(self, pid: int) -> int | None:
@@ -158,7 +162,7 @@ class Follower:
             return None
         self._reported_members.add(pid)
         verdict = self._reporter.write(check.capture)
-        return self._reporter.leave_running(verdict, "does not act while the rest of the job goes on")
+        return self._reporter.leave_running(verdict, "does not act while the rest of the job is still running")
 
     def _check_all(self) -> int | None:
         tracker, fresh = self.tracker, self._checker.capture_all()
@@ -166,7 +170,7 @@ class Follower:
         if not self.job.is_alive() or self._hold_if_paused():
             return None
         if tracker.stall and has_new_ranks(tracker.stall, fresh):
-            self._reporter.report_death(has_failed=False)
+            self._reporter.report_death()
             tracker.forget_steps()
             tracker.hold()
             tracker.mark_progress()
@@ -210,7 +214,7 @@ class Follower:
     def _act(self, action: decisions.Action, check: Diagnosis) -> int | None:
         verdict = check.verdict
         if action != "kill":
-            verdict = self._reporter.write(check.capture)
+            verdict = self._reporter.write(check.capture, before_a_kill=action == "report and kill")
             if action == "report" or verdict.bundle is None:
                 return self._reporter.leave_running(verdict)
         if self._settings.once:
@@ -226,7 +230,7 @@ class Follower:
         last = if_still_hung(stall, fresh) if fresh and not has_moved and self.job.is_alive() else None
         if fresh is None or last is None:
             if self.job.is_alive():
-                say(f"{self.job.name} is left running, since it has moved on")
+                say(f"{self.job.name} is left running, because the last check no longer shows the hang")
             return once_status
         other_work = self.killer.other_work(stall, fresh)
         if other_work != "none":

@@ -17,6 +17,8 @@ from hangdoctor.watch.tracker import Tracker
 _WINDOW_S, _SLOWED_WINDOW_S = 1.0, 3.0
 _SLOW_CHECK_S = 5.0
 _FIRST_CHECK_S = 2.0
+# Once the training step is read, routine checks have little left to find. A step that stops brings checks of its own.
+_TIMEOUTS_ONCE_SETTLED = 3
 
 
 class Checker:
@@ -27,17 +29,19 @@ class Checker:
 
     def start_over(self) -> None:
         self._routine_check_at = time.monotonic() + min(_FIRST_CHECK_S, self._settings.timeout_s / 8)
+        self._settled_check_at = self._routine_check_at
 
     def mark_checked(self) -> None:
         tracker = self._tracker
         tracker.since = now = time.monotonic()
-        steps, is_declared = tracker.steps, bool(tracker.declared)
-        self._routine_check_at = tracker.state.next_routine_check(now, steps.is_in_loop, is_declared, steps.is_settled)
+        self._routine_check_at = tracker.state.next_routine_check(now, tracker.steps.is_in_loop, bool(tracker.declared))
+        self._settled_check_at = now + _TIMEOUTS_ONCE_SETTLED * self._settings.timeout_s
 
     def is_due(self, now: float) -> bool:
         """Return whether it is time for a check, or a counter has begun to rise that may be the job's step."""
         tracker, stepped_at = self._tracker, self._tracker.state.rhythm.last_at
-        if now >= min(tracker.state.next_check(tracker.since), self._routine_check_at):
+        routine_at = self._settled_check_at if tracker.steps.is_settled else self._routine_check_at
+        if now >= min(tracker.state.next_check(tracker.since), routine_at):
             return True
         is_steady = stepped_at is not None and now < stepped_at + 2 * _WINDOW_S
         if is_steady or tracker.stall:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from hangdoctor.api.diagnosis import diagnose
-from hangdoctor.knowledge.thresholds import LONG_STALL_S
-from hangdoctor.model import EXIT_CODES, Capture, Verdict
+from hangdoctor.model import EXIT_CODES, Capture, History, Verdict
 from hangdoctor.watch.actions.response import Responder, say
+from hangdoctor.watch.policy.deaths import Death
 from hangdoctor.watch.spawning import Phase
 from hangdoctor.watch.tracker import Tracker
 
@@ -22,7 +22,7 @@ class Reporter:
     def is_before_timeout(self) -> bool:
         return time.monotonic() < self._tracker.state.due_at()
 
-    def _write_and(self, tell: Callable[[Verdict, str], None], capture: Capture) -> Verdict:
+    def _write_and(self, tell: Callable[[Verdict, str], None], capture: Capture, awaits_retry: bool = True) -> Verdict:
         tracker, job = self._tracker, self._tracker.job
         self._on_phase(Phase.REPORTING)
         try:
@@ -30,16 +30,18 @@ class Reporter:
             tracker.note_verdict(verdict)
             self._responder.show(job.name, tracker.status())
             tell(verdict, job.name)
+            if awaits_retry:
+                self._responder.await_retries()
         finally:
             self._on_phase(Phase.WATCHING)
         return verdict
 
-    def write(self, capture: Capture) -> Verdict:
-        """Write the bundle, tell the webhook and `--exec`, and return the verdict."""
+    def write(self, capture: Capture, before_a_kill: bool = False) -> Verdict:
+        """Write the bundle, tell the webhook and `--exec`, and return the verdict. No kill waits for a busy webhook."""
         tracker, job = self._tracker, self._tracker.job
-        verdict = self._write_and(self._responder.tell, capture)
+        verdict = self._write_and(self._responder.tell, capture, awaits_retry=not before_a_kill)
         if verdict.bundle is None and job.is_alive():
-            say(f"{job.name} is left running, since its bundle is not on disk; trying again later")
+            say(f"{job.name} is left running, because its bundle could not be saved; the next check tries again")
             tracker.state = tracker.state._replace(reported=None, warned=False, expires_at=None)
         return verdict
 
@@ -72,13 +74,15 @@ class Reporter:
         tracker.state = state.on_warning(diagnose(capture))
         return self.leave_running(self.write(capture))
 
-    def report_death(self, has_failed: bool) -> Verdict | None:
+    def report_death(self, has_failed: bool | None = None, exit_status: int | None = None) -> Verdict | None:
         """Write a bundle if a hang has ended the job, or has ended ranks that their launcher then restarted."""
-        state, stall = self._tracker.state, self._tracker.stall
+        tracker, state, stall = self._tracker, self._tracker.state, self._tracker.stall
         if state.reported or state.warned:
             return None
-        stalled_s = round(time.monotonic() - (state.stalled_at or state.progress_at), 1)
-        failed_late = has_failed and stalled_s > LONG_STALL_S
-        was_hung = failed_late and stall is not None and diagnose(replace(stall, timeout_s=0)).state == "hung"
-        capture = self._tracker.post_mortem.capture(stall, stalled_s, was_hung)
+        stalled_s, was_stalled = round(time.monotonic() - (state.stalled_at or state.progress_at), 1), False
+        if stall:
+            verdict, in_loop = diagnose(replace(stall, timeout_s=0)), bool(tracker.declared) or tracker.steps.is_in_loop
+            was_stalled = Death(verdict, stalled_s, has_failed, in_loop, state.errors_are_unread).deserves_a_bundle()
+        history = History("ended", stalled_s if stall else None, exit_status=exit_status)
+        capture = tracker.post_mortem.capture(stall, history, was_stalled)
         return self.write(capture) if capture else None

@@ -127,4 +127,4 @@ def end(
                 time.sleep(_POLL_S)
     if victims.refused:
         pids = ", ".join(map(str, sorted(victims.refused)))
-        raise TargetError(f"There is no right to end pid {pids}.", "Run the watchdog as the job's owner.")
+        raise TargetError(f"You do not have permission to end pid {pids}.", "Run the watchdog as the job's owner.")

@@ -43,10 +43,10 @@ def held_memory(hung: Capture, driver: Driver) -> str | None:
             return f"GPU {before.index} cannot be read"
         for holder in gpu.holders or ():
             if holder.reported_id in held:
-                return f"GPU {gpu.index} still lists its pid {holder.reported_id}"
+                return f"GPU {gpu.index} still lists the job's pid {holder.reported_id}"
         lost = _unlisted_bytes(gpu) - _unlisted_bytes(before)
         if lost > sum(held.values()) / 2 > 0:
-            return f"GPU {gpu.index} still has {size(lost)} in use that no process is listed for"
+            return f"GPU {gpu.index} still has {size(lost)} in use, which the driver lists under no process"
     return None
 
 
@@ -65,7 +65,7 @@ def await_release(job: LocalJob, say: Callable[[str], None], is_called_off: Call
     until, is_said = time.monotonic() + _MOST_WAIT_S, False
     while (left := _left_over(job)) and time.monotonic() < until and not is_called_off():
         if not is_said:
-            say(f"{left}; waiting up to {duration(_MOST_WAIT_S)} for that before the restart")
+            say(f"{left}; the restart waits for up to {duration(_MOST_WAIT_S)}")
             is_said = True
         time.sleep(_POLL_S)
     return left

@@ -30,9 +30,14 @@ def _is_the_jobs_own(process: Process) -> bool:
     return process.in_job and not (process.pool and process.pool.is_daemon)
 
 
+def _writes_errors_to_a_stream(process: Process) -> bool:
+    return any(file.fd == 2 and file.kind != "file" for file in process.files)
+
+
 class PostMortem:
     def __init__(self, named_logs: Iterable[str], user: int | None) -> None:
         self._logs = {path: Log(path) for path in named_logs}
+        self._has_named_logs = bool(self._logs)
         self._sizes: dict[str, int] = {}
         self._prefixes: set[str] = set()
         self._members: dict[int, dump_owners.Member] = {}
@@ -40,6 +45,8 @@ class PostMortem:
         self._variables: set[tuple[str, str]] = set()
         self._user, self._reader = user, Reader()
         self._last_check: Capture | None = None
+        self.errors_are_unread = False
+        """Whether stderr is a pipe or the like in all that was last read of the job here. A pipe is never read."""
         self._healthy_at, self._marked_at = time.time(), float("-inf")
 
     def note(self, capture: Capture) -> None:
@@ -49,6 +56,9 @@ class PostMortem:
             if snapshot.host == socket.gethostname():
                 job = [process for process in snapshot.processes if _is_the_jobs_own(process)]
                 self._logs |= {file.path: Log(file.path, pids=file.pids) for file in logs.log_files(job)}
+                read = [process for process in job if process.files]
+                if read and not self._has_named_logs:
+                    self.errors_are_unread = all(map(_writes_errors_to_a_stream, read))
                 self._note_ranks(snapshot, job)
                 self._note_variables(job)
                 if self._user is None and job:
@@ -80,8 +90,8 @@ class PostMortem:
             self._marked_at = time.monotonic()
             self._sizes |= dict(self._reader.ask(logs.read_sizes, list(self._logs)))
 
-    def capture(self, stall: Capture | None, stalled_s: float, was_hung: bool) -> Capture | None:
-        """Return a capture of the dead job, if it logged or dumped a timeout, or if it `was_hung` for long."""
+    def capture(self, stall: Capture | None, history: History, was_stalled: bool) -> Capture | None:
+        """Return a capture of the dead job, if it logged or dumped a timeout, or if it `was_stalled` anyway."""
         check, members = stall or self._last_check, list(self._members.values())
         self._members, self._last_check = {}, None
         if check is None or not check.snapshots:
@@ -94,7 +104,7 @@ class PostMortem:
         new_lines = [replace(log, lines=log.lines[len(log.lines) - (log.new_lines or 0) :]) for log in tails]
         news = Capture(CAPTURE_FORMAT, (Snapshot(logs=tuple(new_lines)),), rules=check.rules)
         has_pending = any(not entry.finished for dump in dumps for entry in dump.entries)
-        if not (was_hung or has_pending or logs_its_end(survey(news))):
+        if not (was_stalled or has_pending or logs_its_end(survey(news))):
             return None
         first, *rest = check.snapshots
         read = {log.name for log in tails} | {dump.source for dump in dumps}
@@ -105,4 +115,4 @@ class PostMortem:
             flight_records=(*(record for record in first.flight_records if record.source not in read), *dumps),
         )
         first = snapshot_without(first, self._variables)
-        return replace(check, snapshots=(first, *rest), history=History("ended", stalled_s if stall else None))
+        return replace(check, snapshots=(first, *rest), history=history)

@@ -112,7 +112,9 @@ class Watchdog:
             # The watcher must finish its bundle, its command or its kill.
             self._leave(watcher, ENDING)
         elif watcher.poll():
-            print(f"hangdoctor: the watcher had died early, with status {watcher.returncode}", file=sys.stderr)
+            print(
+                f"hangdoctor: the watchdog's process had died early, with status {watcher.returncode}", file=sys.stderr
+            )
         else:
             watcher.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):

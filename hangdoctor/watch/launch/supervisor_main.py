@@ -22,7 +22,18 @@ from hangdoctor.system.own_environment import original_environment
 from hangdoctor.watch import output, spawning
 from hangdoctor.watch.launch import watcher_main
 from hangdoctor.watch.launch.preparing import prepared
-from hangdoctor.watch.spawning import ENDING, FAILED, JOB, KILLED_STATUS, OUTCOME, PHASE, TOLD_TO_END, WAITED_FOR, Phase
+from hangdoctor.watch.spawning import (
+    ENDING,
+    EXIT_STATUS,
+    FAILED,
+    JOB,
+    KILLED_STATUS,
+    OUTCOME,
+    PHASE,
+    TOLD_TO_END,
+    WAITED_FOR,
+    Phase,
+)
 
 # Job control reaches the whole process group anyway, and must stop this process as well.
 _JOB_CONTROL = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
@@ -123,8 +134,8 @@ class _Supervisor:
                 if pid in (self._watcher, self._cells[JOB]):
                     self._statuses.setdefault(pid, status)
                 if pid == self._watcher and status and not self._cells[TOLD_TO_END]:
-                    how = f"of signal {-status}" if status < 0 else f"with status {status}"
-                    output.log(f"the watchdog has died {how}, so the job goes on unwatched")
+                    how = f"from signal {-status}" if status < 0 else f"with status {status}"
+                    output.log(f"the watchdog has died {how}; the job keeps running, but is no longer watched")
 
     def _was_killed(self) -> bool:
         return self._cells[PHASE] >= Phase.KILLING
@@ -177,7 +188,7 @@ class _Supervisor:
     def run(self, command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:
         """Return the exit status of the job's last run."""
         while True:
-            status = self._run_once(command, environment, mask)
+            status = self._cells[EXIT_STATUS] = self._run_once(command, environment, mask)
             outcome = FAILED if status and not self._cells[TOLD_TO_END] else ENDING
             if not self._awaits_restart(outcome):
                 break

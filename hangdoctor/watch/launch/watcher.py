@@ -16,7 +16,19 @@ from hangdoctor.watch.follower import Follower
 from hangdoctor.watch.jobs import heartbeats, leftovers
 from hangdoctor.watch.jobs.local_job import LocalJob
 from hangdoctor.watch.policy.settings import Settings
-from hangdoctor.watch.spawning import BEATS, ENDING, FAILED, JOB, OUTCOME, PAUSES, PHASE, TOLD_TO_END, WAITED_FOR, Phase
+from hangdoctor.watch.spawning import (
+    BEATS,
+    ENDING,
+    EXIT_STATUS,
+    FAILED,
+    JOB,
+    OUTCOME,
+    PAUSES,
+    PHASE,
+    TOLD_TO_END,
+    WAITED_FOR,
+    Phase,
+)
 
 # From an exception that leaves a Watchdog's block to the end of its process.
 _LAST_WORDS_S = 15
@@ -41,11 +53,11 @@ class _Starter:
     def __init__(self, cells: "memoryview[int]", settings: Settings) -> None:
         self._cells, self._settings, self._pid = cells, settings, os.getppid()
 
-    def _is_gone(self) -> bool:
+    def is_gone(self) -> bool:
         return os.getppid() != self._pid
 
     def _wants_no_restart(self) -> bool:
-        return self._is_gone() or bool(self._cells[TOLD_TO_END])
+        return self.is_gone() or bool(self._cells[TOLD_TO_END])
 
     def _has_seen_the_end(self) -> bool:
         return bool(self._cells[OUTCOME])
@@ -62,7 +74,7 @@ class _Starter:
     def await_job(self) -> LocalJob | None:
         """Return the job once it has been started. None if it has not, or has ended already."""
         while not self._cells[JOB] or self._cells[PHASE] == Phase.RESTARTING:
-            if self._is_gone():
+            if self.is_gone():
                 return None
             time.sleep(0.01)
         try:
@@ -72,11 +84,11 @@ class _Starter:
 
     def _reason_not_to_restart(self, follower: Follower, job: LocalJob, number: int) -> str | None:
         if number > self._settings.restarts:
-            return f"all of --restarts {self._settings.restarts} are used"
+            return f"it has reached the limit of --restarts {self._settings.restarts}"
         if reason := reason_to_give_up(follower.killer.hangs):
             return reason
         held = leftovers.await_release(job, say, self._wants_no_restart)
-        return "`run` was told to end" if self._wants_no_restart() else held
+        return "hangdoctor got a signal to stop" if self._wants_no_restart() else held
 
     def follow_each_run(self, follower: Follower, job: LocalJob) -> bool:
         """Return whether the last run has ended by itself."""
@@ -111,5 +123,8 @@ def watch(shared: int) -> None:
             until = time.monotonic() + _LAST_WORDS_S
             while follower.job.is_alive() and time.monotonic() < until:
                 time.sleep(0.05)
+            # The job ends a moment before `run` can say how.
+            while not (cells[OUTCOME] or starter.is_gone()) and time.monotonic() < until:
+                time.sleep(0.01)
             if not follower.job.is_alive():
-                follower.ended(has_failed=cells[OUTCOME] == FAILED)
+                follower.ended(cells[OUTCOME] == FAILED, cells[EXIT_STATUS] or None)

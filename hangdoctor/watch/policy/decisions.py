@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from hangdoctor.model import Cause, State, Verdict
 from hangdoctor.watch.policy.pace import Pace
-from hangdoctor.watch.policy.rhythm import Rhythm
+from hangdoctor.watch.policy.rhythm import LEAST_LIMIT_S, Rhythm
 from hangdoctor.watch.policy.settings import Settings
 
 _CHECKS_PER_TIMEOUT = 4
@@ -77,6 +77,8 @@ class WatchState(NamedTuple):
     has_declared: bool = False
     own_step_at: float = 0
     """Where progress is declared, when the job's own step was last seen to change. Silence counts only from then."""
+    errors_are_unread: bool = False
+    """The job's stderr is no file. If it dies of a timeout of its own, only a check from before then can show why."""
 
     def learned_limit_s(self) -> float | None:
         return self.rhythm.limit_s if self.settings.learns else None
@@ -145,16 +147,16 @@ class WatchState(NamedTuple):
             # A check halfway lengthens the window. Checks grow rarer while the job works without stepping.
             halfway = max(stepped_at, self.progress_at) + max(limit_s / 2, (self.progress_at - stepped_at) / 2)
             times += [halfway, self.unusual_at()]
+        if self.errors_are_unread and stepped_at is not None:
+            times.append(stepped_at + max(LEAST_LIMIT_S, self.rhythm.unusual_s))
         soonest = min(when for when in times if when > since)
         return min(soonest, self.collective_check_at(max(since, stepped_at or 0)))
 
-    def next_routine_check(self, now: float, in_loop: bool, is_declared: bool, has_its_step: bool = False) -> float:
+    def next_routine_check(self, now: float, in_loop: bool, is_declared: bool) -> float:
         """Return when to check even without a stall. That is often at first, until the ranks and their step appear."""
         age_s = now - self.began
         if is_declared:
             return now + 3 * age_s
-        if has_its_step:
-            return now + 3 * self.settings.timeout_s
         return now + (3 if in_loop else 1) * min(age_s, self.settings.timeout_s)
 
     def _end_stall(self, now: float) -> tuple["WatchState", Action]:

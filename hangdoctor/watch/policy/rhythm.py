@@ -8,7 +8,7 @@ from hangdoctor.phrases import duration
 # Before so much has been seen, the next pause may be the job's first of its kind.
 _LEAST_SPAN_S, _LEAST_CHANGES = 15.0, 8
 # With the time for two checks and the bundle, this stays within 15 s.
-_LEAST_LIMIT_S = 8.0
+LEAST_LIMIT_S = 8.0
 _MARGIN, _MOST_MARGIN_S = 3.0, 300.0
 # One outage must not blunt the watchdog for the rest of a long run.
 _REMEMBERED_S = 24 * 3600.0
@@ -64,7 +64,7 @@ class Rhythm(NamedTuple):
     def limit_s(self) -> float | None:
         """Return the learned timeout, or None while too little is known."""
         is_known = self.span_s >= _LEAST_SPAN_S and self.changes >= _LEAST_CHANGES
-        return max(_LEAST_LIMIT_S, self.unusual_s) if is_known else None
+        return max(LEAST_LIMIT_S, self.unusual_s) if is_known else None
 
     def in_words(self, source: StepSource | None) -> str:
         """Return what was learned of the job, in words. `source` is None where progress is declared."""
@@ -77,4 +77,4 @@ class Rhythm(NamedTuple):
             does = f"finishes a collective {pace}, and pauses for up to {longest}"
         else:
             does = f"steps {pace} ({source.name} in {source.function}), and pauses for up to {longest}"
-        return f"{does}; a stall of {duration(self.limit_s or 0)} now gets a bundle"
+        return f"{does}; from now on, a stall of {duration(self.limit_s or 0)} is reported"

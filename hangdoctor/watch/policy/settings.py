@@ -77,21 +77,25 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.timeout_s <= 0:
-            remedy = "Give one longer than the job's longest quiet phase, such as 5m."
+            remedy = "Give a timeout longer than the job's longest normal pause, such as 5m."
             raise UsageError("The timeout must be more than 0.", remedy)
         if self.restarts < 0:
-            remedy = "Give how often the job may be started again, such as 3."
+            remedy = "Give the number of restarts to allow, such as 3."
             raise UsageError("--restarts cannot be negative.", remedy)
         if self.restarts and not self.kill:
             raise UsageError("--restarts starts a job again after --kill has ended it.", "Add --kill.")
         if self.restarts and self.once:
-            raise UsageError("--once stops watching at the first hang, and --restarts goes on.", "Leave out --once.")
+            raise UsageError(
+                "--once stops watching at the first hang, so it cannot be used with --restarts.", "Leave out --once."
+            )
         if self.keep is not None and self.keep < 1:
             raise UsageError("--keep must be at least 1.", "Leave it out to keep every bundle.")
         if self.webhook is not None and not _is_a_web_address(self.webhook):
             raise UsageError("--webhook is not a web address.", "Give the whole URL, which begins with https://.")
         if (self.log is None) != (self.progress is None):
-            raise UsageError("--log and --progress go together.", f"For example: --log train.log {_EXAMPLE}.")
+            raise UsageError(
+                "--log and --progress must be given together.", f"For example: --log train.log {_EXAMPLE}."
+            )
         try:
             re.compile(self.progress or "")
         except re.error as error:

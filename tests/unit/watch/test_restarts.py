@@ -36,8 +36,8 @@ def driver(used_gib, **holders_gib):
 @pytest.mark.parametrize(
     ("now", "left"),
     [
-        (driver(41, job=30, neighbour=10), "GPU 0 still lists its pid 7"),
-        (driver(41, neighbour=10), "GPU 0 still has 30 GiB in use that no process is listed for"),
+        (driver(41, job=30, neighbour=10), "GPU 0 still lists the job's pid 7"),
+        (driver(41, neighbour=10), "GPU 0 still has 30 GiB in use, which the driver lists under no process"),
         (Driver(stalled_call="nvmlInit"), "GPU 0 cannot be read"),
         (driver(11, neighbour=10), None),
         (driver(61, neighbour=60), None),
