@@ -14,9 +14,12 @@ GLOBAL_STEP = re.compile(r"(?:^|[._])global_steps?$")
 _SETTING = re.compile(
     r"(?:^|[._])(?:args|opts?|cfg|conf|config|hparams|params|flags|settings)\."
     r"|(?:^|[._])(?:max|min|num|n|total|every|per|first|last|start|end|initial|resume|best|prev|warmup|decay|log|logging"
-    r"|save|accum|accumulation|profile|engine|update|skipped)_\w*$|(?:^|[._])(?:eval|val|train|training)_steps$",
+    r"|save|accum|accumulation|profile|engine|update|skipped|at|after|before|until|from|stop|target)_\w*$"
+    r"|(?:^|[._])(?:eval|val|train|training)_steps$",
     re.I,
 )
+# PEP 8 writes constants so: READY_AT_STEP, STEPS.
+_CONSTANT = re.compile(r"(?:^|\.)(?!GLOBAL_STEP$)[A-Z_][A-Z\d_]*$")
 NOT_A_STEP = AnyOf(lambda library: map(re.escape, library.not_steps))
 LIBRARY_COUNTER = AnyOf(
     lambda library: (re.escape(row.attribute) for row in library.attribute if row.counts), r"^self\.{}$"
@@ -56,5 +59,5 @@ POLLS_COLLECTIVE = re.compile(r"\bis_completed\b")
 
 def is_step_counter(name: str) -> bool:
     """Return whether a number is a step counter by its name alone, without having been seen to change."""
-    is_a_setting = _SETTING.search(name) and not LIBRARY_COUNTER.match(name)
+    is_a_setting = (_SETTING.search(name) or _CONSTANT.search(name)) and not LIBRARY_COUNTER.match(name)
     return not is_a_setting and bool(STEP.search(name))

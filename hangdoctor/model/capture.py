@@ -159,6 +159,8 @@ class Checkpoint(Record, frozen=True):
     """The time since it was last written to."""
     step: int | None = None
     """The job's step at that time, where a watchdog saw it."""
+    is_own: bool = False
+    """Something shows that this job wrote it. Otherwise it is only the newest in the job's folders."""
 
 
 class Snapshot(Record, frozen=True):

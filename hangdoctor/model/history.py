@@ -75,3 +75,5 @@ class History(Record, frozen=True):
     """Declared progress that is missing without showing a hang. Where it shows one, it is the capture's `silence`."""
     member: int | None = None
     """The PID of the process that the trigger `member` is about."""
+    exit_status: int | None = None
+    """Of a job that has died under `run`. A negative one is a signal."""

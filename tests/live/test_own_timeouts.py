@@ -77,6 +77,7 @@ def test_run_leaves_a_bundle_of_a_job_that_died_of_a_timeout(lab, line, says):
     verdict, (snapshot,) = lab.verdict("analyze", bundle), hangdoctor.load(bundle).snapshots
     assert verdict["state"] == "hung" and says in verdict["summary"] and "the job has ended" in str(verdict["evidence"])
     assert "train.py" in lab.run("analyze", bundle, "--all").stdout and snapshot.processes
+    assert hangdoctor.load(bundle).history.exit_status == 9
 
 
 @pytest.mark.parametrize("earlier", ["started", GLOO], ids=["no timeout", "a timeout that it survived"])

@@ -172,7 +172,7 @@ def test_the_job_outlives_the_watchdog(desk, victim):
     wait_for(lambda: not is_running(pid), "its end")
     run.communicate(b"still here\n")
     desk.wait_for_text("still here")
-    assert ("the watchdog has died of signal 9" in desk.text()) == (victim == "hangdoctor-dog")
+    assert ("the watchdog has died from signal 9" in desk.text()) == (victim == "hangdoctor-dog")
     assert run.returncode == (6 if victim == "hangdoctor-dog" else -9)
     wait_for(lambda: not desk.pids(), "everything to end")
 

@@ -99,3 +99,7 @@ def sample_process(request: Request) -> Iterator[Update | Operation]:
         yield from messages.as_updates(_probes[member].read(request, stat))
     finally:
         _probes[member].python.forget()
+
+
+def forget_all() -> None:
+    _probes.clear()

@@ -58,8 +58,10 @@ def _with_peers(sampled: list[Process], peers: dict[int | None, Process]) -> tup
 class _Recorder:
     """One window: the samples of the processes, and what is read beside and after the samples."""
 
-    def __init__(self, targets: list[int], options: Options, cleanup: contextlib.ExitStack) -> None:
-        self._targets, self._options, self._cleanup = targets, options, cleanup
+    def __init__(
+        self, targets: list[int], options: Options, cleanup: contextlib.ExitStack, reader: Worker | None
+    ) -> None:
+        self._targets, self._options, self._cleanup, self._lent = targets, options, cleanup, reader
         self._began, self._started_at = time.monotonic(), time.time()
         # Time is kept back for source lines and logs, and after that for the verdict and the bundle.
         spare_s = options.limit_s - options.window_s
@@ -75,6 +77,10 @@ class _Recorder:
         self._log_positions: logs.Positions = {}
 
     def _start_worker(self) -> Worker:
+        lent, self._lent = self._lent, None
+        if lent:
+            lent.child.deadline = self._sampling_deadline
+            return lent
         return self._cleanup.enter_context(contextlib.closing(probe_worker(self._limit_s, self._sampling_deadline)))
 
     def sample_window(
@@ -202,7 +208,7 @@ class _Recorder:
 
     def _last_checkpoint(self, snapshot: Snapshot) -> Checkpoint | None:
         """Return the job's newest checkpoint. The verdict does not rest on it, so a search that fails is no gap."""
-        search = checkpoints.search_for(context.living_job(snapshot))
+        search = checkpoints.search_for(context.living_job(snapshot), snapshot.logs)
         if search is None or self._sampler.stalls[checkpoints.OPERATION]:
             return None
         return self._sampler.workers[0].call(checkpoints.find_newest, search).last()
@@ -219,11 +225,15 @@ def record(
     settled: Callable[[Snapshot], bool] = lambda snapshot: False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     meanwhile: Callable[[], object] = lambda: None,
+    reader: Worker | None = None,
 ) -> Snapshot:
-    """Return a snapshot of the job. `settled` may end the window early. `meanwhile` is called as the workers read."""
+    """Return a snapshot of the job. `settled` may end the window early. `meanwhile` is called as the workers read.
+
+    `reader` serves as the first worker, and is left open.
+    """
     targets = resolve_targets(pids)
     with contextlib.ExitStack() as cleanup:
-        recorder = _Recorder(targets, options, cleanup)
+        recorder = _Recorder(targets, options, cleanup, reader)
         recorder.sample_window(settled, on_progress, meanwhile)
         snapshot = recorder.finish()
     if not snapshot.processes and not snapshot.gaps:
