@@ -18,7 +18,8 @@ MANIFEST, CAPTURE = "manifest.json", "capture.json"
 REPORTS = ("report.md", "report.html", "verdict.json", "stacks.txt", "contents.txt")
 CONTENTS_TITLE = "hangdoctor: the text in this bundle"
 MOST_CAPTURE_BYTES = 768 * MIB
-_PART_BYTES = 4 * MIB
+# A part that fits the processor's cache is inflated, checked and weighed in one go.
+_PART_BYTES = MIB // 8
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError, msgspec.DecodeError)
 
 
@@ -80,8 +81,7 @@ def _decoded(name: str, data: bytes) -> Capture:
     try:
         # The number comes first, so that a large capture need not be parsed twice.
         _check_format(name, data[:80].partition(b",")[0] + b"}" if is_capture(data) else data)
-        limits.check_hosts(name, data)
-        capture = upgrade.decode(data)
+        capture = upgrade.decode(name, data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"The capture in {name} is damaged: {error}.", "Ask for the bundle again.") from None
     limits.check_counts(name, capture)
@@ -101,12 +101,12 @@ def _member(name: str, archive: zipfile.ZipFile, member: str, limit: int, allowa
     # A bundle that was unpacked and zipped again has its members in a folder.
     info = next((info for info in archive.infolist() if info.filename.rpartition("/")[2] == member), None)
     if info is None:
-        raise InputError(f"{name} is not a whole bundle: it has no {member}.", "Ask for the bundle again.")
+        raise InputError(f"{name} is not a complete bundle: it has no {member}.", "Ask for the bundle again.")
     # zipfile bounds what it inflates at a time for deflate alone.
     if info.file_size > limit or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise InputError(
             f"{member} in {name} would be larger than {size(limit)}, or is packed in an unknown way.",
-            "No real bundle is; ask for it again.",
+            "hangdoctor writes no such bundle. Ask for it again.",
         )
     unpacked = io.BytesIO()
     with archive.open(info) as file:
@@ -123,4 +123,4 @@ def unpack(name: str, data: bytes, allowance: limits.Allowance | None = None) ->
             _check_format(name, _member(name, archive, MANIFEST, MIB, allowance))
             return _decoded(name, _member(name, archive, CAPTURE, MOST_CAPTURE_BYTES, allowance))
     except _DAMAGE as error:
-        raise InputError(f"{name} is damaged or cut short: {error}.", "Fetch it again.") from None
+        raise InputError(f"{name} is damaged or cut short: {error}.", "Download or copy it again.") from None

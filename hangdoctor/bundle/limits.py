@@ -1,7 +1,5 @@
 """Refuses a capture that would take far more memory than any real one. Its size in bytes does not show that."""
 
-import msgspec
-
 from hangdoctor.errors import InputError
 from hangdoctor.model import Capture
 from hangdoctor.phrases import GIB, MIB, size
@@ -11,13 +9,11 @@ MOST_MEMORY_BYTES = 9 * GIB // 4
 MOST_HOSTS, MOST_PROCESSES, MOST_THREADS, MOST_LOG_LINES = 100_000, 500_000, 2_000_000, 10_000_000
 # What a record, a tuple, an item and a text each take once they are decoded (CPython 3.11).
 _WEIGHTS = {b"{": 200, b"[": 56, b",": 16, b'",': 64}
-# In a real capture they come to about four times its own size.
+# The colon stays so that a key and the comma after its number do not look like a text.
+_ALL_BUT_SIGNS = bytes(set(range(256)) - set(b'{[,":'))
+# In a real capture the weights come to about four times its own size.
 _MOST_GROWTH, _ALWAYS_ALLOWED = 12, 64 * MIB
 _REMEDY = "No real bundle is that large. Ask for it again, or give fewer bundles at a time."
-
-
-class _Hosts(msgspec.Struct):
-    snapshots: list[msgspec.Raw] = []
 
 
 def _too_many(name: str, what: str, most: int) -> InputError:
@@ -33,15 +29,16 @@ class Allowance:
     def take(self, name: str, data: bytes) -> None:
         """Count a part of a capture's JSON, before it is decoded."""
         self._read += len(data)
-        self._needed += sum(weight * data.count(sign) for sign, weight in _WEIGHTS.items())
+        signs = data.translate(None, _ALL_BUT_SIGNS)
+        self._needed += sum(weight * signs.count(sign) for sign, weight in _WEIGHTS.items())
         limit = min(MOST_MEMORY_BYTES, _ALWAYS_ALLOWED + _MOST_GROWTH * self._read)
         if self._needed > limit:
             raise InputError(f"The capture in {name} would take more than {size(limit)} of memory.", _REMEDY)
 
 
-def check_hosts(name: str, data: bytes) -> None:
-    """Count the hosts without decoding them, since an empty one takes more memory than any other record."""
-    if data.count(b"{") > MOST_HOSTS and len(msgspec.json.decode(data, type=_Hosts).snapshots) > MOST_HOSTS:
+def check_hosts(name: str, count: int) -> None:
+    """Refuse too many hosts before they are decoded, since an empty one takes more memory than any other record."""
+    if count > MOST_HOSTS:
         raise _too_many(name, "hosts", MOST_HOSTS)
 
 

@@ -1,5 +1,7 @@
 """What one process's readings of NCCL's communicators say."""
 
+from itertools import chain
+
 from hangdoctor.analysis.job.nodes import ProcessNode
 from hangdoctor.model.communicators import Communicator, Transfer
 
@@ -9,9 +11,9 @@ MESSAGE = "SendRecv"
 
 def communicators_of(proc: ProcessNode) -> tuple[Communicator, ...]:
     """Return the last reading of a living process's communicators, less those that have no other rank."""
-    readings = (sample.communicators for sample in reversed(proc.record.samples))
-    last = next((reading for reading in readings if reading is not None), ())
-    return () if proc.dead else tuple(communicator for communicator in last if communicator.size > 1)
+    if not proc.communicator_readings or proc.dead:
+        return ()
+    return tuple(communicator for communicator in proc.communicator_readings[-1] if communicator.size > 1)
 
 
 def counts_of(communicator: Communicator) -> dict[str | int, int] | None:
@@ -58,7 +60,7 @@ def advancing(proc: ProcessNode) -> set[str]:
     """Return the names of the communicators in which the process launched, or its proxy moved data, while watched."""
     earliest: dict[object, int] = {}
     names = set()
-    for communicator in (reading for sample in proc.record.samples for reading in sample.communicators or ()):
+    for communicator in chain.from_iterable(proc.communicator_readings):
         for key, count in _counters(communicator).items():
             if count > earliest.setdefault((communicator.name, communicator.rank, key), count):
                 names.add(communicator.name)
@@ -71,7 +73,7 @@ def have_advanced(proc: ProcessNode) -> bool:
 
 def is_forming(proc: ProcessNode) -> bool:
     """Return whether each reading found the process with a communicator whose ranks have not all met."""
-    readings = [sample.communicators for sample in proc.record.samples if sample.communicators is not None]
+    readings = proc.communicator_readings
     return bool(readings) and all(any(part.forming for part in reading) for reading in readings)
 
 

@@ -18,7 +18,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def utilization(gpu: Gpu) -> float | None:
-    return mean(sample.utilization for sample in gpu.samples)
+    return mean([sample.utilization for sample in gpu.samples])
 
 
 def power_share(gpu: Gpu) -> float | None:
@@ -125,7 +125,8 @@ def _strength_of_hold(gpu: Gpu, holder: GpuHolder) -> tuple[bool, int]:
 def held_gpus(host: Host) -> dict[ProcessNode, Gpu]:
     """Return the GPU on which each process has the strongest hold. Ranks often keep a context on GPU 0 as well."""
     holds = [(gpu, holder) for gpu in host.gpus for holder in gpu.holders or ()]
-    holds.sort(key=lambda hold: _strength_of_hold(*hold))
+    if len({holder.pid for _, holder in holds}) < len(holds):
+        holds.sort(key=lambda hold: _strength_of_hold(*hold))
     return {host.by_pid[holder.pid]: gpu for gpu, holder in holds if holder.pid in host.by_pid}
 
 

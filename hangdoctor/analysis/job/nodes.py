@@ -11,6 +11,7 @@ from hangdoctor.analysis.job.results import Motion, Progress, ThreadWaits, Wait
 from hangdoctor.knowledge import thresholds
 from hangdoctor.knowledge.mechanisms import Mechanism, Trait
 from hangdoctor.knowledge.rows import Role
+from hangdoctor.model.communicators import Communicator
 from hangdoctor.phrases import grouped
 
 _MOST_ALIKE = 4
@@ -55,6 +56,10 @@ class Host:
 
     def source(self, frame: model.Frame | None) -> model.SourceLine | None:
         return self._sources.get((frame.file, frame.line)) if frame else None
+
+    def sources(self, stack: tuple[tuple[str, str, int], ...]) -> list[model.SourceLine]:
+        """Return the source lines that were read of a recorded call's stack, innermost first."""
+        return [source for _, file, line in stack if (source := self._sources.get((file, line)))]
 
     def stack(self, number: int | None) -> model.Stack:
         return self.snapshot.stacks[number] if number is not None and 0 <= number < len(self.snapshot.stacks) else ()
@@ -156,6 +161,11 @@ class ProcessNode:
         tids = {task.record.tid for task in self.tasks}
         return {thread.record.tid: thread for thread in self.threads if thread.record.tid in tids}
 
+    @functools.cached_property
+    def communicator_readings(self) -> list[tuple[Communicator, ...]]:
+        """NCCL's communicators, in each sample in which they were read."""
+        return [sample.communicators for sample in self.record.samples if sample.communicators is not None]
+
     @property
     def variables(self) -> dict[str, str]:
         return self.record.environment or {}
@@ -164,7 +174,7 @@ class ProcessNode:
     def uses_cuda(self) -> bool:
         return self.held_gpu is not None or any(name.startswith("libcuda") for name in self.record.libraries)
 
-    @property
+    @functools.cached_property
     def watched_s(self) -> float | None:
         times = [sample.at_s for sample in self.record.samples if sample.at_s is not None]
         return times[-1] - times[0] if len(times) > 1 and times[-1] > times[0] else None

@@ -36,7 +36,7 @@ class RecordedRank(Node):
     def awaited(self) -> list["RecordedGroup"]:
         """The group of the oldest pending call. There are several for a batch, or where the order is not known."""
         on_gpu = {group: call for group, call in self.pending.items() if group.on_gpu} or self.pending
-        first = min((call.order or 0 for call in on_gpu.values()), default=0)
+        first = min([call.order or 0 for call in on_gpu.values()], default=0)
         return [group for group, call in on_gpu.items() if (call.order or 0) == first]
 
     def add_pending(self, group: "RecordedGroup", call: model.Collective) -> None:
@@ -46,8 +46,7 @@ class RecordedRank(Node):
 
     def sources(self, call: model.Collective) -> list[model.SourceLine]:
         """Return the source lines of the call's own stack, innermost first."""
-        lines = (self.proc.host.source(model.Frame(*frame)) for frame in call.stack) if self.proc else ()
-        return list(filter(None, lines))
+        return self.proc.host.sources(call.stack) if self.proc else []
 
     def culprit(self, call: model.Collective | None = None) -> model.Culprit:
         """Return the rank as a culprit: at the call's line if that is on record, or else at its main thread's."""

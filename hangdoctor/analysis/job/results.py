@@ -1,6 +1,6 @@
 """What the stages find out about one thread or task: its waits, and its progress."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from hangdoctor.analysis.facts import Fact
@@ -38,6 +38,12 @@ class Wait(NamedTuple):
 
     def has(self, trait: Trait) -> bool:
         return trait in self.traits or trait in MECHANISMS[self.mechanism].traits
+
+    def in_samples(self, samples: Iterable[ThreadSample]) -> list["Wait"]:
+        """Return the same wait in each of these samples. On thousands of ranks `_replace` would take too long."""
+        position = self._fields.index("sample")
+        before, after = self[:position], self[position + 1 :]
+        return [tuple.__new__(Wait, (*before, sample, *after)) for sample in samples]
 
     @property
     def files(self) -> tuple[OpenFile, ...]:

@@ -31,14 +31,14 @@ def _from_counters(group: ProcessGroup) -> Iterator[Collective]:
 def _take(rank: RecordedRank, source: RecordSource, record: FlightRecord) -> None:
     """Make the record the source of the rank's calls and groups."""
     rank.source, rank.calls = source, record.entries
-    counted = (call for group in record.process_groups for call in _from_counters(group))
     if source == "counters":
-        rank.calls = tuple(counted)
+        rank.calls = tuple(call for group in record.process_groups for call in _from_counters(group))
     elif source == "memory":
         # A backend with no entries was either never used, which its counters show, or could not be read.
         with_entries = {entry.backend for entry in record.entries}
-        never_used = (call for call in counted if not call.sequence and call.backend not in with_entries)
-        rank.calls = (*never_used, *record.entries)
+        without_entries = [group for group in record.process_groups if group.backend not in with_entries]
+        never_used = [call for group in without_entries for call in _from_counters(group) if not call.sequence]
+        rank.calls = (*never_used, *record.entries) if never_used else record.entries
     # A dump of gloo lists no members, but the process's own tables do.
     for group in record.process_groups:
         if group.name not in rank.groups or not rank.groups[group.name].members:

@@ -17,7 +17,7 @@ _QUEUED = 1 << 62
 
 def _communicators(ranks: dict[int, RecordedRank]) -> Iterator[list[Member]]:
     """Yield the members of each communicator that has formed, and in which nothing moved."""
-    living = [(rank, rank.proc) for _, rank in sorted(ranks.items()) if rank.proc]
+    living = [(rank, rank.proc) for _, rank in sorted(ranks.items()) if rank.proc and rank.proc.communicator_readings]
     parts = [Member(rank, part) for rank, proc in living for part in communicators_of(proc) if not part.forming]
     # One reading of a job at work nearly always finds some rank ahead.
     moving = {name for _, proc in living for name in advancing(proc)}

@@ -48,9 +48,11 @@ def _is_ahead(rank: RecordedRank, missing: Collective) -> bool:
 
 def _place(group: RecordedGroup, rank: RecordedRank, calls: list[Collective], oldest: Collective) -> None:
     """Enter a member in the group, by how its calls relate to the oldest pending call."""
-    if same := next((call for call in calls if call.sequence == oldest.sequence), None):
-        group.calls[rank] = same
-    elif calls and calls[-1].sequence < oldest.sequence:
+    for call in calls:
+        if call.sequence == oldest.sequence:
+            group.calls[rank] = call
+            return
+    if calls and calls[-1].sequence < oldest.sequence:
         group.absent.append(rank)
     elif calls:
         group.past.append(rank)
@@ -65,12 +67,12 @@ def _first_that_differs(series: _Series, oldest: Collective) -> Collective | Non
 
     After an error on its communicator, torch 2.14.1 leaves a call pending that has ended. The next is the one to blame.
     """
+    same = (call for calls in series.values() for call in calls if call.sequence == oldest.sequence)
+    if not any(call.finished for call in same) or not all(rank.has_entries for rank in series):
+        return None
     # The members of a batch share a number, and the first stands for them.
     firsts = ({call.sequence: call for call in reversed(calls)} for calls in series.values())
     by_sequence = grouped(pair for calls in firsts for pair in calls.items())
-    has_ended_somewhere = any(call.finished for call in by_sequence.get(oldest.sequence, ()))
-    if not has_ended_somewhere or not all(rank.has_entries for rank in series):
-        return None
     for sequence in count(oldest.sequence):
         calls = by_sequence.get(sequence, [])
         if len(calls) < len(series):
@@ -80,10 +82,19 @@ def _first_that_differs(series: _Series, oldest: Collective) -> Collective | Non
     return None
 
 
+def _oldest_pending(series: _Series) -> tuple[Collective | None, RecordedRank | None]:
+    """Return the pending call with the lowest number, and the first rank that has it."""
+    oldest, caller = None, None
+    for rank, calls in series.items():
+        for call in calls:
+            if not call.finished and (oldest is None or call.sequence < oldest.sequence):
+                oldest, caller = call, rank
+    return oldest, caller
+
+
 def _collective(key: _Key, series: _Series, ranks: dict[int, RecordedRank], description: str) -> RecordedGroup | None:
     """Return the group at its oldest pending collective, if there is one."""
-    pending = ((call, rank) for rank, calls in series.items() for call in calls if not call.finished)
-    oldest, caller = min(pending, key=lambda pair: pair[0].sequence, default=(None, None))
+    oldest, caller = _oldest_pending(series)
     if oldest is None or caller is None or caller.source is None:
         return None
     oldest = _first_that_differs(series, oldest) or oldest
@@ -155,10 +166,12 @@ def _transfers(key: _Key, series: _Series, ranks: dict[int, RecordedRank], descr
 def _note_on_ranks(group: RecordedGroup, series: _Series) -> None:
     for rank in group.absent:
         rank.is_late = True
+    first = group.sequence or 0
     for rank, calls in series.items():
-        pending = (call for call in calls if not call.finished and call.sequence >= (group.sequence or 0))
-        if oldest := next(pending, None):
-            rank.pending[group] = oldest
+        for call in calls:
+            if not call.finished and call.sequence >= first:
+                rank.pending[group] = call
+                break
 
 
 def _without_matched_transfers(groups: list[RecordedGroup]) -> list[RecordedGroup]:
@@ -176,25 +189,30 @@ def _without_matched_transfers(groups: list[RecordedGroup]) -> list[RecordedGrou
     return [group for group in groups if group not in dropped]
 
 
+def _members(groups: dict[str, ProcessGroup], name: str) -> Runs | None:
+    return (groups[name].members or None) if name in groups else None
+
+
 def _all_series(ranks: dict[int, RecordedRank], known: dict[str, ProcessGroup]) -> dict[tuple[_Key, bool], _Series]:
     """Return the ranks' calls, by their group and by whether they are transfers."""
-    all_series: dict[tuple[_Key, bool], _Series] = defaultdict(dict)
+    all_series: dict[tuple[str, str, Runs | None, bool], _Series] = defaultdict(dict)
     for _, rank in sorted(ranks.items()):
         by_group: dict[tuple[str, str, bool], list[Collective]] = defaultdict(list)
         for call in rank.calls:
             by_group[call.backend, call.group, call.point_to_point].append(call)
         for (backend, name, is_transfer), calls in by_group.items():
-            listings = (rank.groups.get(name), known.get(name))
-            members = next((group.members for group in listings if group and group.members), None)
-            all_series[_Key(backend, name, members), is_transfer][rank] = calls
-    return all_series
+            members = _members(rank.groups, name) or _members(known, name)
+            all_series[backend, name, members, is_transfer][rank] = calls
+    return {(_Key(*key[:-1]), key[-1]): series for key, series in all_series.items()}
 
 
 def line_up(ranks: dict[int, RecordedRank]) -> list[RecordedGroup]:
     """Return the groups that have a call pending, and set each rank's `pending` and `is_late`."""
     known: dict[str, ProcessGroup] = {}
     for rank in ranks.values():
-        known |= {name: group for name, group in rank.groups.items() if not (name in known and known[name].members)}
+        for name, listed in rank.groups.items():
+            if not _members(known, name):
+                known[name] = listed
     groups = []
     for (key, is_transfer), series in _all_series(ranks, known).items():
         description = known[key.name].description if key.name in known else ""

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from operator import attrgetter
 from typing import NamedTuple
 
 from hangdoctor.analysis.job import RecordedGroup, RecordedRank
@@ -12,6 +13,8 @@ from hangdoctor.phrases import grouped
 _VARIANT = re.compile(r"_|base|into|tensor|coalesced|oop|single")
 # For other operations, such as all_to_all and scatter, the ranks' sizes may rightly differ.
 _EQUAL_SIZES = {"allreduce", "allgather", "broadcast", "reduce", "reducescatter", "transfer"}
+# All that a signature is made from, within one group.
+_SIGNED = attrgetter("operation", "sizes", "elements", "dtypes")
 
 Calls = list[tuple[RecordedRank, Collective]]
 
@@ -41,6 +44,8 @@ def signature(call: Collective) -> Signature:
 
 def differing_calls(group: RecordedGroup) -> list[Calls]:
     """Return the ranks and their calls, in one list for each signature. Empty if all the signatures are equal."""
+    if len(set(map(_SIGNED, group.calls.values()))) < 2:
+        return []
     named = [(rank, call) for rank, call in group.calls.items() if call.operation]
     # A log has no dtypes and calls a barrier an all-reduce, so it is compared only with other logs.
     by_source = grouped((group.is_counted or rank.has_entries, (rank, call)) for rank, call in named)
@@ -48,7 +53,7 @@ def differing_calls(group: RecordedGroup) -> list[Calls]:
         alike: dict[Signature, Calls] = defaultdict(list)
         cache: dict[object, Signature] = {}
         for rank, call in calls:
-            key = call.operation, call.sizes, call.elements, call.dtypes
+            key = _SIGNED(call)
             if key not in cache:
                 cache[key] = signature(call)
             alike[cache[key]].append((rank, call))

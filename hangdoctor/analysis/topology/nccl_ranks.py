@@ -64,6 +64,6 @@ def _drives_one_gpu(communicators: tuple[Communicator, ...]) -> bool:
 
 
 def ranks_in_nccl(job: Job) -> _Numbers:
-    everyone = ((proc, communicators_of(proc)) for proc in job.members)
+    everyone = ((proc, communicators_of(proc)) for proc in job.members if proc.communicator_readings)
     parts = {proc: communicators for proc, communicators in everyone if _drives_one_gpu(communicators)}
     return {proc: claim for world in _worlds(parts) for proc, claim in _numbers(world, parts).items()}

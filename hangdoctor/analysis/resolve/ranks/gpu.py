@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Group, Job, ProcessNode, ThreadNode, gpu_load
+from hangdoctor.analysis.job import Group, Job, ProcessNode, RecordedGroup, RecordedRank, ThreadNode, gpu_load
 from hangdoctor.analysis.job.communicators import communicators_of
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
 from hangdoctor.analysis.parties import native
@@ -18,6 +18,13 @@ from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck,
 _MOST_AWAITED = 8
 
 
+def _blocking_groups(rank: RecordedRank, thread: ThreadNode) -> list[RecordedGroup]:
+    """Return the groups whose pending call the thread is inside. Only a call on the CPU blocks where it is made."""
+    on_cpu = {group: call.stack for group, call in rank.pending.items() if not group.on_gpu and call.stack}
+    lines = {(frame.file, frame.line) for frame in thread.wait.stack} if on_cpu else set()
+    return [group for group, stack in on_cpu.items() if {(file, line) for _, file, line in stack} <= lines]
+
+
 def recorded_wait(job: Job, thread: ThreadNode) -> Need | None:
     """Return the wait for a collective that the rank has on record as pending."""
     rank = job.recorded.get(thread.proc)
@@ -26,11 +33,8 @@ def recorded_wait(job: Job, thread: ThreadNode) -> Need | None:
     # The records are of one instant, which says nothing of where a thread that advances spends its time.
     if thread.motion == "advancing":
         return None
-    on_cpu = {group: call.stack for group, call in rank.pending.items() if not group.on_gpu and call.stack}
-    lines = {(frame.file, frame.line) for frame in thread.wait.stack} if on_cpu else set()
-    # A call on the CPU blocks where it is made, unless it is asynchronous.
-    blocking = [group for group, stack in on_cpu.items() if {(file, line) for _, file, line in stack} <= lines]
-    groups = blocking[-1:] if blocking and thread.has("collective") else rank.awaited
+    blocking = _blocking_groups(rank, thread) if thread.has("collective") else []
+    groups = blocking[-1:] or rank.awaited
     # gloo records no send or receive (torch 2.13), and the GPU does not wait for gloo.
     is_transfer = "send" in thread.wait.operation or "recv" in thread.wait.operation
     if not groups[0].on_gpu and (is_transfer or thread.has("cuda")):
