@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from hangdoctor.bundle import sharing
 from hangdoctor.errors import InputError
 from hangdoctor.knowledge.rules import parse_rules
 from hangdoctor.model import Capture, Gap, as_runs
@@ -12,7 +13,8 @@ from hangdoctor.model import Capture, Gap, as_runs
 _Json = dict[str, Any]
 
 # The keys that early captures of format 1 have, and that today's lack.
-_RETIRED_KEYS = (b'"groups":', b'"most_launched":')
+_RETIRED_COUNT = b'"most_launched":'
+_RETIRED_KEYS = (b'"groups":', _RETIRED_COUNT)
 
 
 def _move_members_to_groups(flight_record: _Json) -> None:
@@ -59,10 +61,19 @@ def _with_gaps_for_unusable_rules(capture: Capture) -> Capture:
     return replace(capture, gaps=tuple(dict.fromkeys(gaps))) if capture.rules else capture
 
 
-def decode(data: bytes) -> Capture:
-    """Return the capture in a capture.json of any release."""
+def _plainly_decoded(data: bytes) -> Capture:
     if any(key in data for key in _RETIRED_KEYS):
-        capture = _without_retired_keys(data)
-    else:
-        capture = msgspec.json.decode(data, type=Capture)
+        return _without_retired_keys(data)
+    return msgspec.json.decode(data, type=Capture)
+
+
+def _has_retired_counts(capture: Capture, data: bytes) -> bool:
+    return any(snapshot.ras for snapshot in capture.snapshots) and _RETIRED_COUNT in data
+
+
+def decode(name: str, data: bytes) -> Capture:
+    """Return the capture in a capture.json of any release."""
+    capture = sharing.decode(name, data)
+    if capture is None or _has_retired_counts(capture, data):
+        capture = _plainly_decoded(data)
     return _with_gaps_for_unusable_rules(capture)

@@ -30,6 +30,11 @@ def _text_fields(kind: type[Struct]) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind) if may_hold_text(field.type))
 
 
+def _each_once(values: list[Any]) -> Iterable[Any]:
+    """Return the values without repeats of one object. A capture that was read from a bundle shares its equal parts."""
+    return dict(zip(map(id, values), values, strict=True)).values()
+
+
 def _collect(values: Iterable[Any], texts: dict[str, None]) -> None:
     """Add the texts in `values`, which are one field of many records, so that the loops over them run in C."""
     present: list[Any] = list(filter(None, values))
@@ -39,18 +44,19 @@ def _collect(values: Iterable[Any], texts: dict[str, None]) -> None:
         if issubclass(kind, str):
             texts.update(dict.fromkeys(alike))
         elif issubclass(kind, Struct):
+            records = _each_once(alike)
             for name in _text_fields(kind):
-                _collect(map(attrgetter(name), alike), texts)
+                _collect(map(attrgetter(name), records), texts)
         elif issubclass(kind, dict):
             _collect(chain.from_iterable(map(dict.values, alike)), texts)
         elif issubclass(kind, Iterable):
-            _collect(chain.from_iterable(alike), texts)
+            _collect(chain.from_iterable(_each_once(alike)), texts)
 
 
 def distinct_texts(capture: Capture) -> list[str]:
     """Return each text once, field by field. The keys of dicts name our terms or variables, and are left out."""
     texts: dict[str, None] = {}
-    # A few hosts first a time fit the processor's cache, which on thousands of ranks halves the time.
+    # A few hosts at a time fit the processor's cache, which on thousands of ranks halves the time.
     for first in range(0, len(capture.snapshots), _HOSTS_AT_A_TIME):
         _collect(capture.snapshots[first : first + _HOSTS_AT_A_TIME], texts)
     _collect([replace(capture, snapshots=())], texts)

@@ -70,7 +70,8 @@ class RoleMatcher:
             return named.union(*(self.of_native_start(proc.host, sample.native) for sample in record.samples))
         # A thread inherits its starter's name, so a library's name does not make the job's code a service or a monitor.
         roles = self.of_text("thread", record.name or "") - {"service", "store"}
-        if proc.coverage.threads and any(_has_users_code(wait.stack) for wait in waits):
+        may_be_misnamed = "background" in roles and proc.coverage.threads
+        if may_be_misnamed and any(_has_users_code(wait.stack) for wait in waits):
             roles -= {"background"}
         return roles
 

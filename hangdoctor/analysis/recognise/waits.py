@@ -3,6 +3,8 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -24,6 +26,10 @@ _PROCESS_ROLES: Roles = frozenset({"launcher", "loader_worker", "pool_worker", "
 # The mechanisms in which a service thread polls. A lock, the driver or a collective is a real wait, even there.
 _POLLS = frozenset({"running", "spin", "unseen", "futex", "sleep", "event_loop", "socket", "pipe_read", "gpu", "idle"})
 _STARTS_A_PROGRAM = ("<module>", "_run_module_as_main", "_find_and_load")
+# All that `Recogniser._wait` reads of a sample.
+_SIGNS_OF_A_WAIT = attrgetter("state", "wchan", "call", "timed", "lock", "handover", "stack", "native", "kernel")
+# All that `_commonest` chooses by. Among waits that are equal in these, it takes the last.
+_SIGNS_OF_A_KIND = attrgetter("mechanism", "may_be_torn", "sample.state", "sample.stack", "sample.native")
 
 
 def basic(name: str) -> WaitKind:
@@ -167,12 +173,20 @@ class Recogniser:
         inherited = len(host.stack(sample.stack)) - len(stack)
         return Wait(kind.mechanism, kind.label, sample, stack, inherited, kind.traits, kind.operation, rules)
 
+    def _waits(self, thread: ThreadNode, halted: WaitKind | None, is_busy: bool) -> list[Wait]:
+        """Return the wait in each sample. Most samples show the same as the one before, and need no second thought."""
+        waits: list[Wait] = []
+        for _, alike in groupby(thread.record.samples, _SIGNS_OF_A_WAIT):
+            samples = list(alike)
+            waits += self._wait(thread.proc, samples[0], halted, is_busy).in_samples(samples)
+        return waits
+
     def _describe_thread(self, thread: ThreadNode, halted: WaitKind | None) -> ThreadWaits:
         proc, host, samples = thread.proc, thread.proc.host, thread.record.samples
         # A thread that uses little CPU and is caught running has only just woken, so its frames tell more.
         # In a paste, "active" is py-spy's opinion, which it also holds of some blocked reads.
         is_busy = proc.coverage.clock and (thread.cpu_share is None or thread.cpu_share >= thresholds.BUSY_SHARE)
-        waits = _filled_in(proc, _with_torn_marked([self._wait(proc, sample, halted, is_busy) for sample in samples]))
+        waits = _filled_in(proc, _with_torn_marked(self._waits(thread, halted, is_busy)))
         roles = self.roles.of_thread(thread, waits)
         if "service" in roles:
             for index, wait in enumerate(waits):
@@ -181,7 +195,9 @@ class Recogniser:
         usual = _commonest(thread, waits)
         roles |= self.roles.of_python_stack(host, usual.sample.stack)
         roles |= self.roles.of_native_stack(host, usual.sample.native)
-        if any("computing" in self.roles.of_python_stack(host, sample.stack) for sample in samples):
+        if any(
+            "computing" in self.roles.of_python_stack(host, stack) for stack in {sample.stack for sample in samples}
+        ):
             roles |= {"computing"}
         return ThreadWaits(waits, usual, roles)
 
@@ -290,8 +306,8 @@ def _runs_python(host: Host, wait: Wait) -> bool:
 
 def _commonest(thread: ThreadNode, waits: list[Wait]) -> Wait:
     """Return the last wait with the thread's most frequent mechanism, preferring a sample with its own stack."""
-    if len(waits) == 1:
-        return waits[0]
+    if len(set(map(_SIGNS_OF_A_KIND, waits))) == 1:
+        return waits[-1]
     # A spin that was seen to end is no stall, however much of the time it takes. No wake-up would show that it ends.
     if any(wait.has("spins") for wait in waits):
         waits = [wait for wait in waits[1:] if _runs_python(thread.proc.host, wait)] or waits

@@ -70,9 +70,12 @@ def starved(thread: ThreadNode, why: str, seen: Fact | None = None) -> End:
     return End(Ranking.WAITING, "queue_starved", reason, seen=seen, inferred=fact(why))
 
 
+_NEVER_SHOWN = End(Ranking.WAITING, "unknown", fact("end.unexplained"))
+
+
 def leads_on(edges: Iterable[Edge], any_of: bool = False) -> Need:
     """Return a need whose end is never shown, since the graph always follows one of its firm edges."""
-    return Need(End(Ranking.WAITING, "unknown", fact("end.unexplained")), tuple(edges), any_of)
+    return Need(_NEVER_SHOWN, tuple(edges), any_of)
 
 
 def waits_for(relation: str, *targets: ThreadNode, any_of: bool = False) -> Need:
