@@ -3,7 +3,7 @@
 from hangdoctor.analysis.certificate import stillness
 from hangdoctor.analysis.certificate.terms import Claim
 from hangdoctor.analysis.job import Job, ThreadNode, scheduler_roles
-from hangdoctor.analysis.parties import serving
+from hangdoctor.analysis.parties import quiet_servers, serving
 
 
 def advances(job: Job, claim: Claim) -> bool:
@@ -15,7 +15,9 @@ def advances(job: Job, claim: Claim) -> bool:
         return True
     if root.proc.record.vanished:
         return root not in job.entries and not root.proc.group
-    return root in job.entries and serving.answers(root.proc) is not None
+    if root not in job.entries:
+        return False
+    return bool(serving.answers(root.proc) or quiet_servers.quick_answers(job, root))
 
 
 def idles(job: Job, claim: Claim) -> bool:
@@ -24,8 +26,10 @@ def idles(job: Job, claim: Claim) -> bool:
         return False
     if job.watched and stillness.lacks_its_stack(claim.threads[-1]):
         return False
-    stopped = (proc for proc in job.members if proc.main.mechanism == "stopped" and "helper" not in proc.roles)
-    return not any(stopped)
+    members = [proc for proc in job.members if not proc.dead and "helper" not in proc.roles]
+    if job.watched and any(proc.record.python and stillness.unread_process(proc) for proc in members):
+        return False
+    return not any(proc.main.mechanism == "stopped" for proc in members)
 
 
 def has_ended(job: Job) -> bool:

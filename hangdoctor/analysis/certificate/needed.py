@@ -1,22 +1,29 @@
-"""The premise `owed` for an inferred link: in a job that may only await work, the member must be seen to be needed.
+"""Part of the premise `owed`: where something else explains a quiet job, the blocked member is seen to be needed.
 
 A blocked or stopped member explains a quiet job only if nothing else does. Where work comes from outside, its absence
-explains the quiet as well, and the member may be a spare, a paused trial or a listener for one signal.
+explains the quiet as well, and the member may be a spare, a paused trial or a listener for one signal. A need shows in
+the member itself (`parties/demand.py`), or in a waiter that awaits a result from it.
 """
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate.terms import Claim
 from hangdoctor.analysis.certificate.wakers import Anyone, wakers_of
-from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
-from hangdoctor.analysis.job.channels import far_ends, is_listener
-from hangdoctor.analysis.parties import blocked, family, serving, standby
+from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, scheduler_roles
+from hangdoctor.analysis.job.channels import far_ends
+from hangdoctor.analysis.parties import consumers, serving, standby
+from hangdoctor.analysis.parties.demand import demand_for
 
 _FILE_EVENTS = "anon_inode:inotify"
+_FOR_AN_ITEM = ("queue", "channel", "pipe_read", "socket")
+_RUNS_TASKS = frozenset({"executor", "pool_worker"})
 
 
 def awaits_news(thread: ThreadNode) -> bool:
-    """Return whether a thread waits for a broker's next message, or for a file to change."""
-    return thread.has("subscribes") or any(file.path == _FILE_EVENTS for file in thread.wait.files)
+    """Return whether a thread waits for the next message from outside the job, or for a file to change."""
+    if thread.has("subscribes") or any(file.path == _FILE_EVENTS for file in thread.wait.files):
+        return True
+    senders = (sender for file in thread.wait.files for sender in far_ends(thread.proc, file))
+    return consumers.reads_what_comes(thread) and not any(sender.record.in_job for sender in senders)
 
 
 def _takes_work_in(thread: ThreadNode) -> bool:
@@ -38,55 +45,72 @@ def _may_supply(job: Job, waiter: ThreadNode) -> list[ThreadNode]:
     return [*mains, *waiter.proc.python_threads] if _is_a_consumer(waiter) else mains
 
 
-def _inlets(job: Job, claim: Claim) -> list[ThreadNode]:
-    """Return the threads through which work would reach the chain's waiters. With none, the job has work in hand."""
-    first, waiters = claim.threads[0], claim.threads[:-1]
-    if not waiters or first in job.requests:
-        return []
-    inlets = [waiter for waiter in waiters if standby.is_a_daemon(waiter) or awaits_news(waiter)]
-    if serving.is_parked(first):
-        inlets += serving.listeners(first.proc) or [first]
-    if not (first.proc.group or progress.step_of(first.wait)):
-        inlets += filter(_takes_work_in, _may_supply(job, first))
-    return inlets
-
-
-def may_await_work(job: Job, claim: Claim) -> bool:
+def _may_await_work(job: Job, claim: Claim) -> bool:
     """Return whether those who wait for the chain's end may only wait for work, as an idle server or a daemon does."""
-    return bool(_inlets(job, claim))
-
-
-def _should_accept(proc: ProcessNode) -> bool:
-    """Return whether a process has a port to serve. A port that its parent serves may only have come with the fork."""
-    parents_threads = proc.parent.threads if proc.parent else ()
-    served = {file.path for thread in parents_threads for file in thread.wait.files}
-    return any(is_listener(file) and file.path not in served for file in proc.record.files)
-
-
-def _would_get_work(job: Job, proc: ProcessNode, inlets: list[ThreadNode]) -> bool:
-    """Return whether a process is part of the service: it listens, or whoever takes the work in is connected to it."""
-    if proc.group or not proc.record.in_job:
+    first, waiters = claim.threads[0], claim.threads[:-1]
+    if first in job.requests:
+        return False
+    if serving.is_parked(first) or any(standby.is_a_daemon(waiter) or awaits_news(waiter) for waiter in waiters):
         return True
-    if _should_accept(proc) or blocked.keeps_a_client_waiting(proc):
+    is_training = first.proc.group or progress.step_of(first.wait)
+    return not is_training and any(map(_takes_work_in, _may_supply(job, first)))
+
+
+def _goes_on_beside(claim: Claim) -> bool:
+    """Return whether a waiter's loop may go on with the job's work, in the very process of the chain's last thread."""
+    *waiters, end = claim.threads
+    return any(waiter.proc is end.proc and waiter.may_be_working for waiter in waiters)
+
+
+def _has_work_in_hand(job: Job, thread: ThreadNode) -> bool:
+    """Return whether a thread is part of a rank, a loader, a scheduler's task, a request or a training step."""
+    if thread.proc.group or "loader_worker" in thread.proc.roles or scheduler_roles.serves(thread):
         return True
-    for inlet in inlets:
-        watched = (peer for file in inlet.wait.files for peer in far_ends(inlet.proc, file))
-        if proc in (inlet.proc, *watched, *family.connected(job, inlet.proc)):
-            return True
-    return bool(proc.roles & {"pool_worker", "loader_worker"})
+    return thread in job.requests or "request" in thread.roles or progress.step_of(thread.wait) is not None
 
 
-def is_needed(job: Job, claim: Claim) -> bool:
-    """Return whether the chain's last thread is seen to leave something undone, even if no work has come."""
+def _awaits_a_result(job: Job, waiter: ThreadNode, end: ThreadNode) -> bool:
+    """Return whether a waiter needs something. One that is parked, joins, or takes whatever comes may not."""
+    if _has_work_in_hand(job, waiter):
+        return True
+    if waiter.mechanism in ("join", "child", "sleep") or waiter.has("event"):
+        return False
+    if waiter.has("awaits_work") and (isinstance(end, TaskNode) or end.roles & _RUNS_TASKS):
+        return not standby.may_never_end(end)
+    takes_items = waiter.mechanism in _FOR_AN_ITEM and consumers.is_at_its_input(waiter)
+    return not (takes_items or serving.is_parked(waiter))
+
+
+def _is_awaited(job: Job, claim: Claim) -> bool:
+    *waiters, end = claim.threads
+    return any(_awaits_a_result(job, waiter, end) for waiter in waiters)
+
+
+def may_have_no_news(job: Job, claim: Claim) -> bool:
+    """Return whether the chain ends in a loop that reads whatever comes, and nobody is seen to need what would."""
     end = claim.threads[-1]
-    if end.mechanism == "stopped":
-        return _would_get_work(job, end.proc, _inlets(job, claim))
-    return blocked.holds_up_a_server(job, end) and not standby.is_a_sidecar(end)
+    if not consumers.reads_what_comes(end) or _has_work_in_hand(job, end):
+        return False
+    return not _is_awaited(job, claim)
 
 
-def may_be_spare(job: Job, claim: Claim) -> bool:
-    """Return whether programs leave a member by design as the chain's last is left, and nothing shows it is needed."""
-    end = claim.threads[-1]
-    may_be_meant = end.mechanism == "stopped" or standby.is_a_sidecar(end) or blocked.may_only_listen(end)
-    is_in_doubt = standby.may_stand_by(end) or (claim.has_a_guess and may_be_meant)
-    return is_in_doubt and not is_needed(job, claim)
+def is_shown(job: Job, claim: Claim) -> bool:
+    """Return whether the chain's last thread is needed, where it is not known who waits for whom."""
+    if len(claim.threads) < 2:
+        return True
+    demand = demand_for(job, claim.threads[-1])
+    if _may_await_work(job, claim):
+        return demand == "needed"
+    return demand != "spare" or not _goes_on_beside(claim)
+
+
+def may_be_spare(job: Job, claim: Claim, has_a_worker: bool) -> bool:
+    """Return whether the chain's last thread may wait on purpose, where all who could wake the waiters are stuck.
+
+    `has_a_worker`: a thread off the chain may go on with the job's work.
+    """
+    if len(claim.threads) < 2 or demand_for(job, claim.threads[-1]) != "spare":
+        return False
+    if not claim.has_a_guess and _is_awaited(job, claim):
+        return False
+    return has_a_worker or not is_shown(job, claim)

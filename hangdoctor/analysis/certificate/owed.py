@@ -164,13 +164,6 @@ def worker_beside(claim: Claim) -> ThreadNode | None:
     return next((thread for thread in others if _may_do_the_work(thread, first, set(), is_parked=True)), None)
 
 
-def _may_be_a_standby(job: Job, claim: Claim) -> bool:
-    """Return whether the chain's last thread may wait by design, while the job idles or goes on without it."""
-    if len(claim.threads) < 2 or not needed.may_be_spare(job, claim):
-        return False
-    return needed.may_await_work(job, claim) or worker_beside(claim) is not None
-
-
 def _is_never_by_design(claim: Claim) -> bool:
     root, end = claim.threads[-1], claim.path[-1]
     if isinstance(end, RecordedGroup) or root.mechanism in _NEVER_BY_DESIGN:
@@ -194,12 +187,14 @@ def _unread_family(job: Job, first: ThreadNode) -> Objection | None:
 def _may_only_await_news(job: Job, claim: Claim, is_closed: bool) -> Objection | None:
     """Return an objection if the chain ends in a consumer, a long poll or a standby."""
     root = claim.threads[-1]
-    if may_have_no_work(root) or _may_idle_in_its_loop(root):
+    if may_have_no_work(root) or _may_idle_in_its_loop(root) or needed.may_have_no_news(job, claim):
         return _not_owed("objection.may_have_no_work", root)
     if _may_be_a_long_poll(job, root):
         return _not_owed("objection.long_poll", root)
     # A stopped process's own wait is always closed, which does not show that anybody needs it.
-    if (not is_closed or root.mechanism == "stopped") and _may_be_a_standby(job, claim):
+    if is_closed and root.mechanism != "stopped":
+        return None
+    if needed.may_be_spare(job, claim, has_a_worker=worker_beside(claim) is not None):
         return _not_owed("objection.standby", root)
     return None
 

@@ -12,10 +12,12 @@ from hangdoctor.analysis.certificate.stall import Stall
 from hangdoctor.analysis.certificate.terms import Certificate, Claim, Judgement, Objection, Premise
 from hangdoctor.analysis.certificate.wakers import Anyone, wakers_of
 from hangdoctor.analysis.facts import Fact, fact
-from hangdoctor.analysis.job import Job, Node, ThreadNode, gpu_load
+from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode, gpu_load
+from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.parties import blocked, efforts, holders, serving, standby
 from hangdoctor.analysis.progress.changes import changes_of, users_code_changes
 from hangdoctor.analysis.progress.timeouts import always_times_out, is_rearmed
+from hangdoctor.knowledge.calls import effect_of
 from hangdoctor.knowledge.paths import is_library
 
 
@@ -29,10 +31,7 @@ def applies(job: Job, claim: Claim) -> bool:
         return has_lost_a_child and end.has("fed") and not (serving.is_parked(first) or owed.may_be_parked(end))
     if end is first and owed.may_have_no_work(end):
         return False
-    if standby.may_stand_by(end) and any(thread.proc is end.proc and thread.may_be_working for thread in claim.threads):
-        # Nothing shows that a loop which goes on needs a side thread that may be there only to wait.
-        return False
-    return not needed.may_await_work(job, claim) or needed.is_needed(job, claim)
+    return needed.is_shown(job, claim) and not needed.may_have_no_news(job, claim)
 
 
 def _lacks_its_source(thread: ThreadNode) -> bool:
@@ -97,6 +96,34 @@ def _is_a_paced_worker(thread: ThreadNode) -> bool:
     return is_paced and thread.motion == "advancing" and thread is not thread.proc.main
 
 
+def _could_send_to(sender: ThreadNode, proc: ProcessNode) -> bool:
+    """Return whether a process waits on a pipe or a socket whose other end a thread's process has."""
+    files = (file for thread in proc.threads for wait in thread.waits for file in wait.files)
+    return any(sender.proc in far_ends(proc, file) for file in files)
+
+
+def _only_takes_notes(loop: progress.EnclosingLoop) -> bool:
+    """Return whether all that a loop does besides its wait is to append to a list or a file. It computes nothing."""
+    calls = (call for call in loop.source.calls if effect_of(call) == "unknown")
+    return not loop.source.stores and all(call.endswith((".append", ".write")) for call in calls)
+
+
+def _works_between_timeouts(thread: ThreadNode, end: ThreadNode) -> bool:
+    """Return whether a package's loop changes something at each timeout of a wait that may not be for the chain's end.
+
+    Such a change is only the history of its polls if what it polls for would come from the blocked member.
+    """
+    polls_a_queue = thread.mechanism in ("queue", "channel") and thread.wait.timed and not progress.pauses(thread)
+    if not polls_a_queue or thread.motion not in ("advancing", "ticking") or "background" in thread.roles:
+        return False
+    loop = progress.enclosing_loop(thread)
+    if loop is None or activity.keeps_its_state(thread) or _only_takes_notes(loop):
+        return False
+    if thread.proc is end.proc or end in holders.tested_parties(thread, loop):
+        return False
+    return standby.is_a_sidecar(end) or not _could_send_to(end, thread.proc)
+
+
 def _maybe_awaited(claim: Claim) -> list[ThreadNode]:
     """Return the chain's threads, and those that a join may be for where the chain does not go on to its thread."""
     leaps = (waiter for waiter, awaited in pairwise(claim.threads) if awaited.proc is not waiter.proc)
@@ -113,6 +140,9 @@ def _at_work(job: Job, claim: Claim) -> Objection | None:
             return Objection("still", reason, about=thread)
     if worker := next(filter(_is_a_paced_worker, _maybe_awaited(claim)), None):
         return stillness.at_work(worker)
+    for thread in efforts.threads_of(job):
+        if _works_between_timeouts(thread, claim.threads[-1]):
+            return stillness.at_work(thread)
     if worker := owed.worker_beside(claim):
         return Objection("owed", fact("objection.bystander", who=worker, shown=worker.progress.shown_by), about=worker)
     if any(activity.threads_come_and_go(thread.proc) for thread in claim.threads):

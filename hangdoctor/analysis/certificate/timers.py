@@ -117,6 +117,11 @@ def _handler_may_work(thread: ThreadNode) -> bool:
     return bool(traffic.written_bytes(thread)) and not logs
 
 
+def _sleeps_until_an_alarm(thread: ThreadNode) -> bool:
+    """Return whether a thread waits for nothing but a signal. An alarm is then its own pause, and no error path."""
+    return thread.mechanism == "sleep" and thread.wait.timed is False and may_have_an_alarm(thread)
+
+
 def has_unread_timeout(thread: ThreadNode) -> bool:
     """Return whether a thread's wait may have a timeout of unknown length, which was not seen to fire."""
     wait, loop = thread.wait, progress.enclosing_loop(thread)
@@ -169,6 +174,8 @@ def pending(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | 
         return None
     if _handler_may_work(thread):
         return Objection("no way out", fact("objection.alarm_handler", who=thread), about=thread)
+    if _sleeps_until_an_alarm(thread):
+        return Objection("no way out", fact("objection.alarm", who=thread.proc), about=thread)
     if thread.is_between_tasks:
         return _callback_timer(job, thread)
     if objection := _given_timeout(job, thread):

@@ -1,9 +1,13 @@
-"""Threads that may be there only to wait: a daemon between its rounds, a standby, a listener for one signal."""
+"""Threads that may be there only to wait: a daemon between its rounds, a standby, a listener for one signal.
+
+These are only the shapes of such code. `demand.py` weighs them against the signs that a thread is needed.
+"""
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import ThreadNode
 from hangdoctor.analysis.job.channels import is_listener
 from hangdoctor.analysis.parties import holders, serving
+from hangdoctor.analysis.progress.loops import is_called_by_the_user, is_in_user_code
 from hangdoctor.knowledge.paths import owner
 
 _GIVEN_WORK = frozenset({"request", "event_loop", "pool_worker", "task"})
@@ -17,7 +21,7 @@ def is_a_daemon(thread: ThreadNode) -> bool:
     return loop.runs_until_told and not loop.parties
 
 
-def can_be_a_signal(thread: ThreadNode) -> bool:
+def _can_be_a_signal(thread: ThreadNode) -> bool:
     """Return whether programs make this kind of wait by design: a long poll, a control pipe, a lock used as a gate."""
     if thread.mechanism == "lock":
         awaited = thread.wait.sample.lock
@@ -43,22 +47,24 @@ def _awaits_its_turn(thread: ThreadNode) -> bool:
     return any(map(is_listener, thread.proc.record.files)) and all(serving.listens(proc.main) for proc in others)
 
 
+def may_never_end(task: ThreadNode) -> bool:
+    """Return whether a task loops until it is told to stop, and so has no result. Without its source, it may."""
+    loop = progress.enclosing_loop(task)
+    return loop.runs_until_told if loop else task.proc.host.source(task.wait.place) is None
+
+
 def _awaits_a_signal(thread: ThreadNode) -> bool:
     """Return whether the user's side thread is there for one wait, or an executor's was given an endless watch."""
     if thread is thread.proc.main or not _runs_a_function_of_the_users(thread):
         return False
-    loop = progress.enclosing_loop(thread)
-    # Without its source, a task may be an endless one.
-    if "executor" in thread.roles and thread.proc.host.source(thread.wait.place):
-        return loop is not None and loop.runs_until_told
-    return loop is None
+    return may_never_end(thread) if "executor" in thread.roles else progress.enclosing_loop(thread) is None
 
 
 def is_a_sidecar(thread: ThreadNode) -> bool:
     """Return whether the user has started a whole process for one wait, such as for the notice of a preemption."""
     # Every start method of multiprocessing calls its target from this file.
     is_a_target = any((frame.file or "").endswith("/multiprocessing/process.py") for frame in thread.wait.stack)
-    if not is_a_target or not can_be_a_signal(thread):
+    if not is_a_target or not _can_be_a_signal(thread):
         return False
     return _runs_a_function_of_the_users(thread) and progress.enclosing_loop(thread) is None
 
@@ -67,4 +73,33 @@ def may_stand_by(thread: ThreadNode) -> bool:
     """Return whether a blocked thread shows no sign of having been stopped in the middle of some work."""
     if thread.mechanism == "file_lock":
         return _awaits_its_turn(thread)
-    return can_be_a_signal(thread) and _awaits_a_signal(thread)
+    return _can_be_a_signal(thread) and _awaits_a_signal(thread)
+
+
+def may_exist_to_wait(thread: ThreadNode) -> bool:
+    """Return whether a thread's code may be there only to make this wait: it is a library's, or loops around it."""
+    wait = thread.wait
+    if not progress.runs_user_code(thread) or thread.proc.host.source(wait.place) is None:
+        return True
+    if (loop := progress.enclosing_loop(thread)) is None:
+        return False
+    if loop.source.kind == "for" and loop.source.first not in loop.lines:
+        return False
+    # A library's loop that has called back into the user's code is not waiting for its own input.
+    is_a_callback = is_called_by_the_user(wait) and not is_in_user_code(wait.frame_at(loop.depth))
+    return not is_a_callback
+
+
+def may_only_listen(thread: ThreadNode) -> bool:
+    """Return whether a thread's wait may be a long poll or a control pipe, in code that may be there to make it."""
+    return _can_be_a_signal(thread) and may_exist_to_wait(thread)
+
+
+def carries_work(thread: ThreadNode) -> bool:
+    """Return whether a thread is an event loop, or runs the tasks or requests that others give it."""
+    return "executor" in thread.roles or bool(thread.roles & _GIVEN_WORK)
+
+
+def is_a_side_listener(thread: ThreadNode) -> bool:
+    """Return whether a side thread may only listen. Pools and libraries are full of those, so it is no suspect."""
+    return thread is not thread.proc.main and not carries_work(thread) and may_only_listen(thread)

@@ -60,7 +60,8 @@ def trend(samples: list[set[object]], racing: bool) -> Trend:
 def _part_histories(thread: ThreadNode, deepest: float) -> dict[tuple[int, str, str], list[Part]]:
     """Return the samples of each part, by its depth, function and name."""
     histories: dict[tuple[int, str, str], list[Part]] = {}
-    for wait in thread.waits:
+    # Only its stack shows whether the frame that has changed is at work, or polls.
+    for wait in (wait for wait in thread.waits if wait.stack):
         for state in wait.sample.frame_states or ():
             if wait.inherited <= state.depth <= deepest:
                 for part in state.parts:

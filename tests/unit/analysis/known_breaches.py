@@ -29,27 +29,7 @@ KNOWN = [
             "threads.exit_waits_for_a_counting_loop",
         ],
     ),
-    (
-        "no Python stacks",
-        "a counter that was doubted is taken for work",
-        [
-            "disguised.looks_its_counter_up_by_name",
-            "on_services.every_attempt_fails",
-            "parties.works_while_a_quiet_helper_lives",
-            "standby.works_between_timeouts_beside_a_standby",
-        ],
-    ),
     ("no Python stacks", "only its frames show that a wait is by design", ["on_brokers.celery_task_starves"]),
-    (
-        "under gVisor",
-        "a holder is inferred from the source, which does not show it behind a wrapper",
-        ["bridges.finalizer_takes_a_wrapped_lock"],
-    ),
-    (
-        "a process unread",
-        "a server whose worker was not read is taken to owe nothing",
-        ["on_brokers.celery_task_starves", "on_services.gunicorn_worker_starves_beside_an_idle_one"],
-    ),
     (
         "a process unread",
         "a wait for an actor that was not read is taken to be for any task",

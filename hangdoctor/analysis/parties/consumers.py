@@ -1,0 +1,50 @@
+"""Threads that read whatever a connection brings next. Its silence may only mean that there is nothing to report."""
+
+from itertools import takewhile
+
+from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job.results import Wait
+from hangdoctor.analysis.progress.loops import is_in_user_code
+from hangdoctor.model import SourceLine
+
+# Through these files a program reads the socket itself, and not a protocol's reply.
+_PLAIN = ("/socket.py", "/ssl.py", "/codecs.py", "/asyncio/streams.py", "/asyncio/selector_events.py")
+_ANNOUNCED = "self.length"
+
+
+def _only_listens(wait: Wait) -> bool:
+    """Return whether a wait reads a connection on which all that was sent has arrived, and no bytes are announced."""
+    links = [file.socket for file in wait.files if file.socket]
+    if wait.mechanism != "socket" or any(link.state != "connected" or link.unsent for link in links):
+        return False
+    is_writing = wait.sample.call is not None and wait.sample.call.writing
+    lengths = (value for value in wait.sample.values if value.name == _ANNOUNCED)
+    of_a_library = (value for value in lengths if not is_in_user_code(wait.frame_at(value.depth)))
+    return not is_writing and not any(value.number for value in of_a_library)
+
+
+def _reads_messages(thread: ThreadNode) -> bool:
+    """Return whether a thread reads a plain socket or a stream of messages. Any other library awaits a reply."""
+    library_frames = takewhile(lambda frame: not is_in_user_code(frame), thread.wait.stack)
+    return "message_reader" in thread.roles or all((frame.file or "").endswith(_PLAIN) for frame in library_frames)
+
+
+def _is_in_a_task(line: SourceLine) -> bool:
+    """Return whether a line works on one item of a `for` loop. The attempts of a retry are no items."""
+    loop = line.loop
+    return loop is not None and loop.kind == "for" and not (loop.retries or line.takes_input)
+
+
+def is_at_its_input(thread: ThreadNode) -> bool:
+    """Return whether the user's code waits where a loop takes its next input, with no work in hand."""
+    lines = [thread.proc.host.source(frame) for frame in thread.wait.stack if is_in_user_code(frame)]
+    if any(map(_is_in_a_task, filter(None, lines))):
+        return False
+    # A line whose source was not read may be such a place.
+    answers = (line.takes_input if line else True for line in lines)
+    return next((answer for answer in answers if answer is not None), False)
+
+
+def reads_what_comes(thread: ThreadNode) -> bool:
+    """Return whether the user's loop waits on a connection for its next input."""
+    return _only_listens(thread.wait) and _reads_messages(thread) and is_at_its_input(thread)

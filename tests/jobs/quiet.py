@@ -1,0 +1,87 @@
+"""Healthy jobs that are quiet beside a silent connection or a paused child, and their twins that are hung."""
+
+import multiprocessing
+import os
+import signal
+import socketserver
+import sys
+import urllib.request
+from pathlib import Path
+
+from scenario import main, outside, ready, scenario, thread
+
+fork = multiprocessing.get_context("fork")
+
+
+def serve():
+    socketserver.ThreadingTCPServer(("127.0.0.1", 0), socketserver.StreamRequestHandler).serve_forever()
+
+
+def pause():
+    ready()
+    os.kill(os.getpid(), signal.SIGSTOP)  # here
+
+
+def connected_child():
+    ours, theirs = fork.Pipe()
+    child = fork.Process(target=pause)
+    child.start()
+    theirs.close()
+    return child, ours
+
+
+def response(header):
+    """Return the response of a server that sends this header and one line, and then nothing more."""
+    reply = f"HTTP/1.1 200 OK\r\n{header}\r\n\r\nfirst\n".encode()
+    _, port = outside(f"""
+import signal, socket
+server = socket.create_server(("127.0.0.1", 0))
+print(server.getsockname()[1])
+link, _ = server.accept()
+link.recv(4096)
+link.sendall({reply})
+signal.pause()
+""")
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/")
+
+
+def follow(lines):
+    for _line in lines:  # here
+        ready()
+
+
+@scenario("unknown", cause="stopped")
+def idle_server_joins_a_paused_child():
+    thread(serve)
+    child, _link = connected_child()
+    child.join()
+
+
+@scenario(cause="stopped", spins=True)
+def idle_server_has_sent_its_stopped_child_a_task():
+    _child, link = connected_child()
+    link.send("task")
+    serve()
+
+
+@scenario("unknown", cause="socket_wait")
+def event_stream_has_no_news():
+    follow(response("Content-Type: text/event-stream"))
+
+
+@scenario(cause="socket_wait")
+def download_of_lines_stalls():
+    follow(response("Content-Length: 999"))
+
+
+@scenario("unknown", cause="stopped")
+def package_works_beside_a_paused_child():
+    sys.path.insert(0, str(Path(__file__).with_name("site-packages")))
+    import timetable
+
+    fork.Process(target=pause).start()
+    timetable.Actor().run()
+
+
+if __name__ == "__main__":
+    main(globals())
