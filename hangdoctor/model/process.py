@@ -102,6 +102,8 @@ class Socket(Record, frozen=True):
     """It has received something since it last sent."""
     retries: int = 0
     """How many times in a row the kernel has sent again, or tried to, and got no acknowledgement."""
+    unread: int = 0
+    """The bytes that have arrived and were not read. For a listener, the connections that it has not accepted."""
 
     @property
     def local_port(self) -> int | None:

@@ -7,12 +7,12 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_listener
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
-from hangdoctor.analysis.parties import family, serving
+from hangdoctor.analysis.parties import family, quiet_servers, serving
 from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, unclear
 from hangdoctor.analysis.resolve.threads import tasks
 from hangdoctor.analysis.topology import requests
-from hangdoctor.model import Socket
+from hangdoctor.model import Culprit, Socket
 
 
 def _may_be_engine(thread: ThreadNode) -> bool:
@@ -92,7 +92,7 @@ def _unanswered_connections(proc: ProcessNode) -> int:
 def _unless_idle(job: Job, entry: ThreadNode) -> End | None:
     """Return the end of a server that only looks idle: it answers, has lost a child, or may have clients waiting."""
     proc, members = entry.proc, family.with_descendants(entry.proc)
-    if job.capture.silence is None and (shown := serving.answers(proc)):
+    if job.capture.silence is None and (shown := serving.answers(proc) or quiet_servers.quick_answers(job, entry)):
         return End(Ranking.MOVING, None, fact("end.answers", who=proc, shown=shown))
     for child in members[1:]:
         if child.record.exit and child.record.exit.status:
@@ -101,6 +101,9 @@ def _unless_idle(job: Job, entry: ThreadNode) -> End | None:
     # Connections count only where the server's handlers are not known.
     if job.requests:
         return None
+    if lost := quiet_servers.lost_worker(proc):
+        reason = fact("end.idle_since_a_kill", who=entry, pid=lost.pid, status=lost.status)
+        return End(Ranking.UNCLEAR, "child_died", reason, blame=Culprit(proc.host.snapshot.host, proc.rank, lost.pid))
     if count := sum(map(_unanswered_connections, members)):
         return unclear(fact("end.connections_unanswered", who=entry, count=count))
     if proc.coverage.lacks_calls and any(link.received is None for link in _clients(proc)):

@@ -78,6 +78,8 @@ class AttributeRow(FrameRow, frozen=True, kw_only=True):
     """For a property or a nested value: dotted paths from `self`, whose numbers or lengths are added up."""
     counts: Literal["steps", "items"] | None = None
     """Both kinds show progress. A step counter's name is taken for a step in any code, so it must be distinctive."""
+    counts_requests: bool = False
+    """The attribute counts a server's requests, health probes included, and so shows no progress by itself."""
     is_compile_backlog: bool = False
     """The attribute counts the compiles that the process has sent to its workers and not got back."""
 

@@ -20,7 +20,7 @@ _Assignment = tuple[list[ast.expr], ast.expr]
 def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
     """Describe the last of `loops`, which lies within the others."""
     loop = loops[-1]
-    kind, retry = _kind(loop), _retry(loop)
+    kind, retry = loop_kind(loop), _retry(loop)
     iteration = list(_iteration(loop, retry))
     attempt = retry.body if retry else []
     assigned = list(_assignments(iteration))
@@ -48,7 +48,7 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
         reported=_sorted(tallies & _names_passed_or_tested(iteration, assigned)),
         clocks=_sorted(_clocks(assigned)),
         attempt=(retry.body[0].lineno, retry.body[-1].end_lineno or retry.lineno) if retry else None,
-        nested=any(_kind(outer) != "for" for outer in loops[:-1]),
+        nested=any(loop_kind(outer) != "for" for outer in loops[:-1]),
         counters=_counters(loop),
         outer_counters=_counters(loops[-2]) if len(loops) > 1 else (),
         has_deadline=_has_deadline(loop, assigned),
@@ -101,7 +101,7 @@ def _sorted(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(names)))
 
 
-def _kind(loop: LoopNode) -> LoopKind:
+def loop_kind(loop: LoopNode) -> LoopKind:
     if not isinstance(loop, ast.While):
         iterable = ast.unparse(loop.iter).removeprefix("itertools.")
         return "endless" if iterable.startswith(("count(", "cycle(")) else "for"

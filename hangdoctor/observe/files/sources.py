@@ -18,6 +18,7 @@ from hangdoctor.knowledge.names import BACKWARD
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.variables import RANK_TEST
 from hangdoctor.model import Gap, Guard, SourceLine
+from hangdoctor.observe.files.inputs import takes_input
 from hangdoctor.observe.files.job_files import regular_file
 from hangdoctor.observe.files.loops import describe_loop, is_one_try_of_a_poll, is_rearmed
 from hangdoctor.observe.files.polls import exit_test
@@ -198,6 +199,7 @@ def _with_surroundings(source: SourceLine, tree: ast.AST, lines: list[str]) -> S
         on_rank=on_rank,
         conditional=any(isinstance(node, ast.If | ast.ExceptHandler | ast.Match) for node in within_loop),
         rearmed=bool(loops) and is_rearmed(loops[-1], line),
+        takes_input=takes_input(loops, line),
         guard=guard,
         after_alarm=any(_SETS_AN_ALARM.fullmatch(_name(call.func) or "") for call in calls if call.lineno < line),
     )

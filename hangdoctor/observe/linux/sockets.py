@@ -15,7 +15,8 @@ from hangdoctor.system.libc import LIBC, last_error
 
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _CLONE_NEWNET = 0x40000000
-_TCP_INFO, _UNIX_NAME, _UNIX_PEER, _UNIX_SHUTDOWN = 2, 0, 2, 6
+_TCP_INFO, _UNIX_NAME, _UNIX_PEER, _UNIX_QUEUES, _UNIX_SHUTDOWN = 2, 0, 2, 4, 6
+_SHOW_NAME_PEER_AND_QUEUES = 0x15
 _BOTH_WAYS = b"\x03"
 _ALL_BUT_TIME_WAIT = 0xFFFFFFFF & ~(1 << 6)
 _STATES: dict[int, SocketState] = {
@@ -106,20 +107,23 @@ def _internet_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
             request = struct.pack("=BBBxI48x", family, protocol, 1 << _TCP_INFO - 1, _ALL_BUT_TIME_WAIT)
             for row, attributes in _dump(diag, request, 72):
                 local_port, peer_port, local, peer = struct.unpack_from("!HH16s16s", row, 4)
-                unsent, _, inode = struct.unpack_from("=III", row, 60)
+                unread, unsent, _, inode = struct.unpack_from("=IIII", row, 56)
                 far = _address(peer[:width], peer_port) if peer_port else None
-                end = Socket(name, _STATES.get(row[1], "closing"), _address(local[:width], local_port), far)
+                near = _address(local[:width], local_port)
+                end = Socket(name, _STATES.get(row[1], "closing"), near, far, unread=unread)
                 tcp_info = attributes.get(_TCP_INFO, b"")
                 yield inode, _with_counters(end, tcp_info, unsent) if peer_port and len(tcp_info) >= 136 else end
 
 
 def _unix_sockets(diag: socket.socket) -> Iterator[tuple[int, Socket]]:
-    for row, attributes in _dump(diag, struct.pack("=B3xIII8x", socket.AF_UNIX, 0xFFFFFFFF, 0, 0x5), 16):
+    request = struct.pack("=B3xIII8x", socket.AF_UNIX, 0xFFFFFFFF, 0, _SHOW_NAME_PEER_AND_QUEUES)
+    for row, attributes in _dump(diag, request, 16):
         name, peer = attributes.get(_UNIX_NAME), attributes.get(_UNIX_PEER)
         state = "closed by its peer" if attributes.get(_UNIX_SHUTDOWN) == _BOTH_WAYS else _STATES.get(row[2])
         path = procfs.decode(name.rstrip(b"\0").replace(b"\0", b"@")) if name else None
         peer_inode = int.from_bytes(peer, "little") if peer else None
-        yield int.from_bytes(row[4:8], "little"), Socket("unix", state, path, peer_inode=peer_inode)
+        unread = int.from_bytes(attributes.get(_UNIX_QUEUES, b"")[:4], "little")
+        yield int.from_bytes(row[4:8], "little"), Socket("unix", state, path, peer_inode=peer_inode, unread=unread)
 
 
 def _listed_sockets(pid: int) -> Iterator[tuple[int, Socket]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hangdoctor.knowledge.frames import waking_calls
+from hangdoctor.knowledge.frames import attributes_to_store, waking_calls
 from hangdoctor.knowledge.paths import is_library, owner
 from hangdoctor.model import Stack, TaskSample
 from hangdoctor.observe.cpython import values, wakers
@@ -209,7 +209,7 @@ class TaskProbe:
         for task in sorted(tasks, key=lambda task: task.reading.address not in self._detailed):
             at_place[task.reading.stack] += 1
             position = at_place[task.reading.stack]
-            if position <= _MOST_DETAILED_AT_A_PLACE and not all(is_library(frame.file) for frame in task.frames):
+            if position <= _MOST_DETAILED_AT_A_PLACE and any(map(_has_values, task.frames)):
                 chosen.append((0 if task.reading.address in self._detailed else position, task))
         return [task for _, task in sorted(chosen, key=lambda pair: pair[0])[:_MOST_DETAILED]]
 
@@ -233,6 +233,12 @@ class TaskProbe:
                     if request.compared:
                         states = self._states.read_suspended(self._probe.task, objects, task.frames, request.salt)
                         task.reading = task.reading.with_sample(frame_states=states)
+
+
+def _has_values(frame: PythonFrame) -> bool:
+    """Return whether a frame is of the job's own code, or has a server's count of requests."""
+    rows = attributes_to_store(frame.file, frame.function)
+    return not is_library(frame.file) or any(row.counts_requests for row in rows)
 
 
 def _spliced(objects: Objects, tasks: list[_Task]) -> list[_Task]:

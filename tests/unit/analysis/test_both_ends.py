@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 import hangdoctor
 from hangdoctor.analysis.pipeline import analyse
-from hangdoctor.model import Exit, FrameState, Gap, LockWait, OpenFile, Socket, SystemCall
+from hangdoctor.model import Exit, FrameState, Gap, LockWait, Loop, OpenFile, Socket, SourceLine, SystemCall
 from tests.support import recordings
 from tests.unit import builder, changes, jobs
 from tests.unit.jobs import FUTEX, on, process, waiter
@@ -143,7 +143,8 @@ def test_a_server_whose_client_is_stopped_is_idle():
 @pytest.mark.parametrize(("files", "expected"), [((LISTENER,), ("hung", "socket_wait", 2)), ((), ("idle", None, None))])
 def test_a_servers_child_on_a_socket_matters_if_it_should_be_accepting(files, expected):
     child = process(2, waiter(line=2, call=on("recvfrom", connection())), parent=1, files=files)
-    assert gist(job(process(1, ACCEPTS, files=(LISTENER,)), child)) == expected
+    line = SourceLine("/job/train.py", 2, "reply = link.recv(64)", Loop("endless", 1, 2), takes_input=False)
+    assert gist(job(process(1, ACCEPTS, files=(LISTENER,)), child, sources=(line,))) == expected
 
 
 def test_a_request_that_is_answered_before_its_timeout_is_no_retry():

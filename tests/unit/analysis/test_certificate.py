@@ -37,7 +37,7 @@ def self_deadlock(**record):
 
 def on_a_socket(silent_s, timeout_s=60):
     file = replace(SILENT, socket=replace(SILENT.socket, silent_s=silent_s))
-    return replace(alone(waiter(call=on("recvfrom", file))), timeout_s=timeout_s)
+    return replace(job(process(1, waiter(call=on("recvfrom", file))), source="link.recv(1)"), timeout_s=timeout_s)
 
 
 def objection(capture):
@@ -171,7 +171,7 @@ def with_server(*threads, **record):
     """The job's socket leads to a process on this host that is no part of the job."""
     far = replace(SILENT, path="socket:[3]", socket=Socket("tcp", "connected", SILENT.socket.peer, SILENT.socket.local))
     server = process(2, *threads, in_job=False, files=(far,), **{"command": ("python", "serve.py")} | record)
-    return job(process(1, ON_A_SOCKET, files=(SILENT,)), server)
+    return job(process(1, waiter(call=on("recvfrom", SILENT)), files=(SILENT,)), server, source="link.recv(1)")
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from hangdoctor.report.verdict import verdict_of
 from hangdoctor.report.wording.sentences import say, templates
 from tests.support import recordings
 from tests.support.harness import ROOT
-from tests.unit import builder, changes, nccl_jobs, pool_jobs, process_jobs, worker_jobs
+from tests.unit import builder, changes, nccl_jobs, pool_jobs, process_jobs, server_jobs, worker_jobs
 from tests.unit.jobs import FUTEX, SLEEP, job, on, pipe, process, waiter
 from tests.unit.recorded_jobs import call, dumps
 from tests.unit.recorded_jobs import ranks as recorded
@@ -222,7 +222,7 @@ BUILT = {
 }
 
 
-BUILT |= pool_jobs.ENDINGS | nccl_jobs.ENDINGS | worker_jobs.ENDINGS
+BUILT |= pool_jobs.ENDINGS | nccl_jobs.ENDINGS | worker_jobs.ENDINGS | server_jobs.ENDINGS
 (UNDER_GVISOR,) = changes.as_under_gvisor(recordings.load("tasks.protocol_server_never_answers"))
 BUILT["connections_unread"] = UNDER_GVISOR, "unknown", "unknown"
 BUILT |= {

@@ -35,9 +35,11 @@ def test_a_stopped_process_is_needed_by_the_client_that_it_has_not_answered():
     assert gist(job(server(), stopped(2, parent=1, files=(LISTENER, client)))) == ("hung", "stopped", 2)
 
 
-def test_an_idle_server_needs_a_stopped_process_that_it_is_connected_to():
-    ours, theirs = connection(), connection("10.0.0.2:6379", "10.0.0.1:5000")
-    assert gist(job(server(ours), stopped(2, parent=1, files=(theirs,)))) == ("hung", "stopped", 2)
+@pytest.mark.parametrize(("unread", "state"), [(0, "unknown"), (7, "hung")])
+def test_an_idle_server_needs_a_connected_process_only_if_it_has_sent_it_something(unread, state):
+    ours = replace(connection(), path="socket:[8]")
+    theirs = connection("10.0.0.2:6379", "10.0.0.1:5000", unread=unread, peer_inode=8)
+    assert gist(job(server(ours), stopped(2, parent=1, files=(theirs,)))) == (state, "stopped", 2)
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,14 @@ def _lock_went_unread(thread: ThreadNode) -> bool:
     return thread.wait.sample.lock is None and not (coverage.lacks_calls or coverage.lacks_holders)
 
 
+def _may_be_held_by_another_name(thread: ThreadNode) -> bool:
+    """Return whether an unread lock is behind a wrapper, which any `with` block of the process may be in."""
+    is_wrapped = any(
+        frame.name == "__enter__" for frame in thread.wait.stack[:1] if not paths.is_library(frame.file or "")
+    )
+    return is_wrapped and thread.wait.sample.lock is None and any(map(_held_locks, thread.proc.python_threads))
+
+
 def _without_holder(thread: ThreadNode, lock: str) -> Need:
     awaited, proc = thread.wait.sample.lock, thread.proc
     threads = proc.python_threads if proc.coverage.threads else proc.threads
@@ -182,7 +190,8 @@ def _inferred_holder(job: Job, thread: ThreadNode, lock: str) -> Need:
         return _held_by(thread, lock, holder, releasers, fact("inferred.held_by_source", who=holder, lock=lock))
     if why := reentry.suggested(thread):
         return _held_by(thread, lock, thread, [], why)
-    return _without_holder(thread, lock)
+    need = _without_holder(thread, lock)
+    return need._replace(end=unexplained(thread, "why.holder_unseen")) if _may_be_held_by_another_name(thread) else need
 
 
 def _is_leaked(waiter: ThreadNode, owner: ThreadNode) -> bool:
