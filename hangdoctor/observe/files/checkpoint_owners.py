@@ -1,8 +1,9 @@
 """Whether a job wrote a checkpoint. A file has no record of its writer, and runs often share a working folder."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hangdoctor.observe.linux.environment import command_of
@@ -10,6 +11,8 @@ from hangdoctor.system import procfs
 
 # The folders between a run's own folder and its files: checkpoints, checkpoint-500, global_step500, iter_0000500.
 _OF_CHECKPOINTS = re.compile(r"ckpts?|checkpoints?|(ckpt|checkpoint|(global_)?step|iter(ation)?|epoch)[-_=]?\d+", re.I)
+# Options that name what a run reads, which another run may still be writing.
+_INPUT_OPTION = re.compile(r"resume|load|init|pretrained|restore|teacher|from|name_or_path|data", re.I)
 _WORD = re.compile(r"[^\s'\",;:()\[\]<>]+")
 
 
@@ -49,6 +52,17 @@ def paths_in(texts: Iterable[str], folder: str) -> frozenset[str]:
     return frozenset(os.path.normpath(os.path.join(folder, word)) for word in words | values if word)
 
 
+def without_inputs(command: Sequence[str]) -> Iterator[str]:
+    """Yield the command's arguments, but for the values of options such as `--resume`."""
+    for before, word in itertools.pairwise(command):
+        name, equals, _ = word.partition("=")
+        follows_an_option = before.startswith("-") and "=" not in before
+        option = name if equals else before
+        is_an_input = (equals or follows_an_option) and _INPUT_OPTION.search(option)
+        if not is_an_input:
+            yield word
+
+
 def _written_bytes(pid: int) -> float:
     """Return how much the process and its ended children have written, or infinity where the kernel does not tell."""
     counts = procfs.fields(f"/proc/{pid}/io")
@@ -70,5 +84,5 @@ def traces_of_others(job: Iterable[int], owner: int | None) -> dict[int, Traces]
         is_a_program = stat.name.startswith(("python", "pt_main_thread")) and not stat.forked
         if is_a_program and pid not in related and procfs.owner(pid) == owner:
             folder = procfs.link(f"/proc/{pid}/cwd")
-            traces[pid] = Traces(folder, paths_in(command_of(pid)[1:], folder))
+            traces[pid] = Traces(folder, paths_in(without_inputs(command_of(pid)), folder))
     return traces

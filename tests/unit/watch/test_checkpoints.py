@@ -1,8 +1,13 @@
 """A checkpoint is the job's own only on evidence, and a constant is not its step."""
 
+import os
+import time
+
 import pytest
 
 from hangdoctor.knowledge.names import is_step_counter
+from hangdoctor.model import Process
+from hangdoctor.observe.files import checkpoints
 from hangdoctor.observe.files.checkpoint_owners import Traces, paths_in
 
 HERE = "/home/ann/repo"
@@ -29,6 +34,35 @@ def is_tied(path, arguments="", log="", writing=()):
 )
 def test_what_ties_a_checkpoint_to_a_job(path, own, anothers):
     assert (is_tied(path, **own), is_tied(path, **anothers), is_tied(path)) == (True, False, False)
+
+
+OURS, ONLY_THE_NEWEST = ("runs/a/step_5.pt", True), ("runs/b/step_900.pt", False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found"),
+    [
+        ("--output_dir runs/a", OURS),
+        ("+train.ckpt_dir=runs/a/", OURS),
+        ("--resume runs/b --outdir runs/a", OURS),
+        ("--init-from=runs/b/step_900.pt runs/a", OURS),
+        ("--data_dir runs/a", ONLY_THE_NEWEST),
+        ("--output_dir runs/c", ONLY_THE_NEWEST),
+        ("--output_dir runs", ONLY_THE_NEWEST),
+        ("", ONLY_THE_NEWEST),
+    ],
+)
+def test_the_search_where_another_run_has_saved_last(tmp_path, monkeypatch, arguments, found):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(checkpoints, "_MOST_S", 600)
+    monkeypatch.setattr(checkpoints, "traces_of_others", lambda job, owner: {})
+    for (path, _), ahead_s in ((OURS, 10), (ONLY_THE_NEWEST, 20)):
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text("weights")
+        os.utime(path, (time.time() + ahead_s,) * 2)
+    job = [Process(os.getpid(), command=("python", "train.py", *arguments.split()), python="3.12")]
+    *_, last = checkpoints.find_newest(checkpoints.search_for(job, ()))
+    assert (os.path.relpath(last.path), last.is_own) == found
 
 
 @pytest.mark.parametrize(
