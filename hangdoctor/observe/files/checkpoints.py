@@ -12,7 +12,13 @@ from typing import NamedTuple
 
 from hangdoctor.model import Checkpoint, Log, Process
 from hangdoctor.observe.files import job_files
-from hangdoctor.observe.files.checkpoint_owners import Traces, could_have_written, paths_in, traces_of_others
+from hangdoctor.observe.files.checkpoint_owners import (
+    Traces,
+    could_have_written,
+    paths_in,
+    traces_of_others,
+    without_inputs,
+)
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 
@@ -49,7 +55,7 @@ def search_for(job: list[Process], logs: Iterable[Log]) -> Search | None:
     last_samples = [thread.samples[-1] for process in job for thread in process.threads if thread.samples]
     if not pythons or any(sample.state == "D" or "request_wait" in (sample.wchan or "") for sample in last_samples):
         return None
-    arguments = dict.fromkeys(word for process in pythons for word in process.command[1:])
+    arguments = dict.fromkeys(word for process in pythons for word in without_inputs(process.command))
     being_written = frozenset(file.path for process in job for file in process.files if file.writable)
     logged = tuple(line for log in logs for line in log.lines if _SAVES.search(line))
     return Search(tuple(process.pid or 0 for process in pythons), tuple(arguments), being_written, logged)
