@@ -14,7 +14,7 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, Node, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, socket_peer
 from hangdoctor.analysis.needs import Edge, Need, Ranking
-from hangdoctor.analysis.parties import blocked, serving
+from hangdoctor.analysis.parties import blocked, demand, serving
 from hangdoctor.analysis.parties.efforts import efforts
 from hangdoctor.analysis.progress.loops import is_called_by_the_user
 from hangdoctor.analysis.resolve import Moving, cycle_end, resolve
@@ -143,6 +143,6 @@ def with_other_end(job: Job, chain: Chain, follow: Callable[[Moving], Chain]) ->
         if head.root in suspects and head.end.ranking in _DEAD_ENDS:
             return head
     if _is_an_idle_server(job, head):
-        suspects = [suspect for suspect in suspects if blocked.holds_up_a_server(job, suspect)]
+        suspects = [suspect for suspect in suspects if demand.is_missed_by_a_server(job, suspect)]
     tail = _likeliest(job, _could_explain(job, head, suspects))
     return _joined(job, head, tail) if tail else chain
