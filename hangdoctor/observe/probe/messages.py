@@ -1,6 +1,7 @@
 """What the recorder asks of a probe, and what it gets back."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -41,6 +42,8 @@ class Request(NamedTuple):
     """What any probe has learnt of torch's libraries, so that only one probe has to search them."""
     nccl: Libraries | None = None
     """The same of NCCL's libraries."""
+    loop_state_s: float = math.inf
+    """The CPU time that the worker has for the state of loops, of all its processes, in this sample."""
 
 
 class NcclRecords(NamedTuple):
