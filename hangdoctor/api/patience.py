@@ -11,21 +11,24 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from hangdoctor.api import hurried
 from hangdoctor.api.merging import merge_captures
 from hangdoctor.api.observing import observe
 from hangdoctor.errors import HangdoctorError, JobEndedError, TargetError, UsageError
 from hangdoctor.knowledge import thresholds
 from hangdoctor.model import DEFAULT_TIMEOUT_S, Capture
 from hangdoctor.observe.recorder import Options
+from hangdoctor.observe.recorder.kept_workers import KeptWorkers
 from hangdoctor.system import procfs
 
 if TYPE_CHECKING:
-    from hangdoctor.api.diagnosis import Outlook
+    from hangdoctor.api.diagnosis import Diagnosis, Outlook
 
 DEFAULT_WINDOW_S = 3.0
 _LATER_WINDOW_S = 1.0
-# Each capture starts its workers anew, so they grow rarer. A thread of the chain that wakes brings the next at once.
+# Captures grow rarer, to keep the cost of watching low. A thread of the chain that wakes brings the next at once.
 _FIRST_GAP_S, _LONGEST_GAP_S = 4.0, 16.0
+_NEARLY = 1.5
 _TICK_S = 0.25
 # What a timer or a wake-up sets off takes a moment to show.
 _SETTLE_S = 0.3
@@ -45,6 +48,11 @@ class Patience:
         if not isinstance(self.timeout_s, int | float) or not 0 <= self.timeout_s < math.inf:
             raise UsageError(f"The timeout cannot be {self.timeout_s!r}.", "Give a number of seconds, such as 60.")
 
+    def first_options(self, options: Options) -> Options:
+        """Return the first capture's options. It may hurry only if there is time for another, which does not."""
+        is_plain = options.deadline_s is None and not options.pause
+        return dataclasses.replace(options, hurried=self.watches_on and is_plain)
+
     def longest_s(self, outlook: "Outlook") -> float:
         """Return for how long the job may be watched in all."""
         if outlook.is_timer:
@@ -61,13 +69,16 @@ class Source:
     def signs(self, outlook: "Outlook") -> object:
         """Return something that is cheap to read, and differs once there is more to see. Other hosts have nothing."""
 
+    def close(self) -> None:
+        """End whatever was kept from one capture to the next."""
+
 
 class LocalSource(Source):
     """The later captures of a job on this host."""
 
     def __init__(self, first: Capture) -> None:
         super().__init__(self._capture_living)
-        self._first = first
+        self._first, self._workers = first, KeptWorkers()
         # A PID alone may be reused by the time of the next capture.
         stats = (procfs.stat(process.pid or 0) for process in first.snapshots[0].processes if process.in_job)
         self._started = {stat.pid: stat.started for stat in stats if stat}
@@ -86,7 +97,7 @@ class LocalSource(Source):
         while living := self._living():
             targets = [pid for pid in living if pid in self._first.snapshots[0].targets] or living
             try:
-                return observe(targets, options, self._first.rules)
+                return observe(targets, options, self._first.rules, kept=self._workers)
             except TargetError:
                 if self._living() == living:
                     raise
@@ -94,6 +105,9 @@ class LocalSource(Source):
 
     def signs(self, outlook: "Outlook") -> object:
         return bool(self._living()), [procfs.scheduler_counts(pid, tid) for pid, tid in outlook.sleepers]
+
+    def close(self) -> None:
+        self._workers.close()
 
 
 class Onlooker:
@@ -104,13 +118,21 @@ class Onlooker:
     def fails(self, error: HangdoctorError) -> None: ...
 
 
-def _outlook(capture: Capture) -> "Outlook | None":
+def _diagnosis(capture: Capture) -> "Diagnosis | None":
     from hangdoctor.api.diagnosis import Diagnosis
 
     try:
-        return Diagnosis(capture).outlook
+        return Diagnosis(capture)
     except Exception:  # a fault of the analysis must not cost the capture; it is reported when that is saved
         return None
+
+
+def _outlook(capture: Capture) -> "Outlook | None":
+    return diagnosis.outlook if (diagnosis := _diagnosis(capture)) else None
+
+
+def _state(capture: Capture) -> str | None:
+    return diagnosis.verdict.state if (diagnosis := _diagnosis(capture)) else None
 
 
 class _Watching:
@@ -118,7 +140,8 @@ class _Watching:
         self, first: Capture, source: Source, options: Options, patience: Patience, onlooker: Onlooker
     ) -> None:
         self.capture = replace(first, timeout_s=patience.timeout_s)
-        self._source, self._options, self._patience, self._onlooker = source, options, patience, onlooker
+        self._source, self._patience, self._onlooker = source, patience, onlooker
+        self._options = dataclasses.replace(options, hurried=False)
         self._first_at = time.monotonic() - options.window_s
         self._gap_s = _FIRST_GAP_S
         self._capture_s = time.monotonic() - patience.began - options.window_s + _LATER_WINDOW_S
@@ -159,7 +182,9 @@ class _Watching:
         if outlook.due_s is not None:
             is_an_age = not (outlook.is_timer or outlook.is_pause)
             due_s = min(due_s, outlook.due_s - _LATER_WINDOW_S if is_an_age else outlook.due_s + _SETTLE_S)
-        is_due = self._wait(min(due_s, self._gap_s), outlook) and due_s <= self._gap_s
+        # A routine capture is not worth its cost just before one that is due anyway.
+        wait_s = due_s if due_s <= _NEARLY * self._gap_s else self._gap_s
+        is_due = self._wait(wait_s, outlook) and wait_s == due_s
         self._gap_s = min(2 * self._gap_s, _LONGEST_GAP_S)
         # The two options that touch the job are used again only for a capture that may well be the last.
         options = dataclasses.replace(
@@ -168,23 +193,40 @@ class _Watching:
             deadline_s=self._options.deadline_s and max(self._left_of_deadline_s(), 2 * _LATER_WINDOW_S),
             pause=self._options.pause and is_due,
             ask_nccl=self._options.ask_nccl and is_due,
+            watched_s=self._watched_s,
         )
+        self._add_capture(options)
+
+    def _add_capture(self, options: Options) -> None:
         fresh = replace(self._source.capture(options), rules=self.capture.rules, timeout_s=self.capture.timeout_s)
         self.capture = merge_captures(self.capture, fresh)
 
+    def _is_settled_in_a_hurry(self) -> bool:
+        """Return whether a hurried capture is answer enough. If not, drop what it read in part, and read that again."""
+        first, self.capture = self.capture, hurried.without_hurried_states(self.capture)
+        if hurried.is_healthy_regardless(first, _state):
+            self.capture = first
+            return True
+        if hurried.lacks_variables(first):
+            self._add_capture(self._options)
+        return False
+
     def go_on(self) -> None:
+        try:
+            if not (hurried.is_hurried(self.capture) and self._is_settled_in_a_hurry()):
+                self._watch()
+        except JobEndedError:
+            self.capture = replace(self.capture, ended=True)
+        except HangdoctorError as error:
+            self._onlooker.fails(error)
+
+    def _watch(self) -> None:
         has_begun = False
         while (outlook := _outlook(self.capture)) and (last_start_s := self._last_start_s(outlook)) is not None:
             if not has_begun:
                 has_begun = True
                 self._onlooker.begins(self.capture, last_start_s + _LATER_WINDOW_S)
-            try:
-                self._capture_again(outlook, last_start_s)
-            except JobEndedError:
-                self.capture = replace(self.capture, ended=True)
-            except HangdoctorError as error:
-                self._onlooker.fails(error)
-                return
+            self._capture_again(outlook, last_start_s)
 
 
 def watch_until_known(
@@ -193,6 +235,6 @@ def watch_until_known(
     """Return the first capture, joined with as many later ones as it takes. Ctrl-C returns what there is so far."""
     watching = _Watching(first, source, options, patience, onlooker or Onlooker())
     if patience.watches_on:
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(source):
             watching.go_on()
     return watching.capture

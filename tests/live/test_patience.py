@@ -12,7 +12,7 @@ from tests.support import needs, scenarios
 from tests.support.harness import HANGDOCTOR, JOBS, is_running, marked_lines, members, wait_for
 from tests.support.watching import verdicts, watch
 
-WATCHING = "Watching until it knows"
+WATCHING = "hangdoctor: Watching "
 # The server is no part of the job. `HANDLE` is what it does with each request.
 SERVED = """
 import os, socket, threading, time
@@ -137,7 +137,7 @@ def test_a_timer_is_seen_to_fire_whatever_the_timeout(lab):
 def test_the_jobs_own_pause_is_reported_at_once_with_its_end(lab):
     done = lab.run("attach", lab.script("import time\nready()\ntime.sleep(600)").pid)
     assert (done.returncode, done.stderr) == (5, "")
-    assert "is in a pause of its own, which ends in 9m" in " ".join(done.stdout.split())
+    assert "is in a deliberate pause, which ends in 9m" in " ".join(done.stdout.split())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
@@ -283,7 +283,7 @@ def test_an_alarm_with_no_handler_ends_a_childs_wait_too(lab, first, state):
 def test_kill_spares_the_jobs_own_pause(lab):
     running = lab.start(*IN_OWN_PIDS, HANGDOCTOR, "run", "--timeout", 2, "--kill", "--", *lab.write(PAUSE))
     lab.wait_for_text("is left running")
-    assert running.poll() is None and "pause of its own" in lab.text()
+    assert running.poll() is None and "deliberate pause" in lab.text()
 
 
 @needs.root

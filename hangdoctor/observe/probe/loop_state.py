@@ -9,20 +9,50 @@ from msgspec.structs import replace
 from hangdoctor.model import FrameState
 from hangdoctor.observe.cpython.interpreter import PythonFrame
 from hangdoctor.observe.cpython.objects import Objects
+from hangdoctor.observe.cpython.state.allowance import Allowance
 from hangdoctor.observe.cpython.state.classes import Classes
 from hangdoctor.observe.cpython.state.contents import Target
 from hangdoctor.observe.cpython.state.frame_state import Source
-from hangdoctor.observe.cpython.state.thread_state import own_frames, read_frame_states, read_once
+from hangdoctor.observe.cpython.state.thread_state import Terms, own_frames, read_frame_states, read_once
 from hangdoctor.observe.files import syntax
 from hangdoctor.observe.files.definitions import SourceFile
 from hangdoctor.observe.linux.descriptors import Descriptors
 from hangdoctor.observe.linux.threads import ThreadReading
 from hangdoctor.observe.memory.reader import maps_of
 from hangdoctor.observe.probe import origins
+from hangdoctor.observe.probe.messages import Request
 from hangdoctor.system import procfs
 
 # Our own CPU time for one sample of one process. A thread that is left out counts as unread.
 _BUDGET_S = 0.25
+
+
+class _Names:
+    """The names that the lines and functions of one source text use."""
+
+    def __init__(self, text: str) -> None:
+        self._file = SourceFile(text)
+        self.of_line, self.of_function = functools.cache(self._of_line), functools.cache(self._of_function)
+
+    def _of_line(self, line: int) -> syntax.UsedNames | None:
+        return syntax.names_at_line(tree, line) if (tree := self._file.around(line)) else None
+
+    def _of_function(self, line: int) -> syntax.UsedNames | None:
+        return syntax.names_of_function(tree, line) if (tree := self._file.starting_at(line)) else None
+
+
+# Ranks run the same files, so each text is parsed once for all of them.
+_names_in = functools.lru_cache(maxsize=128)(_Names)
+
+
+@functools.lru_cache(maxsize=1)
+def _allowance(seconds: float, _began: float, _number: int) -> Allowance:
+    """Return what all of a worker's processes share in one sample. The first ones get it all, in every sample."""
+    return Allowance(seconds)
+
+
+def _was_hurried(thread: ThreadReading) -> bool:
+    return any(state.hurried for state in thread.sample.frame_states or ())
 
 
 class LoopStateReader:
@@ -31,14 +61,10 @@ class LoopStateReader:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._target: Target | None = None
-        self._file = functools.cache(lambda file: SourceFile(origins.current_source(pid, file)))
-        self._source = Source(functools.cache(self._find_line), functools.cache(self._find_function))
-
-    def _find_line(self, file: str, line: int) -> syntax.UsedNames | None:
-        return syntax.names_at_line(tree, line) if (tree := self._file(file).around(line)) else None
-
-    def _find_function(self, file: str, line: int) -> syntax.UsedNames | None:
-        return syntax.names_of_function(tree, line) if (tree := self._file(file).starting_at(line)) else None
+        names_in = functools.cache(lambda file: _names_in(origins.current_source(pid, file)))
+        self._source = Source(
+            lambda file, line: names_in(file).of_line(line), lambda file, line: names_in(file).of_function(line)
+        )
 
     def _target_for(self, task: int, objects: Objects) -> Target:
         if self._target is None or self._target.objects is not objects:
@@ -46,11 +72,14 @@ class LoopStateReader:
             self._target = Target(objects, Classes(objects), maps_of(task), Descriptors(task).describe, offset)
         return self._target
 
+    def _terms(self, request: Request) -> Terms:
+        return Terms(self._source, request.salt, _allowance(request.loop_state_s, request.began, request.number))
+
     def read_suspended(
-        self, task: int, objects: Objects, frames: list[PythonFrame], salt: bytes
+        self, task: int, objects: Objects, frames: list[PythonFrame], request: Request
     ) -> tuple[FrameState, ...]:
         """Return a coroutine's frame states. A torn reading means that it has resumed, so one reading is enough."""
-        return tuple(read_once(self._target_for(task, objects), own_frames(frames), self._source, salt))
+        return tuple(read_once(self._target_for(task, objects), own_frames(frames), self._terms(request)))
 
     def read(
         self,
@@ -58,13 +87,18 @@ class LoopStateReader:
         objects: Objects,
         threads: list[ThreadReading],
         frames_of: Callable[[Objects, int], list[PythonFrame]],
-        salt: bytes,
+        request: Request,
     ) -> None:
+        """Read each thread that has run, and each that an earlier sample had too little time for, if this one has."""
+
         def idleness(thread: ThreadReading) -> tuple[bool, bool, float]:
             is_side_thread = thread.tid != self._pid
             waits_forever = thread.sample.call is not None and thread.sample.call.timed is False
             return is_side_thread, waits_forever, thread.sample.asleep_s or 0
 
+        terms = self._terms(request)
+        has_time = not terms.allowance.is_spent
+        threads = [thread for thread in threads if thread.ran or (has_time and _was_hurried(thread))]
         if not threads:
             return
         target = self._target_for(task, objects)
@@ -73,5 +107,5 @@ class LoopStateReader:
             if time.thread_time() > until:
                 break
             frames = functools.partial(frames_of, objects, thread.ident or 0)
-            states = read_frame_states(target, frames, thread.sample.state == "R", self._source, salt)
+            states = read_frame_states(target, frames, thread.sample.state == "R", terms)
             thread.sample = replace(thread.sample, frame_states=states)

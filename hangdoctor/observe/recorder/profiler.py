@@ -33,12 +33,15 @@ def has_called_within(readings: Iterable[Reading], seconds: float) -> bool:
     return any(age_us < seconds * 1e6 for reading in readings for age_us in _ages_us(reading))
 
 
-def targets_among(readings: Iterable[Reading]) -> list[Target]:
-    """Return the main thread of each rank that is making collectives, and a few more that run the job's own code."""
-    targets = []
+def targets_among(readings: Iterable[Reading], watched_s: float = 0) -> list[Target]:
+    """Return the main thread of each rank that is making collectives, and a few more that run the job's own code.
+
+    A rank that has made none in the `watched_s` of earlier captures has stalled.
+    """
+    targets, recent_us = [], min(watched_s * 1e6 or math.inf, _RECENT_US)
     for reading in readings:
         ages_us, pid = _ages_us(reading), reading.process.pid or 0
-        if len(ages_us) < _LEAST_CALLS or min(ages_us) > _RECENT_US:
+        if len(ages_us) < _LEAST_CALLS or min(ages_us) > recent_us:
             continue
         own = (
             thread

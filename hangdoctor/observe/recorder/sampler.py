@@ -1,6 +1,7 @@
 """Samples a job's processes on a few workers, and keeps the history of each process."""
 
 import itertools
+import math
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -29,6 +30,8 @@ T = TypeVar("T")
 _FEW_WORKERS, _MOST_WORKERS, _PROCESSES_PER_WORKER = 3, 8, 8
 # An operation that stalls on this many processes is not tried on the rest.
 _MOST_STALLS = 3
+# Each worker's CPU time for the state of loops in one hurried sample. A rank's takes about a third of this.
+_LOOP_STATE_S = 0.2
 
 # Where torch and NCCL keep their records. These outlive a sampler, because each check of a watchdog has new workers.
 _slots: Slots = {}
@@ -122,11 +125,14 @@ class Sampler:
         history = self.histories[member]
         given_up = {operation for operation, count in list(self.stalls.items()) if count >= _MOST_STALLS}
         for operation in given_up - history.skipped_operations:
-            self.gaps[Gap("skipped", operation, "that step had stalled before", pid=member.pid)] = None
+            self.gaps[Gap("skipped", operation, "skipped, because the same read got stuck earlier", pid=member.pid)] = (
+                None
+            )
         skip = frozenset(history.skipped_operations | given_up)
         salt, compared = self._options.salt, self._options.window_s > 0
         learnt = dict(_slots), dict(_nccl)
-        return Request(member, index, self._began, history.in_job, skip, self.py_spy, salt, compared, *learnt)
+        request = Request(member, index, self._began, history.in_job, skip, self.py_spy, salt, compared, *learnt)
+        return request._replace(loop_state_s=_LOOP_STATE_S if self._options.hurried else math.inf)
 
     def _sample_one(self, worker: Worker, member: Member, index: int) -> None:
         history = self.histories[member]
@@ -157,7 +163,12 @@ class Sampler:
                 continue
             # With one thread stuck in the kernel, a pause would freeze all the others for as long.
             if any(_is_stopped_or_in_kernel(thread.sample) for thread in last.threads):
-                gap = Gap("skipped", "py-spy --native", "a thread is stopped or in the kernel", pid=member.pid)
+                gap = Gap(
+                    "skipped",
+                    "py-spy --native",
+                    "skipped, because a thread is stopped or stuck in the kernel",
+                    pid=member.pid,
+                )
                 self.gaps[gap] = None
                 continue
             outcome = self.workers[0].call(paused_native_stacks, self.py_spy, member.pid)

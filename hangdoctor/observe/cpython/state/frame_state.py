@@ -1,5 +1,6 @@
 """All that a frame's loop can reach, as keyed digests: its variables, and whatever they lead to that its code names."""
 
+import functools
 import hashlib
 import math
 import time
@@ -20,6 +21,8 @@ from hangdoctor.observe.memory.reader import Unreadable
 
 _MOST_PARTS = 150
 _MOST_FUNCTIONS = 200
+# A longer text counts against what a frame may read of buffers, so its digest depends on what was read before it.
+_SHORT_TEXT = 64
 _NEVER_IN_AN_ITERATION = frozenset({"__init__", "__post_init__", "__new__", "__del__", "__annotate_func__"})
 
 
@@ -47,6 +50,8 @@ class Walk:
         self._pending: deque[tuple[str, int, int]] = deque()
         self._unnamed: dict[str, list[tuple[str, int, int]]] = {}
         self._code: deque[int] = deque()
+        self._globals = functools.cache(self._objects.named)
+        self._is_hurried = False
 
     def read(self, depth: int, frame: PythonFrame) -> FrameState:
         objects, contents = self._objects, self._contents
@@ -59,7 +64,8 @@ class Walk:
             if address := objects.reference(slot):
                 # A comprehension gets its iterator as ".0".
                 self._add_variable(name, address, name in used.variables or name == ".0")
-        self._add_iterators(frame, used)
+        if not self._is_hurried:
+            self._add_iterators(frame, used)
         # Python compiles `self.__x` with the name of the class in front.
         private = (name for name in compiled if "__" in name.strip("_"))
         scope = objects.field(frame.address, "frame_globals")
@@ -71,6 +77,15 @@ class Walk:
         named = used.variables | used.attributes
         called = tuple(sorted({name for name in self._functions if name in named or name.startswith("__")}))
         return FrameState(depth, frame.function, parts, parties, contents.unread, called)
+
+    def read_hurriedly(self, depth: int, frame: PythonFrame) -> FrameState:
+        """Return only the numbers and short texts that the frame names, with the digests that `read` gives them.
+
+        They may be locals, globals or attributes of the job's own objects. No container is entered, and no function.
+        """
+        self._is_hurried = True
+        parts = self.read(depth, frame).parts
+        return FrameState(depth, frame.function, parts, unread="the rest of its many variables", hurried=True)
 
     def skim(self, depth: int, frame: PythonFrame) -> FrameState:
         """Return only the frame's numbers and texts. They can show that it advances, but never that it does not."""
@@ -116,7 +131,7 @@ class Walk:
         self._parts.setdefault(name, Part(name, (int.from_bytes(digest, "little"),), place, opaque, mutable))
 
     def _use(self, variables: Collection[str], attributes: Collection[str], scope: int) -> None:
-        shared = self._objects.named(scope)
+        shared = self._globals(scope)
         if library_state.LOOKUPS.intersection((*variables, *attributes)):
             self._contents.cannot_read("what it looks up by name")
         self._pending += ((name, scope, shared[name]) for name in sorted(variables) if name in shared)
@@ -138,12 +153,18 @@ class Walk:
         if len(self._parts) >= _MOST_PARTS:
             self._contents.cannot_read("the rest of its many variables")
         elif self._objects.type_name(value) in SCALARS:
-            content, opaque = self._contents.read(value)
-            if value not in self._reached:
-                # A scalar is replaced whenever it changes, so its place is the member that holds it.
-                self._record(name, content, fingerprint(member) % 2**48 if holder else None, opaque, mutable=False)
+            # A scalar is replaced whenever it changes, so its place is the member that holds it.
+            self._visit_scalar(name, fingerprint(member) % 2**48 if holder else None, value)
         else:
             self._visit_object(name, value)
+
+    def _visit_scalar(self, name: str, place: int | None, value: int) -> None:
+        is_text = self._objects.type_name(value) in ("str", "bytes")
+        if self._is_hurried and is_text and self._objects.length(value) > _SHORT_TEXT:
+            return
+        content, opaque = self._contents.read(value)
+        if value not in self._reached:
+            self._record(name, content, place, opaque, mutable=False)
 
     def _visit_object(self, name: str, value: int) -> None:
         kind = self._target.classes.of(value)
@@ -152,7 +173,7 @@ class Walk:
             self._contents.note_party(value, kind)
             self._add_reached_code(self._objects.field(value, "ob_type"))
             self._add_members(name, value, self._target.classes.attributes(value))
-        if kind.own and library_state.adds_no_state(kind.base, kind.inherited):
+        if self._is_hurried or (kind.own and library_state.adds_no_state(kind.base, kind.inherited)):
             return
         if kind.base == "property":
             self._functions.append("__get__")
@@ -161,7 +182,7 @@ class Walk:
             self._record(name, content, value, opaque)
 
     def _add_reached_code(self, address: int) -> None:
-        if address not in self._reached:
+        if address not in self._reached and not self._is_hurried:
             self._reached.add(address)
             self._code.append(address)
 

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from itertools import groupby
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from hangdoctor.knowledge.paths import owner, worth_reading
 from hangdoctor.model import FrameState, Part
 from hangdoctor.observe.cpython.interpreter import PythonFrame, instruction_of
 from hangdoctor.observe.cpython.objects import POINTER_BITS
+from hangdoctor.observe.cpython.state.allowance import Allowance
 from hangdoctor.observe.cpython.state.contents import Target
 from hangdoctor.observe.cpython.state.frame_state import Source, Walk
 from hangdoctor.observe.memory.reader import Unreadable
@@ -33,16 +35,33 @@ _Frames = dict[int, PythonFrame]
 """Frames by depth, innermost first."""
 
 
+class Terms(NamedTuple):
+    """How the frames of one sample are read."""
+
+    source: Source
+    salt: bytes
+    allowance: Allowance
+
+
 def own_frames(frames: list[PythonFrame]) -> _Frames:
     return {depth: frames[depth] for depth in worth_reading([frame.file for frame in frames], _MOST_FRAMES)}
 
 
-def read_once(target: Target, frames: _Frames, source: Source, salt: bytes) -> list[FrameState]:
-    states = []
+def _lacks_time(depth: int, allowance: Allowance, first: list[FrameState] | None) -> bool:
+    """Return whether a frame is to be read hurriedly. A further reading is like the `first`, which it is to confirm."""
+    if first is None:
+        return allowance.is_spent
+    return any(state.hurried and state.depth >= depth for state in first)
+
+
+def read_once(target: Target, frames: _Frames, terms: Terms, first: list[FrameState] | None = None) -> list[FrameState]:
+    (source, salt, allowance), states = terms, []
     until = time.thread_time() + _PACKAGES_S
     for depth, frame in frames.items():
-        with contextlib.suppress(Unreadable):
-            if owner(frame.file) == "user":
+        with contextlib.suppress(Unreadable), allowance.spending():
+            if _lacks_time(depth, allowance, first):
+                states.append(Walk(target, source, salt).read_hurriedly(depth, frame))
+            elif owner(frame.file) == "user":
                 states.append(Walk(target, source, salt).read(depth, frame))
             elif time.thread_time() < until:
                 states.append(Walk(target, source, salt, until + _PACKAGES_S).read(depth, frame))
@@ -79,7 +98,7 @@ def _instructions(target: Target, frames: _Frames) -> dict[int, tuple[int, ...]]
 
 
 def read_frame_states(
-    target: Target, frames_now: Callable[[], list[PythonFrame]], running: bool, source: Source, salt: bytes
+    target: Target, frames_now: Callable[[], list[PythonFrame]], running: bool, terms: Terms
 ) -> tuple[FrameState, ...]:
     """Return a thread's frame states, innermost first. A sleeping thread may wake, so two readings must agree."""
     reads: list[list[FrameState]] = []
@@ -94,11 +113,12 @@ def read_frame_states(
         target.objects.memory.forget()
         now = own_frames(frames_now())
         frames = max(frames, now, key=len)
-        reads.append(read_once(target, now, source, salt))
+        reads.append(read_once(target, now, terms, reads[0] if reads else None))
     by_frame: dict[tuple[int, str], list[FrameState]] = {}
     for state in (state for read in reads for state in read):
         by_frame.setdefault((state.depth, state.function), []).append(state)
-    instructions = _instructions(target, frames) if running and frames else {}
+    is_all_hurried = bool(reads[0]) and all(state.hurried for state in reads[0])
+    instructions = _instructions(target, frames) if running and frames and not is_all_hurried else {}
     sampled = {(depth, frames[depth].function): trail for depth, trail in instructions.items()}
     innermost_first = sorted(by_frame, reverse=True)
     return tuple(replace(_merged(by_frame[key]), instructions=sampled.get(key, ())) for key in innermost_first)
