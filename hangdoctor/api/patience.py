@@ -28,6 +28,9 @@ DEFAULT_WINDOW_S = 3.0
 _LATER_WINDOW_S = 1.0
 # Captures grow rarer, to keep the cost of watching low. A thread of the chain that wakes brings the next at once.
 _FIRST_GAP_S, _LONGEST_GAP_S = 4.0, 16.0
+# Where a stall only has to grow older and a wake-up would be noticed, there is little else for a capture to find.
+_LONGEST_GAP_BESIDE_SLEEPERS_S = 36.0
+# A capture that is due within this many gaps is not preceded by another.
 _NEARLY = 1.5
 _TICK_S = 0.25
 # What a timer or a wake-up sets off takes a moment to show.
@@ -63,22 +66,23 @@ class Patience:
 class Source:
     """Where the later captures come from. `capture` raises JobEndedError if nothing of the job is left."""
 
+    notices_wakeups = False
+
     def __init__(self, capture: Callable[[Options], Capture]) -> None:
         self.capture = capture
 
     def signs(self, outlook: "Outlook") -> object:
         """Return something that is cheap to read, and differs once there is more to see. Other hosts have nothing."""
 
-    def close(self) -> None:
-        """End whatever was kept from one capture to the next."""
-
 
 class LocalSource(Source):
     """The later captures of a job on this host."""
 
-    def __init__(self, first: Capture) -> None:
+    notices_wakeups = True
+
+    def __init__(self, first: Capture, kept: KeptWorkers) -> None:
         super().__init__(self._capture_living)
-        self._first, self._workers = first, KeptWorkers()
+        self._first, self._workers = first, kept
         # A PID alone may be reused by the time of the next capture.
         stats = (procfs.stat(process.pid or 0) for process in first.snapshots[0].processes if process.in_job)
         self._started = {stat.pid: stat.started for stat in stats if stat}
@@ -106,9 +110,6 @@ class LocalSource(Source):
     def signs(self, outlook: "Outlook") -> object:
         return bool(self._living()), [procfs.scheduler_counts(pid, tid) for pid, tid in outlook.sleepers]
 
-    def close(self) -> None:
-        self._workers.close()
-
 
 class Onlooker:
     """Is told how the watching goes. This base class does nothing with that."""
@@ -133,6 +134,18 @@ def _outlook(capture: Capture) -> "Outlook | None":
 
 def _state(capture: Capture) -> str | None:
     return diagnosis.verdict.state if (diagnosis := _diagnosis(capture)) else None
+
+
+def _is_an_age(outlook: "Outlook") -> bool:
+    """Return whether what is due is only that the stall be old enough."""
+    return outlook.due_s is not None and not (outlook.is_timer or outlook.is_pause)
+
+
+def next_gap_s(gap_s: float, outlook: "Outlook", notices_wakeups: bool) -> float:
+    """Return the time between the next two captures, if nothing is due sooner."""
+    if notices_wakeups and outlook.sleepers and _is_an_age(outlook):
+        return min(3 * gap_s, _LONGEST_GAP_BESIDE_SLEEPERS_S)
+    return min(2 * gap_s, _LONGEST_GAP_S)
 
 
 class _Watching:
@@ -180,12 +193,10 @@ class _Watching:
     def _capture_again(self, outlook: "Outlook", last_start_s: float) -> None:
         due_s = last_start_s
         if outlook.due_s is not None:
-            is_an_age = not (outlook.is_timer or outlook.is_pause)
-            due_s = min(due_s, outlook.due_s - _LATER_WINDOW_S if is_an_age else outlook.due_s + _SETTLE_S)
-        # A routine capture is not worth its cost just before one that is due anyway.
+            due_s = min(due_s, outlook.due_s - _LATER_WINDOW_S if _is_an_age(outlook) else outlook.due_s + _SETTLE_S)
         wait_s = due_s if due_s <= _NEARLY * self._gap_s else self._gap_s
         is_due = self._wait(wait_s, outlook) and wait_s == due_s
-        self._gap_s = min(2 * self._gap_s, _LONGEST_GAP_S)
+        self._gap_s = next_gap_s(self._gap_s, outlook, self._source.notices_wakeups)
         # The two options that touch the job are used again only for a capture that may well be the last.
         options = dataclasses.replace(
             self._options,
@@ -235,6 +246,6 @@ def watch_until_known(
     """Return the first capture, joined with as many later ones as it takes. Ctrl-C returns what there is so far."""
     watching = _Watching(first, source, options, patience, onlooker or Onlooker())
     if patience.watches_on:
-        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(source):
+        with contextlib.suppress(KeyboardInterrupt):
             watching.go_on()
     return watching.capture

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -81,8 +82,9 @@ class Profiler:
             if outcome.gap():
                 return
 
-    def stop(self, ranks_advance: bool) -> None:
-        self._has_enough.wait(_MOST_EXTRA_S if ranks_advance else 0)
+    def stop(self, ranks_advance: bool, until: float) -> None:
+        """Stop once there are enough rounds, and by `until` on the monotonic clock."""
+        self._has_enough.wait(min(_MOST_EXTRA_S, until - time.monotonic()) if ranks_advance else 0)
         self._is_stopped.set()
         self._worker.child.interrupt()
         self._following.result()

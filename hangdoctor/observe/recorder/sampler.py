@@ -30,8 +30,8 @@ T = TypeVar("T")
 _FEW_WORKERS, _MOST_WORKERS, _PROCESSES_PER_WORKER = 3, 8, 8
 # An operation that stalls on this many processes is not tried on the rest.
 _MOST_STALLS = 3
-# Each worker's CPU time for the state of loops in one hurried sample. A rank's takes about a third of this.
-_LOOP_STATE_S = 0.2
+# Each worker's CPU time for the state of loops in one hurried sample. A rank's takes under half of this.
+_LOOP_STATE_S = 0.15
 
 # Where torch and NCCL keep their records. These outlive a sampler, because each check of a watchdog has new workers.
 _slots: Slots = {}

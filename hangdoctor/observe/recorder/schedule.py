@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 # A last sample that is quicker than this begins as the window ends, so a small job is watched for all of the window.
-_QUICK_S = 0.2
+_QUICK_S = 0.1
 
 
 def start_of(index: int, times: Sequence[float], now_s: float, takes_s: float) -> float | None:
