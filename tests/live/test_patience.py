@@ -170,7 +170,7 @@ def test_a_terminal_gets_a_progress_bar(lab):
         shown += os.read(screen, 4096)
     attaching.send_signal(signal.SIGINT)
     assert attaching.wait(60) == 5
-    assert b"So far" in shown and b"watching" in shown
+    assert b"So far" in shown and b"seconds watched" in shown
     os.close(screen)
     os.close(terminal)
 
