@@ -1,5 +1,6 @@
 """The public `capture`, which can be imported where it cannot run."""
 
+import contextlib
 import math
 
 from hangdoctor.errors import UsageError
@@ -22,13 +23,14 @@ def capture(
     """
     require_linux("capture()")
     from hangdoctor.api.inquiring import Inquirer
-    from hangdoctor.api.observing import Options, observe
+    from hangdoctor.api.observing import KeptWorkers, Options, observe
     from hangdoctor.api.patience import DEFAULT_WINDOW_S, LocalSource, Patience, watch_until_known
 
     if not pids or not all(isinstance(pid, int) for pid in pids):
         raise UsageError("capture() needs the PID of at least one of the job's processes.", "Call it as capture(1234).")
     patience = Patience(timeout, watches_on=window is None)
     options = Options(DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl)
-    first = observe(pids, options)
-    watched = watch_until_known(first, LocalSource(first), options, patience)
+    with contextlib.closing(KeptWorkers()) as kept:
+        first = observe(pids, patience.first_options(options), kept=kept)
+        watched = watch_until_known(first, LocalSource(first, kept), options, patience)
     return redacted(Inquirer(until=patience.began + (deadline or math.inf)).completed(watched), Privacy())

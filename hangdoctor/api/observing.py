@@ -12,6 +12,7 @@ from hangdoctor.knowledge import libraries
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Scan, Snapshot
 from hangdoctor.observe import programs
 from hangdoctor.observe.recorder import Options, record
+from hangdoctor.observe.recorder.kept_workers import KeptWorkers
 from hangdoctor.observe.recorder.sampler import first_worker_count
 from hangdoctor.phrases import shortened
 from hangdoctor.system import spawn
@@ -19,7 +20,7 @@ from hangdoctor.system import spawn
 if TYPE_CHECKING:
     from hangdoctor.observe.preflight import Check
 
-__all__ = ["Options", "check", "observe", "only_gpu_job", "scan", "workers_forked"]
+__all__ = ["KeptWorkers", "Options", "check", "observe", "only_gpu_job", "scan", "workers_forked"]
 
 _SCAN_WINDOW_S = 1.0
 
@@ -34,6 +35,7 @@ def observe(
     rules: tuple[str, ...] = (),
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     meanwhile: Callable[[], object] = _load_the_analysis,
+    kept: KeptWorkers | None = None,
 ) -> Capture:
     """Return a capture of one window. `meanwhile` is called at each sample, while the workers read."""
 
@@ -42,7 +44,7 @@ def observe(
 
         return diagnosis.is_proven(Capture(CAPTURE_FORMAT, (snapshot,), rules=rules))
 
-    snapshot = record(pids, options, is_proven, on_progress, meanwhile)
+    snapshot = record(pids, options, is_proven, on_progress, meanwhile, kept=kept)
     return Capture(CAPTURE_FORMAT, (snapshot,), rules=rules)
 
 

@@ -68,18 +68,19 @@ def attach(request: AttachRequest) -> NoReturn:
     gather = _gatherer(request, sampling.limit_s)
     if request.pause:
         warn("--pause stops each process for a moment, which can make a blocked system call return early.")
-    with terminal.progress_bar("hosts" if gather else "sampling") as on_progress:
-        if gather:
-            capture = replace(gather(sampling, on_progress, time.monotonic() - waiting.began), rules=rules)
-        else:
-            pids = request.pids or observing.only_gpu_job()
-            capture = observing.observe(pids, sampling, rules, on_progress, _prepare_the_report)
-
-    from hangdoctor.api import inquiring, saving
-
-    privacy = saving.Privacy(request.anonymize, not request.no_logs, not request.no_source, full=request.full)
-    source = patience.Source(gather) if gather else patience.LocalSource(capture)
     with contextlib.ExitStack() as cleanup:
+        kept = cleanup.enter_context(contextlib.closing(observing.KeptWorkers()))
+        with terminal.progress_bar("hosts" if gather else "sampling") as on_progress:
+            if gather:
+                capture = replace(gather(sampling, on_progress, time.monotonic() - waiting.began), rules=rules)
+            else:
+                pids, first = request.pids or observing.only_gpu_job(), waiting.first_options(sampling)
+                capture = observing.observe(pids, first, rules, on_progress, _prepare_the_report, kept)
+
+        from hangdoctor.api import inquiring, saving
+
+        privacy = saving.Privacy(request.anonymize, not request.no_logs, not request.no_source, full=request.full)
+        source = patience.Source(gather) if gather else patience.LocalSource(capture, kept)
         capture = patience.watch_until_known(capture, source, sampling, waiting, watching_on.Terminal(cleanup, privacy))
     inquirer = inquiring.Inquirer(gather, request.with_locals, waiting.began + (request.deadline or math.inf))
     saved = saving.diagnose_and_save(capture, privacy, request.output, warn, inquirer.completed)

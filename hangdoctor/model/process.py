@@ -85,6 +85,8 @@ class FrameState(Record, frozen=True):
     """The job's own functions that the frame names, and the special methods that it may call."""
     instructions: tuple[int, ...] = ()
     """Where the frame stood, each time that it was seen to have moved during the read."""
+    hurried: bool = False
+    """Only its numbers and short texts were read, so that the window would end on time."""
 
 
 class Socket(Record, frozen=True):

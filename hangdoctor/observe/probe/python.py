@@ -322,7 +322,6 @@ class PythonProbe:
             self._read_wakers(python)
         return tasks
 
-    def read_loop_states(self, python: Python, salt: bytes) -> None:
-        threads = self._probe.threads
-        changed = [threads[tid] for tid in python.frames if threads[tid].ran]
-        self._loop_states.read(self._probe.task, python.objects, changed, self._frames, salt)
+    def read_loop_states(self, python: Python, request: Request) -> None:
+        threads = [self._probe.threads[tid] for tid in python.frames]
+        self._loop_states.read(self._probe.task, python.objects, threads, self._frames, request)

@@ -22,7 +22,8 @@ from hangdoctor.system.child_main import Operation
 class _Probes:
     """The probes of one process. They last between samples."""
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: Member, began: float) -> None:
+        self.began = began
         self._probe = ProcessProbe(member)
         self.python = PythonProbe(self._probe)
         self._collectives = CollectivesProbe(self._probe)
@@ -75,7 +76,7 @@ class _Probes:
         worker_names.read_name(self._probe, python)
         if request.compared and messages.STATE not in request.skip:
             yield messages.STATE
-            self.python.read_loop_states(python, request.salt)
+            self.python.read_loop_states(python, request)
         if messages.TASKS not in request.skip and self.python.tasks.may_have_tasks(python):
             yield messages.TASKS
             python.objects.memory.forget()
@@ -93,8 +94,9 @@ def sample_process(request: Request) -> Iterator[Update | Operation]:
     stat = procfs.stat(member.pid)
     if stat is None or stat.started != member.started:
         return
-    if member not in _probes:
-        _probes[member] = _Probes(member)
+    # A kept worker begins each capture afresh, since some things are only sent in the sample that first reads them.
+    if member not in _probes or _probes[member].began != request.began:
+        _probes[member] = _Probes(member, request.began)
     try:
         yield from messages.as_updates(_probes[member].read(request, stat))
     finally:

@@ -231,7 +231,7 @@ class TaskProbe:
                     known = values.all_values(objects, task.frames, task.reading.stack)
                     task.reading = task.reading.with_sample(values=known)
                     if request.compared:
-                        states = self._states.read_suspended(self._probe.task, objects, task.frames, request.salt)
+                        states = self._states.read_suspended(self._probe.task, objects, task.frames, request)
                         task.reading = task.reading.with_sample(frame_states=states)
 
 

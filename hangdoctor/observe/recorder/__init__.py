@@ -19,7 +19,8 @@ from hangdoctor.observe.job.scheduler_members import without_other_jobs
 from hangdoctor.observe.linux.permissions import ptrace_remedy
 from hangdoctor.observe.other_ends import wanted_ends
 from hangdoctor.observe.probe.messages import ADD_PAUSE, Reading
-from hangdoctor.observe.recorder import profiler
+from hangdoctor.observe.recorder import profiler, schedule
+from hangdoctor.observe.recorder.kept_workers import KeptWorkers
 from hangdoctor.observe.recorder.options import Options
 from hangdoctor.observe.recorder.sampler import Sampler
 from hangdoctor.observe.workers import Worker, unkillable_probes
@@ -29,6 +30,8 @@ __all__ = ["OPERATION_LIMIT_S", "Options", "probe_worker", "record", "resolve_ta
 
 OPERATION_LIMIT_S = 4.0
 _ROUNDING_S = 0.002
+# How long after a hurried window the profiler may still run.
+_OVERTIME_S = 0.3
 
 
 def probe_worker(limit_s: float = OPERATION_LIMIT_S, deadline: float = float("inf")) -> Worker:
@@ -59,16 +62,22 @@ class _Recorder:
     """One window: the samples of the processes, and what is read beside and after the samples."""
 
     def __init__(
-        self, targets: list[int], options: Options, cleanup: contextlib.ExitStack, reader: Worker | None
+        self,
+        targets: list[int],
+        options: Options,
+        cleanup: contextlib.ExitStack,
+        reader: Worker | None,
+        kept: KeptWorkers | None,
     ) -> None:
-        self._targets, self._options, self._cleanup, self._lent = targets, options, cleanup, reader
+        self._targets, self._options, self._cleanup = targets, options, cleanup
+        self._lent, self._kept = reader, kept
         self._began, self._started_at = time.monotonic(), time.time()
         # Time is kept back for source lines and logs, and after that for the verdict and the bundle.
         spare_s = options.limit_s - options.window_s
         self._deadline = self._began + options.limit_s - min(2.0, spare_s / 4)
         self._sampling_deadline = self._deadline - min(4.0, spare_s / 4)
         self._limit_s = min(OPERATION_LIMIT_S, max(1.0, spare_s / 5))
-        self._sampler = Sampler(options, self._began, self._start_worker)
+        self._sampler = Sampler(options, self._began, self._sampling_worker)
         self._gpus: GpuWatcher | None = None
         if options.whole_job:
             self._gpus = cleanup.enter_context(contextlib.closing(GpuWatcher(self._limit_s, self._deadline)))
@@ -83,6 +92,13 @@ class _Recorder:
             return lent
         return self._cleanup.enter_context(contextlib.closing(probe_worker(self._limit_s, self._sampling_deadline)))
 
+    def _sampling_worker(self) -> Worker:
+        if self._kept is None:
+            return self._start_worker()
+        return self._cleanup.enter_context(
+            self._kept.lent(lambda: probe_worker(self._limit_s), self._sampling_deadline)
+        )
+
     def sample_window(
         self,
         settled: Callable[[Snapshot], bool],
@@ -91,14 +107,16 @@ class _Recorder:
     ) -> None:
         self._sampler.find_job(self._targets)
         times, first_at = self._options.sample_times(), time.monotonic()
-        for index, time_s in enumerate(times):
-            # On a large job a sample may outlast the time of the next. The last sample is always taken.
-            if 1 < index < len(times) - 1 and time.monotonic() > first_at + times[index + 1]:
+        takes_s = 0.0
+        for index in range(len(times)):
+            if (time_s := schedule.start_of(index, times, time.monotonic() - first_at, takes_s)) is None:
                 continue
             time.sleep(max(0, min(first_at + time_s, self._sampling_deadline - 0.5) - time.monotonic()))
             if index and time.monotonic() > self._sampling_deadline:
                 break
+            sampled_at = time.monotonic()
             self._sampler.sample(index, meanwhile)
+            takes_s = time.monotonic() - sampled_at if self._options.hurried else 0
             if index == 0:
                 readings = [history.readings[0] for history in self._sampler.histories.values() if history.readings]
                 self._widen(readings)
@@ -129,14 +147,16 @@ class _Recorder:
 
     def _start_profiler(self) -> None:
         may_start = self._options.whole_job and self._profiler is None
-        if may_start and (targets := profiler.targets_among(self._current_readings())):
+        if may_start and (targets := profiler.targets_among(self._current_readings(), self._options.watched_s)):
             self._profiler = profiler.Profiler(self._start_worker(), targets)
 
     def _with_spots(self, snapshot: Snapshot) -> Snapshot:
         """Return the snapshot with the profiler's results."""
         if self._profiler is None:
             return snapshot
-        self._profiler.stop(profiler.has_called_within(self._current_readings(), self._options.window_s))
+        window_s = self._options.window_s
+        until = self._began + window_s + _OVERTIME_S if self._options.hurried else self._deadline
+        self._profiler.stop(profiler.has_called_within(self._current_readings(), window_s), until)
         return replace(snapshot, processes=tuple(map(self._profiler.with_spots, snapshot.processes)))
 
     def _snapshot(self) -> Snapshot:
@@ -226,14 +246,15 @@ def record(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     meanwhile: Callable[[], object] = lambda: None,
     reader: Worker | None = None,
+    kept: KeptWorkers | None = None,
 ) -> Snapshot:
     """Return a snapshot of the job. `settled` may end the window early. `meanwhile` is called as the workers read.
 
-    `reader` serves as the first worker, and is left open.
+    `reader` serves as the first worker, and is left open. `kept` lends all the workers that take samples.
     """
     targets = resolve_targets(pids)
     with contextlib.ExitStack() as cleanup:
-        recorder = _Recorder(targets, options, cleanup, reader)
+        recorder = _Recorder(targets, options, cleanup, reader, kept)
         recorder.sample_window(settled, on_progress, meanwhile)
         snapshot = recorder.finish()
     if not snapshot.processes and not snapshot.gaps:

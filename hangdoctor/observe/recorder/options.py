@@ -25,6 +25,10 @@ class Options:
     """The key for digests of locals. Captures that are to be compared share the key, which is never stored."""
     inquiry: Inquiry | None = None
     """Other hosts are asked for just this, and take no samples."""
+    hurried: bool = False
+    """Keep to the window, even if of some frames only numbers are read. See `api/hurried.py` for what follows."""
+    watched_s: float = 0.0
+    """For how long earlier captures, to which this one will be joined, have watched the job."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.window_s < float("inf"):
@@ -40,6 +44,6 @@ class Options:
         return max(30.0, self.window_s + 20) if self.deadline_s is None else self.deadline_s
 
     def sample_times(self) -> list[float]:
-        spread = (self.window_s * share for share in _SHARES_OF_WINDOW)
+        spread = (self.window_s * share for share in _SHARES_OF_WINDOW if not self.watched_s)
         later = (time_s for time_s in spread if time_s > 2 * _CONFIRM_AFTER_S)
         return sorted({0.0, min(_CONFIRM_AFTER_S, self.window_s), *later, self.window_s})
