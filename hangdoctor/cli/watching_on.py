@@ -38,7 +38,7 @@ class Terminal(Onlooker):
         verdict = saving.diagnose_redacted(so_far, self._privacy).verdict
         with contextlib.suppress(OSError):
             terminal.show(screen.so_far(verdict, terminal.width(sys.stderr)), sys.stderr)
-        warn(f"Watching until it knows, for at most {duration(longest_s)} more. Ctrl-C reports what there is.")
+        warn(f"Watching for up to {duration(longest_s)} more to be sure. Press Ctrl-C to get the report now.")
         self._move_bar = self._cleanup.enter_context(terminal.progress_bar("seconds watched"))
 
     def goes_on(self, watched_s: float, longest_s: float) -> None:
