@@ -81,12 +81,15 @@ def record(name, as_sample):
         finally:
             lab.close()
         capture = without_this_machine(hangdoctor.load(lab.folder / live["bundle"]), folder)
-        bundle = hangdoctor.save(capture, lab.folder / "anonymous.zip", anonymize=True, full=not as_sample)
-        capture, inside, data = hangdoctor.load(bundle), members(bundle), bundle.read_bytes()
+        bundle = hangdoctor.save(capture, lab.folder / "anonymous.zip", anonymize=True, full=True)
+        capture, inside = hangdoctor.load(bundle), members(bundle)
+        # The checks need the source's comments, which a sample, as a default bundle, does not have.
+        kept = hangdoctor.save(capture, lab.folder / "default.zip") if as_sample else bundle
+        kept_verdict, data = json.loads(members(kept)["verdict.json"]), kept.read_bytes()
 
     verdict = json.loads(inside["verdict.json"])
     scenarios.check(name, capture, verdict, inside["report.md"])
-    changed = [key for key in recordings.CONTRACT if key != "culprit" and verdict[key] != live[key]]
+    changed = [key for key in recordings.CONTRACT if key != "culprit" and kept_verdict[key] != live[key]]
     assert not changed, f"making it anonymous changed {changed}"
     if as_sample:
         # One that a release has shipped is never replaced, since it proves that old bundles still open.
