@@ -37,7 +37,7 @@ def observe(
     meanwhile: Callable[[], object] = _load_the_analysis,
     kept: KeptWorkers | None = None,
 ) -> Capture:
-    """Return a capture of one window. `meanwhile` is called at each sample, while the workers read."""
+    """Return a capture of one window. `meanwhile` is called each time that the workers begin to read."""
 
     def is_proven(snapshot: Snapshot) -> bool:
         from hangdoctor.api import diagnosis

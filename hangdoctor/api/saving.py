@@ -1,7 +1,6 @@
 """Bundles from captures."""
 
 import contextlib
-import functools
 import importlib
 import os
 import re
@@ -45,7 +44,6 @@ class Saved(NamedTuple):
     """The diagnosis of all that was read, less its secrets, for the owner's terminal."""
 
 
-@functools.cache
 def prepare() -> None:
     """Do the part of a verdict and its bundle that needs no capture, so that it can be done while a job is read."""
     importlib.import_module("hangdoctor.redact.secrets")

@@ -1,9 +1,12 @@
 """Carries out `hangdoctor attach`. It needs no typer, so that the job can be read without waiting for that import."""
 
 import contextlib
+import functools
+import importlib
 import math
 import sys
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -53,7 +56,10 @@ def _gatherer(request: AttachRequest, limit_s: float) -> remote.Gather | None:
     return elsewhere.gatherer(request.slurm, names, request.via, limit_s)
 
 
-def _prepare_the_report() -> None:
+def _preparations() -> Iterator[None]:
+    """Load what the verdict needs, and then what its bundle needs. Each part runs while the workers read."""
+    importlib.import_module("hangdoctor.api.diagnosis")
+    yield
     from hangdoctor.api import saving
 
     saving.prepare()
@@ -75,7 +81,8 @@ def attach(request: AttachRequest) -> NoReturn:
                 capture = replace(gather(sampling, on_progress, time.monotonic() - waiting.began), rules=rules)
             else:
                 pids, first = request.pids or observing.only_gpu_job(), waiting.first_options(sampling)
-                capture = observing.observe(pids, first, rules, on_progress, _prepare_the_report, kept)
+                prepare = functools.partial(next, _preparations(), None)
+                capture = observing.observe(pids, first, rules, on_progress, prepare, kept)
 
         from hangdoctor.api import inquiring, saving
 

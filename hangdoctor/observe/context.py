@@ -149,7 +149,12 @@ def _start_collectives(probes: _Probes, snapshot: Snapshot, ask_nccl: bool) -> N
 
 
 def complete(
-    snapshot: Snapshot, workers: list[Worker], log_positions: logs.Positions, py_spy: str | None, ask_nccl: bool
+    snapshot: Snapshot,
+    workers: list[Worker],
+    log_positions: logs.Positions,
+    py_spy: str | None,
+    ask_nccl: bool,
+    meanwhile: Callable[[], object],
 ) -> tuple[Snapshot, list[Gap]]:
     """Return the snapshot with its context. Each part has its own probe, so a hung mount costs only what is on it."""
     snapshot = without_strangers(snapshot)
@@ -157,6 +162,7 @@ def complete(
     _start_files(probes, snapshot, lines, log_positions)
     _start_setup(probes, snapshot, list(lines), py_spy)
     _start_collectives(probes, snapshot, ask_nccl)
+    meanwhile()
 
     first_pid = next((process.pid for process in living_job(snapshot)), None)
     free_bytes = probes.answer_of(machine.read_shared_memory)

@@ -183,22 +183,22 @@ class _Recorder:
             gaps=tuple(replace(gap, host=host) for gap in gaps),
         )
 
-    def finish(self) -> Snapshot:
+    def finish(self, meanwhile: Callable[[], object]) -> Snapshot:
         """Return the snapshot with its context, and without the secrets in the job's variables."""
-        # Its patterns are slow to compile, and the first read does not need them.
-        from hangdoctor.redact.secrets import snapshot_without
-
         workers = self._sampler.workers
         for worker in workers:
             worker.child.deadline = self._deadline
         if self._gpus:
-            snapshot = self._whole_snapshot(self._gpus)
+            snapshot = self._whole_snapshot(self._gpus, meanwhile)
         else:
             snapshot = notebooks.with_cells(context.with_own_sources(self._snapshot(), workers[0]), workers[0])
+        # Its patterns are slow to compile, and the first read does not need them.
+        from hangdoctor.redact.secrets import snapshot_without
+
         readings = (reading for history in self._sampler.histories.values() for reading in history.readings)
         return snapshot_without(snapshot, {variable for reading in readings for variable in reading.variables})
 
-    def _whole_snapshot(self, gpus: GpuWatcher) -> Snapshot:
+    def _whole_snapshot(self, gpus: GpuWatcher, meanwhile: Callable[[], object]) -> Snapshot:
         sampler = self._sampler
         gpus.stop()
         if self._ports and self._options.window_s:
@@ -211,6 +211,7 @@ class _Recorder:
             self._log_positions,
             sampler.py_spy,
             self._options.ask_nccl,
+            meanwhile,
         )
         snapshot = notebooks.with_cells(snapshot, sampler.workers[0])
         driver, gpu_gaps = gpus.result()
@@ -256,7 +257,7 @@ def record(
     with contextlib.ExitStack() as cleanup:
         recorder = _Recorder(targets, options, cleanup, reader, kept)
         recorder.sample_window(settled, on_progress, meanwhile)
-        snapshot = recorder.finish()
+        snapshot = recorder.finish(meanwhile)
     if not snapshot.processes and not snapshot.gaps:
         raise TargetError(
             f"Process {targets[0]} ended before it could be read.", "Give its logs to `hangdoctor analyze`."
