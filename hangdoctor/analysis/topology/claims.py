@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from hangdoctor.analysis.job import ProcessNode
+from hangdoctor.analysis.job import ProcessNode, ThreadNode
 from hangdoctor.knowledge import ranks
 from hangdoctor.knowledge.paths import is_library
 from hangdoctor.knowledge.ranks import standard
@@ -17,9 +17,12 @@ Claim = tuple[int, int | None]
 _RANK_NAMES = ("global_rank", "rank")
 _SIZE_NAMES = ("world_size", "world")
 _TORCH = ranks.arguments()
+# The argument of torch's blocking calls that has the peer's rank in the job (torch 2.13).
+_PEER_ARGUMENTS = {"send": "dst", "recv": "src"}
 RANK_VARIABLES: dict[str, str | None] = {
     **dict.fromkeys((*_RANK_NAMES, *_SIZE_NAMES, _TORCH.rank, _TORCH.size)),
     _TORCH.spawn_index: _TORCH.spawn_function,
+    **{argument: function for function, argument in _PEER_ARGUMENTS.items()},
 }
 """The variables that are read here, each with its function or None for any. A postable bundle keeps their numbers."""
 
@@ -42,6 +45,13 @@ def meeting_point(proc: ProcessNode) -> tuple[str | None, str] | None:
 def _first_count(values: Iterable[Value | None]) -> int | None:
     numbers = (value.number for value in values if value)
     return next((count for count in numbers if isinstance(count, int) and count >= 0), None)
+
+
+def peer_of(thread: ThreadNode) -> int | None:
+    """Return the rank that a thread sends to or receives from, if its call's argument was read."""
+    operation = thread.wait.operation
+    argument = _PEER_ARGUMENTS.get(operation)
+    return _first_count(thread.wait.values_in(operation, argument)) if argument else None
 
 
 def _own_local(proc: ProcessNode, names: tuple[str, ...]) -> int | None:

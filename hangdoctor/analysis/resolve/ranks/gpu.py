@@ -13,6 +13,8 @@ from hangdoctor.analysis.records.communicators import within_one_process
 from hangdoctor.analysis.records.signatures import differing_calls
 from hangdoctor.analysis.resolve import candidates, native_pools
 from hangdoctor.analysis.resolve.base import guesses, leads_on, resolves, stuck, unclear, unexplained
+from hangdoctor.analysis.resolve.ranks import odd_call
+from hangdoctor.model import Culprit
 
 # Each of those ranks is an entry of its own, so a few edges lose nothing and keep the graph linear.
 _MOST_AWAITED = 8
@@ -66,11 +68,37 @@ def _outside_communication(job: Job, group: Group) -> list[ThreadNode]:
     return sorted(outside, key=lambda thread: not thread.has("halted"))[:_MOST_AWAITED]
 
 
+@functools.lru_cache(maxsize=1)  # every late rank of a job asks
+def _ends_of_late_ranks(job: Job) -> dict[ProcessNode | None, End]:
+    """Return an end for each late rank that its group's records do not show to be stuck in a kernel of its own."""
+    ends: dict[ProcessNode | None, End] = {}
+    for group in (group for group in job.recorded_groups if group.absent):
+        if end := odd_call.skipped(group) or _one_of_several(group):
+            ends |= {rank.proc: end for rank in group.absent if rank.proc not in ends}
+    return ends
+
+
+def _one_of_several(group: RecordedGroup) -> End | None:
+    """Return the end for several late ranks that wait for their GPUs. All but one may only wait for that one."""
+    late = [rank for rank in group.absent if not rank.pending and rank.proc and _waits_for_a_kernel(rank.proc.main)]
+    if len(late) < 2:
+        return None
+    reason = fact("end.never_queued", group=group, ranks=[rank.rank for rank in late])
+    why, now = fact("inferred.nothing_pending"), fact("now.name_the_kernel")
+    return End(Ranking.STUCK, "gpu_kernel", reason, blame=Culprit(), inferred=why, now=now)
+
+
+def _waits_for_a_kernel(thread: ThreadNode) -> bool:
+    return thread.has("cuda") and gpu_load.load_under(thread) not in ("idle", "working")
+
+
 def _late_with_nothing_pending(job: Job, thread: ThreadNode) -> Need:
     """Return the wait of a late rank for its GPU: for a kernel of its own, or for a call that left no record."""
     if outside := _outside_communication(job, thread.proc.group) if thread.proc.group else []:
         why = fact("inferred.unrecorded_call", who=thread)
         return leads_on(Edge(main, inferred=why) for main in outside)
+    if end := _ends_of_late_ranks(job).get(thread.proc):
+        return Need(end)
     return _in_kernel(Ranking.STUCK, "end.gpu_kernel", thread, fact("inferred.nothing_pending"))
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import ProcessNode, ThreadNode
@@ -9,7 +10,7 @@ from hangdoctor.analysis.job.communicators import communicators_of
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.analysis.topology import claims
 from hangdoctor.knowledge.paths import is_library
-from hangdoctor.model import Frame
+from hangdoctor.model import Culprit, Frame
 from hangdoctor.phrases import grouped
 
 _Call = tuple[str, tuple[Frame, ...]]
@@ -90,6 +91,25 @@ def _other_call(odd: list[ThreadNode], usual: list[ThreadNode], guess: bool) -> 
     return End(Ranking.STUCK, "rank_mismatch", reason, blame=odd[0], inferred=why, guess=guess)
 
 
+def _facing_each_other(inside: list[ThreadNode]) -> list[ThreadNode]:
+    """Return two ranks that both receive from, or both send to, each other. No third rank can end their waits."""
+    by_rank = {thread.proc.rank: thread for thread in inside if thread.proc.rank is not None}
+    peers = {rank: peer for rank, thread in by_rank.items() if (peer := claims.peer_of(thread)) is not None}
+    for rank, peer in sorted(peers.items()):
+        is_mutual = peer != rank and peers.get(peer) == rank
+        if is_mutual and by_rank[rank].wait.operation == by_rank[peer].wait.operation:
+            return [by_rank[rank], by_rank[peer]]
+    return []
+
+
+def _may_be_a_bystander(inside: list[ThreadNode]) -> bool:
+    """Return whether the ranks wait for their GPUs in calls that NCCL does not count, as sends over NVLink are.
+
+    Nothing shows who takes part in those. So the rank on a line of its own may only wait for others that are stuck.
+    """
+    return len(inside) > 2 and all(thread.has("hidden") and communicators_of(thread.proc) for thread in inside)
+
+
 def of_calls(inside: list[ThreadNode]) -> End | None:
     """Return the end of a collective whose ranks' stacks show different calls, or all the same half of an exchange."""
     by_call, first = _by_call(inside), inside[0]
@@ -102,4 +122,7 @@ def of_calls(inside: list[ThreadNode]) -> End | None:
     if len(by_call) == 1 or (lacks_names and not first.proc.coverage.clock):
         return None
     odd, *_, usual = sorted(by_call, key=lambda call: _majority_order(call, by_call[call]))
-    return _other_call(by_call[odd], by_call[usual], guess=operations == {""})
+    if (pair := _facing_each_other(inside)) and set(pair).isdisjoint(by_call[odd]):
+        return _other_call(pair, by_call[odd], guess=False)
+    end = _other_call(by_call[odd], by_call[usual], guess=operations == {""})
+    return replace(end, blame=Culprit()) if _may_be_a_bystander(inside) else end

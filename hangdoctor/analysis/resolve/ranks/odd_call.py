@@ -131,6 +131,23 @@ def _wait_in_one_step(group: RecordedGroup) -> bool:
     return _are_level_elsewhere(group, threads) if None in steps else len(steps) == 1
 
 
+def _may_count_late(group: RecordedGroup) -> bool:
+    """Return whether a rank that lacks the launch has replayed a CUDA graph of this communicator across a network.
+
+    NCCL (2.30.7) may then count a launch only once the GPU reaches it, so an earlier kernel can hold the count back.
+    """
+    parts = (part for rank in group.absent if rank.proc for part in communicators_of(rank.proc))
+    counted = ((part.total or 0, counts_of(part)) for part in parts if part.name == group.name)
+    return any(counts is not None and total > sum(counts.values()) for total, counts in counted)
+
+
+def _skipped_or_held_back(group: RecordedGroup) -> End:
+    """Return the end for ranks that have either skipped a call, or have a GPU that has not got to it."""
+    reason = fact("end.never_queued", group=group, ranks=[rank.rank for rank in group.absent])
+    blame = group.absent[0].culprit() if len(group.absent) == 1 else Culprit()
+    return End(Ranking.STUCK, "unknown", reason, blame=blame, now=fact("now.name_the_kernel"))
+
+
 def skipped(group: RecordedGroup) -> End | None:
     """Return the end for ranks that lack a launch, although they wait where the others do and in the same step.
 
@@ -139,6 +156,8 @@ def skipped(group: RecordedGroup) -> End | None:
     is_lacking = group.is_counted and group.absent and group.waiting
     if not is_lacking or group.sequence is None or not _wait_in_one_step(group):
         return None
+    if _may_count_late(group):
+        return _skipped_or_held_back(group)
     call, absent = group.calls[group.waiting[0]], [rank.rank for rank in group.absent]
     waiting = [rank.rank for rank in group.waiting]
     reason = fact("end.call_skipped", group=group, call=call, absent=absent, waiting=waiting)
