@@ -8,7 +8,7 @@ from msgspec.structs import replace
 import hangdoctor
 from hangdoctor.formats.collectives.flight_entries import Entry, EntryFrame, collectives
 from hangdoctor.model import IN_MEMORY, FlightRecord, ProcessGroup
-from tests.benchmarks.measuring import median_s, peak_mb, scratch_lab
+from tests.benchmarks.measuring import cost, scratch_lab
 from tests.support import pastes
 from tests.support.harness import HANGDOCTOR, ROOT
 
@@ -92,8 +92,7 @@ def main():
                 path = write(lab.folder, count, odd)
                 assert lab.verdict("analyze", path)["culprit"]["rank"] == odd
                 lines, command = len(lab.run("analyze", path).stdout.splitlines()), [HANGDOCTOR, "analyze", path]
-                cost = f"{median_s(lab, command):5.2f} s {peak_mb(lab, command):5.0f} MB"
-                print(f"{path.name:12} {count:6} ranks {cost}, a report of {lines} lines", flush=True)
+                print(f"{path.name:12} {count:6} ranks {cost(lab, command)}, a report of {lines} lines", flush=True)
 
 
 if __name__ == "__main__":

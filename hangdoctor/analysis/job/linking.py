@@ -5,15 +5,24 @@ from hangdoctor.model import IN_MEMORY, LOCK_HOLDERS, UNTRACEABLE, Gap, Process,
 from hangdoctor.phrases import grouped
 
 
+def _lacks_calls(record: Process) -> bool:
+    """Return whether the process was seen asleep more than once, and never with a system call."""
+    asleep = 0
+    for thread in record.threads:
+        for sample in thread.samples:
+            if sample.state == "S" and sample.call:
+                return False
+            asleep += sample.state == "S"
+    return asleep > 1
+
+
 def _coverage(record: Process, gaps: list[Gap], live: bool) -> Coverage:
-    asleep = [sample for thread in record.threads for sample in thread.samples if sample.state == "S"] if live else []
-    return Coverage(
-        clock=live,
-        threads=live,
-        family=live,
+    coverage = Coverage(clock=live, threads=live, family=live, gaps=False, lacks_calls=live and _lacks_calls(record))
+    if not gaps:
+        return coverage
+    return coverage._replace(
         gaps=any(gap.kind != "unsupported" for gap in gaps),
         denied=any(gap.kind == "denied" and gap.what == UNTRACEABLE for gap in gaps),
-        lacks_calls=len(asleep) > 1 and not any(sample.call for sample in asleep),
         lacks_holders=any(gap.what == LOCK_HOLDERS for gap in gaps),
     )
 

@@ -1,5 +1,6 @@
 """The rank that a process claims by its arguments, its environment or its title."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -25,6 +26,7 @@ RANK_VARIABLES: dict[str, str | None] = {
     **{argument: function for function, argument in _PEER_ARGUMENTS.items()},
 }
 """The variables that are read here, each with its function or None for any. A postable bundle keeps their numbers."""
+_numbers_in_title = functools.lru_cache(maxsize=64)(ranks.numbers_in_title)  # most ranks have one command line
 
 
 def number(proc: ProcessNode, name: str) -> int | None:
@@ -64,7 +66,7 @@ def _own_local(proc: ProcessNode, names: tuple[str, ...]) -> int | None:
 
 
 def title_parts(proc: ProcessNode) -> tuple[int, ...] | None:
-    return ranks.numbers_in_title(" ".join(proc.record.command) or proc.record.name or "")
+    return _numbers_in_title(" ".join(proc.record.command) or proc.record.name or "")
 
 
 def _recorded_claim(proc: ProcessNode) -> Claim | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from hangdoctor.analysis.job import Host, Job, ProcessNode
+from hangdoctor.analysis.job import Group, Host, Job, ProcessNode
 from hangdoctor.analysis.job.channels import socket_peer
 from hangdoctor.knowledge.ranks import job_variables, standard
 from hangdoctor.phrases import grouped
@@ -14,12 +14,22 @@ def _launch_of(proc: ProcessNode) -> Hashable:
     return proc.host if is_local else address, *map(proc.variables.get, job_variables())
 
 
+def _is_several_jobs(group: Group) -> bool:
+    """Return whether living ranks share their numbers. One job's variables may well differ from host to host."""
+    numbers = [proc.rank for proc in group.members if proc.rank is not None and not proc.dead]
+    return len(set(numbers)) < len(numbers)
+
+
+def _is_one_job(job: Job) -> bool:
+    """Return whether the ranks of one job are on every host, as is usual. No other tie then matters."""
+    everywhere = (group for group in job.groups if len({proc.host for proc in group.members}) == len(job.hosts))
+    return not all(map(_is_several_jobs, everywhere))
+
+
 def _ties(job: Job) -> Iterator[tuple[Host, Hashable]]:
     """Yield each host with each thing that it is tied to. Hosts that share a tie belong together."""
     for group in job.groups:
-        # Ranks of several jobs share their numbers. Otherwise one job's variables may well differ from host to host.
-        numbers = [proc.rank for proc in group.members if proc.rank is not None and not proc.dead]
-        is_several = len(set(numbers)) < len(numbers)
+        is_several = _is_several_jobs(group)
         yield from ((proc.host, (group, _launch_of(proc) if is_several else None)) for proc in group.members)
     for proc in job.members:
         # This ties two captures of one process.
@@ -34,7 +44,7 @@ def _ties(job: Job) -> Iterator[tuple[Host, Hashable]]:
 def separate_parts(job: Job) -> list[list[Host]]:
     """Return the watched hosts, in sets that have no tie to each other. A paste shows too little to tell."""
     hosts = [host for host in job.hosts if host.snapshot.live]
-    if len(hosts) < 2:
+    if len(hosts) < 2 or _is_one_job(job):
         return [hosts]
     ties = set(_ties(job))
     ties_of, hosts_with = grouped(ties), grouped((tie, host) for host, tie in ties)
