@@ -17,6 +17,8 @@ class Finding(NamedTuple):
     replaces: frozenset[Cause] = frozenset({"unknown"})
     """The ends of a chain of waits that the finding explains better."""
     observed: bool = True
+    was_read: bool = False
+    """The fact itself was read, although it may not be what the job waits for, so that `observed` is false."""
     now: Fact | str | None = None
     """What to do next."""
     rule: str | None = None

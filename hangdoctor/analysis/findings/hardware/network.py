@@ -36,7 +36,8 @@ def _of_ras_rank(rank: RasRank, number: int | None) -> Finding:
         return Finding(trouble, "transport", "collective", blame, replaces=GPU_SYMPTOMS)
     # RAS calls a stopped rank dead after a minute, and the job still goes on after SIGCONT (2.24 to 2.32).
     trouble, now = fact("finding.ras_silent", rank=shown, where=where), fact("now.stopped_or_gone")
-    return Finding(trouble, "rank_exited", "collective", blame, replaces=GPU_SYMPTOMS, observed=False, now=now)
+    finding = Finding(trouble, "rank_exited", "collective", blame, replaces=GPU_SYMPTOMS, now=now)
+    return finding._replace(observed=False, was_read=True)
 
 
 def of_ras(job: Job) -> Iterator[Finding]:
@@ -60,7 +61,8 @@ def _of_failure(proc: ProcessNode, communicator: Communicator) -> Finding:
     key = "finding.nccl_lost_peer" if communicator.error == _REMOTE_ERROR else "finding.nccl_error"
     trouble, cause = fact(key, who=proc, name=name, error=error), _ERROR_CAUSES.get(communicator.error, "unknown")
     # The rank that notices an error need not be the one that caused it.
-    return Finding(trouble, cause, "collective", blame, replaces=GPU_SYMPTOMS, observed=False, settles=True)
+    finding = Finding(trouble, cause, "collective", blame, replaces=GPU_SYMPTOMS, settles=True)
+    return finding._replace(observed=False, was_read=True)
 
 
 def _without_the_communicator(job: Job) -> Iterator[Finding]:
@@ -82,6 +84,9 @@ def of_communicators(job: Job) -> Iterator[Finding]:
     ordered = sorted(failed, key=lambda proc: (failed[proc].error == _REMOTE_ERROR, not failed[proc].error))
     for proc in ordered[:_MOST_RANKS]:
         finding = _of_failure(proc, failed[proc])
+        if len(failed) > 1 and failed[proc].error == _REMOTE_ERROR:
+            # Every rank that needed the lost peer gets this error, so it singles none of them out.
+            finding = finding._replace(blame=Culprit())
         yield finding if is_waiting else note(finding.fact)
     yield from islice(_without_the_communicator(job), _MOST_RANKS)
 
@@ -118,4 +123,5 @@ def of_ports(job: Job) -> Iterator[Finding]:
         if trouble := _trouble(host, port):
             blame, observed = Culprit(host.snapshot.host), bool(port.opened) and _went_down(port)
             now = fact("now.check_port", port=name_of(port), device=port.device, host=host.snapshot.host)
-            yield Finding(trouble, "transport", "collective", blame, replaces=replaces, observed=observed, now=now)
+            finding = Finding(trouble, "transport", "collective", blame, replaces=replaces, now=now)
+            yield finding._replace(observed=observed, was_read=True)
