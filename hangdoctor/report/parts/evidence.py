@@ -97,7 +97,8 @@ def _other_findings(analysis: Analysis) -> Iterator[Evidence]:
     if quoted:
         findings = [finding for finding in findings if finding.fact.values.get("excerpt") != quoted]
     for finding in findings[:_MOST_FINDINGS]:
-        yield Evidence("seen" if finding.observed or finding.rule else "inferred", say(finding.fact))
+        was_seen = finding.observed or finding.was_read or finding.rule
+        yield Evidence("seen" if was_seen else "inferred", say(finding.fact))
 
 
 def evidence(analysis: Analysis) -> Iterator[Evidence]:

@@ -91,6 +91,9 @@ def lone_call(analysis: Analysis) -> str | None:
     if odd is None:
         return None
     odd_stack, odd_lines = odd.main.wait.stack, _lines(job, odd)
+    blamed = odd.host.source(Frame("", culprit.file, culprit.line))
+    if not any(line and line.on_rank for line in (blamed, *odd_lines)):
+        return None  # before every other rank's lines are compared
     elsewhere = (proc for proc in ranks if proc.main.wait.stack != odd_stack or _lines(job, proc) != odd_lines)
     peers = list(islice(elsewhere, _MOST_RANKS_COMPARED))
     return _fix_for_lone_call(job, odd, peers, culprit) if peers else None

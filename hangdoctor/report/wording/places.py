@@ -1,5 +1,6 @@
 """What a line of code is called, and where a thread is in the library that such a line has called."""
 
+import functools
 from itertools import takewhile
 
 from hangdoctor.knowledge.libraries import rows_for
@@ -8,6 +9,7 @@ from hangdoctor.knowledge.rows import type_of
 from hangdoctor.model import Culprit, Frame, Link, RankCall, Stack
 
 
+@functools.lru_cache(maxsize=1024)  # thousands of ranks wait in a few files
 def _short_file(file: str) -> str:
     """Return a file's name, with its package for a library's: a bare utils.py would pass for the user's own."""
     *folders, name = file.split("/")
