@@ -22,7 +22,7 @@ class Member(NamedTuple):
 
 
 def _damaged(name: str, why: object) -> InputError:
-    return InputError(f"{name} is damaged or cut short: {why}.", "Fetch it again.")
+    return InputError(f"{name} is damaged or cut short: {why}.", "Download or copy it again.")
 
 
 def _from_zip(name: str, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
@@ -30,7 +30,9 @@ def _from_zip(name: str, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> byt
         raise InputError(f"{name} is encrypted.", "Unzip it with its password, and give the folder.")
     # zipfile bounds what it inflates at a time for deflate alone.
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise InputError(f"{name} is packed with another method than deflate.", "Unzip it, and give the folder.")
+        raise InputError(
+            f"{name} uses a kind of compression that hangdoctor cannot read.", "Unzip it, and give the folder."
+        )
     try:
         with archive.open(info) as file:
             return file.read(info.file_size + 1)
@@ -63,11 +65,11 @@ def tar_members(name: str, data: bytes) -> Iterator[Member]:
         archive = tarfile.TarFile(fileobj=io.BytesIO(data), encoding="utf-8", errors="backslashreplace")
         for info in archive:
             if info.size < 0:
-                raise _damaged(name, "a member has a negative size")
+                raise _damaged(name, "a file in it has a negative size")
             read = functools.partial(_from_tar, name, archive, info)
             yield Member(info.name, info.size, read if info.isreg() else None)
     except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
         raise _damaged(name, error) from None
     # tarfile takes a bad or missing header for the end.
     if data[archive.offset : archive.offset + _TAR_BLOCK] != bytes(_TAR_BLOCK):
-        raise _damaged(name, "it stops before its end mark")
+        raise _damaged(name, "the end of the archive is missing")

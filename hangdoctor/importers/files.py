@@ -17,7 +17,7 @@ MOST_FILE_BYTES = 256 * MIB
 MOST_TOTAL_BYTES = GIB
 MOST_NESTING = 3
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
-GIVE_LESS = "Give only the dumps and the end of the log: tail -n 100000."
+GIVE_LESS = "Give only the stack dumps and the end of each log (tail -n 100000)."
 _GIVE = "Give a bundle, or files with stack dumps or logs."
 
 
@@ -51,7 +51,7 @@ def _gunzipped(name: str, data: bytes) -> bytes:
         limit = MOST_TOTAL_BYTES if _is_tar(gzip.GzipFile(fileobj=io.BytesIO(data)).read(512)) else MOST_FILE_BYTES
         return _bounded(name, gzip.GzipFile(fileobj=io.BytesIO(data)), limit)
     except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise InputError(f"{name} is a gzip file that is damaged or cut short.", "Fetch it again.") from None
+        raise InputError(f"{name} is a gzip file that is damaged or cut short.", "Download or copy it again.") from None
 
 
 def _is_tar(data: bytes) -> bool:
@@ -122,7 +122,7 @@ class _Reader:
     def _count_bytes(self, name: str, total: int) -> None:
         self._bytes = max(self._bytes, total)
         if total > MOST_TOTAL_BYTES:
-            raise _too_large(f"With {name}, the input", MOST_TOTAL_BYTES)
+            raise _too_large(f"The input up to and including {name}", MOST_TOTAL_BYTES)
 
     def contents(self, name: str, packed: bytes, is_named: bool, depth: int = 0) -> Iterator[tuple[str, bytes]]:
         before, data = self._bytes, _gunzipped(name, packed)
@@ -138,7 +138,7 @@ class _Reader:
 
         if depth == MOST_NESTING:
             raise InputError(
-                f"{name} is nested too deep: it lies inside {depth} other archives.",
+                f"{name} is nested too deep: it is inside {depth} other archives.",
                 "Unpack them, and give the folder.",
             )
         members = []

@@ -8,31 +8,24 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from hangdoctor.formats.collectives.nccl_calls import Call, Communicator
+from hangdoctor.formats.collectives.nccl_calls import Call, Communicator, signature
 from hangdoctor.formats.collectives.nccl_log import UNNAMED
+from hangdoctor.importers import nccl_gaps
 from hangdoctor.model import Collective, FlightRecord, Gap, ProcessGroup
 from hangdoctor.model.collectives import as_runs
 from hangdoctor.phrases import grouped
 
 _SOURCE = "nccl.log"
-# ncclDataType_t (2.30): its name as torch writes it, and its bytes.
-_DATATYPES = dict(
-    enumerate(
-        (
-            ("Char", 1), ("Byte", 1), ("Int", 4), ("UInt32", 4), ("Long", 8), ("UInt64", 8), ("Half", 2), ("Float", 4),
-            ("Double", 8), ("BFloat16", 2), ("Float8_e4m3fn", 1), ("Float8_e5m2", 1),
-        )
-    )
-)  # fmt: skip
 _TRANSFERS = ("Send", "Recv")
 _ONE_SIDED = ("PutSignal", "Signal", "WaitSignal")
 # CUDA queues about a thousand launches. A rank that has made more calls than that since one has got past it.
 _MOST_QUEUED = 1024
+_MOST_GAPS = 20
 _KEPT_BEFORE, _KEPT_AFTER = 3, 2
 _GUESSED_RANKS = Gap(
     "skipped",
-    "the ranks in NCCL's log",
-    "it lacks the start of a communicator of all ranks, so the processes are numbered by host and GPU",
+    "the rank numbers in NCCL's log",
+    "the log has no Init lines for a communicator of all ranks, so the processes are numbered by host and GPU",
     remedy="give the whole log, written with NCCL_DEBUG_SUBSYS=INIT,COLL",
 )
 
@@ -60,6 +53,13 @@ class _Group(NamedTuple):
         """The ranks in the group's own order, if the log has all of them."""
         ordered = sorted(self.ends, key=lambda rank: (self.ends[rank].rank or 0, rank))
         return ordered if len(ordered) == self.size else None
+
+
+class _Comparison(NamedTuple):
+    series: dict[int, list[Call]]
+    parting: int
+    """The position of the first call that differs, or that a rank lacks."""
+    may_lack_calls: bool
 
 
 def _gpu(end: Communicator) -> _Gpu:
@@ -100,10 +100,6 @@ def _groups(ends: Sequence[Communicator], ranks: dict[_Gpu, int]) -> Iterator[_G
             yield _Group(name, size, by_rank)
 
 
-def _signature(call: Call) -> tuple[str, int, int]:
-    return call.operation, call.elements * _DATATYPES.get(call.datatype, ("", 1))[1], call.root
-
-
 def _from_a_common_launch(series: dict[int, list[Call]]) -> dict[int, list[Call]] | None:
     """Return the end of a log from the first opCount that every rank has, or None if the ranks cannot be lined up."""
     if not all(series.values()):
@@ -111,7 +107,7 @@ def _from_a_common_launch(series: dict[int, list[Call]]) -> dict[int, list[Call]
     first = max(calls[0].launches for calls in series.values())
     if not any(calls[-1].launches for calls in series.values()):
         # Nothing numbers these calls. They are compared only if no cut of a healthy log could make them differ.
-        sides = {tuple(map(_signature, calls)) for calls in series.values()}
+        sides = {tuple(map(signature, calls)) for calls in series.values()}
         is_shifted = any(side[0] in other for side in sides for other in sides if other[0] != side[0])
         has_equal_lengths = len(set(map(len, sides))) == 1
         return series if has_equal_lengths and not is_shifted else None
@@ -127,9 +123,41 @@ def _parting(series: Sequence[list[Call]]) -> int | None:
     """Return the position of the first call that differs or that a rank lacks, unless all have long gone past it."""
     shortest = min(map(len, series))
     for position, calls in enumerate(zip_longest(*series)):
-        signatures = {call and _signature(call) for call in calls}
+        signatures = {call and signature(call) for call in calls}
         if len(signatures) > 1 and shortest - position <= _MOST_QUEUED:
             return position
+    return None
+
+
+def _after_the_gap(series: dict[int, list[Call]], parting: int, is_marked: bool) -> dict[int, list[Call]] | None:
+    """Return the ranks' calls after a gap, lined up as the end of a log is."""
+    if is_marked:
+        later = {
+            rank: [call for call in calls if call.omissions == calls[-1].omissions] for rank, calls in series.items()
+        }
+    else:
+        later = {rank: calls[min(parting, len(calls) - 1) :] for rank, calls in series.items()}
+    return _from_a_common_launch(later)
+
+
+def _lined_up(group: _Group) -> _Comparison | None:
+    """Return the ranks' collectives, if they part at a call that no gap in the log is seen to explain."""
+    logged = {
+        rank: [call for call in end.calls if call.operation not in (*_TRANSFERS, *_ONE_SIDED)]
+        for rank, end in group.ends.items()
+    }
+    has_only_collectives = all(len(logged[rank]) == len(end.calls) for rank, end in group.ends.items())
+    series = logged if group.is_from_the_start else _from_a_common_launch(logged)
+    for gaps in range(_MOST_GAPS):
+        if not series or (parting := _parting(calls := list(series.values()))) is None:
+            break
+        is_marked = nccl_gaps.has_a_mark(calls, parting)
+        if is_marked or (has_only_collectives and nccl_gaps.counts_jump(calls, parting)):
+            series = _after_the_gap(series, parting, is_marked)
+            continue
+        is_whole = has_only_collectives and nccl_gaps.counts_show_every_call(calls)
+        is_in_doubt = not is_whole and nccl_gaps.may_be_a_gap(calls, parting)
+        return _Comparison(series, parting, may_lack_calls=gaps > 0 or is_in_doubt)
     return None
 
 
@@ -139,7 +167,7 @@ def _record(group: _Group, call: Call, sequence: int, operation: str, finished: 
         sequence,
         operation,
         f"[{call.elements}]",
-        _DATATYPES.get(call.datatype, ("", 1))[0],
+        call.dtype,
         finished,
         point_to_point=call.operation in _TRANSFERS,
         backend="nccl",
@@ -148,17 +176,11 @@ def _record(group: _Group, call: Call, sequence: int, operation: str, finished: 
     )
 
 
-def _collectives(group: _Group) -> Iterator[tuple[int, Collective]]:
+def _collectives(group: _Group, comparison: _Comparison) -> Iterator[tuple[int, Collective]]:
     """Yield each rank's calls around the one at which the ranks part."""
-    logged = {
-        rank: [call for call in end.calls if call.operation not in (*_TRANSFERS, *_ONE_SIDED)]
-        for rank, end in group.ends.items()
-    }
-    series = logged if group.is_from_the_start else _from_a_common_launch(logged)
-    if not series or (parting := _parting(list(series.values()))) is None:
-        return
+    series, parting, _ = comparison
     parted = [calls[parting] for calls in series.values() if len(calls) > parting]
-    only_roots_differ = len({_signature(call)[:2] for call in parted}) == 1 < len({call.root for call in parted})
+    only_roots_differ = len({signature(call)[:2] for call in parted}) == 1 < len({call.root for call in parted})
     for rank, calls in series.items():
         if not calls:
             yield rank, Collective(group.name, 0, "", finished=True, backend="nccl")
@@ -168,8 +190,8 @@ def _collectives(group: _Group) -> Iterator[tuple[int, Collective]]:
             yield rank, _record(group, call, position + 1, operation, finished=position < parting)
 
 
-def _transfers(group: _Group) -> Iterator[tuple[int, Collective]]:
-    """Yield, for each sender and receiver, the first send and receive that do not match."""
+def _transfers(group: _Group) -> Iterator[tuple[int, Collective, bool]]:
+    """Yield the first send and receive of each pair that do not match, and whether lost lines would explain that."""
     members = group.members
     if members is None or not group.is_from_the_start:
         return
@@ -181,13 +203,14 @@ def _transfers(group: _Group) -> Iterator[tuple[int, Collective]]:
             elif call.operation == "Recv" and call.root < group.size:
                 halves[call.root, own][1].append(call)
     for (sender, receiver), (sends, receives) in halves.items():
-        as_sends = [call._replace(operation="Send", root=receiver) for call in receives]
-        if (parting := _parting([sends, as_sends])) is None:
+        pair = [[call._replace(operation="Send", root=0) for call in calls] for calls in (sends, receives)]
+        if (parting := _parting(pair)) is None or nccl_gaps.has_a_mark(pair, parting):
             continue
-        if parting < len(sends):
-            yield members[sender], _record(group, sends[parting], parting + 1, f"send {sender}->{receiver}", False)
-        if parting < len(receives):
-            yield members[receiver], _record(group, receives[parting], parting + 1, f"recv {receiver}<-{sender}", False)
+        sides = (sender, sends, f"send {sender}->{receiver}"), (receiver, receives, f"recv {receiver}<-{sender}")
+        for own, calls, operation in sides:
+            if parting < len(calls):
+                record = _record(group, calls[parting], parting + 1, operation, finished=False)
+                yield members[own], record, nccl_gaps.may_be_a_gap(pair, parting)
 
 
 def _last_run(ends: Sequence[Communicator]) -> list[Communicator]:
@@ -209,15 +232,29 @@ def records_of(communicators: Sequence[Communicator]) -> tuple[list[FlightRecord
     ranks = logged_ranks or _guessed_ranks(ends)
     calls: list[tuple[int, Collective]] = []
     listings: dict[int, list[ProcessGroup]] = defaultdict(list)
+    may_lack_calls = False
     for group in _groups(ends, ranks):
-        if parted := [*_collectives(group), *_transfers(group)]:
+        transfers = list(_transfers(group))
+        parted = [(rank, call) for rank, call, _ in transfers]
+        may_lack_calls |= any(may_be_lost for _, _, may_be_lost in transfers)
+        if comparison := _lined_up(group):
+            parted[:0] = _collectives(group, comparison)
+            may_lack_calls |= comparison.may_lack_calls
+        if parted:
             calls += parted
             listing = ProcessGroup(group.name, "nccl", members=as_runs(group.members or ()) or None)
             for rank in group.ends:
                 listings[rank].append(listing)
     by_rank = grouped(calls)
     records = [
-        FlightRecord(_SOURCE, rank, tuple(by_rank.get(rank, ())), process_groups=tuple(groups), form="nccl_log")
+        FlightRecord(
+            _SOURCE,
+            rank,
+            tuple(by_rank.get(rank, ())),
+            process_groups=tuple(groups),
+            form="nccl_log",
+            may_lack_calls=may_lack_calls,
+        )
         for rank, groups in sorted(listings.items())
     ]
     return records, [_GUESSED_RANKS] if records and not logged_ranks else []

@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from hangdoctor.errors import InputError
 from hangdoctor.formats import ps
 from hangdoctor.formats.collectives import fr_trace, nccl_calls
-from hangdoctor.formats.collectives.flight_recorder import is_pickle, parse_flight_record
+from hangdoctor.formats.collectives.flight_recorder import DatedDump, is_pickle, parse_dated_dump
 from hangdoctor.formats.collectives.ras_reply import parse_ras
 from hangdoctor.formats.gpu import nvidia_smi
 from hangdoctor.formats.gpu.amd_smi import parse_amd_tables
@@ -24,6 +26,7 @@ from hangdoctor.formats.stacks.stack_lines import FrameLine, ThreadLine
 from hangdoctor.formats.text import MOST_LINE_CHARACTERS, decode, without_escapes
 from hangdoctor.importers.files import GIVE_LESS
 from hangdoctor.importers.logs import Written, kept_log, known_lines, wanted_patterns
+from hangdoctor.importers.runs import last_run
 from hangdoctor.importers.thinning import is_long, thinned
 from hangdoctor.knowledge.rows import Rules
 from hangdoctor.model import Driver, FlightRecord, Input, Log, RasCommunicator, Xid
@@ -50,9 +53,14 @@ class Reading:
     communicators: list[nccl_calls.Communicator] = field(default_factory=list)
     ras: list[RasCommunicator] = field(default_factory=list)
     taken_from: tuple[str, ...] = ()
+    dump: DatedDump | None = None
+    """Set if the whole file is a Flight Recorder dump."""
+    marked_ranks: set[int] = field(default_factory=set)
+    """The ranks that its lines' prefixes name."""
+    earlier_runs: int = 0
 
     def summary(self) -> Input:
-        return Input(self.name, tuple(self.forms), self.skipped, self.taken_from)
+        return Input(self.name, tuple(self.forms), self.skipped, self.taken_from, self.earlier_runs)
 
     def add_forms(self, forms: Iterable[str]) -> None:
         self.forms += [form for form in forms if form not in self.forms]
@@ -84,8 +92,8 @@ def _read_json(reading: Reading, text: str, rank: int | None) -> bool:
     data = text.encode(errors="replace")
     if text[0] == "[" and (threads := parse_dump(data)):
         reading.forms, reading.dumps = ["py-spy JSON"], [(Origin(rank=rank), dump) for dump in _dumps_of(threads)]
-    elif record := parse_flight_record(reading.name, data):
-        reading.forms, reading.flight_records = ["Flight Recorder"], [record]
+    elif dated := parse_dated_dump(reading.name, data):
+        reading.forms, reading.flight_records, reading.dump = ["Flight Recorder"], [dated.record], dated
     elif text[0] == "{" and (replies := parse_ras(text)):
         reading.forms, reading.ras = ["NCCL RAS"], replies
     elif error := parse_error_file(data):
@@ -210,10 +218,12 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
     may_be_json = lines and lines[0][1].lstrip().startswith(("[", "{"))
     if may_be_json and _read_json(reading, "\n".join(line for _, line in lines).strip(), rank):
         return
-    if "nranks" in text:
-        _read_nccl_calls(reading, text, lines)
     if fr_trace.SIGN.search(text):
         lines = _take_printout(reading, lines)
+    lines, reading.earlier_runs, late_from = last_run(lines, rules)
+    if "nranks" in text:
+        _read_nccl_calls(reading, text, lines)
+    reading.marked_ranks = {origin.rank for origin, _ in lines if origin.rank is not None}
     writers = _take_dumps(reading, lines, rank)
     # Some logs hold nothing but prefixes, and then the last line is kept as it is.
     end = without_escapes(text.rstrip()[-MOST_LINE_CHARACTERS:]).strip()
@@ -221,6 +231,8 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
         writers[Origin(rank=rank)] = Written([end.splitlines()[-1].strip()], [len(lines)])
     if writers:
         _read_tables_and_logs(reading, writers, rules, _is_one_document(text))
+    if late_from is not None:
+        reading.logs = [replace(log, late_from=late_from) for log in reading.logs]
 
 
 def _check_length(name: str, text: str) -> None:
@@ -231,9 +243,9 @@ def _check_length(name: str, text: str) -> None:
 
 def read(name: str, data: bytes, rules: Rules) -> Reading:
     if is_pickle(data):
-        if record := parse_flight_record(name, data):
-            return Reading(name, ["Flight Recorder"], flight_records=[record])
-        return Reading(name, skipped="it is a pickle, but not a whole Flight Recorder dump of plain data")
+        if dated := parse_dated_dump(name, data):
+            return Reading(name, ["Flight Recorder"], flight_records=[dated.record], dump=dated)
+        return Reading(name, skipped="it is a pickle, but not a complete Flight Recorder dump")
     text = decode(data)
     if text is None:
         return Reading(name, skipped="it is binary")

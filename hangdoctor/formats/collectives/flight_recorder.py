@@ -4,7 +4,7 @@ import io
 import pickle
 import pickletools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,9 +16,28 @@ from hangdoctor.formats.collectives.flight_entries import (
     group_name,
     worth_keeping,
 )
-from hangdoctor.model import FlightRecord, ProcessGroup, as_runs
+from hangdoctor.model import FlightRecord, ProcessGroup, Runs, as_runs
 
 _RANK_IN_NAME = re.compile(r"(\d{1,7})(?:\.\w{1,8})?$")
+# gloo's. NCCL's is ten minutes (torch 2.13).
+_LONGEST_DEFAULT_TIMEOUT_MS = 30 * 60 * 1000
+_GroupKey = tuple[str, str, Runs | None]
+"""A group's backend, name and members."""
+
+
+class GroupTimes(NamedTuple):
+    """When a rank made its newest collective in a group, and the newest that has finished."""
+
+    newest_s: float
+    newest_sequence: int
+    finished_s: float
+    finished_sequence: int
+    timeout_s: float
+
+
+class DatedDump(NamedTuple):
+    record: FlightRecord
+    times: dict[_GroupKey, GroupTimes]
 
 
 class _Group(msgspec.Struct):
@@ -95,12 +114,14 @@ def _calls(entries: list[Entry]) -> list[tuple[list[Entry], bool]]:
     ]
 
 
-def parse_flight_record(name: str, data: bytes, now_ns: int | None = None) -> FlightRecord | None:
-    """Return the record in a dump, or None for any other data. The rank is only in the file's name."""
+def _decoded(data: bytes) -> _Dump | None:
     try:
-        dump = msgspec.convert(_unpickle(data) if is_pickle(data) else msgspec.json.decode(data), _Dump, strict=False)
+        return msgspec.convert(_unpickle(data) if is_pickle(data) else msgspec.json.decode(data), _Dump, strict=False)
     except Exception:  # a damaged pickle can raise nearly anything
         return None
+
+
+def _record(name: str, dump: _Dump, now_ns: int | None) -> FlightRecord:
     rank = _RANK_IN_NAME.search(name)
     return FlightRecord(
         name,
@@ -108,3 +129,41 @@ def parse_flight_record(name: str, data: bytes, now_ns: int | None = None) -> Fl
         entries=collectives(_calls(dump.entries), now_ns),
         process_groups=_process_groups(dump),
     )
+
+
+def _group_times(newest: Entry, finished: Entry | None) -> GroupTimes:
+    return GroupTimes(
+        _seconds(newest.time_created_ns),
+        newest.sequence,
+        _seconds(finished.time_created_ns) if finished else 0,
+        finished.sequence if finished else -1,
+        _seconds((newest.timeout_ms or _LONGEST_DEFAULT_TIMEOUT_MS) * 10**6),
+    )
+
+
+def _seconds(nanoseconds: int | None) -> float:
+    return min(max(nanoseconds or 0, 0), 1 << 63) / 1e9
+
+
+def _times(dump: _Dump, record: FlightRecord) -> dict[_GroupKey, GroupTimes]:
+    dated = [entry for entry in dump.entries if entry.time_created_ns and not entry.is_p2p and not entry.closes_batch]
+    newest = {(entry.backend, entry.group): entry for entry in dated}
+    finished = {(entry.backend, entry.group): entry for entry in dated if entry.finished}
+    members = {group.name: group.members for group in record.process_groups}
+    return {
+        (entry.backend, entry.group, members.get(entry.group)): _group_times(entry, finished.get(key))
+        for key, entry in newest.items()
+    }
+
+
+def parse_flight_record(name: str, data: bytes, now_ns: int | None = None) -> FlightRecord | None:
+    """Return the record in a dump, or None for any other data. The rank is only in the file's name."""
+    return _record(name, dump, now_ns) if (dump := _decoded(data)) else None
+
+
+def parse_dated_dump(name: str, data: bytes) -> DatedDump | None:
+    """Return the record in a dump with the times of its last collectives, or None for any other data."""
+    if not (dump := _decoded(data)):
+        return None
+    record = _record(name, dump, None)
+    return DatedDump(record, _times(dump, record))

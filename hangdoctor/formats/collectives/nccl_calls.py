@@ -20,6 +20,20 @@ _EVENT = re.compile(
 _ID = re.compile(r"commId 0x([0-9a-f]{1,16})")
 _SPLIT = re.compile(r"parent (0x[0-9a-f]+) (?:\w+Count \d+ )?color (-?\d{1,10})")
 _DEVICE = re.compile(r"cudaDev (\d{1,3})")
+# What people and log viewers put in place of lines: "...", "[snip]", "... (412 lines omitted) ...".
+_OMISSION = re.compile(
+    r"(?i)\W*(?:\.\.\.|\u2026|snip)\W*|\W*(?:\w+ ){0,4}(?:omitted|truncated|skipped)(?: \w+){0,3}\W*"
+)
+_LONGEST_OMISSION = 80
+# ncclDataType_t (2.30): its name as torch writes it, and its bytes.
+_DATATYPES = dict(
+    enumerate(
+        (
+            ("Char", 1), ("Byte", 1), ("Int", 4), ("UInt32", 4), ("Long", 8), ("UInt64", 8), ("Half", 2), ("Float", 4),
+            ("Double", 8), ("BFloat16", 2), ("Float8_e4m3fn", 1), ("Float8_e5m2", 1),
+        )
+    )
+)  # fmt: skip
 
 
 class Call(NamedTuple):
@@ -32,6 +46,17 @@ class Call(NamedTuple):
     """NCCL's opCount. It rises with each launch that needs a proxy thread, so on one host it often stays at 0."""
     order: int
     """Its place among the calls of its log."""
+    omissions: int = 0
+    """How many marks such as `...` are above it in its log."""
+
+    @property
+    def dtype(self) -> str:
+        return _DATATYPES.get(self.datatype, ("", 1))[0]
+
+
+def signature(call: Call) -> tuple[str, int, int]:
+    """Return what must be the same on every rank: the operation, its bytes and its root."""
+    return call.operation, call.elements * _DATATYPES.get(call.datatype, ("", 1))[1], call.root
 
 
 @dataclass(eq=False)
@@ -55,7 +80,7 @@ class _Reader:
     def __init__(self) -> None:
         self.communicators: list[Communicator] = []
         self._living: dict[tuple[str, int, str], Communicator] = {}
-        self._calls = 0
+        self.omissions = self._calls = 0
 
     def _add(self, pointer: str, communicator: Communicator) -> Communicator:
         self._living[communicator.host, communicator.pid, pointer] = communicator
@@ -94,7 +119,7 @@ class _Reader:
         self._calls += 1
         count, datatype, root = int(call["count"]), int(call["datatype"]), int(call["root"])
         communicator.calls.append(
-            Call(call["operation"], count, datatype, root, int(call["launches"], 16), self._calls)
+            Call(call["operation"], count, datatype, root, int(call["launches"], 16), self._calls, self.omissions)
         )
 
     def feed(self, line: str) -> None:
@@ -112,4 +137,6 @@ def parse_communicators(lines: Iterable[str]) -> list[Communicator]:
     for line in lines:
         if "nranks" in line:
             reader.feed(line)
+        elif len(line) <= _LONGEST_OMISSION and _OMISSION.fullmatch(line):
+            reader.omissions += 1
     return reader.communicators

@@ -166,3 +166,10 @@ FILES = {
 def test_a_stall_that_ends_one_of_several_files(tmp_path, name):
     files, state = FILES[name]
     assert verdict_on(tmp_path, files).state == state
+
+
+@pytest.mark.parametrize(
+    ("stall", "state"), [(STALLS["nfs.silent"], "unknown"), (STALLS["vllm.stalled"], "unknown"), (watchdog(0), "hung")]
+)
+def test_an_unknown_exception_follows_only_from_a_stall_that_ends_the_job(tmp_path, stall, state):
+    assert verdict_on(tmp_path, stall + raised("ValueError: sample 7 has no label")).state == state

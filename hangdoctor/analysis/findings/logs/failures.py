@@ -6,7 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from hangdoctor.analysis.findings.logs.progress_lines import Files, attempt_of, goes_on, indexes_of, logs_of, place_of
+from hangdoctor.analysis.findings.logs.progress_lines import (
+    Files,
+    attempt_of,
+    goes_on,
+    indexes_of,
+    logs_of,
+    place_of,
+    timely_lines,
+)
 from hangdoctor.analysis.job import Job
 from hangdoctor.formats.logs.deaths import Death, parse_deaths
 from hangdoctor.formats.logs.tracebacks import Raised, parse_tracebacks
@@ -67,7 +75,7 @@ class _Logs:
             self.has_launchers |= is_a_launchers
 
     def goes_on_after(self, log: Log, index: int) -> bool:
-        return goes_on(log.lines[index + 1 :]) or self.files.goes_on_after(log, index)
+        return goes_on(timely_lines(log)[index + 1 :]) or self.files.goes_on_after(log, index)
 
 
 def _first_in_each_file(places: Iterable[tuple[Log, int]]) -> dict[str, float]:
@@ -151,7 +159,7 @@ def _deaths(logs: _Logs) -> Iterator[Failure]:
 def _timeouts(logs: _Logs) -> Iterator[Failure]:
     for log, writer, _ in logs.sources:
         indexes = indexes_of(log, logs.timeouts)
-        if indexes and not goes_on(log.lines[indexes[-1] + 1 :]):
+        if indexes and not goes_on(timely_lines(log)[indexes[-1] + 1 :]):
             yield Failure("timeout", log, place_of(log, indexes[0]), writer, is_echo=True)
 
 
@@ -163,6 +171,14 @@ def _follows_another(failure: Failure, first_timeout: dict[str, float], echoing_
     # A watchdog ends its process with SIGABRT, and an exception with a status or in a crash on the way out.
     may_end_an_unranked_echo = None in echoing_ranks and failure.text in ("", "SIGABRT")
     return failure.rank in echoing_ranks or failure.rank is None or may_end_an_unranked_echo
+
+
+def last_outlived(job: Job) -> Failure | None:
+    """Return the last death of a rank that a launcher reports, and after which the log shows more work."""
+    logs = _Logs(job)
+    deaths = (death for death in _deaths(logs) if not death.is_echo and death.rank is not None)
+    outlived = [death for death in deaths if logs.files.has_outlived(death.log, death.place)]
+    return max(outlived, key=lambda death: death.place, default=None)
 
 
 def all_failures(job: Job) -> list[Failure]:

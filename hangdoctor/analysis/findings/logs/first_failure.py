@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding, note
-from hangdoctor.analysis.findings.logs.failures import Failure, Kind, all_failures
+from hangdoctor.analysis.findings.logs.failures import Failure, Kind, all_failures, last_outlived
 from hangdoctor.analysis.findings.logs.job_end import has_ended
 from hangdoctor.analysis.findings.logs.progress_lines import logs_of
 from hangdoctor.analysis.job import Job
@@ -218,3 +218,5 @@ def find(job: Job, signs: list[Finding]) -> Iterator[Finding]:
         yield from _FirstFailure(job, own, echoes, signs).findings()
     else:
         yield from _of_quiet_rank(job, echoes, signs)
+    if not failures and (death := last_outlived(job)):
+        yield note(fact("finding.failed_earlier", who=_who(death), how=_how(death)))

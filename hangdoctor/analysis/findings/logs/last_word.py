@@ -45,6 +45,10 @@ def is_of_a_stack(line: str) -> bool:
     return isinstance(parsed, FrameLine | ThreadLine) or bool(tracebacks.FRAME.match(line))
 
 
+def _is_a_sign(line: str) -> bool:
+    return any(signs.search(line) for signs in (CHATTER, ECHO, ENDED))
+
+
 @functools.lru_cache(maxsize=8192)
 def _is_aftermath(line: str) -> bool:
     """Return whether a line is a stack's, a fault's or a teardown's, or is written whether or not the job works."""
@@ -52,7 +56,7 @@ def _is_aftermath(line: str) -> bool:
         return marked_fatal(xid) is not False
     if RULE.fullmatch(line) or is_of_a_stack(line):
         return True
-    return any(signs.search(line) for signs in (CHATTER, ECHO, ENDED))
+    return _is_a_sign(line)
 
 
 def _in_gpu_tables(lines: list[str]) -> set[int]:
@@ -74,20 +78,23 @@ class LastWords:
         self._last_attempt = max(map(attempt_of, (*self._forms, *self._writers)), default=-1)
         self._endings = functools.cache(self._endings_for)
 
-    def weighed(self, finding: Finding, has_stall: HasStall) -> Finding:
-        """Return the finding, which is `outlived` and no longer `stalled` unless its stall is the last word."""
+    def weighed(self, finding: Finding, has_stall: HasStall, may_pass: bool = False) -> Finding:
+        """Return the finding, which is `outlived` and no longer `stalled` unless its stall is the last word.
+
+        `may_pass` says that the stall does not end the job. An unknown exception after it may then be a later failure.
+        """
         if self._job.watched or not finding.stalled:
             return finding
-        if (objection := self.objection(finding.cause, has_stall)) is None:
+        if (objection := self.objection(finding.cause, has_stall, may_pass and finding.cause != "gpu_fault")) is None:
             return finding
         doubted = fact("finding.not_last", stall=finding.fact, objection=objection)
         # The collective that the stall's line put on record may no longer be pending.
         is_on_record = finding.waits_in == "collective" and bool(self._job.recorded_groups)
         return finding.as_outlived(doubted, settles=is_on_record and not self._job.entries)
 
-    def objection(self, cause: Cause, has_stall: HasStall) -> Fact | None:
+    def objection(self, cause: Cause, has_stall: HasStall, may_pass: bool = False) -> Fact | None:
         """Return what shows that a stall may not be the last word, or None if the stall is."""
-        endings = self._endings(cause)
+        endings = self._endings(cause, may_pass)
         stalled = [name for name, ending in endings.items() if has_stall(ending.lines)]
         for name, ending in endings.items():
             if name not in stalled and has_stall(ending.before):
@@ -132,13 +139,13 @@ class LastWords:
         patterns += [row.pattern for row in libraries.rows(lambda library: library.death)]
         return {line for pattern in patterns for line in self._job.log_search.matching(pattern)}
 
-    def _endings_for(self, cause: Cause) -> dict[str, _Ending]:
+    def _endings_for(self, cause: Cause, may_pass: bool) -> dict[str, _Ending]:
         """Return each file's ending. A line that begins a wait with the stall's cause, as for a lock, is a new try."""
         tries = (row for row in self._job.rules.log if row.last and not row.passing and row.cause == cause != "unknown")
         known = self._trouble | {line for row in tries for line in self._job.log_search.matching(row.pattern)}
-        return {name: self._ending(name, known) for name in self._writers}
+        return {name: self._ending(name, known, may_pass) for name in self._writers}
 
-    def _ending(self, name: str, known: set[str]) -> _Ending:
+    def _ending(self, name: str, known: set[str], may_pass: bool) -> _Ending:
         logs = self._writers[name]
         placed = sorted((place_of(log, index), line) for log in logs for index, line in enumerate(log.lines))
         lines = [line for _, line in placed]
@@ -146,7 +153,8 @@ class LastWords:
         table_rows = _in_gpu_tables(lines)
         for index in reversed(range(len(lines))):
             line = lines[index]
-            is_known = line in known or line in raised or index in table_rows
-            if not (is_known or _is_aftermath(line)):
+            is_known = line in known or index in table_rows
+            follows = (not may_pass or _is_a_sign(line)) if line in raised else _is_aftermath(line)
+            if not (is_known or follows):
                 return _Ending(lines[:index], lines[index:], line)
         return _Ending([], lines, None)

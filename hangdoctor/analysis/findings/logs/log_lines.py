@@ -9,7 +9,16 @@ from collections.abc import Iterator, Sequence
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.findings.finding import GPU_SYMPTOMS, Finding
 from hangdoctor.analysis.findings.logs.last_word import LastWords
-from hangdoctor.analysis.findings.logs.progress_lines import Files, goes_on, indexes_of, last_words, logs_of, place_of
+from hangdoctor.analysis.findings.logs.local_ranks import numbering
+from hangdoctor.analysis.findings.logs.progress_lines import (
+    Files,
+    goes_on,
+    indexes_of,
+    last_words,
+    logs_of,
+    numbers_in,
+    place_of,
+)
 from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.job.missing_ranks import only_missing_rank
 from hangdoctor.formats.collectives import nccl_calls
@@ -21,12 +30,6 @@ _MOST_MATCHES = 5000
 _SECONDS_IN = {"ms": 0.001, "seconds": 1, "minutes": 60, "hours": 3600}
 # Up to a bracket that was opened before the excerpt begins, such as the `2]` of `[PG ID 0 Rank 2]`.
 _END_OF_A_PREFIX = re.compile(r"(?:[^][()]|\([^()]*\)|\[[^][]*\])*[])]:? +")
-
-
-def _numbers(match: re.Match[str]) -> dict[str, int]:
-    """Return a match's numbers by group. A pattern can use a name once, so its later uses are numbered: culprit2."""
-    groups = match.groupdict("").items()
-    return {name.rstrip("23456789"): int(value) for name, value in groups if value.isdecimal() and len(value) < 10}
 
 
 def _excerpt(match: re.Match[str]) -> str:
@@ -56,12 +59,31 @@ def _blamed_ranks(job: Job, numbers: list[dict[str, int]]) -> tuple[str, list[in
     return "finding.log_line" if absent is None else "finding.log_line_lacks", [absent], absent
 
 
+def _line_of(match: re.Match[str]) -> str:
+    start, end = match.string.rfind("\n", 0, match.start()) + 1, match.string.find("\n", match.start())
+    return match.string[start : None if end < 0 else end]
+
+
+def _blamed_local_ranks(
+    job: Job, row: LogRow, matches: list[re.Match[str]], numbers: list[dict[str, int]]
+) -> tuple[str, list[int | None], int | None]:
+    """Return what `_blamed_ranks` does, for lines that number the ranks within their node or group."""
+    first_ranks, is_of_a_larger_job = numbering(job, row)
+    firsts = [first_ranks.get(_line_of(match)) for match in matches]
+    if None not in firsts:
+        shifted = zip(firsts, numbers, strict=True)
+        return _blamed_ranks(job, [{"culprit": (first or 0) + groups.get("culprit", 0)} for first, groups in shifted])
+    _, ranks, culprit = _blamed_ranks(job, numbers)
+    return "finding.log_line_names_local", ranks, None if is_of_a_larger_job else culprit
+
+
 def _finding(job: Job, row: LogRow, text: str) -> Finding | None:
     compiled = _multiline(row)
     if not (matches := list(itertools.islice(compiled.finditer(text), _MOST_MATCHES if compiled.groupindex else 1))):
         return None
-    numbers = list(map(_numbers, matches))
-    key, ranks, culprit = _blamed_ranks(job, numbers)
+    numbers = list(map(numbers_in, matches))
+    is_local = all(groups.keys() >= {"local_rank", "culprit"} for groups in numbers)
+    key, ranks, culprit = _blamed_local_ranks(job, row, matches, numbers) if is_local else _blamed_ranks(job, numbers)
     waits_s = [sum(groups.get(unit, 0) * seconds for unit, seconds in _SECONDS_IN.items()) for groups in numbers]
     shown = max(range(len(matches)), key=lambda index: (numbers[index].get("culprit") == culprit, waits_s[index]))
     return Finding(
@@ -141,7 +163,7 @@ def _of_rows(job: Job, endings: LastWords) -> Iterator[Finding]:
             # A line that healthy jobs log too says less than a live job's stacks, whatever they show.
             yield finding._replace(replaces=frozenset())
         else:
-            yield endings.weighed(finding, functools.partial(_is_in, row))
+            yield endings.weighed(finding, functools.partial(_is_in, row), may_pass=not row.fatal)
 
 
 def _has_nccl_lines(lines: list[str]) -> bool:
@@ -159,10 +181,19 @@ def _objection_to_calls(job: Job, endings: LastWords) -> Fact | None:
     return endings.objection("unknown", _has_nccl_lines) if groups else None
 
 
+def _may_lack_calls(job: Job) -> bool:
+    records = [record for host in job.hosts for record in host.snapshot.flight_records]
+    is_compared = any(group.source == "nccl_log" for group in job.recorded_groups)
+    return is_compared and any(record.may_lack_calls for record in records)
+
+
 def find(job: Job) -> list[Finding]:
     endings = LastWords(job)
     findings = list(_of_rows(job, endings))
-    if job.watched or any(finding.is_a_stall for finding in findings):
+    has_a_stall = any(finding.is_a_stall for finding in findings)
+    if _may_lack_calls(job):
+        findings.append(Finding(fact("finding.calls_may_be_lost"), replaces=frozenset(), outlived=True))
+    if job.watched or has_a_stall:
         return findings
     # Logged calls may differ even where no row knows the line, so it matters whether the log goes on after them.
     if objection := _objection_to_calls(job, endings):

@@ -33,6 +33,14 @@ def place_of(log: Log, index: int) -> int:
     return log.places[max(index - len(log.lines), -len(log.places))] if log.places else index
 
 
+def timely_lines(log: Log) -> Sequence[str]:
+    """Return a writer's lines without those below the launcher's exit, which were written before it exited."""
+    if log.late_from is None:
+        return log.lines
+    late = len(log.places) - bisect.bisect(log.places, log.late_from)
+    return log.lines[: max(len(log.lines) - late, 0)]
+
+
 def attempt_of(name: str) -> int:
     """Return the number of torchrun's attempt that a file belongs to, or -1 if its name does not say."""
     return int(match[1]) if (match := tracebacks.ATTEMPT.search(name)) else -1
@@ -40,6 +48,12 @@ def attempt_of(name: str) -> int:
 
 def indexes_of(log: Log, lines: set[str]) -> list[int]:
     return [index for index, line in enumerate(log.lines) if line in lines]
+
+
+def numbers_in(match: re.Match[str] | None) -> dict[str, int]:
+    """Return a match's numbers by group. A pattern can use a name once, so its later uses are numbered: culprit2."""
+    groups = match.groupdict("").items() if match else ()
+    return {name.rstrip("23456789"): int(value) for name, value in groups if value.isdecimal() and len(value) < 10}
 
 
 def logs_of(job: Job) -> list[Log]:
@@ -111,14 +125,14 @@ class Files:
         for log in logs:
             self.writers[log.name].append(log)
         self.end_of = functools.cache(self._end_of)
-        self._working_until = functools.cache(lambda name: _working_until(self.end_of(name)))
-        self._last_work = functools.cache(lambda name: _last_work(self.end_of(name)))
+        self._working_until = functools.cache(lambda name: _working_until(self.end_of(name, with_late=False)))
+        self._last_work = functools.cache(lambda name: _last_work(self.end_of(name, with_late=False)))
 
-    def _end_of(self, name: str) -> list[Placed]:
+    def _end_of(self, name: str, with_late: bool = True) -> list[Placed]:
         lines = (
             Placed(place_of(log, index), log.rank, log.lines[index])
             for log in self.writers[name]
-            for index in range(len(log.lines))[-_MOST_READ:]
+            for index in range(len(log.lines if with_late else timely_lines(log)))[-_MOST_READ:]
         )
         return sorted(lines, key=lambda placed: placed.place)[-_MOST_READ:]
 
