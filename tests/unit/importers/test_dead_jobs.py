@@ -110,7 +110,7 @@ CASES = {
     "torchrun under srun": (
         of(1, torchrun({9: -9}, first_rank=8), "{}: ") + OOM + "srun: error: n2: task 1: Out Of Memory\n",
         9,
-        "control group ran out of memory",
+        "cgroup ran out of memory",
     ),
     "mpirun": ("mpirun noticed that process rank 3 with PID 0 on node n1 exited on signal 9 (Killed).", 3, "SIGKILL"),
     "a log folder": (

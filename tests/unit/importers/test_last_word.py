@@ -129,7 +129,7 @@ REPORTED = {name: text for name, text in (STALLS | WITH_A_RANK).items() if name 
 def test_the_cause_rank_and_wait_are_still_reported(tmp_path, name):
     last, not_last = (verdict_on(tmp_path, REPORTED[name] + after) for after in ("", "tidying up\n"))
     assert (last.cause, last.waits_in, last.culprit.rank) == (not_last.cause, not_last.waits_in, not_last.culprit.rank)
-    assert not_last.state == "unknown" and "the log goes on after that, to `tidying up`" in said(not_last)
+    assert not_last.state == "unknown" and "the log continues after that, to `tidying up`" in said(not_last)
 
 
 @pytest.mark.parametrize("stall", [watchdog(0), XID])

@@ -44,7 +44,9 @@ def test_a_log_with_no_known_line_is_told_by_its_end(tmp_path, name):
 
 def test_like_lines_are_grouped_whatever_their_numbers(tmp_path):
     tries = "".join(f"asking 10.0.0.{n} for lease 0x{n * 977:x}, try {n}\n" for n in range(1, 12))
-    assert "11 of its last 13 lines are like `asking 10.0.0.11" in said(verdict_on(tmp_path, f"begin\n{tries}done\n"))
+    assert "11 of the log's last 13 lines are like `asking 10.0.0.11" in said(
+        verdict_on(tmp_path, f"begin\n{tries}done\n")
+    )
 
 
 def test_a_line_that_each_rank_writes_once_is_no_repeat(tmp_path):
@@ -72,7 +74,11 @@ def in_own_files(lasts):
 def test_the_rank_that_fell_silent_first(tmp_path, form, lasts, silent):
     verdict = verdict_on(tmp_path, form(lasts))
     assert (verdict.state, verdict.culprit.rank) == ("unknown", silent)
-    assert (f"rank {silent} fell silent" in verdict.summary) == ("fell silent" in said(verdict)) == (silent is not None)
+    assert (
+        (f"rank {silent} stopped logging" in verdict.summary)
+        == ("stopped logging" in said(verdict))
+        == (silent is not None)
+    )
 
 
 def test_a_rank_that_fell_silent_on_a_line_of_its_own(tmp_path):
@@ -92,7 +98,7 @@ def test_a_rank_that_fell_silent_on_a_line_of_its_own(tmp_path):
 )
 def test_silence_shows_nothing_where_lines_are_folded_or_only_rank_0_logs(tmp_path, text):
     verdict = verdict_on(tmp_path, text)
-    assert verdict.culprit.rank is None and "fell silent" not in said(verdict)
+    assert verdict.culprit.rank is None and "stopped logging" not in said(verdict)
 
 
 @pytest.mark.parametrize("known", KNOWN_LINES, ids=lambda known: known.rule)
