@@ -15,7 +15,7 @@ from hangdoctor.formats.collectives.ras_reply import parse_ras
 from hangdoctor.formats.gpu import nvidia_smi
 from hangdoctor.formats.gpu.amd_smi import parse_amd_tables
 from hangdoctor.formats.logs.kernel import parse_xids
-from hangdoctor.formats.logs.tracebacks import FRAME, parse_error_file
+from hangdoctor.formats.logs.tracebacks import FRAME, OPENING, WORKERS_FOLDER, parse_error_file
 from hangdoctor.formats.paste.json_in_text import documents
 from hangdoctor.formats.paste.pasted_lines import Origin, pasted_lines
 from hangdoctor.formats.paste.provenance import taken_from
@@ -56,7 +56,7 @@ class Reading:
     dump: DatedDump | None = None
     """Set if the whole file is a Flight Recorder dump."""
     marked_ranks: set[int] = field(default_factory=set)
-    """The ranks that its lines' prefixes name."""
+    """For a worker's file in torchrun's folder, the ranks that torch put before its tracebacks and timeouts."""
     earlier_runs: int = 0
 
     def summary(self) -> Input:
@@ -223,7 +223,9 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
     lines, reading.earlier_runs, late_from = last_run(lines, rules)
     if "nranks" in text:
         _read_nccl_calls(reading, text, lines)
-    reading.marked_ranks = {origin.rank for origin, _ in lines if origin.rank is not None}
+    if WORKERS_FOLDER.match(reading.name):
+        of_torch = (origin.rank for origin, line in lines if OPENING in line or "WorkNCCL" in line)
+        reading.marked_ranks = {rank for rank in of_torch if rank is not None}
     writers = _take_dumps(reading, lines, rank)
     # Some logs hold nothing but prefixes, and then the last line is kept as it is.
     end = without_escapes(text.rstrip()[-MOST_LINE_CHARACTERS:]).strip()

@@ -106,7 +106,8 @@ def test_an_earlier_attempt_counts_only_if_the_job_never_worked_again(tmp_path, 
 
 def _folders(second_rank):
     first, second = of(1, raised(BAD)), of(second_rank, raised(CLOSED))
-    return {"a/attempt_0/1/stderr.log": first, "b/attempt_0/0/stderr.log": second}
+    listings = {f"{host}/attempt_0/0/stdout.log": "0: NVIDIA H100\n" for host in "ab"}
+    return listings | {"a/attempt_0/1/stderr.log": first, "b/attempt_0/0/stderr.log": second}
 
 
 @pytest.mark.parametrize(
