@@ -113,6 +113,7 @@ def _take_documents(reading: Reading, text: str, rank: int | None) -> str:
             reading.add_forms(document.forms)
             reading.dumps += document.dumps
             reading.ras += document.ras
+            reading.flight_records += document.flight_records
             others.append(text[position:start])
             position = end
     return "".join((*others, text[position:]))
@@ -197,27 +198,14 @@ def _read_nccl_calls(reading: Reading, text: str, lines: list[tuple[Origin, str]
 def _take_printout(reading: Reading, lines: list[tuple[Origin, str]]) -> list[tuple[Origin, str]]:
     """Read what torch's fr_trace has printed. Return the lines without its frames."""
     texts = [line for _, line in lines]
-    reading.flight_records = fr_trace.parse_printout(reading.name, "\n".join(texts))
-    if reading.flight_records:
+    if records := fr_trace.parse_printout(reading.name, "\n".join(texts)):
+        reading.flight_records += records
         reading.forms.append("fr_trace")
     frames = fr_trace.stack_lines(texts)
     return [pair for index, pair in enumerate(lines) if index not in frames]
 
 
-def _read_text(reading: Reading, text: str, rules: Rules) -> None:
-    named = _RANK_IN_NAME.findall(reading.name)
-    rank = int(named[-1]) if named else None
-    if dumps := read_clean_dumps(text):
-        reading.forms, reading.dumps = ["py-spy"], [(Origin(rank=rank), dump) for dump in dumps]
-        return
-    # JSON is first tried as it is, since what undoes a forum's changes could break one of its strings.
-    if _is_one_document(text) and _read_json(reading, text.strip(), rank):
-        return
-    text = _take_documents(reading, text, rank)
-    lines = _repaired_lines(text, rules)
-    may_be_json = lines and lines[0][1].lstrip().startswith(("[", "{"))
-    if may_be_json and _read_json(reading, "\n".join(line for _, line in lines).strip(), rank):
-        return
+def _read_lines(reading: Reading, text: str, lines: list[tuple[Origin, str]], rank: int | None, rules: Rules) -> None:
     if fr_trace.SIGN.search(text):
         lines = _take_printout(reading, lines)
     lines, reading.earlier_runs, late_from = last_run(lines, rules)
@@ -235,6 +223,23 @@ def _read_text(reading: Reading, text: str, rules: Rules) -> None:
         _read_tables_and_logs(reading, writers, rules, _is_one_document(text))
     if late_from is not None:
         reading.logs = [replace(log, late_from=late_from) for log in reading.logs]
+
+
+def _read_text(reading: Reading, text: str, rules: Rules) -> None:
+    named = _RANK_IN_NAME.findall(reading.name)
+    rank = int(named[-1]) if named else None
+    if dumps := read_clean_dumps(text):
+        reading.forms, reading.dumps = ["py-spy"], [(Origin(rank=rank), dump) for dump in dumps]
+        return
+    # JSON is first tried as it is, since what undoes a forum's changes could break one of its strings.
+    if _is_one_document(text) and _read_json(reading, text.strip(), rank):
+        return
+    text = _take_documents(reading, text, rank)
+    lines = _repaired_lines(text, rules)
+    may_be_json = lines and lines[0][1].lstrip().startswith(("[", "{"))
+    if may_be_json and _read_json(reading, "\n".join(line for _, line in lines).strip(), rank):
+        return
+    _read_lines(reading, text, lines, rank, rules)
 
 
 def _check_length(name: str, text: str) -> None:

@@ -13,6 +13,7 @@ FRAMES = [
 PY_SPY = [{"pid": 71, "thread_id": 1, "thread_name": "MainThread", "frames": FRAMES}]
 RANKS = [{"rank": rank, "collective_counts": {"AllReduce": 9 - rank // 2}} for rank in range(3)]
 RAS = {"nccl_version": "2.28.7", "communicators": [{"hash": "0xab", "size": 3, "ranks": RANKS}]}
+DUMP = {"entries": [{"profiling_name": "nccl:all_reduce", "collective_seq_id": 5}], "pg_config": {}, "version": "2.10"}
 AROUND = [
     "$ py-spy dump --json --pid 71\n{}\n",
     "(venv) [ann@gpu01 ~]$ sudo tool\n[sudo] password for ann:\n{}\n(venv) [ann@gpu01 ~]$ ",
@@ -22,12 +23,12 @@ AROUND = [
 
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("around", AROUND)
-@pytest.mark.parametrize(("document", "form"), [(PY_SPY, "py-spy JSON"), (RAS, "NCCL RAS")])
+@pytest.mark.parametrize(("document", "form"), [(PY_SPY, "py-spy JSON"), (RAS, "NCCL RAS"), (DUMP, "Flight Recorder")])
 def test_it_is_read_as_it_is_by_itself(document, form, around, indent, tmp_path):
     text = json.dumps(document, indent=indent)
     alone, among = (logs.loaded(tmp_path, whole) for whole in (text, around.replace("{}", text)))
     assert form in among.inputs[0].read
-    for field in ("processes", "stacks", "ras"):
+    for field in ("processes", "stacks", "ras", "flight_records"):
         assert getattr(among.snapshots[0], field) == getattr(alone.snapshots[0], field)
 
 
