@@ -118,15 +118,15 @@ BAD = {
     "tar cut in a member": (lambda: as_tar(DUMPS)[:1100], "cut short"),
     "tar cut between members": (lambda: as_tar(DUMPS)[:1536], "cut short"),
     "encrypted": (lambda: with_field(as_zip(DUMPS), 8, 1), "encrypted"),
-    "bzip2 in a zip": (lambda: with_field(as_zip(DUMPS), 10, zipfile.ZIP_BZIP2), "another method"),
+    "bzip2 in a zip": (lambda: with_field(as_zip(DUMPS), 10, zipfile.ZIP_BZIP2), "kind of compression"),
     "empty": (lambda: as_zip({}), "no files"),
     "too deep": (lambda: nested(as_zip(DUMPS), 3), "nested too deep"),
     "a large member": (lambda: as_zip({"a.log": LINE * 10}), "a.log is larger than"),
     "a large member of a tar": (lambda: as_tar_gz({"a.log": LINE * 10}), "a.log is larger than"),
-    "large in all": (lambda: as_zip({f"{n}.log": LINE * 5 for n in range(9)}), "the input is larger than"),
+    "large in all": (lambda: as_zip({f"{n}.log": LINE * 5 for n in range(9)}), "The input up to .* is larger than"),
     "large in what is skipped": (
         lambda: as_zip({f"{n}.tgz": as_tar_gz({".hidden": LINE * 5}) for n in range(9)}),
-        "the input is larger than",
+        "The input up to .* is larger than",
     ),
     "too many": (lambda: as_zip({f"{n}.zip": as_zip(DUMPS) for n in range(15)}), "more than 50 files"),
 }
