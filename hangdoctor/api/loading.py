@@ -98,7 +98,7 @@ def _read_all(
     """Return the bundles, the pasted files, and hangdoctor's own reports by name."""
     # The readers' patterns take a while to compile, and `attach` needs none of them.
     from hangdoctor.formats.paste.own_reports import parse_own_report
-    from hangdoctor.importers import reading
+    from hangdoctor.importers import other_runs, reading
 
     captures, readings, reports = [], [], {}
     rows, allowance = load_rules(rules), limits.Allowance()
@@ -113,7 +113,7 @@ def _read_all(
             reports[name] = report
         else:
             readings.append(reading.read(name, data, rows))
-    return captures, readings, reports
+    return captures, other_runs.of_one_run(readings, rows), reports
 
 
 def _by_run(captures: list[Capture], pasted: Capture) -> list[list[Capture]]:

@@ -5,6 +5,8 @@ import re
 from hangdoctor.knowledge.libraries import AnyOf
 
 ENDED = AnyOf(lambda library: library.logs.ended)
+LAUNCHER_EXITS = AnyOf(lambda library: library.logs.launcher_exits)
+STARTED = AnyOf(lambda library: library.logs.started)
 ECHO = AnyOf(lambda library: library.logs.echoes)
 CHATTER = AnyOf(lambda library: library.logs.chatter)
 FOLDED = AnyOf(lambda library: library.logs.folded)

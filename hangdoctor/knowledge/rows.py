@@ -90,6 +90,7 @@ class LogRow(Row, frozen=True, kw_only=True):
     """Groups named culprit, hours, minutes, seconds and ms in the pattern are read.
 
     With `waiter`, a rank that waits, and `size`, the one rank that does not log the line is blamed.
+    With `local_rank`, the writer's own number, `culprit` counts within the writer's node or group.
     """
 
     name: str

@@ -132,6 +132,8 @@ class Log(Record, frozen=True):
     """For a pasted log, the positions of its last lines in the file, which its other writers share."""
     raised_at: float | None = None
     """When the exception was raised, for a file that holds just one."""
+    late_from: int | None = None
+    """The place at which the launcher exited, if what follows is its buffer or another host's log, and no new run."""
 
 
 class CompileCache(Record, frozen=True):
@@ -206,6 +208,8 @@ class Input(Record, frozen=True):
     skipped: str | None = None
     taken_from: tuple[str, ...] = ()
     """Any of Windows, macOS and core file that its text shows."""
+    earlier_runs: int = 0
+    """How many runs were left out, which failed before the one that was kept."""
 
 
 class Capture(Record, frozen=True):

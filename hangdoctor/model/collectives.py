@@ -89,6 +89,8 @@ class FlightRecord(Record, frozen=True):
     form: Literal["dump", "fr_trace", "nccl_log"] = "dump"
     """What a file's records were read from: torch's own dump, its analyser's printout, or NCCL's log of its calls."""
     arrivals: tuple[Arrivals, ...] = ()
+    may_lack_calls: bool = False
+    """NCCL's log has lost lines, or lost lines would explain why the ranks' calls differ."""
 
 
 class RasRank(Record, frozen=True):

@@ -150,6 +150,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     other_hangs: tuple[OtherHang, ...] = ()
     ended: bool = False
     """The input shows that the job is over."""
+    from_text: bool = False
+    """The state is `hung` only because pasted text ends in a stall. The job may have recovered since."""
 
 
 class StackGroup(Struct, frozen=True):

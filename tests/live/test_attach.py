@@ -21,6 +21,7 @@ from tests.support.posting import decisive
 VERDICT_KEYS = {
     "format", "state", "proven", "certificate", "stalled_s", "waits_in", "cause", "confidence", "culprit",
     "summary", "chain", "ranks", "collectives", "evidence", "advice", "gaps", "bundle", "other_hangs", "ended",
+    "from_text",
     "lateness", "slowdown", "differences", "locals",
     "fingerprint", "checkpoint",
 }  # fmt: skip

@@ -2,7 +2,7 @@
 
 from hangdoctor.analysis.findings.finding import Finding
 from hangdoctor.analysis.findings.hardware import gpu_faults, gpu_tools, network
-from hangdoctor.analysis.findings.logs import first_failure, log_lines, log_summary
+from hangdoctor.analysis.findings.logs import first_failure, log_lines, log_summary, scope
 from hangdoctor.analysis.job import Job
 
 __all__ = ["Finding", "collect"]
@@ -18,4 +18,4 @@ def collect(job: Job) -> list[Finding]:
     signs += [*network.of_ports(job), *gpu_tools.of_tables(job)]
     findings = [*gpu_faults.find(job, logged), *first_failure.find(job, signs), *signs]
     has_other_evidence = job.entries or job.recorded_groups or any(finding.is_a_sign for finding in findings)
-    return [*findings, *log_summary.find(job, is_only_evidence=not has_other_evidence)]
+    return [*scope.find(job), *findings, *log_summary.find(job, is_only_evidence=not has_other_evidence)]

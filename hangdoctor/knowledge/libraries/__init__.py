@@ -195,6 +195,10 @@ class Logs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     ended: Texts = ()
     """The job is over."""
+    launcher_exits: Texts = ()
+    """Of the `ended` lines, those that a launcher writes as it exits, when none of its ranks is left."""
+    started: Texts = ()
+    """What a launcher or a server writes once, as it starts."""
     echoes: Texts = ()
     """What a process raises or logs because another has failed, besides the `log` rows that wait in a collective."""
     chatter: Texts = ()

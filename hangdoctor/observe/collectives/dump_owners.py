@@ -192,3 +192,13 @@ def reasons_to_skip(
         if record.source not in certain and prefixes[record.source] in rejected:
             reasons.setdefault(record.source, "they are among dumps that are another job's or out of date")
     return reasons
+
+
+def is_any_confirmed(records: list[FlightRecord], members: list[Member], requested: Collection[str]) -> bool:
+    """Return whether one of the dumps that were not skipped is seen to be this job's, and not just to look like it."""
+    in_memory = {member.rank for member in members if any(record.entries for record in member.in_memory)}
+    ranks = {member.rank for member in members}
+    with_threads = (record for record in records if any(entry.thread for entry in record.entries))
+    if any(record.rank in ranks or _has_our_thread(record, members) for record in with_threads):
+        return True
+    return any(record.source in requested or record.rank in in_memory for record in records)

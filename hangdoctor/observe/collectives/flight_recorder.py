@@ -11,7 +11,7 @@ from hangdoctor.formats.collectives.flight_recorder import parse_flight_record
 from hangdoctor.knowledge.ranks import standard
 from hangdoctor.model import FlightRecord, Gap, Process
 from hangdoctor.observe.collectives import dump_pipe
-from hangdoctor.observe.collectives.dump_owners import Member, reasons_to_skip
+from hangdoctor.observe.collectives.dump_owners import Member, is_any_confirmed, reasons_to_skip
 from hangdoctor.observe.files import job_files
 from hangdoctor.observe.linux.environment import full_environment
 from hangdoctor.observe.memory.reader import Maps
@@ -21,6 +21,10 @@ from hangdoctor.system.child_main import Operation
 
 _WHAT = "Flight Recorder dumps"
 MOST_DUMP_BYTES = 64 << 20
+_SHARED_PATH = re.compile(r"(?:/torch/(?:comm_lib|nccl)|^/tmp/nccl)_trace_rank_\d*$")
+_UNCONFIRMED = (
+    "all your jobs write to that path, and nothing shows that these are this job's (if so, give them to analyze)"
+)
 
 
 def _prefixes(process: Process) -> list[str]:
@@ -112,5 +116,8 @@ def read_dumps(
     texts = {pid: procfs.read(f"/proc/{procfs.live_task(pid)}/maps") for pid in ranks}
     maps = {pid: Maps(text) for pid, text in texts.items() if text}
     reasons = reasons_to_skip(records, members, maps, dumps.read_at, requested)
+    kept = [record for record in records if record.source not in reasons]
+    if not is_any_confirmed(kept, members, requested):
+        reasons |= {record.source: _UNCONFIRMED for record in kept if _SHARED_PATH.search(record.source)}
     yield from (record for record in records if record.source not in reasons)
     yield from _gaps(records, reasons)
