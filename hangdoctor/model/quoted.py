@@ -14,3 +14,4 @@ class QuotedVerdict(Culprit, frozen=True, kw_only=True, omit_defaults=True):
     stalled_s: float | None = None
     waits_in: str | None = None
     confidence: str = "low"
+    from_text: bool = False
