@@ -9,7 +9,7 @@ from hangdoctor.report.parts import chain, evidence, variables
 from hangdoctor.report.parts.collectives import pending_collectives
 from hangdoctor.report.parts.environment import suspect_settings
 from hangdoctor.report.parts.lateness import with_lateness
-from hangdoctor.report.parts.seen import of_checkpoint
+from hangdoctor.report.parts.seen import of_checkpoint, of_doubtful_checkpoint
 from hangdoctor.report.parts.slowdown import with_slowdown
 from hangdoctor.report.parts.still_threads import still_elsewhere
 from hangdoctor.report.parts.summary import summary
@@ -25,7 +25,8 @@ def verdict_of(analysis: Analysis) -> Verdict:
     conclusion = analysis.conclusion
     is_healthy = conclusion.state in ("progressing", "idle")
     links = () if is_healthy else chain.links(analysis)
-    checkpoint = last_checkpoint(analysis.job, analysis.chain) if conclusion.state in ("hung", "unknown") else None
+    may_be_killed = conclusion.state in ("hung", "unknown")
+    checkpoint = last_checkpoint(analysis.job, analysis.chain) if may_be_killed else None
     verdict = Verdict(
         **conclusion._asdict(),
         checkpoint=checkpoint,
@@ -42,6 +43,7 @@ def verdict_of(analysis: Analysis) -> Verdict:
             *still_elsewhere(analysis, links),
             *suspect_settings(analysis),
             *of_checkpoint(checkpoint),
+            *(of_doubtful_checkpoint(analysis.job) if may_be_killed else ()),
         ),
         advice=(*remedy_for(analysis), *next_steps(analysis)),
         other_hangs=tuple(map(_other_hang, analysis.others)),

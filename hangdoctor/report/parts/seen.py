@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.chain import Chain
+from hangdoctor.analysis.impact.unsaved_work import doubtful_checkpoint
 from hangdoctor.analysis.job import Job, ThreadNode
 from hangdoctor.analysis.watchdog.history import stalled_worker, step_name
 from hangdoctor.model import Evidence, LastCheckpoint
-from hangdoctor.phrases import counted, duration, grouped, joined, listed
+from hangdoctor.phrases import counted, duration, ending, grouped, joined, listed
 from hangdoctor.report.wording.names import label
 from hangdoctor.report.wording.sentences import say
 
@@ -60,6 +61,8 @@ def from_history(job: Job) -> Iterator[Evidence]:
             else "this is the last capture taken before it did"
         )
         yield Evidence("note", f"the job has ended, and {rest}")
+    if history.exit_status is not None:
+        yield Evidence("seen", f"the job {ending(history.exit_status)}")
     if history.trigger == "member":
         yield Evidence("note", f"this is about pid {history.member} alone; the rest of the job is still running")
     if history.trigger != "timeout" or history.stood_s is None:
@@ -74,6 +77,12 @@ def from_history(job: Job) -> Iterator[Evidence]:
         yield Evidence("seen", f"{label(worker)} did the job's work until {duration(history.stood_s)} ago")
     if history.longest_pause_s is not None:
         yield Evidence("seen", f"the job's longest pause until then was {duration(history.longest_pause_s)}")
+
+
+def of_doubtful_checkpoint(job: Job) -> Iterator[Evidence]:
+    if checkpoint := doubtful_checkpoint(job):
+        found = f"a checkpoint from {duration(checkpoint.age_s)} ago is in the job's folders"
+        yield Evidence("note", f"{found}, but another run may have written it: {checkpoint.path}")
 
 
 def of_checkpoint(checkpoint: LastCheckpoint | None) -> Iterator[Evidence]:
