@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from hangdoctor.system import procfs
 
-_MOST_NEW_PIDS = 64
+# Most of them have ended, or are threads. To try this many costs about as much as a listing.
+_MOST_NEW_PIDS = 512
 
 
 def _last_pid() -> int | None:
