@@ -32,8 +32,7 @@ def test_the_first_failure(lab, how, words):
     lab.write(JOB)
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--log-dir=logs", "--tee=3"]
     launcher = [*lab.own_network(), sys.executable, "-m", "torch.distributed.run", *options]
-    # A buffered torchrun writes the ranks' steps below its summary, where they read as a restart (docs/pasted-text.md).
-    assert lab.start(*launcher, "train.py", how, env={"PYTHONUNBUFFERED": "1"}).wait(180) == 1, lab.text()
+    assert lab.start(*launcher, "train.py", how, env={"PYTHONUNBUFFERED": ""}).wait(180) == 1, lab.text()
     # A rank that is killed writes nothing, and torchrun may stop the other before that one can.
     for given in (["job.log"], ["job.log", "logs"], *[["logs"]] * (how == "raises")):
         verdict = lab.verdict("analyze", *given)

@@ -20,14 +20,14 @@ def test_a_rank_that_ends_while_its_job_is_looked_up_leaves_its_launcher_watched
     (rank,) = psutil.Process(launcher.pid).children()
     members = membership.Membership([rank.pid])
     members.roots = [*membership.Membership([launcher.pid]).named, *members.named]
-    start_probe = membership.READER.borrowed
+    start_probe = membership.READER.lent
 
     def ends_first():
         rank.kill()
         wait_for(lambda: not is_running(rank.pid), "the rank to end")
         return start_probe()
 
-    monkeypatch.setattr(membership.READER, "borrowed", ends_first)
+    monkeypatch.setattr(membership.READER, "lent", ends_first)
     members.refresh()
     membership.READER.close()
     assert [each.pid for each in members.processes()] == [launcher.pid]

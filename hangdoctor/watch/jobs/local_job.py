@@ -73,8 +73,7 @@ class LocalJob(Job):
             return check.verdict.proven or bool(check.work and check.work.moving)
 
         try:
-            with READER.borrowed() as reader:
-                snapshot = record([pid], dataclasses.replace(options, whole_job=False), has_answer, reader=reader)
+            snapshot = record([pid], dataclasses.replace(options, whole_job=False), has_answer, kept=READER)
         except TargetError:
             return None
         return Capture(CAPTURE_FORMAT, (snapshot,))
@@ -92,8 +91,8 @@ class LocalJob(Job):
         roots = {root.pid for root in self._membership.roots}
         pids = [stat.pid for stat in self._membership.processes() if stat.pid in roots or not stat.forked]
         self._read_members()
-        with contextlib.suppress(TargetError), READER.borrowed() as reader:
-            self.outline = Capture(CAPTURE_FORMAT, (record(pids, options, reader=reader),)) if pids else self.outline
+        with contextlib.suppress(TargetError):
+            self.outline = Capture(CAPTURE_FORMAT, (record(pids, options, kept=READER),)) if pids else self.outline
         self._main_pids = diagnosis.main_pids(self.outline) if self.outline else []
 
     def _first_main(self) -> int | None:
@@ -127,7 +126,7 @@ class LocalJob(Job):
 
     def kill(self, say: Callable[[str], None], hosts: Collection[str | None]) -> None:
         self._membership.refresh()
-        with READER.borrowed() as worker:
+        with READER.lent() as worker:
             launchers = worker.call(find_launchers, self.living_pids()).values
         killing.end(self._membership.processes, launchers, self._kill_grace_s, say)
 

@@ -51,7 +51,7 @@ class Membership:
                 ancestors.add(pid)
         launchers = [root for root in roots if root.pid in ancestors and root not in self.named]
         ranks = [root for root in roots if root not in launchers]
-        with READER.borrowed() as worker:
+        with READER.lent() as worker:
             shown = worker.call(discovery.find_roots, ranks, launchers).last()
         # Ranks that ended meanwhile, as at a restart, show no launcher.
         if shown is not None and any(map(is_alive, ranks)):

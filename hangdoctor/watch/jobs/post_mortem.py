@@ -71,7 +71,7 @@ class PostMortem:
         new = [replace(rank, threads=(), tasks=(), samples=()) for rank in ranks if rank.pid not in self._members]
         self._members |= {member.pid: member for member in dump_owners.members_of(snapshot, ranks)}
         if new:
-            with READER.borrowed() as worker:
+            with READER.lent() as worker:
                 self._prefixes.update(worker.call(flight_recorder.read_prefixes, new[:1]).values)
 
     def _note_variables(self, job: list[Process]) -> None:
@@ -80,7 +80,7 @@ class PostMortem:
         new_names = pids.keys() - self._programs
         if self._logs and new_names:
             self._programs |= new_names
-            with READER.borrowed() as worker:
+            with READER.lent() as worker:
                 self._variables.update(*worker.call(read_variables, [pids[name] for name in new_names]).values)
 
     def mark_healthy(self) -> None:
