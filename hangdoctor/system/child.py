@@ -27,6 +27,7 @@ _USUAL_START_S = 1.0
 _MOST_SLOWNESS = 10
 _MOST_EXTENSIONS = 30
 _LEAST_REFUND_S = 0.05
+_PIPE_BYTES = 1 << 16
 
 
 def group_lives(child: spawn.Started) -> bool:
@@ -137,8 +138,12 @@ class Child:
 
     def _wait(self, child: spawn.Started, fd: int, event: int) -> None:
         """Wait for the pipe, or raise TimeoutError. A starting child gets more time while it keeps using the CPU."""
-        poller, used_s = select.poll(), _cpu_s(child.pid) if self._extensions else 0
+        poller = select.poll()
         poller.register(fd, event)
+        # A watchdog asks every second, and gets its answer sooner than the child's CPU time can be read.
+        if poller.poll(1):
+            return
+        used_s = _cpu_s(child.pid) if self._extensions else 0
         while not poller.poll(max(0, min(self._limit, self.deadline) - time.monotonic()) * 1000):
             if self._limit <= self.deadline and self._refund_queueing(child):
                 continue
@@ -157,7 +162,7 @@ class Child:
         assert child.stdout
         while len(self._received) < (end := 4 + int.from_bytes(self._received[:4], "little")):
             self._wait(child, child.stdout.fileno(), select.POLLIN)
-            if not (data := child.stdout.read(1 << 20)):
+            if not (data := child.stdout.read(_PIPE_BYTES)):
                 raise EOFError
             self._received += data
         message = pickle.loads(self._received[4:end])

@@ -10,11 +10,3 @@ def answer(request: Request) -> Iterator[Update | Operation]:
     from hangdoctor.observe.probe.sampling import sample_process
 
     return sample_process(request)
-
-
-def forget_processes() -> Iterator[Operation]:
-    """Drop what the worker keeps of each process between samples, so that it can serve another capture."""
-    from hangdoctor.observe.probe.sampling import forget_all
-
-    yield Operation("closing")
-    forget_all()

@@ -95,13 +95,11 @@ def sample_process(request: Request) -> Iterator[Update | Operation]:
     if stat is None or stat.started != member.started:
         return
     # A kept worker begins each capture afresh, since some things are only sent in the sample that first reads them.
-    if member not in _probes or _probes[member].began != request.began:
+    if any(probes.began != request.began for probes in _probes.values()):
+        _probes.clear()
+    if member not in _probes:
         _probes[member] = _Probes(member, request.began)
     try:
         yield from messages.as_updates(_probes[member].read(request, stat))
     finally:
         _probes[member].python.forget()
-
-
-def forget_all() -> None:
-    _probes.clear()

@@ -66,11 +66,10 @@ class _Recorder:
         targets: list[int],
         options: Options,
         cleanup: contextlib.ExitStack,
-        reader: Worker | None,
         kept: KeptWorkers | None,
     ) -> None:
         self._targets, self._options, self._cleanup = targets, options, cleanup
-        self._lent, self._kept = reader, kept
+        self._kept = kept
         self._began, self._started_at = time.monotonic(), time.time()
         # Time is kept back for source lines and logs, and after that for the verdict and the bundle.
         spare_s = options.limit_s - options.window_s
@@ -86,10 +85,6 @@ class _Recorder:
         self._log_positions: logs.Positions = {}
 
     def _start_worker(self) -> Worker:
-        lent, self._lent = self._lent, None
-        if lent:
-            lent.child.deadline = self._sampling_deadline
-            return lent
         return self._cleanup.enter_context(contextlib.closing(probe_worker(self._limit_s, self._sampling_deadline)))
 
     def _sampling_worker(self) -> Worker:
@@ -246,16 +241,15 @@ def record(
     settled: Callable[[Snapshot], bool] = lambda snapshot: False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     meanwhile: Callable[[], object] = lambda: None,
-    reader: Worker | None = None,
     kept: KeptWorkers | None = None,
 ) -> Snapshot:
     """Return a snapshot of the job. `settled` may end the window early. `meanwhile` is called as the workers read.
 
-    `reader` serves as the first worker, and is left open. `kept` lends all the workers that take samples.
+    `kept` lends all the workers that take samples.
     """
     targets = resolve_targets(pids)
     with contextlib.ExitStack() as cleanup:
-        recorder = _Recorder(targets, options, cleanup, reader, kept)
+        recorder = _Recorder(targets, options, cleanup, kept)
         recorder.sample_window(settled, on_progress, meanwhile)
         snapshot = recorder.finish(meanwhile)
     if not snapshot.processes and not snapshot.gaps:
