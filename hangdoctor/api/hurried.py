@@ -1,4 +1,4 @@
-"""What may be made of a capture in which only the numbers of some frames were read, so as to keep to its window."""
+"""What may be made of a capture that left out some variables or asyncio tasks, so as to keep to its window."""
 
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -27,7 +27,13 @@ def _hurried_threads(capture: Capture) -> list[Thread]:
     return [thread for thread in threads if any(map(_is_hurried, thread.samples))]
 
 
+def _lacks_tasks(process: Process) -> bool:
+    return any(sample.tasks_left_out for sample in process.samples)
+
+
 def _has_hurried_tasks(capture: Capture) -> bool:
+    if any(map(_lacks_tasks, _processes(capture))):
+        return True
     tasks = (task for process in _processes(capture) for task in process.tasks)
     return any(_is_hurried(sample) for task in tasks for sample in task.samples)
 
@@ -44,9 +50,14 @@ def _was_made_up_for(thread: Thread) -> bool:
     return not _is_hurried(samples[-1]) and (is_mostly_whole or not has_run)
 
 
-def lacks_variables(capture: Capture) -> bool:
+def lacks_evidence(capture: Capture) -> bool:
     """Return whether a capture that takes its time would have more to judge by."""
     return _has_hurried_tasks(capture) or not all(map(_was_made_up_for, _hurried_threads(capture)))
+
+
+def _with_processes(capture: Capture, change: Callable[[Process], Process]) -> Capture:
+    snapshots = (replace(host, processes=tuple(map(change, host.processes))) for host in capture.snapshots)
+    return replace(capture, snapshots=tuple(snapshots))
 
 
 def _with_states(capture: Capture, change: Callable[[_Sample], _States | None]) -> Capture:
@@ -61,13 +72,19 @@ def _with_states(capture: Capture, change: Callable[[_Sample], _States | None]) 
     def of_process(process: Process) -> Process:
         return replace(process, threads=tuple(map(changed, process.threads)), tasks=tuple(map(changed, process.tasks)))
 
-    snapshots = (replace(host, processes=tuple(map(of_process, host.processes))) for host in capture.snapshots)
-    return replace(capture, snapshots=tuple(snapshots))
+    return _with_processes(capture, of_process)
 
 
-def without_hurried_states(capture: Capture) -> Capture:
-    """Return the capture with the variables of each hurried sample not observed, so that no hang can rest on them."""
-    return _with_states(capture, lambda sample: None)
+def _without_partial_tasks(process: Process) -> Process:
+    if not _lacks_tasks(process):
+        return process
+    samples = tuple(replace(sample, has_tasks=False, tasks_left_out=0) for sample in process.samples)
+    return replace(process, tasks=(), samples=samples)
+
+
+def without_partial_readings(capture: Capture) -> Capture:
+    """Return the capture with all that was read in part not observed, so that no hang can rest on it."""
+    return _with_states(_with_processes(capture, _without_partial_tasks), lambda sample: None)
 
 
 def _at_worst(sample: _Sample) -> _States:

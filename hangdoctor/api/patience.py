@@ -214,11 +214,11 @@ class _Watching:
 
     def _is_settled_in_a_hurry(self) -> bool:
         """Return whether a hurried capture is answer enough. If not, drop what it read in part, and read that again."""
-        first, self.capture = self.capture, hurried.without_hurried_states(self.capture)
+        first, self.capture = self.capture, hurried.without_partial_readings(self.capture)
         if hurried.is_healthy_regardless(first, _state):
             self.capture = first
             return True
-        if hurried.lacks_variables(first):
+        if hurried.lacks_evidence(first):
             self._add_capture(self._options)
         return False
 

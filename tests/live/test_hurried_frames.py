@@ -1,7 +1,10 @@
-"""A frame that there is no time for gives the numbers that it names, and a later sample makes up for it."""
+"""What a default attach has no time for is left out in a way that can be compared, and is made up for if need be."""
 
 import math
 
+import pytest
+
+import hangdoctor
 from hangdoctor.observe.cpython.pyspy import find_py_spy
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.probe import sampling
@@ -46,3 +49,28 @@ def test_a_kept_worker_sends_the_environment_to_each_capture_so_that_its_secrets
     pid = lab.script(JOB, env={"HF_TOKEN": "made-up-secret"}).pid
     for began in (0, 10):
         assert ("HF_TOKEN", "made-up-secret") in sampled(pid, 0, began, math.inf).variables
+
+
+MANY_TASKS = """
+import asyncio, sys
+async def handle(event):
+    await event.wait()
+async def main():
+    event = asyncio.Event()
+    tasks = [asyncio.create_task(handle(event)) for _ in range(2000)]
+    await asyncio.sleep(0)
+    for step in range(10**9):
+        ready()
+        await (asyncio.sleep(0.05) if sys.argv[1] == "works" else event.wait())
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "states", "tasks"), [("works", ("progressing", "slow"), 257), ("waits", ("hung",), 2001)]
+)
+def test_of_very_many_tasks_a_few_show_progress_but_a_hang_needs_all(lab, how, states, tasks):
+    job = lab.script(MANY_TASKS, how, still=how == "waits")
+    verdict = lab.verdict("attach", job.pid, "--timeout", 0, "--full")
+    (snapshot,) = hangdoctor.load(lab.folder / verdict["bundle"]).snapshots
+    assert verdict["state"] in states and len(snapshot.processes[0].tasks) == tasks

@@ -94,7 +94,7 @@ def test_a_change_that_may_belong_to_a_wait_does_not_pass_for_progress(source, m
     [(range(1), True, False), (range(3), True, True), (range(4), False, False), (range(5), False, True)],
 )
 def test_later_samples_make_up_for_hurried_ones(samples, wakes, lacks):
-    assert hurried.lacks_variables(capture(POLLS, in_a_hurry([2], wakes=wakes, samples=samples))) is lacks
+    assert hurried.lacks_evidence(capture(POLLS, in_a_hurry([2], wakes=wakes, samples=samples))) is lacks
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from hangdoctor.observe.cpython.state.allowance import Allowance
+from hangdoctor.observe.cpython.tasks import thinning
 from hangdoctor.observe.recorder import Options, schedule
 from hangdoctor.observe.recorder.kept_workers import KeptWorkers
 
@@ -53,6 +54,11 @@ def test_an_allowance_counts_only_the_time_inside_it_even_of_a_read_that_fails()
     with pytest.raises(OSError), allowance.spending():
         raise OSError
     assert allowance.is_spent
+
+
+def test_only_tasks_that_repeat_many_others_are_left_out():
+    assert not thinning.left_out(dict.fromkeys(range(1999), "waits"))
+    assert thinning.left_out(dict.fromkeys(range(5000), "waits") | {5000: "works"}) == set(range(256, 5000))
 
 
 class FakeWorker:
