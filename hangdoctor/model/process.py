@@ -316,6 +316,8 @@ class ProcessSample(Record, frozen=True):
     """The total over all its process groups. Only a change in it means anything."""
     has_tasks: bool = False
     """Its asyncio tasks were listed in this sample."""
+    tasks_left_out: int = 0
+    """How many tasks a hurried capture did not follow, because many others wait at the same place."""
     segment_digest: int | None = None
     """A digest of the shared memory through which it passes messages."""
     catches_alarm: bool = False

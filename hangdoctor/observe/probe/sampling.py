@@ -81,7 +81,8 @@ class _Probes:
             yield messages.TASKS
             python.objects.memory.forget()
             tasks = self.python.read_tasks(python, request)
-            reading.tasks, reading.sample = tasks or [], replace(reading.sample, has_tasks=tasks is not None)
+            reading.tasks, left_out = tasks or [], len(self.python.tasks.left_out)
+            reading.sample = replace(reading.sample, has_tasks=tasks is not None, tasks_left_out=left_out)
 
 
 _probes: dict[Member, _Probes] = {}

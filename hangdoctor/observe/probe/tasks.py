@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -17,7 +19,7 @@ from hangdoctor.observe.cpython.locks import Python
 from hangdoctor.observe.cpython.objects import Objects
 from hangdoctor.observe.cpython.state.classes import Classes
 from hangdoctor.observe.cpython.suspended import Suspended
-from hangdoctor.observe.cpython.tasks import primitives, transports
+from hangdoctor.observe.cpython.tasks import primitives, thinning, transports
 from hangdoctor.observe.cpython.tasks.awaits import Awaits
 from hangdoctor.observe.cpython.tasks.coroutines import Coroutines
 from hangdoctor.observe.cpython.tasks.futures import Futures
@@ -119,6 +121,7 @@ class TaskProbe:
         self._registry: Registry | None = None
         self._last: list[_Task] = []
         self._detailed: set[int] = set()
+        self.left_out: set[int] = set()
         self.awaited: set[wakers.Awaited] = set()
         """What the tasks wait on, so that threads can be searched for code that would wake them."""
 
@@ -137,6 +140,10 @@ class TaskProbe:
             if (tasks := self._read_anew(python, request, by_threads)) is None:
                 return None
             self._last = tasks
+        if self.left_out:
+            probe.gap(
+                "skipped", TASKS, f"{len(self.left_out):,} of them wait on the same lines as others that were read"
+            )
         self._add_handovers(python)
         self._add_lock_holders(python.objects)
         return [task.reading.with_sample(index=request.number) for task in self._last]
@@ -178,12 +185,24 @@ class TaskProbe:
             return None
         futures = Futures(objects, self._registry.task_size)
         tasks = self._read_all(python, futures, listed, request)
+        if request.number == 0 and request.loop_state_s < math.inf:
+            tasks = self._thinned(tasks, lambda: self._read_all(python, futures, listed, request))
         _add_files(objects, Descriptors(probe.task), tasks)
         self._add_details(objects, futures, self._chosen(tasks), request, by_threads)
         return tasks
 
+    def _thinned(self, tasks: list[_Task], read_again: Callable[[], list[_Task]]) -> list[_Task]:
+        """Return the tasks that a hurried capture follows. Those that wait_for() runs show only in a second reading."""
+        for _ in range(2):
+            living = (task.reading for task in tasks if not (task.reading.failure or task.reading.main))
+            if repeats := thinning.left_out({reading.address: reading.stack for reading in living}):
+                self.left_out |= repeats
+                tasks = read_again()
+        return tasks
+
     def _read_all(self, python: Python, futures: Futures, listed: list[int], request: Request) -> list[_Task]:
         objects, until = python.objects, time.thread_time() + _LISTING_BUDGET_S
+        listed = [address for address in listed if address not in self.left_out]
         reader = _TaskReader(self._probe, python, futures, listed, request.number)
         for count, address in enumerate(listed):
             if count == MOST_TASKS or time.thread_time() > until:
