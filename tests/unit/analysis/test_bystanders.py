@@ -66,3 +66,8 @@ def test_the_rank_in_a_barrier_is_blamed_only_if_a_receive_needs_it(sources, ran
 @pytest.mark.parametrize(("errors", "rank"), [((0, 6, 0), 1), ((6, 6, 6), None), ((6, 2, 6), 1)])
 def test_ranks_that_have_all_lost_a_peer_are_not_blamed(errors, rank):
     assert gist(engine(*([part(AllReduce=5, error=error)] for error in errors))) == ("hung", "transport", rank)
+
+
+def test_an_error_that_was_read_is_listed_as_seen_and_not_as_inferred():
+    verdict = hangdoctor.diagnose(engine(*([part(AllReduce=5, error=error)] for error in (6, 2, 6))))
+    assert {line.kind for line in verdict.evidence if "ncclRemoteError" in line.text} == {"seen"}
