@@ -1,6 +1,7 @@
 """Rewrites every text in a capture, whatever field it is in, so that a new field cannot be forgotten."""
 
 import functools
+import types
 import typing
 from collections.abc import Callable, Iterable
 from itertools import chain
@@ -30,6 +31,19 @@ def _text_fields(kind: type[Struct]) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind) if may_hold_text(field.type))
 
 
+def _is_plain(annotation: Any) -> bool:
+    """Return whether a type is made of texts, numbers and tuples alone."""
+    if typing.get_origin(annotation) in (tuple, typing.Union, types.UnionType):
+        return all(map(_is_plain, typing.get_args(annotation)))
+    return annotation is str or annotation in _NOT_TEXT
+
+
+@functools.cache
+def _plain_fields(kind: type[Struct]) -> frozenset[str]:
+    """Return the fields whose values are quick to hash, so that equal ones can be passed over."""
+    return frozenset(field.name for field in fields(kind) if _is_plain(field.type))
+
+
 def _each_once(values: list[Any]) -> Iterable[Any]:
     """Return the values without repeats of one object. A capture that was read from a bundle shares its equal parts."""
     return dict(zip(map(id, values), values, strict=True)).values()
@@ -46,7 +60,8 @@ def _collect(values: Iterable[Any], texts: dict[str, None]) -> None:
         elif issubclass(kind, Struct):
             records = _each_once(alike)
             for name in _text_fields(kind):
-                _collect(map(attrgetter(name), records), texts)
+                column = map(attrgetter(name), records)
+                _collect(dict.fromkeys(column) if name in _plain_fields(kind) else column, texts)
         elif issubclass(kind, dict):
             _collect(chain.from_iterable(map(dict.values, alike)), texts)
         elif issubclass(kind, Iterable):

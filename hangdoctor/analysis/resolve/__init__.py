@@ -53,7 +53,8 @@ def _need_of(job: Job, thread: ThreadNode) -> Need:
     need = scheduled_work.with_workers(job, thread, need)
     if not any(edge.is_observed for edge in need.edges):
         need = locks.keeps_the_gil(thread) or need
-    need = need._replace(edges=(*need.edges, *recorded.edges_to_pending_calls(job, thread, need)))
+    if to_pending_calls := recorded.edges_to_pending_calls(job, thread, need):
+        need = need._replace(edges=(*need.edges, *to_pending_calls))
     waits_idly = need.end.cause in ("queue_starved", "sleeping") or thread.mechanism == "futex"
     if "exiting" in thread.roles and need.end.ranking == Ranking.WAITING and waits_idly:
         reason = fact("end.in_shutdown", stall=need.end.reason)
