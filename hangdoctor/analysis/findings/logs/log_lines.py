@@ -192,7 +192,7 @@ def find(job: Job) -> list[Finding]:
     findings = list(_of_rows(job, endings))
     has_a_stall = any(finding.is_a_stall for finding in findings)
     if _may_lack_calls(job):
-        findings.append(Finding(fact("finding.calls_may_be_lost"), replaces=frozenset(), outlived=True))
+        findings.insert(0, Finding(fact("finding.calls_may_be_lost"), replaces=frozenset(), outlived=True))
     if job.watched or has_a_stall:
         return findings
     # Logged calls may differ even where no row knows the line, so it matters whether the log goes on after them.
