@@ -35,6 +35,10 @@ def _kept_members(capture: Capture, verdict_text: str) -> set[str]:
     return own | {address for address in members if address in verdict_text}
 
 
+def _files_of_frames(capture: Capture) -> set[str | None]:
+    return {frame.file for snapshot in capture.snapshots for stack in snapshot.stacks for frame in stack}
+
+
 class Paths:
     def __init__(self, capture: Capture, verdict_text: str, names: Names) -> None:
         awaited = {file for snapshot in capture.snapshots for file in _awaited_files(snapshot) if file}
@@ -46,8 +50,7 @@ class Paths:
         local_addresses = filter(None, (file.socket.local for file in files if file.socket))
         self._local_hosts = {address.rpartition(":")[0] for address in local_addresses}
         self._kept_members = _kept_members(capture, verdict_text)
-        stacks = (stack for snapshot in capture.snapshots for stack in snapshot.stacks)
-        self._public = {"/proc", "/dev/shm", *(frame.file for stack in stacks for frame in stack)}
+        self._public = {"/proc", "/dev/shm", *_files_of_frames(capture)}
         self._names = names
 
     def path(self, path: str, owner: object) -> str:
