@@ -48,5 +48,6 @@ def verdict_of(analysis: Analysis) -> Verdict:
         advice=(*remedy_for(analysis), *next_steps(analysis)),
         other_hangs=tuple(map(_other_hang, analysis.others)),
         ended=analysis.has_ended,
+        from_text=conclusion.certificate == "open" and not analysis.job.watched,
     )
     return with_slowdown(with_lateness(verdict, analysis), analysis)

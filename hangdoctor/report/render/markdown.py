@@ -64,6 +64,8 @@ def _excerpt(verdict: Verdict, capture: Capture) -> list[str]:
 def _keys(verdict: Verdict) -> str:
     """Return the verdict's main keys as JSON, so that `hangdoctor analyze report.md` can give the same verdict."""
     keys = {name: msgspec.to_builtins(getattr(verdict, name)) for name in _KEYS}
+    if verdict.from_text:
+        keys["from_text"] = True
     return json.dumps(keys | {"summary": shortened(verdict.summary, 600)})
 
 

@@ -32,4 +32,5 @@ def quoted_verdict(said: QuotedVerdict) -> Verdict:
         summary=said.summary,
         evidence=(Evidence("note", _QUOTED),),
         advice=advice,
+        from_text=said.from_text,
     )

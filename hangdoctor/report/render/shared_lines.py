@@ -51,6 +51,10 @@ def headline(verdict: Verdict) -> str:
         return "ENDED"
     if verdict.state == "unknown" and verdict.cause != "unknown":
         return "NOT A FAULT" if verdict.cause == "gpu_context" else "UNKNOWN, may be hung"
+    if verdict.from_text:
+        # Text cannot show that the job still waits.
+        length = f", after at least {duration(verdict.stalled_s)}" if verdict.stalled_s else ""
+        return f"STALLED where the text ends{length}"
     return _headline_of_a_hang(verdict) if verdict.state == "hung" else verdict.state.upper()
 
 
