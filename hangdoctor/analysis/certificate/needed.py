@@ -9,7 +9,6 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.certificate.terms import Claim
 from hangdoctor.analysis.certificate.wakers import Anyone, wakers_of
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, scheduler_roles
-from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.parties import consumers, serving, standby
 from hangdoctor.analysis.parties.demand import demand_for
 
@@ -20,10 +19,8 @@ _RUNS_TASKS = frozenset({"executor", "pool_worker"})
 
 def awaits_news(thread: ThreadNode) -> bool:
     """Return whether a thread waits for the next message from outside the job, or for a file to change."""
-    if thread.has("subscribes") or any(file.path == _FILE_EVENTS for file in thread.wait.files):
-        return True
-    senders = (sender for file in thread.wait.files for sender in far_ends(thread.proc, file))
-    return consumers.reads_what_comes(thread) and not any(sender.record.in_job for sender in senders)
+    watches_files = any(file.path == _FILE_EVENTS for file in thread.wait.files)
+    return thread.has("subscribes") or watches_files or consumers.reads_what_comes(thread)
 
 
 def _takes_work_in(thread: ThreadNode) -> bool:

@@ -178,7 +178,8 @@ def _unread_family(job: Job, first: ThreadNode) -> Objection | None:
         return None
     if "launcher" in parent.roles:
         return None
-    if not progress.has_not_run(parent.main):
+    # Another of its threads may be a server with nothing to do.
+    if len(parent.threads) > 1 or not progress.has_not_run(parent.main):
         return stillness.unread_process(parent)
     siblings = (entry.proc for entry in job.entries if entry.proc.parent is parent and entry is not first)
     return next(filter(None, map(stillness.unread_process, siblings)), None)

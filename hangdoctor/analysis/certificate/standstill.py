@@ -16,6 +16,7 @@ from hangdoctor.analysis.job import Job, Node, ProcessNode, ThreadNode, gpu_load
 from hangdoctor.analysis.job.channels import far_ends
 from hangdoctor.analysis.parties import blocked, efforts, holders, serving, standby
 from hangdoctor.analysis.progress.changes import changes_of, users_code_changes
+from hangdoctor.analysis.progress.loops import own_frames
 from hangdoctor.analysis.progress.timeouts import always_times_out, is_rearmed
 from hangdoctor.knowledge.calls import effect_of
 from hangdoctor.knowledge.paths import is_library
@@ -108,18 +109,26 @@ def _only_takes_notes(loop: progress.EnclosingLoop) -> bool:
     return not loop.source.stores and all(call.endswith((".append", ".write")) for call in calls)
 
 
+def _may_compute(thread: ThreadNode) -> bool:
+    """Return whether a thread's loop wakes, and is not seen to leave its state alone or only to take notes."""
+    if thread.motion not in ("advancing", "ticking", "unread") or "background" in thread.roles:
+        return False
+    if (loop := progress.enclosing_loop(thread)) is None:
+        return bool(own_frames(thread.wait)) and thread.proc.host.source(thread.wait.place) is None
+    keeps_its_state = bool(loop.states) and activity.keeps_its_state(thread)
+    return not (keeps_its_state or _only_takes_notes(loop))
+
+
 def _works_between_timeouts(thread: ThreadNode, end: ThreadNode) -> bool:
     """Return whether a package's loop changes something at each timeout of a wait that may not be for the chain's end.
 
     Such a change is only the history of its polls if what it polls for would come from the blocked member.
     """
     polls_a_queue = thread.mechanism in ("queue", "channel") and thread.wait.timed and not progress.pauses(thread)
-    if not polls_a_queue or thread.motion not in ("advancing", "ticking") or "background" in thread.roles:
+    if not polls_a_queue or thread.proc is end.proc or not _may_compute(thread):
         return False
     loop = progress.enclosing_loop(thread)
-    if loop is None or activity.keeps_its_state(thread) or _only_takes_notes(loop):
-        return False
-    if thread.proc is end.proc or end in holders.tested_parties(thread, loop):
+    if loop and end in holders.tested_parties(thread, loop):
         return False
     return standby.is_a_sidecar(end) or not _could_send_to(end, thread.proc)
 

@@ -3,24 +3,40 @@
 from itertools import takewhile
 
 from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job.channels import far_ends, holds_far_end
 from hangdoctor.analysis.job.results import Wait
+from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.progress.loops import is_in_user_code
 from hangdoctor.model import SourceLine
 
 # Through these files a program reads the socket itself, and not a protocol's reply.
-_PLAIN = ("/socket.py", "/ssl.py", "/codecs.py", "/asyncio/streams.py", "/asyncio/selector_events.py")
+_PLAIN = ("/socket.py", "/ssl.py", "/selectors.py", "/codecs.py", "/asyncio/streams.py", "/asyncio/selector_events.py")
 _ANNOUNCED = "self.length"
 
 
 def _only_listens(wait: Wait) -> bool:
     """Return whether a wait reads a connection on which all that was sent has arrived, and no bytes are announced."""
     links = [file.socket for file in wait.files if file.socket]
-    if wait.mechanism != "socket" or any(link.state != "connected" or link.unsent for link in links):
+    selects_sockets = wait.mechanism == "event_loop" and bool(links)
+    if wait.mechanism != "socket" and not selects_sockets:
+        return False
+    # A connection that is still in its server's backlog has no inode at the far end.
+    if any(link.state != "connected" or link.unsent or link.peer_inode == 0 for link in links):
         return False
     is_writing = wait.sample.call is not None and wait.sample.call.writing
     lengths = (value for value in wait.sample.values if value.name == _ANNOUNCED)
     of_a_library = (value for value in lengths if not is_in_user_code(wait.frame_at(value.depth)))
     return not is_writing and not any(value.number for value in of_a_library)
+
+
+def _is_fed_by_the_job(thread: ThreadNode) -> bool:
+    """Return whether the job itself should send what a thread reads. Its server may pass on work from outside."""
+    proc, senders = thread.proc, []
+    for file in thread.wait.files:
+        senders += far_ends(proc, file)
+        if holds_far_end(proc, file):
+            senders.append(proc)
+    return any(sender.record.in_job and not any(map(serving.listens, sender.threads)) for sender in senders)
 
 
 def _reads_messages(thread: ThreadNode) -> bool:
@@ -46,5 +62,7 @@ def is_at_its_input(thread: ThreadNode) -> bool:
 
 
 def reads_what_comes(thread: ThreadNode) -> bool:
-    """Return whether the user's loop waits on a connection for its next input."""
-    return _only_listens(thread.wait) and _reads_messages(thread) and is_at_its_input(thread)
+    """Return whether the user's loop waits on a connection for its next input from outside the job."""
+    if not _only_listens(thread.wait) or _is_fed_by_the_job(thread):
+        return False
+    return _reads_messages(thread) and is_at_its_input(thread)

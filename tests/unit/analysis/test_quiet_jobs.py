@@ -58,6 +58,28 @@ def test_a_consumer_whose_own_bytes_do_not_arrive_is_hung(call):
     assert gist(at_its_line(CONSUMERS["acknowledges"], call=call)) == ("hung", "socket_wait", 1)
 
 
+@pytest.mark.parametrize(("before", "state"), [("while True:", "unknown"), ("for item in items:", "hung")])
+def test_a_selector_on_a_connection_is_read_as_the_connection_is(before, state):
+    source = f"{before}\n for key, _ in selector.select():  # here\n  run(key)"
+    capture = at_its_line(source, "select selectors.py", call=on("epoll_wait", connection()))
+    assert gist(capture) == (state, "socket_wait", 1)
+
+
+def test_a_consumer_whose_server_has_not_accepted_it_is_hung():
+    call = on("recvfrom", connection(peer_inode=0))
+    assert gist(at_its_line(CONSUMERS["lines"], call=call)) == ("hung", "socket_wait", 1)
+
+
+@pytest.mark.parametrize(("sender", "state"), [(ACCEPTS, "unknown"), (waiter(line=3, call=FUTEX), "hung")])
+def test_a_consumer_that_the_job_itself_feeds_is_hung_unless_the_sender_is_a_server(sender, state):
+    ours = connection(peer_inode=8)
+    theirs = replace(connection("10.0.0.2:6379", "10.0.0.1:5000"), path="socket:[8]")
+    reader = process(1, waiter(call=on("recvfrom", ours)), files=(ours,))
+    lines = describe_lines("/job/train.py", CONSUMERS["lines"] + "\nwait()", {1, 3})
+    capture = job(reader, process(2, sender, parent=1, files=(theirs, LISTENER)), sources=tuple(lines))
+    assert gist(capture)[0] == state
+
+
 def test_a_consumer_in_a_training_step_is_hung():
     def in_a_step(sample):
         return replace(sample, values=(Value(0, "step", "int", number=7),))
