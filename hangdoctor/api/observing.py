@@ -15,7 +15,7 @@ from hangdoctor.observe.recorder import Options, record
 from hangdoctor.observe.recorder.kept_workers import KeptWorkers
 from hangdoctor.observe.recorder.sampler import first_worker_count
 from hangdoctor.phrases import shortened
-from hangdoctor.system import spawn
+from hangdoctor.system import memory_limit, spawn
 
 if TYPE_CHECKING:
     from hangdoctor.observe.preflight import Check
@@ -52,6 +52,7 @@ def workers_forked() -> contextlib.AbstractContextManager[None]:
     """Return a context in which the first capture and its bundle find their workers ready. No thread may run yet."""
     importlib.import_module(programs.READER.module)
     libraries.built_in()
+    memory_limit.offer_to_be_killed_first()
     readers = [programs.READER] * first_worker_count()
     return spawn.forked_early(*readers, programs.NVML, atomic_write.WRITER)
 

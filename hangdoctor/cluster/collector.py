@@ -7,13 +7,14 @@ import time
 
 import msgspec
 
-from hangdoctor.cluster import memory_limit, protocol
+from hangdoctor.cluster import protocol
 from hangdoctor.errors import HangdoctorError, TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
 from hangdoctor.observe.job import discovery
 from hangdoctor.observe.recorder import Options, probe_worker, record
 from hangdoctor.observe.recorder.inquiry import inquire
 from hangdoctor.redact import Privacy, redacted
+from hangdoctor.system import memory_limit
 from hangdoctor.system.libc import name_process
 
 _KEEPALIVE_S = 0.5
@@ -41,7 +42,8 @@ def _end_with_the_caller(deadline_s: float) -> None:
 
 def _snapshot(request: protocol.Request) -> Snapshot:
     began = time.monotonic()
-    workers = memory_limit.spare_the_job()
+    memory_limit.offer_to_be_killed_first()
+    workers = memory_limit.workers_that_fit()
     with contextlib.closing(probe_worker(deadline=began + request.deadline_s / 2)) as worker:
         if request.slurm_job:
             outcome = worker.call(discovery.find_slurm_job, request.slurm_job, os.getpid())

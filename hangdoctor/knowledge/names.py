@@ -14,7 +14,7 @@ GLOBAL_STEP = re.compile(r"(?:^|[._])global_steps?$")
 _SETTING = re.compile(
     r"(?:^|[._])(?:args|opts?|cfg|conf|config|hparams|params|flags|settings)\."
     r"|(?:^|[._])(?:max|min|num|n|total|every|per|first|last|start|end|initial|resume|best|prev|warmup|decay|log|logging"
-    r"|save|accum|accumulation|profile|engine|update|skipped|at|after|before|until|from|stop|target)_\w*$"
+    r"|save|accum|accumulation|profile|engine|update|skipped|at|after|before|until|from|stop|target|cache)_\w*$"
     r"|(?:^|[._])(?:eval|val|train|training)_steps$",
     re.I,
 )

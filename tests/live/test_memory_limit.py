@@ -5,7 +5,7 @@ import sys
 
 OFFERS = """
 import os
-from hangdoctor.cluster import memory_limit
+from hangdoctor.system import memory_limit
 memory_limit._be_killed_first()
 os.system("cat /proc/self/oom_score_adj")
 """

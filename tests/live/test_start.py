@@ -61,6 +61,7 @@ def test_a_worker_keeps_nothing_of_the_caller(lab, sleeper):
     writer = wait_for(lambda: worker("hangdoctor-save"), "the writer")
     reader = wait_for(lambda: worker("hangdoctor-read"), "a reader")
     assert callers.isdisjoint([*procfs.open_paths(writer.pid), *procfs.open_paths(reader.pid)])
+    assert procfs.read(f"/proc/{reader.pid}/oom_score_adj") == procfs.read(f"/proc/{attach.pid}/oom_score_adj")
     assert (os.getsid(reader.pid), reader.cwd(), writer.cwd()) == (reader.pid, "/", str(lab.folder.resolve()))
 
 

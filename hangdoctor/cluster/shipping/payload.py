@@ -22,7 +22,7 @@ PYTHON_FLAGS = ("-I", "-S", "-B", "-", "hangdoctor-node")
 _HERE = Path(__file__).parent
 _PACKAGE = _HERE.parents[1]
 # The collector, and the layers below it that it imports.
-_OF_CLUSTER = ("cluster/__init__", "cluster/collector", "cluster/memory_limit", "cluster/protocol")
+_OF_CLUSTER = ("cluster/__init__", "cluster/collector", "cluster/protocol")
 _MODULES = ("__init__", "errors", "phrases", "version", *_OF_CLUSTER)
 _FOLDERS = ("observe", "formats", "knowledge", "redact", "system", "model")
 # Every Python from 3.4 reads this version of plain data.

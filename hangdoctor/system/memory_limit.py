@@ -1,4 +1,4 @@
-"""Keeps the collector from costing a job its life. Under Slurm and in a pod, the two share one memory limit."""
+"""Keeps hangdoctor from getting a job killed. Under Slurm and in a container, the two share one memory limit."""
 
 import contextlib
 import itertools
@@ -31,7 +31,7 @@ def _free_bytes(group: str) -> int | None:
 
 
 def _killed_as_one(groups: list[str]) -> list[str]:
-    """Return the groups whose limit, once reached, kills the job along with the collector.
+    """Return the groups whose limit, once reached, kills the job along with hangdoctor.
 
     Kubernetes sets memory.oom.group on each container from 1.28. It acts at that group's limit and at those above it.
     """
@@ -43,15 +43,23 @@ def _be_killed_first() -> None:
         score.write("1000")
 
 
-def spare_the_job() -> int | None:
-    """Return how many workers there is room for, or None for the usual number. Raise TargetError if there is no room.
+def offer_to_be_killed_first() -> None:
+    """Ask the kernel to kill this process and its later children first, if memory runs out.
 
-    If memory runs out, the kernel is to kill this process and its children first. But where it would kill the job
-    with them, asking for that would only make the job the node's first victim.
+    Where it would kill the job with them, asking for that would only make the job the node's first victim.
     """
-    groups = _killed_as_one(_own_groups())
-    if not groups:
+    if not _killed_as_one(_own_groups()):
         _be_killed_first()
+
+
+def is_shared_with(pid: int) -> bool:
+    """Return whether a process is in our own control group, as after `kubectl exec`."""
+    return procfs.read(f"/proc/{pid}/cgroup") == procfs.read("/proc/self/cgroup")
+
+
+def workers_that_fit() -> int | None:
+    """Return how many workers there is room for, or None for the usual number. Raise TargetError if none fit."""
+    groups = _killed_as_one(_own_groups())
     free = min((free for free in map(_free_bytes, groups) if free is not None), default=_PLENTY_BYTES)
     if free < _LEAST_BYTES:
         problem = f"only {size(free)} of its memory limit is free, so a read from inside could get the job killed"

@@ -1,12 +1,16 @@
-"""The collector does not start its workers where running out of memory would kill the job too."""
+"""hangdoctor does not start its workers where running out of memory would kill the job too."""
+
+import contextlib
 
 import pytest
 
-from hangdoctor.cluster import memory_limit
+from hangdoctor.api.observing import Options
+from hangdoctor.cli import attaching
 from hangdoctor.errors import TargetError
 from hangdoctor.model import Gap
 from hangdoctor.phrases import GIB, MIB
 from hangdoctor.postable.messages import kept_sentence
+from hangdoctor.system import memory_limit
 
 NEARLY_ALL = 8 * GIB - 40 * MIB
 
@@ -17,14 +21,15 @@ def group(limit=8 * GIB, anon=NEARLY_ALL, shmem=0, cached=0, together=1):
 
 
 def outcome(monkeypatch, membership, groups):
-    """Return the collector's limit on workers or why it refuses, and whether it has offered to be killed first."""
+    """Return the limit on workers or why it refuses, and whether it has offered to be killed first."""
     offers = []
     monkeypatch.setattr(memory_limit, "_be_killed_first", lambda: offers.append(True))
     files = {f"/sys/fs/cgroup{path}/{name}": text for path in groups for name, text in groups[path].items()}
     files["/proc/self/cgroup"] = membership
     monkeypatch.setattr(memory_limit.procfs, "read", lambda path: files.get(path, ""))
+    memory_limit.offer_to_be_killed_first()
     try:
-        return memory_limit.spare_the_job(), bool(offers)
+        return memory_limit.workers_that_fit(), bool(offers)
     except TargetError as error:
         return error.problem, bool(offers)
 
@@ -61,3 +66,12 @@ def test_any_other_job_is_read(monkeypatch, membership, groups, dies_alone):
 
 def test_with_little_room_there_are_few_workers(monkeypatch):
     assert outcome(monkeypatch, "0::/\n", {"": group(anon=8 * GIB - 200 * MIB)}) == (2, False)
+
+
+@pytest.mark.parametrize(("theirs", "is_read"), [("0::/\n", False), ("0::/../trainer\n", True)])
+def test_attach_spares_only_a_job_in_its_own_container(monkeypatch, theirs, is_read):
+    files = {f"/sys/fs/cgroup/{name}": text for name, text in group().items()}
+    files |= {"/proc/self/cgroup": "0::/\n", "/proc/7/cgroup": theirs}
+    monkeypatch.setattr(memory_limit.procfs, "read", lambda path: files.get(path, ""))
+    with contextlib.nullcontext() if is_read else pytest.raises(TargetError, match="not read: only 40 MiB"):
+        assert attaching._within_memory(Options(), [7]).workers is None
