@@ -188,16 +188,15 @@ def _unread_family(job: Job, first: ThreadNode) -> Objection | None:
 def _may_only_await_news(job: Job, claim: Claim, is_closed: bool) -> Objection | None:
     """Return an objection if the chain ends in a consumer, a long poll or a standby."""
     root = claim.threads[-1]
-    if may_have_no_work(root) or _may_idle_in_its_loop(root) or needed.may_have_no_news(job, claim):
+    if may_have_no_work(root) or _may_idle_in_its_loop(root):
         return _not_owed("objection.may_have_no_work", root)
     if _may_be_a_long_poll(job, root):
         return _not_owed("objection.long_poll", root)
     # A stopped process's own wait is always closed, which does not show that anybody needs it.
-    if is_closed and root.mechanism != "stopped":
-        return None
-    if needed.may_be_spare(job, claim, has_a_worker=worker_beside(claim) is not None):
+    may_be_unneeded = not is_closed or root.mechanism == "stopped"
+    if may_be_unneeded and needed.may_be_spare(job, claim, has_a_worker=worker_beside(claim) is not None):
         return _not_owed("objection.standby", root)
-    return None
+    return _not_owed("objection.may_have_no_work", root) if needed.may_have_no_news(job, claim) else None
 
 
 def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> Objection | None:
