@@ -1,6 +1,7 @@
 """What a default attach has no time for is left out in a way that can be compared, and is made up for if need be."""
 
 import math
+import signal
 
 import pytest
 
@@ -49,6 +50,26 @@ def test_a_kept_worker_sends_the_environment_to_each_capture_so_that_its_secrets
     pid = lab.script(JOB, env={"HF_TOKEN": "made-up-secret"}).pid
     for began in (0, 10):
         assert ("HF_TOKEN", "made-up-secret") in sampled(pid, 0, began, math.inf).variables
+
+
+WAKES = """
+import signal
+signal.signal(signal.SIGUSR1, lambda *_: None)
+for step in range(10):
+    print("step", step, flush=True)
+    ready()
+    signal.pause()
+"""
+
+
+def test_a_kept_worker_reads_a_sleepers_variables_again_only_once_it_has_run(lab, monkeypatch):
+    monkeypatch.setattr(sampling, "_probes", {})
+    job = lab.script(WAKES)
+    first, asleep = (sampled(job.pid, 0, began, math.inf).threads[0].sample.frame_states for began in (0, 10))
+    job.send_signal(signal.SIGUSR1)
+    lab.wait_for_text("step 1")
+    woken = sampled(job.pid, 0, 20, math.inf).threads[0].sample.frame_states
+    assert asleep == first and woken != first
 
 
 MANY_TASKS = """

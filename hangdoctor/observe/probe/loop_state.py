@@ -25,6 +25,7 @@ from hangdoctor.system import procfs
 
 # Our own CPU time for one sample of one process. A thread that is left out counts as unread.
 _BUDGET_S = 0.25
+_MOST_SLEEPERS = 1024
 
 
 class _Names:
@@ -53,6 +54,30 @@ def _allowance(seconds: float, _began: float, _number: int) -> Allowance:
 
 def _was_hurried(thread: ThreadReading) -> bool:
     return any(state.hurried for state in thread.sample.frame_states or ())
+
+
+class _Sleepers:
+    """The states of sleeping threads. They outlast a capture, so that a kept worker need not read them again."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[object, tuple[FrameState, ...]]] = {}
+
+    def keep(self, thread: ThreadReading, salt: bytes) -> None:
+        sample = thread.sample
+        if len(self._known) >= _MOST_SLEEPERS:
+            self._known.clear()
+        is_asleep = sample.state == "S" and sample.runs is not None
+        if is_asleep and sample.frame_states and not _was_hurried(thread):
+            self._known[thread.tid] = (sample.runs, sample.cpu_s, salt), sample.frame_states
+
+    def states_of(self, thread: ThreadReading, salt: bytes) -> tuple[FrameState, ...] | None:
+        """Return the thread's kept states, unless it has run since."""
+        sample, (counts, states) = thread.sample, self._known.get(thread.tid, (None, ()))
+        is_still_asleep = sample.state == "S" and not sample.woke
+        return states if is_still_asleep and counts == (sample.runs, sample.cpu_s, salt) else None
+
+
+_sleepers = _Sleepers()
 
 
 class LoopStateReader:
@@ -107,5 +132,7 @@ class LoopStateReader:
             if time.thread_time() > until:
                 break
             frames = functools.partial(frames_of, objects, thread.ident or 0)
-            states = read_frame_states(target, frames, thread.sample.state == "R", terms)
+            states = _sleepers.states_of(thread, request.salt)
+            states = states or read_frame_states(target, frames, thread.sample.state == "R", terms)
             thread.sample = replace(thread.sample, frame_states=states)
+            _sleepers.keep(thread, request.salt)
