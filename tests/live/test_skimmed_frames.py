@@ -3,7 +3,7 @@
 from hangdoctor.observe.cpython.pyspy import find_py_spy
 from hangdoctor.observe.cpython.state import thread_state
 from hangdoctor.observe.job.discovery import Member
-from hangdoctor.observe.probe import sampling
+from hangdoctor.observe.probe import loop_state, sampling
 from hangdoctor.observe.probe.messages import Request, Update, joined
 from hangdoctor.system import procfs
 
@@ -34,6 +34,7 @@ def test_only_a_packages_frames_are_skimmed(lab, monkeypatch):
     def states(budget_s):
         monkeypatch.setattr(thread_state, "_PACKAGES_S", budget_s)
         monkeypatch.setattr(sampling, "_probes", {})
+        monkeypatch.setattr(loop_state, "_sleepers", loop_state._Sleepers())
         request = Request(Member(pid, procfs.stat(pid).started), 0, 0, True, frozenset(), find_py_spy(), b"", True, {})
         reading = joined([part for part in sampling.sample_process(request) if isinstance(part, Update)])
         return {state.function: state for state in reading.threads[0].sample.frame_states}
