@@ -49,11 +49,15 @@ class _File(NamedTuple):
     size: int
 
 
+def _waits_in_a_file_system(job: list[Process]) -> bool:
+    last_samples = [thread.samples[-1] for process in job for thread in process.threads if thread.samples]
+    return any(sample.state == "D" or "request_wait" in (sample.wchan or "") for sample in last_samples)
+
+
 def search_for(job: list[Process], logs: Iterable[Log]) -> Search | None:
     """Return what to search, or None if a thread waits in a file system, where the search would be stuck too."""
     pythons = [process for process in job if process.python]
-    last_samples = [thread.samples[-1] for process in job for thread in process.threads if thread.samples]
-    if not pythons or any(sample.state == "D" or "request_wait" in (sample.wchan or "") for sample in last_samples):
+    if not pythons or _waits_in_a_file_system(job):
         return None
     arguments = dict.fromkeys(word for process in pythons for word in without_inputs(process.command))
     being_written = frozenset(file.path for process in job for file in process.files if file.writable)
