@@ -16,6 +16,9 @@ from hangdoctor.redact.texts import may_hold_text
 Rule = Callable[[Any, Any], Any]
 """Takes a field's value and the record that has it, and returns what is kept of the value."""
 
+# Reading a record's annotations takes longer than rewriting hundreds of records.
+_fields = functools.cache(fields)
+
 
 def _records_in(annotation: Any) -> list[type[Struct]]:
     if isinstance(annotation, type) and not typing.get_args(annotation) and issubclass(annotation, Struct):
@@ -42,13 +45,13 @@ def _emptied(field: FieldInfo, value: object, owner: object) -> object:
 
 @functools.cache
 def text_fields(record: type[Struct]) -> list[FieldInfo]:
-    return [field for field in fields(record) if _holds_own_text(field.type)]
+    return [field for field in _fields(record) if _holds_own_text(field.type)]
 
 
 @functools.cache
 def inner_records(record: type[Struct]) -> dict[str, list[type[Struct]]]:
     """Return the fields that hold other records, with the types of those."""
-    types = {field.name: _records_in(field.type) for field in fields(record) if not _holds_own_text(field.type)}
+    types = {field.name: _records_in(field.type) for field in _fields(record) if not _holds_own_text(field.type)}
     return {name: records for name, records in types.items() if records}
 
 
