@@ -218,8 +218,12 @@ class _Watching:
         if hurried.is_healthy_regardless(first, _state):
             self.capture = first
             return True
-        if hurried.lacks_evidence(first):
-            self._add_capture(self._options)
+        if not hurried.lacks_evidence(first):
+            return False
+        # A deadlock is proven by its locks, whatever the variables hold.
+        if (diagnosis := _diagnosis(self.capture)) and diagnosis.verdict.proven:
+            return True
+        self._add_capture(self._options)
         return False
 
     def go_on(self) -> None:

@@ -10,8 +10,9 @@ from hangdoctor.api import hurried
 from hangdoctor.api.diagnosis import Outlook
 from hangdoctor.api.patience import Patience, Source, next_gap_s, watch_until_known
 from hangdoctor.errors import JobEndedError
-from hangdoctor.model import Party
+from hangdoctor.model import FrameState, Party
 from hangdoctor.observe.recorder import Options
+from tests.support import recordings
 from tests.unit.builder import RISING, SAME, SAMPLES, capture, thread
 
 TRAINS = "for step in range(10**9):\n    train(samples)\n    time.sleep(0.1)"
@@ -36,6 +37,13 @@ def aged(whole):
     """Captures are joined only where a process has its age."""
     (host,) = whole.snapshots
     return replace(whole, snapshots=(replace(host, processes=(replace(host.processes[0], age_s=100),)),))
+
+
+def with_each_sample(whole, change):
+    (host,) = whole.snapshots
+    (process,) = host.processes
+    threads = tuple(replace(old, samples=tuple(map(change, old.samples))) for old in process.threads)
+    return replace(whole, snapshots=(replace(host, processes=(replace(process, threads=threads),)),))
 
 
 def watched(first, again):
@@ -66,6 +74,14 @@ def test_progress_that_is_only_in_a_container_is_found_by_a_capture_that_takes_i
 def test_a_hang_is_found_by_a_capture_that_takes_its_time():
     first, again = (capture(POLLS, kind([2], {"state.is_ready": SAME})) for kind in (in_a_hurry, thread))
     assert watched(first, again) == ("hung", [(3, False)])
+
+
+def test_a_proven_deadlock_is_not_read_again():
+    whole = recordings.load("locks.two_locks")
+    partial = (FrameState(0, "work", unread="the rest of its many variables", hurried=True),)
+    first = with_each_sample(whole, lambda sample: replace(sample, frame_states=partial))
+    assert hurried.lacks_evidence(first)
+    assert watched(first, AssertionError()) == ("hung", [])
 
 
 @pytest.mark.parametrize("instead", [KeyboardInterrupt(), JobEndedError("It has ended.", "Stop.")])
