@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hangdoctor.observe.job.discovery import Member
 from hangdoctor.observe.probe import sampling
-from hangdoctor.observe.probe.messages import COLLECTIVES, LOCKS, NATIVE, PYTHON, Request
+from hangdoctor.observe.probe.messages import COLLECTIVES, COMMUNICATORS, LOCKS, NATIVE, PYTHON, Request
 from hangdoctor.system import procfs
 from hangdoctor.system.child_main import Operation
 from tests.benchmarks.measuring import scratch_lab
@@ -51,7 +51,9 @@ time.sleep(1e6)
 
 def step_ms(member, number, slots):
     """The CPU time of the step, system calls included, and what it read."""
-    request = Request(member, number, 0, True, frozenset({NATIVE, PYTHON, LOCKS}), None, b"", True, slots)
+    request = Request(
+        member, number, 0, True, frozenset({NATIVE, PYTHON, LOCKS, COMMUNICATORS}), None, b"", True, slots
+    )
     for message in sampling.sample_process(request):
         if message == Operation(COLLECTIVES):
             began = time.process_time()
