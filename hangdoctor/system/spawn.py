@@ -9,7 +9,6 @@ import zipimport
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hangdoctor.system import child_main
 from hangdoctor.system.forked import Forked
 
 
@@ -40,6 +39,8 @@ def forked_early(*programs: Program) -> Iterator[None]:
 
     Call it before any thread is started, since a fork copies the locks that other threads hold.
     """
+    from hangdoctor.system import child_main  # it loads Linux's libc, and this module is imported on every system
+
     # A child reads the job's paths as UTF-8, which only a new interpreter can be told to do.
     if sys.getfilesystemencoding() == "utf-8":
         with contextlib.suppress(OSError):
