@@ -174,7 +174,7 @@ def watch(
 
             job = WatchedSlurmJob(slurm or "", remote_command, settings.timeout_s, settings.kill_grace_s)
         following = follower.Follower(job, settings, responder, list(heartbeats.signs(settings, job.began)))
-        until = " until its normal step time has been learned" if settings.learns else ""
+        until = " until its normal step time is known" if settings.learns else ""
         response.say(f"watching {job.name}, with a timeout of {duration(settings.timeout_s)}{until}")
         if (status := following.follow()) is None:
             response.say(f"{job.name} has ended")
