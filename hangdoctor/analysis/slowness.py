@@ -6,15 +6,27 @@ from hangdoctor.analysis import lateness
 from hangdoctor.analysis.certificate import Judgement
 from hangdoctor.analysis.chain import Chain, find_bottleneck
 from hangdoctor.analysis.facts import fact
-from hangdoctor.analysis.job import Job
+from hangdoctor.analysis.job import Job, ThreadNode
 from hangdoctor.analysis.needs import End, Ranking
 from hangdoctor.model import Culprit
+
+_FAR_AHEAD_S = 1.0
 
 
 class Slowness(NamedTuple):
     chain: Chain | None = None
     """None unless the job is slow."""
     late: lateness.LateRanks | None = None
+
+
+def _runs_ahead(job: Job, chain: Chain) -> bool:
+    """Return whether the chain ends in a rank that queues collectives long before they finish.
+
+    NCCL's calls return at once. Such a rank's own waits cost nothing, since it is ahead of its GPU or of its peers.
+    """
+    rank = job.recorded.get(chain.root.proc) if isinstance(chain.root, ThreadNode) else None
+    ages_s = [call.age_s for call in rank.calls if not call.finished and call.age_s is not None] if rank else []
+    return bool(ages_s) and max(ages_s) - min(ages_s) >= _FAR_AHEAD_S
 
 
 def explain(job: Job, chain: Chain, judgement: Judgement) -> Slowness:
@@ -28,6 +40,8 @@ def explain(job: Job, chain: Chain, judgement: Judgement) -> Slowness:
     bottleneck = find_bottleneck(job, advancing)
     if late := lateness.find_late_ranks(job):
         return Slowness(lateness.chain_to(late, advancing, bottleneck), late)
+    if bottleneck and _runs_ahead(job, bottleneck):
+        bottleneck = None
     if bottleneck or not has_slowed:
         return Slowness(bottleneck)
     return Slowness(Chain(End(Ranking.MOVING, None, fact("late.no_cause"), blame=Culprit(), seen=advancing.reason), []))
