@@ -100,12 +100,15 @@ def workers_take_turns_to_accept():
         with Path("turn").open("w") as turn:
             ready()
             fcntl.flock(turn, fcntl.LOCK_EX)
+            os.write(has_the_turn, b".")
             listener.accept()
 
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener, (first_turn, has_the_turn) = socket.create_server(("127.0.0.1", 0)), os.pipe()
     workers = [fork.Process(target=accept) for _ in range(2)]
-    for worker in workers:
-        worker.start()
+    workers[0].start()
+    # The order is fixed, because a join of the worker that waits for its turn gives `unknown`.
+    os.read(first_turn, 1)
+    workers[1].start()
     workers[0].join()
 
 
