@@ -24,8 +24,10 @@ def _runs_ahead(job: Job, chain: Chain) -> bool:
 
     NCCL's calls return at once. Such a rank's own waits cost nothing, since it is ahead of its GPU or of its peers.
     """
-    rank = job.recorded.get(chain.root.proc) if isinstance(chain.root, ThreadNode) else None
-    ages_s = [call.age_s for call in rank.calls if not call.finished and call.age_s is not None] if rank else []
+    if not isinstance(chain.root, ThreadNode) or chain.root.proc not in job.recorded:
+        return False
+    pending = (call for call in job.recorded[chain.root.proc].calls if not call.finished)
+    ages_s = [call.age_s for call in pending if call.age_s is not None]
     return bool(ages_s) and max(ages_s) - min(ages_s) >= _FAR_AHEAD_S
 
 

@@ -135,8 +135,11 @@ def live_task(pid: int) -> int:
 def never_had_children(pid: int) -> bool:
     """Return whether the kernel shows that the process has no child, and has collected none."""
     row = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    if len(row) < 9:
+        return False
     # A collected child's page faults are added to `cminflt`. gVisor counts none, not even the process's own.
-    if len(row) < 9 or row[7] == "0" or row[8] != "0":
+    own_faults, faults_of_collected = row[7:9]
+    if own_faults == "0" or faults_of_collected != "0":
         return False
     try:
         return not any(read_bytes(f"/proc/{pid}/task/{tid}/children") for tid in numbered_entries(f"/proc/{pid}/task"))

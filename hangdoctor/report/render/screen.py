@@ -58,7 +58,9 @@ def _row(cells: list[str], widths: list[int], styles: tuple[str, ...], indent: s
     for column, (cell, style) in enumerate(zip(cells, styles, strict=True)):
         room = widths[column] if column < _ALIGNED else 0
         overflows = sum(len(text) for text, _ in line) + 2 + len(cell) > width
-        if rest or (column and cell and overflows):
+        # The first cell always begins the row, and an empty one is not worth a line.
+        may_move_down = column > 0 and cell != ""
+        if rest or (may_move_down and overflows):
             rest.append((cell, style))
         elif cell or room:
             line.append((f"  {cell.ljust(room)}", style))

@@ -118,7 +118,9 @@ def read_frame_states(
     for state in (state for read in reads for state in read):
         by_frame.setdefault((state.depth, state.function), []).append(state)
     is_all_hurried = bool(reads[0]) and all(state.hurried for state in reads[0])
-    instructions = _instructions(target, frames) if running and frames and not is_all_hurried else {}
+    instructions = {}
+    if running and frames and not is_all_hurried:
+        instructions = _instructions(target, frames)
     sampled = {(depth, frames[depth].function): trail for depth, trail in instructions.items()}
     innermost_first = sorted(by_frame, reverse=True)
     return tuple(replace(_merged(by_frame[key]), instructions=sampled.get(key, ())) for key in innermost_first)
