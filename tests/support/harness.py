@@ -20,6 +20,9 @@ _MARK = "STARTED_BY_TEST"
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 YAMA_SCOPE = int(_YAMA.read_text()) if os.geteuid() and _YAMA.exists() else 0
 """As it applies to this user."""
+_WAY_IN_S = 0.1
+# The driver in tests/standin/torch gives a new reading every 0.5 to 0.6 s.
+_TWO_GPU_READINGS_S = 1.3
 
 
 def wait_for(condition, what, limit_s=90):
@@ -110,19 +113,44 @@ class Lab:
         )
         if still:
             self.wait_until_still()
+        else:
+            self.wait_until_under_way()
+
+    def _threads(self):
+        """Return for each thread whether it runs, and the CPU time that it has used."""
+        found = {}
+        for pid in self.pids():
+            with contextlib.suppress(OSError):
+                for task in Path(f"/proc/{pid}/task").iterdir():
+                    row = (task / "stat").read_bytes().rpartition(b")")[2].split()
+                    found[task.name] = row[0] == b"R", (int(row[11]) + int(row[12])) / os.sysconf("SC_CLK_TCK")
+        return found
 
     def wait_until_still(self):
-        def states():
-            found = []
-            for pid in self.pids():
-                with contextlib.suppress(OSError):
-                    found += [
-                        (pid, (each / "stat").read_bytes().rpartition(b")")[2][1:2])
-                        for each in Path(f"/proc/{pid}/task").iterdir()
-                    ]
-            return found
+        def is_still():
+            return not any(runs for _ in range(3) for runs, _ in self._threads().values())
 
-        wait_for(lambda: all(state != b"R" for _ in range(3) for _, state in states()), "the job to stop running")
+        wait_for(is_still, "the job to stop running")
+
+    def wait_until_under_way(self):
+        """A job says that it is ready just before its spin or loop. A thread that has run for a while is in it."""
+        until = {tid: used_s + _WAY_IN_S for tid, (_, used_s) in self._threads().items()}
+
+        def is_under_way():
+            return not any(runs and used_s < until.get(tid, 0) for tid, (runs, used_s) in self._threads().items())
+
+        wait_for(is_under_way, "the job to reach its spin or loop")
+
+    def wait_until_gpus_are_level(self):
+        """NVML's readings cover the period that has just ended, so they show a hang only some time after its start."""
+        path, first_seen = Path(self.env["STANDIN_STATE"]), {}
+
+        def is_level():
+            if (readings := path.read_text()) not in first_seen:
+                first_seen.clear()
+            return time.monotonic() - first_seen.setdefault(readings, time.monotonic()) > _TWO_GPU_READINGS_S
+
+        wait_for(is_level, lambda: f"level readings:\n{path.read_text()}")
 
     def scenario(self, name, python=sys.executable, ready=1, still=True, before=(), **options):
         module, function = name.split(".")

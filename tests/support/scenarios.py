@@ -71,7 +71,10 @@ def start(lab, name, **options):
     if needs_framework(name):
         # Some look for cloud metadata services.
         options = {"python": FRAMEWORKS_PYTHON or sys.executable, "before": lab.own_network()} | options
-    return lab.scenario(name, ready=expected.get("ready", 1), still=still, **options)
+    process = lab.scenario(name, ready=expected.get("ready", 1), still=still, **options)
+    if expected["state"] == "hung" and (needs_standin_nccl(name) or needs_libnccl(name)):
+        lab.wait_until_gpus_are_level()
+    return process
 
 
 def attach(lab, name, window=WINDOW_S):
