@@ -22,6 +22,8 @@ GPU_WAITING_W = 20
 # Judgement: the highest of a waiting GPU's power readings, over the lowest.
 GPU_STEADY_POWER_RATIO = 1.3
 GPU_IDLE_PERCENT = 5
+# NVML's utilisation covers the past sixth of a second to one second, by product (torch 2.8, torch.cuda.utilization).
+GPU_READING_LAG_S = 1
 # A bare CUDA context takes from about 300 MB with lazy loading to over 1000 MB without (pytorch#107667).
 GPU_CONTEXT_BYTES = 1200 * MIB
 # Well below any context reported, and above what the MPS server or a compositor holds (25 MiB for kwin, driver 595).

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from msgspec.structs import replace
+
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Host, ProcessNode, ThreadNode
 from hangdoctor.knowledge import thresholds
@@ -58,7 +60,21 @@ def _is_steady(gpu: Gpu) -> bool:
 
 
 def load(gpu: Gpu | None) -> Load | None:
-    if gpu is None or (busy := utilization(gpu)) is None:
+    if gpu is None:
+        return None
+    overall = _mean_load(gpu)
+    return "unclear" if overall == "working" and _has_just_begun_to_wait(gpu) else overall
+
+
+def _has_just_begun_to_wait(gpu: Gpu) -> bool:
+    """Return whether the GPU waits in all readings but the first ones, which describe the time before the capture."""
+    times_s = [sample.at_s or 0 for sample in gpu.samples]
+    later = tuple(sample for sample in gpu.samples if (sample.at_s or 0) >= min(times_s) + thresholds.GPU_READING_LAG_S)
+    return len(later) > 1 and _mean_load(replace(gpu, samples=later)) == "waiting"
+
+
+def _mean_load(gpu: Gpu) -> Load | None:
+    if (busy := utilization(gpu)) is None:
         return None
     if busy <= thresholds.GPU_IDLE_PERCENT:
         return "idle"

@@ -145,6 +145,11 @@ def test_a_spinner_with_a_share_of_a_core_is_seldom_caught_on_it(seen_in):
         (gpu(watts=[80, 130, 85, 120, 90]), "unclear"),
         (gpu(traffic=[0, 0, 6, 0, 0]), "unclear"),
         (gpu([100, 100, 70, 100, 100]), "unclear"),
+        # The wait began just before the capture: after a pause, or after work.
+        (gpu([6, 100, 100, 100, 100]), "unclear"),
+        (gpu(traffic=[55, 0, 0, 0, 0], watts=[350, 85, 85, 85, 85]), "unclear"),
+        (gpu([100, 100, 100, 100, 6]), "working"),
+        (gpu(traffic=[55, 0, 0, 55, 0]), "working"),
     ],
 )
 def test_what_a_cards_readings_say(card, load):
