@@ -81,6 +81,12 @@ def _places(members: list[ProcessNode], late: list[ProcessNode]) -> tuple[Stack 
     return (comparison.late_place, comparison.waiting_place) if comparison else (None, None)
 
 
+def _usual_place(proc: ProcessNode) -> Stack | None:
+    """Return where a rank spends most time. Ranks that run ahead wait nowhere, so they cannot be compared with it."""
+    profile = places.profile_of([proc]) or places.profile_of_samples([proc])
+    return places.Comparison(profile, places.Profile({}, {})).late_place if profile else None
+
+
 def _cost(table: Table, proc: ProcessNode, times: timing.Timing) -> float | None:
     """Return the share of time that the lateness costs, or None. A late CPU costs nothing while its GPU has work."""
     busy = gpu_load.utilization(proc.gpu) if proc.gpu and table.backend != "gloo" else None
@@ -99,8 +105,11 @@ def _is_explained_otherwise(table: Table, late: list[ProcessNode], times: timing
         others_cpu = max(other.main.share("cpu_s") or 0 for other in _without(table.members, late))
         computes_more = (proc.main.share("cpu_s") or 0) > 2 * others_cpu
         return (proc.main.share("queued_s") or 0) >= times.share / 3 and not computes_more
+    if comparison.is_scheduling(times.share):
+        return True
     was_seen_late = 2 * times.span_s / times.delays <= (proc.watched_s or 0)
-    return comparison.is_scheduling(times.share) or (was_seen_late and comparison.waiting_share < times.share / 3)
+    others_should_wait = was_seen_late and not times.falls_behind
+    return others_should_wait and comparison.waiting_share < times.share / 3
 
 
 def _waits_elsewhere(proc: ProcessNode, table: Table, tables: list[Table], times: timing.Timing) -> bool:
@@ -136,12 +145,13 @@ def _by_records(job: Job, table: Table, tables: list[Table]) -> LateRanks | None
         return None
     if _waits_elsewhere(late[0], table, tables, times) or differ_by_design(job, table):
         return None
-    lasts, scale = list(map(max, times.calls)), share / times.share / times.span_s
+    lasts, scale = list(map(max, times.calls)), share / times.delayed_s
     waiting = {
         proc: scale * timing.waiting_s(times.calls, lasts, position, times.since)
         for position, proc in enumerate(table.members)
     }
-    return LateRanks(table, late, share, times.span_s, len(times.calls), waiting, False, *_places(table.members, late))
+    place, others_place = (_usual_place(late[0]), None) if times.falls_behind else _places(table.members, late)
+    return LateRanks(table, late, share, times.span_s, len(times.calls), waiting, False, place, others_place)
 
 
 def _steady_calls(table: Table, window_s: float) -> int:

@@ -25,6 +25,8 @@ class Timing(NamedTuple):
     late: list[int]
     """Positions in a call, the latest rank's first."""
     share: float
+    delayed_s: float
+    """For how long only the late ranks were missing from a call."""
     since: float
     span_s: float
     calls: list[Call]
@@ -32,6 +34,8 @@ class Timing(NamedTuple):
     """How many of the delays were large."""
     catches_up: bool
     """Otherwise the other ranks queue their calls far ahead, and `share` is only an upper bound."""
+    falls_behind: bool
+    """The other ranks' lead keeps growing, so their CPUs do not wait. `share` is then how fast it grows."""
 
 
 def _delays(intervals: Iterable[tuple[float, float]], since: float) -> list[Delay]:
@@ -109,7 +113,10 @@ def _in_span(calls: list[Call], since: float, now: float) -> Timing | None:
     if _could_be_chance(len(large), not_last, len(late), size) or not _goes_on(large, now):
         return None
     catches_up = sum(delay.is_new for delay in caused) >= _LEAST_DELAYS
-    return Timing(late, _total_s(caused) / span_s, since, span_s, calls, len(large), catches_up)
+    first_lead_s, last_lead_s = of_late[0] - of_rest[0], of_late[-1] - of_rest[-1]
+    falls_behind = not catches_up and last_lead_s - first_lead_s >= least_s
+    lost_s = last_lead_s - first_lead_s if falls_behind else _total_s(caused)
+    return Timing(late, lost_s / span_s, _total_s(caused), since, span_s, calls, len(large), catches_up, falls_behind)
 
 
 def find_late(calls: list[Call], now: float) -> Timing | None:

@@ -169,6 +169,22 @@ def test_where_the_others_queue_far_ahead_the_cost_is_the_gpus_idle_time():
 
 
 @pytest.mark.parametrize(
+    ("others_step_s", "utilization", "share"),
+    [(0.05, 30, 0.7), (0.15, 10, 0.45), (0.29, 30, None), (0.05, 100, None)],
+    ids=["its GPU's idle time", "the growth of their lead", "a drift", "its GPU has work"],
+)
+def test_a_rank_that_falls_ever_further_behind_ranks_that_never_wait(others_step_s, utilization, share):
+    calls = [[-18 + others_step_s * step, -18 + 0.3 * step] for step in range(1, 61)]
+    ranks = {rank: ([arrivals(calls, rank, backend="nccl")], spots(0.95, 0.05)) for rank in (0, 1)}
+    verdict = hangdoctor.diagnose(host(ranks, 2, driver=with_gpus(utilization)["driver"]))
+    if share is None:
+        assert (verdict.state, verdict.lateness) == ("progressing", None)
+    else:
+        assert (verdict.state, verdict.culprit.rank, verdict.culprit.line) == ("slow", 1, LATE_LINE)
+        assert verdict.lateness.share == pytest.approx(share, abs=0.03)
+
+
+@pytest.mark.parametrize(
     "sign",
     [
         {"backend": "nccl", "has_transfers": True},
