@@ -159,6 +159,8 @@ class StackGroup(Struct, frozen=True):
 
     who: str
     count: int
+    kind: str
+    """What is counted: "thread" or "task"."""
     doing: str
     motion: str
     python: Stack

@@ -102,20 +102,24 @@ def explain(analysis: Analysis) -> Iterator[str]:
         )
 
 
+def _kind(thread: ThreadNode) -> str:
+    return "task" if isinstance(thread, TaskNode) else "thread"
+
+
 def _names(threads: list[ThreadNode]) -> str:
     ranks = [thread.proc.rank for thread in threads if thread is thread.proc.main and thread.proc.group]
     if len(ranks) == len(threads) and None not in ranks:
         return numbered("rank", (rank or 0 for rank in ranks))
     names = ", ".join(dict.fromkeys(label(thread) for thread in threads[:3])) + (", ..." if len(threads) > 3 else "")
-    kind = "task" if isinstance(threads[0], TaskNode) else "thread"
-    return names if len(threads) == 1 else f"{counted(len(threads), kind)}: {names}"
+    return names if len(threads) == 1 else f"{counted(len(threads), _kind(threads[0]))}: {names}"
 
 
 def _stack_group(threads: list[ThreadNode]) -> StackGroup:
     host, wait = threads[0].proc.host, threads[0].wait
     sources = tuple(source.text if source else None for source in map(host.source, wait.stack))
     native, kernel = host.stack(wait.sample.native), host.stack(wait.sample.kernel)
-    return StackGroup(_names(threads), len(threads), wait.label, threads[0].motion, wait.stack, sources, native, kernel)
+    kind, motion = _kind(threads[0]), threads[0].motion
+    return StackGroup(_names(threads), len(threads), kind, wait.label, motion, wait.stack, sources, native, kernel)
 
 
 def _likeness(thread: ThreadNode) -> object:

@@ -120,13 +120,18 @@ def _stack_rows(group: StackGroup) -> list[str]:
     return [*python, *native, _tag("div", f"{_text(group.who)}: {_text(activity(group.doing))}", "leaf")]
 
 
-def _tree(stacks: list[tuple[list[str], int]]) -> Iterator[str]:
-    """Yield stacks as a tree that forks where they differ. Each is given as its rows and its number of threads."""
+def _total(groups: Iterable[StackGroup]) -> str:
+    counts = grouped((group.kind, group.count) for group in groups)
+    return " and ".join(counted(sum(counts[kind]), kind) for kind in counts)
+
+
+def _tree(stacks: list[tuple[list[str], StackGroup]]) -> Iterator[str]:
+    """Yield stacks as a tree that forks where they differ. Each is given as its rows and its group."""
     branches = grouped((stack[0][0], stack) for stack in stacks)
     for row, alike in branches.items():
-        inner = "".join(_tree([(rows[1:], count) for rows, count in alike if len(rows) > 1]))
+        inner = "".join(_tree([(rows[1:], group) for rows, group in alike if len(rows) > 1]))
         is_open = " open" if 'class="own"' in row + inner else ""
-        threads = counted(sum(count for _, count in alike), "thread")
+        threads = _total(group for _, group in alike)
         fork = f"<details{is_open}><summary><em>{threads}</em>{row}</summary>{inner}</details>"
         yield fork if len(branches) > 1 else row + inner
 
@@ -140,7 +145,7 @@ def page(verdict: Verdict, capture: Capture, groups: list[StackGroup], is_full: 
     notes = shared_lines.notes(verdict, shared_lines.gap_lines(verdict.gaps)[:_MOST_GAPS])
     setup = [("command", command) for command in environment.commands(capture)]
     setup += [*environment.versions(capture).items(), *environment.settings(capture).items()]
-    stacks = [(_stack_rows(group), group.count) for group in groups[:_MOST_GROUPS]]
+    stacks = [(_stack_rows(group), group) for group in groups[:_MOST_GROUPS]]
     sections = {
         "The chain of waits": "".join(_chain(verdict)),
         "Pending collectives": "".join(_collectives(verdict)),
