@@ -23,13 +23,13 @@ def capture(
     """
     require_linux("capture()")
     from hangdoctor.api.inquiring import Inquirer
-    from hangdoctor.api.observing import KeptWorkers, Options, observe
+    from hangdoctor.api.observing import KeptWorkers, Options, observe, within_memory
     from hangdoctor.api.patience import DEFAULT_WINDOW_S, LocalSource, Patience, watch_until_known
 
     if not pids or not all(isinstance(pid, int) for pid in pids):
         raise UsageError("capture() needs the PID of at least one of the job's processes.", "Call it as capture(1234).")
     patience = Patience(timeout, watches_on=window is None)
-    options = Options(DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl)
+    options = within_memory(Options(DEFAULT_WINDOW_S if window is None else window, deadline, pause, ask_nccl), pids)
     with contextlib.closing(KeptWorkers()) as kept:
         first = observe(pids, patience.first_options(options), kept=kept)
         watched = watch_until_known(first, LocalSource(first, kept), options, patience)

@@ -1,6 +1,7 @@
 """Captures of this host."""
 
 import contextlib
+import dataclasses
 import importlib
 import os
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from hangdoctor.system import memory_limit, spawn
 if TYPE_CHECKING:
     from hangdoctor.observe.preflight import Check
 
-__all__ = ["KeptWorkers", "Options", "check", "observe", "only_gpu_job", "scan", "workers_forked"]
+__all__ = ["KeptWorkers", "Options", "check", "observe", "only_gpu_job", "scan", "within_memory", "workers_forked"]
 
 _SCAN_WINDOW_S = 1.0
 
@@ -46,6 +47,17 @@ def observe(
 
     snapshot = record(pids, options, is_proven, on_progress, meanwhile, kept=kept)
     return Capture(CAPTURE_FORMAT, (snapshot,), rules=rules)
+
+
+def within_memory(options: Options, pids: Sequence[int]) -> Options:
+    """Return the options, with fewer workers if the job's own container is short of memory. Raise if none fit."""
+    if not any(map(memory_limit.is_shared_with, pids)):
+        return options
+    try:
+        most = memory_limit.workers_that_fit()
+    except TargetError as error:
+        raise TargetError(f"The job's container was not read: {error.problem}.", "") from None
+    return dataclasses.replace(options, workers=min(most, options.workers or most)) if most else options
 
 
 def workers_forked() -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,6 @@
 """Carries out `hangdoctor attach`. It needs no typer, so that the job can be read without waiting for that import."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import math
@@ -16,10 +15,9 @@ from hangdoctor.api import observing, patience
 from hangdoctor.cli import remote, watching_on
 from hangdoctor.cli.attach_request import AttachRequest
 from hangdoctor.cli.output import Form, warn
-from hangdoctor.errors import TargetError, UsageError
+from hangdoctor.errors import UsageError
 from hangdoctor.model import EXIT_CODES
 from hangdoctor.report.render import terminal
-from hangdoctor.system import memory_limit
 from hangdoctor.watch.policy import settings
 
 
@@ -58,16 +56,6 @@ def _gatherer(request: AttachRequest, limit_s: float) -> remote.Gather | None:
     return elsewhere.gatherer(request.slurm, names, request.via, limit_s)
 
 
-def _within_memory(sampling: observing.Options, pids: list[int]) -> observing.Options:
-    """Return the options, with fewer workers if the job's own container is short of memory."""
-    if not any(map(memory_limit.is_shared_with, pids)):
-        return sampling
-    try:
-        return dataclasses.replace(sampling, workers=memory_limit.workers_that_fit())
-    except TargetError as error:
-        raise TargetError(f"The job's container was not read: {error.problem}.", "") from None
-
-
 def _preparations() -> Iterator[None]:
     """Load what the verdict needs, and then what its bundle needs. Each part runs while the workers read."""
     importlib.import_module("hangdoctor.api.diagnosis")
@@ -93,7 +81,7 @@ def attach(request: AttachRequest) -> NoReturn:
                 capture = replace(gather(sampling, on_progress, time.monotonic() - waiting.began), rules=rules)
             else:
                 pids = request.pids or observing.only_gpu_job()
-                sampling = _within_memory(sampling, pids)
+                sampling = observing.within_memory(sampling, pids)
                 first = waiting.first_options(sampling)
                 prepare = functools.partial(next, _preparations(), None)
                 capture = observing.observe(pids, first, rules, on_progress, prepare, kept)

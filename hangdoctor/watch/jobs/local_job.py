@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from hangdoctor.api import diagnosis
-from hangdoctor.api.observing import observe
+from hangdoctor.api.observing import observe, within_memory
 from hangdoctor.api.watched_job import Job
 from hangdoctor.errors import TargetError
 from hangdoctor.model import CAPTURE_FORMAT, Capture, Snapshot
@@ -62,8 +62,8 @@ class LocalJob(Job):
     def capture(self, options: Options) -> Capture:
         self._membership.refresh()
         self._read_members()
-        roots = [root.pid for root in self._membership.roots if is_alive(root)]
-        capture = observe(roots or [self._membership.named[0].pid], options)
+        roots = [root.pid for root in self._membership.roots if is_alive(root)] or [self._membership.named[0].pid]
+        capture = observe(roots, within_memory(options, roots))
         self.outline, self._main_pids = capture, diagnosis.main_pids(capture)
         return capture
 
@@ -73,7 +73,8 @@ class LocalJob(Job):
             return check.verdict.proven or bool(check.work and check.work.moving)
 
         try:
-            snapshot = record([pid], dataclasses.replace(options, whole_job=False), has_answer, kept=READER)
+            alone = dataclasses.replace(within_memory(options, [pid]), whole_job=False)
+            snapshot = record([pid], alone, has_answer, kept=READER)
         except TargetError:
             return None
         return Capture(CAPTURE_FORMAT, (snapshot,))
@@ -92,7 +93,8 @@ class LocalJob(Job):
         pids = [stat.pid for stat in self._membership.processes() if stat.pid in roots or not stat.forked]
         self._read_members()
         with contextlib.suppress(TargetError):
-            self.outline = Capture(CAPTURE_FORMAT, (record(pids, options, kept=READER),)) if pids else self.outline
+            if pids:
+                self.outline = Capture(CAPTURE_FORMAT, (record(pids, within_memory(options, pids), kept=READER),))
         self._main_pids = diagnosis.main_pids(self.outline) if self.outline else []
 
     def _first_main(self) -> int | None:

@@ -1,11 +1,11 @@
 """hangdoctor does not start its workers where running out of memory would kill the job too."""
 
 import contextlib
+import os
 
 import pytest
 
-from hangdoctor.api.observing import Options
-from hangdoctor.cli import attaching
+from hangdoctor.api.observing import Options, within_memory
 from hangdoctor.errors import TargetError
 from hangdoctor.model import Gap
 from hangdoctor.phrases import GIB, MIB
@@ -74,4 +74,10 @@ def test_attach_spares_only_a_job_in_its_own_container(monkeypatch, theirs, is_r
     files |= {"/proc/self/cgroup": "0::/\n", "/proc/7/cgroup": theirs}
     monkeypatch.setattr(memory_limit.procfs, "read", lambda path: files.get(path, ""))
     with contextlib.nullcontext() if is_read else pytest.raises(TargetError, match="not read: only 40 MiB"):
-        assert attaching._within_memory(Options(), [7]).workers is None
+        assert within_memory(Options(), [7]).workers is None
+
+
+@pytest.mark.parametrize(("asked", "given"), [(None, 2), (1, 1), (8, 2)])
+def test_a_shortage_never_adds_workers(monkeypatch, asked, given):
+    monkeypatch.setattr(memory_limit, "workers_that_fit", lambda: 2)
+    assert within_memory(Options(workers=asked), [os.getpid()]).workers == given
