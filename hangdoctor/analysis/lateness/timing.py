@@ -92,6 +92,13 @@ def _goes_on(large: list[Delay], now: float) -> bool:
     return now - large[-1].ends_at <= 2 * longest_gap_s + _LEAST_SPAN_S
 
 
+def _steady_growth_s(leads_s: list[float]) -> float:
+    """Return how much a lead has grown, or 0 unless it grew in every part of the span. One pause makes it jump once."""
+    marks = [leads_s[part * (len(leads_s) - 1) // _LEAST_DELAYS] for part in range(_LEAST_DELAYS + 1)]
+    parts_s = [later - earlier for earlier, later in itertools.pairwise(marks)]
+    return sum(parts_s) if min(parts_s) >= max(parts_s) / 4 else 0
+
+
 def _in_span(calls: list[Call], since: float, now: float) -> Timing | None:
     size, span_s = len(calls[0]), max(calls[-1]) - since
     middles = [sorted(call)[(size - 1) // 2] for call in calls]
@@ -113,9 +120,9 @@ def _in_span(calls: list[Call], since: float, now: float) -> Timing | None:
     if _could_be_chance(len(large), not_last, len(late), size) or not _goes_on(large, now):
         return None
     catches_up = sum(delay.is_new for delay in caused) >= _LEAST_DELAYS
-    first_lead_s, last_lead_s = of_late[0] - of_rest[0], of_late[-1] - of_rest[-1]
-    falls_behind = not catches_up and last_lead_s - first_lead_s >= least_s
-    lost_s = last_lead_s - first_lead_s if falls_behind else _total_s(caused)
+    growth_s = _steady_growth_s([theirs - others for theirs, others in zip(of_late, of_rest, strict=True)])
+    falls_behind = not catches_up and growth_s >= least_s
+    lost_s = growth_s if falls_behind else _total_s(caused)
     return Timing(late, lost_s / span_s, _total_s(caused), since, span_s, calls, len(large), catches_up, falls_behind)
 
 

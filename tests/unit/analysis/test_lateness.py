@@ -184,6 +184,13 @@ def test_a_rank_that_falls_ever_further_behind_ranks_that_never_wait(others_step
         assert verdict.lateness.share == pytest.approx(share, abs=0.03)
 
 
+@pytest.mark.parametrize("paused_step", [40, 52, 58])
+def test_one_pause_is_no_lateness_though_the_others_stay_ahead(paused_step):
+    calls = [[-20 + 0.3 * step, -19.5 + 0.3 * step + 1.5 * (step >= paused_step)] for step in range(1, 61)]
+    ranks = {rank: ([arrivals(calls, rank, backend="nccl")], spots(0.95, 0.05)) for rank in (0, 1)}
+    assert named(host(ranks, 2, driver=with_gpus(30)["driver"])) == ()
+
+
 @pytest.mark.parametrize(
     "sign",
     [
