@@ -68,8 +68,8 @@ def load(gpu: Gpu | None) -> Load | None:
 
 def _has_just_begun_to_wait(gpu: Gpu) -> bool:
     """Return whether the GPU waits in all readings but the first ones, which describe the time before the capture."""
-    times_s = [sample.at_s or 0 for sample in gpu.samples]
-    later = tuple(sample for sample in gpu.samples if (sample.at_s or 0) >= min(times_s) + thresholds.GPU_READING_LAG_S)
+    first_s = min(sample.at_s or 0 for sample in gpu.samples)
+    later = tuple(sample for sample in gpu.samples if (sample.at_s or 0) >= first_s + thresholds.GPU_READING_LAG_S)
     return len(later) > 1 and _mean_load(replace(gpu, samples=later)) == "waiting"
 
 

@@ -112,7 +112,8 @@ def _in_span(calls: list[Call], since: float, now: float) -> Timing | None:
     of_late, of_rest = ([max(map(call.__getitem__, side)) for call in calls] for side in (late, rest))
     caused = _delays(zip(of_rest, of_late, strict=True), since)
     suffered = _delays(zip(of_late, of_rest, strict=True), since)
-    if _total_s(caused) < max(least_s, 3 * _total_s(suffered)):
+    delayed_s = _total_s(caused)
+    if delayed_s < max(least_s, 3 * _total_s(suffered)):
         return None
     large_s = _typical_s(caused) / 4
     large = [delay for delay in caused if delay.seconds >= large_s]
@@ -122,8 +123,8 @@ def _in_span(calls: list[Call], since: float, now: float) -> Timing | None:
     catches_up = sum(delay.is_new for delay in caused) >= _LEAST_DELAYS
     growth_s = _steady_growth_s([theirs - others for theirs, others in zip(of_late, of_rest, strict=True)])
     falls_behind = not catches_up and growth_s >= least_s
-    lost_s = growth_s if falls_behind else _total_s(caused)
-    return Timing(late, lost_s / span_s, _total_s(caused), since, span_s, calls, len(large), catches_up, falls_behind)
+    lost_s = growth_s if falls_behind else delayed_s
+    return Timing(late, lost_s / span_s, delayed_s, since, span_s, calls, len(large), catches_up, falls_behind)
 
 
 def find_late(calls: list[Call], now: float) -> Timing | None:
