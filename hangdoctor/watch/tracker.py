@@ -15,6 +15,7 @@ from hangdoctor.watch.jobs.paces import Paces
 from hangdoctor.watch.jobs.post_mortem import PostMortem
 from hangdoctor.watch.jobs.steps import Stepped, Steps, StepTrail
 from hangdoctor.watch.policy import decisions
+from hangdoctor.watch.policy.finished_calls import FinishedCalls
 from hangdoctor.watch.policy.pace import Event
 from hangdoctor.watch.policy.rhythm import Rhythm
 from hangdoctor.watch.policy.settings import Settings
@@ -34,7 +35,7 @@ class Tracker:
         """All that was seen since the last progress."""
         self.declared, self.steps = DeclaredProgress(signs), Steps()
         self._declared_at, self._has_doubted = now, False
-        self._trail = StepTrail()
+        self._trail, self._calls = StepTrail(), FinishedCalls()
         self._paces, self._has_slowed = Paces(), False
         paths, owner = job.output_files()
         self.post_mortem = PostMortem([*paths, *filter(None, [settings.log])], owner)
@@ -125,8 +126,16 @@ class Tracker:
             self.state = self.state.on_own_step(self.since)
         return self._note_step(None)
 
+    def _count_calls_if_due(self) -> None:
+        state, now = self.state, time.monotonic()
+        is_due = state.collective_timeout_s is not None and now >= self._calls.counted_at + state.recount_s()
+        if is_due or state.some_ranks_wait(now):
+            have_stopped = self._calls.have_stopped(self.steps.count_collectives(), now, awaits_timeout=state.warned)
+            self.state = state.on_count_of_calls(now, have_stopped)
+
     def read_progress(self) -> bool:
         """Read the step and the declared signs, and return whether they show progress since the last reading."""
+        self._count_calls_if_due()
         was_declared = bool(self.declared)
         count = self.declared.new_steps()
         if count and not was_declared:
@@ -139,13 +148,18 @@ class Tracker:
         self._note_pace(self._paces.add_declared(count, self._declared_at))
         return self._note_step(Stepped(None, count))
 
-    def diagnose(self, capture: Capture) -> Diagnosis:
-        """Return the diagnosis of a capture, however partial, and note its files and its collectives' timeouts."""
+    def diagnose(self, capture: Capture, of_all_ranks: bool = False) -> Diagnosis:
+        """Return the diagnosis of a capture, and note its files and its collectives' timeouts."""
         check = Diagnosis(replace(capture, rules=self.settings.rules, timeout_s=self.settings.timeout_s))
         self.post_mortem.note(self.job.outline or capture)
         self.post_mortem.note(check.capture)
         self.state = self.state._replace(errors_are_unread=self.post_mortem.errors_are_unread)
-        self.state = self.state.on_collectives(time.monotonic(), *check.collective_timeouts)
+        timeout_s, left_s = check.collective_timeouts
+        if of_all_ranks or left_s is not None:
+            self.state = self.state.on_collectives(time.monotonic(), timeout_s, left_s)
+        elif timeout_s:
+            # A rank that was not read may still wait in a collective.
+            self.state = self.state._replace(collective_timeout_s=timeout_s)
         return check
 
     def learn(self, check: Diagnosis) -> bool:

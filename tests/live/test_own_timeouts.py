@@ -22,6 +22,17 @@ ready()
     time.sleep(0.1 * dist.get_rank())
 """
 STEPS, WORKS = "for step in range(10**9)", "for row in range(10**12): time.sleep(0.001)"
+# Whichever rank's step the watchdog reads, in one of these it goes on rising while the other rank waits.
+SKIPS = """
+import datetime, os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+group = dist.new_group(timeout=datetime.timedelta(seconds=40))
+ready()
+for step in range(10**9):
+    time.sleep(0.05 + 0.1 * dist.get_rank())
+    if dist.get_rank() != {rank} or not os.path.exists("now"):
+        dist.all_reduce(torch.ones(1), group=group)
+"""
 GLOO = "RuntimeError: [unbound_buffer.cc:78] Timed out waiting 1500ms for recv operation to complete"
 SGLANG = "[2026-01-01 10:00:00 TP0] Watchdog timeout (self.watchdog_timeout=300)"
 DIES = """
@@ -44,21 +55,29 @@ def once_its_step_is_known(lab):
 
 @needs.root
 @pytest.mark.parametrize(
-    ("loop", "fault", "state", "cause"),
+    ("program", "answer"),
     [
-        (STEPS, "near.recv(1)", "hung", "socket_wait"),
-        *((x, WORKS, "unknown", "unknown") for x in (STEPS, "while True")),
+        (RANKS.format(loop=STEPS, fault="near.recv(1)"), ("hung", "socket_wait", 1)),
+        *((RANKS.format(loop=loop, fault=WORKS), ("unknown", "unknown", 1)) for loop in (STEPS, "while True")),
+        *((SKIPS.format(rank=rank), ("unknown", "unknown", rank)) for rank in (0, 1)),
     ],
-    ids=["a rank stalls", "a rank works for too long", "and has the only counter"],
+    ids=[
+        "a rank stalls",
+        "a rank works for too long",
+        "and has the only counter",
+        "rank 0 steps on",
+        "rank 1 steps on",
+    ],
 )
-def test_the_one_bundle_comes_before_a_collectives_timeout(lab, loop, fault, state, cause):
-    lab.write(RANKS.format(loop=loop, fault=fault))
+def test_the_one_bundle_comes_before_a_collectives_timeout(lab, program, answer):
+    lab.write(program)
     job = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "train.py"
     run = lab.start(*lab.own_network(), HANGDOCTOR, "run", "--kill", "--metrics", "job.prom", "--", *job)
     once_its_step_is_known(lab)
-    assert run.wait(90) == 1 and "Bundle: " in lab.text().partition("Timed out waiting")[0]
+    assert run.wait(90) == 1 and "Bundle: " in lab.text().partition("Timed out waiting")[0], lab.text()[:3000]
+    assert len(lab.bundles()) == 1
     verdict = lab.verdict("analyze", *lab.bundles())
-    assert (len(lab.bundles()), verdict["state"], verdict["cause"], verdict["culprit"]["rank"]) == (1, state, cause, 1)
+    assert (verdict["state"], verdict["cause"], verdict["culprit"]["rank"]) == answer
     assert verdict["collectives"][0]["timeout_in_s"] > 0
 
 

@@ -175,20 +175,26 @@ class Follower:
             tracker.hold()
             tracker.mark_progress()
         if tracker.read_progress():
-            tracker.learn(tracker.diagnose(fresh))
-            return None
+            tracker.learn(tracker.diagnose(fresh, of_all_ranks=True))
+            return self._warn_if_ranks_wait(fresh)
         now = time.monotonic()
-        check = tracker.diagnose(joined(tracker.stall, fresh))
+        check = tracker.diagnose(joined(tracker.stall, fresh), of_all_ranks=True)
         advances = check.verdict.state in decisions.ADVANCING
         if tracker.learn(check) and advances:
             tracker.note_verdict(check.verdict)
-            return None
+            return self._warn_if_ranks_wait(fresh)
         if silence := tracker.silence(now):
             check = Diagnosis(replace(check.capture, silence=silence))
         elif tracker.declared:
             tracker.stall = None if advances else check.capture
             return self._reporter.warn_if_due(check.capture, in_loop=False)
         return self._judge(tracker.with_history_if_due(check, now), fresh, now)
+
+    def _warn_if_ranks_wait(self, fresh: Capture) -> int | None:
+        """The job has stepped, but that may be the step of one rank, for which the others wait."""
+        if not self.tracker.state.some_ranks_wait(time.monotonic()):
+            return None
+        return self._reporter.warn_if_due(fresh, in_loop=False)
 
     def _judge(self, check: Diagnosis, fresh: Capture, now: float) -> int | None:
         tracker, steps, before = self.tracker, self.tracker.steps, self.tracker.state

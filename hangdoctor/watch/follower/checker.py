@@ -53,6 +53,8 @@ class Checker:
         # The rank that advances may be the one for which the others' collective is about to time out.
         if state.races_a_collective() and not has_stepped:
             return True
+        if state.calls_stopped_at is not None and now >= state.collective_check_at(now):
+            return True
         return self._tracker.stall is not None or now >= state.step_overdue_at()
 
     def one_rank_advances(self) -> bool:
@@ -84,7 +86,10 @@ class Checker:
             # A learned limit is so short that it may pass during this check.
             if is_due or now + _SLOW_CHECK_S > state.unusual_at():
                 options = dataclasses.replace(options, ask_nccl=settings.ask_nccl and is_due, workers=None)
-        return self._tracker.with_checkpoint_steps(replace(self._tracker.job.capture(options), rules=settings.rules))
+        capture = replace(self._tracker.job.capture(options), rules=settings.rules)
+        ended = time.monotonic()
+        self._tracker.state = state.on_check_of_all(ended, ended - now)
+        return self._tracker.with_checkpoint_steps(capture)
 
     def capture_slowed(self, slowdown: Slowdown) -> Capture:
         """Return a capture as long as `attach` takes, since a share of time needs more than a check's one second."""

@@ -111,6 +111,11 @@ class Steps:
             readings |= self._read([source for source in self._values if source not in readings])
         return self._update(readings)
 
+    def count_collectives(self) -> dict[StepSource, int]:
+        """Return how many collectives the known ranks on this host have finished."""
+        counts = self._read([source for source in self._values if source.kind == "collectives"])
+        return {rank: count for rank, count in counts.items() if count is not None}
+
     def _forget(self, source: StepSource) -> None:
         del self._values[source]
         self._moved.discard(source)

@@ -11,6 +11,7 @@ _CHECKS_PER_TIMEOUT = 4
 _TIMEOUTS_FOR_A_STEP = 3
 # Time for a check and its bundle, before a collective's own timeout.
 _LEAST_LEAD_S, _MOST_LEAD_S = 6.0, 60.0
+_CHECKS_IN_LEAD = 3
 _HELD_UP_S, _TEARDOWN_S = 1.0, 60.0
 _AFTER_TIMER_S = 0.5
 _NEVER = float("inf")
@@ -72,6 +73,10 @@ class WatchState(NamedTuple):
     """The shortest timeout of the job's collectives."""
     expires_at: float | None = None
     """When a collective that is pending will time out."""
+    calls_stopped_at: float | None = None
+    """Set while the ranks finish no collective: when that was noticed, or the last check of all ranks since."""
+    check_s: float = 0
+    """How long the last check of all ranks took."""
     timer_at: float | None = None
     """When the job's timer that may end the stall will have fired."""
     has_declared: bool = False
@@ -115,7 +120,16 @@ class WatchState(NamedTuple):
 
     def _lead_s(self) -> float:
         theirs_s = self.collective_timeout_s or _NEVER
-        return min(max(_LEAST_LEAD_S, theirs_s / 4), theirs_s * 0.6, _MOST_LEAD_S)
+        wanted_s = max(_LEAST_LEAD_S, theirs_s / 4, _CHECKS_IN_LEAD * self.check_s)
+        return min(wanted_s, theirs_s * 0.6, _MOST_LEAD_S)
+
+    def time_to_notice_s(self) -> float:
+        """Return how long a collective may be pending before the check for its bundle must begin."""
+        return (self.collective_timeout_s or _NEVER) - self._lead_s()
+
+    def recount_s(self) -> float:
+        """Return how often to count finished collectives. Two counts, and the wait for a check, fit into that time."""
+        return self.time_to_notice_s() / 6
 
     def last_chance_at(self) -> float:
         """Return when a check must begin, for its bundle to come before a pending collective ends the job."""
@@ -124,7 +138,7 @@ class WatchState(NamedTuple):
     def races_a_collective(self) -> bool:
         """Return whether a collective may time out before the watchdog does, whose timeout may begin a check late."""
         ours_s = self.timeout_s() * (1 + 1 / _CHECKS_PER_TIMEOUT)
-        return (self.collective_timeout_s or _NEVER) - self._lead_s() < ours_s
+        return self.time_to_notice_s() < ours_s
 
     def ranks_are_held_up(self, now: float) -> bool:
         """Return whether the ranks are in a collective that will time out first, or in the teardown that follows."""
@@ -132,11 +146,17 @@ class WatchState(NamedTuple):
             return False
         return _HELD_UP_S - (self.collective_timeout_s or 0) <= now - self.expires_at < _TEARDOWN_S
 
+    def some_ranks_wait(self, now: float) -> bool:
+        """Return whether a collective was seen pending and none has finished since, whatever the step does."""
+        return self.calls_stopped_at is not None and now < (self.expires_at or -_NEVER) + _TEARDOWN_S
+
     def collective_check_at(self, since: float) -> float:
         """Return when to check for a collective that may have been pending ever since `since`."""
-        if self.warned or not self.races_a_collective():
+        is_at_risk = self.races_a_collective() or self.calls_stopped_at is not None
+        if self.warned or not is_at_risk:
             return _NEVER
-        return min(self.last_chance_at(), since + max(1.0, ((self.collective_timeout_s or 0) - self._lead_s()) / 2))
+        unchecked_since = since if self.calls_stopped_at is None else min(since, self.calls_stopped_at)
+        return min(self.last_chance_at(), unchecked_since + max(1.0, self.time_to_notice_s() / 2))
 
     def next_check(self, since: float) -> float:
         """Return when the next check is due. `since` is the end of the last check, or the last sign of progress."""
@@ -169,7 +189,14 @@ class WatchState(NamedTuple):
     def on_step(self, now: float, count: int, is_new: bool = False) -> "WatchState":
         """Count steps. If the counter is newly found, the time before it was no pause, unless a check saw a stall."""
         rhythm = self.rhythm.held(now) if is_new and self.stalled_at is None else self.rhythm
-        return self._replace(rhythm=rhythm.stepped(now, count), warned=False, expires_at=None)
+        state = self._replace(rhythm=rhythm.stepped(now, count))
+        return state if self.some_ranks_wait(now) else state._replace(warned=False, expires_at=None)
+
+    def on_count_of_calls(self, now: float, have_stopped: bool) -> "WatchState":
+        return self._replace(calls_stopped_at=(self.calls_stopped_at or now) if have_stopped else None)
+
+    def on_check_of_all(self, now: float, took_s: float) -> "WatchState":
+        return self._replace(check_s=took_s, calls_stopped_at=None if self.calls_stopped_at is None else now)
 
     def on_own_step(self, now: float) -> "WatchState":
         """Note the job's own step, where progress is declared. A stall that follows is a new stall."""

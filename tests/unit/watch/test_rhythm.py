@@ -3,8 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hangdoctor.model import Verdict
+from hangdoctor.model import StepSource, Verdict
 from hangdoctor.watch.policy import decisions
+from hangdoctor.watch.policy.finished_calls import FinishedCalls
 from hangdoctor.watch.policy.rhythm import Rhythm
 from hangdoctor.watch.policy.settings import Settings
 
@@ -135,3 +136,39 @@ def test_a_step_that_has_not_changed_is_overdue_after_three_timeouts_and_once():
     assert state._replace(settings=Settings(timeout_s=10)).step_overdue_at() == 29 + 30
     assert state.step_overdue_at() == 29 + 300
     assert state.on_warning(HUNG).step_overdue_at() == float("inf")
+
+
+RANK = StepSource("collectives", "node", 7)
+
+
+def play_steps(timeout_s, last_call_at, check_s=1.0):
+    """One rank steps every second, whatever the others do. Returns when the checks began, and the bundles were due."""
+    state = decisions.WatchState(AUTO, 0, 0).on_collectives(0, timeout_s, None).on_check_of_all(0, check_s)
+    calls, now, checks, bundles = FinishedCalls(), 0.0, [], []
+    timed_out_at = last_call_at + timeout_s
+    while (now := now + 1) < min(timed_out_at + 20, 5000):
+        if now >= calls.counted_at + state.recount_s() or state.some_ranks_wait(now):
+            count = int(min(now, last_call_at)) + (now >= timed_out_at)
+            state = state.on_count_of_calls(now, calls.have_stopped({RANK: count}, now, state.warned))
+        state = state.on_step(now, 1).on_progress(now)[0]
+        if now < state.next_check(now):
+            continue
+        checks.append(now)
+        now += check_s
+        left_s = timed_out_at - now if now < timed_out_at else None
+        state = state.on_check_of_all(now, check_s).on_collectives(now, timeout_s, left_s)
+        if now >= state.last_chance_at():
+            state = state.on_warning(HUNG)
+            bundles.append(now)
+    return checks, bundles
+
+
+@given(st.integers(30, 1800), st.floats(1, 500), st.floats(0.5, 4))
+def test_one_bundle_comes_before_the_timeout_of_ranks_that_wait_for_one_that_steps(timeout_s, last_call_at, check_s):
+    _, (bundle_at,) = play_steps(timeout_s, last_call_at, check_s)
+    assert timeout_s * 0.4 <= bundle_at - last_call_at < timeout_s - check_s / 2
+
+
+@given(st.integers(30, 1800))
+def test_a_job_that_steps_and_finishes_collectives_is_not_checked_for_their_timeout(timeout_s):
+    assert play_steps(timeout_s, last_call_at=float("inf")) == ([], [])
