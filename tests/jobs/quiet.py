@@ -83,5 +83,16 @@ def package_works_beside_a_paused_child():
     timetable.Actor().run()
 
 
+@scenario("unknown", cause="stopped")
+def package_works_beside_a_paused_child_that_shares_its_queue():
+    sys.path.insert(0, str(Path(__file__).with_name("site-packages")))
+    import timetable
+
+    actor = timetable.Actor()
+    actor.inbox = fork.Queue()
+    fork.Process(target=pause).start()
+    actor.run()
+
+
 if __name__ == "__main__":
     main(globals())

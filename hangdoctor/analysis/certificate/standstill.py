@@ -122,7 +122,8 @@ def _may_compute(thread: ThreadNode) -> bool:
 def _works_between_timeouts(thread: ThreadNode, end: ThreadNode) -> bool:
     """Return whether a package's loop changes something at each timeout of a wait that may not be for the chain's end.
 
-    Such a change is only the history of its polls if what it polls for would come from the blocked member.
+    A container that grows is only the history of its polls if what it polls for would come from the blocked member.
+    A number that changes may count work, wherever the queue leads.
     """
     polls_a_queue = thread.mechanism in ("queue", "channel") and thread.wait.timed and not progress.pauses(thread)
     if not polls_a_queue or thread.proc is end.proc or not _may_compute(thread):
@@ -130,7 +131,8 @@ def _works_between_timeouts(thread: ThreadNode, end: ThreadNode) -> bool:
     loop = progress.enclosing_loop(thread)
     if loop and end in holders.tested_parties(thread, loop):
         return False
-    return standby.is_a_sidecar(end) or not _could_send_to(end, thread.proc)
+    counts = any(not (change.opaque or change.is_a_container) for change in changes_of(thread, loop))
+    return counts or standby.is_a_sidecar(end) or not _could_send_to(end, thread.proc)
 
 
 def _maybe_awaited(claim: Claim) -> list[ThreadNode]:

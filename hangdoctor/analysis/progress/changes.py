@@ -27,6 +27,8 @@ class Change(NamedTuple):
     opaque: bool = False
     places: frozenset[int] = frozenset()
     """Where the value is in memory. Empty for a number or a text in a local."""
+    is_a_container: bool = False
+    """It is anything but a number or a text."""
 
 
 def _phases(samples: list[set[object]]) -> int:
@@ -82,7 +84,7 @@ def _of_parts(thread: ThreadNode, loop: EnclosingLoop | None) -> Iterator[Change
         if course != "same":
             is_opaque = 2 * sum(part.opaque for part in parts) > len(parts)
             places = frozenset(part.place for part in parts if part.place)
-            yield Change(name, depth, course == "cyclic", is_opaque, places)
+            yield Change(name, depth, course == "cyclic", is_opaque, places, all(part.mutable for part in parts))
 
 
 def counters(wait: Wait) -> Iterator[tuple[Frame, Value]]:
