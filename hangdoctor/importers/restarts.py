@@ -10,6 +10,7 @@ from hangdoctor.formats.logs.log_shapes import shape, steps
 from hangdoctor.formats.paste.pasted_lines import Origin
 from hangdoctor.knowledge.line_search import LineSearch
 from hangdoctor.knowledge.log_signs import ENDED, LAUNCHER_EXITS, MAY_RESTART, STARTED
+from hangdoctor.knowledge.thresholds import STEPS_OF_WORK
 
 Lines = Sequence[tuple[Origin, str]]
 _Series = tuple[int | None, str]
@@ -19,8 +20,6 @@ _RULER = re.compile(r"={6,}")
 _WORDS = re.compile(r"[^\W\d_]{2}")
 _OPENING_LINES = 30
 _MOST_READ = 2000
-# After a rank has died, the others may finish one step and begin the next.
-_STEPS_OF_WORK = 3
 
 
 class Cut(NamedTuple):
@@ -47,7 +46,7 @@ def shows_work(lines: Lines, places: range) -> bool:
     reached: dict[_Series, set[tuple[float, ...]]] = defaultdict(set)
     for _, series, marks in _progress(lines, _both_ends(places)):
         reached[series].add(marks)
-    return any(len(marks) >= _STEPS_OF_WORK for marks in reached.values())
+    return any(len(marks) >= STEPS_OF_WORK for marks in reached.values())
 
 
 def _steps_that_go_back(lines: Lines, later: range) -> Iterator[int]:

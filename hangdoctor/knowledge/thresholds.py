@@ -63,6 +63,8 @@ PORT_BYTES_PER_S = 8 * MIB
 LEAST_ANSWERS = 2
 # The share of a CPU from which an event loop serves more than probes. With one a second uvicorn 0.58 takes under 1%.
 SERVING_SHARE = 0.05
+# So many steps in a log show work. After one rank has stalled or died, the others may finish one and begin the next.
+STEPS_OF_WORK = 3
 
 # How long after `--kill-grace` a job that is still writing is waited for.
 MOST_SAVING_S = 300.0

@@ -11,6 +11,7 @@ from hangdoctor.analysis.job import Job
 from hangdoctor.formats.logs import tracebacks
 from hangdoctor.formats.logs.log_shapes import shape, steps
 from hangdoctor.knowledge.log_signs import CHATTER, ECHO, ENDED, MACHINERY
+from hangdoctor.knowledge.thresholds import STEPS_OF_WORK
 from hangdoctor.model import Log
 
 WORD = re.compile(r"[^\W\d_]{2}|\d%")
@@ -18,8 +19,6 @@ TROUBLE = re.compile(r"(?i)wait|retry|time[d ]{0,2}out|error|fail|warn|\block|no
 # Tables and start-up banners have a line for each GPU of a host.
 _MANY_ALIKE = 17
 _MOST_READ = 400
-# In a shared log, the other ranks may finish one step and begin the next.
-_RISING_STEPS = 3
 
 
 class Placed(NamedTuple):
@@ -111,7 +110,7 @@ def _last_work(end: list[Placed]) -> int:
             later, length = runs.get(kind, (marks, 1))
             if marks != later:
                 length = length + 1 if marks < later else 1
-            if length == _RISING_STEPS:
+            if length == STEPS_OF_WORK:
                 return place
             runs[kind] = marks, length
     return -1
