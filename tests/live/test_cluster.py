@@ -14,7 +14,7 @@ from tests.support import needs
 from tests.support.harness import HANGDOCTOR, JOBS, ROOT, marked_lines, wait_for
 from tests.support.manual import blocks
 from tests.support.two_nodes import PROGRAMS, TwoNodes
-from tests.support.watching import metrics
+from tests.support.watching import SKIPS, metrics, once_its_step_is_known
 
 pytestmark = [needs.root, needs.programs(*PROGRAMS)]
 OVER_SSH = ["--hosts", "n[1-2]", "--match", "training.py"]
@@ -53,6 +53,20 @@ def torchrun(nodes, name, ready):
 
 def attach(nodes, *arguments, node="n1"):
     return nodes.verdict("attach", *arguments, "--window", 1, "--timeout", 0, before=nodes.enter(node))
+
+
+def test_a_bundle_comes_before_the_timeout_of_a_rank_that_waits_on_another_host(nodes):
+    """The watchdog runs on a node that has no rank, so it reads the step only at its checks."""
+    nodes.write(SKIPS.format(rank=0))
+    ranks = f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 train.py"
+    job = nodes.submit(f"srun --nodes 1 --nodelist n2 {ranks}")
+    nodes.wait_until_ready(still=False)
+    flags = "--slurm", job, "--timeout", 100, "--once", "--json", "--metrics", "job.prom"
+    watch = nodes.start(*nodes.enter("n1"), HANGDOCTOR, "watch", *flags, log="watch.log")
+    once_its_step_is_known(nodes)
+    assert watch.wait(90) == 5, nodes.text("watch.log")
+    verdict = nodes.verdict("analyze", *nodes.bundles())
+    assert verdict["culprit"]["rank"] == 0 and verdict["collectives"][0]["timeout_in_s"] > 0
 
 
 def test_a_stuck_worker_on_the_second_node(nodes):

@@ -7,7 +7,7 @@ import pytest
 import hangdoctor
 from tests.support import needs
 from tests.support.harness import HANGDOCTOR, wait_for
-from tests.support.watching import metrics, verdicts, watch
+from tests.support.watching import SKIPS, metrics, once_its_step_is_known, verdicts, watch
 
 RANKS = """
 import datetime, os, socket, time, torch, torch.distributed as dist
@@ -22,17 +22,6 @@ ready()
     time.sleep(0.1 * dist.get_rank())
 """
 STEPS, WORKS = "for step in range(10**9)", "for row in range(10**12): time.sleep(0.001)"
-# Whichever rank's step the watchdog reads, in one of these it goes on rising while the other rank waits.
-SKIPS = """
-import datetime, os, time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-group = dist.new_group(timeout=datetime.timedelta(seconds=40))
-ready()
-for step in range(10**9):
-    time.sleep(0.05 + 0.1 * dist.get_rank())
-    if dist.get_rank() != {rank} or not os.path.exists("now"):
-        dist.all_reduce(torch.ones(1), group=group)
-"""
 GLOO = "RuntimeError: [unbound_buffer.cc:78] Timed out waiting 1500ms for recv operation to complete"
 SGLANG = "[2026-01-01 10:00:00 TP0] Watchdog timeout (self.watchdog_timeout=300)"
 DIES = """
@@ -46,19 +35,13 @@ for step in range(10**9):
 """
 
 
-def once_its_step_is_known(lab):
-    wait_for(
-        lambda: any(key[0] == "hangdoctor_step" for key in metrics(lab)), lambda: lab.text() + lab.text("watch.log")
-    )
-    (lab.folder / "now").touch()
-
-
 @needs.root
 @pytest.mark.parametrize(
     ("program", "answer"),
     [
         (RANKS.format(loop=STEPS, fault="near.recv(1)"), ("hung", "socket_wait", 1)),
         *((RANKS.format(loop=loop, fault=WORKS), ("unknown", "unknown", 1)) for loop in (STEPS, "while True")),
+        # Whichever rank's step the watchdog reads, in one of these it goes on rising while the other rank waits.
         *((SKIPS.format(rank=rank), ("unknown", "unknown", rank)) for rank in (0, 1)),
     ],
     ids=[

@@ -5,7 +5,19 @@ import os
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.harness import HANGDOCTOR
+from tests.support.harness import HANGDOCTOR, wait_for
+
+# Once the file `now` exists, one rank skips its collectives and goes on stepping.
+SKIPS = """
+import datetime, os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+group = dist.new_group(timeout=datetime.timedelta(seconds=40))
+ready()
+for step in range(10**9):
+    time.sleep(0.05 + 0.1 * dist.get_rank())
+    if dist.get_rank() != {rank} or not os.path.exists("now"):
+        dist.all_reduce(torch.ones(1), group=group)
+"""
 
 
 def watch(lab, *arguments, **options):
@@ -37,3 +49,10 @@ def metrics(lab, name="job.prom"):
         (each.name, *sorted(value for label, value in each.labels.items() if label != "file")): each.value
         for each in samples
     }
+
+
+def once_its_step_is_known(lab):
+    wait_for(
+        lambda: any(key[0] == "hangdoctor_step" for key in metrics(lab)), lambda: lab.text() + lab.text("watch.log")
+    )
+    (lab.folder / "now").touch()

@@ -112,8 +112,9 @@ class Steps:
         return self._update(readings)
 
     def count_collectives(self) -> dict[StepSource, int]:
-        """Return how many collectives the known ranks on this host have finished."""
-        counts = self._read([source for source in self._values if source.kind == "collectives"])
+        """Return how many collectives the known ranks have finished. On other hosts, that is as of the last check."""
+        checked = {source: count for source, count in self._values.items() if source.kind == "collectives"}
+        counts = checked | self._read(list(checked))
         return {rank: count for rank, count in counts.items() if count is not None}
 
     def _forget(self, source: StepSource) -> None:
