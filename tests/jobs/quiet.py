@@ -74,6 +74,23 @@ def download_of_lines_stalls():
     follow(response("Content-Length: 999"))
 
 
+@scenario("unknown", cause="storage_stall")
+def daemon_awaits_the_next_writer_of_its_pipe():
+    os.mkfifo("commands")
+    ready()
+    while True:
+        with Path("commands").open() as commands:  # here
+            print(*commands)
+
+
+@scenario(cause="storage_stall")
+def the_pipe_of_its_only_input_is_never_opened():
+    os.mkfifo("rows")
+    ready()
+    for row in Path("rows").open():  # here
+        print(row)
+
+
 @scenario("unknown", cause="stopped")
 def package_works_beside_a_paused_child():
     sys.path.insert(0, str(Path(__file__).with_name("site-packages")))

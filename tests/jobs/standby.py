@@ -94,8 +94,7 @@ def server_whose_executor_gets_no_reply():
     serve()
 
 
-@scenario("idle", ready=2)
-def workers_take_turns_to_accept():
+def take_turns_to_accept(joined):
     def accept():
         with Path("turn").open("w") as turn:
             ready()
@@ -106,10 +105,33 @@ def workers_take_turns_to_accept():
     listener, (first_turn, has_the_turn) = socket.create_server(("127.0.0.1", 0)), os.pipe()
     workers = [fork.Process(target=accept) for _ in range(2)]
     workers[0].start()
-    # The order is fixed, because a join of the worker that waits for its turn gives `unknown`.
     os.read(first_turn, 1)
     workers[1].start()
-    workers[0].join()
+    workers[joined].join()
+
+
+@scenario("idle", ready=2)
+def workers_take_turns_to_accept():
+    take_turns_to_accept(joined=0)
+
+
+@scenario("idle", ready=2)
+def the_joined_worker_awaits_its_turn_to_accept():
+    take_turns_to_accept(joined=1)
+
+
+@scenario("idle", ready=2)
+def the_joined_thread_awaits_its_turn_to_accept():
+    def accept():
+        ready()
+        with turn:
+            has_the_turn.set()
+            listener.accept()
+
+    listener, turn, has_the_turn = socket.create_server(("127.0.0.1", 0)), threading.Lock(), threading.Event()
+    thread(accept)
+    has_the_turn.wait()
+    thread(accept).join()
 
 
 @scenario("unknown")

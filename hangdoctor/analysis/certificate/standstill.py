@@ -119,6 +119,13 @@ def _may_compute(thread: ThreadNode) -> bool:
     return not (keeps_its_state or _only_takes_notes(loop))
 
 
+def _may_count(thread: ThreadNode, loop: progress.EnclosingLoop | None) -> bool:
+    """Return whether a loop changes a number, or was not read well enough to tell."""
+    if not any(wait.sample.frame_states for wait in thread.waits):
+        return True
+    return any(not (change.opaque or change.is_a_container) for change in changes_of(thread, loop))
+
+
 def _works_between_timeouts(thread: ThreadNode, end: ThreadNode) -> bool:
     """Return whether a package's loop changes something at each timeout of a wait that may not be for the chain's end.
 
@@ -131,8 +138,7 @@ def _works_between_timeouts(thread: ThreadNode, end: ThreadNode) -> bool:
     loop = progress.enclosing_loop(thread)
     if loop and end in holders.tested_parties(thread, loop):
         return False
-    counts = any(not (change.opaque or change.is_a_container) for change in changes_of(thread, loop))
-    return counts or standby.is_a_sidecar(end) or not _could_send_to(end, thread.proc)
+    return _may_count(thread, loop) or standby.is_a_sidecar(end) or not _could_send_to(end, thread.proc)
 
 
 def _maybe_awaited(claim: Claim) -> list[ThreadNode]:

@@ -1,4 +1,4 @@
-"""Threads that read whatever a connection brings next. Its silence may only mean that there is nothing to report."""
+"""Threads that read whatever a connection or named pipe brings, where silence may mean that there is no news."""
 
 from itertools import takewhile
 
@@ -7,6 +7,7 @@ from hangdoctor.analysis.job.channels import far_ends, holds_far_end
 from hangdoctor.analysis.job.results import Wait
 from hangdoctor.analysis.parties import serving
 from hangdoctor.analysis.progress.loops import is_in_user_code
+from hangdoctor.knowledge.paths import owner
 from hangdoctor.model import SourceLine
 
 # Through these files a program reads the socket itself, and not a protocol's reply.
@@ -61,8 +62,22 @@ def is_at_its_input(thread: ThreadNode) -> bool:
     return next((answer for answer in answers if answer is not None), False)
 
 
+def _awaits_the_next_writer(thread: ThreadNode) -> bool:
+    """Return whether the user's loop opens a named pipe anew for each writer, for as long as the job runs."""
+    callees = takewhile(lambda frame: not is_in_user_code(frame), thread.wait.stack)
+    opens_it_itself = all(owner(frame.file or "") == "stdlib" for frame in callees)
+    if not opens_it_itself or not is_at_its_input(thread):
+        return False
+    if (line := thread.proc.host.source(thread.wait.place)) is None:
+        return True
+    loop = line.loop
+    return loop is not None and (loop.kind == "endless" or loop.until_stopped or loop.nested)
+
+
 def reads_what_comes(thread: ThreadNode) -> bool:
-    """Return whether the user's loop waits on a connection for its next input from outside the job."""
+    """Return whether the user's loop waits for its next input from outside the job."""
+    if thread.has("named_pipe"):
+        return _awaits_the_next_writer(thread)
     if not _only_listens(thread.wait) or _is_fed_by_the_job(thread):
         return False
     return _reads_messages(thread) and is_at_its_input(thread)

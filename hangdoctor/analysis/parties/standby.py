@@ -36,6 +36,26 @@ def _runs_a_function_of_the_users(thread: ThreadNode) -> bool:
     return outermost == "user" and not thread.roles & _GIVEN_WORK
 
 
+def _lock_holders(thread: ThreadNode) -> list[ThreadNode]:
+    if thread.mechanism == "lock":
+        return list(filter(None, [holders.recorded_holder(thread)]))
+    file = holders.awaited_file(thread) if thread.mechanism == "file_lock" else None
+    return [proc.main for proc in holders.file_holders(thread.proc, file) if proc is not thread.proc] if file else []
+
+
+def awaits_its_turn_to_listen(thread: ThreadNode) -> bool:
+    """Return whether a thread wants a lock whose holder runs the same function, and waits there for a client."""
+    place, holding = thread.wait.place, _lock_holders(thread)
+    if place is None or not holding:
+        return False
+
+    def listens_there(holder: ThreadNode) -> bool:
+        functions = {(frame.file, frame.function) for frame in holder.wait.stack}
+        return serving.listens(holder) and (place.file, place.function) in functions
+
+    return all(map(listens_there, holding))
+
+
 def _awaits_its_turn(thread: ThreadNode) -> bool:
     """Return whether a thread may want its file lock to become the leader, or to accept the next client."""
     file = holders.awaited_file(thread)

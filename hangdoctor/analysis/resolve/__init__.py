@@ -8,6 +8,7 @@ from hangdoctor.analysis import progress
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Group, Job, Node, RecordedGroup, RecordedRank, TaskNode, ThreadNode
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
+from hangdoctor.analysis.parties import standby
 from hangdoctor.analysis.resolve import scheduled_work, servers
 from hangdoctor.analysis.resolve.base import RESOLVERS, Moving, leads_on
 from hangdoctor.analysis.resolve.cycles import cycle_end
@@ -78,4 +79,5 @@ def resolve(node: Node, job: Job, moving: Moving) -> Need:
     else:
         need = _need_of(job, node)
     is_at_lock = node.mechanism == "lock"
-    return need._replace(may_be_working=node.may_be_working, awaits_mutex=node.has("mutex"), starts_cycles=is_at_lock)
+    awaits_mutex = node.has("mutex") and not standby.awaits_its_turn_to_listen(node)
+    return need._replace(may_be_working=node.may_be_working, awaits_mutex=awaits_mutex, starts_cycles=is_at_lock)

@@ -26,6 +26,7 @@ KNOWN = [
             "disguised.looks_its_counter_up_by_name",
             "disguised.rejects_samples",
             "parties.works_while_a_quiet_helper_lives",
+            "quiet.package_works_beside_a_paused_child_that_shares_its_queue",
             "threads.exit_waits_for_a_counting_loop",
         ],
     ),

@@ -8,7 +8,7 @@ from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_accepted, socket_peer
 from hangdoctor.analysis.needs import Edge, End, Need, Ranking
-from hangdoctor.analysis.parties import serving
+from hangdoctor.analysis.parties import serving, standby
 from hangdoctor.analysis.parties.holders import awaited_file, file_holders, selects_by_itself
 from hangdoctor.analysis.resolve import base, candidates
 from hangdoctor.analysis.resolve.base import guesses, resolves, stuck
@@ -137,6 +137,7 @@ def file_lock(job: Job, thread: ThreadNode) -> Need:
     reason = fact("end.file_lock_kept", who=thread, holder=holder)
     held = End(Ranking.STUCK, "file_lock", reason, blame=holder.main, seen=fact("seen.lock_file", path=file.path))
     if holder.record.in_job or holder.main.mechanism == "stopped" or any(peer.is_working for peer in holder.threads):
-        edge = Edge(holder.main, relation=fact("relation.held_by", lock=file.path), end_if_target_idles=held)
+        if_idle = None if standby.awaits_its_turn_to_listen(thread) else held
+        edge = Edge(holder.main, relation=fact("relation.held_by", lock=file.path), end_if_target_idles=if_idle)
         return Need(held, (edge,))
     return Need(held)
