@@ -46,6 +46,7 @@ RowTrait = Literal[
     "spent",  # what it waits for has come already, and another reader has taken it
     "starts",  # it waits for a thread to begin, and not to end
     "subscribes",  # its peer sends only when there is work, as a broker does
+    "turn",  # the lock only says whose turn it is to wait for the next item
     "whole_pool",  # it waits for all the work of a pool, whichever task it names
 ]
 Trait = MechanismTrait | RowTrait

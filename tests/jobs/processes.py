@@ -156,6 +156,37 @@ def workers_get_no_end_marker():
     worker.join()
 
 
+def readers_of(tasks):
+    def work():
+        ready()
+        while tasks.get() is not None:  # here
+            pass
+
+    workers = [fork.Process(target=work) for _ in range(4)]
+    for worker in workers:
+        worker.start()
+    return workers
+
+
+@scenario(cause="queue_starved", waits_in="subprocess", ready=4)
+def several_workers_get_no_end_marker():
+    for worker in readers_of(fork.Queue()):
+        worker.join()
+
+
+@scenario(cause="exit_blocked", ready=4)
+def exit_waits_for_several_readers():
+    readers_of(fork.Queue())
+
+
+@scenario(cause="queue_starved", ready=4)
+def no_reader_says_that_its_task_is_done():
+    tasks = fork.JoinableQueue()
+    readers_of(tasks)
+    tasks.put("task")
+    tasks.join()  # here
+
+
 @scenario(cause="queue_starved")
 def both_sides_receive():
     ours, theirs = fork.Pipe()

@@ -4,8 +4,10 @@ import multiprocessing
 import os
 import signal
 import socketserver
+import subprocess
 import sys
 import urllib.request
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from scenario import main, outside, ready, scenario, thread
@@ -64,6 +66,27 @@ def idle_server_has_sent_its_stopped_child_a_task():
     serve()
 
 
+@scenario("idle", ready=3)
+def idle_servers_workers_share_a_queue():
+    def work():
+        ready()
+        while True:
+            print(requests.get())
+
+    requests = fork.SimpleQueue()
+    for _ in range(3):
+        fork.Process(target=work).start()
+    serve()
+
+
+@scenario("idle")
+def idle_server_keeps_a_pool_of_processes():
+    with ProcessPoolExecutor(2, fork) as pool:
+        list(pool.map(abs, range(4)))
+        ready()
+        serve()
+
+
 @scenario("unknown", cause="socket_wait")
 def event_stream_has_no_news():
     follow(response("Content-Type: text/event-stream"))
@@ -81,6 +104,25 @@ def daemon_awaits_the_next_writer_of_its_pipe():
     while True:
         with Path("commands").open() as commands:  # here
             print(*commands)
+
+
+@scenario("unknown", cause="storage_stall")
+def daemon_keeps_its_pipe_open():
+    os.mkfifo("commands")
+    commands = os.open("commands", os.O_RDWR)
+    ready()
+    while True:
+        command = os.read(commands, 64)  # here
+        print(command)
+
+
+@scenario("unknown")
+def follows_a_file_that_does_not_grow():
+    Path("events").touch()
+    tail = subprocess.Popen(["tail", "--follow", "events"], stdout=subprocess.PIPE)
+    ready()
+    for line in tail.stdout:
+        print(line)
 
 
 @scenario(cause="storage_stall")

@@ -17,10 +17,13 @@ _FOR_AN_ITEM = ("queue", "channel", "pipe_read", "socket")
 _RUNS_TASKS = frozenset({"executor", "pool_worker"})
 
 
+def _watches_files(thread: ThreadNode) -> bool:
+    return any(file.path == _FILE_EVENTS for file in thread.wait.files)
+
+
 def awaits_news(thread: ThreadNode) -> bool:
     """Return whether a thread waits for the next message from outside the job, or for a file to change."""
-    watches_files = any(file.path == _FILE_EVENTS for file in thread.wait.files)
-    return thread.has("subscribes") or watches_files or consumers.reads_what_comes(thread)
+    return thread.has("subscribes") or _watches_files(thread) or consumers.reads_what_comes(thread)
 
 
 def _takes_work_in(thread: ThreadNode) -> bool:
@@ -86,7 +89,8 @@ def _is_awaited(job: Job, claim: Claim) -> bool:
 def may_have_no_news(job: Job, claim: Claim) -> bool:
     """Return whether the chain ends in a loop that reads whatever comes, and nobody is seen to need what would."""
     end = claim.threads[-1]
-    if not consumers.reads_what_comes(end) or _has_work_in_hand(job, end):
+    takes_news = consumers.reads_what_comes(end) or _watches_files(end)
+    if not takes_news or _has_work_in_hand(job, end):
         return False
     return not _is_awaited(job, claim)
 

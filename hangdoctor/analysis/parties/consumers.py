@@ -52,9 +52,13 @@ def _is_in_a_task(line: SourceLine) -> bool:
     return loop is not None and loop.kind == "for" and not (loop.retries or line.takes_input)
 
 
+def _own_lines(thread: ThreadNode) -> list[SourceLine | None]:
+    return [thread.proc.host.source(frame) for frame in thread.wait.stack if is_in_user_code(frame)]
+
+
 def is_at_its_input(thread: ThreadNode) -> bool:
     """Return whether the user's code waits where a loop takes its next input, with no work in hand."""
-    lines = [thread.proc.host.source(frame) for frame in thread.wait.stack if is_in_user_code(frame)]
+    lines = _own_lines(thread)
     if any(map(_is_in_a_task, filter(None, lines))):
         return False
     # A line whose source was not read may be such a place.
@@ -62,21 +66,34 @@ def is_at_its_input(thread: ThreadNode) -> bool:
     return next((answer for answer in answers if answer is not None), False)
 
 
-def _awaits_the_next_writer(thread: ThreadNode) -> bool:
-    """Return whether the user's loop opens a named pipe anew for each writer, for as long as the job runs."""
-    callees = takewhile(lambda frame: not is_in_user_code(frame), thread.wait.stack)
-    opens_it_itself = all(owner(frame.file or "") == "stdlib" for frame in callees)
-    if not opens_it_itself or not is_at_its_input(thread):
-        return False
-    if (line := thread.proc.host.source(thread.wait.place)) is None:
+def _goes_on_for_ever(line: SourceLine | None) -> bool:
+    """Return whether a line is in a loop that no input ends. One whose source was not read may be."""
+    if line is None:
         return True
     loop = line.loop
     return loop is not None and (loop.kind == "endless" or loop.until_stopped or loop.nested)
 
 
+def _awaits_the_next_writer(thread: ThreadNode) -> bool:
+    """Return whether the user's loop takes its input from a named pipe, which writers open as they please."""
+    callees = takewhile(lambda frame: not is_in_user_code(frame), thread.wait.stack)
+    if not all(owner(frame.file or "") == "stdlib" for frame in callees):
+        return False
+    return is_at_its_input(thread) and any(map(_goes_on_for_ever, _own_lines(thread)))
+
+
+def _is_at_a_named_pipe(thread: ThreadNode) -> bool:
+    """Return whether a thread opens a named pipe, or reads one to which no other process of the job writes."""
+    if thread.mechanism != "pipe_read":
+        return thread.has("named_pipe")
+    pipes = [file for file in thread.wait.files if file.kind == "fifo"]
+    writers = (writer for file in pipes for writer in far_ends(thread.proc, file))
+    return bool(pipes) and not any(writer.record.in_job for writer in writers)
+
+
 def reads_what_comes(thread: ThreadNode) -> bool:
     """Return whether the user's loop waits for its next input from outside the job."""
-    if thread.has("named_pipe"):
+    if _is_at_a_named_pipe(thread):
         return _awaits_the_next_writer(thread)
     if not _only_listens(thread.wait) or _is_fed_by_the_job(thread):
         return False

@@ -79,5 +79,5 @@ def resolve(node: Node, job: Job, moving: Moving) -> Need:
     else:
         need = _need_of(job, node)
     is_at_lock = node.mechanism == "lock"
-    awaits_mutex = node.has("mutex") and not standby.awaits_its_turn_to_listen(node)
+    awaits_mutex = node.has("mutex") and not (node.has("turn") or standby.awaits_its_turn_to_listen(node))
     return need._replace(may_be_working=node.may_be_working, awaits_mutex=awaits_mutex, starts_cycles=is_at_lock)

@@ -65,7 +65,7 @@ def _is_permanent(node: Node, edge: Edge) -> bool:
 
 
 def _is_at_a_lock(thread: ThreadNode) -> bool:
-    return thread.has("has_holder") or thread.has("counted")
+    return (thread.has("has_holder") or thread.has("counted")) and not thread.has("turn")
 
 
 def _reason(cycle: list[tuple[Node, Edge]], threads: list[ThreadNode]) -> Fact:

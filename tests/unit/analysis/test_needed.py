@@ -66,7 +66,7 @@ def test_a_wait_that_an_idle_server_could_end_needs_no_stopped_member(files, sta
 @pytest.mark.parametrize(("line", "state"), [(ENDLESS, "unknown"), (UNTIL_NONE, "unknown"), (ONCE, "hung")])
 def test_a_consumer_beside_a_listener_may_have_no_work(line, state):
     consumer = process(1, TAKES_AN_ITEM, ACCEPTS, files=(LISTENER,))
-    opens = SourceLine("/job/train.py", 2, "rows = open(path)")
+    opens = SourceLine("/job/train.py", 2, "rows = open(path)", Loop("while", 2, 2), takes_input=False)
     assert gist(job(consumer, process(2, ON_A_FIFO, parent=1), sources=(line, opens))) == (state, "storage_stall", 2)
 
 

@@ -80,8 +80,7 @@ def _without_workers(thread: ThreadNode, edges: tuple[Edge, ...]) -> Need | None
     return Need(gone, tuple(edge for edge in edges if not _waits_for_workers(edge.target)))
 
 
-@resolves("pool")
-def pool(job: Job, thread: ThreadNode) -> Need:
+def _result_of_a_pool(thread: ThreadNode) -> Need:
     proc, workers = thread.proc, _workers(thread.proc, "pool_worker")
     pooled = [worker for worker in proc.python_threads if "pool_worker" in worker.roles and worker is not proc.main]
     if edges := _edges_to_busy([*(worker.main for worker in workers), *pooled]):
@@ -101,6 +100,15 @@ def pool(job: Job, thread: ThreadNode) -> Need:
     why = fact("inferred.task_lost", oom=fact("word.oom_kill") if proc.record.oom_kills else None)
     lost = stuck(thread, "child_died", "end.task_lost", fact("thing.lost_task"), inferred=why)
     return Need(base.child_died(thread) or lost, edges)
+
+
+@resolves("pool")
+def pool(job: Job, thread: ThreadNode) -> Need:
+    need = _result_of_a_pool(thread)
+    if thread.has("internal") and need.end.ranking == Ranking.STUCK:
+        # An executor's own thread waits alike with no task. Only a thread that awaits a result shows that one is lost.
+        return need._replace(end=replace(need.end, ranking=Ranking.WAITING))
+    return need
 
 
 def _lost_batch(thread: ThreadNode) -> End:
@@ -171,6 +179,8 @@ def channel(job: Job, thread: ThreadNode) -> Need:
     """Guess who would send. That cannot be observed, since after a fork nearly every relative holds both ends."""
     proc, peers = thread.proc, _channel_peers(thread)
     senders = [peer.main for peer in peers if "launcher" not in peer.roles and not peer.main.is_idle]
+    # The reader whose turn it is stands for those that wait behind it.
+    senders = [sender for sender in senders if not sender.has("turn")]
     if failure := _dead_peer(thread):
         senders = [sender for sender in senders if not _shares_the_wait(thread, sender)]
     edges = guesses(senders, "likely", "inferred.could_send") + _edges_to_carriers(thread, peers)
