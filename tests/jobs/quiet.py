@@ -87,6 +87,29 @@ def idle_server_keeps_a_pool_of_processes():
         serve()
 
 
+@scenario("unknown", cause="prompt")
+def idle_server_has_a_console():
+    def console():
+        ready()
+        while True:
+            print(input())  # here
+
+    thread(console)
+    serve()
+
+
+@scenario("unknown", cause="pipe_full", no_line="the writer is the queue's own thread")
+def idle_servers_prefetcher_is_ahead():
+    def prefetch():
+        ready()
+        while True:
+            batches.put(bytes(10**6))
+
+    batches = fork.Queue(2)
+    fork.Process(target=prefetch).start()
+    serve()
+
+
 @scenario("unknown", cause="socket_wait")
 def event_stream_has_no_news():
     follow(response("Content-Type: text/event-stream"))

@@ -45,6 +45,10 @@ def _may_supply(job: Job, waiter: ThreadNode) -> list[ThreadNode]:
     return [*mains, *waiter.proc.python_threads] if _is_a_consumer(waiter) else mains
 
 
+def _is_an_idle_server(job: Job, first: ThreadNode) -> bool:
+    return not job.requests and serving.is_parked(first)
+
+
 def _may_await_work(job: Job, claim: Claim) -> bool:
     """Return whether those who wait for the chain's end may only wait for work, as an idle server or a daemon does."""
     first, waiters = claim.threads[0], claim.threads[:-1]
@@ -110,7 +114,10 @@ def may_be_spare(job: Job, claim: Claim, has_a_worker: bool) -> bool:
 
     `has_a_worker`: a thread off the chain may go on with the job's work.
     """
-    if len(claim.threads) < 2 or demand_for(job, claim.threads[-1]) != "spare":
+    demand = demand_for(job, claim.threads[-1]) if len(claim.threads) > 1 else "needed"
+    if demand == "unclear":
+        return claim.has_a_guess and _is_an_idle_server(job, claim.threads[0])
+    if demand == "needed":
         return False
     if not claim.has_a_guess and _is_awaited(job, claim):
         return False
