@@ -1,11 +1,14 @@
 """Healthy jobs that are quiet beside a silent connection or a paused child, and their twins that are hung."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
 import socketserver
+import struct
 import subprocess
 import sys
+import time
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -98,12 +101,12 @@ def idle_server_has_a_console():
     serve()
 
 
-@scenario("unknown", cause="pipe_full", no_line="the writer is the queue's own thread")
+@scenario("unknown", cause="pipe_full")
 def idle_servers_prefetcher_is_ahead():
     def prefetch():
         ready()
         while True:
-            batches.put(bytes(10**6))
+            batches.put(bytes(10**6))  # here
 
     batches = fork.Queue(2)
     fork.Process(target=prefetch).start()
@@ -146,6 +149,16 @@ def follows_a_file_that_does_not_grow():
     ready()
     for line in tail.stdout:
         print(line)
+
+
+@scenario("unknown")
+def ticks_by_a_timers_descriptor():
+    libc = ctypes.CDLL(None)
+    timer = libc.timerfd_create(time.CLOCK_MONOTONIC, 0)
+    libc.timerfd_settime(timer, 0, struct.pack("4q", 600, 0, 600, 0), None)
+    ready()
+    while True:
+        os.read(timer, 8)
 
 
 @scenario(cause="storage_stall")

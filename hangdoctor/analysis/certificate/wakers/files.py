@@ -11,6 +11,8 @@ from hangdoctor.analysis.job.channels import far_ends, holds_far_end, is_accepte
 from hangdoctor.analysis.parties import family, holders
 from hangdoctor.model import OpenFile
 
+_TIMER = "anon_inode:[timerfd]"
+
 
 def other_ends(job: Job, thread: ThreadNode, files: Iterable[OpenFile]) -> tuple[Anyone, ...]:
     """Return the processes that have the other end of these pipes and sockets."""
@@ -63,7 +65,9 @@ def of_event_loop(job: Job, thread: ThreadNode) -> Wakers:
     files = thread.wait.files
     has_a_peer = any(file.kind == "pipe" or (file.socket and file.socket.peer) for file in files)
     is_stranded = thread.wait.timed is False and "event_loop" in thread.roles
-    has_a_peer = has_a_peer or holders.selects_by_itself(thread)
+    # A timer's descriptor has no peer, and when it fires was not read.
+    has_a_timer = any(file.path == _TIMER for file in files)
+    has_a_peer = has_a_peer or (holders.selects_by_itself(thread) and not has_a_timer)
     listens = any(file.socket and file.socket.local for file in files)
     is_understood = has_a_peer or is_stranded or listens
     if thread.proc.record.in_job and not is_understood:
