@@ -3,17 +3,20 @@
 import ctypes
 import multiprocessing
 import os
+import queue
 import signal
+import socket
 import socketserver
 import struct
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from scenario import main, outside, ready, scenario, thread
+from scenario import main, outside, ready, scenario, store, thread
 
 fork = multiprocessing.get_context("fork")
 
@@ -111,6 +114,56 @@ def idle_servers_prefetcher_is_ahead():
     batches = fork.Queue(2)
     fork.Process(target=prefetch).start()
     serve()
+
+
+def watch_folder(files):
+    ready()
+    while True:
+        for name in os.listdir():
+            if name.endswith(".job"):
+                files.put(name)
+        time.sleep(0.1)
+
+
+def consumers_of(items):
+    def consume():
+        ready()
+        while True:
+            print(items.get())  # here
+
+    consumers = [fork.Process(target=consume) for _ in range(3)]
+    for consumer in consumers:
+        consumer.start()
+    return consumers
+
+
+@scenario("unknown", cause="queue_starved")
+def main_is_parked_beside_the_watcher_of_a_folder():
+    thread(watch_folder, queue.Queue())
+    threading.Event().wait()  # here
+
+
+@scenario("unknown", ready=4)
+def consumers_await_the_watcher_of_a_folder():
+    files = fork.Queue()
+    consumers = consumers_of(files)
+    thread(watch_folder, files)
+    consumers[0].join()
+
+
+@scenario("unknown", cause="socket_wait", ready=4)
+def consumers_await_the_reader_of_a_quiet_connection():
+    def read():
+        link = socket.create_connection(("127.0.0.1", port))
+        ready()
+        while True:
+            message = link.recv(64)  # here
+            messages.put(message)
+
+    messages, port = fork.Queue(), store()
+    consumers = consumers_of(messages)
+    fork.Process(target=read).start()
+    consumers[-1].join()
 
 
 @scenario("unknown", cause="socket_wait")

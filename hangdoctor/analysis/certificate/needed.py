@@ -18,7 +18,11 @@ _RUNS_TASKS = frozenset({"executor", "pool_worker"})
 
 
 def _watches_files(thread: ThreadNode) -> bool:
-    return any(file.path == _FILE_EVENTS for file in thread.wait.files)
+    """Return whether the kernel tells a thread of changes to files, or it looks for them in each round of a daemon."""
+    if any(file.path == _FILE_EVENTS for file in thread.wait.files):
+        return True
+    loop = progress.enclosing_loop(thread) if standby.is_a_daemon(thread) else None
+    return loop is not None and "outside" in loop.effects
 
 
 def awaits_news(thread: ThreadNode) -> bool:
@@ -73,6 +77,19 @@ def _has_work_in_hand(job: Job, thread: ThreadNode) -> bool:
     return thread in job.requests or "request" in thread.roles or progress.step_of(thread.wait) is not None
 
 
+def _takes_the_next_item(thread: ThreadNode) -> bool:
+    awaits_an_item = thread.mechanism in _FOR_AN_ITEM or thread.has("turn")
+    return awaits_an_item and consumers.is_at_its_input(thread)
+
+
+def _is_fed_by_news(job: Job, thread: ThreadNode) -> bool:
+    """Return whether a consumer's next item may come from a thread that itself waits for news."""
+    if not (_takes_the_next_item(thread) and _is_a_consumer(thread)):
+        return False
+    senders = (party.proc for party in wakers_of(job, thread).parties if isinstance(party, Anyone))
+    return any(awaits_news(peer) for proc in senders if proc.record.in_job for peer in proc.python_threads)
+
+
 def _awaits_a_result(job: Job, waiter: ThreadNode, end: ThreadNode) -> bool:
     """Return whether a waiter needs something. One that is parked, joins, or takes whatever comes may not."""
     if _has_work_in_hand(job, waiter):
@@ -81,8 +98,7 @@ def _awaits_a_result(job: Job, waiter: ThreadNode, end: ThreadNode) -> bool:
         return False
     if waiter.has("awaits_work") and (isinstance(end, TaskNode) or end.roles & _RUNS_TASKS):
         return not standby.may_never_end(end)
-    takes_items = waiter.mechanism in _FOR_AN_ITEM and consumers.is_at_its_input(waiter)
-    return not (takes_items or serving.is_parked(waiter))
+    return not (_takes_the_next_item(waiter) or serving.is_parked(waiter))
 
 
 def _is_awaited(job: Job, claim: Claim) -> bool:
@@ -93,7 +109,7 @@ def _is_awaited(job: Job, claim: Claim) -> bool:
 def may_have_no_news(job: Job, claim: Claim) -> bool:
     """Return whether the chain ends in a loop that reads whatever comes, and nobody is seen to need what would."""
     end = claim.threads[-1]
-    takes_news = consumers.reads_what_comes(end) or _watches_files(end)
+    takes_news = consumers.reads_what_comes(end) or _watches_files(end) or _is_fed_by_news(job, end)
     if not takes_news or _has_work_in_hand(job, end):
         return False
     return not _is_awaited(job, claim)

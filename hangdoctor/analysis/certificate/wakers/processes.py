@@ -65,6 +65,8 @@ def of_channel(job: Job, thread: ThreadNode) -> Wakers:
     if all(file.kind == "other" for file in files):
         return Wakers(relatives(proc), outside=fact("outside.peer") if files else None)
     peers = [peer for file in files for peer in far_ends(proc, file)]
+    # A process that may not be read does not show which pipes it has.
+    peers += [member for member in job.members if member.coverage.denied]
     is_remote = any(file.socket and not far_ends(proc, file) for file in files)
     return Wakers((Anyone(proc), *map(Anyone, peers)), outside=fact("outside.peer") if is_remote else None)
 
