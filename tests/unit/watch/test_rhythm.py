@@ -149,7 +149,8 @@ def play_steps(timeout_s, last_call_at, check_s=1.0):
     while (now := now + 1) < min(timed_out_at + 20, 5000):
         if now >= calls.counted_at + state.recount_s() or state.some_ranks_wait(now):
             count = int(min(now, last_call_at)) + (now >= timed_out_at)
-            state = state.on_count_of_calls(now, calls.have_stopped({RANK: count}, now, state.warned))
+            counts = {RANK: count} if now < timed_out_at + 2 else {}
+            state = state.on_count_of_calls(now, calls.have_stopped(counts, now, state.warned))
         state = state.on_step(now, 1).on_progress(now)[0]
         if now < state.next_check(now):
             continue
@@ -160,6 +161,8 @@ def play_steps(timeout_s, last_call_at, check_s=1.0):
         if now >= state.last_chance_at():
             state = state.on_warning(HUNG)
             bundles.append(now)
+    # A job that dies with no warning standing would get a second bundle.
+    assert state.warned == bool(bundles)
     return checks, bundles
 
 
