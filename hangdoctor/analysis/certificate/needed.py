@@ -49,7 +49,7 @@ def _may_supply(job: Job, waiter: ThreadNode) -> list[ThreadNode]:
     return [*mains, *waiter.proc.python_threads] if _is_a_consumer(waiter) else mains
 
 
-def _is_an_idle_server(job: Job, first: ThreadNode) -> bool:
+def _serves_no_request(job: Job, first: ThreadNode) -> bool:
     return not job.requests and serving.is_parked(first)
 
 
@@ -132,7 +132,7 @@ def may_be_spare(job: Job, claim: Claim, has_a_worker: bool) -> bool:
     """
     demand = demand_for(job, claim.threads[-1]) if len(claim.threads) > 1 else "needed"
     if demand == "unclear":
-        return claim.has_a_guess and _is_an_idle_server(job, claim.threads[0])
+        return claim.has_a_guess and _serves_no_request(job, claim.threads[0])
     if demand == "needed":
         return False
     if not claim.has_a_guess and _is_awaited(job, claim):

@@ -40,10 +40,14 @@ def _is_fed_by_the_job(thread: ThreadNode) -> bool:
     return any(sender.record.in_job and not any(map(serving.listens, sender.threads)) for sender in senders)
 
 
+def _called_files(thread: ThreadNode) -> list[str]:
+    """Return the files of the library frames through which the user's code makes its wait."""
+    return [frame.file or "" for frame in takewhile(lambda frame: not is_in_user_code(frame), thread.wait.stack)]
+
+
 def _reads_messages(thread: ThreadNode) -> bool:
     """Return whether a thread reads a plain socket or a stream of messages. Any other library awaits a reply."""
-    library_frames = takewhile(lambda frame: not is_in_user_code(frame), thread.wait.stack)
-    return "message_reader" in thread.roles or all((frame.file or "").endswith(_PLAIN) for frame in library_frames)
+    return "message_reader" in thread.roles or all(file.endswith(_PLAIN) for file in _called_files(thread))
 
 
 def _is_in_a_task(line: SourceLine) -> bool:
@@ -76,8 +80,7 @@ def _goes_on_for_ever(line: SourceLine | None) -> bool:
 
 def _awaits_the_next_writer(thread: ThreadNode) -> bool:
     """Return whether the user's loop takes its input from a named pipe, which writers open as they please."""
-    callees = takewhile(lambda frame: not is_in_user_code(frame), thread.wait.stack)
-    if not all(owner(frame.file or "") == "stdlib" for frame in callees):
+    if not all(owner(file) == "stdlib" for file in _called_files(thread)):
         return False
     return is_at_its_input(thread) and any(map(_goes_on_for_ever, _own_lines(thread)))
 

@@ -4,7 +4,7 @@ These are only the shapes of such code. `demand.py` weighs them against the sign
 """
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.job import ThreadNode
+from hangdoctor.analysis.job import ProcessNode, ThreadNode
 from hangdoctor.analysis.job.channels import is_listener
 from hangdoctor.analysis.parties import holders, serving
 from hangdoctor.analysis.progress.loops import is_called_by_the_user, is_in_user_code
@@ -36,11 +36,15 @@ def _runs_a_function_of_the_users(thread: ThreadNode) -> bool:
     return outermost == "user" and not thread.roles & _GIVEN_WORK
 
 
+def _other_holders_of_its_file(thread: ThreadNode) -> list[ProcessNode]:
+    file = holders.awaited_file(thread)
+    return [proc for proc in holders.file_holders(thread.proc, file) if proc is not thread.proc] if file else []
+
+
 def _lock_holders(thread: ThreadNode) -> list[ThreadNode]:
     if thread.mechanism == "lock":
         return list(filter(None, [holders.recorded_holder(thread)]))
-    file = holders.awaited_file(thread) if thread.mechanism == "file_lock" else None
-    return [proc.main for proc in holders.file_holders(thread.proc, file) if proc is not thread.proc] if file else []
+    return [proc.main for proc in _other_holders_of_its_file(thread)] if thread.mechanism == "file_lock" else []
 
 
 def awaits_its_turn_to_listen(thread: ThreadNode) -> bool:
@@ -58,8 +62,7 @@ def awaits_its_turn_to_listen(thread: ThreadNode) -> bool:
 
 def _awaits_its_turn(thread: ThreadNode) -> bool:
     """Return whether a thread may want its file lock to become the leader, or to accept the next client."""
-    file = holders.awaited_file(thread)
-    others = [proc for proc in holders.file_holders(thread.proc, file) if proc is not thread.proc] if file else []
+    others = _other_holders_of_its_file(thread)
     if not others or any(proc.main.has("halted") for proc in others):
         return False
     if not any(proc.record.in_job for proc in others):
