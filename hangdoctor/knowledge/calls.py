@@ -18,6 +18,7 @@ TRANSFERS = re.compile(
 )
 # The calls that draw a random value: any method of what is named as a generator, and the usual samplers' names.
 DRAWS = re.compile(r"(.*\.)?(\w*(random|rng)\w*\.\w+|rand(n|int|range|perm|om)?|uniform|choices?|sample|integers)")
+LISTS_FILES = re.compile(r"(.*\.)?(listdir|i?glob|iterdir)")
 # The first match decides. Each pattern is matched against the whole dotted name.
 _EFFECTS: tuple[tuple[Effect, str], ...] = (
     ("pause", r"(.*\.)?sleep|.*\.(wait|join)|(select\.)?select|os\.sched_yield"),
@@ -31,8 +32,8 @@ _EFFECTS: tuple[tuple[Effect, str], ...] = (
     ("party", rf".*\.(is_alive|poll|ready|done|running|exitcode|returncode)|{POLLS_MESSAGE.pattern}"),
     (
         "outside",
-        r"(.*\.)?(exists|lexists|isfile|isdir|is_file|is_dir|getsize|listdir|i?glob|iterdir|read_text|read_bytes)"
-        r"|os\.(access|stat)",
+        r"(.*\.)?(exists|lexists|isfile|isdir|is_file|is_dir|getsize|read_text|read_bytes)"
+        rf"|os\.(access|stat)|{LISTS_FILES.pattern}",
     ),
     ("clock", r"(.*\.)?(time|monotonic|perf_counter|process_time|thread_time)(_ns)?|.*\.(utc)?now"),
     ("chance", r"(random\.)?(random|uniform)"),

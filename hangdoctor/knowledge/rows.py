@@ -14,7 +14,7 @@ Role = Literal[
     "background", "executor", "event_loop", "request", "exiting", "computing", "service", "store",
     "acceptor", "cell", "work", "work_host", "output", "task_loop", "callback", "stage", "task",
     "compiler", "compile_pool", "compiling", "gpu_code", "tensor_code", "distributed", "first_collective",
-    "transfers", "message_reader", "queue_worker",
+    "transfers", "message_reader", "queue_worker", "file_follower",
 ]  # fmt: skip
 
 

@@ -108,6 +108,8 @@ class SourceLine(Record, frozen=True):
     """It stands under an `if` or `except` within its loop, or within its function if there is no loop."""
     rearmed: bool = False
     """When it raises, as a wait does at its timeout, its loop only pauses or logs before it comes back to it."""
+    works_at_timeout: bool = False
+    """When a wait on it times out, its loop goes on with other work."""
     takes_input: bool | None = None
     """Whether its loop takes the next input here, with no work in hand. None if no loop of its function tells."""
     guard: Guard | None = None

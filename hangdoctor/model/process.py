@@ -322,6 +322,8 @@ class ProcessSample(Record, frozen=True):
     """A digest of the shared memory through which it passes messages."""
     catches_alarm: bool = False
     """It has a handler for SIGALRM. The kernel does not show whether an alarm is set, or for when."""
+    catches_user_signal: bool = False
+    """It has a handler for SIGHUP, SIGUSR1 or SIGUSR2, by which daemons are told to act."""
     survives_term: bool = False
     """It handles or ignores SIGTERM."""
     has_other_children: bool = False

@@ -6,10 +6,11 @@ the member itself (`parties/demand.py`), or in a waiter that awaits a result fro
 """
 
 from hangdoctor.analysis import progress
+from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.certificate.terms import Claim
 from hangdoctor.analysis.certificate.wakers import Anyone, wakers_of
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, scheduler_roles
-from hangdoctor.analysis.parties import consumers, serving, standby
+from hangdoctor.analysis.parties import callbacks, consumers, family, serving, standby
 from hangdoctor.analysis.parties.demand import demand_for
 
 _FILE_EVENTS = "anon_inode:inotify"
@@ -19,7 +20,9 @@ _RUNS_TASKS = frozenset({"executor", "pool_worker"})
 
 def _watches_files(thread: ThreadNode) -> bool:
     """Return whether the kernel tells a thread of changes to files, or it looks for them in each round of a daemon."""
-    if any(file.path == _FILE_EVENTS for file in thread.wait.files):
+    if "file_follower" in thread.proc.roles or any(file.path == _FILE_EVENTS for file in thread.wait.files):
+        return True
+    if consumers.awaits_the_next_file(thread):
         return True
     loop = progress.enclosing_loop(thread) if standby.is_a_daemon(thread) else None
     return loop is not None and "outside" in loop.effects
@@ -106,13 +109,43 @@ def _is_awaited(job: Job, claim: Claim) -> bool:
     return any(_awaits_a_result(job, waiter, end) for waiter in waiters)
 
 
+def _is_needed(job: Job, claim: Claim) -> bool:
+    return _has_work_in_hand(job, claim.threads[-1]) or _is_awaited(job, claim)
+
+
+def may_await_a_signal(job: Job, claim: Claim) -> bool:
+    """Return whether the chain ends in a wait that a signal's handler may feed, and nobody is seen to need that."""
+    end = claim.threads[-1]
+    # Nearly every framework handles SIGTERM, so that explains only the wait with which the job itself has parked.
+    is_parked = len(claim.threads) == 1 and callbacks.may_await_its_stop(end)
+    return (is_parked or callbacks.may_take_signals(end)) and not _is_needed(job, claim)
+
+
+def _leaves_the_work_to_callbacks(first: ThreadNode) -> bool:
+    """Return whether the job's first thread needs no result: it only keeps the process alive, or takes what comes."""
+    if first.mechanism == "event_loop":
+        return callbacks.runs_only_callbacks(first)
+    if "message_reader" in first.roles:
+        return consumers.is_at_its_input(first)
+    return activity.only_keeps_alive(first) or callbacks.has_parked(first) or callbacks.takes_what_is_handed_in(first)
+
+
+def _may_await_a_callback(job: Job, claim: Claim) -> bool:
+    """Return whether the job may have subscribed to a server, and has nothing to do until a message comes."""
+    first, *others = claim.threads
+    if not _leaves_the_work_to_callbacks(first) or _has_work_in_hand(job, first) or family.has_a_failure(first.proc):
+        return False
+    subscribers = list(filter(callbacks.may_call_back, (*first.proc.python_threads, *first.proc.typical_tasks)))
+    return bool(subscribers) and all(other in subscribers or callbacks.only_relays(other) for other in others)
+
+
 def may_have_no_news(job: Job, claim: Claim) -> bool:
-    """Return whether the chain ends in a loop that reads whatever comes, and nobody is seen to need what would."""
+    """Return whether the chain ends in a wait for whatever comes, and nobody is seen to need what would."""
+    if may_await_a_signal(job, claim) or _may_await_a_callback(job, claim):
+        return True
     end = claim.threads[-1]
     takes_news = consumers.reads_what_comes(end) or _watches_files(end) or _is_fed_by_news(job, end)
-    if not takes_news or _has_work_in_hand(job, end):
-        return False
-    return not _is_awaited(job, claim)
+    return takes_news and not _is_needed(job, claim)
 
 
 def is_shown(job: Job, claim: Claim) -> bool:

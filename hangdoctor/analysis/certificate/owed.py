@@ -190,6 +190,8 @@ def _may_only_await_news(job: Job, claim: Claim, is_closed: bool) -> Objection |
     root = claim.threads[-1]
     if may_have_no_work(root) or _may_idle_in_its_loop(root):
         return _not_owed("objection.may_have_no_work", root)
+    if needed.may_await_a_signal(job, claim):
+        return _not_owed("objection.awaits_a_signal", root)
     if _may_be_a_long_poll(job, root):
         return _not_owed("objection.long_poll", root)
     # A stopped process's own wait is always closed, which does not show that anybody needs it.

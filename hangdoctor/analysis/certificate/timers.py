@@ -5,8 +5,9 @@ from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import fact
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode
-from hangdoctor.analysis.job.channels import far_ends
+from hangdoctor.analysis.job.channels import far_ends, holds_far_end
 from hangdoctor.analysis.progress import traffic
+from hangdoctor.analysis.progress.loops import is_called_by_the_user
 from hangdoctor.analysis.progress.timeouts import is_rearmed, sample_times, time_left_s
 from hangdoctor.knowledge import thresholds
 
@@ -15,6 +16,8 @@ _SAME_TIMER_S = 0.5
 # These libraries ask the kernel for short waits of their own, but return to the job at the timeout that it gave.
 _RETURN_AT_TIMEOUT = ("cluster", "reply", "futex")
 _READS_A_PIPE = ("pipe_read", "prompt")
+# A socket is left out: what a loop does after a peer's timeout is to connect or ask again.
+_AWAITS_A_COMMAND = ("queue", "channel", *_READS_A_PIPE)
 
 
 def _waits_again_by_itself(thread: ThreadNode) -> bool:
@@ -46,6 +49,12 @@ def _horizon_s(job: Job, thread: ThreadNode) -> float:
 def _awaited(thread: ThreadNode, key: str, left_s: float) -> Objection:
     reason = fact(key, who=thread, left_s=left_s)
     return Objection("no way out", reason, fact("next.await_timer"), thread, due_s=left_s, is_timer=True)
+
+
+def _long_pause(thread: ThreadNode, key: str, left_s: float) -> Objection:
+    """Return the objection of a timer that is too far off to be awaited."""
+    reason = fact(key, who=thread, left_s=left_s)
+    return Objection("no way out", reason, fact("next.after_pause", left_s=left_s), thread, due_s=left_s)
 
 
 def _polls(thread: ThreadNode) -> bool:
@@ -80,14 +89,18 @@ def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
     """Return an objection if an event loop's next timer belongs to no task, as with call_later()."""
     select = loop.last_read_wait
     left_s = time_left_s(select)
-    if not select.timed or left_s is None:
-        return None
-    if left_s > _horizon_s(job, loop) or _has_fired(loop):
+    if not select.timed or left_s is None or _has_fired(loop):
         return None
     timed = (task for task in loop.proc.task_at.values() if task.loop is loop and task.wait.timed)
     if any((time_left_s(task.wait) or 0) < left_s + _SAME_TIMER_S for task in timed):
         return None
-    return _awaited(loop, "objection.loop_timer", left_s)
+    if left_s <= _horizon_s(job, loop):
+        return _awaited(loop, "objection.loop_timer", left_s)
+    # With a connection or a child to wait for, a long timer is more likely a library's timeout than the job's pause.
+    watches_others = any(not holds_far_end(loop.proc, file) for file in select.files)
+    if watches_others or left_s > thresholds.LONGEST_PACE_S:
+        return None
+    return _long_pause(loop, "objection.loop_timer", left_s)
 
 
 def _needs_its_loops_timers(task: TaskNode) -> bool:
@@ -196,6 +209,14 @@ def _sets_the_pace(job: Job, thread: ThreadNode) -> bool:
     return any(thread.proc in far_ends(reader.proc, file) for reader in readers for file in reader.wait.files)
 
 
+def _works_at_its_timeout(thread: ThreadNode) -> bool:
+    """Return whether the user's loop waits for a command only until its next round is due. Unread code may."""
+    if thread.mechanism not in _AWAITS_A_COMMAND or not is_called_by_the_user(thread.wait):
+        return False
+    line = thread.proc.host.source(thread.wait.place)
+    return line is None or line.works_at_timeout
+
+
 def _own_timer(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | None:
     left_s = time_left_s(thread.wait)
     may_be_timed = thread.may_time_out or (thread.wait.sample.call is None and thread.wait.timed is None)
@@ -209,7 +230,7 @@ def _own_timer(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection
         return None
     if left_s <= _horizon_s(job, thread):
         return _awaited(thread, "objection.wakes" if is_a_pause else "objection.timeout", left_s)
-    if is_own_pause and _sets_the_pace(job, thread) and left_s <= min(thresholds.LONGEST_PACE_S, waiters_left_s):
-        reason = fact("objection.pause", who=thread, left_s=left_s)
-        return Objection("no way out", reason, fact("next.after_pause", left_s=left_s), thread, due_s=left_s)
+    goes_on = is_own_pause or _works_at_its_timeout(thread)
+    if goes_on and _sets_the_pace(job, thread) and left_s <= min(thresholds.LONGEST_PACE_S, waiters_left_s):
+        return _long_pause(thread, "objection.pause" if is_own_pause else "objection.works_at_timeout", left_s)
     return None

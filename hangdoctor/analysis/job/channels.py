@@ -5,9 +5,12 @@ from hangdoctor.model import OpenFile
 
 
 def is_listener(file: OpenFile) -> bool:
-    if file.socket is None:
+    """Return whether anybody may connect or send to a socket. One for datagrams needs only to be bound."""
+    if (link := file.socket) is None:
         return False
-    return file.socket.state == "listening" or (file.socket.protocol == "udp" and not file.socket.peer)
+    if link.protocol == "unix" and link.state == "closed":
+        return bool(link.local)
+    return link.state == "listening" or (link.protocol == "udp" and not link.peer)
 
 
 def _local_port(file: OpenFile) -> str:

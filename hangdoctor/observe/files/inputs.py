@@ -35,7 +35,10 @@ def _has_a_goal(loop: LoopNode, assigned: set[str]) -> bool:
 
 
 def _is_in_the_body(loop: LoopNode, line: int) -> bool:
-    return line >= loop.body[0].lineno
+    """Return whether the line is past the loop's header. A loop on one line may be in either, unless it only counts."""
+    header = loop.test if isinstance(loop, ast.While) else loop.iter
+    only_counts = isinstance(header, ast.Constant) or ast.unparse(header).startswith("range(")
+    return line >= loop.body[0].lineno and (only_counts or line > (header.end_lineno or 0))
 
 
 def takes_input(loops: list[LoopNode], line: int) -> bool | None:

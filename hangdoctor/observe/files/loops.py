@@ -36,11 +36,11 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
         kind,
         loop.lineno,
         loop.end_lineno or loop.lineno,
-        exits=_leaves(own_nodes(loop)),
+        exits=leaves(own_nodes(loop)),
         retries=retry is not None,
         until_stopped=any(_STOP_FLAG.search(ast.unparse(test)) for test in _with_bindings(deciding, module)),
         takes_lock_file=kind != "for" and _takes_lock_file(loop, retry),
-        calls=_sorted(_called(iteration)),
+        calls=_sorted(called(iteration)),
         tests=_sorted(_consulted([*deciding, *attempt])),
         stores=assigns_outside or any(map(_hands_over, iteration)),
         assigns=_sorted(assigns),
@@ -65,22 +65,11 @@ def is_one_try_of_a_poll(loops: list[LoopNode], module: ast.AST) -> bool:
     return polls and only_waits and set(outer.assigns) <= set(outer.clocks)
 
 
-def is_rearmed(loop: LoopNode, line: int) -> bool:
-    """Return whether the line is in a `try` that, when it fails, is simply tried again with no work in between."""
-    for index, attempt in enumerate(loop.body):
-        if isinstance(attempt, ast.Try) and attempt.body[0].lineno <= line <= (attempt.body[-1].end_lineno or 0):
-            before = [statement for statement in attempt.body if (statement.end_lineno or 0) < line]
-            after = [] if _failure_skips_the_rest(attempt) else loop.body[index + 1 :]
-            path: list[ast.AST] = [*loop.body[:index], *before, *attempt.handlers, *after]
-            return "unknown" not in map(effect_of, _called(node for part in path for node in ast.walk(part)))
-    return False
-
-
-def _failure_skips_the_rest(attempt: ast.Try) -> bool:
+def failure_skips_the_rest(attempt: ast.Try) -> bool:
     return all(isinstance(handler.body[-1], (ast.Continue, *_LEAVING)) for handler in attempt.handlers)
 
 
-def _called(nodes: Iterable[ast.AST]) -> Iterator[str]:
+def called(nodes: Iterable[ast.AST]) -> Iterator[str]:
     return (_dotted(node.func) for node in nodes if isinstance(node, ast.Call))
 
 
@@ -112,7 +101,7 @@ def loop_kind(loop: LoopNode) -> LoopKind:
     return "until" if negated else "while"
 
 
-def _leaves(nodes: Iterable[ast.AST]) -> bool:
+def leaves(nodes: Iterable[ast.AST]) -> bool:
     return any(isinstance(node, _LEAVING) for node in nodes)
 
 
@@ -123,11 +112,11 @@ def _has_continue(statement: ast.stmt) -> bool:
 def _retry(loop: LoopNode) -> ast.Try | None:
     """Return a `try` whose success always leaves the loop, and whose failure may not."""
     for index, attempt in enumerate(loop.body):
-        if isinstance(attempt, ast.Try) and any(not _leaves(handler.body) for handler in attempt.handlers):
+        if isinstance(attempt, ast.Try) and any(not leaves(handler.body) for handler in attempt.handlers):
             success = attempt.body + attempt.orelse
-            if _failure_skips_the_rest(attempt):
+            if failure_skips_the_rest(attempt):
                 success += loop.body[index + 1 :]
-            if _leaves(success) and not any(map(_has_continue, success)):
+            if leaves(success) and not any(map(_has_continue, success)):
                 return attempt
     return None
 
@@ -137,14 +126,14 @@ def _iteration(loop: LoopNode, retry: ast.Try | None) -> Iterator[ast.AST]:
     pending: list[ast.AST] = [loop.test] if isinstance(loop, ast.While) else []
     for statement in loop.body:
         pending.append(statement)
-        if statement is retry and not _leaves(retry.body + retry.orelse):
+        if statement is retry and not leaves(retry.body + retry.orelse):
             break
     yield loop
     while pending:
         yield (node := pending.pop())
         if node is retry:
             pending += [*retry.handlers, *retry.finalbody]
-        elif isinstance(node, ast.If) and _leaves(node.body):
+        elif isinstance(node, ast.If) and leaves(node.body):
             pending += [node.test, *node.orelse]
         else:
             pending += ast.iter_child_nodes(node)
@@ -225,7 +214,7 @@ def _counters(loop: LoopNode) -> tuple[str, ...]:
 def _has_deadline(loop: LoopNode, assigned: list[_Assignment]) -> bool:
     tests: list[ast.AST] = [loop.test] if isinstance(loop, ast.While) else []
     for node in own_nodes(loop):
-        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _leaves(node.body + node.orelse)):
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and leaves(node.body + node.orelse)):
             tests.append(node.test)
     return "clock" in map(effect_of, _consulted(_with_sources(tests, assigned)))
 

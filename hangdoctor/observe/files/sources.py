@@ -20,9 +20,10 @@ from hangdoctor.knowledge.variables import RANK_TEST
 from hangdoctor.model import Gap, Guard, SourceLine
 from hangdoctor.observe.files.inputs import takes_input
 from hangdoctor.observe.files.job_files import regular_file
-from hangdoctor.observe.files.loops import describe_loop, is_one_try_of_a_poll, is_rearmed
+from hangdoctor.observe.files.loops import describe_loop, is_one_try_of_a_poll
 from hangdoctor.observe.files.polls import exit_test
 from hangdoctor.observe.files.syntax import LoopNode, enclosing, own_nodes
+from hangdoctor.observe.files.timeouts import is_rearmed, works_at_timeout
 from hangdoctor.observe.linux.environment import INLINE, command_of, inline_program
 from hangdoctor.phrases import shortened
 from hangdoctor.system import procfs
@@ -175,6 +176,19 @@ def _locks(calls: list[ast.Call], around: list[ast.AST], line: int) -> tuple[tup
     return tuple(takes), tuple(holds)
 
 
+def _in_its_loop(source: SourceLine, loops: list[LoopNode], tree: ast.AST, lines: list[str]) -> SourceLine:
+    """Return the line with what the loops around it say. The innermost is the last."""
+    loop = describe_loop(loops, tree)
+    return replace(
+        source,
+        loop=loop,
+        exit_test=_exit_test(loops[-1], lines) if "pause" in map(effect_of, loop.calls) else None,
+        rearmed=is_rearmed(loops[-1], source.line),
+        works_at_timeout=works_at_timeout(loops[-1], source.line),
+        takes_input=takes_input(loops, source.line),
+    )
+
+
 def _with_surroundings(source: SourceLine, tree: ast.AST, lines: list[str]) -> SourceLine:
     """Return the line with the loop, the locks and the conditions around it."""
     line = source.line
@@ -189,17 +203,12 @@ def _with_surroundings(source: SourceLine, tree: ast.AST, lines: list[str]) -> S
     guard = _guard(around, line, lines)
     if not on_rank and (earlier := _exit_guard([scope, *around], line, lines) or _decorator_guard(scope)):
         guard, on_rank = earlier, True
-    loop = describe_loop(loops, tree) if loops else None
     return replace(
-        source,
-        loop=loop,
-        exit_test=_exit_test(loops[-1], lines) if loop and "pause" in map(effect_of, loop.calls) else None,
+        _in_its_loop(source, loops, tree, lines) if loops else source,
         takes=takes,
         holds=holds,
         on_rank=on_rank,
         conditional=any(isinstance(node, ast.If | ast.ExceptHandler | ast.Match) for node in within_loop),
-        rearmed=bool(loops) and is_rearmed(loops[-1], line),
-        takes_input=takes_input(loops, line),
         guard=guard,
         after_alarm=any(_SETS_AN_ALARM.fullmatch(_name(call.func) or "") for call in calls if call.lineno < line),
     )

@@ -181,7 +181,8 @@ def _sample(stat: procfs.Stat, status: dict[str, str], request: Request) -> Proc
         stat.resident_bytes,
         tracer=int(status.get("TracerPid", 0)) or None,
         frozen=control_groups.is_frozen(stat.pid),
-        catches_alarm=_catches_alarm(caught),
+        catches_alarm=_handles(caught, signal.SIGALRM),
+        catches_user_signal=_handles(caught, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2),
         survives_term=bool((caught | ignored) >> (signal.SIGTERM - 1) & 1),
         stop_signal=stat.wait_status if is_stopped and stat.wait_status else None,
         background_group=stat.group if is_stopped and in_background else None,
@@ -198,13 +199,13 @@ def _served_bytes(files: tuple[OpenFile, ...]) -> dict[int, int]:
     return served
 
 
-def _catches_alarm(caught: int) -> bool:
-    """Return whether a mask of caught signals shows a handler that was set for SIGALRM in particular.
+def _handles(caught: int, *signals: int) -> bool:
+    """Return whether a mask of caught signals shows a handler that was set for one of these in particular.
 
     Go's runtime, and bash with a trap on EXIT, catch every signal that would end them. SIGVTALRM tells those apart.
     """
-    alarm, virtual_alarm = (caught >> (number - 1) & 1 for number in (signal.SIGALRM, signal.SIGVTALRM))
-    return bool(alarm and not virtual_alarm)
+    virtual_alarm, *asked = (caught >> (number - 1) & 1 for number in (signal.SIGVTALRM, *signals))
+    return any(asked) and not virtual_alarm
 
 
 def _user_name(uid: str) -> str | None:

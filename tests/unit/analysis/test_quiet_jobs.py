@@ -20,11 +20,14 @@ CONSUMERS = {
     "logs first": "while True:\n print(count)\n job = link.recv(9)  # here\n count += run(job)",
     "lines": "for line in link.makefile():  # here\n run(line)",
     "until closed": "while job := link.recv(9):  # here\n run(job)",
+    "lines, on one line": "for line in link.makefile(): run(line)  # here",
+    "until closed, on one line": "while job := link.recv(9): run(job)  # here",
     "buffers": "while True:\n while b'.' not in data:\n  data += link.recv(9)  # here\n data = run(data)",
 }
 CLIENTS = {
     "one reply": "link.send(b'?')\nlink.recv(9)  # here",
     "a list of items": "for item in items:\n link.send(b'next')\n link.recv(9)  # here",
+    "so many, on one line": "for _ in range(9): run(link.recv(9))  # here",
     "sends its work": "while True:\n seen = observe()\n link.send(seen)\n act(link.recv(9))  # here",
     "half a message": "while True:\n size = link.recv(1)\n run(link.recv(size[0]))  # here",
     "so many results": "while len(results) < 9:\n results.append(parse(link.recv(9)))  # here",
@@ -92,6 +95,7 @@ def test_a_consumer_in_a_training_step_is_hung():
     [
         ("iter_lines site-packages/requests/models.py", "unknown"),
         ("recv site-packages/websocket/_core.py", "unknown"),
+        ("__next__ site-packages/docker/types/daemon.py", "unknown"),
         ("iter_content site-packages/requests/models.py", "hung"),
         ("getresponse http/client.py", "hung"),
     ],
