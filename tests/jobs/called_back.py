@@ -57,6 +57,15 @@ def results_are_missing_beside_a_handler():
         act(results.get())  # here
 
 
+@scenario(cause="queue_starved")
+def the_queue_is_full_beside_a_handler():
+    signal.signal(signal.SIGHUP, lambda _number, _frame: None)
+    items = queue.Queue(1)
+    ready()
+    while True:
+        items.put(None)  # here
+
+
 @scenario("unknown", says="may be waiting for a signal")
 def a_signal_wakes_the_socket():
     ours, theirs = socket.socketpair()
@@ -141,6 +150,21 @@ def a_callbacks_timer_sets_the_pace():
             act(item)
 
     asyncio.run(limited())
+
+
+@scenario(cause="lock_cycle")
+def a_task_retakes_its_lock_beside_a_distant_timer():
+    async def twice(lock):
+        async with lock:
+            ready()
+            async with lock:  # here
+                pass
+
+    async def start():
+        asyncio.get_running_loop().call_later(900, act)
+        await asyncio.gather(twice(asyncio.Lock()))
+
+    asyncio.run(start())
 
 
 @scenario("idle")

@@ -85,22 +85,34 @@ def _given_timeout(job: Job, thread: ThreadNode) -> Objection | None:
     return _awaited(thread, "objection.timeout_at_latest", given_s - watched_s)
 
 
-def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
-    """Return an objection if an event loop's next timer belongs to no task, as with call_later()."""
+def _next_callback_s(loop: ThreadNode) -> float | None:
+    """Return when an event loop's next timer fires, if it belongs to no task, as with call_later(), and is new."""
     select = loop.last_read_wait
     left_s = time_left_s(select)
     if not select.timed or left_s is None or _has_fired(loop):
         return None
     timed = (task for task in loop.proc.task_at.values() if task.loop is loop and task.wait.timed)
-    if any((time_left_s(task.wait) or 0) < left_s + _SAME_TIMER_S for task in timed):
+    is_a_tasks = any((time_left_s(task.wait) or 0) < left_s + _SAME_TIMER_S for task in timed)
+    return None if is_a_tasks else left_s
+
+
+def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
+    left_s = _next_callback_s(loop)
+    if left_s is None or left_s > _horizon_s(job, loop):
         return None
-    if left_s <= _horizon_s(job, loop):
-        return _awaited(loop, "objection.loop_timer", left_s)
-    # With a connection or a child to wait for, a long timer is more likely a library's timeout than the job's pause.
-    watches_others = any(not holds_far_end(loop.proc, file) for file in select.files)
-    if watches_others or left_s > thresholds.LONGEST_PACE_S:
+    return _awaited(loop, "objection.loop_timer", left_s)
+
+
+def _paced_by_a_callback(task: TaskNode) -> Objection | None:
+    """Return an objection if a distant callback may set what a task waits on, as a rate limiter's does.
+
+    Where the loop has a connection or a child to wait for, that timer is more likely a library's timeout.
+    """
+    loop, left_s = task.loop, _next_callback_s(task.loop)
+    if left_s is None or left_s > thresholds.LONGEST_PACE_S or task.mechanism not in ("queue", "lock", "future"):
         return None
-    return _long_pause(loop, "objection.loop_timer", left_s)
+    is_alone = all(holds_far_end(loop.proc, file) for file in loop.last_read_wait.files)
+    return _long_pause(loop, "objection.loop_timer", left_s) if is_alone else None
 
 
 def _needs_its_loops_timers(task: TaskNode) -> bool:
@@ -194,7 +206,7 @@ def pending(job: Job, thread: ThreadNode, waiters_left_s: float) -> Objection | 
     if objection := _given_timeout(job, thread):
         return objection
     if isinstance(thread, TaskNode) and _needs_its_loops_timers(thread):
-        objection = _callback_timer(job, thread.loop)
+        objection = _callback_timer(job, thread.loop) or _paced_by_a_callback(thread)
     return _own_timer(job, thread, waiters_left_s) or objection
 
 

@@ -28,7 +28,8 @@ def _waits_for_its_own_process(thread: ThreadNode) -> bool:
 
 def takes_what_is_handed_in(thread: ThreadNode) -> bool:
     """Return whether the user's loop waits for its next input from its own process."""
-    return _waits_for_its_own_process(thread) and consumers.is_at_its_input(thread)
+    has_an_item = thread.wait.operation == "put"
+    return not has_an_item and _waits_for_its_own_process(thread) and consumers.is_at_its_input(thread)
 
 
 def has_parked(thread: ThreadNode) -> bool:
