@@ -1,6 +1,7 @@
 """A module's globals, and dicts that are too large to be read one object at a time."""
 
 import contextlib
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,9 @@ _MOST_THREADS_TRIED = 16
 _MOST_MODULES = 50_000
 _NAME_BYTES = 48
 
+# Where each key was last found. Processes of one program fill their dicts in the same order, so those are tried first.
+_positions: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=4))
+
 
 class Imports(NamedTuple):
     modules: list[str]
@@ -36,20 +40,27 @@ def columns(objects: Objects, dictionary: int) -> tuple[Sequence[int], Sequence[
     return words[width - 2 :: width], words[width - 1 :: width]
 
 
+def _position(objects: Objects, keys: Sequence[int], name: str) -> int:
+    """Return where an ASCII key is among a dict's keys. Raise KeyError if it is missing."""
+    with contextlib.suppress(Unreadable):
+        for position in _positions[name]:
+            if position < len(keys) and objects.text(keys[position]) == name:
+                return position
+    wanted = name.encode() + b"\0"
+    for first in range(0, len(keys), _KEYS_AT_ONCE):
+        texts = objects.memory.gather(keys[first : first + _KEYS_AT_ONCE], len(wanted), objects.layout["ascii_header"])
+        starts = (offset // len(wanted) for offset in find_all(texts, wanted) if offset % len(wanted) == 0)
+        for position in (first + start for start in starts):
+            if objects.text(keys[position]) == name:
+                _positions[name].appendleft(position)
+                return position
+    raise KeyError(name)
+
+
 def look_up(objects: Objects, dictionary: int, *names: str) -> list[int]:
     """Return the values of these ASCII keys. Raise KeyError if a key is missing."""
     keys, values = columns(objects, dictionary)
-    header, size = objects.layout["ascii_header"], max(map(len, names)) + 1
-    by_name: dict[str, int] = {}
-    for first in range(0, len(keys), _KEYS_AT_ONCE):
-        texts = objects.memory.gather(keys[first : first + _KEYS_AT_ONCE], size, header)
-        for name in names:
-            for offset in find_all(texts, name.encode() + b"\0"):
-                if offset % size == 0 and objects.text(keys[first + offset // size]) == name:
-                    by_name[name] = values[first + offset // size]
-        if len(by_name) == len(names):
-            break
-    return [by_name[name] for name in names]
+    return [values[_position(objects, keys, name)] for name in names]
 
 
 def integers(objects: Objects, addresses: Sequence[int]) -> list[int]:
