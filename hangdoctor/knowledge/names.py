@@ -36,6 +36,7 @@ WAITING = re.compile(
 WAITING_WORDS = re.compile(
     r"retry|waiting|attempt|still |alive|heartbeat|not (?:ready|found|yet)|refused|timed out", re.I
 )
+STOP_FLAG = re.compile(r"stop|shutdown|quit|exit|closed|closing|cancel|halt|abort|kill", re.I)
 SECRET = re.compile(
     r"(?:^|[^a-z])(?:key|token|secret|password|passwd|pwd|passphrase|credentials?|pin|auth)$|apikey|secret|password",
     re.I,

@@ -102,6 +102,30 @@ def a_subscriber_feeds_the_queue():
     take_all(messages)
 
 
+@scenario("unknown", says="may simply have no work")
+def main_sleeps_beside_a_subscriber():
+    stop = threading.Event()
+    newswire.attach(store(), act)
+    ready()
+    while not stop.is_set():
+        time.sleep(0.2)
+
+
+@scenario("unknown", says="may simply have no work")
+def main_joins_the_workers_of_a_subscriber():
+    messages = fork.Queue()
+    worker = fork.Process(target=take_all, args=(messages,))
+    worker.start()
+    newswire.attach(store(), messages.put)
+    worker.join()
+
+
+@scenario(cause="socket_wait", no_line="only the package's thread waits on the socket")
+def the_exit_waits_for_a_packages_upload():
+    newswire.upload(store())
+    ready()
+
+
 @scenario()
 def the_event_awaits_a_packages_reply():
     replied = threading.Event()
@@ -115,7 +139,7 @@ def a_task_is_parked_beside_a_subscriber():
     async def subscribe():
         _subscription = await newswire.attach_to_the_loop(store(), act)
         ready()
-        await asyncio.Future()
+        await asyncio.Future()  # for ever
 
     asyncio.run(subscribe())
 

@@ -6,7 +6,6 @@ the member itself (`parties/demand.py`), or in a waiter that awaits a result fro
 """
 
 from hangdoctor.analysis import progress
-from hangdoctor.analysis.certificate import activity
 from hangdoctor.analysis.certificate.terms import Claim
 from hangdoctor.analysis.certificate.wakers import Anyone, wakers_of
 from hangdoctor.analysis.job import Job, TaskNode, ThreadNode, scheduler_roles
@@ -121,22 +120,19 @@ def may_await_a_signal(job: Job, claim: Claim) -> bool:
     return (is_parked or callbacks.may_take_signals(end)) and not _is_needed(job, claim)
 
 
-def _leaves_the_work_to_callbacks(first: ThreadNode) -> bool:
-    """Return whether the job's first thread needs no result: it only keeps the process alive, or takes what comes."""
-    if first.mechanism == "event_loop":
-        return callbacks.runs_only_callbacks(first)
-    if "message_reader" in first.roles:
-        return consumers.is_at_its_input(first)
-    return activity.only_keeps_alive(first) or callbacks.has_parked(first) or callbacks.takes_what_is_handed_in(first)
-
-
 def _may_await_a_callback(job: Job, claim: Claim) -> bool:
     """Return whether the job may have subscribed to a server, and has nothing to do until a message comes."""
-    first, *others = claim.threads
-    if not _leaves_the_work_to_callbacks(first) or _has_work_in_hand(job, first) or family.has_a_failure(first.proc):
+    if claim.threads[-1].mechanism == "join":
+        # The chain is a cycle of joins, which no message ends.
         return False
-    subscribers = list(filter(callbacks.may_call_back, (*first.proc.python_threads, *first.proc.typical_tasks)))
-    return bool(subscribers) and all(other in subscribers or callbacks.only_relays(other) for other in others)
+    procs = {thread.proc for thread in claim.threads}
+    threads = (thread for proc in procs for thread in (*proc.python_threads, *proc.typical_tasks))
+    subscribers = set(filter(callbacks.may_call_back, threads))
+    if not subscribers or any(map(family.has_a_failure, procs)):
+        return False
+    first, *others = claim.threads
+    waiters = [first, *(other for other in others if other not in subscribers)]
+    return all(callbacks.needs_no_result(waiter) and not _has_work_in_hand(job, waiter) for waiter in waiters)
 
 
 def may_have_no_news(job: Job, claim: Claim) -> bool:

@@ -6,7 +6,7 @@ from hangdoctor.analysis.certificate.terms import Claim, Objection
 from hangdoctor.analysis.facts import Fact, fact
 from hangdoctor.analysis.job import Job, Node, RecordedGroup, TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import far_ends, is_listener
-from hangdoctor.analysis.parties import family, serving
+from hangdoctor.analysis.parties import family, serving, standby
 from hangdoctor.analysis.progress.loops import is_called_by_the_user
 from hangdoctor.analysis.topology.entries import has_left
 
@@ -148,18 +148,12 @@ def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool
     return None
 
 
-def may_be_parked(entry: ThreadNode) -> bool:
-    """Return whether a thread may only keep its process alive. A poll for a file may, if the file says to stop."""
-    if entry.mechanism != "sleep" and not entry.has("event"):
-        return False
-    loop = progress.enclosing_loop(entry)
-    return loop is None or "outside" not in loop.tested or loop.source.until_stopped
-
-
 def worker_beside(claim: Claim) -> ThreadNode | None:
     """Return a thread off the chain that may do the work or await its turn, if the user's code has parked the first."""
     first = claim.threads[0]
-    has_parked = first.mechanism in ("sleep", "queue") and may_be_parked(first) and is_called_by_the_user(first.wait)
+    has_parked = (
+        first.mechanism in ("sleep", "queue") and standby.may_be_parked(first) and is_called_by_the_user(first.wait)
+    )
     others = (thread for thread in activity.activities(first.proc) if has_parked and thread not in claim.threads)
     return next((thread for thread in others if _may_do_the_work(thread, first, set(), is_parked=True)), None)
 
@@ -217,7 +211,7 @@ def objection_to(job: Job, claim: Claim, stuck: set[Node], is_closed: bool) -> O
         return Objection("read", fact("objection.gpu_unread", who=root.proc), fact("next.read_gpu"))
     if is_closed or _is_never_by_design(claim):
         return None
-    is_parked = root in job.entries and may_be_parked(root)
+    is_parked = root in job.entries and standby.may_be_parked(root)
     may_wait_by_design = is_parked or root.mechanism in ("queue", "future") or first in job.requests
     if may_wait_by_design and _may_serve(root):
         return _not_owed("objection.may_serve", root)

@@ -29,7 +29,7 @@ def applies(job: Job, claim: Claim) -> bool:
     if end not in members:
         # A wait that a killed child should have ended is the chain's last, and not the child.
         has_lost_a_child = any(member.proc.dead and member.proc.parent is end.proc for member in members)
-        return has_lost_a_child and end.has("fed") and not (serving.is_parked(first) or owed.may_be_parked(end))
+        return has_lost_a_child and end.has("fed") and not (serving.is_parked(first) or standby.may_be_parked(end))
     if end is first and owed.may_have_no_work(end):
         return False
     return needed.is_shown(job, claim) and not needed.may_have_no_news(job, claim)
@@ -87,7 +87,7 @@ def _is_a_helper(thread: ThreadNode, claim: Claim) -> bool:
         return False
     if progress.only_logs(thread) or owed.is_only_a_helper(thread, first):
         return True
-    awaits_a_result = end is not first and not (owed.may_be_parked(first) or serving.is_parked(first))
+    awaits_a_result = end is not first and not (standby.may_be_parked(first) or serving.is_parked(first))
     return awaits_a_result and activity.is_periodic(thread) and not activity.does_work(thread)
 
 

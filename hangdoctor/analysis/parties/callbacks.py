@@ -1,21 +1,24 @@
 """Waits beside code that is on no stack until there is work: a signal's handler, or a subscriber's callback."""
 
 import re
+from itertools import takewhile
 
 from hangdoctor.analysis import progress
 from hangdoctor.analysis.job import TaskNode, ThreadNode
 from hangdoctor.analysis.job.channels import holds_far_end, is_accepted
-from hangdoctor.analysis.parties import consumers, family, holders
+from hangdoctor.analysis.parties import consumers, family, holders, standby
+from hangdoctor.knowledge.names import STOP_FLAG
+from hangdoctor.knowledge.paths import owner, package_of
 
-# Nothing else has a future that is awaited where it is made.
-_AWAITS_A_NEW_FUTURE = re.compile(r"await .*(Future|create_future)\(\)$")
-_RUNS_FOR_EVER = re.compile(r"\.run_forever\(\)$")
+# Nothing else has a future that is awaited where it is made. One with a name such as `stop` is no result either.
+_PARKS_ON_A_FUTURE = re.compile(rf"await [\w.()]*(future\(\)|{STOP_FLAG.pattern})", re.I)
+_RUNS_FOR_EVER = re.compile(r"\.run_forever\(\)")
 
 
 def _may_stand_on(thread: ThreadNode, code: re.Pattern[str]) -> bool:
     """Return whether a thread's line has this code. A line that was not read may."""
     line = thread.proc.host.source(thread.wait.place)
-    return line is None or bool(code.search(line.text or ""))
+    return line is None or line.text is None or bool(code.search(line.text))
 
 
 def _waits_for_its_own_process(thread: ThreadNode) -> bool:
@@ -26,51 +29,73 @@ def _waits_for_its_own_process(thread: ThreadNode) -> bool:
     return (thread.mechanism == "queue" or reads_its_own_pipe) and consumers.waits_directly(thread)
 
 
-def takes_what_is_handed_in(thread: ThreadNode) -> bool:
-    """Return whether the user's loop waits for its next input from its own process."""
+def _takes_what_is_handed_in(thread: ThreadNode) -> bool:
     has_an_item = thread.wait.operation == "put"
     return not has_an_item and _waits_for_its_own_process(thread) and consumers.is_at_its_input(thread)
 
 
-def has_parked(thread: ThreadNode) -> bool:
+def _has_parked(thread: ThreadNode) -> bool:
     """Return whether the user's code waits once, for an event or a future that no thread or task is seen to set."""
     if any(line and line.loop for line in consumers.own_lines(thread)) or not consumers.waits_directly(thread):
         return False
     if thread.mechanism == "future":
-        return _may_stand_on(thread, _AWAITS_A_NEW_FUTURE)
+        return _may_stand_on(thread, _PARKS_ON_A_FUTURE)
     address, _ = holders.awaited_object(thread)
     peers = (peer for peer in (*thread.proc.searched_threads, *thread.proc.typical_tasks) if peer is not thread)
     return thread.has("event") and not any(address in peer.serves for peer in peers)
 
 
-def runs_only_callbacks(loop: ThreadNode) -> bool:
-    """Return whether the user's code runs an event loop for ever, and has no task on it."""
-    return _may_stand_on(loop, _RUNS_FOR_EVER) and not any(map(progress.runs_user_code, loop.proc.tasks))
-
-
 def may_take_signals(thread: ThreadNode) -> bool:
     """Return whether a loop's next input may come from a signal's handler."""
     has_a_handler = any(sample.catches_user_signal for sample in thread.proc.record.samples[-1:])
-    return has_a_handler and takes_what_is_handed_in(thread) and not family.has_a_failure(thread.proc)
+    return has_a_handler and _takes_what_is_handed_in(thread) and not family.has_a_failure(thread.proc)
 
 
 def may_await_its_stop(thread: ThreadNode) -> bool:
     """Return whether a thread has parked in a process that handles a signal to stop."""
     latest = thread.proc.record.samples[-1:]
     has_a_handler = any(sample.survives_term or sample.catches_user_signal for sample in latest)
-    return has_a_handler and has_parked(thread) and not family.has_a_failure(thread.proc)
+    return has_a_handler and _has_parked(thread) and not family.has_a_failure(thread.proc)
+
+
+def _is_a_packages_reader(thread: ThreadNode) -> bool:
+    """Return whether a package has started a thread or task to read its own connection.
+
+    One that uploads, and awaits the reply, does so through a library for HTTP.
+    """
+    files = [frame.file or "" for frame in thread.wait.stack]
+    packages = [package_of(file) for file in files if owner(file) == "package"]
+    if not packages or progress.runs_user_code(thread) or thread.roles & {"executor", "background"}:
+        return False
+    through = takewhile(lambda file: package_of(file) != packages[-1], files)
+    return consumers.reads_messages(thread, through)
 
 
 def may_call_back(thread: ThreadNode) -> bool:
     """Return whether an event loop, or a package's thread or task, listens to a server for whatever it may send."""
     is_an_event_loop = thread.mechanism == "event_loop" and "event_loop" in thread.roles
-    if "background" in thread.roles or (progress.runs_user_code(thread) and not is_an_event_loop):
+    if not (is_an_event_loop or _is_a_packages_reader(thread)):
         return False
     sockets = (file for file in thread.wait.files if file.socket)
     is_a_client = any(not (is_accepted(thread.proc, file) or holds_far_end(thread.proc, file)) for file in sockets)
     return is_a_client and consumers.only_listens(thread.wait)
 
 
-def only_relays(thread: ThreadNode) -> bool:
-    """Return whether a thread is a task that a package has made to take the next message from its own queue."""
-    return isinstance(thread, TaskNode) and thread.mechanism == "queue" and not progress.runs_user_code(thread)
+def needs_no_result(thread: ThreadNode) -> bool:
+    """Return whether a thread only keeps its process alive, or takes whatever a callback may hand in."""
+    if thread.mechanism == "event_loop":
+        return _may_stand_on(thread, _RUNS_FOR_EVER) and not any(map(progress.runs_user_code, thread.proc.tasks))
+    if "message_reader" in thread.roles:
+        return consumers.is_at_its_input(thread)
+    if isinstance(thread, TaskNode) and not progress.runs_user_code(thread):
+        # A package makes such a task to take the next message from its own queue.
+        return thread.mechanism == "queue"
+    if not consumers.waits_directly(thread):
+        return "exiting" in thread.roles and thread.mechanism == "join"
+    if thread.mechanism in ("join", "child"):
+        return True
+    if thread.mechanism == "sleep":
+        return standby.may_be_parked(thread)
+    if thread.mechanism == "channel":
+        return thread.wait.operation != "put" and consumers.is_at_its_input(thread)
+    return _has_parked(thread) or _takes_what_is_handed_in(thread)

@@ -1,5 +1,6 @@
 """Threads that read whatever a connection or named pipe brings, where silence may mean that there is no news."""
 
+from collections.abc import Iterable
 from itertools import takewhile
 
 from hangdoctor.analysis import progress
@@ -53,9 +54,9 @@ def waits_directly(thread: ThreadNode) -> bool:
     return is_called_by_the_user(thread.wait) and all(owner(file) == "stdlib" for file in _called_files(thread))
 
 
-def _reads_messages(thread: ThreadNode) -> bool:
-    """Return whether a thread reads a plain socket or a stream of messages. Any other library awaits a reply."""
-    return "message_reader" in thread.roles or all(file.endswith(_PLAIN) for file in _called_files(thread))
+def reads_messages(thread: ThreadNode, through: Iterable[str]) -> bool:
+    """Return whether these files read a plain socket or a stream of messages. Any other library awaits a reply."""
+    return "message_reader" in thread.roles or all(file.endswith(_PLAIN) for file in through)
 
 
 def _is_in_a_task(line: SourceLine) -> bool:
@@ -127,4 +128,4 @@ def reads_what_comes(thread: ThreadNode) -> bool:
         return is_at_its_input(thread)
     if not only_listens(thread.wait) or _is_fed_by_the_job(thread):
         return False
-    return _reads_messages(thread) and is_at_its_input(thread)
+    return reads_messages(thread, _called_files(thread)) and is_at_its_input(thread)

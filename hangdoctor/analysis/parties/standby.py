@@ -21,6 +21,14 @@ def is_a_daemon(thread: ThreadNode) -> bool:
     return loop.runs_until_told and not loop.parties
 
 
+def may_be_parked(entry: ThreadNode) -> bool:
+    """Return whether a thread may only keep its process alive. A poll for a file may, if the file says to stop."""
+    if entry.mechanism != "sleep" and not entry.has("event"):
+        return False
+    loop = progress.enclosing_loop(entry)
+    return loop is None or "outside" not in loop.tested or loop.source.until_stopped
+
+
 def _can_be_a_signal(thread: ThreadNode) -> bool:
     """Return whether programs make this kind of wait by design: a long poll, a control pipe, a lock used as a gate."""
     if thread.mechanism == "lock":

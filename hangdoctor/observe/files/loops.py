@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 
 from hangdoctor.knowledge.calls import effect_of
+from hangdoctor.knowledge.names import STOP_FLAG
 from hangdoctor.model import Loop, LoopKind
 from hangdoctor.observe.files.syntax import LoopNode, names_in, own_nodes
 
-_STOP_FLAG = re.compile(r"stop|shutdown|quit|exit|closed|closing|cancel|halt|abort|kill", re.I)
 _TAKES_A_FILE = re.compile(r"LOCK_NB|O_EXCL|FileExistsError")
 _AWAITS_A_FILE = re.compile(r"(?!not ).*(lock.*exists|exists.*lock)", re.I)
 _LEAVING = (ast.Break, ast.Return, ast.Raise)
@@ -38,7 +38,7 @@ def describe_loop(loops: list[LoopNode], module: ast.AST) -> Loop:
         loop.end_lineno or loop.lineno,
         exits=leaves(own_nodes(loop)),
         retries=retry is not None,
-        until_stopped=any(_STOP_FLAG.search(ast.unparse(test)) for test in _with_bindings(deciding, module)),
+        until_stopped=any(STOP_FLAG.search(ast.unparse(test)) for test in _with_bindings(deciding, module)),
         takes_lock_file=kind != "for" and _takes_lock_file(loop, retry),
         calls=_sorted(called(iteration)),
         tests=_sorted(_consulted([*deciding, *attempt])),

@@ -125,7 +125,8 @@ def test_a_timer_that_fires_within_a_minute_is_awaited_whatever_the_timeout(name
 
 @pytest.mark.parametrize("seconds", [61, 600, 10**6])
 def test_a_long_timeout_on_a_wait_for_data_only_leaves_the_certificate_open(seconds):
-    assert certificate(alone(waiter(*GET, call=timed(seconds))))[:3] == ("hung", "open", False)
+    capture = job(process(1, waiter(*GET, call=timed(seconds))), source="item = items.get(timeout=limit)")
+    assert certificate(capture)[:3] == ("hung", "open", False)
 
 
 def test_a_timer_that_has_fired_and_changed_nothing_no_longer_counts():
