@@ -43,9 +43,9 @@ _TRANSPARENT_CLASSES = re.compile(
 )
 # The bytes of these objects change as threads wait and log, which is no work.
 _NO_STATE = re.compile(
-    r"_thread\.(lock|RLock)|threading\.Condition|logging\..*|re\.Pattern|weakref(\.\w+)?|code|\w+_descriptor"
+    r"_thread\.(lock|RLock)|_multiprocessing\.SemLock|threading\.Condition|asyncio\.locks\.(Event|Lock|Condition)"
+    r"|logging\..*|re\.Pattern|weakref(\.\w+)?|code|\w+_descriptor"
     r"|\w*(Exception|Error)|StopIteration|(codecs|encodings)\..*|_io\.IncrementalNewlineDecoder"
-    r"|asyncio\.locks\.(Event|Lock|Condition)"
 )
 
 

@@ -163,3 +163,14 @@ def test_a_source_file_that_is_newer_than_the_job(lab, start):
     assert verdict["state"] in HEALTHY, verdict["summary"]
     assert [gap["what"] for gap in verdict["gaps"] if gap["kind"] == "mismatch"] == [f"the lines of {script}"]
     assert "in_the_edit" not in "".join(members(lab.folder / verdict["bundle"]).values())
+
+
+@pytest.mark.parametrize("kind", ["threading.Lock", "multiprocessing.Lock", "multiprocessing.RLock"])
+def test_taking_and_releasing_a_lock_changes_no_state(lab, kind):
+    """A DataLoader's pinning thread does so at each timeout, with a lock that the loader's iterator reaches."""
+    loop = "while True:\n    with lock:\n        time.sleep(0.3)\n    time.sleep(0.3)\n"
+    job = lab.script(f"import multiprocessing, threading, time\nlock = {kind}()\nready()\n{loop}", still=False)
+    capture = hangdoctor.load(lab.folder / lab.attach(job, "--full", window=2)["bundle"])
+    samples = capture.snapshots[0].processes[0].threads[0].samples
+    parts = [part for sample in samples for state in sample.frame_states or () for part in state.parts]
+    assert len({digest for part in parts if part.name == "lock" for digest in part.digests}) == 1
