@@ -12,6 +12,7 @@ from hangdoctor.knowledge.paths import owner, package_of
 
 # Nothing else has a future that is awaited where it is made. One with a name such as `stop` is no result either.
 _PARKS_ON_A_FUTURE = re.compile(rf"await [\w.()]*(future\(\)|{STOP_FLAG.pattern})", re.I)
+_ONLY_CALL_MAIN = frozenset({"click", "hydra", "typer", "uvloop"})
 _RUNS_FOR_EVER = re.compile(r"\.run_forever\(\)")
 
 
@@ -45,17 +46,24 @@ def _has_parked(thread: ThreadNode) -> bool:
     return thread.has("event") and not any(address in peer.serves for peer in peers)
 
 
+def _may_own_the_handler(thread: ThreadNode) -> bool:
+    """Return whether a signal's handler may be the waiter's own. A framework that calls the waiter has its own too."""
+    files = (frame.file or "" for frame in thread.wait.stack)
+    frameworks = {package_of(file) for file in files if owner(file) == "framework"}
+    return frameworks <= _ONLY_CALL_MAIN and not family.has_a_failure(thread.proc)
+
+
 def may_take_signals(thread: ThreadNode) -> bool:
     """Return whether a loop's next input may come from a signal's handler."""
     has_a_handler = any(sample.catches_user_signal for sample in thread.proc.record.samples[-1:])
-    return has_a_handler and _takes_what_is_handed_in(thread) and not family.has_a_failure(thread.proc)
+    return has_a_handler and _takes_what_is_handed_in(thread) and _may_own_the_handler(thread)
 
 
 def may_await_its_stop(thread: ThreadNode) -> bool:
     """Return whether a thread has parked in a process that handles a signal to stop."""
     latest = thread.proc.record.samples[-1:]
     has_a_handler = any(sample.survives_term or sample.catches_user_signal for sample in latest)
-    return has_a_handler and _has_parked(thread) and not family.has_a_failure(thread.proc)
+    return has_a_handler and _has_parked(thread) and _may_own_the_handler(thread)
 
 
 def _is_a_packages_reader(thread: ThreadNode) -> bool:
