@@ -151,9 +151,8 @@ def _bystander_at_work(job: Job, claim: Claim, stuck: set[Node], is_parked: bool
 def worker_beside(claim: Claim) -> ThreadNode | None:
     """Return a thread off the chain that may do the work or await its turn, if the user's code has parked the first."""
     first = claim.threads[0]
-    has_parked = (
-        first.mechanism in ("sleep", "queue") and standby.may_be_parked(first) and is_called_by_the_user(first.wait)
-    )
+    may_park = first.mechanism in ("sleep", "queue") and standby.may_be_parked(first)
+    has_parked = may_park and is_called_by_the_user(first.wait)
     others = (thread for thread in activity.activities(first.proc) if has_parked and thread not in claim.threads)
     return next((thread for thread in others if _may_do_the_work(thread, first, set(), is_parked=True)), None)
 

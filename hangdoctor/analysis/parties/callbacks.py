@@ -12,8 +12,9 @@ from hangdoctor.knowledge.paths import owner, package_of
 
 # Nothing else has a future that is awaited where it is made. One with a name such as `stop` is no result either.
 _PARKS_ON_A_FUTURE = re.compile(rf"await [\w.()]*(future\(\)|{STOP_FLAG.pattern})", re.I)
-_ONLY_CALL_MAIN = frozenset({"click", "hydra", "typer", "uvloop"})
 _RUNS_FOR_EVER = re.compile(r"\.run_forever\(\)")
+# These frameworks start the user's main function, and give it no work of theirs.
+_ONLY_CALL_MAIN = frozenset({"click", "hydra", "typer", "uvloop"})
 
 
 def _may_stand_on(thread: ThreadNode, code: re.Pattern[str]) -> bool:
