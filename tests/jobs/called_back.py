@@ -88,6 +88,14 @@ def a_task_waits_to_be_stopped():
     asyncio.run(hold())
 
 
+@scenario(cause="queue_starved")
+def an_event_is_never_set_beside_a_handler_that_saves():
+    signal.signal(signal.SIGTERM, lambda _number, _frame: act("a checkpoint"))
+    loaded = threading.Event()
+    ready()
+    loaded.wait()  # here
+
+
 @scenario("unknown", says="may simply have no work")
 def main_is_parked_beside_a_subscriber():
     newswire.attach(store(), act)

@@ -12,6 +12,8 @@ from hangdoctor.knowledge.paths import owner, package_of
 
 # Nothing else has a future that is awaited where it is made. One with a name such as `stop` is no result either.
 _PARKS_ON_A_FUTURE = re.compile(rf"await [\w.()]*(future\(\)|{STOP_FLAG.pattern})", re.I)
+# Only the code counts, because a bundle has no comments.
+_AWAITS_A_STOP_FLAG = re.compile(rf"^[^#]*({STOP_FLAG.pattern})", re.I)
 _RUNS_FOR_EVER = re.compile(r"\.run_forever\(\)")
 # These frameworks start the user's main function, and give it no work of theirs.
 _ONLY_CALL_MAIN = frozenset({"click", "hydra", "typer", "uvloop"})
@@ -61,10 +63,14 @@ def may_take_signals(thread: ThreadNode) -> bool:
 
 
 def may_await_its_stop(thread: ThreadNode) -> bool:
-    """Return whether a thread has parked in a process that handles a signal to stop."""
+    """Return whether a thread has parked on a flag such as `stop`, in a process that handles a signal to stop.
+
+    The handler alone shows nothing, since many training scripts have one that saves a checkpoint.
+    """
     latest = thread.proc.record.samples[-1:]
     has_a_handler = any(sample.survives_term or sample.catches_user_signal for sample in latest)
-    return has_a_handler and _has_parked(thread) and _may_own_the_handler(thread)
+    awaits_the_flag = _has_parked(thread) and _may_stand_on(thread, _AWAITS_A_STOP_FLAG)
+    return has_a_handler and awaits_the_flag and _may_own_the_handler(thread)
 
 
 def _is_a_packages_reader(thread: ThreadNode) -> bool:
