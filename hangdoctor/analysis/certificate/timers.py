@@ -85,11 +85,13 @@ def _given_timeout(job: Job, thread: ThreadNode) -> Objection | None:
     return _awaited(thread, "objection.timeout_at_latest", given_s - watched_s)
 
 
-def _next_callback_s(loop: ThreadNode) -> float | None:
-    """Return when an event loop's next timer fires, if it belongs to no task, as with call_later(), and is new."""
+def _next_callback_s(loop: ThreadNode, within_s: float) -> float | None:
+    """Return when an event loop's next timer fires, if it is new, near enough, and no task's, as with call_later()."""
     select = loop.last_read_wait
     left_s = time_left_s(select)
-    if not select.timed or left_s is None or _has_fired(loop):
+    if not select.timed or left_s is None:
+        return None
+    if left_s > within_s or _has_fired(loop):
         return None
     timed = (task for task in loop.proc.task_at.values() if task.loop is loop and task.wait.timed)
     is_a_tasks = any((time_left_s(task.wait) or 0) < left_s + _SAME_TIMER_S for task in timed)
@@ -97,10 +99,8 @@ def _next_callback_s(loop: ThreadNode) -> float | None:
 
 
 def _callback_timer(job: Job, loop: ThreadNode) -> Objection | None:
-    left_s = _next_callback_s(loop)
-    if left_s is None or left_s > _horizon_s(job, loop):
-        return None
-    return _awaited(loop, "objection.loop_timer", left_s)
+    left_s = _next_callback_s(loop, _horizon_s(job, loop))
+    return None if left_s is None else _awaited(loop, "objection.loop_timer", left_s)
 
 
 def _paced_by_a_callback(task: TaskNode) -> Objection | None:
@@ -108,11 +108,13 @@ def _paced_by_a_callback(task: TaskNode) -> Objection | None:
 
     Where the loop has a connection or a child to wait for, that timer is more likely a library's timeout.
     """
-    loop, left_s = task.loop, _next_callback_s(task.loop)
-    if left_s is None or left_s > thresholds.LONGEST_PACE_S or task.mechanism not in ("queue", "lock", "future"):
+    loop = task.loop
+    if task.mechanism not in ("queue", "lock", "future"):
         return None
-    is_alone = all(holds_far_end(loop.proc, file) for file in loop.last_read_wait.files)
-    return _long_pause(loop, "objection.loop_timer", left_s) if is_alone else None
+    if not all(holds_far_end(loop.proc, file) for file in loop.last_read_wait.files):
+        return None
+    left_s = _next_callback_s(loop, thresholds.LONGEST_PACE_S)
+    return None if left_s is None else _long_pause(loop, "objection.loop_timer", left_s)
 
 
 def _needs_its_loops_timers(task: TaskNode) -> bool:

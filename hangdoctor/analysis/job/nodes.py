@@ -123,6 +123,14 @@ class ProcessNode:
     def catches_alarm(self) -> bool:
         return any(sample.catches_alarm for sample in self.record.samples[-1:])
 
+    @property
+    def catches_user_signal(self) -> bool:
+        return any(sample.catches_user_signal for sample in self.record.samples[-1:])
+
+    @property
+    def survives_term(self) -> bool:
+        return any(sample.survives_term for sample in self.record.samples[-1:])
+
     @functools.cached_property
     def python_threads(self) -> list["ThreadNode"]:
         return [thread for thread in self.threads if thread.present and thread.wait.stack]

@@ -58,8 +58,7 @@ def _may_own_the_handler(thread: ThreadNode) -> bool:
 
 def may_take_signals(thread: ThreadNode) -> bool:
     """Return whether a loop's next input may come from a signal's handler."""
-    has_a_handler = any(sample.catches_user_signal for sample in thread.proc.record.samples[-1:])
-    return has_a_handler and _takes_what_is_handed_in(thread) and _may_own_the_handler(thread)
+    return thread.proc.catches_user_signal and _takes_what_is_handed_in(thread) and _may_own_the_handler(thread)
 
 
 def may_await_its_stop(thread: ThreadNode) -> bool:
@@ -67,10 +66,9 @@ def may_await_its_stop(thread: ThreadNode) -> bool:
 
     The handler alone shows nothing, since many training scripts have one that saves a checkpoint.
     """
-    latest = thread.proc.record.samples[-1:]
-    has_a_handler = any(sample.survives_term or sample.catches_user_signal for sample in latest)
-    awaits_the_flag = _has_parked(thread) and _may_stand_on(thread, _AWAITS_A_STOP_FLAG)
-    return has_a_handler and awaits_the_flag and _may_own_the_handler(thread)
+    if not (thread.proc.survives_term or thread.proc.catches_user_signal):
+        return False
+    return _has_parked(thread) and _may_stand_on(thread, _AWAITS_A_STOP_FLAG) and _may_own_the_handler(thread)
 
 
 def _is_a_packages_reader(thread: ThreadNode) -> bool:

@@ -74,7 +74,7 @@ def _survives_term(analysis: Analysis) -> bool:
     blamed, waiters = analysis.chain.end.blame, analysis.chain.threads
     if not isinstance(blamed, ThreadNode) or all(blamed.proc.parent is not waiter.proc for waiter in waiters):
         return False
-    return any(sample.survives_term for sample in blamed.proc.record.samples[-1:])
+    return blamed.proc.survives_term
 
 
 def _of_last_thread(holds: Callable[[ThreadNode], bool]) -> Callable[[Analysis], bool]:
